@@ -1,0 +1,1 @@
+//! Hosts, placement, the job's state machine and its folder.

@@ -1,0 +1,55 @@
+//! The [`Collective`] trait, with NCCL and an embedded ring.
+
+use anyhow::Result;
+use coord_compute::Buffer;
+
+/// The ranks of one generation. Every rank makes the same calls, in the same order, with the same
+/// lengths, and every rank receives the same bits. After an error the collective is of no further
+/// use. Dropping it aborts whatever is under way.
+pub trait Collective: Send {
+    fn rank(&self) -> usize;
+
+    fn world_size(&self) -> usize;
+
+    /// Starts to sum `values` (`f32`) over the ranks, in place, once the backend's work so far is
+    /// done. Nothing else may touch them until [`Collective::wait`] returns.
+    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()>;
+
+    /// Returns once every all-reduce that was started is seen to be complete.
+    fn wait(&mut self) -> Result<()>;
+
+    /// Sums a few numbers on the host, wrapping. No all-reduce may be under way.
+    fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()>;
+
+    /// Gives every rank the `values` of rank `root`. No all-reduce may be under way.
+    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()>;
+}
+
+/// A rank that is alone.
+pub struct Solo;
+
+impl Collective for Solo {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn world_size(&self) -> usize {
+        1
+    }
+
+    fn start_all_reduce(&mut self, _: &Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn sum_counters(&mut self, _: &mut [u64]) -> Result<()> {
+        Ok(())
+    }
+
+    fn broadcast(&mut self, _: &Buffer, _: usize) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The contract between models and devices.
+
+use std::any::Any;
+
+use anyhow::Result;
+
+use crate::ops::{
+    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
+    Linear, LinearBackward, ScatterAddRows,
+};
+use crate::{Buffer, Dropout};
+
+/// The largest shapes that a model will pass, from which a backend sizes its scratch memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Rows of any operation.
+    pub rows: usize,
+    /// Columns of any operation, the classes of [`Classify`] aside.
+    pub width: usize,
+    pub sequences: usize,
+    pub sequence_length: usize,
+    pub heads: usize,
+    pub head_size: usize,
+    /// Rows of [`Classify`].
+    pub classified_rows: usize,
+    pub classes: usize,
+}
+
+/// A device that runs a model's operations, in the order in which they are called.
+///
+/// A call may return before its work is done; those that hand a value to the host wait. The same
+/// calls on the same hardware give the same bits. An operation with no rows does nothing.
+/// Buffers may start at any element.
+pub trait Backend: Any + Send {
+    /// For people: the card's name, or the instruction set and thread count.
+    fn description(&self) -> String;
+
+    /// The device's whole memory, never what happens to be free. `None` for the host.
+    fn memory_bytes(&self) -> Option<u64>;
+
+    /// What [`Backend::reserve`] allocates for these limits.
+    fn scratch_bytes(&self, limits: &Limits) -> u64;
+
+    /// Makes room for operations within `limits`, which from then on allocate nothing.
+    /// It is called before the first operation, and may be called again.
+    fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// A zeroed buffer of `len` elements.
+    fn allocate(&mut self, len: usize) -> Result<Buffer>;
+
+    /// Copies four bytes for each element of `to`. The caller may reuse `from` at once.
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
+
+    fn zero(&mut self, buffer: &Buffer) -> Result<()>;
+
+    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()>;
+
+    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()>;
+
+    /// Applies dropout in place to `[rows, width]`. On gradients, it is its own backward pass.
+    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()>;
+
+    fn linear(&mut self, op: Linear<'_>) -> Result<()>;
+
+    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()>;
+
+    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()>;
+
+    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()>;
+
+    fn attention(&mut self, op: Attention<'_>) -> Result<()>;
+
+    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()>;
+
+    fn classify(&mut self, op: Classify<'_>) -> Result<()>;
+
+    /// Not finite if any element is not. Replicas must agree on it, so the bits are the same for
+    /// any thread count, instruction set or card of one backend.
+    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64>;
+
+    /// Each operation is rounded on its own, never fused, so replicas stay identical.
+    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()>;
+}

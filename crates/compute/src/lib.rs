@@ -1,0 +1,12 @@
+//! The [`Backend`] trait, with CPU and CUDA implementations.
+
+mod backend;
+mod buffer;
+mod dropout;
+mod host;
+pub mod ops;
+
+pub use backend::{Backend, Limits};
+pub use buffer::{Buffer, Storage};
+pub use dropout::{Dropout, RowMask};
+pub use host::{HostRead, HostStorage, HostWrite};

@@ -1,0 +1,207 @@
+//! The arguments of each operation. Matrices are row-major, and every buffer has exactly the
+//! length of its stated shape. An output overlaps nothing else. Gradients of parameters are added
+//! to, so that micro-batches accumulate; other outputs are overwritten unless they say otherwise.
+
+use crate::{Buffer, Dropout};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    GeluErf,
+    GeluTanh,
+    Relu,
+    Tanh,
+}
+
+/// Whether an output replaces what its buffer holds or is added to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    Overwrite,
+    Add,
+}
+
+/// `output[r] = table[indices[r]]`.
+#[derive(Clone, Copy)]
+pub struct GatherRows<'a> {
+    pub width: usize,
+    /// `[any, width]`
+    pub table: &'a Buffer,
+    /// `u32 [rows]`
+    pub indices: &'a Buffer,
+    /// `[rows, width]`
+    pub output: &'a Buffer,
+    pub store: Store,
+}
+
+/// `table[indices[r]] += input[r]`. Indices may repeat.
+#[derive(Clone, Copy)]
+pub struct ScatterAddRows<'a> {
+    pub width: usize,
+    /// `[rows, width]`
+    pub input: &'a Buffer,
+    /// `u32 [rows]`
+    pub indices: &'a Buffer,
+    /// `[any, width]`
+    pub table: &'a Buffer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinearShape {
+    pub rows: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+/// `output = activation(input · weightᵀ + bias)`.
+#[derive(Clone, Copy)]
+pub struct Linear<'a> {
+    pub shape: LinearShape,
+    /// `[rows, inputs]`
+    pub input: &'a Buffer,
+    /// `[outputs, inputs]`
+    pub weight: &'a Buffer,
+    /// `[outputs]`
+    pub bias: &'a Buffer,
+    /// The activation, and `[rows, outputs]` that receives its argument.
+    pub activation: Option<(Activation, &'a Buffer)>,
+    /// `[rows, outputs]`
+    pub output: &'a Buffer,
+}
+
+#[derive(Clone, Copy)]
+pub struct LinearBackward<'a> {
+    pub shape: LinearShape,
+    pub input: &'a Buffer,
+    pub weight: &'a Buffer,
+    /// As the forward pass left it.
+    pub activation: Option<(Activation, &'a Buffer)>,
+    /// Used as scratch when there is an activation.
+    pub output_grad: &'a Buffer,
+    pub input_grad: &'a Buffer,
+    pub input_grad_store: Store,
+    pub weight_grad: &'a Buffer,
+    pub bias_grad: &'a Buffer,
+}
+
+/// `output = LayerNorm(dropout(input) + residual)`.
+#[derive(Clone, Copy)]
+pub struct AddNorm<'a> {
+    pub width: usize,
+    pub epsilon: f32,
+    /// `[rows, width]`. It is overwritten with the normalised rows, before gain and bias.
+    pub input: &'a Buffer,
+    pub dropout: Option<Dropout<'a>>,
+    /// `[rows, width]`
+    pub residual: Option<&'a Buffer>,
+    /// `[width]`
+    pub gain: &'a Buffer,
+    /// `[width]`
+    pub bias: &'a Buffer,
+    /// `[rows]`, receives `1 / √(variance + epsilon)`.
+    pub inverse_deviation: &'a Buffer,
+    /// `[rows, width]`
+    pub output: &'a Buffer,
+}
+
+#[derive(Clone, Copy)]
+pub struct AddNormBackward<'a> {
+    pub width: usize,
+    /// What the forward pass left in its `input`.
+    pub normalised: &'a Buffer,
+    pub inverse_deviation: &'a Buffer,
+    pub dropout: Option<Dropout<'a>>,
+    pub gain: &'a Buffer,
+    /// Comes in as the output's gradient and leaves as the residual's.
+    pub grad: &'a Buffer,
+    /// The residual's gradient with the dropout mask applied.
+    pub input_grad: &'a Buffer,
+    pub gain_grad: &'a Buffer,
+    pub bias_grad: &'a Buffer,
+}
+
+/// Sequences that lie one after another, without padding. None is empty.
+#[derive(Clone, Copy)]
+pub struct Sequences<'a> {
+    /// The first row of each sequence, then the row count.
+    pub starts: &'a [u32],
+    /// `u32`: the same numbers, on the device.
+    pub device_starts: &'a Buffer,
+}
+
+/// `output = dropout(softmax(query · keyᵀ / √head_size)) · value`, for each sequence and head.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub heads: usize,
+    pub head_size: usize,
+    pub sequences: Sequences<'a>,
+    /// `[rows, 3, heads, head_size]`: query, key and value.
+    pub qkv: &'a Buffer,
+    /// A query's row and its head choose the mask.
+    pub dropout: Option<Dropout<'a>>,
+    /// `[heads, rows]`, receives the log-sum-exp of each query's scaled scores.
+    pub log_sum_exp: &'a Buffer,
+    /// `[rows, heads, head_size]`
+    pub output: &'a Buffer,
+}
+
+/// The probabilities are computed again, not stored.
+#[derive(Clone, Copy)]
+pub struct AttentionBackward<'a> {
+    /// The forward pass's arguments; its outputs are read here.
+    pub forward: Attention<'a>,
+    pub output_grad: &'a Buffer,
+    pub qkv_grad: &'a Buffer,
+}
+
+/// A linear layer and softmax cross-entropy, forward and backward at once, so that a backend need
+/// never hold all the logits. `shape.outputs` counts the classes.
+#[derive(Clone, Copy)]
+pub struct Classify<'a> {
+    pub shape: LinearShape,
+    /// `[rows, inputs]`
+    pub input: &'a Buffer,
+    /// `[outputs, inputs]`
+    pub weight: &'a Buffer,
+    /// `[outputs]`
+    pub bias: &'a Buffer,
+    /// `u32 [rows]`
+    pub labels: &'a Buffer,
+    /// `[rows]`, how much each row counts.
+    pub row_weights: &'a Buffer,
+    /// `[2]`, added to: `Σ row_weight · nll`, and `Σ row_weight` over the rows whose label is the
+    /// first of their largest logits.
+    pub totals: &'a Buffer,
+    /// `None` when evaluating.
+    pub grads: Option<ClassifyGrads<'a>>,
+}
+
+/// The gradients of `scale · Σ row_weight · nll`.
+#[derive(Clone, Copy)]
+pub struct ClassifyGrads<'a> {
+    pub scale: f32,
+    pub input_grad: &'a Buffer,
+    pub weight_grad: &'a Buffer,
+    pub bias_grad: &'a Buffer,
+}
+
+/// In this order, with no bias correction:
+///
+/// ```text
+/// g = grad · grad_scale
+/// m = beta1 · m + (1 − beta1) · g
+/// v = beta2 · v + (1 − beta2) · (g · g)
+/// p = p − learning_rate · (m / (√v + epsilon) + weight_decay · p)
+/// grad = 0
+/// ```
+#[derive(Clone, Copy)]
+pub struct AdamUpdate<'a> {
+    pub parameters: &'a Buffer,
+    pub grads: &'a Buffer,
+    pub first_moment: &'a Buffer,
+    pub second_moment: &'a Buffer,
+    pub grad_scale: f32,
+    pub learning_rate: f32,
+    pub beta1: f32,
+    pub beta2: f32,
+    pub epsilon: f32,
+    pub weight_decay: f32,
+}

@@ -1,0 +1,1 @@
+//! Finding and loading NVIDIA's libraries; devices, streams and buffers.

@@ -1,0 +1,14 @@
+//! The typed job, its ids and its events. Nothing here does I/O.
+
+mod data;
+mod device;
+mod metrics;
+pub mod random;
+mod refusal;
+mod spec;
+
+pub use data::{BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, ShardSummary};
+pub use device::{DeviceKind, Gpu};
+pub use metrics::StepMetrics;
+pub use refusal::{OrRefuse, Refusal};
+pub use spec::{Evaluation, Job, ModelSpec, OptimizerSpec, Recipe};

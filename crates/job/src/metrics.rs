@@ -1,0 +1,29 @@
+//! What a step reports.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// One line of `metrics.jsonl`. A number that is not finite is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepMetrics {
+    /// Counts from 1.
+    pub step: u64,
+    /// Before this step's update, as are its parts.
+    pub loss: Option<f64>,
+    /// The parts of the loss under the task's names, such as `masked_lm_loss`.
+    #[serde(flatten)]
+    pub loss_parts: BTreeMap<String, Option<f64>>,
+    pub learning_rate: f64,
+    /// Before clipping.
+    pub grad_norm: Option<f64>,
+    /// Tokens in the global batch, padding left out.
+    pub tokens: u64,
+    pub world_size: u32,
+    /// Unix seconds at the step's end.
+    pub time: f64,
+    /// Sixteen hex digits: a hash of the records that the ranks read, and of their slots.
+    pub batch_digest: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skipped: bool,
+}

@@ -1,0 +1,35 @@
+//! Mistakes that are found before any work starts.
+
+use std::fmt;
+
+/// An error that was met before starting, with nothing lost. Programs exit with status 2 for it.
+/// Its message names the file, host or flag, and the fix.
+#[derive(Debug)]
+pub struct Refusal(pub String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+pub trait OrRefuse<T> {
+    /// Makes any error a [`Refusal`].
+    fn or_refuse(self) -> anyhow::Result<T>;
+}
+
+impl<T> OrRefuse<T> for anyhow::Result<T> {
+    fn or_refuse(self) -> Self {
+        self.map_err(|error| Refusal(format!("{error:#}")).into())
+    }
+}
+
+/// Returns a [`Refusal`], as `anyhow::bail!` returns an error.
+#[macro_export]
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::Refusal(format!($($message)*)).into())
+    };
+}

@@ -1,0 +1,1 @@
+//! The rank process, which joins the trainer to its worker.

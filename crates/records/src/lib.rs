@@ -1,0 +1,1 @@
+//! TFRecord files, tf.train.Example, shard indexes and manifests.

@@ -1,0 +1,1 @@
+//! The data order and the step loop.

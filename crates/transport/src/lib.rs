@@ -1,0 +1,1 @@
+//! Keys, mutual TLS and checksummed transfers.

@@ -1,0 +1,1 @@
+//! The wire messages of coord and their conversions.

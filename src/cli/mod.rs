@@ -1,0 +1,4 @@
+//! The command lines of the three programs.
+
+pub mod exit;
+pub mod flags;

@@ -1,0 +1,3 @@
+//! The command lines of `coord`, `coord-worker` and `shard-tool`.
+
+pub mod cli;

@@ -1,0 +1,1 @@
+//! The daemon that offers a host's devices and supervises its ranks.
