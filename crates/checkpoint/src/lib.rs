@@ -1,1 +1,24 @@
 //! Named tensors on disk.
+//!
+//! A checkpoint is a Hugging Face model folder, plus the optimizer's state and a manifest.
+//! The manifest is written last, and gives the step and each file's size and checksum.
+
+mod checksum;
+mod manifest;
+mod read;
+mod write;
+
+pub use manifest::{FORMAT_VERSION, NewerFormat, Progress, progress, verify};
+pub use read::TensorFile;
+pub use write::{Checkpoint, Tensor};
+
+pub const CONFIG_FILE: &str = "config.json";
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
+pub const MANIFEST_FILE: &str = "checkpoint.json";
+
+/// The files of a checkpoint that Hugging Face's `from_pretrained` reads.
+pub const MODEL_FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
+
+// Tensors go to and from disk as they lie in memory, and safetensors is little-endian.
+const _: () = assert!(cfg!(target_endian = "little"));

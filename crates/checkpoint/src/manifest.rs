@@ -1,0 +1,116 @@
+//! `checkpoint.json`, which makes a folder a whole checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::checksum::FileSum;
+use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
+
+pub const FORMAT_VERSION: u32 = 1;
+
+/// A real manifest has a few hundred bytes.
+const MAX_MANIFEST_BYTES: u64 = 1 << 20;
+
+/// How far a job had come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Completed steps.
+    pub step: u64,
+    /// The version of the data order that those steps followed.
+    pub order_version: u32,
+}
+
+/// A checkpoint that a later release wrote. It is not damaged, and must not be deleted.
+#[derive(Debug)]
+pub struct NewerFormat {
+    pub path: PathBuf,
+    pub version: u64,
+}
+
+impl fmt::Display for NewerFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "{} has format version {}, and this coord reads up to version {FORMAT_VERSION}; \
+             upgrade coord",
+            self.path.display(),
+            self.version
+        )
+    }
+}
+
+impl std::error::Error for NewerFormat {}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub format_version: u32,
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub files: BTreeMap<String, FileSum>,
+}
+
+/// The one key that every version keeps.
+#[derive(Deserialize)]
+struct Versioned {
+    format_version: u64,
+}
+
+impl Manifest {
+    fn read(dir: &Path) -> Result<Self> {
+        let path = dir.join(MANIFEST_FILE);
+        let mut text = Vec::new();
+        File::open(&path)
+            .and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_end(&mut text))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let damaged = || format!("{} is damaged", path.display());
+        let version =
+            serde_json::from_slice::<Versioned>(&text).with_context(damaged)?.format_version;
+        if version > FORMAT_VERSION.into() {
+            return Err(NewerFormat { path, version }.into());
+        }
+        let manifest: Self = serde_json::from_slice(&text).with_context(damaged)?;
+        manifest.check_names().with_context(damaged)?;
+        Ok(manifest)
+    }
+
+    fn check_names(&self) -> Result<()> {
+        for name in [CONFIG_FILE, WEIGHTS_FILE, OPTIMIZER_FILE] {
+            ensure!(self.files.contains_key(name), "it does not list {name}");
+        }
+        for name in self.files.keys() {
+            let is_plain = Path::new(name).file_name().is_some_and(|plain| plain == name.as_str());
+            ensure!(is_plain, "it lists {name:?}, which is not a file in its folder");
+        }
+        Ok(())
+    }
+}
+
+/// What the manifest in `dir` says. The other files are not read.
+pub fn progress(dir: &Path) -> Result<Progress> {
+    Ok(Manifest::read(dir)?.progress)
+}
+
+/// Checks every file that the manifest lists, and returns the step. Other files are ignored.
+/// A later release's checkpoint gives a [`NewerFormat`].
+pub fn verify(dir: &Path) -> Result<u64> {
+    let manifest = Manifest::read(dir)?;
+    for (name, saved) in &manifest.files {
+        let path = dir.join(name);
+        let shown = path.display();
+        let found = FileSum::of(&path).with_context(|| format!("cannot read {shown}"))?;
+        ensure!(
+            found.bytes == saved.bytes,
+            "{shown} is damaged: it has {} bytes, and {} were saved",
+            found.bytes,
+            saved.bytes
+        );
+        ensure!(found == *saved, "{shown} is damaged: its checksum is not the one that was saved");
+    }
+    Ok(manifest.progress.step)
+}

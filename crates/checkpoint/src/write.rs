@@ -1,0 +1,88 @@
+//! Streams a checkpoint to disk, straight from the caller's memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Serialize;
+
+use crate::checksum::{FileSum, Summing};
+use crate::manifest::{FORMAT_VERSION, Manifest, Progress};
+use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
+
+pub struct Tensor<'a> {
+    pub name: String,
+    pub shape: &'a [usize],
+    /// Row-major.
+    pub values: &'a [f32],
+}
+
+pub struct Checkpoint<'a> {
+    pub progress: Progress,
+    /// What `config.json` holds.
+    pub config: &'a serde_json::Value,
+    pub weights: Vec<Tensor<'a>>,
+    pub optimizer: Vec<Tensor<'a>>,
+}
+
+impl Checkpoint<'_> {
+    /// Writes into `dir`, which is made if need be. A write that is cut short leaves a folder that
+    /// [`verify`](crate::verify) rejects. Syncing and renaming into place are the caller's.
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        let files = BTreeMap::from([
+            write_file(dir, CONFIG_FILE, |file| write_json(file, self.config))?,
+            write_file(dir, WEIGHTS_FILE, |file| write_tensors(file, &self.weights))?,
+            write_file(dir, OPTIMIZER_FILE, |file| write_tensors(file, &self.optimizer))?,
+        ]);
+        let manifest = Manifest { format_version: FORMAT_VERSION, progress: self.progress, files };
+        write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest))?;
+        Ok(())
+    }
+}
+
+fn write_file(
+    dir: &Path,
+    name: &str,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<(String, FileSum)> {
+    let path = dir.join(name);
+    let failed = || format!("cannot write {}", path.display());
+    let mut file = Summing::new(File::create(&path).with_context(failed)?);
+    fill(&mut file).with_context(failed)?;
+    Ok((name.to_owned(), file.sum))
+}
+
+fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value)? + "\n";
+    Ok(file.write_all(text.as_bytes())?)
+}
+
+fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_>]) -> Result<()> {
+    let header = header(tensors)?;
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    for tensor in tensors {
+        file.write_all(bytemuck::cast_slice(tensor.values))?;
+    }
+    Ok(())
+}
+
+fn header(tensors: &[Tensor<'_>]) -> Result<Vec<u8>> {
+    let mut end = 0;
+    let entries = tensors.iter().map(|tensor| {
+        let start = end;
+        end += size_of_val(tensor.values);
+        let shape = tensor.shape.to_vec();
+        (tensor.name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
+    });
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(format), entries.collect())?)?;
+    // Readers that map the file need the data aligned.
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
+}
