@@ -1,0 +1,139 @@
+//! A job's shards: indexed once, then read a block at a time.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coord_job::{BlockId, DataSpec, FeatureSummary, OrRefuse};
+use rayon::prelude::*;
+
+use crate::index::ShardIndex;
+use crate::manifest::{Manifest, TokenizerEntry, VOCAB_FILE};
+use crate::reader::place;
+use crate::summary::{self, Features};
+
+/// The tokenizer that the shards were made with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenizerInfo {
+    pub vocab_file: PathBuf,
+    pub lower_case: bool,
+}
+
+#[derive(Debug)]
+pub struct Dataset {
+    shards: Vec<Shard>,
+    features: Features,
+    tokenizer: Option<TokenizerInfo>,
+}
+
+#[derive(Debug)]
+struct Shard {
+    path: PathBuf,
+    index: ShardIndex,
+    tokenizer: Option<TokenizerEntry>,
+}
+
+impl Dataset {
+    /// Takes shards from the manifests beside them, and reads and checks all others in full.
+    /// Every error is a `Refusal`.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        open_shards(paths).and_then(Self::of_shards).or_refuse()
+    }
+
+    fn of_shards(shards: Vec<Shard>) -> Result<Self> {
+        ensure!(!shards.is_empty(), "no shards were given");
+        let mut features = Features::new();
+        for shard in &shards {
+            summary::merge(&mut features, shard.index.features()).with_context(|| {
+                format!("{}: unlike {}", place(&shard.path, 0), shards[0].path.display())
+            })?;
+        }
+        let tokenizer = shared_tokenizer(&shards)?;
+        Ok(Self { shards, features, tokenizer })
+    }
+
+    pub fn spec(&self) -> DataSpec {
+        let shards = self.shards.iter().map(|shard| shard.index.summary()).collect();
+        DataSpec { shards, features: self.features.clone() }
+    }
+
+    pub fn paths(&self) -> Vec<&Path> {
+        self.shards.iter().map(|shard| shard.path.as_path()).collect()
+    }
+
+    pub fn shard_features(&self, shard: usize) -> &BTreeMap<String, FeatureSummary> {
+        self.shards[shard].index.features()
+    }
+
+    pub fn tokenizer(&self) -> Option<&TokenizerInfo> {
+        self.tokenizer.as_ref()
+    }
+
+    /// The block's framed records, checked against their own checksums and against the index.
+    pub fn read_block(&self, id: BlockId) -> Result<Vec<u8>> {
+        let shard = (self.shards.get(id.shard as usize))
+            .with_context(|| format!("there is no shard {}", id.shard))?;
+        shard.index.read_block(&shard.path, id.block as usize)
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn open_shards(paths: &[PathBuf]) -> Result<Vec<Shard>> {
+    let mut manifests = BTreeMap::new();
+    for folder in paths.iter().map(|path| folder_of(path)) {
+        if !manifests.contains_key(folder) {
+            manifests.insert(folder, Manifest::load(folder)?);
+        }
+    }
+    let shards: Vec<_> = (paths.par_iter())
+        .map(|path| open_shard(path, manifests[folder_of(path)].as_ref()))
+        .collect();
+    shards.into_iter().collect()
+}
+
+fn open_shard(path: &Path, manifest: Option<&Manifest>) -> Result<Shard> {
+    let bytes = path.metadata().with_context(|| format!("cannot read {}", path.display()))?.len();
+    let listed = manifest.and_then(|manifest| manifest.index_of(path));
+    if let Some(index) = listed.filter(|index| index.bytes() == bytes) {
+        let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
+        return Ok(Shard { path: path.to_owned(), index: index.clone(), tokenizer });
+    }
+    let index = ShardIndex::scan(path)?;
+    if let Some(listed) = listed {
+        tracing::warn!(
+            "{} has changed since its manifest was written: it holds {} records, and held {}",
+            path.display(),
+            index.records(),
+            listed.records()
+        );
+    }
+    Ok(Shard { path: path.to_owned(), index, tokenizer: None })
+}
+
+fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
+    let mut known = shards.iter().filter_map(|shard| Some((&shard.path, shard.tokenizer?)));
+    let Some((first, entry)) = known.next() else { return Ok(None) };
+    for (other, other_entry) in known {
+        ensure!(
+            other_entry == entry,
+            "{} and {} were made with different vocabularies or casing; create both with the same",
+            first.display(),
+            other.display()
+        );
+    }
+    let vocab_file = first.with_file_name(VOCAB_FILE);
+    if !vocab_file.exists() {
+        tracing::warn!("{}, the shards' vocabulary, is missing", vocab_file.display());
+        return Ok(None);
+    }
+    ensure!(
+        TokenizerEntry::new(&vocab_file, entry.lower_case)? == entry,
+        "{} is not the vocabulary that {} was made with; restore it, or create the shards again",
+        vocab_file.display(),
+        first.display()
+    );
+    Ok(Some(TokenizerInfo { vocab_file, lower_case: entry.lower_case }))
+}

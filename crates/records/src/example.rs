@@ -1,0 +1,182 @@
+//! `tf.train.Example`: a map from names to lists of integers, floats or byte strings.
+
+use anyhow::{Context, Result, bail, ensure};
+pub use coord_job::FeatureKind;
+
+use crate::wire::{Value, field_size, put_header, put_varint, take_field, take_next, take_varint};
+
+const KINDS: [FeatureKind; 3] = [FeatureKind::Bytes, FeatureKind::Float, FeatureKind::Int64];
+
+/// The number of the field of `tf.train.Feature` that holds lists of this kind.
+fn field_of(kind: FeatureKind) -> u64 {
+    match kind {
+        FeatureKind::Bytes => 1,
+        FeatureKind::Float => 2,
+        FeatureKind::Int64 => 3,
+    }
+}
+
+/// The features of an example in their stored order, without copying. An error ends them.
+pub fn features(mut payload: &[u8]) -> impl Iterator<Item = Result<(&str, Feature<'_>)>> {
+    let mut entries: &[u8] = &[];
+    std::iter::from_fn(move || {
+        let entry = take_entry(&mut payload, &mut entries).transpose()?.and_then(parse_entry);
+        if entry.is_err() {
+            (payload, entries) = (&[], &[]);
+        }
+        Some(entry)
+    })
+}
+
+fn take_entry<'a>(example: &mut &'a [u8], entries: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
+    loop {
+        if let Some(entry) = take_next(entries, 1)? {
+            return entry.bytes().map(Some);
+        }
+        let Some(map) = take_next(example, 1)? else { return Ok(None) };
+        *entries = map.bytes()?;
+    }
+}
+
+fn parse_entry(mut entry: &[u8]) -> Result<(&str, Feature<'_>)> {
+    let (mut name, mut message): (&[u8], &[u8]) = (&[], &[]);
+    while !entry.is_empty() {
+        match take_field(&mut entry)? {
+            (1, value) => name = value.bytes()?,
+            (2, value) => message = value.bytes()?,
+            _ => {}
+        }
+    }
+    Ok((str::from_utf8(name).context("a feature's name is not UTF-8")?, Feature::parse(message)?))
+}
+
+/// One list, still encoded. A feature that holds no list reads as no byte strings.
+#[derive(Clone, Copy, Debug)]
+pub struct Feature<'a> {
+    kind: FeatureKind,
+    message: &'a [u8],
+}
+
+impl<'a> Feature<'a> {
+    fn parse(message: &'a [u8]) -> Result<Self> {
+        let (mut rest, mut kind) = (message, None);
+        while !rest.is_empty() {
+            let (number, _) = take_field(&mut rest)?;
+            if let Some(found) = KINDS.into_iter().find(|&kind| field_of(kind) == number) {
+                ensure!(*kind.get_or_insert(found) == found, "a feature holds two kinds of list");
+            }
+        }
+        Ok(Self { kind: kind.unwrap_or(FeatureKind::Bytes), message })
+    }
+
+    pub fn kind(&self) -> FeatureKind {
+        self.kind
+    }
+
+    /// Replaces the contents of `values`.
+    pub fn int64s(&self, values: &mut Vec<i64>) -> Result<()> {
+        values.clear();
+        self.for_each_field(FeatureKind::Int64, |field| {
+            if let Value::Varint(value) = field {
+                values.push(value as i64);
+                return Ok(());
+            }
+            let mut packed = field.bytes()?;
+            while !packed.is_empty() {
+                values.push(take_varint(&mut packed)? as i64);
+            }
+            Ok(())
+        })
+    }
+
+    /// Replaces the contents of `values`.
+    pub fn floats(&self, values: &mut Vec<f32>) -> Result<()> {
+        values.clear();
+        self.for_each_field(FeatureKind::Float, |field| {
+            if let Value::Fixed32(bytes) = field {
+                values.push(f32::from_le_bytes(bytes));
+                return Ok(());
+            }
+            let (whole, rest) = field.bytes()?.as_chunks();
+            ensure!(rest.is_empty(), "a list of floats ends in the middle of one");
+            values.extend(whole.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+            Ok(())
+        })
+    }
+
+    pub fn byte_strings(&self) -> Result<Vec<&'a [u8]>> {
+        let mut values = Vec::new();
+        self.for_each_field(FeatureKind::Bytes, |field| {
+            values.push(field.bytes()?);
+            Ok(())
+        })?;
+        Ok(values)
+    }
+
+    fn for_each_field(
+        &self,
+        kind: FeatureKind,
+        mut visit: impl FnMut(Value<'a>) -> Result<()>,
+    ) -> Result<()> {
+        if self.kind != kind {
+            bail!("expected a list of {kind:?} and found one of {:?}", self.kind);
+        }
+        let mut message = self.message;
+        while let Some(list) = take_next(&mut message, field_of(kind))? {
+            let mut list = list.bytes()?;
+            while let Some(field) = take_next(&mut list, 1)? {
+                visit(field)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Encodes examples, with lists packed.
+#[derive(Default)]
+pub struct Builder {
+    entries: Vec<u8>,
+    packed: Vec<u8>,
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn int64s(&mut self, name: &str, values: &[i64]) -> &mut Self {
+        for &value in values {
+            put_varint(&mut self.packed, value as u64);
+        }
+        self.add_packed(name, FeatureKind::Int64)
+    }
+
+    pub fn floats(&mut self, name: &str, values: &[f32]) -> &mut Self {
+        for value in values {
+            self.packed.extend_from_slice(&value.to_le_bytes());
+        }
+        self.add_packed(name, FeatureKind::Float)
+    }
+
+    /// The payload. The builder is then empty, and keeps its memory for the next example.
+    pub fn finish(&mut self) -> Vec<u8> {
+        let mut payload = Vec::with_capacity(field_size(self.entries.len()));
+        put_header(&mut payload, 1, self.entries.len());
+        payload.append(&mut self.entries);
+        payload
+    }
+
+    fn add_packed(&mut self, name: &str, kind: FeatureKind) -> &mut Self {
+        let list = field_size(self.packed.len());
+        let feature = field_size(list);
+        let output = &mut self.entries;
+        put_header(output, 1, field_size(name.len()) + field_size(feature));
+        put_header(output, 1, name.len());
+        output.extend_from_slice(name.as_bytes());
+        put_header(output, 2, feature);
+        put_header(output, field_of(kind), list);
+        put_header(output, 1, self.packed.len());
+        output.append(&mut self.packed);
+        self
+    }
+}

@@ -1,0 +1,104 @@
+//! `manifest.json`: the indexes of the shards in a folder, and how they were made.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::index::{ShardIndex, cannot_write};
+
+pub const MANIFEST_FILE: &str = "manifest.json";
+pub const VOCAB_FILE: &str = "vocab.txt";
+
+const FORMAT: &str = "coord-shards";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub tokenizer: Option<TokenizerEntry>,
+    /// The flags that made the records, for people to read.
+    pub settings: BTreeMap<String, serde_json::Value>,
+    /// By file name.
+    pub shards: BTreeMap<String, ShardIndex>,
+}
+
+/// The tokenizer that made the records. Its vocabulary is [`VOCAB_FILE`], in the same folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokenizerEntry {
+    vocab_checksum: u64,
+    pub lower_case: bool,
+}
+
+impl TokenizerEntry {
+    pub fn new(vocab_file: &Path, lower_case: bool) -> Result<Self> {
+        let text = fs::read_to_string(vocab_file)
+            .with_context(|| format!("cannot read {}", vocab_file.display()))?;
+        // A vocabulary that an editor saved with a BOM or CRLF is still the same vocabulary.
+        let plain = text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n");
+        Ok(Self { vocab_checksum: xxh3_64(plain.as_bytes()), lower_case })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: String,
+    version: u32,
+}
+
+#[derive(Serialize)]
+struct Stored<'a> {
+    #[serde(flatten)]
+    header: Header,
+    #[serde(flatten)]
+    manifest: &'a Manifest,
+}
+
+impl Manifest {
+    /// The folder's manifest, or `None` if it has none or another program's file of that name.
+    pub fn load(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(MANIFEST_FILE);
+        match fs::read(&path) {
+            Ok(json) => Self::parse(&json),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+        .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn parse(json: &[u8]) -> Result<Option<Self>> {
+        const DAMAGED: &str = "the manifest is damaged; restore it, or delete it to do without";
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let version = match serde_json::from_slice::<Header>(json) {
+            Ok(header) if header.format == FORMAT => header.version,
+            Err(error) if !error.is_data() => bail!("{DAMAGED} ({error})"),
+            _ => return Ok(None),
+        };
+        ensure!(
+            version <= VERSION,
+            "it has format version {version}, and this program reads up to {VERSION}; upgrade it"
+        );
+        let manifest: Self = serde_json::from_slice(json).context(DAMAGED)?;
+        ensure!(manifest.shards.values().all(ShardIndex::is_consistent), DAMAGED);
+        Ok(Some(manifest))
+    }
+
+    /// Writes and syncs the manifest of a folder that is not yet in use.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let header = Header { format: FORMAT.into(), version: VERSION };
+        let mut json = serde_json::to_vec(&Stored { header, manifest: self })?;
+        json.push(b'\n');
+        let path = folder.join(MANIFEST_FILE);
+        File::create(&path)
+            .and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all()))
+            .with_context(|| cannot_write(&path))
+    }
+
+    /// The index of the shard at `path`, if its name is listed.
+    pub fn index_of(&self, path: &Path) -> Option<&ShardIndex> {
+        self.shards.get(path.file_name()?.to_str()?)
+    }
+}
