@@ -1,0 +1,111 @@
+//! The driver's library: its version, its errors and the devices that it numbers.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use coord_job::Gpu;
+use cudarc::driver::sys::{self, CUresult};
+
+pub(crate) const MISSING: &str = "cannot load NVIDIA's driver library, libcuda.so.1: install the \
+    driver, or in a container ask for GPUs with the `compute` capability";
+
+/// A call that the driver refused.
+#[derive(Debug)]
+pub(crate) struct DriverError {
+    call: &'static str,
+    pub(crate) code: CUresult,
+}
+
+impl fmt::Display for DriverError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice = match self.code {
+            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+                ": NVIDIA's kernel module and libraries differ in version; reboot the host"
+            }
+            CUresult::CUDA_ERROR_SYSTEM_NOT_READY => ": start nvidia-fabricmanager",
+            CUresult::CUDA_ERROR_STUB_LIBRARY => ": take CUDA's stubs folder off LD_LIBRARY_PATH",
+            CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => ": another process holds this GPU alone",
+            _ => "",
+        };
+        // The number is printed as well, since a newer driver has codes that we have no name for.
+        write!(formatter, "{} failed with error {}", self.call, self.code as u32)?;
+        let mut name = std::ptr::null();
+        // SAFETY: the driver points `name` at a static string, or leaves it null.
+        unsafe {
+            if sys::cuGetErrorName(self.code, &mut name) == CUresult::CUDA_SUCCESS {
+                write!(formatter, " ({})", CStr::from_ptr(name).to_string_lossy())?;
+            }
+        }
+        formatter.write_str(advice)
+    }
+}
+
+impl std::error::Error for DriverError {}
+
+pub(crate) fn check(call: &'static str, code: CUresult) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(DriverError { call, code }.into()) }
+}
+
+/// Calls a driver function, and makes its failure an error that names it.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+
+pub(crate) fn is_installed() -> bool {
+    // SAFETY: loading NVIDIA's library has no preconditions.
+    unsafe { sys::is_culib_present() }
+}
+
+/// The newest major version of CUDA that the driver runs. CUDA is not initialised, and the
+/// library is let go again, so that a worker may ask.
+pub(crate) fn major_version() -> Result<u32> {
+    let mut version = 0;
+    // SAFETY: the type is that of cuda.h, and the library outlives the call.
+    let code = unsafe {
+        let library = libloading::Library::new("libcuda.so.1").context(MISSING)?;
+        library.get::<unsafe extern "C" fn(*mut c_int) -> u32>("cuDriverGetVersion")?(&mut version)
+    };
+    ensure!(code == 0, "cuDriverGetVersion failed with error {code}: reinstall NVIDIA's driver");
+    let major = version as u32 / 1000;
+    ensure!(major >= 12, "NVIDIA's driver runs CUDA {major} at most: install driver 525 or newer");
+    Ok(major)
+}
+
+/// Initialises CUDA, and counts the devices that CUDA_VISIBLE_DEVICES leaves.
+pub(crate) fn initialise() -> Result<usize> {
+    ensure!(is_installed(), MISSING);
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: the pointers are valid for the calls.
+    unsafe {
+        call!(cuInit(0))?;
+        call!(cuDriverGetVersion(&mut version))?;
+        ensure!(version >= 12000, "NVIDIA's driver is too old: install driver 525 or newer");
+        call!(cuDeviceGetCount(&mut count))?;
+    }
+    Ok(count as usize)
+}
+
+/// The device that CUDA numbers `ordinal`, after [`initialise`].
+pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
+    let (mut device, mut memory_bytes) = (0, 0);
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    let mut name = [0_u8; 256];
+    // SAFETY: the pointers are valid for the calls, and `name` is longer than we say.
+    unsafe {
+        call!(cuDeviceGet(&mut device, ordinal as c_int))?;
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+        call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+    }
+    let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
+    let mut text = String::from(if name.contains(" MIG ") { "MIG" } else { "GPU" });
+    for (index, byte) in uuid.bytes.iter().enumerate() {
+        let dash = if [0, 4, 6, 8, 10].contains(&index) { "-" } else { "" };
+        text += &format!("{dash}{byte:02x}");
+    }
+    Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64 }))
+}
