@@ -2,9 +2,12 @@
 
 mod backend;
 mod buffer;
+pub mod conformance;
 mod dropout;
 mod host;
 pub mod ops;
+pub mod reference;
+mod validate;
 
 pub use backend::{Backend, Limits};
 pub use buffer::{Buffer, Storage};

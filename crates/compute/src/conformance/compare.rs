@@ -1,0 +1,46 @@
+//! When two runs of a case count as equal.
+
+use anyhow::{Result, ensure};
+
+use super::trial::{Expect, Observed};
+
+/// Compares a backend's buffers with the reference's, as each buffer asks.
+pub fn agree(expected: &[Observed], found: &[Observed], tolerance: f64) -> Result<()> {
+    expected.iter().zip(found).try_for_each(|(expected, found)| match expected.expect {
+        Expect::Exact => each(expected, found, same_bits),
+        Expect::Close => close(expected, found, tolerance),
+        Expect::Scratch => Ok(()),
+    })
+}
+
+pub fn identical(first: &[Observed], second: &[Observed]) -> Result<()> {
+    first.iter().zip(second).try_for_each(|(first, second)| each(first, second, same_bits))
+}
+
+/// Devices differ in the bits that they give a NaN.
+fn same_bits(expected: f32, found: f32) -> bool {
+    expected.to_bits() == found.to_bits() || (expected.is_nan() && found.is_nan())
+}
+
+/// The error of a sum follows the size of its terms, not of the result, so an element is allowed
+/// an error relative to itself plus the root mean square of its buffer.
+fn close(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
+    let finite = expected.values.iter().filter(|value| value.is_finite());
+    let squares: f64 = finite.map(|&value| f64::from(value).powi(2)).sum();
+    let typical = (squares / expected.values.len() as f64).sqrt();
+    each(expected, found, |expected, found| {
+        if !expected.is_finite() {
+            return !found.is_finite();
+        }
+        let (expected, found) = (f64::from(expected), f64::from(found));
+        (expected - found).abs() <= tolerance * (expected.abs() + typical)
+    })
+}
+
+fn each(expected: &Observed, found: &Observed, matches: impl Fn(f32, f32) -> bool) -> Result<()> {
+    let name = expected.name;
+    for (index, (&expected, &found)) in expected.values.iter().zip(&found.values).enumerate() {
+        ensure!(matches(expected, found), "{name}[{index}] is {found:?}, not {expected:?}");
+    }
+    Ok(())
+}
