@@ -1,1 +1,31 @@
 //! The wire messages of coord and their conversions.
+
+mod convert;
+
+/// Raised whenever a coordinator and a worker of different releases could misread each other.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Room for the largest message, which is a block of 256 records.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+pub mod wire {
+    include!(concat!(env!("OUT_DIR"), "/coord.v1.rs"));
+}
+
+pub use convert::RankInput;
+
+/// A message as it travels between a worker and its rank: a little-endian `u32` length, then itself.
+pub fn frame(message: &impl prost::Message) -> Vec<u8> {
+    let length = message.encoded_len();
+    let mut framed = Vec::with_capacity(4 + length);
+    framed.extend((length as u32).to_le_bytes());
+    message.encode(&mut framed).expect("a vector grows as needed");
+    framed
+}
+
+/// A buffer for the message that follows `header`.
+pub fn frame_body(header: [u8; 4]) -> anyhow::Result<Vec<u8>> {
+    let length = u32::from_le_bytes(header) as usize;
+    anyhow::ensure!(length <= MAX_MESSAGE_BYTES, "a message of {length} bytes is too long");
+    Ok(vec![0; length])
+}

@@ -1,5 +1,7 @@
 //! The [`Collective`] trait, with NCCL and an embedded ring.
 
+pub mod ring;
+
 use anyhow::Result;
 use coord_compute::Buffer;
 

@@ -2,13 +2,18 @@
 
 mod data;
 mod device;
+mod messages;
 mod metrics;
 pub mod random;
 mod refusal;
 mod spec;
 
 pub use data::{BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, ShardSummary};
-pub use device::{DeviceKind, Gpu};
+pub use device::{DeviceKind, Gpu, Inventory};
+pub use messages::{
+    Assignment, Command, EventKind, INCOMING_FOLDER, JobEvent, Origin, Report, SaveReason, Seat,
+    checkpoint_folder,
+};
 pub use metrics::StepMetrics;
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Evaluation, Job, ModelSpec, OptimizerSpec, Recipe};

@@ -1,0 +1,108 @@
+//! Files as streams of chunks that end in a checksum.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use coord_proto::wire::FileChunk;
+use coord_proto::wire::file_chunk::Part;
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio_stream::{Stream, StreamExt};
+
+use crate::root_cause;
+
+const CHUNK_BYTES: u64 = 1 << 20;
+const MAX_NAME_BYTES: usize = 128;
+
+/// Checks a name that came over the wire, so that it can only name an entry of the folder it is in.
+pub fn plain_name(name: &str) -> Result<&str> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    ensure!(
+        (1..=MAX_NAME_BYTES).contains(&name.len())
+            && !name.starts_with('.')
+            && name.bytes().all(plain),
+        "{name:?} is not a plain file name"
+    );
+    Ok(name)
+}
+
+/// Sends the file's data and then its checksum. It ends early, without error, if the receiver
+/// goes away: the receiving side has the reason.
+pub async fn send<T>(
+    path: &Path,
+    chunks: &mpsc::Sender<T>,
+    wrap: fn(FileChunk) -> T,
+) -> Result<()> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let mut file = File::open(path).await.with_context(unreadable)?;
+    let mut checksum = 0;
+    loop {
+        let mut data = Vec::with_capacity(CHUNK_BYTES as usize);
+        (&mut file).take(CHUNK_BYTES).read_to_end(&mut data).await.with_context(unreadable)?;
+        checksum = crc32c::crc32c_append(checksum, &data);
+        let at_end = data.is_empty();
+        let part = if at_end { Part::Checksum(checksum) } else { Part::Data(data) };
+        if chunks.send(wrap(FileChunk { part: Some(part) })).await.is_err() || at_end {
+            return Ok(());
+        }
+    }
+}
+
+/// Writes what [`send`] sent. The file is whole only if this succeeds; it is not yet synced.
+pub async fn receive(
+    mut chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
+    path: &Path,
+) -> Result<File> {
+    let unwritable = || format!("cannot write {}", path.display());
+    let mut file = File::create(path).await.with_context(unwritable)?;
+    let mut checksum = 0;
+    while let Some(chunk) = chunks.next().await {
+        match chunk.map_err(|status| anyhow!(root_cause(&status)))?.part {
+            Some(Part::Data(data)) => {
+                checksum = crc32c::crc32c_append(checksum, &data);
+                file.write_all(&data).await.with_context(unwritable)?;
+            }
+            Some(Part::Checksum(expected)) => {
+                ensure!(checksum == expected, "{} was damaged on the way", path.display());
+                file.flush().await.with_context(unwritable)?;
+                return Ok(file);
+            }
+            Some(Part::File(_)) | None => break,
+        }
+    }
+    bail!("the transfer of {} broke off", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_leave_their_folder() {
+        assert!(plain_name("model.safetensors").is_ok());
+        for name in ["", "..", ".lock", "../x", "/etc/x", "a/b", "a\\b", "a\0", &"a".repeat(129)] {
+            assert!(plain_name(name).is_err(), "{name:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn only_a_whole_unchanged_transfer_succeeds() {
+        let folder = tempfile::tempdir().unwrap();
+        let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+        let contents: Vec<u8> = (0..CHUNK_BYTES + 5).map(|index| (index % 251) as u8).collect();
+        std::fs::write(&from, &contents).unwrap();
+        let (sender, mut receiver) = mpsc::channel(8);
+        send(&from, &sender, |chunk| chunk).await.unwrap();
+        let mut chunks = Vec::new();
+        receiver.recv_many(&mut chunks, 8).await;
+        let deliver =
+            |chunks: &[FileChunk]| receive(tokio_stream::iter(chunks.to_vec()).map(Ok), &to);
+
+        deliver(&chunks).await.unwrap();
+        assert_eq!(std::fs::read(&to).unwrap(), contents);
+        assert!(deliver(&chunks[..2]).await.unwrap_err().to_string().contains("broke off"));
+        chunks.swap(0, 1);
+        assert!(deliver(&chunks).await.unwrap_err().to_string().contains("damaged"));
+    }
+}
