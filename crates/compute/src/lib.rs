@@ -3,6 +3,7 @@
 mod backend;
 mod buffer;
 pub mod conformance;
+pub mod cpu;
 mod dropout;
 mod host;
 pub mod ops;

@@ -1,0 +1,219 @@
+//! Attention. A task is one head of one sequence, whose scores never leave the cache.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::mask::{Masks, read_origins};
+use super::math::exp;
+use super::matmul::Product;
+use super::matrix::{Matrix, MatrixMut, even_size};
+use super::reduce::{dot, max, sum};
+use super::scratch::{Threads, Workspace};
+use super::simd::{LINE, Simd};
+use crate::ops::Store::{Add, Overwrite};
+use crate::ops::{Attention, AttentionBackward};
+
+/// The most queries whose scores are held at once.
+const QUERIES: usize = 132;
+
+/// An odd number of cache lines, so that a column of scores spreads over the whole cache.
+fn stride(keys: usize) -> usize {
+    (keys.div_ceil(LINE) | 1) * LINE
+}
+
+pub fn scratch_len(sequence_length: usize) -> usize {
+    2 * QUERIES * stride(sequence_length)
+}
+
+fn lengths(op: Attention<'_>) -> impl Iterator<Item = usize> {
+    op.sequences.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize)
+}
+
+fn require_scratch(threads: &mut Threads, op: Attention<'_>) -> Result<()> {
+    let len = scratch_len(lengths(op).max().unwrap_or(0));
+    threads.workspaces().try_for_each(|workspace| workspace.scores.require("attention", len))
+}
+
+/// Cuts `[rows, heads · head_size]` into one tile for each head of each sequence.
+fn tiles<'a>(op: Attention<'a>, mut matrix: MatrixMut<'a>) -> impl Iterator<Item = MatrixMut<'a>> {
+    lengths(op).flat_map(move |length| matrix.take_rows(length).column_blocks(op.head_size))
+}
+
+/// One head of one sequence.
+struct Head<'a, S> {
+    simd: S,
+    index: usize,
+    rows: Range<usize>,
+    queries: Matrix<'a>,
+    keys: Matrix<'a>,
+    values: Matrix<'a>,
+    masks: &'a Masks<'a>,
+    scale: f32,
+}
+
+impl<'a, S: Simd> Head<'a, S> {
+    /// The head that `tile` of the output, or of the queries' gradient, belongs to.
+    fn new(simd: S, qkv: Matrix<'a>, masks: &'a Masks<'a>, tile: &MatrixMut<'_>) -> Self {
+        let (rows, columns) = (tile.rows(), tile.columns());
+        let [queries, keys, values] = [0, 1, 2].map(|part| {
+            let offset = part * qkv.columns / 3;
+            qkv.slice_rows(rows.clone()).slice_columns(offset + columns.start..offset + columns.end)
+        });
+        let (index, scale) = (columns.start / columns.len(), 1.0 / (columns.len() as f32).sqrt());
+        Self { simd, index, rows, queries, keys, values, masks, scale }
+    }
+
+    fn block_height(&self) -> usize {
+        even_size(self.rows.len(), QUERIES, 6)
+    }
+
+    fn view<'b>(&self, scores: &'b [f32]) -> Matrix<'b> {
+        Matrix::new(scores, stride(self.rows.len())).slice_columns(0..self.rows.len())
+    }
+
+    fn view_mut<'b>(&self, scores: &'b mut [f32]) -> MatrixMut<'b> {
+        MatrixMut::new(scores, stride(self.rows.len())).take_columns(self.rows.len())
+    }
+
+    fn forward(&self, workspace: &mut Workspace, mut output: MatrixMut<'_>, totals: &mut [f32]) {
+        let (simd, panels) = (self.simd, &mut workspace.panels);
+        for output in output.reborrow().row_blocks(self.block_height()) {
+            let block = output.rows();
+            let scores = &mut workspace.scores.get()[..block.len() * stride(self.rows.len())];
+            Product::new(self.queries.slice_rows(block.clone()), self.keys.transposed(), Overwrite)
+                .compute(simd, panels, self.view_mut(scores));
+            self.softmax(block.start, scores, &mut totals[block]);
+            Product::new(self.view(scores), self.values, Overwrite).compute(simd, panels, output);
+        }
+    }
+
+    /// Turns the products of the queries from `first` on into probabilities after dropout.
+    fn softmax(&self, first: usize, scores: &mut [f32], totals: &mut [f32]) {
+        let (simd, keys, scale) = (self.simd, self.rows.len(), self.scale);
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                for (query, row) in scores.chunks_exact_mut(stride(keys)).enumerate() {
+                    // Whole vectors are quicker than a scalar tail.
+                    let row = &mut row[..keys.next_multiple_of(LINE)];
+                    row[keys..].fill(f32::NEG_INFINITY);
+                    let largest = max(simd, row);
+                    for score in &mut *row {
+                        *score = exp(simd, (*score - largest) * scale);
+                    }
+                    let total = sum(simd, row);
+                    let mask = self.masks.row(self.rows.start + first + query, self.index);
+                    mask.apply(row, 1.0 / total);
+                    totals[query] = largest * scale + libm::logf(total);
+                }
+            },
+        );
+    }
+
+    fn backward(&self, workspace: &mut Workspace, saved: Saved<'_>, grads: [MatrixMut<'_>; 3]) {
+        let (simd, panels) = (self.simd, &mut workspace.panels);
+        let [mut query_grad, mut key_grad, mut value_grad] = grads;
+        for query_grad in query_grad.reborrow().row_blocks(self.block_height()) {
+            let block = query_grad.rows();
+            let len = block.len() * stride(self.rows.len());
+            let (scores, score_grads) = workspace.scores.get()[..2 * len].split_at_mut(len);
+            let queries = self.queries.slice_rows(block.clone());
+            let output_grad = saved.output_grad.slice_rows(block.clone());
+            let mut multiply = |left: Matrix<'_>, right: Matrix<'_>, store, to: MatrixMut<'_>| {
+                Product::new(left, right, store).compute(simd, panels, to);
+            };
+            multiply(queries, self.keys.transposed(), Overwrite, self.view_mut(scores));
+            multiply(output_grad, self.values.transposed(), Overwrite, self.view_mut(score_grads));
+            self.softmax_backward(block.clone(), saved, scores, score_grads);
+            let (probabilities, score_grads) = (self.view(scores), self.view(score_grads));
+            let store = if block.start == 0 { Overwrite } else { Add };
+            multiply(probabilities.transposed(), output_grad, store, value_grad.reborrow());
+            multiply(score_grads.transposed(), queries, store, key_grad.reborrow());
+            multiply(score_grads, self.keys, Overwrite, query_grad);
+        }
+    }
+
+    /// Turns `scores` into probabilities after dropout, and their `grads` into those of the scores.
+    fn softmax_backward(
+        &self,
+        block: Range<usize>,
+        saved: Saved<'_>,
+        scores: &mut [f32],
+        grads: &mut [f32],
+    ) {
+        let (simd, keys, scale) = (self.simd, self.rows.len(), self.scale);
+        let rows = scores.chunks_exact_mut(stride(keys)).zip(grads.chunks_exact_mut(stride(keys)));
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                for (query, (scores, grads)) in block.zip(rows) {
+                    let mean_grad =
+                        dot(simd, saved.output.row(query), saved.output_grad.row(query));
+                    let mask = self.masks.row(self.rows.start + query, self.index);
+                    let total = saved.totals[query];
+                    // What this computes past the last key is never read.
+                    let scores = &mut scores[..keys.next_multiple_of(LINE)];
+                    for (key, (score, grad)) in scores.iter_mut().zip(grads).enumerate() {
+                        let probability = exp(simd, simd.fma(*score, scale, -total));
+                        let factor = mask.factor(key);
+                        *grad = probability * scale * simd.fma(*grad, factor, -mean_grad);
+                        *score = probability * factor;
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// One head's part of what the backward pass is given.
+#[derive(Clone, Copy)]
+struct Saved<'a> {
+    totals: &'a [f32],
+    output: Matrix<'a>,
+    output_grad: Matrix<'a>,
+}
+
+pub fn forward(simd: impl Simd, threads: &mut Threads, op: Attention<'_>) -> Result<()> {
+    let (rows, width) = (op.validate()?, op.heads * op.head_size);
+    if rows == 0 {
+        return Ok(());
+    }
+    require_scratch(threads, op)?;
+    let (qkv, origins) = (op.qkv.host_read()?, read_origins(op.dropout)?);
+    let (qkv, masks) = (Matrix::new(&qkv, 3 * width), Masks::new(op.dropout, origins.as_deref()));
+    let (mut output, mut totals) = (op.output.host_write()?, op.log_sum_exp.host_write()?);
+    let mut totals = MatrixMut::new(&mut totals, rows);
+    let totals = lengths(op).flat_map(|length| totals.take_columns(length).row_blocks(1));
+    let tasks = tiles(op, MatrixMut::new(&mut output, width)).zip(totals);
+    threads.for_each(tasks, |workspace, (output, mut totals)| {
+        Head::new(simd, qkv, &masks, &output).forward(workspace, output, totals.row(0));
+    });
+    Ok(())
+}
+
+pub fn backward(simd: impl Simd, threads: &mut Threads, op: AttentionBackward<'_>) -> Result<()> {
+    let (rows, forward) = (op.validate()?, op.forward);
+    let width = forward.heads * forward.head_size;
+    if rows == 0 {
+        return Ok(());
+    }
+    require_scratch(threads, forward)?;
+    let (qkv, origins) = (forward.qkv.host_read()?, read_origins(forward.dropout)?);
+    let (qkv, masks) =
+        (Matrix::new(&qkv, 3 * width), Masks::new(forward.dropout, origins.as_deref()));
+    let (output, output_grad) = (&*forward.output.host_read()?, &*op.output_grad.host_read()?);
+    let totals = &*forward.log_sum_exp.host_read::<f32>()?;
+    let mut grads = op.qkv_grad.host_write()?;
+    let mut grads = MatrixMut::new(&mut grads, 3 * width);
+    let [queries, keys, values] = [(); 3].map(|()| tiles(forward, grads.take_columns(width)));
+    threads.for_each(queries.zip(keys).zip(values), |workspace, ((query, key), value)| {
+        let head = Head::new(simd, qkv, &masks, &query);
+        let [output, output_grad] = [output, output_grad].map(|all| {
+            Matrix::new(all, width).slice_rows(query.rows()).slice_columns(query.columns())
+        });
+        let totals = &totals[head.index * rows..][query.rows()];
+        head.backward(workspace, Saved { totals, output, output_grad }, [query, key, value]);
+    });
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! The backend for processors. Its results have the same bits for any number of threads.
+
+mod attention;
+mod classify;
+mod isa;
+mod linear;
+mod mask;
+mod math;
+mod matmul;
+mod matrix;
+mod norm;
+mod optimizer;
+mod pool;
+mod reduce;
+mod rows;
+mod scratch;
+mod simd;
+
+use anyhow::Result;
+use coord_job::refuse;
+
+use crate::ops::{
+    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
+    Linear, LinearBackward, ScatterAddRows,
+};
+use crate::{Backend, Buffer, Dropout, HostStorage, Limits};
+pub use isa::InstructionSet;
+use isa::with_simd;
+use scratch::{Scratch, Threads};
+
+const MOST_THREADS: usize = 1024;
+
+pub struct CpuBackend {
+    set: InstructionSet,
+    threads: Threads,
+    /// Logits or partial sums, which the threads of one operation share.
+    scratch: Scratch,
+}
+
+impl CpuBackend {
+    /// Uses the fastest instruction set, or the one that `COORD_CPU_ISA` names. `threads` counts
+    /// the caller's own.
+    pub fn new(threads: usize) -> Result<Self> {
+        Self::with_instruction_set(threads, InstructionSet::from_environment()?)
+    }
+
+    pub fn with_instruction_set(threads: usize, set: InstructionSet) -> Result<Self> {
+        if !(1..=MOST_THREADS).contains(&threads) {
+            refuse!("cannot compute on {threads} threads; give --threads from 1 to {MOST_THREADS}");
+        }
+        let mut threads = Threads::new(threads)?;
+        threads.workspaces().try_for_each(|mut own| own.panels.reserve(matmul::PANELS_LEN))?;
+        Ok(Self { set, threads, scratch: Scratch::default() })
+    }
+}
+
+fn shared_scratch_len(limits: &Limits) -> usize {
+    let partial_sums = linear::scratch_len(limits.width).max(norm::scratch_len(limits.width));
+    partial_sums.max(classify::scratch_len(limits.classified_rows, limits.classes))
+}
+
+impl Backend for CpuBackend {
+    fn description(&self) -> String {
+        let threads = self.threads.threads();
+        format!("CPU ({}, {threads} thread{})", self.set, if threads == 1 { "" } else { "s" })
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    fn scratch_bytes(&self, limits: &Limits) -> u64 {
+        let scores = Scratch::bytes(attention::scratch_len(limits.sequence_length));
+        Scratch::bytes(shared_scratch_len(limits)) + scores * self.threads.threads() as u64
+    }
+
+    fn reserve(&mut self, limits: &Limits) -> Result<()> {
+        let scores = attention::scratch_len(limits.sequence_length);
+        self.threads.workspaces().try_for_each(|mut own| own.scores.reserve(scores))?;
+        self.scratch.reserve(shared_scratch_len(limits))
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        HostStorage::allocate(len)
+    }
+
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        HostStorage::upload(from, to)
+    }
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        HostStorage::download(from, to)
+    }
+
+    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
+        optimizer::zero(&mut self.threads, buffer)
+    }
+
+    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()> {
+        rows::gather(&mut self.threads, op)
+    }
+
+    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
+        rows::scatter_add(&mut self.threads, op)
+    }
+
+    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| rows::dropout(simd, &mut self.threads, values, width, dropout))
+    }
+
+    fn linear(&mut self, op: Linear<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| linear::forward(simd, &mut self.threads, op))
+    }
+
+    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
+        let Self { set, threads, scratch } = self;
+        with_simd!(set, |simd| linear::backward(simd, threads, scratch, op))
+    }
+
+    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| norm::forward(simd, &mut self.threads, op))
+    }
+
+    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
+        let Self { set, threads, scratch } = self;
+        with_simd!(set, |simd| norm::backward(simd, threads, scratch, op))
+    }
+
+    fn attention(&mut self, op: Attention<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| attention::forward(simd, &mut self.threads, op))
+    }
+
+    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| attention::backward(simd, &mut self.threads, op))
+    }
+
+    fn classify(&mut self, op: Classify<'_>) -> Result<()> {
+        let Self { set, threads, scratch } = self;
+        with_simd!(set, |simd| classify::classify(simd, threads, scratch, op))
+    }
+
+    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
+        with_simd!(self.set, |simd| optimizer::sum_of_squares(simd, &mut self.threads, values))
+    }
+
+    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| optimizer::adam_update(simd, &mut self.threads, op))
+    }
+}

@@ -1,0 +1,72 @@
+//! The passes over all parameters. Nothing here is fused or depends on the width of a vector, so
+//! replicas get the same bits on any instruction set.
+
+use anyhow::Result;
+
+use super::rows::{GROUPS, group_height};
+use super::scratch::Threads;
+use super::simd::{LINE, Simd};
+use crate::Buffer;
+use crate::ops::AdamUpdate;
+
+/// The elements in one task.
+fn run_len(len: usize) -> usize {
+    group_height(len.div_ceil(LINE), LINE) * LINE
+}
+
+pub fn zero(threads: &mut Threads, buffer: &Buffer) -> Result<()> {
+    let mut values = buffer.host_write::<f32>()?;
+    threads.for_each(values.chunks_mut(run_len(buffer.len())), |_, run| run.fill(0.0));
+    Ok(())
+}
+
+pub fn sum_of_squares(simd: impl Simd, threads: &mut Threads, values: &Buffer) -> Result<f64> {
+    let (values, mut sums) = (values.host_read::<f32>()?, [0.0; GROUPS]);
+    threads.for_each(values.chunks(run_len(values.len())).zip(&mut sums), |_, (run, sum)| {
+        *sum = simd.vectorize(
+            #[inline(always)]
+            move || sum_run(run),
+        );
+    });
+    Ok(sums.iter().sum())
+}
+
+#[inline(always)]
+fn sum_run(values: &[f32]) -> f64 {
+    let square = |value: f32| f64::from(value) * f64::from(value);
+    let (lines, rest) = values.as_chunks::<LINE>();
+    let mut sums = [0.0; LINE];
+    for line in lines {
+        for lane in 0..LINE {
+            sums[lane] += square(line[lane]);
+        }
+    }
+    sums.into_iter().chain(rest.iter().copied().map(square)).sum()
+}
+
+pub fn adam_update(simd: impl Simd, threads: &mut Threads, op: AdamUpdate<'_>) -> Result<()> {
+    op.validate()?;
+    let (mut parameters, mut grads) = (op.parameters.host_write()?, op.grads.host_write()?);
+    let (mut first, mut second) = (op.first_moment.host_write()?, op.second_moment.host_write()?);
+    let len = run_len(parameters.len());
+    let moments = first.chunks_mut(len).zip(second.chunks_mut(len));
+    let runs = parameters.chunks_mut(len).zip(grads.chunks_mut(len)).zip(moments);
+    threads.for_each(runs, |_, ((p, grads), (m, v))| {
+        simd.vectorize(
+            #[inline(always)]
+            move || update_run(op, p, grads, m, v),
+        );
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn update_run(op: AdamUpdate<'_>, p: &mut [f32], grads: &mut [f32], m: &mut [f32], v: &mut [f32]) {
+    let AdamUpdate { grad_scale, learning_rate, beta1, beta2, epsilon, weight_decay, .. } = op;
+    for (((p, grad), m), v) in p.iter_mut().zip(grads).zip(m).zip(v) {
+        let g = std::mem::take(grad) * grad_scale;
+        *m = beta1 * *m + (1.0 - beta1) * g;
+        *v = beta2 * *v + (1.0 - beta2) * (g * g);
+        *p -= learning_rate * (*m / (v.sqrt() + epsilon) + weight_decay * *p);
+    }
+}
