@@ -1,1 +1,19 @@
-//! The shard-tool commands.
+//! The `shard-tool` commands. Nothing here knows the cluster.
+
+mod create;
+mod dealer;
+mod inputs;
+mod inspect;
+mod output;
+mod progress;
+mod split;
+mod verify;
+mod vocab;
+
+pub use coord_corpus::Settings;
+pub use create::{Creation, Destination, Preparation, create, prepare};
+pub use inputs::{expand_inputs, is_shard};
+pub use inspect::{Format, inspect};
+pub use split::split;
+pub use verify::verify;
+pub use vocab::{read_vocabulary, vocab};

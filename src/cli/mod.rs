@@ -2,3 +2,4 @@
 
 pub mod exit;
 pub mod flags;
+pub mod shard_tool;

@@ -177,9 +177,9 @@ fn read_batch(reader: &mut Reader, batch: &mut Vec<(u64, Vec<u8>)>) -> Result<()
     more.map(|_| ())
 }
 
-/// Writes a new shard and indexes it on the way.
+/// Writes a new shard and indexes it on the way. It opens the file for each block, so that
+/// thousands of shards can be written side by side.
 pub struct ShardWriter {
-    file: File,
     path: PathBuf,
     index: ShardIndex,
     block: Vec<u8>,
@@ -188,9 +188,9 @@ pub struct ShardWriter {
 
 impl ShardWriter {
     pub fn create(path: &Path) -> Result<Self> {
-        let file = File::create(path).with_context(|| cannot_write(path))?;
+        File::create(path).with_context(|| cannot_write(path))?;
         let index = ShardIndex::default();
-        Ok(Self { file, path: path.to_owned(), index, block: Vec::new(), block_records: 0 })
+        Ok(Self { path: path.to_owned(), index, block: Vec::new(), block_records: 0 })
     }
 
     pub fn write(&mut self, payload: &[u8]) -> Result<()> {
@@ -204,14 +204,19 @@ impl ShardWriter {
         if self.block_records > 0 {
             self.end_block()?;
         }
-        self.file.sync_all().with_context(|| cannot_write(&self.path))?;
+        self.open().and_then(|file| file.sync_all()).with_context(|| cannot_write(&self.path))?;
         Ok(self.index)
+    }
+
+    fn open(&self) -> std::io::Result<File> {
+        File::options().append(true).open(&self.path)
     }
 
     fn end_block(&mut self) -> Result<()> {
         let block = ShardIndex::of_block(&self.path, self.index.bytes(), &self.block)?;
         self.index.append(&self.path, block)?;
-        self.file.write_all(&self.block).with_context(|| cannot_write(&self.path))?;
+        (self.open().and_then(|mut file| file.write_all(&self.block)))
+            .with_context(|| cannot_write(&self.path))?;
         self.block.clear();
         self.block_records = 0;
         Ok(())

@@ -1,0 +1,66 @@
+//! Cuts a document into the pairs of segments that next-sentence prediction tells apart.
+//! The order of the random draws is Google's, and must stay so.
+
+use crate::Settings;
+use crate::corpus::Document;
+use crate::random::Random;
+
+pub struct Pair<'a> {
+    pub first: &'a [u32],
+    pub second: &'a [u32],
+    pub second_is_random: bool,
+}
+
+/// Visits the pairs of `documents[index]`, lending `random` to the visitor between pairs.
+pub fn for_each_pair<R: Random>(
+    documents: &[Document],
+    index: usize,
+    settings: &Settings,
+    random: &mut R,
+    mut visit: impl FnMut(Pair<'_>, &mut R),
+) {
+    let document = &documents[index];
+    // The rest is for [CLS] and two [SEP].
+    let room = settings.max_seq_length - 3;
+    let is_short = random.unit() < settings.short_seq_prob;
+    let target = if is_short { random.between(2, room) } else { room };
+    let mut next = 0;
+    while next < document.sentences() {
+        let run = document.gather(next, target);
+        let is_single = run.len() == 1;
+        let cut = run.start + if is_single { 1 } else { random.between(1, run.len() - 1) };
+        let first = document.tokens(run.start..cut);
+        let second_is_random = is_single || random.unit() < 0.5;
+        let second = if second_is_random {
+            next = cut;
+            random_segment(documents, index, target.saturating_sub(first.len()), random)
+        } else {
+            next = run.end;
+            document.tokens(cut..run.end)
+        };
+        let mut pair = Pair { first, second, second_is_random };
+        pair.trim(room, random);
+        visit(pair, random);
+    }
+}
+
+fn random_segment<'a>(
+    documents: &'a [Document],
+    avoided: usize,
+    target: usize,
+    random: &mut impl Random,
+) -> &'a [u32] {
+    let other = (0..10).map(|_| random.below(documents.len())).find(|&index| index != avoided);
+    let document = &documents[other.unwrap_or(avoided)];
+    document.tokens(document.gather(random.below(document.sentences()), target))
+}
+
+impl Pair<'_> {
+    fn trim(&mut self, room: usize, random: &mut impl Random) {
+        while self.first.len() + self.second.len() > room {
+            let first_is_longer = self.first.len() > self.second.len();
+            let longer = if first_is_longer { &mut self.first } else { &mut self.second };
+            *longer = if random.unit() < 0.5 { &longer[1..] } else { &longer[..longer.len() - 1] };
+        }
+    }
+}

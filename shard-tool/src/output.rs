@@ -1,0 +1,170 @@
+//! Output that is written under a hidden name, and appears only once it is whole.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use coord_corpus::Vocabulary;
+use coord_job::OrRefuse;
+use coord_records::{MANIFEST_FILE, VOCAB_FILE};
+use tempfile::TempPath;
+
+use crate::inputs::{entries, name_of};
+
+const MAX_SHARDS: usize = 16_384;
+
+pub fn check_shard_count(shards: usize) -> Result<()> {
+    ensure!((1..=MAX_SHARDS).contains(&shards), "--shards is {shards}; give 1 to {MAX_SHARDS}");
+    Ok(())
+}
+
+pub fn shard_name(index: usize, extension: &str) -> String {
+    format!("shard-{index:05}.{extension}")
+}
+
+fn is_shard_name(name: &str) -> bool {
+    let index = name.get(6..11).and_then(|digits| digits.parse().ok());
+    index.is_some_and(|index| ["tfrecord", "txt"].iter().any(|end| name == shard_name(index, end)))
+}
+
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+pub fn write_synced(path: &Path, text: &str) -> Result<()> {
+    File::create(path)
+        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
+        .with_context(|| cannot_write(path))
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn check_free(path: &Path, overwrite: bool) -> Result<()> {
+    if path.exists() {
+        let name = path.display();
+        ensure!(path.is_file(), "{name} exists and is not a regular file; choose another name");
+        ensure!(overwrite, "{name} exists; choose another place, or add --overwrite");
+    }
+    Ok(())
+}
+
+pub struct NewFile {
+    partial: TempPath,
+    target: PathBuf,
+}
+
+impl NewFile {
+    /// Every error is a `Refusal`.
+    pub fn begin(target: &Path, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
+        if let Ok(real) = target.canonicalize()
+            && inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real))
+        {
+            coord_job::refuse!("{} is also an input; choose another name", target.display());
+        }
+        check_free(target, overwrite).or_refuse()?;
+        let partial = fs::create_dir_all(parent_of(target)).and_then(|()| {
+            let mut builder = tempfile::Builder::new();
+            builder.prefix(".partial-").permissions(Permissions::from_mode(0o666));
+            builder.tempfile_in(parent_of(target))
+        });
+        let partial = partial.with_context(|| cannot_write(target)).or_refuse()?.into_temp_path();
+        Ok(Self { partial, target: target.to_owned() })
+    }
+
+    /// Where to write.
+    pub fn path(&self) -> &Path {
+        &self.partial
+    }
+
+    pub fn publish(self) -> Result<()> {
+        self.partial.persist(&self.target).with_context(|| cannot_write(&self.target))
+    }
+}
+
+/// A folder of shards. A new folder appears in one rename. One that exists may hold other files
+/// or be a mount point, so the finished files are moved into it instead.
+pub struct NewFolder {
+    partial: PathBuf,
+    target: PathBuf,
+    target_existed: bool,
+    overwrite: bool,
+    /// Tells a partial folder in use from one that a killed run left behind.
+    _lock: File,
+}
+
+impl NewFolder {
+    /// Every error is a `Refusal`.
+    pub fn begin(target: &Path, overwrite: bool) -> Result<Self> {
+        Self::claim(target, overwrite).or_refuse()
+    }
+
+    fn claim(target: &Path, overwrite: bool) -> Result<Self> {
+        let target_existed = target.exists();
+        let partial = if target_existed {
+            ensure!(target.is_dir(), "{} exists and is not a folder", target.display());
+            earlier_output(target)?.iter().try_for_each(|file| check_free(file, overwrite))?;
+            target.join(".partial")
+        } else {
+            parent_of(target).join(format!(".{}.partial", name_of(target)))
+        };
+        let lock = (fs::create_dir_all(&partial).and_then(|()| File::open(&partial)))
+            .with_context(|| cannot_write(target))?;
+        // Other errors mean a file system without locks, which is no reason to stop.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("another process is writing {}; wait for it", target.display());
+        }
+        (entries(&partial)?.iter().try_for_each(fs::remove_file))
+            .with_context(|| cannot_write(&partial))?;
+        Ok(Self { partial, target: target.to_owned(), target_existed, overwrite, _lock: lock })
+    }
+
+    /// Where to write.
+    pub fn path(&self) -> &Path {
+        &self.partial
+    }
+
+    /// Adds `vocab.txt`, refusing to replace a different one unasked.
+    pub fn add_vocabulary(&self, vocabulary: &Vocabulary) -> Result<PathBuf> {
+        let existing = self.target.join(VOCAB_FILE);
+        if !Vocabulary::read(&existing).is_ok_and(|known| known.tokens() == vocabulary.tokens()) {
+            check_free(&existing, self.overwrite).or_refuse()?;
+        }
+        let path = self.partial.join(VOCAB_FILE);
+        write_synced(&path, &vocabulary.to_text()).map(|()| path)
+    }
+
+    pub fn publish(self) -> Result<()> {
+        self.move_into_place().with_context(|| cannot_write(&self.target))
+    }
+
+    fn move_into_place(&self) -> Result<()> {
+        if self.target_existed {
+            earlier_output(&self.target)?.iter().try_for_each(fs::remove_file)?;
+            // The manifest sorts before the shards, so `verify` notices a move that was cut short.
+            for file in entries(&self.partial)? {
+                fs::rename(&file, self.target.join(name_of(&file)))?;
+            }
+        } else {
+            File::open(&self.partial)?.sync_all()?;
+            fs::rename(&self.partial, &self.target)?;
+        }
+        Ok(File::open(parent_of(&self.partial))?.sync_all()?)
+    }
+}
+
+impl Drop for NewFolder {
+    fn drop(&mut self) {
+        // Whatever stays is cleared by the next run.
+        let _ = fs::remove_dir_all(&self.partial);
+    }
+}
+
+fn earlier_output(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = entries(folder)?;
+    files.retain(|file| file.ends_with(MANIFEST_FILE) || is_shard_name(&name_of(file)));
+    Ok(files)
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    coord::shard_tool_main()
+}
