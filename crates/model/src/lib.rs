@@ -1,1 +1,41 @@
-//! Layers, architectures, losses and optimizers.
+//! Layers, architectures, losses and optimizers, written once over
+//! [`Backend`](coord_compute::Backend). Nothing here knows the device or the number of ranks.
+//!
+//! A trainer sees [`Task`], [`Model`] and [`Loss`]. To add an architecture, implement those three
+//! from [`layers`] and add it to a [`Registry`].
+
+pub mod bert;
+mod blueprint;
+mod context;
+mod import;
+mod init;
+pub mod layers;
+mod layout;
+mod optimizer;
+mod registry;
+mod task;
+mod weights;
+
+pub use blueprint::{Blueprint, DropoutSite, Matrix};
+pub use context::{Context, Rows};
+pub use import::{ImportReport, initialize};
+pub use init::Init;
+pub use layout::{Layout, Parameter, StoredTensor};
+pub use optimizer::{Adam, Update, learning_rate};
+pub use registry::Registry;
+pub use task::{Backward, Features, Loss, Model, Task};
+pub use weights::Weights;
+
+/// A job's seed feeds several generators, which these numbers keep apart.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Weights = 0,
+    Dropout = 1,
+    DataOrder = 2,
+}
+
+impl Stream {
+    pub fn key(self, seed: u64) -> u64 {
+        coord_job::random::derive(seed, self as u64)
+    }
+}

@@ -1,0 +1,64 @@
+//! Collects what the layers of a model need, before any memory is taken.
+
+use crate::layout::{ALIGNMENT, Declaration};
+use crate::{Init, Layout, Parameter};
+
+/// Room in the arena for up to `rows` rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub(crate) offset: usize,
+    pub(crate) rows: usize,
+    pub(crate) width: usize,
+}
+
+impl Matrix {
+    /// The same room, for narrower rows.
+    pub fn narrowed(self, width: usize) -> Self {
+        assert!(width <= self.width);
+        Self { width, ..self }
+    }
+}
+
+/// A place in the model where dropout applies, with masks of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct DropoutSite {
+    pub(crate) place: u64,
+    pub(crate) rate: f32,
+}
+
+/// Layers declare themselves here in the order of the forward pass. That order keys the initial
+/// weights and the dropout masks, so changing it changes every run.
+#[derive(Default)]
+pub struct Blueprint {
+    declarations: Vec<Declaration>,
+    arena_len: usize,
+    dropout_sites: u64,
+}
+
+impl Blueprint {
+    /// One parameter, which checkpoints store as a tensor of `shape` for each name, one after
+    /// another. Weight decay applies unless the shape is a vector's.
+    pub fn parameter(&mut self, names: Vec<String>, shape: &[usize], init: Init) -> Parameter {
+        self.declarations.push(Declaration { names, shape: shape.to_vec(), init });
+        Parameter(self.declarations.len() - 1)
+    }
+
+    pub fn matrix(&mut self, rows: usize, width: usize) -> Matrix {
+        let offset = self.arena_len;
+        self.arena_len += (rows * width).next_multiple_of(ALIGNMENT);
+        Matrix { offset, rows, width }
+    }
+
+    pub fn dropout(&mut self, rate: f32) -> DropoutSite {
+        self.dropout_sites += 1;
+        DropoutSite { place: self.dropout_sites - 1, rate }
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout::new(&self.declarations)
+    }
+
+    pub fn arena_len(&self) -> usize {
+        self.arena_len
+    }
+}

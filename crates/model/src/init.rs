@@ -1,0 +1,76 @@
+//! Initial weights. Each is a function of a key and its index, the same on every machine.
+
+use std::f64::consts::{PI, SQRT_2};
+use std::sync::LazyLock;
+
+use coord_job::random::derive;
+use rayon::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Init {
+    Constant(f32),
+    /// A normal distribution of this deviation, cut off at twice the deviation.
+    TruncatedNormal(f32),
+}
+
+impl Init {
+    pub(crate) fn fill(self, key: u64, values: &mut [f32]) {
+        match self {
+            Self::Constant(value) => values.fill(value),
+            Self::TruncatedNormal(deviation) => fill_normal(key, deviation, values),
+        }
+    }
+}
+
+const CUT: f64 = 2.0;
+const INTERVAL_BITS: u32 = 12;
+const INTERVALS: usize = 1 << INTERVAL_BITS;
+const VALUES_PER_TASK: usize = 1 << 16;
+
+/// The truncated distribution's quantiles. Between two of them a straight line is off by less
+/// than 1e-5 deviations, and needs neither a rejection nor a logarithm.
+static QUANTILES: LazyLock<[f32; INTERVALS + 1]> = LazyLock::new(|| {
+    let mass = libm::erf(CUT / SQRT_2);
+    let mut x = -CUT;
+    std::array::from_fn(|index| {
+        let target = mass * (2.0 * index as f64 / INTERVALS as f64 - 1.0);
+        // Newton's method, from the last quantile.
+        for _ in 0..3 {
+            x -= (libm::erf(x / SQRT_2) - target) / ((2.0 / PI).sqrt() * libm::exp(-0.5 * x * x));
+        }
+        x as f32
+    })
+});
+
+fn fill_normal(key: u64, deviation: f32, values: &mut [f32]) {
+    let quantiles = &*QUANTILES;
+    values.par_chunks_mut(VALUES_PER_TASK).enumerate().for_each(|(task, chunk)| {
+        for (value, index) in chunk.iter_mut().zip((task * VALUES_PER_TASK) as u64..) {
+            let bits = derive(key, index);
+            let interval = (bits >> (u64::BITS - INTERVAL_BITS)) as usize;
+            let fraction = f32::from(bits as u16) / 65536.0;
+            let (low, high) = (quantiles[interval], quantiles[interval + 1]);
+            *value = deviation * (low + fraction * (high - low));
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn follows_the_truncated_normal_distribution() {
+        let mut values = vec![0.0; 400_000];
+        Init::TruncatedNormal(0.02).fill(5, &mut values);
+        let mean_of = |term: &dyn Fn(f64) -> f64| {
+            values.iter().map(|&value| term(f64::from(value) / 0.02)).sum::<f64>() / 400_000.0
+        };
+        assert!(values.iter().all(|value| value.abs() <= 0.04));
+        assert!(mean_of(&|x| x).abs() < 0.005);
+        // The variance is 1 − 4φ(2) / (2Φ(2) − 1), and the share within one deviation 0.6827 / 0.9545.
+        assert!((mean_of(&|x| x * x) - 0.7737).abs() < 0.005);
+        assert!((mean_of(&|x| f64::from(x.abs() < 1.0)) - 0.7152).abs() < 0.003);
+        assert_ne!(values[..8], values[VALUES_PER_TASK..][..8]);
+    }
+}

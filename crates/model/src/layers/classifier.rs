@@ -1,0 +1,65 @@
+//! A projection onto classes, with softmax cross-entropy.
+
+use anyhow::Result;
+use coord_compute::Buffer;
+use coord_compute::ops::{Classify, ClassifyGrads, LinearShape};
+
+use crate::{Blueprint, Context, Init, Parameter};
+
+/// The right answer for each row.
+pub struct Labels {
+    /// `u32 [rows]`, checked against the number of classes.
+    pub classes: Buffer,
+    /// `[rows]`, how much each row counts.
+    pub weights: Buffer,
+}
+
+pub struct Classifier {
+    inputs: usize,
+    classes: usize,
+    weight: Parameter,
+    bias: Parameter,
+}
+
+impl Classifier {
+    /// `weight` is `[classes, inputs]`, and may be an embedding's table.
+    pub fn new(
+        blueprint: &mut Blueprint,
+        weight: Parameter,
+        bias_name: &str,
+        [classes, inputs]: [usize; 2],
+    ) -> Self {
+        let bias = blueprint.parameter(vec![bias_name.into()], &[classes], Init::Constant(0.0));
+        Self { inputs, classes, weight, bias }
+    }
+
+    /// Adds the weighted loss and the weight of the right guesses to `totals`. The backward pass
+    /// is part of it, if `backward` gives the loss's scale and room for the input's gradient.
+    pub fn compute(
+        &self,
+        context: &mut Context<'_>,
+        input: &Buffer,
+        labels: &Labels,
+        totals: &Buffer,
+        backward: Option<(f32, &Buffer)>,
+    ) -> Result<()> {
+        let weights = context.weights;
+        let (weight_grad, bias_grad) = (&weights.grad(self.weight), &weights.grad(self.bias));
+        let rows = labels.classes.len();
+        context.backend.classify(Classify {
+            shape: LinearShape { rows, inputs: self.inputs, outputs: self.classes },
+            input,
+            weight: &weights.value(self.weight),
+            bias: &weights.value(self.bias),
+            labels: &labels.classes,
+            row_weights: &labels.weights,
+            totals,
+            grads: backward.map(|(scale, input_grad)| ClassifyGrads {
+                scale,
+                input_grad,
+                weight_grad,
+                bias_grad,
+            }),
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! Where each parameter lies in the flat buffers of values, gradients and moments.
+//!
+//! Matrices come first, last declared first, which is the order in which a backward pass finishes
+//! their gradients: what is ready for the all-reduce is always a prefix. Biases and gains follow,
+//! so that weight decay, which spares them, also applies to a prefix.
+
+use std::ops::Range;
+
+use crate::Init;
+
+/// Elements in 64 bytes.
+pub(crate) const ALIGNMENT: usize = 16;
+
+/// Names a parameter of a [`Layout`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parameter(pub(crate) usize);
+
+/// A parameter is stored as one tensor for each name, all of one shape.
+pub(crate) struct Declaration {
+    pub names: Vec<String>,
+    pub shape: Vec<usize>,
+    pub init: Init,
+}
+
+impl Declaration {
+    fn tensor_len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn is_matrix(&self) -> bool {
+        self.shape.len() > 1
+    }
+}
+
+/// A tensor as checkpoints name it.
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub range: Range<usize>,
+    pub init: Init,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    ranges: Vec<Range<usize>>,
+    tensors: Vec<StoredTensor>,
+    decayed_len: usize,
+    buffer_len: usize,
+}
+
+impl Layout {
+    pub(crate) fn new(declarations: &[Declaration]) -> Self {
+        let mut ranges = vec![0..0; declarations.len()];
+        let mut end = 0;
+        let mut place_all = |matrices: bool| {
+            for (declaration, range) in declarations.iter().zip(&mut ranges).rev() {
+                if declaration.is_matrix() == matrices {
+                    *range = end..end + declaration.names.len() * declaration.tensor_len();
+                    end = range.end.next_multiple_of(ALIGNMENT);
+                }
+            }
+            end
+        };
+        let (decayed_len, buffer_len) = (place_all(true), place_all(false));
+        let tensors = declarations.iter().zip(&ranges).flat_map(stored_tensors).collect();
+        Self { ranges, tensors, decayed_len, buffer_len }
+    }
+
+    pub fn range(&self, parameter: Parameter) -> Range<usize> {
+        self.ranges[parameter.0].clone()
+    }
+
+    /// In the order of declaration.
+    pub fn tensors(&self) -> &[StoredTensor] {
+        &self.tensors
+    }
+
+    /// Elements at the start of a flat buffer that belong to matrices.
+    pub fn decayed_len(&self) -> usize {
+        self.decayed_len
+    }
+
+    /// Elements in a flat buffer. The gaps that alignment leaves hold zeros.
+    pub fn buffer_len(&self) -> usize {
+        self.buffer_len
+    }
+
+    pub fn parameter_count(&self) -> u64 {
+        self.ranges.iter().map(|range| range.len() as u64).sum()
+    }
+}
+
+fn stored_tensors(
+    (declaration, range): (&Declaration, &Range<usize>),
+) -> impl Iterator<Item = StoredTensor> {
+    let len = declaration.tensor_len();
+    declaration.names.iter().zip(range.clone().step_by(len)).map(move |(name, start)| {
+        StoredTensor {
+            name: name.clone(),
+            shape: declaration.shape.clone(),
+            range: start..start + len,
+            init: declaration.init,
+        }
+    })
+}
