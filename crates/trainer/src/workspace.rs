@@ -1,0 +1,116 @@
+//! Chooses the micro-batch, and holds the model and the arena that are sized for it.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coord_compute::{Backend, Buffer};
+use coord_job::{Job, refuse};
+use coord_model::{Model, Task};
+
+use crate::order::share;
+
+/// On the host, more tokens at once take more memory and compute no faster.
+const HOST_TOKENS: usize = 4096;
+/// Likewise on the largest cards.
+const DEVICE_TOKENS: usize = 65536;
+
+/// Values, gradients and two moments.
+const FLAT_BUFFERS: usize = 4;
+
+/// Left to a card's driver and libraries, unless that is over a quarter of its memory.
+const RESERVED_BYTES: u64 = 3 << 29;
+
+pub(crate) struct Workspace {
+    pub model: Box<dyn Model>,
+    pub arena: Buffer,
+    /// The most records in a micro-batch.
+    pub capacity: usize,
+}
+
+impl Workspace {
+    pub fn allocate(
+        backend: &mut dyn Backend,
+        task: &dyn Task,
+        job: &Job,
+        capacity: usize,
+    ) -> Result<Self> {
+        let model = task.model(&job.recipe.data.features, capacity);
+        backend.reserve(&model.limits())?;
+        Ok(Self { arena: backend.allocate(model.arena_len())?, model, capacity })
+    }
+}
+
+/// Cuts `records` into as few micro-batches as `capacity` allows, of nearly equal size.
+pub(crate) fn micro_batches(records: usize, capacity: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = records.div_ceil(capacity) as u64;
+    (0..count)
+        .map(move |index| share(index, count, records as u64))
+        .map(|part| part.start as usize..part.end as usize)
+}
+
+/// The size of the largest micro-batch of a rank that has `records` in each step. It depends on the
+/// device's whole memory, never on what is free, so that a run can be repeated.
+pub(crate) fn choose_capacity(
+    backend: &dyn Backend,
+    task: &dyn Task,
+    job: &Job,
+    records: usize,
+) -> Result<usize> {
+    let records = records.max(1);
+    let memory = backend.memory_bytes();
+    let tokens = if memory.is_some() { DEVICE_TOKENS } else { HOST_TOKENS };
+    let by_tokens = tokens / task.record_tokens(&job.recipe.data.features).max(1);
+    let mut most = job.micro_batch.map_or(by_tokens, |asked| asked as usize).clamp(1, records);
+    if let Some(memory) = memory {
+        most = Fit::new(backend, task, job, memory).at_most(most)?;
+    }
+    Ok(records.div_ceil(records.div_ceil(most)))
+}
+
+/// What fits a device's memory.
+struct Fit<'a> {
+    backend: &'a dyn Backend,
+    task: &'a dyn Task,
+    job: &'a Job,
+    usable_bytes: u64,
+}
+
+impl<'a> Fit<'a> {
+    fn new(backend: &'a dyn Backend, task: &'a dyn Task, job: &'a Job, memory: u64) -> Self {
+        Self { backend, task, job, usable_bytes: memory - RESERVED_BYTES.min(memory / 4) }
+    }
+
+    fn bytes(&self, capacity: usize) -> u64 {
+        let model = self.task.model(&self.job.recipe.data.features, capacity);
+        let elements = FLAT_BUFFERS * self.task.layout().buffer_len() + model.arena_len();
+        (elements * size_of::<f32>()) as u64 + self.backend.scratch_bytes(&model.limits())
+    }
+
+    fn at_most(&self, wanted: usize) -> Result<usize> {
+        let (mut fits, mut too_many) = (0, wanted + 1);
+        while fits + 1 < too_many {
+            let middle = fits.midpoint(too_many);
+            if self.bytes(middle) <= self.usable_bytes {
+                fits = middle;
+            } else {
+                too_many = middle;
+            }
+        }
+        if fits == 0 {
+            refuse!("{}; choose a smaller model or shorter records", self.shortfall(1));
+        }
+        if fits < wanted && self.job.micro_batch.is_some() {
+            refuse!("{}; set the micro-batch to {fits} or leave it unset", self.shortfall(wanted));
+        }
+        Ok(fits)
+    }
+
+    fn shortfall(&self, capacity: usize) -> String {
+        format!(
+            "the model with a micro-batch of {capacity} needs {} MiB, and {} has {} MiB for it",
+            self.bytes(capacity).div_ceil(1 << 20),
+            self.backend.description(),
+            self.usable_bytes >> 20
+        )
+    }
+}
