@@ -1,5 +1,7 @@
 //! The [`Collective`] trait, with NCCL and an embedded ring.
 
+pub mod nccl;
+
 pub mod ring;
 
 use anyhow::Result;

@@ -4,6 +4,7 @@ mod backend;
 mod buffer;
 pub mod conformance;
 pub mod cpu;
+pub mod cuda;
 mod dropout;
 mod host;
 pub mod ops;

@@ -1,10 +1,23 @@
 //! Finding and loading NVIDIA's libraries; devices, streams and buffers.
 
+mod blas;
+mod cache;
+#[macro_use]
 mod driver;
+mod device;
 mod inventory;
 mod libraries;
+mod memory;
+mod module;
+mod nvrtc;
 mod search;
+mod stream;
 mod visibility;
 
+pub use blas::{Blas, Matrix};
+pub use device::Device;
 pub use inventory::visible_gpus;
 pub use libraries::{KERNEL_CACHE_VARIABLE, rank_environment};
+pub use memory::{Memory, Span};
+pub use module::{Argument, Module};
+pub use stream::{Event, Stream};

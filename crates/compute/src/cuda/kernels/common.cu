@@ -1,0 +1,84 @@
+// What every kernel shares. The files of this folder are compiled as one, this one first, and
+// include no headers. No kernel uses atomics, so every sum has a fixed order.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+// The size of a block, unless a kernel says otherwise. THREADS in launch.rs is the same.
+constexpr int THREADS = 128;
+constexpr int WARPS = THREADS / WARP;
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#define INLINE __device__ __forceinline__
+
+// For a loop in which the grid's threads take turns over a flat array.
+INLINE u64 first_element() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
+INLINE u64 grid_threads() { return (u64)gridDim.x * THREADS; }
+
+// For kernels that give each row to a warp.
+INLINE u64 warp_row() { return (u64)blockIdx.x * WARPS + threadIdx.x / WARP; }
+INLINE int lane() { return threadIdx.x % WARP; }
+
+INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
+
+struct Sum {
+    template <typename T> INLINE T operator()(T a, T b) const { return a + b; }
+};
+struct Largest {
+    INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+struct Smallest {
+    INLINE u32 operator()(u32 a, u32 b) const { return a < b ? a : b; }
+};
+
+// Combines the values of each LANES neighbouring threads, and gives the result to all of them.
+template <int LANES = WARP, typename T, typename Combine>
+INLINE T across_lanes(T value, Combine combine) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <typename T, typename Combine> __device__ T across_block(T value, Combine combine) {
+    __shared__ T of_warp[WARPS];
+    value = across_lanes(value, combine);
+    __syncthreads();  // An earlier call may still be reading.
+    if (lane() == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < WARPS; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+}
+
+// The masks of dropout.rs. Without dropout, `origins` is null.
+struct Dropout {
+    u64 key;
+    const u32* origins;
+    u32 threshold;
+    float scale;
+};
+
+INLINE u64 derive(u64 key, u64 counter) {
+    u64 bits = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+    return bits ^ (bits >> 31);
+}
+
+INLINE u64 row_mask(const Dropout& dropout, u64 row, u32 head) {
+    if (!dropout.origins) return 0;
+    u32 slot = dropout.origins[2 * row], position = dropout.origins[2 * row + 1];
+    return derive(derive(dropout.key, slot), (u64)head << 32 | position);
+}
+
+// What an element is multiplied by.
+INLINE float kept(const Dropout& dropout, u64 mask, u32 column) {
+    if (!dropout.origins) return 1.0f;
+    u32 bits = column * 0x9e3779b9u + (u32)mask;
+    bits = ((bits ^ (bits >> 16)) * 0x7feb352du) ^ (u32)(mask >> 32);
+    bits = (bits ^ (bits >> 15)) * 0x846ca68bu;
+    return (bits ^ (bits >> 16)) >= dropout.threshold ? dropout.scale : 0.0f;
+}

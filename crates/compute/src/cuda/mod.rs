@@ -1,0 +1,159 @@
+//! The backend for NVIDIA GPUs, in `f32`: cuBLASLt for matrix products, and the kernels in
+//! `kernels/` for the rest. Each file here launches the kernels of its namesake.
+
+#[macro_use]
+mod launch;
+mod attention;
+mod linear;
+mod norm;
+mod optimizer;
+mod rows;
+mod scratch;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use coord_cuda::{Blas, Device, Memory, Module, Span, Stream};
+
+use crate::ops::{
+    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
+    Linear, LinearBackward, ScatterAddRows,
+};
+use crate::{Backend, Buffer, Dropout, Limits, Storage};
+use scratch::Scratch;
+
+impl Storage for Memory {}
+
+pub struct CudaBackend {
+    stream: Arc<Stream>,
+    kernels: Module,
+    blas: Blas,
+    scratch: Option<Scratch>,
+    /// One element, which a kernel sets when it meets an index out of range.
+    fault: Memory,
+}
+
+impl CudaBackend {
+    /// Opens the GPU at `ordinal` within CUDA_VISIBLE_DEVICES, and compiles the kernels for it.
+    /// The process must have been started with [`coord_cuda::rank_environment`].
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let device = Device::open(ordinal)?;
+        let stream = Arc::new(Stream::new(&device)?);
+        let kernels = Module::compile(&device, launch::SOURCE)?;
+        let blas = Blas::new(stream.clone())?;
+        let fault = Memory::allocate(&device, 1)?;
+        stream.zero(fault.span())?;
+        Ok(Self { stream, kernels, blas, scratch: None, fault })
+    }
+
+    /// The stream on which every operation runs.
+    pub fn stream(&self) -> &Arc<Stream> {
+        &self.stream
+    }
+
+    /// Downloads, unless a kernel has met a bad index since the last download.
+    fn read(&self, from: Span, to: &mut [u8]) -> Result<()> {
+        let mut fault = [0; 4];
+        self.stream.download(self.fault.span(), &mut fault)?;
+        if fault != [0; 4] {
+            self.stream.zero(self.fault.span())?;
+            anyhow::bail!("an index or label was beyond the rows of its table");
+        }
+        self.stream.download(from, to)
+    }
+}
+
+/// Where `buffer` lies on `device`.
+pub fn locate(buffer: &Buffer, device: &Device) -> Result<Span> {
+    let (memory, range) = buffer.storage::<Memory>().context("the buffer is not on a GPU")?;
+    ensure!(memory.is_on(device), "the buffer is on another GPU");
+    memory.span().slice(range)
+}
+
+impl Backend for CudaBackend {
+    fn description(&self) -> String {
+        let device = self.stream.device();
+        format!("{} (sm_{})", device.gpu().name, device.architecture())
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        Some(self.stream.device().gpu().memory_bytes)
+    }
+
+    fn scratch_bytes(&self, limits: &Limits) -> u64 {
+        Scratch::bytes(limits)
+    }
+
+    fn reserve(&mut self, limits: &Limits) -> Result<()> {
+        // The old memory goes first, so that both need never fit.
+        self.scratch = None;
+        self.scratch = Some(Scratch::allocate(self.stream.device(), limits)?);
+        Ok(())
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        let memory = Memory::allocate(self.stream.device(), len)?;
+        self.stream.zero(memory.span())?;
+        Ok(Buffer::new(memory, len))
+    }
+
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        self.stream.upload(from, self.span(to)?)
+    }
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        self.read(self.span(from)?, to)
+    }
+
+    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
+        self.stream.zero(self.span(buffer)?)
+    }
+
+    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()> {
+        rows::gather(self, op)
+    }
+
+    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
+        rows::scatter_add(self, op)
+    }
+
+    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
+        rows::dropout(self, values, width, dropout)
+    }
+
+    fn linear(&mut self, op: Linear<'_>) -> Result<()> {
+        linear::forward(self, op)
+    }
+
+    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
+        linear::backward(self, op)
+    }
+
+    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()> {
+        norm::forward(self, op)
+    }
+
+    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
+        norm::backward(self, op)
+    }
+
+    fn attention(&mut self, op: Attention<'_>) -> Result<()> {
+        attention::forward(self, op)
+    }
+
+    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
+        attention::backward(self, op)
+    }
+
+    fn classify(&mut self, op: Classify<'_>) -> Result<()> {
+        linear::classify(self, op)
+    }
+
+    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
+        optimizer::sum_of_squares(self, values)
+    }
+
+    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
+        optimizer::adam_update(self, op)
+    }
+}

@@ -1,0 +1,70 @@
+//! One GPU and its context.
+#![allow(unsafe_code)]
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use coord_job::Gpu;
+use cudarc::driver::sys::{self, CUdevice_attribute};
+
+use crate::driver;
+
+/// A GPU's primary context, which cuBLASLt and NCCL share with us.
+pub struct Device {
+    handle: sys::CUdevice,
+    context: sys::CUcontext,
+    gpu: Gpu,
+    architecture: i32,
+}
+
+// SAFETY: any thread may make a context current, and the driver locks it.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// Opens the GPU at `ordinal` within CUDA_VISIBLE_DEVICES.
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let count = driver::initialise()?;
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+        let advice =
+            if visible.contains("MIG-") { "; a job can use one MIG slice only" } else { "" };
+        ensure!(ordinal < count, "there is no GPU {ordinal}: CUDA sees {count}{advice}");
+        let (handle, gpu) = driver::describe(ordinal)?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is valid for the call.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value)
+        };
+        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let mut context = null_mut();
+        // SAFETY: the pointer is valid for the call.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }
+            .with_context(|| format!("cannot open {} ({})", gpu.name, gpu.uuid))?;
+        Ok(Arc::new(Self { handle, context, gpu, architecture: major * 10 + minor }))
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// The compute capability: 80 for 8.0.
+    pub fn architecture(&self) -> i32 {
+        self.architecture
+    }
+
+    /// Makes this the calling thread's GPU.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained until `self` is dropped.
+        unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything that was made in the context holds this device, so it is gone.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.handle) };
+    }
+}

@@ -1,0 +1,121 @@
+//! Kernels that are loaded on a GPU.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys;
+
+use crate::{Device, KERNEL_CACHE_VARIABLE, Span, Stream, cache, nvrtc};
+
+const MOST_ARGUMENTS: usize = 16;
+
+/// A kernel's parameter in little-endian words, of which the driver reads as many bytes as the
+/// kernel declares. So a `usize` serves an integer of any width.
+#[derive(Clone, Copy, Default)]
+pub struct Argument(pub [u64; 3]);
+
+impl From<usize> for Argument {
+    fn from(value: usize) -> Self {
+        Self([value as u64, 0, 0])
+    }
+}
+
+impl From<bool> for Argument {
+    fn from(value: bool) -> Self {
+        usize::from(value).into()
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(value: f32) -> Self {
+        Self([value.to_bits().into(), 0, 0])
+    }
+}
+
+impl From<Span> for Argument {
+    fn from(span: Span) -> Self {
+        Self([span.address(), 0, 0])
+    }
+}
+
+/// `None` is the null pointer.
+impl From<Option<Span>> for Argument {
+    fn from(span: Option<Span>) -> Self {
+        span.unwrap_or_default().into()
+    }
+}
+
+pub struct Module {
+    device: Arc<Device>,
+    handle: sys::CUmodule,
+}
+
+// SAFETY: a module belongs to its context, not to a thread.
+unsafe impl Send for Module {}
+
+impl Module {
+    /// Compiles CUDA C++ for the device, or takes it from the cache, and loads it.
+    pub fn compile(device: &Arc<Device>, source: &str) -> Result<Self> {
+        let compiler = nvrtc::Compiler::for_architecture(device.architecture())?;
+        let folder = std::env::var_os(KERNEL_CACHE_VARIABLE).filter(|folder| !folder.is_empty());
+        let cubin = match folder.map(PathBuf::from) {
+            Some(folder) => {
+                let key = format!("{compiler:?}\n{source}");
+                cache::get_or_make(&folder, &key, || compiler.compile(source))?
+            }
+            None => compiler.compile(source)?,
+        };
+        device.bind()?;
+        let mut handle = null_mut();
+        // SAFETY: the image is whole, as NVRTC made it, and the driver copies it.
+        unsafe { call!(cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) }
+            .with_context(|| format!("cannot load kernels that {compiler:?} made"))?;
+        Ok(Self { device: device.clone(), handle })
+    }
+
+    /// Queues an `extern "C"` kernel on a grid of blocks of `threads`. An empty grid does nothing.
+    pub fn launch(
+        &self,
+        stream: &Stream,
+        kernel: &CStr,
+        grid: [usize; 3],
+        threads: u32,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        ensure!(arguments.len() <= MOST_ARGUMENTS, "{kernel:?} has too many arguments");
+        let mut values = [Argument::default(); MOST_ARGUMENTS];
+        values[..arguments.len()].copy_from_slice(arguments);
+        let mut pointers = values.each_mut().map(|value| value.0.as_mut_ptr().cast::<c_void>());
+        let pointers = pointers.as_mut_ptr();
+        // The driver refuses a grid that is too large.
+        let [x, y, z] = grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
+        let (stream, mut function, none) = (stream.bind()?, null_mut(), null_mut());
+        // SAFETY: the driver copies the parameters during the call, and a kernel reaches only
+        // device memory.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, self.handle, kernel.as_ptr())).and_then(|()| {
+                call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, none))
+            })
+        }
+        .with_context(|| format!("cannot launch {kernel:?} on a grid of {grid:?}"))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        if self.device.bind().is_ok() {
+            // SAFETY: the module is ours, and none of its kernels runs after the wait.
+            unsafe {
+                sys::cuCtxSynchronize();
+                sys::cuModuleUnload(self.handle);
+            }
+        }
+    }
+}
