@@ -4,6 +4,8 @@
 mod cases;
 mod compare;
 mod suite;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use anyhow::{Context, Result};

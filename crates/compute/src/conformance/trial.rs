@@ -129,3 +129,20 @@ impl Guarded {
         Ok(Observed { name, expect, values: cast_slice(&contents[start..end]).to_vec() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reference::Reference;
+
+    #[test]
+    fn a_write_beside_a_buffer_is_caught() {
+        let body = |trial: &mut Trial<'_>| {
+            trial.output("output", 3)?;
+            trial.backend.zero(&trial.buffers[0].allocation.prefix(1))
+        };
+        let case = Case { name: String::new(), tolerance: 0.0, body: Box::new(body) };
+        let error = Trial::run(&mut Reference::default(), Placement::Aligned, &case).err().unwrap();
+        assert_eq!(error.to_string(), "memory next to output was overwritten");
+    }
+}

@@ -148,6 +148,7 @@ impl<'a, S: Simd> Head<'a, S> {
             #[inline(always)]
             move || {
                 for (query, (scores, grads)) in block.zip(rows) {
+                    simd.prefetch_after(saved.output.row(query), 4 * saved.output.row_stride);
                     let mean_grad =
                         dot(simd, saved.output.row(query), saved.output_grad.row(query));
                     let mask = self.masks.row(self.rows.start + query, self.index);

@@ -7,28 +7,27 @@ use super::simd::Simd;
 /// `√(2/π)`
 const ROOT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
-/// The coefficients start with the highest power.
+/// The coefficients start with the constant. Pairing them halves the chain of operations that wait
+/// for each other, which is what limits these functions.
 #[inline(always)]
-fn polynomial<const N: usize>(simd: impl Simd, x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[0];
-    for &coefficient in &coefficients[1..] {
-        sum = simd.fma(sum, x, coefficient);
-    }
-    sum
+fn quintic(simd: impl Simd, x: f32, [a, b, c, d, e, f]: [f32; 6]) -> f32 {
+    let upper = simd.fma(simd.fma(f, x, e), x * x, simd.fma(d, x, c));
+    simd.fma(upper, x * x, simd.fma(b, x, a))
 }
 
 /// For `x` up to 88. Below −60 it is 0, which keeps slow subnormal numbers out of later products.
+/// Its error grows with `|x|`, but no faster than the effect of having rounded `x`.
 #[inline(always)]
 pub fn exp(simd: impl Simd, x: f32) -> f32 {
     // Adding this rounds to a whole number and leaves it, as a biased exponent, in the low bits.
     const ROUNDER: f32 = ((3 << 22) + 127) as f32;
-    // ln 2 in two parts, the first so short that its multiples are exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    // The minimax fit of 2^r between −½ and ½ that is exact at 0; its relative error is 1e-7.
+    #[expect(clippy::approx_constant, reason = "the fit moves it away from ln 2")]
+    const POWER: [f32; 6] =
+        [1.0, 0.693_147, 0.240_222_42, 0.055_507_34, 0.009_671_518, 0.001_326_473_5];
     let rounded = simd.fma(x, LOG2_E, ROUNDER);
-    let exponent = rounded - ROUNDER;
-    let rest = simd.fma(exponent, -LN_2[1], simd.fma(exponent, -LN_2[0], x));
-    let result = polynomial(simd, rest, TAYLOR) * f32::from_bits(rounded.to_bits() << 23);
+    let rest = simd.fma(x, LOG2_E, ROUNDER - rounded);
+    let result = quintic(simd, rest, POWER) * f32::from_bits(rounded.to_bits() << 23);
     if x < -60.0 { 0.0 } else { result }
 }
 
@@ -41,10 +40,11 @@ pub struct Point {
 /// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 7.5e-8.
 #[inline(always)]
 pub fn gelu_erf(simd: impl Simd, x: f32) -> Point {
-    const TAIL: [f32; 5] = [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53];
+    const TAIL: [f32; 6] =
+        [0.0, 0.319_381_53, -0.356_563_78, 1.781_477_9, -1.821_255_9, 1.330_274_5];
     let density = exp(simd, -0.5 * x * x) * (0.5 * ROOT_2_OVER_PI);
     let t = 1.0 / simd.fma(x.abs(), 0.231_641_9, 1.0);
-    let tail = density * t * polynomial(simd, t, TAIL);
+    let tail = density * quintic(simd, t, TAIL);
     let below = if x < 0.0 { tail } else { 1.0 - tail };
     Point { value: x * below, slope: simd.fma(x, density, below) }
 }
@@ -69,11 +69,12 @@ pub fn relu(_: impl Simd, x: f32) -> Point {
 
 #[inline(always)]
 pub fn tanh(simd: impl Simd, x: f32) -> Point {
-    const TAYLOR: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+    const TAYLOR: [f32; 6] =
+        [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0, -1382.0 / 155_925.0];
     let decay = exp(simd, -2.0 * x.abs());
     let inverse = 1.0 / (1.0 + decay);
     // Near zero `1 − decay` cancels.
-    let (near, far) = (x * polynomial(simd, x * x, TAYLOR), ((1.0 - decay) * inverse).copysign(x));
+    let (near, far) = (x * quintic(simd, x * x, TAYLOR), ((1.0 - decay) * inverse).copysign(x));
     Point { value: if x.abs() < 0.25 { near } else { far }, slope: 4.0 * decay * inverse * inverse }
 }
 
@@ -83,12 +84,12 @@ mod tests {
     use crate::cpu::InstructionSet;
     use crate::cpu::isa::with_simd;
 
-    /// The largest error between `-60` and `60`, relative to the true value plus `floor`.
-    fn worst(found: impl Fn(f32) -> f32, exact: impl Fn(f64) -> f64, floor: f64) -> f64 {
+    /// The largest error between `-60` and `60`, relative to the true value plus a floor.
+    fn worst(found: impl Fn(f32) -> f32, exact: impl Fn(f64) -> f64, floor: fn(f64) -> f64) -> f64 {
         let points = (-20_000..=20_000).map(|i| 60.0 * (i as f32 / 20_000.0).powi(3));
         let error = |x: f32| {
             let exact = exact(x.into());
-            (f64::from(found(x)) - exact).abs() / (exact.abs() + floor)
+            (f64::from(found(x)) - exact).abs() / (exact.abs() + floor(x.into()))
         };
         points.map(error).max_by(f64::total_cmp).unwrap()
     }
@@ -98,9 +99,9 @@ mod tests {
         let gelu = |x: f64| 0.5 * x * libm::erfc(-x / 2f64.sqrt());
         for set in InstructionSet::available() {
             let errors = with_simd!(set, |simd| [
-                worst(|x| exp(simd, x), f64::exp, 0.0),
-                worst(|x| tanh(simd, x).value, f64::tanh, 1e-30),
-                worst(|x| gelu_erf(simd, x).value, gelu, 0.5),
+                worst(|x| exp(simd, x), f64::exp, |x| x.exp() * x.abs() / 8.0),
+                worst(|x| tanh(simd, x).value, f64::tanh, |_| 1e-30),
+                worst(|x| gelu_erf(simd, x).value, gelu, |_| 0.5),
             ]);
             assert!(errors.iter().all(|&error| error < 6e-7), "{set}: {errors:?}");
         }

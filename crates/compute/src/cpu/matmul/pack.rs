@@ -3,7 +3,7 @@
 
 use super::tile::{TILE_ROWS, tile_columns};
 use crate::cpu::matrix::{Matrix, ranges};
-use crate::cpu::simd::{LINE, Simd};
+use crate::cpu::simd::Simd;
 
 /// How many rows ahead of the copy memory is asked for.
 const LOOKAHEAD: usize = 8;
@@ -44,10 +44,7 @@ pub fn left<'a>(
 #[inline(always)]
 fn copy(simd: impl Simd, matrix: Matrix<'_>, width: usize, panels: &mut [f32]) {
     for row in 0..matrix.rows {
-        let ahead = matrix.data.as_ptr().wrapping_add((row + LOOKAHEAD) * matrix.row_stride);
-        for line in 0..matrix.columns.div_ceil(LINE) {
-            simd.prefetch(ahead.wrapping_add(line * LINE));
-        }
+        simd.prefetch_after(matrix.row(row), LOOKAHEAD * matrix.row_stride);
         let runs = matrix.row(row).chunks_exact(width);
         let (rest, mut at) = (runs.remainder(), row * width);
         for run in runs {

@@ -8,7 +8,6 @@ use crate::ops::Store;
 pub const TILE_ROWS: usize = 6;
 /// The most that [`Simd::TILE_VECTORS`] may be. The compiler drops the vectors that go unused.
 const MOST_VECTORS: usize = 4;
-const UNROLL: usize = 4;
 
 type Sums<S> = [[<S as Simd>::Vector; MOST_VECTORS]; TILE_ROWS];
 
@@ -31,7 +30,12 @@ pub fn multiply<S: Simd>(
             simd.prefetch(output.row(row).as_ptr().wrapping_add(line));
         }
     }
-    let sums = sum_terms(simd, left, panel);
+    // Unrolling pays only with a constant stride; otherwise the addresses outnumber the registers.
+    let sums = match left.column_stride {
+        1 => sum_terms::<S, 4>(simd, Matrix { column_stride: 1, ..left }, panel),
+        TILE_ROWS => sum_terms::<S, 4>(simd, Matrix { column_stride: TILE_ROWS, ..left }, panel),
+        _ => sum_terms::<S, 1>(simd, left, panel),
+    };
     if rows == TILE_ROWS && output.columns().len() == width {
         for (row, sums) in sums.into_iter().enumerate() {
             store_row(simd, sums, output.row(row), store);
@@ -58,7 +62,7 @@ fn store_row<S: Simd>(simd: S, sums: [S::Vector; MOST_VECTORS], row: &mut [f32],
 }
 
 #[inline(always)]
-fn sum_terms<S: Simd>(simd: S, left: Matrix<'_>, panel: &[f32]) -> Sums<S> {
+fn sum_terms<S: Simd, const UNROLL: usize>(simd: S, left: Matrix<'_>, panel: &[f32]) -> Sums<S> {
     let width = tile_columns::<S>();
     assert!(left.rows > 0 && left.columns > 0 && panel.len() == left.columns * width);
     let last = (left.rows - 1) * left.row_stride + (left.columns - 1) * left.column_stride;

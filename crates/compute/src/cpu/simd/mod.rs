@@ -60,4 +60,12 @@ pub trait Simd: Copy + Send + Sync {
     /// A hint that the cache line at `address`, which need not be valid, is needed soon.
     #[inline(always)]
     fn prefetch(self, _address: *const f32) {}
+
+    /// The same hint for the memory that lies `distance` elements after each of `run`.
+    #[inline(always)]
+    fn prefetch_after(self, run: &[f32], distance: usize) {
+        for line in 0..run.len().div_ceil(LINE) {
+            self.prefetch(run.as_ptr().wrapping_add(distance + line * LINE));
+        }
+    }
 }
