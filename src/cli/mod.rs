@@ -2,4 +2,5 @@
 
 pub mod exit;
 pub mod flags;
+pub mod gpu_check;
 pub mod shard_tool;

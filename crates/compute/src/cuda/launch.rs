@@ -23,7 +23,7 @@ const WARPS: usize = THREADS / 32;
 /// The most blocks over a flat array. It is the same on every card, as the order of a sum must be.
 pub(super) const FLAT_BLOCKS: usize = 2048;
 
-/// `launch!(backend, c"kernel", grid; arguments…)`, in blocks of [`THREADS`].
+/// `launch!(backend, name, grid; arguments…)`, in blocks of [`THREADS`].
 macro_rules! launch {
     ($backend:expr, $kernel:literal, $grid:expr; $($argument:expr),*) => {{
         let threads = $crate::cuda::launch::THREADS as u32;

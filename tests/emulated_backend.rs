@@ -1,0 +1,236 @@
+//! The CUDA backend and NCCL as libraries, on the stand-ins. The libraries' path is read when a
+//! process starts, so each test runs itself again in a process for each rank.
+
+#[allow(dead_code)]
+mod emulator;
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::Result;
+use bytemuck::Pod;
+use coord_collective::Collective;
+use coord_collective::nccl::{self, Nccl};
+use coord_compute::conformance::{self, Depth};
+use coord_compute::cuda::CudaBackend;
+use coord_compute::ops::{Classify, ClassifyGrads, GatherRows, LinearShape, Store};
+use coord_compute::reference::Reference;
+use coord_compute::{Backend, Buffer, Limits};
+use emulator::Emulator;
+
+const PATIENT: Duration = Duration::from_secs(120);
+
+/// Runs `body` with each rank below `ranks`, on an emulated host with three GPUs.
+fn on_ranks(ranks: usize, body: impl FnOnce(usize) -> Result<()>) {
+    const FINISHED: &str = "the rank has finished";
+    match env::var("TEST_RANK").map(|rank| rank.parse().unwrap()) {
+        Ok(rank) => {
+            body(rank).unwrap();
+            return println!("{FINISHED}");
+        }
+        Err(_) if env::var_os("COORD_EMULATOR_DIR").is_none() => {
+            let emulator = Emulator::new();
+            let mut worker = this_test();
+            worker.envs(emulator.host(&[(0, 80), (1, 80), (2, 80)]));
+            return assert!(worker.env_remove("CUDA_VISIBLE_DEVICES").status().unwrap().success());
+        }
+        Err(_) => {}
+    }
+    let environment = coord_cuda::rank_environment(&shared_folder()).unwrap();
+    let start = |rank: usize| {
+        let mut command = this_test();
+        command.envs(environment.clone()).env("TEST_RANK", rank.to_string());
+        command.stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let children: Vec<_> = (0..ranks).map(start).collect();
+    let outputs: Vec<_> = children.into_iter().map(|it| it.wait_with_output().unwrap()).collect();
+    for output in outputs {
+        assert!(output.status.success());
+        assert!(String::from_utf8_lossy(&output.stdout).contains(FINISHED));
+    }
+}
+
+fn this_test() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command.stdout(Stdio::null());
+    command
+}
+
+fn shared_folder() -> std::path::PathBuf {
+    env::var_os("COORD_EMULATOR_DIR").unwrap().into()
+}
+
+/// Rank 0 leaves the message that it makes for the others, who wait for it.
+fn from_rank_0(rank: usize, name: &str, make: fn() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let (path, started) = (shared_folder().join(name), Instant::now());
+    if rank == 0 {
+        fs::write(path.with_extension("new"), make()?)?;
+        fs::rename(path.with_extension("new"), &path)?;
+    }
+    while !path.exists() && started.elapsed() < PATIENT {
+        thread::sleep(Duration::from_millis(2));
+    }
+    Ok(fs::read(path)?)
+}
+
+fn join(backend: &CudaBackend, rank: usize, ranks: usize, deadline: Duration) -> Result<Nccl> {
+    Nccl::connect(backend, &from_rank_0(rank, "id", nccl::unique_id)?, rank, ranks, deadline)
+}
+
+fn put<T: Pod>(backend: &mut dyn Backend, values: &[T]) -> Result<Buffer> {
+    let buffer = backend.allocate(values.len())?;
+    backend.upload(bytemuck::cast_slice(values), &buffer)?;
+    Ok(buffer)
+}
+
+fn get(backend: &mut dyn Backend, buffer: &Buffer) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; buffer.len()];
+    backend.download(buffer, bytemuck::cast_slice_mut(&mut values))?;
+    Ok(values)
+}
+
+fn failure<T>(result: Result<T>) -> String {
+    format!("{:#}", result.err().expect("it should have failed"))
+}
+
+#[test]
+fn every_operation_agrees_with_the_reference() {
+    on_ranks(1, |_| conformance::check(&mut CudaBackend::new(0)?, Depth::Full));
+}
+
+/// The totals and gradients of more rows than the backend holds logits for.
+fn classify_many_rows(backend: &mut dyn Backend) -> Result<Vec<f32>> {
+    let shape @ LinearShape { rows, inputs, outputs } =
+        LinearShape { rows: 2100, inputs: 3, outputs: 5 };
+    backend.reserve(&Limits {
+        rows,
+        width: inputs,
+        sequences: 1,
+        sequence_length: 1,
+        heads: 1,
+        head_size: 1,
+        classified_rows: rows,
+        classes: outputs,
+    })?;
+    let wave = |len: usize| (0..len).map(|at| (at as f32).sin() + 1.0).collect::<Vec<_>>();
+    let results = backend.allocate(22 + rows * inputs)?;
+    let op = Classify {
+        shape,
+        input: &put(backend, &wave(rows * inputs))?,
+        weight: &put(backend, &wave(outputs * inputs))?,
+        bias: &put(backend, &wave(outputs))?,
+        labels: &put(backend, &(0..rows as u32).map(|row| row % 5).collect::<Vec<_>>())?,
+        row_weights: &put(backend, &wave(rows))?,
+        totals: &results.slice(0..2),
+        grads: Some(ClassifyGrads {
+            scale: 0.5,
+            bias_grad: &results.slice(2..7),
+            weight_grad: &results.slice(7..22),
+            input_grad: &results.slice(22..results.len()),
+        }),
+    };
+    backend.classify(op)?;
+    get(backend, &results)
+}
+
+#[test]
+fn a_classifier_works_through_its_rows_in_parts() {
+    on_ranks(1, |_| {
+        let expected = classify_many_rows(&mut Reference::default())?;
+        let found = classify_many_rows(&mut CudaBackend::new(0)?)?;
+        for (found, expected) in found.into_iter().zip(expected) {
+            assert!((found - expected).abs() < 1e-4 * (expected.abs() + 0.1), "{found} {expected}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn mistakes_are_errors() {
+    on_ranks(1, |_| {
+        assert!(failure(CudaBackend::new(3)).contains("no GPU 3: CUDA sees 3"));
+        let gpu = &mut CudaBackend::new(0)?;
+        assert!(failure(gpu.allocate(1 << 30)).contains("cannot allocate 4096 MiB"));
+        assert!(failure(gpu.zero(&Reference::default().allocate(1)?)).contains("not on a GPU"));
+        assert!(failure(gpu.zero(&CudaBackend::new(1)?.allocate(1)?)).contains("another GPU"));
+        let (table, indices, output) = (&gpu.allocate(4)?, &put(gpu, &[4])?, &gpu.allocate(1)?);
+        gpu.gather_rows(GatherRows { width: 1, table, indices, output, store: Store::Add })?;
+        assert!(failure(get(gpu, output)).contains("beyond the rows of its table"));
+        assert!(failure(Nccl::connect(gpu, &[0; 5], 0, 2, PATIENT)).contains("128 bytes"));
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_sum_and_broadcast_after_the_backends_work() {
+    on_ranks(3, |rank| {
+        let gpu = &mut CudaBackend::new(rank)?;
+        let mut peers = join(gpu, rank, 3, PATIENT)?;
+        let values = put(gpu, &(0..70_000).map(|at| (at + rank) as f32).collect::<Vec<_>>())?;
+        // Nothing waits for this but the all-reduce, and the stand-in runs it no sooner.
+        gpu.zero(&values.prefix(rank))?;
+        peers.start_all_reduce(&values.prefix(1001))?;
+        peers.start_all_reduce(&values.slice(1001..70_000))?;
+        peers.wait()?;
+        let sums = [0.0, 3.0].into_iter().chain((2..70_000).map(|at| (3 * at + 3) as f32));
+        assert!(get(gpu, &values)?.into_iter().eq(sums));
+
+        let mut counters = [rank as u64 + 1; 600];
+        counters[599] = u64::MAX;
+        peers.sum_counters(&mut counters)?;
+        assert_eq!((&counters[..599], counters[599]), (&[6; 599][..], u64::MAX - 2));
+
+        let state = put(gpu, &[rank as f32; 9])?;
+        peers.broadcast(&state, 1)?;
+        assert_eq!(get(gpu, &state)?, [1.0; 9]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_never_joins_is_given_up_on() {
+    on_ranks(1, |rank| {
+        let error = failure(join(&CudaBackend::new(0)?, rank, 2, Duration::from_millis(50)));
+        assert!(error.contains("waited 50ms for the other ranks"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_falls_silent_is_given_up_on() {
+    on_ranks(2, |rank| {
+        let gpu = &mut CudaBackend::new(rank)?;
+        // Rank 1 is ready first, so that the short deadline is not spent on its start.
+        from_rank_0(1 - rank, "ready", || Ok(Vec::new()))?;
+        let mut peers = join(gpu, rank, 2, Duration::from_secs(2))?;
+        if rank == 0 {
+            peers.start_all_reduce(&gpu.allocate(8)?)?;
+            assert!(failure(peers.wait()).contains("waited 2s for the other ranks"));
+            assert!(failure(peers.sum_counters(&mut [1])).contains("aborted"));
+        }
+        from_rank_0(rank, "given up", || Ok(Vec::new())).map(drop)
+    });
+}
+
+#[test]
+fn a_rank_that_aborts_fails_its_peers_wait() {
+    on_ranks(2, |rank| {
+        let gpu = &mut CudaBackend::new(rank)?;
+        let mut peers = join(gpu, rank, 2, PATIENT)?;
+        peers.start_all_reduce(&gpu.allocate(8)?)?;
+        if rank == 0 {
+            assert!(failure(peers.wait()).contains("remote process exited"));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn two_ranks_cannot_share_a_gpu() {
+    on_ranks(2, |rank| {
+        assert!(failure(join(&CudaBackend::new(0)?, rank, 2, PATIENT)).contains("Duplicate GPU"));
+        Ok(())
+    });
+}

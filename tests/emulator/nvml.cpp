@@ -1,0 +1,57 @@
+// NVML: every card in the order of the bus, whatever CUDA_VISIBLE_DEVICES says.
+
+#include <cstring>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+namespace {
+
+enum Status {
+    SUCCESS = 0,
+    INVALID_ARGUMENT = 2,
+    NOT_SUPPORTED = 3,
+    INSUFFICIENT_SIZE = 7,
+    LIB_RM_VERSION_MISMATCH = 18,
+};
+
+struct Memory {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
+Status copy(const std::string& text, char* to, unsigned size) {
+    if (text.size() >= size) return INSUFFICIENT_SIZE;
+    strcpy(to, text.c_str());
+    return SUCCESS;
+}
+
+}  // namespace
+
+extern "C" {
+
+int nvmlInit_v2() { return has_mismatched_driver() ? LIB_RM_VERSION_MISMATCH : SUCCESS; }
+int nvmlShutdown() { return SUCCESS; }
+int nvmlSystemGetDriverVersion(char* to, unsigned size) { return copy("580.0.0", to, size); }
+int nvmlDeviceGetUUID(const Gpu* gpu, char* to, unsigned size) { return copy(gpu->uuid, to, size); }
+int nvmlDeviceGetName(const Gpu* gpu, char* to, unsigned size) { return copy(gpu->name, to, size); }
+int nvmlDeviceGetMigMode(const Gpu*, unsigned*, unsigned*) { return NOT_SUPPORTED; }
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+    *count = gpus_by_bus().size();
+    return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Gpu** gpu) {
+    if (index >= gpus_by_bus().size()) return INVALID_ARGUMENT;
+    *gpu = &gpus_by_bus()[index];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(const Gpu*, Memory* memory) {
+    if (memory->version != (sizeof(Memory) | 2 << 24)) return INVALID_ARGUMENT;
+    memory->total = memory->free = MEMORY_BYTES;
+    return SUCCESS;
+}
+}
