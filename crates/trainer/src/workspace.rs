@@ -114,3 +114,62 @@ impl<'a> Fit<'a> {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coord_compute::reference::Reference;
+    use coord_job::{DataSpec, FeatureKind, FeatureSummary, OptimizerSpec, Recipe, Refusal};
+    use coord_model::{Registry, bert};
+
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// `bert_base` on records of 128 tokens.
+    fn job(micro_batch: Option<u32>) -> (Job, Box<dyn Task>) {
+        let features = [("input_ids", 128), ("masked_lm_positions", 20)].map(|(name, length)| {
+            let (kind, min_length, max_length) = (FeatureKind::Int64, length, length);
+            (
+                name.into(),
+                FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 },
+            )
+        });
+        let recipe = Recipe {
+            model: bert::preset("bert_base", 30522).unwrap(),
+            data: DataSpec { shards: Vec::new(), features: features.into() },
+            seed: 0,
+            global_batch: 256,
+            optimizer: OptimizerSpec::google(1e-4, 0),
+        };
+        let task = Registry::builtin().task(&recipe.model).unwrap();
+        let (steps, checkpoint_interval) = (1, 1);
+        (
+            Job { recipe, steps, train: true, checkpoint_interval, micro_batch, evaluation: None },
+            task,
+        )
+    }
+
+    #[test]
+    fn the_host_takes_about_4096_tokens_in_equal_parts_unless_told_otherwise() {
+        let capacity = |micro_batch, records| {
+            let (job, task) = job(micro_batch);
+            choose_capacity(&Reference::default(), &*task, &job, records).unwrap()
+        };
+        assert_eq!([5, 32, 33, 256].map(|records| capacity(None, records)), [5, 32, 17, 32]);
+        assert_eq!([5, 256].map(|records| capacity(Some(64), records)), [5, 64]);
+    }
+
+    #[test]
+    fn a_card_takes_the_most_that_fits_and_refuses_what_does_not() {
+        let backend = Reference::default();
+        let ((free, task), (fixed, _)) = (job(None), job(Some(256)));
+        let fit = Fit::new(&backend, &*task, &free, 12 * GIB);
+        let most = fit.at_most(256).unwrap();
+        assert!(fit.bytes(most) <= fit.usable_bytes && fit.usable_bytes < fit.bytes(most + 1));
+
+        let too_many = Fit::new(&backend, &*task, &fixed, 12 * GIB).at_most(256).unwrap_err();
+        assert!(too_many.to_string().contains(&format!("micro-batch to {most}")));
+        let too_large = Fit::new(&backend, &*task, &free, 2 * GIB).at_most(1).unwrap_err();
+        assert!(too_large.is::<Refusal>() && too_large.to_string().contains("has 1536 MiB"));
+    }
+}

@@ -1,0 +1,5 @@
+mod config;
+mod data;
+mod gradients;
+mod import;
+mod rig;

@@ -1,0 +1,64 @@
+use std::collections::BTreeMap;
+
+use coord_job::{Evaluation, Job, OptimizerSpec};
+
+use crate::rig::{Blocks, alone, assert_close, job, steps, train, trainers};
+use crate::threads::on_each;
+
+fn evaluate(job: &Job, ranks: usize, batch: u32, steps: u64) -> BTreeMap<String, f64> {
+    let mut results = on_each(&mut trainers(job, ranks), |trainer, collective| {
+        trainer.join(Box::new(collective), 0).unwrap();
+        trainer.evaluate(Evaluation { batch, steps }).unwrap()
+    });
+    assert!(results.iter().all(|result| *result == results[0]));
+    results.remove(0)
+}
+
+#[test]
+fn an_evaluation_is_the_same_on_any_ranks() {
+    let job = job(&[11, 6], 4);
+    let expected = evaluate(&job, 1, 9, 3);
+    let keys = "global_step loss masked_lm_accuracy masked_lm_loss next_sentence_accuracy \
+                next_sentence_loss";
+    assert!(expected.keys().eq(keys.split(' ')));
+    for ranks in [2, 4] {
+        let found = evaluate(&job, ranks, 9, 3);
+        expected.iter().for_each(|(key, &value)| assert_close(found[key], value));
+    }
+}
+
+#[test]
+fn an_evaluation_has_no_dropout_and_gives_the_loss_of_a_step_without_it() {
+    let mut job = job(&[11, 6], 17);
+    let results = evaluate(&job, 1, 17, 2);
+    job.recipe.model.config["hidden_dropout_prob"] = 0.into();
+    job.recipe.model.config["attention_probs_dropout_prob"] = 0.into();
+    let step = train(&mut trainers(&job, 1), 0, 1).remove(0);
+    assert_close(results["loss"], step.loss.unwrap());
+    for (name, part) in step.loss_parts {
+        assert_close(results[&name], part.unwrap());
+    }
+}
+
+#[test]
+fn an_evaluation_does_not_disturb_training() {
+    let job = job(&[300, 6], 4);
+    let mut trainer = alone(Blocks::new(&job).feed(&job));
+    let mut found = steps(&mut trainer, 3);
+    trainer.evaluate(Evaluation { batch: 5, steps: 2 }).unwrap();
+    found.extend(steps(&mut trainer, 3));
+    assert_eq!(found, train(&mut trainers(&job, 1), 0, 6));
+}
+
+#[test]
+fn training_learns_what_only_attention_can_see() {
+    let mut job = Job { steps: 1000, ..job(&[500], 8) };
+    job.recipe.optimizer = OptimizerSpec::google(3e-3, 40);
+    let mut trainer = alone(Blocks::new(&job).feed(&job));
+    steps(&mut trainer, 1000);
+    let results = trainer.evaluate(Evaluation { batch: 50, steps: 2 }).unwrap();
+    assert_eq!(results["global_step"], 1000.0);
+    // Guessing gives 0.1 and 0.5.
+    assert!(results["masked_lm_accuracy"] > 0.9, "{results:?}");
+    assert!(results["next_sentence_accuracy"] > 0.9, "{results:?}");
+}

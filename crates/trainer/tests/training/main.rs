@@ -1,0 +1,6 @@
+mod data;
+mod evaluation;
+mod failures;
+mod invariance;
+mod rig;
+mod threads;

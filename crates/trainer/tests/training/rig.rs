@@ -1,0 +1,184 @@
+//! A small job, its data in memory, and trainers on the reference backend.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use coord_collective::Solo;
+use coord_compute::reference::Reference;
+use coord_job::random::derive;
+use coord_job::{
+    BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, Job, OptimizerSpec, Recipe,
+    ShardSummary, StepMetrics,
+};
+use coord_model::{Registry, bert};
+use coord_records::Writer;
+use coord_records::example::Builder;
+use coord_trainer::order::RecordId;
+use coord_trainer::{BlockSource, Requests, Trainer};
+use serde_json::json;
+use tempfile::{TempDir, tempdir};
+
+use crate::threads::on_each;
+
+const TOKENS: u64 = 8;
+const WORDS: u64 = 12;
+
+pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
+    let config = json!({
+        "vocab_size": WORDS, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2,
+        "intermediate_size": 16, "max_position_embeddings": TOKENS, "initializer_range": 0.2,
+    });
+    let feature = |name: &str, kind, length| {
+        let (min_length, max_length) = (length, length);
+        (name.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 1 })
+    };
+    let features = [
+        feature("input_ids", FeatureKind::Int64, TOKENS),
+        feature("input_mask", FeatureKind::Int64, TOKENS),
+        feature("segment_ids", FeatureKind::Int64, TOKENS),
+        feature("masked_lm_positions", FeatureKind::Int64, 2),
+        feature("masked_lm_ids", FeatureKind::Int64, 2),
+        feature("masked_lm_weights", FeatureKind::Float, 2),
+        feature("next_sentence_labels", FeatureKind::Int64, 1),
+    ];
+    let shards = shard_records.iter().map(|&records| ShardSummary { records, fingerprint: 0 });
+    let recipe = Recipe {
+        model: bert::from_json(&config.to_string()).unwrap(),
+        data: DataSpec { shards: shards.collect(), features: features.into() },
+        seed: 7,
+        global_batch,
+        optimizer: OptimizerSpec::google(3e-3, 2),
+    };
+    Job {
+        recipe,
+        steps: 20,
+        train: true,
+        checkpoint_interval: 5,
+        micro_batch: None,
+        evaluation: None,
+    }
+}
+
+/// One word repeated, so that a masked token can only be told from the others, through attention.
+/// Lengths and prediction counts vary.
+fn record(id: RecordId) -> Vec<u8> {
+    let draw =
+        |purpose, limit| (derive(derive(id.shard.into(), id.record), purpose) % limit) as i64;
+    let (word, length) = (2 + draw(0, WORDS - 2), 5 + draw(1, TOKENS - 4));
+    let column = |value: &dyn Fn(i64) -> i64| (0..TOKENS as i64).map(value).collect::<Vec<_>>();
+    Builder::new()
+        .int64s("input_ids", &column(&|at| if at < 3 { at.min(1) } else { word }))
+        .int64s("input_mask", &column(&|at| (at < length).into()))
+        .int64s("segment_ids", &column(&|at| (at > 3).into()))
+        .int64s("masked_lm_positions", &[1, 2])
+        .int64s("masked_lm_ids", &[word, word])
+        .floats("masked_lm_weights", &[1.0, draw(2, 2) as f32])
+        .int64s("next_sentence_labels", &[word % 2])
+        .finish()
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    pub outstanding: BTreeSet<BlockId>,
+    pub requests: usize,
+}
+
+pub struct Blocks {
+    shards: Vec<ShardSummary>,
+    pub traffic: Arc<Mutex<Traffic>>,
+    pub make_record: fn(RecordId) -> Vec<u8>,
+    pub damage: fn(&mut Vec<u8>),
+}
+
+impl Blocks {
+    pub fn new(job: &Job) -> Self {
+        let shards = job.recipe.data.shards.clone();
+        Self { shards, traffic: Arc::default(), make_record: record, damage: |_| {} }
+    }
+
+    pub fn feed(self, job: &Job) -> Trainer {
+        let backend = Box::new(Reference::default());
+        Trainer::new(job, &Registry::builtin(), backend, Box::new(self)).unwrap()
+    }
+}
+
+impl BlockSource for Blocks {
+    fn request(&mut self, block: BlockId) -> Result<()> {
+        let mut traffic = self.traffic.lock().unwrap();
+        traffic.requests += 1;
+        ensure!(traffic.outstanding.insert(block), "{block:?} was requested twice");
+        Ok(())
+    }
+
+    fn receive(&mut self, id: BlockId) -> Result<Vec<u8>> {
+        ensure!(self.traffic.lock().unwrap().outstanding.remove(&id), "{id:?} was not requested");
+        let first = u64::from(id.block) * BLOCK_RECORDS;
+        let mut writer = Writer::new(Vec::new());
+        for record in first..self.shards[id.shard as usize].records.min(first + BLOCK_RECORDS) {
+            writer.write(&(self.make_record)(RecordId { shard: id.shard, record }))?;
+        }
+        let mut bytes = writer.into_inner();
+        (self.damage)(&mut bytes);
+        Ok(bytes)
+    }
+}
+
+/// Only the first has state.
+pub fn trainers(job: &Job, count: usize) -> Vec<Trainer> {
+    let mut trainers: Vec<_> = (0..count).map(|_| Blocks::new(job).feed(job)).collect();
+    trainers[0].initialize(None).unwrap();
+    trainers
+}
+
+pub fn alone(mut trainer: Trainer) -> Trainer {
+    trainer.initialize(None).unwrap();
+    trainer.join(Box::new(Solo), 0).unwrap();
+    trainer
+}
+
+/// With the time left out, so that they can be compared.
+pub fn steps(trainer: &mut Trainer, count: usize) -> Vec<StepMetrics> {
+    let mut step = || trainer.step(Requests::default()).unwrap().metrics;
+    (0..count).map(|_| StepMetrics { time: 0.0, ..step() }).collect()
+}
+
+/// Joins the trainers and trains them. All must report the same, and end with the same bits.
+pub fn train(trainers: &mut [Trainer], source: usize, count: usize) -> Vec<StepMetrics> {
+    let mut reports = on_each(trainers, |trainer, collective| {
+        trainer.join(Box::new(collective), source).unwrap();
+        (steps(trainer, count), state(trainer))
+    });
+    assert!(reports.iter().all(|report| *report == reports[0]), "the replicas differ");
+    reports.remove(0).0
+}
+
+pub fn saved(trainer: &mut Trainer) -> TempDir {
+    let dir = tempdir().unwrap();
+    trainer.snapshot().unwrap().write(dir.path()).unwrap();
+    dir
+}
+
+/// The bytes of the weights and the moments.
+pub fn state(trainer: &mut Trainer) -> [Vec<u8>; 2] {
+    let dir = saved(trainer);
+    ["model.safetensors", "optimizer.safetensors"]
+        .map(|name| fs::read(dir.path().join(name)).unwrap())
+}
+
+#[track_caller]
+pub fn assert_close(found: f64, expected: f64) {
+    assert!((found - expected).abs() <= 1e-5 * expected.abs(), "{found} is not {expected}");
+}
+
+#[track_caller]
+pub fn assert_same_run(found: &[StepMetrics], expected: &[StepMetrics]) {
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        let exact = |it: &StepMetrics| (it.step, it.tokens, it.batch_digest.clone());
+        assert_eq!(exact(found), exact(expected));
+        assert_close(found.loss.unwrap(), expected.loss.unwrap());
+        assert_close(found.grad_norm.unwrap(), expected.grad_norm.unwrap());
+    }
+}
