@@ -52,3 +52,28 @@ impl<'a> Reduction<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coord_collective::Solo;
+    use coord_compute::reference::Reference;
+    use coord_model::{Registry, bert};
+
+    use super::*;
+
+    #[test]
+    fn buckets_start_as_soon_as_they_are_whole_and_never_before() {
+        let task = Registry::builtin().task(&bert::preset("bert_mini", 100).unwrap()).unwrap();
+        let weights = Weights::allocate(&mut Reference::default(), &*task).unwrap();
+        let mut collective = Solo;
+        let mut reduction = Reduction::new(&mut collective, &weights);
+        let matrices = task.layout().tensors().iter().filter(|tensor| tensor.shape.len() > 1);
+        // A layer's fused matrix ends with its values.
+        for tensor in matrices.rev().filter(|tensor| tensor.name.contains(".value.")) {
+            reduction.start_whole_buckets(tensor.range.end).unwrap();
+            assert!(reduction.started <= tensor.range.end);
+            assert!(tensor.range.end < reduction.started + reduction.bucket_len);
+        }
+        assert!(reduction.started > weights.sums().len() * 3 / 4);
+    }
+}

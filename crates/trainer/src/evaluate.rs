@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
 use anyhow::Result;
-use coord_job::Evaluation;
+use coord_job::{Evaluation, refuse};
 use coord_model::{Context, Loss};
 
 use crate::order::share;
@@ -14,6 +14,13 @@ use crate::workspace::micro_batches;
 
 /// Micro-batches whose blocks are requested ahead.
 const LOOKAHEAD: usize = 16;
+
+pub(crate) fn refuse_if_empty(evaluation: Evaluation) -> Result<()> {
+    if evaluation.batch == 0 || evaluation.steps == 0 {
+        refuse!("the evaluation is empty; set --eval_batch_size and --max_eval_steps to 1 or more");
+    }
+    Ok(())
+}
 
 struct Sums {
     /// Of each batch's own loss.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::Backend;
 use coord_job::{Evaluation, Job, OrRefuse};
 use coord_model::{Registry, Task};
 
+use crate::evaluate::refuse_if_empty;
 use crate::feed::Feed;
 use crate::order::{DataOrder, slots_of};
 use crate::replica::Replica;
@@ -60,6 +61,7 @@ impl Trainer {
         let order =
             DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch).or_refuse()?;
         task.check_data(&recipe.data.features)?;
+        job.evaluation.map(refuse_if_empty).transpose()?;
         choose_capacity(&*backend, &*task, job, 1)?;
         Ok(Self {
             job: job.clone(),
@@ -131,10 +133,7 @@ impl Trainer {
 
     /// Google's evaluation, over the shards in order. Every rank calls it and gets the result.
     pub fn evaluate(&mut self, evaluation: Evaluation) -> Result<BTreeMap<String, f64>> {
-        ensure!(
-            evaluation.batch > 0 && evaluation.steps > 0,
-            "the evaluation is empty; set --eval_batch_size and --max_eval_steps to 1 or more"
-        );
+        refuse_if_empty(evaluation)?;
         self.together(|joined| joined.evaluate(evaluation))
     }
 

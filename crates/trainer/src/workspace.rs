@@ -100,7 +100,7 @@ impl<'a> Fit<'a> {
             refuse!("{}; choose a smaller model or shorter records", self.shortfall(1));
         }
         if fits < wanted && self.job.micro_batch.is_some() {
-            refuse!("{}; set the micro-batch to {fits} or leave it unset", self.shortfall(wanted));
+            refuse!("{}; set --micro_batch_size to {fits}, or omit it", self.shortfall(wanted));
         }
         Ok(fits)
     }
@@ -168,7 +168,7 @@ mod tests {
         assert!(fit.bytes(most) <= fit.usable_bytes && fit.usable_bytes < fit.bytes(most + 1));
 
         let too_many = Fit::new(&backend, &*task, &fixed, 12 * GIB).at_most(256).unwrap_err();
-        assert!(too_many.to_string().contains(&format!("micro-batch to {most}")));
+        assert!(too_many.to_string().contains(&format!("--micro_batch_size to {most}")));
         let too_large = Fit::new(&backend, &*task, &free, 2 * GIB).at_most(1).unwrap_err();
         assert!(too_large.is::<Refusal>() && too_large.to_string().contains("has 1536 MiB"));
     }

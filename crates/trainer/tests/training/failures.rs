@@ -1,11 +1,28 @@
 use std::fs;
 
+use anyhow::Result;
 use coord_collective::{Collective, Solo};
-use coord_job::Refusal;
+use coord_compute::Buffer;
+use coord_compute::reference::Reference;
+use coord_job::{Evaluation, Job, Refusal};
 use coord_trainer::Requests;
 
 use crate::rig::{Blocks, alone, job, saved, state, steps, train, trainers};
 use crate::threads::on_each;
+
+#[test]
+fn a_job_that_cannot_run_is_refused_before_it_starts() {
+    let check = |change: fn(&mut Job), expected: &str| {
+        let mut job = job(&[50], 4);
+        change(&mut job);
+        let error = Blocks::new(&job).feed_on(&job, Reference::default()).err().unwrap();
+        assert!(error.is::<Refusal>() && error.to_string().contains(expected), "{error}");
+    };
+    check(|job| job.recipe.global_batch = 0, "--train_batch_size");
+    check(|job| job.recipe.data.shards[0].records = 0, "no records");
+    check(|job| job.recipe.data.features.clear(), "lack input_ids");
+    check(|job| job.evaluation = Some(Evaluation { batch: 8, steps: 0 }), "--max_eval_steps");
+}
 
 #[test]
 fn a_rank_that_missed_the_end_of_an_all_reduce_catches_up_to_the_same_bits() {
@@ -90,23 +107,23 @@ impl<C: Collective> Collective for Poisoned<C> {
         self.inner.world_size()
     }
 
-    fn start_all_reduce(&mut self, values: &coord_compute::Buffer) -> anyhow::Result<()> {
+    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
         if (self.rank(), self.steps) == (1, 2) {
             values.host_write::<f32>()?[0] = f32::NAN;
         }
         self.inner.start_all_reduce(values)
     }
 
-    fn wait(&mut self) -> anyhow::Result<()> {
+    fn wait(&mut self) -> Result<()> {
         self.steps += 1;
         self.inner.wait()
     }
 
-    fn sum_counters(&mut self, counters: &mut [u64]) -> anyhow::Result<()> {
+    fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
         self.inner.sum_counters(counters)
     }
 
-    fn broadcast(&mut self, values: &coord_compute::Buffer, root: usize) -> anyhow::Result<()> {
+    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
         self.inner.broadcast(values, root)
     }
 }

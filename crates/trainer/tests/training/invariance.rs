@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use coord_collective::Collective;
+use coord_compute::cpu::CpuBackend;
 use coord_job::Job;
 use coord_trainer::Requests;
 
-use crate::rig::{Blocks, assert_same_run, job, saved, state, train, trainers};
+use crate::rig::{Blocks, alone, assert_same_run, job, saved, state, steps, train, trainers};
 use crate::threads::on_each;
 
 #[test]
@@ -18,6 +19,17 @@ fn ranks_and_micro_batches_do_not_change_the_run() {
         let found = train(&mut trainers(&Job { micro_batch, ..job.clone() }, ranks), 0, 20);
         assert_same_run(&found, &expected);
         assert_eq!(found[0].world_size as usize, ranks);
+    }
+}
+
+#[test]
+fn the_cpu_backend_gives_the_run_of_the_reference() {
+    let job = job(&[40, 3, 17], 7);
+    let expected = train(&mut trainers(&job, 1), 0, 10);
+    for micro_batch in [None, Some(1)] {
+        let job = Job { micro_batch, ..job.clone() };
+        let trainer = Blocks::new(&job).feed_on(&job, CpuBackend::new(2).unwrap()).unwrap();
+        assert_same_run(&steps(&mut alone(trainer), 10), &expected);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use coord_collective::Solo;
+use coord_compute::Backend;
 use coord_compute::reference::Reference;
 use coord_job::random::derive;
 use coord_job::{
@@ -62,7 +63,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
 }
 
 /// One word repeated, so that a masked token can only be told from the others, through attention.
-/// Lengths and prediction counts vary.
+/// Lengths and prediction counts vary, and some records predict nothing.
 fn record(id: RecordId) -> Vec<u8> {
     let draw =
         |purpose, limit| (derive(derive(id.shard.into(), id.record), purpose) % limit) as i64;
@@ -74,7 +75,7 @@ fn record(id: RecordId) -> Vec<u8> {
         .int64s("segment_ids", &column(&|at| (at > 3).into()))
         .int64s("masked_lm_positions", &[1, 2])
         .int64s("masked_lm_ids", &[word, word])
-        .floats("masked_lm_weights", &[1.0, draw(2, 2) as f32])
+        .floats("masked_lm_weights", &[draw(2, 4).min(1) as f32, draw(3, 2) as f32])
         .int64s("next_sentence_labels", &[word % 2])
         .finish()
 }
@@ -99,8 +100,11 @@ impl Blocks {
     }
 
     pub fn feed(self, job: &Job) -> Trainer {
-        let backend = Box::new(Reference::default());
-        Trainer::new(job, &Registry::builtin(), backend, Box::new(self)).unwrap()
+        self.feed_on(job, Reference::default()).unwrap()
+    }
+
+    pub fn feed_on(self, job: &Job, backend: impl Backend) -> Result<Trainer> {
+        Trainer::new(job, &Registry::builtin(), Box::new(backend), Box::new(self))
     }
 }
 
