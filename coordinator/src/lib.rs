@@ -1,1 +1,13 @@
 //! Hosts, placement, the job's state machine and its folder.
+
+mod checkpoints;
+mod cluster;
+mod driver;
+pub mod folder;
+pub mod hosts;
+mod machine;
+pub mod placement;
+mod progress;
+
+pub use cluster::Cluster;
+pub use driver::{Launch, run};

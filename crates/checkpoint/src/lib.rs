@@ -20,5 +20,8 @@ pub const MANIFEST_FILE: &str = "checkpoint.json";
 /// The files of a checkpoint that Hugging Face's `from_pretrained` reads.
 pub const MODEL_FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
 
+/// Every file of a checkpoint.
+pub const FILES: [&str; 4] = [CONFIG_FILE, WEIGHTS_FILE, OPTIMIZER_FILE, MANIFEST_FILE];
+
 // Tensors go to and from disk as they lie in memory, and safetensors is little-endian.
 const _: () = assert!(cfg!(target_endian = "little"));

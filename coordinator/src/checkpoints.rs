@@ -1,0 +1,130 @@
+//! Checkpoints in the job's folder. Each is put together in the scratch folder, synced and renamed
+//! into place, so a folder that can be seen is whole.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coord_checkpoint::{MODEL_FILES, NewerFormat};
+use coord_job::checkpoint_folder;
+
+use crate::cluster::RemoteFiles;
+use crate::folder::{JobFolder, sync};
+
+const FINAL_FOLDER: &str = "final";
+
+#[derive(Clone)]
+pub struct Checkpoints {
+    folder: PathBuf,
+    scratch: PathBuf,
+    /// Names and contents of files to put beside every model, such as its vocabulary.
+    companions: Arc<[(String, Vec<u8>)]>,
+}
+
+impl Checkpoints {
+    pub fn new(folder: &JobFolder, companions: Vec<(String, Vec<u8>)>) -> Self {
+        Self {
+            folder: folder.path().into(),
+            scratch: folder.scratch(),
+            companions: companions.into(),
+        }
+    }
+
+    pub fn path(&self, step: u64) -> PathBuf {
+        self.folder.join(checkpoint_folder(step))
+    }
+
+    /// The step of the newest checkpoint that passes its checksums.
+    pub fn newest_whole(&self) -> Result<Option<u64>> {
+        let step_of = |name: &str| {
+            name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
+        };
+        let entries = fs::read_dir(&self.folder)?.flatten();
+        let mut steps: Vec<u64> =
+            entries.filter_map(|entry| step_of(entry.file_name().to_str()?)).collect();
+        steps.sort_unstable();
+        for &step in steps.iter().rev() {
+            let path = self.path(step);
+            match coord_checkpoint::verify(&path) {
+                Ok(stored) if stored == step => return Ok(Some(step)),
+                Ok(stored) => {
+                    tracing::warn!("passing over {}, which holds step {stored}", path.display())
+                }
+                Err(error) if error.is::<NewerFormat>() => return Err(error),
+                Err(error) => {
+                    tracing::warn!("passing over {}, which is damaged: {error:#}", path.display())
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Fetches a checkpoint from a worker. `metrics` is synced first, so that no resumed job lacks
+    /// the lines of steps that it will not run again.
+    pub async fn collect(
+        self,
+        mut remote: RemoteFiles,
+        step: u64,
+        files: Vec<String>,
+        metrics: PathBuf,
+    ) -> Result<()> {
+        let name = checkpoint_folder(step);
+        let draft = self.draft(&name)?;
+        for file in &files {
+            remote.get(&name, file, &draft.0).await?;
+        }
+        tokio::task::spawn_blocking(move || {
+            sync(&metrics)?;
+            self.publish(&draft, &name).map(drop)
+        })
+        .await?
+    }
+
+    /// Copies the model of a checkpoint to `final/`.
+    pub fn export_final(&self, step: u64) -> Result<PathBuf> {
+        let draft = self.draft(FINAL_FOLDER)?;
+        for name in MODEL_FILES {
+            let (from, to) = (self.path(step).join(name), draft.0.join(name));
+            fs::copy(&from, &to)
+                .and_then(|_| sync(&to))
+                .with_context(|| format!("cannot copy {}", from.display()))?;
+        }
+        self.publish(&draft, FINAL_FOLDER)
+    }
+
+    fn draft(&self, name: &str) -> Result<Draft> {
+        let path = self.scratch.join(name);
+        fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Draft(path))
+    }
+
+    fn publish(&self, draft: &Draft, name: &str) -> Result<PathBuf> {
+        let path = self.folder.join(name);
+        let publish = |draft: &Path| {
+            for (name, contents) in self.companions.iter() {
+                fs::write(draft.join(name), contents)?;
+                sync(&draft.join(name))?;
+            }
+            sync(draft)?;
+            // What stands here is an earlier `final/`, or a checkpoint that was passed over.
+            let replaced = Draft(self.scratch.join("replaced"));
+            if path.symlink_metadata().is_ok() {
+                fs::rename(&path, &replaced.0)?;
+            }
+            fs::rename(draft, &path)?;
+            sync(&self.folder)
+        };
+        publish(&draft.0).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(path)
+    }
+}
+
+/// A folder that is removed unless it has been renamed, so that a full disk gets its space back.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}

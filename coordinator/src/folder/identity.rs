@@ -1,0 +1,94 @@
+//! `job.json`, which says what job a folder holds.
+
+use std::fs;
+
+use anyhow::{Result, bail, ensure};
+use coord_job::{Job, Recipe};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Durability, FORMAT_VERSION, JobFolder, read_versioned};
+
+const JOB_FILE: &str = "job.json";
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format_version: u32,
+    recipe: Recipe,
+}
+
+impl JobFolder {
+    /// The recipe of the job that has trained here, if one has.
+    pub fn recipe(&self) -> Result<Option<Recipe>> {
+        Ok(read_versioned::<Stored>(&self.path.join(JOB_FILE))?.map(|stored| stored.recipe))
+    }
+
+    /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.
+    pub(crate) fn check_job(&self, job: &Job) -> Result<()> {
+        let folder = self.path.display();
+        let Some(stored) = self.recipe()? else {
+            for entry in fs::read_dir(&self.path)? {
+                let name = entry?.file_name().to_string_lossy().into_owned();
+                if name.starts_with("checkpoint-") || name == "final" || name == "metrics.jsonl" {
+                    bail!(
+                        "{folder} holds a different job: it has {name} but no {JOB_FILE}. Choose another --output_dir"
+                    );
+                }
+            }
+            return Ok(());
+        };
+        // Evaluation uses nothing of a recipe but its model.
+        let given = if job.train {
+            job.recipe.clone()
+        } else {
+            Recipe { model: job.recipe.model.clone(), ..stored.clone() }
+        };
+        ensure!(
+            stored == given,
+            "{folder} holds a different job: {}. Resume it with its own settings, or choose another --output_dir",
+            differences(&stored, &given).join("; ")
+        );
+        Ok(())
+    }
+
+    pub(crate) fn write_recipe(&self, recipe: &Recipe) -> Result<()> {
+        let stored = Stored { format_version: FORMAT_VERSION, recipe: recipe.clone() };
+        self.replace_file(JOB_FILE, &serde_json::to_vec_pretty(&stored)?, Durability::Synced)
+    }
+}
+
+fn differences(stored: &Recipe, given: &Recipe) -> Vec<String> {
+    let (before, now) = (settings(stored), settings(given));
+    let changed = before.iter().filter_map(|(name, old)| {
+        let new = now.get(name).unwrap_or(&Value::Null);
+        (old != new).then(|| format!("its {name} is {old}, not {new}"))
+    });
+    let mut differences: Vec<_> = changed.collect();
+    if stored.data != given.data {
+        let size = |recipe: &Recipe| {
+            format!("{} records in {} shards", recipe.data.records(), recipe.data.shards.len())
+        };
+        differences.push(format!(
+            "its data ({}) is not that of --input_file ({})",
+            size(stored),
+            size(given)
+        ));
+    }
+    if differences.is_empty() {
+        differences.push("its model or optimizer has other settings".into());
+    }
+    differences
+}
+
+/// A recipe's settings, under the names by which users give them.
+fn settings(recipe: &Recipe) -> serde_json::Map<String, Value> {
+    let mut settings = recipe.model.config.as_object().cloned().unwrap_or_default();
+    let flags: [(&str, Value); 4] = [
+        ("--seed", recipe.seed.into()),
+        ("--train_batch_size", recipe.global_batch.into()),
+        ("--learning_rate", recipe.optimizer.learning_rate.into()),
+        ("--num_warmup_steps", recipe.optimizer.warmup_steps.into()),
+    ];
+    settings.extend(flags.map(|(flag, value)| (flag.into(), value)));
+    settings
+}

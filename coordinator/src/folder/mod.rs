@@ -1,0 +1,146 @@
+//! The job's output folder.
+
+mod identity;
+mod logs;
+pub mod status;
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+
+pub(crate) use logs::Logs;
+
+/// Of `job.json` and `status.json`.
+const FORMAT_VERSION: u32 = 1;
+const LOCK_FILE: &str = ".lock";
+const STOP_FILE: &str = ".stop";
+/// Whatever is not yet whole lives here, on the same file system as its final place.
+const SCRATCH_FOLDER: &str = ".scratch";
+
+/// An output folder that no other coordinator is using.
+pub struct JobFolder {
+    path: PathBuf,
+    was_created: bool,
+    /// Tells this launch's status from that of an earlier one.
+    launch: String,
+    _lock: File,
+}
+
+impl JobFolder {
+    pub fn claim(path: &Path) -> Result<Self> {
+        let unusable = || {
+            format!(
+                "cannot use {} as --output_dir. Name a folder that you may write",
+                path.display()
+            )
+        };
+        let was_created = !path.exists();
+        fs::create_dir_all(path).with_context(unusable)?;
+        let mut lock = File::options()
+            .append(true)
+            .create(true)
+            .open(path.join(LOCK_FILE))
+            .with_context(unusable)?;
+        // `coord status` holds the lock for an instant, to see whether anyone else does.
+        let mut attempts = 0..20;
+        while let Err(error) = lock.try_lock() {
+            match error {
+                TryLockError::Error(error) => return Err(error).with_context(unusable),
+                TryLockError::WouldBlock if attempts.next().is_some() => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                TryLockError::WouldBlock => bail!(
+                    "another coordinator is using {0}. End its job with `coord stop {0}`, or choose another --output_dir",
+                    path.display()
+                ),
+            }
+        }
+        let launch = uuid::Uuid::new_v4().to_string();
+        lock.set_len(0).and_then(|()| lock.write_all(launch.as_bytes())).with_context(unusable)?;
+        let folder = Self { path: path.into(), was_created, launch, _lock: lock };
+        folder.clear_leftovers();
+        fs::create_dir_all(folder.scratch()).with_context(unusable)?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A folder that is emptied when the job starts and removed when it ends.
+    pub fn scratch(&self) -> PathBuf {
+        self.path.join(SCRATCH_FOLDER)
+    }
+
+    pub(crate) fn stop_is_requested(&self) -> bool {
+        self.path.join(STOP_FILE).exists()
+    }
+
+    fn clear_leftovers(&self) {
+        let _ = fs::remove_dir_all(self.scratch());
+        let _ = fs::remove_file(self.path.join(STOP_FILE));
+    }
+
+    /// Readers see the old contents or the new, never a part.
+    pub(crate) fn replace_file(
+        &self,
+        name: &str,
+        contents: &[u8],
+        durability: Durability,
+    ) -> Result<()> {
+        let (draft, path) = (self.scratch().join(name), self.path.join(name));
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(contents)?;
+            if durability == Durability::Synced {
+                file.sync_all()?;
+            }
+            fs::rename(&draft, &path)?;
+            if durability == Durability::Synced { sync(&self.path) } else { Ok(()) }
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+impl Drop for JobFolder {
+    fn drop(&mut self) {
+        self.clear_leftovers();
+        // A launch that was refused leaves no folder of its own making.
+        if self.was_created && fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) {
+            let _ = fs::remove_file(self.path.join(LOCK_FILE));
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Durability {
+    Synced,
+    Cached,
+}
+
+/// Brings a file, or a folder's list of names, to the disk.
+pub(crate) fn sync(path: &Path) -> std::io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// `None` if there is no such file.
+fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let foreign = || format!("{} is damaged, or was not written by coord", path.display());
+    let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(foreign)?;
+    let version = value["format_version"].as_u64().with_context(foreign)?;
+    ensure!(
+        version <= FORMAT_VERSION.into(),
+        "{} has format version {version}, from a newer release. Upgrade coord",
+        path.display()
+    );
+    serde_json::from_value(value).with_context(foreign)
+}

@@ -1,0 +1,124 @@
+//! `status.json`, and how `coord status` and `coord stop` reach a job through its folder.
+
+use std::fmt;
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use coord_job::{OrRefuse, refuse};
+use serde::{Deserialize, Serialize};
+
+use super::{Durability, FORMAT_VERSION, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
+
+const STATUS_FILE: &str = "status.json";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Starting,
+    Running,
+    Stopped,
+    Finished,
+    Failed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub state: State,
+    pub step: u64,
+    pub last_step: u64,
+    pub loss: Option<f64>,
+    pub generation: u64,
+    pub ranks: Vec<RankStatus>,
+    /// Why the job failed.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: u32,
+    pub host: String,
+    pub pid: Option<u32>,
+    /// `cpu`, or a GPU's UUID.
+    pub device: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format_version: u32,
+    /// Also in the lock file while the coordinator that wrote this holds it.
+    launch: String,
+    #[serde(flatten)]
+    status: Status,
+}
+
+impl JobFolder {
+    /// The generation that the last coordinator here reached. A status file that a power cut
+    /// emptied must not keep the job from resuming, and no rank outlives its coordinator.
+    pub(crate) fn last_generation(&self) -> u64 {
+        let stored = read_versioned::<Stored>(&self.path.join(STATUS_FILE));
+        stored.ok().flatten().map_or(0, |stored| stored.status.generation)
+    }
+
+    pub(crate) fn write_status(&self, status: &Status, durability: Durability) -> Result<()> {
+        let stored = Stored {
+            format_version: FORMAT_VERSION,
+            launch: self.launch.clone(),
+            status: status.clone(),
+        };
+        self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)
+    }
+}
+
+/// The id of the launch whose coordinator holds the folder now.
+fn current_launch(folder: &Path) -> Option<String> {
+    let lock = File::open(folder.join(LOCK_FILE)).ok()?;
+    lock.try_lock_shared().err()?;
+    std::io::read_to_string(lock).ok()
+}
+
+pub fn read(folder: &Path) -> Result<Status> {
+    // Looking on both sides of the read tells a job that just began or ended from one that died.
+    let launch_before = current_launch(folder);
+    let stored = read_versioned::<Stored>(&folder.join(STATUS_FILE)).or_refuse()?;
+    Ok(match (stored, current_launch(folder).or(launch_before)) {
+        (Some(stored), Some(launch)) if stored.launch == launch => stored.status,
+        (stored, Some(_)) => {
+            Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }
+        }
+        (Some(Stored { status, .. }), None)
+            if matches!(status.state, State::Starting | State::Running) =>
+        {
+            let error = "its coordinator died. Run the same `coord launch` again to resume";
+            Status { state: State::Failed, error: Some(error.into()), ..status }
+        }
+        (Some(stored), None) => stored.status,
+        (None, None) => refuse!(
+            "{} holds no job. Name the folder that was given to --output_dir",
+            folder.display()
+        ),
+    })
+}
+
+/// Asks the job to save and end, and waits until its coordinator has gone.
+/// Returns whether there was a job to stop.
+pub fn stop(folder: &Path) -> Result<bool> {
+    if current_launch(folder).is_none() {
+        return Ok(false);
+    }
+    let lock = File::open(folder.join(LOCK_FILE))?;
+    let request = folder.join(STOP_FILE);
+    File::create(&request).with_context(|| {
+        format!("cannot write {}. Run this as the job's user", request.display())
+    })?;
+    lock.lock_shared()?;
+    let _ = std::fs::remove_file(request);
+    Ok(true)
+}

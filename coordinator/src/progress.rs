@@ -1,0 +1,84 @@
+//! Shows the step, loss, speed and time left: a bar on a terminal, plain lines in a log.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use coord_job::StepMetrics;
+use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
+
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+/// Speed is taken over this many steps.
+const WINDOW: usize = 50;
+
+pub struct Progress {
+    bar: ProgressBar,
+    last_step: u64,
+    /// When recent steps ended and their tokens, after a first entry that marks the window's start.
+    recent: VecDeque<(Instant, u64)>,
+    last_line: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new(last_step: u64) -> Self {
+        let style =
+            ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
+        Self {
+            bar: ProgressBar::new(last_step).with_style(style),
+            last_step,
+            recent: VecDeque::new(),
+            last_line: None,
+        }
+    }
+
+    pub fn begin(&mut self) {
+        self.recent = [(Instant::now(), 0)].into();
+    }
+
+    pub fn step(&mut self, metrics: &StepMetrics) {
+        let now = Instant::now();
+        self.recent.push_back((now, metrics.tokens));
+        if self.recent.len() > WINDOW + 1 {
+            self.recent.pop_front();
+        }
+        let line = self.describe(metrics, now);
+        if !self.bar.is_hidden() {
+            self.bar.set_position(metrics.step);
+            self.bar.set_message(line);
+        } else if metrics.step == self.last_step
+            || self.last_line.is_none_or(|last| now - last >= LINE_INTERVAL)
+        {
+            self.last_line = Some(now);
+            tracing::info!("{line}");
+        }
+    }
+
+    fn describe(&self, metrics: &StepMetrics, now: Instant) -> String {
+        let seconds = (now - self.recent[0].0).as_secs_f64().max(1e-6);
+        let tokens: u64 = self.recent.iter().skip(1).map(|(_, tokens)| tokens).sum();
+        let steps_left = self.last_step.saturating_sub(metrics.step) as f64;
+        let left = Duration::try_from_secs_f64(
+            steps_left * seconds / (self.recent.len() - 1).max(1) as f64,
+        );
+        format!(
+            "step {}/{}  loss {}  {:.0} tokens/s  {} left",
+            metrics.step,
+            self.last_step,
+            metrics.loss.map_or("not finite".into(), |loss| format!("{loss:.4}")),
+            tokens as f64 / seconds,
+            FormattedDuration(left.unwrap_or(Duration::MAX)),
+        )
+    }
+
+    /// Logs without tearing the bar.
+    pub fn above(&self, log: impl FnOnce()) {
+        self.bar.suspend(log);
+    }
+
+    /// Leaves the bar's last state on the terminal.
+    pub fn end(&self) {
+        if self.bar.position() > 0 {
+            self.bar.abandon();
+            self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Chooses the backend and the collective that go with a rank's device.
+
+use std::any::Any;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coord_collective::nccl::{self, Nccl};
+use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::{Collective, Solo};
+use coord_compute::Backend;
+use coord_compute::conformance::{self, Depth};
+use coord_compute::cpu::CpuBackend;
+use coord_compute::cuda::CudaBackend;
+use coord_job::{Assignment, DeviceKind, Seat};
+
+/// The source rank connects only once it has read its checkpoint.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(120);
+/// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
+/// dies is noticed by the coordinator long before this.
+const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
+
+/// Opens the device, and checks every operation on it against the reference.
+pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
+    let mut backend: Box<dyn Backend> = match assignment.device {
+        DeviceKind::Cpu => Box::new(CpuBackend::new(assignment.threads as usize)?),
+        DeviceKind::Cuda => Box::new(CudaBackend::new(assignment.local_rank as usize)?),
+    };
+    conformance::check(&mut *backend, Depth::Quick).with_context(|| {
+        format!(
+            "{} failed the check before step 1, so nothing is trained on it",
+            backend.description()
+        )
+    })?;
+    Ok(backend)
+}
+
+/// A collective that is not yet connected.
+pub enum Rendezvous {
+    Solo,
+    Ring(RingListener),
+    /// The id, which only rank 0 makes.
+    Nccl(Vec<u8>),
+}
+
+impl Rendezvous {
+    pub fn open(assignment: &Assignment, seat: Seat) -> Result<Self> {
+        Ok(match assignment.device {
+            _ if seat.world_size == 1 => Self::Solo,
+            DeviceKind::Cpu => Self::Ring(RingListener::bind(assignment.address)?),
+            DeviceKind::Cuda if seat.rank == 0 => Self::Nccl(nccl::unique_id()?),
+            DeviceKind::Cuda => Self::Nccl(vec![]),
+        })
+    }
+
+    /// What the other ranks need in order to find this one.
+    pub fn contact(&self) -> Result<Vec<u8>> {
+        Ok(match self {
+            Self::Solo => vec![],
+            Self::Ring(listener) => listener.address()?.to_string().into_bytes(),
+            Self::Nccl(id) => id.clone(),
+        })
+    }
+
+    pub fn connect(
+        self,
+        assignment: &Assignment,
+        seat: Seat,
+        contacts: &[Vec<u8>],
+        backend: &dyn Backend,
+    ) -> Result<Box<dyn Collective>> {
+        let rank = seat.rank as usize;
+        Ok(match self {
+            Self::Solo => Box::new(Solo),
+            Self::Ring(listener) => {
+                let parse = |contact: &Vec<u8>| Ok(str::from_utf8(contact)?.parse()?);
+                let addresses: Vec<SocketAddr> =
+                    contacts.iter().map(parse).collect::<Result<_>>()?;
+                let options = RingOptions {
+                    rank,
+                    addresses: &addresses,
+                    secret: &[&assignment.secret[..], &seat.generation.to_le_bytes()].concat(),
+                    connect_deadline: CONNECT_DEADLINE,
+                    silence_deadline: COLLECTIVE_DEADLINE,
+                };
+                Box::new(Ring::connect(listener, &options)?)
+            }
+            Self::Nccl(_) => {
+                let backend = (backend as &dyn Any).downcast_ref().context("NCCL needs a GPU")?;
+                let id = contacts.first().context("rank 0 sent no NCCL id")?;
+                Box::new(Nccl::connect(backend, id, rank, contacts.len(), COLLECTIVE_DEADLINE)?)
+            }
+        })
+    }
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    coord::worker_main(&coord::Registry::builtin())
+}

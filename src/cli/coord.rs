@@ -1,0 +1,101 @@
+//! The command line of `coord`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use coord_coordinator::folder::status::{self, State, Status};
+use coord_job::OrRefuse;
+use coord_model::Registry;
+
+use super::launch_flags::LaunchFlags;
+use super::{config_file, exit, flags, internal};
+
+/// Pre-trains a language model on this machine, or on the GPUs in a hosts file
+#[derive(Parser)]
+#[command(name = "coord", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train; run again with the same --output_dir to resume
+    Launch(Box<LaunchFlags>),
+    /// Show a job's state, step and ranks
+    Status {
+        /// The job's --output_dir
+        dir: PathBuf,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a checkpoint and end a job
+    Stop {
+        /// The job's --output_dir
+        dir: PathBuf,
+    },
+    /// Make a cluster's keys: DIR/coordinator and DIR/worker
+    Keys { dir: PathBuf },
+}
+
+pub fn main(registry: &Registry) -> ExitCode {
+    exit::run(|| {
+        if let Some(result) = internal::run_if_asked(registry) {
+            return result;
+        }
+        let args =
+            config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
+        match flags::parse::<Cli>(args).command {
+            Command::Launch(flags) => crate::launch::run(*flags, registry),
+            Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
+            Command::Stop { dir } => stop(&dir),
+            Command::Keys { dir } => make_keys(&dir),
+        }
+    })
+}
+
+fn print_status(status: &Status, json: bool) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    if json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(status)?)?);
+    }
+    write!(out, "{} at step {}", status.state, status.step)?;
+    if let Some(loss) = status.loss {
+        write!(out, " of {}, loss {loss:.4}", status.last_step)?;
+    }
+    writeln!(out, "{}", status.error.as_ref().map_or(String::new(), |error| format!(": {error}")))?;
+    let width = status.ranks.iter().map(|rank| rank.host.len()).max().unwrap_or(0);
+    for rank in &status.ranks {
+        let pid = rank.pid.map_or("-".into(), |pid| pid.to_string());
+        writeln!(out, "rank {:<3} {:width$}  pid {pid:<7} {}", rank.rank, rank.host, rank.device)?;
+    }
+    Ok(())
+}
+
+fn stop(folder: &Path) -> Result<()> {
+    let was_running = status::stop(folder)?;
+    if !was_running {
+        status::read(folder)?;
+        tracing::info!("no job is running in {}", folder.display());
+    }
+    let Status { state, step, error, .. } = status::read(folder)?;
+    anyhow::ensure!(
+        !was_running || state != State::Failed,
+        "the job failed at step {step}: {}",
+        error.unwrap_or_default()
+    );
+    Ok(writeln!(std::io::stdout(), "{state} at step {step}")?)
+}
+
+fn make_keys(folder: &Path) -> Result<()> {
+    coord_transport::create_keys(folder).or_refuse()?;
+    tracing::info!(
+        "made the keys. Copy {0}/worker to every host, for coord-worker --keys, and keep {0} for coord launch --keys",
+        folder.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! The hidden subcommands by which a program runs its own executable as a rank, as a probe of the
+//! GPUs, or as the worker of a launch without `--nodes`. Both `coord` and `coord-worker` have them.
+
+use std::path::Path;
+
+use anyhow::Result;
+use coord_model::Registry;
+use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND};
+
+use crate::launch::local_worker;
+
+/// `None` if the command line is a user's.
+pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let (subcommand, args) = args.split_first()?;
+    Some(match (subcommand.to_str()?, args) {
+        (RANK_SUBCOMMAND, [job_folder]) => coord_rank::run(Path::new(job_folder), registry),
+        (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
+        (local_worker::SUBCOMMAND, args) => local_worker::serve(args, registry),
+        _ => return None,
+    })
+}

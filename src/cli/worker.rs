@@ -1,0 +1,98 @@
+//! The command line of `coord-worker`.
+
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, value_parser};
+use coord_coordinator::hosts::DEFAULT_PORT;
+use coord_job::OrRefuse;
+use coord_model::Registry;
+use coord_transport::{Keys, Role};
+use coord_worker::{Offer, Settings, Worker};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::launch_flags::MAX_PROCESSORS;
+use super::{exit, flags, internal};
+
+/// Offers this host's GPUs to `coord launch`, and runs a rank on each that a job takes
+#[derive(Parser)]
+#[command(name = "coord-worker", version)]
+struct Cli {
+    /// Where to listen; 0.0.0.0:7070 serves other hosts, and port 0 picks a free one
+    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7070", value_parser = listen_address)]
+    listen: SocketAddr,
+    /// A folder of this worker's own, for cached data and checkpoints on their way
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// The folder that `coord keys` made, or its worker part [default: ~/.config/coord/keys]
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
+    /// Offer this many CPU ranks instead of GPUs
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
+    cpu_slots: Option<u32>,
+    /// Disk space for cached blocks of shards, in GiB
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    cache_gib: u16,
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let without_port = text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DEFAULT_PORT)).ok();
+    without_port
+        .or_else(|| text.to_socket_addrs().ok()?.next())
+        .ok_or("expected an address and a port, such as 0.0.0.0:7070")
+}
+
+pub fn main(registry: &Registry) -> ExitCode {
+    exit::run(|| {
+        if let Some(result) = internal::run_if_asked(registry) {
+            return result;
+        }
+        let cli: Cli = flags::parse(std::env::args_os());
+        let settings = Settings {
+            listen: cli.listen,
+            keys: load_keys(&cli).or_refuse()?,
+            state_dir: cli.state_dir,
+            offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
+            cache_bytes: u64::from(cli.cache_gib) << 30,
+            tasks: registry.names(),
+        };
+        serve(settings, std::future::pending())
+    })
+}
+
+fn load_keys(cli: &Cli) -> Result<Keys> {
+    let folder = match &cli.keys {
+        Some(folder) => folder.clone(),
+        None => {
+            ensure!(
+                cli.listen.ip().is_loopback(),
+                "listening on {} needs --keys. Make a cluster's keys once with `coord keys DIR`, copy \
+                 DIR/worker to this host, and pass that copy as --keys",
+                cli.listen
+            );
+            coord_transport::ensure_default_keys()?
+        }
+    };
+    Keys::load(&folder, Role::Worker)
+}
+
+/// Prints `listening on ADDRESS`, then serves until a signal or `dismissal`.
+pub fn serve(settings: Settings, dismissal: impl Future<Output = ()>) -> Result<()> {
+    crate::runtime::block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let worker = Worker::bind(settings).await.or_refuse()?;
+        writeln!(std::io::stdout(), "listening on {}", worker.address()?)?;
+        let shutdown = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+                () = dismissal => {}
+            }
+        };
+        worker.serve(shutdown).await
+    })
+}

@@ -1,0 +1,19 @@
+//! The one asynchronous runtime of a program.
+
+use anyhow::Result;
+
+/// Enough for the files that are read and written at once.
+const BLOCKING_THREADS: usize = 8;
+
+/// One thread does: neither a coordinator nor a worker takes part in a step. A worker's ranks also
+/// rely on it, since Linux signals a child when the *thread* that started it ends.
+pub fn block_on(program: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(BLOCKING_THREADS)
+        .build()?;
+    let result = runtime.block_on(program);
+    // A name look-up that is stuck must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

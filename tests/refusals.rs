@@ -1,0 +1,211 @@
+//! Mistakes that are refused before step 1, with exit status 2, the cause and the fix.
+
+mod support;
+
+use std::net::TcpListener;
+
+use support::{SMALL_BERT, Sandbox};
+
+const ENDLESS: &str = "--num_train_steps 100000000";
+
+#[test]
+fn fewer_shards_than_ranks_is_refused_with_a_command_that_mends_it() {
+    let sandbox = Sandbox::with_shards(2);
+    let ended = sandbox
+        .launch("--output_dir out --ranks 3")
+        .is_refused(&["2 shards for 3 CPU ranks", "--input_file out-shards"]);
+    assert!(ended.stderr.starts_with("Input Files must be sharded"), "{}", ended.stderr);
+    assert!(!sandbox.path("out").exists());
+
+    let fix = ended.stderr.lines().last().unwrap().trim().strip_prefix("shard-tool ").unwrap();
+    sandbox.shard_tool(fix).succeeds();
+    let job = "launch --input_file out-shards --bert_config_file bert.json --output_dir out --ranks 3 --num_train_steps 2";
+    sandbox.coord(job).succeeds();
+    assert_eq!(sandbox.read("out/final/vocab.txt"), sandbox.read("vocab.txt"));
+}
+
+#[test]
+fn a_pattern_that_matches_no_file() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox
+        .launch("--output_dir out --input_file typo/*.tfrecord")
+        .is_refused(&["typo/*.tfrecord"]);
+}
+
+#[test]
+fn a_hosts_file_that_is_missing_or_does_not_parse() {
+    let sandbox = Sandbox::with_shards(1);
+    let launch = || sandbox.launch("--output_dir out --nodes hosts.txt");
+    launch().is_refused(&["cannot read the hosts file hosts.txt", "--nodes"]);
+    sandbox.write("hosts.txt", "# ours\n127.0.0.1 slots=four\n");
+    launch().is_refused(&["hosts.txt:2", "\"four\"", "slots=4"]);
+    sandbox.write("hosts.txt", b"\xff\xfe1\x002\x007\x00");
+    launch().is_refused(&["hosts.txt", "UTF-16"]);
+}
+
+#[test]
+fn hosts_that_do_not_answer_are_all_named() {
+    let sandbox = Sandbox::with_shards(2);
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    // The near end of a connection holds a port that nobody listens on, and that no other test can take.
+    let closed = std::net::TcpStream::connect(silent.local_addr().unwrap()).unwrap();
+    let ports = [silent.local_addr().unwrap().port(), closed.local_addr().unwrap().port()];
+    sandbox.write("hosts.txt", ports.map(|port| format!("127.0.0.1 port={port}\n")).concat());
+    let complaints = ports.map(|port| format!("127.0.0.1:{port}: the host does not answer"));
+    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+        &complaints[0],
+        &complaints[1],
+        "coord-worker",
+    ]);
+}
+
+#[test]
+fn one_worker_under_two_names() {
+    let sandbox = Sandbox::with_shards(2);
+    let worker = sandbox.worker("state", "--cpu-slots 2");
+    sandbox
+        .write("hosts.txt", format!("{}\nlocalhost port={}\n", worker.hosts_line(), worker.port));
+    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+        &worker.name(),
+        "localhost",
+        "the same worker under two names",
+    ]);
+}
+
+#[test]
+fn a_busy_worker_and_a_folder_in_use_leave_the_running_job_alone() {
+    let sandbox = Sandbox::with_shards(1);
+    let worker = sandbox.worker("state", "--cpu-slots 1");
+    sandbox.write_hosts(&[&worker]);
+    let mut first =
+        sandbox.start_launch(&format!("--output_dir first --nodes hosts.txt {ENDLESS}"));
+    sandbox.await_steps(&mut first, "first", 1);
+
+    sandbox.launch("--output_dir second --nodes hosts.txt").is_refused(&[
+        &worker.name(),
+        "busy with the job in",
+        "/first",
+        "coord stop",
+    ]);
+    sandbox
+        .launch(&format!("--output_dir first {ENDLESS}"))
+        .is_refused(&["another coordinator is using first", "coord stop first"]);
+
+    sandbox.await_steps(&mut first, "first", sandbox.metrics("first").len() + 1);
+    sandbox.coord("stop first").succeeds();
+    first.wait().succeeds();
+    sandbox.launch("--output_dir second --nodes hosts.txt --num_train_steps 1").succeeds();
+}
+
+#[test]
+fn shards_that_the_model_cannot_take() {
+    let sandbox = Sandbox::with_shards(1);
+    let launch = || sandbox.launch("--output_dir out");
+    sandbox.write(
+        "bert.json",
+        SMALL_BERT.replace("\"max_position_embeddings\": 32", "\"max_position_embeddings\": 24"),
+    );
+    launch().is_refused(&[".tfrecord", "32", "24", "max_position_embeddings"]);
+    sandbox.write("bert.json", SMALL_BERT.replace("300", "120"));
+    launch().is_refused(&[".tfrecord", "120", "vocab_size"]);
+
+    // Google's script writes no manifest, so its shards are read through.
+    sandbox.create_shards("--output_file google.tfrecord --dupe_factor 1");
+    let google = "launch --input_file google.tfrecord --bert_config_file bert.json --output_dir out --num_train_steps 1";
+    sandbox.coord(google).is_refused(&["google.tfrecord", "120", "vocab_size"]);
+    sandbox.write("bert.json", SMALL_BERT);
+    let whole = sandbox.read("google.tfrecord");
+    sandbox.write("google.tfrecord", &whole[..whole.len() - 3]);
+    sandbox.coord(google).is_refused(&["google.tfrecord", "offset"]);
+    sandbox.write("google.tfrecord", whole);
+    sandbox.coord(google).exits(0, &["without a tokenizer"]);
+}
+
+#[test]
+fn flags_that_cannot_work() {
+    let sandbox = Sandbox::with_shards(3);
+    sandbox.write("other.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n");
+    let cases: [(&str, &[&str]); 10] = [
+        ("--max_seq_length 128", &["--max_seq_length is 128", "made with 32"]),
+        ("--max_predictions_per_seq 20", &["is 20", "made with 5"]),
+        ("--vocab_file other.txt", &["other.txt", "shards/vocab.txt"]),
+        ("--do_lower_case=False", &["--do_lower_case=true"]),
+        ("--ranks 3 --train_batch_size 2", &["--train_batch_size 2", "3 CPU ranks"]),
+        ("--min-ranks 2", &["--min_ranks is 2"]),
+        ("--device cuda", &["no GPU"]),
+        ("--precision bf16", &["f32"]),
+        ("--init_checkpoint nowhere", &["nowhere", "model.safetensors"]),
+        ("--input_file sample.txt", &["sample.txt", "only shards"]),
+    ];
+    for (flags, phrases) in cases {
+        sandbox.launch(&format!("--output_dir out {flags}")).is_refused(phrases);
+        assert!(!sandbox.path("out").exists(), "{flags}");
+    }
+    sandbox.coord("status out").is_refused(&["out holds no job"]);
+    sandbox.coord("stop out").is_refused(&["out holds no job"]);
+}
+
+#[test]
+fn weights_of_another_shape() {
+    let sandbox = Sandbox::with_shards(2);
+    sandbox.launch("--output_dir narrow --num_train_steps 1").succeeds();
+    sandbox.write("bert.json", SMALL_BERT.replace("48", "64"));
+    sandbox.launch("--output_dir wide --ranks 2 --init_checkpoint narrow/final").is_refused(&[
+        "--init_checkpoint",
+        "intermediate",
+        "48",
+        "64",
+    ]);
+    sandbox.launch("--output_dir wide --num_train_steps 1 --seed 9").succeeds();
+}
+
+#[test]
+fn a_folder_that_holds_a_different_job_is_left_as_it_is() {
+    let sandbox = Sandbox::with_shards(2);
+    sandbox.create_shards("--output_dir others --shards 2 --dupe_factor 2 --random_seed 1");
+    sandbox.launch("--output_dir out --num_train_steps 2").succeeds();
+    let contents = || {
+        (
+            sandbox.list("out"),
+            ["job.json", "status.json", "metrics.jsonl"]
+                .map(|name| sandbox.read(&format!("out/{name}"))),
+        )
+    };
+    let before = contents();
+    let cases = [
+        ("--seed 7", "--seed is 12345, not 7"),
+        ("--train_batch_size 8", "is 7, not 8"),
+        ("--learning_rate 0.5", "0.001, not 0.5"),
+    ];
+    for (flags, difference) in cases {
+        sandbox.launch(&format!("--output_dir out {flags}")).is_refused(&[
+            "out holds a different job",
+            difference,
+            "--output_dir",
+        ]);
+    }
+    let same_but_data = support::SMALL_JOB.replace("shards", "others");
+    sandbox
+        .coord(&format!("launch {same_but_data} --output_dir out"))
+        .is_refused(&["different job", "its data"]);
+    sandbox.write("bert.json", SMALL_BERT.replace("48", "64"));
+    sandbox
+        .launch("--output_dir out")
+        .is_refused(&["different job", "intermediate_size is 48, not 64"]);
+    assert_eq!(contents(), before);
+
+    std::fs::create_dir_all(sandbox.path("foreign/checkpoint-500")).unwrap();
+    sandbox
+        .launch("--output_dir foreign")
+        .is_refused(&["foreign holds a different job", "checkpoint-500"]);
+}
+
+#[test]
+fn raw_text_that_changed_is_a_different_job() {
+    let sandbox = Sandbox::new();
+    let job = "launch --input_file sample.txt --bert_config_file bert.json --output_dir out --dupe_factor 1 --num_train_steps";
+    sandbox.coord(&format!("{job} 1")).succeeds();
+    sandbox.coord(&format!("{job} 2")).exits(0, &["resuming"]);
+    sandbox.write("sample.txt", [&sandbox.read("sample.txt")[..], b"One more line.\n"].concat());
+    sandbox.coord(&format!("{job} 3")).is_refused(&["different job", "another text"]);
+}

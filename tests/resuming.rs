@@ -1,0 +1,158 @@
+//! Jobs that are stopped or fail, and go on from their checkpoints.
+
+mod support;
+
+use std::fs;
+
+use rustix::process::Signal;
+use support::{Sandbox, assert_same_run, is_gone, send_signal, wait_until};
+
+/// No test lets this finish. Until the warm-up ends, the rate does not depend on the step count,
+/// so a job can be stopped at any step and then given an end just after it.
+const ENDLESS: &str =
+    "--num_train_steps 100000000 --num_warmup_steps 100000000 --learning_rate 1000";
+
+fn last_step(sandbox: &Sandbox, job: &str) -> usize {
+    sandbox.status(job)["step"].as_u64().unwrap() as usize
+}
+
+#[test]
+fn stopping_and_resuming_gives_the_bits_of_not_stopping() {
+    let sandbox = Sandbox::with_shards(3);
+    let mut launch = sandbox.start_launch(&format!("--output_dir paused --ranks 3 {ENDLESS}"));
+    let pids = sandbox.await_steps(&mut launch, "paused", 5);
+    assert_eq!(sandbox.status("paused")["state"], "running");
+    let stop = sandbox.coord("stop paused").succeeds();
+    launch.wait().succeeds();
+    let stopped_at = last_step(&sandbox, "paused");
+    assert_eq!(stop.stdout, format!("stopped at step {stopped_at}\n"));
+    assert_eq!(sandbox.metrics("paused").len(), stopped_at);
+    assert!(!sandbox.path("paused/final").exists());
+    assert!(pids.into_iter().all(is_gone));
+
+    let end = stopped_at + 10;
+    for job in ["paused", "straight"] {
+        sandbox
+            .launch(&format!("--output_dir {job} --ranks 3 {ENDLESS} --num_train_steps {end}"))
+            .succeeds();
+    }
+    assert_same_run(&sandbox.metrics("paused"), &sandbox.metrics("straight"), 0.0);
+    for file in ["final/model.safetensors", &format!("checkpoint-{end}/optimizer.safetensors")] {
+        assert!(
+            sandbox.read(&format!("paused/{file}")) == sandbox.read(&format!("straight/{file}")),
+            "{file}"
+        );
+    }
+}
+
+#[test]
+fn a_job_resumes_on_other_ranks_from_its_newest_whole_checkpoint() {
+    let sandbox = Sandbox::with_shards(3);
+    let job = "--output_dir out --num_train_steps 20 --save_checkpoints_steps 8";
+    sandbox.launch(&format!("{job} --ranks 2")).succeeds();
+    let undisturbed = sandbox.metrics("out");
+    fs::remove_dir_all(sandbox.path("out/checkpoint-20")).unwrap();
+    let mut moments = sandbox.read("out/checkpoint-16/optimizer.safetensors");
+    *moments.last_mut().unwrap() ^= 1;
+    sandbox.write("out/checkpoint-16/optimizer.safetensors", moments);
+
+    sandbox
+        .launch(&format!("{job} --ranks 3"))
+        .exits(0, &["passing over out/checkpoint-16", "resuming from out/checkpoint-8"]);
+    let resumed = sandbox.metrics("out");
+    assert_same_run(&resumed, &undisturbed, 1e-4);
+    assert_eq!((&resumed[7]["world_size"], &resumed[8]["world_size"]), (&2.into(), &3.into()));
+    assert_eq!(coord_checkpoint::verify(&sandbox.path("out/checkpoint-16")).unwrap(), 16);
+
+    sandbox.launch(job).exits(0, &["resuming from out/checkpoint-20"]);
+    assert_eq!(sandbox.metrics("out"), resumed);
+    sandbox
+        .launch(&format!("{job} --num_train_steps 10"))
+        .is_refused(&["checkpoint-20 is past --num_train_steps 10"]);
+}
+
+#[test]
+fn signals_save_and_stop() {
+    let sandbox = Sandbox::with_shards(2);
+    for (job, signal) in [("interrupted", Signal::INT), ("terminated", Signal::TERM)] {
+        let mut launch = sandbox.start_launch(&format!(
+            "--output_dir {job} --ranks 2 {ENDLESS} --save_checkpoints_steps 100000000"
+        ));
+        sandbox.await_steps(&mut launch, job, 1);
+        launch.signal(Signal::USR1);
+        wait_until("a checkpoint", || {
+            sandbox.list(job).iter().any(|name| name.starts_with("checkpoint-"))
+        });
+        let steps = sandbox.metrics(job).len();
+        sandbox.await_steps(&mut launch, job, steps + 2);
+        launch.signal(signal);
+        launch.wait().succeeds();
+        assert_eq!(sandbox.status(job)["state"], "stopped");
+        let step = last_step(&sandbox, job);
+        assert_eq!(
+            coord_checkpoint::verify(&sandbox.path(format!("{job}/checkpoint-{step}"))).unwrap(),
+            step as u64
+        );
+    }
+}
+
+#[test]
+fn a_dead_rank_or_worker_is_named_and_nothing_is_left_running() {
+    let sandbox = Sandbox::with_shards(2);
+    let workers = ["a", "b"].map(|name| sandbox.worker(name, "--cpu-slots 1"));
+    sandbox.write_hosts(&[&workers[0], &workers[1]]);
+    for (job, kills_worker, cause) in
+        [("rank", false, "SIGKILL"), ("worker", true, "its worker is gone")]
+    {
+        let mut launch =
+            sandbox.start_launch(&format!("--output_dir {job} --nodes hosts.txt {ENDLESS}"));
+        let pids = sandbox.await_steps(&mut launch, job, 2);
+        // Frozen, rank 0 cannot complain first, and must still be ended.
+        send_signal(pids[0], Signal::STOP);
+        send_signal(if kills_worker { workers[1].pid() } else { pids[1] }, Signal::KILL);
+        launch.wait().exits(1, &[&format!("rank 1 on {} was lost", workers[1].name()), cause]);
+        assert_eq!(sandbox.status(job)["state"], "failed");
+        wait_until("the ranks' end", || pids.iter().copied().all(is_gone));
+    }
+}
+
+#[test]
+fn a_killed_coordinator_leaves_no_process_and_its_job_resumes() {
+    let sandbox = Sandbox::with_shards(2);
+    let job = format!("--output_dir out --ranks 2 --save_checkpoints_steps 3 {ENDLESS}");
+    let mut launch = sandbox.start_launch(&job);
+    let pids = sandbox.await_steps(&mut launch, "out", 8);
+    drop(launch);
+    wait_until("the ranks' end", || pids.iter().copied().all(is_gone));
+    assert_eq!(sandbox.status("out")["state"], "failed");
+
+    let end = sandbox.metrics("out").len() + 2;
+    sandbox
+        .launch(&format!("{job} --num_train_steps {end}"))
+        .exits(0, &["resuming from out/checkpoint-"]);
+    sandbox.launch(&format!("{job} --num_train_steps {end} --output_dir straight")).succeeds();
+    assert_same_run(&sandbox.metrics("out"), &sandbox.metrics("straight"), 0.0);
+}
+
+#[test]
+fn a_damaged_record_met_later_stops_the_job_and_spares_the_checkpoint() {
+    let sandbox = Sandbox::with_shards(1);
+    let job = format!("--output_dir out --save_checkpoints_steps 2 {ENDLESS}");
+    let mut launch = sandbox.start_launch(&job);
+    sandbox.await_steps(&mut launch, "out", 6);
+
+    let name = sandbox.list("shards").into_iter().find(|name| name.ends_with(".tfrecord")).unwrap();
+    let shard = fs::File::options().write(true).open(sandbox.path("shards").join(&name)).unwrap();
+    let first_length =
+        u64::from_le_bytes(sandbox.read(&format!("shards/{name}"))[..8].try_into().unwrap());
+    let second_record = first_length + 16;
+    std::os::unix::fs::FileExt::write_all_at(&shard, b"damage", second_record + 20).unwrap();
+
+    launch.wait().exits(1, &[&name, &format!("offset {second_record}")]);
+    let checkpoints: Vec<_> =
+        sandbox.list("out").into_iter().filter(|name| name.starts_with("checkpoint-")).collect();
+    assert!(checkpoints.len() >= 2);
+    for name in checkpoints {
+        coord_checkpoint::verify(&sandbox.path("out").join(name)).unwrap();
+    }
+}

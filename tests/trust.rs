@@ -1,0 +1,186 @@
+//! Who may command a worker, and which workers a coordinator accepts.
+
+mod support;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use coord_proto::PROTOCOL_VERSION;
+use coord_proto::wire::worker_client::WorkerClient;
+use coord_proto::wire::worker_server::{Worker, WorkerServer};
+use coord_proto::wire::{
+    Description, Empty, FileChunk, FromWorker, JobFile, Open, Start, ToWorker, from_worker,
+    to_worker,
+};
+use coord_transport::{Keys, Role};
+use support::Sandbox;
+use tokio_stream::StreamExt;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use tonic::{Request, Response, Status, Streaming};
+
+#[test]
+fn a_worker_with_the_wrong_key_is_refused() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.coord("keys theirs").succeeds();
+    let worker = sandbox.worker("state", "--cpu-slots 1 --keys theirs");
+    sandbox.write_hosts(&[&worker]);
+    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+        &worker.name(),
+        "wrong key",
+        "coord keys",
+    ]);
+    sandbox
+        .launch("--output_dir out --nodes hosts.txt --keys theirs/worker")
+        .is_refused(&["holds no coordinator key"]);
+}
+
+#[test]
+fn a_workers_key_cannot_command_a_worker() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.coord("keys cluster").succeeds();
+    let worker = sandbox.worker("state", "--cpu-slots 1 --keys cluster");
+    sandbox.write_hosts(&[&worker]);
+    fs::create_dir(sandbox.path("renamed")).unwrap();
+    for (from, to) in
+        [("ca.pem", "ca.pem"), ("worker.pem", "coordinator.pem"), ("worker.key", "coordinator.key")]
+    {
+        sandbox.write(&format!("renamed/{to}"), sandbox.read(&format!("cluster/worker/{from}")));
+    }
+    sandbox
+        .launch("--output_dir out --nodes hosts.txt --keys renamed")
+        .is_refused(&[&worker.name(), "key"]);
+    sandbox
+        .launch("--output_dir out --nodes hosts.txt --keys cluster --num_train_steps 1")
+        .succeeds();
+}
+
+#[test]
+fn keys_are_private_never_replaced_and_needed_beyond_loopback() {
+    let sandbox = Sandbox::new();
+    sandbox.coord("keys cluster").succeeds();
+    let key = sandbox.read("cluster/worker/worker.key");
+    assert_eq!(
+        fs::metadata(sandbox.path("cluster/worker/worker.key")).unwrap().permissions().mode()
+            & 0o777,
+        0o600
+    );
+    sandbox.coord("keys cluster").is_refused(&["exists"]);
+    assert_eq!(sandbox.read("cluster/worker/worker.key"), key);
+
+    sandbox
+        .spawn(sandbox.worker_command("state", "--listen 0.0.0.0:0"))
+        .wait()
+        .is_refused(&["needs --keys", "coord keys"]);
+    let _first = sandbox.worker("state", "");
+    sandbox
+        .spawn(sandbox.worker_command("state", ""))
+        .wait()
+        .is_refused(&["another worker is using", "--state-dir"]);
+}
+
+#[tokio::test]
+async fn a_worker_serves_only_its_coordinator_its_job_folder_and_its_own_gpus() {
+    let sandbox = Sandbox::new();
+    sandbox.coord("keys cluster").succeeds();
+    let worker = sandbox.worker("state", "--cpu-slots 1 --keys cluster");
+
+    let authority = Certificate::from_pem(sandbox.read("cluster/worker/ca.pem"));
+    let no_key = ClientTlsConfig::new().domain_name("coord-worker").ca_certificate(authority);
+    let channel = Endpoint::from_shared(format!("https://{}", worker.name()))
+        .unwrap()
+        .tls_config(no_key)
+        .unwrap()
+        .connect_lazy();
+    assert!(WorkerClient::new(channel).describe(Empty {}).await.is_err());
+
+    let keys = Keys::load(&sandbox.path("cluster"), Role::Coordinator).unwrap();
+    let mut client = WorkerClient::new(coord_transport::connect(&worker.name(), &keys).unwrap());
+    let requests = |protocol| {
+        let open = to_worker::Message::Open(Open {
+            protocol,
+            attachment: "ours".into(),
+            owner: "a test".into(),
+        });
+        let start =
+            to_worker::Message::Start(Start { process: 0, gpus: vec!["GPU-of-another".into()] });
+        tokio_stream::iter([open, start].map(|message| ToWorker { message: Some(message) }))
+            .chain(tokio_stream::pending())
+    };
+    assert!(
+        client
+            .attach(requests(PROTOCOL_VERSION + 1))
+            .await
+            .unwrap_err()
+            .message()
+            .contains("protocol version")
+    );
+    let mut replies = client.attach(requests(PROTOCOL_VERSION)).await.unwrap().into_inner();
+    let reply = replies.message().await.unwrap().unwrap().message;
+    assert!(
+        matches!(reply, Some(from_worker::Message::NotStarted(why)) if why.contains("GPU-of-another"))
+    );
+
+    let cases = [
+        ("ours", "..", "worker.lock", "plain file name"),
+        ("ours", "x", "../../worker.lock", "plain file name"),
+        ("theirs", "x", "y", "not attached"),
+    ];
+    for (attachment, folder, name, complaint) in cases {
+        let file =
+            JobFile { attachment: attachment.into(), folder: folder.into(), name: name.into() };
+        assert!(client.get_file(file).await.unwrap_err().message().contains(complaint));
+    }
+}
+
+struct NewerWorker;
+
+#[tonic::async_trait]
+impl Worker for NewerWorker {
+    type AttachStream = tokio_stream::Empty<tonic::Result<FromWorker>>;
+    type GetFileStream = tokio_stream::Empty<tonic::Result<FileChunk>>;
+
+    async fn describe(&self, _: Request<Empty>) -> tonic::Result<Response<Description>> {
+        Ok(Response::new(Description {
+            protocol: 99,
+            release: "9.9.9".into(),
+            ..Description::default()
+        }))
+    }
+
+    async fn attach(
+        &self,
+        _: Request<Streaming<ToWorker>>,
+    ) -> tonic::Result<Response<Self::AttachStream>> {
+        Err(Status::unknown("not expected"))
+    }
+
+    async fn put_file(&self, _: Request<Streaming<FileChunk>>) -> tonic::Result<Response<Empty>> {
+        Err(Status::unknown("not expected"))
+    }
+
+    async fn get_file(&self, _: Request<JobFile>) -> tonic::Result<Response<Self::GetFileStream>> {
+        Err(Status::unknown("not expected"))
+    }
+}
+
+#[tokio::test]
+async fn a_worker_of_another_protocol_version_is_refused() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.coord("keys cluster").succeeds();
+    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    sandbox.write("hosts.txt", format!("127.0.0.1 port={}", incoming.local_addr().unwrap().port()));
+    let server =
+        coord_transport::server(&Keys::load(&sandbox.path("cluster"), Role::Worker).unwrap())
+            .unwrap();
+    tokio::spawn(server.serve_with_incoming(WorkerServer::new(NewerWorker), incoming));
+    let ended = tokio::task::spawn_blocking(move || {
+        sandbox.launch("--output_dir out --nodes hosts.txt --keys cluster")
+    });
+    ended.await.unwrap().is_refused(&[
+        "127.0.0.1",
+        "release 9.9.9",
+        "protocol version 99",
+        "same release",
+    ]);
+}

@@ -1,0 +1,121 @@
+//! Supervises one child process: its control socket, its output and its end.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use anyhow::Result;
+use coord_proto::wire::from_worker::Message;
+use coord_proto::wire::{FromRank, FromWorker, ToRank};
+use prost::Message as _;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::process::Command;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+/// A longer line of output is passed on in pieces.
+const MAX_LINE_BYTES: u64 = 16 << 10;
+
+pub struct Process {
+    pub pid: u32,
+    /// Dropping this kills the process.
+    inbox: mpsc::UnboundedSender<ToRank>,
+    supervisor: JoinHandle<()>,
+}
+
+/// Where one process's reports, output and exit go.
+#[derive(Clone)]
+pub struct Outlet {
+    pub process: u32,
+    pub events: mpsc::Sender<FromWorker>,
+}
+
+impl Outlet {
+    async fn send(&self, message: Message) {
+        // Nobody listens while the processes are being killed.
+        let _ =
+            self.events.send(FromWorker { process: self.process, message: Some(message) }).await;
+    }
+}
+
+impl Process {
+    /// The child finds its control socket as standard input, which leaves its standard output free
+    /// for libraries that print there, as NCCL does.
+    pub fn spawn(mut command: Command, outlet: Outlet) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let (reports, mut commands) = tokio::net::UnixStream::from_std(ours)?.into_split();
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // In a group of its own, it is spared the terminal's Ctrl-C and ends only as we decide.
+        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+        let pid = child.id().expect("the child was not yet waited for");
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let (inbox, mut queued) = mpsc::unbounded_channel();
+        let supervisor = tokio::spawn(async move {
+            let until_it_ends = async {
+                let (status, ..) = tokio::join!(
+                    child.wait(),
+                    forward_reports(reports, &outlet),
+                    forward_lines(stdout.expect("it is piped"), &outlet),
+                    forward_lines(stderr.expect("it is piped"), &outlet),
+                );
+                let status =
+                    status.map_or_else(|error| error.to_string(), |status| status.to_string());
+                outlet.send(Message::Exited(status)).await;
+            };
+            tokio::select! {
+                () = until_it_ends => {}
+                () = deliver(&mut queued, &mut commands) => {}
+            }
+            let _ = child.kill().await;
+        });
+        Ok(Self { pid, inbox, supervisor })
+    }
+
+    /// A process that has ended has said so, and what is sent to it is dropped.
+    pub fn send(&self, message: ToRank) {
+        let _ = self.inbox.send(message);
+    }
+
+    /// Kills the process; the handle completes once it is gone.
+    pub fn kill(self) -> JoinHandle<()> {
+        self.supervisor
+    }
+}
+
+/// Returns when the inbox is dropped, even if the process has stopped reading.
+async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut OwnedWriteHalf) {
+    let mut unsent = std::collections::VecDeque::new();
+    loop {
+        tokio::select! {
+            message = queued.recv() => match message {
+                Some(message) => unsent.extend(coord_proto::frame(&message)),
+                None => return,
+            },
+            written = socket.write(unsent.as_slices().0), if !unsent.is_empty() => {
+                unsent.drain(..written.unwrap_or(unsent.len()));
+            }
+        }
+    }
+}
+
+async fn forward_reports(socket: OwnedReadHalf, outlet: &Outlet) -> Result<()> {
+    let mut socket = BufReader::new(socket);
+    loop {
+        let mut header = [0; 4];
+        socket.read_exact(&mut header).await?;
+        let mut body = coord_proto::frame_body(header)?;
+        socket.read_exact(&mut body).await?;
+        outlet.send(Message::Report(FromRank::decode(&body[..])?)).await;
+    }
+}
+
+async fn forward_lines(pipe: impl AsyncRead + Unpin, outlet: &Outlet) {
+    let mut pipe = BufReader::new(pipe);
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
+        outlet.send(Message::Output(String::from_utf8_lossy(&line).trim_end().into())).await;
+        line.clear();
+    }
+}
