@@ -40,6 +40,8 @@ enum Command {
     },
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys { dir: PathBuf },
+    /// Hold every operation on each GPU of this machine to the scalar reference
+    CheckGpu,
 }
 
 pub fn main(registry: &Registry) -> ExitCode {
@@ -54,6 +56,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
             Command::Stop { dir } => stop(&dir),
             Command::Keys { dir } => make_keys(&dir),
+            Command::CheckGpu => super::gpu_check::run(),
         }
     })
 }
