@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::dealer::Dealer;
 use crate::inputs::require_text;
-use crate::output::{NewFile, NewFolder, cannot_write, check_shard_count, shard_name};
+use crate::output::{Kind, NewFile, NewFolder, cannot_write, check_shard_count};
 use crate::progress::{total_bytes, with_bar};
 use crate::vocab::train;
 
@@ -51,7 +51,7 @@ pub fn create(creation: Creation) -> Result<usize> {
         }
         Destination::Folder { path, shards } => {
             check_shard_count(shards).or_refuse()?;
-            let folder = NewFolder::begin(&path, overwrite)?;
+            let folder = NewFolder::begin(&path, Kind::Records, overwrite)?;
             let records = source.write_shards(&folder, shards)?;
             check_enough(records, shards)?;
             folder.publish().map(|()| records)
@@ -88,7 +88,7 @@ pub fn prepare(preparation: Preparation) -> Result<()> {
     };
     settings.check().and_then(|()| check_shard_count(*shards)).or_refuse()?;
     require_text(inputs)?;
-    let folder = NewFolder::begin(output_dir, false)?;
+    let folder = NewFolder::begin(output_dir, Kind::Records, false)?;
     let vocabulary = match &preparation.vocab_file {
         Some(path) => Vocabulary::read(path).or_refuse()?,
         None => train(inputs, *vocab_size, *lower_case)?,
@@ -157,7 +157,7 @@ impl Source<'_> {
         let Self { tokenizer, settings, .. } = self;
         let mut manifest = self.begin_manifest(&folder.add_vocabulary(tokenizer.vocabulary())?)?;
         let spill = self.spill(folder.path())?;
-        let names: Vec<_> = (0..shards).map(|index| shard_name(index, "tfrecord")).collect();
+        let names: Vec<_> = (0..shards).map(|index| Kind::Records.shard_name(index)).collect();
         let mut dealer = Dealer::create(names.iter().map(|name| folder.path().join(name)))?;
         with_bar("making records", (spill.documents() * settings.dupe_factor) as u64, |bar| {
             in_streamed_order(&spill, tokenizer.vocabulary(), settings, bar, |batch| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::{OrRefuse, refuse};
-use coord_records::{MANIFEST_FILE, VOCAB_FILE, is_tfrecord};
+use coord_records::{MANIFEST_FILE, Manifest, VOCAB_FILE, is_tfrecord};
 use glob::MatchOptions;
 
 /// Expands files, globs, lists with commas and folders, sorting each pattern's matches. A folder
@@ -21,11 +21,18 @@ pub fn is_shard(path: &Path) -> Result<bool> {
     Ok(is_tfrecord(path)? || is_named_so)
 }
 
-/// Refuses shards where text is expected.
+/// Refuses files that would be misread as plain text.
 pub(crate) fn require_text(paths: &[PathBuf]) -> Result<()> {
     for path in paths {
         if is_shard(path).or_refuse()? {
             refuse!("{} is a TFRecord file, and text is expected here", path.display());
+        }
+        if path.extension().is_some_and(|end| ["json", "jsonl", "ndjson"].iter().any(|&e| end == e))
+        {
+            refuse!(
+                "{} is JSON, and plain text is expected here; extract it, as with `jq -r`",
+                path.display()
+            );
         }
     }
     Ok(())
@@ -98,6 +105,9 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
         }
         folders += usize::from(kind.is_dir());
     }
+    if !shards.is_empty() {
+        warn_of_lost_shards(folder, &texts);
+    }
     let folder = folder.display();
     let files = if shards.is_empty() { texts } else { shards };
     ensure!(!files.is_empty(), "the folder {folder} holds no shards and no text files");
@@ -105,6 +115,24 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
         tracing::warn!("the folders inside {folder} are not read; name them too if they should be");
     }
     Ok(files)
+}
+
+/// A shard that was never copied, or is damaged past recognition, must not drop out unnoticed.
+fn warn_of_lost_shards(folder: &Path, passed_over: &[PathBuf]) {
+    if let Some(first) = passed_over.first() {
+        let count = passed_over.len();
+        tracing::warn!("passing over {count} file(s) that are not shards: {}", first.display());
+    }
+    // A manifest that cannot be read is reported when the shards are opened.
+    if let Ok(Some(manifest)) = Manifest::load(folder)
+        && let Some(missing) = missing_shards(folder, &manifest).next()
+    {
+        tracing::warn!("{} is listed in the manifest, and is not there", missing.display());
+    }
+}
+
+pub(crate) fn missing_shards(folder: &Path, manifest: &Manifest) -> impl Iterator<Item = PathBuf> {
+    manifest.shards.keys().map(|name| folder.join(name)).filter(|path| !path.exists())
 }
 
 pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_corpus::Vocabulary;
-use coord_job::OrRefuse;
+use coord_job::{OrRefuse, refuse};
 use coord_records::{MANIFEST_FILE, VOCAB_FILE};
 use tempfile::TempPath;
 
@@ -20,13 +20,28 @@ pub fn check_shard_count(shards: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn shard_name(index: usize, extension: &str) -> String {
-    format!("shard-{index:05}.{extension}")
+/// What a folder's shards hold. Writing one kind leaves the other kind's files alone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Records,
+    Text,
 }
 
-fn is_shard_name(name: &str) -> bool {
-    let index = name.get(6..11).and_then(|digits| digits.parse().ok());
-    index.is_some_and(|index| ["tfrecord", "txt"].iter().any(|end| name == shard_name(index, end)))
+impl Kind {
+    pub fn shard_name(self, index: usize) -> String {
+        format!("shard-{index:05}.{}", if self == Self::Records { "tfrecord" } else { "txt" })
+    }
+
+    fn earlier_output(self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let mut files = entries(folder)?;
+        files.retain(|file| {
+            let name = name_of(file);
+            let index = name.get(6..11).and_then(|digits| digits.parse().ok());
+            index.is_some_and(|index| name == self.shard_name(index))
+                || self == Self::Records && name == MANIFEST_FILE
+        });
+        Ok(files)
+    }
 }
 
 pub fn cannot_write(path: &Path) -> String {
@@ -63,7 +78,7 @@ impl NewFile {
         if let Ok(real) = target.canonicalize()
             && inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real))
         {
-            coord_job::refuse!("{} is also an input; choose another name", target.display());
+            refuse!("{} is also an input; choose another name", target.display());
         }
         check_free(target, overwrite).or_refuse()?;
         let partial = fs::create_dir_all(parent_of(target)).and_then(|()| {
@@ -91,6 +106,7 @@ pub struct NewFolder {
     partial: PathBuf,
     target: PathBuf,
     target_existed: bool,
+    kind: Kind,
     overwrite: bool,
     /// Tells a partial folder in use from one that a killed run left behind.
     _lock: File,
@@ -98,15 +114,15 @@ pub struct NewFolder {
 
 impl NewFolder {
     /// Every error is a `Refusal`.
-    pub fn begin(target: &Path, overwrite: bool) -> Result<Self> {
-        Self::claim(target, overwrite).or_refuse()
+    pub fn begin(target: &Path, kind: Kind, overwrite: bool) -> Result<Self> {
+        Self::claim(target, kind, overwrite).or_refuse()
     }
 
-    fn claim(target: &Path, overwrite: bool) -> Result<Self> {
+    fn claim(target: &Path, kind: Kind, overwrite: bool) -> Result<Self> {
         let target_existed = target.exists();
         let partial = if target_existed {
             ensure!(target.is_dir(), "{} exists and is not a folder", target.display());
-            earlier_output(target)?.iter().try_for_each(|file| check_free(file, overwrite))?;
+            kind.earlier_output(target)?.iter().try_for_each(|file| check_free(file, overwrite))?;
             target.join(".partial")
         } else {
             parent_of(target).join(format!(".{}.partial", name_of(target)))
@@ -119,7 +135,8 @@ impl NewFolder {
         }
         (entries(&partial)?.iter().try_for_each(fs::remove_file))
             .with_context(|| cannot_write(&partial))?;
-        Ok(Self { partial, target: target.to_owned(), target_existed, overwrite, _lock: lock })
+        let target = target.to_owned();
+        Ok(Self { partial, target, target_existed, kind, overwrite, _lock: lock })
     }
 
     /// Where to write.
@@ -143,7 +160,7 @@ impl NewFolder {
 
     fn move_into_place(&self) -> Result<()> {
         if self.target_existed {
-            earlier_output(&self.target)?.iter().try_for_each(fs::remove_file)?;
+            self.kind.earlier_output(&self.target)?.iter().try_for_each(fs::remove_file)?;
             // The manifest sorts before the shards, so `verify` notices a move that was cut short.
             for file in entries(&self.partial)? {
                 fs::rename(&file, self.target.join(name_of(&file)))?;
@@ -161,10 +178,4 @@ impl Drop for NewFolder {
         // Whatever stays is cleared by the next run.
         let _ = fs::remove_dir_all(&self.partial);
     }
-}
-
-fn earlier_output(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = entries(folder)?;
-    files.retain(|file| file.ends_with(MANIFEST_FILE) || is_shard_name(&name_of(file)));
-    Ok(files)
 }

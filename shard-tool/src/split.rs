@@ -13,7 +13,7 @@ use coord_records::{Dataset, Manifest, ShardIndex, ShardWriter, TokenizerEntry, 
 use rayon::prelude::*;
 
 use crate::inputs::is_shard;
-use crate::output::{NewFolder, cannot_write, check_shard_count, shard_name};
+use crate::output::{Kind, NewFolder, cannot_write, check_shard_count};
 use crate::progress::with_bar;
 
 /// Splits TFRecord files between records, or text between documents.
@@ -27,10 +27,11 @@ pub fn split(inputs: &[PathBuf], shards: usize, output_dir: &Path, overwrite: bo
         let (records, text) = (records.display(), text.display());
         refuse!("{records} is a TFRecord file and {text} is not; split one kind at a time");
     }
-    let folder = NewFolder::begin(output_dir, overwrite)?;
-    match records {
-        Some(_) => split_records(inputs, shards, &folder)?,
-        None => split_text(inputs, shards, folder.path())?,
+    let kind = if records.is_some() { Kind::Records } else { Kind::Text };
+    let folder = NewFolder::begin(output_dir, kind, overwrite)?;
+    match kind {
+        Kind::Records => split_records(inputs, shards, &folder)?,
+        Kind::Text => split_text(inputs, shards, folder.path())?,
     }
     folder.publish()
 }
@@ -50,7 +51,7 @@ fn split_records(inputs: &[PathBuf], shards: usize, folder: &NewFolder) -> Resul
     let bound = |piece: usize| total * piece as u64 / shards as u64;
     manifest.shards = with_bar("splitting", total, |bar| {
         let write_piece = |piece| {
-            let name = shard_name(piece, "tfrecord");
+            let name = Kind::Records.shard_name(piece);
             let output = ShardWriter::create(&folder.path().join(&name))?;
             let wanted = bound(piece)..bound(piece + 1);
             Ok((name, copy_records(&dataset, &counts, wanted, output, bar)?))
@@ -173,7 +174,7 @@ struct TextPiece {
 
 impl TextPiece {
     fn create(folder: &Path, index: usize) -> Result<Self> {
-        let path = folder.join(shard_name(index, "txt"));
+        let path = folder.join(Kind::Text.shard_name(index));
         let file = File::create(&path).with_context(|| cannot_write(&path))?;
         Ok(Self { index, path, output: BufWriter::with_capacity(256 << 10, file) })
     }

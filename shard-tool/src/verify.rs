@@ -8,7 +8,7 @@ use coord_job::OrRefuse;
 use coord_records::{Manifest, ShardIndex, TokenizerEntry, VOCAB_FILE};
 use rayon::prelude::*;
 
-use crate::inputs::{expand_inputs, matches};
+use crate::inputs::{expand_inputs, matches, missing_shards};
 use crate::progress::{total_bytes, with_bar};
 
 /// Returns the numbers of shards and of records. An error lists every fault, one a line.
@@ -23,7 +23,9 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
     }
     for folder in matches(patterns).or_refuse()? {
         if let Some(Some(manifest)) = manifests.get(folder.as_path()) {
-            faults.extend(missing_shards(&folder, manifest));
+            faults.extend(missing_shards(&folder, manifest).map(|path| {
+                anyhow!("{} is in the manifest but is missing; restore it", path.display())
+            }));
             faults.extend(check_vocabulary(&folder, manifest).err());
         }
     }
@@ -60,12 +62,6 @@ fn check_shard(path: &Path, manifest: Option<&Manifest>) -> Result<u64> {
         );
     }
     Ok(index.records())
-}
-
-fn missing_shards(folder: &Path, manifest: &Manifest) -> impl Iterator<Item = anyhow::Error> {
-    (manifest.shards.keys().map(|name| folder.join(name)))
-        .filter(|path| !path.exists())
-        .map(|path| anyhow!("{} is in the manifest but is missing; restore it", path.display()))
 }
 
 fn check_vocabulary(folder: &Path, manifest: &Manifest) -> Result<()> {

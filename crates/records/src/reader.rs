@@ -24,7 +24,7 @@ pub fn is_tfrecord(path: impl AsRef<Path>) -> Result<bool> {
     (open(path)?.take(HEADER_BYTES as u64).read_to_end(&mut start))
         .with_context(|| format!("cannot read {}", path.display()))?;
     // No text has a small 64-bit length in front, so a shard damaged there is still a shard.
-    let plausible = |header: &[u8; HEADER_BYTES]| header[3..8] == [0; 5];
+    let plausible = |header: &[u8; HEADER_BYTES]| header[2..8] == [0; 6];
     Ok(start.first_chunk().is_some_and(|header| frame::is_header(header) || plausible(header)))
 }
 
