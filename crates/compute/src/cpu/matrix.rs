@@ -42,9 +42,9 @@ impl<'a> Matrix<'a> {
         self.transposed().slice_rows(columns).transposed()
     }
 
+    /// Not for a transposed matrix, whose rows are not contiguous.
     #[inline(always)]
     pub fn row(self, row: usize) -> &'a [f32] {
-        debug_assert!(self.column_stride == 1 && row < self.rows);
         &self.data[row * self.row_stride..][..self.columns]
     }
 }

@@ -15,7 +15,7 @@ use tile::{TILE_ROWS, tile_columns};
 
 /// The terms of each sum in one block.
 const DEPTH: usize = 256;
-/// The columns of the right operand in one block.
+/// The columns of the right operand in one block, before rounding up to whole tiles.
 const WIDTH: usize = 256;
 /// The rows of the left operand that are packed at a time, where it needs packing.
 const HEIGHT: usize = 16 * TILE_ROWS;
@@ -26,7 +26,7 @@ const TASK_WORK: usize = 1 << 21;
 /// More tasks than threads even out the time that a thread loses to other programs.
 const TASKS_PER_THREAD: usize = 4;
 
-pub const PANELS_LEN: usize = DEPTH * (WIDTH + HEIGHT);
+pub const PANELS_LEN: usize = DEPTH * (HEIGHT + WIDTH + LINE);
 
 /// Is given each finished strip of the output while that is still in cache.
 pub type Epilogue<'a> = &'a mut dyn FnMut(MatrixMut<'_>);
@@ -78,22 +78,23 @@ impl<'a> Product<'a> {
     }
 
     /// The rows and columns of the epilogue's strips count from the corner of `output`.
-    pub fn compute_then(
+    pub fn compute_then<S: Simd>(
         self,
-        simd: impl Simd,
+        simd: S,
         panels: &mut Scratch,
         mut output: MatrixMut<'_>,
         epilogue: Epilogue<'_>,
     ) {
         let Self { left, right, .. } = self;
         assert_eq!((output.rows().len(), output.columns().len()), (left.rows, right.columns));
-        let (right_panels, left_panels) = panels.get().split_at_mut(DEPTH * WIDTH);
+        let (left_panels, right_panels) = panels.get().split_at_mut(DEPTH * HEIGHT);
+        let width = WIDTH.next_multiple_of(tile_columns::<S>());
         for terms in ranges(left.columns, even_size(left.columns, DEPTH, 8)) {
             let store = if terms.start == 0 { self.store } else { Store::Add };
             let epilogue: Epilogue<'_> =
                 if terms.end == left.columns { &mut *epilogue } else { &mut |_| {} };
             let (left, right) = (left.slice_columns(terms.clone()), right.slice_rows(terms));
-            for output in output.reborrow().column_blocks(WIDTH) {
+            for output in output.reborrow().column_blocks(width) {
                 let panels = pack::right(simd, right.slice_columns(output.columns()), right_panels);
                 Block { simd, panels, store }.multiply(left, left_panels, output, epilogue);
             }

@@ -17,7 +17,8 @@ impl Neon {
 impl Simd for Neon {
     type Vector = float32x4_t;
     const LANES: usize = 4;
-    const TILE_VECTORS: usize = 4;
+    // With four, the compiler runs out of registers and keeps some sums in memory.
+    const TILE_VECTORS: usize = 3;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
