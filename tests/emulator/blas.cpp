@@ -32,7 +32,10 @@ struct Factor {
     uint64_t rows, columns, row_step, column_step;
 
     Factor(const void* data, Layout layout, bool transpose)
-        : first((const float*)data), rows(layout.rows), columns(layout.columns), row_step(1),
+        : first((const float*)data),
+          rows(layout.rows),
+          columns(layout.columns),
+          row_step(1),
           column_step(layout.stride) {
         if (!transpose) return;
         std::swap(rows, columns);
@@ -50,7 +53,8 @@ bool holds(const void* data, cublasLtMatrixLayout_t opaque, uint32_t alignment) 
     return (uintptr_t)data % alignment == 0 && is_device_memory(data, bytes);
 }
 
-template <typename Object> cublasStatus_t destroy(void* object) {
+template <typename Object>
+cublasStatus_t destroy(void* object) {
     delete (Object*)object;
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -86,7 +90,9 @@ cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* prefer
 }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t it) { return destroy<cublasLtContext>(it); }
-cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t it) { return destroy<Layout>(it); }
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t it) {
+    return destroy<Layout>(it);
+}
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t it) { return destroy<Operation>(it); }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t it) {
     return destroy<Preference>(it);
@@ -127,7 +133,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatmulPreference_t preference, int wanted,
-                                              cublasLtMatmulHeuristicResult_t* results, int* found) {
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* found) {
     if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
     memcpy(&results->algo, preference, sizeof(Preference));
     *found = 1;
@@ -138,8 +145,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
-                              void* workspace, size_t workspace_bytes, CUstream stream) {
+                              cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, CUstream stream) {
     if (handle->gpu != current_gpu()) return CUBLAS_STATUS_NOT_INITIALIZED;
     if (c != d || c_layout != d_layout || !algorithm) return CUBLAS_STATUS_NOT_SUPPORTED;
     const Preference& needs = *(const Preference*)algorithm;

@@ -26,7 +26,8 @@ static const std::vector<CUcontext>& contexts() {
 
 const Gpu* emulator::current_gpu() { return current && current->holders ? &current->gpu : nullptr; }
 
-template <typename Body> static CUresult with_device(CUdevice device, Body body) {
+template <typename Body>
+static CUresult with_device(CUdevice device, Body body) {
     if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
     if (size_t(device) >= contexts().size()) return CUDA_ERROR_INVALID_DEVICE;
     body(*contexts()[device]);
@@ -62,7 +63,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
-    return with_device(device, [&](CUctx_st& it) { snprintf(name, size, "%s", it.gpu.name.c_str()); });
+    return with_device(device,
+                       [&](CUctx_st& it) { snprintf(name, size, "%s", it.gpu.name.c_str()); });
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {

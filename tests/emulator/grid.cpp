@@ -7,7 +7,7 @@
 
 using namespace emulator;
 
-dim3 threadIdx, blockIdx, blockDim, gridDim;
+Extent threadIdx, blockIdx, blockDim, gridDim;
 
 constexpr unsigned WARP = 32;
 constexpr size_t STACK_BYTES = 64 << 10;
@@ -112,9 +112,10 @@ static void run_block(bool backwards) {
     }
 }
 
-void emulator::run_grid(const Entry& entry, dim3 grid, unsigned threads, void** parameters) {
+void emulator::run_grid(const Entry& entry, Extent grid, unsigned threads, void** parameters) {
     static unsigned prepared = 0;
-    for (; prepared < threads; ++prepared) prepare(fibers[prepared].context, fibers[prepared].stack);
+    for (; prepared < threads; ++prepared)
+        prepare(fibers[prepared].context, fibers[prepared].stack);
     running = &entry;
     running_parameters = parameters;
     gridDim = grid;

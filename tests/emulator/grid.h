@@ -4,10 +4,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct dim3 {
+struct Extent {
     unsigned x, y, z;
 };
-extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+extern Extent threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -19,7 +19,7 @@ struct Entry {
 };
 
 // Runs the blocks one after another.
-void run_grid(const Entry& entry, dim3 grid, unsigned threads, void** parameters);
+void run_grid(const Entry& entry, Extent grid, unsigned threads, void** parameters);
 
 void wait_for_block();
 // Waits for the whole warp, and returns the value that each lane gave.

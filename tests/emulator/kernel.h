@@ -16,7 +16,8 @@
 
 inline void __syncthreads() { emulator::wait_for_block(); }
 
-template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
     bits = emulator::exchange_in_warp(mask, bits)[(threadIdx.x ^ distance) % 32];
@@ -52,7 +53,8 @@ void unpack(void (*kernel)(Parameters...), void** parameters, std::index_sequenc
     kernel(*(Parameters*)parameters[INDEX]...);
 }
 
-template <auto KERNEL, typename... Parameters> constexpr Entry entry(void (*)(Parameters...)) {
+template <auto KERNEL, typename... Parameters>
+constexpr Entry entry(void (*)(Parameters...)) {
     return {{sizeof(Parameters)...}, [](void** parameters) {
                 unpack(KERNEL, parameters, std::index_sequence_for<Parameters...>());
             }};

@@ -61,7 +61,8 @@ struct ncclComm {
         return all;
     }
 
-    template <typename T> void sum(char* to, size_t bytes) {
+    template <typename T>
+    void sum(char* to, size_t bytes) {
         for (size_t index = 0; index < bytes / sizeof(T); ++index) {
             T total = 0;
             for (int other = 0; other < ranks; ++other) total += ((T*)members[other].piece)[index];
@@ -72,16 +73,20 @@ struct ncclComm {
     void combine(Call call, char* to, size_t bytes) {
         for (Member* other = members; other < members + ranks; ++other)
             if (memcmp(&other->call, &call, sizeof call)) die("the ranks make different calls");
-        if (call.root >= 0) memcpy(to, members[call.root].piece, bytes);
-        else if (call.type == ncclFloat32) sum<float>(to, bytes);
-        else sum<uint64_t>(to, bytes);
+        if (call.root >= 0)
+            memcpy(to, members[call.root].piece, bytes);
+        else if (call.type == ncclFloat32)
+            sum<float>(to, bytes);
+        else
+            sum<uint64_t>(to, bytes);
     }
 
     ncclResult_t start(Call call, const void* from, void* to, CUstream stream) {
         if (own().aborted) die("a communicator was used after its abort");
         size_t size = call.type == ncclUint64 ? 8 : 4, bytes = call.count * size;
-        if (gpu != current_gpu() || !is_device_memory(from, bytes) || !is_device_memory(to, bytes) ||
-            (uintptr_t)from % size != 0 || (uintptr_t)to % size != 0)
+        if (gpu != current_gpu() || !is_device_memory(from, bytes) ||
+            !is_device_memory(to, bytes) || (uintptr_t)from % size != 0 ||
+            (uintptr_t)to % size != 0)
             return fail(ncclInvalidArgument, "the buffers are not on the communicator's GPU");
         auto work = [=, done = size_t(0)]() mutable {
             while (done < bytes && !own().aborted) {
@@ -131,7 +136,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* joined, int ranks, ncclUniqueId id, in
     std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
     int file = open((variable("COORD_EMULATOR_DIR") + name).c_str(), O_RDWR);
     if (file < 0) return fail(ncclSystemError, "nobody listens at this id");
-    void* members = mmap(nullptr, ranks * sizeof(Member), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void* members =
+        mmap(nullptr, ranks * sizeof(Member), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     ncclComm* comm = new ncclComm{current_gpu(), (Member*)members, rank, ranks};
     strcpy(comm->own().gpu, comm->gpu->uuid.c_str());
@@ -168,5 +174,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (comm->own().aborted.exchange(true)) die("a communicator was aborted twice");
     return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    finish_all_streams();
+    return ncclCommAbort(comm);
 }
 }

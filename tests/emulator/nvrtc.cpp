@@ -47,9 +47,11 @@ static std::string exports(const std::string& source) {
 
 static bool build(const std::string& source, const std::string& library, std::string& log) {
     FILE* file = fopen((library + ".cpp").c_str(), "w");
-    if (!file || fputs(source.c_str(), file) < 0 || fclose(file) != 0) die("cannot write " + library);
+    if (!file || fputs(source.c_str(), file) < 0 || fclose(file) != 0)
+        die("cannot write " + library);
     std::string path = quoted(library);
-    std::string command = COMPILER " -std=c++17 -O2 -fPIC -shared -Wl,-Bsymbolic -ffp-contract=off"
+    std::string command = COMPILER
+                          " -std=c++17 -O2 -fPIC -shared -Wl,-Bsymbolic -ffp-contract=off"
                           " -fsanitize=alignment -fsanitize-undefined-trap-on-error -include " +
                           quoted(BUILD_FOLDER "/kernel.h") + " " + path + ".cpp " +
                           quoted(BUILD_FOLDER "/stand_ins.so") + " -o " + path + ".new 2>&1";
@@ -99,7 +101,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     if (!std::count(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), architecture))
         return NVRTC_ERROR_INVALID_OPTION;
     std::string source = program->source + exports(program->source);
-    std::string library = BUILD_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(source));
+    std::string library =
+        BUILD_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(source));
     int lock = open((library + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0644);
     flock(lock, LOCK_EX);
     bool built = access(library.c_str(), F_OK) == 0 || build(source, library, program->log);

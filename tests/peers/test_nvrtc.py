@@ -17,6 +17,17 @@ CUDA = ROOT / "crates/compute/src/cuda"
 EMULATOR = ROOT / "tests/emulator"
 # The list in docs/gpu.md. CUDA 13 starts at sm_75.
 ARCHITECTURES = [60, 61, 70, 75, 80, 86, 89, 90, 100, 120]
+# What the libraries' headers need of those that only come with, or only work with, nvcc.
+COMPILER_HEADERS = {
+    "crt/host_defines.h": "".join(
+        f"#define __{macro}\n"
+        for macro in ["host__", "device__", "device_builtin__", "align__(n)", "builtin_align__(n)"]
+    ),
+    "cuda_runtime.h": "#include <driver_types.h>",
+    "cuda_fp16.h": "struct __half;",
+    "cuda_bf16.h": "struct __nv_bfloat16;",
+    "cuda_fp8.h": "",
+}
 
 
 def installed(pattern):
@@ -89,6 +100,9 @@ def test_the_stand_ins_agree_with_nvidias_headers(tmp_path):
     lines = ["#pragma once", *(f"#include <{header}>" for header in headers)]
     lines += [f"static_assert({name} == {value});" for name, value in constants]
     (tmp_path / "abi.h").write_text("\n".join(lines))
+    (tmp_path / "crt").mkdir()
+    for name, text in COMPILER_HEADERS.items():
+        (tmp_path / name).write_text(text)
     unit = tmp_path / "stand_ins.cc"
     unit.write_text("".join(f'#include "{path}"\n' for path in sorted(EMULATOR.glob("*.cpp"))))
     folders = [tmp_path, *(installed(f"*/include/{header}")[0].parent for header in headers)]

@@ -11,8 +11,8 @@ use coord_cuda::{Span, Stream};
 
 use super::library::{Communicator, Operation};
 
-/// How long an abort may take before it is left to the end of the process.
-const ABORT_DEADLINE: Duration = Duration::from_secs(5);
+/// How long NCCL may take to end before it is left to the end of the process.
+const END_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(super) struct Caller {
     /// `None` once aborted.
@@ -70,17 +70,24 @@ impl Caller {
 
     /// Ends whatever is under way, be it a kernel or a call that hangs.
     pub(super) fn abort(&mut self) {
+        self.end(Communicator::abort);
+    }
+
+    /// Lets data that is on its way to the peers leave. The stream must be idle.
+    pub(super) fn close(&mut self) {
+        self.end(Communicator::destroy);
+    }
+
+    fn end(&mut self, how: fn(&Communicator)) {
         let Some(communicator) = self.communicator.take() else { return };
-        let (done, aborted) = mpsc::channel::<()>();
-        let spawned = thread::Builder::new().name("nccl-abort".into()).spawn(move || {
-            communicator.abort();
+        let (done, ended) = mpsc::channel();
+        let _ = thread::Builder::new().name("nccl-end".into()).spawn(move || {
+            how(&communicator);
             drop(communicator);
-            drop(done);
+            done.send(())
         });
-        if spawned.is_err()
-            || aborted.recv_timeout(ABORT_DEADLINE) == Err(RecvTimeoutError::Timeout)
-        {
-            tracing::warn!("NCCL did not abort within {ABORT_DEADLINE:?}");
+        if ended.recv_timeout(END_DEADLINE).is_err() {
+            tracing::warn!("NCCL did not end within {END_DEADLINE:?}");
         }
     }
 

@@ -57,7 +57,7 @@ pub(super) enum Operation {
     Broadcast { root: usize },
 }
 
-/// No call may start after [`Communicator::abort`].
+/// No call may start after [`Communicator::abort`] or [`Communicator::destroy`].
 pub(super) struct Communicator {
     handle: sys::ncclComm_t,
     stream: Arc<Stream>,
@@ -111,6 +111,12 @@ impl Communicator {
         let result = unsafe { sys::ncclCommGetAsyncError(self.handle, &mut state) };
         check("ncclCommGetAsyncError", result)?;
         check("a collective", state)
+    }
+
+    pub(super) fn destroy(&self) {
+        let _ = self.stream.bind();
+        // SAFETY: the communicator is alive, and is not used again.
+        unsafe { sys::ncclCommDestroy(self.handle) };
     }
 
     pub(super) fn abort(&self) {

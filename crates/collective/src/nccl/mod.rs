@@ -98,6 +98,16 @@ impl Nccl {
     }
 }
 
+impl Drop for Nccl {
+    /// Our share of a collective is done before the peers have received it, so an abort after
+    /// the last one could leave them waiting. With work under way, the caller's drop aborts.
+    fn drop(&mut self) {
+        if self.in_flight.is_empty() && self.stream.is_idle().unwrap_or(false) {
+            self.caller.close();
+        }
+    }
+}
+
 impl Collective for Nccl {
     fn rank(&self) -> usize {
         self.rank
