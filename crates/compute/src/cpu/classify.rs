@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::linear::affine;
 use super::math::exp;
-use super::matmul::Product;
+use super::matmul::{Product, compute_pair};
 use super::matrix::{Matrix, even_size, ranges};
 use super::reduce::{max, sum};
 use super::rows::{add, group_height};
@@ -134,7 +134,8 @@ fn propagate(
     });
     let to_input = Product::new(logit_grads, weight, Store::Overwrite);
     let to_weight = Product::new(logit_grads.transposed(), input, Store::Add);
-    to_input.in_parallel(simd, threads, &mut grads.input_grad.host_write()?);
-    to_weight.in_parallel(simd, threads, &mut grads.weight_grad.host_write()?);
+    let mut input_grad = grads.input_grad.host_write()?;
+    let mut weight_grad = grads.weight_grad.host_write()?;
+    compute_pair(simd, threads, [(to_input, &mut input_grad), (to_weight, &mut weight_grad)]);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::math;
-use super::matmul::Product;
+use super::matmul::{Product, compute_pair};
 use super::matrix::{Matrix, MatrixMut};
 use super::rows::{GROUPS, add, add_all, group_height};
 use super::scratch::{Scratch, Threads};
@@ -45,7 +45,7 @@ pub fn forward<S: Simd>(simd: S, threads: &mut Threads, op: Linear<'_>) -> Resul
     };
     let (mut argument, bias) = (argument.host_write()?, &*bias);
     let product = Product::new(input, weight.transposed(), Store::Overwrite);
-    let shape = product.task_shape::<S>(threads.threads());
+    let shape = product.task_shape::<S>(threads);
     let arguments = MatrixMut::new(&mut argument, outputs).tiles(shape);
     let tiles = arguments.zip(MatrixMut::new(&mut output, outputs).tiles(shape));
     threads.for_each(tiles, |workspace, (argument, mut output)| {
@@ -67,7 +67,7 @@ pub fn affine<S: Simd>(
     output: &mut [f32],
 ) {
     let product = Product::new(input, weight.transposed(), Store::Overwrite);
-    let shape = product.task_shape::<S>(threads.threads());
+    let shape = product.task_shape::<S>(threads);
     threads.for_each(MatrixMut::new(output, weight.rows).tiles(shape), |workspace, tile| {
         let bias = &bias[tile.columns()];
         product.part(&tile).compute_then(simd, &mut workspace.panels, tile, &mut |mut strip| {
@@ -148,8 +148,7 @@ pub fn backward(
     let grads = Matrix::new(&grads, outputs);
     let to_input = Product::new(grads, Matrix::new(&weight, inputs), op.input_grad_store);
     let to_weight = Product::new(grads.transposed(), Matrix::new(&input, inputs), Store::Add);
-    to_weight.in_parallel(simd, threads, &mut weight_grad);
-    to_input.in_parallel(simd, threads, &mut input_grad);
+    compute_pair(simd, threads, [(to_input, &mut input_grad), (to_weight, &mut weight_grad)]);
     Ok(())
 }
 

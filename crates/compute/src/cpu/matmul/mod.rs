@@ -46,10 +46,13 @@ impl<'a> Product<'a> {
     }
 
     /// The height and width of the parts of the output that threads take.
-    pub fn task_shape<S: Simd>(&self, threads: usize) -> (usize, usize) {
+    pub fn task_shape<S: Simd>(&self, threads: &Threads) -> (usize, usize) {
+        self.cut::<S>(fine_tasks(threads))
+    }
+
+    fn cut<S: Simd>(&self, wanted: usize) -> (usize, usize) {
         let (rows, columns) = (self.left.rows, self.right.columns);
-        let worthwhile = rows * columns * self.left.columns / TASK_WORK;
-        let wanted = if threads == 1 { 1 } else { worthwhile.min(threads * TASKS_PER_THREAD) };
+        let wanted = wanted.min(rows * columns * self.left.columns / TASK_WORK);
         let (mut down, mut across) = (1, columns.div_ceil(WIDTH));
         // Each task packs its own right operand, so a cut between rows costs the more.
         while down * across < wanted {
@@ -65,12 +68,13 @@ impl<'a> Product<'a> {
         Self { left, right: self.right.slice_columns(output.columns()), ..self }
     }
 
-    pub fn in_parallel<S: Simd>(self, simd: S, threads: &mut Threads, output: &mut [f32]) {
-        let shape = self.task_shape::<S>(threads.threads());
-        let tiles = MatrixMut::new(output, self.right.columns).tiles(shape);
-        threads.for_each(tiles, |workspace, tile| {
-            self.part(&tile).compute(simd, &mut workspace.panels, tile);
-        });
+    fn tasks<S: Simd>(
+        self,
+        wanted: usize,
+        output: &mut [f32],
+    ) -> impl Iterator<Item = (Self, MatrixMut<'_>)> {
+        let tiles = MatrixMut::new(output, self.right.columns).tiles(self.cut::<S>(wanted));
+        tiles.map(move |tile| (self.part(&tile), tile))
     }
 
     pub fn compute(self, simd: impl Simd, panels: &mut Scratch, output: MatrixMut<'_>) {
@@ -100,6 +104,26 @@ impl<'a> Product<'a> {
             }
         }
     }
+}
+
+fn fine_tasks(threads: &Threads) -> usize {
+    if threads.threads() == 1 { 1 } else { threads.threads() * TASKS_PER_THREAD }
+}
+
+/// Computes two products into their outputs. The smaller output loses more by being cut up, so it
+/// goes first in large tasks, and small tasks of the other even out the threads.
+pub fn compute_pair<S: Simd>(
+    simd: S,
+    threads: &mut Threads,
+    mut pair: [(Product<'_>, &mut [f32]); 2],
+) {
+    pair.sort_unstable_by_key(|(_, output)| output.len());
+    let [(small, small_output), (large, large_output)] = pair;
+    let tasks = (small.tasks::<S>(threads.threads(), small_output))
+        .chain(large.tasks::<S>(fine_tasks(threads), large_output));
+    threads.for_each(tasks, |workspace, (product, tile)| {
+        product.compute(simd, &mut workspace.panels, tile);
+    });
 }
 
 /// A packed block of the right operand.
