@@ -46,9 +46,11 @@ TARGETS = [
 
 def source():
     """The files as the backend joins them."""
-    names = re.findall(r'"(\w+\.cu)"', (CUDA / "launch.rs").read_text())
+    names = re.findall(r'"(\w+\.cu)"', (CUDA / "launch.rs").read_text("utf-8"))
     assert sorted(names) == sorted(path.name for path in (CUDA / "kernels").iterdir())
-    return "".join(f'#line 1 "{name}"\n' + (CUDA / "kernels" / name).read_text() for name in names)
+    return "".join(
+        f'#line 1 "{name}"\n' + (CUDA / "kernels" / name).read_text("utf-8") for name in names
+    )
 
 
 def compile_kernels(library, architecture):
@@ -75,12 +77,14 @@ def compile_kernels(library, architecture):
 
 
 @pytest.mark.parametrize(("library", "architecture"), TARGETS)
-def test_every_kernel_compiles(library, architecture):
+def test_every_kernel_compiles(library, architecture, monkeypatch):
+    # Where there is a driver, NVRTC would answer from its cache, with no report on registers.
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     log, ptx, cubin = compile_kernels(library, architecture)
     assert cubin.startswith(b"\x7fELF")
     assert not re.search(r"\.cu\(\d+\): warning", log), log
 
-    host_code = "".join(path.read_text() for path in CUDA.glob("*.rs"))
+    host_code = "".join(path.read_text("utf-8") for path in CUDA.glob("*.rs"))
     launched = set(re.findall(r'\bc"(\w+)"', host_code))
     assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == launched
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
@@ -94,7 +98,7 @@ def test_every_kernel_compiles(library, architecture):
 
 def test_the_stand_ins_agree_with_nvidias_headers(tmp_path):
     """With NVIDIA's declarations in sight, a stand-in with another prototype does not compile."""
-    constants = re.findall(r"(\w+) = (\d+)", (EMULATOR / "abi.h").read_text())
+    constants = re.findall(r"(\w+) = (\d+)", (EMULATOR / "abi.h").read_text("utf-8"))
     assert len(constants) > 40
     headers = ["cuda.h", "nvrtc.h", "cublasLt.h", "nccl.h"]
     lines = ["#pragma once", *(f"#include <{header}>" for header in headers)]
