@@ -13,8 +13,6 @@
 
 using namespace emulator;
 
-namespace {
-
 constexpr int MOST_RANKS = 8;
 constexpr size_t PIECE_BYTES = 128 << 10;
 
@@ -33,14 +31,12 @@ struct Member {
     alignas(8) char piece[PIECE_BYTES];
 };
 
-thread_local const char* last_error = "";
+static thread_local const char* last_error = "";
 
-ncclResult_t fail(ncclResult_t result, const char* why) {
+static ncclResult_t fail(ncclResult_t result, const char* why) {
     last_error = why;
     return result;
 }
-
-}  // namespace
 
 // It is never freed, so that work in a stream may outlive an abort.
 struct ncclComm {

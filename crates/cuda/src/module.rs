@@ -72,8 +72,12 @@ impl Module {
         device.bind()?;
         let mut handle = null_mut();
         // SAFETY: the image is whole, as NVRTC made it, and the driver copies it.
-        unsafe { call!(cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) }
-            .with_context(|| format!("cannot load kernels that {compiler:?} made"))?;
+        unsafe { call!(cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) }.with_context(
+            || {
+                let (major, minor) = compiler.version;
+                format!("the driver refuses the kernels that NVRTC {major}.{minor} compiled")
+            },
+        )?;
         Ok(Self { device: device.clone(), handle })
     }
 

@@ -22,7 +22,7 @@ fn check(call: &str, code: nvrtcResult) -> Result<()> {
 /// With the source, everything that decides the machine code.
 #[derive(Debug)]
 pub(crate) struct Compiler {
-    version: (i32, i32),
+    pub(crate) version: (i32, i32),
     options: [CString; 2],
 }
 
