@@ -136,23 +136,55 @@ fn a_killed_coordinator_leaves_no_process_and_its_job_resumes() {
 
 #[test]
 fn a_damaged_record_met_later_stops_the_job_and_spares_the_checkpoint() {
-    let sandbox = Sandbox::with_shards(1);
-    let job = format!("--output_dir out --save_checkpoints_steps 2 {ENDLESS}");
-    let mut launch = sandbox.start_launch(&job);
-    sandbox.await_steps(&mut launch, "out", 6);
+    let sandbox = Sandbox::with_shards(16);
+    let job = "--output_dir out --train_batch_size 1 --save_checkpoints_steps 20";
+    sandbox.launch(&format!("{job} --num_train_steps 2")).succeeds();
 
-    let name = sandbox.list("shards").into_iter().find(|name| name.ends_with(".tfrecord")).unwrap();
-    let shard = fs::File::options().write(true).open(sandbox.path("shards").join(&name)).unwrap();
-    let first_length =
-        u64::from_le_bytes(sandbox.read(&format!("shards/{name}"))[..8].try_into().unwrap());
-    let second_record = first_length + 16;
-    std::os::unix::fs::FileExt::write_all_at(&shard, b"damage", second_record + 20).unwrap();
+    // Shards with a manifest are not read before they are needed, which for this one is some time.
+    let name = "shards/shard-00007.tfrecord";
+    let mut shard = sandbox.read(name);
+    let second_record = u64::from_le_bytes(shard[..8].try_into().unwrap()) as usize + 16;
+    shard[second_record + 20] ^= 1;
+    sandbox.write(name, shard);
 
-    launch.wait().exits(1, &[&name, &format!("offset {second_record}")]);
-    let checkpoints: Vec<_> =
-        sandbox.list("out").into_iter().filter(|name| name.starts_with("checkpoint-")).collect();
-    assert!(checkpoints.len() >= 2);
-    for name in checkpoints {
+    let ended = sandbox.launch(&format!("{job} --num_train_steps 5000"));
+    ended.exits(1, &[&format!("{name}: byte offset {second_record}")]);
+    assert!(sandbox.metrics("out").len() > 2);
+    assert_eq!(sandbox.status("out")["state"], "failed");
+    for name in sandbox.list("out").into_iter().filter(|name| name.starts_with("checkpoint-")) {
         coord_checkpoint::verify(&sandbox.path("out").join(name)).unwrap();
     }
+}
+
+#[test]
+fn a_whole_record_that_makes_no_sense_is_named_too() {
+    let sandbox = Sandbox::new();
+    let mut shard = Vec::new();
+    let mut offset = 0;
+    for masked_position in [1, 2, 3] {
+        offset = shard.len();
+        let mut record = coord_records::example::Builder::new();
+        record
+            .int64s("input_ids", &[2, 9, 3, 0])
+            .int64s("input_mask", &[1, 1, 1, 0])
+            .int64s("segment_ids", &[0; 4]);
+        record.int64s("masked_lm_positions", &[masked_position]).int64s("masked_lm_ids", &[9]);
+        record.floats("masked_lm_weights", &[1.0]).int64s("next_sentence_labels", &[0]);
+        coord_records::Writer::new(&mut shard).write(&record.finish()).unwrap();
+    }
+    sandbox.write("odd.tfrecord", shard);
+    let ended = sandbox
+        .coord("launch --input_file odd.tfrecord --bert_config_file bert.json --output_dir out");
+    ended.exits(1, &[&format!("odd.tfrecord: byte offset {offset}: masked_lm_positions holds 3")]);
+}
+
+#[test]
+fn a_job_folder_of_format_version_1_resumes() {
+    let sandbox = Sandbox::new();
+    let mut copy = sandbox.command("cp", "-R");
+    copy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-version-1/.")).arg(".");
+    sandbox.spawn(copy).wait().succeeds();
+    assert_eq!(sandbox.status("job")["step"], 2);
+    sandbox.coord("launch --num_train_steps 4").exits(0, &["resuming from job/checkpoint-2"]);
+    assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
 }

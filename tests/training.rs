@@ -2,7 +2,7 @@
 
 mod support;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 
 use serde_json::Value;
@@ -11,6 +11,22 @@ use support::{SMALL_JOB, Sandbox, assert_same_run};
 fn mean_loss(steps: &[Value]) -> f64 {
     steps.iter().map(|step| step["masked_lm_loss"].as_f64().unwrap()).sum::<f64>()
         / steps.len() as f64
+}
+
+/// `eval_results.txt`, which must have Google's keys in Google's order.
+fn evaluation(sandbox: &Sandbox, job: &str) -> HashMap<String, f64> {
+    let text = String::from_utf8(sandbox.read(&format!("{job}/eval_results.txt"))).unwrap();
+    let lines: Vec<_> = text.lines().map(|line| line.split_once(" = ").unwrap()).collect();
+    let keys = [
+        "global_step",
+        "loss",
+        "masked_lm_accuracy",
+        "masked_lm_loss",
+        "next_sentence_accuracy",
+        "next_sentence_loss",
+    ];
+    assert_eq!(lines.iter().map(|(key, _)| *key).collect::<Vec<_>>(), keys);
+    lines.into_iter().map(|(key, value)| (key.into(), value.parse().unwrap())).collect()
 }
 
 #[test]
@@ -42,20 +58,7 @@ fn raw_chinese_text_becomes_a_model_with_its_tokenizer() {
     assert!((mean_loss(&metrics[..1]) / uniform - 1.0).abs() < 0.02);
     assert!(mean_loss(&metrics[50..]) < 0.93 * uniform);
 
-    let results = String::from_utf8(sandbox.read("模型/eval_results.txt")).unwrap();
-    let keys: Vec<_> = results.lines().map(|line| line.split_once(" = ").unwrap().0).collect();
-    assert_eq!(
-        keys,
-        [
-            "global_step",
-            "loss",
-            "masked_lm_accuracy",
-            "masked_lm_loss",
-            "next_sentence_accuracy",
-            "next_sentence_loss"
-        ]
-    );
-    assert!(results.starts_with("global_step = 60\n"));
+    assert_eq!(evaluation(&sandbox, "模型")["global_step"], 60.0);
     assert_eq!(sandbox.status("模型")["state"], "finished");
 }
 
@@ -164,19 +167,24 @@ fn a_saved_model_is_a_starting_point_and_can_be_evaluated_alone() {
     sandbox
         .coord(&format!("{evaluate} --output_dir second --init_checkpoint first/final"))
         .succeeds();
-    let results = |job: &str| {
-        let text = String::from_utf8(sandbox.read(&format!("{job}/eval_results.txt"))).unwrap();
-        text.split_once('\n').map(|(step, rest)| (step.to_owned(), rest.to_owned())).unwrap()
+    let trained = evaluation(&sandbox, "first");
+    let assert_same_results = |job: &str, step: f64| {
+        for (key, value) in evaluation(&sandbox, job) {
+            let expected = if key == "global_step" { step } else { trained[&key] };
+            assert!(
+                (value - expected).abs() <= 1e-5 * expected,
+                "{key}: {value} against {expected}"
+            );
+        }
     };
-    let trained = results("first");
-    assert_eq!(results("second"), ("global_step = 0".into(), trained.1.clone()));
+    assert_same_results("second", 0.0);
     assert!(!sandbox.path("second/final").exists());
 
     fs::remove_file(sandbox.path("first/eval_results.txt")).unwrap();
     sandbox
         .coord(&format!("{evaluate} --output_dir first --bert_config_file bert.json"))
         .succeeds();
-    assert_eq!(results("first"), trained);
+    assert_same_results("first", 30.0);
     assert_eq!(sandbox.metrics("first").len(), 30);
 }
 

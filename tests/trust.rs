@@ -49,7 +49,7 @@ fn a_workers_key_cannot_command_a_worker() {
     }
     sandbox
         .launch("--output_dir out --nodes hosts.txt --keys renamed")
-        .is_refused(&[&worker.name(), "key"]);
+        .is_refused(&[&worker.name(), "wrong key"]);
     sandbox
         .launch("--output_dir out --nodes hosts.txt --keys cluster --num_train_steps 1")
         .succeeds();

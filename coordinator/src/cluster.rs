@@ -113,6 +113,11 @@ fn explain(status: &Status, host: &Host, keys: &Keys) -> anyhow::Error {
              once, then give DIR/worker to every coord-worker and DIR to coord launch, with --keys",
             keys.folder.display()
         ),
+        _ if !coord_transport::is_unconnected(status) => anyhow!(
+            "the worker hung up ({cause}), as it does on the wrong key. Check that {} is the \
+             coordinator part of the keys that the worker has",
+            keys.folder.display()
+        ),
         _ => anyhow!(
             "the host does not answer on port {} ({cause}). Check its name, that coord-worker runs \
              there and that no firewall blocks the port",

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Error, Result, bail};
 use coord_job::{
-    Assignment, Command, DeviceKind, Gpu, Inventory, Origin, Report, SaveReason, Seat,
+    Assignment, Command, DeviceKind, Gpu, Inventory, Origin, RecordId, Report, SaveReason, Seat,
 };
 
 use crate::PROTOCOL_VERSION;
@@ -123,6 +123,9 @@ impl From<Report> for wire::FromRank {
             Report::Ended { generation, step, finished } => {
                 Message::Ended(wire::Ended { generation, step, finished })
             }
+            Report::BadRecord { record: RecordId { shard, record }, reason } => {
+                Message::BadRecord(wire::BadRecord { shard, record, reason })
+            }
             Report::Failed { message, refused } => {
                 Message::Failed(wire::Failed { message, refused })
             }
@@ -158,6 +161,9 @@ impl TryFrom<wire::FromRank> for Report {
                 Self::Ended { generation, step, finished }
             }
             Message::Failed(wire::Failed { message, refused }) => Self::Failed { message, refused },
+            Message::BadRecord(wire::BadRecord { shard, record, reason }) => {
+                Self::BadRecord { record: RecordId { shard, record }, reason }
+            }
             Message::BlockWanted(_) => bail!("a request for a block is not a report"),
         })
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_job::ModelSpec;
 use coord_model::Task;
 use coord_records::{Dataset, VOCAB_FILE};
-use coord_shard_tool::{expand_inputs, read_vocabulary};
+use coord_shard_tool::{expand_inputs, is_shard, read_vocabulary};
 
 use super::model::{ModelSource, dimension};
 use super::raw_text::{self, Places};
@@ -29,7 +29,7 @@ impl Inputs {
         );
         let (mut shards, mut texts) = (Vec::new(), Vec::new());
         for path in expand_inputs(&flags.input_file)? {
-            if coord_records::is_tfrecord(&path)? { &mut shards } else { &mut texts }.push(path);
+            if is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
         }
         match (shards.first(), texts.first()) {
             (Some(shard), Some(text)) => bail!(

@@ -168,7 +168,13 @@ impl Ranks {
             from_worker::Message::Output(line) => journal.say(&format!("[rank {member}] {line}")),
             from_worker::Message::BlockWanted(key) => self.read_block(host, key)?,
             from_worker::Message::Report(report) => {
-                return Ok(Some(Event::Report { member, report: report.try_into()? }));
+                return Ok(Some(match report.try_into()? {
+                    Report::BadRecord { record, reason } => Event::Fault(format!(
+                        "{}: {reason}. Make that shard again",
+                        self.dataset.locate(record)?
+                    )),
+                    report => Event::Report { member, report },
+                }));
             }
             from_worker::Message::NotStarted(message) => {
                 return Ok(Some(Event::Report {

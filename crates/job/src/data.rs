@@ -15,6 +15,19 @@ pub struct BlockId {
     pub block: u32,
 }
 
+/// A record, by its shard's place in the job and its own place in that shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RecordId {
+    pub shard: u32,
+    pub record: u64,
+}
+
+impl RecordId {
+    pub fn block(self) -> BlockId {
+        BlockId { shard: self.shard, block: (self.record / BLOCK_RECORDS) as u32 }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataSpec {
     pub shards: Vec<ShardSummary>,

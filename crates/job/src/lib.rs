@@ -8,7 +8,9 @@ pub mod random;
 mod refusal;
 mod spec;
 
-pub use data::{BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, ShardSummary};
+pub use data::{
+    BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
+};
 pub use device::{DeviceKind, Gpu, Inventory};
 pub use messages::{
     Assignment, Command, EventKind, INCOMING_FOLDER, JobEvent, Origin, Report, SaveReason, Seat,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceKind, Job, StepMetrics};
+use crate::{DeviceKind, Job, RecordId, StepMetrics};
 
 /// What a rank process keeps for its whole life.
 #[derive(Clone, Debug, PartialEq)]
@@ -92,6 +92,11 @@ pub enum Report {
         generation: u64,
         step: u64,
         finished: bool,
+    },
+    /// The task cannot use this record, whose file only the coordinator knows.
+    BadRecord {
+        record: RecordId,
+        reason: String,
     },
     /// `refused` marks a mistake in the job or the host, found before any step.
     Failed {

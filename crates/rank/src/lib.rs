@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use coord_job::{Assignment, INCOMING_FOLDER, OrRefuse, Origin, Refusal, Report, Seat};
 use coord_model::Registry;
-use coord_trainer::Trainer;
+use coord_trainer::{BadRecord, Trainer};
 
 use devices::Rendezvous;
 use link::{Link, Reporter};
@@ -24,16 +24,22 @@ pub fn run(job_folder: &Path, registry: &Registry) -> Result<()> {
     // The rank outlives its failure with its connections open, so that its peers do not fail in
     // turn and drown the cause. The coordinator decides what becomes of this process.
     let mut rank = Rank::new(link, assignment, job_folder, registry);
-    let failure = |error: &anyhow::Error| Report::Failed {
-        message: format!("{error:#}"),
-        refused: error.is::<Refusal>(),
-    };
     reporter.report(match &mut rank {
         Ok(rank) => failure(&rank.serve().unwrap_err()),
         Err(error) => failure(error),
     });
     loop {
         std::thread::park();
+    }
+}
+
+fn failure(error: &anyhow::Error) -> Report {
+    match error.downcast_ref() {
+        Some(&BadRecord(record)) => {
+            let causes: Vec<_> = error.chain().skip(1).map(ToString::to_string).collect();
+            Report::BadRecord { record, reason: causes.join(": ") }
+        }
+        None => Report::Failed { message: format!("{error:#}"), refused: error.is::<Refusal>() },
     }
 }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coord_job::{BlockId, DataSpec, FeatureSummary, OrRefuse};
+use coord_job::{BLOCK_RECORDS, BlockId, DataSpec, FeatureSummary, OrRefuse, RecordId};
 use rayon::prelude::*;
 
+use crate::frame::{FRAME_BYTES, records_in};
 use crate::index::ShardIndex;
 use crate::manifest::{Manifest, TokenizerEntry, VOCAB_FILE};
 use crate::reader::place;
@@ -74,6 +75,15 @@ impl Dataset {
         let shard = (self.shards.get(id.shard as usize))
             .with_context(|| format!("there is no shard {}", id.shard))?;
         shard.index.read_block(&shard.path, id.block as usize)
+    }
+
+    /// The file and byte offset of a record, for a message.
+    pub fn locate(&self, id: RecordId) -> Result<String> {
+        let block = self.read_block(id.block())?;
+        let before = records_in(&block).take((id.record % BLOCK_RECORDS) as usize).flatten();
+        let skipped: usize = before.map(|payload| payload.len() + FRAME_BYTES).sum();
+        let Shard { path, index, .. } = &self.shards[id.shard as usize];
+        Ok(place(path, index.block_start(id.block().block as usize) + skipped as u64))
     }
 }
 

@@ -111,7 +111,7 @@ impl ShardIndex {
         Ok(bytes)
     }
 
-    fn block_start(&self, block: usize) -> u64 {
+    pub(crate) fn block_start(&self, block: usize) -> u64 {
         block.checked_sub(1).map_or(0, |previous| self.block_ends[previous])
     }
 

@@ -11,6 +11,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+pub use coord_job::RecordId;
 use coord_job::random::derive;
 use coord_job::{BLOCK_RECORDS, BlockId, ShardSummary};
 use coord_model::Stream;
@@ -24,19 +25,6 @@ pub const ORDER_VERSION: u32 = 1;
 const MAX_LANES: u64 = 1024;
 
 const MAX_SHARD_RECORDS: u64 = BLOCK_RECORDS << u32::BITS;
-
-/// A record, by its shard's place in the job and its own place in that shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RecordId {
-    pub shard: u32,
-    pub record: u64,
-}
-
-impl RecordId {
-    pub fn block(self) -> BlockId {
-        BlockId { shard: self.shard, block: (self.record / BLOCK_RECORDS) as u32 }
-    }
-}
 
 /// The slots of one rank. The ranks' shares differ by one slot at most.
 pub fn slots_of(rank: usize, world_size: usize, batch: u32) -> Range<u32> {

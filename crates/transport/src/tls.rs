@@ -56,12 +56,21 @@ pub fn connect(address: &str, keys: &Keys) -> Result<Channel> {
 
 /// What a failed call comes down to: its innermost cause, or the message that the peer sent.
 pub fn root_cause(status: &tonic::Status) -> String {
-    let innermost = std::iter::successors(status.source(), |&cause| cause.source()).last();
-    innermost.map_or_else(|| status.message().to_owned(), ToString::to_string)
+    causes(status).last().map_or_else(|| status.message().to_owned(), ToString::to_string)
 }
 
 /// Whether one end turned down the other's certificate. TLS errors arrive here only as text.
 pub fn is_key_mismatch(status: &tonic::Status) -> bool {
     let cause = root_cause(status).to_lowercase();
     ["certificate", "received fatal alert"].iter().any(|sign| cause.contains(sign))
+}
+
+/// Whether the call failed while dialling or in the handshake. Under TLS 1.3 a server checks the
+/// client's certificate only after that, and a client that it turns down may just see it hang up.
+pub fn is_unconnected(status: &tonic::Status) -> bool {
+    causes(status).any(|cause| cause.is::<tonic::ConnectError>())
+}
+
+fn causes(status: &tonic::Status) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    std::iter::successors(status.source(), |&cause| cause.source())
 }
