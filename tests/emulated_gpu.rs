@@ -84,7 +84,7 @@ fn a_worker_keeps_to_the_gpus_that_it_inherited() {
         assert_ranks_ran_on(&emulator, &cards);
     }
     let (emulator, ended) = launch_inheriting("", 80);
-    ended.is_refused(&["GPU"]);
+    ended.refused(&["GPU"]);
     assert_ranks_ran_on(&emulator, &[]);
 }
 
@@ -100,7 +100,7 @@ fn launch_locally(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> (Sandbox, 
 #[test]
 fn a_wrong_kernel_stops_the_job_before_step_1() {
     let (sandbox, ended) = launch_locally(&[(0, 80)], &[WRONG_KERNEL]);
-    ended.is_refused(&["Emulated sm_80", "before step 1", "linear_backward"]);
+    ended.refused(&["Emulated sm_80", "before step 1", "linear_backward"]);
     assert!(sandbox.metrics("job").is_empty());
 }
 
@@ -112,7 +112,7 @@ fn a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu() {
         (70, None, "those of CUDA 12"),
     ] {
         let (sandbox, ended) = launch_locally(&[(0, architecture)], variable.as_slice());
-        ended.is_refused(&[cause]);
+        ended.refused(&[cause]);
         assert!(sandbox.metrics("job").is_empty());
     }
 }

@@ -13,7 +13,7 @@ fn fewer_shards_than_ranks_is_refused_with_a_command_that_mends_it() {
     let sandbox = Sandbox::with_shards(2);
     let ended = sandbox
         .launch("--output_dir out --ranks 3")
-        .is_refused(&["2 shards for 3 CPU ranks", "--input_file out-shards"]);
+        .refused(&["2 shards for 3 CPU ranks", "--input_file out-shards"]);
     assert!(ended.stderr.starts_with("Input Files must be sharded"), "{}", ended.stderr);
     assert!(!sandbox.path("out").exists());
 
@@ -27,20 +27,18 @@ fn fewer_shards_than_ranks_is_refused_with_a_command_that_mends_it() {
 #[test]
 fn a_pattern_that_matches_no_file() {
     let sandbox = Sandbox::with_shards(1);
-    sandbox
-        .launch("--output_dir out --input_file typo/*.tfrecord")
-        .is_refused(&["typo/*.tfrecord"]);
+    sandbox.launch("--output_dir out --input_file typo/*.tfrecord").refused(&["typo/*.tfrecord"]);
 }
 
 #[test]
 fn a_hosts_file_that_is_missing_or_does_not_parse() {
     let sandbox = Sandbox::with_shards(1);
     let launch = || sandbox.launch("--output_dir out --nodes hosts.txt");
-    launch().is_refused(&["cannot read the hosts file hosts.txt", "--nodes"]);
+    launch().refused(&["cannot read the hosts file hosts.txt", "--nodes"]);
     sandbox.write("hosts.txt", "# ours\n127.0.0.1 slots=four\n");
-    launch().is_refused(&["hosts.txt:2", "\"four\"", "slots=4"]);
+    launch().refused(&["hosts.txt:2", "\"four\"", "slots=4"]);
     sandbox.write("hosts.txt", b"\xff\xfe1\x002\x007\x00");
-    launch().is_refused(&["hosts.txt", "UTF-16"]);
+    launch().refused(&["hosts.txt", "UTF-16"]);
 }
 
 #[test]
@@ -52,7 +50,7 @@ fn hosts_that_do_not_answer_are_all_named() {
     let ports = [silent.local_addr().unwrap().port(), closed.local_addr().unwrap().port()];
     sandbox.write("hosts.txt", ports.map(|port| format!("127.0.0.1 port={port}\n")).concat());
     let complaints = ports.map(|port| format!("127.0.0.1:{port}: the host does not answer"));
-    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+    sandbox.launch("--output_dir out --nodes hosts.txt").refused(&[
         &complaints[0],
         &complaints[1],
         "coord-worker",
@@ -65,7 +63,7 @@ fn one_worker_under_two_names() {
     let worker = sandbox.worker("state", "--cpu-slots 2");
     sandbox
         .write("hosts.txt", format!("{}\nlocalhost port={}\n", worker.hosts_line(), worker.port));
-    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+    sandbox.launch("--output_dir out --nodes hosts.txt").refused(&[
         &worker.name(),
         "localhost",
         "the same worker under two names",
@@ -81,7 +79,7 @@ fn a_busy_worker_and_a_folder_in_use_leave_the_running_job_alone() {
         sandbox.start_launch(&format!("--output_dir first --nodes hosts.txt {ENDLESS}"));
     sandbox.await_steps(&mut first, "first", 1);
 
-    sandbox.launch("--output_dir second --nodes hosts.txt").is_refused(&[
+    sandbox.launch("--output_dir second --nodes hosts.txt").refused(&[
         &worker.name(),
         "busy with the job in",
         "/first",
@@ -89,7 +87,7 @@ fn a_busy_worker_and_a_folder_in_use_leave_the_running_job_alone() {
     ]);
     sandbox
         .launch(&format!("--output_dir first {ENDLESS}"))
-        .is_refused(&["another coordinator is using first", "coord stop first"]);
+        .refused(&["another coordinator is using first", "coord stop first"]);
 
     sandbox.await_steps(&mut first, "first", sandbox.metrics("first").len() + 1);
     sandbox.coord("stop first").succeeds();
@@ -105,18 +103,18 @@ fn shards_that_the_model_cannot_take() {
         "bert.json",
         SMALL_BERT.replace("\"max_position_embeddings\": 32", "\"max_position_embeddings\": 24"),
     );
-    launch().is_refused(&[".tfrecord", "32", "24", "max_position_embeddings"]);
+    launch().refused(&[".tfrecord", "32", "24", "max_position_embeddings"]);
     sandbox.write("bert.json", SMALL_BERT.replace("300", "120"));
-    launch().is_refused(&[".tfrecord", "120", "vocab_size"]);
+    launch().refused(&[".tfrecord", "120", "vocab_size"]);
 
     // Google's script writes no manifest, so its shards are read through.
     sandbox.create_shards("--output_file google.tfrecord --dupe_factor 1");
     let google = "launch --input_file google.tfrecord --bert_config_file bert.json --output_dir out --num_train_steps 1";
-    sandbox.coord(google).is_refused(&["google.tfrecord", "120", "vocab_size"]);
+    sandbox.coord(google).refused(&["google.tfrecord", "120", "vocab_size"]);
     sandbox.write("bert.json", SMALL_BERT);
     let whole = sandbox.read("google.tfrecord");
     sandbox.write("google.tfrecord", &whole[..whole.len() - 3]);
-    sandbox.coord(google).is_refused(&["google.tfrecord", "offset"]);
+    sandbox.coord(google).refused(&["google.tfrecord", "offset"]);
     sandbox.write("google.tfrecord", whole);
     sandbox.coord(google).exits(0, &["without a tokenizer"]);
 }
@@ -138,11 +136,12 @@ fn flags_that_cannot_work() {
         ("--input_file sample.txt", &["sample.txt", "only shards"]),
     ];
     for (flags, phrases) in cases {
-        sandbox.launch(&format!("--output_dir out {flags}")).is_refused(phrases);
+        sandbox.launch(&format!("--output_dir out {flags}")).refused(phrases);
         assert!(!sandbox.path("out").exists(), "{flags}");
     }
-    sandbox.coord("status out").is_refused(&["out holds no job"]);
-    sandbox.coord("stop out").is_refused(&["out holds no job"]);
+    sandbox.launch("--output_dir shards").refused(&["the same folder"]);
+    sandbox.coord("status out").refused(&["out holds no job"]);
+    sandbox.coord("stop out").refused(&["out holds no job"]);
 }
 
 #[test]
@@ -150,7 +149,7 @@ fn weights_of_another_shape() {
     let sandbox = Sandbox::with_shards(2);
     sandbox.launch("--output_dir narrow --num_train_steps 1").succeeds();
     sandbox.write("bert.json", SMALL_BERT.replace("48", "64"));
-    sandbox.launch("--output_dir wide --ranks 2 --init_checkpoint narrow/final").is_refused(&[
+    sandbox.launch("--output_dir wide --ranks 2 --init_checkpoint narrow/final").refused(&[
         "--init_checkpoint",
         "intermediate",
         "48",
@@ -178,7 +177,7 @@ fn a_folder_that_holds_a_different_job_is_left_as_it_is() {
         ("--learning_rate 0.5", "0.001, not 0.5"),
     ];
     for (flags, difference) in cases {
-        sandbox.launch(&format!("--output_dir out {flags}")).is_refused(&[
+        sandbox.launch(&format!("--output_dir out {flags}")).refused(&[
             "out holds a different job",
             difference,
             "--output_dir",
@@ -187,17 +186,22 @@ fn a_folder_that_holds_a_different_job_is_left_as_it_is() {
     let same_but_data = support::SMALL_JOB.replace("shards", "others");
     sandbox
         .coord(&format!("launch {same_but_data} --output_dir out"))
-        .is_refused(&["different job", "its data"]);
+        .refused(&["different job", "its data"]);
     sandbox.write("bert.json", SMALL_BERT.replace("48", "64"));
     sandbox
         .launch("--output_dir out")
-        .is_refused(&["different job", "intermediate_size is 48, not 64"]);
+        .refused(&["different job", "intermediate_size is 48, not 64"]);
     assert_eq!(contents(), before);
 
-    std::fs::create_dir_all(sandbox.path("foreign/checkpoint-500")).unwrap();
+    std::fs::create_dir(sandbox.path("foreign")).unwrap();
+    sandbox.write("foreign/status.json", "{}");
     sandbox
         .launch("--output_dir foreign")
-        .is_refused(&["foreign holds a different job", "checkpoint-500"]);
+        .refused(&["foreign holds a different job", "status.json"]);
+    std::fs::create_dir(sandbox.path("foreign/checkpoint-500")).unwrap();
+    sandbox
+        .launch("--output_dir foreign")
+        .refused(&["foreign holds a different job", "checkpoint-500"]);
 }
 
 #[test]
@@ -207,5 +211,5 @@ fn raw_text_that_changed_is_a_different_job() {
     sandbox.coord(&format!("{job} 1")).succeeds();
     sandbox.coord(&format!("{job} 2")).exits(0, &["resuming"]);
     sandbox.write("sample.txt", [&sandbox.read("sample.txt")[..], b"One more line.\n"].concat());
-    sandbox.coord(&format!("{job} 3")).is_refused(&["different job", "another text"]);
+    sandbox.coord(&format!("{job} 3")).refused(&["different job", "another text"]);
 }

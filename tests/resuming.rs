@@ -64,11 +64,13 @@ fn a_job_resumes_on_other_ranks_from_its_newest_whole_checkpoint() {
     assert_eq!((&resumed[7]["world_size"], &resumed[8]["world_size"]), (&2.into(), &3.into()));
     assert_eq!(coord_checkpoint::verify(&sandbox.path("out/checkpoint-16")).unwrap(), 16);
 
+    assert!(sandbox.path("out/passed-over-checkpoint-16/model.safetensors").exists());
+
     sandbox.launch(job).exits(0, &["resuming from out/checkpoint-20"]);
     assert_eq!(sandbox.metrics("out"), resumed);
     sandbox
         .launch(&format!("{job} --num_train_steps 10"))
-        .is_refused(&["checkpoint-20 is past --num_train_steps 10"]);
+        .refused(&["checkpoint-20 is past --num_train_steps 10"]);
 }
 
 #[test]
@@ -187,4 +189,53 @@ fn a_job_folder_of_format_version_1_resumes() {
     assert_eq!(sandbox.status("job")["step"], 2);
     sandbox.coord("launch --num_train_steps 4").exits(0, &["resuming from job/checkpoint-2"]);
     assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
+}
+
+#[test]
+fn a_folder_without_a_whole_checkpoint_is_not_trained_over() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.launch("--output_dir out --num_train_steps 3").succeeds();
+    let model = sandbox.read("out/final/model.safetensors");
+    let again =
+        || sandbox.launch("--output_dir out --num_train_steps 4").refused(&["no whole checkpoint"]);
+    sandbox.write("out/checkpoint-3/config.json", "{}");
+    again();
+    fs::remove_dir_all(sandbox.path("out/checkpoint-3")).unwrap();
+    again();
+    assert_eq!(sandbox.read("out/final/model.safetensors"), model);
+    assert_eq!(
+        (sandbox.metrics("out").len(), &sandbox.status("out")["state"]),
+        (3, &"finished".into())
+    );
+}
+
+#[test]
+fn a_stop_waits_neither_for_a_host_nor_for_an_evaluation() {
+    let sandbox = Sandbox::with_shards(2);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    sandbox.write("hosts.txt", format!("127.0.0.1 port={}", silent.local_addr().unwrap().port()));
+    let launch = sandbox.start_launch("--output_dir early --nodes hosts.txt");
+    let _dialled = silent.accept().unwrap();
+    launch.signal(Signal::TERM);
+    launch.wait().exits(0, &["stopped before training began"]);
+    assert_eq!(sandbox.status("early")["state"], "stopped");
+
+    let launch = sandbox.start_launch(
+        "--output_dir late --ranks 2 --num_train_steps 2 --do_eval --max_eval_steps 1000000000",
+    );
+    wait_until("the last checkpoint", || sandbox.path("late/checkpoint-2").exists());
+    assert_eq!(sandbox.coord("stop late").succeeds().stdout, "stopped at step 2\n");
+    launch.wait().succeeds();
+}
+
+#[test]
+fn a_job_that_has_diverged_fails() {
+    let sandbox = Sandbox::with_shards(2);
+    let ended =
+        sandbox.launch("--output_dir out --ranks 2 --learning_rate 1e30 --num_train_steps 100000");
+    let metrics = sandbox.metrics("out");
+    let first = metrics.iter().find(|step| step["skipped"] == true).unwrap();
+    assert!(first["grad_norm"].is_null());
+    ended.exits(1, &[&format!("has not been finite since step {}", first["step"])]);
+    assert!(!sandbox.path("out/final").exists());
 }

@@ -113,7 +113,7 @@ fn two_workers_train_with_no_shared_files() {
     assert_eq!(hosts, [workers[0].name(), workers[0].name(), workers[1].name()]);
     assert_eq!((&status["state"], &status["step"]), (&"finished".into(), &12.into()));
     let expected = [
-        ".lock",
+        ".coord-lock",
         "checkpoint-10",
         "checkpoint-12",
         "checkpoint-5",
@@ -201,7 +201,7 @@ fn settings_may_stand_in_coord_toml_and_flags_win() {
     assert_same_run(&sandbox.metrics("file"), &sandbox.metrics("flags"), 0.0);
 
     sandbox.write("coord.toml", "arch = \"bert_tiny\"\n\nbatch = 3\n");
-    sandbox.coord("launch").is_refused(&["coord.toml:3", "batch is not a flag"]);
+    sandbox.coord("launch").refused(&["coord.toml:3", "batch is not a flag"]);
     sandbox.write("coord.toml", "seed = \"many\"\n");
-    sandbox.coord("launch").is_refused(&["coord.toml:1", "many"]);
+    sandbox.coord("launch").refused(&["coord.toml:1", "many"]);
 }

@@ -20,19 +20,19 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Request, Response, Status, Streaming};
 
 #[test]
-fn a_worker_with_the_wrong_key_is_refused() {
+fn a_worker_with_the_wrong_key_refused() {
     let sandbox = Sandbox::with_shards(1);
     sandbox.coord("keys theirs").succeeds();
     let worker = sandbox.worker("state", "--cpu-slots 1 --keys theirs");
     sandbox.write_hosts(&[&worker]);
-    sandbox.launch("--output_dir out --nodes hosts.txt").is_refused(&[
+    sandbox.launch("--output_dir out --nodes hosts.txt").refused(&[
         &worker.name(),
         "wrong key",
         "coord keys",
     ]);
     sandbox
         .launch("--output_dir out --nodes hosts.txt --keys theirs/worker")
-        .is_refused(&["holds no coordinator key"]);
+        .refused(&["holds no coordinator key"]);
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn a_workers_key_cannot_command_a_worker() {
     }
     sandbox
         .launch("--output_dir out --nodes hosts.txt --keys renamed")
-        .is_refused(&[&worker.name(), "wrong key"]);
+        .refused(&[&worker.name(), "wrong key"]);
     sandbox
         .launch("--output_dir out --nodes hosts.txt --keys cluster --num_train_steps 1")
         .succeeds();
@@ -65,18 +65,18 @@ fn keys_are_private_never_replaced_and_needed_beyond_loopback() {
             & 0o777,
         0o600
     );
-    sandbox.coord("keys cluster").is_refused(&["exists"]);
+    sandbox.coord("keys cluster").refused(&["exists"]);
     assert_eq!(sandbox.read("cluster/worker/worker.key"), key);
 
     sandbox
         .spawn(sandbox.worker_command("state", "--listen 0.0.0.0:0"))
         .wait()
-        .is_refused(&["needs --keys", "coord keys"]);
+        .refused(&["needs --keys", "coord keys"]);
     let _first = sandbox.worker("state", "");
     sandbox
         .spawn(sandbox.worker_command("state", ""))
         .wait()
-        .is_refused(&["another worker is using", "--state-dir"]);
+        .refused(&["another worker is using", "--state-dir"]);
 }
 
 #[tokio::test]
@@ -165,19 +165,21 @@ impl Worker for NewerWorker {
 }
 
 #[tokio::test]
-async fn a_worker_of_another_protocol_version_is_refused() {
+async fn a_worker_of_another_protocol_version_refused() {
     let sandbox = Sandbox::with_shards(1);
     sandbox.coord("keys cluster").succeeds();
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     sandbox.write("hosts.txt", format!("127.0.0.1 port={}", incoming.local_addr().unwrap().port()));
-    let server =
-        coord_transport::server(&Keys::load(&sandbox.path("cluster"), Role::Worker).unwrap())
-            .unwrap();
+    let server = coord_transport::server(
+        &Keys::load(&sandbox.path("cluster"), Role::Worker).unwrap(),
+        [127, 0, 0, 1].into(),
+    )
+    .unwrap();
     tokio::spawn(server.serve_with_incoming(WorkerServer::new(NewerWorker), incoming));
     let ended = tokio::task::spawn_blocking(move || {
         sandbox.launch("--output_dir out --nodes hosts.txt --keys cluster")
     });
-    ended.await.unwrap().is_refused(&[
+    ended.await.unwrap().refused(&[
         "127.0.0.1",
         "release 9.9.9",
         "protocol version 99",

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coord_checkpoint::{MODEL_FILES, NewerFormat};
 use coord_job::checkpoint_folder;
 
@@ -35,7 +35,7 @@ impl Checkpoints {
         self.folder.join(checkpoint_folder(step))
     }
 
-    /// The step of the newest checkpoint that passes its checksums.
+    /// The step of the newest checkpoint that passes its checksums, or `None` for a new job.
     pub fn newest_whole(&self) -> Result<Option<u64>> {
         let step_of = |name: &str| {
             name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
@@ -57,6 +57,13 @@ impl Checkpoints {
                 }
             }
         }
+        ensure!(
+            steps.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
+            "{0} has been trained in, but holds no whole checkpoint, so starting again would overwrite its \
+             results. Restore a checkpoint, or choose another --output_dir, where --init_checkpoint \
+             {0}/{FINAL_FOLDER} can start from a finished model",
+            self.folder.display()
+        );
         Ok(None)
     }
 
@@ -76,7 +83,9 @@ impl Checkpoints {
         }
         tokio::task::spawn_blocking(move || {
             sync(&metrics)?;
-            self.publish(&draft, &name).map(drop)
+            // A checkpoint that was passed over may still be of use to someone.
+            let aside = self.folder.join(format!("passed-over-{name}"));
+            self.publish(&draft, &name, &aside).map(drop)
         })
         .await?
     }
@@ -90,7 +99,8 @@ impl Checkpoints {
                 .and_then(|_| sync(&to))
                 .with_context(|| format!("cannot copy {}", from.display()))?;
         }
-        self.publish(&draft, FINAL_FOLDER)
+        let replaced = Draft(self.scratch.join("replaced"));
+        self.publish(&draft, FINAL_FOLDER, &replaced.0)
     }
 
     fn draft(&self, name: &str) -> Result<Draft> {
@@ -99,7 +109,8 @@ impl Checkpoints {
         Ok(Draft(path))
     }
 
-    fn publish(&self, draft: &Draft, name: &str) -> Result<PathBuf> {
+    /// Whatever has the name already is moved to `aside`.
+    fn publish(&self, draft: &Draft, name: &str, aside: &Path) -> Result<PathBuf> {
         let path = self.folder.join(name);
         let publish = |draft: &Path| {
             for (name, contents) in self.companions.iter() {
@@ -107,10 +118,9 @@ impl Checkpoints {
                 sync(&draft.join(name))?;
             }
             sync(draft)?;
-            // What stands here is an earlier `final/`, or a checkpoint that was passed over.
-            let replaced = Draft(self.scratch.join("replaced"));
             if path.symlink_metadata().is_ok() {
-                fs::rename(&path, &replaced.0)?;
+                let _ = fs::remove_dir_all(aside);
+                fs::rename(&path, aside)?;
             }
             fs::rename(draft, &path)?;
             sync(&self.folder)

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 pub const DEFAULT_PORT: u16 = 7070;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_HOSTS: usize = 65_536;
+const MAX_SLOTS: u32 = 1024;
 const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -137,6 +138,10 @@ fn parse_line(line: &str) -> Result<Vec<Host>> {
 
 fn parse_slots(text: &str) -> Result<u32> {
     let slots = text.parse().ok().filter(|&slots| slots > 0);
+    ensure!(
+        slots <= Some(MAX_SLOTS),
+        "a host has at most {MAX_SLOTS} slots. If {text} is a port, write `HOST port={text}`"
+    );
     slots.with_context(|| {
         format!("{text:?} is not a number of slots. Write a whole number from 1, as in slots=4")
     })
@@ -265,6 +270,7 @@ mod tests {
             "gpu1 slots=four",
             "gpu1 slots=0",
             "gpu1:",
+            "gpu1:7071",
             "gpu1:2 slots=2",
             "gpu1 gpus=0,0",
             "gpu1 gpus=0, 1",

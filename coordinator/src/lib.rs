@@ -5,9 +5,11 @@ mod cluster;
 mod driver;
 pub mod folder;
 pub mod hosts;
+mod interruptions;
 mod machine;
 pub mod placement;
 mod progress;
 
 pub use cluster::Cluster;
 pub use driver::{Launch, run};
+pub use interruptions::Interruptions;

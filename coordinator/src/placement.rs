@@ -121,14 +121,9 @@ fn choose(host: &Host, inventory: &Inventory) -> Result<Vec<u32>> {
     Ok(match &host.devices {
         Devices::All => (0..offered).collect(),
         &Devices::First(slots) => {
-            let hint = if slots > 1024 {
-                format!(". If {slots} is a port, write port={slots}")
-            } else {
-                String::new()
-            };
             ensure!(
                 slots <= offered,
-                "{slots} ranks are asked of {host}, whose {unit} number {offered}. Ask for fewer{hint}"
+                "{slots} ranks are asked of {host}, whose {unit} number {offered}. Ask for fewer"
             );
             (0..slots).collect()
         }
@@ -212,7 +207,7 @@ mod tests {
     #[test]
     fn what_a_host_cannot_give_is_refused() {
         let cases = [
-            (vec![host("a", Devices::First(7071), 2, 0)], None, "write port=7071"),
+            (vec![host("a", Devices::First(3), 2, 0)], None, "3 ranks are asked of a"),
             (vec![host("a", Devices::Listed(vec![2]), 2, 0)], None, "numbered 0 to 1"),
             (vec![host("a", Devices::All, 0, 0)], None, "a offers no GPU"),
             (vec![host("a", Devices::All, 0, 1)], Some(DeviceKind::Cuda), "only CPU slots"),

@@ -117,6 +117,7 @@ impl From<Report> for wire::FromRank {
                 error: files.as_ref().err().cloned(),
                 files: files.unwrap_or_default(),
             }),
+            Report::Evaluating => Message::Evaluating(Empty {}),
             Report::Evaluated(results) => {
                 Message::Evaluated(wire::Evaluated { results: results.into_iter().collect() })
             }
@@ -154,6 +155,7 @@ impl TryFrom<wire::FromRank> for Report {
                 reason: wire::SaveReason::try_from(reason)?.into(),
                 files: error.map_or(Ok(files), Err),
             },
+            Message::Evaluating(_) => Self::Evaluating,
             Message::Evaluated(evaluated) => {
                 Self::Evaluated(evaluated.results.into_iter().collect())
             }

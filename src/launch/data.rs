@@ -27,6 +27,13 @@ impl Inputs {
             !flags.input_file.is_empty(),
             "--input_file is missing. Name shards or raw text, there or in coord.toml"
         );
+        let real = |path: &Path| path.canonicalize().ok();
+        let output_dir = flags.output_dir.as_deref().and_then(real);
+        ensure!(
+            output_dir.is_none()
+                || flags.input_file.iter().all(|input| real(Path::new(input)) != output_dir),
+            "--input_file and --output_dir are the same folder, so the job's files would become input. Choose another --output_dir"
+        );
         let (mut shards, mut texts) = (Vec::new(), Vec::new());
         for path in expand_inputs(&flags.input_file)? {
             if is_shard(&path)? { &mut shards } else { &mut texts }.push(path);

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coord_coordinator::hosts::{Devices, Host};
+use coord_cuda::KERNEL_CACHE_VARIABLE;
 use coord_model::Registry;
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings};
@@ -38,6 +39,7 @@ impl LocalWorker {
         };
         let mut command = Command::new(std::env::current_exe()?);
         command.args([SUBCOMMAND, offer, &ranks.unwrap_or(1).to_string()]).arg(state_dir).arg(keys);
+        command.envs(kernel_cache().map(|folder| (KERNEL_CACHE_VARIABLE, folder)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // Ctrl-C is for the coordinator, which needs its worker for the last checkpoint.
         let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
@@ -63,6 +65,16 @@ impl LocalWorker {
     pub async fn dismiss(mut self) {
         let _ = tokio::time::timeout(DEADLINE, self.child.wait()).await;
     }
+}
+
+/// The local worker's state folder lasts for one launch, and compiled kernels should outlast it.
+fn kernel_cache() -> Option<PathBuf> {
+    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set(KERNEL_CACHE_VARIABLE).or_else(|| {
+        let caches =
+            set("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
+        Some(caches.join("coord/kernels"))
+    })
 }
 
 /// The child's side. It ends when its standard input closes, so it never outlives the launch.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::hosts::{self, Host};
 use coord_coordinator::placement::Wishes;
-use coord_coordinator::{Cluster, Launch};
+use coord_coordinator::{Cluster, Interruptions, Launch};
 use coord_job::{DeviceKind, Evaluation, Job, OptimizerSpec, OrRefuse, Recipe};
 use coord_model::Registry;
 use coord_transport::{Keys, Role};
@@ -42,15 +42,17 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let request = Request::new(flags).or_refuse()?;
     let folder = JobFolder::claim(&output_dir).or_refuse()?;
     crate::runtime::block_on(async {
+        let interruptions = Interruptions::listen(&folder)?;
         if let Some(hosts) = request.hosts.clone() {
-            return train(request, hosts, &folder, registry).await;
+            return train(request, hosts, &folder, registry, interruptions).await;
         }
         let (flags, state_dir) = (&request.flags, folder.scratch().join("worker"));
         let worker =
             LocalWorker::start(flags.device, flags.ranks, &state_dir, &request.keys_folder)
                 .await
                 .or_refuse()?;
-        let result = train(request, vec![worker.host.clone()], &folder, registry).await;
+        let result =
+            train(request, vec![worker.host.clone()], &folder, registry, interruptions).await;
         worker.dismiss().await;
         result
     })
@@ -61,21 +63,36 @@ async fn train(
     hosts: Vec<Host>,
     folder: &JobFolder,
     registry: &Registry,
+    mut interruptions: Interruptions,
 ) -> Result<()> {
-    let cluster = request.attach(hosts, folder.path()).await.or_refuse()?;
-    let ranks = Ranks { count: cluster.members().len(), device: cluster.members()[0].device() };
-    request.check_ranks(ranks).or_refuse()?;
-    let (places, registry) = (raw_text::Places::of(folder).or_refuse()?, registry.clone());
-    // Off this thread, which keeps answering the workers' pings.
-    let launch =
-        tokio::task::spawn_blocking(move || request.into_launch(ranks, &places, &registry))
-            .await?
-            .or_refuse()?;
-    if let Some(model) = coord_coordinator::run(launch, cluster, folder).await? {
-        tracing::info!("finished; the model is in");
+    let (launch, cluster) = tokio::select! {
+        prepared = prepare(request, hosts, folder, registry) => prepared.or_refuse()?,
+        () = interruptions.stop() => {
+            tracing::info!("stopped before training began");
+            return folder.note_early_stop();
+        }
+    };
+    if let Some(model) = coord_coordinator::run(launch, cluster, folder, interruptions).await? {
+        tracing::info!("finished; the model's folder is:");
         writeln!(std::io::stdout(), "{}", model.display())?;
     }
     Ok(())
+}
+
+async fn prepare(
+    request: Request,
+    hosts: Vec<Host>,
+    folder: &JobFolder,
+    registry: &Registry,
+) -> Result<(Launch, Cluster)> {
+    let cluster = request.attach(hosts, folder.path()).await?;
+    let ranks = Ranks { count: cluster.members().len(), device: cluster.members()[0].device() };
+    request.check_ranks(ranks)?;
+    let (places, registry) = (raw_text::Places::of(folder)?, registry.clone());
+    // Off this thread, which keeps answering the workers' pings.
+    let launch =
+        tokio::task::spawn_blocking(move || request.into_launch(ranks, &places, &registry));
+    Ok((launch.await??, cluster))
 }
 
 #[derive(Clone, Copy)]
@@ -170,7 +187,7 @@ impl Request {
             model: spec,
         };
         tracing::info!(
-            "{} {:.1}M parameters on {} records in {}, with {ranks}",
+            "{} {:.2}M parameters on {} records in {}, with {ranks}",
             if train { "training" } else { "evaluating, without --do_train," },
             task.parameter_count() as f64 / 1e6,
             recipe.data.records(),

@@ -98,7 +98,7 @@ fn can_reuse(folder: &Path, source: &Value, places: &Places) -> Result<bool> {
     let changed: Vec<_> = changed.map(|(key, _)| key.as_str()).collect();
     ensure!(
         changed.is_empty() || !places.has_trained,
-        "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir",
+        "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir, where --init_checkpoint can name its model",
         places.output_dir.display(),
         changed.join(" and ")
     );

@@ -75,6 +75,7 @@ impl Sandbox {
     pub fn command(&self, program: &str, line: &str) -> Command {
         let mut command = Command::new(program);
         command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
+        command.env("XDG_CACHE_HOME", self.path("cache"));
         command.env("XDG_CONFIG_HOME", self.path("config")).env("CUDA_VISIBLE_DEVICES", "");
         command
     }
@@ -220,7 +221,7 @@ impl Ended {
     }
 
     #[track_caller]
-    pub fn is_refused(self, phrases: &[&str]) -> Self {
+    pub fn refused(self, phrases: &[&str]) -> Self {
         self.exits(2, phrases)
     }
 }

@@ -13,7 +13,7 @@ use tonic::Streaming;
 
 use crate::RANK_SUBCOMMAND;
 use crate::cache::BlockCache;
-use crate::process::{Outlet, Process};
+use crate::process::{Outlet, Process, own_program};
 use crate::service::Host;
 
 /// Unbounded, so that this side never waits for a coordinator that is waiting for it. What the
@@ -144,7 +144,7 @@ impl Attachment {
         if let Some(foreign) = gpus.iter().find(|uuid| !self.host.offers_gpu(uuid)) {
             bail!("{foreign} is not among the GPUs that this worker offers");
         }
-        let mut command = Command::new(&self.host.executable);
+        let mut command = own_program();
         command.arg(RANK_SUBCOMMAND).arg(self.host.state.job());
         command.env("CUDA_VISIBLE_DEVICES", gpus.join(","));
         if !gpus.is_empty() {

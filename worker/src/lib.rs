@@ -45,7 +45,7 @@ pub struct Worker {
 
 impl Worker {
     pub async fn bind(settings: Settings) -> Result<Self> {
-        let server = coord_transport::server(&settings.keys)?;
+        let server = coord_transport::server(&settings.keys, settings.listen.ip())?;
         let state = StateFolder::claim(&settings.state_dir)?;
         let listener = TcpListener::bind(settings.listen).await.with_context(|| {
             format!(

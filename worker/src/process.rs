@@ -17,6 +17,13 @@ use tokio::task::JoinHandle;
 /// A longer line of output is passed on in pieces.
 const MAX_LINE_BYTES: u64 = 16 << 10;
 
+/// The executable that is running, even after an upgrade has replaced its file: a worker and its
+/// ranks must be of one release. Its path is preferred, since that gives a process its name.
+pub fn own_program() -> Command {
+    let path = std::env::current_exe().ok().filter(|path| path.exists());
+    Command::new(path.unwrap_or_else(|| "/proc/self/exe".into()))
+}
+
 pub struct Process {
     pub pid: u32,
     /// Dropping this kills the process.

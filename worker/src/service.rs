@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use coord_job::{Gpu, Inventory};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
@@ -28,7 +28,6 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 /// What the calls and the attachment share.
 pub struct Host {
     pub state: StateFolder,
-    pub executable: PathBuf,
     pub shutdown: watch::Sender<bool>,
     worker_id: String,
     offer: Offer,
@@ -69,7 +68,7 @@ impl Service {
         let cache = BlockCache::open(state.cache(), settings.cache_bytes)?;
         let host = Host {
             state,
-            executable: std::env::current_exe().context("cannot find this program's own file")?,
+
             shutdown: watch::Sender::new(false),
             worker_id: uuid::Uuid::new_v4().to_string(),
             offer: settings.offer,
@@ -99,7 +98,7 @@ impl Worker for Service {
 
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
-        let (gpus, cpu_slots) = host.offer.resolve(&host.executable).await.map_err(refusal)?;
+        let (gpus, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
         host.gpus.lock().unwrap().clone_from(&gpus);
         let ip = |end: Option<SocketAddr>| {
             end.map(|end| end.ip().to_canonical())

@@ -20,13 +20,18 @@ pub struct Journal<'a> {
     progress: Progress,
     status: Status,
     published: Status,
+    earlier: Option<Status>,
 }
 
 impl<'a> Journal<'a> {
-    pub fn new(folder: &'a JobFolder, job: &'a Job, ranks: Vec<RankStatus>) -> Self {
-        let status = Status { last_step: job.steps, ranks, ..Status::default() };
+    /// `step` is the one that the job starts from.
+    pub fn new(folder: &'a JobFolder, job: &'a Job, step: u64, ranks: Vec<RankStatus>) -> Self {
+        // A damaged status must not keep a job from resuming.
+        let earlier = folder.earlier_status().ok().flatten();
+        let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
+        let status = Status { step, last_step: job.steps, generation, ranks, ..Status::default() };
         let (logs, progress) = (Logs::new(folder.path()), Progress::new(job.steps));
-        Self { folder, job, logs, progress, status, published: Status::default() }
+        Self { folder, job, logs, progress, status, published: Status::default(), earlier }
     }
 
     pub fn say(&self, line: &str) {
@@ -43,6 +48,10 @@ impl<'a> Journal<'a> {
 
     pub fn note_pid(&mut self, member: usize, pid: u32) {
         self.status.ranks[member].pid = Some(pid);
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.status.generation
     }
 
     pub fn note_generation(&mut self, generation: u64) -> Result<()> {
@@ -72,7 +81,10 @@ impl<'a> Journal<'a> {
     pub fn record_step(&mut self, metrics: &StepMetrics) -> Result<()> {
         (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
         if metrics.skipped {
-            self.warn(&format!("step {} is skipped, because its gradient is not finite. If this goes on, lower --learning_rate", metrics.step));
+            self.warn(&format!(
+                "step {} is skipped, because its gradient is not finite",
+                metrics.step
+            ));
         }
         self.progress.step(metrics);
         self.logs.record_step(metrics)
@@ -112,7 +124,12 @@ impl<'a> Journal<'a> {
         };
         (self.status.state, self.status.error) =
             (state, (state == State::Failed).then(|| reason.into()));
-        self.folder.write_status(&self.status, Durability::Synced)?;
+        let trained = self.job.train && !matches!(outcome, Outcome::Refused(_));
+        let status = match self.earlier.take().filter(|_| !trained) {
+            Some(earlier) => Status { generation: self.status.generation, ..earlier },
+            None => self.status.clone(),
+        };
+        self.folder.write_status(&status, Durability::Synced)?;
         self.record_event(&JobEvent {
             event,
             step: self.status.step,

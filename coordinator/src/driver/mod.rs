@@ -9,20 +9,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use coord_job::{INCOMING_FOLDER, Job, OrRefuse, Origin, Refusal};
 use coord_records::Dataset;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
 use crate::Cluster;
 use crate::checkpoints::Checkpoints;
 use crate::folder::JobFolder;
+use crate::interruptions::{Interruption, Interruptions};
 use crate::machine::{Action, Event, Machine, Outcome};
 use journal::Journal;
 use ranks::Ranks;
 
-/// How often deadlines, `coord stop` and the status file are seen to.
+/// How often deadlines and the status file are seen to.
 const TICK: Duration = Duration::from_millis(50);
 
 pub struct Launch {
@@ -35,26 +35,30 @@ pub struct Launch {
 }
 
 /// Trains until the job is finished or stopped. Returns the folder of a model that it finished.
-pub async fn run(launch: Launch, cluster: Cluster, folder: &JobFolder) -> Result<Option<PathBuf>> {
+pub async fn run(
+    launch: Launch,
+    cluster: Cluster,
+    folder: &JobFolder,
+    interruptions: Interruptions,
+) -> Result<Option<PathBuf>> {
     let Launch { job, dataset, initial_weights, companions } = launch;
     folder.check_job(&job).or_refuse()?;
     let checkpoints = Checkpoints::new(folder, companions);
-    let (origin, state_files) = choose_origin(&job, &checkpoints, initial_weights).or_refuse()?;
-    let signals = Signals::listen()?;
+    let Start { origin, step, files: state_files } =
+        Start::choose(&job, &checkpoints, initial_weights).or_refuse()?;
     let ranks = Ranks::start(cluster, &job, Arc::new(dataset)).or_refuse()?;
-    let journal = Journal::new(folder, &job, ranks.statuses());
+    let journal = Journal::new(folder, &job, step, ranks.statuses());
     let mut driver = Driver {
-        folder,
         ranks,
         journal,
         checkpoints,
         state_files,
-        signals,
+        interruptions,
         transfers: JoinSet::new(),
-        stopping: false,
     };
 
-    let (machine, actions) = Machine::start(driver.ranks.names(), origin, folder.last_generation());
+    let (machine, actions) =
+        Machine::start(driver.ranks.names(), origin, driver.journal.generation());
     let outcome = driver.drive(machine, actions.into()).await;
     let mut outcome = outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")));
     let Driver { ranks, mut journal, checkpoints, mut transfers, .. } = driver;
@@ -76,40 +80,49 @@ pub async fn run(launch: Launch, cluster: Cluster, folder: &JobFolder) -> Result
     }
 }
 
-/// Where the state comes from, and the files that hold it.
-fn choose_origin(
-    job: &Job,
-    checkpoints: &Checkpoints,
-    initial_weights: Vec<PathBuf>,
-) -> Result<(Origin, Vec<PathBuf>)> {
-    let Some(step) = checkpoints.newest_whole()? else {
+/// The state that a job starts from.
+struct Start {
+    origin: Origin,
+    step: u64,
+    files: Vec<PathBuf>,
+}
+
+impl Start {
+    fn choose(job: &Job, checkpoints: &Checkpoints, initial_weights: Vec<PathBuf>) -> Result<Self> {
         let has_weights = !initial_weights.is_empty();
+        let Some(step) = checkpoints.newest_whole()? else {
+            ensure!(
+                job.train || has_weights,
+                "there is no model to evaluate. Add --do_train, or --init_checkpoint, or name an --output_dir that has a checkpoint"
+            );
+            let origin = if has_weights { Origin::Weights } else { Origin::Seed };
+            return Ok(Self { origin, step: 0, files: initial_weights });
+        };
+        let path = checkpoints.path(step);
         ensure!(
-            job.train || has_weights,
-            "there is no model to evaluate. Add --do_train, or --init_checkpoint, or name an --output_dir that has a checkpoint"
+            !job.train || step <= job.steps,
+            "{} is past --num_train_steps {}. Raise that, or choose another --output_dir",
+            path.display(),
+            job.steps
         );
-        return Ok((if has_weights { Origin::Weights } else { Origin::Seed }, initial_weights));
-    };
-    let path = checkpoints.path(step);
-    ensure!(
-        !job.train || step <= job.steps,
-        "{} is past --num_train_steps {}. Raise that, or choose another --output_dir",
-        path.display(),
-        job.steps
-    );
-    tracing::info!("resuming from {}", path.display());
-    Ok((Origin::Checkpoint, coord_checkpoint::FILES.iter().map(|name| path.join(name)).collect()))
+        tracing::info!("resuming from {}", path.display());
+        if has_weights {
+            tracing::warn!(
+                "--init_checkpoint is not read, since the job has a checkpoint of its own. To start from it, choose another --output_dir"
+            );
+        }
+        let files = coord_checkpoint::FILES.iter().map(|name| path.join(name)).collect();
+        Ok(Self { origin: Origin::Checkpoint, step, files })
+    }
 }
 
 struct Driver<'a> {
-    folder: &'a JobFolder,
     ranks: Ranks,
     journal: Journal<'a>,
     checkpoints: Checkpoints,
     state_files: Vec<PathBuf>,
-    signals: Signals,
+    interruptions: Interruptions,
     transfers: JoinSet<Event>,
-    stopping: bool,
 }
 
 impl Driver<'_> {
@@ -130,27 +143,23 @@ impl Driver<'_> {
             let events = tokio::select! {
                 news = self.ranks.next_news() => self.ranks.interpret(news, &mut self.journal),
                 Some(event) = self.transfers.join_next() => vec![event?],
-                _ = self.signals.interrupt.recv() => {
-                    ensure!(!self.stopping, "interrupted again, so ended without waiting for the checkpoint");
-                    self.request_stop()
-                }
-                _ = self.signals.terminate.recv() => self.request_stop(),
-                _ = self.signals.save.recv() => vec![Event::SaveRequested],
+                interruption = self.interruptions.next() => match interruption {
+                    Interruption::Save => vec![Event::SaveRequested],
+                    Interruption::Stop => {
+                        self.journal.say("stopping after this step and a checkpoint; Ctrl-C ends the job at once");
+                        vec![Event::StopRequested]
+                    }
+                    Interruption::Abort => bail!("interrupted while stopping, so ended without waiting for a checkpoint"),
+                },
                 _ = ticks.tick() => {
                     self.journal.publish_status()?;
-                    if !self.stopping && self.folder.stop_is_requested() { self.request_stop() } else { vec![Event::Tick] }
+                    vec![Event::Tick]
                 }
             };
             actions.extend(
                 events.into_iter().flat_map(|event| machine.handle(event, started.elapsed())),
             );
         }
-    }
-
-    fn request_stop(&mut self) -> Vec<Event> {
-        self.stopping = true;
-        self.journal.say("stopping after this step and a checkpoint; Ctrl-C ends the job at once");
-        vec![Event::StopRequested]
     }
 
     fn perform(&mut self, action: Action) -> Result<Option<Outcome>> {
@@ -192,21 +201,5 @@ impl Driver<'_> {
             Action::End(outcome) => return Ok(Some(outcome)),
         }
         Ok(None)
-    }
-}
-
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-    save: Signal,
-}
-
-impl Signals {
-    fn listen() -> Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            save: signal(SignalKind::user_defined1())?,
-        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coord_job::{Job, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -35,7 +35,9 @@ impl JobFolder {
                     );
                 }
             }
-            return Ok(());
+            return self.earlier_status().map(drop).with_context(|| {
+                format!("{folder} holds a different job. Choose another --output_dir")
+            });
         };
         // Evaluation uses nothing of a recipe but its model.
         let given = if job.train {

@@ -16,10 +16,10 @@ pub(crate) use logs::Logs;
 
 /// Of `job.json` and `status.json`.
 const FORMAT_VERSION: u32 = 1;
-const LOCK_FILE: &str = ".lock";
-const STOP_FILE: &str = ".stop";
+const LOCK_FILE: &str = ".coord-lock";
+const STOP_FILE: &str = ".coord-stop";
 /// Whatever is not yet whole lives here, on the same file system as its final place.
-const SCRATCH_FOLDER: &str = ".scratch";
+const SCRATCH_FOLDER: &str = ".coord-scratch";
 
 /// An output folder that no other coordinator is using.
 pub struct JobFolder {
@@ -76,13 +76,14 @@ impl JobFolder {
         self.path.join(SCRATCH_FOLDER)
     }
 
-    pub(crate) fn stop_is_requested(&self) -> bool {
-        self.path.join(STOP_FILE).exists()
+    /// The file that `coord stop` creates.
+    pub(crate) fn stop_request(&self) -> PathBuf {
+        self.path.join(STOP_FILE)
     }
 
     fn clear_leftovers(&self) {
         let _ = fs::remove_dir_all(self.scratch());
-        let _ = fs::remove_file(self.path.join(STOP_FILE));
+        let _ = fs::remove_file(self.stop_request());
     }
 
     /// Readers see the old contents or the new, never a part.

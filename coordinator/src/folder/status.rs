@@ -60,11 +60,25 @@ struct Stored {
 }
 
 impl JobFolder {
-    /// The generation that the last coordinator here reached. A status file that a power cut
-    /// emptied must not keep the job from resuming, and no rank outlives its coordinator.
-    pub(crate) fn last_generation(&self) -> u64 {
-        let stored = read_versioned::<Stored>(&self.path.join(STATUS_FILE));
-        stored.ok().flatten().map_or(0, |stored| stored.status.generation)
+    /// What the last launch here left.
+    pub(crate) fn earlier_status(&self) -> Result<Option<Status>> {
+        let path = self.path.join(STATUS_FILE);
+        // A power cut may empty a file that was not synced.
+        if path.metadata().is_ok_and(|file| file.len() == 0) {
+            return Ok(None);
+        }
+        Ok(read_versioned::<Stored>(&path)?.map(|stored| stored.status))
+    }
+
+    /// For a launch that was stopped before it had ranks. An earlier status still holds.
+    pub fn note_early_stop(&self) -> Result<()> {
+        match self.earlier_status() {
+            Ok(None) => self.write_status(
+                &Status { state: State::Stopped, ..Status::default() },
+                Durability::Synced,
+            ),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn write_status(&self, status: &Status, durability: Durability) -> Result<()> {

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use coord_job::{Command, EventKind, JobEvent, Origin, Report, SaveReason, Seat, StepMetrics};
 
+/// After this many skipped steps in a row, the weights themselves are the likely cause.
+const MAX_SKIPS_IN_A_ROW: u64 = 20;
+
 /// Every deadline that the machine keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Timer {
@@ -117,6 +120,9 @@ pub struct Machine {
     answered: BTreeMap<usize, Option<u64>>,
     contacts: Vec<Vec<u8>>,
     step: u64,
+    skips_in_a_row: u64,
+    evaluating: bool,
+    stop_requested: bool,
     collecting: bool,
     /// Why the newest checkpoint is not in the job's folder.
     unsaved: Option<String>,
@@ -135,6 +141,9 @@ impl Machine {
             timer: None,
             answered: BTreeMap::new(),
             step: 0,
+            skips_in_a_row: 0,
+            evaluating: false,
+            stop_requested: false,
             collecting: false,
             unsaved: None,
             actions: vec![],
@@ -157,8 +166,11 @@ impl Machine {
             (Event::Fault(message), _) => self.end(Outcome::Failed(message)),
             (Event::StateSent, Phase::SendingState) => self.form(0, self.origin, now),
             (Event::SaveRequested, Phase::Training) => self.send_to_all(&Command::Save),
-            (Event::StopRequested, Phase::Training) => self.send_to_all(&Command::Stop),
-            (Event::StopRequested, _) => self.end(Outcome::Stopped),
+            (Event::StopRequested, Phase::Training) if !self.evaluating => {
+                self.stop_requested = true;
+                self.send_to_all(&Command::Stop);
+            }
+            (Event::StopRequested, _) => self.end_if_saved(Outcome::Stopped),
             (Event::StateSent | Event::SaveRequested, _) => {}
         }
         if let Phase::Ending(outcome) = &self.phase
@@ -189,7 +201,8 @@ impl Machine {
                 if generation == current =>
             {
                 self.contacts[member] = contact;
-                if self.completes_phase(member, step) {
+                self.answered.insert(member, step);
+                if self.all_answered() {
                     self.choose_source(now);
                 }
             }
@@ -207,8 +220,7 @@ impl Machine {
                 self.record(EventKind::Join, step, Some(member), reason);
             }
             (Report::Stepped { generation, metrics }, _) if generation == current => {
-                self.step = metrics.step;
-                self.actions.push(Action::RecordStep(metrics));
+                self.on_step(metrics);
             }
             (Report::Saved { step, reason, files: Ok(files) }, _) => {
                 self.collecting = true;
@@ -222,18 +234,17 @@ impl Machine {
                     Err(format!("{}: {error}", self.names[member])),
                 );
             }
+            (Report::Evaluating, Phase::Training) if self.stop_requested => {
+                self.end_if_saved(Outcome::Stopped)
+            }
+            (Report::Evaluating, _) => self.evaluating = true,
             (Report::Evaluated(results), _) => self.actions.push(Action::RecordEvaluation(results)),
             (Report::Ended { generation, step, finished }, Phase::Training)
                 if generation == current =>
             {
-                if self.completes_phase(member, Some(step)) {
-                    self.end(match &self.unsaved {
-                        Some(error) => {
-                            Outcome::Failed(format!("step {step} could not be saved: {error}"))
-                        }
-                        None if finished => Outcome::Finished,
-                        None => Outcome::Stopped,
-                    });
+                self.answered.insert(member, Some(step));
+                if self.all_answered() {
+                    self.end_if_saved(if finished { Outcome::Finished } else { Outcome::Stopped });
                 }
             }
             (Report::Failed { .. }, Phase::Ending(_)) => {}
@@ -273,6 +284,18 @@ impl Machine {
         });
     }
 
+    fn on_step(&mut self, metrics: StepMetrics) {
+        self.step = metrics.step;
+        self.skips_in_a_row = if metrics.skipped { self.skips_in_a_row + 1 } else { 0 };
+        self.actions.push(Action::RecordStep(metrics));
+        if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW && self.phase == Phase::Training {
+            self.end(Outcome::Failed(format!(
+                "the gradient has not been finite since step {}. Start again in another --output_dir, with a lower --learning_rate or a longer warm-up",
+                self.step + 1 - MAX_SKIPS_IN_A_ROW
+            )));
+        }
+    }
+
     fn on_loss(&mut self, member: usize, reason: String) {
         let awaiting_cause = matches!(self.timer, Some((Timer::Cause, _)));
         let has_ended = self.phase == Phase::Training && self.answered.contains_key(&member);
@@ -296,7 +319,7 @@ impl Machine {
             Ok(()) => self.record(EventKind::Checkpoint, step, None, reason.as_str().into()),
             Err(error) => self.record(EventKind::CheckpointFailed, step, None, error.clone()),
         }
-        self.unsaved = result.err();
+        self.unsaved = result.err().map(|error| format!("step {step} could not be saved: {error}"));
         self.actions.push(Action::Send { member, command: Command::Release });
     }
 
@@ -316,8 +339,7 @@ impl Machine {
         }
     }
 
-    fn completes_phase(&mut self, member: usize, step: Option<u64>) -> bool {
-        self.answered.insert(member, step);
+    fn all_answered(&self) -> bool {
         self.answered.len() == self.names.len()
     }
 
@@ -329,6 +351,10 @@ impl Machine {
 
     fn end(&mut self, outcome: Outcome) {
         (self.phase, self.timer) = (Phase::Ending(outcome), None);
+    }
+
+    fn end_if_saved(&mut self, outcome: Outcome) {
+        self.end(self.unsaved.clone().map_or(outcome, Outcome::Failed));
     }
 
     fn send_to_all(&mut self, command: &Command) {

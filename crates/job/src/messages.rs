@@ -86,6 +86,8 @@ pub enum Report {
         reason: SaveReason,
         files: Result<Vec<String>, String>,
     },
+    /// Training is over and saved, so from here a stop need not wait for anything.
+    Evaluating,
     Evaluated(BTreeMap<String, f64>),
     /// `finished` is false after a [`Command::Stop`] that came before the last step.
     Ended {

@@ -93,11 +93,9 @@ impl Machine {
         match self.agenda.front() {
             // One checkpoint at a time bounds the worker's memory and disk, and the job has not
             // ended until its last one is safe.
-            Some(Action::Save { .. } | Action::Report(Report::Ended { .. }))
-                if self.uncollected.is_some() =>
-            {
-                None
-            }
+            Some(
+                Action::Save { .. } | Action::Report(Report::Evaluating | Report::Ended { .. }),
+            ) if self.uncollected.is_some() => None,
             Some(&Action::Save { step, .. }) => {
                 self.uncollected = Some(step);
                 self.agenda.pop_front()
@@ -155,7 +153,11 @@ impl Machine {
         let finished = step >= self.plan.last_step;
         self.training = !(finished || stop);
         if !self.training {
-            self.agenda.extend(self.plan.evaluation.filter(|_| finished).map(Action::Evaluate));
+            if let Some(evaluation) = self.plan.evaluation.filter(|_| finished) {
+                self.agenda
+                    .extend(speaks_for_all(seat).then_some(Action::Report(Report::Evaluating)));
+                self.agenda.push_back(Action::Evaluate(evaluation));
+            }
             self.agenda.push_back(Action::Report(Report::Ended {
                 generation: seat.generation,
                 step,

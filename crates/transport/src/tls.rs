@@ -1,6 +1,7 @@
 //! The two ends of a connection. Both present a certificate, and there is no other mode.
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -22,7 +23,9 @@ fn damaged(keys: &Keys) -> String {
     format!("the keys in {} are damaged. Copy them there again", keys.folder.display())
 }
 
-pub fn server(keys: &Keys) -> Result<Server> {
+/// On loopback the kernel tells of a peer's death, so no pings are sent, and a coordinator that
+/// is merely paused keeps its job.
+pub fn server(keys: &Keys, listen: IpAddr) -> Result<Server> {
     let tls = ServerTlsConfig::new()
         .identity(Identity::from_pem(&keys.certificate, &keys.key))
         .client_ca_root(Certificate::from_pem(&keys.authority))
@@ -30,7 +33,7 @@ pub fn server(keys: &Keys) -> Result<Server> {
     Ok(Server::builder()
         .tls_config(tls)
         .with_context(|| damaged(keys))?
-        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_interval((!listen.is_loopback()).then_some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_DEADLINE))
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW))

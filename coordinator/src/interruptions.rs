@@ -1,0 +1,75 @@
+//! The ways in which a user interrupts a job: signals, and `coord stop`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{Interval, MissedTickBehavior};
+
+use crate::folder::JobFolder;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(PartialEq)]
+pub(crate) enum Interruption {
+    Save,
+    /// Comes once at most.
+    Stop,
+    /// Ctrl-C while stopping.
+    Abort,
+}
+
+pub struct Interruptions {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Option<Signal>,
+    save: Signal,
+    stop_request: PathBuf,
+    polls: Interval,
+    stopping: bool,
+}
+
+impl Interruptions {
+    pub fn listen(folder: &JobFolder) -> Result<Self> {
+        let mut polls = tokio::time::interval(POLL_INTERVAL);
+        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: hangup_is_fatal().then(|| signal(SignalKind::hangup())).transpose()?,
+            save: signal(SignalKind::user_defined1())?,
+            stop_request: folder.stop_request(),
+            polls,
+            stopping: false,
+        })
+    }
+
+    /// Completes when a stop is asked for. It is for the time before there is anything to save.
+    pub async fn stop(&mut self) {
+        while self.next().await != Interruption::Stop {}
+    }
+
+    pub(crate) async fn next(&mut self) -> Interruption {
+        loop {
+            let asks_to_stop = tokio::select! {
+                _ = self.save.recv() => return Interruption::Save,
+                _ = self.interrupt.recv() => if self.stopping { return Interruption::Abort } else { true },
+                _ = self.terminate.recv() => true,
+                Some(()) = async { self.hangup.as_mut()?.recv().await } => true,
+                _ = self.polls.tick() => self.stop_request.exists(),
+            };
+            if asks_to_stop && !std::mem::replace(&mut self.stopping, true) {
+                return Interruption::Stop;
+            }
+        }
+    }
+}
+
+/// False under `nohup`, whose job must outlive its terminal.
+fn hangup_is_fatal() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 == 0)
+}
