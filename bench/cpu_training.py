@@ -76,7 +76,9 @@ def measure_start(folder: Path, shards: Path, threads: int) -> None:
         return f"{statistics.median(samples):.2f} s ({min(samples):.2f} to {max(samples):.2f})"
 
     def resident(worker: programs.Worker) -> str:
-        found = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text())
+        found = re.findall(
+            r"VmRSS:\s*(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text()
+        )
         return f"{int(found[0]) * 1024 / 1e6:.1f} MB"
 
     print(f"\nLaunch to the end of bert_tiny's first step: {seconds_to_first_step()}")

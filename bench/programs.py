@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN_DIR = Path(os.environ.get("COORD_BIN_DIR", ROOT / "target" / "release")).resolve()
@@ -69,7 +69,7 @@ class Worker:
         assert self.process.stdout is not None
         self.hosts_line = f"127.0.0.1 port={int(self.process.stdout.readline().split(':')[-1])}\n"
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -105,7 +105,9 @@ def google_adam(model: BertForPreTraining) -> Callable[[float], None]:
             first.lerp_(weight.grad, 0.1)
             second.mul_(0.999).addcmul_(weight.grad, weight.grad, value=0.001)
             decay = 0.0 if "LayerNorm" in name or "bias" in name else 0.01
-            weight.data.mul_(1 - rate * decay).addcdiv_(first, second.sqrt().add_(1e-6), value=-rate)
+            weight.data.mul_(1 - rate * decay).addcdiv_(
+                first, second.sqrt().add_(1e-6), value=-rate
+            )
 
     return update
 

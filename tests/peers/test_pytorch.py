@@ -152,7 +152,9 @@ def test_books_train_through_two_workers_into_a_model_that_loads(tmp_path):
     batch = {name: rows[:16] for name, rows in pytorch_bert.read_records(job / "shards").items()}
     with torch.no_grad():
         losses = pytorch_bert.plain_losses(model, batch, *pytorch_bert.masked_rows(batch))
-    results = dict(line.split(" = ") for line in (job / "eval_results.txt").read_text().splitlines())
+    results = dict(
+        line.split(" = ") for line in (job / "eval_results.txt").read_text().splitlines()
+    )
     ours = [float(results[key]) for key in ["masked_lm_loss", "next_sentence_loss"]]
     assert ours == pytest.approx([loss.item() for loss in losses], rel=1e-4)
 
