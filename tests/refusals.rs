@@ -213,3 +213,29 @@ fn raw_text_that_changed_is_a_different_job() {
     sandbox.write("sample.txt", [&sandbox.read("sample.txt")[..], b"One more line.\n"].concat());
     sandbox.coord(&format!("{job} 3")).refused(&["different job", "another text"]);
 }
+
+#[test]
+fn weights_that_were_trained_with_another_tokenizer_or_head_count() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.launch("--output_dir first --num_train_steps 1").succeeds();
+    let start = "--output_dir out --init_checkpoint first/final --num_train_steps 1";
+    sandbox.write("bert.json", SMALL_BERT.replace("heads\": 2", "heads\": 4"));
+    sandbox.launch(start).refused(&["num_attention_heads is 4, but 2"]);
+
+    sandbox.write("bert.json", SMALL_BERT);
+    sandbox.write("first/final/tokenizer_config.json", r#"{"do_lower_case": false}"#);
+    sandbox.launch(start).refused(&["--do_lower_case=true", "tokenizer_config.json says false"]);
+
+    std::fs::remove_file(sandbox.path("first/final/vocab.txt")).unwrap();
+    sandbox
+        .coord(&format!("launch --input_file sample.txt {start}"))
+        .refused(&["holds no vocabulary", "--vocab_file"]);
+
+    sandbox.create_shards("--output_file google.tfrecord --dupe_factor 1");
+    sandbox.write("short.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n");
+    sandbox
+        .coord(&format!("launch --input_file google.tfrecord --vocab_file short.txt {start}"))
+        .refused(&["token id", "short.txt has 6 tokens"]);
+    std::fs::remove_file(sandbox.path("shards/vocab.txt")).unwrap();
+    sandbox.launch("--output_dir out").refused(&["shards/vocab.txt", "is missing"]);
+}

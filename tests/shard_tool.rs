@@ -335,3 +335,23 @@ fn raw_chinese_is_prepared_into_as_many_shards_as_it_fills() {
         assert!(segments.all(|segment| text.contains(segment)), "{decoded}");
     }
 }
+
+#[test]
+fn splitting_never_replaces_the_shards_beside_its_input() {
+    let folder = Folder::new();
+    folder.expect(&format!("{CREATE} --output_dir out --shards 3"), 0, "");
+    let before = folder.files("out");
+    let line = "split out/shard-00000.tfrecord --shards 2 --output_dir ./out --overwrite";
+    folder.expect(line, 2, "choose another --output_dir");
+    assert_eq!(folder.files("out"), before);
+}
+
+#[test]
+fn a_huge_line_is_used_whole_and_the_vocabulary_is_not_text() {
+    let folder = Folder::new();
+    folder.write("text.txt", "the ".repeat(100_000));
+    let flags = "--input_file vocab.txt --output_dir out --shards 1 --dupe_factor 1";
+    folder.expect(&format!("{CREATE} {flags}"), 0, "read 1 documents, 1 sentences, 100000 tokens");
+    let dataset = Dataset::open(&[folder.path("out/shard-00000.tfrecord")]).unwrap();
+    assert!(dataset.spec().records() >= 100_000 / 125);
+}

@@ -13,7 +13,7 @@ use coord_records::{Manifest, TokenizerEntry};
 use serde_json::json;
 
 use crate::dealer::Dealer;
-use crate::inputs::require_text;
+use crate::inputs::{require_text, without_vocabulary};
 use crate::output::{Kind, NewFile, NewFolder, cannot_write, check_shard_count};
 use crate::progress::{total_bytes, with_bar};
 use crate::vocab::train;
@@ -41,6 +41,7 @@ pub enum Destination {
 pub fn create(creation: Creation) -> Result<usize> {
     let Creation { inputs, vocab_file, lower_case, settings, destination, overwrite } = creation;
     settings.check().or_refuse()?;
+    let inputs = without_vocabulary(inputs, Some(&vocab_file));
     require_text(&inputs)?;
     let tokenizer = Tokenizer::new(Vocabulary::read(&vocab_file).or_refuse()?, lower_case);
     let source = Source { inputs: &inputs, tokenizer, settings };
@@ -51,7 +52,7 @@ pub fn create(creation: Creation) -> Result<usize> {
         }
         Destination::Folder { path, shards } => {
             check_shard_count(shards).or_refuse()?;
-            let folder = NewFolder::begin(&path, Kind::Records, overwrite)?;
+            let folder = NewFolder::begin(&path, Kind::Records, overwrite, &inputs)?;
             let records = source.write_shards(&folder, shards)?;
             check_enough(records, shards)?;
             folder.publish().map(|()| records)
@@ -88,7 +89,7 @@ pub fn prepare(preparation: Preparation) -> Result<()> {
     };
     settings.check().and_then(|()| check_shard_count(*shards)).or_refuse()?;
     require_text(inputs)?;
-    let folder = NewFolder::begin(output_dir, Kind::Records, false)?;
+    let folder = NewFolder::begin(output_dir, Kind::Records, false, inputs)?;
     let vocabulary = match &preparation.vocab_file {
         Some(path) => Vocabulary::read(path).or_refuse()?,
         None => train(inputs, *vocab_size, *lower_case)?,
@@ -100,7 +101,8 @@ pub fn prepare(preparation: Preparation) -> Result<()> {
 
 fn begin_files(paths: &[PathBuf], overwrite: bool, inputs: &[PathBuf]) -> Result<Vec<NewFile>> {
     let mut seen = BTreeSet::new();
-    if let Some(repeated) = paths.iter().find(|&path| !seen.insert(path)) {
+    if let Some(repeated) = paths.iter().find(|&path| !seen.insert(std::path::absolute(path).ok()))
+    {
         refuse!("--output_file names {} twice", repeated.display());
     }
     if paths.is_empty() {
@@ -178,7 +180,7 @@ impl Source<'_> {
     fn spill(&self, folder: &Path) -> Result<Spill> {
         let scratch = tempfile::tempfile_in(folder).with_context(|| cannot_write(folder))?;
         let (spill, statistics) = with_bar("tokenizing", total_bytes(self.inputs), |bar| {
-            Spill::write(self.inputs, &self.tokenizer, scratch, bar)
+            Spill::write(self.inputs, &self.tokenizer, &self.settings, scratch, bar)
         })
         .or_refuse()?;
         self.report(&statistics);

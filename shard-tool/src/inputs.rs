@@ -1,6 +1,7 @@
 //! Turns what the user typed into a list of files.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -149,4 +150,17 @@ pub(crate) fn name_of(path: &Path) -> String {
 
 fn is_companion(path: &Path) -> bool {
     path.ends_with(MANIFEST_FILE) || path.ends_with(VOCAB_FILE)
+}
+
+pub(crate) fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    identity(first).is_some_and(|first| Some(first) == identity(second))
+}
+
+/// A pattern such as `corpus/*.txt` may match the vocabulary too, which is no text to train on.
+pub fn without_vocabulary(mut inputs: Vec<PathBuf>, vocab_file: Option<&Path>) -> Vec<PathBuf> {
+    if let Some(vocab_file) = vocab_file.filter(|_| inputs.len() > 1) {
+        inputs.retain(|input| !is_same_file(input, vocab_file));
+    }
+    inputs
 }

@@ -12,7 +12,7 @@ mod vocab;
 
 pub use coord_corpus::Settings;
 pub use create::{Creation, Destination, Preparation, create, prepare};
-pub use inputs::{expand_inputs, is_shard};
+pub use inputs::{expand_inputs, is_shard, without_vocabulary};
 pub use inspect::{Format, inspect};
 pub use split::split;
 pub use verify::verify;

@@ -11,7 +11,7 @@ use coord_job::{OrRefuse, refuse};
 use coord_records::{MANIFEST_FILE, VOCAB_FILE};
 use tempfile::TempPath;
 
-use crate::inputs::{entries, name_of};
+use crate::inputs::{entries, is_same_file, name_of};
 
 const MAX_SHARDS: usize = 16_384;
 
@@ -75,9 +75,7 @@ pub struct NewFile {
 impl NewFile {
     /// Every error is a `Refusal`.
     pub fn begin(target: &Path, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
-        if let Ok(real) = target.canonicalize()
-            && inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real))
-        {
+        if inputs.iter().any(|input| is_same_file(input, target)) {
             refuse!("{} is also an input; choose another name", target.display());
         }
         check_free(target, overwrite).or_refuse()?;
@@ -114,16 +112,26 @@ pub struct NewFolder {
 
 impl NewFolder {
     /// Every error is a `Refusal`.
-    pub fn begin(target: &Path, kind: Kind, overwrite: bool) -> Result<Self> {
-        Self::claim(target, kind, overwrite).or_refuse()
+    pub fn begin(target: &Path, kind: Kind, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
+        Self::claim(target, kind, overwrite, inputs).or_refuse()
     }
 
-    fn claim(target: &Path, kind: Kind, overwrite: bool) -> Result<Self> {
+    fn claim(target: &Path, kind: Kind, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
         let target_existed = target.exists();
         let partial = if target_existed {
             ensure!(target.is_dir(), "{} exists and is not a folder", target.display());
-            kind.earlier_output(target)?.iter().try_for_each(|file| check_free(file, overwrite))?;
-            target.join(".partial")
+            let earlier = kind.earlier_output(target)?;
+            let shards = earlier.iter().filter(|file| name_of(file) != MANIFEST_FILE);
+            let (read, unread): (Vec<_>, Vec<_>) =
+                shards.partition(|file| inputs.iter().any(|input| is_same_file(input, file)));
+            ensure!(
+                read.is_empty() || unread.is_empty(),
+                "the new shards would replace all those in {}, of which {} are not input; choose another --output_dir",
+                target.display(),
+                unread.len()
+            );
+            earlier.iter().try_for_each(|file| check_free(file, overwrite))?;
+            target.join(".shard-tool.partial")
         } else {
             parent_of(target).join(format!(".{}.partial", name_of(target)))
         };

@@ -12,7 +12,7 @@ use coord_job::{BLOCK_RECORDS, BlockId, OrRefuse, refuse};
 use coord_records::{Dataset, Manifest, ShardIndex, ShardWriter, TokenizerEntry, records_in};
 use rayon::prelude::*;
 
-use crate::inputs::is_shard;
+use crate::inputs::{is_shard, require_text};
 use crate::output::{Kind, NewFolder, cannot_write, check_shard_count};
 use crate::progress::with_bar;
 
@@ -28,7 +28,10 @@ pub fn split(inputs: &[PathBuf], shards: usize, output_dir: &Path, overwrite: bo
         refuse!("{records} is a TFRecord file and {text} is not; split one kind at a time");
     }
     let kind = if records.is_some() { Kind::Records } else { Kind::Text };
-    let folder = NewFolder::begin(output_dir, kind, overwrite)?;
+    if kind == Kind::Text {
+        require_text(inputs)?;
+    }
+    let folder = NewFolder::begin(output_dir, kind, overwrite, inputs)?;
     match kind {
         Kind::Records => split_records(inputs, shards, &folder)?,
         Kind::Text => split_text(inputs, shards, folder.path())?,

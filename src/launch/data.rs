@@ -5,16 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::ModelSpec;
 use coord_model::Task;
-use coord_records::{Dataset, VOCAB_FILE};
-use coord_shard_tool::{expand_inputs, is_shard, read_vocabulary};
+use coord_records::Dataset;
+use coord_shard_tool::{expand_inputs, is_shard, without_vocabulary};
 
 use super::model::{ModelSource, dimension};
 use super::raw_text::{self, Places};
+use super::tokenizer::{Tokenizer, Vocabulary};
 use super::{Ranks, counted};
 use crate::cli::launch_flags::LaunchFlags;
-use crate::small_file;
-
-const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 
 pub enum Inputs {
     Shards(Vec<PathBuf>),
@@ -35,7 +33,9 @@ impl Inputs {
             "--input_file and --output_dir are the same folder, so the job's files would become input. Choose another --output_dir"
         );
         let (mut shards, mut texts) = (Vec::new(), Vec::new());
-        for path in expand_inputs(&flags.input_file)? {
+        for path in
+            without_vocabulary(expand_inputs(&flags.input_file)?, flags.vocab_file.as_deref())
+        {
             if is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
         }
         match (shards.first(), texts.first()) {
@@ -52,19 +52,7 @@ impl Inputs {
 
 pub struct Data {
     pub dataset: Dataset,
-    vocabulary: Option<Vocabulary>,
-    lower_case: bool,
-}
-
-struct Vocabulary {
-    path: PathBuf,
-    tokens: Vec<String>,
-}
-
-impl Vocabulary {
-    fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), tokens: read_vocabulary(path)? })
-    }
+    pub tokenizer: Tokenizer,
 }
 
 impl Data {
@@ -75,48 +63,34 @@ impl Data {
         places: &Places,
         ranks: Ranks,
     ) -> Result<Self> {
-        let vocab_file = flags.vocab_file.clone().or_else(|| model.beside_weights(VOCAB_FILE));
-        let lower_case =
-            flags.do_lower_case.or_else(|| lower_case_of_weights(model)).unwrap_or(true);
+        let tokenizer = Tokenizer::named(flags, model)?;
+        let weights_lack_vocabulary =
+            flags.init_checkpoint.is_some() && tokenizer.vocabulary.is_none();
         let shards = match inputs {
             Inputs::Shards(_) if flags.dupe_factor.is_some() => bail!(
                 "--dupe_factor applies to raw text, and --input_file names shards. Leave it out"
             ),
             Inputs::Shards(shards) => shards,
-            Inputs::Text(texts) => raw_text::shards(
-                texts,
-                flags,
-                vocab_file.clone(),
-                lower_case,
-                &model.spec(None)?,
-                places,
-            )?,
+            Inputs::Text(_) if weights_lack_vocabulary => bail!(
+                "--init_checkpoint holds no vocabulary, and its weights would mean nothing under a new one. Give the one that it was trained with as --vocab_file"
+            ),
+            Inputs::Text(texts) => {
+                raw_text::shards(texts, flags, &tokenizer, &model.spec(None)?, places)?
+            }
         };
         check_shard_count(&shards, ranks, &places.output_dir)?;
         let dataset = Dataset::open(&shards)?;
         check_length_flags(&dataset, flags)?;
-
-        let named = vocab_file.as_deref().map(Vocabulary::read).transpose()?;
-        let Some(tokenizer) = dataset.tokenizer() else {
-            return Ok(Self { dataset, vocabulary: named, lower_case });
-        };
-        let (own, lower_case) = (Vocabulary::read(&tokenizer.vocab_file)?, tokenizer.lower_case);
-        if let Some(named) = named.filter(|named| named.tokens != own.tokens) {
-            bail!(
-                "the shards were made with {}, which differs from {}. Make them again with that vocabulary, or pass theirs as --vocab_file",
-                own.path.display(),
-                named.path.display()
+        if weights_lack_vocabulary {
+            tracing::warn!(
+                "--init_checkpoint holds no vocabulary, so nothing shows that the shards were made with its own"
             );
         }
-        ensure!(
-            flags.do_lower_case.is_none_or(|flag| flag == lower_case),
-            "the shards were made with --do_lower_case={lower_case}. Leave that flag out, or make them again"
-        );
-        Ok(Self { dataset, vocabulary: Some(own), lower_case })
+        Ok(Self { tokenizer: tokenizer.reconcile(&dataset)?, dataset })
     }
 
     pub fn vocabulary_size(&self) -> Option<usize> {
-        self.vocabulary.as_ref().map(|vocabulary| vocabulary.tokens.len())
+        self.tokenizer.vocabulary.as_ref().map(|vocabulary| vocabulary.tokens.len())
     }
 
     pub fn check_fits(&self, task: &dyn Task, spec: &ModelSpec) -> Result<()> {
@@ -125,38 +99,25 @@ impl Data {
                 .with_context(|| path.display().to_string())?;
         }
         let rows = dimension(spec, "vocab_size")?;
-        match &self.vocabulary {
-            Some(Vocabulary { path, tokens }) => ensure!(
-                tokens.len() <= rows,
-                "{} has {1} tokens, more than the model's vocab_size of {rows}. Set vocab_size to {1}",
-                path.display(),
-                tokens.len()
-            ),
-            None => tracing::warn!(
+        let Some(Vocabulary { path, tokens }) = &self.tokenizer.vocabulary else {
+            tracing::warn!(
                 "the shards name no vocabulary, so the model (vocab_size {rows}) is saved without a tokenizer. Give --vocab_file"
-            ),
-        }
+            );
+            return Ok(());
+        };
+        let (path, size) = (path.display(), tokens.len());
+        ensure!(
+            size <= rows,
+            "{path} has {size} tokens, more than the model's vocab_size of {rows}. Set vocab_size to {size}"
+        );
+        let largest_id =
+            self.dataset.spec().features.get("input_ids").map_or(0, |ids| ids.max_value);
+        ensure!(
+            largest_id < size as i64,
+            "the shards hold token id {largest_id}, but {path} has {size} tokens. Give the vocabulary that they were made with as --vocab_file"
+        );
         Ok(())
     }
-
-    /// What Hugging Face needs beside a model in order to load its tokenizer.
-    pub fn tokenizer_files(&self, spec: &ModelSpec) -> Result<Vec<(String, Vec<u8>)>> {
-        let Some(vocabulary) = &self.vocabulary else { return Ok(vec![]) };
-        let config = serde_json::json!({
-            "tokenizer_class": "BertTokenizer",
-            "do_lower_case": self.lower_case,
-            "model_max_length": dimension(spec, "max_position_embeddings")?,
-        });
-        Ok(vec![
-            (VOCAB_FILE.into(), (vocabulary.tokens.join("\n") + "\n").into()),
-            (TOKENIZER_CONFIG_FILE.into(), serde_json::to_vec_pretty(&config)?),
-        ])
-    }
-}
-
-fn lower_case_of_weights(model: &ModelSource) -> Option<bool> {
-    let text = small_file::read_text(&model.beside_weights(TOKENIZER_CONFIG_FILE)?).ok()?;
-    serde_json::from_str::<serde_json::Value>(&text).ok()?["do_lower_case"].as_bool()
 }
 
 fn check_shard_count(shards: &[PathBuf], ranks: Ranks, output_dir: &Path) -> Result<()> {

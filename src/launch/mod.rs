@@ -5,6 +5,7 @@ mod data;
 pub mod local_worker;
 mod model;
 mod raw_text;
+mod tokenizer;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -168,6 +169,7 @@ impl Request {
         let Self { flags, inputs, model, .. } = self;
         let data = Data::open(inputs, &flags, &model, places, ranks)?;
         let spec = model.spec(data.vocabulary_size())?;
+        model.check_against_weights(&spec)?;
         let task = registry.task(&spec)?;
         data.check_fits(&*task, &spec)?;
 
@@ -193,7 +195,8 @@ impl Request {
             recipe.data.records(),
             counted(recipe.data.shards.len(), "shard"),
         );
-        let companions = data.tokenizer_files(&recipe.model)?;
+        let companions =
+            data.tokenizer.files(model::dimension(&recipe.model, "max_position_embeddings")?);
         let job = Job {
             recipe,
             steps,

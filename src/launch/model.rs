@@ -11,7 +11,7 @@ use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
 
 /// That of Google's English models.
-pub const DEFAULT_VOCAB_SIZE: usize = 30_522;
+const DEFAULT_VOCAB_SIZE: usize = 30_522;
 
 pub struct ModelSource {
     shape: Shape,
@@ -39,8 +39,8 @@ impl ModelSource {
             (Some(arch), ..) => {
                 bert::preset(arch, DEFAULT_VOCAB_SIZE).map(|_| Shape::Preset(arch.clone()))?
             }
-            (_, Some(path), _) => read_config(path)?,
-            (_, _, Some(folder)) => read_config(&folder.join(CONFIG_FILE))?,
+            (_, Some(path), _) => Shape::Config(read_config(path)?),
+            (_, _, Some(folder)) => Shape::Config(read_config(&folder.join(CONFIG_FILE))?),
             _ => bail!(
                 "no model is named. Give --arch (such as bert_tiny or bert_base) or --bert_config_file"
             ),
@@ -57,6 +57,25 @@ impl ModelSource {
         }
     }
 
+    /// Weights of the right shapes may still have been trained for other arithmetic.
+    pub fn check_against_weights(&self, spec: &ModelSpec) -> Result<()> {
+        let Some(path) = self.beside_weights(CONFIG_FILE) else { return Ok(()) };
+        let theirs = read_config(&path)?;
+        let difference = |key: &str| {
+            let (ours, theirs) = (&spec.config[key], &theirs.config[key]);
+            (ours != theirs).then(|| {
+                format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
+            })
+        };
+        if let Some(difference) = difference("num_attention_heads") {
+            bail!(difference);
+        }
+        for difference in ["hidden_act", "layer_norm_eps"].into_iter().filter_map(difference) {
+            tracing::warn!("{difference}");
+        }
+        Ok(())
+    }
+
     pub fn weight_files(&self) -> Vec<PathBuf> {
         MODEL_FILES.iter().filter_map(|name| self.beside_weights(name)).collect()
     }
@@ -67,10 +86,8 @@ impl ModelSource {
     }
 }
 
-fn read_config(path: &Path) -> Result<Shape> {
-    bert::from_json(&small_file::read_text(path)?)
-        .map(Shape::Config)
-        .with_context(|| path.display().to_string())
+fn read_config(path: &Path) -> Result<ModelSpec> {
+    bert::from_json(&small_file::read_text(path)?).with_context(|| path.display().to_string())
 }
 
 /// A size in the model's configuration, by Hugging Face's name for it.

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::model::dimension;
+use super::tokenizer::Tokenizer;
 use crate::cli::launch_flags::LaunchFlags;
 
 /// The same for any number of ranks, so that the run is too.
@@ -39,8 +40,7 @@ impl Places {
 pub fn shards(
     inputs: Vec<PathBuf>,
     flags: &LaunchFlags,
-    vocab_file: Option<PathBuf>,
-    lower_case: bool,
+    tokenizer: &Tokenizer,
     model: &ModelSpec,
     places: &Places,
 ) -> Result<Vec<PathBuf>> {
@@ -50,12 +50,16 @@ pub fn shards(
         max_seq_length <= positions,
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
     );
+    let mut vocab_file = None;
+    if let Some(vocabulary) = &tokenizer.vocabulary {
+        fs::write(vocab_file.insert(places.scratch.join("given-vocab.txt")), vocabulary.to_text())?;
+    }
     let preparation = Preparation {
         inputs,
         output_dir: places.scratch.join(SHARDS_FOLDER),
         vocab_file,
         vocab_size: dimension(model, "vocab_size")?,
-        lower_case,
+        lower_case: tokenizer.lower_case(),
         max_seq_length,
         max_predictions_per_seq: flags
             .max_predictions_per_seq

@@ -183,3 +183,16 @@ def test_records_from_googles_script_train_as_they_are(tmp_path):
     assert metrics[-1]["masked_lm_loss"] < metrics[0]["masked_lm_loss"] - 0.5
     assert json.loads((tmp_path / "job/final/config.json").read_text())["vocab_size"] == 30522
     load_whole(tmp_path / "job/final")
+
+
+def test_a_folder_saved_by_hugging_face_brings_its_own_tokenizer(tmp_path):
+    perturbed_model("gelu").save_pretrained(tmp_path / "start")
+    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    tokenizer.save_pretrained(tmp_path / "start")
+    launch(
+        input_file=programs.ROOT / "samples/sample.txt",
+        init_checkpoint=tmp_path / "start",
+        output_dir=tmp_path / "job",
+        num_train_steps=1,
+    )
+    assert (tmp_path / "job/final/vocab.txt").read_text() == programs.bert_vocabulary().read_text()

@@ -334,7 +334,7 @@ impl Machine {
                 self.end(Outcome::Failed(format!("{name} was not ready within {limit:?}. Check its device with nvidia-smi")));
             }
             Timer::Join => self.end(Outcome::Failed(format!(
-                "the ranks did not connect within {limit:?}. Check that the hosts reach each other on any TCP port"
+                "the ranks did not connect within {limit:?}. Check that the hosts reach each other on any TCP port, and for GPUs that NCCL_SOCKET_IFNAME names the right interface"
             ))),
         }
     }

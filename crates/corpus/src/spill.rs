@@ -9,11 +9,18 @@ use anyhow::{Context, Result};
 
 use crate::corpus::Document;
 use crate::tokenizer::{Event, Tokenizer};
-use crate::{Progress, Statistics};
+use crate::{Progress, Settings, Statistics};
 
 /// A longer document is cut between sentences, so that a text without blank lines streams too.
 const MAX_DOCUMENT_WORDS: u64 = 1 << 16;
 const WORD_BYTES: u64 = size_of::<u32>() as u64;
+
+/// A record keeps only what fits of a sentence. A line that would lose over half of itself that
+/// way is taken as many sentences, of a quarter of a record each.
+fn sentence_length(line: usize, settings: &Settings) -> usize {
+    let record = settings.max_seq_length;
+    if line > 2 * record { record / 4 } else { line }.max(1)
+}
 
 /// The file is a run of 32-bit words: each sentence's length, then its tokens.
 pub struct Spill {
@@ -27,6 +34,7 @@ impl Spill {
     pub fn write(
         paths: &[PathBuf],
         tokenizer: &Tokenizer,
+        settings: &Settings,
         scratch: File,
         progress: Progress<'_>,
     ) -> Result<(Self, Statistics)> {
@@ -34,16 +42,22 @@ impl Spill {
         let mut output = BufWriter::with_capacity(1 << 20, scratch);
         let (mut bounds, mut start, mut end) = (vec![0], 0, 0);
         let statistics = tokenizer.read(paths, true, progress, |event| {
-            if let Event::Sentence(tokens) = event {
+            let Event::Sentence(line) = event else {
+                if end > start {
+                    bounds.push(end);
+                    start = end;
+                }
+                return Ok(());
+            };
+            for tokens in line.chunks(sentence_length(line.len(), settings)) {
                 (std::iter::once(&(tokens.len() as u32)).chain(tokens))
                     .try_for_each(|word| output.write_all(&word.to_le_bytes()))
                     .context(CANNOT_WRITE)?;
                 end += 1 + tokens.len() as u64;
-            }
-            let is_over = matches!(event, Event::DocumentEnd) || end - start >= MAX_DOCUMENT_WORDS;
-            if is_over && end > start {
-                bounds.push(end);
-                start = end;
+                if end - start >= MAX_DOCUMENT_WORDS {
+                    bounds.push(end);
+                    start = end;
+                }
             }
             Ok(())
         })?;

@@ -54,7 +54,7 @@ impl Statistics {
         let overlong = self.tokens_by_line_length.iter().skip(settings.max_seq_length).sum();
         if percent(overlong) >= 25 {
             warnings.push(format!(
-                "{}% of the text is in lines longer than --max_seq_length {}, which are cut short; \
+                "{}% of the text is in lines longer than --max_seq_length {}, which are cut in mid-sentence; \
                  put one sentence on each line",
                 percent(overlong),
                 settings.max_seq_length

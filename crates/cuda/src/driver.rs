@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::fmt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::Gpu;
@@ -60,19 +61,36 @@ pub(crate) fn is_installed() -> bool {
     unsafe { sys::is_culib_present() }
 }
 
-/// The newest major version of CUDA that the driver runs. CUDA is not initialised, and the
-/// library is let go again, so that a worker may ask.
-pub(crate) fn major_version() -> Result<u32> {
+pub(crate) struct Installed {
+    /// The newest major version of CUDA that the driver runs.
+    pub(crate) major_version: u32,
+    /// What `libcuda.so.1` leads to.
+    pub(crate) file: Option<PathBuf>,
+}
+
+/// CUDA is not initialised, and the library is let go again, so that a worker may ask.
+pub(crate) fn installed() -> Result<Installed> {
     let mut version = 0;
     // SAFETY: the type is that of cuda.h, and the library outlives the call.
-    let code = unsafe {
+    let (code, file) = unsafe {
         let library = libloading::Library::new("libcuda.so.1").context(MISSING)?;
-        library.get::<unsafe extern "C" fn(*mut c_int) -> u32>("cuDriverGetVersion")?(&mut version)
+        let function =
+            library.get::<unsafe extern "C" fn(*mut c_int) -> u32>("cuDriverGetVersion")?;
+        (function(&mut version), file_mapped_at(*function as usize))
     };
     ensure!(code == 0, "cuDriverGetVersion failed with error {code}: reinstall NVIDIA's driver");
     let major = version as u32 / 1000;
     ensure!(major >= 12, "NVIDIA's driver runs CUDA {major} at most: install driver 525 or newer");
-    Ok(major)
+    Ok(Installed { major_version: major, file })
+}
+
+fn file_mapped_at(address: usize) -> Option<PathBuf> {
+    std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|line| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let path = &line[line.find('/')?..];
+        range.contains(&address).then(|| path.into())
+    })
 }
 
 /// Initialises CUDA, and counts the devices that CUDA_VISIBLE_DEVICES leaves.
@@ -108,4 +126,10 @@ pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
         text += &format!("{dash}{byte:02x}");
     }
     Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64 }))
+}
+
+#[test]
+fn code_is_traced_to_its_file() {
+    let address = file_mapped_at as fn(usize) -> Option<PathBuf> as usize;
+    assert_eq!(file_mapped_at(address), Some(std::env::current_exe().unwrap()));
 }

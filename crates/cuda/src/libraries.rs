@@ -22,8 +22,10 @@ const NCCL: &str = "libnccl.so.2";
 /// CUDA is not initialised. NCCL may be missing, which only a job of several ranks notices.
 pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
     let state_dir = std::path::absolute(state_dir)?;
-    let (folders, driver) = (Folders::of_this_host(), driver::major_version()?);
-    let files = choose(&folders, driver, inventory::has_card_before_turing)?;
+    let (folders, driver) = (Folders::of_this_host(), driver::installed()?);
+    let mut files = choose(&folders, driver.major_version, inventory::has_card_before_turing)?;
+    // cudarc tries `libcuda.so` first, which may otherwise be a toolkit's stub.
+    files.extend(driver.file);
     let links = link(&files, &state_dir)?;
     let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let inherited = env::split_paths(&inherited).filter(|folder| !folder.as_os_str().is_empty());
@@ -31,7 +33,17 @@ pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
         .with_context(|| format!("the name of {} must not hold a colon", state_dir.display()))?;
     let cache = env::var_os(KERNEL_CACHE_VARIABLE).filter(|folder| !folder.is_empty());
     let cache = cache.unwrap_or_else(|| state_dir.join("cuda/kernels").into());
-    Ok(vec![("LD_LIBRARY_PATH".into(), search_path), (KERNEL_CACHE_VARIABLE.into(), cache)])
+    let nccl_debug = env::var_os("NCCL_DEBUG").unwrap_or_else(|| "WARN".into());
+    let variables = [
+        ("LD_LIBRARY_PATH", search_path),
+        (KERNEL_CACHE_VARIABLE, cache),
+        ("NCCL_DEBUG", nccl_debug),
+        // Inherited, these would change the arithmetic, or how NCCL's calls return.
+        ("NVIDIA_TF32_OVERRIDE", "0".into()),
+        ("CUBLAS_EMULATE_SINGLE_PRECISION", "0".into()),
+        ("NCCL_COMM_BLOCKING", "1".into()),
+    ];
+    Ok(variables.map(|(name, value)| (name.into(), value)).into())
 }
 
 /// NVRTC and cuBLASLt of one major version of CUDA.

@@ -30,7 +30,7 @@ impl Memory {
         let bytes = len.max(1).saturating_mul(4);
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.with_context(|| {
-            format!("cannot allocate {} MiB on {}", bytes >> 20, device.gpu().name)
+            format!("cannot allocate {} MiB on {}; free the card of other programs, or lower --micro_batch_size", bytes >> 20, device.gpu().name)
         })?;
         Ok(Self { device: device.clone(), span: Span { address, len } })
     }

@@ -88,6 +88,7 @@ impl<'a> Rank<'a> {
     fn perform(&mut self, action: Action) -> Result<Option<Event>> {
         match action {
             Action::Prepare(seat) => {
+                self.trainer.leave();
                 let rendezvous = Rendezvous::open(&self.assignment, seat).or_refuse()?;
                 let (step, contact) = (self.trainer.completed_steps(), rendezvous.contact()?);
                 self.rendezvous = Some(rendezvous);

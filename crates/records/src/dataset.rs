@@ -134,11 +134,20 @@ fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
             other.display()
         );
     }
-    let vocab_file = first.with_file_name(VOCAB_FILE);
-    if !vocab_file.exists() {
-        tracing::warn!("{}, the shards' vocabulary, is missing", vocab_file.display());
+    if let Some(Shard { path, .. }) = shards.iter().find(|shard| shard.tokenizer.is_none()) {
+        tracing::warn!(
+            "nothing shows that {} has the vocabulary of {}",
+            path.display(),
+            first.display()
+        );
         return Ok(None);
     }
+    let vocab_file = first.with_file_name(VOCAB_FILE);
+    ensure!(
+        vocab_file.exists(),
+        "{}, the shards' vocabulary, is missing; copy it there",
+        vocab_file.display()
+    );
     ensure!(
         TokenizerEntry::new(&vocab_file, entry.lower_case)? == entry,
         "{} is not the vocabulary that {} was made with; restore it, or create the shards again",

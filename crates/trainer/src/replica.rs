@@ -44,9 +44,9 @@ impl Replica {
         self.completed_steps = None;
         let report =
             coord_model::initialize(&mut *self.backend, task, &self.weights, seed, folder)?;
-        if let Some(folder) = folder {
-            warn_of(folder, "lacks these tensors, which start from the seed", &report.missing);
-            warn_of(folder, "holds these tensors, which the model does not use", &report.unused);
+        if folder.is_some() {
+            warn_of("lacks these tensors, which start from the seed", &report.missing);
+            warn_of("holds these tensors, which the model does not use", &report.unused);
         }
         self.zero_moments()?;
         self.completed_steps = Some(0);
@@ -122,13 +122,13 @@ impl Replica {
     }
 }
 
-fn warn_of(folder: &Path, what: &str, names: &[String]) {
+fn warn_of(what: &str, names: &[String]) {
     if names.is_empty() {
         return;
     }
     let (shown, rest) = names.split_at(names.len().min(NAMES_SHOWN));
     let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-    warn!("{} {what}: {}{more}", folder.display(), shown.join(", "));
+    warn!("--init_checkpoint {what}: {}{more}", shown.join(", "));
 }
 
 fn load(

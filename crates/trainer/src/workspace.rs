@@ -17,8 +17,10 @@ const DEVICE_TOKENS: usize = 65536;
 /// Values, gradients and two moments.
 const FLAT_BUFFERS: usize = 4;
 
-/// Left to a card's driver and libraries, unless that is over a quarter of its memory.
-const RESERVED_BYTES: u64 = 3 << 29;
+/// Left to a card's driver and libraries. NCCL alone can take 1.6 GB, and takes it after the arena.
+fn reserved_bytes(memory: u64) -> u64 {
+    (memory / 10).max(3 << 30).min(memory / 4)
+}
 
 pub(crate) struct Workspace {
     pub model: Box<dyn Model>,
@@ -77,7 +79,7 @@ struct Fit<'a> {
 
 impl<'a> Fit<'a> {
     fn new(backend: &'a dyn Backend, task: &'a dyn Task, job: &'a Job, memory: u64) -> Self {
-        Self { backend, task, job, usable_bytes: memory - RESERVED_BYTES.min(memory / 4) }
+        Self { backend, task, job, usable_bytes: memory - reserved_bytes(memory) }
     }
 
     fn bytes(&self, capacity: usize) -> u64 {

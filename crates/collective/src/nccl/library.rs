@@ -77,7 +77,11 @@ impl Communicator {
         stream.bind()?;
         let (mut handle, id) = (null_mut(), sys::ncclUniqueId { internal });
         // SAFETY: the pointer is valid for the call.
-        check("ncclCommInitRank", unsafe { sys::ncclCommInitRank(&mut handle, ranks, id, rank) })?;
+        check("ncclCommInitRank", unsafe { sys::ncclCommInitRank(&mut handle, ranks, id, rank) })
+            .context(
+            "NCCL cannot connect the ranks; see that NCCL_SOCKET_IFNAME names an interface that \
+ joins the hosts, and that this NCCL is built for a CUDA that the driver runs",
+        )?;
         Ok(Self { handle, stream })
     }
 
