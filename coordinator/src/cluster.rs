@@ -1,7 +1,7 @@
 //! The connections to a job's workers.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_job::Inventory;
@@ -22,6 +22,9 @@ use crate::placement::{self, Member, Wishes};
 
 /// Longer than a worker waits for its GPU driver, so that its own account arrives first.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(45);
+/// A script may start a worker and launch in the same breath.
+const START_GRACE: Duration = Duration::from_secs(1);
+const REDIAL_INTERVAL: Duration = Duration::from_millis(50);
 const SAME_RELEASE: &str = "Install the same release of coord on every host";
 
 /// Workers that are held for one job, and the ranks that they are to run.
@@ -87,11 +90,18 @@ async fn on_every_host<T>(
 async fn describe(host: &Host, keys: &Keys) -> Result<(WorkerClient<Channel>, Inventory)> {
     let channel = coord_transport::connect(&host.address(), keys)?;
     let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let description = client
-        .describe(Empty {})
-        .await
-        .map_err(|status| explain(&status, host, keys))?
-        .into_inner();
+    let started = Instant::now();
+    let description = loop {
+        match client.describe(Empty {}).await {
+            Ok(description) => break description.into_inner(),
+            Err(status)
+                if coord_transport::is_unconnected(&status) && started.elapsed() < START_GRACE =>
+            {
+                tokio::time::sleep(REDIAL_INTERVAL).await;
+            }
+            Err(status) => return Err(explain(&status, host, keys)),
+        }
+    };
     ensure!(
         description.protocol == PROTOCOL_VERSION,
         "the worker (release {}) speaks protocol version {}, and this program speaks {PROTOCOL_VERSION}. {SAME_RELEASE}",
