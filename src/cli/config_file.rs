@@ -19,8 +19,7 @@ pub fn complete<Cli: clap::Parser>(args: Vec<OsString>, subcommand: &str) -> Res
     if args.get(1).is_none_or(|word| word != subcommand) || !Path::new(FILE).exists() {
         return Ok(args);
     }
-    let args = merge(flags::adapt(Cli::command()), args, &small_file::read_text(Path::new(FILE))?)?;
-    Ok(args)
+    merge(flags::adapt(Cli::command()), args, &small_file::read_text(Path::new(FILE))?)
 }
 
 fn merge(mut program: Command, mut args: Vec<OsString>, text: &str) -> Result<Vec<OsString>> {

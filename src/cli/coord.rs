@@ -81,11 +81,10 @@ fn print_status(status: &Status, json: bool) -> Result<()> {
 
 fn stop(folder: &Path) -> Result<()> {
     let was_running = status::stop(folder)?;
+    let Status { state, step, error, .. } = status::read(folder)?;
     if !was_running {
-        status::read(folder)?;
         tracing::info!("no job is running in {}", folder.display());
     }
-    let Status { state, step, error, .. } = status::read(folder)?;
     anyhow::ensure!(
         !was_running || state != State::Failed,
         "the job failed at step {step}: {}",

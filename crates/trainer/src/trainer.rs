@@ -83,11 +83,6 @@ impl Trainer {
         self.replica.completed_steps
     }
 
-    /// The most records that it computes at once, known after [`Trainer::join`].
-    pub fn micro_batch(&self) -> Option<usize> {
-        self.workspace.as_ref().map(|workspace| workspace.capacity)
-    }
-
     /// Starts at step 0, from the seed and the matching tensors of a Hugging Face folder.
     /// It leaves the collective, if it had one.
     pub fn initialize(&mut self, weights: Option<&Path>) -> Result<()> {
