@@ -7,6 +7,7 @@ mod metrics;
 pub mod random;
 mod refusal;
 mod spec;
+mod tokens;
 
 pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
@@ -19,3 +20,4 @@ pub use messages::{
 pub use metrics::StepMetrics;
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Evaluation, Job, ModelSpec, OptimizerSpec, Recipe};
+pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};
