@@ -203,10 +203,11 @@ impl Request {
             train,
             checkpoint_interval: flags.save_checkpoints_steps,
             micro_batch: flags.micro_batch_size,
-            evaluation: flags.do_eval.then_some(Evaluation {
-                batch: flags.eval_batch_size,
-                steps: flags.max_eval_steps,
-            }),
+            evaluation: flags
+                .do_eval
+                .then(|| Evaluation::new(flags.eval_batch_size, flags.max_eval_steps)),
+            precision: Default::default(),
+            loss_scaling: Default::default(),
         };
         Ok(Launch { job, dataset: data.dataset, initial_weights: model.weight_files(), companions })
     }

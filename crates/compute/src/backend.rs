@@ -2,13 +2,14 @@
 
 use std::any::Any;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use coord_job::Precision;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
     Linear, LinearBackward, ScatterAddRows,
 };
-use crate::{Buffer, Dropout};
+use crate::{Buffer, Dropout, Element};
 
 /// The largest shapes that a model will pass, from which a backend sizes its scratch memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +31,15 @@ pub struct Limits {
 ///
 /// A call may return before its work is done; those that hand a value to the host wait. The same
 /// calls on the same hardware give the same bits. An operation with no rows does nothing.
-/// Buffers may start at any element.
+/// Buffers may start at any element, though a model starts every matrix on 16 bytes.
 pub trait Backend: Any + Send {
     /// For people: the card's name, or the instruction set and thread count.
     fn description(&self) -> String;
+
+    /// The format of the buffers that [`ops`](crate::ops) calls *real*.
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
 
     /// The device's whole memory, never what happens to be free. `None` for the host.
     fn memory_bytes(&self) -> Option<u64>;
@@ -45,10 +51,16 @@ pub trait Backend: Any + Send {
     /// It is called before the first operation, and may be called again.
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
 
-    /// A zeroed buffer of `len` elements.
+    /// A zeroed buffer of `len` words, which starts on 64 bytes.
     fn allocate(&mut self, len: usize) -> Result<Buffer>;
 
-    /// Copies four bytes for each element of `to`. The caller may reuse `from` at once.
+    /// Likewise, of any element.
+    fn allocate_as(&mut self, element: Element, len: usize) -> Result<Buffer> {
+        let words = len.div_ceil(size_of::<u32>() / element.bytes());
+        Ok(self.allocate(words)?.cast(element).prefix(len))
+    }
+
+    /// Copies all the bytes of `to`, converting nothing. The caller may reuse `from` at once.
     fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
@@ -59,7 +71,7 @@ pub trait Backend: Any + Send {
 
     fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()>;
 
-    /// Applies dropout in place to `[rows, width]`. On gradients, it is its own backward pass.
+    /// Applies dropout in place to real `[rows, width]`. It is its own backward pass.
     fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()>;
 
     fn linear(&mut self, op: Linear<'_>) -> Result<()>;
@@ -75,6 +87,11 @@ pub trait Backend: Any + Send {
     fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()>;
 
     fn classify(&mut self, op: Classify<'_>) -> Result<()>;
+
+    /// Rounds `f32` values to the nearest real, ties to even. Only 16-bit backends need it.
+    fn narrow(&mut self, _from: &Buffer, _to: &Buffer) -> Result<()> {
+        bail!("{} computes in f32 only", self.description())
+    }
 
     /// Not finite if any element is not. Replicas must agree on it, so the bits are the same for
     /// any thread count, instruction set or card of one backend.

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 
-use crate::{Buffer, Storage};
+use crate::{Buffer, Element, Storage};
 
 /// Elements in a cache line, to which allocations are aligned.
 const LINE: usize = 16;
@@ -73,6 +73,7 @@ struct Lent<'a, T> {
 
 fn lend<T: Pod>(buffer: &Buffer, exclusive: bool) -> Result<Lent<'_, T>> {
     const { assert!(size_of::<T>() == size_of::<u32>()) };
+    ensure!(buffer.element() == Element::Word, "the host computes in f32 only");
     let (storage, range) =
         buffer.storage::<HostStorage>().context("the buffer is not in host memory")?;
     assert!(range.end <= storage.len);

@@ -9,9 +9,10 @@ mod dropout;
 mod host;
 pub mod ops;
 pub mod reference;
+mod update;
 mod validate;
 
 pub use backend::{Backend, Limits};
-pub use buffer::{Buffer, Storage};
+pub use buffer::{Buffer, Element, Storage};
 pub use dropout::{Dropout, RowMask};
 pub use host::{HostRead, HostStorage, HostWrite};

@@ -1,7 +1,12 @@
 //! The arguments of each operation. Matrices are row-major, and every buffer has exactly the
 //! length of its stated shape. An output overlaps nothing else. Gradients of parameters are added
 //! to, so that micro-batches accumulate; other outputs are overwritten unless they say otherwise.
+//!
+//! A *real* buffer is in the backend's [`precision`](crate::Backend::precision): activations, their
+//! gradients, and the working copy of weight matrices and linear biases. Gradients of parameters,
+//! statistics and totals are `f32`, and so are all sums within an operation.
 
+pub use crate::update::AdamUpdate;
 use crate::{Buffer, Dropout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +24,7 @@ pub enum Store {
     Add,
 }
 
-/// `output[r] = table[indices[r]]`.
+/// `output[r] = table[indices[r]]`. `table` and `output` are real.
 #[derive(Clone, Copy)]
 pub struct GatherRows<'a> {
     pub width: usize,
@@ -32,7 +37,8 @@ pub struct GatherRows<'a> {
     pub store: Store,
 }
 
-/// `table[indices[r]] += input[r]`. Indices may repeat.
+/// `table[indices[r]] += input[r]`. Indices may repeat. `input` is real. `table` is `f32` if it is
+/// a parameter's gradient, and real if it is an activation's: its [`Buffer::element`] tells.
 #[derive(Clone, Copy)]
 pub struct ScatterAddRows<'a> {
     pub width: usize,
@@ -51,7 +57,7 @@ pub struct LinearShape {
     pub outputs: usize,
 }
 
-/// `output = activation(input · weightᵀ + bias)`.
+/// `output = activation(input · weightᵀ + bias)`. Every buffer is real.
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub shape: LinearShape,
@@ -67,6 +73,7 @@ pub struct Linear<'a> {
     pub output: &'a Buffer,
 }
 
+/// `weight_grad` and `bias_grad` are `f32`; the rest is real.
 #[derive(Clone, Copy)]
 pub struct LinearBackward<'a> {
     pub shape: LinearShape,
@@ -82,7 +89,8 @@ pub struct LinearBackward<'a> {
     pub bias_grad: &'a Buffer,
 }
 
-/// `output = LayerNorm(dropout(input) + residual)`.
+/// `output = LayerNorm(dropout(input) + residual)`. `gain`, `bias` and `inverse_deviation` are
+/// `f32`; the rest is real.
 #[derive(Clone, Copy)]
 pub struct AddNorm<'a> {
     pub width: usize,
@@ -102,6 +110,7 @@ pub struct AddNorm<'a> {
     pub output: &'a Buffer,
 }
 
+/// `normalised`, `grad` and `input_grad` are real; the rest is `f32`.
 #[derive(Clone, Copy)]
 pub struct AddNormBackward<'a> {
     pub width: usize,
@@ -128,6 +137,7 @@ pub struct Sequences<'a> {
 }
 
 /// `output = dropout(softmax(query · keyᵀ / √head_size)) · value`, for each sequence and head.
+/// `qkv` and `output` are real, and `log_sum_exp` is `f32`.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub heads: usize,
@@ -143,7 +153,7 @@ pub struct Attention<'a> {
     pub output: &'a Buffer,
 }
 
-/// The probabilities are computed again, not stored.
+/// The probabilities are computed again, not stored. Both gradients are real.
 #[derive(Clone, Copy)]
 pub struct AttentionBackward<'a> {
     /// The forward pass's arguments; its outputs are read here.
@@ -153,7 +163,8 @@ pub struct AttentionBackward<'a> {
 }
 
 /// A linear layer and softmax cross-entropy, forward and backward at once, so that a backend need
-/// never hold all the logits. `shape.outputs` counts the classes.
+/// never hold all the logits. `shape.outputs` counts the classes. `input`, `weight` and `bias` are
+/// real; `row_weights` and `totals` are `f32`.
 #[derive(Clone, Copy)]
 pub struct Classify<'a> {
     pub shape: LinearShape,
@@ -174,34 +185,12 @@ pub struct Classify<'a> {
     pub grads: Option<ClassifyGrads<'a>>,
 }
 
-/// The gradients of `scale · Σ row_weight · nll`.
+/// The gradients of `scale · Σ row_weight · nll`. `input_grad` is real; the others are `f32`.
+/// `scale` includes the loss scale, so it applies before anything is rounded to 16 bits.
 #[derive(Clone, Copy)]
 pub struct ClassifyGrads<'a> {
     pub scale: f32,
     pub input_grad: &'a Buffer,
     pub weight_grad: &'a Buffer,
     pub bias_grad: &'a Buffer,
-}
-
-/// In this order, with no bias correction:
-///
-/// ```text
-/// g = grad · grad_scale
-/// m = beta1 · m + (1 − beta1) · g
-/// v = beta2 · v + (1 − beta2) · (g · g)
-/// p = p − learning_rate · (m / (√v + epsilon) + weight_decay · p)
-/// grad = 0
-/// ```
-#[derive(Clone, Copy)]
-pub struct AdamUpdate<'a> {
-    pub parameters: &'a Buffer,
-    pub grads: &'a Buffer,
-    pub first_moment: &'a Buffer,
-    pub second_moment: &'a Buffer,
-    pub grad_scale: f32,
-    pub learning_rate: f32,
-    pub beta1: f32,
-    pub beta2: f32,
-    pub epsilon: f32,
-    pub weight_decay: f32,
 }

@@ -4,8 +4,8 @@
 use anyhow::{Result, ensure};
 
 use crate::ops::{
-    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    Linear, LinearBackward, LinearShape, ScatterAddRows,
+    AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows, Linear,
+    LinearBackward, LinearShape, ScatterAddRows,
 };
 use crate::{Buffer, Dropout};
 
@@ -46,7 +46,7 @@ impl Buffer {
     /// Checks that an upload or download of `bytes` bytes covers exactly this buffer.
     pub fn validate_copy(&self, bytes: usize) -> Result<()> {
         let len = self.len();
-        ensure!(bytes == len * size_of::<f32>(), "cannot copy {bytes} bytes as {len} elements");
+        ensure!(bytes == self.bytes(), "cannot copy {bytes} bytes as {len} elements");
         Ok(())
     }
 }
@@ -177,15 +177,6 @@ impl Classify<'_> {
         check.shape("input_grad", grads.input_grad, &[rows, inputs])?;
         check.shape("weight_grad", grads.weight_grad, &[outputs, inputs])?;
         check.shape("bias_grad", grads.bias_grad, &[outputs])
-    }
-}
-
-impl AdamUpdate<'_> {
-    pub fn validate(&self) -> Result<()> {
-        let (check, shape) = (Check("adam_update"), [self.parameters.len()]);
-        check.shape("grads", self.grads, &shape)?;
-        check.shape("first_moment", self.first_moment, &shape)?;
-        check.shape("second_moment", self.second_moment, &shape)
     }
 }
 

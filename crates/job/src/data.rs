@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// A shard's last block may be shorter.
 pub const BLOCK_RECORDS: u64 = 256;
 
-/// A block, by its shard's place in [`DataSpec::shards`] and its own place in that shard.
+/// A block, by its shard's place in [`Job::shards`](crate::Job::shards) and its own place in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId {
     pub shard: u32,

@@ -4,6 +4,8 @@ mod data;
 mod device;
 mod messages;
 mod metrics;
+mod optimizer;
+mod precision;
 pub mod random;
 mod refusal;
 mod spec;
@@ -18,6 +20,8 @@ pub use messages::{
     checkpoint_folder,
 };
 pub use metrics::StepMetrics;
+pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
+pub use precision::{LossScaling, Precision};
 pub use refusal::{OrRefuse, Refusal};
-pub use spec::{Evaluation, Job, ModelSpec, OptimizerSpec, Recipe};
+pub use spec::{Evaluation, Job, ModelSpec, Recipe};
 pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};

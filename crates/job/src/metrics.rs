@@ -24,6 +24,17 @@ pub struct StepMetrics {
     pub time: f64,
     /// Sixteen hex digits: a hash of the records that the ranks read, and of their slots.
     pub batch_digest: String,
+    /// The gradient was not finite, whatever the loss scale, so nothing was updated.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
+    /// What `fp16` multiplied this step's gradients by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<f64>,
+    /// How often `fp16` overflowed, so that the step was computed again at half the scale.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub overflows: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::DataSpec;
+use crate::{DataSpec, LossScaling, OptimizerSpec, Precision, ShardSummary};
 
 /// A recipe, and the settings that may change when it resumes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,21 @@ pub struct Job {
     /// The most records that a rank computes at once. `None` lets the device's size decide.
     pub micro_batch: Option<u32>,
     pub evaluation: Option<Evaluation>,
+    /// The same on every rank.
+    #[serde(default)]
+    pub precision: Precision,
+    /// Only `fp16` uses it.
+    #[serde(default)]
+    pub loss_scaling: LossScaling,
+}
+
+impl Job {
+    /// The training shards, then the held-out ones, as [`BlockId`](crate::BlockId) numbers them.
+    pub fn shards(&self) -> Vec<ShardSummary> {
+        let held_out = self.evaluation.iter().flat_map(|evaluation| &evaluation.held_out);
+        let data = [&self.recipe.data].into_iter().chain(held_out);
+        data.flat_map(|data| &data.shards).copied().collect()
+    }
 }
 
 /// What makes a job the same job: everything that decides its batches and updates.
@@ -36,36 +51,24 @@ pub struct ModelSpec {
     pub config: serde_json::Value,
 }
 
-/// Adam with decoupled weight decay, a linear warm-up and a linear decay.
+/// An evaluation after training, and perhaps during it. It reads the shards in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct OptimizerSpec {
-    pub learning_rate: f64,
-    pub warmup_steps: u64,
-    pub beta1: f64,
-    pub beta2: f64,
-    pub epsilon: f64,
-    pub weight_decay: f64,
-    pub clip_norm: f64,
-}
-
-impl OptimizerSpec {
-    /// The constants of Google's BERT.
-    pub fn google(learning_rate: f64, warmup_steps: u64) -> Self {
-        Self {
-            learning_rate,
-            warmup_steps,
-            beta1: 0.9,
-            beta2: 0.999,
-            epsilon: 1e-6,
-            weight_decay: 0.01,
-            clip_norm: 1.0,
-        }
-    }
-}
-
-/// An evaluation after training, over the training shards in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evaluation {
+    /// Records in a batch. The reported `loss` is the mean over batches.
     pub batch: u32,
-    pub steps: u64,
+    /// Batches, wrapping at the end of the shards. `None` reads every record once.
+    pub steps: Option<u64>,
+    /// `None` evaluates on the training shards.
+    #[serde(default)]
+    pub held_out: Option<DataSpec>,
+    /// Training steps between evaluations. `None` evaluates only at the end.
+    #[serde(default)]
+    pub interval: Option<u64>,
+}
+
+impl Evaluation {
+    /// Google's: `steps` batches of the training shards, after training.
+    pub fn new(batch: u32, steps: u64) -> Self {
+        Self { batch, steps: Some(steps), held_out: None, interval: None }
+    }
 }

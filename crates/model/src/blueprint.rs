@@ -1,11 +1,13 @@
 //! Collects what the layers of a model need, before any memory is taken.
 
 use crate::layout::{ALIGNMENT, Declaration};
-use crate::{Init, Layout, Parameter};
+use crate::{ArenaLen, Init, Layout, Parameter};
 
 /// Room in the arena for up to `rows` rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
+    /// Whether it holds words in every precision.
+    pub(crate) is_words: bool,
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) width: usize,
@@ -31,7 +33,7 @@ pub struct DropoutSite {
 #[derive(Default)]
 pub struct Blueprint {
     declarations: Vec<Declaration>,
-    arena_len: usize,
+    arena_len: ArenaLen,
     dropout_sites: u64,
 }
 
@@ -43,10 +45,16 @@ impl Blueprint {
         Parameter(self.declarations.len() - 1)
     }
 
+    /// Room for activations or their gradients, in the backend's precision.
     pub fn matrix(&mut self, rows: usize, width: usize) -> Matrix {
-        let offset = self.arena_len;
-        self.arena_len += (rows * width).next_multiple_of(ALIGNMENT);
-        Matrix { offset, rows, width }
+        let offset = append(&mut self.arena_len.activations, rows * width);
+        Matrix { is_words: false, offset, rows, width }
+    }
+
+    /// Room for `f32` statistics or `u32` indices, whatever the precision.
+    pub fn words(&mut self, rows: usize, width: usize) -> Matrix {
+        let offset = append(&mut self.arena_len.words, rows * width);
+        Matrix { is_words: true, offset, rows, width }
     }
 
     pub fn dropout(&mut self, rate: f32) -> DropoutSite {
@@ -58,7 +66,12 @@ impl Blueprint {
         Layout::new(&self.declarations)
     }
 
-    pub fn arena_len(&self) -> usize {
+    pub fn arena_len(&self) -> ArenaLen {
         self.arena_len
     }
+}
+
+/// Returns where `len` more elements start.
+fn append(end: &mut usize, len: usize) -> usize {
+    std::mem::replace(end, *end + len.next_multiple_of(ALIGNMENT))
 }

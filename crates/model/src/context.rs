@@ -3,23 +3,29 @@
 use coord_compute::{Backend, Buffer, Dropout};
 use coord_job::random::derive;
 
-use crate::{DropoutSite, Matrix, Weights};
+use crate::{Arena, DropoutSite, Matrix, Weights};
 
 pub struct Context<'a> {
     pub backend: &'a mut dyn Backend,
     pub weights: &'a Weights,
-    /// Holds every [`Matrix`] of the model's blueprint.
-    pub arena: &'a Buffer,
+    pub arena: &'a Arena,
+    /// What a loss multiplies its gradients by, to keep them within the range of `fp16`.
+    pub loss_scale: f32,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub fn new(backend: &'a mut dyn Backend, weights: &'a Weights, arena: &'a Arena) -> Self {
+        Self { backend, weights, arena, loss_scale: 1.0 }
+    }
+
     /// The first `count` rows of `matrix`.
     ///
     /// # Panics
     /// If the blueprint gave it fewer.
     pub fn rows(&self, matrix: Matrix, count: usize) -> Buffer {
         assert!(count <= matrix.rows, "{count} rows do not fit a matrix of {}", matrix.rows);
-        self.arena.slice(matrix.offset..matrix.offset + count * matrix.width)
+        let part = if matrix.is_words { &self.arena.words } else { &self.arena.activations };
+        part.slice(matrix.offset..matrix.offset + count * matrix.width)
     }
 }
 

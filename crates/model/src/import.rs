@@ -42,6 +42,7 @@ pub fn initialize(
         let place = weights.values().slice(tensor.range.clone());
         backend.upload(bytemuck::cast_slice(&staging), &place)?;
     }
+    weights.refresh_working(backend)?;
     Ok(import.map(|import| import.report).unwrap_or_default())
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::Init;
 
-/// Elements in 64 bytes.
+/// Elements in 64 bytes of `f32`, and so in 32 bytes of a 16-bit format.
 pub(crate) const ALIGNMENT: usize = 16;
 
 /// Names a parameter of a [`Layout`].

@@ -4,6 +4,7 @@
 //! A trainer sees [`Task`], [`Model`] and [`Loss`]. To add an architecture, implement those three
 //! from [`layers`] and add it to a [`Registry`].
 
+mod arena;
 pub mod bert;
 mod blueprint;
 mod context;
@@ -13,16 +14,19 @@ pub mod layers;
 mod layout;
 mod optimizer;
 mod registry;
+mod schedule;
 mod task;
 mod weights;
 
+pub use arena::{Arena, ArenaLen};
 pub use blueprint::{Blueprint, DropoutSite, Matrix};
 pub use context::{Context, Rows};
 pub use import::{ImportReport, initialize};
 pub use init::Init;
 pub use layout::{Layout, Parameter, StoredTensor};
-pub use optimizer::{Adam, Update, learning_rate};
+pub use optimizer::{Adam, Update};
 pub use registry::Registry;
+pub use schedule::learning_rate;
 pub use task::{Backward, Features, Loss, Model, Task};
 pub use weights::Weights;
 

@@ -7,17 +7,6 @@ use coord_job::OptimizerSpec;
 
 use crate::{Layout, Weights};
 
-/// The rate of the update that follows `completed` steps of `total`. The decay counts from step 0,
-/// so the rate drops where the warm-up ends; and with a warm-up the first update is zero.
-pub fn learning_rate(spec: &OptimizerSpec, completed: u64, total: u64) -> f64 {
-    let share = if completed < spec.warmup_steps {
-        completed as f64 / spec.warmup_steps as f64
-    } else {
-        total.saturating_sub(completed) as f64 / total.max(1) as f64
-    };
-    spec.learning_rate * share
-}
-
 /// Adam with a clipped gradient, decoupled weight decay and no bias correction.
 pub struct Adam {
     spec: OptimizerSpec,
@@ -69,6 +58,7 @@ impl Adam {
         for (range, weight_decay) in [(matrices, spec.weight_decay), (vectors, 0.0)] {
             backend.adam_update(AdamUpdate {
                 parameters: &weights.values().slice(range.clone()),
+                working: weights.working().map(|all| all.slice(range.clone())).as_ref(),
                 grads: &grads.slice(range.clone()),
                 first_moment: &self.first_moment.slice(range.clone()),
                 second_moment: &self.second_moment.slice(range),
@@ -81,20 +71,5 @@ impl Adam {
             })?;
         }
         Ok(Update::Applied { grad_norm })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_rate_rises_from_zero_then_joins_a_line_that_began_at_step_zero() {
-        let rates = |warmup| {
-            [0, 1, 3, 4, 6, 8, 9]
-                .map(|completed| learning_rate(&OptimizerSpec::google(2.0, warmup), completed, 8))
-        };
-        assert_eq!(rates(4), [0.0, 0.5, 1.5, 1.0, 0.5, 0.0, 0.0]);
-        assert_eq!(rates(0), [2.0, 1.75, 1.25, 1.0, 0.5, 0.0, 0.0]);
     }
 }

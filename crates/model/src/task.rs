@@ -7,7 +7,7 @@ use anyhow::Result;
 use coord_compute::Limits;
 use coord_job::FeatureSummary;
 
-use crate::{Context, Layout, Parameter};
+use crate::{ArenaLen, Context, Layout, Parameter};
 
 /// The features that every record of a job holds, by name.
 pub type Features = BTreeMap<String, FeatureSummary>;
@@ -46,8 +46,8 @@ pub trait Model: Send {
     /// The largest shapes that it passes to a backend.
     fn limits(&self) -> Limits;
 
-    /// Elements in the arena that its [`Context`] must bring.
-    fn arena_len(&self) -> usize;
+    /// The size of the arena that its [`Context`] must bring.
+    fn arena_len(&self) -> ArenaLen;
 
     /// Empties the batch.
     fn clear(&mut self);

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use coord_compute::{Backend, Buffer};
+use coord_compute::{Backend, Buffer, Element};
 
 use crate::{Layout, Parameter, Task};
 
 pub struct Weights {
     layout: Arc<Layout>,
     values: Buffer,
+    working: Option<Buffer>,
     sums: Buffer,
 }
 
@@ -18,16 +19,28 @@ impl Weights {
     pub fn allocate(backend: &mut dyn Backend, task: &dyn Task) -> Result<Self> {
         let layout = Arc::new(task.layout().clone());
         let values = backend.allocate(layout.buffer_len())?;
+        let real = Some(backend.precision().into()).filter(|&real| real != Element::Word);
+        let working = real.map(|real| backend.allocate_as(real, values.len())).transpose()?;
         let sums = backend.allocate(layout.buffer_len() + task.loss().total_len())?;
-        Ok(Self { layout, values, sums })
+        Ok(Self { layout, values, working, sums })
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
 
+    /// The master weights, in `f32`. Whoever writes them calls [`Weights::refresh_working`].
     pub fn values(&self) -> &Buffer {
         &self.values
+    }
+
+    /// Their rounded copy, if the backend computes in 16 bits.
+    pub fn working(&self) -> Option<&Buffer> {
+        self.working.as_ref()
+    }
+
+    pub fn refresh_working(&self, backend: &mut dyn Backend) -> Result<()> {
+        self.working().map_or(Ok(()), |working| backend.narrow(&self.values, working))
     }
 
     /// Everything that is summed over a batch: the gradients, then the loss's totals.
@@ -43,10 +56,17 @@ impl Weights {
         self.sums.slice(self.values.len()..self.sums.len())
     }
 
+    /// In the backend's precision, as tables, weight matrices and linear biases are used.
     pub fn value(&self, parameter: Parameter) -> Buffer {
+        self.working().unwrap_or(&self.values).slice(self.layout.range(parameter))
+    }
+
+    /// In `f32`, as the gains and biases of a LayerNorm are used.
+    pub fn master(&self, parameter: Parameter) -> Buffer {
         self.values.slice(self.layout.range(parameter))
     }
 
+    /// In `f32`.
     pub fn grad(&self, parameter: Parameter) -> Buffer {
         self.sums.slice(self.layout.range(parameter))
     }

@@ -114,7 +114,7 @@ impl<'a> Rank<'a> {
             }
             Action::DiscardSaved { step } => saving::discard(self.job_folder, step),
             Action::Evaluate(evaluation) => {
-                return Ok(Some(Event::Evaluated(self.trainer.evaluate(evaluation)?)));
+                return Ok(Some(Event::Evaluated(self.trainer.evaluate(&evaluation)?)));
             }
             Action::Report(report) => self.reporter.report(report),
         }

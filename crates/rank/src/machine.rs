@@ -6,7 +6,7 @@ use coord_job::{Command, Evaluation, Job, Origin, Report, SaveReason, Seat};
 use coord_trainer::{Requests, StepOutcome};
 
 /// The part of the job that decides what comes next.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Plan {
     /// Zero for a job that only evaluates.
     last_step: u64,
@@ -17,7 +17,11 @@ pub struct Plan {
 impl From<&Job> for Plan {
     fn from(job: &Job) -> Self {
         let last_step = if job.train { job.steps } else { 0 };
-        Self { last_step, checkpoint_interval: job.checkpoint_interval, evaluation: job.evaluation }
+        Self {
+            last_step,
+            checkpoint_interval: job.checkpoint_interval,
+            evaluation: job.evaluation.clone(),
+        }
     }
 }
 
@@ -153,7 +157,7 @@ impl Machine {
         let finished = step >= self.plan.last_step;
         self.training = !(finished || stop);
         if !self.training {
-            if let Some(evaluation) = self.plan.evaluation.filter(|_| finished) {
+            if let Some(evaluation) = self.plan.evaluation.clone().filter(|_| finished) {
                 self.agenda
                     .extend(speaks_for_all(seat).then_some(Action::Report(Report::Evaluating)));
                 self.agenda.push_back(Action::Evaluate(evaluation));

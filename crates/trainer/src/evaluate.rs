@@ -15,8 +15,8 @@ use crate::workspace::micro_batches;
 /// Micro-batches whose blocks are requested ahead.
 const LOOKAHEAD: usize = 16;
 
-pub(crate) fn refuse_if_empty(evaluation: Evaluation) -> Result<()> {
-    if evaluation.batch == 0 || evaluation.steps == 0 {
+pub(crate) fn refuse_if_empty(evaluation: &Evaluation) -> Result<()> {
+    if evaluation.batch == 0 || evaluation.steps == Some(0) {
         refuse!("the evaluation is empty; set --eval_batch_size and --max_eval_steps to 1 or more");
     }
     Ok(())
@@ -46,14 +46,16 @@ fn add_to<T: AddAssign + Copy>(sums: &mut [T], terms: &[T]) {
 }
 
 impl Joined<'_> {
-    pub fn evaluate(&mut self, evaluation: Evaluation) -> Result<BTreeMap<String, f64>> {
+    pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
         let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
-        let batches = share(rank as u64, world_size as u64, evaluation.steps);
+        let whole = self.job.recipe.data.records().div_ceil(evaluation.batch.into());
+        let steps = evaluation.steps.unwrap_or(whole);
+        let batches = share(rank as u64, world_size as u64, steps);
         self.feed.clear();
         let own = self.evaluate_batches(batches, evaluation.batch as usize)?;
         let sums = self.sum_over_ranks(own)?;
         let mut results = self.task.loss().scores(&sums.totals, &sums.counts);
-        results.push(("loss", sums.loss / evaluation.steps as f64));
+        results.push(("loss", sums.loss / steps as f64));
         results.push(("global_step", self.replica.steps()? as f64));
         Ok(results.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
@@ -68,7 +70,7 @@ impl Joined<'_> {
         });
         let (model, weights) = (&mut self.workspace.model, &self.replica.weights);
         let backend = &mut *self.replica.backend;
-        let mut context = Context { backend, weights, arena: &self.workspace.arena };
+        let mut context = Context::new(backend, weights, &self.workspace.arena);
         let mut sums = Sums::zero(loss);
         for _ in batches {
             let mut counts = vec![0; loss.count_len()];

@@ -22,6 +22,8 @@ const MAX_LOOKAHEAD_STEPS: u64 = 32;
 pub struct Requests {
     pub checkpoint: bool,
     pub stop: bool,
+    /// Wait for a new generation.
+    pub pause: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -41,15 +43,20 @@ struct Tally {
 
 impl Tally {
     fn sum_over(self, collective: &mut dyn Collective) -> Result<Self> {
-        let Requests { checkpoint, stop } = self.requests;
-        let mut counters = vec![checkpoint.into(), stop.into(), self.tokens, self.digest];
+        let Requests { checkpoint, stop, pause } = self.requests;
+        let mut counters =
+            vec![checkpoint.into(), stop.into(), self.tokens, self.digest, pause.into()];
         counters.extend(&self.counts);
         collective.sum_counters(&mut counters)?;
         Ok(Self {
-            requests: Requests { checkpoint: counters[0] > 0, stop: counters[1] > 0 },
+            requests: Requests {
+                checkpoint: counters[0] > 0,
+                stop: counters[1] > 0,
+                pause: counters[4] > 0,
+            },
             tokens: counters[2],
             digest: counters[3],
-            counts: counters.split_off(4),
+            counts: counters.split_off(5),
         })
     }
 }
@@ -85,6 +92,8 @@ impl Joined<'_> {
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             batch_digest: format!("{:016x}", tally.digest),
             skipped: grad_norm.is_none(),
+            loss_scale: None,
+            overflows: 0,
         };
         Ok(StepOutcome { metrics, agreed: tally.requests })
     }
@@ -118,7 +127,7 @@ impl Joined<'_> {
     fn sum_gradients(&mut self, completed: u64, counts: &[u64]) -> Result<()> {
         let (workspace, weights) = (&mut *self.workspace, &self.replica.weights);
         let backend = &mut *self.replica.backend;
-        let mut context = Context { backend, weights, arena: &workspace.arena };
+        let mut context = Context::new(backend, weights, &workspace.arena);
         let mut reduction = Reduction::new(self.collective, weights);
         let dropout_key = derive(Stream::Dropout.key(self.job.recipe.seed), completed);
         for records in micro_batches(self.slots.len(), workspace.capacity) {

@@ -61,7 +61,7 @@ impl Trainer {
         let order =
             DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch).or_refuse()?;
         task.check_data(&recipe.data.features)?;
-        job.evaluation.map(refuse_if_empty).transpose()?;
+        job.evaluation.as_ref().map(refuse_if_empty).transpose()?;
         choose_capacity(&*backend, &*task, job, 1)?;
         Ok(Self {
             job: job.clone(),
@@ -127,7 +127,7 @@ impl Trainer {
     }
 
     /// Google's evaluation, over the shards in order. Every rank calls it and gets the result.
-    pub fn evaluate(&mut self, evaluation: Evaluation) -> Result<BTreeMap<String, f64>> {
+    pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
         refuse_if_empty(evaluation)?;
         self.together(|joined| joined.evaluate(evaluation))
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_compute::{Backend, Buffer};
+use coord_compute::Backend;
 use coord_job::{Job, refuse};
-use coord_model::{Model, Task};
+use coord_model::{Arena, Model, Task};
 
 use crate::order::share;
 
@@ -24,7 +24,7 @@ fn reserved_bytes(memory: u64) -> u64 {
 
 pub(crate) struct Workspace {
     pub model: Box<dyn Model>,
-    pub arena: Buffer,
+    pub arena: Arena,
     /// The most records in a micro-batch.
     pub capacity: usize,
 }
@@ -38,7 +38,7 @@ impl Workspace {
     ) -> Result<Self> {
         let model = task.model(&job.recipe.data.features, capacity);
         backend.reserve(&model.limits())?;
-        Ok(Self { arena: backend.allocate(model.arena_len())?, model, capacity })
+        Ok(Self { arena: Arena::allocate(backend, model.arena_len())?, model, capacity })
     }
 }
 
@@ -84,8 +84,10 @@ impl<'a> Fit<'a> {
 
     fn bytes(&self, capacity: usize) -> u64 {
         let model = self.task.model(&self.job.recipe.data.features, capacity);
-        let elements = FLAT_BUFFERS * self.task.layout().buffer_len() + model.arena_len();
-        (elements * size_of::<f32>()) as u64 + self.backend.scratch_bytes(&model.limits())
+        let elements = FLAT_BUFFERS * self.task.layout().buffer_len();
+        (elements * size_of::<f32>()) as u64
+            + model.arena_len().bytes(self.job.precision)
+            + self.backend.scratch_bytes(&model.limits())
     }
 
     fn at_most(&self, wanted: usize) -> Result<usize> {
@@ -146,7 +148,16 @@ mod tests {
         let task = Registry::builtin().task(&recipe.model).unwrap();
         let (steps, checkpoint_interval) = (1, 1);
         (
-            Job { recipe, steps, train: true, checkpoint_interval, micro_batch, evaluation: None },
+            Job {
+                recipe,
+                steps,
+                train: true,
+                checkpoint_interval,
+                micro_batch,
+                evaluation: None,
+                precision: Default::default(),
+                loss_scaling: Default::default(),
+            },
             task,
         )
     }

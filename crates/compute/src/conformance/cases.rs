@@ -302,6 +302,7 @@ pub fn adam_update(len: usize, weight_decay: f32, spread: f32) -> Case {
     case(name, move |trial| {
         let squares: Vec<f32> = trial.values(len, spread).iter().map(|root| root * root).collect();
         let op = AdamUpdate {
+            working: None,
             parameters: &trial.random("parameters", Expect::Exact, len, 0.1)?,
             grads: &trial.random("grads", Expect::Exact, len, spread)?,
             first_moment: &trial.random("first_moment", Expect::Exact, len, spread)?,

@@ -6,8 +6,8 @@ use anyhow::Result;
 use super::rows::{GROUPS, group_height};
 use super::scratch::Threads;
 use super::simd::{LINE, Simd};
-use crate::Buffer;
 use crate::ops::AdamUpdate;
+use crate::{Buffer, Element};
 
 /// The elements in one task.
 fn run_len(len: usize) -> usize {
@@ -45,7 +45,7 @@ fn sum_run(values: &[f32]) -> f64 {
 }
 
 pub fn adam_update(simd: impl Simd, threads: &mut Threads, op: AdamUpdate<'_>) -> Result<()> {
-    op.validate()?;
+    op.validate(Element::Word)?;
     let (mut parameters, mut grads) = (op.parameters.host_write()?, op.grads.host_write()?);
     let (mut first, mut second) = (op.first_moment.host_write()?, op.second_moment.host_write()?);
     let len = run_len(parameters.len());

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::CudaBackend;
 use super::launch::{FLAT_BLOCKS, flat};
 use super::scratch::take;
-use crate::Buffer;
 use crate::ops::AdamUpdate;
+use crate::{Backend, Buffer};
 
 pub(super) fn sum_of_squares(gpu: &CudaBackend, values: &Buffer) -> Result<f64> {
     let grid = flat(values.len());
@@ -18,7 +18,7 @@ pub(super) fn sum_of_squares(gpu: &CudaBackend, values: &Buffer) -> Result<f64> 
 }
 
 pub(super) fn adam_update(gpu: &CudaBackend, op: AdamUpdate<'_>) -> Result<()> {
-    op.validate()?;
+    op.validate(gpu.precision().into())?;
     let len = op.parameters.len();
     launch!(gpu, c"adam_update", flat(len);
         gpu.span(op.parameters)?,

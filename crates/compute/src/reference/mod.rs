@@ -112,7 +112,7 @@ impl Backend for Reference {
 
     /// In `f32`, because the contract fixes every rounding.
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
-        op.validate()?;
+        op.validate(self.precision().into())?;
         let (mut p, mut grads) = (op.parameters.host_write::<f32>()?, op.grads.host_write()?);
         let mut m = op.first_moment.host_write::<f32>()?;
         let mut v = op.second_moment.host_write::<f32>()?;

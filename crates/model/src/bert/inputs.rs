@@ -72,7 +72,7 @@ impl Uploader {
     pub fn new(blueprint: &mut Blueprint, capacity: Capacity) -> Self {
         // Five words for a token; five for a selected row, with its label; and the starts.
         let room_len = 5 * capacity.tokens + 5 * capacity.selected() + capacity.records + 1;
-        let room = blueprint.matrix(room_len, 1);
+        let room = blueprint.words(room_len, 1);
         Self { room, room_len, words: Vec::new(), starts: Vec::new() }
     }
 

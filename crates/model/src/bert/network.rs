@@ -13,14 +13,14 @@ use super::features::RecordShape;
 use super::heads::{HeadBackward, MaskedLmHead, NextSentenceHead};
 use super::inputs::{Capacity, Inputs, Uploader};
 use super::loss::Scales;
-use crate::{Backward, Blueprint, Context, Layout, Matrix, Model};
+use crate::{ArenaLen, Backward, Blueprint, Context, Layout, Matrix, Model};
 
 pub(super) struct Bert {
     batch: Batch,
     uploader: Uploader,
     network: Network,
     limits: Limits,
-    arena_len: usize,
+    arena_len: ArenaLen,
 }
 
 impl Bert {
@@ -57,7 +57,7 @@ impl Model for Bert {
         self.limits
     }
 
-    fn arena_len(&self) -> usize {
+    fn arena_len(&self) -> ArenaLen {
         self.arena_len
     }
 

@@ -26,7 +26,7 @@ impl SelfAttention {
             heads,
             head_size,
             dropout: blueprint.dropout(dropout_rate),
-            log_sum_exp: blueprint.matrix(capacity, heads),
+            log_sum_exp: blueprint.words(capacity, heads),
             output: blueprint.matrix(capacity, heads * head_size),
         }
     }

@@ -55,7 +55,7 @@ impl Classifier {
             row_weights: &labels.weights,
             totals,
             grads: backward.map(|(scale, input_grad)| ClassifyGrads {
-                scale,
+                scale: scale * context.loss_scale,
                 input_grad,
                 weight_grad,
                 bias_grad,

@@ -31,7 +31,7 @@ impl LayerNorm {
             epsilon,
             gain: vector("weight", 1.0),
             bias: vector("bias", 0.0),
-            inverse_deviation: blueprint.matrix(capacity, 1),
+            inverse_deviation: blueprint.words(capacity, 1),
             output: blueprint.matrix(capacity, width),
         }
     }
@@ -58,8 +58,8 @@ impl LayerNorm {
             input,
             dropout,
             residual,
-            gain: &context.weights.value(self.gain),
-            bias: &context.weights.value(self.bias),
+            gain: &context.weights.master(self.gain),
+            bias: &context.weights.master(self.bias),
             inverse_deviation: &context.rows(self.inverse_deviation, rows),
             output: &output,
         })?;
@@ -81,7 +81,7 @@ impl LayerNorm {
             normalised: input,
             inverse_deviation: &context.rows(self.inverse_deviation, input.len() / self.width),
             dropout,
-            gain: &context.weights.value(self.gain),
+            gain: &context.weights.master(self.gain),
             grad,
             input_grad,
             gain_grad: &context.weights.grad(self.gain),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coord_compute::reference::Reference;
-use coord_compute::{Backend, Buffer};
+use coord_compute::Buffer;
 use coord_job::{FeatureKind, FeatureSummary, Refusal};
 use coord_model::{Backward, Context, Features, Model, Parameter, Registry, Task, Weights, bert};
 use coord_records::example::Builder;
@@ -80,7 +80,7 @@ pub struct Rig {
     pub task: Box<dyn Task>,
     pub weights: Weights,
     model: Box<dyn Model>,
-    arena: Buffer,
+    arena: coord_model::Arena,
     counts: Vec<u64>,
 }
 
@@ -94,7 +94,13 @@ impl Rig {
         for (example, slot) in examples.iter().zip(0..) {
             model.push(slot, &example.encode(), &mut counts).unwrap();
         }
-        Self { arena: backend.allocate(model.arena_len()).unwrap(), task, weights, model, counts }
+        Self {
+            arena: coord_model::Arena::allocate(backend, model.arena_len()).unwrap(),
+            task,
+            weights,
+            model,
+            counts,
+        }
     }
 
     /// Adds to the gradients, and returns the share of the loss.
@@ -113,7 +119,7 @@ impl Rig {
             Ok(())
         };
         let backward = Backward { dropout_key: 9, counts: &self.counts, finished };
-        let mut context = Context { backend, weights, arena: &self.arena };
+        let mut context = Context::new(backend, weights, &self.arena);
         self.model.compute(&mut context, records, Some(backward)).unwrap();
         let totals = weights.take_totals(backend).unwrap();
         self.task.loss().parts(&totals, &self.counts).iter().map(|(_, part)| part).sum()

@@ -8,7 +8,7 @@ use crate::threads::on_each;
 fn evaluate(job: &Job, ranks: usize, batch: u32, steps: u64) -> BTreeMap<String, f64> {
     let mut results = on_each(&mut trainers(job, ranks), |trainer, collective| {
         trainer.join(Box::new(collective), 0).unwrap();
-        trainer.evaluate(Evaluation { batch, steps }).unwrap()
+        trainer.evaluate(&Evaluation::new(batch, steps)).unwrap()
     });
     assert!(results.iter().all(|result| *result == results[0]));
     results.remove(0)
@@ -45,7 +45,7 @@ fn an_evaluation_does_not_disturb_training() {
     let job = job(&[300, 6], 4);
     let mut trainer = alone(Blocks::new(&job).feed(&job));
     let mut found = steps(&mut trainer, 3);
-    trainer.evaluate(Evaluation { batch: 5, steps: 2 }).unwrap();
+    trainer.evaluate(&Evaluation::new(5, 2)).unwrap();
     found.extend(steps(&mut trainer, 3));
     assert_eq!(found, train(&mut trainers(&job, 1), 0, 6));
 }
@@ -56,7 +56,7 @@ fn training_learns_what_only_attention_can_see() {
     job.recipe.optimizer = OptimizerSpec::google(3e-3, 40);
     let mut trainer = alone(Blocks::new(&job).feed(&job));
     steps(&mut trainer, 1000);
-    let results = trainer.evaluate(Evaluation { batch: 50, steps: 2 }).unwrap();
+    let results = trainer.evaluate(&Evaluation::new(50, 2)).unwrap();
     assert_eq!(results["global_step"], 1000.0);
     // Guessing gives 0.1 and 0.5.
     assert!(results["masked_lm_accuracy"] > 0.9, "{results:?}");

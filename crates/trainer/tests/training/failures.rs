@@ -21,7 +21,7 @@ fn a_job_that_cannot_run_is_refused_before_it_starts() {
     check(|job| job.recipe.global_batch = 0, "--train_batch_size");
     check(|job| job.recipe.data.shards[0].records = 0, "no records");
     check(|job| job.recipe.data.features.clear(), "lack input_ids");
-    check(|job| job.evaluation = Some(Evaluation { batch: 8, steps: 0 }), "--max_eval_steps");
+    check(|job| job.evaluation = Some(Evaluation::new(8, 0)), "--max_eval_steps");
 }
 
 #[test]

@@ -86,7 +86,9 @@ fn a_request_of_any_rank_is_agreed_by_all() {
         let rank = collective.rank();
         trainer.join(Box::new(collective), 0).unwrap();
         [(rank == 1, false), (false, false), (false, rank > 0)]
-            .map(|(checkpoint, stop)| trainer.step(Requests { checkpoint, stop }).unwrap().agreed)
+            .map(|(checkpoint, stop)| {
+                trainer.step(Requests { checkpoint, stop, pause: false }).unwrap().agreed
+            })
             .map(|agreed| (agreed.checkpoint, agreed.stop))
     });
     assert_eq!(agreed, [[(true, false), (false, false), (false, true)]; 3]);

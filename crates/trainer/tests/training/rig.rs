@@ -59,6 +59,8 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         checkpoint_interval: 5,
         micro_batch: None,
         evaluation: None,
+        precision: Default::default(),
+        loss_scaling: Default::default(),
     }
 }
 

@@ -1,0 +1,58 @@
+//! The arguments of the optimizers' operations. Every buffer but the working copy is `f32`.
+
+use anyhow::{Result, ensure};
+
+use crate::{Buffer, Element};
+
+/// In this order, with no bias correction:
+///
+/// ```text
+/// g = grad · grad_scale
+/// m = beta1 · m + (1 − beta1) · g
+/// v = beta2 · v + (1 − beta2) · (g · g)
+/// p = p − learning_rate · (m / (√v + epsilon) + weight_decay · p)
+/// grad = 0
+/// ```
+#[derive(Clone, Copy)]
+pub struct AdamUpdate<'a> {
+    pub parameters: &'a Buffer,
+    /// Real: receives the new parameters, rounded. `None` where the precision is `f32`.
+    pub working: Option<&'a Buffer>,
+    pub grads: &'a Buffer,
+    pub first_moment: &'a Buffer,
+    pub second_moment: &'a Buffer,
+    pub grad_scale: f32,
+    pub learning_rate: f32,
+    pub beta1: f32,
+    pub beta2: f32,
+    pub epsilon: f32,
+    pub weight_decay: f32,
+}
+
+impl AdamUpdate<'_> {
+    /// `real` is the element that the backend computes in.
+    pub fn validate(&self, real: Element) -> Result<()> {
+        let len = self.parameters.len();
+        let buffers = [
+            ("parameters", Some(self.parameters), Element::Word),
+            ("grads", Some(self.grads), Element::Word),
+            ("first_moment", Some(self.first_moment), Element::Word),
+            ("second_moment", Some(self.second_moment), Element::Word),
+            ("working", self.working, real),
+        ];
+        for (name, buffer, element) in buffers {
+            let Some(buffer) = buffer else { continue };
+            ensure!(
+                (buffer.len(), buffer.element()) == (len, element),
+                "adam_update: {name} has {} elements of {:?}, not {len} of {element:?}",
+                buffer.len(),
+                buffer.element()
+            );
+        }
+        ensure!(
+            real != Element::Word || self.working.is_none(),
+            "adam_update: f32 parameters have no working copy"
+        );
+        Ok(())
+    }
+}

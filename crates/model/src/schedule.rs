@@ -1,0 +1,57 @@
+//! The learning rate of each step.
+
+use coord_job::{OptimizerSpec, Schedule};
+
+/// The rate of the update that follows `completed` steps of `total`.
+pub fn learning_rate(spec: &OptimizerSpec, completed: u64, total: u64) -> f64 {
+    let (peak, warmup) = (spec.learning_rate, spec.warmup_steps);
+    if completed < warmup {
+        let steps = completed + u64::from(spec.schedule == Schedule::Constant);
+        return peak * (steps as f64 / warmup as f64);
+    }
+    let left = |start: u64, end: u64| {
+        end.saturating_sub(completed) as f64 / end.saturating_sub(start).max(1) as f64
+    };
+    match spec.schedule {
+        Schedule::Linear => peak * left(0, total),
+        Schedule::LinearFromPeak => peak * left(warmup, total),
+        Schedule::SquareRoot => peak * left(0, total).sqrt(),
+        Schedule::Polynomial { .. } if completed == warmup && warmup > 0 => peak,
+        Schedule::Polynomial { end_rate, total_steps, .. } if completed >= total_steps => end_rate,
+        Schedule::Polynomial { end_rate, power, total_steps } => {
+            // Not the system's `pow`, whose last bit may differ between the hosts of a job.
+            (peak - end_rate) * libm::pow(left(warmup, total_steps), power) + end_rate
+        }
+        Schedule::Constant => peak,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rates(schedule: Schedule, warmup: u64) -> [f64; 7] {
+        let spec = OptimizerSpec { schedule, ..OptimizerSpec::google(2.0, warmup) };
+        [0, 1, 3, 4, 6, 8, 9].map(|completed| learning_rate(&spec, completed, 8))
+    }
+
+    #[test]
+    fn googles_rate_rises_from_zero_then_joins_a_line_that_began_at_step_zero() {
+        assert_eq!(rates(Schedule::Linear, 4), [0.0, 0.5, 1.5, 1.0, 0.5, 0.0, 0.0]);
+        assert_eq!(rates(Schedule::Linear, 0), [2.0, 1.75, 1.25, 1.0, 0.5, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn nvidias_rates_fall_from_the_peak_or_by_a_square_root() {
+        assert_eq!(rates(Schedule::LinearFromPeak, 4), [0.0, 0.5, 1.5, 2.0, 1.0, 0.0, 0.0]);
+        assert_eq!(rates(Schedule::SquareRoot, 4), [0.0, 0.5, 1.5, 2_f64.sqrt(), 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn uni_cores_rates_ignore_the_length_of_the_job() {
+        let decay = |total_steps| Schedule::Polynomial { end_rate: 1.0, power: 2.0, total_steps };
+        assert_eq!(rates(decay(12), 4), [0.0, 0.5, 1.5, 2.0, 1.5625, 1.25, 1.140625]);
+        assert_eq!(rates(decay(4), 4), [0.0, 0.5, 1.5, 2.0, 1.0, 1.0, 1.0]);
+        assert_eq!(rates(Schedule::Constant, 4), [0.5, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0]);
+    }
+}
