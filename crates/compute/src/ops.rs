@@ -100,6 +100,8 @@ pub struct AddNorm<'a> {
     pub dropout: Option<Dropout<'a>>,
     /// `[rows, width]`
     pub residual: Option<&'a Buffer>,
+    /// `[rows, width]`, receives `dropout(input) + residual`: the stream of a pre-LayerNorm model.
+    pub sum: Option<&'a Buffer>,
     /// `[width]`
     pub gain: &'a Buffer,
     /// `[width]`
@@ -121,6 +123,8 @@ pub struct AddNormBackward<'a> {
     pub gain: &'a Buffer,
     /// Comes in as the output's gradient and leaves as the residual's.
     pub grad: &'a Buffer,
+    /// What reaches the forward pass's `sum` from its later readers. It is added to `grad`.
+    pub sum_grad: Option<&'a Buffer>,
     /// The residual's gradient with the dropout mask applied.
     pub input_grad: &'a Buffer,
     pub gain_grad: &'a Buffer,
@@ -136,18 +140,41 @@ pub struct Sequences<'a> {
     pub device_starts: &'a Buffer,
 }
 
-/// `output = dropout(softmax(query · keyᵀ / √head_size)) · value`, for each sequence and head.
-/// `qkv` and `output` are real, and `log_sum_exp` is `f32`.
+/// A learned term of each score, chosen by the head and by how far the key is from the query.
+#[derive(Clone, Copy)]
+pub struct PositionBias<'a> {
+    /// `f32 [buckets, heads]`, with at most [`Self::MAX_BUCKETS`] rows.
+    pub table: &'a Buffer,
+    /// `u32 [2 · reach + 1]`: the row of `table` for each `key − query` from `−reach` to `reach`.
+    /// A greater distance takes the entry at its end.
+    pub buckets: &'a Buffer,
+}
+
+impl PositionBias<'_> {
+    pub const MAX_BUCKETS: usize = 64;
+
+    /// Where `buckets` holds the entry for this query and key.
+    #[inline]
+    pub fn entry(reach: usize, query: usize, key: usize) -> usize {
+        (key + reach).saturating_sub(query).min(2 * reach)
+    }
+}
+
+/// `output = dropout(softmax(query · keyᵀ / √head_size + position_bias)) · value`, for each
+/// sequence and head. `qkv` and `output` are real, and `log_sum_exp` is `f32`.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub heads: usize,
     pub head_size: usize,
     pub sequences: Sequences<'a>,
+    /// Whether a query is kept from the keys after it.
+    pub causal: bool,
+    pub position_bias: Option<PositionBias<'a>>,
     /// `[rows, 3, heads, head_size]`: query, key and value.
     pub qkv: &'a Buffer,
     /// A query's row and its head choose the mask.
     pub dropout: Option<Dropout<'a>>,
-    /// `[heads, rows]`, receives the log-sum-exp of each query's scaled scores.
+    /// `[heads, rows]`, receives the log-sum-exp of each query's scaled and biased scores.
     pub log_sum_exp: &'a Buffer,
     /// `[rows, heads, head_size]`
     pub output: &'a Buffer,
@@ -160,6 +187,8 @@ pub struct AttentionBackward<'a> {
     pub forward: Attention<'a>,
     pub output_grad: &'a Buffer,
     pub qkv_grad: &'a Buffer,
+    /// `f32 [buckets, heads]`, given exactly when there is a position bias.
+    pub position_bias_grad: Option<&'a Buffer>,
 }
 
 /// A linear layer and softmax cross-entropy, forward and backward at once, so that a backend need
@@ -173,7 +202,7 @@ pub struct Classify<'a> {
     /// `[outputs, inputs]`
     pub weight: &'a Buffer,
     /// `[outputs]`
-    pub bias: &'a Buffer,
+    pub bias: Option<&'a Buffer>,
     /// `u32 [rows]`
     pub labels: &'a Buffer,
     /// `[rows]`, how much each row counts.
@@ -192,5 +221,6 @@ pub struct ClassifyGrads<'a> {
     pub scale: f32,
     pub input_grad: &'a Buffer,
     pub weight_grad: &'a Buffer,
-    pub bias_grad: &'a Buffer,
+    /// Given exactly when there is a bias.
+    pub bias_grad: Option<&'a Buffer>,
 }

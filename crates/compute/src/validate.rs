@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 
 use crate::ops::{
     AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows, Linear,
-    LinearBackward, LinearShape, ScatterAddRows,
+    LinearBackward, LinearShape, PositionBias, ScatterAddRows,
 };
 use crate::{Buffer, Dropout};
 
@@ -18,6 +18,16 @@ impl Check {
         let (operation, found) = (self.0, buffer.len());
         ensure!(expected == Some(found), "{operation}: {name} has {found} elements, not {shape:?}");
         Ok(())
+    }
+
+    fn optional(&self, name: &str, buffer: Option<&Buffer>, shape: &[usize]) -> Result<()> {
+        buffer.map_or(Ok(()), |buffer| self.shape(name, buffer, shape))
+    }
+
+    /// Checks the gradient of a parameter that may be absent.
+    fn grad_of(&self, name: &str, value: Option<&Buffer>, grad: Option<&Buffer>) -> Result<()> {
+        ensure!(value.is_some() == grad.is_some(), "{}: {name} must go with its parameter", self.0);
+        self.optional(name, grad, &[value.map_or(0, Buffer::len)])
     }
 
     fn rows(&self, name: &str, buffer: &Buffer, width: usize) -> Result<usize> {
@@ -110,9 +120,8 @@ impl AddNorm<'_> {
         let (check, width) = (Check("add_norm"), self.width);
         let rows = check.rows("input", self.input, width)?;
         check.dropout(self.dropout, rows)?;
-        if let Some(residual) = self.residual {
-            check.shape("residual", residual, &[rows, width])?;
-        }
+        check.optional("residual", self.residual, &[rows, width])?;
+        check.optional("sum", self.sum, &[rows, width])?;
         check.shape("gain", self.gain, &[width])?;
         check.shape("bias", self.bias, &[width])?;
         check.shape("inverse_deviation", self.inverse_deviation, &[rows])?;
@@ -129,6 +138,7 @@ impl AddNormBackward<'_> {
         check.shape("inverse_deviation", self.inverse_deviation, &[rows])?;
         check.shape("gain", self.gain, &[width])?;
         check.shape("grad", self.grad, &[rows, width])?;
+        check.optional("sum_grad", self.sum_grad, &[rows, width])?;
         check.shape("input_grad", self.input_grad, &[rows, width])?;
         check.shape("gain_grad", self.gain_grad, &[width])?;
         check.shape("bias_grad", self.bias_grad, &[width])?;
@@ -147,6 +157,13 @@ impl Attention<'_> {
         );
         let rows = starts[starts.len() - 1] as usize;
         check.shape("device_starts", self.sequences.device_starts, &[starts.len()])?;
+        if let Some(PositionBias { table, buckets }) = self.position_bias {
+            let (count, entries) = (check.rows("the position bias", table, heads)?, buckets.len());
+            ensure!(
+                (1..=PositionBias::MAX_BUCKETS).contains(&count) && entries % 2 == 1,
+                "attention: a position bias of {count} buckets for {entries} distances"
+            );
+        }
         check.shape("qkv", self.qkv, &[rows, 3, heads, head_size])?;
         check.dropout(self.dropout, rows)?;
         check.shape("log_sum_exp", self.log_sum_exp, &[heads, rows])?;
@@ -160,6 +177,8 @@ impl AttentionBackward<'_> {
         let (check, rows) = (Check("attention_backward"), self.forward.validate()?);
         let Attention { heads, head_size, .. } = self.forward;
         check.shape("output_grad", self.output_grad, &[rows, heads, head_size])?;
+        let table = self.forward.position_bias.map(|bias| bias.table);
+        check.grad_of("position_bias_grad", table, self.position_bias_grad)?;
         check.shape("qkv_grad", self.qkv_grad, &[rows, 3, heads, head_size])?;
         Ok(rows)
     }
@@ -169,14 +188,14 @@ impl Classify<'_> {
     pub fn validate(&self) -> Result<()> {
         let (check, LinearShape { rows, inputs, outputs }) = (Check("classify"), self.shape);
         check.layer(self.shape, self.input, self.weight)?;
-        check.shape("bias", self.bias, &[outputs])?;
+        check.optional("bias", self.bias, &[outputs])?;
         check.shape("labels", self.labels, &[rows])?;
         check.shape("row_weights", self.row_weights, &[rows])?;
         check.shape("totals", self.totals, &[2])?;
         let Some(grads) = self.grads else { return Ok(()) };
         check.shape("input_grad", grads.input_grad, &[rows, inputs])?;
         check.shape("weight_grad", grads.weight_grad, &[outputs, inputs])?;
-        check.shape("bias_grad", grads.bias_grad, &[outputs])
+        check.grad_of("bias_grad", self.bias, grads.bias_grad)
     }
 }
 

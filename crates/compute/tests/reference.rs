@@ -90,6 +90,7 @@ fn add_norm_gradients() {
     let (input, residual) = (&random(1, 18), &random(2, 18));
     let (gain, bias, grad) = (&random(3, 6), &random(4, 6), &random(5, 18));
     let (normalised, inverse_deviation, output) = (&zeros(18), &zeros(3), &zeros(18));
+    let (sum, sum_grad) = (&zeros(18), &random(6, 18));
     let loss = || {
         normalised.host_write().unwrap().copy_from_slice(&values(input));
         let op = AddNorm {
@@ -98,13 +99,14 @@ fn add_norm_gradients() {
             input: normalised,
             dropout,
             residual: Some(residual),
+            sum: Some(sum),
             gain,
             bias,
             inverse_deviation,
             output,
         };
         Reference::default().add_norm(op).unwrap();
-        projection(output, grad)
+        projection(output, grad) + projection(sum, sum_grad)
     };
     loss();
     let op = AddNormBackward {
@@ -114,6 +116,7 @@ fn add_norm_gradients() {
         dropout,
         gain,
         grad: &buffer(&values(grad)),
+        sum_grad: Some(sum_grad),
         input_grad: &zeros(18),
         gain_grad: &zeros(6),
         bias_grad: &zeros(6),
@@ -125,11 +128,21 @@ fn add_norm_gradients() {
 
 #[test]
 fn attention_gradients() {
+    let bias = PositionBias { table: &random(3, 3 * 2), buckets: &buffer(&[2u32, 0, 1, 1, 0]) };
+    for causal in [false, true] {
+        check_attention(causal, None);
+        check_attention(causal, Some(bias));
+    }
+}
+
+fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
     let starts = [0, 4, 5, 7];
     let forward = Attention {
         heads: 2,
         head_size: 3,
         sequences: Sequences { starts: &starts, device_starts: &buffer(&starts) },
+        causal,
+        position_bias,
         qkv: &random(1, 7 * 18),
         dropout: Some(Dropout { rate: 0.3, key: 9, origins: &origins(7) }),
         log_sum_exp: &zeros(2 * 7),
@@ -141,9 +154,14 @@ fn attention_gradients() {
         projection(forward.output, output_grad)
     };
     loss();
-    let op = AttentionBackward { forward, output_grad, qkv_grad };
+    let table_grad = &zeros(3 * 2);
+    let position_bias_grad = position_bias.map(|_| table_grad);
+    let op = AttentionBackward { forward, output_grad, qkv_grad, position_bias_grad };
     Reference::default().attention_backward(op).unwrap();
     assert_gradients(loss, &[(forward.qkv, qkv_grad)]);
+    if let Some(bias) = position_bias {
+        assert_gradients(loss, &[(bias.table, table_grad)]);
+    }
 }
 
 #[test]
@@ -153,11 +171,16 @@ fn classify_gradients() {
         shape: LinearShape { rows: 3, inputs: 4, outputs: 5 },
         input: &random(1, 12),
         weight: &random(2, 20),
-        bias: &random(3, 5),
+        bias: Some(&random(3, 5)),
         labels: &buffer(&[4u32, 0, 4]),
         row_weights: &buffer(&[1.0f32, 0.5, 2.0]),
         totals: &zeros(2),
-        grads: Some(ClassifyGrads { scale: 0.25, input_grad, weight_grad, bias_grad }),
+        grads: Some(ClassifyGrads {
+            scale: 0.25,
+            input_grad,
+            weight_grad,
+            bias_grad: Some(bias_grad),
+        }),
     };
     Reference::default().classify(op).unwrap();
     let loss = || {
@@ -166,7 +189,7 @@ fn classify_gradients() {
         0.25 * f64::from(values(totals)[0])
     };
     assert_gradients(loss, &[(op.input, input_grad), (op.weight, weight_grad)]);
-    assert_gradients(loss, &[(op.bias, bias_grad)]);
+    assert_gradients(loss, &[(op.bias.unwrap(), bias_grad)]);
 }
 
 #[test]
@@ -182,6 +205,8 @@ fn bad_arguments_are_errors_that_name_the_operation() {
             heads: 1,
             head_size: 2,
             sequences: Sequences { starts: &starts, device_starts: &buffer(&starts) },
+            causal: false,
+            position_bias: None,
             qkv: table,
             dropout: None,
             log_sum_exp: &zeros(1),

@@ -6,8 +6,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::trial::{Expect, Trial};
 use crate::ops::{
     Activation, AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify,
-    ClassifyGrads, GatherRows, Linear, LinearBackward, LinearShape, ScatterAddRows, Sequences,
-    Store,
+    ClassifyGrads, GatherRows, Linear, LinearBackward, LinearShape, PositionBias, ScatterAddRows,
+    Sequences, Store,
 };
 use crate::{Buffer, Dropout};
 
@@ -32,6 +32,14 @@ pub enum Data {
     Large,
     /// Logits that are equal, or rows without variance.
     Ties,
+}
+
+/// Which keys a query sees, and what is added to its scores.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scores {
+    pub causal: bool,
+    /// The buckets and the reach of a position bias.
+    pub bias: Option<(usize, usize)>,
 }
 
 fn case(name: String, body: impl Fn(&mut Trial<'_>) -> Result<()> + 'static) -> Case {
@@ -162,8 +170,19 @@ pub fn linear_backward(
 }
 
 pub fn add_norm(rows: usize, width: usize, dropout: bool, residual: bool, data: Data) -> Case {
-    let name = format!("add_norm rows={rows} width={width} dropout={dropout} residual={residual}");
-    case(name, move |trial| {
+    add_norm_keeping(false, [rows, width], dropout, residual, data)
+}
+
+/// With `sum`, as a pre-LayerNorm block calls it.
+pub fn add_norm_keeping(
+    sum: bool,
+    [rows, width]: [usize; 2],
+    dropout: bool,
+    residual: bool,
+    data: Data,
+) -> Case {
+    let variant = format!("dropout={dropout} residual={residual} sum={sum}");
+    case(format!("add_norm rows={rows} width={width} {variant}"), move |trial| {
         let mut input = trial.values(rows * width, 1.0);
         match data {
             Data::Plain => {}
@@ -171,12 +190,14 @@ pub fn add_norm(rows: usize, width: usize, dropout: bool, residual: bool, data: 
             Data::Ties => input.fill(0.0),
         }
         let (origins, added) = (origins(trial, rows)?, trial.input("residual", rows * width, 1.0)?);
+        let sum = sum.then(|| trial.output("sum", rows * width)).transpose()?;
         let op = AddNorm {
             width,
             epsilon: 1e-3,
             input: &trial.buffer("input", Expect::Close, &input)?,
             dropout: dropout.then(|| dropout_at(&origins)),
             residual: residual.then_some(&added),
+            sum: sum.as_ref(),
             gain: &trial.input("gain", width, 2.0)?,
             bias: &trial.input("bias", width, 1.0)?,
             inverse_deviation: &trial.output("inverse_deviation", rows)?,
@@ -188,7 +209,13 @@ pub fn add_norm(rows: usize, width: usize, dropout: bool, residual: bool, data: 
 }
 
 pub fn add_norm_backward(rows: usize, width: usize, dropout: bool) -> Case {
-    case(format!("add_norm_backward rows={rows} width={width} dropout={dropout}"), move |trial| {
+    add_norm_backward_adding(false, [rows, width], dropout)
+}
+
+pub fn add_norm_backward_adding(sum: bool, [rows, width]: [usize; 2], dropout: bool) -> Case {
+    let name = format!("add_norm_backward rows={rows} width={width} dropout={dropout} sum={sum}");
+    case(name, move |trial| {
+        let sum_grad = sum.then(|| trial.input("sum_grad", rows * width, 1.0)).transpose()?;
         let origins = origins(trial, rows)?;
         let op = AddNormBackward {
             width,
@@ -197,6 +224,7 @@ pub fn add_norm_backward(rows: usize, width: usize, dropout: bool) -> Case {
             dropout: dropout.then(|| dropout_at(&origins)),
             gain: &trial.input("gain", width, 2.0)?,
             grad: &trial.updated("grad", rows * width, 1.0)?,
+            sum_grad: sum_grad.as_ref(),
             input_grad: &trial.output("input_grad", rows * width)?,
             gain_grad: &trial.updated("gain_grad", width, 1.0)?,
             bias_grad: &trial.updated("bias_grad", width, 1.0)?,
@@ -213,17 +241,31 @@ pub fn attention(
     dropout: bool,
     data: Data,
 ) -> Case {
+    attention_with(Scores::default(), lengths, heads, head_size, dropout, data)
+}
+
+pub fn attention_with(
+    scores: Scores,
+    lengths: &'static [u32],
+    heads: usize,
+    head_size: usize,
+    dropout: bool,
+    data: Data,
+) -> Case {
     let shape = format!("lengths={lengths:?} heads={heads} head_size={head_size}");
-    case(format!("attention {shape} dropout={dropout}"), move |trial| {
+    case(format!("attention {shape} dropout={dropout} {scores:?}"), move |trial| {
         let starts: Vec<u32> = (0..=lengths.len()).map(|n| lengths[..n].iter().sum()).collect();
         let (rows, width) = (starts[lengths.len()] as usize, heads * head_size);
         let device_starts = &trial.buffer("device_starts", Expect::Exact, &starts)?;
         let origins = origins(trial, rows)?;
         let spread = if data == Data::Large { 12.0 } else { 2.0 };
+        let bias = scores.bias.map(|shape| position_bias(trial, shape, heads)).transpose()?;
         let forward = Attention {
             heads,
             head_size,
             sequences: Sequences { starts: &starts, device_starts },
+            causal: scores.causal,
+            position_bias: bias.as_ref().map(|[table, buckets, _]| PositionBias { table, buckets }),
             qkv: &trial.input("qkv", rows * 3 * width, spread)?,
             dropout: dropout.then(|| dropout_at(&origins)),
             log_sum_exp: &trial.output("log_sum_exp", heads * rows)?,
@@ -232,9 +274,25 @@ pub fn attention(
         trial.backend.attention(forward)?;
         let output_grad = &trial.input("output_grad", rows * width, 1.0)?;
         let qkv_grad = &trial.output("qkv_grad", rows * 3 * width)?;
-        trial.backend.attention_backward(AttentionBackward { forward, output_grad, qkv_grad })
+        let position_bias_grad = bias.as_ref().map(|[.., grad]| grad);
+        let op = AttentionBackward { forward, output_grad, qkv_grad, position_bias_grad };
+        trial.backend.attention_backward(op)
     })
     .with(data)
+}
+
+/// The table, the buckets and the table's gradient.
+fn position_bias(
+    trial: &mut Trial<'_>,
+    (count, reach): (usize, usize),
+    heads: usize,
+) -> Result<[Buffer; 3]> {
+    let buckets = trial.indices(2 * reach + 1, count);
+    Ok([
+        trial.input("position_bias", count * heads, 2.0)?,
+        trial.buffer("buckets", Expect::Exact, &buckets)?,
+        trial.updated("position_bias_grad", count * heads, 1.0)?,
+    ])
 }
 
 /// Inputs, weights, biases and labels, of which a good share are predicted and a good share not.
@@ -267,20 +325,34 @@ fn classifier(trial: &mut Trial<'_>, shape: LinearShape, data: Data) -> Result<[
 }
 
 pub fn classify(shape: LinearShape, training: bool, data: Data) -> Case {
+    classify_with(true, shape, training, data)
+}
+
+pub fn classify_with(biased: bool, shape: LinearShape, training: bool, data: Data) -> Case {
     let LinearShape { rows, inputs, outputs } = shape;
-    case(format!("classify {} training={training}", describe(shape)), move |trial| {
+    case(format!("classify {} training={training} bias={biased}", describe(shape)), move |trial| {
         let [input, weight, bias, labels] = &classifier(trial, shape, data)?;
         let row_weights: Vec<f32> = (1..=rows).map(|row| (row % 5) as f32 / 4.0).collect();
         let row_weights = &trial.buffer("row_weights", Expect::Exact, &row_weights)?;
         let totals = &trial.buffer("totals", Expect::Close, &[1.5f32, 2.5])?;
+        let bias_grad = &trial.updated("bias_grad", outputs, 0.1)?;
         let grads = ClassifyGrads {
             scale: 0.7,
             input_grad: &trial.output("input_grad", rows * inputs)?,
             weight_grad: &trial.updated("weight_grad", outputs * inputs, 0.1)?,
-            bias_grad: &trial.updated("bias_grad", outputs, 0.1)?,
+            bias_grad: biased.then_some(bias_grad),
         };
         let grads = training.then_some(grads);
-        let op = Classify { shape, input, weight, bias, labels, row_weights, totals, grads };
+        let op = Classify {
+            shape,
+            input,
+            weight,
+            bias: biased.then_some(bias),
+            labels,
+            row_weights,
+            totals,
+            grads,
+        };
         trial.backend.classify(op)
     })
     .with(data)

@@ -2,7 +2,7 @@
 
 use super::Depth;
 use super::cases::Data::{Large, Plain, Ties};
-use super::cases::{self, Case};
+use super::cases::{self, Case, Scores};
 use crate::Limits;
 use crate::ops::Activation::{self, GeluErf, GeluTanh, Relu, Tanh};
 use crate::ops::LinearShape;
@@ -38,10 +38,33 @@ pub fn at(depth: Depth) -> (Limits, Vec<Case>) {
     match depth {
         Depth::Quick => (QUICK_LIMITS, quick()),
         Depth::Full => {
-            let groups = [quick(), by_row(), linear(), attention(), classify(), flat()];
+            // The GPU backend refuses the variants.
+            let variants = if cfg!(test) { variants() } else { Vec::new() };
+            let groups = [quick(), by_row(), linear(), attention(), classify(), flat(), variants];
             (FULL_LIMITS, groups.into_iter().flatten().collect())
         }
     }
+}
+
+/// What GPT-2 and Uni-Core's BERT need beyond Google's BERT.
+fn variants() -> Vec<Case> {
+    let causal = Scores { causal: true, bias: None };
+    let biased = |buckets, reach| Scores { causal: false, bias: Some((buckets, reach)) };
+    vec![
+        cases::attention_with(causal, &[5, 1, 3], 2, 6, false, Plain),
+        cases::attention_with(causal, &[3, 131], 2, 64, true, Plain),
+        cases::attention_with(causal, &[2, 261], 1, 8, true, Plain),
+        cases::attention_with(biased(3, 2), &[5, 1, 3], 2, 6, false, Plain),
+        cases::attention_with(biased(32, 127), &[70, 9], 2, 64, true, Plain),
+        cases::attention_with(biased(32, 40), &[150], 2, 8, true, Plain),
+        cases::attention_with(Scores { causal: true, ..biased(5, 9) }, &[140], 1, 8, true, Plain),
+        cases::add_norm_keeping(true, [7, 19], true, false, Plain),
+        cases::add_norm_keeping(true, [270, 64], true, true, Plain),
+        cases::add_norm_backward_adding(true, [7, 19], false),
+        cases::add_norm_backward_adding(true, [270, 64], true),
+        cases::classify_with(false, shape(7, 11, 37), false, Plain),
+        cases::classify_with(false, shape(9, 24, 1031), true, Plain),
+    ]
 }
 
 fn shape(rows: usize, inputs: usize, outputs: usize) -> LinearShape {

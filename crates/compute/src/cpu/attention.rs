@@ -8,8 +8,9 @@ use super::mask::{Masks, read_origins};
 use super::math::exp;
 use super::matmul::Product;
 use super::matrix::{Matrix, MatrixMut, even_size};
+use super::position_bias::{Bias, Biases};
 use super::reduce::{dot, max, sum};
-use super::scratch::{Threads, Workspace};
+use super::scratch::{Scratch, Threads, Workspace};
 use super::simd::{LINE, Simd};
 use crate::ops::Store::{Add, Overwrite};
 use crate::ops::{Attention, AttentionBackward};
@@ -26,6 +27,14 @@ pub fn scratch_len(sequence_length: usize) -> usize {
     2 * QUERIES * stride(sequence_length)
 }
 
+fn view(scores: &[f32], keys: usize) -> Matrix<'_> {
+    Matrix::new(scores, stride(keys)).slice_columns(0..keys)
+}
+
+fn view_mut(scores: &mut [f32], keys: usize) -> MatrixMut<'_> {
+    MatrixMut::new(scores, stride(keys)).take_columns(keys)
+}
+
 fn lengths(op: Attention<'_>) -> impl Iterator<Item = usize> {
     op.sequences.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize)
 }
@@ -40,6 +49,15 @@ fn tiles<'a>(op: Attention<'a>, mut matrix: MatrixMut<'a>) -> impl Iterator<Item
     lengths(op).flat_map(move |length| matrix.take_rows(length).column_blocks(op.head_size))
 }
 
+/// What all heads share.
+#[derive(Clone, Copy)]
+struct Shared<'a> {
+    qkv: Matrix<'a>,
+    masks: &'a Masks<'a>,
+    causal: bool,
+    bias: Option<Bias<'a>>,
+}
+
 /// One head of one sequence.
 struct Head<'a, S> {
     simd: S,
@@ -48,62 +66,72 @@ struct Head<'a, S> {
     queries: Matrix<'a>,
     keys: Matrix<'a>,
     values: Matrix<'a>,
-    masks: &'a Masks<'a>,
+    shared: Shared<'a>,
     scale: f32,
 }
 
 impl<'a, S: Simd> Head<'a, S> {
     /// The head that `tile` of the output, or of the queries' gradient, belongs to.
-    fn new(simd: S, qkv: Matrix<'a>, masks: &'a Masks<'a>, tile: &MatrixMut<'_>) -> Self {
-        let (rows, columns) = (tile.rows(), tile.columns());
+    fn new(simd: S, shared: Shared<'a>, tile: &MatrixMut<'_>) -> Self {
+        let (qkv, rows, columns) = (shared.qkv, tile.rows(), tile.columns());
         let [queries, keys, values] = [0, 1, 2].map(|part| {
             let offset = part * qkv.columns / 3;
             qkv.slice_rows(rows.clone()).slice_columns(offset + columns.start..offset + columns.end)
         });
         let (index, scale) = (columns.start / columns.len(), 1.0 / (columns.len() as f32).sqrt());
-        Self { simd, index, rows, queries, keys, values, masks, scale }
+        Self { simd, index, rows, queries, keys, values, shared, scale }
     }
 
     fn block_height(&self) -> usize {
         even_size(self.rows.len(), QUERIES, 6)
     }
 
-    fn view<'b>(&self, scores: &'b [f32]) -> Matrix<'b> {
-        Matrix::new(scores, stride(self.rows.len())).slice_columns(0..self.rows.len())
+    /// The keys and values that some query of `block` attends to.
+    fn visible(&self, block: &Range<usize>) -> [Matrix<'a>; 2] {
+        let count = if self.shared.causal { block.end } else { self.rows.len() };
+        [self.keys, self.values].map(|all| all.slice_rows(0..count))
     }
 
-    fn view_mut<'b>(&self, scores: &'b mut [f32]) -> MatrixMut<'b> {
-        MatrixMut::new(scores, stride(self.rows.len())).take_columns(self.rows.len())
+    /// Biases a query's products with `keys` keys, and hides the keys that it may not see. The
+    /// row runs on to a whole number of vectors, which is quicker than a scalar tail.
+    #[inline(always)]
+    fn prepare<'b>(&self, query: usize, keys: usize, row: &'b mut [f32]) -> &'b mut [f32] {
+        let seen = if self.shared.causal { query + 1 } else { keys };
+        let row = &mut row[..keys.next_multiple_of(LINE)];
+        row[seen..].fill(f32::NEG_INFINITY);
+        if let Some(bias) = self.shared.bias {
+            bias.apply(self.index, query, 1.0 / self.scale, &mut row[..seen]);
+        }
+        row
     }
 
     fn forward(&self, workspace: &mut Workspace, mut output: MatrixMut<'_>, totals: &mut [f32]) {
         let (simd, panels) = (self.simd, &mut workspace.panels);
         for output in output.reborrow().row_blocks(self.block_height()) {
             let block = output.rows();
-            let scores = &mut workspace.scores.get()[..block.len() * stride(self.rows.len())];
-            Product::new(self.queries.slice_rows(block.clone()), self.keys.transposed(), Overwrite)
-                .compute(simd, panels, self.view_mut(scores));
-            self.softmax(block.start, scores, &mut totals[block]);
-            Product::new(self.view(scores), self.values, Overwrite).compute(simd, panels, output);
+            let [keys, values] = self.visible(&block);
+            let scores = &mut workspace.scores.get()[..block.len() * stride(keys.rows)];
+            Product::new(self.queries.slice_rows(block.clone()), keys.transposed(), Overwrite)
+                .compute(simd, panels, view_mut(scores, keys.rows));
+            self.softmax(block.start, keys.rows, scores, &mut totals[block]);
+            Product::new(view(scores, keys.rows), values, Overwrite).compute(simd, panels, output);
         }
     }
 
     /// Turns the products of the queries from `first` on into probabilities after dropout.
-    fn softmax(&self, first: usize, scores: &mut [f32], totals: &mut [f32]) {
-        let (simd, keys, scale) = (self.simd, self.rows.len(), self.scale);
+    fn softmax(&self, first: usize, keys: usize, scores: &mut [f32], totals: &mut [f32]) {
+        let (simd, scale) = (self.simd, self.scale);
         simd.vectorize(
             #[inline(always)]
             move || {
                 for (query, row) in scores.chunks_exact_mut(stride(keys)).enumerate() {
-                    // Whole vectors are quicker than a scalar tail.
-                    let row = &mut row[..keys.next_multiple_of(LINE)];
-                    row[keys..].fill(f32::NEG_INFINITY);
+                    let row = self.prepare(first + query, keys, row);
                     let largest = max(simd, row);
                     for score in &mut *row {
                         *score = exp(simd, (*score - largest) * scale);
                     }
                     let total = sum(simd, row);
-                    let mask = self.masks.row(self.rows.start + first + query, self.index);
+                    let mask = self.shared.masks.row(self.rows.start + first + query, self.index);
                     mask.apply(row, 1.0 / total);
                     totals[query] = largest * scale + libm::logf(total);
                 }
@@ -111,26 +139,55 @@ impl<'a, S: Simd> Head<'a, S> {
         );
     }
 
-    fn backward(&self, workspace: &mut Workspace, saved: Saved<'_>, grads: [MatrixMut<'_>; 3]) {
+    fn backward(
+        &self,
+        workspace: &mut Workspace,
+        saved: Saved<'_>,
+        grads: [MatrixMut<'_>; 3],
+        bias_sums: &mut [f32],
+    ) {
         let (simd, panels) = (self.simd, &mut workspace.panels);
         let [mut query_grad, mut key_grad, mut value_grad] = grads;
+        // The first block of a causal head does not reach every key.
+        for row in
+            self.visible(&(0..self.block_height().min(self.rows.len())))[0].rows..self.rows.len()
+        {
+            key_grad.row(row).fill(0.0);
+            value_grad.row(row).fill(0.0);
+        }
         for query_grad in query_grad.reborrow().row_blocks(self.block_height()) {
             let block = query_grad.rows();
-            let len = block.len() * stride(self.rows.len());
+            let [keys, values] = self.visible(&block);
+            let (count, len) = (keys.rows, block.len() * stride(keys.rows));
             let (scores, score_grads) = workspace.scores.get()[..2 * len].split_at_mut(len);
             let queries = self.queries.slice_rows(block.clone());
             let output_grad = saved.output_grad.slice_rows(block.clone());
             let mut multiply = |left: Matrix<'_>, right: Matrix<'_>, store, to: MatrixMut<'_>| {
                 Product::new(left, right, store).compute(simd, panels, to);
             };
-            multiply(queries, self.keys.transposed(), Overwrite, self.view_mut(scores));
-            multiply(output_grad, self.values.transposed(), Overwrite, self.view_mut(score_grads));
-            self.softmax_backward(block.clone(), saved, scores, score_grads);
-            let (probabilities, score_grads) = (self.view(scores), self.view(score_grads));
+            multiply(queries, keys.transposed(), Overwrite, view_mut(scores, count));
+            multiply(output_grad, values.transposed(), Overwrite, view_mut(score_grads, count));
+            self.softmax_backward(block.clone(), count, saved, scores, score_grads);
+            let (probabilities, score_grads) = (view(scores, count), view(score_grads, count));
+            if let Some(bias) = self.shared.bias {
+                for (row, query) in block.clone().enumerate() {
+                    bias.collect(query, 1.0 / self.scale, score_grads.row(row), bias_sums);
+                }
+            }
             let store = if block.start == 0 { Overwrite } else { Add };
-            multiply(probabilities.transposed(), output_grad, store, value_grad.reborrow());
-            multiply(score_grads.transposed(), queries, store, key_grad.reborrow());
-            multiply(score_grads, self.keys, Overwrite, query_grad);
+            multiply(
+                probabilities.transposed(),
+                output_grad,
+                store,
+                value_grad.reborrow().take_rows(count),
+            );
+            multiply(
+                score_grads.transposed(),
+                queries,
+                store,
+                key_grad.reborrow().take_rows(count),
+            );
+            multiply(score_grads, keys, Overwrite, query_grad);
         }
     }
 
@@ -138,11 +195,12 @@ impl<'a, S: Simd> Head<'a, S> {
     fn softmax_backward(
         &self,
         block: Range<usize>,
+        keys: usize,
         saved: Saved<'_>,
         scores: &mut [f32],
         grads: &mut [f32],
     ) {
-        let (simd, keys, scale) = (self.simd, self.rows.len(), self.scale);
+        let (simd, scale) = (self.simd, self.scale);
         let rows = scores.chunks_exact_mut(stride(keys)).zip(grads.chunks_exact_mut(stride(keys)));
         simd.vectorize(
             #[inline(always)]
@@ -151,10 +209,10 @@ impl<'a, S: Simd> Head<'a, S> {
                     simd.prefetch_after(saved.output.row(query), 4 * saved.output.row_stride);
                     let mean_grad =
                         dot(simd, saved.output.row(query), saved.output_grad.row(query));
-                    let mask = self.masks.row(self.rows.start + query, self.index);
+                    let mask = self.shared.masks.row(self.rows.start + query, self.index);
                     let total = saved.totals[query];
                     // What this computes past the last key is never read.
-                    let scores = &mut scores[..keys.next_multiple_of(LINE)];
+                    let scores = self.prepare(query, keys, scores);
                     for (key, (score, grad)) in scores.iter_mut().zip(grads).enumerate() {
                         let probability = exp(simd, simd.fma(*score, scale, -total));
                         let factor = mask.factor(key);
@@ -183,17 +241,25 @@ pub fn forward(simd: impl Simd, threads: &mut Threads, op: Attention<'_>) -> Res
     require_scratch(threads, op)?;
     let (qkv, origins) = (op.qkv.host_read()?, read_origins(op.dropout)?);
     let (qkv, masks) = (Matrix::new(&qkv, 3 * width), Masks::new(op.dropout, origins.as_deref()));
+    let biases = Biases::of(op)?;
+    let bias = biases.as_ref().map(Biases::borrow);
+    let shared = Shared { qkv, masks: &masks, causal: op.causal, bias };
     let (mut output, mut totals) = (op.output.host_write()?, op.log_sum_exp.host_write()?);
     let mut totals = MatrixMut::new(&mut totals, rows);
     let totals = lengths(op).flat_map(|length| totals.take_columns(length).row_blocks(1));
     let tasks = tiles(op, MatrixMut::new(&mut output, width)).zip(totals);
     threads.for_each(tasks, |workspace, (output, mut totals)| {
-        Head::new(simd, qkv, &masks, &output).forward(workspace, output, totals.row(0));
+        Head::new(simd, shared, &output).forward(workspace, output, totals.row(0));
     });
     Ok(())
 }
 
-pub fn backward(simd: impl Simd, threads: &mut Threads, op: AttentionBackward<'_>) -> Result<()> {
+pub fn backward(
+    simd: impl Simd,
+    threads: &mut Threads,
+    scratch: &mut Scratch,
+    op: AttentionBackward<'_>,
+) -> Result<()> {
     let (rows, forward) = (op.validate()?, op.forward);
     let width = forward.heads * forward.head_size;
     if rows == 0 {
@@ -203,18 +269,28 @@ pub fn backward(simd: impl Simd, threads: &mut Threads, op: AttentionBackward<'_
     let (qkv, origins) = (forward.qkv.host_read()?, read_origins(forward.dropout)?);
     let (qkv, masks) =
         (Matrix::new(&qkv, 3 * width), Masks::new(forward.dropout, origins.as_deref()));
+    let biases = Biases::of(forward)?;
+    let bias = biases.as_ref().map(Biases::borrow);
+    let shared = Shared { qkv, masks: &masks, causal: forward.causal, bias };
+    let buckets = bias.map_or(0, Bias::bucket_count);
+    let sums_len = lengths(forward).count() * forward.heads * buckets;
+    scratch.require("attention_backward", sums_len)?;
+    let bias_sums = &mut scratch.get()[..sums_len];
+    bias_sums.fill(0.0);
     let (output, output_grad) = (&*forward.output.host_read()?, &*op.output_grad.host_read()?);
     let totals = &*forward.log_sum_exp.host_read::<f32>()?;
     let mut grads = op.qkv_grad.host_write()?;
     let mut grads = MatrixMut::new(&mut grads, 3 * width);
     let [queries, keys, values] = [(); 3].map(|()| tiles(forward, grads.take_columns(width)));
-    threads.for_each(queries.zip(keys).zip(values), |workspace, ((query, key), value)| {
-        let head = Head::new(simd, qkv, &masks, &query);
+    let mut sums = bias_sums.chunks_mut(buckets.max(1));
+    let tasks = queries.zip(keys).zip(values).map(|task| (task, sums.next().unwrap_or_default()));
+    threads.for_each(tasks, |workspace, (((query, key), value), sums)| {
+        let head = Head::new(simd, shared, &query);
         let [output, output_grad] = [output, output_grad].map(|all| {
             Matrix::new(all, width).slice_rows(query.rows()).slice_columns(query.columns())
         });
         let totals = &totals[head.index * rows..][query.rows()];
-        head.backward(workspace, Saved { totals, output, output_grad }, [query, key, value]);
+        head.backward(workspace, Saved { totals, output, output_grad }, [query, key, value], sums);
     });
-    Ok(())
+    bias.zip(op.position_bias_grad).map_or(Ok(()), |(bias, grad)| bias.add_sums(bias_sums, grad))
 }

@@ -10,6 +10,7 @@ use super::reduce::{max, sum};
 use super::rows::{add, group_height};
 use super::scratch::{Scratch, Threads};
 use super::simd::Simd;
+use crate::Buffer;
 use crate::ops::{Classify, ClassifyGrads, LinearShape, Store};
 use crate::validate::all_below;
 
@@ -41,13 +42,14 @@ pub fn classify(
     all_below("classify: label", &labels, classes)?;
     let (input, weight) = (op.input.host_read()?, op.weight.host_read()?);
     let (input, weight) = (Matrix::new(&input, inputs), Matrix::new(&weight, inputs));
-    let (bias, mut totals) = (op.bias.host_read()?, op.totals.host_write::<f32>()?);
+    let bias = op.bias.map(Buffer::host_read).transpose()?;
+    let mut totals = op.totals.host_write::<f32>()?;
 
     let (mut loss, mut correct) = (f64::from(totals[0]), f64::from(totals[1]));
     for block in ranges(rows, even_size(rows, BLOCK_ROWS, 6)) {
         let (logits, input) =
             (&mut scratch.get()[..block.len() * classes], input.slice_rows(block.clone()));
-        affine(simd, threads, input, weight, &bias, logits);
+        affine(simd, threads, input, weight, bias.as_deref(), logits);
         let (labels, row_weights) = (&labels[block.clone()], &row_weights[block.clone()]);
         let verdicts = judge_rows(simd, threads, logits, labels, row_weights, op);
         for (verdict, &row_weight) in verdicts.iter().zip(row_weights) {
@@ -119,7 +121,8 @@ fn propagate(
     weight: Matrix<'_>,
     grads: ClassifyGrads<'_>,
 ) -> Result<()> {
-    let mut bias_grad = grads.bias_grad.host_write()?;
+    let mut bias_grad = grads.bias_grad.map(Buffer::host_write).transpose()?;
+    let bias_grad = bias_grad.as_deref_mut().unwrap_or_default();
     let runs = bias_grad.chunks_mut(CLASS_RUN).zip(ranges(logit_grads.columns, CLASS_RUN));
     threads.for_each(runs, |_, (sums, classes)| {
         let run = logit_grads.slice_columns(classes);

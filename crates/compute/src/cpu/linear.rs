@@ -40,7 +40,7 @@ pub fn forward<S: Simd>(simd: S, threads: &mut Threads, op: Linear<'_>) -> Resul
     let (bias, mut output) = (op.bias.host_read()?, op.output.host_write()?);
     let (input, weight) = (Matrix::new(&input, inputs), Matrix::new(&weight, inputs));
     let Some((activation, argument)) = op.activation else {
-        affine(simd, threads, input, weight, &bias, &mut output);
+        affine(simd, threads, input, weight, Some(&bias), &mut output);
         return Ok(());
     };
     let (mut argument, bias) = (argument.host_write()?, &*bias);
@@ -63,12 +63,15 @@ pub fn affine<S: Simd>(
     threads: &mut Threads,
     input: Matrix<'_>,
     weight: Matrix<'_>,
-    bias: &[f32],
+    bias: Option<&[f32]>,
     output: &mut [f32],
 ) {
     let product = Product::new(input, weight.transposed(), Store::Overwrite);
     let shape = product.task_shape::<S>(threads);
     threads.for_each(MatrixMut::new(output, weight.rows).tiles(shape), |workspace, tile| {
+        let Some(bias) = bias else {
+            return product.part(&tile).compute(simd, &mut workspace.panels, tile);
+        };
         let bias = &bias[tile.columns()];
         product.part(&tile).compute_then(simd, &mut workspace.panels, tile, &mut |mut strip| {
             simd.vectorize(

@@ -11,6 +11,7 @@ mod matrix;
 mod norm;
 mod optimizer;
 mod pool;
+mod position_bias;
 mod reduce;
 mod rows;
 mod scratch;
@@ -56,6 +57,7 @@ impl CpuBackend {
 
 fn shared_scratch_len(limits: &Limits) -> usize {
     let partial_sums = linear::scratch_len(limits.width).max(norm::scratch_len(limits.width));
+    let partial_sums = partial_sums.max(position_bias::scratch_len(limits));
     partial_sums.max(classify::scratch_len(limits.classified_rows, limits.classes))
 }
 
@@ -131,7 +133,8 @@ impl Backend for CpuBackend {
     }
 
     fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| attention::backward(simd, &mut self.threads, op))
+        let Self { set, threads, scratch } = self;
+        with_simd!(set, |simd| attention::backward(simd, threads, scratch, op))
     }
 
     fn classify(&mut self, op: Classify<'_>) -> Result<()> {

@@ -25,10 +25,14 @@ pub fn forward(simd: impl Simd, threads: &mut Threads, op: AddNorm<'_>) -> Resul
     let origins = read_origins(op.dropout)?;
     let masks = &Masks::new(op.dropout, origins.as_deref());
 
+    let mut sum = op.sum.map(Buffer::host_write::<f32>).transpose()?;
+    let mut sums = sum.as_deref_mut().unwrap_or_default().chunks_mut(height * width);
+
     let groups = (MatrixMut::new(&mut input, width).row_blocks(height))
         .zip(MatrixMut::new(&mut output, width).row_blocks(height))
-        .zip(inverse_deviations.chunks_mut(height));
-    threads.for_each(groups, |_, ((mut input, mut output), inverse_deviations)| {
+        .zip(inverse_deviations.chunks_mut(height))
+        .map(|group| (group, sums.next()));
+    threads.for_each(groups, |_, (((mut input, mut output), inverse_deviations), mut sum)| {
         simd.vectorize(
             #[inline(always)]
             move || {
@@ -37,6 +41,9 @@ pub fn forward(simd: impl Simd, threads: &mut Threads, op: AddNorm<'_>) -> Resul
                     masks.row(row, 0).apply(values, 1.0);
                     if let Some(residual) = residual {
                         add(values, residual.row(row));
+                    }
+                    if let Some(sum) = &mut sum {
+                        sum[index * width..][..width].copy_from_slice(values);
                     }
                     inverse_deviations[index] = normalise(simd, values, op.epsilon);
                     let (values, gain, bias) = (&values[..width], &gain[..width], &bias[..width]);
@@ -80,6 +87,8 @@ pub fn backward(
     let (mut gain_grad, mut bias_grad) = (op.gain_grad.host_write()?, op.bias_grad.host_write()?);
     let (normalised, gain) = (op.normalised.host_read()?, &*op.gain.host_read::<f32>()?);
     let normalised = Matrix::new(&normalised, width);
+    let sum_grad = op.sum_grad.map(Buffer::host_read).transpose()?;
+    let sum_grad = sum_grad.as_deref().map(|sum_grad| Matrix::new(sum_grad, width));
     let inverse_deviations = &*op.inverse_deviation.host_read::<f32>()?;
     let origins = read_origins(op.dropout)?;
     let masks = &Masks::new(op.dropout, origins.as_deref());
@@ -96,6 +105,9 @@ pub fn backward(
                     let (grad, normalised) = (grad.row(index), normalised.row(row));
                     through_gain(simd, grad, normalised, gain, sums);
                     through_normalisation(simd, grad, normalised, inverse_deviations[row]);
+                    if let Some(sum_grad) = sum_grad {
+                        add(grad, sum_grad.row(row));
+                    }
                     through_dropout(masks.row(row, 0), grad, input_grad.row(index));
                 }
             },

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coord_cuda::{Argument, Span};
 
 use super::CudaBackend;
@@ -26,6 +26,10 @@ struct Plan {
 impl Plan {
     fn new(gpu: &CudaBackend, op: &Attention<'_>) -> Result<Self> {
         let (rows, starts) = (op.validate()?, op.sequences.starts);
+        ensure!(
+            !op.causal && op.position_bias.is_none(),
+            "the GPU has no causal attention or position bias; use --device cpu"
+        );
         let longest = starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
         let tiles = (longest as usize).div_ceil(TILE);
         Ok(Self {

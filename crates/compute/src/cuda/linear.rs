@@ -105,7 +105,8 @@ pub(super) fn classify(gpu: &CudaBackend, op: Classify<'_>) -> Result<()> {
     op.validate()?;
     let LinearShape { rows, outputs: classes, .. } = op.shape;
     let layer = Layer::new(gpu, op.shape, op.input, op.weight)?;
-    let bias = gpu.span(op.bias)?;
+    let unbiased = || anyhow::anyhow!("the GPU has no classifier without a bias; use --device cpu");
+    let bias = gpu.span(op.bias.ok_or_else(unbiased)?)?;
     let labels = gpu.span(op.labels)?;
     let row_weights = gpu.span(op.row_weights)?;
     let totals = gpu.span(op.totals)?;
@@ -121,7 +122,7 @@ pub(super) fn classify(gpu: &CudaBackend, op: Classify<'_>) -> Result<()> {
             scores.span(), classes, op.grads.is_some(), scale, gpu.fault.span())?;
         add_column_sums(gpu, scores, None, totals)?;
         if let Some(grads) = op.grads {
-            let bias_grad = gpu.span(grads.bias_grad)?;
+            let bias_grad = gpu.span(grads.bias_grad.ok_or_else(unbiased)?)?;
             let grads = Layer::new(gpu, op.shape, grads.input_grad, grads.weight_grad)?;
             layer.propagate(gpu, logits, (grads.rows(&part)?, bias_grad), Store::Overwrite)?;
         }

@@ -1,6 +1,6 @@
 //! LayerNorm.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::CudaBackend;
 use super::launch::warp_per_row;
@@ -9,6 +9,7 @@ use crate::ops::{AddNorm, AddNormBackward};
 
 pub(super) fn forward(gpu: &CudaBackend, op: AddNorm<'_>) -> Result<()> {
     let rows = op.validate()?;
+    ensure!(op.sum.is_none(), "the GPU has no pre-LayerNorm blocks; use --device cpu");
     launch!(gpu, c"add_norm", warp_per_row(rows);
         gpu.span(op.input)?,
         op.residual.map(|residual| gpu.span(residual)).transpose()?,
@@ -21,6 +22,7 @@ pub(super) fn forward(gpu: &CudaBackend, op: AddNorm<'_>) -> Result<()> {
 
 pub(super) fn backward(gpu: &CudaBackend, op: AddNormBackward<'_>) -> Result<()> {
     let rows = op.validate()?;
+    ensure!(op.sum_grad.is_none(), "the GPU has no pre-LayerNorm blocks; use --device cpu");
     let grad = gpu.matrix(op.grad, [rows, op.width])?;
     let normalised = gpu.span(op.normalised)?;
     add_column_sums(gpu, grad, Some(normalised), gpu.span(op.gain_grad)?)?;

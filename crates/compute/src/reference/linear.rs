@@ -108,7 +108,8 @@ pub fn classify(op: Classify<'_>) -> Result<()> {
     let layer = Layer::new(op.shape, op.input, op.weight)?;
     let scale = op.grads.map_or(0.0, |grads| grads.scale.into());
     let (mut loss, mut correct, mut logit_grads) = (0.0, 0.0, Vec::new());
-    for (r, logits) in layer.apply(&read(op.bias)?).chunks(op.shape.outputs).enumerate() {
+    let bias = op.bias.map_or_else(|| Ok(vec![0.0; op.shape.outputs]), read)?;
+    for (r, logits) in layer.apply(&bias).chunks(op.shape.outputs).enumerate() {
         let (label, weight, total) = (labels[r] as usize, row_weights[r], log_sum_exp(logits));
         loss += weight * (total - logits[label]);
         if first_largest(logits) == label {
@@ -124,7 +125,7 @@ pub fn classify(op: Classify<'_>) -> Result<()> {
     let grads = layer.grads(&logit_grads);
     write(outputs.input_grad, Store::Overwrite, &grads.input)?;
     write(outputs.weight_grad, Store::Add, &grads.weight)?;
-    write(outputs.bias_grad, Store::Add, &grads.bias)
+    outputs.bias_grad.map_or(Ok(()), |bias_grad| write(bias_grad, Store::Add, &grads.bias))
 }
 
 fn first_largest(values: &[f64]) -> usize {

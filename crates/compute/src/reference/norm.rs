@@ -12,6 +12,9 @@ pub fn forward(op: AddNorm<'_>) -> Result<()> {
     if let Some(residual) = op.residual {
         add_scaled(&mut sums, 1.0, &read(residual)?);
     }
+    if let Some(sum) = op.sum {
+        write(sum, Store::Overwrite, &sums)?;
+    }
     let (mut normalised, mut inverse_deviations, mut output) = (Vec::new(), Vec::new(), Vec::new());
     for values in sums.chunks(op.width) {
         let mean = values.iter().sum::<f64>() / count;
@@ -45,6 +48,9 @@ pub fn backward(op: AddNormBackward<'_>) -> Result<()> {
             bias_grad[c] += grad[c];
             sum_grad.push(inverse_deviation * (scaled[c] - mean - normalised[c] * projection));
         }
+    }
+    if let Some(later) = op.sum_grad {
+        add_scaled(&mut sum_grad, 1.0, &read(later)?);
     }
     write(op.grad, Store::Overwrite, &sum_grad)?;
     write(op.input_grad, Store::Overwrite, &dropped(&sum_grad, width, op.dropout)?)?;

@@ -59,7 +59,12 @@ impl SelfAttention {
     ) -> Result<()> {
         let outputs = self.outputs(context, rows);
         let forward = self.operation(rows, sequences, qkv, &outputs);
-        context.backend.attention_backward(AttentionBackward { forward, output_grad, qkv_grad })
+        context.backend.attention_backward(AttentionBackward {
+            forward,
+            output_grad,
+            qkv_grad,
+            position_bias_grad: None,
+        })
     }
 
     fn outputs(&self, context: &Context<'_>, rows: &Rows) -> Outputs {
@@ -80,6 +85,8 @@ impl SelfAttention {
             heads: self.heads,
             head_size: self.head_size,
             sequences,
+            causal: false,
+            position_bias: None,
             qkv,
             dropout: rows.dropout(self.dropout),
             log_sum_exp: &outputs.log_sum_exp,

@@ -50,7 +50,7 @@ impl Classifier {
             shape: LinearShape { rows, inputs: self.inputs, outputs: self.classes },
             input,
             weight: &weights.value(self.weight),
-            bias: &weights.value(self.bias),
+            bias: Some(&weights.value(self.bias)),
             labels: &labels.classes,
             row_weights: &labels.weights,
             totals,
@@ -58,7 +58,7 @@ impl Classifier {
                 scale: scale * context.loss_scale,
                 input_grad,
                 weight_grad,
-                bias_grad,
+                bias_grad: Some(bias_grad),
             }),
         })
     }
