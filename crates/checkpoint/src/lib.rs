@@ -10,7 +10,7 @@ mod write;
 
 pub use manifest::{FORMAT_VERSION, NewerFormat, Progress, progress, verify};
 pub use read::TensorFile;
-pub use write::{Checkpoint, Tensor};
+pub use write::{Checkpoint, Tensor, transpose};
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const WEIGHTS_FILE: &str = "model.safetensors";

@@ -19,6 +19,23 @@ pub struct Tensor<'a> {
     pub shape: &'a [usize],
     /// Row-major.
     pub values: &'a [f32],
+    /// Whether `values` is the transpose of the matrix to be written.
+    pub transposed: bool,
+}
+
+/// The transpose of a matrix whose rows have `width` elements.
+pub fn transpose(values: &[f32], width: usize) -> Vec<f32> {
+    /// Rows that are read together, so that the writes fill whole cache lines.
+    const BAND: usize = 16;
+    let (height, mut result) = (values.len() / width, vec![0.0; values.len()]);
+    for (band, first) in values.chunks(BAND * width).zip((0..).step_by(BAND)) {
+        for (column, target) in result.chunks_mut(height).enumerate() {
+            for (value, row) in target[first..].iter_mut().zip(band.chunks(width)) {
+                *value = row[column];
+            }
+        }
+    }
+    result
 }
 
 pub struct Checkpoint<'a> {
@@ -67,7 +84,8 @@ fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_>]) -> Result<()> {
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
     for tensor in tensors {
-        file.write_all(bytemuck::cast_slice(tensor.values))?;
+        let turned = tensor.transposed.then(|| transpose(tensor.values, tensor.shape[0]));
+        file.write_all(bytemuck::cast_slice(turned.as_deref().unwrap_or(tensor.values)))?;
     }
     Ok(())
 }

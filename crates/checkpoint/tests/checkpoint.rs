@@ -17,7 +17,12 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn written() -> TempDir {
-    let tensor = |name: &str| Tensor { name: name.into(), shape: &[2, 3], values: &VALUES };
+    let tensor = |name: &str| Tensor {
+        name: name.into(),
+        shape: &[2, 3],
+        values: &VALUES,
+        transposed: false,
+    };
     let checkpoint = Checkpoint {
         progress: PROGRESS,
         config: &json!({"model_type": "bert"}),

@@ -41,8 +41,20 @@ impl Blueprint {
     /// One parameter, which checkpoints store as a tensor of `shape` for each name, one after
     /// another. Weight decay applies unless the shape is a vector's.
     pub fn parameter(&mut self, names: Vec<String>, shape: &[usize], init: Init) -> Parameter {
-        self.declarations.push(Declaration { names, shape: shape.to_vec(), init });
+        self.declarations.push(Declaration {
+            names,
+            shape: shape.to_vec(),
+            init,
+            transposed: false,
+        });
         Parameter(self.declarations.len() - 1)
+    }
+
+    /// Has files hold the transpose of a matrix.
+    pub fn store_transposed(&mut self, matrix: Parameter) {
+        let declaration = &mut self.declarations[matrix.0];
+        declaration.shape.reverse();
+        declaration.transposed = true;
     }
 
     /// Room for activations or their gradients, in the backend's precision.

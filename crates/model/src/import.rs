@@ -36,6 +36,7 @@ pub fn initialize(
             && let Some(stored) = import.stored_names.get(&tensor.name)
         {
             import.file.read(stored, &tensor.shape, &mut staging).or_refuse()?;
+            tensor.arrange(&mut staging);
         } else {
             tensor.init.fill(derive(Stream::Weights.key(seed), index), &mut staging);
         }

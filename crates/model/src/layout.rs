@@ -20,6 +20,7 @@ pub(crate) struct Declaration {
     pub names: Vec<String>,
     pub shape: Vec<usize>,
     pub init: Init,
+    pub transposed: bool,
 }
 
 impl Declaration {
@@ -39,6 +40,17 @@ pub struct StoredTensor {
     pub shape: Vec<usize>,
     pub range: Range<usize>,
     pub init: Init,
+    /// Whether its range holds the transpose of the matrix that files hold, whose shape is `shape`.
+    pub transposed: bool,
+}
+
+impl StoredTensor {
+    /// Puts `values`, as a file holds them, in the order of the flat buffers.
+    pub fn arrange(&self, values: &mut [f32]) {
+        if self.transposed {
+            values.copy_from_slice(&coord_checkpoint::transpose(values, self.shape[1]));
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -101,6 +113,7 @@ fn stored_tensors(
             shape: declaration.shape.clone(),
             range: start..start + len,
             init: declaration.init,
+            transposed: declaration.transposed,
         }
     })
 }

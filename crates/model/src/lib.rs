@@ -36,6 +36,7 @@ pub enum Stream {
     Weights = 0,
     Dropout = 1,
     DataOrder = 2,
+    Masks = 3,
 }
 
 impl Stream {

@@ -52,6 +52,10 @@ pub trait Model: Send {
     /// Empties the batch.
     fn clear(&mut self);
 
+    /// Says that the batch is for training, and gives the key, from the seed and the step, of any
+    /// masks that are drawn afresh. Until then, since the last `clear`, a record fixes its own.
+    fn key_masks(&mut self, _key: u64) {}
+
     /// Checks a serialised record and appends it to the batch, adds to the [`Loss`]'s `counts`,
     /// and returns the record's tokens. `slot` is its place in the global batch.
     fn push(&mut self, slot: u32, record: &[u8], counts: &mut [u64]) -> Result<u64>;

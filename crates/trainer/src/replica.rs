@@ -142,6 +142,7 @@ fn load(
     for tensor in layout.tensors() {
         staging.resize(tensor.range.len(), 0.0);
         file.read(&format!("{prefix}{}", tensor.name), &tensor.shape, &mut staging)?;
+        tensor.arrange(&mut staging);
         backend.upload(bytemuck::cast_slice(&staging), &flat.slice(tensor.range.clone()))?;
     }
     Ok(())
@@ -178,6 +179,7 @@ impl Snapshot {
             name: format!("{prefix}{}", tensor.name),
             shape: &tensor.shape,
             values: &flat[tensor.range.clone()],
+            transposed: tensor.transposed,
         })
     }
 }

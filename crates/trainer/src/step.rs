@@ -65,7 +65,7 @@ impl Joined<'_> {
     pub fn step(&mut self, requests: Requests) -> Result<StepOutcome> {
         let completed = self.replica.steps()?;
         self.prefetch(completed)?;
-        let tally = self.read_batch(requests)?.sum_over(self.collective)?;
+        let tally = self.read_batch(completed, requests)?.sum_over(self.collective)?;
         self.sum_gradients(completed, &tally.counts)?;
 
         let replica = &mut *self.replica;
@@ -109,11 +109,12 @@ impl Joined<'_> {
         Ok(())
     }
 
-    fn read_batch(&mut self, requests: Requests) -> Result<Tally> {
+    fn read_batch(&mut self, completed: u64, requests: Requests) -> Result<Tally> {
         let counts = vec![0; self.task.loss().count_len()];
         let mut tally = Tally { requests, tokens: 0, digest: 0, counts };
         let (model, mut slot) = (&mut self.workspace.model, self.slots.start);
         model.clear();
+        model.key_masks(derive(Stream::Masks.key(self.job.recipe.seed), completed));
         self.feed.read(|record| {
             tally.tokens += model.push(slot, record, &mut tally.counts)?;
             tally.digest = tally.digest.wrapping_add(xxh3_64_with_seed(record, slot.into()));

@@ -11,8 +11,12 @@ fn folder(tensors: &[(&str, &[usize], f32)]) -> TempDir {
     let filled: Vec<_> =
         tensors.iter().map(|(_, shape, value)| vec![*value; shape.iter().product()]).collect();
     let weights = tensors.iter().zip(&filled);
-    let weights =
-        weights.map(|(&(name, shape, _), values)| Tensor { name: name.into(), shape, values });
+    let weights = weights.map(|(&(name, shape, _), values)| Tensor {
+        name: name.into(),
+        shape,
+        values,
+        transposed: false,
+    });
     let checkpoint = Checkpoint {
         progress: Progress { step: 0, order_version: 1 },
         config: &json!({}),

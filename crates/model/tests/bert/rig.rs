@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use coord_compute::reference::Reference;
 use coord_compute::Buffer;
+use coord_compute::reference::Reference;
 use coord_job::{FeatureKind, FeatureSummary, Refusal};
 use coord_model::{Backward, Context, Features, Model, Parameter, Registry, Task, Weights, bert};
 use coord_records::example::Builder;
