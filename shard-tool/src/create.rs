@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_corpus::{
-    Corpus, Settings, Spill, Statistics, Tokenizer, Vocabulary, in_googles_order, in_streamed_order,
+    Corpus, Settings, Spill, Statistics, Tokenizer, in_googles_order, in_streamed_order,
 };
 use coord_job::{OrRefuse, refuse};
 use coord_records::{Manifest, TokenizerEntry};
@@ -43,7 +43,7 @@ pub fn create(creation: Creation) -> Result<usize> {
     settings.check().or_refuse()?;
     let inputs = without_vocabulary(inputs, Some(&vocab_file));
     require_text(&inputs)?;
-    let tokenizer = Tokenizer::new(Vocabulary::read(&vocab_file).or_refuse()?, lower_case);
+    let tokenizer = Tokenizer::load(&vocab_file, Some(lower_case)).or_refuse()?;
     let source = Source { inputs: &inputs, tokenizer, settings };
     match destination {
         Destination::Files(paths) => {
@@ -90,11 +90,10 @@ pub fn prepare(preparation: Preparation) -> Result<()> {
     settings.check().and_then(|()| check_shard_count(*shards)).or_refuse()?;
     require_text(inputs)?;
     let folder = NewFolder::begin(output_dir, Kind::Records, false, inputs)?;
-    let vocabulary = match &preparation.vocab_file {
-        Some(path) => Vocabulary::read(path).or_refuse()?,
+    let tokenizer = match &preparation.vocab_file {
+        Some(path) => Tokenizer::load(path, Some(*lower_case)).or_refuse()?,
         None => train(inputs, *vocab_size, *lower_case)?,
     };
-    let tokenizer = Tokenizer::new(vocabulary, *lower_case);
     Source { inputs, tokenizer, settings }.write_shards(&folder, *shards)?;
     folder.publish()
 }
@@ -144,9 +143,7 @@ impl Source<'_> {
         self.report(&statistics);
         let mut dealer = Dealer::create(files.iter().map(NewFile::path))?;
         with_bar("making records", statistics.documents * passes, |bar| {
-            in_googles_order(corpus, tokenizer.vocabulary(), settings, bar, |batch| {
-                dealer.deal(batch)
-            })
+            in_googles_order(corpus, tokenizer, settings, bar, |batch| dealer.deal(batch))
         })?;
         let records = dealer.dealt();
         check_enough(records, files.len())?;
@@ -157,14 +154,12 @@ impl Source<'_> {
     /// Leaves out the shards that get no record, and returns the number of records.
     fn write_shards(&self, folder: &NewFolder, shards: usize) -> Result<usize> {
         let Self { tokenizer, settings, .. } = self;
-        let mut manifest = self.begin_manifest(&folder.add_vocabulary(tokenizer.vocabulary())?)?;
+        let mut manifest = self.begin_manifest(folder.add_tokenizer(tokenizer)?)?;
         let spill = self.spill(folder.path())?;
         let names: Vec<_> = (0..shards).map(|index| Kind::Records.shard_name(index)).collect();
         let mut dealer = Dealer::create(names.iter().map(|name| folder.path().join(name)))?;
         with_bar("making records", (spill.documents() * settings.dupe_factor) as u64, |bar| {
-            in_streamed_order(&spill, tokenizer.vocabulary(), settings, bar, |batch| {
-                dealer.deal(batch)
-            })
+            in_streamed_order(&spill, tokenizer, settings, bar, |batch| dealer.deal(batch))
         })?;
         let records = dealer.dealt();
         for (name, index) in names.into_iter().zip(dealer.finish()?) {
@@ -187,7 +182,7 @@ impl Source<'_> {
         Ok(spill)
     }
 
-    fn begin_manifest(&self, vocab_file: &Path) -> Result<Manifest> {
+    fn begin_manifest(&self, entry: TokenizerEntry) -> Result<Manifest> {
         let settings = &self.settings;
         let settings = serde_json::from_value(json!({
             "max_seq_length": settings.max_seq_length,
@@ -198,7 +193,7 @@ impl Source<'_> {
             "dupe_factor": settings.dupe_factor,
             "random_seed": settings.random_seed,
         }))?;
-        let tokenizer = Some(TokenizerEntry::new(vocab_file, self.tokenizer.lower_case())?);
+        let tokenizer = Some(entry);
         Ok(Manifest { tokenizer, settings, ..Manifest::default() })
     }
 

@@ -149,7 +149,7 @@ pub(crate) fn name_of(path: &Path) -> String {
 }
 
 fn is_companion(path: &Path) -> bool {
-    path.ends_with(MANIFEST_FILE) || path.ends_with(VOCAB_FILE)
+    [MANIFEST_FILE, VOCAB_FILE, "tokenizer.json"].iter().any(|name| path.ends_with(name))
 }
 
 pub(crate) fn is_same_file(first: &Path, second: &Path) -> bool {

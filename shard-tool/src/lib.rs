@@ -7,13 +7,15 @@ mod inspect;
 mod output;
 mod progress;
 mod split;
+mod texts;
 mod verify;
 mod vocab;
 
-pub use coord_corpus::Settings;
+pub use coord_corpus::{Settings, Tokenizer};
 pub use create::{Creation, Destination, Preparation, create, prepare};
 pub use inputs::{expand_inputs, is_shard, without_vocabulary};
 pub use inspect::{Format, inspect};
 pub use split::split;
+pub use texts::{TextShards, write_token_shards};
 pub use verify::verify;
 pub use vocab::{read_vocabulary, vocab};

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_corpus::Vocabulary;
+use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
-use coord_records::{MANIFEST_FILE, VOCAB_FILE};
+use coord_records::{MANIFEST_FILE, TokenizerEntry};
 use tempfile::TempPath;
 
 use crate::inputs::{entries, is_same_file, name_of};
@@ -152,14 +152,14 @@ impl NewFolder {
         &self.partial
     }
 
-    /// Adds `vocab.txt`, refusing to replace a different one unasked.
-    pub fn add_vocabulary(&self, vocabulary: &Vocabulary) -> Result<PathBuf> {
-        let existing = self.target.join(VOCAB_FILE);
-        if !Vocabulary::read(&existing).is_ok_and(|known| known.tokens() == vocabulary.tokens()) {
+    /// Adds the tokenizer's file, refusing to replace a different one unasked.
+    pub fn add_tokenizer(&self, tokenizer: &Tokenizer) -> Result<TokenizerEntry> {
+        let (text, entry) = tokenizer.stored();
+        let existing = self.target.join(entry.kind.file_name());
+        if !Tokenizer::load(&existing, None).is_ok_and(|known| known.stored().0 == text) {
             check_free(&existing, self.overwrite).or_refuse()?;
         }
-        let path = self.partial.join(VOCAB_FILE);
-        write_synced(&path, &vocabulary.to_text()).map(|()| path)
+        write_synced(&self.partial.join(entry.kind.file_name()), &text).map(|()| entry)
     }
 
     pub fn publish(self) -> Result<()> {

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_corpus::text::{Chunks, strip};
-use coord_corpus::{Progress, Vocabulary};
+use coord_corpus::{Progress, Tokenizer};
 use coord_job::{BLOCK_RECORDS, BlockId, OrRefuse, refuse};
-use coord_records::{Dataset, Manifest, ShardIndex, ShardWriter, TokenizerEntry, records_in};
+use coord_records::{Dataset, Manifest, ShardIndex, ShardWriter, records_in};
 use rayon::prelude::*;
 
 use crate::inputs::{is_shard, require_text};
@@ -46,10 +46,9 @@ fn split_records(inputs: &[PathBuf], shards: usize, folder: &NewFolder) -> Resul
     if total < shards as u64 {
         refuse!("the input holds {total} records, too few for {shards} shards; ask for fewer");
     }
-    let mut manifest = Manifest::default();
+    let mut manifest = Manifest { tokens: dataset.token_format(), ..Manifest::default() };
     if let Some(tokenizer) = dataset.tokenizer() {
-        let copy = folder.add_vocabulary(&Vocabulary::read(&tokenizer.vocab_file)?)?;
-        manifest.tokenizer = Some(TokenizerEntry::new(&copy, tokenizer.lower_case)?);
+        manifest.tokenizer = Some(folder.add_tokenizer(&Tokenizer::of_shards(tokenizer)?)?);
     }
     let bound = |piece: usize| total * piece as u64 / shards as u64;
     manifest.shards = with_bar("splitting", total, |bar| {

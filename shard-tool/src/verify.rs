@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use coord_job::OrRefuse;
-use coord_records::{Manifest, ShardIndex, TokenizerEntry, VOCAB_FILE};
+use coord_records::{Manifest, ShardIndex};
 use rayon::prelude::*;
 
 use crate::inputs::{expand_inputs, matches, missing_shards};
@@ -26,7 +26,7 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
             faults.extend(missing_shards(&folder, manifest).map(|path| {
                 anyhow!("{} is in the manifest but is missing; restore it", path.display())
             }));
-            faults.extend(check_vocabulary(&folder, manifest).err());
+            faults.extend(manifest.tokenizer.and_then(|entry| entry.find_in(&folder).err()));
         }
     }
     let outcomes: Vec<_> = with_bar("verifying", total_bytes(&paths), |bar| {
@@ -62,16 +62,4 @@ fn check_shard(path: &Path, manifest: Option<&Manifest>) -> Result<u64> {
         );
     }
     Ok(index.records())
-}
-
-fn check_vocabulary(folder: &Path, manifest: &Manifest) -> Result<()> {
-    let path = folder.join(VOCAB_FILE);
-    if let Some(listed) = manifest.tokenizer {
-        ensure!(
-            TokenizerEntry::new(&path, listed.lower_case)? == listed,
-            "{} is not the vocabulary that the shards were made with; restore it",
-            path.display()
-        );
-    }
-    Ok(())
 }

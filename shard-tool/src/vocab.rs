@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_corpus::{Vocabulary, train_vocabulary};
+use coord_corpus::{Tokenizer, train_vocabulary};
 use coord_job::OrRefuse;
 
 use crate::inputs::require_text;
@@ -25,16 +25,16 @@ pub fn vocab(
     if tokens < size {
         tracing::warn!("the text is too small for {size} tokens: {tokens} hold all of its words");
     }
-    write_synced(file.path(), &vocabulary.to_text())?;
+    write_synced(file.path(), &vocabulary.stored().0)?;
     file.publish().map(|()| tokens)
 }
 
 /// The tokens of a `vocab.txt`, by id. Every error is a `Refusal`.
 pub fn read_vocabulary(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    Ok(Vocabulary::read(path.as_ref()).or_refuse()?.tokens().to_vec())
+    Ok(Tokenizer::load(path.as_ref(), None).or_refuse()?.tokens().to_vec())
 }
 
-pub(crate) fn train(inputs: &[PathBuf], size: usize, lower_case: bool) -> Result<Vocabulary> {
+pub(crate) fn train(inputs: &[PathBuf], size: usize, lower_case: bool) -> Result<Tokenizer> {
     with_bar("counting words", total_bytes(inputs), |bar| {
         train_vocabulary(inputs, size, lower_case, bar).or_refuse()
     })

@@ -51,8 +51,8 @@ pub fn shards(
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
     );
     let mut vocab_file = None;
-    if let Some(vocabulary) = &tokenizer.vocabulary {
-        fs::write(vocab_file.insert(places.scratch.join("given-vocab.txt")), vocabulary.to_text())?;
+    if let Some(loaded) = tokenizer.loaded() {
+        fs::write(vocab_file.insert(places.scratch.join("given-vocab.txt")), loaded.stored().0)?;
     }
     let preparation = Preparation {
         inputs,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::tokenizer::{Event, Tokenizer};
+use crate::Tokenizer;
+use crate::lines::Event;
 use crate::{Progress, Statistics};
 
 /// No document and no sentence is empty.

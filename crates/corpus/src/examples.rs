@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use coord_records::example::Builder;
 use rayon::prelude::*;
 
+use crate::Tokenizer;
 use crate::pairs::Pair;
 use crate::random::Random;
-use crate::vocabulary::Vocabulary;
 
 const MAX_SEQ_LENGTH: usize = 32_768;
 const MAX_DUPE_FACTOR: usize = 10_000;
@@ -75,12 +75,13 @@ pub(crate) struct Example {
 impl Example {
     pub fn new(
         pair: Pair<'_>,
-        vocabulary: &Vocabulary,
+        vocabulary: &Tokenizer,
         settings: &Settings,
         random: &mut impl Random,
     ) -> Self {
-        let separator = [vocabulary.separator];
-        let tokens = [&[vocabulary.start], pair.first, &separator, pair.second, &separator];
+        let separator = [vocabulary.specials().end];
+        let tokens =
+            [&[vocabulary.specials().start], pair.first, &separator, pair.second, &separator];
         let mut example = Self {
             tokens: tokens.concat(),
             second_start: pair.first.len() + 2,
@@ -91,7 +92,7 @@ impl Example {
         example
     }
 
-    fn mask(&mut self, vocabulary: &Vocabulary, settings: &Settings, random: &mut impl Random) {
+    fn mask(&mut self, vocabulary: &Tokenizer, settings: &Settings, random: &mut impl Random) {
         let quota = settings.predictions(self.tokens.len());
         let separator = self.second_start - 1;
         let mut candidates = self.candidates(vocabulary, settings.do_whole_word_mask);
@@ -116,11 +117,15 @@ impl Example {
 
     /// The runs of positions that are masked together. As in Google's script, a word may reach
     /// across the first `[SEP]`, which is then no part of it.
-    fn candidates(&self, vocabulary: &Vocabulary, whole_words: bool) -> Vec<Range<usize>> {
+    fn candidates(&self, vocabulary: &Tokenizer, whole_words: bool) -> Vec<Range<usize>> {
         let mut candidates: Vec<Range<usize>> = Vec::with_capacity(self.tokens.len());
         for position in (1..self.second_start - 1).chain(self.second_start..self.tokens.len() - 1) {
             match candidates.last_mut() {
-                Some(word) if whole_words && vocabulary.continues_a_word(self.tokens[position]) => {
+                Some(word)
+                    if whole_words
+                        && vocabulary
+                            .continues_a_word(self.tokens[position - 1], self.tokens[position]) =>
+                {
                     word.end = position + 1;
                 }
                 _ => candidates.push(position..position + 1),
@@ -146,13 +151,13 @@ impl Example {
     }
 }
 
-fn disguise(token: u32, vocabulary: &Vocabulary, random: &mut impl Random) -> u32 {
+fn disguise(token: u32, vocabulary: &Tokenizer, random: &mut impl Random) -> u32 {
     if random.unit() < 0.8 {
-        vocabulary.mask
+        vocabulary.specials().mask.unwrap_or(token)
     } else if random.unit() < 0.5 {
         token
     } else {
-        vocabulary.distinct[random.below(vocabulary.distinct.len())]
+        vocabulary.vocabulary().distinct[random.below(vocabulary.vocabulary().distinct.len())]
     }
 }
 
@@ -190,7 +195,7 @@ mod tests {
     #[test]
     fn whole_words_are_masked_together_even_across_the_separator() {
         let tokens = "[UNK] [CLS] [SEP] [MASK] a ##b".split(' ').map(String::from).collect();
-        let vocabulary = Vocabulary::new(tokens).unwrap();
+        let vocabulary = Tokenizer::from_tokens(tokens, true).unwrap();
         let settings =
             Settings { do_whole_word_mask: true, masked_lm_prob: 0.25, ..Settings::default() };
         let mut seen = std::collections::BTreeSet::new();

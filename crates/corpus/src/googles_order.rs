@@ -5,13 +5,13 @@ use anyhow::Result;
 use crate::examples::{Example, encode_all};
 use crate::pairs::for_each_pair;
 use crate::random::{MersenneTwister, Random};
-use crate::{Corpus, Progress, Settings, Vocabulary};
+use crate::{Corpus, Progress, Settings, Tokenizer};
 
 /// Gives `write` the encoded records in batches. `progress` counts documents, once for each
 /// pass. `settings` must have passed [`Settings::check`].
 pub fn in_googles_order(
     corpus: Corpus,
-    vocabulary: &Vocabulary,
+    vocabulary: &Tokenizer,
     settings: &Settings,
     progress: Progress<'_>,
     mut write: impl FnMut(&[Vec<u8>]) -> Result<()>,

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 
-use crate::vocabulary::CONTINUATION;
+use crate::tokenizer::vocabulary::CONTINUATION;
 
 type Pair = [u32; 2];
 

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::Tokenizer;
 use crate::corpus::Document;
-use crate::tokenizer::{Event, Tokenizer};
+use crate::lines::Event;
 use crate::{Progress, Settings, Statistics};
 
 /// A longer document is cut between sentences, so that a text without blank lines streams too.

@@ -1,7 +1,7 @@
 //! What a corpus looks like, and the warnings that save a run on it.
 
 use crate::Settings;
-use crate::tokenizer::Event;
+use crate::lines::Event;
 
 /// Lines of this many tokens or more are counted together.
 const LONGEST_COUNTED: usize = 1 << 16;

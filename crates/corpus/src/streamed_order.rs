@@ -11,7 +11,7 @@ use crate::corpus::Document;
 use crate::examples::{Example, encode_all};
 use crate::pairs::for_each_pair;
 use crate::random::{Keyed, Random};
-use crate::{Progress, Settings, Spill, Vocabulary};
+use crate::{Progress, Settings, Spill, Tokenizer};
 
 /// About how many tokens are in memory at once.
 const GROUP_TOKENS: u64 = 4 << 20;
@@ -20,7 +20,7 @@ const GROUP_TOKENS: u64 = 4 << 20;
 /// for each pass. `settings` must have passed [`Settings::check`].
 pub fn in_streamed_order(
     spill: &Spill,
-    vocabulary: &Vocabulary,
+    vocabulary: &Tokenizer,
     settings: &Settings,
     progress: Progress<'_>,
     mut write: impl FnMut(&[Vec<u8>]) -> Result<()>,
@@ -58,7 +58,7 @@ fn groups(order: &[usize], cost: impl Fn(usize) -> u64, limit: u64) -> Vec<&[usi
 
 fn examples_of(
     documents: &[Document],
-    vocabulary: &Vocabulary,
+    vocabulary: &Tokenizer,
     settings: &Settings,
     key: u64,
 ) -> Vec<Example> {

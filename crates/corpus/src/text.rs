@@ -116,6 +116,16 @@ impl Chunks {
     }
 }
 
+/// A small file's text, with plain line endings.
+pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
+    let (mut chunks, mut whole) = (Chunks::open(path)?, String::new());
+    while let Some(text) = chunks.read()? {
+        whole += &text;
+        ensure!(whole.len() <= max_bytes, "{} is over {} MiB", path.display(), max_bytes >> 20);
+    }
+    Ok(whole)
+}
+
 fn check_start(start: &[u8]) -> Result<()> {
     const UTF_16: &str =
         "the text is UTF-16 or UTF-32; convert it to UTF-8, as with `iconv -f UTF-16 -t UTF-8`";

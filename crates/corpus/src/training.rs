@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use crate::Progress;
+use crate::lines::no_text;
 use crate::merges::Merger;
 use crate::text::map_chunks;
-use crate::tokenizer::no_text;
-use crate::vocabulary::{CONTINUATION, MAX_TOKENS, Vocabulary};
-use crate::words::{WordSplitter, is_too_long, stands_alone};
+use crate::tokenizer::vocabulary::{CONTINUATION, MAX_TOKENS};
+use crate::tokenizer::words::{Rules, WordSplitter, stands_alone};
+use crate::{Progress, Tokenizer};
 
 const SPECIAL_TOKENS: [&str; 5] = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
 /// Past this many distinct words the rarest are forgotten, which bounds the memory.
@@ -28,7 +28,7 @@ pub fn train_vocabulary(
     size: usize,
     lower_case: bool,
     progress: Progress<'_>,
-) -> Result<Vocabulary> {
+) -> Result<Tokenizer> {
     let smallest = SPECIAL_TOKENS.len() + 1;
     ensure!(
         (smallest..=MAX_TOKENS).contains(&size),
@@ -44,7 +44,10 @@ pub fn train_vocabulary(
         Some((spelling?, count))
     });
     let tokens = SPECIAL_TOKENS.into_iter().map(String::from).chain(alphabet.iter().map(token_of));
-    Vocabulary::new(Merger::new(tokens.collect(), spelled.collect()).grow_to(size))
+    Tokenizer::from_tokens(
+        Merger::new(tokens.collect(), spelled.collect()).grow_to(size),
+        lower_case,
+    )
 }
 
 fn letters_of(word: &str) -> impl Iterator<Item = Letter> {
@@ -77,10 +80,11 @@ fn count(
 
 fn count_words(text: &str, lower_case: bool) -> Counts<String> {
     let mut words = Counts::<String>::default();
-    WordSplitter::new(lower_case).split(text, |word| {
+    let rules = Rules::google(lower_case);
+    WordSplitter::new(rules).split(text, |word| {
         if let Some(count) = words.get_mut(word) {
             *count += 1;
-        } else if !is_too_long(word) {
+        } else if !rules.is_too_long(word) {
             words.insert(word.to_owned(), 1);
         }
     });

@@ -3,22 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use coord_job::{BLOCK_RECORDS, BlockId, DataSpec, FeatureSummary, OrRefuse, RecordId};
+use anyhow::{Context, Result, bail, ensure};
+use coord_job::{
+    BLOCK_RECORDS, BlockId, DataSpec, FeatureSummary, OrRefuse, RecordId, TokenFormat,
+};
 use rayon::prelude::*;
 
 use crate::frame::{FRAME_BYTES, records_in};
 use crate::index::ShardIndex;
-use crate::manifest::{Manifest, TokenizerEntry, VOCAB_FILE};
+use crate::manifest::{Manifest, TokenizerEntry, TokenizerInfo};
 use crate::reader::place;
 use crate::summary::{self, Features};
-
-/// The tokenizer that the shards were made with.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TokenizerInfo {
-    pub vocab_file: PathBuf,
-    pub lower_case: bool,
-}
 
 #[derive(Debug)]
 pub struct Dataset {
@@ -32,6 +27,7 @@ struct Shard {
     path: PathBuf,
     index: ShardIndex,
     tokenizer: Option<TokenizerEntry>,
+    tokens: Option<TokenFormat>,
 }
 
 impl Dataset {
@@ -49,6 +45,7 @@ impl Dataset {
                 format!("{}: unlike {}", place(&shard.path, 0), shards[0].path.display())
             })?;
         }
+        check_one_format(&shards)?;
         let tokenizer = shared_tokenizer(&shards)?;
         Ok(Self { shards, features, tokenizer })
     }
@@ -68,6 +65,11 @@ impl Dataset {
 
     pub fn tokenizer(&self) -> Option<&TokenizerInfo> {
         self.tokenizer.as_ref()
+    }
+
+    /// How the records are arranged, if these are token shards.
+    pub fn token_format(&self) -> Option<TokenFormat> {
+        self.shards[0].tokens
     }
 
     /// The block's framed records, checked against their own checksums and against the index.
@@ -109,7 +111,8 @@ fn open_shard(path: &Path, manifest: Option<&Manifest>) -> Result<Shard> {
     let listed = manifest.and_then(|manifest| manifest.index_of(path));
     if let Some(index) = listed.filter(|index| index.bytes() == bytes) {
         let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
-        return Ok(Shard { path: path.to_owned(), index: index.clone(), tokenizer });
+        let tokens = manifest.and_then(|manifest| manifest.tokens);
+        return Ok(Shard { path: path.to_owned(), index: index.clone(), tokenizer, tokens });
     }
     let index = ShardIndex::scan(path)?;
     if let Some(listed) = listed {
@@ -120,7 +123,7 @@ fn open_shard(path: &Path, manifest: Option<&Manifest>) -> Result<Shard> {
             listed.records()
         );
     }
-    Ok(Shard { path: path.to_owned(), index, tokenizer: None })
+    Ok(Shard { path: path.to_owned(), index, tokenizer: None, tokens: None })
 }
 
 fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
@@ -142,17 +145,17 @@ fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
         );
         return Ok(None);
     }
-    let vocab_file = first.with_file_name(VOCAB_FILE);
-    ensure!(
-        vocab_file.exists(),
-        "{}, the shards' vocabulary, is missing; copy it there",
-        vocab_file.display()
-    );
-    ensure!(
-        TokenizerEntry::new(&vocab_file, entry.lower_case)? == entry,
-        "{} is not the vocabulary that {} was made with; restore it, or create the shards again",
-        vocab_file.display(),
-        first.display()
-    );
-    Ok(Some(TokenizerInfo { vocab_file, lower_case: entry.lower_case }))
+    entry.find_in(folder_of(first)).map(Some)
+}
+
+fn check_one_format(shards: &[Shard]) -> Result<()> {
+    let first = &shards[0];
+    if let Some(other) = shards.iter().find(|shard| shard.tokens != first.tokens) {
+        bail!(
+            "{} and {} differ in their layout, length or masking, or one is not in its manifest; create both with the same flags",
+            first.path.display(),
+            other.path.display()
+        );
+    }
+    Ok(())
 }

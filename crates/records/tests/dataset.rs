@@ -166,8 +166,8 @@ fn a_version_1_manifest_still_describes_its_shard() {
 
     let json = fs::read_to_string(fixture.join(MANIFEST_FILE)).unwrap();
     let save = |json: &str| fs::write(folder.path().join(MANIFEST_FILE), json).unwrap();
-    save(&json.replace("\"version\":1", "\"version\":2"));
-    assert!(refusal(&[&copy]).contains("format version 2"));
+    save(&json.replace("\"version\":1", "\"version\":3"));
+    assert!(refusal(&[&copy]).contains("format version 3"));
     for damaged in [&json[..100], &json.replace("\"records\":", "\"records\":999")] {
         save(damaged);
         assert!(refusal(&[&copy]).contains("the manifest is damaged"));

@@ -1,13 +1,43 @@
-//! Google's basic tokenizer: text to words and punctuation marks.
+//! BERT's basic tokenizer: text to words and punctuation marks.
 
 use unicode_general_category::{GeneralCategory as Category, get_general_category};
 use unicode_normalization::UnicodeNormalization;
 
-/// A longer word becomes `[UNK]`.
-const MAX_WORD_CHARS: usize = 200;
+/// How text is cleaned and cut into words.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub lower_case: bool,
+    pub strip_accents: bool,
+    /// A longer word becomes `[UNK]`.
+    pub max_word_chars: usize,
+    /// It has no final sigma, drops private-use characters, and misses 256 ideographs.
+    is_hugging_faces: bool,
+}
 
-pub fn is_too_long(word: &str) -> bool {
-    word.len() > MAX_WORD_CHARS && word.chars().count() > MAX_WORD_CHARS
+impl Rules {
+    pub fn google(lower_case: bool) -> Self {
+        Self { lower_case, strip_accents: lower_case, max_word_chars: 200, is_hugging_faces: false }
+    }
+
+    pub fn hugging_face(lower_case: bool) -> Self {
+        Self { max_word_chars: 100, is_hugging_faces: true, ..Self::google(lower_case) }
+    }
+
+    pub fn is_too_long(&self, word: &str) -> bool {
+        word.len() > self.max_word_chars && word.chars().count() > self.max_word_chars
+    }
+
+    fn isolates(&self, c: char) -> bool {
+        is_cjk(c) && !(self.is_hugging_faces && matches!(c as u32, 0x2b820..=0x2b91f))
+    }
+
+    fn drops(&self, c: char) -> bool {
+        match get_general_category(c) {
+            Category::Control | Category::Format => true,
+            Category::PrivateUse => self.is_hugging_faces,
+            _ => c == '\u{fffd}',
+        }
+    }
 }
 
 /// Whether the character is always a word by itself.
@@ -37,19 +67,15 @@ fn is_punctuation(c: char) -> bool {
     )
 }
 
-fn is_dropped(c: char) -> bool {
-    c == '\u{fffd}' || matches!(get_general_category(c), Category::Control | Category::Format)
-}
-
 pub struct WordSplitter {
-    lower_case: bool,
+    rules: Rules,
     /// The characters since the last space.
     run: String,
 }
 
 impl WordSplitter {
-    pub fn new(lower_case: bool) -> Self {
-        Self { lower_case, run: String::new() }
+    pub fn new(rules: Rules) -> Self {
+        Self { rules, run: String::new() }
     }
 
     pub fn split(&mut self, text: &str, mut visit: impl FnMut(&str)) {
@@ -57,12 +83,12 @@ impl WordSplitter {
             match c {
                 '!'..='~' => self.run.push(c),
                 ' ' | '\t' | '\n' | '\r' => self.end_run(&mut visit),
-                _ if is_cjk(c) => {
+                _ if self.rules.isolates(c) => {
                     self.end_run(&mut visit);
                     self.run.push(c);
                     self.end_run(&mut visit);
                 }
-                _ if is_dropped(c) => {}
+                _ if self.rules.drops(c) => {}
                 _ if c.is_whitespace() => self.end_run(&mut visit),
                 _ => self.run.push(c),
             }
@@ -71,9 +97,7 @@ impl WordSplitter {
     }
 
     fn end_run(&mut self, visit: &mut impl FnMut(&str)) {
-        if self.lower_case {
-            self.fold_run();
-        }
+        self.fold_run();
         let mut start = 0;
         for (place, c) in self.run.char_indices() {
             if is_punctuation(c) {
@@ -93,12 +117,21 @@ impl WordSplitter {
     /// Lower-cases the run as a whole, since a final sigma depends on it, and removes accents.
     fn fold_run(&mut self) {
         if self.run.is_ascii() {
-            return self.run.make_ascii_lowercase();
+            if self.rules.lower_case {
+                self.run.make_ascii_lowercase();
+            }
+            return;
         }
-        let lower = self.run.to_lowercase();
-        self.run.clear();
-        let is_accent = |c: char| get_general_category(c) == Category::NonspacingMark;
-        self.run.extend(lower.nfd().filter(|&c| !is_accent(c)));
+        if self.rules.lower_case {
+            self.run = match self.rules.is_hugging_faces {
+                true => self.run.chars().flat_map(char::to_lowercase).collect(),
+                false => self.run.to_lowercase(),
+            };
+        }
+        if self.rules.strip_accents {
+            let is_accent = |c: char| get_general_category(c) == Category::NonspacingMark;
+            self.run = self.run.nfd().filter(|&c| !is_accent(c)).collect();
+        }
     }
 }
 
@@ -108,7 +141,8 @@ mod tests {
 
     fn words(text: &str, lower_case: bool) -> String {
         let mut words = Vec::new();
-        WordSplitter::new(lower_case).split(text, |word| words.push(word.to_owned()));
+        WordSplitter::new(Rules::google(lower_case))
+            .split(text, |word| words.push(word.to_owned()));
         words.join(" ")
     }
 

@@ -1,0 +1,159 @@
+//! Text to token ids and back: WordPiece, or the byte-level BPE of RoBERTa and GPT-2.
+
+mod bpe;
+mod files;
+mod json;
+pub(crate) mod vocabulary;
+mod wordpiece;
+pub(crate) mod words;
+
+use anyhow::Result;
+use coord_job::SpecialIds;
+
+use bpe::Bpe;
+use vocabulary::Vocabulary;
+use wordpiece::WordPiece;
+use words::{Rules, WordSplitter};
+
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    specials: SpecialIds,
+    model: Model,
+}
+
+enum Model {
+    WordPiece(WordPiece),
+    Bpe(Box<Bpe>),
+}
+
+impl Tokenizer {
+    /// Google's tokenizer for these WordPiece tokens.
+    pub fn from_tokens(tokens: Vec<String>, lower_case: bool) -> Result<Self> {
+        Self::word_piece(tokens, Rules::google(lower_case))
+    }
+
+    fn word_piece(tokens: Vec<String>, rules: Rules) -> Result<Self> {
+        let vocabulary = Vocabulary::new(tokens);
+        let (model, specials) = WordPiece::new(&vocabulary, rules)?;
+        Ok(Self { vocabulary, specials, model: Model::WordPiece(model) })
+    }
+
+    /// The tokens by id.
+    pub fn tokens(&self) -> &[String] {
+        self.vocabulary.tokens()
+    }
+
+    pub fn size(&self) -> usize {
+        self.tokens().len()
+    }
+
+    /// The token as the vocabulary spells it.
+    pub fn token(&self, id: u32) -> Option<&str> {
+        self.tokens().get(id as usize).map(String::as_str)
+    }
+
+    pub fn specials(&self) -> SpecialIds {
+        self.specials
+    }
+
+    pub fn lower_case(&self) -> bool {
+        matches!(&self.model, Model::WordPiece(model) if model.rules.lower_case)
+    }
+
+    pub fn is_byte_level(&self) -> bool {
+        matches!(self.model, Model::Bpe(_))
+    }
+
+    /// Adds no special tokens, and takes the name of one for ordinary text.
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.encode_with(text, &[])
+    }
+
+    /// Adds no special tokens, but gives one that `text` spells out its id.
+    pub fn encode_marked(&self, text: &str) -> Vec<u32> {
+        let SpecialIds { start, end, pad, unknown, mask } = self.specials;
+        let marks = [Some(start), Some(end), pad, unknown, mask];
+        self.encode_with(text, &marks.into_iter().flatten().collect::<Vec<_>>())
+    }
+
+    pub(crate) fn encode_with(&self, mut text: &str, marks: &[u32]) -> Vec<u32> {
+        let (mut encoder, mut ids) = (self.encoder(), Vec::new());
+        let spelling = |id: u32| &self.tokens()[id as usize];
+        while let Some((place, id)) =
+            marks.iter().filter_map(|&id| Some((text.find(spelling(id))?, id))).min()
+        {
+            // A mask stands for a word together with the space before it.
+            let is_mask = Some(id) == self.specials.mask;
+            encoder.push(if is_mask { text[..place].trim_end() } else { &text[..place] }, &mut ids);
+            ids.push(id);
+            text = &text[place + spelling(id).len()..];
+        }
+        encoder.push(text, &mut ids);
+        ids
+    }
+
+    /// Special tokens are spelled out, and an id beyond the vocabulary reads `<id N>`.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut bytes = Vec::new();
+        ids.iter().for_each(|&id| self.push_text(id, &mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Appends the token to decoded text. A byte-level token may be part of a character.
+    pub fn push_text(&self, id: u32, text: &mut Vec<u8>) {
+        match (self.token(id), &self.model) {
+            (None, _) => text.extend(format!("<id {id}>").bytes()),
+            (Some(token), Model::WordPiece(_)) => wordpiece::push_text(token, text),
+            (Some(token), Model::Bpe(_)) => bpe::push_text(token, text),
+        }
+    }
+
+    /// Whether the token `id` belongs to the same word as the token before it.
+    pub(crate) fn continues_a_word(&self, before: u32, id: u32) -> bool {
+        let token = |id: u32| &self.tokens()[id as usize];
+        match self.model {
+            Model::WordPiece(_) => token(id).starts_with(vocabulary::CONTINUATION),
+            Model::Bpe(_) => bpe::continues_a_word(token(before), token(id)),
+        }
+    }
+
+    /// The token that stands between lines, where line breaks are kept.
+    pub fn line_break(&self) -> Option<u32> {
+        match &self.model {
+            Model::WordPiece(_) => None,
+            Model::Bpe(model) => Some(model.id_of_byte(b'\n')),
+        }
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    pub(crate) fn encoder(&self) -> Encoder<'_> {
+        Encoder(match &self.model {
+            Model::WordPiece(model) => {
+                State::WordPiece(model, &self.vocabulary, WordSplitter::new(model.rules))
+            }
+            Model::Bpe(model) => State::Bpe(model, Box::default()),
+        })
+    }
+}
+
+/// Keeps one thread's buffers from text to text.
+pub(crate) struct Encoder<'a>(State<'a>);
+
+enum State<'a> {
+    WordPiece(&'a WordPiece, &'a Vocabulary, WordSplitter),
+    Bpe(&'a Bpe, Box<bpe::Scratch>),
+}
+
+impl Encoder<'_> {
+    pub fn push(&mut self, text: &str, ids: &mut Vec<u32>) {
+        match &mut self.0 {
+            State::WordPiece(model, vocabulary, splitter) => {
+                splitter.split(text, |word| model.push_word(word, vocabulary, ids));
+            }
+            State::Bpe(model, scratch) => model.push(text, scratch, ids),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Token shards from texts that are one record each, such as Uni-Core's.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use coord_corpus::{Tokenizer, text_record};
+use coord_job::{MaskingSettings, OrRefuse, TokenFormat, TokenLayout, refuse};
+use coord_records::Manifest;
+use rayon::prelude::*;
+
+use crate::dealer::Dealer;
+use crate::output::{Kind, NewFolder, check_shard_count};
+
+const BATCH_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug)]
+pub struct TextShards {
+    pub output_dir: PathBuf,
+    /// There are fewer if there are fewer texts.
+    pub shards: usize,
+    pub max_seq_length: usize,
+    pub masking: MaskingSettings,
+}
+
+/// Deals a record for each text to the shards in turn, and returns their paths. `<unk>` stands for
+/// the unknown token, and a text that is too long loses its end. The folder appears atomically.
+pub fn write_token_shards(
+    texts: impl Iterator<Item = Result<String>>,
+    tokenizer: &Tokenizer,
+    wish: &TextShards,
+) -> Result<Vec<PathBuf>> {
+    check_shard_count(wish.shards).or_refuse()?;
+    let format = TokenFormat {
+        layout: TokenLayout::Sentences,
+        max_seq_length: wish.max_seq_length,
+        vocab_size: tokenizer.size(),
+        specials: tokenizer.specials(),
+        masking: Some(wish.masking),
+    };
+    let folder = NewFolder::begin(&wish.output_dir, Kind::Records, false, &[])?;
+    let entry = folder.add_tokenizer(tokenizer)?;
+    let mut manifest =
+        Manifest { tokenizer: Some(entry), tokens: Some(format), ..Manifest::default() };
+    let names: Vec<_> = (0..wish.shards).map(|index| Kind::Records.shard_name(index)).collect();
+    let mut dealer = Dealer::create(names.iter().map(|name| folder.path().join(name)))?;
+    let mut texts = texts.fuse();
+    while let Some(batch) = next_batch(&mut texts)? {
+        let records = batch.par_iter().map(|text| text_record(text, tokenizer, &format));
+        dealer.deal(&records.collect::<Vec<_>>())?;
+    }
+    if dealer.dealt() == 0 {
+        refuse!("there is no text to make shards of");
+    }
+    for (name, index) in names.into_iter().zip(dealer.finish()?) {
+        if index.records() == 0 {
+            fs::remove_file(folder.path().join(name))?;
+        } else {
+            manifest.shards.insert(name, index);
+        }
+    }
+    manifest.save(folder.path())?;
+    folder.publish()?;
+    Ok(manifest.shards.keys().map(|name| wish.output_dir.join(name)).collect())
+}
+
+fn next_batch(texts: &mut impl Iterator<Item = Result<String>>) -> Result<Option<Vec<String>>> {
+    let (mut batch, mut bytes) = (Vec::new(), 0);
+    while bytes < BATCH_BYTES
+        && let Some(text) = texts.next().transpose()?
+    {
+        // Even an empty text takes memory.
+        bytes += text.len() + 64;
+        batch.push(text);
+    }
+    Ok((bytes > 0).then_some(batch))
+}
