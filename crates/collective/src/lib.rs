@@ -1,11 +1,13 @@
 //! The [`Collective`] trait, with NCCL and an embedded ring.
 
+mod abort;
 pub mod nccl;
-
 pub mod ring;
 
 use anyhow::Result;
 use coord_compute::Buffer;
+
+pub use abort::Abort;
 
 /// The ranks of one generation. Every rank makes the same calls, in the same order, with the same
 /// lengths, and every rank receives the same bits. After an error the collective is of no further

@@ -4,8 +4,8 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_collective::Collective;
 use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::{Abort, Collective};
 use coord_compute::{Buffer, HostStorage};
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -13,10 +13,13 @@ const PATIENT: Duration = Duration::from_secs(60);
 fn options(rank: usize, addresses: &[SocketAddr]) -> RingOptions<'_> {
     RingOptions {
         rank,
-        addresses,
+        world_size: addresses.len(),
+        next: addresses[(rank + 1) % addresses.len()],
         secret: b"secret",
         connect_deadline: PATIENT,
         silence_deadline: PATIENT,
+        abort: Abort::default(),
+        bytes_moved: Default::default(),
     }
 }
 
@@ -104,7 +107,7 @@ fn a_rank_that_leaves_is_named() {
         Ok(())
     });
     let error = results[0].as_ref().unwrap_err();
-    assert_eq!(error.to_string(), "lost the connection with rank 1");
+    assert_eq!(error.to_string(), "no connection with rank 1");
 }
 
 #[test]
@@ -117,18 +120,20 @@ fn a_silent_rank_is_named_at_the_deadline() {
             ..options(rank, &addresses)
         };
         let mut ring = Ring::connect(listener, &hasty).unwrap();
-        let result = (rank == 0).then(|| ring.sum_counters(&mut [1]).unwrap_err().to_string());
+        let result = (rank == 0).then(|| ring.sum_counters(&mut [1]).unwrap_err());
         both_done.wait();
         result
     });
-    assert_eq!(results[0].as_deref(), Some("rank 1 has been silent for 20ms"));
+    let message = format!("{:#}", results[0].as_ref().unwrap());
+    assert_eq!(message, "no connection with rank 1: it has been silent for 20ms");
 }
 
 #[test]
-fn a_caller_without_the_secret_is_not_heard() {
+fn callers_without_the_secret_are_not_heard_and_delay_nobody() {
     let (listeners, addresses) = listeners(2);
     let mut stranger = TcpStream::connect(addresses[0]).unwrap();
     stranger.write_all(&[7; 64]).unwrap();
+    let _silent: Vec<_> = (0..100).map(|_| TcpStream::connect(addresses[0]).unwrap()).collect();
     let sums = on_each(listeners, |rank, listener| {
         let mut counter = [10 + rank as u64];
         Ring::connect(listener, &options(rank, &addresses))
@@ -138,4 +143,17 @@ fn a_caller_without_the_secret_is_not_heard() {
         counter[0]
     });
     assert_eq!(sums, [21, 21]);
+}
+
+#[test]
+fn an_abort_ends_a_wait_for_a_neighbour_that_never_comes() {
+    let (mut listeners, addresses) = listeners(2);
+    let options = options(0, &addresses);
+    let error = std::thread::scope(|scope| {
+        let listener = listeners.remove(0);
+        let connecting = scope.spawn(|| Ring::connect(listener, &options).map(drop));
+        options.abort.trigger();
+        connecting.join().unwrap().unwrap_err()
+    });
+    assert!(format!("{error:#}").contains("aborted"), "{error:#}");
 }

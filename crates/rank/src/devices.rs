@@ -78,7 +78,10 @@ impl Rendezvous {
                     contacts.iter().map(parse).collect::<Result<_>>()?;
                 let options = RingOptions {
                     rank,
-                    addresses: &addresses,
+                    world_size: addresses.len(),
+                    next: addresses[(rank + 1) % addresses.len()],
+                    abort: Default::default(),
+                    bytes_moved: Default::default(),
                     secret: &[&assignment.secret[..], &seat.generation.to_le_bytes()].concat(),
                     connect_deadline: CONNECT_DEADLINE,
                     silence_deadline: COLLECTIVE_DEADLINE,

@@ -5,7 +5,9 @@ mod algorithms;
 mod handshake;
 mod links;
 
+use std::fmt;
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -14,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coord_compute::Buffer;
 
-use crate::Collective;
+use crate::{Abort, Collective};
 use links::Links;
 
 /// A port on which a rank awaits the rank before it.
@@ -35,14 +37,29 @@ impl RingListener {
 
 pub struct RingOptions<'a> {
     pub rank: usize,
-    /// Every rank's [`RingListener::address`], in order. There are at least two.
-    pub addresses: &'a [SocketAddr],
+    /// At least two.
+    pub world_size: usize,
+    /// The next rank's [`RingListener::address`].
+    pub next: SocketAddr,
     /// Known to these ranks alone. A connection that cannot prove it is dropped unheard.
     pub secret: &'a [u8],
     /// How long the neighbours may take to connect.
     pub connect_deadline: Duration,
     /// How long a neighbour may then stay silent when it is waited for.
     pub silence_deadline: Duration,
+    pub abort: Abort,
+    /// Grows with every byte sent or received, which tells a slow link from a dead one.
+    pub bytes_moved: Arc<AtomicU64>,
+}
+
+/// The context of an error on the way to or from this neighbour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unreachable(pub usize);
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "no connection with rank {}", self.0)
+    }
 }
 
 pub struct Ring {
@@ -58,7 +75,7 @@ pub struct Ring {
 
 impl Ring {
     pub fn connect(listener: RingListener, options: &RingOptions<'_>) -> Result<Self> {
-        let (rank, world_size) = (options.rank, options.addresses.len());
+        let (rank, world_size) = (options.rank, options.world_size);
         let (from_previous, to_next) = handshake::meet_neighbours(&listener.0, options)?;
         let sockets = [from_previous.try_clone()?, to_next.try_clone()?];
         let links = Arc::new(Mutex::new(Links::new(from_previous, to_next, options)?));
