@@ -148,6 +148,7 @@ mod tests {
             uuid: format!("GPU-{name}{index}"),
             name: "card".into(),
             memory_bytes: 1,
+            architecture: 80,
         };
         let inventory = Inventory {
             worker_id: name.into(),

@@ -173,7 +173,12 @@ impl TryFrom<wire::FromRank> for Report {
 
 impl From<Inventory> for wire::Description {
     fn from(inventory: Inventory) -> Self {
-        let gpu = |Gpu { uuid, name, memory_bytes }| wire::Gpu { uuid, name, memory_bytes };
+        let gpu = |Gpu { uuid, name, memory_bytes, architecture }| wire::Gpu {
+            uuid,
+            name,
+            memory_bytes,
+            architecture,
+        };
         Self {
             protocol: PROTOCOL_VERSION,
             release: env!("CARGO_PKG_VERSION").into(),
@@ -193,7 +198,12 @@ impl TryFrom<wire::Description> for Inventory {
     type Error = Error;
 
     fn try_from(description: wire::Description) -> Result<Self> {
-        let gpu = |wire::Gpu { uuid, name, memory_bytes }| Gpu { uuid, name, memory_bytes };
+        let gpu = |wire::Gpu { uuid, name, memory_bytes, architecture }| Gpu {
+            uuid,
+            name,
+            memory_bytes,
+            architecture,
+        };
         Ok(Self {
             worker_id: description.worker_id,
             machine: description.machine,

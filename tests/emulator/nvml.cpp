@@ -38,6 +38,11 @@ int nvmlDeviceGetUUID(const Gpu* gpu, char* to, unsigned size) { return copy(gpu
 int nvmlDeviceGetName(const Gpu* gpu, char* to, unsigned size) { return copy(gpu->name, to, size); }
 int nvmlDeviceGetMigMode(const Gpu*, unsigned*, unsigned*) { return NOT_SUPPORTED; }
 
+int nvmlDeviceGetCudaComputeCapability(const Gpu*, int* major, int* minor) {
+    *major = 8, *minor = 0;
+    return SUCCESS;
+}
+
 int nvmlDeviceGetCount_v2(unsigned* count) {
     *count = gpus_by_bus().size();
     return SUCCESS;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::Gpu;
-use cudarc::driver::sys::{self, CUdevice_attribute};
+use cudarc::driver::sys::{self};
 
 use crate::driver;
 
@@ -15,7 +15,6 @@ pub struct Device {
     handle: sys::CUdevice,
     context: sys::CUcontext,
     gpu: Gpu,
-    architecture: i32,
 }
 
 // SAFETY: any thread may make a context current, and the driver locks it.
@@ -32,18 +31,11 @@ impl Device {
             if visible.contains("MIG-") { "; a job can use one MIG slice only" } else { "" };
         ensure!(ordinal < count, "there is no GPU {ordinal}: CUDA sees {count}{advice}");
         let (handle, gpu) = driver::describe(ordinal)?;
-        let attribute = |attribute| {
-            let mut value = 0;
-            // SAFETY: the pointer is valid for the call.
-            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value)
-        };
-        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let mut context = null_mut();
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }
             .with_context(|| format!("cannot open {} ({})", gpu.name, gpu.uuid))?;
-        Ok(Arc::new(Self { handle, context, gpu, architecture: major * 10 + minor }))
+        Ok(Arc::new(Self { handle, context, gpu }))
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -52,7 +44,7 @@ impl Device {
 
     /// The compute capability: 80 for 8.0.
     pub fn architecture(&self) -> i32 {
-        self.architecture
+        self.gpu.architecture as i32
     }
 
     /// Makes this the calling thread's GPU.

@@ -7,6 +7,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::Gpu;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+};
 use cudarc::driver::sys::{self, CUresult};
 
 pub(crate) const MISSING: &str = "cannot load NVIDIA's driver library, libcuda.so.1: install the \
@@ -111,21 +114,32 @@ pub(crate) fn initialise() -> Result<usize> {
 pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
     let (mut device, mut memory_bytes) = (0, 0);
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
-    let mut name = [0_u8; 256];
+    let (mut name, mut major, mut minor) = ([0_u8; 256], 0, 0);
     // SAFETY: the pointers are valid for the calls, and `name` is longer than we say.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as c_int))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
         call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        call!(cuDeviceGetAttribute(
+            &mut major,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            device
+        ))?;
+        call!(cuDeviceGetAttribute(
+            &mut minor,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            device
+        ))?;
     }
+    let architecture = (major * 10 + minor) as u32;
     let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
     let mut text = String::from(if name.contains(" MIG ") { "MIG" } else { "GPU" });
     for (index, byte) in uuid.bytes.iter().enumerate() {
         let dash = if [0, 4, 6, 8, 10].contains(&index) { "-" } else { "" };
         text += &format!("{dash}{byte:02x}");
     }
-    Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64 }))
+    Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64, architecture }))
 }
 
 #[test]

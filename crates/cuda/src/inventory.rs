@@ -77,24 +77,26 @@ fn cards() -> Result<Vec<Card>, NvmlError> {
     let nvml = Nvml::init()?;
     let card = |index| {
         let device = nvml.device_by_index(index)?;
-        Ok(Card { gpu: describe(&device)?, slices: slices(&device)? })
+        let capability = device.cuda_compute_capability()?;
+        let architecture = (capability.major * 10 + capability.minor) as u32;
+        Ok(Card { gpu: describe(&device, architecture)?, slices: slices(&device, architecture)? })
     };
     (0..nvml.device_count()?).map(card).collect()
 }
 
-fn describe(device: &Device<'_>) -> Result<Gpu, NvmlError> {
+fn describe(device: &Device<'_>, architecture: u32) -> Result<Gpu, NvmlError> {
     let memory_bytes = device.memory_info()?.total;
-    Ok(Gpu { uuid: device.uuid()?, name: device.name()?, memory_bytes })
+    Ok(Gpu { uuid: device.uuid()?, name: device.name()?, memory_bytes, architecture })
 }
 
-fn slices(device: &Device<'_>) -> Result<Option<Vec<Gpu>>, NvmlError> {
+fn slices(device: &Device<'_>, architecture: u32) -> Result<Option<Vec<Gpu>>, NvmlError> {
     if !device.mig_mode().is_ok_and(|mode| mode.current == 1) {
         return Ok(None);
     }
     // The count is of places for a slice, and some may be empty.
     let places = 0..device.mig_device_count()?;
     let slices = places.filter_map(|index| device.mig_device_by_index(index).ok());
-    slices.map(|slice| describe(&slice)).collect::<Result<_, _>>().map(Some)
+    slices.map(|slice| describe(&slice, architecture)).collect::<Result<_, _>>().map(Some)
 }
 
 /// Whether a card is older than any that CUDA 13 supports.

@@ -85,7 +85,7 @@ mod tests {
     use super::*;
 
     fn gpu(uuid: &str, name: &str) -> Gpu {
-        Gpu { uuid: uuid.into(), name: name.into(), memory_bytes: 1 << 30 }
+        Gpu { uuid: uuid.into(), name: name.into(), memory_bytes: 1 << 30, architecture: 80 }
     }
 
     fn cards(last_name: &str) -> Vec<Card> {

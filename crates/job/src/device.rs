@@ -17,6 +17,8 @@ pub struct Gpu {
     pub uuid: String,
     pub name: String,
     pub memory_bytes: u64,
+    /// The compute capability: 80 for 8.0.
+    pub architecture: u32,
 }
 
 /// What a worker says of itself.

@@ -21,7 +21,7 @@ pub use messages::{
 };
 pub use metrics::StepMetrics;
 pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
-pub use precision::{LossScaling, Precision};
+pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Evaluation, Job, ModelSpec, Recipe};
 pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};
