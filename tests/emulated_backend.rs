@@ -76,7 +76,14 @@ fn from_rank_0(rank: usize, name: &str, make: fn() -> Result<Vec<u8>>) -> Result
 }
 
 fn join(backend: &CudaBackend, rank: usize, ranks: usize, deadline: Duration) -> Result<Nccl> {
-    Nccl::connect(backend, &from_rank_0(rank, "id", nccl::unique_id)?, rank, ranks, deadline)
+    Nccl::connect(
+        backend,
+        &from_rank_0(rank, "id", nccl::unique_id)?,
+        rank,
+        ranks,
+        deadline,
+        Default::default(),
+    )
 }
 
 fn put<T: Pod>(backend: &mut dyn Backend, values: &[T]) -> Result<Buffer> {
@@ -158,7 +165,10 @@ fn mistakes_are_errors() {
         let (table, indices, output) = (&gpu.allocate(4)?, &put(gpu, &[4])?, &gpu.allocate(1)?);
         gpu.gather_rows(GatherRows { width: 1, table, indices, output, store: Store::Add })?;
         assert!(failure(get(gpu, output)).contains("beyond the rows of its table"));
-        assert!(failure(Nccl::connect(gpu, &[0; 5], 0, 2, PATIENT)).contains("128 bytes"));
+        assert!(
+            failure(Nccl::connect(gpu, &[0; 5], 0, 2, PATIENT, Default::default()))
+                .contains("128 bytes")
+        );
         Ok(())
     });
 }

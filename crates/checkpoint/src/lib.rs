@@ -8,7 +8,7 @@ mod manifest;
 mod read;
 mod write;
 
-pub use manifest::{FORMAT_VERSION, NewerFormat, Progress, progress, verify};
+pub use manifest::{Counters, FORMAT_VERSION, NewerFormat, Progress, counters, progress, verify};
 pub use read::TensorFile;
 pub use write::{Checkpoint, Tensor, transpose};
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::checksum::FileSum;
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// A real manifest has a few hundred bytes.
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
@@ -24,6 +24,17 @@ pub struct Progress {
     pub step: u64,
     /// The version of the data order that those steps followed.
     pub order_version: u32,
+}
+
+/// The optimizer's state besides its tensors. Version 1 has none.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Steps that were not skipped.
+    pub updates: u64,
+    /// Only in `fp16`.
+    pub loss_scale: Option<f64>,
+    /// Updates since the loss scale last changed.
+    pub loss_scale_age: u64,
 }
 
 /// A checkpoint that a later release wrote. It is not damaged, and must not be deleted.
@@ -52,6 +63,8 @@ pub(crate) struct Manifest {
     pub format_version: u32,
     #[serde(flatten)]
     pub progress: Progress,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub optimizer: Option<Counters>,
     pub files: BTreeMap<String, FileSum>,
 }
 
@@ -76,6 +89,8 @@ impl Manifest {
         }
         let manifest: Self = serde_json::from_slice(&text).with_context(damaged)?;
         manifest.check_names().with_context(damaged)?;
+        let updates = manifest.optimizer.map_or(0, |counters| counters.updates);
+        ensure!(updates <= manifest.progress.step, "{}: it has more updates than steps", damaged());
         Ok(manifest)
     }
 
@@ -94,6 +109,11 @@ impl Manifest {
 /// What the manifest in `dir` says. The other files are not read.
 pub fn progress(dir: &Path) -> Result<Progress> {
     Ok(Manifest::read(dir)?.progress)
+}
+
+/// Likewise.
+pub fn counters(dir: &Path) -> Result<Option<Counters>> {
+    Ok(Manifest::read(dir)?.optimizer)
 }
 
 /// Checks every file that the manifest lists, and returns the step. Other files are ignored.

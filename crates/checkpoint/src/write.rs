@@ -11,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
 use crate::checksum::{FileSum, Summing};
-use crate::manifest::{FORMAT_VERSION, Manifest, Progress};
+use crate::manifest::{Counters, FORMAT_VERSION, Manifest, Progress};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
 pub struct Tensor<'a> {
@@ -50,13 +50,19 @@ impl Checkpoint<'_> {
     /// Writes into `dir`, which is made if need be. A write that is cut short leaves a folder that
     /// [`verify`](crate::verify) rejects. Syncing and renaming into place are the caller's.
     pub fn write(&self, dir: &Path) -> Result<()> {
+        self.write_with(dir, None)
+    }
+
+    /// Likewise, with the optimizer's counters.
+    pub fn write_with(&self, dir: &Path, optimizer: Option<Counters>) -> Result<()> {
         fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let files = BTreeMap::from([
             write_file(dir, CONFIG_FILE, |file| write_json(file, self.config))?,
             write_file(dir, WEIGHTS_FILE, |file| write_tensors(file, &self.weights))?,
             write_file(dir, OPTIMIZER_FILE, |file| write_tensors(file, &self.optimizer))?,
         ]);
-        let manifest = Manifest { format_version: FORMAT_VERSION, progress: self.progress, files };
+        let manifest =
+            Manifest { format_version: FORMAT_VERSION, progress: self.progress, optimizer, files };
         write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest))?;
         Ok(())
     }

@@ -2,8 +2,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use coord_checkpoint::{
-    Checkpoint, MANIFEST_FILE, NewerFormat, OPTIMIZER_FILE, Progress, Tensor, TensorFile,
-    WEIGHTS_FILE, progress, verify,
+    Checkpoint, Counters, MANIFEST_FILE, NewerFormat, OPTIMIZER_FILE, Progress, Tensor, TensorFile,
+    WEIGHTS_FILE, counters, progress, verify,
 };
 use safetensors::SafeTensors;
 use serde_json::json;
@@ -78,6 +78,15 @@ fn version_1_still_opens() {
     assert_eq!(verify(&dir).unwrap(), 7);
     assert_eq!(progress(&dir).unwrap(), PROGRESS);
     assert_eq!(read(&dir.join(OPTIMIZER_FILE), "v.dense.weight").unwrap(), VALUES);
+    assert_eq!(counters(&dir).unwrap(), None);
+}
+
+#[test]
+fn version_2_holds_the_optimizers_counters() {
+    let dir = fixture("version-2");
+    assert_eq!(verify(&dir).unwrap(), 7);
+    let expected = Counters { updates: 6, loss_scale: Some(4096.0), loss_scale_age: 2 };
+    assert_eq!(counters(&dir).unwrap(), Some(expected));
 }
 
 #[test]
@@ -120,8 +129,8 @@ fn a_tensor_file_cut_anywhere_does_not_open() {
 
 #[test]
 fn a_newer_format_is_told_apart_from_damage() {
-    let newer = with_manifest_edit("\"format_version\": 1", "\"format_version\": 2");
-    assert_eq!(newer.downcast_ref::<NewerFormat>().unwrap().version, 2);
+    let newer = with_manifest_edit("\"format_version\": 2", "\"format_version\": 3");
+    assert_eq!(newer.downcast_ref::<NewerFormat>().unwrap().version, 3);
     assert!(!with_manifest_edit("\"step\"", "\"stop\"").is::<NewerFormat>());
 }
 

@@ -4,6 +4,8 @@ mod abort;
 pub mod nccl;
 pub mod ring;
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use coord_compute::Buffer;
 
@@ -26,6 +28,22 @@ pub trait Collective: Send {
 
     /// Sums a few numbers on the host, wrapping. No all-reduce may be under way.
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()>;
+
+    /// [`Collective::wait`] and [`Collective::sum_counters`], for one wait of the host. It calls
+    /// `then` once, to queue work on the backend that reads the sums. That work may run even though
+    /// the collective fails, so it must change nothing. Returns how long the other ranks took
+    /// after this one's backend was ready.
+    fn finish(
+        &mut self,
+        counters: &mut [u64],
+        then: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Duration> {
+        let started = Instant::now();
+        self.wait()?;
+        self.sum_counters(counters)?;
+        let waited = started.elapsed();
+        then().map(|()| waited)
+    }
 
     /// Gives every rank the `values` of rank `root`. No all-reduce may be under way.
     fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()>;

@@ -7,7 +7,7 @@ use coord_job::Precision;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    Linear, LinearBackward, ScatterAddRows,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
 };
 use crate::{Buffer, Dropout, Element};
 
@@ -97,6 +97,22 @@ pub trait Backend: Any + Send {
     /// any thread count, instruction set or card of one backend.
     fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64>;
 
+    /// Starts the work of [`Backend::summary`], without waiting.
+    fn start_summary(&mut self, _grads: &Buffer, _totals: &Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    /// The [`Backend::sum_of_squares`] of `grads`, and a copy of `totals`, for one wait at most.
+    /// It follows [`Backend::start_summary`] of the same buffers, with no other call between.
+    fn summary(&mut self, grads: &Buffer, totals: &Buffer) -> Result<Summary> {
+        let mut values = vec![0.0; totals.len()];
+        self.download(totals, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(Summary { sum_of_squares: self.sum_of_squares(grads)?, totals: values })
+    }
+
     /// Each operation is rounded on its own, never fused, so replicas stay identical.
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()>;
+
+    /// Likewise, and its sums have a fixed order.
+    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()>;
 }

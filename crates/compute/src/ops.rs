@@ -6,7 +6,7 @@
 //! gradients, and the working copy of weight matrices and linear biases. Gradients of parameters,
 //! statistics and totals are `f32`, and so are all sums within an operation.
 
-pub use crate::update::AdamUpdate;
+pub use crate::update::{AdamUpdate, LambUpdate, Summary};
 use crate::{Buffer, Dropout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -56,3 +56,33 @@ impl AdamUpdate<'_> {
         Ok(())
     }
 }
+
+/// LAMB for one tensor. The gradient and the moments change as in `adam`; then:
+///
+/// ```text
+/// u = (m / corrections[0]) / (√(v / corrections[1]) + epsilon) + weight_decay · p
+/// p = p − rate(Σ p², Σ u²) · u
+/// ```
+#[derive(Clone, Copy)]
+pub struct LambUpdate<'a> {
+    pub adam: AdamUpdate<'a>,
+    /// `1 − betaᵗ` for each moment.
+    pub corrections: [f32; 2],
+}
+
+impl LambUpdate<'_> {
+    /// The learning rate times ‖p‖ / ‖u‖, or times 1 if either is zero.
+    pub(crate) fn rate(&self, parameter_squares: f64, direction_squares: f64) -> f32 {
+        let has_both = parameter_squares > 0.0 && direction_squares > 0.0;
+        let trust = if has_both { (parameter_squares / direction_squares).sqrt() } else { 1.0 };
+        self.adam.learning_rate * trust as f32
+    }
+}
+
+/// All that the host learns from the device in a step.
+#[derive(Debug, PartialEq)]
+pub struct Summary {
+    /// Of the gradients.
+    pub sum_of_squares: f64,
+    pub totals: Vec<f32>,
+}

@@ -24,7 +24,7 @@ pub use context::{Context, Rows};
 pub use import::{ImportReport, initialize};
 pub use init::Init;
 pub use layout::{Layout, Parameter, StoredTensor};
-pub use optimizer::{Adam, Update};
+pub use optimizer::{Optimizer, Update};
 pub use registry::Registry;
 pub use schedule::learning_rate;
 pub use task::{Backward, Features, Loss, Model, Task};

@@ -91,7 +91,14 @@ impl Rendezvous {
             Self::Nccl(_) => {
                 let backend = (backend as &dyn Any).downcast_ref().context("NCCL needs a GPU")?;
                 let id = contacts.first().context("rank 0 sent no NCCL id")?;
-                Box::new(Nccl::connect(backend, id, rank, contacts.len(), COLLECTIVE_DEADLINE)?)
+                Box::new(Nccl::connect(
+                    backend,
+                    id,
+                    rank,
+                    contacts.len(),
+                    COLLECTIVE_DEADLINE,
+                    Default::default(),
+                )?)
             }
         })
     }

@@ -133,7 +133,7 @@ impl Machine {
         }
     }
 
-    fn on_step(&mut self, StepOutcome { metrics, agreed }: StepOutcome, seat: Seat) {
+    fn on_step(&mut self, StepOutcome { metrics, agreed, .. }: StepOutcome, seat: Seat) {
         let step = metrics.step;
         self.requests.checkpoint &= !agreed.checkpoint;
         if speaks_for_all(seat) {
@@ -214,7 +214,11 @@ mod tests {
                 Action::Step(agreed) => {
                     step += 1;
                     let metrics = StepMetrics { step, ..StepMetrics::default() };
-                    machine.handle(Event::Stepped(StepOutcome { metrics, agreed }));
+                    machine.handle(Event::Stepped(StepOutcome {
+                        metrics,
+                        agreed,
+                        ..StepOutcome::default()
+                    }));
                 }
                 Action::Report(Report::Stepped { metrics, .. }) => {
                     done.push(format!("step {}", metrics.step))

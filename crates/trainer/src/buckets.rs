@@ -28,12 +28,11 @@ impl<'a> Reduction<'a> {
         self.start_whole_buckets(self.weights.layout().range(parameter).end)
     }
 
-    /// Sums all that is left, the loss's totals with it, and waits.
-    pub fn complete(mut self) -> Result<()> {
+    /// Starts to sum all that is left, and the loss's totals with it.
+    pub fn start_the_rest(mut self) -> Result<()> {
         self.start_whole_buckets(self.overlapped_len())?;
         let sums = self.weights.sums();
-        self.collective.start_all_reduce(&sums.slice(self.started..sums.len()))?;
-        self.collective.wait()
+        self.collective.start_all_reduce(&sums.slice(self.started..sums.len()))
     }
 
     /// The first matrix of a model is finished last, so nothing is gained by cutting it.

@@ -4,22 +4,71 @@
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
-use anyhow::Result;
-use coord_job::{Evaluation, refuse};
-use coord_model::{Context, Loss};
+use anyhow::{Context as _, Result, ensure};
+use coord_job::{Evaluation, Job, OrRefuse, RecordId, refuse};
+use coord_model::{Context, Loss, Task};
 
-use crate::order::share;
+use crate::order::{DataOrder, share};
 use crate::trainer::Joined;
-use crate::workspace::micro_batches;
+use crate::workspace::{all_features, micro_batches};
 
 /// Micro-batches whose blocks are requested ahead.
 const LOOKAHEAD: usize = 16;
 
-pub(crate) fn refuse_if_empty(evaluation: &Evaluation) -> Result<()> {
+/// Refuses an evaluation that could not run.
+pub(crate) fn check(job: &Job, task: &dyn Task, evaluation: &Evaluation) -> Result<()> {
     if evaluation.batch == 0 || evaluation.steps == Some(0) {
         refuse!("the evaluation is empty; set --eval_batch_size and --max_eval_steps to 1 or more");
     }
-    Ok(())
+    let Some(held_out) = &evaluation.held_out else { return Ok(()) };
+    let of_job = job.evaluation.as_ref().and_then(|own| own.held_out.as_ref());
+    ensure!(of_job == Some(held_out), "these held-out shards are not part of the job");
+    if held_out.records() == 0 {
+        refuse!("the held-out shards hold no records; check the files to evaluate on");
+    }
+    task.check_data(&held_out.features).context("in the held-out shards").or_refuse()?;
+    task.check_data(&all_features(job))
+        .context("the held-out and training shards differ; make both with the same settings")
+        .or_refuse()
+}
+
+/// The records that an evaluation reads, and their batches.
+struct Plan {
+    order: DataOrder,
+    /// The job's number for the first shard of `order`.
+    first_shard: u32,
+    batch: u128,
+    batches: u64,
+    /// Cuts the last batch short where every record is read once.
+    records: u128,
+}
+
+impl Plan {
+    fn new(job: &Job, evaluation: &Evaluation) -> Result<Self> {
+        let training = &job.recipe.data;
+        let held_out = evaluation.held_out.as_ref().map(|data| (data, training.shards.len()));
+        let (data, first_shard) = held_out.unwrap_or((training, 0));
+        let batch = u128::from(evaluation.batch);
+        let records = evaluation.steps.map_or(data.records().into(), |it| u128::from(it) * batch);
+        Ok(Self {
+            order: DataOrder::new(0, &data.shards, 1)?,
+            first_shard: first_shard as u32,
+            batch,
+            batches: records.div_ceil(batch) as u64,
+            records,
+        })
+    }
+
+    fn micro_batches(&self, batch: u64, capacity: usize) -> impl Iterator<Item = Range<u128>> {
+        let first = u128::from(batch) * self.batch;
+        let len = self.batch.min(self.records - first) as usize;
+        micro_batches(len, capacity).map(move |it| first + it.start as u128..first + it.end as u128)
+    }
+
+    fn record(&self, index: u128) -> RecordId {
+        let record = self.order.unshuffled(index);
+        RecordId { shard: self.first_shard + record.shard, ..record }
+    }
 }
 
 struct Sums {
@@ -48,58 +97,53 @@ fn add_to<T: AddAssign + Copy>(sums: &mut [T], terms: &[T]) {
 impl Joined<'_> {
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
         let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
-        let whole = self.job.recipe.data.records().div_ceil(evaluation.batch.into());
-        let steps = evaluation.steps.unwrap_or(whole);
-        let batches = share(rank as u64, world_size as u64, steps);
-        self.feed.clear();
-        let own = self.evaluate_batches(batches, evaluation.batch as usize)?;
+        let plan = Plan::new(self.job, evaluation)?;
+        self.forget_batches();
+        let own =
+            self.evaluate_batches(&plan, share(rank as u64, world_size as u64, plan.batches))?;
         let sums = self.sum_over_ranks(own)?;
         let mut results = self.task.loss().scores(&sums.totals, &sums.counts);
-        results.push(("loss", sums.loss / steps as f64));
+        results.push(("loss", sums.loss / plan.batches as f64));
         results.push(("global_step", self.replica.steps()? as f64));
         Ok(results.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
-    fn evaluate_batches(&mut self, batches: Range<u64>, batch_size: usize) -> Result<Sums> {
-        let (loss, order, capacity) = (self.task.loss(), &*self.order, self.workspace.capacity);
-        let mut upcoming = batches.clone().flat_map(|batch| {
-            let first = u128::from(batch) * batch_size as u128;
-            micro_batches(batch_size, capacity).map(move |records| {
-                records.map(|slot| order.unshuffled(first + slot as u128)).collect()
-            })
-        });
+    fn evaluate_batches(&mut self, plan: &Plan, batches: Range<u64>) -> Result<Sums> {
+        let (loss, capacity) = (self.task.loss(), self.workspace.capacity);
+        let upcoming = batches.clone().flat_map(|batch| plan.micro_batches(batch, capacity));
+        let mut upcoming = upcoming.map(|indices| indices.map(|at| plan.record(at)).collect());
         let (model, weights) = (&mut self.workspace.model, &self.replica.weights);
         let backend = &mut *self.replica.backend;
         let mut context = Context::new(backend, weights, &self.workspace.arena);
         let mut sums = Sums::zero(loss);
-        for _ in batches {
+        for batch in batches {
             let mut counts = vec![0; loss.count_len()];
-            for records in micro_batches(batch_size, capacity) {
+            for records in plan.micro_batches(batch, capacity) {
                 for queued in upcoming.by_ref().take(LOOKAHEAD - self.feed.queued()) {
                     self.feed.enqueue(queued)?;
                 }
                 model.clear();
                 // Slots only key dropout, which is off.
                 self.feed.read(|record| model.push(0, record, &mut counts).map(drop))?;
-                model.compute(&mut context, 0..records.len(), None)?;
+                model.compute(&mut context, 0..records.count(), None)?;
             }
             sums.add_batch(loss, &weights.take_totals(context.backend)?, &counts);
         }
         Ok(sums)
     }
 
-    fn sum_over_ranks(&mut self, mut sums: Sums) -> Result<Sums> {
+    /// Each rank fills its own row of a table of bits, so that all add the same `f64`s in order.
+    fn sum_over_ranks(&mut self, own: Sums) -> Result<Sums> {
+        let mut sums = Sums { counts: own.counts, ..Sums::zero(self.task.loss()) };
         self.collective.sum_counters(&mut sums.counts)?;
-        let floats = sums.totals.iter().chain([&sums.loss]);
-        let mut floats: Vec<f32> = floats.map(|&sum| sum as f32).collect();
-        let backend = &mut *self.replica.backend;
-        let buffer = backend.allocate(floats.len())?;
-        backend.upload(bytemuck::cast_slice(&floats), &buffer)?;
-        self.collective.start_all_reduce(&buffer)?;
-        self.collective.wait()?;
-        backend.download(&buffer, bytemuck::cast_slice_mut(&mut floats))?;
-        for (sum, float) in sums.totals.iter_mut().chain([&mut sums.loss]).zip(floats) {
-            *sum = float.into();
+        let row: Vec<u64> = [own.loss].into_iter().chain(own.totals).map(f64::to_bits).collect();
+        let mut table = vec![0; row.len() * self.collective.world_size()];
+        table[row.len() * self.collective.rank()..][..row.len()].copy_from_slice(&row);
+        self.collective.sum_counters(&mut table)?;
+        let table: Vec<f64> = table.into_iter().map(f64::from_bits).collect();
+        for row in table.chunks(row.len()) {
+            sums.loss += row[0];
+            add_to(&mut sums.totals, &row[1..]);
         }
         Ok(sums)
     }

@@ -3,18 +3,23 @@
 //! Start, resume and recovery are one path: some rank has state, from [`Trainer::initialize`],
 //! [`Trainer::restore`] or earlier steps; all call [`Trainer::join`]; all call [`Trainer::step`].
 
+mod batch;
 mod buckets;
 mod evaluate;
 mod feed;
+mod loss_scale;
 pub mod order;
 mod permutation;
 mod replica;
+mod snapshot;
+mod standing;
 mod step;
 mod trainer;
 mod workspace;
 
 pub use feed::{BadRecord, BlockSource};
 pub use order::ORDER_VERSION;
-pub use replica::Snapshot;
+pub use snapshot::Snapshot;
 pub use step::{Requests, StepOutcome};
 pub use trainer::Trainer;
+pub use workspace::largest_micro_batch;

@@ -1,59 +1,67 @@
 //! One rank's copy of the state of training, and the ways in which it comes and goes.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use coord_checkpoint::{Checkpoint, OPTIMIZER_FILE, Progress, Tensor, TensorFile, WEIGHTS_FILE};
+use anyhow::{Context, Result};
+use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
 use coord_compute::{Backend, Buffer};
-use coord_job::{Recipe, refuse};
-use coord_model::{Adam, Layout, Task, Weights};
+use coord_job::{Job, refuse};
+use coord_model::{Layout, Optimizer, Task, Weights};
 use tracing::warn;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::ORDER_VERSION;
+use crate::standing::Standing;
 
 /// Tensors named in a warning.
 const NAMES_SHOWN: usize = 12;
+/// Weights in one download of a checksum.
+const HASHED_AT_ONCE: usize = 1 << 20;
 
 pub(crate) struct Replica {
     pub weights: Weights,
-    pub optimizer: Adam,
+    pub optimizer: Optimizer,
     /// `None` while the buffers do not hold the whole state of any step.
-    pub completed_steps: Option<u64>,
+    pub standing: Option<Standing>,
     /// Last, so that it outlives its buffers.
     pub backend: Box<dyn Backend>,
 }
 
 impl Replica {
-    pub fn allocate(
-        mut backend: Box<dyn Backend>,
-        task: &dyn Task,
-        recipe: &Recipe,
-    ) -> Result<Self> {
+    pub fn allocate(mut backend: Box<dyn Backend>, task: &dyn Task, job: &Job) -> Result<Self> {
         let weights = Weights::allocate(&mut *backend, task)?;
-        let optimizer = Adam::allocate(&mut *backend, &recipe.optimizer, task.layout())?;
-        Ok(Self { weights, optimizer, completed_steps: None, backend })
+        let optimizer = Optimizer::allocate(&mut *backend, &job.recipe.optimizer, task.layout())?;
+        Ok(Self { weights, optimizer, standing: None, backend })
+    }
+
+    pub fn standing(&self) -> Result<Standing> {
+        self.standing.context("this rank has no weights yet")
     }
 
     pub fn steps(&self) -> Result<u64> {
-        self.completed_steps.context("this rank has no weights yet")
+        Ok(self.standing()?.steps)
     }
 
-    pub fn initialize(&mut self, task: &dyn Task, seed: u64, folder: Option<&Path>) -> Result<()> {
-        self.completed_steps = None;
-        let report =
-            coord_model::initialize(&mut *self.backend, task, &self.weights, seed, folder)?;
+    pub fn initialize(&mut self, task: &dyn Task, job: &Job, folder: Option<&Path>) -> Result<()> {
+        self.standing = None;
+        let report = coord_model::initialize(
+            &mut *self.backend,
+            task,
+            &self.weights,
+            job.recipe.seed,
+            folder,
+        )?;
         if folder.is_some() {
             warn_of("lacks these tensors, which start from the seed", &report.missing);
             warn_of("holds these tensors, which the model does not use", &report.unused);
         }
         self.zero_moments()?;
-        self.completed_steps = Some(0);
+        self.standing = Some(Standing::new(job, 0, None));
         Ok(())
     }
 
-    pub fn restore(&mut self, dir: &Path) -> Result<()> {
+    pub fn restore(&mut self, job: &Job, dir: &Path) -> Result<()> {
         let Progress { step, order_version } = coord_checkpoint::progress(dir)?;
         if order_version != ORDER_VERSION {
             refuse!(
@@ -63,7 +71,8 @@ impl Replica {
             );
         }
         coord_checkpoint::verify(dir)?;
-        self.completed_steps = None;
+        let counters = coord_checkpoint::counters(dir)?;
+        self.standing = None;
         let (backend, layout) = (&mut *self.backend, self.weights.layout());
         let mut file = TensorFile::open(&dir.join(WEIGHTS_FILE))?;
         load(backend, layout, &mut file, "", self.weights.values())?;
@@ -71,50 +80,49 @@ impl Replica {
         for (prefix, moment) in self.optimizer.moments() {
             load(backend, layout, &mut file, prefix, moment)?;
         }
-        self.completed_steps = Some(step);
+        self.weights.refresh_working(backend)?;
+        self.standing = Some(Standing::new(job, step, counters));
         Ok(())
     }
 
-    /// Gives every rank the state of rank `source`.
+    /// Gives every rank the state of rank `source`. Nothing is sent if all have it already.
     pub fn share(&mut self, collective: &mut dyn Collective, source: usize) -> Result<()> {
-        let offered = self.completed_steps.filter(|_| collective.rank() == source);
-        let mut counters = [offered.is_some().into(), offered.unwrap_or(0)];
-        collective.sum_counters(&mut counters)?;
-        let [offers, step] = counters;
-        ensure!(offers == 1, "rank {source} is to send its weights to the others, but has none");
-        // At the source's step a rank is sent the bits that it has, so a break costs it nothing.
-        self.completed_steps.take_if(|own| *own != step);
+        let mut offered = Standing::encode(self.standing.filter(|_| collective.rank() == source));
+        collective.sum_counters(&mut offered)?;
+        let standing = Standing::decode(offered).with_context(|| {
+            format!("rank {source} is to send its weights to the others, but has none")
+        })?;
+        let mut lacking = [u64::from(self.standing != Some(standing))];
+        collective.sum_counters(&mut lacking)?;
+        if lacking == [0] {
+            return Ok(());
+        }
+        // A rank that has this state is sent the bits that it has, so a break costs it nothing.
+        self.standing.take_if(|own| *own != standing);
         collective.broadcast(self.weights.values(), source)?;
-        if step > 0 {
+        if standing.steps > 0 {
             for (_, moment) in self.optimizer.moments() {
                 collective.broadcast(moment, source)?;
             }
-        } else if self.completed_steps.is_none() {
+        } else if self.standing.is_none() {
             self.zero_moments()?;
         }
-        self.completed_steps = Some(step);
+        self.weights.refresh_working(&mut *self.backend)?;
+        self.standing = Some(standing);
         Ok(())
     }
 
-    pub fn snapshot(&mut self, task: &dyn Task) -> Result<Snapshot> {
-        let step = self.steps()?;
-        let mut download = |buffer: &Buffer| {
-            let mut values = bytemuck::allocation::try_zeroed_vec::<f32>(buffer.len())
-                .ok()
-                .context("the host has too little memory to copy a checkpoint aside")?;
-            self.backend.download(buffer, bytemuck::cast_slice_mut(&mut values))?;
-            anyhow::Ok(values)
-        };
-        let weights = download(self.weights.values())?;
-        let moments = self.optimizer.moments().into_iter();
-        let moments = moments.map(|(prefix, moment)| Ok((prefix, download(moment)?)));
-        Ok(Snapshot {
-            step,
-            config: task.exported_config(),
-            layout: self.weights.layout().clone(),
-            weights,
-            moments: moments.collect::<Result<_>>()?,
-        })
+    pub fn checksum(&mut self) -> Result<u64> {
+        self.standing()?;
+        let values = self.weights.values();
+        let (mut hash, mut bytes) = (Xxh3Default::new(), Vec::new());
+        for start in (0..values.len()).step_by(HASHED_AT_ONCE) {
+            let part = values.slice(start..values.len().min(start + HASHED_AT_ONCE));
+            bytes.resize(part.bytes(), 0);
+            self.backend.download(&part, &mut bytes)?;
+            hash.update(&bytes);
+        }
+        Ok(hash.digest())
     }
 
     fn zero_moments(&mut self) -> Result<()> {
@@ -146,40 +154,4 @@ fn load(
         backend.upload(bytemuck::cast_slice(&staging), &flat.slice(tensor.range.clone()))?;
     }
     Ok(())
-}
-
-/// The state after a step, in host memory, for another thread to write while training goes on.
-pub struct Snapshot {
-    step: u64,
-    config: serde_json::Value,
-    layout: Arc<Layout>,
-    weights: Vec<f32>,
-    moments: Vec<(&'static str, Vec<f32>)>,
-}
-
-impl Snapshot {
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
-    /// Writes a checkpoint into `dir`, which is made if need be.
-    pub fn write(&self, dir: &Path) -> Result<()> {
-        let moments = self.moments.iter().flat_map(|(prefix, flat)| self.tensors(prefix, flat));
-        let checkpoint = Checkpoint {
-            progress: Progress { step: self.step, order_version: ORDER_VERSION },
-            config: &self.config,
-            weights: self.tensors("", &self.weights).collect(),
-            optimizer: moments.collect(),
-        };
-        checkpoint.write(dir)
-    }
-
-    fn tensors<'a>(&'a self, prefix: &'a str, flat: &'a [f32]) -> impl Iterator<Item = Tensor<'a>> {
-        self.layout.tensors().iter().map(move |tensor| Tensor {
-            name: format!("{prefix}{}", tensor.name),
-            shape: &tensor.shape,
-            values: &flat[tensor.range.clone()],
-            transposed: tensor.transposed,
-        })
-    }
 }

@@ -1,21 +1,18 @@
-//! One step: read, agree on the counts, compute, all-reduce, update.
+//! One step: compute, decode the next batch meanwhile, meet the other ranks once, update.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use coord_collective::Collective;
 use coord_job::StepMetrics;
 use coord_job::random::derive;
 use coord_model::{Backward, Context, Stream, Update, learning_rate};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::batch::Tally;
 use crate::buckets::Reduction;
+use crate::loss_scale::LossScale;
 use crate::trainer::Joined;
 use crate::workspace::micro_batches;
-
-/// How far ahead blocks are requested. It is less where blocks last only a few steps.
-const MAX_LOOKAHEAD_STEPS: u64 = 32;
 
 /// What to do after a step. If any rank asks for a thing, all agree to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,109 +23,132 @@ pub struct Requests {
     pub pause: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct StepOutcome {
     pub metrics: StepMetrics,
     pub agreed: Requests,
+    /// The part of the step in which this rank read and computed, and did not wait for the others.
+    pub computed: Duration,
 }
 
-/// What is known of a batch before it is computed.
-struct Tally {
-    requests: Requests,
-    tokens: u64,
-    /// A sum, so that it is the same however the slots are dealt.
-    digest: u64,
-    counts: Vec<u64>,
+/// What the last step did for the next one.
+#[derive(Default)]
+pub(crate) enum ReadAhead {
+    #[default]
+    Nothing,
+    /// Every rank's model holds its share of the batch, which adds up to this.
+    Decoded(Tally),
+    /// The last step went on regardless, so the error belongs to the step that needs the batch.
+    Failed(anyhow::Error),
 }
 
-impl Tally {
-    fn sum_over(self, collective: &mut dyn Collective) -> Result<Self> {
-        let Requests { checkpoint, stop, pause } = self.requests;
-        let mut counters =
-            vec![checkpoint.into(), stop.into(), self.tokens, self.digest, pause.into()];
-        counters.extend(&self.counts);
-        collective.sum_counters(&mut counters)?;
-        Ok(Self {
-            requests: Requests {
-                checkpoint: counters[0] > 0,
-                stop: counters[1] > 0,
-                pause: counters[4] > 0,
-            },
-            tokens: counters[2],
-            digest: counters[3],
-            counts: counters.split_off(5),
-        })
-    }
+/// A batch whose gradients every rank holds.
+struct Pass {
+    tally: Tally,
+    totals: Vec<f64>,
+    /// With the loss scale divided out.
+    grad_norm: f64,
+    agreed: Requests,
+    waited: Duration,
 }
 
 impl Joined<'_> {
     pub fn step(&mut self, requests: Requests) -> Result<StepOutcome> {
-        let completed = self.replica.steps()?;
-        self.prefetch(completed)?;
-        let tally = self.read_batch(completed, requests)?.sum_over(self.collective)?;
-        self.sum_gradients(completed, &tally.counts)?;
-
-        let replica = &mut *self.replica;
-        let totals = replica.weights.take_totals(&mut *replica.backend)?;
+        let (started, completed) = (Instant::now(), self.replica.steps()?);
+        let mut loss_scale = self.replica.standing()?.loss_scale;
+        let mut pass = self.pass(completed, loss_scale, requests)?;
+        let (mut overflows, mut waited) = (0, pass.waited);
+        while let Some(smaller) = loss_scale.and_then(LossScale::halved)
+            && pass.overflowed()
+        {
+            self.replica.backend.zero(self.replica.weights.sums())?;
+            self.forget_batches();
+            (loss_scale, overflows) = (Some(smaller), overflows + 1);
+            pass = self.pass(completed, loss_scale, requests)?;
+            waited += pass.waited;
+        }
         let rate = learning_rate(&self.job.recipe.optimizer, completed, self.job.steps);
-        // An update that a device error cuts short leaves the state of no step.
-        replica.completed_steps = None;
-        let update = replica.optimizer.update(&mut *replica.backend, &replica.weights, rate)?;
-        replica.completed_steps = Some(completed + 1);
+        self.update(pass.grad_norm, rate, loss_scale)?;
 
-        let parts = self.task.loss().parts(&totals, &tally.counts);
-        let grad_norm = match update {
-            Update::Applied { grad_norm } => Some(grad_norm),
-            Update::Skipped => None,
-        };
+        let parts = self.task.loss().parts(&pass.totals, pass.tally.counts());
         let metrics = StepMetrics {
             step: completed + 1,
             loss: finite(parts.iter().map(|(_, part)| part).sum()),
             loss_parts: named(&parts),
             learning_rate: rate,
-            grad_norm,
-            tokens: tally.tokens,
+            grad_norm: finite(pass.grad_norm),
+            tokens: pass.tally.tokens(),
             world_size: self.collective.world_size() as u32,
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
-            batch_digest: format!("{:016x}", tally.digest),
-            skipped: grad_norm.is_none(),
-            loss_scale: None,
-            overflows: 0,
+            batch_digest: format!("{:016x}", pass.tally.digest()),
+            skipped: !pass.grad_norm.is_finite(),
+            loss_scale: loss_scale.map(|scale| scale.factor),
+            overflows,
         };
-        Ok(StepOutcome { metrics, agreed: tally.requests })
+        let computed = started.elapsed().saturating_sub(waited);
+        Ok(StepOutcome { metrics, agreed: pass.agreed, computed })
     }
 
-    /// Queues this step's batch and the next ones, up to the job's last.
-    fn prefetch(&mut self, completed: u64) -> Result<()> {
-        let lookahead = (self.order.steps_per_block() / 2).clamp(2, MAX_LOOKAHEAD_STEPS);
-        let end = self.job.steps.clamp(completed + 1, completed + lookahead);
-        for step in completed + self.feed.queued() as u64..end {
-            let batch = self.slots.clone().map(|slot| self.order.record(step, slot));
-            self.feed.enqueue(batch.collect())?;
+    /// Drops what was queued or decoded for the next step.
+    pub fn forget_batches(&mut self) {
+        *self.read_ahead = ReadAhead::Nothing;
+        self.feed.clear();
+    }
+
+    /// The votes and the next batch's tally travel with the gradients, and the totals and the norm
+    /// come back with them, so that the host waits for the device only once.
+    fn pass(&mut self, completed: u64, scale: Option<LossScale>, own: Requests) -> Result<Pass> {
+        let (tally, waited_to_start) = self.batch(completed)?;
+        self.compute(completed, tally.counts(), factor(scale))?;
+        let next = (completed + 1 < self.job.steps).then(|| self.read_batch(completed + 1));
+        let mut counters = match &next {
+            Some(Ok(Tally(sums))) => sums.clone(),
+            _ => vec![0; tally.0.len()],
+        };
+        let lacks_next = !matches!(next, Some(Ok(_)));
+        counters.extend([own.checkpoint, own.stop, own.pause, lacks_next].map(u64::from));
+
+        let (backend, weights) = (&mut *self.replica.backend, &self.replica.weights);
+        let (grads, totals) = (weights.grads(), weights.totals());
+        let summarise = &mut || backend.start_summary(&grads, &totals);
+        let waited = waited_to_start + self.collective.finish(&mut counters, summarise)?;
+        let summary = backend.summary(&grads, &totals)?;
+
+        let votes = counters.split_off(tally.0.len());
+        let [checkpoint, stop, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
+        match next {
+            Some(Err(error)) => *self.read_ahead = ReadAhead::Failed(error),
+            _ if any_lacks_next => self.forget_batches(),
+            _ => *self.read_ahead = ReadAhead::Decoded(Tally(counters)),
         }
-        Ok(())
+        Ok(Pass {
+            tally,
+            totals: summary.totals.into_iter().map(f64::from).collect(),
+            grad_norm: summary.sum_of_squares.sqrt() / factor(scale),
+            agreed: Requests { checkpoint, stop, pause },
+            waited,
+        })
     }
 
-    fn read_batch(&mut self, completed: u64, requests: Requests) -> Result<Tally> {
-        let counts = vec![0; self.task.loss().count_len()];
-        let mut tally = Tally { requests, tokens: 0, digest: 0, counts };
-        let (model, mut slot) = (&mut self.workspace.model, self.slots.start);
-        model.clear();
-        model.key_masks(derive(Stream::Masks.key(self.job.recipe.seed), completed));
-        self.feed.read(|record| {
-            tally.tokens += model.push(slot, record, &mut tally.counts)?;
-            tally.digest = tally.digest.wrapping_add(xxh3_64_with_seed(record, slot.into()));
-            slot += 1;
-            Ok(())
-        })?;
-        Ok(tally)
+    /// Has the model hold this step's batch. Returns its tally, and how long the others took.
+    fn batch(&mut self, completed: u64) -> Result<(Tally, Duration)> {
+        match std::mem::take(self.read_ahead) {
+            ReadAhead::Decoded(tally) => Ok((tally, Duration::ZERO)),
+            ReadAhead::Failed(error) => Err(error),
+            ReadAhead::Nothing => {
+                let mut tally = self.read_batch(completed)?;
+                let started = Instant::now();
+                self.collective.sum_counters(&mut tally.0)?;
+                Ok((tally, started.elapsed()))
+            }
+        }
     }
 
-    /// Leaves the global batch's gradients and totals on every rank.
-    fn sum_gradients(&mut self, completed: u64, counts: &[u64]) -> Result<()> {
+    /// Queues the micro-batches, and the all-reduce of their gradients and totals.
+    fn compute(&mut self, completed: u64, counts: &[u64], loss_scale: f64) -> Result<()> {
         let (workspace, weights) = (&mut *self.workspace, &self.replica.weights);
-        let backend = &mut *self.replica.backend;
-        let mut context = Context::new(backend, weights, &workspace.arena);
+        let mut context = Context::new(&mut *self.replica.backend, weights, &workspace.arena);
+        context.loss_scale = loss_scale as f32;
         let mut reduction = Reduction::new(self.collective, weights);
         let dropout_key = derive(Stream::Dropout.key(self.job.recipe.seed), completed);
         for records in micro_batches(self.slots.len(), workspace.capacity) {
@@ -137,8 +157,45 @@ impl Joined<'_> {
             let backward = Backward { dropout_key, counts, finished };
             workspace.model.compute(&mut context, records, Some(backward))?;
         }
-        reduction.complete()
+        reduction.start_the_rest()
     }
+
+    /// Moves the state on by a step, and leaves the gradients and totals zero.
+    fn update(
+        &mut self,
+        grad_norm: f64,
+        learning_rate: f64,
+        scale: Option<LossScale>,
+    ) -> Result<()> {
+        let replica = &mut *self.replica;
+        let (before, backend, weights) =
+            (replica.standing()?, &mut *replica.backend, &replica.weights);
+        if !grad_norm.is_finite() {
+            backend.zero(weights.sums())?;
+            replica.standing = Some(before.after_skip());
+            return Ok(());
+        }
+        backend.zero(&weights.totals())?;
+        // An update that a device error cuts short leaves the state of no step.
+        replica.standing = None;
+        let (number, loss_scale) = (before.updates + 1, factor(scale));
+        let update = Update { number, learning_rate, grad_norm, loss_scale };
+        replica.optimizer.update(backend, weights, update)?;
+        let scale = scale.map(|scale| scale.after_update(self.job.loss_scaling.window));
+        replica.standing = Some(before.after_update(grad_norm, scale));
+        Ok(())
+    }
+}
+
+impl Pass {
+    /// Whether a smaller loss scale might help. It cannot mend the forward pass.
+    fn overflowed(&self) -> bool {
+        !self.grad_norm.is_finite() && self.totals.iter().all(|total| total.is_finite())
+    }
+}
+
+fn factor(scale: Option<LossScale>) -> f64 {
+    scale.map_or(1.0, |scale| scale.factor)
 }
 
 fn finite(value: f64) -> Option<f64> {

@@ -7,13 +7,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::Backend;
-use coord_job::{Evaluation, Job, OrRefuse};
+use coord_job::{Evaluation, Job, OrRefuse, RecordId, refuse};
 use coord_model::{Registry, Task};
 
-use crate::evaluate::refuse_if_empty;
+use crate::evaluate;
 use crate::feed::Feed;
 use crate::order::{DataOrder, slots_of};
 use crate::replica::Replica;
+use crate::snapshot::SpareMemory;
+use crate::step::ReadAhead;
 use crate::workspace::{Workspace, choose_capacity};
 use crate::{BlockSource, Requests, Snapshot, StepOutcome};
 
@@ -22,6 +24,7 @@ pub struct Trainer {
     task: Box<dyn Task>,
     order: DataOrder,
     feed: Feed,
+    spare: SpareMemory,
     /// Before the buffers, so that an all-reduce is aborted before they are freed.
     seat: Option<Seat>,
     workspace: Option<Workspace>,
@@ -32,6 +35,7 @@ pub struct Trainer {
 struct Seat {
     collective: Box<dyn Collective>,
     slots: Range<u32>,
+    read_ahead: ReadAhead,
     /// False after a failure, which leaves the collective and the gradients in an unknown state.
     usable: bool,
 }
@@ -44,6 +48,7 @@ pub(crate) struct Joined<'a> {
     pub feed: &'a mut Feed,
     pub collective: &'a mut dyn Collective,
     pub slots: Range<u32>,
+    pub read_ahead: &'a mut ReadAhead,
     pub workspace: &'a mut Workspace,
     pub replica: &'a mut Replica,
 }
@@ -56,20 +61,27 @@ impl Trainer {
         backend: Box<dyn Backend>,
         blocks: Box<dyn BlockSource>,
     ) -> Result<Self> {
+        if backend.precision() != job.precision {
+            let (device, has) = (backend.description(), backend.precision());
+            refuse!("{device} computes in {has}, not {}; give --precision {has}", job.precision);
+        }
         let recipe = &job.recipe;
         let task = registry.task(&recipe.model)?;
         let order =
             DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch).or_refuse()?;
         task.check_data(&recipe.data.features)?;
-        job.evaluation.as_ref().map(refuse_if_empty).transpose()?;
+        if let Some(evaluation) = &job.evaluation {
+            evaluate::check(job, &*task, evaluation)?;
+        }
         choose_capacity(&*backend, &*task, job, 1)?;
         Ok(Self {
             job: job.clone(),
             order,
-            feed: Feed::new(blocks, &recipe.data.shards),
+            feed: Feed::new(blocks, &job.shards()),
+            spare: SpareMemory::default(),
             seat: None,
             workspace: None,
-            replica: Replica::allocate(backend, &*task, recipe)?,
+            replica: Replica::allocate(backend, &*task, job)?,
             task,
         })
     }
@@ -80,20 +92,20 @@ impl Trainer {
 
     /// `None` until it has state, and after a load or a transfer that broke off.
     pub fn completed_steps(&self) -> Option<u64> {
-        self.replica.completed_steps
+        self.replica.standing.map(|standing| standing.steps)
     }
 
     /// Starts at step 0, from the seed and the matching tensors of a Hugging Face folder.
     /// It leaves the collective, if it had one.
     pub fn initialize(&mut self, weights: Option<&Path>) -> Result<()> {
         self.leave();
-        self.replica.initialize(&*self.task, self.job.recipe.seed, weights)
+        self.replica.initialize(&*self.task, &self.job, weights)
     }
 
     /// Verifies a checkpoint and loads it. It leaves the collective, if it had one.
     pub fn restore(&mut self, checkpoint: &Path) -> Result<()> {
         self.leave();
-        self.replica.restore(checkpoint)
+        self.replica.restore(&self.job, checkpoint)
     }
 
     /// Takes a place among the ranks of `collective`, and the state of rank `source`. All of them
@@ -102,7 +114,12 @@ impl Trainer {
         self.leave();
         let (rank, world_size) = (collective.rank(), collective.world_size());
         let slots = slots_of(rank, world_size, self.job.recipe.global_batch);
-        let seat = self.seat.insert(Seat { collective, slots, usable: false });
+        let seat = self.seat.insert(Seat {
+            collective,
+            slots,
+            read_ahead: ReadAhead::Nothing,
+            usable: false,
+        });
         let backend = &mut *self.replica.backend;
         let capacity = choose_capacity(backend, &*self.task, &self.job, seat.slots.len())?;
         self.workspace.take_if(|workspace| workspace.capacity != capacity);
@@ -121,19 +138,44 @@ impl Trainer {
         self.feed.clear();
     }
 
+    /// Leaves, and drops the state, so that the next [`Trainer::join`] replaces it.
+    pub fn forget(&mut self) {
+        self.leave();
+        self.replica.standing = None;
+    }
+
+    /// Waits for what the device still has to do after [`Trainer::leave`]. If the device is lost,
+    /// it fails, and the state is gone.
+    pub fn settle(&mut self) -> Result<()> {
+        let any = self.replica.weights.values().prefix(1);
+        self.replica.backend.download(&any, &mut [0; 4]).inspect_err(|_| self.forget())
+    }
+
+    /// A hash of the master weights, which identical replicas share.
+    pub fn checksum(&mut self) -> Result<u64> {
+        self.replica.checksum()
+    }
+
+    /// The global batch of `step`, by slot. Steps count from 1, as in the metrics.
+    pub fn records_of(&mut self, step: u64) -> Vec<RecordId> {
+        let slots = 0..self.job.recipe.global_batch;
+        slots.map(|slot| self.order.record(step.saturating_sub(1), slot)).collect()
+    }
+
     /// Trains on the next batch. The state changes only if the all-reduce completed.
     pub fn step(&mut self, requests: Requests) -> Result<StepOutcome> {
         self.together(|joined| joined.step(requests))
     }
 
-    /// Google's evaluation, over the shards in order. Every rank calls it and gets the result.
+    /// Every rank calls it and gets the result. Training goes on as if it had not been called.
+    /// Held-out shards must be those of the job.
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
-        refuse_if_empty(evaluation)?;
+        evaluate::check(&self.job, &*self.task, evaluation)?;
         self.together(|joined| joined.evaluate(evaluation))
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        self.replica.snapshot(&*self.task)
+        Snapshot::take(&mut self.replica, &*self.task, &self.spare)
     }
 
     fn together<T>(&mut self, work: impl FnOnce(&mut Joined<'_>) -> Result<T>) -> Result<T> {
@@ -147,6 +189,7 @@ impl Trainer {
             feed: &mut self.feed,
             collective: &mut *seat.collective,
             slots: seat.slots.clone(),
+            read_ahead: &mut seat.read_ahead,
             workspace,
             replica: &mut self.replica,
         });

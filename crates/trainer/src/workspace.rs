@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_compute::Backend;
-use coord_job::{Job, refuse};
-use coord_model::{Arena, Model, Task};
+use coord_compute::{Backend, Element};
+use coord_job::{Job, Precision, refuse};
+use coord_model::{Arena, Features, Model, Task};
 
 use crate::order::share;
 
@@ -14,8 +14,11 @@ const HOST_TOKENS: usize = 4096;
 /// Likewise on the largest cards.
 const DEVICE_TOKENS: usize = 65536;
 
-/// Values, gradients and two moments.
-const FLAT_BUFFERS: usize = 4;
+/// For its value, its gradient, two moments and any working copy.
+fn bytes_per_parameter(precision: Precision) -> usize {
+    let working = if precision == Precision::F32 { 0 } else { Element::from(precision).bytes() };
+    4 * size_of::<f32>() + working
+}
 
 /// Left to a card's driver and libraries. NCCL alone can take 1.6 GB, and takes it after the arena.
 fn reserved_bytes(memory: u64) -> u64 {
@@ -36,10 +39,24 @@ impl Workspace {
         job: &Job,
         capacity: usize,
     ) -> Result<Self> {
-        let model = task.model(&job.recipe.data.features, capacity);
+        let model = task.model(&all_features(job), capacity);
         backend.reserve(&model.limits())?;
         Ok(Self { arena: Arena::allocate(backend, model.arena_len())?, model, capacity })
     }
+}
+
+/// The ranges of the features over training and held-out shards, all of which the model must hold.
+pub(crate) fn all_features(job: &Job) -> Features {
+    let mut features = job.recipe.data.features.clone();
+    let held_out = job.evaluation.iter().flat_map(|evaluation| &evaluation.held_out);
+    for (name, other) in held_out.flat_map(|data| &data.features) {
+        let Some(own) = features.get_mut(name) else { continue };
+        own.min_length = own.min_length.min(other.min_length);
+        own.max_length = own.max_length.max(other.max_length);
+        own.min_value = own.min_value.min(other.min_value);
+        own.max_value = own.max_value.max(other.max_value);
+    }
+    features
 }
 
 /// Cuts `records` into as few micro-batches as `capacity` allows, of nearly equal size.
@@ -69,6 +86,17 @@ pub(crate) fn choose_capacity(
     Ok(records.div_ceil(records.div_ceil(most)))
 }
 
+/// The most records, up to the job's batch, that `backend` would compute at once if its device had
+/// `memory` bytes. Nothing is allocated. If not even one fits, the job is refused.
+pub fn largest_micro_batch(
+    backend: &dyn Backend,
+    task: &dyn Task,
+    job: &Job,
+    memory: u64,
+) -> Result<usize> {
+    Fit::new(backend, task, job, memory).at_most(job.recipe.global_batch as usize)
+}
+
 /// What fits a device's memory.
 struct Fit<'a> {
     backend: &'a dyn Backend,
@@ -83,10 +111,11 @@ impl<'a> Fit<'a> {
     }
 
     fn bytes(&self, capacity: usize) -> u64 {
-        let model = self.task.model(&self.job.recipe.data.features, capacity);
-        let elements = FLAT_BUFFERS * self.task.layout().buffer_len();
-        (elements * size_of::<f32>()) as u64
-            + model.arena_len().bytes(self.job.precision)
+        let model = self.task.model(&all_features(self.job), capacity);
+        let precision = self.job.precision;
+        let state = self.task.layout().buffer_len() * bytes_per_parameter(precision);
+        state as u64
+            + model.arena_len().bytes(precision)
             + self.backend.scratch_bytes(&model.limits())
     }
 
@@ -101,7 +130,10 @@ impl<'a> Fit<'a> {
             }
         }
         if fits == 0 {
-            refuse!("{}; choose a smaller model or shorter records", self.shortfall(1));
+            refuse!(
+                "{}; choose a smaller model, shorter records or a larger card",
+                self.shortfall(1)
+            );
         }
         if fits < wanted && self.job.micro_batch.is_some() {
             refuse!("{}; set --micro_batch_size to {fits}, or omit it", self.shortfall(wanted));

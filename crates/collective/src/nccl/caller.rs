@@ -4,22 +4,24 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use coord_cuda::{Span, Stream};
 
 use super::library::{Communicator, Operation};
+use crate::Abort;
 
 /// How long NCCL may take to end before it is left to the end of the process.
 const END_DEADLINE: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(super) struct Caller {
     /// `None` once aborted.
     communicator: Option<Arc<Communicator>>,
     requests: SyncSender<(Operation, Span)>,
     replies: Receiver<Result<()>>,
-    deadline: Duration,
+    patience: Patience,
 }
 
 impl Caller {
@@ -28,10 +30,11 @@ impl Caller {
         id: &[u8],
         rank: usize,
         world_size: usize,
-        deadline: Duration,
+        patience: Patience,
     ) -> Result<Self> {
         let id = id.to_vec();
-        // With no room in the channel, the thread learns if nobody waits for it any more.
+        // With no room in the channel, the thread learns if nobody waits for it any more. A join
+        // has no handle to abort, so one that is given up is left to end by itself.
         let (announce, joined) = mpsc::sync_channel(0);
         let (requests, inbox) = mpsc::sync_channel(1);
         let (outbox, replies) = mpsc::sync_channel(1);
@@ -52,15 +55,16 @@ impl Caller {
                 let _ = outbox.send(result);
             }
         })?;
-        let communicator = Some(receive(&joined, deadline)?);
-        Ok(Self { communicator, requests, replies, deadline })
+        let communicator = Some(patience.receive(&joined)?);
+        Ok(Self { communicator, requests, replies, patience })
     }
 
     /// Returns once the operation is in the stream.
     pub(super) fn call(&mut self, operation: Operation, span: Span) -> Result<()> {
+        self.patience.abort.check().inspect_err(|_| self.abort())?;
         self.communicator()?;
         self.requests.send((operation, span)).ok().context("NCCL's thread has ended")?;
-        receive(&self.replies, self.deadline).inspect_err(|_| self.abort())
+        self.patience.receive(&self.replies).inspect_err(|_| self.abort())
     }
 
     /// Fails if an operation has failed in the background.
@@ -96,11 +100,31 @@ impl Caller {
     }
 }
 
-fn receive<T>(replies: &Receiver<Result<T>>, deadline: Duration) -> Result<T> {
-    match replies.recv_timeout(deadline) {
-        Ok(reply) => reply,
-        Err(RecvTimeoutError::Timeout) => bail!("waited {deadline:?} for the other ranks in NCCL"),
-        Err(RecvTimeoutError::Disconnected) => bail!("NCCL's thread has ended"),
+/// When a wait for the other ranks gives up.
+#[derive(Clone)]
+pub(super) struct Patience {
+    pub deadline: Duration,
+    pub abort: Abort,
+}
+
+impl Patience {
+    /// Fails if a wait that began at `started` must end.
+    pub(super) fn check(&self, started: Instant) -> Result<()> {
+        self.abort.check()?;
+        let deadline = self.deadline;
+        ensure!(started.elapsed() < deadline, "waited {deadline:?} for the other ranks in NCCL");
+        Ok(())
+    }
+
+    fn receive<T>(&self, replies: &Receiver<Result<T>>) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            match replies.recv_timeout(POLL_INTERVAL) {
+                Ok(reply) => return reply,
+                Err(RecvTimeoutError::Timeout) => self.check(started)?,
+                Err(RecvTimeoutError::Disconnected) => bail!("NCCL's thread has ended"),
+            }
+        }
     }
 }
 

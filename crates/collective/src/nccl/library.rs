@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_cuda::{Span, Stream};
@@ -26,6 +26,11 @@ fn load() -> Result<()> {
     // SAFETY: the pointer is valid for the call.
     unsafe { sys::ncclGetVersion(&mut version) };
     ensure!(version >= OLDEST_VERSION, "NCCL {version} is too old: install 2.16 or newer");
+    static SUITS_DRIVER: OnceLock<()> = OnceLock::new();
+    if SUITS_DRIVER.get().is_none() {
+        coord_cuda::check_nccl_suits_driver()?;
+        SUITS_DRIVER.get_or_init(|| ());
+    }
     Ok(())
 }
 
@@ -80,7 +85,7 @@ impl Communicator {
         check("ncclCommInitRank", unsafe { sys::ncclCommInitRank(&mut handle, ranks, id, rank) })
             .context(
             "NCCL cannot connect the ranks; see that NCCL_SOCKET_IFNAME names an interface that \
- joins the hosts, and that this NCCL is built for a CUDA that the driver runs",
+             joins the hosts",
         )?;
         Ok(Self { handle, stream })
     }

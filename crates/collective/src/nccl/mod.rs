@@ -12,8 +12,8 @@ use coord_compute::Buffer;
 use coord_compute::cuda::{CudaBackend, locate};
 use coord_cuda::{Event, Memory, Stream};
 
-use crate::Collective;
-use caller::Caller;
+use crate::{Abort, Collective};
+use caller::{Caller, Patience};
 use library::Operation;
 pub use library::unique_id;
 
@@ -28,7 +28,7 @@ pub struct Nccl {
     caller: Caller,
     rank: usize,
     world_size: usize,
-    deadline: Duration,
+    patience: Patience,
     stream: Arc<Stream>,
     compute: Arc<Stream>,
     computed: Event,
@@ -39,27 +39,29 @@ pub struct Nccl {
 
 impl Nccl {
     /// Joins the ranks that were given the same `id`, which one of them got from [`unique_id`].
-    /// This, and every later wait, gives up after `deadline`.
+    /// This, and every later wait, gives up after `deadline` or once `abort` is triggered.
     pub fn connect(
         backend: &CudaBackend,
         id: &[u8],
         rank: usize,
         world_size: usize,
         deadline: Duration,
+        abort: Abort,
     ) -> Result<Self> {
         ensure!(rank < world_size, "there is no rank {rank} among {world_size}");
         let compute = backend.stream().clone();
         let stream = Arc::new(Stream::urgent(compute.device())?);
         let computed = Event::new(compute.device())?;
         let counters = Memory::allocate(compute.device(), 2 * COUNTERS_AT_ONCE)?;
-        let caller = Caller::connect(stream.clone(), id, rank, world_size, deadline)
+        let patience = Patience { deadline, abort };
+        let caller = Caller::connect(stream.clone(), id, rank, world_size, patience.clone())
             .with_context(|| format!("rank {rank} of {world_size} cannot join through NCCL"))?;
         let in_flight = Vec::with_capacity(64);
         Ok(Self {
             caller,
             rank,
             world_size,
-            deadline,
+            patience,
             stream,
             compute,
             computed,
@@ -86,14 +88,8 @@ impl Nccl {
             if idle {
                 return Ok(());
             }
-            let waited = started.elapsed();
-            ensure!(
-                waited < self.deadline,
-                "rank {} waited {:?} for the other ranks in NCCL",
-                self.rank,
-                self.deadline
-            );
-            if waited < EAGER { thread::yield_now() } else { thread::sleep(NAP) }
+            self.patience.check(started)?;
+            if started.elapsed() < EAGER { thread::yield_now() } else { thread::sleep(NAP) }
         }
     }
 }
@@ -102,7 +98,8 @@ impl Drop for Nccl {
     /// Our share of a collective is done before the peers have received it, so an abort after
     /// the last one could leave them waiting. With work under way, the caller's drop aborts.
     fn drop(&mut self) {
-        if self.in_flight.is_empty() && self.stream.is_idle().unwrap_or(false) {
+        let is_calm = self.in_flight.is_empty() && !self.patience.abort.is_triggered();
+        if is_calm && self.stream.is_idle().unwrap_or(false) {
             self.caller.close();
         }
     }

@@ -22,7 +22,7 @@ use coord_job::refuse;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    Linear, LinearBackward, ScatterAddRows,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows,
 };
 use crate::{Backend, Buffer, Dropout, HostStorage, Limits};
 pub use isa::InstructionSet;
@@ -148,5 +148,9 @@ impl Backend for CpuBackend {
 
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
         with_simd!(self.set, |simd| optimizer::adam_update(simd, &mut self.threads, op))
+    }
+
+    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| optimizer::lamb_update(simd, &mut self.threads, op))
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::rows::{GROUPS, group_height};
 use super::scratch::Threads;
 use super::simd::{LINE, Simd};
-use crate::ops::AdamUpdate;
+use crate::ops::{AdamUpdate, LambUpdate};
 use crate::{Buffer, Element};
 
 /// The elements in one task.
@@ -62,11 +62,64 @@ pub fn adam_update(simd: impl Simd, threads: &mut Threads, op: AdamUpdate<'_>) -
 
 #[inline(always)]
 fn update_run(op: AdamUpdate<'_>, p: &mut [f32], grads: &mut [f32], m: &mut [f32], v: &mut [f32]) {
-    let AdamUpdate { grad_scale, learning_rate, beta1, beta2, epsilon, weight_decay, .. } = op;
     for (((p, grad), m), v) in p.iter_mut().zip(grads).zip(m).zip(v) {
-        let g = std::mem::take(grad) * grad_scale;
-        *m = beta1 * *m + (1.0 - beta1) * g;
-        *v = beta2 * *v + (1.0 - beta2) * (g * g);
-        *p -= learning_rate * (*m / (v.sqrt() + epsilon) + weight_decay * *p);
+        absorb(op, std::mem::take(grad), m, v);
+        *p -= op.learning_rate * direction(op, *p, *m, *v);
     }
+}
+
+#[inline(always)]
+fn absorb(op: AdamUpdate<'_>, grad: f32, m: &mut f32, v: &mut f32) {
+    let g = grad * op.grad_scale;
+    *m = op.beta1 * *m + (1.0 - op.beta1) * g;
+    *v = op.beta2 * *v + (1.0 - op.beta2) * (g * g);
+}
+
+#[inline(always)]
+fn direction(op: AdamUpdate<'_>, p: f32, m: f32, v: f32) -> f32 {
+    m / (v.sqrt() + op.epsilon) + op.weight_decay * p
+}
+
+/// Between its two passes, the gradients' memory holds the directions.
+pub fn lamb_update(simd: impl Simd, threads: &mut Threads, op: LambUpdate<'_>) -> Result<()> {
+    let adam = op.adam;
+    adam.validate(Element::Word)?;
+    let (mut parameters, mut grads) = (adam.parameters.host_write()?, adam.grads.host_write()?);
+    let mut first = adam.first_moment.host_write()?;
+    let mut second = adam.second_moment.host_write()?;
+    let (len, mut squares) = (run_len(parameters.len()), [[0.0; 2]; GROUPS]);
+    let moments = first.chunks_mut(len).zip(second.chunks_mut(len));
+    let runs = parameters.chunks(len).zip(grads.chunks_mut(len)).zip(moments).zip(&mut squares);
+    threads.for_each(runs, |_, (((p, grads), (m, v)), squares)| {
+        *squares = simd.vectorize(
+            #[inline(always)]
+            move || direct_run(op, p, grads, m, v),
+        );
+    });
+    let total = |which: usize| squares.iter().map(|squares| squares[which]).sum();
+    let rate = op.rate(total(0), total(1));
+    threads.for_each(
+        parameters.chunks_mut(len).zip(grads.chunks_mut(len)),
+        |_, (p, directions)| {
+            p.iter_mut().zip(directions).for_each(|(p, u)| *p -= rate * std::mem::take(u));
+        },
+    );
+    Ok(())
+}
+
+/// Returns the sums of the squares of the parameters and of the directions.
+#[inline(always)]
+fn direct_run(
+    op: LambUpdate<'_>,
+    p: &[f32],
+    grads: &mut [f32],
+    m: &mut [f32],
+    v: &mut [f32],
+) -> [f64; 2] {
+    let LambUpdate { adam, corrections: [first, second] } = op;
+    for (((p, grad), m), v) in p.iter().zip(&mut *grads).zip(m).zip(v) {
+        absorb(adam, *grad, m, v);
+        *grad = direction(adam, *p, *m / first, *v / second);
+    }
+    [sum_run(p), sum_run(grads)]
 }

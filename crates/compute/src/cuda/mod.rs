@@ -17,7 +17,7 @@ use coord_cuda::{Blas, Device, Memory, Module, Span, Stream};
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    Linear, LinearBackward, ScatterAddRows,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows,
 };
 use crate::{Backend, Buffer, Dropout, Limits, Storage};
 use scratch::Scratch;
@@ -155,5 +155,9 @@ impl Backend for CudaBackend {
 
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
         optimizer::adam_update(self, op)
+    }
+
+    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
+        optimizer::lamb_update(self, op)
     }
 }

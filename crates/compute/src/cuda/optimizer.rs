@@ -27,3 +27,7 @@ pub(super) fn adam_update(gpu: &CudaBackend, op: AdamUpdate<'_>) -> Result<()> {
         gpu.span(op.second_moment)?,
         len, op.grad_scale, op.learning_rate, op.beta1, op.beta2, op.epsilon, op.weight_decay)
 }
+
+pub(super) fn lamb_update(_: &CudaBackend, _: crate::ops::LambUpdate<'_>) -> Result<()> {
+    anyhow::bail!("the CUDA backend has no LAMB")
+}

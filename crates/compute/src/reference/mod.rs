@@ -4,12 +4,13 @@
 mod attention;
 mod linear;
 mod norm;
+mod optimizer;
 
 use anyhow::Result;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    Linear, LinearBackward, ScatterAddRows, Store,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows, Store,
 };
 use crate::validate::all_below;
 use crate::{Backend, Buffer, Dropout, HostStorage, Limits};
@@ -110,19 +111,12 @@ impl Backend for Reference {
         Ok(dot(&values, &values))
     }
 
-    /// In `f32`, because the contract fixes every rounding.
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
-        op.validate(self.precision().into())?;
-        let (mut p, mut grads) = (op.parameters.host_write::<f32>()?, op.grads.host_write()?);
-        let mut m = op.first_moment.host_write::<f32>()?;
-        let mut v = op.second_moment.host_write::<f32>()?;
-        for i in 0..p.len() {
-            let g = std::mem::take::<f32>(&mut grads[i]) * op.grad_scale;
-            m[i] = op.beta1 * m[i] + (1.0 - op.beta1) * g;
-            v[i] = op.beta2 * v[i] + (1.0 - op.beta2) * (g * g);
-            p[i] -= op.learning_rate * (m[i] / (v[i].sqrt() + op.epsilon) + op.weight_decay * p[i]);
-        }
-        Ok(())
+        optimizer::adam(op)
+    }
+
+    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
+        optimizer::lamb(op)
     }
 }
 

@@ -19,6 +19,7 @@ pub enum Call<'a> {
     Classify(Classify<'a>),
     SumOfSquares(&'a Buffer),
     Adam(AdamUpdate<'a>),
+    Lamb(LambUpdate<'a>),
 }
 
 impl Call<'_> {
@@ -38,6 +39,7 @@ impl Call<'_> {
             Self::Classify(op) => backend.classify(op),
             Self::SumOfSquares(values) => return backend.sum_of_squares(values),
             Self::Adam(op) => backend.adam_update(op),
+            Self::Lamb(op) => backend.lamb_update(op),
         }
         .map(|()| 0.0)
     }
@@ -104,5 +106,6 @@ impl<B: Backend> Backend for Intercepted<B> {
         attention_backward(AttentionBackward<'_>) => AttentionBackward,
         classify(Classify<'_>) => Classify,
         adam_update(AdamUpdate<'_>) => Adam,
+        lamb_update(LambUpdate<'_>) => Lamb,
     }
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use coord_job::{Evaluation, Job, OptimizerSpec};
 
-use crate::rig::{Blocks, alone, assert_close, job, steps, train, trainers};
+use crate::rig::{Blocks, alone, assert_close, hold_out, job, state, steps, train, trainers};
 use crate::threads::on_each;
 
 fn evaluate(job: &Job, ranks: usize, batch: u32, steps: u64) -> BTreeMap<String, f64> {
@@ -48,6 +48,40 @@ fn an_evaluation_does_not_disturb_training() {
     trainer.evaluate(&Evaluation::new(5, 2)).unwrap();
     found.extend(steps(&mut trainer, 3));
     assert_eq!(found, train(&mut trainers(&job, 1), 0, 6));
+}
+
+#[test]
+fn held_out_shards_are_read_once_each_over_any_ranks() {
+    let mut held = job(&[40], 4);
+    hold_out(&mut held, &[11, 6]);
+    // The same records as training shards, in one batch.
+    let expected = evaluate(&job(&[0, 11, 6], 4), 1, 17, 1);
+    for ranks in [1, 3, 7] {
+        let results = on_each(&mut trainers(&held, ranks), |trainer, collective| {
+            trainer.join(Box::new(collective), 0).unwrap();
+            trainer.evaluate(held.evaluation.as_ref().unwrap()).unwrap()
+        });
+        // `loss` is a mean over batches, which differ.
+        for (key, &value) in expected.iter().filter(|(key, _)| *key != "loss") {
+            results.iter().for_each(|found| assert_close(found[key], value));
+        }
+    }
+}
+
+#[test]
+fn ranks_that_evaluate_after_every_step_end_with_the_same_bits() {
+    let (mut plain, mut held) = (trainers(&job(&[300], 5), 2), job(&[300], 5));
+    hold_out(&mut held, &[9]);
+    let expected = (train(&mut plain, 0, 4), state(&mut plain[0]));
+    let found = on_each(&mut trainers(&held, 2), |trainer, collective| {
+        trainer.join(Box::new(collective), 0).unwrap();
+        let step = |_| {
+            trainer.evaluate(held.evaluation.as_ref().unwrap()).unwrap();
+            steps(trainer, 1)
+        };
+        ((0..4).flat_map(step).collect(), state(trainer))
+    });
+    assert!(found.iter().all(|found| *found == expected));
 }
 
 #[test]

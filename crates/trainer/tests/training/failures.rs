@@ -4,10 +4,10 @@ use anyhow::Result;
 use coord_collective::{Collective, Solo};
 use coord_compute::Buffer;
 use coord_compute::reference::Reference;
-use coord_job::{Evaluation, Job, Refusal};
+use coord_job::{Evaluation, Job, Precision, Refusal};
 use coord_trainer::Requests;
 
-use crate::rig::{Blocks, alone, job, saved, state, steps, train, trainers};
+use crate::rig::{Blocks, alone, hold_out, job, saved, state, steps, train, trainers};
 use crate::threads::on_each;
 
 #[test]
@@ -22,6 +22,13 @@ fn a_job_that_cannot_run_is_refused_before_it_starts() {
     check(|job| job.recipe.data.shards[0].records = 0, "no records");
     check(|job| job.recipe.data.features.clear(), "lack input_ids");
     check(|job| job.evaluation = Some(Evaluation::new(8, 0)), "--max_eval_steps");
+    check(|job| job.precision = Precision::Bf16, "--precision f32");
+    check(|job| hold_out(job, &[0]), "held-out shards hold no records");
+    let lacking_features = |job: &mut Job| {
+        hold_out(job, &[5]);
+        job.evaluation.as_mut().unwrap().held_out.as_mut().unwrap().features.clear();
+    };
+    check(lacking_features, "in the held-out shards");
 }
 
 #[test]

@@ -2,5 +2,6 @@ mod data;
 mod evaluation;
 mod failures;
 mod invariance;
+mod recovery;
 mod rig;
 mod threads;

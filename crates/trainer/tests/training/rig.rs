@@ -10,8 +10,8 @@ use coord_compute::Backend;
 use coord_compute::reference::Reference;
 use coord_job::random::derive;
 use coord_job::{
-    BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, Job, OptimizerSpec, Recipe,
-    ShardSummary, StepMetrics,
+    BLOCK_RECORDS, BlockId, DataSpec, Evaluation, FeatureKind, FeatureSummary, Job, OptimizerSpec,
+    Recipe, ShardSummary, StepMetrics,
 };
 use coord_model::{Registry, bert};
 use coord_records::Writer;
@@ -64,9 +64,15 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
     }
 }
 
+/// Has the job evaluate on all records of further shards, in batches of 4.
+pub fn hold_out(of: &mut Job, shard_records: &[u64]) {
+    let held_out = Some(job(shard_records, 1).recipe.data);
+    of.evaluation = Some(Evaluation { batch: 4, steps: None, held_out, interval: None });
+}
+
 /// One word repeated, so that a masked token can only be told from the others, through attention.
 /// Lengths and prediction counts vary, and some records predict nothing.
-fn record(id: RecordId) -> Vec<u8> {
+pub fn record(id: RecordId) -> Vec<u8> {
     let draw =
         |purpose, limit| (derive(derive(id.shard.into(), id.record), purpose) % limit) as i64;
     let (word, length) = (2 + draw(0, WORDS - 2), 5 + draw(1, TOKENS - 4));
@@ -97,7 +103,7 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn new(job: &Job) -> Self {
-        let shards = job.recipe.data.shards.clone();
+        let shards = job.shards();
         Self { shards, traffic: Arc::default(), make_record: record, damage: |_| {} }
     }
 

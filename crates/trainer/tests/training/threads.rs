@@ -2,6 +2,7 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coord_collective::Collective;
@@ -14,7 +15,7 @@ pub struct Threads {
     from: Vec<Receiver<Vec<u64>>>,
     /// Each with its bits at the start, which must not change before the wait.
     started: Vec<(Buffer, Vec<u64>)>,
-    /// Waits and broadcasts that succeed before one fails, after it has done its work.
+    /// Steps and broadcasts that succeed before one fails, after it has done its work.
     pub successes: usize,
 }
 
@@ -70,7 +71,18 @@ impl Collective for Threads {
                 *sum = all.iter().map(|theirs| f32::from_bits(theirs[index] as u32)).sum();
             }
         }
-        self.succeed()
+        Ok(())
+    }
+
+    fn finish(
+        &mut self,
+        counters: &mut [u64],
+        then: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Duration> {
+        self.wait()?;
+        self.sum_counters(counters)?;
+        then()?;
+        self.succeed().map(|()| Duration::ZERO)
     }
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
