@@ -1,9 +1,11 @@
-// cuBLASLt: column-major products in f32. The algorithm that it offers needs all the alignment
-// and workspace that the caller said it had.
+// cuBLASLt's calls and rules. The algorithm that it offers is as choosy as a real one may be: it
+// needs all the alignment and workspace that it was promised, and serves only products of the
+// kind that it was chosen for.
 
+#include <algorithm>
 #include <cstring>
 
-#include "emulator.h"
+#include "blas.h"
 
 using namespace emulator;
 
@@ -13,44 +15,94 @@ struct cublasLtContext {
 
 namespace {
 
-struct Layout {
-    uint64_t rows, columns, stride;
-};
-
-struct Operation {
-    bool transpose[2];
-};
-
 struct Preference {
     uint64_t workspace_bytes = 0;
     uint32_t alignment[4] = {256, 256, 256, 256};
+    uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
 };
 
-// One factor, after its transposition.
-struct Factor {
-    const float* first;
-    uint64_t rows, columns, row_step, column_step;
-
-    Factor(const void* data, Layout layout, bool transpose)
-        : first((const float*)data),
-          rows(layout.rows),
-          columns(layout.columns),
-          row_step(1),
-          column_step(layout.stride) {
-        if (!transpose) return;
-        std::swap(rows, columns);
-        std::swap(row_step, column_step);
-    }
-
-    float at(uint64_t row, uint64_t column) const {
-        return first[row * row_step + column * column_step];
-    }
+struct Algorithm {
+    uint64_t kind, workspace_bytes;
+    uint32_t alignment[4], shape_alignment[4], epilogue_alignment;
 };
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
-bool holds(const void* data, cublasLtMatrixLayout_t opaque, uint32_t alignment) {
-    const Layout& layout = *(Layout*)opaque;
-    size_t bytes = 4 * ((layout.columns - 1) * layout.stride + layout.rows);
-    return (uintptr_t)data % alignment == 0 && is_device_memory(data, bytes);
+// As much of it as a load can use.
+uint32_t alignment_of(uint64_t bytes) { return (bytes | 16) & -(bytes | 16); }
+
+uint32_t shape_alignment(const Layout& it) {
+    return alignment_of((it.stride | it.rows) * it.element_bytes());
+}
+
+uint64_t kind_of(const Matmul& it) {
+    return it.is_turned(it.A) | it.is_turned(it.B) << 1 | it.layouts[it.A].type << 8 |
+           it.layouts[it.D].type << 16 | uint64_t(it.operation.epilogue) << 32;
+}
+
+Matmul describe(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d) {
+    return {*(Operation*)operation, {*(Layout*)a, *(Layout*)b, *(Layout*)c, *(Layout*)d}};
+}
+
+// The manual's table of types for CUBLAS_COMPUTE_32F, and its rules for shapes and epilogues.
+cublasStatus_t check_product(const Matmul& it, const Gpu& gpu) {
+    auto [a, b, c, d] = it.layouts;
+    for (const Layout& layout : it.layouts)
+        if (layout.rows == 0 || layout.columns == 0 || layout.stride < layout.rows)
+            return CUBLAS_STATUS_INVALID_VALUE;
+    if (it.columns(it.A) != it.rows(it.B) || it.rows(it.A) != d.rows ||
+        it.columns(it.B) != d.columns || c.rows != d.rows || c.columns != d.columns)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    if (it.operation.bias_type != -1 && it.operation.bias_type != d.type)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    bool has_types = a.type == b.type && c.type == d.type &&
+                     (d.type == a.type || d.type == CUDA_R_32F) &&
+                     (a.type != CUDA_R_16BF || gpu.architecture >= 80);
+    const Operation& operation = it.operation;
+    uint64_t stride = operation.before_gelu_stride;
+    if (operation.has_gelu() && (stride % 8 != 0 || stride < d.rows))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    // The manual promises no algorithm for an epilogue, so a caller must be able to do without.
+    bool is_modelled = operation.epilogue == CUBLASLT_EPILOGUE_BIAS || operation.has_gelu();
+    bool has_epilogue =
+        !operation.has_bias() || (is_modelled && !number("COORD_EMULATOR_NO_EPILOGUES", 0));
+    return has_types && has_epilogue ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+uint32_t epilogue_alignment(const Operation& it) {
+    return alignment_of((it.has_bias() ? (uintptr_t)it.bias : 0) |
+                        (it.has_gelu() ? (uintptr_t)it.before_gelu : 0));
+}
+
+bool serves(const Algorithm& algorithm, const Matmul& it) {
+    for (int of = it.A; of <= it.D; ++of)
+        if ((uintptr_t)it.data[of] % algorithm.alignment[of] != 0 ||
+            shape_alignment(it.layouts[of]) < algorithm.shape_alignment[of])
+            return false;
+    return algorithm.kind == kind_of(it) &&
+           epilogue_alignment(it.operation) >= algorithm.epilogue_alignment;
+}
+
+bool has_its_memory(const Matmul& it) {
+    const Layout& d = it.layouts[it.D];
+    for (int of = it.A; of <= it.D; ++of) {
+        if (of == it.C && it.beta == 0 && !it.data[of]) continue;
+        if (!is_device_memory(it.data[of], it.layouts[of].bytes())) return false;
+        if ((uintptr_t)it.data[of] % it.layouts[of].element_bytes() != 0) return false;
+        bool in_place = of >= it.C && it.layouts[of].stride == d.stride;
+        if (it.data[of] == it.data[it.D] && !in_place) return false;
+    }
+    const Operation& operation = it.operation;
+    Layout before_gelu = {d.type, d.rows, d.columns, uint64_t(operation.before_gelu_stride)};
+    return (!operation.has_bias() || is_device_memory(operation.bias, d.rows * d.element_bytes())) &&
+           (!operation.has_gelu() || is_device_memory(operation.before_gelu, before_gelu.bytes()));
+}
+
+template <typename T>
+cublasStatus_t set_attribute(T& attribute, const void* value, size_t size) {
+    if (!value || size != sizeof attribute) return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(&attribute, value, size);
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 template <typename Object>
@@ -64,23 +116,23 @@ cublasStatus_t destroy(void* object) {
 extern "C" {
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
-    if (!current_gpu()) return CUBLAS_STATUS_NOT_INITIALIZED;
+    if (context_error()) return CUBLAS_STATUS_NOT_INITIALIZED;
     *handle = new cublasLtContext{current_gpu()};
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
                                           uint64_t rows, uint64_t columns, int64_t stride) {
-    if (type != CUDA_R_32F || rows == 0 || columns == 0 || stride < int64_t(rows))
-        return CUBLAS_STATUS_INVALID_VALUE;
-    *layout = (cublasLtMatrixLayout_t) new Layout{rows, columns, uint64_t(stride)};
+    bool is_modelled = type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF;
+    if (!is_modelled || stride < int64_t(rows)) return CUBLAS_STATUS_INVALID_VALUE;
+    *layout = (cublasLtMatrixLayout_t) new Layout{type, rows, columns, uint64_t(stride)};
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation,
                                         cublasComputeType_t compute, cudaDataType scale) {
     if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
-    *operation = (cublasLtMatmulDesc_t) new Operation{};
+    *operation = (cublasLtMatmulDesc_t) new Operation;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -101,43 +153,84 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t it) {
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
                                               cublasLtMatmulDescAttributes_t name,
                                               const void* value, size_t size) {
-    int32_t code;
-    bool is_b = name == CUBLASLT_MATMUL_DESC_TRANSB;
-    if (size != sizeof code || !(is_b || name == CUBLASLT_MATMUL_DESC_TRANSA))
-        return CUBLAS_STATUS_INVALID_VALUE;
-    memcpy(&code, value, size);
-    if (code != CUBLAS_OP_N && code != CUBLAS_OP_T) return CUBLAS_STATUS_INVALID_VALUE;
-    ((Operation*)operation)->transpose[is_b] = code == CUBLAS_OP_T;
-    return CUBLAS_STATUS_SUCCESS;
+    Operation& it = *(Operation*)operation;
+    switch (name) {
+        case CUBLASLT_MATMUL_DESC_TRANSA: return set_attribute(it.transpose[0], value, size);
+        case CUBLASLT_MATMUL_DESC_TRANSB: return set_attribute(it.transpose[1], value, size);
+        case CUBLASLT_MATMUL_DESC_EPILOGUE: return set_attribute(it.epilogue, value, size);
+        case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set_attribute(it.bias, value, size);
+        case CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE: return set_attribute(it.bias_type, value, size);
+        case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER:
+            return set_attribute(it.before_gelu, value, size);
+        case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
+            return set_attribute(it.before_gelu_stride, value, size);
+        default: return CUBLAS_STATUS_INVALID_VALUE;
+    }
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t opaque,
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t name,
+                                                const void* value, size_t size) {
+    Layout& it = *(Layout*)layout;
+    switch (name) {
+        case CUBLASLT_MATRIX_LAYOUT_ROWS: return set_attribute(it.rows, value, size);
+        case CUBLASLT_MATRIX_LAYOUT_COLS: return set_attribute(it.columns, value, size);
+        case CUBLASLT_MATRIX_LAYOUT_LD: return set_attribute(it.stride, value, size);
+        default: return CUBLAS_STATUS_INVALID_VALUE;
+    }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t name,
                                                     const void* value, size_t size) {
-    Preference& preference = *(Preference*)opaque;
-    uint32_t matrix = name - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, schemes = 0;
-    if (name == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES && size == 8) {
-        memcpy(&preference.workspace_bytes, value, size);
-    } else if (matrix < 4 && size == 4) {
-        memcpy(&preference.alignment[matrix], value, size);
-    } else if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK && size == 4) {
-        memcpy(&schemes, value, size);
-        if (schemes != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) return CUBLAS_STATUS_NOT_SUPPORTED;
-    } else {
-        return CUBLAS_STATUS_INVALID_VALUE;
-    }
-    return CUBLAS_STATUS_SUCCESS;
+    Preference& it = *(Preference*)preference;
+    if (name == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)
+        return set_attribute(it.workspace_bytes, value, size);
+    if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK)
+        return set_attribute(it.reductions, value, size);
+    uint32_t of = name - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
+    return of < 4 ? set_attribute(it.alignment[of], value, size) : CUBLAS_STATUS_INVALID_VALUE;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
+                                              cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
     if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
-    memcpy(&results->algo, preference, sizeof(Preference));
+    *found = 0;
+    Matmul it = describe(operation, a, b, c, d);
+    if (cublasStatus_t status = check_product(it, *handle->gpu)) return status;
+    const Preference& promised = *(Preference*)preference;
+    // Any other scheme may round partial sums to 16 bits, or add them in any order.
+    if (promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    Algorithm algorithm = {kind_of(it), promised.workspace_bytes, {}, {},
+                           epilogue_alignment(it.operation)};
+    for (int of = it.A; of <= it.D; ++of) {
+        algorithm.alignment[of] = promised.alignment[of];
+        algorithm.shape_alignment[of] = shape_alignment(it.layouts[of]);
+    }
+    *results = {{}, promised.workspace_bytes, CUBLAS_STATUS_SUCCESS, 1, {}};
+    memcpy(&results->algo, &algorithm, sizeof algorithm);
     *found = 1;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                                       cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                       cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                       const cublasLtMatmulAlgo_t* chosen,
+                                       cublasLtMatmulHeuristicResult_t* result) {
+    Matmul it = describe(operation, a, b, c, d);
+    if (cublasStatus_t status = check_product(it, *handle->gpu)) return status;
+    const Algorithm& algorithm = *(const Algorithm*)chosen;
+    if (!serves(algorithm, it)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    // The result's `algo` is left as it was.
+    result->workspaceSize = algorithm.workspace_bytes;
+    result->state = CUBLAS_STATUS_SUCCESS;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -145,32 +238,24 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout,
-                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
-                              size_t workspace_bytes, CUstream stream) {
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen,
+                              void* workspace, size_t workspace_bytes, CUstream stream) {
     if (handle->gpu != current_gpu()) return CUBLAS_STATUS_NOT_INITIALIZED;
-    if (c != d || c_layout != d_layout || !algorithm) return CUBLAS_STATUS_NOT_SUPPORTED;
-    const Preference& needs = *(const Preference*)algorithm;
-    Factor left(a, *(Layout*)a_layout, ((Operation*)operation)->transpose[0]);
-    Factor right(b, *(Layout*)b_layout, ((Operation*)operation)->transpose[1]);
-    Layout out = *(Layout*)d_layout;
-    if (left.columns != right.rows || left.rows != out.rows || right.columns != out.columns ||
-        !holds(a, a_layout, needs.alignment[0]) || !holds(b, b_layout, needs.alignment[1]) ||
-        !holds(c, c_layout, needs.alignment[2]) || !holds(d, d_layout, needs.alignment[3]) ||
-        workspace_bytes < needs.workspace_bytes || (uintptr_t)workspace % 256 != 0 ||
-        !is_device_memory(workspace, workspace_bytes))
+    Matmul it = describe(operation, a_layout, b_layout, c_layout, d_layout);
+    const void* data[] = {a, b, c, d};
+    std::copy_n(data, 4, it.data);
+    it.alpha = *(const float*)alpha;
+    it.beta = *(const float*)beta;
+    if (cublasStatus_t status = check_product(it, *handle->gpu)) return status;
+    const Algorithm* algorithm = (const Algorithm*)chosen;
+    if (!algorithm || !serves(*algorithm, it)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (!has_its_memory(it) || workspace_bytes < algorithm->workspace_bytes ||
+        (uintptr_t)workspace % 256 != 0 || !is_device_memory(workspace, workspace_bytes))
         return CUBLAS_STATUS_INVALID_VALUE;
-    auto multiply = [=, alpha = *(const float*)alpha, beta = *(const float*)beta] {
-        for (uint64_t column = 0; column < out.columns; ++column) {
-            for (uint64_t row = 0; row < out.rows; ++row) {
-                float sum = 0, &result = ((float*)d)[column * out.stride + row];
-                for (uint64_t k = 0; k < left.columns; ++k)
-                    sum += left.at(row, k) * right.at(k, column);
-                result = alpha * sum + (beta == 0 ? 0 : beta * result);
-            }
-        }
+    CUresult error = enqueue(stream, [it] {
+        it.compute();
         return true;
-    };
-    return enqueue(stream, multiply) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+    });
+    return error ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }
 }

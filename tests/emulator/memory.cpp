@@ -1,4 +1,5 @@
-// Device memory is host memory that starts out as NaNs, between two pages that cannot be touched.
+// Device memory and pinned memory are host memory that starts out as poison, between two pages
+// that cannot be touched.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,94 +16,167 @@ using namespace emulator;
 namespace {
 
 constexpr size_t ALIGNMENT = 256;
-constexpr char POISON = char(0xff);
+constexpr const Gpu* PINNED = nullptr;
 
 struct Allocation {
     const Gpu* gpu;
     size_t bytes;
-    char* mapping;
-    size_t mapped;
+    char *first_page, *guard;
+
+    // Whether the poison on either side is whole, as far as `reach` before the start.
+    bool has_clean_edges(const char* start, size_t reach) const {
+        const char* before = start - std::min<size_t>(reach, start - first_page);
+        return is_poison(before, start) && is_poison(start + bytes, guard);
+    }
 };
 
 std::mutex allocations_lock;
 std::map<const char*, Allocation> allocations;
 const size_t page = sysconf(_SC_PAGESIZE);
 
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+size_t free_bytes(const Gpu* gpu) {
+    size_t free = gpu->memory_bytes;
+    for (auto& [start, it] : allocations) free -= it.gpu == gpu ? round_up(it.bytes, ALIGNMENT) : 0;
+    return free;
+}
 
-bool is_untouched(const char* first, const char* end) {
-    return std::all_of(first, end, [](char byte) { return byte == POISON; });
+CUresult allocate(const Gpu* gpu, size_t bytes, void** address) {
+    if (CUresult error = context_error()) return error;
+    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    std::lock_guard guard(allocations_lock);
+    if (gpu && (bytes > free_bytes(gpu) || strikes(*gpu, "Full"))) return CUDA_ERROR_OUT_OF_MEMORY;
+    size_t usable = round_up(bytes, page);
+    char* mapping =
+        (char*)mmap(nullptr, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED || mprotect(mapping + page, usable, PROT_READ | PROT_WRITE) != 0)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    char *first = mapping + page, *start = first + usable - round_up(bytes, ALIGNMENT);
+    memset(first, POISON, usable);
+    allocations[start] = {gpu, bytes, first, first + usable};
+    *address = start;
+    return CUDA_SUCCESS;
+}
+
+// Like the real calls, it waits for the whole GPU.
+CUresult release(const Gpu* gpu, const void* address) {
+    if (CUresult error = finish_all_streams()) return error;
+    std::lock_guard guard(allocations_lock);
+    auto found = allocations.find((char*)address);
+    if (found == allocations.end() || found->second.gpu != gpu)
+        die("memory was freed that is not allocated");
+    auto& [start, it] = *found;
+    if (!it.has_clean_edges(start, page)) die("memory next to an allocation was overwritten");
+    munmap(it.first_page - page, it.guard - it.first_page + 2 * page);
+    allocations.erase(found);
+    return CUDA_SUCCESS;
+}
+
+bool lies_on(const Gpu* gpu, const void* first, size_t bytes) {
+    std::lock_guard guard(allocations_lock);
+    auto after = allocations.upper_bound((const char*)first);
+    if (after == allocations.begin()) return false;
+    auto& [start, allocation] = *--after;
+    return allocation.gpu == gpu && (char*)first + bytes <= start + allocation.bytes;
 }
 
 CUresult queue_access(CUdeviceptr device, size_t bytes, CUstream stream,
                       std::function<bool()> work) {
-    if (!current_gpu()) return CUDA_ERROR_INVALID_CONTEXT;
+    if (CUresult error = context_error()) return error;
     if (!is_device_memory((void*)device, bytes)) return CUDA_ERROR_INVALID_VALUE;
-    return enqueue(stream, work) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+    return enqueue(stream, work);
+}
+
+template <typename T>
+CUresult queue_fill(CUdeviceptr to, T value, size_t count, CUstream stream) {
+    if (to % sizeof(T) != 0) return CUDA_ERROR_INVALID_VALUE;
+    return queue_access(to, sizeof(T) * count, stream, [=] {
+        std::fill_n((T*)to, count, value);
+        return true;
+    });
+}
+
+// The driver may or may not hold the host up for a copy of pageable memory, so that counts as a
+// wait, and cannot be relied on as one.
+CUresult queue_copy(void* to, const void* from, size_t bytes, bool to_device, CUstream stream) {
+    const void *device = to_device ? to : from, *host = to_device ? from : to;
+    bool pinned = is_pinned_memory(host, 1);
+    if (pinned && !is_pinned_memory(host, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    CUresult result = queue_access((CUdeviceptr)device, bytes, stream, [=] {
+        memcpy(to, from, bytes);
+        return true;
+    });
+    if (result == CUDA_SUCCESS && !pinned) count_wait(stream);
+    return result;
 }
 
 }  // namespace
 
 bool emulator::is_device_memory(const void* first, size_t bytes) {
+    return current_gpu() && lies_on(current_gpu(), first, bytes);
+}
+
+bool emulator::is_pinned_memory(const void* first, size_t bytes) {
+    return lies_on(PINNED, first, bytes);
+}
+
+bool emulator::has_overrun(const Gpu* gpu) {
     std::lock_guard guard(allocations_lock);
-    auto after = allocations.upper_bound((const char*)first);
-    if (after == allocations.begin()) return false;
-    auto& [start, allocation] = *--after;
-    return allocation.gpu == current_gpu() && (char*)first + bytes <= start + allocation.bytes;
+    for (auto& [start, it] : allocations)
+        if (it.gpu == gpu && !it.has_clean_edges(start, 64)) return true;
+    return false;
 }
 
 extern "C" {
 
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) {
-    if (!current_gpu()) return CUDA_ERROR_INVALID_CONTEXT;
-    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    return allocate(current_gpu(), bytes, (void**)address);
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address) { return release(current_gpu(), (void*)address); }
+
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
+    if (flags & ~(CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_WRITECOMBINED))
+        return CUDA_ERROR_INVALID_VALUE;
+    return allocate(PINNED, bytes, address);
+}
+
+CUresult cuMemAllocHost_v2(void** address, size_t bytes) { return allocate(PINNED, bytes, address); }
+
+CUresult cuMemFreeHost(void* address) { return release(PINNED, address); }
+
+CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
+    if (CUresult error = context_error()) return error;
     std::lock_guard guard(allocations_lock);
-    size_t free = MEMORY_BYTES;
-    for (auto& [start, other] : allocations) free -= other.gpu == current_gpu() ? other.bytes : 0;
-    if (bytes > free) return CUDA_ERROR_OUT_OF_MEMORY;
-    size_t usable = round_up(bytes, page), mapped = usable + 2 * page;
-    char* mapping = (char*)mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED || mprotect(mapping + page, usable, PROT_READ | PROT_WRITE) != 0)
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    memset(mapping + page, POISON, usable);
-    char* start = mapping + page + usable - round_up(bytes, ALIGNMENT);
-    allocations[start] = {current_gpu(), bytes, mapping, mapped};
-    *address = (CUdeviceptr)start;
+    *free = free_bytes(current_gpu());
+    *total = current_gpu()->memory_bytes;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemFree_v2(CUdeviceptr address) {
-    finish_all_streams();
-    std::lock_guard guard(allocations_lock);
-    auto found = allocations.find((char*)address);
-    if (found == allocations.end()) die("memory was freed that is not allocated");
-    auto& [start, it] = *found;
-    if (!is_untouched(it.mapping + page, start) ||
-        !is_untouched(start + it.bytes, it.mapping + it.mapped - page))
-        die("memory next to an allocation was overwritten");
-    munmap(it.mapping, it.mapped);
-    allocations.erase(found);
-    return CUDA_SUCCESS;
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
+    return queue_fill(to, value, count, stream);
+}
+
+CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t count, CUstream stream) {
+    return queue_fill(to, value, count, stream);
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
-    if (to % 4 != 0) return CUDA_ERROR_INVALID_VALUE;
-    return queue_access(to, 4 * count, stream, [=] {
-        std::fill_n((unsigned*)to, count, value);
-        return true;
-    });
+    return queue_fill(to, value, count, stream);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-    return queue_access(to, bytes, stream, [=] {
-        memcpy((void*)to, from, bytes);
-        return true;
-    });
+    return queue_copy((void*)to, from, bytes, true, stream);
 }
 
 CUresult cuMemcpyDtoHAsync_v2(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-    return queue_access(from, bytes, stream, [=] {
-        memcpy(to, (void*)from, bytes);
+    return queue_copy(to, (void*)from, bytes, false, stream);
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    bool overlap = to < from + bytes && from < to + bytes;
+    if (overlap || !is_device_memory((void*)from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    return queue_access(to, bytes, stream, [=] {
+        memcpy((void*)to, (void*)from, bytes);
         return true;
     });
 }

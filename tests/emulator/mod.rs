@@ -1,110 +1,136 @@
 //! Stand-ins for NVIDIA's driver, NVRTC, cuBLASLt, NCCL and NVML, which run the real host code
-//! and the real kernels without a GPU. They model only the calls that we make. They read:
+//! and the real kernels without a GPU. They model only the calls that we make. They read these
+//! variables, each of which starts with `COORD_EMULATOR_`:
 //!
 //! | variable | meaning |
 //! |---|---|
-//! | `COORD_EMULATOR_GPUS` | the host's cards in the order of the bus: `<uuid>:<sm>,…` |
-//! | `COORD_EMULATOR_DIR` | a folder that all hosts share, for NCCL and the `events` file |
-//! | `COORD_EMULATOR_EDIT` | `old\|new`: a mistake to plant in the kernels' source |
-//! | `COORD_EMULATOR_DRIVER_MISMATCH` | if set, the kernel module and the libraries differ |
+//! | `GPUS` | the host's cards in the order of the bus: `<uuid>:<sm>[:mig],…` |
+//! | `DIR` | a folder that all hosts share, for NCCL, faults and the `events` file |
+//! | `MEMORY_MIB` | each card's memory, 1024 if not set |
+//! | `DRIVER` | the driver's version of CUDA, 13000 if not set |
+//! | `DRIVER_MISMATCH` | if set, the kernel module and the libraries differ |
+//! | `NVRTC` | NVRTC's major version |
+//! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
+//! | `SEED` | decides the order of lanes, warps, blocks and streams |
+//! | `REPLACE`, `WITH` | a mistake to plant in the kernels' source |
+//! | `DROP` | `cuStreamWaitEvent`: that call does nothing, as if it were missing |
+
+mod build;
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::symlink;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
 
+pub use build::libraries;
 use tempfile::TempDir;
 
-/// As a driver and pip's packages for CUDA 13 name their files.
-const LIBRARY_NAMES: [&str; 6] = [
-    "libcuda.so",
-    "libcuda.so.1",
-    "libnvidia-ml.so.1",
-    "libnvrtc.so.13",
-    "libcublasLt.so.13",
-    "libnccl.so.2",
-];
-
-static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(build);
-
-/// Builds the stand-ins once for each state of their source, and returns their folder.
-fn build() -> PathBuf {
-    let compiler = std::env::var("CXX").unwrap_or_else(|_| "c++".into());
-    let source_folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/emulator");
-    let paths = fs::read_dir(source_folder).unwrap().map(|entry| entry.unwrap().path());
-    let mut sources: Vec<_> = paths
-        .map(|path| (path.file_name().unwrap().to_str().unwrap().into(), fs::read(&path).unwrap()))
-        .collect::<Vec<(String, _)>>();
-    sources.sort();
-    // The folder's path is compiled in, so a target folder that has moved needs a new build.
-    let (root, mut hasher) = (env!("CARGO_TARGET_TMPDIR"), DefaultHasher::new());
-    (&sources, &compiler, root).hash(&mut hasher);
-    let folder = Path::new(root).join(format!("emulator-{:016x}", hasher.finish()));
-    fs::create_dir_all(&folder).unwrap();
-    let lock = File::create(folder.join("lock")).unwrap();
-    lock.lock().unwrap();
-    if !folder.join("built").exists() {
-        compile(&compiler, &sources, &folder);
-        File::create(folder.join("built")).unwrap();
-    }
-    folder
-}
-
-fn compile(compiler: &str, sources: &[(String, Vec<u8>)], folder: &Path) {
-    // As one unit, the standard library's headers are read only once.
-    let mut unit = format!("#define COMPILER {compiler:?}\n#define BUILD_FOLDER {folder:?}\n");
-    for (name, text) in sources {
-        fs::write(folder.join(name), text).unwrap();
-        if name.ends_with(".cpp") {
-            unit += &format!("#include \"{name}\"\n");
-        }
-    }
-    fs::write(folder.join("stand_ins.cc"), unit).unwrap();
-    let flags = "-std=c++17 -O1 -Wall -fPIC -shared -pthread -fno-strict-aliasing -I.";
-    let command = format!("{compiler} {flags} stand_ins.cc -o stand_ins.so -ldl");
-    let output = Command::new("sh").args(["-c", &command]).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
-    for name in LIBRARY_NAMES {
-        let _ = fs::remove_file(folder.join(name));
-        symlink("stand_ins.so", folder.join(name)).unwrap();
-    }
-}
+/// A card's number, which is unique among all hosts, and its compute capability.
+pub type Card = (u8, u32);
 
 /// The UUID of the card with this number.
 pub fn uuid(card: u8) -> String {
     format!("GPU-{card:02x}c0ffee-0123-4567-89ab-cdef012345{card:02x}")
 }
 
+/// What can go wrong with a card while a job runs.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// The next wait fails, and so does every later call of that process. While the fault lasts,
+    /// no process can open the card.
+    Lost,
+    /// The process's streams stand still for good.
+    Hung,
+    /// An allocation fails.
+    Full,
+    /// The rank never enters its next collective, until it aborts that communicator.
+    Absent,
+    /// The rank's next collective reports an asynchronous error, and hangs until the abort.
+    CutOff,
+    /// The rank never arrives when a communicator is made.
+    Unreachable,
+}
+
 /// Emulated hosts whose ranks can reach each other.
 pub struct Emulator {
-    shared: TempDir,
+    folder: PathBuf,
+    _owned: Option<TempDir>,
 }
 
 impl Emulator {
     pub fn new() -> Self {
-        Self { shared: tempfile::tempdir().unwrap() }
+        let folder = tempfile::tempdir().unwrap();
+        Self { folder: folder.path().into(), _owned: Some(folder) }
     }
 
-    /// The variables of a host with these cards: each one's number and compute capability.
-    pub fn host(&self, cards: &[(u8, u32)]) -> Vec<(&'static str, OsString)> {
+    /// The one that this process runs on, if any.
+    pub fn inherited() -> Option<Self> {
+        std::env::var_os("COORD_EMULATOR_DIR").map(|it| Self { folder: it.into(), _owned: None })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The variables of a host with these cards, and with the newest CUDA that supports them.
+    pub fn host(&self, cards: &[Card]) -> Vec<(&'static str, OsString)> {
+        let cuda = if cards.iter().any(|&(_, sm)| sm < 75) { 12 } else { 13 };
         let cards: Vec<_> =
             cards.iter().map(|&(card, sm)| format!("{}:{sm}", uuid(card))).collect();
         vec![
-            ("LD_LIBRARY_PATH", LIBRARIES.as_os_str().into()),
+            ("LD_LIBRARY_PATH", libraries(cuda).into()),
+            ("COORD_EMULATOR_NVRTC", cuda.to_string().into()),
             ("COORD_EMULATOR_GPUS", cards.join(",").into()),
-            ("COORD_EMULATOR_DIR", self.shared.path().into()),
+            ("COORD_EMULATOR_DIR", self.folder.clone().into()),
         ]
+    }
+
+    /// Makes `command` run on a host with these cards, and see all of them.
+    pub fn on_host(&self, mut command: Command, cards: &[Card]) -> Command {
+        command.envs(self.host(cards));
+        command.env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_DEVICE_ORDER");
+        command.env_remove(coord_cuda::KERNEL_CACHE_VARIABLE);
+        command
+    }
+
+    fn switch(&self, card: u8, fault: Fault, suffix: &str) -> PathBuf {
+        self.folder.join(format!("{}.{fault:?}{suffix}", uuid(card)))
+    }
+
+    /// The fault strikes the first process that can meet it.
+    pub fn fail_once(&self, card: u8, fault: Fault) {
+        fs::write(self.switch(card, fault, ".once"), "").unwrap();
+    }
+
+    /// Whether the fault of [`Self::fail_once`] has struck.
+    pub fn has_struck(&self, card: u8, fault: Fault) -> bool {
+        !self.switch(card, fault, ".once").exists()
+    }
+
+    /// The fault strikes every process, until [`Self::repair`].
+    pub fn fail(&self, card: u8, fault: Fault) {
+        fs::write(self.switch(card, fault, ""), "").unwrap();
+    }
+
+    pub fn repair(&self, card: u8, fault: Fault) {
+        fs::remove_file(self.switch(card, fault, "")).unwrap();
+    }
+
+    /// The calls in which the host has so far waited or polled for unfinished work on a card.
+    /// Polling for the same work again is the same wait, and a copy of pageable memory is one.
+    pub fn host_waits(&self, card: u8) -> Vec<String> {
+        self.in_order(&format!("wait on {} in ", uuid(card)))
     }
 
     /// What the stand-ins of all hosts have recorded that starts with `prefix`, sorted.
     pub fn events(&self, prefix: &str) -> Vec<String> {
-        let text = fs::read_to_string(self.shared.path().join("events")).unwrap_or_default();
-        let mut lines: Vec<_> =
-            text.lines().filter_map(|line| line.strip_prefix(prefix)).map(String::from).collect();
+        let mut lines = self.in_order(prefix);
         lines.sort();
         lines
+    }
+
+    fn in_order(&self, prefix: &str) -> Vec<String> {
+        let text = fs::read_to_string(self.folder.join("events")).unwrap_or_default();
+        text.lines().filter_map(|line| line.strip_prefix(prefix)).map(String::from).collect()
     }
 }

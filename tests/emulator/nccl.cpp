@@ -1,108 +1,87 @@
-// NCCL: the ranks' processes meet in a mapped file and pass data through it, a piece at a time.
+// NCCL's calls. On a communicator that does not block, joining and the first collective return
+// ncclInProgress, and take effect only once polling has seen them through.
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
+#include <utility>
 
-#include "emulator.h"
+#include "communicator.h"
 
 using namespace emulator;
 
-constexpr int MOST_RANKS = 8;
-constexpr size_t PIECE_BYTES = 128 << 10;
+namespace {
 
-struct Call {
-    size_t count;
-    ncclDataType_t type;
-    int root;  // -1 for a sum.
-};
+thread_local const char* last_error = "";
 
-struct Member {
-    char gpu[48];
-    Call call;
-    // It rises on joining, and then twice for each piece: once written, and once read.
-    std::atomic<uint64_t> progress;
-    std::atomic<bool> aborted;
-    alignas(8) char piece[PIECE_BYTES];
-};
-
-static thread_local const char* last_error = "";
-
-static ncclResult_t fail(ncclResult_t result, const char* why) {
+ncclResult_t fail(ncclResult_t result, const char* why) {
     last_error = why;
     return result;
 }
 
-// It is never freed, so that work in a stream may outlive an abort.
-struct ncclComm {
-    const Gpu* gpu;
-    Member* members;
-    int rank, ranks;
-    std::atomic<ncclResult_t> error{ncclSuccess};
+void check_alive(ncclComm_t comm) {
+    if (comm->ended) die("a communicator was used after its end");
+}
 
-    Member& own() { return members[rank]; }
+void record_joining(ncclComm_t comm) {
+    record("rank " + std::to_string(comm->rank) + " joined on " + comm->gpu->uuid);
+    for (char** setting = environ; *setting; ++setting)
+        if (strncmp(*setting, "NCCL_", 5) == 0) record(std::string("setting ") + *setting);
+}
 
-    bool all_have_caught_up() {
-        bool all = true;
-        for (Member* other = members; other < members + ranks; ++other) {
-            bool gone = other->aborted, behind = other->progress < own().progress;
-            if (gone && behind) error = ncclRemoteError;
-            all &= !behind;
-        }
-        return all;
-    }
+ncclResult_t try_to_join(ncclComm_t comm) {
+    std::lock_guard guard(comm->lock);
+    if (comm->ended) return fail(ncclInvalidUsage, "aborted");
+    if (comm->is_absent) return ncclInProgress;
+    comm->own().progress = 1;
+    if (!comm->all_have_caught_up()) return ncclInProgress;
+    unlink(comm->path.c_str());
+    for (Member* other = comm->members; other < comm->members + comm->ranks; ++other)
+        if (other != &comm->own() && other->host == comm->own().host && comm->gpu->uuid == other->gpu)
+            return fail(ncclInvalidUsage, "Duplicate GPU detected");
+    record_joining(comm);
+    return ncclSuccess;
+}
 
-    template <typename T>
-    void sum(char* to, size_t bytes) {
-        for (size_t index = 0; index < bytes / sizeof(T); ++index) {
-            T total = 0;
-            for (int other = 0; other < ranks; ++other) total += ((T*)members[other].piece)[index];
-            ((T*)to)[index] = total;
-        }
-    }
+ncclResult_t join(ncclComm_t* joined, int ranks, ncclUniqueId id, int rank, bool blocks) {
+    if (rank < 0 || rank >= ranks || ranks > MOST_RANKS) return fail(ncclInvalidArgument, "rank");
+    if (context_error()) return fail(ncclUnhandledCudaError, "no usable GPU is current");
+    if (ranks > 1 && current_gpu()->uuid[0] == 'M') return fail(ncclInvalidUsage, "MIG");
+    std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
+    ncclComm_t comm = new ncclComm{current_gpu(), variable("COORD_EMULATOR_DIR") + name, rank, ranks,
+                                   number("NCCL_COMM_BLOCKING", blocks) != 0};
+    if (!comm->open_file()) return fail(ncclSystemError, "nobody listens at this id for this rank");
+    strcpy(comm->own().gpu, comm->gpu->uuid.c_str());
+    std::string host = variable(getenv("NCCL_HOSTID") ? "NCCL_HOSTID" : "COORD_EMULATOR_GPUS");
+    comm->own().host = std::hash<std::string>()(host);
+    comm->is_absent = strikes(*comm->gpu, "Unreachable");
+    *joined = comm;
+    ncclResult_t result = ncclInProgress;
+    if (!comm->blocks) comm->unfinished = [comm] { return try_to_join(comm); };
+    while (comm->blocks && (result = try_to_join(comm)) == ncclInProgress) usleep(500);
+    return result;
+}
 
-    void combine(Call call, char* to, size_t bytes) {
-        for (Member* other = members; other < members + ranks; ++other)
-            if (memcmp(&other->call, &call, sizeof call)) die("the ranks make different calls");
-        if (call.root >= 0)
-            memcpy(to, members[call.root].piece, bytes);
-        else if (call.type == ncclFloat32)
-            sum<float>(to, bytes);
-        else
-            sum<uint64_t>(to, bytes);
-    }
+ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, ncclDataType_t type,
+                   int root, CUstream stream) {
+    check_alive(comm);
+    if (comm->unfinished) return fail(ncclInvalidArgument, "an earlier call is still in progress");
+    if (comm->error) return fail(comm->error, "an earlier collective has failed");
+    size_t size = type == ncclUint64 ? 8 : type == ncclUint8 ? 1 : 4, bytes = count * size;
+    if (comm->gpu != current_gpu() || !is_device_memory(from, bytes) ||
+        !is_device_memory(to, bytes) || ((uintptr_t)from | (uintptr_t)to) % size != 0)
+        return fail(ncclInvalidArgument, "the buffers are not on the communicator's GPU");
+    auto queue = [=] {
+        CUresult error = enqueue(stream, [=, done = size_t(0)]() mutable {
+            return comm->advance({bytes, type, root}, (const char*)from, (char*)to, done);
+        });
+        return error ? fail(ncclUnhandledCudaError, "the GPU or the stream is unusable") : ncclSuccess;
+    };
+    if (comm->blocks || std::exchange(comm->is_connected, true)) return queue();
+    comm->unfinished = [=, polls = 0]() mutable { return ++polls < 3 ? ncclInProgress : queue(); };
+    return ncclInProgress;
+}
 
-    ncclResult_t start(Call call, const void* from, void* to, CUstream stream) {
-        if (own().aborted) die("a communicator was used after its abort");
-        size_t size = call.type == ncclUint64 ? 8 : 4, bytes = call.count * size;
-        if (gpu != current_gpu() || !is_device_memory(from, bytes) ||
-            !is_device_memory(to, bytes) || (uintptr_t)from % size != 0 ||
-            (uintptr_t)to % size != 0)
-            return fail(ncclInvalidArgument, "the buffers are not on the communicator's GPU");
-        auto work = [=, done = size_t(0)]() mutable {
-            while (done < bytes && !own().aborted) {
-                // As on a GPU, the stream stays busy after an error until the abort.
-                if (!all_have_caught_up()) return false;
-                size_t piece = std::min(PIECE_BYTES, bytes - done);
-                if (own().progress % 2 == 1) {
-                    own().call = call;
-                    memcpy(own().piece, (const char*)from + done, piece);
-                } else {
-                    combine(call, (char*)to + done, piece);
-                    done += piece;
-                }
-                ++own().progress;
-            }
-            return true;
-        };
-        return enqueue(stream, work) ? ncclSuccess : fail(ncclUnhandledCudaError, "invalid stream");
-    }
-};
+}  // namespace
 
 extern "C" {
 
@@ -126,52 +105,49 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* joined, int ranks, ncclUniqueId id, int rank) {
-    if (rank < 0 || rank >= ranks || ranks > MOST_RANKS) return fail(ncclInvalidArgument, "rank");
-    if (!current_gpu()) return fail(ncclUnhandledCudaError, "no GPU is current");
-    std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
-    int file = open((variable("COORD_EMULATOR_DIR") + name).c_str(), O_RDWR);
-    if (file < 0) return fail(ncclSystemError, "nobody listens at this id");
-    void* members =
-        mmap(nullptr, ranks * sizeof(Member), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
-    ncclComm* comm = new ncclComm{current_gpu(), (Member*)members, rank, ranks};
-    strcpy(comm->own().gpu, comm->gpu->uuid.c_str());
-    if (comm->own().progress++ != 0) return fail(ncclInvalidUsage, "this rank has joined already");
-    while (!comm->all_have_caught_up()) usleep(200);
-    for (int other = 0; other < ranks; ++other)
-        if (other != rank && comm->gpu->uuid == comm->members[other].gpu)
-            return fail(ncclInvalidUsage, "Duplicate GPU detected");
-    record("rank " + std::to_string(rank) + " joined on " + comm->gpu->uuid);
-    *joined = comm;
-    return ncclSuccess;
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
+    return join(comm, ranks, id, rank, true);
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+    if (config && (config->magic != 0xcafebeef || config->size < sizeof(size_t) + 12))
+        return fail(ncclInvalidArgument, "the configuration is not initialised");
+    return join(comm, ranks, id, rank, !config || config->blocking != 0);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, CUstream stream) {
     if (operation != ncclSum || (type != ncclFloat32 && type != ncclUint64))
         return fail(ncclInvalidArgument, "only sums of f32 and u64 are modelled");
-    return comm->start({count, type, -1}, from, to, stream);
+    return start(comm, from, to, count, type, -1, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, CUstream stream) {
-    if (type != ncclUint32 || root < 0 || root >= comm->ranks)
+    if ((type != ncclUint32 && type != ncclUint8) || root < 0 || root >= comm->ranks)
         return fail(ncclInvalidArgument, "type or root");
-    return comm->start({count, type, root}, from, to, stream);
+    return start(comm, from, to, count, type, root, stream);
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
-    if (comm->own().aborted) die("a communicator was used after its abort");
-    *error = comm->error;
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+    check_alive(comm);
+    if (comm->unfinished) {
+        *state = comm->unfinished();
+        if (*state == ncclInProgress) return ncclSuccess;
+        comm->unfinished = nullptr;
+        comm->error = *state;
+    }
+    *state = comm->error;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    if (comm->own().aborted.exchange(true)) die("a communicator was aborted twice");
+    if (comm) comm->end();
     return ncclSuccess;
 }
 
+// Unlike an abort, it waits for the work under way.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     finish_all_streams();
     return ncclCommAbort(comm);

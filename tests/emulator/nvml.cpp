@@ -12,7 +12,9 @@ enum Status {
     SUCCESS = 0,
     INVALID_ARGUMENT = 2,
     NOT_SUPPORTED = 3,
+    NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
+    GPU_IS_LOST = 15,
     LIB_RM_VERSION_MISMATCH = 18,
 };
 
@@ -36,10 +38,27 @@ int nvmlShutdown() { return SUCCESS; }
 int nvmlSystemGetDriverVersion(char* to, unsigned size) { return copy("580.0.0", to, size); }
 int nvmlDeviceGetUUID(const Gpu* gpu, char* to, unsigned size) { return copy(gpu->uuid, to, size); }
 int nvmlDeviceGetName(const Gpu* gpu, char* to, unsigned size) { return copy(gpu->name, to, size); }
-int nvmlDeviceGetMigMode(const Gpu*, unsigned*, unsigned*) { return NOT_SUPPORTED; }
 
-int nvmlDeviceGetCudaComputeCapability(const Gpu*, int* major, int* minor) {
-    *major = 8, *minor = 0;
+int nvmlDeviceGetCudaComputeCapability(const Gpu* gpu, int* major, int* minor) {
+    *major = gpu->architecture / 10;
+    *minor = gpu->architecture % 10;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(const Gpu* gpu, unsigned* current, unsigned* pending) {
+    if (gpu->architecture < 80) return NOT_SUPPORTED;
+    *current = *pending = !gpu->slices.empty();
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(const Gpu*, unsigned* count) {
+    *count = 7;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(const Gpu* gpu, unsigned index, const Gpu** slice) {
+    if (index >= gpu->slices.size()) return NOT_FOUND;
+    *slice = &gpu->slices[index];
     return SUCCESS;
 }
 
@@ -51,12 +70,12 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Gpu** gpu) {
     if (index >= gpus_by_bus().size()) return INVALID_ARGUMENT;
     *gpu = &gpus_by_bus()[index];
-    return SUCCESS;
+    return strikes(**gpu, "Lost") ? GPU_IS_LOST : SUCCESS;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(const Gpu*, Memory* memory) {
+int nvmlDeviceGetMemoryInfo_v2(const Gpu* gpu, Memory* memory) {
     if (memory->version != (sizeof(Memory) | 2 << 24)) return INVALID_ARGUMENT;
-    memory->total = memory->free = MEMORY_BYTES;
+    memory->total = memory->free = gpu->memory_bytes;
     return SUCCESS;
 }
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <memory>
 
 #include "emulator.h"
 
@@ -17,7 +18,13 @@ struct _nvrtcProgram {
     std::string source, log = "", cubin = "";
 };
 
-static const int ARCHITECTURES[] = {75, 80, 86, 89, 90, 100, 120};
+static int nvrtc_major() { return number("COORD_EMULATOR_NVRTC", 13); }
+
+static std::vector<int> architectures() {
+    std::vector<int> all = {75, 80, 86, 89, 90, 100, 120};
+    if (nvrtc_major() == 12) all.insert(all.begin(), {50, 52, 53, 60, 61, 62, 70, 72});
+    return all;
+}
 
 static std::string quoted(const std::string& path) {
     std::string text = "'";
@@ -27,56 +34,65 @@ static std::string quoted(const std::string& path) {
 
 // Plants the mistake that a test asks for.
 static std::string edited(std::string source) {
-    std::vector<std::string> edit = split(variable("COORD_EMULATOR_EDIT"), '|');
-    if (edit.empty()) return source;
-    size_t at = source.find(edit[0]);
-    if (at == std::string::npos) die("the kernels do not hold " + edit[0]);
-    return source.replace(at, edit[0].size(), edit.at(1));
+    std::string old = variable("COORD_EMULATOR_REPLACE");
+    if (old.empty()) return source;
+    size_t at = source.find(old);
+    if (at == std::string::npos) die("the kernels do not hold " + old);
+    return source.replace(at, old.size(), variable("COORD_EMULATOR_WITH"));
 }
 
-// A kernel is a name between a macro that ends in KERNEL and a parenthesis.
-static std::string exports(const std::string& source) {
-    std::string lines;
-    for (size_t at = 0; (at = source.find("KERNEL ", at)) != std::string::npos;) {
-        at += strlen("KERNEL ");
-        size_t end = source.find_first_of("( ", at);
-        if (source.at(end) == '(') lines += "\nEXPORT_KERNEL(" + source.substr(at, end - at) + ")";
-    }
-    return lines;
+// Runs the compiler on `input`, and returns all that it prints, or throws that if it fails.
+static std::string run_compiler(const std::string& flags, const std::string& input) {
+    char path[] = BUILD_FOLDER "/input-XXXXXX";
+    int file = mkostemp(path, O_CLOEXEC);
+    if (file < 0 || write(file, input.data(), input.size()) != ssize_t(input.size()))
+        die("cannot write into " BUILD_FOLDER);
+    close(file);
+    std::string command = COMPILER " -std=c++17 -w -x c++ - " + flags + " 2>&1 <" + quoted(path);
+    FILE* pipe = popen(command.c_str(), "re");
+    if (!pipe) die("cannot run " + command);
+    std::string output;
+    for (int character; (character = fgetc(pipe)) != EOF;) output += character;
+    int status = pclose(pipe);
+    unlink(path);
+    if (status != 0) throw output;
+    return output;
 }
 
-static bool build(const std::string& source, const std::string& library, std::string& log) {
-    FILE* file = fopen((library + ".cpp").c_str(), "w");
-    if (!file || fputs(source.c_str(), file) < 0 || fclose(file) != 0)
-        die("cannot write " + library);
-    std::string path = quoted(library);
-    std::string command = COMPILER
-                          " -std=c++17 -O2 -fPIC -shared -Wl,-Bsymbolic -ffp-contract=off"
-                          " -fsanitize=alignment -fsanitize-undefined-trap-on-error -include " +
-                          quoted(BUILD_FOLDER "/kernel.h") + " " + path + ".cpp " +
-                          quoted(BUILD_FOLDER "/stand_ins.so") + " -o " + path + ".new 2>&1";
-    FILE* output = popen(command.c_str(), "r");
-    if (!output) die("cannot run " + command);
-    for (int character; (character = fgetc(output)) != EOF;) log += character;
-    return pclose(output) == 0 && rename((library + ".new").c_str(), library.c_str()) == 0;
+// The library that `source` compiles to. Architectures that see the same code share one.
+static std::string library_of(const std::string& source) {
+    std::string path = BUILD_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(source));
+    FILE* lock = fopen((path + ".lock").c_str(), "we");
+    if (!lock) die("cannot write into " BUILD_FOLDER);
+    std::unique_ptr<FILE, int (*)(FILE*)> unlock(lock, fclose);
+    flock(fileno(lock), LOCK_EX);
+    if (access(path.c_str(), F_OK) == 0) return path;
+    run_compiler("-O1 -fPIC -shared -fvisibility=hidden -fno-threadsafe-statics -fno-exceptions"
+                 " -ffp-contract=off -fno-strict-aliasing -fno-math-errno"
+                 " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -include " +
+                     quoted(BUILD_FOLDER "/device/kernel.h") + " -x none " +
+                     quoted(BUILD_FOLDER "/stand_ins.so") + " -o " + quoted(path + ".new"),
+                 source);
+    rename((path + ".new").c_str(), path.c_str());
+    return path;
 }
 
 extern "C" {
 
 // No real version, so that no real cache entry is ever taken for ours.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-    *major = 13;
+    *major = nvrtc_major();
     *minor = 99;
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
-    *count = std::size(ARCHITECTURES);
+    *count = architectures().size();
     return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetSupportedArchs(int* architectures) {
-    std::copy(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), architectures);
+nvrtcResult nvrtcGetSupportedArchs(int* known) {
+    for (int architecture : architectures()) *known++ = architecture;
     return NVRTC_SUCCESS;
 }
 
@@ -94,21 +110,25 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
     int architecture = 0;
+    std::string macros = "-E -undef -nostdinc -D__CUDACC__ -D__CUDACC_RTC__";
     for (int index = 0; index < count; ++index) {
-        bool names_gpu = sscanf(options[index], "--gpu-architecture=sm_%d", &architecture) == 1;
-        if (!names_gpu && strcmp(options[index], "--std=c++17")) return NVRTC_ERROR_INVALID_OPTION;
+        std::string option = options[index];
+        if (option.rfind("-D", 0) == 0)
+            macros += " " + quoted(option);
+        else if (sscanf(options[index], "--gpu-architecture=sm_%d", &architecture) != 1 &&
+                 option != "--std=c++17")
+            return NVRTC_ERROR_INVALID_OPTION;
     }
-    if (!std::count(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), architecture))
-        return NVRTC_ERROR_INVALID_OPTION;
-    std::string source = program->source + exports(program->source);
-    std::string library =
-        BUILD_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(source));
-    int lock = open((library + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0644);
-    flock(lock, LOCK_EX);
-    bool built = access(library.c_str(), F_OK) == 0 || build(source, library, program->log);
-    close(lock);
-    if (!built) return NVRTC_ERROR_COMPILATION;
-    program->cubin = "sm_" + std::to_string(architecture) + " " + library;
+    std::vector<int> known = architectures();
+    if (!std::count(known.begin(), known.end(), architecture)) return NVRTC_ERROR_INVALID_OPTION;
+    macros += " -D__CUDA_ARCH__=" + std::to_string(10 * architecture);
+    try {
+        std::string source = translate(run_compiler(macros, program->source), architecture);
+        program->cubin = "sm_" + std::to_string(architecture) + " " + library_of(source);
+    } catch (const std::string& complaint) {
+        program->log = complaint;
+        return NVRTC_ERROR_COMPILATION;
+    }
     record("compiled for sm_" + std::to_string(architecture));
     return NVRTC_SUCCESS;
 }

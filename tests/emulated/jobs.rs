@@ -1,26 +1,18 @@
 //! The real programs on emulated GPUs.
 
-mod emulator;
-mod support;
-
 use std::path::Path;
-use std::process::Command;
 
-use emulator::{Emulator, uuid};
-use support::{Ended, SMALL_JOB, Sandbox, Worker, assert_same_run};
+use crate::cluster::Cluster;
+use crate::emulator::{Emulator, libraries, uuid};
+use crate::support::{Ended, SMALL_JOB, Sandbox, Worker, assert_same_run};
 
 const COORD: &str = env!("CARGO_BIN_EXE_coord");
 
 /// A slip that leaves the numbers plausible: GELU's slope is off by a few percent.
-const WRONG_KERNEL: (&str, &str) =
-    ("COORD_EMULATOR_EDIT", "expf(-0.5f * x * x)|expf(-0.6f * x * x)");
-
-fn on_host(mut command: Command, emulator: &Emulator, cards: &[(u8, u32)]) -> Command {
-    command.envs(emulator.host(cards));
-    command.env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_DEVICE_ORDER");
-    command.env_remove(coord_cuda::KERNEL_CACHE_VARIABLE);
-    command
-}
+const WRONG_KERNEL: [(&str, &str); 2] = [
+    ("COORD_EMULATOR_REPLACE", "expf(-0.5f * x * x)"),
+    ("COORD_EMULATOR_WITH", "expf(-0.6f * x * x)"),
+];
 
 /// The card that each rank joined NCCL on, as the stand-in saw it, and the cards that computed.
 #[track_caller]
@@ -34,17 +26,14 @@ fn assert_ranks_ran_on(emulator: &Emulator, cards: &[u8]) {
 
 #[test]
 fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
-    let (sandbox, emulator) = (Sandbox::with_shards(4), Emulator::new());
-    let workers = [("a", [(0, 80), (1, 80)]), ("b", [(2, 86), (3, 90)])].map(|(name, cards)| {
-        Worker::start(on_host(sandbox.worker_command(name, ""), &emulator, &cards))
-    });
-    sandbox.write_hosts(&workers.each_ref());
+    let cluster = Cluster::start(&[&[(0, 80), (1, 80)], &[(2, 86), (3, 90)]]);
+    let Cluster { sandbox, emulator, .. } = &cluster;
     let flags = "--num_train_steps 20 --do_eval --max_eval_steps 2";
     sandbox.launch(&format!("--output_dir cpu {flags}")).succeeds();
     sandbox.launch(&format!("--output_dir gpu --nodes hosts.txt {flags}")).succeeds();
 
     assert_same_run(&sandbox.metrics("gpu"), &sandbox.metrics("cpu"), 1e-4);
-    assert_ranks_ran_on(&emulator, &[0, 1, 2, 3]);
+    assert_ranks_ran_on(emulator, &[0, 1, 2, 3]);
     let results = |job| -> Vec<f64> {
         let text = String::from_utf8(sandbox.read(&format!("{job}/eval_results.txt"))).unwrap();
         text.lines().map(|line| line.split_once(" = ").unwrap().1.parse().unwrap()).collect()
@@ -64,7 +53,7 @@ fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
 fn launch_inheriting(visible: &str, last_architecture: u32) -> (Emulator, Ended) {
     let (sandbox, emulator) = (Sandbox::with_shards(3), Emulator::new());
     let cards = [(0, 80), (1, 80), (2, last_architecture)];
-    let mut command = on_host(sandbox.worker_command("a", ""), &emulator, &cards);
+    let mut command = emulator.on_host(sandbox.worker_command("a", ""), &cards);
     command.env("CUDA_VISIBLE_DEVICES", visible);
     let worker = Worker::start(command);
     sandbox.write_hosts(&[&worker]);
@@ -91,7 +80,7 @@ fn a_worker_keeps_to_the_gpus_that_it_inherited() {
 fn launch_locally(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> (Sandbox, Ended) {
     let (sandbox, emulator) = (Sandbox::with_shards(1), Emulator::new());
     let line = format!("launch {SMALL_JOB} --output_dir job --num_train_steps 2");
-    let mut command = on_host(sandbox.command(COORD, &line), &emulator, cards);
+    let mut command = emulator.on_host(sandbox.command(COORD, &line), cards);
     command.envs(variables.iter().copied());
     let ended = sandbox.spawn(command).wait();
     (sandbox, ended)
@@ -99,19 +88,21 @@ fn launch_locally(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> (Sandbox, 
 
 #[test]
 fn a_wrong_kernel_stops_the_job_before_step_1() {
-    let (sandbox, ended) = launch_locally(&[(0, 80)], &[WRONG_KERNEL]);
+    let (sandbox, ended) = launch_locally(&[(0, 80)], &WRONG_KERNEL);
     ended.refused(&["Emulated sm_80", "before step 1", "linear_backward"]);
     assert!(sandbox.metrics("job").is_empty());
 }
 
 #[test]
 fn a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu() {
-    for (architecture, variable, cause) in [
-        (80, Some(("COORD_EMULATOR_DRIVER_MISMATCH", "1")), "driver/library version mismatch"),
-        (80, Some(("CUDA_VISIBLE_DEVICES", "0,0")), "twice"),
-        (70, None, "those of CUDA 12"),
+    let cuda_13 = libraries(13).display().to_string();
+    let too_new = [("LD_LIBRARY_PATH", cuda_13.as_str()), ("COORD_EMULATOR_NVRTC", "13")];
+    for (architecture, variables, cause) in [
+        (80, &[("COORD_EMULATOR_DRIVER_MISMATCH", "1")][..], "driver/library version mismatch"),
+        (80, &[("CUDA_VISIBLE_DEVICES", "0,0")], "twice"),
+        (70, &too_new, "those of CUDA 12"),
     ] {
-        let (sandbox, ended) = launch_locally(&[(0, architecture)], variable.as_slice());
+        let (sandbox, ended) = launch_locally(&[(0, architecture)], variables);
         ended.refused(&[cause]);
         assert!(sandbox.metrics("job").is_empty());
     }
@@ -120,7 +111,7 @@ fn a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu() {
 fn gpu_check(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> Ended {
     let (sandbox, emulator) = (Sandbox::new(), Emulator::new());
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/gpu-check");
-    let mut command = on_host(sandbox.command(script, ""), &emulator, cards);
+    let mut command = emulator.on_host(sandbox.command(script, ""), cards);
     sandbox.shard_tool("vocab sample.txt --size 300 --output_file vocab.txt").succeeds();
     let flags = "--bert_config_file bert.json --vocab_file vocab.txt --max_seq_length 32 \
         --dupe_factor 1 --train_batch_size 4 --num_train_steps 3";
@@ -144,7 +135,7 @@ fn the_gpu_check_passes_on_every_gpu() {
 
 #[test]
 fn the_gpu_check_goes_on_past_a_failure() {
-    let stdout = gpu_check(&[(0, 80)], &[WRONG_KERNEL]).exits(1, &["1 of 1 GPUs failed"]).stdout;
+    let stdout = gpu_check(&[(0, 80)], &WRONG_KERNEL).exits(1, &["1 of 1 GPUs failed"]).stdout;
     for phrase in [
         "FAILED  linear_backward",
         "FAILED  every operation agrees",

@@ -1,12 +1,6 @@
-//! The CUDA backend and NCCL as libraries, on the stand-ins. The libraries' path is read when a
-//! process starts, so each test runs itself again in a process for each rank.
+//! The CUDA backend and NCCL as libraries, on the stand-ins.
 
-#[allow(dead_code)]
-mod emulator;
-
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytemuck::Pod;
@@ -17,63 +11,8 @@ use coord_compute::cuda::CudaBackend;
 use coord_compute::ops::{Classify, ClassifyGrads, GatherRows, LinearShape, Store};
 use coord_compute::reference::Reference;
 use coord_compute::{Backend, Buffer, Limits};
-use emulator::Emulator;
 
-const PATIENT: Duration = Duration::from_secs(120);
-
-/// Runs `body` with each rank below `ranks`, on an emulated host with three GPUs.
-fn on_ranks(ranks: usize, body: impl FnOnce(usize) -> Result<()>) {
-    const FINISHED: &str = "the rank has finished";
-    match env::var("TEST_RANK").map(|rank| rank.parse().unwrap()) {
-        Ok(rank) => {
-            body(rank).unwrap();
-            return println!("{FINISHED}");
-        }
-        Err(_) if env::var_os("COORD_EMULATOR_DIR").is_none() => {
-            let emulator = Emulator::new();
-            let mut worker = this_test();
-            worker.envs(emulator.host(&[(0, 80), (1, 80), (2, 80)]));
-            return assert!(worker.env_remove("CUDA_VISIBLE_DEVICES").status().unwrap().success());
-        }
-        Err(_) => {}
-    }
-    let environment = coord_cuda::rank_environment(&shared_folder()).unwrap();
-    let start = |rank: usize| {
-        let mut command = this_test();
-        command.envs(environment.clone()).env("TEST_RANK", rank.to_string());
-        command.stdout(Stdio::piped()).spawn().unwrap()
-    };
-    let children: Vec<_> = (0..ranks).map(start).collect();
-    let outputs: Vec<_> = children.into_iter().map(|it| it.wait_with_output().unwrap()).collect();
-    for output in outputs {
-        assert!(output.status.success());
-        assert!(String::from_utf8_lossy(&output.stdout).contains(FINISHED));
-    }
-}
-
-fn this_test() -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
-    command.stdout(Stdio::null());
-    command
-}
-
-fn shared_folder() -> std::path::PathBuf {
-    env::var_os("COORD_EMULATOR_DIR").unwrap().into()
-}
-
-/// Rank 0 leaves the message that it makes for the others, who wait for it.
-fn from_rank_0(rank: usize, name: &str, make: fn() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    let (path, started) = (shared_folder().join(name), Instant::now());
-    if rank == 0 {
-        fs::write(path.with_extension("new"), make()?)?;
-        fs::rename(path.with_extension("new"), &path)?;
-    }
-    while !path.exists() && started.elapsed() < PATIENT {
-        thread::sleep(Duration::from_millis(2));
-    }
-    Ok(fs::read(path)?)
-}
+use crate::ranks::{PATIENT, failure, from_rank_0, on_cards, on_ranks};
 
 fn join(backend: &CudaBackend, rank: usize, ranks: usize, deadline: Duration) -> Result<Nccl> {
     Nccl::connect(
@@ -96,10 +35,6 @@ fn get(backend: &mut dyn Backend, buffer: &Buffer) -> Result<Vec<f32>> {
     let mut values = vec![0.0; buffer.len()];
     backend.download(buffer, bytemuck::cast_slice_mut(&mut values))?;
     Ok(values)
-}
-
-fn failure<T>(result: Result<T>) -> String {
-    format!("{:#}", result.err().expect("it should have failed"))
 }
 
 #[test]
@@ -239,7 +174,7 @@ fn a_rank_that_aborts_fails_its_peers_wait() {
 
 #[test]
 fn two_ranks_cannot_share_a_gpu() {
-    on_ranks(2, |rank| {
+    on_cards(&[(0, 80)], &[("NCCL_HOSTID", "one")], 2, |rank| {
         assert!(failure(join(&CudaBackend::new(0)?, rank, 2, PATIENT)).contains("Duplicate GPU"));
         Ok(())
     });

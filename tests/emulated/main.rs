@@ -1,0 +1,12 @@
+//! The CUDA backend, NCCL and the real programs, on stand-ins for NVIDIA's libraries.
+
+#[allow(dead_code)]
+#[path = "../emulator/mod.rs"]
+mod emulator;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backend;
+mod cluster;
+mod jobs;
+mod ranks;
