@@ -9,7 +9,9 @@ mod interruptions;
 mod machine;
 pub mod placement;
 mod progress;
+mod tensorboard;
 
 pub use cluster::Cluster;
 pub use driver::{Launch, run};
 pub use interruptions::Interruptions;
+pub use tensorboard::TensorBoard;

@@ -2,6 +2,7 @@
 
 mod identity;
 mod logs;
+mod settings;
 pub mod status;
 
 use std::fs::{self, File, TryLockError};
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
 pub(crate) use logs::Logs;
+pub use settings::SETTINGS_FILE;
 
 /// Of `job.json` and `status.json`.
 const FORMAT_VERSION: u32 = 1;

@@ -1,0 +1,152 @@
+//! Finds the weights that a user names, in whichever format they are.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use crate::tensorflow::{self, with_suffix};
+use crate::{Hub, hub, pytorch, sharded, tensors};
+
+const SAFETENSORS_FILE: &str = "model.safetensors";
+/// What may hold the weights in a Hugging Face folder, best first.
+pub const WEIGHT_FILES: [&str; 4] = [
+    SAFETENSORS_FILE,
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+const KINDS: &str = "Name a Hugging Face folder or hub model, a TensorFlow checkpoint such as bert_model.ckpt, a PyTorch file, or a job's folder";
+
+#[derive(Clone, Debug)]
+enum Format {
+    Safetensors,
+    Sharded,
+    PyTorch,
+    TensorFlow,
+}
+
+/// Weights on this machine, with the files that lie beside them.
+#[derive(Clone, Debug)]
+pub struct Pretrained {
+    format: Format,
+    /// For TensorFlow, the prefix of its files.
+    path: PathBuf,
+}
+
+impl Pretrained {
+    /// `name` is a path if there is one, and otherwise a model on the hub, which is downloaded.
+    pub fn find(name: &Path, hub: &Hub) -> Result<Self> {
+        if let Some(found) = Self::on_disk(name) {
+            return Ok(found);
+        }
+        if name.is_dir() {
+            bail!("there is no {SAFETENSORS_FILE} there, nor one other checkpoint. {KINDS}");
+        }
+        let Some(model) = hub::ModelName::parse(name).filter(|_| !is_meant_as_a_path(name)) else {
+            bail!("there is no such file or folder, and no {}.index. {KINDS}", name.display());
+        };
+        let folder = hub.fetch(&model).context("there is no such file or folder")?;
+        Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
+    }
+
+    fn on_disk(path: &Path) -> Option<Self> {
+        let checkpoint = |prefix: &Path| Self { format: Format::TensorFlow, path: prefix.into() };
+        if with_suffix(path, ".index").is_file() {
+            return Some(checkpoint(path));
+        }
+        if path.is_dir() {
+            return Self::in_folder(path);
+        }
+        if !path.is_file() {
+            return Self::in_folder(&checkpoint_of_ours(path)?);
+        }
+        let format = match path.extension().unwrap_or_default().to_string_lossy().as_ref() {
+            "safetensors" => Format::Safetensors,
+            "json" => Format::Sharded,
+            part if matches!(part, "index" | "meta") || part.starts_with("data-") => {
+                return Some(checkpoint(&path.with_extension("")));
+            }
+            _ => Format::PyTorch,
+        };
+        Some(Self { format, path: path.into() })
+    }
+
+    fn in_folder(folder: &Path) -> Option<Self> {
+        let only_index = || {
+            let mut indexes =
+                entries(folder).filter(|path| path.extension() == Some("index".as_ref()));
+            indexes.next().filter(|_| indexes.next().is_none())
+        };
+        let path = (WEIGHT_FILES.iter().map(|name| folder.join(name)).find(|path| path.is_file()))
+            .or_else(|| tensorflow::latest_in(folder))
+            .or_else(only_index)
+            .or_else(|| newest_checkpoint(folder))?;
+        Self::on_disk(&path)
+    }
+
+    /// Where the weights are, for messages.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file beside the weights that a Hugging Face folder would hold under this name.
+    pub fn beside(&self, name: &str) -> Option<PathBuf> {
+        let names = match (name, &self.format) {
+            ("config.json", Format::TensorFlow) => vec!["bert_config.json"],
+            ("config.json", _) => vec![name, "bert_config.json"],
+            _ => vec![name],
+        };
+        names.iter().map(|name| self.path.with_file_name(name)).find(|path| path.is_file())
+    }
+
+    /// The weights as one `model.safetensors`, which is written into `scratch` if they are not that.
+    pub fn to_safetensors(&self, scratch: &Path) -> Result<PathBuf> {
+        let tensors = match self.format {
+            Format::Safetensors if self.path.ends_with(SAFETENSORS_FILE) => {
+                return Ok(self.path.clone());
+            }
+            Format::Safetensors => sharded::safetensors(&self.path),
+            Format::Sharded => sharded::tensors(&self.path),
+            Format::PyTorch => pytorch::tensors(&self.path),
+            Format::TensorFlow => tensorflow::tensors(&self.path),
+        };
+        let converted = scratch.join(SAFETENSORS_FILE);
+        tensors::write(tensors?, &converted)?;
+        Ok(converted)
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Of a job's folder.
+fn newest_checkpoint(job: &Path) -> Option<PathBuf> {
+    let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse().ok();
+    let checkpoints = entries(job).filter(|path| path.join(SAFETENSORS_FILE).is_file());
+    let newest: Option<(u64, _)> = checkpoints.filter_map(|path| Some((step(&path)?, path))).max();
+    let finished = Some(job.join("final")).filter(|path| path.join(SAFETENSORS_FILE).is_file());
+    newest.map(|(_, path)| path).or(finished)
+}
+
+/// What a job of ours saved where another tool would have written `path`, so that a script which
+/// chains two runs needs no change.
+fn checkpoint_of_ours(path: &Path) -> Option<PathBuf> {
+    let name = path.file_name()?.to_str()?;
+    if name == "checkpoint_last.pt" {
+        return newest_checkpoint(&path.with_file_name("."));
+    }
+    let unicore = || name.strip_prefix("checkpoint_")?.strip_suffix(".pt")?.split('_').nth(1);
+    let step = name.strip_prefix("model.ckpt-").or_else(unicore)?;
+    Some(path.with_file_name(format!("checkpoint-{step}")))
+}
+
+/// A mistyped path is not sent to the hub.
+fn is_meant_as_a_path(name: &Path) -> bool {
+    let text = name.to_string_lossy();
+    let endings = [".safetensors", ".bin", ".pt", ".pth", ".json", "/final"];
+    name.parent().is_some_and(Path::is_dir)
+        || ["ckpt", "checkpoint-"].iter().any(|part| text.contains(part))
+        || endings.iter().any(|ending| text.ends_with(ending))
+}

@@ -1,0 +1,157 @@
+//! What `torch.save` writes: a pickle that describes tensors, and their storages. These are members
+//! of a zip file or, before PyTorch 1.6, follow the pickle.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, Read, Seek};
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use zip::ZipArchive;
+
+use crate::pickle::{Id, Pickle, Value};
+use crate::tensors::{Tensor, View, read_range};
+
+/// How the older format starts: a pickle of its magic number.
+const OLD_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+/// Where training scripts put the weights within a checkpoint.
+const WRAPPERS: [&str; 3] = ["model", "state_dict", "model_state_dict"];
+
+enum Storages {
+    Zipped {
+        archive: RefCell<ZipArchive<BufReader<File>>>,
+        folder: String,
+    },
+    /// With the offset and length of each.
+    Appended {
+        file: File,
+        places: HashMap<String, (u64, u64)>,
+    },
+}
+
+impl Storages {
+    fn read(&self, key: &str) -> Result<Vec<u8>> {
+        match self {
+            Self::Zipped { archive, folder } => {
+                member(&mut archive.borrow_mut(), &format!("{folder}/data/{key}"))
+            }
+            Self::Appended { file, places } => {
+                let (offset, length) = places.get(key).context("its storage is missing")?;
+                read_range(file, *offset, *length)
+            }
+        }
+    }
+}
+
+pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
+    let (pickle, storages) = open(path).with_context(|| {
+        format!("{} is damaged, or torch.save did not write it. Copy it again", path.display())
+    })?;
+    let (mut tensors, storages) = (Vec::new(), Rc::new(storages));
+    let wrapped = pickle.items(pickle.root).find(|(key, _)| WRAPPERS.contains(key));
+    for (name, id) in pickle.items(wrapped.map_or(pickle.root, |(_, weights)| weights)) {
+        let Some((Storage { class, key }, view)) = tensor(&pickle, id) else { continue };
+        let dtype = match class {
+            "torch.FloatStorage" => Dtype::F32,
+            "torch.HalfStorage" => Dtype::F16,
+            "torch.BFloat16Storage" => Dtype::BF16,
+            "torch.DoubleStorage" => bail!("{name} holds float64. Save it as float32"),
+            _ => continue,
+        };
+        let (shape, key, storages) = (view.shape.clone(), key.to_owned(), storages.clone());
+        let load = Box::new(move || view.gather(&storages.read(&key)?, dtype));
+        // DistributedDataParallel adds this prefix.
+        let name = name.strip_prefix("module.").unwrap_or(name).into();
+        tensors.push(Tensor { name, dtype, shape, load });
+    }
+    ensure!(!tensors.is_empty(), "{} holds no weights. Save the state_dict()", path.display());
+    Ok(tensors)
+}
+
+fn open(path: &Path) -> Result<(Pickle, Storages)> {
+    let file = File::open(path)?;
+    if read_range(&file, 0, OLD_MAGIC.len() as u64)? == OLD_MAGIC {
+        return open_old(BufReader::new(file));
+    }
+    let mut archive = ZipArchive::new(BufReader::new(file))?;
+    let names = (0..archive.len()).filter_map(|index| archive.name_for_index(index));
+    let folder = names.filter_map(|name| name.strip_suffix("/data.pkl")).next();
+    let folder = folder.context("it has no data.pkl")?.to_owned();
+    let order = member(&mut archive, &format!("{folder}/byteorder"));
+    ensure!(!order.is_ok_and(|order| order == b"big"), "it is big-endian");
+    let pickle = Pickle::read(&member(&mut archive, &format!("{folder}/data.pkl"))?[..])?;
+    Ok((pickle, Storages::Zipped { archive: archive.into(), folder }))
+}
+
+/// Members are stored without compression, so none is larger than the file.
+fn member(archive: &mut ZipArchive<BufReader<File>>, name: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut member = archive.by_name(name).with_context(|| name.to_owned())?;
+    member.read_to_end(&mut bytes).with_context(|| name.to_owned())?;
+    Ok(bytes)
+}
+
+fn open_old(mut input: BufReader<File>) -> Result<(Pickle, Storages)> {
+    for _magic_version_and_platform in 0..3 {
+        Pickle::read(&mut input)?;
+    }
+    let (pickle, keys) = (Pickle::read(&mut input)?, Pickle::read(&mut input)?);
+    let widths: HashMap<_, _> = (pickle.persistent().filter_map(|id| storage(&pickle, id)))
+        .map(|Storage { class, key }| (key, element_bytes(class)))
+        .collect();
+    let (mut offset, file) = (input.stream_position()?, input.into_inner());
+    let mut places = HashMap::new();
+    for &key in keys.sequence(keys.root).context("it lists no storages")? {
+        let key = keys.text(key).context("a storage has no name")?;
+        let width = widths.get(key).copied().flatten().context("a storage's type is unknown")?;
+        let count = read_range(&file, offset, 8)?;
+        let length = u64::from_le_bytes(count[..].try_into()?).saturating_mul(width);
+        places.insert(key.to_owned(), (offset + 8, length));
+        offset = (offset + 8).saturating_add(length);
+    }
+    Ok((pickle, Storages::Appended { file, places }))
+}
+
+fn element_bytes(class: &str) -> Option<u64> {
+    match class.strip_prefix("torch.")?.strip_suffix("Storage")? {
+        "Double" | "Long" => Some(8),
+        "Float" | "Int" => Some(4),
+        "Half" | "BFloat16" | "Short" => Some(2),
+        "Byte" | "Char" | "Bool" => Some(1),
+        _ => None,
+    }
+}
+
+struct Storage<'a> {
+    class: &'a str,
+    key: &'a str,
+}
+
+fn storage(pickle: &Pickle, description: Id) -> Option<Storage<'_>> {
+    let &[_, class, key, ..] = pickle.sequence(description)? else { return None };
+    Some(Storage { class: pickle.text(class)?, key: pickle.text(key)? })
+}
+
+/// The arguments, if `id` is a call of a function whose name starts so.
+fn arguments<'a>(pickle: &'a Pickle, id: Id, name: &str) -> Option<&'a [Id]> {
+    let Value::Call { function, arguments, .. } = pickle[id] else { return None };
+    pickle
+        .sequence(arguments)
+        .filter(|_| pickle.text(function).is_some_and(|f| f.starts_with(name)))
+}
+
+/// `None` if `id` is something else.
+fn tensor(pickle: &Pickle, id: Id) -> Option<(Storage<'_>, View)> {
+    let parameter = arguments(pickle, id, "torch._utils._rebuild_parameter");
+    let id = parameter.and_then(<[Id]>::first).map_or(id, |inner| *inner);
+    let parts = arguments(pickle, id, "torch._utils._rebuild_tensor")?;
+    let &[stored, start, shape, strides, ..] = parts else { return None };
+    let Value::Persistent(description) = pickle[stored] else { return None };
+    let sizes = |id| pickle.sequence(id)?.iter().map(|&size| pickle.size(size)).collect();
+    let [shape, strides]: [Option<Vec<usize>>; 2] = [shape, strides].map(sizes);
+    let view = View { start: pickle.size(start)?, shape: shape?, strides: strides? };
+    Some((storage(pickle, description)?, view))
+}

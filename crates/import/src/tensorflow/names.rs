@@ -1,0 +1,31 @@
+//! The names of Google's variables, as Hugging Face spells them.
+
+/// What optimizers keep beside a variable.
+const SLOTS: [&str; 6] = ["adam_m", "adam_v", "accum", "shadow", "Adam", "Adam_1"];
+
+pub struct Renamed {
+    pub name: String,
+    pub is_transposed: bool,
+}
+
+/// `None` for an optimizer's state.
+pub fn rename(variable: &str) -> Option<Renamed> {
+    let (scope, last) = variable.rsplit_once('/').unwrap_or(("", variable));
+    if SLOTS.contains(&last) {
+        return None;
+    }
+    let ending = match last {
+        "kernel" | "gamma" | "output_weights" => "weight".into(),
+        "beta" | "output_bias" => "bias".into(),
+        table if table.ends_with("_embeddings") => format!("{table}.weight"),
+        other => other.into(),
+    };
+    let parts = scope.split('/').filter(|part| !part.is_empty()).map(|part| {
+        match part.strip_prefix("layer_").filter(|number| number.parse::<u32>().is_ok()) {
+            Some(number) => format!("layer.{number}"),
+            None => part.into(),
+        }
+    });
+    let name = parts.chain([ending]).collect::<Vec<_>>().join(".");
+    Some(Renamed { name, is_transposed: last == "kernel" })
+}

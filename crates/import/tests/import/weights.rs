@@ -1,0 +1,95 @@
+use std::fs;
+
+use safetensors::Dtype;
+
+use crate::{assert_fails, convert, copy_of, fixture};
+
+/// The fixtures' values at these places of a flat tensor.
+fn pattern(places: impl Iterator<Item = usize>) -> Vec<u8> {
+    places.flat_map(|place| (((place % 23) as f32 - 11.0) / 64.0).to_le_bytes()).collect()
+}
+
+fn plain(shape: &[usize]) -> (Dtype, Vec<usize>, Vec<u8>) {
+    (Dtype::F32, shape.into(), pattern(0..shape.iter().product()))
+}
+
+fn transposed(rows: usize, columns: usize) -> (Dtype, Vec<usize>, Vec<u8>) {
+    let places = (0..columns).flat_map(|column| (0..rows).map(move |row| row * columns + column));
+    (Dtype::F32, vec![columns, rows], pattern(places))
+}
+
+#[test]
+fn googles_variables_take_hugging_faces_names_and_layout() {
+    let weights = convert(&fixture("google/bert_model.ckpt")).unwrap();
+    for (name, expected) in [
+        ("bert.embeddings.word_embeddings.weight", plain(&[300, 8])),
+        ("bert.embeddings.LayerNorm.weight", plain(&[8])),
+        ("bert.encoder.layer.0.attention.self.query.weight", transposed(8, 8)),
+        ("bert.encoder.layer.0.intermediate.dense.weight", transposed(8, 12)),
+        ("bert.encoder.layer.0.output.LayerNorm.bias", plain(&[8])),
+        ("cls.predictions.bias", plain(&[300])),
+        ("cls.seq_relationship.weight", plain(&[2, 8])),
+    ] {
+        assert_eq!(weights[name], expected, "{name}");
+    }
+    // Embeddings, one layer, the pooler and the two heads: no step and no moments.
+    assert_eq!(weights.len(), 5 + 16 + 2 + 5 + 2);
+}
+
+#[test]
+fn a_checkpoint_is_found_by_any_of_its_files_or_its_folder() {
+    let (copy, expected) =
+        (copy_of("google"), convert(&fixture("google/bert_model.ckpt")).unwrap());
+    let path = |name: &str| copy.path().join(name);
+    for name in ["bert_model.ckpt.index", "bert_model.ckpt.data-00000-of-00001"] {
+        assert_eq!(convert(&path(name)).unwrap(), expected, "{name}");
+    }
+    fs::remove_file(path("checkpoint")).unwrap();
+    assert_eq!(convert(copy.path()).unwrap(), expected);
+    fs::write(path("older.ckpt.index"), "").unwrap();
+    assert_fails(convert(copy.path()), &["nor one other checkpoint"]);
+    fs::write(path("checkpoint"), "model_checkpoint_path: \"/moved/bert_model.ckpt\"\n").unwrap();
+    assert_eq!(convert(copy.path()).unwrap(), expected);
+    fs::remove_file(path("bert_model.ckpt.data-00000-of-00001")).unwrap();
+    assert_fails(convert(copy.path()), &["bert_model.ckpt.data-00000-of-00001"]);
+}
+
+#[test]
+fn pytorchs_two_formats_and_sharded_safetensors_hold_the_same_weights() {
+    let mut sharded = convert(&fixture("sharded")).unwrap();
+    sharded.remove("position_ids").unwrap();
+    assert_eq!(sharded["plain"], plain(&[4, 6]));
+    assert_eq!(sharded["transposed"], transposed(4, 6));
+    assert_eq!(sharded["rows"].2, pattern(12..24));
+    assert_eq!((sharded["half"].0, sharded["bfloat"].0), (Dtype::F16, Dtype::BF16));
+    for name in ["zipped.bin", "old.bin"] {
+        assert_eq!(convert(&fixture(name)).unwrap(), sharded, "{name}");
+    }
+}
+
+#[test]
+fn an_index_may_name_only_files_that_are_beside_it() {
+    let copy = copy_of("sharded");
+    fs::remove_file(copy.path().join("model-2.safetensors")).unwrap();
+    assert_fails(convert(copy.path()), &["lists model-2.safetensors, which is missing"]);
+    let index = r#"{"weight_map": {"plain": "../model-1.safetensors"}}"#;
+    fs::write(copy.path().join("model.safetensors.index.json"), index).unwrap();
+    assert_fails(convert(copy.path()), &["not the name of a file beside it"]);
+}
+
+#[test]
+fn the_names_that_other_tools_give_checkpoints_find_ours() {
+    let job = tempfile::tempdir().unwrap();
+    for (step, part) in [(9, "sharded/model-1.safetensors"), (10, "sharded/model-2.safetensors")] {
+        let folder = job.path().join(format!("checkpoint-{step}"));
+        fs::create_dir(&folder).unwrap();
+        fs::copy(fixture(part), folder.join("model.safetensors")).unwrap();
+    }
+    let weights = |name: &str| convert(&job.path().join(name));
+    for (name, step) in
+        [("model.ckpt-9", 9), ("checkpoint_1_9.pt", 9), ("checkpoint_last.pt", 10), (".", 10)]
+    {
+        assert_eq!(weights(name).unwrap(), weights(&format!("checkpoint-{step}")).unwrap());
+    }
+    assert_fails(weights("model.ckpt-11"), &["no such file or folder"]);
+}
