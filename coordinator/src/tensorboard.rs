@@ -114,7 +114,7 @@ impl Run {
     }
 
     fn append(&mut self, event: Event) -> Result<()> {
-        let (mut records, Event { wall_time, step, .. }) = (Writer::new(Vec::new()), event);
+        let (mut records, wall_time, step) = (Writer::new(Vec::new()), event.wall_time, event.step);
         let (file, last_step) = match &mut self.file {
             Some(open) => open,
             None => {

@@ -16,7 +16,7 @@ pub const WEIGHT_FILES: [&str; 4] = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
-const KINDS: &str = "Name a Hugging Face folder or hub model, a TensorFlow checkpoint such as bert_model.ckpt, a PyTorch file, or a job's folder";
+const KINDS: &str = "Name a Hugging Face folder (with model.safetensors) or hub model, a TensorFlow checkpoint such as bert_model.ckpt, a PyTorch file, or a job's folder";
 
 #[derive(Clone, Debug)]
 enum Format {
@@ -44,9 +44,11 @@ impl Pretrained {
             bail!("there is no {SAFETENSORS_FILE} there, nor one other checkpoint. {KINDS}");
         }
         let Some(model) = hub::ModelName::parse(name).filter(|_| !is_meant_as_a_path(name)) else {
-            bail!("there is no such file or folder, and no {}.index. {KINDS}", name.display());
+            bail!("there is no such file or folder, nor an index of that name. {KINDS}");
         };
-        let folder = hub.fetch(&model).context("there is no such file or folder")?;
+        let folder = hub.fetch(&model).with_context(|| {
+            format!("no folder here has that name and a {SAFETENSORS_FILE}, so the hub was tried")
+        })?;
         Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
     }
 
@@ -83,6 +85,11 @@ impl Pretrained {
             .or_else(only_index)
             .or_else(|| newest_checkpoint(folder))?;
         Self::on_disk(&path)
+    }
+
+    /// Whether `name` means weights on this machine, and not a model on the hub.
+    pub fn is_local(name: &Path) -> bool {
+        Self::on_disk(name).is_some()
     }
 
     /// Where the weights are, for messages.

@@ -37,6 +37,12 @@ impl Dataset {
         open_shards(paths).and_then(Self::of_shards).or_refuse()
     }
 
+    /// These shards, and then those of `other`, which must be of the same kind.
+    pub fn chain(mut self, other: Self) -> Result<Self> {
+        self.shards.extend(other.shards);
+        Self::of_shards(self.shards).or_refuse()
+    }
+
     fn of_shards(shards: Vec<Shard>) -> Result<Self> {
         ensure!(!shards.is_empty(), "no shards were given");
         let mut features = Features::new();

@@ -133,7 +133,7 @@ fn a_download_that_is_cut_short_or_altered_is_not_kept() {
 #[test]
 fn an_unknown_name_is_refused_and_a_mistyped_path_is_not_sent() {
     let rig = Rig::new();
-    for path in ["bert_model.ckpt", "./model", "../model", "a/b/c", "job/final", "src/model"] {
+    for path in ["bert_model.ckpt", "./model", "../weights", "a/b/c", "job/final", "src/model"] {
         assert_fails(rig.fetch(path, &[]), &["no such file or folder"]);
     }
     assert!(rig.hub.take_requests().is_empty());
