@@ -117,6 +117,7 @@ fn two_workers_train_with_no_shared_files() {
         "checkpoint-10",
         "checkpoint-12",
         "checkpoint-5",
+        "coord.toml",
         "eval_results.txt",
         "events.jsonl",
         "final",

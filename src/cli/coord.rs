@@ -10,7 +10,7 @@ use coord_coordinator::folder::status::{self, State, Status};
 use coord_job::OrRefuse;
 use coord_model::Registry;
 
-use super::launch_flags::LaunchFlags;
+use super::dialects::LaunchCommand;
 use super::{config_file, exit, flags, internal};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
@@ -24,7 +24,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train; run again with the same --output_dir to resume
-    Launch(Box<LaunchFlags>),
+    Launch(Box<LaunchCommand>),
     /// Show a job's state, step and ranks
     Status {
         /// The job's --output_dir
@@ -52,7 +52,9 @@ pub fn main(registry: &Registry) -> ExitCode {
         let args =
             config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
         match flags::parse::<Cli>(args).command {
-            Command::Launch(flags) => crate::launch::run(*flags, registry),
+            Command::Launch(command) => {
+                crate::launch::run(command.translate(registry).or_refuse()?, registry)
+            }
             Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
             Command::Stop { dir } => stop(&dir),
             Command::Keys { dir } => make_keys(&dir),

@@ -19,6 +19,11 @@ fn is_switch(arg: &Arg) -> bool {
         && arg.get_value_parser().type_id() == clap::value_parser!(bool).type_id()
 }
 
+/// By its name or an alias, with underscores.
+pub fn is_named(arg: &Arg, name: &str) -> bool {
+    arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name))
+}
+
 /// Spells every flag with underscores, lets the last of a repeated flag win, and gives switches
 /// their optional value.
 pub fn adapt(command: Command) -> Command {
@@ -66,9 +71,8 @@ pub fn respell(mut command: &Command, args: impl IntoIterator<Item = OsString>) 
         }
         let (name, value) = flag.split_once('=').map_or((flag, None), |(n, v)| (n, Some(v)));
         let name = name.replace('-', "_");
-        let names_a_switch = |name: &str| {
-            command.get_arguments().any(|arg| arg.get_long() == Some(name) && is_switch(arg))
-        };
+        let names_a_switch =
+            |name: &str| command.get_arguments().any(|arg| is_named(arg, name) && is_switch(arg));
         let negated = name.strip_prefix("no").map(|rest| rest.trim_start_matches('_'));
         respelled.push(OsString::from(match (value, negated) {
             (Some(value), _) => format!("--{name}={value}"),

@@ -1,22 +1,30 @@
-//! The flags of `coord launch`.
+//! Our own flags of `coord launch`, which the dialects translate into. Serialized, they are the
+//! job's `coord.toml`, so each field has the name of its flag.
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
-const MAX_BATCH: i64 = 1 << 24;
-const MAX_STEPS: u64 = 1 << 36;
+use super::optimizer_flags::OptimizerFlags;
+
+pub const MAX_BATCH: i64 = 1 << 24;
+pub const MAX_STEPS: u64 = 1 << 36;
 /// The most CPU ranks on a host, and threads in a rank.
 pub const MAX_PROCESSORS: i64 = 1024;
+const DEFAULT_STEPS: u64 = 100_000;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Device {
     Auto,
     Cpu,
     Cuda,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Precision {
     Auto,
     F32,
@@ -24,48 +32,63 @@ pub enum Precision {
     Fp16,
 }
 
-#[derive(Args, Clone)]
-#[command(
-    after_help = "Flags take dashes or underscores. They may also stand as keys in ./coord.toml."
-)]
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EvalSteps {
+    /// Every record once.
+    All,
+    #[serde(untagged)]
+    Batches(u64),
+}
+
+#[derive(Args, Clone, Serialize)]
 pub struct LaunchFlags {
     /// Shards (files, globs, commas, a folder), or raw text to make them from
     #[arg(long, num_args = 1.., value_name = "FILES")]
     pub input_file: Vec<String>,
     /// The job's folder: metrics, checkpoints and the final model
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, alias = "save_dir", value_name = "DIR")]
     pub output_dir: Option<PathBuf>,
 
-    /// bert_tiny, bert_mini, bert_small, bert_medium, bert_base or bert_large
-    #[arg(long, help_heading = "Model", conflicts_with = "bert_config_file")]
+    /// A preset, such as bert_tiny, bert_base, roberta_base or gpt2_small, or a registered model
+    #[arg(
+        long,
+        short,
+        help_heading = "Model",
+        value_name = "NAME",
+        conflicts_with = "bert_config_file"
+    )]
     pub arch: Option<String>,
     /// Google's bert_config.json or Hugging Face's config.json
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     pub bert_config_file: Option<PathBuf>,
-    /// A WordPiece vocab.txt [default: that of the shards, or one trained on the raw text]
+    /// Keys of the model's configuration to change, such as '{"num_hidden_layers": 2}'
+    #[arg(long, help_heading = "Model", value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = object)]
+    pub model_changes: Map<String, Value>,
+    /// A registered task [default: the model's]
+    #[arg(long, help_heading = "Model", value_name = "NAME")]
+    pub task: Option<String>,
+    /// A registered loss [default: the task's]
+    #[arg(long, help_heading = "Model", value_name = "NAME")]
+    pub loss: Option<String>,
+    /// A vocabulary or tokenizer [default: that of the shards, or one trained on the raw text]
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     pub vocab_file: Option<PathBuf>,
-    /// A Hugging Face folder with the weights to start from
-    #[arg(long, help_heading = "Model", value_name = "DIR")]
+    /// Weights to start from: a Hugging Face folder or hub name, or a TensorFlow checkpoint
+    #[arg(long, alias = "finetune_from_model", help_heading = "Model", value_name = "PATH")]
     pub init_checkpoint: Option<PathBuf>,
 
     /// Records in a step, over all ranks
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..=MAX_BATCH))]
+    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 32, value_parser = batch())]
     pub train_batch_size: u32,
     /// Records that a rank computes at once [default: as many as fit]
-    #[arg(long, help_heading = "Training", value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_BATCH))]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = batch())]
     pub micro_batch_size: Option<u32>,
     /// The step to train to [default: 100000]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_STEPS))]
     pub num_train_steps: Option<u64>,
-    /// Steps over which the learning rate rises from zero
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 10_000)]
-    pub num_warmup_steps: u64,
-    /// The rate, before warm-up and linear decay
-    #[arg(long, help_heading = "Training", value_name = "RATE", default_value_t = 5e-5, value_parser = rate)]
-    pub learning_rate: f64,
     /// Steps between checkpoints
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 1000, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, alias = "save_checkpoint_steps", help_heading = "Training", value_name = "N", default_value_t = 1000, value_parser = interval())]
     pub save_checkpoints_steps: u64,
     /// Decides the first weights, the data order and dropout
     #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 12345)]
@@ -73,15 +96,32 @@ pub struct LaunchFlags {
     /// Train [default: yes, unless --do_eval is given without --num_train_steps]
     #[arg(long, help_heading = "Training")]
     pub do_train: Option<bool>,
-    /// Evaluate on the input at the end, into eval_results.txt
-    #[arg(long, help_heading = "Training")]
-    pub do_eval: bool,
+    /// Steps between lines of progress [default: a bar, or a line every five seconds]
+    #[arg(long, alias = "display_loss_steps", help_heading = "Training", value_name = "N", value_parser = interval())]
+    pub log_interval: Option<u64>,
+    /// Where to write TensorBoard's event files
+    #[arg(long, help_heading = "Training", value_name = "DIR")]
+    pub tensorboard_logdir: Option<PathBuf>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub optimizer: OptimizerFlags,
+
+    /// Evaluate at the end, into eval_results.txt [default: if either of the next two is given]
+    #[arg(long, help_heading = "Evaluation")]
+    pub do_eval: Option<bool>,
+    /// Held-out shards or text [default: the training shards]
+    #[arg(long, help_heading = "Evaluation", num_args = 1.., value_name = "FILES")]
+    pub eval_file: Vec<String>,
+    /// Also evaluate during training, every so many steps
+    #[arg(long, help_heading = "Evaluation", value_name = "N", value_parser = interval())]
+    pub eval_every_steps: Option<u64>,
     /// Records in an evaluation batch
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=MAX_BATCH))]
+    #[arg(long, help_heading = "Evaluation", value_name = "N", default_value_t = 8, value_parser = batch())]
     pub eval_batch_size: u32,
-    /// Batches to evaluate
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 100, value_parser = value_parser!(u64).range(1..=MAX_STEPS))]
-    pub max_eval_steps: u64,
+    /// Batches to evaluate, or all for every record once
+    #[arg(long, alias = "max_valid_steps", help_heading = "Evaluation", value_name = "N", default_value = "100", value_parser = eval_steps)]
+    pub max_eval_steps: EvalSteps,
 
     /// Tokens in a record; shards must agree [default: 128]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
@@ -105,11 +145,11 @@ pub struct LaunchFlags {
     /// auto takes the GPUs if there are any
     #[arg(long, help_heading = "Where", value_enum, default_value_t = Device::Auto)]
     pub device: Device,
-    /// Only f32 is available, which auto means
+    /// auto is the best that every GPU has, and f32 on a CPU
     #[arg(long, help_heading = "Where", value_enum, default_value_t = Precision::Auto)]
     pub precision: Precision,
     /// Ranks on this machine, without --nodes [default: one for each GPU, or one CPU rank]
-    #[arg(long, help_heading = "Where", value_name = "N", conflicts_with = "nodes", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
+    #[arg(long, alias = "distributed_world_size", help_heading = "Where", value_name = "N", conflicts_with = "nodes", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     pub ranks: Option<u32>,
     /// CPU threads for each rank [default: an equal share of its machine]
     #[arg(long, help_heading = "Where", value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
@@ -117,9 +157,63 @@ pub struct LaunchFlags {
     /// The fewest ranks to train with
     #[arg(long, help_heading = "Where", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub min_ranks: u32,
+
+    #[arg(skip)]
+    #[serde(skip)]
+    pub relative: Relative,
+    /// If not, the default one is mentioned once the job is accepted.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub names_dialect: bool,
 }
 
-fn rate(text: &str) -> Result<f64, &'static str> {
-    let rate = text.parse().ok().filter(|rate: &f64| rate.is_finite() && *rate >= 0.0);
-    rate.ok_or("expected a number from 0, such as 1e-4")
+/// What a dialect states in terms of the devices or the data, which launch learns later.
+#[derive(Clone, Default)]
+pub struct Relative {
+    /// The training batch is that of one rank.
+    pub batch_per_rank: bool,
+    pub eval_batch_per_rank: bool,
+    pub rate_per_rank: bool,
+    /// The flag that asks for 16 bits. A CPU answers it with a notice, not a refusal.
+    pub sixteen_bits: Option<&'static str>,
+    pub train_epochs: Option<u64>,
+    pub epochs_between_checkpoints: Option<u64>,
+    pub epochs_between_evaluations: Option<u64>,
+    /// The warm-up's share of the run.
+    pub warmup_ratio: Option<f64>,
+}
+
+impl LaunchFlags {
+    /// As in Google's script, `--do_eval` alone only evaluates; but a step count asks for training.
+    pub fn trains(&self) -> bool {
+        self.do_train.unwrap_or(self.do_eval != Some(true) || self.num_train_steps.is_some())
+    }
+
+    pub fn evaluates(&self) -> bool {
+        self.do_eval.unwrap_or(!self.eval_file.is_empty() || self.eval_every_steps.is_some())
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.num_train_steps.unwrap_or(DEFAULT_STEPS)
+    }
+}
+
+pub fn batch() -> clap::builder::RangedI64ValueParser<u32> {
+    value_parser!(u32).range(1..=MAX_BATCH)
+}
+
+pub fn interval() -> clap::builder::RangedU64ValueParser {
+    value_parser!(u64).range(1..)
+}
+
+fn object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
+}
+
+fn eval_steps(text: &str) -> Result<EvalSteps, String> {
+    match text.parse() {
+        Ok(batches @ 1..=MAX_STEPS) => Ok(EvalSteps::Batches(batches)),
+        _ if text == "all" => Ok(EvalSteps::All),
+        _ => Err(format!("expected all, or a number in 1..={MAX_STEPS}")),
+    }
 }

@@ -1,11 +1,13 @@
 //! The command lines of the three programs.
 
-mod config_file;
+pub mod config_file;
 pub mod coord;
+pub mod dialects;
 pub mod exit;
 pub mod flags;
 pub mod gpu_check;
 mod internal;
 pub mod launch_flags;
+pub mod optimizer_flags;
 pub mod shard_tool;
 pub mod worker;

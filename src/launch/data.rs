@@ -8,8 +8,10 @@ use coord_model::Task;
 use coord_records::Dataset;
 use coord_shard_tool::{expand_inputs, is_shard, without_vocabulary};
 
+use super::lmdb::{self, is_lmdb};
 use super::model::{ModelSource, dimension};
-use super::raw_text::{self, Places};
+use super::own_shards::Places;
+use super::raw_text;
 use super::tokenizer::{Tokenizer, Vocabulary};
 use super::{Ranks, counted};
 use crate::cli::launch_flags::LaunchFlags;
@@ -17,35 +19,59 @@ use crate::cli::launch_flags::LaunchFlags;
 pub enum Inputs {
     Shards(Vec<PathBuf>),
     Text(Vec<PathBuf>),
+    Lmdb(Vec<PathBuf>),
 }
 
 impl Inputs {
-    pub fn find(flags: &LaunchFlags) -> Result<Self> {
+    /// What `patterns`, the values of `flag`, name.
+    pub fn find(flag: &str, patterns: &[String], flags: &LaunchFlags) -> Result<Self> {
         ensure!(
-            !flags.input_file.is_empty(),
-            "--input_file is missing. Name shards or raw text, there or in coord.toml"
+            !patterns.is_empty(),
+            "{flag} is missing. Name shards or raw text, there or in coord.toml"
         );
         let real = |path: &Path| path.canonicalize().ok();
         let output_dir = flags.output_dir.as_deref().and_then(real);
         ensure!(
             output_dir.is_none()
-                || flags.input_file.iter().all(|input| real(Path::new(input)) != output_dir),
-            "--input_file and --output_dir are the same folder, so the job's files would become input. Choose another --output_dir"
+                || patterns.iter().all(|input| real(Path::new(input)) != output_dir),
+            "{flag} and --output_dir are the same folder, so the job's files would become input. Choose another --output_dir"
         );
+        let listed = patterns.iter().flat_map(|list| match Path::new(list).exists() {
+            true => vec![PathBuf::from(list)],
+            false => list.split(',').map(PathBuf::from).collect(),
+        });
+        let listed: Vec<_> = listed.collect();
+        if listed.iter().all(|path| is_lmdb(path)) {
+            return Ok(Self::Lmdb(listed));
+        }
         let (mut shards, mut texts) = (Vec::new(), Vec::new());
-        for path in
-            without_vocabulary(expand_inputs(&flags.input_file)?, flags.vocab_file.as_deref())
-        {
+        for path in without_vocabulary(expand_inputs(patterns)?, flags.vocab_file.as_deref()) {
             if is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
         }
         match (shards.first(), texts.first()) {
             (Some(shard), Some(text)) => bail!(
-                "--input_file: {} is a TFRecord file and {} is not. Name only shards, or only raw text",
+                "{flag}: {} is a TFRecord file and {} is not. Name only shards, or only raw text",
                 shard.display(),
                 text.display()
             ),
             (Some(_), None) => Ok(Self::Shards(shards)),
             (None, _) => Ok(Self::Text(texts)),
+        }
+    }
+
+    fn into_shards(
+        self,
+        flags: &LaunchFlags,
+        tokenizer: &Tokenizer,
+        model: &ModelSource,
+        places: &Places,
+    ) -> Result<Vec<PathBuf>> {
+        match self {
+            Self::Shards(shards) => Ok(shards),
+            Self::Text(texts) => {
+                raw_text::shards(texts, flags, tokenizer, &model.spec(None)?, places)
+            }
+            Self::Lmdb(files) => lmdb::shards(&files, flags, tokenizer, &model.spec(None)?, places),
         }
     }
 }
@@ -61,24 +87,23 @@ impl Data {
         flags: &LaunchFlags,
         model: &ModelSource,
         places: &Places,
-        ranks: Ranks,
+        ranks: &Ranks,
     ) -> Result<Self> {
         let tokenizer = Tokenizer::named(flags, model)?;
         let weights_lack_vocabulary =
             flags.init_checkpoint.is_some() && tokenizer.vocabulary.is_none();
         let shards = match inputs {
-            Inputs::Shards(_) if flags.dupe_factor.is_some() => bail!(
+            Inputs::Shards(_) | Inputs::Lmdb(_) if flags.dupe_factor.is_some() => bail!(
                 "--dupe_factor applies to raw text, and --input_file names shards. Leave it out"
             ),
-            Inputs::Shards(shards) => shards,
             Inputs::Text(_) if weights_lack_vocabulary => bail!(
                 "--init_checkpoint holds no vocabulary, and its weights would mean nothing under a new one. Give the one that it was trained with as --vocab_file"
             ),
-            Inputs::Text(texts) => {
-                raw_text::shards(texts, flags, &tokenizer, &model.spec(None)?, places)?
-            }
+            inputs => inputs.into_shards(flags, &tokenizer, model, places)?,
         };
-        check_shard_count(&shards, ranks, &places.output_dir)?;
+        if flags.trains() || flags.eval_file.is_empty() {
+            check_shard_count(&shards, ranks, &places.output_dir)?;
+        }
         let dataset = Dataset::open(&shards)?;
         check_length_flags(&dataset, flags)?;
         if weights_lack_vocabulary {
@@ -89,13 +114,43 @@ impl Data {
         Ok(Self { tokenizer: tokenizer.reconcile(&dataset)?, dataset })
     }
 
+    /// More data, under the same tokenizer.
+    pub fn open_held_out(
+        &self,
+        inputs: Inputs,
+        flags: &LaunchFlags,
+        model: &ModelSource,
+        places: &Places,
+    ) -> Result<Dataset> {
+        ensure!(
+            matches!(inputs, Inputs::Shards(_)) || self.tokenizer.vocabulary.is_some(),
+            "it is text, and the training shards name no vocabulary. Give theirs as --vocab_file"
+        );
+        // Text is cut as the training data was.
+        let features = self.dataset.spec().features;
+        let length = |name| features.get(name).map(|feature| feature.max_length as usize);
+        let format = self.dataset.token_format();
+        let like_training = LaunchFlags {
+            max_seq_length: format.map(|format| format.max_seq_length).or(length("input_ids")),
+            max_predictions_per_seq: length("masked_lm_positions")
+                .or(flags.max_predictions_per_seq),
+            ..flags.clone()
+        };
+        let shards =
+            inputs.into_shards(&like_training, &self.tokenizer, model, &places.held_out())?;
+        let dataset = Dataset::open(&shards)?;
+        check_length_flags(&dataset, flags)?;
+        Ok(dataset)
+    }
+
     pub fn vocabulary_size(&self) -> Option<usize> {
         self.tokenizer.vocabulary.as_ref().map(|vocabulary| vocabulary.tokens.len())
     }
 
-    pub fn check_fits(&self, task: &dyn Task, spec: &ModelSpec) -> Result<()> {
-        for (shard, path) in self.dataset.paths().into_iter().enumerate() {
-            task.check_data(self.dataset.shard_features(shard))
+    /// `dataset` is the training data, or the held-out data.
+    pub fn check_fits(&self, dataset: &Dataset, task: &dyn Task, spec: &ModelSpec) -> Result<()> {
+        for (shard, path) in dataset.paths().into_iter().enumerate() {
+            task.check_data(dataset.shard_features(shard))
                 .with_context(|| path.display().to_string())?;
         }
         let rows = dimension(spec, "vocab_size")?;
@@ -110,8 +165,7 @@ impl Data {
             size <= rows,
             "{path} has {size} tokens, more than the model's vocab_size of {rows}. Set vocab_size to {size}"
         );
-        let largest_id =
-            self.dataset.spec().features.get("input_ids").map_or(0, |ids| ids.max_value);
+        let largest_id = dataset.spec().features.get("input_ids").map_or(0, |ids| ids.max_value);
         ensure!(
             largest_id < size as i64,
             "the shards hold token id {largest_id}, but {path} has {size} tokens. Give the vocabulary that they were made with as --vocab_file"
@@ -120,7 +174,7 @@ impl Data {
     }
 }
 
-fn check_shard_count(shards: &[PathBuf], ranks: Ranks, output_dir: &Path) -> Result<()> {
+fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -> Result<()> {
     if shards.len() >= ranks.count {
         return Ok(());
     }
@@ -138,16 +192,20 @@ fn check_shard_count(shards: &[PathBuf], ranks: Ranks, output_dir: &Path) -> Res
 }
 
 fn check_length_flags(dataset: &Dataset, flags: &LaunchFlags) -> Result<()> {
+    let (features, format) = (dataset.spec().features, dataset.token_format());
+    let longest = |feature| features.get(feature).map(|feature| feature.max_length as usize);
+    let (length, predictions) = match format {
+        Some(format) => (Some(format.max_seq_length), format.masking.map(|m| m.max_predictions)),
+        None => (longest("input_ids"), longest("masked_lm_positions")),
+    };
     let lengths = [
-        ("--max_seq_length", flags.max_seq_length, "input_ids"),
-        ("--max_predictions_per_seq", flags.max_predictions_per_seq, "masked_lm_positions"),
+        ("--max_seq_length", flags.max_seq_length, length),
+        ("--max_predictions_per_seq", flags.max_predictions_per_seq, predictions),
     ];
-    let features = dataset.spec().features;
-    for (flag, given, feature) in lengths {
-        if let (Some(given), Some(stored)) = (given, features.get(feature)) {
-            let stored = stored.max_length;
+    for (flag, given, stored) in lengths {
+        if let (Some(given), Some(stored)) = (given, stored) {
             ensure!(
-                given as u64 == stored,
+                given == stored,
                 "{flag} is {given}, but the shards were made with {stored}. Leave the flag out, or make them again"
             );
         }

@@ -2,38 +2,33 @@
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
 
 mod data;
+mod lmdb;
 pub mod local_worker;
 mod model;
+mod own_shards;
 mod raw_text;
+mod request;
+mod saved;
+mod settle;
 mod tokenizer;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use coord_coordinator::folder::JobFolder;
-use coord_coordinator::hosts::{self, Host};
+use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::Wishes;
 use coord_coordinator::{Cluster, Interruptions, Launch};
-use coord_job::{DeviceKind, Evaluation, Job, OptimizerSpec, OrRefuse, Recipe};
+use coord_job::{DeviceKind, Gpu, OrRefuse};
 use coord_model::Registry;
 use coord_transport::{Keys, Role};
 
-use crate::cli::launch_flags::{Device, LaunchFlags, Precision};
-use data::{Data, Inputs};
+use crate::cli::launch_flags::{Device, LaunchFlags};
 use local_worker::LocalWorker;
-use model::ModelSource;
-
-const DEFAULT_STEPS: u64 = 100_000;
-
-/// What is known before any host is asked or any data read.
-struct Request {
-    flags: LaunchFlags,
-    hosts: Option<Vec<Host>>,
-    inputs: Inputs,
-    model: ModelSource,
-    keys_folder: PathBuf,
-}
+use own_shards::Places;
+use request::Request;
+use saved::Earlier;
 
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let output_dir = flags.output_dir.clone();
@@ -87,19 +82,26 @@ async fn prepare(
     registry: &Registry,
 ) -> Result<(Launch, Cluster)> {
     let cluster = request.attach(hosts, folder.path()).await?;
-    let ranks = Ranks { count: cluster.members().len(), device: cluster.members()[0].device() };
-    request.check_ranks(ranks)?;
-    let (places, registry) = (raw_text::Places::of(folder)?, registry.clone());
+    let members = cluster.members();
+    let gpus = members.iter().filter_map(|member| member.gpu().cloned()).collect();
+    let ranks = Ranks { count: members.len(), device: members[0].device(), gpus };
+    let (earlier, places, registry) =
+        (Earlier::read(folder)?, Places::of(folder)?, registry.clone());
     // Off this thread, which keeps answering the workers' pings.
-    let launch =
-        tokio::task::spawn_blocking(move || request.into_launch(ranks, &places, &registry));
-    Ok((launch.await??, cluster))
+    let translation = tokio::task::spawn_blocking(move || {
+        request.into_launch(&ranks, earlier.as_ref(), &places, &registry)
+    });
+    let (launch, settings) = translation.await??;
+    if launch.job.train {
+        folder.save_settings(&launch.job, &settings)?;
+    }
+    Ok((launch, cluster))
 }
 
-#[derive(Clone, Copy)]
 struct Ranks {
     count: usize,
     device: DeviceKind,
+    gpus: Vec<Gpu>,
 }
 
 impl std::fmt::Display for Ranks {
@@ -114,27 +116,6 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 impl Request {
-    fn new(flags: LaunchFlags) -> Result<Self> {
-        ensure!(
-            matches!(flags.precision, Precision::Auto | Precision::F32),
-            "--precision: this release computes in f32 only. Use --precision f32"
-        );
-        ensure!(
-            trains(&flags) || flags.do_eval,
-            "At least one of --do_train and --do_eval must be True"
-        );
-        Ok(Self {
-            hosts: flags.nodes.as_deref().map(hosts::read).transpose()?,
-            inputs: Inputs::find(&flags)?,
-            model: ModelSource::find(&flags)?,
-            keys_folder: flags
-                .keys
-                .clone()
-                .map_or_else(coord_transport::ensure_default_keys, Ok)?,
-            flags,
-        })
-    }
-
     async fn attach(&self, hosts: Vec<Host>, output_dir: &Path) -> Result<Cluster> {
         let keys = Keys::load(&self.keys_folder, Role::Coordinator)?;
         let device = match self.flags.device {
@@ -145,75 +126,4 @@ impl Request {
         let owner = format!("the job in {}", std::path::absolute(output_dir)?.display());
         Cluster::attach(hosts, &keys, Wishes { device, threads: self.flags.threads }, &owner).await
     }
-
-    fn check_ranks(&self, ranks: Ranks) -> Result<()> {
-        let LaunchFlags { train_batch_size, min_ranks, .. } = self.flags;
-        ensure!(
-            ranks.count >= min_ranks as usize,
-            "--min_ranks is {min_ranks}, but the job has {ranks}. Add hosts, or lower it"
-        );
-        ensure!(
-            !trains(&self.flags) || train_batch_size as usize >= ranks.count,
-            "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
-            ranks.count
-        );
-        Ok(())
-    }
-
-    fn into_launch(
-        self,
-        ranks: Ranks,
-        places: &raw_text::Places,
-        registry: &Registry,
-    ) -> Result<Launch> {
-        let Self { flags, inputs, model, .. } = self;
-        let data = Data::open(inputs, &flags, &model, places, ranks)?;
-        let spec = model.spec(data.vocabulary_size())?;
-        model.check_against_weights(&spec)?;
-        let task = registry.task(&spec)?;
-        data.check_fits(&*task, &spec)?;
-
-        let (train, steps) = (trains(&flags), flags.num_train_steps.unwrap_or(DEFAULT_STEPS));
-        if train && flags.num_warmup_steps > steps {
-            tracing::warn!(
-                "the warm-up ({} steps) is longer than the run ({steps}), so the learning rate never reaches {}. Lower --num_warmup_steps",
-                flags.num_warmup_steps,
-                flags.learning_rate
-            );
-        }
-        let recipe = Recipe {
-            data: data.dataset.spec(),
-            seed: flags.seed,
-            global_batch: flags.train_batch_size,
-            optimizer: OptimizerSpec::google(flags.learning_rate, flags.num_warmup_steps),
-            model: spec,
-        };
-        tracing::info!(
-            "{} {:.2}M parameters on {} records in {}, with {ranks}",
-            if train { "training" } else { "evaluating, without --do_train," },
-            task.parameter_count() as f64 / 1e6,
-            recipe.data.records(),
-            counted(recipe.data.shards.len(), "shard"),
-        );
-        let companions =
-            data.tokenizer.files(model::dimension(&recipe.model, "max_position_embeddings")?);
-        let job = Job {
-            recipe,
-            steps,
-            train,
-            checkpoint_interval: flags.save_checkpoints_steps,
-            micro_batch: flags.micro_batch_size,
-            evaluation: flags
-                .do_eval
-                .then(|| Evaluation::new(flags.eval_batch_size, flags.max_eval_steps)),
-            precision: Default::default(),
-            loss_scaling: Default::default(),
-        };
-        Ok(Launch { job, dataset: data.dataset, initial_weights: model.weight_files(), companions })
-    }
-}
-
-/// As in Google's script, `--do_eval` alone only evaluates; but a step count asks for training.
-fn trains(flags: &LaunchFlags) -> bool {
-    flags.do_train.unwrap_or(!flags.do_eval || flags.num_train_steps.is_some())
 }

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use coord_checkpoint::{CONFIG_FILE, MODEL_FILES, WEIGHTS_FILE};
+use anyhow::{Context, Result, bail};
+use coord_checkpoint::CONFIG_FILE;
+use coord_import::{Hub, Pretrained};
 use coord_job::ModelSpec;
 use coord_model::bert;
 
@@ -15,8 +16,7 @@ const DEFAULT_VOCAB_SIZE: usize = 30_522;
 
 pub struct ModelSource {
     shape: Shape,
-    /// A Hugging Face folder.
-    weights: Option<PathBuf>,
+    weights: Option<Pretrained>,
 }
 
 enum Shape {
@@ -27,20 +27,13 @@ enum Shape {
 
 impl ModelSource {
     pub fn find(flags: &LaunchFlags) -> Result<Self> {
-        let weights = flags.init_checkpoint.clone();
-        if let Some(folder) = &weights {
-            ensure!(
-                folder.join(WEIGHTS_FILE).is_file(),
-                "--init_checkpoint {}: there is no {WEIGHTS_FILE} there. Name a Hugging Face model folder, as save_pretrained writes it",
-                folder.display()
-            );
-        }
-        let shape = match (&flags.arch, &flags.bert_config_file, &weights) {
+        let weights = flags.init_checkpoint.as_deref().map(find_weights).transpose()?;
+        let own_config = weights.as_ref().and_then(|weights| weights.beside(CONFIG_FILE));
+        let shape = match (&flags.arch, &flags.bert_config_file, &own_config) {
             (Some(arch), ..) => {
                 bert::preset(arch, DEFAULT_VOCAB_SIZE).map(|_| Shape::Preset(arch.clone()))?
             }
-            (_, Some(path), _) => Shape::Config(read_config(path)?),
-            (_, _, Some(folder)) => Shape::Config(read_config(&folder.join(CONFIG_FILE))?),
+            (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path)?),
             _ => bail!(
                 "no model is named. Give --arch (such as bert_tiny or bert_base) or --bert_config_file"
             ),
@@ -76,14 +69,24 @@ impl ModelSource {
         Ok(())
     }
 
-    pub fn weight_files(&self) -> Vec<PathBuf> {
-        MODEL_FILES.iter().filter_map(|name| self.beside_weights(name)).collect()
+    /// The first weights, as ranks read them. Other formats are converted into `scratch`.
+    pub fn weight_files(&self, scratch: &Path) -> Result<Vec<PathBuf>> {
+        let convert = |weights: &Pretrained| {
+            let name = || format!("--init_checkpoint {}", weights.path().display());
+            weights.to_safetensors(scratch).with_context(name)
+        };
+        self.weights.iter().map(convert).collect()
     }
 
-    /// The file of this name in the `--init_checkpoint` folder, if there is one.
+    /// The file of this name beside the `--init_checkpoint`, if there is one.
     pub fn beside_weights(&self, name: &str) -> Option<PathBuf> {
-        self.weights.as_ref().map(|folder| folder.join(name)).filter(|path| path.is_file())
+        self.weights.as_ref()?.beside(name)
     }
+}
+
+fn find_weights(name: &Path) -> Result<Pretrained> {
+    let hub = Hub::new(|variable| std::env::var(variable).ok());
+    Pretrained::find(name, &hub).with_context(|| format!("--init_checkpoint {}", name.display()))
 }
 
 fn read_config(path: &Path) -> Result<ModelSpec> {

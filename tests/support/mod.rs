@@ -75,7 +75,7 @@ impl Sandbox {
     pub fn command(&self, program: &str, line: &str) -> Command {
         let mut command = Command::new(program);
         command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
-        command.env("XDG_CACHE_HOME", self.path("cache"));
+        command.env("XDG_CACHE_HOME", self.path("cache")).env("HF_HUB_OFFLINE", "1");
         command.env("XDG_CONFIG_HOME", self.path("config")).env("CUDA_VISIBLE_DEVICES", "");
         command
     }

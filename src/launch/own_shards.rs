@@ -1,0 +1,100 @@
+//! Shards that launch makes in the job's folder, once.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coord_coordinator::folder::JobFolder;
+use serde_json::Value;
+use xxhash_rust::xxh3::Xxh3;
+
+/// The same for any number of ranks, so that the run is too.
+pub const SHARDS: usize = 64;
+/// Says what the shards beside it were made from.
+const SOURCE_FILE: &str = ".source.json";
+
+/// What this needs to know of the job's folder.
+#[derive(Clone)]
+pub struct Places {
+    pub output_dir: PathBuf,
+    pub scratch: PathBuf,
+    /// Of the shards' folder.
+    name: &'static str,
+    has_trained: bool,
+}
+
+impl Places {
+    pub fn of(folder: &JobFolder) -> Result<Self> {
+        Ok(Self {
+            output_dir: folder.path().into(),
+            scratch: folder.scratch(),
+            name: "shards",
+            has_trained: folder.recipe()?.is_some(),
+        })
+    }
+
+    /// For shards that are only evaluated on, which may change while the job stays the same.
+    pub fn held_out(&self) -> Self {
+        Self { name: "eval-shards", has_trained: false, ..self.clone() }
+    }
+
+    /// The folder that shards are written into, before they are whole.
+    pub fn draft(&self) -> PathBuf {
+        self.scratch.join(self.name)
+    }
+
+    /// The shards of `source`, which is everything that decides them. Unless they are there,
+    /// `make` writes them into [`Self::draft`].
+    pub fn shards(
+        &self,
+        source: &Value,
+        make: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<PathBuf>> {
+        let folder = self.output_dir.join(self.name);
+        if !self.can_reuse(&folder, source)? {
+            make()?;
+            let draft = self.draft();
+            fs::write(draft.join(SOURCE_FILE), source.to_string())?;
+            File::open(draft.join(SOURCE_FILE))?.sync_all()?;
+            let _ = fs::remove_dir_all(&folder);
+            fs::rename(draft, &folder)
+                .with_context(|| format!("cannot create {}", folder.display()))?;
+        }
+        let mut shards =
+            fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        shards.retain(|path| path.extension().is_some_and(|extension| extension == "tfrecord"));
+        shards.sort();
+        Ok(shards)
+    }
+
+    /// False if there are no shards yet, or only ones of ours on which nothing was trained.
+    fn can_reuse(&self, folder: &Path, source: &Value) -> Result<bool> {
+        if !folder.exists() {
+            return Ok(false);
+        }
+        let stored: Option<Value> = fs::read(folder.join(SOURCE_FILE))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let stored = stored.with_context(|| {
+            format!("{} is in the way of the shards for this text. Give it as --input_file, or choose another --output_dir", folder.display())
+        })?;
+        let changed =
+            source.as_object().into_iter().flatten().filter(|(key, value)| stored[key] != **value);
+        let changed: Vec<_> = changed.map(|(key, _)| key.as_str()).collect();
+        ensure!(
+            changed.is_empty() || !self.has_trained,
+            "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir, where --init_checkpoint can name its model",
+            self.output_dir.display(),
+            changed.join(" and ")
+        );
+        Ok(changed.is_empty())
+    }
+}
+
+/// Files count by their contents, not their names.
+pub fn hash(path: &Path) -> Result<u64> {
+    let mut hasher = Xxh3::new();
+    let copied = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hasher));
+    copied.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(hasher.digest())
+}

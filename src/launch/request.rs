@@ -1,0 +1,169 @@
+//! From flags to the typed job.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coord_coordinator::hosts::{self, Host};
+use coord_coordinator::{Launch, TensorBoard};
+use coord_import::Pretrained;
+use coord_job::{DataSpec, Evaluation, Job, Precision, Recipe};
+use coord_model::Registry;
+
+use super::data::{Data, Inputs};
+use super::model::{self, ModelSource};
+use super::own_shards::Places;
+use super::saved::{self, Earlier};
+use super::{Ranks, counted, settle};
+use crate::cli::launch_flags::{EvalSteps, LaunchFlags};
+
+/// What is known before any host is asked or any data read.
+pub struct Request {
+    pub flags: LaunchFlags,
+    pub hosts: Option<Vec<Host>>,
+    pub keys_folder: PathBuf,
+    inputs: Inputs,
+    held_out: Option<Inputs>,
+    model: ModelSource,
+}
+
+impl Request {
+    pub fn new(flags: LaunchFlags) -> Result<Self> {
+        ensure!(
+            flags.trains() || flags.evaluates(),
+            "At least one of --do_train and --do_eval must be True"
+        );
+        let is_held_out = flags.evaluates() && !flags.eval_file.is_empty();
+        // A launch that only evaluates needs no training data.
+        let held_out_only = is_held_out && !flags.trains();
+        let input = ("--input_file", &flags.input_file);
+        let eval = ("--eval_file", &flags.eval_file);
+        let find = |(flag, patterns): (_, &Vec<_>)| Inputs::find(flag, patterns, &flags);
+        Ok(Self {
+            hosts: flags.nodes.as_deref().map(hosts::read).transpose()?,
+            inputs: find(if held_out_only { eval } else { input })?,
+            held_out: (is_held_out && !held_out_only).then(|| find(eval)).transpose()?,
+            model: ModelSource::find(&flags)?,
+            keys_folder: flags
+                .keys
+                .clone()
+                .map_or_else(coord_transport::ensure_default_keys, Ok)?,
+            flags,
+        })
+    }
+
+    /// With the text of the job's `coord.toml`.
+    pub fn into_launch(
+        self,
+        ranks: &Ranks,
+        earlier: Option<&Earlier>,
+        places: &Places,
+        registry: &Registry,
+    ) -> Result<(Launch, String)> {
+        let Self { mut flags, inputs, held_out, model, .. } = self;
+        let first_ranks = settle::for_ranks(&mut flags, ranks.count as u32, earlier)?;
+        let precision = settle::precision(&mut flags, ranks.device, &ranks.gpus, earlier)?;
+        check_ranks(&flags, ranks)?;
+        let initial_weights = model.weight_files(&places.scratch)?;
+
+        let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
+        let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
+        let data = Data::open(inputs, &flags, &model, &own, ranks)?;
+        let spec = model.spec(data.vocabulary_size())?;
+        model.check_against_weights(&spec)?;
+        let task = registry.task(&spec)?;
+        data.check_fits(&data.dataset, &*task, &spec)?;
+        let held_out = held_out.map(|inputs| {
+            let dataset = data.open_held_out(inputs, &flags, &model, places)?;
+            data.check_fits(&dataset, &*task, &spec).map(|()| dataset)
+        });
+        let held_out = held_out.transpose().context("the evaluation data")?;
+
+        settle::for_data(&mut flags, data.dataset.spec().records())?;
+        let recipe = Recipe {
+            data: data.dataset.spec(),
+            seed: flags.seed,
+            global_batch: flags.train_batch_size,
+            optimizer: flags.optimizer.spec(),
+            model: spec,
+        };
+        let job = job(recipe, &flags, held_out.as_ref().map(|dataset| dataset.spec()), precision);
+        if !flags.names_dialect {
+            tracing::info!("dialect: google (Google's BERT), the default");
+        }
+        announce(&job, task.parameter_count(), ranks);
+        let positions = model::dimension(&job.recipe.model, "max_position_embeddings")?;
+        let companions = data.tokenizer.files(positions);
+        let dataset = match held_out {
+            Some(held_out) => data.dataset.chain(held_out)?,
+            None => data.dataset,
+        };
+        let _ = flags.tensorboard_logdir.as_deref().map(TensorBoard::create).transpose()?;
+        let launch = Launch { job, dataset, initial_weights, companions };
+        if let Some(name) = flags.init_checkpoint.as_mut().filter(|name| Pretrained::is_local(name))
+        {
+            *name = std::path::absolute::<&Path>(name)?;
+        }
+        Ok((launch, saved::describe(flags, first_ranks)?))
+    }
+}
+
+fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
+    let LaunchFlags { train_batch_size, min_ranks, .. } = *flags;
+    ensure!(
+        ranks.count >= min_ranks as usize,
+        "--min_ranks is {min_ranks}, but the job has {ranks}. Add hosts, or lower it"
+    );
+    ensure!(
+        !flags.trains() || train_batch_size as usize >= ranks.count,
+        "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
+        ranks.count
+    );
+    Ok(())
+}
+
+fn job(
+    recipe: Recipe,
+    flags: &LaunchFlags,
+    held_out: Option<DataSpec>,
+    precision: Precision,
+) -> Job {
+    let evaluation = Evaluation {
+        batch: flags.eval_batch_size,
+        steps: match flags.max_eval_steps {
+            EvalSteps::All => None,
+            EvalSteps::Batches(batches) => Some(batches),
+        },
+        held_out,
+        interval: flags.eval_every_steps,
+    };
+    Job {
+        recipe,
+        steps: flags.steps(),
+        train: flags.trains(),
+        checkpoint_interval: flags.save_checkpoints_steps,
+        micro_batch: flags.micro_batch_size,
+        evaluation: flags.evaluates().then_some(evaluation),
+        precision,
+        loss_scaling: flags.optimizer.loss_scaling(),
+    }
+}
+
+fn announce(job: &Job, parameters: u64, ranks: &Ranks) {
+    let Recipe { optimizer, data, .. } = &job.recipe;
+    if job.train && optimizer.warmup_steps > job.steps {
+        tracing::warn!(
+            "the warm-up ({} steps) is longer than the run ({}), so the learning rate never reaches {}. Lower --num_warmup_steps",
+            optimizer.warmup_steps,
+            job.steps,
+            optimizer.learning_rate
+        );
+    }
+    tracing::info!(
+        "{} {:.2}M parameters on {} records in {}, with {ranks}, in {}",
+        if job.train { "training" } else { "evaluating, without --do_train," },
+        parameters as f64 / 1e6,
+        data.records(),
+        counted(data.shards.len(), "shard"),
+        job.precision,
+    );
+}
