@@ -6,7 +6,6 @@ use anyhow::Result;
 use bytemuck::Pod;
 use coord_collective::Collective;
 use coord_collective::nccl::{self, Nccl};
-use coord_compute::conformance::{self, Depth};
 use coord_compute::cuda::CudaBackend;
 use coord_compute::ops::{Classify, ClassifyGrads, GatherRows, LinearShape, Store};
 use coord_compute::reference::Reference;
@@ -35,11 +34,6 @@ fn get(backend: &mut dyn Backend, buffer: &Buffer) -> Result<Vec<f32>> {
     let mut values = vec![0.0; buffer.len()];
     backend.download(buffer, bytemuck::cast_slice_mut(&mut values))?;
     Ok(values)
-}
-
-#[test]
-fn every_operation_agrees_with_the_reference() {
-    on_ranks(1, |_| conformance::check(&mut CudaBackend::new(0)?, Depth::Full));
 }
 
 /// The totals and gradients of more rows than the backend holds logits for.

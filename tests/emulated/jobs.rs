@@ -10,8 +10,8 @@ const COORD: &str = env!("CARGO_BIN_EXE_coord");
 
 /// A slip that leaves the numbers plausible: GELU's slope is off by a few percent.
 const WRONG_KERNEL: [(&str, &str); 2] = [
-    ("COORD_EMULATOR_REPLACE", "expf(-0.5f * x * x)"),
-    ("COORD_EMULATOR_WITH", "expf(-0.6f * x * x)"),
+    ("COORD_EMULATOR_REPLACE", "fmaf(0.5f * SQRT_TWO_OVER_PI * x"),
+    ("COORD_EMULATOR_WITH", "fmaf(0.6f * SQRT_TWO_OVER_PI * x"),
 ];
 
 /// The card that each rank joined NCCL on, as the stand-in saw it, and the cards that computed.

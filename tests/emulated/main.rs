@@ -9,4 +9,5 @@ mod support;
 mod backend;
 mod cluster;
 mod jobs;
+mod kernels;
 mod ranks;

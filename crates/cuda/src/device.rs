@@ -6,15 +6,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::Gpu;
-use cudarc::driver::sys::{self};
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
 use crate::driver;
+
+const OLDEST_ARCHITECTURE: u32 = 60;
 
 /// A GPU's primary context, which cuBLASLt and NCCL share with us.
 pub struct Device {
     handle: sys::CUdevice,
     context: sys::CUcontext,
     gpu: Gpu,
+    multiprocessors: usize,
 }
 
 // SAFETY: any thread may make a context current, and the driver locks it.
@@ -27,15 +31,28 @@ impl Device {
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         let count = driver::initialise()?;
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
-        let advice =
-            if visible.contains("MIG-") { "; a job can use one MIG slice only" } else { "" };
+        let advice = if visible.contains("MIG-") {
+            "; a job can use one MIG slice only: name one, or whole GPUs, in CUDA_VISIBLE_DEVICES"
+        } else {
+            ""
+        };
         ensure!(ordinal < count, "there is no GPU {ordinal}: CUDA sees {count}{advice}");
         let (handle, gpu) = driver::describe(ordinal)?;
+        ensure!(
+            gpu.architecture >= OLDEST_ARCHITECTURE,
+            "{} (sm_{}) is too old: use a card of the Pascal generation (sm_60) or later, hide \
+             this one with CUDA_VISIBLE_DEVICES, or train with --device cpu",
+            gpu.name,
+            gpu.architecture
+        );
+        let (mut count, name) = (0, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        // SAFETY: the pointer is valid for the call.
+        unsafe { call!(cuDeviceGetAttribute(&mut count, name, handle))? };
         let mut context = null_mut();
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }
             .with_context(|| format!("cannot open {} ({})", gpu.name, gpu.uuid))?;
-        Ok(Arc::new(Self { handle, context, gpu }))
+        Ok(Arc::new(Self { handle, context, gpu, multiprocessors: count as usize }))
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -45,6 +62,10 @@ impl Device {
     /// The compute capability: 80 for 8.0.
     pub fn architecture(&self) -> i32 {
         self.gpu.architecture as i32
+    }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
     }
 
     /// Makes this the calling thread's GPU.

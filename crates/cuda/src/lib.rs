@@ -12,14 +12,16 @@ mod module;
 mod nccl_build;
 mod nvrtc;
 mod search;
+mod staging;
 mod stream;
 mod visibility;
 
-pub use blas::{Blas, Matrix};
+pub use blas::{Blas, Epilogue, Matrix, Product};
 pub use device::Device;
 pub use inventory::visible_gpus;
 pub use libraries::{KERNEL_CACHE_VARIABLE, rank_environment};
 pub use memory::{Memory, Span};
 pub use module::{Argument, Module};
 pub use nccl_build::check_nccl_suits_driver;
+pub use staging::Staging;
 pub use stream::{Event, Stream};

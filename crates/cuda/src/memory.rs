@@ -1,15 +1,16 @@
-//! Memory on a GPU, counted in four-byte elements.
+//! Memory on a GPU.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use coord_job::Precision;
 use cudarc::driver::sys;
 
 use crate::Device;
 
-/// An allocation, whose contents are undefined at first.
+/// An allocation of four-byte words, whose contents are undefined at first.
 pub struct Memory {
     device: Arc<Device>,
     span: Span,
@@ -20,6 +21,8 @@ pub struct Memory {
 pub struct Span {
     address: u64,
     len: usize,
+    /// `F32` stands for any word.
+    format: Precision,
 }
 
 impl Memory {
@@ -32,7 +35,7 @@ impl Memory {
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.with_context(|| {
             format!("cannot allocate {} MiB on {}; free the card of other programs, or lower --micro_batch_size", bytes >> 20, device.gpu().name)
         })?;
-        Ok(Self { device: device.clone(), span: Span { address, len } })
+        Ok(Self { device: device.clone(), span: Span { address, len, format: Precision::F32 } })
     }
 
     pub fn span(&self) -> Span {
@@ -62,6 +65,29 @@ impl Span {
         self.len
     }
 
+    pub fn format(self) -> Precision {
+        self.format
+    }
+
+    pub fn bytes(self) -> usize {
+        self.len * self.element_bytes()
+    }
+
+    pub(crate) fn element_bytes(self) -> usize {
+        if self.format == Precision::F32 { 4 } else { 2 }
+    }
+
+    /// The same memory, as many whole elements of another format as it holds.
+    pub fn cast(self, format: Precision) -> Self {
+        let cast = Self { format, ..self };
+        Self { len: self.bytes() / cast.element_bytes(), ..cast }
+    }
+
+    /// The largest power of two, up to an allocation's 256, that divides the address.
+    pub fn alignment(self) -> u32 {
+        1 << self.address.trailing_zeros().min(8)
+    }
+
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
@@ -72,6 +98,7 @@ impl Span {
             "range {range:?} leaves a buffer of {} elements",
             self.len
         );
-        Ok(Self { address: self.address + 4 * range.start as u64, len: range.len() })
+        let address = self.address + (self.element_bytes() * range.start) as u64;
+        Ok(Self { address, len: range.len(), ..self })
     }
 }

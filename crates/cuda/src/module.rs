@@ -1,6 +1,8 @@
 //! Kernels that are loaded on a GPU.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::path::PathBuf;
 use std::ptr::null_mut;
@@ -12,6 +14,8 @@ use cudarc::driver::sys;
 use crate::{Device, KERNEL_CACHE_VARIABLE, Span, Stream, cache, nvrtc};
 
 const MOST_ARGUMENTS: usize = 16;
+/// Room for every kernel's handle, so that a launch never allocates.
+const KERNELS: usize = 64;
 
 /// A kernel's parameter in little-endian words, of which the driver reads as many bytes as the
 /// kernel declares. So a `usize` serves an integer of any width.
@@ -52,6 +56,7 @@ impl From<Option<Span>> for Argument {
 pub struct Module {
     device: Arc<Device>,
     handle: sys::CUmodule,
+    functions: RefCell<HashMap<&'static CStr, sys::CUfunction>>,
 }
 
 // SAFETY: a module belongs to its context, not to a thread.
@@ -78,14 +83,25 @@ impl Module {
                 format!("the driver refuses the kernels that NVRTC {major}.{minor} compiled")
             },
         )?;
-        Ok(Self { device: device.clone(), handle })
+        let functions = RefCell::new(HashMap::with_capacity(KERNELS));
+        Ok(Self { device: device.clone(), handle, functions })
+    }
+
+    fn function(&self, kernel: &'static CStr) -> Result<sys::CUfunction> {
+        let mut functions = self.functions.borrow_mut();
+        let function = functions.entry(kernel).or_insert(null_mut());
+        if function.is_null() {
+            // SAFETY: the pointers are valid for the call.
+            unsafe { call!(cuModuleGetFunction(function, self.handle, kernel.as_ptr()))? };
+        }
+        Ok(*function)
     }
 
     /// Queues an `extern "C"` kernel on a grid of blocks of `threads`. An empty grid does nothing.
     pub fn launch(
         &self,
         stream: &Stream,
-        kernel: &CStr,
+        kernel: &'static CStr,
         grid: [usize; 3],
         threads: u32,
         arguments: &[Argument],
@@ -100,15 +116,15 @@ impl Module {
         let pointers = pointers.as_mut_ptr();
         // The driver refuses a grid that is too large.
         let [x, y, z] = grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
-        let (stream, mut function, none) = (stream.bind()?, null_mut(), null_mut());
+        let (stream, none) = (stream.bind()?, null_mut());
         // SAFETY: the driver copies the parameters during the call, and a kernel reaches only
         // device memory.
-        unsafe {
-            call!(cuModuleGetFunction(&mut function, self.handle, kernel.as_ptr())).and_then(|()| {
-                call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, none))
-            })
-        }
-        .with_context(|| format!("cannot launch {kernel:?} on a grid of {grid:?}"))
+        let launch = |function| unsafe {
+            call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, none))
+        };
+        self.function(kernel)
+            .and_then(launch)
+            .with_context(|| format!("cannot launch {kernel:?} on a grid of {grid:?}"))
     }
 }
 

@@ -51,8 +51,14 @@ impl Stream {
         if span.is_empty() {
             return Ok(());
         }
+        let (address, stream) = (span.address(), self.bind()?);
         // SAFETY: only device memory is written.
-        unsafe { call!(cuMemsetD32Async(span.address(), 0, span.len(), self.bind()?)) }
+        unsafe {
+            match span.element_bytes() {
+                2 => call!(cuMemsetD16Async(address, 0, span.len(), stream)),
+                _ => call!(cuMemsetD32Async(address, 0, span.len(), stream)),
+            }
+        }
     }
 
     /// Waits for the copy, and so for all earlier work.
@@ -81,6 +87,12 @@ impl Stream {
         }
     }
 
+    /// Waits for all work so far.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.bind()?)) }
+    }
+
     /// Whether all work is done. It never waits.
     pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
@@ -92,17 +104,15 @@ impl Stream {
 
     /// Holds back this stream's later work until what `other` has been given so far is done.
     pub fn follow(&self, other: &Self, event: &mut Event) -> Result<()> {
-        // SAFETY: the streams and the event are alive.
-        unsafe {
-            call!(cuEventRecord(event.handle, other.bind()?))?;
-            call!(cuStreamWaitEvent(self.bind()?, event.handle, 0))
-        }
+        event.record(other)?;
+        // SAFETY: the stream and the event are alive.
+        unsafe { call!(cuStreamWaitEvent(self.bind()?, event.handle, 0)) }
     }
 }
 
-fn is_empty_copy(host: &[u8], device: Span) -> Result<bool> {
+pub(crate) fn is_empty_copy(host: &[u8], device: Span) -> Result<bool> {
     let (bytes, elements) = (host.len(), device.len());
-    ensure!(bytes == 4 * elements, "cannot copy between {bytes} bytes and {elements} elements");
+    ensure!(bytes == device.bytes(), "cannot copy between {bytes} bytes and {elements} elements");
     Ok(bytes == 0)
 }
 
@@ -115,7 +125,7 @@ impl Drop for Stream {
     }
 }
 
-/// What [`Stream::follow`] marks a place with. It can be used again at once.
+/// A place in a stream. It can be used again at once.
 pub struct Event {
     device: Arc<Device>,
     handle: sys::CUevent,
@@ -126,11 +136,52 @@ unsafe impl Send for Event {}
 
 impl Event {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
+        Self::with_flags(device, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// An event that also notes when the stream reaches it.
+    pub fn timed(device: &Arc<Device>) -> Result<Self> {
+        Self::with_flags(device, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with_flags(device: &Arc<Device>, flags: CUevent_flags) -> Result<Self> {
         device.bind()?;
-        let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut handle = null_mut();
         // SAFETY: the pointer is valid for the call.
-        unsafe { call!(cuEventCreate(&mut handle, flags))? };
+        unsafe { call!(cuEventCreate(&mut handle, flags as u32))? };
         Ok(Self { device: device.clone(), handle })
+    }
+
+    /// Marks the end of what `stream` has been given so far.
+    pub fn record(&mut self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream and the event are alive.
+        unsafe { call!(cuEventRecord(self.handle, stream.bind()?)) }
+    }
+
+    /// Waits until the stream has reached the mark, if there is one.
+    pub fn wait(&self) -> Result<()> {
+        self.device.bind()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.handle)) }
+    }
+
+    /// Whether the stream has reached the mark. It never waits.
+    pub fn is_done(&self) -> Result<bool> {
+        self.device.bind()?;
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.handle) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check("cuEventQuery", code).map(|()| true),
+        }
+    }
+
+    /// Both events are [`Self::timed`], and have been reached.
+    pub fn milliseconds_since(&self, start: &Self) -> Result<f32> {
+        self.device.bind()?;
+        let mut time = 0.0;
+        // SAFETY: the events are alive, and the pointer is valid for the call.
+        unsafe { call!(cuEventElapsedTime(&mut time, start.handle, self.handle))? };
+        Ok(time)
     }
 }
 

@@ -22,11 +22,18 @@ const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
 /// Opens the device, and checks every operation on it against the reference.
 pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
-    let mut backend: Box<dyn Backend> = match assignment.device {
-        DeviceKind::Cpu => Box::new(CpuBackend::new(assignment.threads as usize)?),
-        DeviceKind::Cuda => Box::new(CudaBackend::new(assignment.local_rank as usize)?),
+    let (checked, backend): (_, Box<dyn Backend>) = match assignment.device {
+        DeviceKind::Cpu => {
+            let mut cpu = CpuBackend::new(assignment.threads as usize)?;
+            (conformance::check(&mut cpu, Depth::Quick), Box::new(cpu))
+        }
+        DeviceKind::Cuda => {
+            let ordinal = assignment.local_rank as usize;
+            let mut gpu = CudaBackend::with_precision(ordinal, assignment.job.precision)?;
+            (gpu.check(), Box::new(gpu))
+        }
     };
-    conformance::check(&mut *backend, Depth::Quick).with_context(|| {
+    checked.with_context(|| {
         format!(
             "{} failed the check before step 1, so nothing is trained on it",
             backend.description()

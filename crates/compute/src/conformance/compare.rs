@@ -1,14 +1,27 @@
 //! When two runs of a case count as equal.
 
 use anyhow::{Result, ensure};
+use coord_job::Precision;
 
+use super::formats::rounding_error;
 use super::trial::{Expect, Observed};
 
 /// Compares a backend's buffers with the reference's, as each buffer asks.
-pub fn agree(expected: &[Observed], found: &[Observed], tolerance: f64) -> Result<()> {
+pub fn agree(
+    expected: &[Observed],
+    found: &[Observed],
+    tolerance: f64,
+    precision: Precision,
+) -> Result<()> {
     expected.iter().zip(found).try_for_each(|(expected, found)| match expected.expect {
         Expect::Exact => each(expected, found, same_bits),
         Expect::Close => close(expected, found, tolerance),
+        Expect::Rounded(times) => {
+            let allowed = |roundings: f64| tolerance + roundings * rounding_error(precision);
+            close(expected, found, allowed(times.into()))?;
+            // Errors of rounding seldom line up, so the buffer as a whole is far closer.
+            close_overall(expected, found, allowed(1.0 + f64::from(times) / 8.0))
+        }
         Expect::Scratch => Ok(()),
     })
 }
@@ -35,6 +48,19 @@ fn close(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
         let (expected, found) = (f64::from(expected), f64::from(found));
         (expected - found).abs() <= tolerance * (expected.abs() + typical)
     })
+}
+
+fn close_overall(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
+    let (mut size, mut error) = (0.0, 0.0);
+    for (&expected, &found) in expected.values.iter().zip(&found.values) {
+        if expected.is_finite() {
+            size += f64::from(expected).powi(2);
+            error += f64::from(expected - found).powi(2);
+        }
+    }
+    let (name, size, error) = (expected.name, size.sqrt(), error.sqrt());
+    ensure!(error <= tolerance * size, "{name} is off by {:.1e} of its norm", error / size);
+    Ok(())
 }
 
 fn each(expected: &Observed, found: &Observed, matches: impl Fn(f32, f32) -> bool) -> Result<()> {

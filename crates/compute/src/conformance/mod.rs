@@ -3,6 +3,8 @@
 
 mod cases;
 mod compare;
+mod formats;
+mod production;
 mod suite;
 #[cfg(test)]
 mod tests;
@@ -10,10 +12,11 @@ mod trial;
 
 use anyhow::{Context, Result};
 
-use crate::Backend;
+use crate::cpu::CpuBackend;
 use crate::reference::Reference;
+use crate::{Backend, Limits};
 use cases::Case;
-use trial::{Placement, Trial};
+use trial::{Observed, Placement, Trial};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -21,6 +24,9 @@ pub enum Depth {
     Quick,
     /// Also edge cases, larger shapes, unaligned buffers and a second run for the same bits.
     Full,
+    /// The shapes of real jobs, for real GPUs. The CPU backend stands in for the reference, which
+    /// would take hours.
+    Production,
 }
 
 #[derive(Debug)]
@@ -33,17 +39,49 @@ pub struct Outcome {
 /// Runs every case, going on past failures. It calls [`Backend::reserve`] with limits of its own,
 /// so a model must reserve after it, not before.
 pub fn run(backend: &mut dyn Backend, depth: Depth) -> Vec<Outcome> {
-    let (limits, cases) = suite::at(depth);
-    if let Err(error) = backend.reserve(&limits) {
-        return vec![Outcome { case: format!("reserve {limits:?}"), result: Err(error) }];
-    }
-    let outcome = |case: Case| Outcome { result: run_case(backend, &case, depth), case: case.name };
-    cases.into_iter().map(outcome).collect()
+    run_chosen(backend, depth, |_| true)
 }
 
 /// As [`run`], but fails with the first case that does.
 pub fn check(backend: &mut dyn Backend, depth: Depth) -> Result<()> {
-    let outcomes = run(backend, depth);
+    first_failure(run(backend, depth), backend)
+}
+
+/// The quick check, of the cases whose names start with one of `operations`.
+pub(crate) fn check_some(backend: &mut dyn Backend, operations: &[&str]) -> Result<()> {
+    let chosen = |case: &Case| operations.iter().any(|name| case.name.starts_with(name));
+    first_failure(run_chosen(backend, Depth::Quick, chosen), backend)
+}
+
+fn run_chosen(
+    backend: &mut dyn Backend,
+    depth: Depth,
+    chosen: impl FnMut(&Case) -> bool,
+) -> Vec<Outcome> {
+    let (limits, cases) = suite::at(depth, backend.precision());
+    let mut peer = match backend.reserve(&limits).and_then(|()| peer(depth, &limits)) {
+        Ok(peer) => peer,
+        Err(error) => {
+            return vec![Outcome { case: format!("reserve {limits:?}"), result: Err(error) }];
+        }
+    };
+    let outcome = |case: Case| Outcome {
+        result: run_case(backend, &mut *peer, &case, depth),
+        case: case.name,
+    };
+    cases.into_iter().filter(chosen).map(outcome).collect()
+}
+
+fn peer(depth: Depth, limits: &Limits) -> Result<Box<dyn Backend>> {
+    if depth != Depth::Production {
+        return Ok(Box::new(Reference::default()));
+    }
+    let mut cpu = CpuBackend::new(std::thread::available_parallelism()?.get())?;
+    cpu.reserve(limits)?;
+    Ok(Box::new(cpu))
+}
+
+fn first_failure(outcomes: Vec<Outcome>, backend: &dyn Backend) -> Result<()> {
     let (cases, failures) = (outcomes.len(), outcomes.iter().filter(|o| o.result.is_err()).count());
     outcomes.into_iter().try_for_each(|Outcome { case, result }| {
         result.with_context(|| {
@@ -53,15 +91,24 @@ pub fn check(backend: &mut dyn Backend, depth: Depth) -> Result<()> {
     })
 }
 
-fn run_case(backend: &mut dyn Backend, case: &Case, depth: Depth) -> Result<()> {
-    let expected = Trial::run(&mut Reference::default(), Placement::Aligned, case)?;
+fn run_case(
+    backend: &mut dyn Backend,
+    peer: &mut dyn Backend,
+    case: &Case,
+    depth: Depth,
+) -> Result<()> {
+    let precision = backend.precision();
+    let expected = Trial::run_for(precision, peer, Placement::Aligned, case)?;
+    let agrees = |found: &[Observed]| compare::agree(&expected, found, case.tolerance, precision);
     let first = Trial::run(backend, Placement::Aligned, case)?;
-    compare::agree(&expected, &first, case.tolerance)?;
-    if depth == Depth::Full {
+    agrees(&first)?;
+    if depth != Depth::Quick {
         let second = Trial::run(backend, Placement::Aligned, case)?;
         compare::identical(&first, &second).context("a second run gives other bits")?;
+    }
+    if depth == Depth::Full {
         Trial::run(backend, Placement::Unaligned, case)
-            .and_then(|unaligned| compare::agree(&expected, &unaligned, case.tolerance))
+            .and_then(|unaligned| agrees(&unaligned))
             .context("with unaligned buffers")?;
     }
     Ok(())

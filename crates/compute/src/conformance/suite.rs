@@ -1,8 +1,10 @@
 //! The shapes and variants that each depth runs.
 
-use super::Depth;
+use coord_job::Precision;
+
 use super::cases::Data::{Large, Plain, Ties};
-use super::cases::{self, Case, Scores};
+use super::cases::{self, Case, Classifier, Heads, Norm, Table};
+use super::{Depth, production};
 use crate::Limits;
 use crate::ops::Activation::{self, GeluErf, GeluTanh, Relu, Tanh};
 use crate::ops::LinearShape;
@@ -12,18 +14,18 @@ const ACTIVATIONS: [Option<Activation>; 5] =
     [None, Some(GeluErf), Some(GeluTanh), Some(Relu), Some(Tanh)];
 
 const QUICK_LIMITS: Limits = Limits {
-    rows: 9,
-    width: 36,
+    rows: 70,
+    width: 192,
     sequences: 3,
-    sequence_length: 5,
+    sequence_length: 67,
     heads: 2,
-    head_size: 6,
+    head_size: 64,
     classified_rows: 7,
     classes: 37,
 };
 
 const FULL_LIMITS: Limits = Limits {
-    rows: 530,
+    rows: 9000,
     width: 1100,
     sequences: 5,
     sequence_length: 261,
@@ -34,64 +36,66 @@ const FULL_LIMITS: Limits = Limits {
 };
 
 /// The cases, and limits that they all keep to.
-pub fn at(depth: Depth) -> (Limits, Vec<Case>) {
+pub fn at(depth: Depth, precision: Precision) -> (Limits, Vec<Case>) {
     match depth {
-        Depth::Quick => (QUICK_LIMITS, quick()),
+        Depth::Quick => (QUICK_LIMITS, quick(precision)),
         Depth::Full => {
-            // The GPU backend refuses the variants.
-            let variants = if cfg!(test) { variants() } else { Vec::new() };
-            let groups = [quick(), by_row(), linear(), attention(), classify(), flat(), variants];
+            let groups = [
+                quick(precision),
+                by_row(),
+                norm(),
+                linear(),
+                attention(),
+                classify(precision),
+                flat(),
+            ];
             (FULL_LIMITS, groups.into_iter().flatten().collect())
         }
+        Depth::Production => (production::LIMITS, production::cases()),
     }
-}
-
-/// What GPT-2 and Uni-Core's BERT need beyond Google's BERT.
-fn variants() -> Vec<Case> {
-    let causal = Scores { causal: true, bias: None };
-    let biased = |buckets, reach| Scores { causal: false, bias: Some((buckets, reach)) };
-    vec![
-        cases::attention_with(causal, &[5, 1, 3], 2, 6, false, Plain),
-        cases::attention_with(causal, &[3, 131], 2, 64, true, Plain),
-        cases::attention_with(causal, &[2, 261], 1, 8, true, Plain),
-        cases::attention_with(biased(3, 2), &[5, 1, 3], 2, 6, false, Plain),
-        cases::attention_with(biased(32, 127), &[70, 9], 2, 64, true, Plain),
-        cases::attention_with(biased(32, 40), &[150], 2, 8, true, Plain),
-        cases::attention_with(Scores { causal: true, ..biased(5, 9) }, &[140], 1, 8, true, Plain),
-        cases::add_norm_keeping(true, [7, 19], true, false, Plain),
-        cases::add_norm_keeping(true, [270, 64], true, true, Plain),
-        cases::add_norm_backward_adding(true, [7, 19], false),
-        cases::add_norm_backward_adding(true, [270, 64], true),
-        cases::classify_with(false, shape(7, 11, 37), false, Plain),
-        cases::classify_with(false, shape(9, 24, 1031), true, Plain),
-    ]
 }
 
 fn shape(rows: usize, inputs: usize, outputs: usize) -> LinearShape {
     LinearShape { rows, inputs, outputs }
 }
 
-fn quick() -> Vec<Case> {
+/// A GPU takes its fast paths where widths are multiples of 8, so each operation has both kinds.
+fn quick(precision: Precision) -> Vec<Case> {
     let mut all = vec![
         cases::memory(7),
-        cases::gather_rows(7, 19, 5, Overwrite),
-        cases::gather_rows(7, 19, 5, Add),
-        cases::scatter_add_rows(7, 19, 5),
-        cases::dropout(7, 19),
-        cases::linear_backward(shape(7, 11, 19), None, Add, Plain),
         cases::sum_of_squares(77, 0.5),
         cases::adam_update(77, 0.01, 1.0),
+        Heads::new(2, 6).undropped().attend(&[5, 1, 3], Plain),
+        Heads::new(2, 6).attend(&[5, 1, 3], Plain),
+        Heads::new(1, 6).causal().biased(3, 2).attend(&[5], Plain),
+        Classifier::new(7, 11, 37).classify(Plain),
+        Classifier::new(7, 11, 37).evaluating().classify(Plain),
+        Classifier::new(7, 16, 37).unbiased().classify(Plain),
     ];
-    for activation in ACTIVATIONS {
-        all.push(cases::linear(shape(7, 11, 19), activation, Plain));
-        all.push(cases::linear_backward(shape(7, 11, 19), activation, Overwrite, Plain));
+    for (inputs, width) in [(11, 19), (8, 24)] {
+        let layer = shape(7, inputs, width);
+        all.extend([Overwrite, Add].map(|store| cases::gather_rows(7, width, 5, store)));
+        all.push(cases::scatter_add_rows(70, width, 2, Table::Gradient));
+        all.push(cases::scatter_add_rows(7, width, 5, Table::Real));
+        all.push(cases::dropout(7, width));
+        all.push(cases::linear_backward(layer, None, Add, Plain));
+        for activation in ACTIVATIONS {
+            all.push(cases::linear(layer, activation, Plain));
+            all.push(cases::linear_backward(layer, activation, Overwrite, Plain));
+        }
+        for on in [false, true] {
+            let norm = Norm { dropout: on, residual: on, sum: !on, ..Norm::new(7, width) };
+            all.extend([norm.forward(Plain), norm.backward()]);
+        }
     }
-    for on in [false, true] {
-        all.push(cases::add_norm(7, 19, on, false, Plain));
-        all.push(cases::add_norm(7, 19, on, true, Plain));
-        all.push(cases::add_norm_backward(7, 19, on));
-        all.push(cases::attention(&[5, 1, 3], 2, 6, on, Plain));
-        all.push(cases::classify(shape(7, 11, 37), on, Plain));
+    if precision != Precision::F32 {
+        all.extend([
+            cases::narrow(7),
+            Heads::new(1, 64).attend(&[67], Plain),
+            Heads::new(1, 64).undropped().causal().attend(&[1, 19], Plain),
+            Heads::new(1, 32).causal().attend(&[67], Plain),
+            Heads::new(1, 32).undropped().attend(&[19, 1], Plain),
+        ]);
     }
     all
 }
@@ -99,19 +103,33 @@ fn quick() -> Vec<Case> {
 fn by_row() -> Vec<Case> {
     let mut all = vec![
         cases::wrong_length(),
-        cases::scatter_add_rows(300, 33, 2),
-        cases::add_norm(5, 130, false, true, Large),
-        cases::add_norm(3, 20, false, false, Ties),
+        cases::dropout_at_the_threshold(),
+        cases::scatter_add_rows(300, 33, 2, Table::Gradient),
+        cases::scatter_add_rows(256, 264, 1, Table::Gradient),
+        cases::scatter_add_rows(2100, 8, 700, Table::Gradient),
+        cases::scatter_add_rows(8300, 1, 3, Table::Gradient),
+        cases::scatter_add_rows(130, 16, 7, Table::Real),
     ];
-    for (rows, width) in [(0, 8), (1, 1), (3, 1100), (33, 64), (270, 26)] {
+    for (rows, width) in [(0, 8), (1, 1), (3, 1100), (33, 64), (2, 264), (270, 26)] {
         all.push(cases::gather_rows(rows, width, 9, Overwrite));
         all.push(cases::gather_rows(rows, width, 9, Add));
-        all.push(cases::scatter_add_rows(rows, width, 40));
+        all.push(cases::scatter_add_rows(rows, width, 40, Table::Gradient));
         all.push(cases::dropout(rows, width));
     }
-    for (rows, width) in [(0, 8), (1, 3), (3, 1100), (33, 64), (270, 26)] {
-        all.push(cases::add_norm(rows, width, true, true, Plain));
-        all.push(cases::add_norm_backward(rows, width, true));
+    all
+}
+
+fn norm() -> Vec<Case> {
+    let mut all = Vec::new();
+    for width in [130, 136] {
+        let undropped = Norm { dropout: false, ..Norm::new(5, width) };
+        all.push(undropped.forward(Large));
+        all.push(Norm { residual: false, ..undropped }.forward(Ties));
+    }
+    let shapes = [(0, 8), (1, 3), (3, 1100), (33, 64), (270, 26), (270, 8), (9, 776), (5, 1024)];
+    for (index, (rows, width)) in shapes.into_iter().chain([(3, 1032)]).enumerate() {
+        let norm = Norm { sum: index % 2 == 0, ..Norm::new(rows, width) };
+        all.extend([norm.forward(Plain), norm.backward()]);
     }
     all
 }
@@ -123,6 +141,8 @@ fn linear() -> Vec<Case> {
         (shape(1, 1, 1), None, Overwrite),
         (shape(1, 64, 2), Some(Tanh), Add),
         (shape(48, 32, 64), None, Overwrite),
+        (shape(35, 24, 1048), Some(GeluErf), Add),
+        (shape(133, 16, 40), Some(GeluTanh), Add),
         (shape(67, 52, 131), Some(GeluErf), Add),
         (shape(530, 9, 21), Some(GeluTanh), Overwrite),
         (shape(5, 1100, 18), Some(GeluErf), Overwrite),
@@ -140,32 +160,49 @@ fn linear() -> Vec<Case> {
 
 fn attention() -> Vec<Case> {
     vec![
-        cases::attention(&[], 2, 8, true, Plain),
-        cases::attention(&[1], 1, 8, false, Plain),
-        cases::attention(&[1, 1, 2, 1, 17], 3, 8, true, Plain),
-        cases::attention(&[33, 7], 2, 26, true, Plain),
-        cases::attention(&[32, 16], 2, 32, false, Plain),
-        cases::attention(&[3, 65], 2, 64, true, Plain),
-        cases::attention(&[131], 1, 64, true, Plain),
-        cases::attention(&[2, 261], 1, 8, true, Plain),
-        cases::attention(&[19], 1, 128, false, Plain),
-        cases::attention(&[70, 9], 1, 16, false, Large),
+        Heads::new(2, 8).attend(&[], Plain),
+        Heads::new(2, 64).attend(&[], Plain),
+        Heads::new(1, 8).undropped().attend(&[1], Plain),
+        Heads::new(3, 8).attend(&[1, 1, 2, 1, 17], Plain),
+        Heads::new(2, 64).attend(&[1, 1, 2, 1, 17], Plain),
+        Heads::new(2, 26).attend(&[33, 7], Plain),
+        Heads::new(2, 32).undropped().attend(&[32, 16, 64], Plain),
+        Heads::new(2, 64).attend(&[3, 65], Plain),
+        Heads::new(1, 64).attend(&[131], Plain),
+        Heads::new(1, 32).attend(&[2, 261], Plain),
+        Heads::new(1, 128).undropped().attend(&[19], Plain),
+        Heads::new(1, 16).undropped().attend(&[70, 9], Large),
+        Heads::new(1, 32).undropped().attend(&[70, 9], Large),
+        Heads::new(2, 64).causal().attend(&[1, 131], Plain),
+        Heads::new(1, 32).undropped().causal().attend(&[128], Plain),
+        Heads::new(1, 8).causal().attend(&[2, 261], Plain),
+        Heads::new(2, 6).undropped().biased(3, 2).attend(&[5, 1, 3], Plain),
+        Heads::new(2, 64).biased(32, 127).attend(&[70, 9], Plain),
+        Heads::new(1, 72).biased(64, 40).attend(&[19], Plain),
+        Heads::new(2, 8).biased(32, 40).attend(&[150], Plain),
+        Heads::new(1, 8).causal().biased(5, 9).attend(&[140], Plain),
     ]
 }
 
-fn classify() -> Vec<Case> {
-    vec![
-        cases::classify(shape(0, 8, 5), true, Plain),
-        cases::classify(shape(1, 3, 1), true, Plain),
-        cases::classify(shape(32, 64, 2), true, Plain),
-        cases::classify(shape(270, 13, 45), true, Plain),
-        cases::classify(shape(5, 600, 33), true, Plain),
-        cases::classify(shape(9, 24, 4100), true, Plain),
-        cases::classify(shape(9, 24, 1031), false, Plain),
-        cases::classify(shape(11, 16, 1031), true, Large),
-        cases::classify(shape(7, 4, 4100), false, Ties),
-        cases::classify(shape(7, 4, 6), true, Ties),
-    ]
+fn classify(precision: Precision) -> Vec<Case> {
+    let mut all = vec![
+        Classifier::new(0, 8, 5).classify(Plain),
+        Classifier::new(1, 3, 1).classify(Plain),
+        Classifier::new(32, 64, 2).classify(Plain),
+        Classifier::new(270, 13, 45).classify(Plain),
+        Classifier::new(5, 600, 33).classify(Plain),
+        Classifier::new(9, 16, 72).classify(Plain),
+        Classifier::new(9, 24, 4100).classify(Plain),
+        Classifier::new(9, 24, 1031).evaluating().classify(Plain),
+        Classifier::new(9, 24, 1031).unbiased().classify(Plain),
+        Classifier::new(7, 4, 4100).evaluating().classify(Ties),
+        Classifier::new(7, 4, 6).classify(Ties),
+    ];
+    // In 16 bits, the rounding of logits in the hundreds leaves nothing of their probabilities.
+    all.extend(
+        (precision == Precision::F32).then(|| Classifier::new(11, 16, 1031).classify(Large)),
+    );
+    all
 }
 
 /// The operations that see a buffer as one run of elements.

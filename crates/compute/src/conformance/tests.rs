@@ -1,9 +1,11 @@
 //! The CPU backend under the suite, and under shapes that are large enough for threads to share.
 
+use coord_job::Precision;
+
 use super::cases::Data::Plain;
+use super::cases::{Classifier, Heads, Norm, Table};
 use super::*;
-use crate::Limits;
-use crate::cpu::{CpuBackend, InstructionSet};
+use crate::cpu::InstructionSet;
 use crate::ops::Activation::GeluErf;
 use crate::ops::{LinearShape, Store};
 
@@ -39,21 +41,23 @@ fn the_thread_count_does_not_change_the_bits() {
     let shape = LinearShape { rows: 301, inputs: 263, outputs: 523 };
     for case in [
         cases::gather_rows(801, 300, 50, Store::Add),
-        cases::scatter_add_rows(801, 300, 50),
+        cases::scatter_add_rows(801, 300, 50, Table::Gradient),
         cases::dropout(801, 300),
         cases::linear(shape, None, Plain),
         cases::linear(shape, Some(GeluErf), Plain),
         cases::linear_backward(shape, None, Store::Add, Plain),
         cases::linear_backward(shape, Some(GeluErf), Store::Overwrite, Plain),
-        cases::add_norm(801, 300, true, true, Plain),
-        cases::add_norm_backward(801, 300, true),
-        cases::attention(&[133, 512, 40], 2, 20, true, Plain),
-        cases::classify(LinearShape { rows: 801, inputs: 35, outputs: 1100 }, true, Plain),
+        Norm::new(801, 300).forward(Plain),
+        Norm::new(801, 300).backward(),
+        Heads::new(2, 20).attend(&[133, 512, 40], Plain),
+        Classifier::new(801, 35, 1100).classify(Plain),
     ] {
         let expected = Trial::run(&mut Reference::default(), Placement::Aligned, &case).unwrap();
         for set in InstructionSet::available() {
             let (alone, name) = (observe(set, 1, &case), || format!("{set}: {}", case.name));
-            compare::agree(&expected, &alone, case.tolerance).with_context(name).unwrap();
+            compare::agree(&expected, &alone, case.tolerance, Precision::F32)
+                .with_context(name)
+                .unwrap();
             for threads in [2, 7] {
                 let shared = observe(set, threads, &case);
                 compare::identical(&alone, &shared).with_context(name).unwrap();
@@ -83,10 +87,9 @@ fn replicas_agree_on_every_bit_of_a_sum_of_squares() {
 fn a_shape_beyond_the_reserved_limits_is_an_error() {
     let mut backend = CpuBackend::new(1).unwrap();
     backend.reserve(&LIMITS).unwrap();
-    for case in [
-        cases::attention(&[600], 1, 2, false, Plain),
-        cases::classify(LinearShape { rows: 384, inputs: 1, outputs: 1101 }, false, Plain),
-    ] {
+    for case in
+        [Heads::new(1, 2).attend(&[600], Plain), Classifier::new(384, 1, 1101).classify(Plain)]
+    {
         let error = Trial::run(&mut backend, Placement::Aligned, &case).err().unwrap();
         assert!(error.to_string().contains("exceeds the reserved limits"), "{error}");
     }

@@ -1,16 +1,19 @@
 //! One run of one case on one backend: it makes the case's buffers and reads them back.
 
 use anyhow::{Result, ensure};
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice};
+use coord_job::Precision;
 use coord_job::random::derive;
 
 use super::cases::Case;
-use crate::{Backend, Buffer};
+use super::formats::{decode, encode, rounded};
+use crate::{Backend, Buffer, Element};
 
-/// A NaN, so that reading an output or the memory around a buffer spoils the result.
-const POISON: u32 = 0x7fc0_dead;
-/// Elements on each side of a buffer: 256 bytes, which keeps an allocation's alignment.
-const GUARD: usize = 64;
+/// A NaN in every format, so that reading an output or the memory around a buffer spoils the
+/// result.
+const POISON: [u8; 4] = 0x7fed_7fed_u32.to_le_bytes();
+/// Bytes on each side of a buffer, which keep an allocation's alignment.
+const GUARD: usize = 256;
 
 #[derive(Clone, Copy)]
 pub enum Placement {
@@ -23,6 +26,8 @@ pub enum Placement {
 pub enum Expect {
     Exact,
     Close,
+    /// Close, give or take so many roundings to the precision under test.
+    Rounded(u32),
     Scratch,
 }
 
@@ -41,6 +46,8 @@ struct Guarded {
 
 pub struct Trial<'a> {
     pub backend: &'a mut dyn Backend,
+    /// The precision under test. Real values are rounded to it for the reference too.
+    pub precision: Precision,
     placement: Placement,
     draws: u64,
     buffers: Vec<Guarded>,
@@ -52,7 +59,17 @@ impl Trial<'_> {
         placement: Placement,
         case: &Case,
     ) -> Result<Vec<Observed>> {
-        let mut trial = Trial { backend, placement, draws: 0, buffers: Vec::new() };
+        Self::run_for(backend.precision(), backend, placement, case)
+    }
+
+    /// Runs a backend on the values that one of another precision would get.
+    pub fn run_for(
+        precision: Precision,
+        backend: &mut dyn Backend,
+        placement: Placement,
+        case: &Case,
+    ) -> Result<Vec<Observed>> {
+        let mut trial = Trial { backend, precision, placement, draws: 0, buffers: Vec::new() };
         (case.body)(&mut trial)?;
         trial.buffers.iter().map(|buffer| buffer.observe(trial.backend)).collect()
     }
@@ -71,22 +88,40 @@ impl Trial<'_> {
         (0..len).map(|_| (self.draw() % below as u64) as u32).collect()
     }
 
+    /// A buffer of `f32` or `u32`.
     pub fn buffer<T: Pod>(
         &mut self,
         name: &'static str,
         expect: Expect,
         values: &[T],
     ) -> Result<Buffer> {
+        self.guarded(name, expect, Element::Word, cast_slice(values))
+    }
+
+    /// A buffer in the backend's precision.
+    pub fn real(&mut self, name: &'static str, expect: Expect, values: &[f32]) -> Result<Buffer> {
+        let element = self.backend.precision().into();
+        self.guarded(name, expect, element, &encode(element, &rounded(self.precision, values)))
+    }
+
+    fn guarded(
+        &mut self,
+        name: &'static str,
+        expect: Expect,
+        element: Element,
+        bytes: &[u8],
+    ) -> Result<Buffer> {
+        let size = element.bytes();
         let start = match self.placement {
             Placement::Aligned => GUARD,
-            Placement::Unaligned => GUARD + 1 + self.buffers.len() % 3,
+            Placement::Unaligned => GUARD + size * (1 + self.buffers.len() % 3),
         };
-        let range = start..start + values.len();
-        let mut contents = vec![POISON; range.end + GUARD];
-        contents[range.clone()].copy_from_slice(cast_slice(values));
-        let allocation = self.backend.allocate(contents.len())?;
-        self.backend.upload(cast_slice(&contents), &allocation)?;
-        let buffer = allocation.slice(range);
+        let end = start + bytes.len();
+        let mut contents = POISON[..size].repeat((end + GUARD) / size);
+        contents[start..end].copy_from_slice(bytes);
+        let allocation = self.backend.allocate_as(element, contents.len() / size)?;
+        self.backend.upload(&contents, &allocation)?;
+        let buffer = allocation.slice(start / size..end / size);
         self.buffers.push(Guarded { name, expect, allocation, start });
         Ok(buffer)
     }
@@ -116,17 +151,44 @@ impl Trial<'_> {
     pub fn output(&mut self, name: &'static str, len: usize) -> Result<Buffer> {
         self.buffer(name, Expect::Close, &vec![POISON; len])
     }
+
+    pub fn real_random(
+        &mut self,
+        name: &'static str,
+        expect: Expect,
+        len: usize,
+        spread: f32,
+    ) -> Result<Buffer> {
+        let values = self.values(len, spread);
+        self.real(name, expect, &values)
+    }
+
+    pub fn real_input(&mut self, name: &'static str, len: usize, spread: f32) -> Result<Buffer> {
+        self.real_random(name, Expect::Exact, len, spread)
+    }
+
+    pub fn real_output(
+        &mut self,
+        name: &'static str,
+        expect: Expect,
+        len: usize,
+    ) -> Result<Buffer> {
+        self.real(name, expect, &vec![f32::NAN; len])
+    }
 }
 
 impl Guarded {
     fn observe(&self, backend: &mut dyn Backend) -> Result<Observed> {
         let Self { name, expect, start, .. } = *self;
-        let mut contents = vec![0u32; self.allocation.len()];
-        backend.download(&self.allocation, cast_slice_mut(&mut contents))?;
-        let end = contents.len() - GUARD;
-        let mut guards = contents[..start].iter().chain(&contents[end..]);
-        ensure!(guards.all(|&bits| bits == POISON), "memory next to {name} was overwritten");
-        Ok(Observed { name, expect, values: cast_slice(&contents[start..end]).to_vec() })
+        let (element, mut contents) = (self.allocation.element(), vec![0; self.allocation.bytes()]);
+        backend.download(&self.allocation, &mut contents)?;
+        let (end, size) = (contents.len() - GUARD, element.bytes());
+        let mut guards = contents[..start].chunks(size).chain(contents[end..].chunks(size));
+        ensure!(
+            guards.all(|bytes| *bytes == POISON[..size]),
+            "memory next to {name} was overwritten"
+        );
+        Ok(Observed { name, expect, values: decode(element, &contents[start..end]) })
     }
 }
 

@@ -1,19 +1,14 @@
-//! Linear layers and the classifier.
-
-use std::ops::Range;
+//! Linear layers.
 
 use anyhow::Result;
-use coord_cuda::{Matrix, Span};
+use coord_cuda::{Epilogue, Matrix, Product, Span};
+use coord_job::Precision;
 
 use super::CudaBackend;
-use super::launch::{flat, warp_per_row};
-use super::rows::add_column_sums;
-use super::scratch::take;
+use super::launch::{WIDE, in_packs, warp_per_row};
+use super::sums::{FirstStage, add_column_sums, add_partial_sums};
 use crate::Buffer;
-use crate::ops::{Activation, Classify, Linear, LinearBackward, LinearShape, Store};
-
-/// The rows of logits that are held at once: enough to fill a card, in 120 MiB for BERT.
-pub(super) const CLASSIFIED_AT_ONCE: usize = 1024;
+use crate::ops::{Activation, Linear, LinearBackward, LinearShape, Store};
 
 /// `enum Activation` of linear.cu.
 fn activation_code(activation: Activation) -> usize {
@@ -25,107 +20,121 @@ fn activation_code(activation: Activation) -> usize {
     }
 }
 
-fn multiply(gpu: &CudaBackend, factors: [Matrix; 2], output: Matrix, store: Store) -> Result<()> {
-    gpu.blas.multiply(factors, output, store == Store::Add, gpu.scratch()?.workspace.span())
-}
-
 /// A layer's input and weight, or their gradients.
 #[derive(Clone, Copy)]
-struct Layer {
-    input: Matrix,
-    weight: Matrix,
+pub(super) struct Layer {
+    pub(super) input: Matrix,
+    pub(super) weight: Matrix,
 }
 
 impl Layer {
-    fn new(gpu: &CudaBackend, shape: LinearShape, input: &Buffer, weight: &Buffer) -> Result<Self> {
+    pub(super) fn values(
+        gpu: &CudaBackend,
+        shape: LinearShape,
+        [input, weight]: [&Buffer; 2],
+    ) -> Result<Self> {
+        Self::new(shape, gpu.real(input)?, gpu.real(weight)?)
+    }
+
+    pub(super) fn grads(
+        gpu: &CudaBackend,
+        shape: LinearShape,
+        [input, weight]: [&Buffer; 2],
+    ) -> Result<Self> {
+        Self::new(shape, gpu.real(input)?, gpu.words(weight)?)
+    }
+
+    fn new(shape: LinearShape, input: Span, weight: Span) -> Result<Self> {
         Ok(Self {
-            input: gpu.matrix(input, [shape.rows, shape.inputs])?,
-            weight: gpu.matrix(weight, [shape.outputs, shape.inputs])?,
+            input: Matrix::new(input, shape.rows, shape.inputs)?,
+            weight: Matrix::new(weight, shape.outputs, shape.inputs)?,
         })
     }
 
-    fn rows(self, rows: &Range<usize>) -> Result<Self> {
-        let [_, width] = self.input.shape();
-        let span = self.input.span().slice(rows.start * width..rows.end * width)?;
-        Ok(Self { input: Matrix::new(span, rows.len(), width)?, ..self })
+    fn product(self, output: Matrix) -> Product {
+        Product { left: self.input, right: self.weight.transpose(), output, add: false }
     }
 
-    fn apply(self, gpu: &CudaBackend, output: Matrix) -> Result<()> {
-        multiply(gpu, [self.input, self.weight.transpose()], output, Store::Overwrite)
+    pub(super) fn apply(self, gpu: &CudaBackend, output: Matrix) -> Result<()> {
+        gpu.timed("matmul_forward", || gpu.blas.multiply(&self.product(output)))
     }
 
-    fn propagate(
+    /// Says whether it was done. cuBLASLt's epilogues are only asked for what tensor cores take.
+    fn apply_with(self, gpu: &CudaBackend, output: Matrix, epilogue: Epilogue) -> Result<bool> {
+        let [input, weight, stored] = [self.input, self.weight, output].map(Matrix::span);
+        let spans = [input, weight, stored, epilogue.bias].map(Some);
+        let aligned = self.input.stride().is_multiple_of(WIDE)
+            && in_packs(output.stride(), &spans)
+            && in_packs(output.stride(), &[epilogue.gelu_argument]);
+        if !(gpu.paths.epilogues && aligned) {
+            return Ok(false);
+        }
+        gpu.timed("matmul_forward", || gpu.blas.multiply_with(&self.product(output), epilogue))
+    }
+
+    pub(super) fn propagate(
         self,
         gpu: &CudaBackend,
         output_grad: Matrix,
-        (grads, bias_grad): (Self, Span),
+        grads: Self,
         input_store: Store,
     ) -> Result<()> {
-        multiply(gpu, [output_grad, self.weight], grads.input, input_store)?;
-        multiply(gpu, [output_grad.transpose(), self.input], grads.weight, Store::Add)?;
-        add_column_sums(gpu, output_grad, None, bias_grad)
+        let (left, add) = (output_grad, input_store == Store::Add);
+        let product = Product { left, right: self.weight, output: grads.input, add };
+        gpu.timed("matmul_input_grad", || gpu.blas.multiply(&product))?;
+        let left = output_grad.transpose();
+        let product = Product { left, right: self.input, output: grads.weight, add: true };
+        gpu.timed("matmul_weight_grad", || gpu.blas.multiply(&product))
     }
 }
 
 pub(super) fn forward(gpu: &CudaBackend, op: Linear<'_>) -> Result<()> {
     op.validate()?;
     let LinearShape { rows, outputs, .. } = op.shape;
-    let bias = gpu.span(op.bias)?;
+    let (layer, bias) = (Layer::values(gpu, op.shape, [op.input, op.weight])?, gpu.real(op.bias)?);
     let output = gpu.matrix(op.output, [rows, outputs])?;
-    let (product, activated, code) = match op.activation {
-        Some((activation, argument)) => (
-            gpu.matrix(argument, [rows, outputs])?,
-            Some(output.span()),
-            activation_code(activation),
-        ),
-        None => (output, None, 0),
+    let (product, activation) = match op.activation {
+        Some((activation, argument)) => (gpu.matrix(argument, [rows, outputs])?, Some(activation)),
+        None => (output, None),
     };
-    Layer::new(gpu, op.shape, op.input, op.weight)?.apply(gpu, product)?;
-    launch!(gpu, c"add_bias", warp_per_row(rows);
-        product.span(), bias, activated, rows, outputs, code)
+    // cuBLASLt's GELU is the tanh form, to an accuracy that it does not state.
+    if activation == Some(Activation::GeluTanh) && gpu.precision != Precision::F32 {
+        let epilogue = Epilogue { bias, gelu_argument: Some(product.span()) };
+        if layer.apply_with(gpu, output, epilogue)? {
+            return Ok(());
+        }
+    }
+    let biased = layer.apply_with(gpu, product, Epilogue { bias, gelu_argument: None })?;
+    if !biased {
+        layer.apply(gpu, product)?;
+    } else if activation.is_none() {
+        return Ok(());
+    }
+    let (bias, activated) = ((!biased).then_some(bias), activation.map(|_| output.span()));
+    launch!(gpu, c"bias_activation", warp_per_row(rows);
+        product.span(), bias, activated, rows, outputs, activation.map_or(0, activation_code),
+        gpu.wide(outputs, &[Some(product.span()), bias, activated]))
 }
 
 pub(super) fn backward(gpu: &CudaBackend, op: LinearBackward<'_>) -> Result<()> {
     op.validate()?;
     let LinearShape { rows, outputs, .. } = op.shape;
-    let layer = Layer::new(gpu, op.shape, op.input, op.weight)?;
-    let grads = Layer::new(gpu, op.shape, op.input_grad, op.weight_grad)?;
-    let bias_grad = gpu.span(op.bias_grad)?;
-    let output_grad = gpu.matrix(op.output_grad, [rows, outputs])?;
+    if rows == 0 {
+        return Ok(());
+    }
+    let layer = Layer::values(gpu, op.shape, [op.input, op.weight])?;
+    let grads = Layer::grads(gpu, op.shape, [op.input_grad, op.weight_grad])?;
+    let (grad, bias_grad) =
+        (gpu.matrix(op.output_grad, [rows, outputs])?, gpu.words(op.bias_grad)?);
     if let Some((activation, argument)) = op.activation {
-        let len = rows * outputs;
-        let argument = gpu.span(argument)?;
-        launch!(gpu, c"activation_backward", flat(len);
-            output_grad.span(), argument, len, activation_code(activation))?;
+        let argument = gpu.real(argument)?;
+        let wide = gpu.wide(outputs, &[Some(grad.span()), Some(argument)]);
+        let FirstStage { grid, partial } = FirstStage::new(gpu, [rows, outputs], wide)?;
+        launch!(gpu, c"activation_backward", grid;
+            grad.span(), argument, partial.span(), rows, outputs, activation_code(activation), wide)?;
+        add_partial_sums(gpu, partial, bias_grad)?;
+    } else {
+        add_column_sums(gpu, grad, None, bias_grad)?;
     }
-    layer.propagate(gpu, output_grad, (grads, bias_grad), op.input_grad_store)
-}
-
-pub(super) fn classify(gpu: &CudaBackend, op: Classify<'_>) -> Result<()> {
-    op.validate()?;
-    let LinearShape { rows, outputs: classes, .. } = op.shape;
-    let layer = Layer::new(gpu, op.shape, op.input, op.weight)?;
-    let unbiased = || anyhow::anyhow!("the GPU has no classifier without a bias; use --device cpu");
-    let bias = gpu.span(op.bias.ok_or_else(unbiased)?)?;
-    let labels = gpu.span(op.labels)?;
-    let row_weights = gpu.span(op.row_weights)?;
-    let totals = gpu.span(op.totals)?;
-    let (scratch, scale) = (gpu.scratch()?, op.grads.map_or(0.0, |grads| grads.scale));
-    for first in (0..rows).step_by(CLASSIFIED_AT_ONCE) {
-        let part = first..rows.min(first + CLASSIFIED_AT_ONCE);
-        let (layer, count) = (layer.rows(&part)?, part.len());
-        let logits = Matrix::new(take(&scratch.values, count * classes)?, count, classes)?;
-        let scores = Matrix::new(take(&scratch.scores, 2 * count)?, count, 2)?;
-        layer.apply(gpu, logits)?;
-        launch!(gpu, c"cross_entropy", [count, 1, 1];
-            logits.span(), bias, labels.slice(part.clone())?, row_weights.slice(part.clone())?,
-            scores.span(), classes, op.grads.is_some(), scale, gpu.fault.span())?;
-        add_column_sums(gpu, scores, None, totals)?;
-        if let Some(grads) = op.grads {
-            let bias_grad = gpu.span(grads.bias_grad.ok_or_else(unbiased)?)?;
-            let grads = Layer::new(gpu, op.shape, grads.input_grad, grads.weight_grad)?;
-            layer.propagate(gpu, logits, (grads.rows(&part)?, bias_grad), Store::Overwrite)?;
-        }
-    }
-    Ok(())
+    layer.propagate(gpu, grad, grads, op.input_grad_store)
 }

@@ -1,49 +1,83 @@
-//! The backend for NVIDIA GPUs, in `f32`: cuBLASLt for matrix products, and the kernels in
+//! The backend for NVIDIA GPUs: cuBLASLt for matrix products, and the kernels in
 //! `kernels/` for the rest. Each file here launches the kernels of its namesake.
 
 #[macro_use]
 mod launch;
 mod attention;
+mod classify;
 mod linear;
 mod norm;
 mod optimizer;
+mod paths;
 mod rows;
+mod scatter;
 mod scratch;
+mod sums;
+mod timer;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Blas, Device, Memory, Module, Span, Stream};
+use coord_cuda::{Blas, Device, Memory, Module, Span, Staging, Stream};
+use coord_job::Precision;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
     LambUpdate, Linear, LinearBackward, ScatterAddRows,
 };
-use crate::{Backend, Buffer, Dropout, Limits, Storage};
+use crate::{Backend, Buffer, Dropout, Element, Limits, Storage};
+pub use paths::PLAIN_KERNELS_VARIABLE;
+use paths::Paths;
 use scratch::Scratch;
+pub use timer::KERNEL_TIMES_VARIABLE;
+use timer::Timer;
 
 impl Storage for Memory {}
 
 pub struct CudaBackend {
     stream: Arc<Stream>,
+    precision: Precision,
+    paths: Paths,
+    timer: Option<RefCell<Timer>>,
     kernels: Module,
     blas: Blas,
+    staging: RefCell<Staging>,
     scratch: Option<Scratch>,
     /// One element, which a kernel sets when it meets an index out of range.
     fault: Memory,
 }
 
 impl CudaBackend {
+    /// As [`Self::with_precision`], in `f32`.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::with_precision(ordinal, Precision::F32)
+    }
+
     /// Opens the GPU at `ordinal` within CUDA_VISIBLE_DEVICES, and compiles the kernels for it.
     /// The process must have been started with [`coord_cuda::rank_environment`].
-    pub fn new(ordinal: usize) -> Result<Self> {
+    pub fn with_precision(ordinal: usize, precision: Precision) -> Result<Self> {
         let device = Device::open(ordinal)?;
+        let (name, architecture) = (&device.gpu().name, device.architecture() as u32);
+        ensure!(
+            architecture >= precision.first_architecture(),
+            "{name} (sm_{architecture}) is too old for {precision}: use --precision {}",
+            Precision::best_for(architecture)
+        );
         let stream = Arc::new(Stream::new(&device)?);
-        let kernels = Module::compile(&device, launch::SOURCE)?;
-        let blas = Blas::new(stream.clone())?;
         let fault = Memory::allocate(&device, 1)?;
         stream.zero(fault.span())?;
-        Ok(Self { stream, kernels, blas, scratch: None, fault })
+        Ok(Self {
+            precision,
+            paths: Paths::asked_for(),
+            timer: Timer::if_asked_for(&stream).map(RefCell::new),
+            kernels: Module::compile(&device, &launch::source(precision))?,
+            blas: Blas::new(stream.clone())?,
+            staging: RefCell::new(Staging::new(stream.clone())?),
+            scratch: None,
+            fault,
+            stream,
+        })
     }
 
     /// The stream on which every operation runs.
@@ -54,12 +88,12 @@ impl CudaBackend {
     /// Downloads, unless a kernel has met a bad index since the last download.
     fn read(&self, from: Span, to: &mut [u8]) -> Result<()> {
         let mut fault = [0; 4];
-        self.stream.download(self.fault.span(), &mut fault)?;
+        self.staging.borrow_mut().download(&mut [(self.fault.span(), &mut fault), (from, to)])?;
         if fault != [0; 4] {
             self.stream.zero(self.fault.span())?;
             anyhow::bail!("an index or label was beyond the rows of its table");
         }
-        self.stream.download(from, to)
+        self.timer.as_ref().map_or(Ok(()), |timer| timer.borrow_mut().report())
     }
 }
 
@@ -67,7 +101,12 @@ impl CudaBackend {
 pub fn locate(buffer: &Buffer, device: &Device) -> Result<Span> {
     let (memory, range) = buffer.storage::<Memory>().context("the buffer is not on a GPU")?;
     ensure!(memory.is_on(device), "the buffer is on another GPU");
-    memory.span().slice(range)
+    let format = match buffer.element() {
+        Element::Word => Precision::F32,
+        Element::Bf16 => Precision::Bf16,
+        Element::F16 => Precision::Fp16,
+    };
+    memory.span().cast(format).slice(range)
 }
 
 impl Backend for CudaBackend {
@@ -76,18 +115,25 @@ impl Backend for CudaBackend {
         format!("{} (sm_{})", device.gpu().name, device.architecture())
     }
 
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
     fn memory_bytes(&self) -> Option<u64> {
         Some(self.stream.device().gpu().memory_bytes)
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {
-        Scratch::bytes(limits)
+        Scratch::bytes(self, limits)
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         // The old memory goes first, so that both need never fit.
         self.scratch = None;
-        self.scratch = Some(Scratch::allocate(self.stream.device(), limits)?);
+        self.scratch = Some(Scratch::allocate(self, limits)?);
+        if let Some(timer) = &mut self.timer {
+            timer.get_mut().reset();
+        }
         Ok(())
     }
 
@@ -98,7 +144,7 @@ impl Backend for CudaBackend {
     }
 
     fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
-        self.stream.upload(from, self.span(to)?)
+        self.staging.borrow_mut().upload(from, self.span(to)?)
     }
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
@@ -114,7 +160,7 @@ impl Backend for CudaBackend {
     }
 
     fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
-        rows::scatter_add(self, op)
+        scatter::add(self, op)
     }
 
     fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
@@ -146,7 +192,11 @@ impl Backend for CudaBackend {
     }
 
     fn classify(&mut self, op: Classify<'_>) -> Result<()> {
-        linear::classify(self, op)
+        classify::run(self, op)
+    }
+
+    fn narrow(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
+        rows::narrow(self, from, to)
     }
 
     fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {

@@ -1,51 +1,47 @@
-//! The memory that operations work in.
-
-use std::sync::Arc;
+//! The memory that operations work in. They run one after another, so they share it.
 
 use anyhow::{Context, Result};
-use coord_cuda::{Blas, Device, Memory, Span};
+use coord_cuda::{Blas, Memory, Span};
 
 use super::launch::FLAT_BLOCKS;
-use super::linear::CLASSIFIED_AT_ONCE;
-use super::rows::partial_rows;
+use super::sums::FirstStage;
+use super::{CudaBackend, attention, classify, norm, scatter};
 use crate::Limits;
 
 pub(super) struct Scratch {
-    pub(super) workspace: Memory,
     /// The first stage of a sum.
     pub(super) partial_sums: Memory,
-    /// Logits, or attention's mean gradients.
+    /// Logits, sorted indices, or what attention notes of each query.
     pub(super) values: Memory,
-    /// The loss and hit of each row of logits.
-    pub(super) scores: Memory,
 }
 
-fn lengths(limits: &Limits) -> [usize; 4] {
-    let classified = limits.classified_rows.min(CLASSIFIED_AT_ONCE);
-    let layer_sums = partial_rows(limits.rows) * limits.width;
-    let classifier_sums = partial_rows(classified) * limits.classes.max(2);
-    [
-        Blas::WORKSPACE,
-        layer_sums.max(classifier_sums).max(2 * FLAT_BLOCKS),
-        (classified * limits.classes).max(limits.heads * limits.rows),
+fn lengths(gpu: &CudaBackend, limits: &Limits) -> [usize; 2] {
+    let multiprocessors = gpu.stream.device().multiprocessors();
+    let classified = limits.classified_rows.min(classify::rows_at_once(gpu.precision));
+    let [keys, carried] = scatter::room(limits.rows, limits.width);
+    let [queries, bias_grads] = attention::room(limits);
+    let partial_sums = [
+        FirstStage::room(multiprocessors, limits.width.max(limits.classes)),
+        norm::room(multiprocessors, limits.width),
+        carried,
+        bias_grads,
         2 * classified,
-    ]
+        2 * FLAT_BLOCKS,
+    ];
+    let logits = classify::room(gpu.precision, classified, limits.classes);
+    [partial_sums.into_iter().fold(0, usize::max), logits.max(keys).max(queries)]
 }
 
 impl Scratch {
-    pub(super) fn bytes(limits: &Limits) -> u64 {
-        4 * lengths(limits).iter().sum::<usize>() as u64
+    /// With cuBLASLt's own.
+    pub(super) fn bytes(gpu: &CudaBackend, limits: &Limits) -> u64 {
+        (4 * lengths(gpu, limits).iter().sum::<usize>() + Blas::WORKSPACE_BYTES) as u64
     }
 
-    pub(super) fn allocate(device: &Arc<Device>, limits: &Limits) -> Result<Self> {
-        let [workspace, partial_sums, values, scores] =
-            lengths(limits).map(|len| Memory::allocate(device, len));
-        Ok(Self {
-            workspace: workspace?,
-            partial_sums: partial_sums?,
-            values: values?,
-            scores: scores?,
-        })
+    pub(super) fn allocate(gpu: &CudaBackend, limits: &Limits) -> Result<Self> {
+        let [partial_sums, values] =
+            lengths(gpu, limits).map(|len| Memory::allocate(gpu.stream.device(), len));
+        Ok(Self { partial_sums: partial_sums?, values: values? })
     }
 }
 

@@ -1,14 +1,14 @@
-// Attention in tiles, with a running softmax, so that no matrix of scores is ever stored.
+// Attention for any card, precision and head size, and with a position bias. It works in tiles,
+// with a running softmax, so that no matrix of scores is ever stored.
 //
-// Block (x, y, z) writes one tile of rows of one sequence, for head y and the z-th tile of the
-// head's columns. Its threads form a square, and each holds a patch of every tile in registers.
+// Block (x, y, z) writes the z-th tile of a head's columns. Its threads form a square, and each
+// holds a patch of every tile in registers.
 
-constexpr int TILE = 64;  // As in attention.rs.
 constexpr int SIDE = 16;
 constexpr int PATCH = TILE / SIDE;
 
 #define TILE_KERNEL extern "C" __global__ void __launch_bounds__(SIDE * SIDE)
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < PATCH; ++i)
+#define EACH_IN_PATCH(i, j) EACH(i, PATCH) EACH(j, PATCH)
 
 typedef float Patch[PATCH][PATCH];
 // The odd length spreads a column over the banks of shared memory.
@@ -20,24 +20,14 @@ struct Tiles {
 
 INLINE int patch_row(int i) { return threadIdx.x / SIDE + SIDE * i; }
 INLINE int patch_column(int j) { return threadIdx.x % SIDE + SIDE * j; }
-
-// Part of a matrix in global memory.
-struct View {
-    const float* first;
-    u64 stride;
-    int rows, columns;
-
-    INLINE View from(int row, int column) const {
-        return {first + row * stride + column, stride, rows - row, columns - column};
-    }
-};
+INLINE int first_column() { return blockIdx.z * TILE; }
 
 // Copies the top left of `view`, with zeros beyond its edges.
-INLINE void load(Tile& tile, View view) {
+INLINE void load_tile(Tile& tile, View view) {
     int column = threadIdx.x % TILE;
     for (int row = threadIdx.x / TILE; row < TILE; row += SIDE * SIDE / TILE) {
         bool inside = row < view.rows && column < view.columns;
-        tile[row][column] = inside ? view.first[row * view.stride + column] : 0.0f;
+        tile[row][column] = inside ? widen(view.first[row * view.stride + column]) : 0.0f;
     }
 }
 
@@ -45,101 +35,95 @@ INLINE void load(Tile& tile, View view) {
 INLINE void add_dot_products(Patch& products, View left, View right, Tiles& tiles) {
     for (int start = 0; start < left.columns; start += TILE) {
         __syncthreads();
-        load(tiles.left, left.from(0, start));
-        load(tiles.right, right.from(0, start));
+        load_tile(tiles.left, left.from(0, start));
+        load_tile(tiles.right, right.from(0, start));
         __syncthreads();
         int depth = min(TILE, left.columns - start);
         for (int k = 0; k < depth; ++k) {
-            EACH(i) EACH(j) {
+            EACH_IN_PATCH(i, j) {
                 products[i][j] += tiles.left[patch_row(i)][k] * tiles.right[patch_column(j)][k];
             }
         }
     }
 }
 
-// sums += weights · the top left tile of `values`.
+// sums += weights · the top left tile of `values`. The weights stay in `tiles.left`.
 INLINE void add_weighted_rows(Patch& sums, const Patch& weights, View values, Tiles& tiles) {
     __syncthreads();
-    EACH(i) EACH(j) tiles.left[patch_row(i)][patch_column(j)] = weights[i][j];
-    load(tiles.right, values);
+    EACH_IN_PATCH(i, j) tiles.left[patch_row(i)][patch_column(j)] = weights[i][j];
+    load_tile(tiles.right, values);
     __syncthreads();
     int depth = min(TILE, values.rows);
     for (int k = 0; k < depth; ++k) {
-        EACH(i) EACH(j) sums[i][j] += tiles.left[patch_row(i)][k] * tiles.right[k][patch_column(j)];
+        EACH_IN_PATCH(i, j) {
+            sums[i][j] += tiles.left[patch_row(i)][k] * tiles.right[k][patch_column(j)];
+        }
     }
 }
 
-// A block's share of the work.
-struct Share {
-    u64 start;        // The sequence's first row.
-    int length;       // The sequence's rows.
-    int row, column;  // The tile's corner, within the sequence and the head.
-    int head_size;
-    u64 width;       // Of all heads together.
-    u64 statistics;  // The sequence's place in an array of [heads, rows].
+INLINE void store_patch(const Share& share, const Patch& patch, float factor, real* matrix,
+                        int part, int parts) {
+    matrix = share.own(matrix, part, parts);
+    EACH_IN_PATCH(i, j) {
+        int row = patch_row(i), column = first_column() + patch_column(j);
+        if (share.row + row < share.length && column < share.head_size)
+            matrix[row * (parts * share.width) + column] = narrow(patch[i][j] * factor);
+    }
+}
 
-    INLINE Share(const u32* starts, u32 tiles_per_sequence, u64 rows, int size) {
-        u32 sequence = blockIdx.x / tiles_per_sequence;
-        start = starts[sequence];
-        length = starts[sequence + 1] - starts[sequence];
-        row = blockIdx.x % tiles_per_sequence * TILE;
-        column = blockIdx.z * TILE;
-        head_size = size;
-        width = (u64)gridDim.y * size;
-        statistics = blockIdx.y * rows + start;
+// `PositionBias` of ops.rs. Without one, `table` is null.
+struct PositionBias {
+    const float* table;
+    const u32* buckets;
+    int reach;
+    u32 table_rows;
+
+    // `distance` is the key's place less the query's.
+    INLINE u32 bucket(int distance) const {
+        return buckets[min(max(distance, -reach), reach) + reach];
     }
 
-    // Where this sequence and head start in part `part` of [rows, parts, heads, head_size].
-    INLINE u64 offset(int part, int parts) const {
-        return (start * parts + part) * width + (u64)blockIdx.y * head_size;
-    }
-
-    INLINE View view(const float* matrix, int part, int parts) const {
-        return {matrix + offset(part, parts), parts * width, length, head_size};
-    }
-
-    INLINE void store(const Patch& patch, float* matrix, int part, int parts) const {
-        matrix += offset(part, parts);
-        EACH(i) EACH(j) {
-            int r = row + patch_row(i), c = column + patch_column(j);
-            if (r < length && c < head_size) matrix[r * (parts * width) + c] = patch[i][j];
-        }
-    }
-
-    // Rows beyond the sequence are computed and not stored; they read its last row's numbers.
-    INLINE int clamped(int index) const { return min(index, length - 1); }
-
-    INLINE u64 mask(const Dropout& dropout, int query) const {
-        return row_mask(dropout, start + clamped(query), blockIdx.y);
+    // A bucket beyond the table reads the last row; `attention` reports it.
+    INLINE float at(int distance) const {
+        return table ? table[min(bucket(distance), table_rows - 1) * gridDim.y + blockIdx.y] : 0.0f;
     }
 };
 
-TILE_KERNEL attention(const float* qkv, const u32* starts, u32 tiles_per_sequence, u64 rows,
-                      int head_size, float scale, Dropout dropout, float* log_sum_exp,
-                      float* output) {
+INLINE float score(float product, float scale, const PositionBias& bias, const Share& share,
+                   int query, int key) {
+    return key < share.seen_by(query) ? product * scale + bias.at(key - query) : negative_infinity();
+}
+
+TILE_KERNEL attention(const real* qkv, Sequences sequences, float scale, Dropout dropout,
+                      float* log_sum_exp, real* output, int head_size, PositionBias bias,
+                      u32* fault) {
     __shared__ Tiles tiles;
-    Share share(starts, tiles_per_sequence, rows, head_size);
+    Share share(sequences, head_size);
     if (share.row >= share.length) return;
+    if (bias.table && blockIdx.x + blockIdx.y + blockIdx.z + threadIdx.x == 0) {
+        for (int distance = -bias.reach; distance <= bias.reach; ++distance)
+            if (bias.bucket(distance) >= bias.table_rows) *fault = 1;
+    }
     View queries = share.view(qkv, 0, 3).from(share.row, 0);
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
 
     Patch mixed = {};
     float largest[PATCH], total[PATCH] = {};
-    EACH(i) largest[i] = negative_infinity();
-    for (int first = 0; first < share.length; first += TILE) {
+    EACH(i, PATCH) largest[i] = negative_infinity();
+    for (int first = 0; first < share.seen_by(share.row + TILE - 1); first += TILE) {
         Patch scores = {};
         add_dot_products(scores, queries, keys.from(first, 0), tiles);
-        EACH(i) {
+        EACH(i, PATCH) {
+            int query = share.row + patch_row(i);
             float peak = largest[i], sum = 0.0f;
-            EACH(j) {
-                bool inside = first + patch_column(j) < share.length;
-                scores[i][j] = inside ? scores[i][j] * scale : negative_infinity();
+            EACH(j, PATCH) {
+                scores[i][j] = score(scores[i][j], scale, bias, share, query, first + patch_column(j));
                 peak = fmaxf(peak, scores[i][j]);
             }
             peak = across_lanes<SIDE>(peak, Largest());
             float shrink = expf(largest[i] - peak);
-            u64 mask = share.mask(dropout, share.row + patch_row(i));
-            EACH(j) {
+            RowMask mask = share.mask(dropout, query);
+            EACH(j, PATCH) {
                 float weight = expf(scores[i][j] - peak);
                 sum += weight;
                 scores[i][j] = weight * kept(dropout, mask, first + patch_column(j));
@@ -148,91 +132,122 @@ TILE_KERNEL attention(const float* qkv, const u32* starts, u32 tiles_per_sequenc
             total[i] = total[i] * shrink + sum;
             largest[i] = peak;
         }
-        add_weighted_rows(mixed, scores, values.from(first, share.column), tiles);
+        add_weighted_rows(mixed, scores, values.from(first, first_column()), tiles);
     }
-    EACH(i) {
+    EACH(i, PATCH) {
         float sum = across_lanes<SIDE>(total[i], Sum());
-        EACH(j) mixed[i][j] /= sum;
+        EACH(j, PATCH) mixed[i][j] /= sum;
         int query = share.row + patch_row(i);
-        if (query < share.length && share.column + patch_column(0) == 0)
+        if (query < share.length && first_column() + patch_column(0) == 0)
             log_sum_exp[share.statistics + query] = largest[i] + logf(sum);
     }
-    share.store(mixed, output, 0, 1);
+    store_patch(share, mixed, 1.0f, output, 0, 1);
 }
 
 // The mean gradient of each query's probabilities, which is output · output_grad: [heads, rows].
-KERNEL attention_mean_grad(const float* output, const float* output_grad, u64 rows, int head_size,
+KERNEL attention_mean_grad(const real* output, const real* output_grad, u64 rows, int head_size,
                            float* mean_grad) {
     u64 row = warp_row();
     if (row >= rows) return;
     u64 start = (row * gridDim.y + blockIdx.y) * head_size;
     float sum = 0.0f;
     for (int column = lane(); column < head_size; column += WARP)
-        sum += output[start + column] * output_grad[start + column];
+        sum += widen(output[start + column]) * widen(output_grad[start + column]);
     sum = across_lanes(sum, Sum());
     if (lane() == 0) mean_grad[blockIdx.y * rows + row] = sum;
 }
 
-TILE_KERNEL attention_query_grad(const float* qkv, const u32* starts, u32 tiles_per_sequence,
-                                 u64 rows, int head_size, float scale, Dropout dropout,
+// For thread b, the sum of the gradients in bucket b of a tile of `rows` queries, whose corner is
+// at `distance`. The scores on a diagonal share their bucket.
+INLINE float sum_by_bucket(const Tile& grads, int rows, int distance, const PositionBias& bias) {
+    constexpr int DIAGONALS = 2 * TILE - 1;
+    __shared__ float diagonals[DIAGONALS];
+    if (threadIdx.x < DIAGONALS) {
+        int shift = (int)threadIdx.x - (TILE - 1);
+        float sum = 0.0f;
+        for (int row = max(0, -shift); row < min(min(rows, TILE), TILE - shift); ++row)
+            sum += grads[row][row + shift];
+        diagonals[threadIdx.x] = sum;
+    }
+    __syncthreads();
+    float sum = 0.0f;
+    for (int at = 0; at < DIAGONALS && threadIdx.x < bias.table_rows; ++at)
+        if (bias.bucket(distance + at - (TILE - 1)) == threadIdx.x) sum += diagonals[at];
+    return sum;
+}
+
+// With a bias, each x also leaves its part of the table's gradient in `partial`.
+TILE_KERNEL attention_query_grad(const real* qkv, Sequences sequences, float scale, Dropout dropout,
                                  const float* log_sum_exp, const float* mean_grad,
-                                 const float* output_grad, float* qkv_grad) {
+                                 const real* output_grad, real* qkv_grad, int head_size,
+                                 PositionBias bias, float* partial) {
     __shared__ Tiles tiles;
-    Share share(starts, tiles_per_sequence, rows, head_size);
-    if (share.row >= share.length) return;
-    View queries = share.view(qkv, 0, 3).from(share.row, 0);
+    Share share(sequences, head_size);
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
-    View incoming = share.view(output_grad, 0, 1).from(share.row, 0);
+    bool sums_buckets = bias.table && blockIdx.z == 0;
+    int end = share.row < share.length ? share.seen_by(share.row + TILE - 1) : 0;
 
     Patch query_grad = {};
-    for (int first = 0; first < share.length; first += TILE) {
+    float bucket_grad = 0.0f;
+    for (int first = 0; first < end; first += TILE) {
         Patch scores = {}, grads = {};
+        View queries = share.view(qkv, 0, 3).from(share.row, 0);
+        View incoming = share.view(output_grad, 0, 1).from(share.row, 0);
         add_dot_products(scores, queries, keys.from(first, 0), tiles);
         add_dot_products(grads, incoming, values.from(first, 0), tiles);
-        EACH(i) {
+        EACH(i, PATCH) {
             int query = share.clamped(share.row + patch_row(i));
-            u64 mask = share.mask(dropout, query), at = share.statistics + query;
-            EACH(j) {
-                float probability = expf(scores[i][j] * scale - log_sum_exp[at]);
-                float keep = kept(dropout, mask, first + patch_column(j));
-                grads[i][j] = scale * probability * (grads[i][j] * keep - mean_grad[at]);
+            RowMask mask = share.mask(dropout, query);
+            u64 at = share.statistics + query;
+            EACH(j, PATCH) {
+                int key = first + patch_column(j);
+                float logit = score(scores[i][j], scale, bias, share, query, key);
+                float grad = grads[i][j] * kept(dropout, mask, key) - mean_grad[at];
+                grads[i][j] = expf(logit - log_sum_exp[at]) * grad;
             }
         }
-        add_weighted_rows(query_grad, grads, keys.from(first, share.column), tiles);
+        add_weighted_rows(query_grad, grads, keys.from(first, first_column()), tiles);
+        if (sums_buckets)
+            bucket_grad += sum_by_bucket(tiles.left, queries.rows, first - share.row, bias);
     }
-    share.store(query_grad, qkv_grad, 0, 3);
+    store_patch(share, query_grad, scale, qkv_grad, 0, 3);
+    if (sums_buckets && threadIdx.x < bias.table_rows)
+        partial[((u64)blockIdx.x * bias.table_rows + threadIdx.x) * gridDim.y + blockIdx.y] =
+            bucket_grad;
 }
 
 // Here a tile's rows are keys and its columns are queries.
-TILE_KERNEL attention_key_value_grad(const float* qkv, const u32* starts, u32 tiles_per_sequence,
-                                     u64 rows, int head_size, float scale, Dropout dropout,
-                                     const float* log_sum_exp, const float* mean_grad,
-                                     const float* output_grad, float* qkv_grad) {
+TILE_KERNEL attention_key_value_grad(const real* qkv, Sequences sequences, float scale,
+                                     Dropout dropout, const float* log_sum_exp,
+                                     const float* mean_grad, const real* output_grad,
+                                     real* qkv_grad, int head_size, PositionBias bias) {
     __shared__ Tiles tiles;
-    Share share(starts, tiles_per_sequence, rows, head_size);
+    Share share(sequences, head_size);
     if (share.row >= share.length) return;
     View queries = share.view(qkv, 0, 3), incoming = share.view(output_grad, 0, 1);
     View keys = share.view(qkv, 1, 3).from(share.row, 0);
     View values = share.view(qkv, 2, 3).from(share.row, 0);
 
     Patch key_grad = {}, value_grad = {};
-    for (int first = 0; first < share.length; first += TILE) {
+    for (int first = share.causal ? share.row : 0; first < share.length; first += TILE) {
         Patch weights = {}, grads = {};
         add_dot_products(weights, keys, queries.from(first, 0), tiles);
         add_dot_products(grads, values, incoming.from(first, 0), tiles);
-        EACH(j) {
+        EACH(j, PATCH) {
             int query = share.clamped(first + patch_column(j));
-            u64 mask = share.mask(dropout, query), at = share.statistics + query;
-            EACH(i) {
-                float probability = expf(weights[i][j] * scale - log_sum_exp[at]);
-                float keep = kept(dropout, mask, share.row + patch_row(i));
+            RowMask mask = share.mask(dropout, query);
+            u64 at = share.statistics + query;
+            EACH(i, PATCH) {
+                int key = share.row + patch_row(i);
+                float logit = score(weights[i][j], scale, bias, share, query, key);
+                float probability = expf(logit - log_sum_exp[at]), keep = kept(dropout, mask, key);
                 weights[i][j] = probability * keep;
-                grads[i][j] = scale * probability * (grads[i][j] * keep - mean_grad[at]);
+                grads[i][j] = probability * (grads[i][j] * keep - mean_grad[at]);
             }
         }
-        add_weighted_rows(value_grad, weights, incoming.from(first, share.column), tiles);
-        add_weighted_rows(key_grad, grads, queries.from(first, share.column), tiles);
+        add_weighted_rows(value_grad, weights, incoming.from(first, first_column()), tiles);
+        add_weighted_rows(key_grad, grads, queries.from(first, first_column()), tiles);
     }
-    share.store(key_grad, qkv_grad, 1, 3);
-    share.store(value_grad, qkv_grad, 2, 3);
+    store_patch(share, key_grad, scale, qkv_grad, 1, 3);
+    store_patch(share, value_grad, 1.0f, qkv_grad, 2, 3);
 }

@@ -1,25 +1,27 @@
-// What every kernel shares. The files of this folder are compiled as one, this one first, and
+// What every kernel shares. The files of this folder are compiled as one, for one PRECISION, and
 // include no headers. No kernel uses atomics, so every sum has a fixed order.
-
-typedef unsigned int u32;
-typedef unsigned long long u64;
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 // The size of a block, unless a kernel says otherwise. THREADS in launch.rs is the same.
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / WARP;
+constexpr float LOG2_E = 1.4426950408889634f;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-#define INLINE __device__ __forceinline__
+// Keeps to so few registers that three blocks share a multiprocessor.
+#define LEAN_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 3)
+// A loop that is unrolled, so that the arrays which it indexes stay in registers.
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 // For a loop in which the grid's threads take turns over a flat array.
 INLINE u64 first_element() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 INLINE u64 grid_threads() { return (u64)gridDim.x * THREADS; }
 
-// For kernels that give each row to a warp.
-INLINE u64 warp_row() { return (u64)blockIdx.x * WARPS + threadIdx.x / WARP; }
 INLINE int lane() { return threadIdx.x % WARP; }
+INLINE int warp() { return threadIdx.x / WARP; }
+// For kernels that give each row to a warp.
+INLINE u64 warp_row() { return (u64)blockIdx.x * WARPS + warp(); }
 
 INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
 
@@ -42,14 +44,14 @@ INLINE T across_lanes(T value, Combine combine) {
     return value;
 }
 
-template <typename T, typename Combine> __device__ T across_block(T value, Combine combine) {
+template <typename T, typename Combine> INLINE T across_block(T value, Combine combine) {
     __shared__ T of_warp[WARPS];
     value = across_lanes(value, combine);
     __syncthreads();  // An earlier call may still be reading.
-    if (lane() == 0) of_warp[threadIdx.x / WARP] = value;
+    if (lane() == 0) of_warp[warp()] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < WARPS; ++warp) value = combine(value, of_warp[warp]);
+    for (int other = 1; other < WARPS; ++other) value = combine(value, of_warp[other]);
     return value;
 }
 
@@ -61,6 +63,10 @@ struct Dropout {
     float scale;
 };
 
+struct RowMask {
+    u32 low, high;
+};
+
 INLINE u64 derive(u64 key, u64 counter) {
     u64 bits = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
     bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
@@ -68,17 +74,31 @@ INLINE u64 derive(u64 key, u64 counter) {
     return bits ^ (bits >> 31);
 }
 
-INLINE u64 row_mask(const Dropout& dropout, u64 row, u32 head) {
-    if (!dropout.origins) return 0;
+INLINE RowMask row_mask(const Dropout& dropout, u64 row, u32 head) {
+    if (!dropout.origins) return {0, 0};
     u32 slot = dropout.origins[2 * row], position = dropout.origins[2 * row + 1];
-    return derive(derive(dropout.key, slot), (u64)head << 32 | position);
+    u64 key = derive(derive(dropout.key, slot), (u64)head << 32 | position);
+    u32 high = key >> 32;
+    return {(u32)key, high ^ (high >> 15)};
+}
+
+// The decision of dropout.rs in fewer instructions, since attention makes it for every score.
+// `high` has had its share of the second shift already. The last shift changes only the low
+// half, which matters only where the high half is the threshold's.
+INLINE bool keeps(const Dropout& dropout, RowMask mask, u32 column) {
+    u32 bits = column * 0x9e3779b9u + mask.low;
+    bits = (bits ^ (bits >> 16)) * 0x7feb352du;
+    bits = (bits ^ (bits >> 15) ^ mask.high) * 0x846ca68bu;
+    return (bits ^ (dropout.threshold >> 16)) >= dropout.threshold;
 }
 
 // What an element is multiplied by.
-INLINE float kept(const Dropout& dropout, u64 mask, u32 column) {
-    if (!dropout.origins) return 1.0f;
-    u32 bits = column * 0x9e3779b9u + (u32)mask;
-    bits = ((bits ^ (bits >> 16)) * 0x7feb352du) ^ (u32)(mask >> 32);
-    bits = (bits ^ (bits >> 15)) * 0x846ca68bu;
-    return (bits ^ (bits >> 16)) >= dropout.threshold ? dropout.scale : 0.0f;
+INLINE float kept(const Dropout& dropout, RowMask mask, u32 column) {
+    return !dropout.origins ? 1.0f : keeps(dropout, mask, column) ? dropout.scale : 0.0f;
+}
+
+template <int N>
+INLINE void drop(float (&values)[N], const Dropout& dropout, RowMask mask, u32 first_column) {
+    if (!dropout.origins) return;
+    EACH(i, N) values[i] *= keeps(dropout, mask, first_column + i) ? dropout.scale : 0.0f;
 }

@@ -1,4 +1,4 @@
-// What surrounds the matrix products of a linear layer and of a classifier.
+// What surrounds the matrix products of a linear layer.
 
 // As `activation_code` in linear.rs numbers them.
 enum Activation { GELU_ERF, GELU_TANH, RELU, TANH };
@@ -7,89 +7,96 @@ constexpr float SQRT_HALF = 0.70710678118654752f;
 constexpr float SQRT_TWO_OVER_PI = 0.79788456080286536f;
 constexpr float GELU_CUBIC = 0.044715f;
 
-INLINE float gelu_tanh_term(float x) {
-    return tanhf(SQRT_TWO_OVER_PI * (x + GELU_CUBIC * x * x * x));
+// An activation at one point. The compiler drops the half that its caller does not read.
+struct Point {
+    float value, slope;
+};
+
+// The error function is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7. It shares its
+// exponential with the slope, and takes so few instructions that memory sets the pace.
+INLINE Point gelu_erf(float x) {
+    float t = ptx::reciprocal(fmaf(0.3275911f * SQRT_HALF, fabsf(x), 1.0f));
+    float bell = ptx::exp2(-0.5f * LOG2_E * x * x);
+    float series = fmaf(fmaf(1.061405429f, t, -1.453152027f), t, 1.421413741f);
+    series = fmaf(fmaf(series, t, -0.284496736f), t, 0.254829592f);
+    float tail = 0.5f * t * series * bell, below = x < 0.0f ? tail : 1.0f - tail;
+    return {x * below, fmaf(0.5f * SQRT_TWO_OVER_PI * x, bell, below)};
 }
 
-INLINE float activate(int activation, float x) {
+// (1 + tanh u) / 2 is the logistic function of 2u.
+INLINE Point gelu_tanh(float x) {
+    constexpr float TWICE = 2.0f * SQRT_TWO_OVER_PI;
+    float exponent = -TWICE * LOG2_E * x * fmaf(GELU_CUBIC * x, x, 1.0f);
+    float gate = ptx::reciprocal(1.0f + ptx::exp2(exponent));
+    float inner = TWICE * fmaf(3.0f * GELU_CUBIC * x, x, 1.0f);
+    return {x * gate, fmaf(x * inner, gate * (1.0f - gate), gate)};
+}
+
+INLINE Point relu(float x) { return {x < 0.0f ? 0.0f : x, x > 0.0f ? 1.0f : 0.0f}; }
+
+INLINE Point hyperbolic_tangent(float x) {
+    float t = tanhf(x);
+    return {t, 1.0f - t * t};
+}
+
+template <int N> INLINE void activate(int activation, const float (&x)[N], Point (&points)[N]) {
     switch (activation) {
-        case GELU_ERF: return 0.5f * x * (1.0f + erff(x * SQRT_HALF));
-        case GELU_TANH: return 0.5f * x * (1.0f + gelu_tanh_term(x));
-        case RELU: return x < 0.0f ? 0.0f : x;
-        default: return tanhf(x);
+        case GELU_ERF: EACH(i, N) points[i] = gelu_erf(x[i]); break;
+        case GELU_TANH: EACH(i, N) points[i] = gelu_tanh(x[i]); break;
+        case RELU: EACH(i, N) points[i] = relu(x[i]); break;
+        default: EACH(i, N) points[i] = hyperbolic_tangent(x[i]);
     }
 }
 
-INLINE float slope(int activation, float x) {
-    switch (activation) {
-        case GELU_ERF:
-            return 0.5f * (1.0f + erff(x * SQRT_HALF) + x * SQRT_TWO_OVER_PI * expf(-0.5f * x * x));
-        case GELU_TANH: {
-            float t = gelu_tanh_term(x);
-            float inner = SQRT_TWO_OVER_PI * (1.0f + 3.0f * GELU_CUBIC * x * x);
-            return 0.5f * (1.0f + t + x * (1.0f - t * t) * inner);
-        }
-        case RELU: return x > 0.0f ? 1.0f : 0.0f;
-        default: {
-            float t = tanhf(x);
-            return 1.0f - t * t;
-        }
+template <int N>
+INLINE void finish_row(real* row, const real* bias, real* activated, int width, int activation) {
+    for (int first = 0; first < width; first += HELD * WARP * N) {
+        Pack<real, N> held[HELD];
+        each_held_pack<N>(first, width,
+                          [&](int slot, int column) { held[slot] = pack_at<N>(row + column); });
+        each_held_pack<N>(first, width, [&](int slot, int column) {
+            float values[N];
+            EACH(i, N) values[i] = held[slot][i];
+            if (bias) {
+                add(bias + column, values);
+                store(row + column, values);
+            }
+            if (!activated) return;
+            Point points[N];
+            activate(activation, values, points);
+            EACH(i, N) values[i] = points[i].value;
+            store(activated + column, values);
+        });
     }
 }
 
-// `activated` is null where there is no activation.
-KERNEL add_bias(float* __restrict__ values, const float* __restrict__ bias,
-                float* __restrict__ activated, u64 rows, int width, int activation) {
-    u64 row = warp_row();
-    if (row >= rows) return;
-    for (int column = lane(); column < width; column += WARP) {
-        u64 at = row * width + column;
-        float value = values[at] + bias[column];
-        values[at] = value;
-        if (activated) activated[at] = activate(activation, value);
-    }
+// `bias` is null if the product has added it, and `activated` if there is no activation.
+KERNEL bias_activation(real* __restrict__ values, const real* __restrict__ bias,
+                       real* __restrict__ activated, u64 rows, int width, int activation,
+                       bool wide) {
+    if (warp_row() >= rows) return;
+    u64 start = warp_row() * width;
+    IN_PACKS(wide, finish_row, values + start, bias, activated ? activated + start : nullptr, width,
+             activation);
 }
 
-KERNEL activation_backward(float* grad, const float* argument, u64 count, int activation) {
-    for (u64 at = first_element(); at < count; at += grid_threads())
-        grad[at] *= slope(activation, argument[at]);
+template <int N>
+INLINE void apply_slopes(real* grad, const real* argument, float* partial, u64 rows, int width,
+                         int activation) {
+    sum_rows_into<N, 1>(partial, rows, width, [&](u64 row, int column, float(&grads)[N]) {
+        float arguments[N];
+        Point points[N];
+        load(grad + row * width + column, grads);
+        load(argument + row * width + column, arguments);
+        activate(activation, arguments, points);
+        EACH(i, N) grads[i] *= points[i].slope;
+        store(grad + row * width + column, grads);
+    });
 }
 
-// One block for each row of `logits`, which lack their bias and may become their own gradient.
-// `scores` takes each row's weighted loss and weighted hit.
-KERNEL cross_entropy(float* __restrict__ logits, const float* __restrict__ bias, const u32* labels,
-                     const float* row_weights, float* scores, u32 classes, bool backward,
-                     float scale, u32* fault) {
-    u64 row = blockIdx.x;
-    logits += row * classes;
-    u32 label = labels[row];
-    if (label >= classes) *fault = 1;
-
-    float own_largest = negative_infinity();
-    u32 own_best = classes;
-    for (u32 at = threadIdx.x; at < classes; at += THREADS) {
-        float logit = logits[at] + bias[at];
-        if (logit > own_largest) {
-            own_largest = logit;
-            own_best = at;
-        }
-    }
-    float largest = across_block(own_largest, Largest());
-    u32 best = across_block(own_largest == largest ? own_best : classes, Smallest());
-
-    float sum = 0.0f;
-    for (u32 at = threadIdx.x; at < classes; at += THREADS)
-        sum += expf(logits[at] + bias[at] - largest);
-    sum = across_block(sum, Sum());
-
-    float weight = row_weights[row];
-    for (u32 at = threadIdx.x; at < classes; at += THREADS) {
-        float shifted = logits[at] + bias[at] - largest;
-        if (at == label) {
-            scores[2 * row] = weight * (logf(sum) - shifted);
-            scores[2 * row + 1] = best == label ? weight : 0.0f;
-        }
-        if (backward)
-            logits[at] = scale * weight * (expf(shifted) / sum - (at == label ? 1.0f : 0.0f));
-    }
+// Turns the gradient of an activation into its argument's, and begins the sum for the bias's.
+KERNEL activation_backward(real* __restrict__ grad, const real* __restrict__ argument,
+                           float* __restrict__ partial, u64 rows, int width, int activation,
+                           bool wide) {
+    IN_PACKS(wide, apply_slopes, grad, argument, partial, rows, width, activation);
 }

@@ -1,59 +1,150 @@
-// LayerNorm, a warp for each row. A thread reads back only what it wrote itself.
+// Dropout, the residual and LayerNorm in one, a warp for each row. The fused kernels read a row
+// once and hold it in registers; the others take any width, and read it again for each pass.
 
-KERNEL add_norm(float* __restrict__ values, const float* __restrict__ residual,
-                const float* __restrict__ gain, const float* __restrict__ bias,
-                float* __restrict__ inverse_deviation, float* __restrict__ output, u64 rows,
-                int width, float epsilon, Dropout dropout) {
-    u64 row = warp_row();
-    if (row >= rows) return;
-    u64 start = row * width, mask = row_mask(dropout, row, 0);
+// What a lane sees of one row of two matrices, of which the second may be null.
+template <int N, bool HOLDS> struct RowPair {
+    const real *first_row, *second_row;
+    int width;
+    Pack<real, N> first[HOLDS ? HELD : 1], second[HOLDS ? HELD : 1];
 
-    float sum = 0.0f;
-    for (int column = lane(); column < width; column += WARP) {
-        float value = values[start + column] * kept(dropout, mask, column);
-        if (residual) value += residual[start + column];
-        values[start + column] = value;
-        sum += value;
+    INLINE RowPair(const real* of_first, const real* of_second, u64 row, int columns)
+        : first_row(of_first + row * columns),
+          second_row(of_second ? of_second + row * columns : nullptr),
+          width(columns) {
+        if constexpr (HOLDS)
+            each_held_pack<N>(0, width, [&](int slot, int column) { fetch(slot, column); });
     }
-    float mean = across_lanes(sum, Sum()) / width;
 
-    float squares = 0.0f;
-    for (int column = lane(); column < width; column += WARP) {
-        float centred = values[start + column] - mean;
-        squares += centred * centred;
+    INLINE void fetch(int slot, int column) {
+        first[slot] = pack_at<N>(first_row + column);
+        second[slot] = second_row ? pack_at<N>(second_row + column) : Pack<real, N>{};
     }
-    float inverse = 1.0f / sqrtf(across_lanes(squares, Sum()) / width + epsilon);
-    if (lane() == 0) inverse_deviation[row] = inverse;
 
-    for (int column = lane(); column < width; column += WARP) {
-        float normalised = (values[start + column] - mean) * inverse;
-        values[start + column] = normalised;
-        output[start + column] = normalised * gain[column] + bias[column];
+    // Calls visit(slot, column) for each pack, which then lies in that slot.
+    template <typename Visit> INLINE void each(Visit visit) {
+        if constexpr (HOLDS) {
+            each_held_pack<N>(0, width, visit);
+        } else {
+            for (int column = lane() * N; column < width; column += WARP * N) {
+                fetch(0, column);
+                visit(0, column);
+            }
+        }
     }
+};
+
+INLINE float row_mean(float own_sum, int width) {
+    return across_lanes(own_sum, Sum()) * ptx::reciprocal(width);
 }
 
-KERNEL add_norm_backward(const float* __restrict__ normalised,
-                         const float* __restrict__ inverse_deviation,
-                         const float* __restrict__ gain, float* __restrict__ grad,
-                         float* __restrict__ input_grad, u64 rows, int width, Dropout dropout) {
-    u64 row = warp_row();
+#define NORM_PARAMETERS                                                                       \
+    real *values, const real *residual, real *stream, const float *gain, const float *bias,   \
+        float *inverse_deviation, real *output, u64 rows, int width, float epsilon, Dropout dropout
+#define NORM_ARGUMENTS \
+    values, residual, stream, gain, bias, inverse_deviation, output, rows, width, epsilon, dropout
+
+template <int N, bool HOLDS = false> INLINE void normalise(NORM_PARAMETERS) {
+    u64 row = warp_row(), start = row * width;
     if (row >= rows) return;
-    u64 start = row * width, mask = row_mask(dropout, row, 0);
+    RowPair<N, HOLDS> inputs(values, residual, row, width);
+    RowMask mask = row_mask(dropout, row, 0);
+    float sums[HOLDS ? HELD : 1][N];
+    auto combine = [&](int slot, int column) {
+        EACH(i, N) sums[slot][i] = inputs.first[slot][i];
+        drop(sums[slot], dropout, mask, column);
+        EACH(i, N) sums[slot][i] += inputs.second[slot][i];
+    };
 
-    float mean = 0.0f, projection = 0.0f;
-    for (int column = lane(); column < width; column += WARP) {
-        float scaled = grad[start + column] * gain[column];
-        mean += scaled;
-        projection += scaled * normalised[start + column];
-    }
-    mean = across_lanes(mean, Sum()) / width;
-    projection = across_lanes(projection, Sum()) / width;
+    float total = 0.0f, squares = 0.0f;
+    inputs.each([&](int slot, int column) {
+        combine(slot, column);
+        EACH(i, N) total += sums[slot][i];
+    });
+    float mean = row_mean(total, width);
+    inputs.each([&](int slot, int column) {
+        if (!HOLDS) combine(slot, column);
+        EACH(i, N) squares += (sums[slot][i] - mean) * (sums[slot][i] - mean);
+    });
+    float inverse = ptx::reciprocal(sqrtf(row_mean(squares, width) + epsilon));
+    if (lane() == 0) inverse_deviation[row] = inverse;
 
-    for (int column = lane(); column < width; column += WARP) {
-        u64 at = start + column;
-        float value = grad[at] * gain[column] - mean - normalised[at] * projection;
-        value *= inverse_deviation[row];
-        grad[at] = value;
-        input_grad[at] = value * kept(dropout, mask, column);
+    inputs.each([&](int slot, int column) {
+        if (!HOLDS) combine(slot, column);
+        Pack<float, N> gains = pack_at<N>(gain + column), biases = pack_at<N>(bias + column);
+        float(&result)[N] = sums[slot];
+        if (stream) store(stream + start + column, result);
+        EACH(i, N) result[i] = (result[i] - mean) * inverse;
+        store(values + start + column, result);
+        EACH(i, N) result[i] = fmaf(result[i], gains[i], biases[i]);
+        store(output + start + column, result);
+    });
+}
+
+KERNEL add_norm(NORM_PARAMETERS, bool wide) { IN_PACKS(wide, normalise, NORM_ARGUMENTS); }
+KERNEL fused_add_norm(NORM_PARAMETERS) { normalise<WIDE, true>(NORM_ARGUMENTS); }
+
+#define NORM_GRAD_PARAMETERS                                                                  \
+    const real *normalised, const float *inverse_deviation, const float *gain, real *grad,    \
+        const real *stream_grad, real *input_grad, u64 rows, int width, Dropout dropout
+#define NORM_GRAD_ARGUMENTS \
+    normalised, inverse_deviation, gain, grad, stream_grad, input_grad, rows, width, dropout
+
+// One row's gradients. It shows note(slot, i, grad, normalised) each element that comes in.
+template <int N, bool HOLDS, typename Note>
+INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
+    RowPair<N, HOLDS> inputs(grad, normalised, row, width);
+    RowMask mask = row_mask(dropout, row, 0);
+    float inverse = inverse_deviation[row], mean = 0.0f, projection = 0.0f;
+    inputs.each([&](int slot, int column) {
+        Pack<float, N> gains = pack_at<N>(gain + column);
+        EACH(i, N) {
+            float incoming = inputs.first[slot][i], unit = inputs.second[slot][i];
+            note(slot, i, incoming, unit);
+            mean += incoming * gains[i];
+            projection += incoming * gains[i] * unit;
+        }
+    });
+    mean = row_mean(mean, width);
+    projection = row_mean(projection, width);
+
+    inputs.each([&](int slot, int column) {
+        u64 at = row * width + column;
+        float result[N];
+        load(gain + column, result);
+        EACH(i, N) {
+            float centred = fmaf(inputs.first[slot][i], result[i], -mean);
+            result[i] = fmaf(inputs.second[slot][i], -projection, centred) * inverse;
+        }
+        if (stream_grad) add(stream_grad + at, result);
+        store(grad + at, result);
+        drop(result, dropout, mask, column);
+        store(input_grad + at, result);
+    });
+}
+
+template <int N> INLINE void norm_grads_alone(NORM_GRAD_PARAMETERS) {
+    auto ignore = [](int, int, float, float) {};
+    if (warp_row() < rows) norm_grads<N, false>(warp_row(), ignore, NORM_GRAD_ARGUMENTS);
+}
+
+KERNEL add_norm_backward(NORM_GRAD_PARAMETERS, bool wide) {
+    IN_PACKS(wide, norm_grads_alone, NORM_GRAD_ARGUMENTS);
+}
+
+// Each block also leaves its part of the gain's gradient and the bias's: [blocks, 2, width].
+LEAN_KERNEL fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial) {
+    float sums[2][HELD][WIDE] = {};
+    auto note = [&](int slot, int i, float incoming, float unit) {
+        sums[0][slot][i] += incoming * unit;
+        sums[1][slot][i] += incoming;
+    };
+    for (u64 row = warp_row(); row < rows; row += gridDim.x * WARPS)
+        norm_grads<WIDE, true>(row, note, NORM_GRAD_ARGUMENTS);
+    EACH(part, 2) {
+        EACH(slot, HELD) across_warps(sums[part][slot]);
+        if (warp() != 0) continue;
+        each_held_pack<WIDE>(0, width, [&](int slot, int column) {
+            store(partial + (u64)(2 * blockIdx.x + part) * width + column, sums[part][slot]);
+        });
     }
 }

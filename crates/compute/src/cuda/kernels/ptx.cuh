@@ -1,5 +1,4 @@
-// All inline PTX, one instruction to a function. A function is compiled only where it is called,
-// so callers see to the architecture that each names.
+// All inline PTX, one instruction to a function.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -33,37 +32,9 @@ INLINE u16 to_f16(float x) {
     return bits;
 }
 
-// sm_80. `low` goes to the low half of the word.
-INLINE u32 to_f16x2(float low, float high) {
-    u32 bits;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    return bits;
-}
+#if __CUDA_ARCH__ >= 750
 
-// sm_80.
-INLINE u32 to_bf16x2(float low, float high) {
-    u32 bits;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    return bits;
-}
-
-// sm_80. sums (16 × 8) += a (16 × 16) · b (16 × 8), across a warp.
-INLINE void mma_m16n8k16_bf16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// sm_80.
-INLINE void mma_m16n8k16_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// sm_75. sums (16 × 8) += a (16 × 8) · b (8 × 8).
+// sums (16 × 8) += a (16 × 8) · b (8 × 8).
 INLINE void mma_m16n8k8_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -71,7 +42,7 @@ INLINE void mma_m16n8k8_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
         : "r"(a0), "r"(a1), "r"(b));
 }
 
-// sm_75. Four 8 × 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
+// Four 8 × 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
 INLINE void ldmatrix_x4(u32 (&matrices)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
@@ -79,7 +50,7 @@ INLINE void ldmatrix_x4(u32 (&matrices)[4], const void* row) {
                  : "memory");
 }
 
-// sm_75. The same, with each matrix transposed.
+// The same, with each matrix transposed.
 INLINE void ldmatrix_x4_trans(u32 (&matrices)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
@@ -87,7 +58,38 @@ INLINE void ldmatrix_x4_trans(u32 (&matrices)[4], const void* row) {
                  : "memory");
 }
 
-// sm_80. Starts to fill 16 bytes of shared memory: `bytes` from global memory, then zeros.
+#endif
+#if __CUDA_ARCH__ >= 800
+
+// `low` goes to the low half of the word.
+INLINE u32 to_f16x2(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+INLINE u32 to_bf16x2(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+// sums (16 × 8) += a (16 × 16) · b (16 × 8), across a warp.
+INLINE void mma_m16n8k16_bf16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+INLINE void mma_m16n8k16_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Starts to fill 16 bytes of shared memory: `bytes` from global memory, then zeros.
 INLINE void cp_async_16(void* shared, const void* global, u32 bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
@@ -96,7 +98,9 @@ INLINE void cp_async_16(void* shared, const void* global, u32 bytes) {
                  : "memory");
 }
 
-// sm_80. Waits for every copy that this thread has started.
+// Waits for every copy that this thread has started.
 INLINE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+#endif
 
 }  // namespace ptx

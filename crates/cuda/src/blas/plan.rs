@@ -1,0 +1,265 @@
+//! cuBLASLt's descriptors and algorithm for one kind of product. Read column-major, as cuBLASLt
+//! reads it, memory holds each matrix's transpose, so it computes outputᵀ = rightᵀ · leftᵀ.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use anyhow::Result;
+use coord_job::Precision;
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{self as Attribute, *};
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::CUBLASLT_MATRIX_LAYOUT_COLS;
+use cudarc::cublaslt::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasStatus_t};
+
+use super::{Blas, Epilogue, Matrix, Owned, Product, check};
+use crate::Span;
+
+/// All that cuBLASLt is told of a matrix before it chooses an algorithm.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Layout {
+    format: Precision,
+    stored: [usize; 2],
+    stride: usize,
+    transposed: bool,
+    /// cuBLASLt assumes 256 bytes unless told, and a slice may start at any element.
+    alignment: u32,
+}
+
+impl Layout {
+    fn of(matrix: Matrix) -> Self {
+        let (Matrix { stored, transposed, .. }, span) = (matrix, matrix.span());
+        let (format, alignment) = (span.format(), span.alignment());
+        Self { format, stored, stride: matrix.stride(), transposed, alignment }
+    }
+
+    fn describe(self) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
+        let format = match self.format {
+            Precision::F32 => CUDA_R_32F,
+            Precision::Bf16 => CUDA_R_16BF,
+            Precision::Fp16 => CUDA_R_16F,
+        };
+        let ([columns, rows], stride) = (self.stored.map(|n| n as u64), self.stride as i64);
+        let mut layout = Owned(null_mut(), sys::cublasLtMatrixLayoutDestroy);
+        // SAFETY: the pointer is valid for the call.
+        unsafe { blas!(cublasLtMatrixLayoutCreate(&mut layout.0, format, rows, columns, stride))? };
+        Ok(layout)
+    }
+}
+
+/// The products that share a plan. They differ only in the stored rows of `left`, which count
+/// tokens and so change with every batch. Here those are rounded up to eight sizes an octave, so
+/// the algorithm depends on a product's shape alone, never on what was multiplied before.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Kind {
+    /// cuBLASLt's A, B, and C, which is also D.
+    layouts: [Layout; 3],
+    /// The alignments of the bias and of GELU's argument.
+    epilogue: Option<(u32, Option<u32>)>,
+}
+
+fn matrices(product: &Product) -> [Matrix; 3] {
+    [product.right, product.left, product.output]
+}
+
+impl Kind {
+    pub(super) fn of(product: &Product, epilogue: Option<Epilogue>) -> Self {
+        let mut layouts = matrices(product).map(Layout::of);
+        let tokens = rounded(product.left.stored[0]);
+        layouts[1].stored[0] = tokens;
+        match (product.left.transposed, product.right.transposed) {
+            (false, _) => layouts[2].stored[0] = tokens,
+            (true, false) => layouts[0].stored[0] = tokens,
+            (true, true) => layouts[1] = Layout::of(product.left),
+        }
+        let alignments = |Epilogue { bias, gelu_argument }| {
+            (bias.alignment(), gelu_argument.map(Span::alignment))
+        };
+        Self { layouts, epilogue: epilogue.map(alignments) }
+    }
+}
+
+fn rounded(tokens: usize) -> usize {
+    tokens.next_multiple_of((tokens.next_power_of_two() / 16).max(8))
+}
+
+pub(super) struct Plan {
+    operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
+    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
+    preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
+    /// The choice for the rounded shape.
+    algorithm: Option<sys::cublasLtMatmulAlgo_t>,
+    /// The last count of tokens, and the algorithm that multiplies it.
+    fitted: Option<(usize, Option<sys::cublasLtMatmulAlgo_t>)>,
+}
+
+impl Plan {
+    pub(super) fn new(blas: &Blas, kind: Kind, epilogue: Option<Epilogue>) -> Result<Self> {
+        let [a, b, c] = kind.layouts;
+        let mut operation = Owned(null_mut(), sys::cublasLtMatmulDescDestroy);
+        // Not its FAST_TF32 form, which would round the factors of an `f32` job.
+        let compute = cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        // SAFETY: the pointer is valid for the call.
+        unsafe { blas!(cublasLtMatmulDescCreate(&mut operation.0, compute, CUDA_R_32F))? };
+        let mut plan = Self {
+            operation,
+            layouts: [a.describe()?, b.describe()?, c.describe()?],
+            preference: preference(kind.layouts)?,
+            algorithm: None,
+            fitted: None,
+        };
+        // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
+        plan.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(a.transposed))?;
+        plan.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(b.transposed))?;
+        match epilogue.map(|epilogue| epilogue.gelu_argument) {
+            None => {}
+            Some(None) => plan.set_epilogue(cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?,
+            Some(Some(_)) => {
+                plan.set_epilogue(cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_AUX_BIAS)?;
+                plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c.stride as i64)?;
+            }
+        }
+        // The heuristic takes these pointers' alignment from their values.
+        plan.point_at(epilogue)?;
+        plan.algorithm = plan.choose(blas)?;
+        Ok(plan)
+    }
+
+    /// Queues the product, unless cuBLASLt has no algorithm for it.
+    pub(super) fn run(
+        &mut self,
+        blas: &Blas,
+        product: &Product,
+        epilogue: Option<Epilogue>,
+    ) -> Result<bool> {
+        self.point_at(epilogue)?;
+        let Some(algorithm) = self.fit(blas, product)? else { return Ok(false) };
+        let pointer = |span: Span| span.address() as *mut c_void;
+        let [a, b, c] = matrices(product).map(|matrix| pointer(matrix.span()));
+        let [of_a, of_b, of_c] = self.layouts.each_ref().map(|layout| layout.0);
+        let (alpha, beta, workspace) = (1.0_f32, f32::from(product.add), blas.workspace.span());
+        // SAFETY: the objects are alive, the scalars are read during the call, and each layout
+        // covers exactly its span.
+        let status = unsafe {
+            sys::cublasLtMatmul(
+                blas.handle.0,
+                self.operation.0,
+                (&raw const alpha).cast(),
+                a,
+                of_a,
+                b,
+                of_b,
+                (&raw const beta).cast(),
+                c,
+                of_c,
+                c,
+                of_c,
+                &algorithm,
+                pointer(workspace),
+                workspace.bytes(),
+                blas.stream.bind()?.cast(),
+            )
+        };
+        is_supported("cublasLtMatmul", status)
+    }
+
+    /// Gives the layouts the product's own rows, and finds an algorithm that takes those.
+    fn fit(&mut self, blas: &Blas, product: &Product) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+        let tokens = product.left.stored[0];
+        if let Some((_, algorithm)) = self.fitted.filter(|(last, _)| *last == tokens) {
+            return Ok(algorithm);
+        }
+        self.fitted = None;
+        for (layout, matrix) in self.layouts.iter().zip(matrices(product)) {
+            let (name, value) = (CUBLASLT_MATRIX_LAYOUT_COLS, matrix.stored[0] as u64);
+            let value = (&raw const value).cast();
+            // SAFETY: the attribute is a `uint64_t`.
+            unsafe { blas!(cublasLtMatrixLayoutSetAttribute(layout.0, name, value, 8))? };
+        }
+        let algorithm = match self.algorithm {
+            Some(algorithm) if self.accepts(blas, &algorithm) => Some(algorithm),
+            _ => self.choose(blas)?,
+        };
+        Ok(self.fitted.insert((tokens, algorithm)).1)
+    }
+
+    fn accepts(&self, blas: &Blas, algorithm: &sys::cublasLtMatmulAlgo_t) -> bool {
+        let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
+        let (handle, operation) = (blas.handle.0, self.operation.0);
+        // SAFETY: zeros are a valid result, and the objects are alive.
+        unsafe {
+            let mut result: sys::cublasLtMatmulHeuristicResult_t = std::mem::zeroed();
+            blas!(cublasLtMatmulAlgoCheck(handle, operation, a, b, c, c, algorithm, &mut result))
+                .is_ok_and(|()| result.workspaceSize <= Blas::WORKSPACE_BYTES)
+        }
+    }
+
+    /// The heuristic's first choice. Timing several would give other bits on another day.
+    fn choose(&self, blas: &Blas) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+        let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
+        let (handle, operation, wishes) = (blas.handle.0, self.operation.0, self.preference.0);
+        // SAFETY: zeros are a valid result.
+        let (mut best, mut found) = (unsafe { std::mem::zeroed() }, 0);
+        // SAFETY: the objects are alive, and there is room for the one result.
+        let status = unsafe {
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                handle, operation, a, b, c, c, wishes, 1, &mut best, &mut found,
+            )
+        };
+        let supported = is_supported("cublasLtMatmulAlgoGetHeuristic", status)?;
+        Ok((supported && found > 0).then_some(best.algo))
+    }
+
+    fn point_at(&self, epilogue: Option<Epilogue>) -> Result<()> {
+        let Some(Epilogue { bias, gelu_argument }) = epilogue else { return Ok(()) };
+        self.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address())?;
+        let Some(argument) = gelu_argument else { return Ok(()) };
+        self.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, argument.address())
+    }
+
+    fn set_epilogue(&self, epilogue: cublasLtEpilogue_t) -> Result<()> {
+        self.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)
+    }
+
+    fn set<T: Copy>(&self, name: Attribute, value: T) -> Result<()> {
+        let (value, size) = ((&raw const value).cast(), size_of::<T>());
+        // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
+        unsafe { blas!(cublasLtMatmulDescSetAttribute(self.operation.0, name, value, size)) }
+    }
+}
+
+fn is_supported(call: &str, status: cublasStatus_t) -> Result<bool> {
+    match status {
+        cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED => Ok(false),
+        _ => check(call, status).map(|()| true),
+    }
+}
+
+fn preference([a, b, c]: [Layout; 3]) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
+    let mut preference = Owned(null_mut(), sys::cublasLtMatmulPreferenceDestroy);
+    // SAFETY: the pointer is valid for the call.
+    unsafe { blas!(cublasLtMatmulPreferenceCreate(&mut preference.0))? };
+    let set = |name, value: &[u8]| {
+        let (value, size) = (value.as_ptr().cast(), value.len());
+        // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
+        unsafe { blas!(cublasLtMatmulPreferenceSetAttribute(preference.0, name, value, size)) }
+    };
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(Blas::WORKSPACE_BYTES as u64).to_ne_bytes())?;
+    // A split sum is finished by a second kernel, in `f32` and in a fixed order.
+    let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &scheme.to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &a.alignment.to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &b.alignment.to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &c.alignment.to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &c.alignment.to_ne_bytes())?;
+    Ok(preference)
+}
+
+#[test]
+fn token_counts_share_few_sizes_close_above_them() {
+    assert_eq!([1, 8, 9, 1000, 30_721, 32_768].map(rounded), [8, 8, 16, 1024, 32_768, 32_768]);
+    let sizes: std::collections::HashSet<_> = (1..=65_536).map(rounded).collect();
+    assert!(sizes.len() < 100);
+    assert!((64..=65_536).all(|tokens| (tokens..=tokens + tokens / 8).contains(&rounded(tokens))));
+}
