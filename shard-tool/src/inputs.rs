@@ -1,40 +1,64 @@
 //! Turns what the user typed into a list of files.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use coord_corpus::text::{STANDARD_INPUT, Texts, is_stream};
 use coord_job::{OrRefuse, refuse};
-use coord_records::{MANIFEST_FILE, Manifest, VOCAB_FILE, is_tfrecord};
+use coord_records::{MANIFEST_FILE, Manifest, Reader, VOCAB_FILE, is_tfrecord};
 use glob::MatchOptions;
 
+/// Links can lead round in a circle.
+const MAX_FOLDER_DEPTH: usize = 16;
+
 /// Expands files, globs, lists with commas and folders, sorting each pattern's matches. A folder
-/// gives its shards, or its text files if it has none. Every error is a `Refusal`.
+/// gives its shards, or else its text files, or else what the folders inside it give.
+/// `-` is standard input. Every error is a `Refusal`.
 pub fn expand_inputs(patterns: &[String]) -> Result<Vec<PathBuf>> {
     expand_all(patterns).or_refuse()
 }
 
 /// Whether a file is a TFRecord file by its contents, or by its name if it is empty or damaged.
+/// A pipe is taken for text.
 pub fn is_shard(path: &Path) -> Result<bool> {
-    let extension = path.extension().unwrap_or_default();
-    let is_named_so = ["tfrecord", "tfrecords", "tf_record"].iter().any(|&name| extension == name);
-    Ok(is_tfrecord(path)? || is_named_so)
+    let name = name_of(path);
+    let extension = name.trim_end_matches(".gz").rsplit_once('.').unwrap_or_default().1;
+    let is_named_so = ["tfrecord", "tfrecords", "tf_record"].contains(&extension);
+    Ok(!is_stream(path) && (is_tfrecord(path)? || is_named_so))
 }
 
-/// Refuses files that would be misread as plain text.
-pub(crate) fn require_text(paths: &[PathBuf]) -> Result<()> {
-    for path in paths {
+pub(crate) fn open_records(path: &Path) -> Result<Reader> {
+    match path == STANDARD_INPUT {
+        true => Reader::new(io::stdin(), Path::new("standard input")),
+        false => Reader::open(path),
+    }
+}
+
+/// Refuses what cannot be read as text.
+pub(crate) fn require_text(texts: &Texts) -> Result<()> {
+    texts.options.check().or_refuse()?;
+    for path in &texts.paths {
         if is_shard(path).or_refuse()? {
             refuse!("{} is a TFRecord file, and text is expected here", path.display());
         }
-        if path.extension().is_some_and(|end| ["json", "jsonl", "ndjson"].iter().any(|&e| end == e))
-        {
-            refuse!(
-                "{} is JSON, and plain text is expected here; extract it, as with `jq -r`",
-                path.display()
-            );
-        }
+    }
+    Ok(())
+}
+
+/// Replaces standard input and pipes with copies in `scratch`, which can be read again.
+pub fn store_streams(paths: &mut [PathBuf], scratch: &Path) -> Result<()> {
+    for (number, path) in paths.iter_mut().filter(|path| is_stream(path)).enumerate() {
+        let copy = scratch.join(format!("piped-input-{number}"));
+        let copied = File::create(&copy).and_then(|mut output| match *path == *STANDARD_INPUT {
+            true => io::copy(&mut io::stdin(), &mut output),
+            false => io::copy(&mut File::open(&*path)?, &mut output),
+        });
+        copied.with_context(|| format!("cannot copy {} to {}", path.display(), copy.display()))?;
+        *path = copy;
     }
     Ok(())
 }
@@ -58,12 +82,16 @@ pub(crate) fn matches(patterns: &[String]) -> Result<Vec<PathBuf>> {
 fn expand_all(patterns: &[String]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in matches(patterns)? {
-        if path.is_dir() {
-            files.extend(files_in(&path)?);
-        } else if path.is_file() {
-            files.push(path);
+        if path.is_dir() && !is_stream(&path) {
+            let found = files_in(&path, 0)?;
+            ensure!(
+                !found.is_empty(),
+                "the folder {} holds no shards and no text files",
+                path.display()
+            );
+            files.extend(found);
         } else {
-            bail!("{} is not a regular file; save its contents to one", path.display());
+            files.push(path);
         }
     }
     // `shards/*` also matches what lies beside the shards.
@@ -80,7 +108,7 @@ fn expand_all(patterns: &[String]) -> Result<Vec<PathBuf>> {
 }
 
 fn matches_of(pattern: &str) -> Result<Vec<PathBuf>> {
-    if Path::new(pattern).exists() {
+    if pattern == STANDARD_INPUT || Path::new(pattern).exists() {
         return Ok(vec![pattern.into()]);
     }
     let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
@@ -92,8 +120,13 @@ fn matches_of(pattern: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (mut shards, mut texts, mut folders) = (Vec::new(), Vec::new(), 0);
+fn files_in(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
+    ensure!(
+        depth <= MAX_FOLDER_DEPTH,
+        "{} lies over {MAX_FOLDER_DEPTH} folders deep",
+        folder.display()
+    );
+    let (mut shards, mut texts, mut folders) = (Vec::new(), Vec::new(), Vec::new());
     for path in entries(folder)? {
         let is_hidden = name_of(&path).starts_with('.');
         if is_hidden || is_companion(&path) {
@@ -103,17 +136,24 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
         let kind = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         if kind.is_file() {
             if is_shard(&path)? { shards.push(path) } else { texts.push(path) }
+        } else if kind.is_dir() {
+            folders.push(path);
         }
-        folders += usize::from(kind.is_dir());
     }
     if !shards.is_empty() {
         warn_of_lost_shards(folder, &texts);
     }
-    let folder = folder.display();
-    let files = if shards.is_empty() { texts } else { shards };
-    ensure!(!files.is_empty(), "the folder {folder} holds no shards and no text files");
-    if folders > 0 {
-        tracing::warn!("the folders inside {folder} are not read; name them too if they should be");
+    let mut files = if shards.is_empty() { texts } else { shards };
+    if files.is_empty() {
+        for inner in folders {
+            files.extend(files_in(&inner, depth + 1)?);
+        }
+    } else if !folders.is_empty() {
+        let folder = folder.display();
+        tracing::warn!(
+            "the folders inside {folder} are not read, since it has files of its own; \
+             name them too if they should be, as with '{folder}/**/*.txt'"
+        );
     }
     Ok(files)
 }
@@ -126,14 +166,14 @@ fn warn_of_lost_shards(folder: &Path, passed_over: &[PathBuf]) {
     }
     // A manifest that cannot be read is reported when the shards are opened.
     if let Ok(Some(manifest)) = Manifest::load(folder)
-        && let Some(missing) = missing_shards(folder, &manifest).next()
+        && let Some(missing) = manifest.missing_from(folder).next()
     {
         tracing::warn!("{} is listed in the manifest, and is not there", missing.display());
     }
 }
 
-pub(crate) fn missing_shards(folder: &Path, manifest: &Manifest) -> impl Iterator<Item = PathBuf> {
-    manifest.shards.keys().map(|name| folder.join(name)).filter(|path| !path.exists())
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
 }
 
 pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {

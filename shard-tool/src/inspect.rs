@@ -1,14 +1,17 @@
 //! `shard-tool inspect`: shows records.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coord_corpus::Tokenizer;
 use coord_job::FeatureKind;
-use coord_records::Reader;
 use coord_records::example::{self, Feature};
 use serde_json::Value;
+
+use crate::inputs::open_records;
+use crate::seeing::{Origin, Tokens, ignore_broken_pipe, origins};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -18,37 +21,71 @@ pub enum Format {
     Json,
 }
 
-/// Shows the first `limit` records of each file.
-pub fn inspect(paths: &[PathBuf], format: Format, limit: u64, mut out: impl Write) -> Result<()> {
-    let shown = paths.iter().try_for_each(|path| show_file(path, format, limit, &mut out));
-    let flushed = out.flush();
-    match shown.and(flushed.map_err(Into::into)) {
-        // The reader has seen enough, as with `| head`.
-        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
-            Ok(())
-        }
-        outcome => outcome,
+/// Shows the first `limit` records of each file. As text they are also decoded, by `vocab_file` or
+/// else by the vocabulary beside them.
+pub fn inspect(
+    paths: &[PathBuf],
+    format: Format,
+    limit: u64,
+    vocab_file: Option<&Path>,
+    mut out: impl Write,
+) -> Result<()> {
+    let origins = match format {
+        Format::Text => origins(paths, vocab_file)?,
+        Format::Json => vec![Origin::default(); paths.len()],
+    };
+    if format == Format::Text && origins.iter().any(|origin| origin.tokenizer.is_none()) {
+        tracing::info!("give --vocab_file to see the records as text");
     }
+    let shown = (paths.iter().zip(origins)).try_for_each(|(path, origin)| {
+        show_file(path, format, limit, origin.tokenizer.as_deref(), &mut out)
+    });
+    ignore_broken_pipe(shown.and(out.flush().map_err(Into::into)))
 }
 
-fn show_file(path: &Path, format: Format, limit: u64, out: &mut impl Write) -> Result<()> {
-    let mut reader = Reader::open(path)?;
+fn show_file(
+    path: &Path,
+    format: Format,
+    limit: u64,
+    tokenizer: Option<&Tokenizer>,
+    out: &mut impl Write,
+) -> Result<()> {
+    let mut reader = open_records(path)?;
     for number in 0..limit {
         let offset = reader.offset();
         let Some(payload) = reader.read()? else { break };
-        let place = || format!("{}: byte offset {offset}", path.display());
+        let place = || coord_records::place(path, offset);
         let features = decode(payload).with_context(place)?;
         if format == Format::Json {
             writeln!(out, "{}", serde_json::to_string(&features)?)?;
             continue;
         }
         writeln!(out, "{}: record {number}", place())?;
+        if let (Some(tokenizer), Some(record)) = (tokenizer, Tokens::of(payload)?) {
+            writeln!(out, "  text: {}", with_masks(&record, tokenizer))?;
+        }
         for (name, values) in features {
             let values: Vec<_> = values.iter().map(Value::to_string).collect();
             writeln!(out, "  {name} ({}): {}", values.len(), values.join(" "))?;
         }
     }
     Ok(())
+}
+
+/// The text on one line. A masked token reads `{what the model sees => what it must predict}`.
+fn with_masks(record: &Tokens, tokenizer: &Tokenizer) -> String {
+    let originals: BTreeMap<_, _> = record.masks.iter().copied().collect();
+    let mut text = Vec::new();
+    for (position, &id) in record.ids.iter().enumerate() {
+        let Some(&original) = originals.get(&position) else {
+            tokenizer.push_text(id, &mut text);
+            continue;
+        };
+        let [seen, wanted] = [id, original].map(|id| tokenizer.decode(&[id]));
+        text.extend(format!(" {{{} => {}}}", seen.trim_start(), wanted.trim_start()).bytes());
+    }
+    let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    String::from_utf8_lossy(&text).chars().map(visible).collect()
 }
 
 fn decode(payload: &[u8]) -> Result<BTreeMap<&str, Vec<Value>>> {

@@ -1,7 +1,8 @@
 //! Output that is written under a hidden name, and appears only once it is whole.
+//!
+//! What replaces earlier output is synced first, so that a power cut cannot take both.
 
 use std::fs::{self, File, Permissions, TryLockError};
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
 use coord_records::{MANIFEST_FILE, TokenizerEntry};
+use rayon::prelude::*;
 use tempfile::TempPath;
 
 use crate::inputs::{entries, is_same_file, name_of};
@@ -48,10 +50,12 @@ pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-pub fn write_synced(path: &Path, text: &str) -> Result<()> {
-    File::create(path)
-        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
-        .with_context(|| cannot_write(path))
+pub fn write(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).with_context(|| cannot_write(path))
+}
+
+fn sync(path: &Path) -> Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).with_context(|| cannot_write(path))
 }
 
 fn parent_of(path: &Path) -> &Path {
@@ -94,6 +98,9 @@ impl NewFile {
     }
 
     pub fn publish(self) -> Result<()> {
+        if self.target.exists() {
+            sync(&self.partial)?;
+        }
         self.partial.persist(&self.target).with_context(|| cannot_write(&self.target))
     }
 }
@@ -106,6 +113,7 @@ pub struct NewFolder {
     target_existed: bool,
     kind: Kind,
     overwrite: bool,
+    is_kept: bool,
     /// Tells a partial folder in use from one that a killed run left behind.
     _lock: File,
 }
@@ -141,15 +149,29 @@ impl NewFolder {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("another process is writing {}; wait for it", target.display());
         }
-        (entries(&partial)?.iter().try_for_each(fs::remove_file))
-            .with_context(|| cannot_write(&partial))?;
         let target = target.to_owned();
-        Ok(Self { partial, target, target_existed, kind, overwrite, _lock: lock })
+        Ok(Self { partial, target, target_existed, kind, overwrite, is_kept: false, _lock: lock })
     }
 
     /// Where to write.
     pub fn path(&self) -> &Path {
         &self.partial
+    }
+
+    /// Removes what an interrupted run left.
+    pub fn clear(&self) -> Result<()> {
+        (entries(&self.partial)?.iter().try_for_each(fs::remove_file))
+            .with_context(|| cannot_write(&self.partial))
+    }
+
+    /// Leaves the unfinished folder for a later run to resume.
+    pub fn keep(&mut self) {
+        self.is_kept = true;
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        entries(&self.partial)?.par_iter().try_for_each(|file| sync(file))?;
+        sync(&self.partial)
     }
 
     /// Adds the tokenizer's file, refusing to replace a different one unasked.
@@ -159,7 +181,7 @@ impl NewFolder {
         if !Tokenizer::load(&existing, None).is_ok_and(|known| known.stored().0 == text) {
             check_free(&existing, self.overwrite).or_refuse()?;
         }
-        write_synced(&self.partial.join(entry.kind.file_name()), &text).map(|()| entry)
+        write(&self.partial.join(entry.kind.file_name()), &text).map(|()| entry)
     }
 
     pub fn publish(self) -> Result<()> {
@@ -168,22 +190,27 @@ impl NewFolder {
 
     fn move_into_place(&self) -> Result<()> {
         if self.target_existed {
-            self.kind.earlier_output(&self.target)?.iter().try_for_each(fs::remove_file)?;
+            let earlier = self.kind.earlier_output(&self.target)?;
+            if !earlier.is_empty() {
+                self.sync()?;
+            }
+            earlier.iter().try_for_each(fs::remove_file)?;
             // The manifest sorts before the shards, so `verify` notices a move that was cut short.
             for file in entries(&self.partial)? {
                 fs::rename(&file, self.target.join(name_of(&file)))?;
             }
         } else {
-            File::open(&self.partial)?.sync_all()?;
             fs::rename(&self.partial, &self.target)?;
         }
-        Ok(File::open(parent_of(&self.partial))?.sync_all()?)
+        Ok(())
     }
 }
 
 impl Drop for NewFolder {
     fn drop(&mut self) {
         // Whatever stays is cleared by the next run.
-        let _ = fs::remove_dir_all(&self.partial);
+        if !self.is_kept {
+            let _ = fs::remove_dir_all(&self.partial);
+        }
     }
 }

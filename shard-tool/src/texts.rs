@@ -1,15 +1,14 @@
 //! Token shards from texts that are one record each, such as Uni-Core's.
 
-use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coord_corpus::{Tokenizer, text_record};
+use coord_corpus::{TextRecords, Tokenizer};
 use coord_job::{MaskingSettings, OrRefuse, TokenFormat, TokenLayout, refuse};
-use coord_records::Manifest;
+use coord_records::{Batch, Manifest};
 use rayon::prelude::*;
 
-use crate::dealer::Dealer;
+use crate::dealer::{Dealer, shard_paths};
 use crate::output::{Kind, NewFolder, check_shard_count};
 
 const BATCH_BYTES: usize = 4 << 20;
@@ -39,27 +38,22 @@ pub fn write_token_shards(
         masking: Some(wish.masking),
     };
     let folder = NewFolder::begin(&wish.output_dir, Kind::Records, false, &[])?;
+    folder.clear()?;
     let entry = folder.add_tokenizer(tokenizer)?;
     let mut manifest =
         Manifest { tokenizer: Some(entry), tokens: Some(format), ..Manifest::default() };
-    let names: Vec<_> = (0..wish.shards).map(|index| Kind::Records.shard_name(index)).collect();
-    let mut dealer = Dealer::create(names.iter().map(|name| folder.path().join(name)))?;
+    let mut dealer = Dealer::create(&shard_paths(folder.path(), wish.shards))?;
+    let encoder = TextRecords { tokenizer, format };
     let mut texts = texts.fuse();
     while let Some(batch) = next_batch(&mut texts)? {
-        let records = batch.par_iter().map(|text| text_record(text, tokenizer, &format));
-        dealer.deal(&records.collect::<Vec<_>>())?;
+        let batches: Vec<_> = batch.par_chunks(256).map(|texts| encoder.encode(texts)).collect();
+        dealer.deal(&batches.iter().flat_map(Batch::records).collect::<Vec<_>>())?;
     }
     if dealer.dealt() == 0 {
         refuse!("there is no text to make shards of");
     }
-    for (name, index) in names.into_iter().zip(dealer.finish()?) {
-        if index.records() == 0 {
-            fs::remove_file(folder.path().join(name))?;
-        } else {
-            manifest.shards.insert(name, index);
-        }
-    }
-    manifest.save(folder.path())?;
+    dealer.finish_folder(folder.path(), &mut manifest)?;
+    folder.sync()?;
     folder.publish()?;
     Ok(manifest.shards.keys().map(|name| wish.output_dir.join(name)).collect())
 }

@@ -8,7 +8,7 @@ use coord_job::OrRefuse;
 use coord_records::{Manifest, ShardIndex};
 use rayon::prelude::*;
 
-use crate::inputs::{expand_inputs, matches, missing_shards};
+use crate::inputs::{expand_inputs, folder_of, matches, open_records};
 use crate::progress::{total_bytes, with_bar};
 
 /// Returns the numbers of shards and of records. An error lists every fault, one a line.
@@ -23,7 +23,7 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
     }
     for folder in matches(patterns).or_refuse()? {
         if let Some(Some(manifest)) = manifests.get(folder.as_path()) {
-            faults.extend(missing_shards(&folder, manifest).map(|path| {
+            faults.extend(manifest.missing_from(&folder).map(|path| {
                 anyhow!("{} is in the manifest but is missing; restore it", path.display())
             }));
             faults.extend(manifest.tokenizer.and_then(|entry| entry.find_in(&folder).err()));
@@ -44,12 +44,8 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
     Ok((paths.len(), records))
 }
 
-fn folder_of(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
 fn check_shard(path: &Path, manifest: Option<&Manifest>) -> Result<u64> {
-    let index = ShardIndex::scan(path)?;
+    let index = ShardIndex::of_records(open_records(path)?)?;
     if let Some(listed) = manifest.and_then(|manifest| manifest.index_of(path))
         && let Some(offset) = index.first_difference(listed)
     {

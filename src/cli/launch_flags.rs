@@ -135,6 +135,9 @@ pub struct LaunchFlags {
     /// How many times the text is used, with different masks [default: 10]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
     pub dupe_factor: Option<usize>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub text: super::shard_tool::TextFlags,
 
     /// A hosts file [default: train on this machine]
     #[arg(long, help_heading = "Where", value_name = "FILE")]

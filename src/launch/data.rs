@@ -69,7 +69,7 @@ impl Inputs {
         match self {
             Self::Shards(shards) => Ok(shards),
             Self::Text(texts) => {
-                raw_text::shards(texts, flags, tokenizer, &model.spec(None)?, places)
+                raw_text::shards(texts, flags, tokenizer, &model.spec(None)?, None, places)
             }
             Self::Lmdb(files) => lmdb::shards(&files, flags, tokenizer, &model.spec(None)?, places),
         }
@@ -104,7 +104,7 @@ impl Data {
         if flags.trains() || flags.eval_file.is_empty() {
             check_shard_count(&shards, ranks, &places.output_dir)?;
         }
-        let dataset = Dataset::open(&shards)?;
+        let dataset = Dataset::open_with_scratch(&shards, &places.scratch)?;
         check_length_flags(&dataset, flags)?;
         if weights_lack_vocabulary {
             tracing::warn!(
@@ -138,7 +138,7 @@ impl Data {
         };
         let shards =
             inputs.into_shards(&like_training, &self.tokenizer, model, &places.held_out())?;
-        let dataset = Dataset::open(&shards)?;
+        let dataset = Dataset::open_with_scratch(&shards, &places.scratch)?;
         check_length_flags(&dataset, flags)?;
         Ok(dataset)
     }

@@ -1,65 +1,79 @@
 //! Raw text becomes shards in the job's folder, once.
 
-use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use coord_job::ModelSpec;
-use coord_shard_tool::{Preparation, prepare};
+use coord_job::{ModelSpec, TokenLayout};
+use coord_shard_tool::{Preparation, Settings, TextOptions, prepare, store_streams};
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::dimension;
 use super::own_shards::{Places, SHARDS, hash};
 use super::tokenizer::Tokenizer;
 use crate::cli::launch_flags::LaunchFlags;
 
+/// `layout` is that of token shards, or `None` for BERT's masked records.
 pub fn shards(
-    inputs: Vec<PathBuf>,
+    mut inputs: Vec<PathBuf>,
     flags: &LaunchFlags,
     tokenizer: &Tokenizer,
     model: &ModelSpec,
+    layout: Option<TokenLayout>,
     places: &Places,
 ) -> Result<Vec<PathBuf>> {
+    let settings = settings(flags, model, layout)?;
+    store_streams(&mut inputs, &places.scratch)?;
+    let preparation = Preparation {
+        texts: flags.text.texts(inputs),
+        output_dir: places.draft(),
+        tokenizer: tokenizer.loaded(),
+        vocab_size: dimension(model, "vocab_size")?,
+        lower_case: tokenizer.lower_case(),
+        settings,
+        shards: SHARDS,
+    };
+    places.shards(&describe(&preparation)?, || prepare(preparation))
+}
+
+fn settings(
+    flags: &LaunchFlags,
+    model: &ModelSpec,
+    layout: Option<TokenLayout>,
+) -> Result<Settings> {
     let positions = dimension(model, "max_position_embeddings")?;
     let max_seq_length = flags.max_seq_length.unwrap_or(positions.min(128));
     ensure!(
         max_seq_length <= positions,
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
     );
-    let mut vocab_file = None;
-    if let Some(loaded) = tokenizer.loaded() {
-        fs::write(vocab_file.insert(places.scratch.join("given-vocab.txt")), loaded.stored().0)?;
-    }
-    let preparation = Preparation {
-        inputs,
-        output_dir: places.draft(),
-        vocab_file,
-        vocab_size: dimension(model, "vocab_size")?,
-        lower_case: tokenizer.lower_case(),
-        max_seq_length,
-        max_predictions_per_seq: flags
-            .max_predictions_per_seq
-            .unwrap_or((max_seq_length * 15).div_ceil(100)),
-        dupe_factor: flags.dupe_factor.unwrap_or(10),
-        seed: flags.seed,
-        shards: SHARDS,
-    };
-    places.shards(&describe(&preparation)?, || prepare(preparation).map(drop))
+    let mut settings =
+        Settings { layout, max_seq_length, random_seed: flags.seed, ..Settings::default() };
+    settings.max_predictions_per_seq =
+        flags.max_predictions_per_seq.unwrap_or(settings.ample_predictions());
+    settings.dupe_factor = flags.dupe_factor.unwrap_or(if layout.is_some() { 1 } else { 10 });
+    Ok(settings)
 }
 
-/// Everything that decides the shards.
-fn describe(preparation: &Preparation) -> Result<Value> {
-    let texts = preparation.inputs.iter().map(|path| hash(path)).collect::<Result<Vec<_>>>()?;
-    let vocabulary =
-        preparation.vocab_file.as_deref().map_or(Ok(preparation.vocab_size as u64), hash)?;
+/// Everything that decides the shards. A key that an earlier release did not write is null unless
+/// it is used, so that its shards still match.
+fn describe(preparation: &Preparation<'_>) -> Result<Value> {
+    let Preparation { texts, tokenizer, settings, .. } = preparation;
+    let TextOptions { format, encoding, field, split_sentences } = &texts.options;
+    let vocabulary = tokenizer.map(|tokenizer| xxh3_64(tokenizer.stored().0.as_bytes()));
     Ok(json!({
         "format_version": 1,
-        "text": texts,
-        "vocabulary": vocabulary,
+        "text": texts.paths.iter().map(|path| hash(path)).collect::<Result<Vec<_>>>()?,
+        "vocabulary": vocabulary.unwrap_or(preparation.vocab_size as u64),
+        "layout": settings.layout,
         "--do_lower_case": preparation.lower_case,
-        "--max_seq_length": preparation.max_seq_length,
-        "--max_predictions_per_seq": preparation.max_predictions_per_seq,
-        "--dupe_factor": preparation.dupe_factor,
-        "--seed": preparation.seed,
+        "--max_seq_length": settings.max_seq_length,
+        "--max_predictions_per_seq": settings.max_predictions_per_seq,
+        "--dupe_factor": settings.dupe_factor,
+        "--seed": settings.random_seed,
+        "--input_format": format.map(|format| format!("{format:?}")),
+        "--encoding": encoding,
+        "--text_field": field,
+        "--split_sentences": split_sentences.then_some(true),
     }))
 }

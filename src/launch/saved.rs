@@ -63,8 +63,10 @@ fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
             true => vec![patterns.as_str()],
             false => patterns.split(',').filter(|pattern| !pattern.is_empty()).collect(),
         });
-        let anchored =
-            patterns.map(|pattern| Ok(absolute(pattern)?.to_string_lossy().into_owned()));
+        let anchored = patterns.map(|pattern| match pattern {
+            "-" => Ok(pattern.into()),
+            _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
+        });
         *list = anchored.collect::<Result<_>>()?;
     }
     Ok(())

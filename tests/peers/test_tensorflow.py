@@ -172,10 +172,23 @@ def test_every_kind_of_feature_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
-def test_compressed_shards_are_explained(tmp_path, compression):
-    with tf.io.TFRecordWriter(str(tmp_path / "shard"), compression) as writer:
-        writer.write(b"a payload")
-    command = [SHARD_TOOL, "verify", tmp_path / "shard"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 1
-    assert compression.lower() in done.stderr
+def test_tensorflows_compressed_shards_are_read(tmp_path, compression):
+    plain, packed = ROOT / "tests/fixtures/shards/google.tfrecord", tmp_path / "shard"
+    with tf.io.TFRecordWriter(str(packed), compression) as writer:
+        for payload in tf.data.TFRecordDataset(str(plain)).as_numpy_iterator():
+            writer.write(payload)
+    expected = read_with_tensorflow(plain)
+    assert read_with_shard_tool(packed) == expected
+    assert f"{len(expected)} records" in run(SHARD_TOOL, "verify", packed)
+    run(SHARD_TOOL, "split", packed, "--shards=2", "--output_dir", tmp_path / "two")
+    assert read_with_tensorflow(*sorted(tmp_path.glob("two/*.tfrecord"))) == expected
+
+
+@pytest.mark.parametrize("layout", ["pairs", "sentences", "packed"])
+def test_tensorflow_reads_token_shards(tmp_path, layout):
+    fixtures = ROOT / "tests/fixtures/shards"
+    flags = ["--input_file", fixtures / "text.txt", "--vocab_file", fixtures / "vocab.txt"]
+    run(SHARD_TOOL, "create", *flags, "--layout", layout, "--output_dir", tmp_path, "--shards=1")
+    records = read_with_tensorflow(tmp_path / "shard-00000.tfrecord")
+    assert len(records) > 3
+    assert records == read_with_shard_tool(tmp_path)

@@ -1,13 +1,12 @@
 //! Tokenized documents in memory.
 
 use std::ops::Range;
-use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::Tokenizer;
-use crate::lines::Event;
-use crate::{Progress, Statistics};
+use crate::sentences::Sentences;
+use crate::text::{Texts, map_chunks};
+use crate::{Progress, Settings, Statistics, Tokenizer};
 
 /// No document and no sentence is empty.
 pub struct Corpus {
@@ -17,19 +16,33 @@ pub struct Corpus {
 impl Corpus {
     /// Reads as Google's script does: only a blank line ends a document, the end of a file does not.
     pub fn read(
-        paths: &[PathBuf],
+        texts: &Texts,
         tokenizer: &Tokenizer,
+        settings: &Settings,
         progress: Progress<'_>,
     ) -> Result<(Self, Statistics)> {
         let (mut documents, mut open) = (Vec::new(), Document::default());
-        let statistics = tokenizer.read(paths, false, progress, |event| {
-            match event {
-                Event::Sentence(tokens) => open.push(tokens),
-                Event::DocumentEnd if open.sentences() == 0 => {}
-                Event::DocumentEnd => documents.push(std::mem::take(&mut open)),
+        let mut statistics = Statistics::default();
+        let mut add = |line: Option<&[u32]>| {
+            statistics.count(line, tokenizer, settings);
+            match line {
+                Some(tokens) => open.push(tokens),
+                None if open.sentences() == 0 => {}
+                None => documents.push(std::mem::take(&mut open)),
             }
-            Ok(())
-        })?;
+        };
+        map_chunks(
+            texts,
+            0,
+            progress,
+            |text| Sentences::of(text, tokenizer),
+            |batch| {
+                batch.iter().for_each(|(sentences, _)| sentences.iter().for_each(&mut add));
+                Ok(())
+            },
+        )?;
+        add(None);
+        ensure!(!documents.is_empty(), texts.no_text());
         Ok((Self { documents }, statistics))
     }
 }
@@ -41,7 +54,16 @@ pub(crate) struct Document {
 }
 
 impl Document {
-    pub fn push(&mut self, sentence: &[u32]) {
+    pub fn of(sentences: &[&[u32]]) -> Self {
+        let mut end = 0;
+        let ends = sentences.iter().map(|sentence| {
+            end += sentence.len();
+            end
+        });
+        Self { sentence_ends: ends.collect(), tokens: sentences.concat() }
+    }
+
+    fn push(&mut self, sentence: &[u32]) {
         self.tokens.extend_from_slice(sentence);
         self.sentence_ends.push(self.tokens.len());
     }

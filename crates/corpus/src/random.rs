@@ -9,16 +9,8 @@ pub trait Random {
         (high << 26 | low) as f64 / (1u64 << 53) as f64
     }
 
-    /// `randrange(count)`. It draws even when `count` is 1.
-    fn below(&mut self, count: usize) -> usize {
-        let count = u32::try_from(count).expect("memory runs out before 2^32 items");
-        loop {
-            let candidate = self.word() >> count.leading_zeros();
-            if candidate < count {
-                return candidate as usize;
-            }
-        }
-    }
+    /// A number from 0 up to `count`.
+    fn below(&mut self, count: usize) -> usize;
 
     /// `randint(low, high)`: both ends included.
     fn between(&mut self, low: usize, high: usize) -> usize {
@@ -30,6 +22,13 @@ pub trait Random {
             items.swap(last, self.below(last + 1));
         }
     }
+
+    /// Prepares `items` to be taken in random order by [`draw`](Self::draw), of which there may be
+    /// few: a stream that need not be Python's shuffles only as far as they go.
+    fn begin_shuffle<T>(&mut self, items: &mut [T]);
+
+    /// The item for `turn`, which counts up from 0.
+    fn draw<T: Copy>(&mut self, items: &mut [T], turn: usize) -> T;
 }
 
 /// A stream that costs nothing to start, so that each document can have its own.
@@ -49,6 +48,23 @@ impl Random for Keyed {
         self.counter += 1;
         coord_job::random::derive(self.key, self.counter) as u32
     }
+
+    fn unit(&mut self) -> f64 {
+        f64::from(self.word()) / (1u64 << 32) as f64
+    }
+
+    fn below(&mut self, count: usize) -> usize {
+        self.counter += 1;
+        ((u128::from(coord_job::random::derive(self.key, self.counter)) * count as u128) >> 64)
+            as usize
+    }
+
+    fn begin_shuffle<T>(&mut self, _: &mut [T]) {}
+
+    fn draw<T: Copy>(&mut self, items: &mut [T], turn: usize) -> T {
+        items.swap(turn, turn + self.below(items.len() - turn));
+        items[turn]
+    }
 }
 
 const WORDS: usize = 624;
@@ -56,6 +72,8 @@ const WORDS: usize = 624;
 /// MT19937, seeded as `random.Random(seed)` seeds it.
 pub struct MersenneTwister {
     state: [u32; WORDS],
+    /// The words of `state` as they are handed out.
+    tempered: [u32; WORDS],
     used: usize,
 }
 
@@ -82,30 +100,79 @@ impl MersenneTwister {
             }
         }
         state[0] = 1 << 31;
-        Self { state, used: WORDS }
+        Self { state, tempered: [0; WORDS], used: WORDS }
     }
 
+    /// In three parts without wrapping indices, so that it vectorizes.
     fn twist(&mut self) {
-        for place in 0..WORDS {
-            let joined = self.state[place] & 1 << 31 | self.state[(place + 1) % WORDS] & !(1 << 31);
-            let odd = if joined & 1 == 1 { 0x9908_b0df } else { 0 };
-            self.state[place] = self.state[(place + 397) % WORDS] ^ joined >> 1 ^ odd;
+        const REACH: usize = 397;
+        let next = |own: u32, neighbour: u32, far: u32| {
+            let joined = own & 1 << 31 | neighbour & !(1 << 31);
+            far ^ joined >> 1 ^ (joined & 1).wrapping_neg() & 0x9908_b0df
+        };
+        let state = &mut self.state;
+        for place in 0..WORDS - REACH {
+            state[place] = next(state[place], state[place + 1], state[place + REACH]);
+        }
+        for place in WORDS - REACH..WORDS - 1 {
+            state[place] = next(state[place], state[place + 1], state[place + REACH - WORDS]);
+        }
+        state[WORDS - 1] = next(state[WORDS - 1], state[0], state[REACH - 1]);
+        for (tempered, &(mut word)) in self.tempered.iter_mut().zip(&self.state) {
+            word ^= word >> 11;
+            word ^= word << 7 & 0x9d2c_5680;
+            word ^= word << 15 & 0xefc6_0000;
+            *tempered = word ^ word >> 18;
         }
         self.used = 0;
     }
 }
 
+/// How far a word is shifted to give a candidate below `count`.
+fn spare_bits(count: usize) -> u32 {
+    u32::try_from(count).expect("memory runs out before 2^32 items").leading_zeros()
+}
+
 impl Random for MersenneTwister {
+    #[inline]
     fn word(&mut self) -> u32 {
-        if self.used == WORDS {
+        if self.used >= WORDS {
             self.twist();
         }
-        let mut word = self.state[self.used];
         self.used += 1;
-        word ^= word >> 11;
-        word ^= word << 7 & 0x9d2c_5680;
-        word ^= word << 15 & 0xefc6_0000;
-        word ^ word >> 18
+        self.tempered[self.used - 1]
+    }
+
+    /// `randrange(count)`. It draws even when `count` is 1.
+    fn below(&mut self, count: usize) -> usize {
+        loop {
+            let candidate = (self.word() >> spare_bits(count)) as usize;
+            if candidate < count {
+                return candidate;
+            }
+        }
+    }
+
+    /// The same draws as by `below`, but a rejected one swaps an item with itself: a branch on it
+    /// would be mispredicted every fourth time, and this is where Google's order spends most.
+    fn shuffle<T>(&mut self, items: &mut [T]) {
+        let mut count = items.len();
+        while count > 1 {
+            let shift = spare_bits(count);
+            while count >= 1 << (31 - shift) {
+                let candidate = (self.word() >> shift) as usize;
+                items.swap(count - 1, candidate.min(count - 1));
+                count -= usize::from(candidate < count);
+            }
+        }
+    }
+
+    fn begin_shuffle<T>(&mut self, items: &mut [T]) {
+        self.shuffle(items);
+    }
+
+    fn draw<T: Copy>(&mut self, items: &mut [T], turn: usize) -> T {
+        items[turn]
     }
 }
 

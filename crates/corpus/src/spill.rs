@@ -1,90 +1,196 @@
 //! Tokenized documents in a scratch file, so that a corpus need not fit in memory.
+//!
+//! The file is a run of units, each framed as a TFRecord so that a resumed run can trust it. A unit
+//! is some small documents or one large one, in 32-bit words: each sentence's length and then its
+//! tokens, and a zero after each document.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use coord_job::{OrRefuse, Refusal, refuse};
+use coord_records::{FRAME_BYTES, Reader, Writer, records_in};
+use serde::{Deserialize, Serialize};
 
-use crate::Tokenizer;
 use crate::corpus::Document;
-use crate::lines::Event;
-use crate::{Progress, Settings, Statistics};
+use crate::sentences::Sentences;
+use crate::text::{Texts, map_chunks};
+use crate::{Progress, Settings, Statistics, Tokenizer};
 
+/// Small documents share a unit, which bounds the memory that lists the units.
+const MIN_UNIT_WORDS: usize = 256;
 /// A longer document is cut between sentences, so that a text without blank lines streams too.
-const MAX_DOCUMENT_WORDS: u64 = 1 << 16;
-const WORD_BYTES: u64 = size_of::<u32>() as u64;
+const MAX_UNIT_WORDS: usize = 1 << 16;
+const CANNOT_WRITE: &str = "cannot write the scratch file beside the output";
 
-/// A record keeps only what fits of a sentence. A line that would lose over half of itself that
-/// way is taken as many sentences, of a quarter of a record each.
-fn sentence_length(line: usize, settings: &Settings) -> usize {
-    let record = settings.max_seq_length;
-    if line > 2 * record { record / 4 } else { line }.max(1)
+/// How far tokenizing has come: all that is needed to go on from there.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SpillState {
+    chunks: u64,
+    bytes: u64,
+    /// The unit that is not yet in the file.
+    open: Vec<u32>,
+    in_document: bool,
+    is_complete: bool,
+    pub statistics: Statistics,
 }
 
-/// The file is a run of 32-bit words: each sentence's length, then its tokens.
 pub struct Spill {
     file: File,
-    /// Where each document starts, in words, and where the last one ends.
-    bounds: Vec<u64>,
+    /// The byte offset at which each unit ends.
+    ends: Vec<u64>,
+    documents: Vec<u16>,
 }
 
 impl Spill {
-    /// Tokenizes `paths` into the empty file `scratch`. The end of a file ends a document.
-    pub fn write(
-        paths: &[PathBuf],
-        tokenizer: &Tokenizer,
-        settings: &Settings,
-        scratch: File,
-        progress: Progress<'_>,
-    ) -> Result<(Self, Statistics)> {
-        const CANNOT_WRITE: &str = "cannot write to the output folder";
-        let mut output = BufWriter::with_capacity(1 << 20, scratch);
-        let (mut bounds, mut start, mut end) = (vec![0], 0, 0);
-        let statistics = tokenizer.read(paths, true, progress, |event| {
-            let Event::Sentence(line) = event else {
-                if end > start {
-                    bounds.push(end);
-                    start = end;
-                }
-                return Ok(());
-            };
-            for tokens in line.chunks(sentence_length(line.len(), settings)) {
-                (std::iter::once(&(tokens.len() as u32)).chain(tokens))
-                    .try_for_each(|word| output.write_all(&word.to_le_bytes()))
-                    .context(CANNOT_WRITE)?;
-                end += 1 + tokens.len() as u64;
-                if end - start >= MAX_DOCUMENT_WORDS {
-                    bounds.push(end);
-                    start = end;
-                }
-            }
-            Ok(())
-        })?;
-        let file = output.into_inner().context(CANNOT_WRITE)?;
-        Ok((Self { file, bounds }, statistics))
-    }
-
-    pub fn documents(&self) -> usize {
-        self.bounds.len() - 1
-    }
-
-    /// A document's tokens plus its sentences.
-    pub(crate) fn words(&self, document: usize) -> u64 {
-        self.bounds[document + 1] - self.bounds[document]
-    }
-
-    pub(crate) fn load(&self, index: usize) -> Result<Document> {
-        let mut bytes = vec![0; (self.words(index) * WORD_BYTES) as usize];
-        (self.file.read_exact_at(&mut bytes, self.bounds[index] * WORD_BYTES))
-            .context("cannot read back the scratch file in the output folder")?;
-        let words: Vec<_> = bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
-        let (mut rest, mut document) = (&words[..], Document::default());
-        while let Some((&length, after)) = rest.split_first() {
-            document.push(&after[..length as usize]);
-            rest = &after[length as usize..];
+    /// Opens the file as `state` left it, and checks it. The default state starts afresh.
+    pub fn open(path: &Path, state: &SpillState) -> Result<Self> {
+        let file = File::options().read(true).append(true).create(true).open(path);
+        let file = file.and_then(|file| file.set_len(state.bytes).map(|()| file));
+        let file = file.context(CANNOT_WRITE)?;
+        let (mut spill, mut reader) =
+            (Self { file, ends: Vec::new(), documents: Vec::new() }, Reader::open(path)?);
+        while let Some(payload) = reader.read()? {
+            spill.list(&bytemuck::pod_collect_to_vec(payload));
         }
-        Ok(document)
+        Ok(spill)
+    }
+
+    /// Tokenizes what `state` has not seen of `texts`, where the end of a file ends a document.
+    /// `note` is told each new state once the file agrees with it. Faults of the text are refusals.
+    pub fn fill(
+        &mut self,
+        state: &mut SpillState,
+        (texts, tokenizer, settings): (&Texts, &Tokenizer, &Settings),
+        progress: Progress<'_>,
+        mut note: impl FnMut(&SpillState) -> Result<()>,
+    ) -> Result<()> {
+        if state.is_complete {
+            return Ok(());
+        }
+        let skip = state.chunks;
+        let output = BufWriter::with_capacity(1 << 20, self.file.try_clone()?);
+        let mut filler = Filler { spill: self, state, output, tokenizer, settings };
+        let mut has_failed = false;
+        let consume = |batch| {
+            (filler.add_batch(batch).and_then(|()| note(filler.state)))
+                .inspect_err(|_| has_failed = true)
+        };
+        match map_chunks(texts, skip, progress, |text| Sentences::of(text, tokenizer), consume) {
+            Err(error) if !has_failed && !error.is::<Refusal>() => return Err(error).or_refuse(),
+            outcome => outcome?,
+        }
+        filler.finish()?;
+        if state.statistics.documents == 0 {
+            refuse!("{}", texts.no_text());
+        }
+        note(state)
+    }
+
+    fn list(&mut self, unit: &[u32]) {
+        let start = self.ends.last().copied().unwrap_or(0);
+        self.ends.push(start + (size_of_val(unit) + FRAME_BYTES) as u64);
+        self.documents.push(sentences_in(unit).filter(|tokens| tokens.is_empty()).count() as u16);
+    }
+
+    pub(crate) fn units(&self) -> usize {
+        self.ends.len()
+    }
+
+    fn bytes_of(&self, unit: usize) -> (u64, usize) {
+        let start = unit.checked_sub(1).map_or(0, |before| self.ends[before]);
+        (start, (self.ends[unit] - start) as usize)
+    }
+
+    /// About how many tokens and how many documents a unit holds.
+    pub(crate) fn size_of(&self, unit: usize) -> (usize, usize) {
+        (self.bytes_of(unit).1 / size_of::<u32>(), self.documents[unit].into())
+    }
+
+    pub(crate) fn load(&self, unit: usize) -> Result<Vec<Document>> {
+        const CANNOT_READ: &str = "cannot read back the scratch file beside the output";
+        let (start, length) = self.bytes_of(unit);
+        let mut bytes = vec![0; length];
+        self.file.read_exact_at(&mut bytes, start).context(CANNOT_READ)?;
+        let payload = records_in(&bytes).next().context(CANNOT_READ)?.context(CANNOT_READ)?;
+        let words: Vec<u32> = bytemuck::pod_collect_to_vec(payload);
+        let sentences: Vec<_> = sentences_in(&words).collect();
+        let documents = sentences.split(|tokens| tokens.is_empty());
+        Ok(documents.filter(|document| !document.is_empty()).map(Document::of).collect())
+    }
+}
+
+/// The end of a document reads as an empty sentence.
+fn sentences_in(mut unit: &[u32]) -> impl Iterator<Item = &[u32]> {
+    std::iter::from_fn(move || {
+        let length = *unit.split_off_first()?;
+        unit.split_off(..length as usize)
+    })
+}
+
+struct Filler<'a> {
+    spill: &'a mut Spill,
+    state: &'a mut SpillState,
+    output: BufWriter<File>,
+    tokenizer: &'a Tokenizer,
+    settings: &'a Settings,
+}
+
+impl Filler<'_> {
+    fn add_batch(&mut self, batch: Vec<(Sentences, bool)>) -> Result<()> {
+        for (sentences, starts_a_file) in batch {
+            if starts_a_file {
+                self.add(None)?;
+            }
+            sentences.iter().try_for_each(|line| self.add(line))?;
+            self.state.chunks += 1;
+        }
+        self.output.flush().context(CANNOT_WRITE)
+    }
+
+    fn add(&mut self, line: Option<&[u32]>) -> Result<()> {
+        self.state.statistics.count(line, self.tokenizer, self.settings);
+        let Some(line) = line else { return self.end_document(MIN_UNIT_WORDS) };
+        for tokens in line.chunks(self.sentence_length(line.len())) {
+            self.state.open.push(tokens.len() as u32);
+            self.state.open.extend_from_slice(tokens);
+            self.state.in_document = true;
+            if self.state.open.len() >= MAX_UNIT_WORDS {
+                self.end_document(0)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A pair keeps only what fits of a sentence. A line that would lose over half of itself that
+    /// way is taken as many sentences, of a quarter of a record each.
+    fn sentence_length(&self, line: usize) -> usize {
+        let record = self.settings.max_seq_length;
+        if line > 2 * record { record / 4 } else { line }.max(1)
+    }
+
+    /// Also ends the unit, if it has more than `enough` words.
+    fn end_document(&mut self, enough: usize) -> Result<()> {
+        let SpillState { open, in_document, bytes, .. } = self.state;
+        if std::mem::take(in_document) {
+            open.push(0);
+        }
+        if open.len() > enough {
+            Writer::new(&mut self.output)
+                .write(bytemuck::cast_slice(open))
+                .context(CANNOT_WRITE)?;
+            self.spill.list(open);
+            *bytes += (size_of_val(&open[..]) + FRAME_BYTES) as u64;
+            open.clear();
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.end_document(0)?;
+        self.state.is_complete = true;
+        self.output.flush().context(CANNOT_WRITE)
     }
 }

@@ -1,62 +1,52 @@
 //! What a corpus looks like, and the warnings that save a run on it.
 
-use crate::Settings;
-use crate::lines::Event;
+use serde::{Deserialize, Serialize};
 
-/// Lines of this many tokens or more are counted together.
-const LONGEST_COUNTED: usize = 1 << 16;
+use crate::{Settings, Tokenizer};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Statistics {
     pub documents: u64,
     pub sentences: u64,
     pub tokens: u64,
     unknown_tokens: u64,
-    /// The tokens in all the lines of each length.
-    tokens_by_line_length: Vec<u64>,
+    /// The tokens in lines that no record can hold.
+    overlong_tokens: u64,
     in_document: bool,
 }
 
 impl Statistics {
-    pub(crate) fn count(&mut self, event: &Event<'_>, unknown: u32) {
-        let Event::Sentence(tokens) = event else {
-            self.in_document = false;
-            return;
-        };
-        self.documents += u64::from(!self.in_document);
-        self.in_document = true;
+    /// Counts a sentence, or the end of a document.
+    pub(crate) fn count(
+        &mut self,
+        line: Option<&[u32]>,
+        tokenizer: &Tokenizer,
+        settings: &Settings,
+    ) {
+        let was_in_document = std::mem::replace(&mut self.in_document, line.is_some());
+        let Some(tokens) = line else { return };
+        let unknown = tokenizer.specials().unknown.unwrap_or(u32::MAX);
+        self.documents += u64::from(!was_in_document);
         self.sentences += 1;
         self.tokens += tokens.len() as u64;
-        self.unknown_tokens += tokens.iter().filter(|&&token| token == unknown).count() as u64;
-        let length = tokens.len().min(LONGEST_COUNTED);
-        if self.tokens_by_line_length.len() <= length {
-            self.tokens_by_line_length.resize(length + 1, 0);
+        self.unknown_tokens +=
+            u64::from(tokens.iter().map(|&id| u32::from(id == unknown)).sum::<u32>());
+        if tokens.len() >= settings.max_seq_length {
+            self.overlong_tokens += tokens.len() as u64;
         }
-        self.tokens_by_line_length[length] += tokens.len() as u64;
     }
 
     pub fn warnings(&self, settings: &Settings) -> Vec<String> {
-        let percent = |tokens: u64| 100 * tokens / self.tokens.max(1);
         let mut warnings = Vec::new();
-        if self.documents == 1 {
-            warnings.push(
-                "the text is one document, so next-sentence pairs will mean little; \
-                 put a blank line between documents"
-                    .to_owned(),
-            );
-        } else if self.documents == self.sentences {
-            warnings.push(
-                "every document is one sentence, so there are no true next-sentence pairs; \
-                 put one sentence on each line, and blank lines between documents only"
-                    .to_owned(),
-            );
+        if settings.has_pairs() {
+            warnings.extend(self.warning_about_pairs().map(String::from));
         }
-        let overlong = self.tokens_by_line_length.iter().skip(settings.max_seq_length).sum();
-        if percent(overlong) >= 25 {
+        let percent = |tokens: u64| 100 * tokens / self.tokens.max(1);
+        if settings.is_masked() && percent(self.overlong_tokens) >= 25 {
             warnings.push(format!(
                 "{}% of the text is in lines longer than --max_seq_length {}, which are cut in mid-sentence; \
-                 put one sentence on each line",
-                percent(overlong),
+                 put one sentence on each line, or add --split_sentences",
+                percent(self.overlong_tokens),
                 settings.max_seq_length
             ));
         }
@@ -65,6 +55,48 @@ impl Statistics {
                 "{}% of the tokens are [UNK]; check --do_lower_case, or make a vocabulary \
                  that covers this text with `shard-tool vocab`",
                 percent(self.unknown_tokens)
+            ));
+        }
+        warnings
+    }
+
+    fn warning_about_pairs(&self) -> Option<&'static str> {
+        if self.documents == 1 {
+            return Some(
+                "the text is one document, so next-sentence pairs will mean little; \
+                 put a blank line between documents",
+            );
+        }
+        (self.sentences * 100 <= self.documents * 105).then_some(
+            "nearly every document is one sentence, so there are hardly any true next-sentence pairs; \
+             put blank lines between documents only, or add --split_sentences if a line holds many sentences",
+        )
+    }
+}
+
+impl Settings {
+    /// What can be told before any text is read.
+    pub fn warnings(&self, tokenizer: &Tokenizer) -> Vec<String> {
+        let mut warnings = Vec::new();
+        // Special tokens such as `[CLS]` have capitals in every vocabulary.
+        let is_cased =
+            |token: &&String| !token.starts_with(['[', '<']) && token.to_lowercase() != **token;
+        let sample = tokenizer.tokens().iter().step_by(1 + tokenizer.size() / 2000);
+        if tokenizer.lower_case() && sample.clone().filter(is_cased).count() * 50 > sample.count() {
+            warnings.push(
+                "the vocabulary is cased, but the text is lower-cased, so no token with a capital is ever used; \
+                 add --do_lower_case=False"
+                    .to_owned(),
+            );
+        }
+        let (length, most) = (self.max_seq_length, self.max_predictions_per_seq);
+        if self.is_masked() && most + 1 < self.ample_predictions() {
+            warnings.push(format!(
+                "--max_predictions_per_seq {most} is too small for --max_seq_length {length} and --masked_lm_prob {}: \
+                 only {:.1}% of a full record is masked; raise it to {}",
+                self.masked_lm_prob,
+                100.0 * most as f64 / length as f64,
+                self.ample_predictions()
             ));
         }
         warnings

@@ -1,14 +1,12 @@
 //! Trains a WordPiece vocabulary: the corpus's characters first, then frequent merges of them.
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use crate::lines::no_text;
 use crate::merges::Merger;
-use crate::text::map_chunks;
+use crate::text::{Texts, map_chunks};
 use crate::tokenizer::vocabulary::{CONTINUATION, MAX_TOKENS};
 use crate::tokenizer::words::{Rules, WordSplitter, stands_alone};
 use crate::{Progress, Tokenizer};
@@ -24,7 +22,7 @@ type Counts<T> = FxHashMap<T, u64>;
 /// A vocabulary of `size` tokens, or fewer if every word is a token by then. It depends on the
 /// text alone. `progress` counts the bytes read.
 pub fn train_vocabulary(
-    paths: &[PathBuf],
+    texts: &Texts,
     size: usize,
     lower_case: bool,
     progress: Progress<'_>,
@@ -34,8 +32,8 @@ pub fn train_vocabulary(
         (smallest..=MAX_TOKENS).contains(&size),
         "the vocabulary's size is {size}; give {smallest} to {MAX_TOKENS}"
     );
-    let (words, letters) = count(paths, lower_case, progress)?;
-    ensure!(!words.is_empty(), no_text(paths));
+    let (words, letters) = count(texts, lower_case, progress)?;
+    ensure!(!words.is_empty(), texts.no_text());
     let alphabet = choose_alphabet(letters, size - SPECIAL_TOKENS.len());
     let ids: FxHashMap<Letter, u32> =
         alphabet.iter().copied().zip(SPECIAL_TOKENS.len() as u32..).collect();
@@ -59,12 +57,12 @@ fn token_of(&(continues, c): &Letter) -> String {
 }
 
 fn count(
-    paths: &[PathBuf],
+    texts: &Texts,
     lower_case: bool,
     progress: Progress<'_>,
 ) -> Result<(Counts<String>, Counts<Letter>)> {
     let (mut words, mut letters) = (Counts::default(), Counts::default());
-    let add = |chunk: Counts<String>, _| {
+    let mut add_chunk = |(chunk, _): (Counts<String>, bool)| {
         for (word, count) in chunk {
             letters_of(&word).for_each(|letter| *letters.entry(letter).or_default() += count);
             *words.entry(word).or_default() += count;
@@ -72,9 +70,12 @@ fn count(
         if words.len() > MAX_DISTINCT_WORDS {
             forget_the_rarer_half(&mut words);
         }
+    };
+    let add = |batch: Vec<_>| {
+        batch.into_iter().for_each(&mut add_chunk);
         Ok(())
     };
-    map_chunks(paths, progress, |text| count_words(text, lower_case), add)?;
+    map_chunks(texts, 0, progress, |text| count_words(text, lower_case), add)?;
     Ok((words, letters))
 }
 
@@ -127,7 +128,13 @@ mod tests {
     fn train(text: &str, size: usize) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        let vocabulary = train_vocabulary(&[file.path().into()], size, true, &|_| {}).unwrap();
+        let vocabulary = train_vocabulary(
+            &Texts { paths: vec![file.path().into()], ..Texts::default() },
+            size,
+            true,
+            &|_| {},
+        )
+        .unwrap();
         vocabulary.tokens()[SPECIAL_TOKENS.len()..].join(" ")
     }
 

@@ -12,8 +12,9 @@ use rayon::prelude::*;
 use crate::frame::{FRAME_BYTES, records_in};
 use crate::index::ShardIndex;
 use crate::manifest::{Manifest, TokenizerEntry, TokenizerInfo};
-use crate::reader::place;
+use crate::reader::{Reader, cannot_read, place};
 use crate::summary::{self, Features};
+use crate::unpacked::Unpacked;
 
 #[derive(Debug)]
 pub struct Dataset {
@@ -25,6 +26,7 @@ pub struct Dataset {
 #[derive(Debug)]
 struct Shard {
     path: PathBuf,
+    unpacked: Unpacked,
     index: ShardIndex,
     tokenizer: Option<TokenizerEntry>,
     tokens: Option<TokenFormat>,
@@ -34,7 +36,12 @@ impl Dataset {
     /// Takes shards from the manifests beside them, and reads and checks all others in full.
     /// Every error is a `Refusal`.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        open_shards(paths).and_then(Self::of_shards).or_refuse()
+        Self::open_with_scratch(paths, &std::env::temp_dir())
+    }
+
+    /// As [`open`](Self::open). Compressed shards stay unpacked in `scratch` while this lives.
+    pub fn open_with_scratch(paths: &[PathBuf], scratch: &Path) -> Result<Self> {
+        open_shards(paths, scratch).and_then(Self::of_shards).or_refuse()
     }
 
     /// These shards, and then those of `other`, which must be of the same kind.
@@ -45,12 +52,8 @@ impl Dataset {
 
     fn of_shards(shards: Vec<Shard>) -> Result<Self> {
         ensure!(!shards.is_empty(), "no shards were given");
-        let mut features = Features::new();
-        for shard in &shards {
-            summary::merge(&mut features, shard.index.features()).with_context(|| {
-                format!("{}: unlike {}", place(&shard.path, 0), shards[0].path.display())
-            })?;
-        }
+        let features =
+            summary::of_files(shards.iter().map(|shard| (&*shard.path, shard.index.features())))?;
         check_one_format(&shards)?;
         let tokenizer = shared_tokenizer(&shards)?;
         Ok(Self { shards, features, tokenizer })
@@ -82,7 +85,7 @@ impl Dataset {
     pub fn read_block(&self, id: BlockId) -> Result<Vec<u8>> {
         let shard = (self.shards.get(id.shard as usize))
             .with_context(|| format!("there is no shard {}", id.shard))?;
-        shard.index.read_block(&shard.path, id.block as usize)
+        shard.index.read_block(shard.unpacked.path_or(&shard.path), id.block as usize)
     }
 
     /// The file and byte offset of a record, for a message.
@@ -99,7 +102,7 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-fn open_shards(paths: &[PathBuf]) -> Result<Vec<Shard>> {
+fn open_shards(paths: &[PathBuf], scratch: &Path) -> Result<Vec<Shard>> {
     let mut manifests = BTreeMap::new();
     for folder in paths.iter().map(|path| folder_of(path)) {
         if !manifests.contains_key(folder) {
@@ -107,21 +110,24 @@ fn open_shards(paths: &[PathBuf]) -> Result<Vec<Shard>> {
         }
     }
     let shards: Vec<_> = (paths.par_iter())
-        .map(|path| open_shard(path, manifests[folder_of(path)].as_ref()))
+        .map(|path| open_shard(path, manifests[folder_of(path)].as_ref(), scratch))
         .collect();
     shards.into_iter().collect()
 }
 
-fn open_shard(path: &Path, manifest: Option<&Manifest>) -> Result<Shard> {
-    let bytes = path.metadata().with_context(|| format!("cannot read {}", path.display()))?.len();
+fn open_shard(path: &Path, manifest: Option<&Manifest>, scratch: &Path) -> Result<Shard> {
+    let bytes = path.metadata().with_context(|| cannot_read(path))?.len();
     let listed = manifest.and_then(|manifest| manifest.index_of(path));
-    if let Some(index) = listed.filter(|index| index.bytes() == bytes) {
-        let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
-        let tokens = manifest.and_then(|manifest| manifest.tokens);
-        return Ok(Shard { path: path.to_owned(), index: index.clone(), tokenizer, tokens });
-    }
-    let index = ShardIndex::scan(path)?;
-    if let Some(listed) = listed {
+    let mut unpacked = Unpacked::default();
+    let index = match listed {
+        Some(index) if index.bytes() == bytes => index.clone(),
+        _ => {
+            let reader = Reader::open(path)?;
+            unpacked = Unpacked::begin(&reader, scratch)?;
+            ShardIndex::scan_copying(reader, &mut unpacked)?
+        }
+    };
+    if let Some(listed) = listed.filter(|&listed| *listed != index) {
         tracing::warn!(
             "{} has changed since its manifest was written: it holds {} records, and held {}",
             path.display(),
@@ -129,7 +135,10 @@ fn open_shard(path: &Path, manifest: Option<&Manifest>) -> Result<Shard> {
             listed.records()
         );
     }
-    Ok(Shard { path: path.to_owned(), index, tokenizer: None, tokens: None })
+    let manifest = manifest.filter(|_| listed == Some(&index));
+    let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
+    let tokens = manifest.and_then(|manifest| manifest.tokens);
+    Ok(Shard { path: path.to_owned(), unpacked, index, tokenizer, tokens })
 }
 
 fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {

@@ -1,14 +1,17 @@
 //! `tf.train.Example`: a map from names to lists of integers, floats or byte strings.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail, ensure};
 pub use coord_job::FeatureKind;
 
+use crate::frame::Batch;
 use crate::wire::{Value, field_size, put_header, put_varint, take_field, take_next, take_varint};
 
 const KINDS: [FeatureKind; 3] = [FeatureKind::Bytes, FeatureKind::Float, FeatureKind::Int64];
 
 /// The number of the field of `tf.train.Feature` that holds lists of this kind.
-fn field_of(kind: FeatureKind) -> u64 {
+pub(crate) fn field_of(kind: FeatureKind) -> u64 {
     match kind {
         FeatureKind::Bytes => 1,
         FeatureKind::Float => 2,
@@ -151,10 +154,34 @@ impl Builder {
         self.add_packed(name, FeatureKind::Int64)
     }
 
-    pub fn floats(&mut self, name: &str, values: &[f32]) -> &mut Self {
-        for value in values {
-            self.packed.extend_from_slice(&value.to_le_bytes());
+    /// A list of numbers below 2²⁸, such as token ids, padded with zeros to `length` if shorter.
+    pub fn ids(&mut self, name: &str, ids: &[u32], length: usize) -> &mut Self {
+        self.packed.resize(4 * ids.len(), 0);
+        let mut end = 0;
+        // Without branches: which ids take two bytes cannot be predicted.
+        for &id in ids {
+            debug_assert!(id < 1 << 28);
+            let more =
+                u32::from(id >> 7 != 0) + u32::from(id >> 14 != 0) + u32::from(id >> 21 != 0);
+            let digits = id & 0x7f | id << 1 & 0x7f00 | id << 2 & 0x7f_0000 | id << 3 & 0x7f00_0000;
+            let varint = digits | 0x80_8080 >> (24 - 8 * more);
+            self.packed[end..end + 4].copy_from_slice(&varint.to_le_bytes());
+            end += 1 + more as usize;
         }
+        self.packed.truncate(end);
+        self.packed.resize(end + length.saturating_sub(ids.len()), 0);
+        self.add_packed(name, FeatureKind::Int64)
+    }
+
+    /// A list of `length` numbers, which are 1 at the places `ones` and else 0.
+    pub fn flags(&mut self, name: &str, ones: Range<usize>, length: usize) -> &mut Self {
+        self.packed.resize(length, 0);
+        self.packed[ones].fill(1);
+        self.add_packed(name, FeatureKind::Int64)
+    }
+
+    pub fn floats(&mut self, name: &str, values: &[f32]) -> &mut Self {
+        self.packed.extend(values.iter().flat_map(|value| value.to_le_bytes()));
         self.add_packed(name, FeatureKind::Float)
     }
 
@@ -164,6 +191,14 @@ impl Builder {
         put_header(&mut payload, 1, self.entries.len());
         payload.append(&mut self.entries);
         payload
+    }
+
+    /// As [`finish`](Self::finish), but adds the record to `batch`.
+    pub fn finish_into(&mut self, batch: &mut Batch) {
+        batch.push(|payload| {
+            put_header(payload, 1, self.entries.len());
+            payload.append(&mut self.entries);
+        });
     }
 
     fn add_packed(&mut self, name: &str, kind: FeatureKind) -> &mut Self {

@@ -32,14 +32,60 @@ pub(crate) fn payload_length(header: &[u8; HEADER_BYTES]) -> Result<usize> {
 
 /// The checked payload of the record that `bytes` starts with.
 pub(crate) fn first_payload(bytes: &[u8]) -> Result<&[u8]> {
-    let (header, rest) = bytes.split_first_chunk().context(CUT_SHORT)?;
-    let length = payload_length(header)?;
-    let (payload, stored) = rest.get(..length + 4).context(CUT_SHORT)?.split_at(length);
+    let length = payload_length(bytes.first_chunk().context(CUT_SHORT)?)?;
+    check_payload(bytes.get(..length + FRAME_BYTES).context(CUT_SHORT)?)
+}
+
+/// The payload of one framed record, unchecked.
+pub(crate) fn payload_of(record: &[u8]) -> &[u8] {
+    &record[HEADER_BYTES..record.len() - 4]
+}
+
+pub(crate) fn check_payload(record: &[u8]) -> Result<&[u8]> {
+    let payload = payload_of(record);
     ensure!(
-        checksum(payload) == stored,
+        record.last_chunk() == Some(&checksum(payload)),
         "the record does not match its checksum; copy or create the file again"
     );
     Ok(payload)
+}
+
+/// Cuts up framed records whose lengths are known to be right.
+pub(crate) fn split(mut records: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        records.split_off(..u64::from_le_bytes(*records.first_chunk()?) as usize + FRAME_BYTES)
+    })
+}
+
+/// Framed records in memory, so that many threads can frame what few threads write.
+#[derive(Default)]
+pub struct Batch(Vec<u8>);
+
+/// One record of a [`Batch`].
+#[derive(Clone, Copy)]
+pub struct Framed<'a>(pub(crate) &'a [u8]);
+
+impl Batch {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
+    /// Adds the record whose payload `fill` appends.
+    pub(crate) fn push(&mut self, fill: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.0.len();
+        self.0.extend_from_slice(&[0; HEADER_BYTES]);
+        fill(&mut self.0);
+        let (header, payload) = self.0[start..].split_at_mut(HEADER_BYTES);
+        let length = (payload.len() as u64).to_le_bytes();
+        header[..8].copy_from_slice(&length);
+        header[8..].copy_from_slice(&checksum(&length));
+        let footer = checksum(payload);
+        self.0.extend_from_slice(&footer);
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = Framed<'_>> {
+        split(&self.0).map(Framed)
+    }
 }
 
 /// The payloads of the framed records in `block`, with checksums verified. An error ends them.

@@ -1,8 +1,7 @@
 //! Where a shard's blocks lie and what they hold, found by reading it or while writing it.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::{BLOCK_RECORDS, ShardSummary};
@@ -10,13 +9,14 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::frame::{self, FRAME_BYTES, Writer};
-use crate::reader::{self, Reader, place};
+use crate::frame::{self, FRAME_BYTES};
+use crate::reader::{self, Block, MAX_BLOCK_BYTES, Reader, place};
 use crate::summary::{self, Features, Summarizer};
+use crate::unpacked::Unpacked;
 
 /// How much of a file is read before its blocks are checked in parallel.
-const BATCH_BYTES: u64 = 4 << 20;
-const MAX_BLOCK_BYTES: u64 = 256 << 20;
+const BATCH_BYTES: usize = 2 << 20;
+pub(crate) const NO_RECORDS: &str = "the shard holds no records";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ShardIndex {
@@ -31,19 +31,31 @@ pub struct ShardIndex {
 impl ShardIndex {
     /// Reads a whole shard, and checks every record's checksums and features.
     pub fn scan(path: &Path) -> Result<Self> {
-        let mut reader = Reader::open(path)?;
-        let mut index = Self::default();
+        Self::of_records(Reader::open(path)?)
+    }
+
+    pub fn of_records(reader: Reader) -> Result<Self> {
+        Self::scan_copying(reader, &mut Unpacked::default())
+    }
+
+    pub(crate) fn scan_copying(mut reader: Reader, copy: &mut Unpacked) -> Result<Self> {
+        let (path, mut index) = (reader.path().to_owned(), Self::default());
         loop {
-            let mut batch = Vec::new();
-            let outcome = read_batch(&mut reader, &mut batch);
-            let blocks: Vec<_> = (batch.par_iter())
-                .map(|(offset, block)| Self::of_block(path, *offset, block))
-                .collect();
+            // The first block comes alone, so that all others are compared with its features.
+            let wanted = if index.records == 0 { 1 } else { BATCH_BYTES };
+            let (blocks, outcome) = reader.read_blocks(wanted);
+            let checked: Vec<_> =
+                blocks.par_iter().map(|block| check(&path, block, &index.features)).collect();
             // Damage is reported in the order of the file, so a failed read waits for its turn.
-            blocks.into_iter().try_for_each(|block| index.append(path, block?))?;
+            for (block, checked) in blocks.iter().zip(checked) {
+                let (features, checksum) = checked?;
+                summary::merge(&mut index.features, &features)?;
+                index.push_block(block.records, block.offset + block.bytes.len() as u64, checksum);
+                copy.append(block.bytes)?;
+            }
             outcome?;
-            if batch.is_empty() {
-                ensure!(index.records > 0, "{}: the shard holds no records", place(path, 0));
+            if blocks.is_empty() {
+                ensure!(index.records > 0, "{}: {NO_RECORDS}", place(&path, 0));
                 return Ok(index);
             }
         }
@@ -96,7 +108,7 @@ impl ShardIndex {
         (file.seek(SeekFrom::Start(start)))
             .and_then(|_| file.take(end - start).read_to_end(&mut bytes))
             .with_context(|| place(path, start))?;
-        let records = for_each_record(path, start, &bytes, |_| Ok(()))?;
+        let records = count_records(path, start, &bytes)?;
         ensure!(
             bytes.len() as u64 == end - start,
             "{}: the file ends early; copy or create it again",
@@ -115,114 +127,34 @@ impl ShardIndex {
         block.checked_sub(1).map_or(0, |previous| self.block_ends[previous])
     }
 
-    fn of_block(path: &Path, offset: u64, block: &[u8]) -> Result<Self> {
-        ensure!(
-            block.len() as u64 <= MAX_BLOCK_BYTES,
-            "{}: {BLOCK_RECORDS} records may take {MAX_BLOCK_BYTES} bytes at most",
-            place(path, offset)
-        );
-        let mut summarizer = Summarizer::default();
-        let records = for_each_record(path, offset, block, |payload| summarizer.add(payload))?;
-        Ok(Self {
-            records,
-            features: summarizer.features,
-            block_ends: vec![offset + block.len() as u64],
-            block_checksums: vec![xxh3_64(block)],
-        })
+    pub(crate) fn push_block(&mut self, records: u64, end: u64, checksum: u64) {
+        self.records += records;
+        self.block_ends.push(end);
+        self.block_checksums.push(checksum);
     }
 
-    fn append(&mut self, path: &Path, next: Self) -> Result<()> {
-        let offset = self.bytes();
-        summary::merge(&mut self.features, &next.features).with_context(|| place(path, offset))?;
-        self.records += next.records;
-        self.block_ends.extend(next.block_ends);
-        self.block_checksums.extend(next.block_checksums);
-        Ok(())
+    pub(crate) fn with_features(self, features: Features) -> Self {
+        Self { features, ..self }
     }
 }
 
-/// Visits and counts the records of a block that lies at `offset` in `path`.
-fn for_each_record<'a>(
-    path: &Path,
-    mut offset: u64,
-    block: &'a [u8],
-    mut visit: impl FnMut(&'a [u8]) -> Result<()>,
-) -> Result<u64> {
+/// Returns `earlier` widened by the block's records, and the block's checksum.
+fn check(path: &Path, block: &Block<'_>, earlier: &Features) -> Result<(Features, u64)> {
+    let (mut summarizer, mut offset) = (Summarizer::after(earlier), block.offset);
+    for record in frame::split(block.bytes) {
+        (frame::check_payload(record).and_then(|payload| summarizer.add(payload)))
+            .with_context(|| place(path, offset))?;
+        offset += record.len() as u64;
+    }
+    Ok((summarizer.features().clone(), xxh3_64(block.bytes)))
+}
+
+/// Checks and counts the records of a block that lies at `offset` in `path`.
+fn count_records(path: &Path, mut offset: u64, block: &[u8]) -> Result<u64> {
     let mut records = 0;
     for payload in frame::records_in(block) {
-        let length = payload.and_then(|payload| visit(payload).map(|()| payload.len()));
-        offset += (length.with_context(|| place(path, offset))? + FRAME_BYTES) as u64;
+        offset += (payload.with_context(|| place(path, offset))?.len() + FRAME_BYTES) as u64;
         records += 1;
     }
     Ok(records)
-}
-
-/// Reads some blocks, each with its offset. After an error `batch` holds what came before it.
-fn read_batch(reader: &mut Reader, batch: &mut Vec<(u64, Vec<u8>)>) -> Result<()> {
-    let limit = reader.offset() + BATCH_BYTES;
-    let mut more = Ok(true);
-    while matches!(more, Ok(true)) && reader.offset() < limit {
-        let (offset, mut block) = (reader.offset(), Vec::new());
-        for _ in 0..BLOCK_RECORDS {
-            more = reader.append_framed(&mut block);
-            if !matches!(more, Ok(true)) || block.len() as u64 > MAX_BLOCK_BYTES {
-                break;
-            }
-        }
-        block.truncate((reader.offset() - offset) as usize);
-        if !block.is_empty() {
-            batch.push((offset, block));
-        }
-    }
-    more.map(|_| ())
-}
-
-/// Writes a new shard and indexes it on the way. It opens the file for each block, so that
-/// thousands of shards can be written side by side.
-pub struct ShardWriter {
-    path: PathBuf,
-    index: ShardIndex,
-    block: Vec<u8>,
-    block_records: u64,
-}
-
-impl ShardWriter {
-    pub fn create(path: &Path) -> Result<Self> {
-        File::create(path).with_context(|| cannot_write(path))?;
-        let index = ShardIndex::default();
-        Ok(Self { path: path.to_owned(), index, block: Vec::new(), block_records: 0 })
-    }
-
-    pub fn write(&mut self, payload: &[u8]) -> Result<()> {
-        Writer::new(&mut self.block).write(payload)?;
-        self.block_records += 1;
-        if self.block_records == BLOCK_RECORDS { self.end_block() } else { Ok(()) }
-    }
-
-    /// Syncs the file and returns its index.
-    pub fn finish(mut self) -> Result<ShardIndex> {
-        if self.block_records > 0 {
-            self.end_block()?;
-        }
-        self.open().and_then(|file| file.sync_all()).with_context(|| cannot_write(&self.path))?;
-        Ok(self.index)
-    }
-
-    fn open(&self) -> std::io::Result<File> {
-        File::options().append(true).open(&self.path)
-    }
-
-    fn end_block(&mut self) -> Result<()> {
-        let block = ShardIndex::of_block(&self.path, self.index.bytes(), &self.block)?;
-        self.index.append(&self.path, block)?;
-        (self.open().and_then(|mut file| file.write_all(&self.block)))
-            .with_context(|| cannot_write(&self.path))?;
-        self.block.clear();
-        self.block_records = 0;
-        Ok(())
-    }
-}
-
-pub(crate) fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

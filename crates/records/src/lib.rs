@@ -2,17 +2,23 @@
 
 mod dataset;
 pub mod example;
+mod familiar;
 mod frame;
 mod index;
 mod manifest;
+mod outline;
 mod reader;
 mod summary;
+mod unpacked;
 mod wire;
+mod writer;
 
 pub use dataset::Dataset;
-pub use frame::{FRAME_BYTES, MAX_RECORD_BYTES, Writer, records_in};
-pub use index::{ShardIndex, ShardWriter};
+pub use frame::{Batch, FRAME_BYTES, Framed, MAX_RECORD_BYTES, Writer, records_in};
+pub use index::ShardIndex;
 pub use manifest::{
     MANIFEST_FILE, Manifest, TokenizerEntry, TokenizerInfo, TokenizerKind, VOCAB_FILE,
 };
-pub use reader::{Reader, is_tfrecord};
+pub use outline::Outline;
+pub use reader::{Reader, is_tfrecord, place};
+pub use writer::ShardWriter;

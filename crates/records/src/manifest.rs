@@ -1,8 +1,8 @@
 //! `manifest.json`: the indexes of the shards in a folder, and how they were made.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +10,8 @@ use coord_job::TokenFormat;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::index::{ShardIndex, cannot_write};
+use crate::index::ShardIndex;
+use crate::writer::cannot_write;
 
 pub const MANIFEST_FILE: &str = "manifest.json";
 pub const VOCAB_FILE: &str = "vocab.txt";
@@ -140,19 +141,25 @@ impl Manifest {
         Ok(Some(manifest))
     }
 
-    /// Writes and syncs the manifest of a folder that is not yet in use.
+    /// Writes the manifest of a folder that is not yet in use.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let header = Header { format: FORMAT.into(), version: VERSION };
         let mut json = serde_json::to_vec(&Stored { header, manifest: self })?;
         json.push(b'\n');
         let path = folder.join(MANIFEST_FILE);
-        File::create(&path)
-            .and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all()))
-            .with_context(|| cannot_write(&path))
+        fs::write(&path, json).with_context(|| cannot_write(&path))
     }
 
-    /// The index of the shard at `path`, if its name is listed.
+    /// The index of the shard at `path`, if its name is listed, or was before `gzip` added to it.
     pub fn index_of(&self, path: &Path) -> Option<&ShardIndex> {
-        self.shards.get(path.file_name()?.to_str()?)
+        let name = path.file_name()?.to_str()?;
+        self.shards.get(name).or_else(|| self.shards.get(name.strip_suffix(".gz")?))
+    }
+
+    /// The listed shards that are not in `folder`.
+    pub fn missing_from(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
+        let is_missing =
+            |path: &PathBuf| !path.exists() && !path.with_added_extension("gz").exists();
+        self.shards.keys().map(move |name| folder.join(name)).filter(is_missing)
     }
 }

@@ -1,45 +1,99 @@
-//! Reads the records of a file in order.
+//! Reads the records of a file in order, unpacking gzip and zlib on the way.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use coord_job::BLOCK_RECORDS;
+use flate2::read::{MultiGzDecoder, ZlibDecoder};
 
 use crate::frame::{self, CUT_SHORT, FRAME_BYTES, HEADER_BYTES};
 
+const READ_BYTES: usize = 256 << 10;
+pub(crate) const MAX_BLOCK_BYTES: u64 = 256 << 20;
+
 /// How every error names the record that it is about.
-pub(crate) fn place(path: &Path, offset: u64) -> String {
+pub fn place(path: &Path, offset: u64) -> String {
     format!("{}: byte offset {offset}", path.display())
 }
 
+pub(crate) fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
 pub(crate) fn open(path: &Path) -> Result<File> {
-    File::open(path).with_context(|| format!("cannot read {}", path.display()))
+    File::open(path).with_context(|| cannot_read(path))
 }
 
-/// Whether the file starts as a TFRecord file does, whatever its name.
+/// Whether the file starts as a TFRecord file does, perhaps a compressed one, whatever its name.
 pub fn is_tfrecord(path: impl AsRef<Path>) -> Result<bool> {
-    let path = path.as_ref();
-    let mut start = Vec::new();
-    (open(path)?.take(HEADER_BYTES as u64).read_to_end(&mut start))
-        .with_context(|| format!("cannot read {}", path.display()))?;
+    let mut header = [0; HEADER_BYTES];
+    let is_read = Reader::open(path.as_ref())?.input.read_exact(&mut header).is_ok();
     // No text has a small 64-bit length in front, so a shard damaged there is still a shard.
-    let plausible = |header: &[u8; HEADER_BYTES]| header[2..8] == [0; 6];
-    Ok(start.first_chunk().is_some_and(|header| frame::is_header(header) || plausible(header)))
+    Ok(is_read && (frame::is_header(&header) || header[2..8] == [0; 6]))
 }
 
-/// A stream of records, whose errors name the file and the byte offset.
+/// A stream of records, whose errors name the file and the byte offset. In a compressed file,
+/// offsets count unpacked bytes.
 pub struct Reader {
-    input: BufReader<File>,
+    input: Box<dyn Read + Send>,
+    is_compressed: bool,
     path: PathBuf,
+    buffer: Vec<u8>,
+    /// How much of `buffer` has been handed out.
+    used: usize,
+    /// The offset of `buffer[used]`.
     offset: u64,
-    record: Vec<u8>,
+    /// A failed read waits until the bytes before it are used up.
+    failure: Option<std::io::Error>,
 }
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let input = BufReader::with_capacity(256 << 10, open(path)?);
-        Ok(Self { input, path: path.to_owned(), offset: 0, record: Vec::new() })
+        Self::new(open(path)?, path)
+    }
+
+    /// Reads `input`, calling it `path` in messages.
+    pub fn new(mut input: impl Read + Send + 'static, path: &Path) -> Result<Self> {
+        let mut start = Vec::new();
+        (input.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut start))
+            .with_context(|| cannot_read(path))?;
+        let is_plain = start.first_chunk().is_some_and(frame::is_header);
+        let magic = start.first_chunk().filter(|_| !is_plain).map(|&two| u16::from_be_bytes(two));
+        let input = Cursor::new(start).chain(input);
+        Ok(match magic {
+            Some(0x1f8b) => Self::of_stream(MultiGzDecoder::new(input), true, path, 0),
+            Some(header) if header & 0x8f20 == 0x0800 && header % 31 == 0 => {
+                Self::of_stream(ZlibDecoder::new(input), true, path, 0)
+            }
+            _ => Self::of_stream(input, false, path, 0),
+        })
+    }
+
+    /// Starts at a record in the middle of `data`, which is the file `path` or its unpacked copy.
+    pub(crate) fn open_at(data: &Path, path: &Path, offset: u64) -> Result<Self> {
+        let mut file = open(data)?;
+        file.seek(SeekFrom::Start(offset)).with_context(|| place(path, offset))?;
+        Ok(Self::of_stream(file, false, path, offset))
+    }
+
+    fn of_stream(
+        input: impl Read + Send + 'static,
+        is_compressed: bool,
+        path: &Path,
+        offset: u64,
+    ) -> Self {
+        let (input, path, buffer) = (Box::new(input), path.to_owned(), Vec::new());
+        Self { input, is_compressed, path, buffer, used: 0, offset, failure: None }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.is_compressed
     }
 
     /// Where the next record starts.
@@ -49,49 +103,108 @@ impl Reader {
 
     /// The next payload, with its checksums verified, or `None` at the end of the file.
     pub fn read(&mut self) -> Result<Option<&[u8]>> {
-        let offset = self.offset;
-        let mut record = std::mem::take(&mut self.record);
-        record.clear();
-        if !self.append_framed(&mut record)? {
+        Ok(self.read_framed()?.map(frame::payload_of))
+    }
+
+    /// The next record as it is stored, with its checksums verified.
+    pub(crate) fn read_framed(&mut self) -> Result<Option<&[u8]>> {
+        let Some(length) = self.record_after(0)? else { return Ok(None) };
+        frame::check_payload(&self.buffer[self.used..][..length])
+            .with_context(|| place(&self.path, self.offset))?;
+        Ok(Some(self.take(length)))
+    }
+
+    /// Whole blocks of about `wanted` bytes, whose payloads' checksums are left to the caller.
+    /// After an error they hold the records that came before it.
+    pub(crate) fn read_blocks(&mut self, wanted: usize) -> (Vec<Block<'_>>, Result<()>) {
+        let (mut sizes, mut total, mut outcome) = (Vec::new(), 0, Ok(true));
+        while total < wanted && matches!(outcome, Ok(true)) {
+            let (mut bytes, mut records) = (0, 0);
+            outcome = self.measure_block(total, &mut bytes, &mut records);
+            sizes.extend((records > 0).then_some((bytes, records)));
+            total += bytes;
+        }
+        let mut offset = self.offset;
+        let mut rest = self.take(total);
+        let blocks = sizes.into_iter().map(|(size, records)| {
+            let bytes;
+            (bytes, rest) = rest.split_at(size);
+            offset += size as u64;
+            Block { offset: offset - size as u64, bytes, records }
+        });
+        (blocks.collect(), outcome.map(|_| ()))
+    }
+
+    /// Returns whether the block that starts `ahead` bytes on is full.
+    fn measure_block(&mut self, ahead: usize, bytes: &mut usize, count: &mut u64) -> Result<bool> {
+        while *count < BLOCK_RECORDS {
+            let Some(length) = self.record_after(ahead + *bytes)? else { return Ok(false) };
+            ensure!(
+                (*bytes + length) as u64 <= MAX_BLOCK_BYTES,
+                "{}: {BLOCK_RECORDS} records may take {MAX_BLOCK_BYTES} bytes at most",
+                place(&self.path, self.offset + ahead as u64)
+            );
+            (*bytes, *count) = (*bytes + length, *count + 1);
+        }
+        Ok(true)
+    }
+
+    fn take(&mut self, bytes: usize) -> &[u8] {
+        self.offset += bytes as u64;
+        self.used += bytes;
+        &self.buffer[self.used - bytes..self.used]
+    }
+
+    /// Buffers the record that starts `ahead` bytes on, and returns its framed length.
+    fn record_after(&mut self, ahead: usize) -> Result<Option<usize>> {
+        let offset = self.offset + ahead as u64;
+        self.buffer_record(ahead, offset == 0).with_context(|| place(&self.path, offset))
+    }
+
+    #[inline]
+    fn buffer_record(&mut self, ahead: usize, is_first: bool) -> Result<Option<usize>> {
+        if self.fill(ahead + HEADER_BYTES)? == ahead {
             return Ok(None);
         }
-        self.record = record;
-        frame::first_payload(&self.record).map(Some).with_context(|| place(&self.path, offset))
-    }
-
-    /// Appends the next record as it is stored, leaving its payload's checksum to the caller.
-    pub(crate) fn append_framed(&mut self, output: &mut Vec<u8>) -> Result<bool> {
-        let length = self.copy_record(output).with_context(|| place(&self.path, self.offset))?;
-        self.offset += length as u64;
-        Ok(length > 0)
-    }
-
-    fn copy_record(&mut self, output: &mut Vec<u8>) -> Result<usize> {
-        let start = output.len();
-        if self.copy(HEADER_BYTES, output)? == 0 {
-            return Ok(0);
-        }
-        let header = output[start..].first_chunk().context(CUT_SHORT)?;
-        if self.offset == 0 && !frame::is_header(header) {
-            bail!(explain_start(header));
-        }
+        let header = self.buffer[self.used + ahead..].first_chunk().context(CUT_SHORT)?;
+        ensure!(
+            !is_first || frame::is_header(header),
+            "this is not a TFRecord file, or its first record is damaged"
+        );
         let length = frame::payload_length(header)? + FRAME_BYTES;
-        self.copy(length - HEADER_BYTES, output)?;
-        ensure!(output.len() - start == length, CUT_SHORT);
-        Ok(length)
+        ensure!(self.fill(ahead + length)? >= ahead + length, CUT_SHORT);
+        Ok(Some(length))
     }
 
-    fn copy(&mut self, count: usize, output: &mut Vec<u8>) -> Result<usize> {
-        Ok((&mut self.input).take(count as u64).read_to_end(output)?)
+    /// Tries to have `wanted` unused bytes in the buffer, and returns how many there are.
+    #[inline]
+    fn fill(&mut self, wanted: usize) -> Result<usize> {
+        if self.buffer.len() - self.used < wanted {
+            self.read_more(wanted)?;
+        }
+        Ok(self.buffer.len() - self.used)
+    }
+
+    fn read_more(&mut self, wanted: usize) -> Result<()> {
+        self.buffer.drain(..std::mem::take(&mut self.used));
+        if self.failure.is_none() {
+            let more = READ_BYTES.max(wanted - self.buffer.len());
+            self.buffer.reserve(more);
+            self.failure = (&mut self.input).take(more as u64).read_to_end(&mut self.buffer).err();
+        }
+        match self.failure.take_if(|_| self.buffer.len() < wanted) {
+            Some(error) if self.is_compressed => Err(error).context(
+                "the compressed data (gzip or zlib) is damaged or cut short; copy the file again",
+            ),
+            Some(error) => Err(error.into()),
+            None => Ok(()),
+        }
     }
 }
 
-fn explain_start(header: &[u8]) -> &'static str {
-    match header {
-        [0x1f, 0x8b, ..] => "the file is compressed with gzip; unpack it with `gunzip` first",
-        [0x78, 0x01 | 0x9c | 0xda, 1..=255, ..] => {
-            "the file is compressed with zlib; write it without compression"
-        }
-        _ => "this is not a TFRecord file, or its first record is damaged",
-    }
+/// Up to [`BLOCK_RECORDS`] framed records, whose lengths have been checked.
+pub(crate) struct Block<'a> {
+    pub offset: u64,
+    pub bytes: &'a [u8],
+    pub records: u64,
 }

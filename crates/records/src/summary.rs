@@ -1,11 +1,14 @@
 //! The ranges of the features of many records, which must all hold the same features.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::{FeatureKind, FeatureSummary};
 
 use crate::example::{self, Feature};
+use crate::familiar::Familiar;
+use crate::reader::place;
 
 pub type Features = BTreeMap<String, FeatureSummary>;
 
@@ -49,10 +52,21 @@ fn widen(features: &mut Features, name: &str, more: &FeatureSummary) -> Result<(
     Ok(())
 }
 
+/// The features of some files together.
+pub fn of_files<'a>(files: impl Iterator<Item = (&'a Path, &'a Features)>) -> Result<Features> {
+    let (mut total, mut first) = (Features::new(), None);
+    for (path, features) in files {
+        let first = *first.get_or_insert(path);
+        merge(&mut total, features)
+            .with_context(|| format!("{}: unlike {}", place(path, 0), first.display()))?;
+    }
+    Ok(total)
+}
+
 #[derive(Default)]
-pub struct Summarizer<'a> {
-    pub features: Features,
-    names: Vec<&'a str>,
+pub struct Summarizer {
+    features: Features,
+    familiar: Familiar,
     int64s: Vec<i64>,
     floats: Vec<f32>,
 }
@@ -60,15 +74,33 @@ pub struct Summarizer<'a> {
 /// Far above any training record, and low enough for the search for repeated names.
 const MAX_FEATURES: usize = 4096;
 
-impl<'a> Summarizer<'a> {
-    pub fn add(&mut self, payload: &'a [u8]) -> Result<()> {
-        let is_first = self.features.is_empty();
-        self.names.clear();
+impl Summarizer {
+    /// Goes on from earlier records with these features.
+    pub fn after(features: &Features) -> Self {
+        let mut summarizer = Self { features: features.clone(), ..Self::default() };
+        summarizer.familiar.learn(features);
+        summarizer
+    }
+
+    pub fn features(&self) -> &Features {
+        &self.features
+    }
+
+    pub fn add(&mut self, payload: &[u8]) -> Result<()> {
+        if !self.familiar.vouches_for(payload) {
+            self.decode(payload)?;
+            self.familiar.learn(&self.features);
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self, payload: &[u8]) -> Result<()> {
+        let (is_first, mut names) = (self.features.is_empty(), Vec::new());
         for entry in example::features(payload) {
             let (name, feature) = entry?;
-            ensure!(!self.names.contains(&name), "the record holds the feature `{name}` twice");
-            ensure!(self.names.len() < MAX_FEATURES, "the record has over {MAX_FEATURES} features");
-            self.names.push(name);
+            ensure!(!names.contains(&name), "the record holds the feature `{name}` twice");
+            ensure!(names.len() < MAX_FEATURES, "the record has over {MAX_FEATURES} features");
+            names.push(name);
             let summary = self.measure(feature).with_context(|| format!("feature `{name}`"))?;
             if is_first {
                 self.features.insert(name.to_owned(), summary);
@@ -76,9 +108,9 @@ impl<'a> Summarizer<'a> {
                 widen(&mut self.features, name, &summary)?;
             }
         }
-        ensure!(!self.names.is_empty(), "the record holds no features");
-        if self.names.len() < self.features.len() {
-            check_none_lacking(&self.features, |name| self.names.contains(&name))?;
+        ensure!(!names.is_empty(), "the record holds no features");
+        if names.len() < self.features.len() {
+            check_none_lacking(&self.features, |name| names.contains(&name))?;
         }
         Ok(())
     }
@@ -97,5 +129,35 @@ impl<'a> Summarizer<'a> {
             (min_value, max_value) = (min_value.min(value), max_value.max(value));
         }
         Ok(FeatureSummary { kind, min_length: length, max_length: length, min_value, max_value })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::example::Builder;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn the_quick_test_vouches_only_for_what_decoding_accepts_unchanged(
+            ids in prop::collection::vec(0..40_000u32, 0..40),
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..3),
+        ) {
+            let mut builder = Builder::new();
+            builder.ids("a", &ids, 8).floats("b", &[1.0]).flags("c", 1..2, 3);
+            let (mut payload, mut summarizer) = (builder.finish(), Summarizer::default());
+            summarizer.add(&payload).unwrap();
+            prop_assert!(summarizer.familiar.vouches_for(&payload));
+            damage.iter().for_each(|(place, byte)| *place.get_mut(&mut payload) = *byte);
+            if summarizer.familiar.vouches_for(&payload) {
+                let before = summarizer.features.clone();
+                prop_assert!(summarizer.decode(&payload).is_ok() && summarizer.features == before);
+            }
+        }
     }
 }

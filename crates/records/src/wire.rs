@@ -79,6 +79,7 @@ pub fn put_varint(output: &mut Vec<u8>, mut value: u64) {
 }
 
 /// Starts a field whose `length` bytes follow.
+#[inline]
 pub fn put_header(output: &mut Vec<u8>, number: u64, length: usize) {
     put_varint(output, number << 3 | 2);
     put_varint(output, length as u64);

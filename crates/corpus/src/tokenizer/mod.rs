@@ -118,7 +118,7 @@ impl Tokenizer {
     }
 
     /// The token that stands between lines, where line breaks are kept.
-    pub fn line_break(&self) -> Option<u32> {
+    pub(crate) fn line_break(&self) -> Option<u32> {
         match &self.model {
             Model::WordPiece(_) => None,
             Model::Bpe(model) => Some(model.id_of_byte(b'\n')),

@@ -1,105 +1,16 @@
 //! `shard-tool`, run as a user runs it.
 
-use std::collections::BTreeMap;
+mod inputs;
+mod resuming;
+mod rig;
+mod seeing;
+mod token_shards;
+
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
 
 use coord_records::Dataset;
-use coord_shard_tool::{Preparation, expand_inputs, prepare, read_vocabulary};
-use serde_json::Value;
-use tempfile::TempDir;
-
-const CREATE: &str = "create --input_file text.txt --vocab_file vocab.txt";
-/// With these, Google's script made `google.tfrecord`.
-const GOOGLES_FLAGS: &str =
-    "--max_seq_length=64 --max-predictions-per-seq 8 --dupe_factor 2 --random_seed 7";
-
-/// A working folder that starts with the fixtures and the samples.
-struct Folder(TempDir);
-
-impl Folder {
-    fn new() -> Self {
-        let folder = Self(tempfile::tempdir().unwrap());
-        for source in ["tests/fixtures/shards", "samples"] {
-            for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join(source).read_dir().unwrap() {
-                let entry = entry.unwrap();
-                fs::copy(entry.path(), folder.0.path().join(entry.file_name())).unwrap();
-            }
-        }
-        folder
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap()
-    }
-
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        fs::write(self.path(name), contents).unwrap();
-    }
-
-    fn files(&self, name: &str) -> BTreeMap<String, Vec<u8>> {
-        let entries = self.path(name).read_dir().unwrap().map(Result::unwrap);
-        let contents = |path| fs::read(path).unwrap_or_default();
-        entries.map(|e| (e.file_name().into_string().unwrap(), contents(e.path()))).collect()
-    }
-
-    fn run(&self, line: &str, threads: usize) -> Output {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shard-tool"));
-        command.args(line.split_whitespace()).current_dir(self.0.path());
-        command.env("RAYON_NUM_THREADS", threads.to_string()).output().unwrap()
-    }
-
-    /// Runs a command that must end with `status` and say `message`, and returns its results.
-    #[track_caller]
-    fn expect(&self, line: &str, status: i32, message: &str) -> String {
-        let output = self.run(line, 2);
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.code() == Some(status) && errors.contains(message),
-            "{line}: {errors}"
-        );
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn ok(&self, line: &str) -> String {
-        self.expect(line, 0, "")
-    }
-
-    fn records(&self, pattern: &str) -> Vec<Value> {
-        let lines = self.ok(&format!("inspect {pattern} --json"));
-        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    fn dataset(&self, name: &str) -> Dataset {
-        Dataset::open(&expand_inputs(&[self.path(name).display().to_string()]).unwrap()).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_balanced(&self, name: &str, shards: usize) {
-        let counts: Vec<_> = self.dataset(name).spec().shards.iter().map(|s| s.records).collect();
-        assert_eq!(counts.len(), shards);
-        assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1, "{counts:?}");
-    }
-}
-
-fn numbers(record: &Value, feature: &str) -> Vec<usize> {
-    record[feature].as_array().unwrap().iter().map(|n| n.as_f64().unwrap() as usize).collect()
-}
-
-/// A record's tokens before masking, without padding.
-fn original_tokens(record: &Value) -> Vec<usize> {
-    let mut tokens = numbers(record, "input_ids");
-    tokens.truncate(numbers(record, "input_mask").iter().sum());
-    let masked = numbers(record, "masked_lm_positions").into_iter().take_while(|&at| at > 0);
-    masked.zip(numbers(record, "masked_lm_ids")).for_each(|(at, token)| tokens[at] = token);
-    tokens
-}
+use coord_shard_tool::{Preparation, Settings, Texts, prepare, read_vocabulary};
+use rig::{CREATE, Folder, GOOGLES_FLAGS, numbers, original_tokens};
 
 #[test]
 fn create_gives_googles_records_dealt_in_turn() {
@@ -244,7 +155,7 @@ fn mistakes_are_refused_and_change_nothing() {
     let folder = Folder::new();
     folder.write("latin.txt", b"fine\n\ncaf\xe9\n");
     folder.write("empty.txt", "\n \n");
-    folder.write("wiki.jsonl", r#"{"text": "words"}"#);
+    folder.write("wiki.jsonl", r#"{"body": "words"}"#);
     folder.ok(&format!("{CREATE} --output_dir old --shards 2"));
     let before = (folder.files("."), folder.files("old"));
     let create = |flags: &str| format!("create --vocab_file vocab.txt --output_dir new {flags}");
@@ -252,7 +163,7 @@ fn mistakes_are_refused_and_change_nothing() {
         (create("--input_file text.txt,wiki_*.txt"), "no file matches `wiki_*.txt`"),
         (create("--input_file latin.txt"), "latin.txt: line 3: the text is not UTF-8"),
         (create("--input_file empty.txt"), "empty.txt holds no text"),
-        (create("--input_file wiki.jsonl"), "wiki.jsonl is JSON"),
+        (create("--input_file wiki.jsonl"), "wiki.jsonl: line 1: there is no field `text`"),
         (create("--input_file google.tfrecord"), "text is expected"),
         (create("--input_file text.txt --shards 0"), "--shards is 0"),
         (create("--input_file text.txt --shards 900"), "too few for 900 shards"),
@@ -260,6 +171,10 @@ fn mistakes_are_refused_and_change_nothing() {
         (create("--input_file text.txt --masked_lm_prob 15"), "--masked_lm_prob is 15"),
         (create("--input_file text.txt --vocab_file text.txt"), "no line `[UNK]`"),
         (create("--input_file text.txt --output_file a"), "give either"),
+        (create("--input_file text.txt --encoding klingon"), "--encoding klingon is unknown"),
+        (create("--input_file text.txt --layout packed --dupe_factor 2"), "the same text again"),
+        (create("--input_file text.txt --layout packed --do_whole_word_mask"), "never masked"),
+        (format!("{CREATE} --layout pairs --output_file a"), "token shards need a manifest"),
         (format!("{CREATE} --output_dir old"), "add --overwrite"),
         (format!("{CREATE} --output_file google.tfrecord"), "add --overwrite"),
         (format!("{CREATE} --output_file text.txt --overwrite"), "is also an input"),
@@ -306,21 +221,27 @@ fn text_that_would_spoil_a_run_gets_a_warning() {
         folder.write("text.txt", spoiled);
         folder.expect(&create, 0, warning);
     }
+    folder.expect(
+        &format!("{create} --max_seq_length 512"),
+        0,
+        "20 is too small for --max_seq_length 512",
+    );
+    folder.ok("vocab sample.txt --size 500 --nodo_lower_case --output_file vocab.txt --overwrite");
+    folder.expect(&create, 0, "the vocabulary is cased, but the text is lower-cased");
+    let cased = folder.run(&format!("{create} --nodo_lower_case"), 2);
+    assert!(!String::from_utf8_lossy(&cased.stderr).contains("is cased"));
 }
 
 #[test]
 fn raw_chinese_is_prepared_into_as_many_shards_as_it_fills() {
     let folder = Folder::new();
     prepare(Preparation {
-        inputs: vec![folder.path("chinese.txt")],
+        texts: Texts { paths: vec![folder.path("chinese.txt")], ..Texts::default() },
         output_dir: folder.path("job/data"),
-        vocab_file: None,
+        tokenizer: None,
         vocab_size: 2000,
         lower_case: true,
-        max_seq_length: 128,
-        max_predictions_per_seq: 20,
-        dupe_factor: 1,
-        seed: 1,
+        settings: Settings { dupe_factor: 1, ..Settings::default() },
         shards: 64,
     })
     .unwrap();

@@ -1,10 +1,13 @@
 //! Cuts a document into the pairs of segments that next-sentence prediction tells apart.
 //! The order of the random draws is Google's, and must stay so.
 
+use coord_job::SpecialIds;
+
 use crate::Settings;
 use crate::corpus::Document;
 use crate::random::Random;
 
+#[derive(Clone, Copy)]
 pub struct Pair<'a> {
     pub first: &'a [u32],
     pub second: &'a [u32],
@@ -12,12 +15,12 @@ pub struct Pair<'a> {
 }
 
 /// Visits the pairs of `documents[index]`, lending `random` to the visitor between pairs.
-pub fn for_each_pair<R: Random>(
-    documents: &[Document],
+pub fn for_each_pair<'a, R: Random>(
+    documents: &'a [Document],
     index: usize,
     settings: &Settings,
     random: &mut R,
-    mut visit: impl FnMut(Pair<'_>, &mut R),
+    mut visit: impl FnMut(Pair<'a>, &mut R),
 ) {
     let document = &documents[index];
     // The rest is for [CLS] and two [SEP].
@@ -56,6 +59,16 @@ fn random_segment<'a>(
 }
 
 impl Pair<'_> {
+    /// Replaces `tokens` with those of the record.
+    pub fn spell(&self, specials: SpecialIds, tokens: &mut Vec<u32>) {
+        tokens.clear();
+        tokens.push(specials.start);
+        for segment in [self.first, self.second] {
+            tokens.extend_from_slice(segment);
+            tokens.push(specials.end);
+        }
+    }
+
     fn trim(&mut self, room: usize, random: &mut impl Random) {
         while self.first.len() + self.second.len() > room {
             let first_is_longer = self.first.len() > self.second.len();

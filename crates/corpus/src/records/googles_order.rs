@@ -1,0 +1,63 @@
+//! The very records of Google's script: one random stream, and everything in memory.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coord_records::{Batch, Framed};
+use rayon::prelude::*;
+
+use super::masked::Masker;
+use super::pairs::{Pair, for_each_pair};
+use crate::random::{MersenneTwister, Random};
+use crate::{Corpus, Progress, Settings, Tokenizer};
+
+/// About how many numbers are encoded in one task, and how many tasks' records are written at once.
+const TASK_NUMBERS: usize = 1 << 15;
+const TASKS: usize = 32;
+
+/// Gives `write` the records in batches. `progress` counts documents, once for each pass.
+/// `settings` must have been checked, also against the tokenizer.
+pub fn in_googles_order(
+    corpus: Corpus,
+    tokenizer: &Tokenizer,
+    settings: &Settings,
+    progress: Progress<'_>,
+    mut write: impl FnMut(&[Framed<'_>]) -> Result<()> + Send,
+) -> Result<()> {
+    let mut random = MersenneTwister::new(settings.random_seed);
+    let mut documents = corpus.documents;
+    random.shuffle(&mut documents);
+    let (mut masker, mut masks) = (Masker::new(tokenizer, settings), Vec::new());
+    let mut examples: Vec<(Pair<'_>, Range<usize>)> = Vec::new();
+    for _ in 0..settings.dupe_factor {
+        for index in 0..documents.len() {
+            for_each_pair(&documents, index, settings, &mut random, |pair, random| {
+                let start = masks.len();
+                masker.choose(pair, random, &mut masks);
+                examples.push((pair, start..masks.len()));
+            });
+            progress(1);
+        }
+    }
+    random.shuffle(&mut examples);
+
+    let task = TASK_NUMBERS.div_ceil(settings.max_seq_length + settings.max_predictions_per_seq);
+    let encode = |examples: &[(Pair<'_>, Range<usize>)]| {
+        let mut masker = Masker::new(tokenizer, settings);
+        let mut batch = Batch::with_capacity(7 * TASK_NUMBERS);
+        examples
+            .iter()
+            .for_each(|(pair, own)| masker.encode(*pair, &masks[own.clone()], &mut batch));
+        batch
+    };
+    let mut encoded: Vec<Batch> = Vec::new();
+    // Each round is written while the next is encoded.
+    for round in examples.chunks(task * TASKS).chain([&[][..]]) {
+        let (written, next) = rayon::join(
+            || write(&encoded.iter().flat_map(Batch::records).collect::<Vec<_>>()),
+            || round.par_chunks(task).map(encode).collect(),
+        );
+        encoded = written.map(|()| next)?;
+    }
+    Ok(())
+}

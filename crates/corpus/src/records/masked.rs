@@ -1,0 +1,149 @@
+//! Masks a pair of segments, and encodes it with BERT's features.
+
+use coord_records::Batch;
+use coord_records::example::Builder;
+
+use super::pairs::Pair;
+use crate::random::Random;
+use crate::{Settings, Tokenizer};
+
+/// A masked position, and the token that is shown there.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mask {
+    position: u32,
+    shown: u32,
+}
+
+/// Positions from the first up to the second, which are masked together.
+type Candidate = [u16; 2];
+
+/// Keeps one thread's buffers from record to record.
+pub struct Masker<'a> {
+    tokenizer: &'a Tokenizer,
+    settings: &'a Settings,
+    candidates: Vec<Candidate>,
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    originals: Vec<u32>,
+    weights: Vec<f32>,
+    builder: Builder,
+}
+
+impl<'a> Masker<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, settings: &'a Settings) -> Self {
+        Self {
+            tokenizer,
+            settings,
+            candidates: Vec::new(),
+            tokens: Vec::new(),
+            positions: Vec::new(),
+            originals: Vec::new(),
+            weights: Vec::new(),
+            builder: Builder::new(),
+        }
+    }
+
+    /// Appends the pair's masks, in no order. The order of the random draws is Google's.
+    pub fn choose<R: Random>(&mut self, pair: Pair<'_>, random: &mut R, masks: &mut Vec<Mask>) {
+        pair.spell(self.tokenizer.specials(), &mut self.tokens);
+        let separator = pair.first.len() as u16 + 1;
+        self.list_candidates(separator);
+        let mut left = self.settings.predictions(self.tokens.len());
+        random.begin_shuffle(&mut self.candidates);
+        for turn in 0..self.candidates.len() {
+            let [start, end] = random.draw(&mut self.candidates, turn);
+            let size = usize::from(end - start) - usize::from((start..end).contains(&separator));
+            if size > left {
+                continue;
+            }
+            for position in (start..end).filter(|&position| position != separator) {
+                let shown = self.disguise(self.tokens[usize::from(position)], random);
+                masks.push(Mask { position: position.into(), shown });
+            }
+            left -= size;
+            if left == 0 {
+                break;
+            }
+        }
+    }
+
+    /// As in Google's script, a word may reach across the first `[SEP]`, which is no part of it.
+    fn list_candidates(&mut self, separator: u16) {
+        let Self { tokenizer, tokens, candidates, .. } = self;
+        let segments = [1..separator, separator + 1..tokens.len() as u16 - 1];
+        candidates.clear();
+        if !self.settings.do_whole_word_mask {
+            return segments
+                .into_iter()
+                .for_each(|run| candidates.extend(run.map(|at| [at, at + 1])));
+        }
+        for position in segments.into_iter().flatten() {
+            let (before, token) =
+                (tokens[usize::from(position) - 1], tokens[usize::from(position)]);
+            match candidates.last_mut() {
+                Some(word) if tokenizer.continues_a_word(before, token) => word[1] = position + 1,
+                _ => candidates.push([position, position + 1]),
+            }
+        }
+    }
+
+    fn disguise(&self, token: u32, random: &mut impl Random) -> u32 {
+        if random.unit() < 0.8 {
+            self.tokenizer.specials().mask.expect("the settings were checked against the tokenizer")
+        } else if random.unit() < 0.5 {
+            token
+        } else {
+            let distinct = &self.tokenizer.vocabulary().distinct;
+            distinct[random.below(distinct.len())]
+        }
+    }
+
+    pub fn encode(&mut self, pair: Pair<'_>, masks: &[Mask], batch: &mut Batch) {
+        let Self { tokens, positions, originals, weights, .. } = self;
+        let (length, slots) = (self.settings.max_seq_length, self.settings.max_predictions_per_seq);
+        pair.spell(self.tokenizer.specials(), tokens);
+        positions.clear();
+        positions.extend(masks.iter().map(|mask| mask.position));
+        positions.sort_unstable();
+        originals.clear();
+        originals.extend(positions.iter().map(|&position| tokens[position as usize]));
+        masks.iter().for_each(|mask| tokens[mask.position as usize] = mask.shown);
+        weights.clear();
+        weights.resize(masks.len(), 1.0);
+        weights.resize(slots, 0.0);
+        self.builder
+            .ids("input_ids", tokens, length)
+            .flags("input_mask", 0..tokens.len(), length)
+            .flags("segment_ids", pair.first.len() + 2..tokens.len(), length)
+            .ids("masked_lm_positions", positions, slots)
+            .ids("masked_lm_ids", originals, slots)
+            .floats("masked_lm_weights", weights)
+            .ids("next_sentence_labels", &[pair.second_is_random.into()], 1)
+            .finish_into(batch);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Keyed;
+
+    #[test]
+    fn whole_words_are_masked_together_even_across_the_separator() {
+        let tokens = "[UNK] [CLS] [SEP] [MASK] a ##b".split(' ').map(String::from).collect();
+        let tokenizer = Tokenizer::from_tokens(tokens, true).unwrap();
+        let settings =
+            Settings { do_whole_word_mask: true, masked_lm_prob: 0.25, ..Settings::default() };
+        let mut seen = std::collections::BTreeSet::new();
+        for key in 0..100 {
+            // Three of these 12 tokens are wanted, so the last word, of four, never fits.
+            let pair =
+                Pair { first: &[5, 4, 5, 4], second: &[5, 4, 5, 5, 5], second_is_random: true };
+            let mut masks = Vec::new();
+            Masker::new(&tokenizer, &settings).choose(pair, &mut Keyed::new(key), &mut masks);
+            masks.sort();
+            seen.insert(masks.iter().map(|mask| mask.position).collect::<Vec<_>>());
+        }
+        assert_eq!(Vec::from_iter(seen), [[1, 2, 3], [1, 4, 6]]);
+    }
+}

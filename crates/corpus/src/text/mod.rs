@@ -1,0 +1,224 @@
+//! The one place where files become text: sentences on lines, and blank lines between documents.
+//!
+//! Bytes are unpacked (`bytes`), decoded (`encoding`) and cut at line ends (`lines`). Documents are
+//! then taken out of their format (`json_lines`, `wiki`, `parquet`), and perhaps cut into sentences.
+
+mod bytes;
+mod encoding;
+mod json_lines;
+mod lines;
+mod parallel;
+mod parquet;
+mod running;
+mod wiki;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use self::parquet::Column;
+use bytes::Bytes;
+use lines::Lines;
+pub(crate) use parallel::map_chunks;
+use running::SentenceSplitter;
+use wiki::Articles;
+
+/// The path that stands for standard input.
+pub const STANDARD_INPUT: &str = "-";
+const CHUNK_BYTES: usize = 256 << 10;
+const MAX_LINE_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputFormat {
+    Text,
+    JsonLines,
+    Parquet,
+    WikiExtractor,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TextOptions {
+    /// Without it, each file's start decides.
+    pub format: Option<InputFormat>,
+    /// The encoding of files that are neither UTF-8 nor UTF-16.
+    pub encoding: Option<String>,
+    /// Where JSON Lines and Parquet hold the text; `text` without it.
+    pub field: Option<String>,
+    pub split_sentences: bool,
+}
+
+impl TextOptions {
+    pub fn check(&self) -> Result<()> {
+        self.encoding.as_deref().map(encoding::by_name).transpose().map(|_| ())
+    }
+
+    fn field(&self) -> &str {
+        self.field.as_deref().unwrap_or("text")
+    }
+}
+
+/// Some files, and how to read them.
+#[derive(Clone, Debug, Default)]
+pub struct Texts {
+    pub paths: Vec<PathBuf>,
+    pub options: TextOptions,
+}
+
+impl Texts {
+    pub fn no_text(&self) -> String {
+        match &self.paths[..] {
+            [path] => format!("{} holds no text", name_of(path)),
+            paths => format!("none of the {} input files holds any text", paths.len()),
+        }
+    }
+}
+
+/// Whether the path is standard input or a pipe, which can be read only once.
+pub fn is_stream(path: &Path) -> bool {
+    path == STANDARD_INPUT || path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir())
+}
+
+fn name_of(path: &Path) -> String {
+    if path == STANDARD_INPUT { "standard input".into() } else { path.display().to_string() }
+}
+
+/// Python's `str.strip`, which also removes U+001C to U+001F. What strips to nothing is blank.
+pub fn strip(line: &str) -> &str {
+    line.trim_matches(|c: char| c.is_whitespace() || ('\x1c'..='\x1f').contains(&c))
+}
+
+/// Whole lines, perhaps none, each ending in `\n`.
+pub struct Chunk<'a> {
+    pub text: &'a str,
+    /// Where the file holds these very bytes, if it does.
+    pub stored_at: Option<u64>,
+}
+
+/// One file's text.
+pub struct Text {
+    name: String,
+    source: Source,
+    extracted: String,
+    splitter: Option<SentenceSplitter>,
+}
+
+enum Source {
+    Plain(Lines),
+    JsonLines(Lines, String),
+    Wiki(Lines, Articles),
+    Parquet(Box<Column>),
+}
+
+impl Text {
+    pub fn open(path: &Path, options: &TextOptions) -> Result<Self> {
+        let bytes = Bytes::open(path).with_context(|| format!("cannot read {}", name_of(path)))?;
+        Self::of_bytes(bytes, path, options)
+    }
+
+    /// Reads `input` as if it were a pipe called `path`.
+    pub fn new(input: impl Read + 'static, path: &Path, options: &TextOptions) -> Result<Self> {
+        Self::of_bytes(Bytes::of_stream(Box::new(input))?, path, options)
+    }
+
+    fn of_bytes(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<Self> {
+        let name = name_of(path);
+        let source = Source::new(bytes, path, options).with_context(|| name.clone())?;
+        let splitter = options.split_sentences.then(SentenceSplitter::default);
+        Ok(Self { name, source, extracted: String::new(), splitter })
+    }
+
+    pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
+        let chunk = self.source.read(&mut self.extracted).with_context(|| self.name.clone())?;
+        let Some(splitter) = &mut self.splitter else { return Ok(chunk) };
+        let text = match chunk {
+            Some(chunk) => Some(splitter.split(chunk.text)),
+            None => splitter.finish(),
+        };
+        Ok(text.map(|text| Chunk { text, stored_at: None }))
+    }
+
+    /// How much of the stored file has been read.
+    pub fn bytes_read(&self) -> u64 {
+        match &self.source {
+            Source::Plain(lines) | Source::JsonLines(lines, _) | Source::Wiki(lines, _) => {
+                lines.bytes_read()
+            }
+            Source::Parquet(column) => column.bytes_read(),
+        }
+    }
+}
+
+impl Source {
+    fn new(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<Self> {
+        if bytes.is_parquet() || options.format == Some(InputFormat::Parquet) {
+            ensure!(
+                bytes.is_plain_file(),
+                "Parquet is read from its end, so it cannot be piped or compressed as a whole; name the plain file"
+            );
+            return Ok(Self::Parquet(Box::new(Column::open(path, options.field())?)));
+        }
+        let lines = Lines::new(bytes, options.encoding.as_deref()).context("line 1")?;
+        Ok(match options.format.unwrap_or_else(|| format_of(path, lines.start())) {
+            InputFormat::JsonLines => Self::JsonLines(lines, options.field().into()),
+            InputFormat::WikiExtractor => Self::Wiki(lines, Articles::default()),
+            _ => Self::Plain(lines),
+        })
+    }
+
+    fn read<'a>(&'a mut self, extracted: &'a mut String) -> Result<Option<Chunk<'a>>> {
+        extracted.clear();
+        let more = match self {
+            Self::Plain(lines) => return lines.read(),
+            Self::JsonLines(lines, field) => {
+                lines.for_each(|line| json_lines::extract(line, field, extracted))?
+            }
+            Self::Wiki(lines, articles) => {
+                lines.for_each(|line| articles.extract(line, extracted))?
+            }
+            Self::Parquet(column) => column.extract(extracted)?,
+        };
+        Ok(more.then_some(Chunk { text: extracted, stored_at: None }))
+    }
+}
+
+fn format_of(path: &Path, start: &[u8]) -> InputFormat {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_named_json = name.split('.').skip(1).any(|end| ["jsonl", "ndjson"].contains(&end));
+    let marks: Vec<u8> =
+        start.iter().copied().filter(|b| !b.is_ascii_whitespace()).take(8).collect();
+    if marks.starts_with(b"<docid=") {
+        InputFormat::WikiExtractor
+    } else if marks.starts_with(b"{\"")
+        || marks.starts_with(b"[{\"")
+        || is_named_json && !name.ends_with(".txt")
+        || name.ends_with(".json")
+    {
+        InputFormat::JsonLines
+    } else {
+        InputFormat::Text
+    }
+}
+
+/// Appends the lines of a field that are not blank: a blank line there ends no document.
+fn push_lines(field: &str, text: &mut String) {
+    let mut start = 0;
+    for end in memchr::memchr2_iter(b'\n', b'\r', field.as_bytes()).chain([field.len()]) {
+        if !strip(&field[start..end]).is_empty() {
+            text.push_str(&field[start..end]);
+            text.push('\n');
+        }
+        start = end + 1;
+    }
+}
+
+/// A small file's text, with plain line endings.
+pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
+    let options = TextOptions { format: Some(InputFormat::Text), ..TextOptions::default() };
+    let (mut file, mut whole) = (Text::open(path, &options)?, String::new());
+    while let Some(chunk) = file.read()? {
+        whole += chunk.text;
+        ensure!(whole.len() <= max_bytes, "{} is over {} MiB", path.display(), max_bytes >> 20);
+    }
+    Ok(whole)
+}

@@ -1,0 +1,63 @@
+//! `--output_file`: the records of Google's script, in its order.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use coord_corpus::{Corpus, in_googles_order};
+use coord_job::{OrRefuse, refuse};
+
+use super::{Source, check_enough};
+use crate::dealer::Dealer;
+use crate::output::NewFile;
+use crate::progress::{total_bytes, with_bar};
+
+const MEMORY_WORTH_A_WARNING: u64 = 2 << 30;
+
+/// Returns the number of records. `kept` are files that must not be replaced.
+pub fn write(
+    source: Source<'_>,
+    paths: &[PathBuf],
+    overwrite: bool,
+    kept: &[PathBuf],
+) -> Result<usize> {
+    let Source { texts, tokenizer, settings } = source;
+    if settings.layout.is_some() {
+        refuse!("token shards need a manifest; give --output_dir in place of --output_file");
+    }
+    let files = begin(paths, overwrite, kept)?;
+    let (bytes, passes) = (total_bytes(&texts.paths), settings.dupe_factor as u64);
+    let memory = bytes + bytes * passes * 2 / 3;
+    if memory > MEMORY_WORTH_A_WARNING {
+        tracing::warn!(
+            "--output_file holds all records in memory, about {} GB for this text; \
+             --output_dir with --shards does not",
+            memory >> 30
+        );
+    }
+    let (corpus, statistics) =
+        with_bar("tokenizing", bytes, |bar| Corpus::read(texts, tokenizer, settings, bar))
+            .or_refuse()?;
+    source.report(&statistics);
+    let mut dealer =
+        Dealer::create(&files.iter().map(|file| file.path().into()).collect::<Vec<_>>())?;
+    with_bar("making records", statistics.documents * passes, |bar| {
+        in_googles_order(corpus, tokenizer, settings, bar, |batch| dealer.deal(batch).map(drop))
+    })?;
+    let records = dealer.dealt();
+    check_enough(records, files.len())?;
+    dealer.finish()?;
+    files.into_iter().try_for_each(NewFile::publish).map(|()| records)
+}
+
+fn begin(paths: &[PathBuf], overwrite: bool, kept: &[PathBuf]) -> Result<Vec<NewFile>> {
+    let mut seen = BTreeSet::new();
+    if let Some(repeated) = paths.iter().find(|&path| !seen.insert(std::path::absolute(path).ok()))
+    {
+        refuse!("--output_file names {} twice", repeated.display());
+    }
+    if paths.is_empty() {
+        refuse!("--output_file names no file");
+    }
+    paths.iter().map(|path| NewFile::begin(path, overwrite, kept)).collect()
+}

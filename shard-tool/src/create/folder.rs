@@ -1,0 +1,99 @@
+//! `--output_dir`: shards made in bounded memory, going on from where an earlier run stopped.
+
+use std::fs;
+
+use anyhow::Result;
+use coord_corpus::{Spill, StreamedOrder};
+use coord_job::Refusal;
+use coord_records::Manifest;
+
+use super::Source;
+use super::journal::Journal;
+use crate::dealer::{Dealer, shard_paths};
+use crate::output::NewFolder;
+use crate::progress::{total_bytes, with_bar};
+
+const SPILL_FILE: &str = ".tokens";
+
+/// Leaves out the shards that get no record, and returns the number of records.
+pub fn write(source: Source<'_>, folder: &mut NewFolder, shards: usize) -> Result<usize> {
+    let (mut journal, spill, dealer) = match resume(source, folder, shards) {
+        Some(resumed) => resumed,
+        None => begin(source, folder, shards)?,
+    };
+    let outcome = fill(source, folder, &mut journal, spill, dealer);
+    // After a failure such as a full disk, what is done is worth keeping.
+    if outcome.as_ref().is_err_and(|error| !error.is::<Refusal>()) && journal.is_saved() {
+        tracing::info!("run the same command again to go on from here");
+        folder.keep();
+    }
+    outcome
+}
+
+fn begin(
+    source: Source<'_>,
+    folder: &NewFolder,
+    shards: usize,
+) -> Result<(Journal, Spill, Dealer)> {
+    folder.clear()?;
+    let journal = Journal::new(source, folder.path(), shards);
+    let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.entry.spill)?;
+    Ok((journal, spill, Dealer::create(&shard_paths(folder.path(), shards))?))
+}
+
+/// `None` unless the folder holds undamaged work on the same input with the same flags.
+fn resume(
+    source: Source<'_>,
+    folder: &NewFolder,
+    shards: usize,
+) -> Option<(Journal, Spill, Dealer)> {
+    let journal = Journal::new(source, folder.path(), shards).load()?;
+    let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.entry.spill).ok()?;
+    let dealer = Dealer::resume(&shard_paths(folder.path(), shards), &journal.entry.sizes).ok()?;
+    tracing::info!(
+        "resuming an interrupted run, which had read {} sentences and written {} records",
+        journal.entry.spill.statistics.sentences,
+        dealer.dealt()
+    );
+    Some((journal, spill, dealer))
+}
+
+fn fill(
+    source: Source<'_>,
+    folder: &NewFolder,
+    journal: &mut Journal,
+    mut spill: Spill,
+    mut dealer: Dealer,
+) -> Result<usize> {
+    let Source { texts, tokenizer, settings } = source;
+    let mut manifest = Manifest {
+        tokenizer: Some(folder.add_tokenizer(tokenizer)?),
+        tokens: settings.token_format(tokenizer),
+        settings: serde_json::from_value(serde_json::to_value(settings)?)?,
+        ..Manifest::default()
+    };
+    let mut state = journal.entry.spill.clone();
+    with_bar("tokenizing", total_bytes(&texts.paths), |bar| {
+        spill.fill(&mut state, (texts, tokenizer, settings), bar, |state| {
+            journal.entry.spill.clone_from(state);
+            journal.save()
+        })
+    })?;
+    source.report(&state.statistics);
+
+    let order = StreamedOrder { spill: &spill, tokenizer, settings };
+    with_bar("making records", order.units() - journal.entry.units, |bar| {
+        let mut reported = journal.entry.units;
+        order.make(reported, |records, units| {
+            bar(units - std::mem::replace(&mut reported, units));
+            let Some(sizes) = dealer.deal(records)? else { return Ok(()) };
+            (journal.entry.units, journal.entry.sizes) = (units, sizes);
+            journal.save()
+        })
+    })?;
+    let records = dealer.dealt();
+    dealer.finish_folder(folder.path(), &mut manifest)?;
+    journal.remove()?;
+    fs::remove_file(folder.path().join(SPILL_FILE))?;
+    Ok(records)
+}

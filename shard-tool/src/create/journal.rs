@@ -1,0 +1,84 @@
+//! Notes how far `create` has come, so that the same command can go on after an interruption.
+//!
+//! Nothing is synced: the files that it speaks of have checksums, and are read again on resuming.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use coord_corpus::SpillState;
+use coord_corpus::text::is_stream;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Source;
+use crate::output::cannot_write;
+
+const JOURNAL_FILE: &str = ".journal.json";
+/// Raised whenever the same flags would give other records. Work of any other version is redone.
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Entry {
+    /// A hash of all that decides the output; `None` if the input cannot be read again.
+    work: Option<u64>,
+    pub spill: SpillState,
+    /// How many units have been made into records, and the shards' sizes with those.
+    pub units: u64,
+    pub sizes: Vec<u64>,
+}
+
+pub struct Journal {
+    path: PathBuf,
+    pub entry: Entry,
+}
+
+impl Journal {
+    pub fn new(source: Source<'_>, folder: &Path, shards: usize) -> Self {
+        let entry =
+            Entry { work: identify(source, shards), sizes: vec![0; shards], ..Entry::default() };
+        Self { path: folder.join(JOURNAL_FILE), entry }
+    }
+
+    /// The saved journal, if it is about the same work.
+    pub fn load(self) -> Option<Self> {
+        let entry: Entry = serde_json::from_slice(&fs::read(&self.path).ok()?).ok()?;
+        if entry.work != self.entry.work || entry.sizes.len() != self.entry.sizes.len() {
+            tracing::info!("starting afresh: the interrupted run had other input or flags");
+            return None;
+        }
+        Some(Self { entry, ..self })
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.path.exists()
+    }
+
+    pub fn save(&self) -> Result<()> {
+        if self.entry.work.is_none() {
+            return Ok(());
+        }
+        let draft = self.path.with_extension("new");
+        (fs::write(&draft, serde_json::to_vec(&self.entry)?))
+            .and_then(|()| fs::rename(&draft, &self.path))
+            .with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        if self.is_saved() { Ok(fs::remove_file(&self.path)?) } else { Ok(()) }
+    }
+}
+
+/// Input files count by their place, size and time of change.
+fn identify(source: Source<'_>, shards: usize) -> Option<u64> {
+    let Source { texts, tokenizer, settings } = source;
+    let files = texts.paths.iter().map(|path| {
+        let file = path.metadata().ok().filter(|_| !is_stream(path))?;
+        Some((path.canonicalize().ok()?, file.len(), file.mtime(), file.mtime_nsec()))
+    });
+    let files = files.collect::<Option<Vec<_>>>()?;
+    let version = (VERSION, env!("CARGO_PKG_VERSION"));
+    let work = (version, files, &texts.options, tokenizer.stored().1, settings, shards);
+    Some(xxh3_64(format!("{work:?}").as_bytes()))
+}

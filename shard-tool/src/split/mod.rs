@@ -1,0 +1,37 @@
+//! `shard-tool split`: files to balanced pieces, in their order.
+
+mod records;
+mod text;
+
+use std::path::Path;
+
+use anyhow::Result;
+use coord_corpus::text::Texts;
+use coord_job::{OrRefuse, refuse};
+
+use crate::inputs::{is_shard, require_text};
+use crate::output::{Kind, NewFolder, check_shard_count};
+
+/// Splits TFRecord files between records, or text between documents.
+pub fn split(inputs: &Texts, shards: usize, output_dir: &Path, overwrite: bool) -> Result<()> {
+    check_shard_count(shards).or_refuse()?;
+    let (mut records, mut text) = (None, None);
+    for path in &inputs.paths {
+        if is_shard(path).or_refuse()? { records = Some(path) } else { text = Some(path) }
+    }
+    if let (Some(records), Some(text)) = (records, text) {
+        let (records, text) = (records.display(), text.display());
+        refuse!("{records} is a TFRecord file and {text} is not; split one kind at a time");
+    }
+    let kind = if records.is_some() { Kind::Records } else { Kind::Text };
+    if kind == Kind::Text {
+        require_text(inputs)?;
+    }
+    let folder = NewFolder::begin(output_dir, kind, overwrite, &inputs.paths)?;
+    folder.clear()?;
+    match kind {
+        Kind::Records => records::split(&inputs.paths, shards, &folder)?,
+        Kind::Text => text::split(inputs, shards, folder.path())?,
+    }
+    folder.publish()
+}

@@ -1,0 +1,193 @@
+//! Cuts text between documents.
+//!
+//! One reading finds where documents end. The pieces are then copied side by side, straight from
+//! the input wherever it already is plain UTF-8, and else from a scratch file.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coord_corpus::Progress;
+use coord_corpus::text::{Chunk, Text, Texts, strip};
+use coord_job::{OrRefuse, refuse};
+use rayon::prelude::*;
+
+use crate::output::{Kind, cannot_write};
+use crate::progress::{total_bytes, with_bar};
+
+/// Past this many places to cut, every other one is forgotten.
+const MAX_CUTS: usize = 1 << 21;
+
+pub fn split(texts: &Texts, shards: usize, folder: &Path) -> Result<()> {
+    let scratch = tempfile::NamedTempFile::new_in(folder).with_context(|| cannot_write(folder))?;
+    let mut whole = Whole::new(scratch.as_file(), scratch.path());
+    with_bar("reading", total_bytes(&texts.paths), |bar| {
+        texts.paths.iter().try_for_each(|path| whole.add_file(path, texts, bar))
+    })?;
+    let documents = whole.cuts.len();
+    if documents == 0 {
+        refuse!("{}", texts.no_text());
+    } else if documents < shards {
+        refuse!(
+            "the text holds {documents} documents, too few for {shards} shards; \
+             put a blank line between documents, or ask for fewer shards"
+        );
+    }
+    whole.cuts[documents - 1] = whole.bytes;
+    let bounds = balanced_bounds(&whole.cuts, shards);
+    warn_if_uneven(&bounds);
+    with_bar("splitting", whole.bytes, |bar| {
+        bounds.par_windows(2).enumerate().try_for_each(|(index, bounds)| {
+            let path = folder.join(Kind::Text.shard_name(index));
+            whole.copy(bounds[0]..bounds[1], &path).with_context(|| cannot_write(&path))?;
+            bar(bounds[1] - bounds[0]);
+            Ok(())
+        })
+    })
+}
+
+/// Bytes of a file that are the text from `start` on.
+struct Stretch {
+    start: u64,
+    file: PathBuf,
+    stored: Range<u64>,
+}
+
+/// All the text, end to end.
+struct Whole<'a> {
+    stretches: Vec<Stretch>,
+    bytes: u64,
+    /// Where documents end, with their blank line.
+    cuts: Vec<u64>,
+    /// The least distance between cuts.
+    spacing: u64,
+    in_document: bool,
+    scratch: &'a File,
+    scratch_path: &'a Path,
+    scratch_bytes: u64,
+}
+
+impl<'a> Whole<'a> {
+    fn new(scratch: &'a File, scratch_path: &'a Path) -> Self {
+        let (stretches, bytes, cuts, spacing, in_document, scratch_bytes) = Default::default();
+        Self { stretches, bytes, cuts, spacing, in_document, scratch, scratch_path, scratch_bytes }
+    }
+
+    fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
+        let (mut file, mut reported) = (Text::open(path, &texts.options).or_refuse()?, 0);
+        while let Some(chunk) = file.read().or_refuse()? {
+            self.add(chunk, path)?;
+            progress(file.bytes_read() - std::mem::replace(&mut reported, file.bytes_read()));
+        }
+        // Google's script would otherwise join this document to the first of the next file.
+        if self.in_document {
+            self.add(Chunk { text: "\n", stored_at: None }, path)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn add(&mut self, Chunk { text, stored_at }: Chunk<'_>, path: &Path) -> Result<()> {
+        self.find_cuts(text);
+        let length = text.len() as u64;
+        let (file, offset) = match stored_at {
+            Some(offset) => (path, offset),
+            None => {
+                (self.scratch.write_all(text.as_bytes()))
+                    .with_context(|| cannot_write(self.scratch_path))?;
+                self.scratch_bytes += length;
+                (self.scratch_path, self.scratch_bytes - length)
+            }
+        };
+        match self.stretches.last_mut() {
+            Some(last) if last.file == file && last.stored.end == offset => {
+                last.stored.end += length
+            }
+            _ => {
+                let stored = offset..offset + length;
+                self.stretches.push(Stretch { start: self.bytes, file: file.into(), stored });
+            }
+        }
+        self.bytes += length;
+        Ok(())
+    }
+
+    fn find_cuts(&mut self, text: &str) {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', text.as_bytes()) {
+            let is_blank =
+                !text.as_bytes()[start].is_ascii_graphic() && strip(&text[start..end]).is_empty();
+            start = end + 1;
+            if std::mem::replace(&mut self.in_document, !is_blank) && is_blank {
+                self.add_cut(self.bytes + start as u64);
+            }
+        }
+    }
+
+    fn add_cut(&mut self, place: u64) {
+        if self.cuts.len() == MAX_CUTS {
+            self.cuts = self.cuts.iter().copied().step_by(2).collect();
+            self.spacing = place / MAX_CUTS as u64;
+        }
+        if self.cuts.last().is_none_or(|last| place - last >= self.spacing) {
+            self.cuts.push(place);
+        }
+    }
+
+    fn copy(&self, wanted: Range<u64>, target: &Path) -> Result<()> {
+        let mut output = File::create(target)?;
+        let first = self.stretches.partition_point(|stretch| stretch.start <= wanted.start) - 1;
+        for stretch in self.stretches[first..].iter().take_while(|next| next.start < wanted.end) {
+            let Stretch { start, file, stored } = stretch;
+            let from = stored.start + wanted.start.saturating_sub(*start);
+            let length = stored.end.min(stored.start + wanted.end - start) - from;
+            let mut input = File::open(file)?;
+            input.seek(SeekFrom::Start(from))?;
+            let copied = io::copy(&mut input.take(length), &mut output)?;
+            ensure!(copied == length, "{} has shrunk since it was read", file.display());
+        }
+        Ok(())
+    }
+}
+
+/// Where the pieces start and the last one ends. Each takes at least one document, and comes as
+/// near as it can to an equal share of what is left.
+fn balanced_bounds(cuts: &[u64], pieces: usize) -> Vec<u64> {
+    let (total, mut bounds, mut next) = (cuts[cuts.len() - 1], vec![0], 0);
+    for left in (1..=pieces).rev() {
+        let start = bounds[bounds.len() - 1];
+        let ideal = start + (total - start) / left as u64;
+        let allowed = &cuts[next..=cuts.len() - left];
+        let after = allowed.partition_point(|&cut| cut < ideal).min(allowed.len() - 1);
+        let before_is_nearer =
+            after > 0 && ideal - allowed[after - 1] < allowed[after].abs_diff(ideal);
+        next += after + usize::from(!before_is_nearer);
+        bounds.push(cuts[next - 1]);
+    }
+    bounds
+}
+
+fn warn_if_uneven(bounds: &[u64]) {
+    let sizes = bounds.array_windows().map(|[start, end]| end - start);
+    let (least, most) = (sizes.clone().min().unwrap_or(0), sizes.max().unwrap_or(0));
+    if most > least + least / 10 {
+        tracing::warn!(
+            "the pieces hold {least} to {most} bytes, since documents are never cut; \
+             fewer shards would be more even"
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::balanced_bounds;
+
+    #[test]
+    fn a_huge_document_leaves_no_piece_empty() {
+        assert_eq!(balanced_bounds(&[10, 20, 30, 40, 50, 60], 3), [0, 20, 40, 60]);
+        assert_eq!(balanced_bounds(&[1000, 1010, 1020, 1030, 1040], 3), [0, 1000, 1020, 1040]);
+        assert_eq!(balanced_bounds(&[10, 20, 30, 1030], 3), [0, 20, 30, 1030]);
+    }
+}

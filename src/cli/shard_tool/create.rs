@@ -1,0 +1,125 @@
+//! The flags of `shard-tool create`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use coord_job::{TokenLayout, refuse};
+use coord_shard_tool::{Creation, Destination, Settings, create, expand_inputs};
+
+use super::{TextFlags, print};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Layout {
+    /// Google's records: sentence pairs, masked and padded
+    Masked,
+    /// Token shards of BERT's sentence pairs, masked afresh in training
+    Pairs,
+    /// Token shards of RoBERTa's full sentences, masked afresh in training
+    Sentences,
+    /// Token shards of GPT-2's documents, packed end to end
+    Packed,
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// Text files, globs or folders, separated by commas or spaces; - is standard input
+    #[arg(long, required = true, num_args = 1..)]
+    input_file: Vec<String>,
+    /// A vocab.txt, dict.txt, tokenizer.json or vocab.json, or a model's folder
+    #[arg(long)]
+    vocab_file: PathBuf,
+    /// Files, separated by commas, for the exact records of Google's script
+    #[arg(long)]
+    output_file: Option<String>,
+    /// A folder for shards, made on all cores in bounded memory
+    #[arg(long)]
+    output_dir: Option<PathBuf>,
+    /// The number of shards in --output_dir [default: 64]
+    #[arg(long)]
+    shards: Option<usize>,
+    /// What the records hold
+    #[arg(long, value_enum, default_value_t = Layout::Masked)]
+    layout: Layout,
+    /// Lower-case the text and remove its accents [default: as the tokenizer says, or True]
+    #[arg(long)]
+    do_lower_case: Option<bool>,
+    /// Mask all the pieces of a word together
+    #[arg(long)]
+    do_whole_word_mask: bool,
+    /// Tokens in a record
+    #[arg(long, default_value_t = Settings::default().max_seq_length)]
+    max_seq_length: usize,
+    /// The most masked tokens in a record [default: 20; for token shards, what the rate needs]
+    #[arg(long)]
+    max_predictions_per_seq: Option<usize>,
+    /// The seed of every random choice
+    #[arg(long, default_value_t = Settings::default().random_seed as i64)]
+    random_seed: i64,
+    /// Passes over the text, each with other pairs and masks [default: 10; 1 for token shards]
+    #[arg(long)]
+    dupe_factor: Option<usize>,
+    /// The share of tokens to mask
+    #[arg(long, default_value_t = Settings::default().masked_lm_prob)]
+    masked_lm_prob: f64,
+    /// The share of documents that are cut into shorter pairs
+    #[arg(long, default_value_t = Settings::default().short_seq_prob)]
+    short_seq_prob: f64,
+    /// Replace existing output
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+impl Create {
+    pub fn run(self) -> Result<()> {
+        let records = create(Creation {
+            destination: self.destination()?,
+            texts: self.text.texts(expand_inputs(&self.input_file)?),
+            settings: self.settings(),
+            vocab_file: self.vocab_file,
+            lower_case: self.do_lower_case,
+            overwrite: self.overwrite,
+        })?;
+        print(format!("wrote {records} records"))
+    }
+
+    fn settings(&self) -> Settings {
+        let mut settings = Settings {
+            layout: match self.layout {
+                Layout::Masked => None,
+                Layout::Pairs => Some(TokenLayout::Pairs),
+                Layout::Sentences => Some(TokenLayout::Sentences),
+                Layout::Packed => Some(TokenLayout::Packed),
+            },
+            max_seq_length: self.max_seq_length,
+            masked_lm_prob: self.masked_lm_prob,
+            short_seq_prob: self.short_seq_prob,
+            do_whole_word_mask: self.do_whole_word_mask,
+            // Python ignores a seed's sign.
+            random_seed: self.random_seed.unsigned_abs(),
+            ..Settings::default()
+        };
+        let (predictions, passes) = match settings.layout {
+            Some(_) => (settings.ample_predictions().min(settings.max_seq_length), 1),
+            None => (settings.max_predictions_per_seq, settings.dupe_factor),
+        };
+        settings.max_predictions_per_seq = self.max_predictions_per_seq.unwrap_or(predictions);
+        settings.dupe_factor = self.dupe_factor.unwrap_or(passes);
+        settings
+    }
+
+    fn destination(&self) -> Result<Destination> {
+        Ok(match (&self.output_file, &self.output_dir, self.shards) {
+            (Some(list), None, None) => {
+                let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+                Destination::Files(names.map(PathBuf::from).collect())
+            }
+            (None, Some(path), shards) => {
+                Destination::Folder { path: path.clone(), shards: shards.unwrap_or(64) }
+            }
+            _ => refuse!("give either --output_file A[,B...], or --output_dir D with --shards N"),
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! The same text gives the same records, however it is stored.
+
+use std::fs;
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::{GzEncoder, ZlibEncoder};
+use serde_json::json;
+
+use crate::rig::{CREATE, Folder, GOOGLES_FLAGS};
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn documents(folder: &Folder) -> Vec<String> {
+    folder.read("text.txt").trim().split("\n\n").map(String::from).collect()
+}
+
+fn json_lines(folder: &Folder, field: &str) -> String {
+    let line = |text: &String| format!("{}\n", json!({ "id": 1, field: text }));
+    documents(folder).iter().map(line).collect()
+}
+
+#[track_caller]
+fn assert_googles(folder: &Folder, input: &str) {
+    let flags = "--vocab_file vocab.txt --output_file ours --overwrite";
+    folder.ok(&format!("create --input_file {input} {flags} {GOOGLES_FLAGS}"));
+    assert!(folder.records("ours") == folder.records("google.tfrecord"), "{input}");
+}
+
+#[test]
+fn json_lines_give_googles_records_however_they_are_saved() {
+    let folder = Folder::new();
+    let lines = json_lines(&folder, "text");
+    let windows = format!("\u{feff}{}", lines.replace('\n', "\r\n\r\n").replace("\\n", "\\r\\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [lines.trim().as_bytes(), windows.as_bytes(), &utf16, &gzip(&utf16)] {
+        folder.write("corpus", bytes);
+        assert_googles(&folder, "corpus");
+    }
+    folder.write("other.jsonl", json_lines(&folder, "body"));
+    assert_googles(&folder, "other.jsonl --text_field body");
+}
+
+#[test]
+fn wikiextractors_nested_folders_give_googles_records() {
+    let folder = Folder::new();
+    for (number, text) in documents(&folder).iter().enumerate() {
+        let name = format!("wiki/A{}/wiki_0{}", number / 2, number % 2);
+        fs::create_dir_all(folder.path(&name).parent().unwrap()).unwrap();
+        let text = text.replace('\n', "\n\n");
+        folder.write(&name, format!("<doc id=\"1\" url=\"?\" title=\"T\">\nT\n\n{text}\n</doc>\n"));
+    }
+    assert_googles(&folder, "wiki");
+}
+
+#[test]
+fn standard_input_gives_googles_records() {
+    let folder = Folder::new();
+    folder.write("text.gz", gzip(folder.read("text.txt").as_bytes()));
+    let line = format!(
+        "cat text.gz | $0 create --input_file - --vocab_file vocab.txt {GOOGLES_FLAGS} \
+         --output_file ours && cat ours | $0 inspect - --json"
+    );
+    let printed = String::from_utf8(folder.shell(&line).stdout).unwrap();
+    assert!(printed.ends_with(&folder.ok("inspect google.tfrecord --json")), "{printed}");
+}
+
+#[test]
+fn a_wordpiece_tokenizer_json_gives_googles_records() {
+    let folder = Folder::new();
+    let vocabulary = folder.read("vocab.txt");
+    let ids: serde_json::Map<_, _> =
+        vocabulary.lines().zip(0..).map(|(t, id)| (t.into(), json!(id))).collect();
+    let file = json!({
+        "normalizer": { "type": "BertNormalizer", "lowercase": true },
+        "model": { "type": "WordPiece", "vocab": ids },
+    });
+    folder.write("tokenizer.json", format!("\u{feff}{file:#}").replace('\n', "\r\n"));
+    folder.ok(&format!("{CREATE} {GOOGLES_FLAGS} --vocab_file tokenizer.json --output_file ours"));
+    assert!(folder.records("ours") == folder.records("google.tfrecord"));
+}
+
+#[test]
+fn split_writes_plain_text_from_any_mix_of_inputs() {
+    let folder = Folder::new();
+    let text = folder.read("text.txt").trim().to_owned() + "\n\n";
+    folder.write("a.txt", format!("\u{feff}{}", text.trim()));
+    folder.write("b.gz", gzip(json_lines(&folder, "text").as_bytes()));
+    folder.write("c.txt", text.replace('\n', "\r\n"));
+    folder.ok("split a.txt b.gz text.txt c.txt --shards 5 --output_dir out");
+    let pieces: Vec<_> = folder.files("out").into_values().collect();
+    assert!(pieces.len() == 5 && pieces.iter().all(|piece| piece.ends_with(b"\n\n")));
+    assert_eq!(String::from_utf8(pieces.concat()).unwrap(), text.repeat(4));
+}
+
+#[test]
+fn compressed_records_are_read_by_every_command() {
+    let folder = Folder::new();
+    let plain = fs::read(folder.path("google.tfrecord")).unwrap().repeat(12);
+    let mut zlib = ZlibEncoder::new(Vec::new(), Compression::default());
+    zlib.write_all(&plain).unwrap();
+    folder.write("plain", &plain);
+    for packed in [gzip(&plain), zlib.finish().unwrap()] {
+        folder.write("packed", &packed);
+        assert!(folder.records("packed") == folder.records("plain"));
+        assert_eq!(folder.ok("verify packed"), folder.ok("verify plain"));
+        assert_eq!(folder.ok("stats packed"), folder.ok("stats plain"));
+        folder.ok("split packed --shards 3 --output_dir out --overwrite");
+        assert!(folder.records("out") == folder.records("plain") && folder.files("out").len() == 4);
+        let block = coord_job::BlockId { shard: 0, block: 1 };
+        let [ours, plains] = ["packed", "plain"].map(|name| folder.dataset(name).read_block(block));
+        assert!(ours.unwrap() == plains.unwrap());
+        folder.write("packed", &packed[..packed.len() - 2]);
+        folder.expect("verify packed", 1, "is damaged or cut short");
+    }
+}
+
+#[test]
+fn shards_that_were_gzipped_keep_their_manifest() {
+    let folder = Folder::new();
+    folder.ok(&format!("{CREATE} --output_dir out --shards 1 --layout pairs"));
+    let (shard, before) = (folder.path("out/shard-00000.tfrecord"), folder.dataset("out"));
+    folder.write("out/shard-00000.tfrecord.gz", gzip(&fs::read(&shard).unwrap()));
+    fs::remove_file(shard).unwrap();
+    folder.ok("verify out");
+    let after = folder.dataset("out");
+    assert_eq!((after.spec(), after.token_format()), (before.spec(), before.token_format()));
+}
