@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Case> {
         cases::scatter_add_rows(TOKENS, 768, 30_522, Table::Gradient),
         cases::scatter_add_rows(TOKENS, 768, 2, Table::Gradient),
         cases::scatter_add_rows(4999, 768, TOKENS, Table::Real),
+        cases::narrow(5_000_011),
         cases::dropout(ROWS, 768),
         Heads::new(12, 64).attend(&lengths(64, 128), Plain),
         Heads::new(16, 64).attend(&lengths(16, 512), Plain),

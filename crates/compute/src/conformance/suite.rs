@@ -93,6 +93,7 @@ fn quick(precision: Precision) -> Vec<Case> {
             cases::narrow(7),
             Heads::new(1, 64).attend(&[67], Plain),
             Heads::new(1, 64).undropped().causal().attend(&[1, 19], Plain),
+            Heads::new(1, 64).biased(32, 9).attend(&[35], Plain),
             Heads::new(1, 32).causal().attend(&[67], Plain),
             Heads::new(1, 32).undropped().attend(&[19, 1], Plain),
         ]);
@@ -178,6 +179,7 @@ fn attention() -> Vec<Case> {
         Heads::new(1, 8).causal().attend(&[2, 261], Plain),
         Heads::new(2, 6).undropped().biased(3, 2).attend(&[5, 1, 3], Plain),
         Heads::new(2, 64).biased(32, 127).attend(&[70, 9], Plain),
+        Heads::new(1, 64).causal().biased(64, 100).attend(&[1, 150], Plain),
         Heads::new(1, 72).biased(64, 40).attend(&[19], Plain),
         Heads::new(2, 8).biased(32, 40).attend(&[150], Plain),
         Heads::new(1, 8).causal().biased(5, 9).attend(&[140], Plain),

@@ -30,6 +30,7 @@ const FILES: &str = join!(
     "sequences.cu",
     "attention.cu",
     "tensor_cores.cu",
+    "fused_bias.cu",
     "fused_attention.cu"
 );
 

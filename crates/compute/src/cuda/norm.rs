@@ -11,7 +11,7 @@ use crate::ops::{AddNorm, AddNormBackward};
 
 /// The widest row that a warp holds in registers: `HELD · WARP · WIDE` of numbers.cu.
 const HELD_COLUMNS: usize = 1024;
-/// The blocks of a `LEAN_KERNEL` that share a multiprocessor.
+/// As in norm.cu: the blocks of the fused backward pass that share a multiprocessor.
 const RESIDENT_BLOCKS: usize = 3;
 
 /// The most words of partial sums that the backward pass leaves.

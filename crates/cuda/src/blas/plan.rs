@@ -16,6 +16,8 @@ use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cubla
 use super::{Blas, Epilogue, Matrix, Owned, Product, check};
 use crate::Span;
 
+type Algorithm = sys::cublasLtMatmulAlgo_t;
+
 /// All that cuBLASLt is told of a matrix before it chooses an algorithm.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Layout {
@@ -89,9 +91,9 @@ pub(super) struct Plan {
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
     preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
     /// The choice for the rounded shape.
-    algorithm: Option<sys::cublasLtMatmulAlgo_t>,
+    algorithm: Option<Algorithm>,
     /// The last count of tokens, and the algorithm that multiplies it.
-    fitted: Option<(usize, Option<sys::cublasLtMatmulAlgo_t>)>,
+    fitted: Option<(usize, Option<Algorithm>)>,
 }
 
 impl Plan {
@@ -135,6 +137,15 @@ impl Plan {
     ) -> Result<bool> {
         self.point_at(epilogue)?;
         let Some(algorithm) = self.fit(blas, product)? else { return Ok(false) };
+        if self.queue(blas, product, &algorithm)? {
+            return Ok(true);
+        }
+        // The check of an algorithm is documented to miss some of the reasons for a refusal.
+        let Some(exact) = self.choose(blas)? else { return Ok(false) };
+        self.queue(blas, product, &exact)
+    }
+
+    fn queue(&self, blas: &Blas, product: &Product, algorithm: &Algorithm) -> Result<bool> {
         let pointer = |span: Span| span.address() as *mut c_void;
         let [a, b, c] = matrices(product).map(|matrix| pointer(matrix.span()));
         let [of_a, of_b, of_c] = self.layouts.each_ref().map(|layout| layout.0);
@@ -155,7 +166,7 @@ impl Plan {
                 of_c,
                 c,
                 of_c,
-                &algorithm,
+                algorithm,
                 pointer(workspace),
                 workspace.bytes(),
                 blas.stream.bind()?.cast(),
@@ -165,7 +176,7 @@ impl Plan {
     }
 
     /// Gives the layouts the product's own rows, and finds an algorithm that takes those.
-    fn fit(&mut self, blas: &Blas, product: &Product) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+    fn fit(&mut self, blas: &Blas, product: &Product) -> Result<Option<Algorithm>> {
         let tokens = product.left.stored[0];
         if let Some((_, algorithm)) = self.fitted.filter(|(last, _)| *last == tokens) {
             return Ok(algorithm);
@@ -184,7 +195,7 @@ impl Plan {
         Ok(self.fitted.insert((tokens, algorithm)).1)
     }
 
-    fn accepts(&self, blas: &Blas, algorithm: &sys::cublasLtMatmulAlgo_t) -> bool {
+    fn accepts(&self, blas: &Blas, algorithm: &Algorithm) -> bool {
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
         let (handle, operation) = (blas.handle.0, self.operation.0);
         // SAFETY: zeros are a valid result, and the objects are alive.
@@ -196,7 +207,7 @@ impl Plan {
     }
 
     /// The heuristic's first choice. Timing several would give other bits on another day.
-    fn choose(&self, blas: &Blas) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+    fn choose(&self, blas: &Blas) -> Result<Option<Algorithm>> {
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
         let (handle, operation, wishes) = (blas.handle.0, self.operation.0, self.preference.0);
         // SAFETY: zeros are a valid result.

@@ -1,7 +1,7 @@
-// Attention for any card, precision and head size, and with a position bias. It works in tiles,
-// with a running softmax, so that no matrix of scores is ever stored.
+// Attention for any card, precision and head size. It works in tiles, with a running softmax, so
+// that no matrix of scores is ever stored.
 //
-// Block (x, y, z) writes the z-th tile of a head's columns. Its threads form a square, and each
+// Block z writes the z-th tile of a head's columns. Its threads form a square, and each
 // holds a patch of every tile in registers.
 
 constexpr int SIDE = 16;
@@ -71,39 +71,19 @@ INLINE void store_patch(const Share& share, const Patch& patch, float factor, re
     }
 }
 
-// `PositionBias` of ops.rs. Without one, `table` is null.
-struct PositionBias {
-    const float* table;
-    const u32* buckets;
-    int reach;
-    u32 table_rows;
-
-    // `distance` is the key's place less the query's.
-    INLINE u32 bucket(int distance) const {
-        return buckets[min(max(distance, -reach), reach) + reach];
-    }
-
-    // A bucket beyond the table reads the last row; `attention` reports it.
-    INLINE float at(int distance) const {
-        return table ? table[min(bucket(distance), table_rows - 1) * gridDim.y + blockIdx.y] : 0.0f;
-    }
-};
-
 INLINE float score(float product, float scale, const PositionBias& bias, const Share& share,
                    int query, int key) {
-    return key < share.seen_by(query) ? product * scale + bias.at(key - query) : negative_infinity();
+    if (key >= share.seen_by(query)) return negative_infinity();
+    return product * scale + bias.at(key - query);
 }
 
 TILE_KERNEL attention(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                      float* log_sum_exp, real* output, int head_size, PositionBias bias,
-                      u32* fault) {
+                      PositionBias bias, float* log_sum_exp, real* output, u32* fault,
+                      int head_size) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
     if (share.row >= share.length) return;
-    if (bias.table && blockIdx.x + blockIdx.y + blockIdx.z + threadIdx.x == 0) {
-        for (int distance = -bias.reach; distance <= bias.reach; ++distance)
-            if (bias.bucket(distance) >= bias.table_rows) *fault = 1;
-    }
+    bias.check(fault);
     View queries = share.view(qkv, 0, 3).from(share.row, 0);
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
 
@@ -117,7 +97,8 @@ TILE_KERNEL attention(const real* qkv, Sequences sequences, float scale, Dropout
             int query = share.row + patch_row(i);
             float peak = largest[i], sum = 0.0f;
             EACH(j, PATCH) {
-                scores[i][j] = score(scores[i][j], scale, bias, share, query, first + patch_column(j));
+                int key = first + patch_column(j);
+                scores[i][j] = score(scores[i][j], scale, bias, share, query, key);
                 peak = fmaxf(peak, scores[i][j]);
             }
             peak = across_lanes<SIDE>(peak, Largest());
@@ -176,11 +157,11 @@ INLINE float sum_by_bucket(const Tile& grads, int rows, int distance, const Posi
     return sum;
 }
 
-// With a bias, each x also leaves its part of the table's gradient in `partial`.
+// With a bias, each tile also leaves its part of the table's gradient in `partial`.
 TILE_KERNEL attention_query_grad(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                                 const float* log_sum_exp, const float* mean_grad,
-                                 const real* output_grad, real* qkv_grad, int head_size,
-                                 PositionBias bias, float* partial) {
+                                 PositionBias bias, const float* log_sum_exp,
+                                 const float* mean_grad, const real* output_grad, real* qkv_grad,
+                                 int head_size, float* partial) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
@@ -211,16 +192,14 @@ TILE_KERNEL attention_query_grad(const real* qkv, Sequences sequences, float sca
             bucket_grad += sum_by_bucket(tiles.left, queries.rows, first - share.row, bias);
     }
     store_patch(share, query_grad, scale, qkv_grad, 0, 3);
-    if (sums_buckets && threadIdx.x < bias.table_rows)
-        partial[((u64)blockIdx.x * bias.table_rows + threadIdx.x) * gridDim.y + blockIdx.y] =
-            bucket_grad;
+    if (sums_buckets) bias.store_grad(partial, own_tile(), threadIdx.x, bucket_grad);
 }
 
 // Here a tile's rows are keys and its columns are queries.
 TILE_KERNEL attention_key_value_grad(const real* qkv, Sequences sequences, float scale,
-                                     Dropout dropout, const float* log_sum_exp,
+                                     Dropout dropout, PositionBias bias, const float* log_sum_exp,
                                      const float* mean_grad, const real* output_grad,
-                                     real* qkv_grad, int head_size, PositionBias bias) {
+                                     real* qkv_grad, int head_size) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
     if (share.row >= share.length) return;

@@ -50,9 +50,10 @@ struct Peak {
 
 // `scores` takes each row's weighted loss and weighted hit. With `backward`, the logits become
 // their own gradient, and zeros fill their last pack.
-KERNEL cross_entropy(real* logits, u64 stride, const real* bias, const u32* labels,
-                     const float* row_weights, float* scores, u32 classes, bool backward,
-                     float scale, bool wide, u32* fault) {
+RESIDENT_KERNEL(8)
+cross_entropy(real* logits, u64 stride, const real* bias, const u32* labels,
+              const float* row_weights, float* scores, u32 classes, bool backward, float scale,
+              bool wide, u32* fault) {
     u64 row = blockIdx.x;
     Logits own = {logits + row * stride, bias, wide ? classes / WIDE * WIDE : 0, classes};
     u32 label = labels[row];
@@ -80,5 +81,6 @@ KERNEL cross_entropy(real* logits, u64 stride, const real* bias, const u32* labe
         }
         store(own.values + at, values);
     });
-    if (threadIdx.x < (WIDE - classes % WIDE) % WIDE) own.values[classes + threadIdx.x] = narrow(0.0f);
+    u32 padding = (WIDE - classes % WIDE) % WIDE;
+    if (threadIdx.x < padding) own.values[classes + threadIdx.x] = narrow(0.0f);
 }

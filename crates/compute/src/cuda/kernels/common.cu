@@ -9,8 +9,8 @@ constexpr int WARPS = THREADS / WARP;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-// Keeps to so few registers that three blocks share a multiprocessor.
-#define LEAN_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 3)
+// Keeps to so few registers that this many blocks share a multiprocessor.
+#define RESIDENT_KERNEL(blocks) extern "C" __global__ void __launch_bounds__(THREADS, blocks)
 // A loop that is unrolled, so that the arrays which it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 

@@ -4,8 +4,9 @@
 
 #if HAS_TENSOR_CORES
 
-// The columns of scores that the backward pass holds at once.
-constexpr int STEP = 32;
+#define ATTENTION_PARAMETERS \
+    const real *qkv, Sequences sequences, float scale, Dropout dropout, PositionBias bias
+#define ATTENTION_ARGUMENTS qkv, sequences, scale, dropout, bias
 
 template <int D> struct TilePair {
     SharedTile<D> first, second;
@@ -24,7 +25,9 @@ struct alignas(16) Query {
     RowMask mask;
 };
 
-INLINE float dropout_scale(const Dropout& dropout) { return dropout.origins ? dropout.scale : 1.0f; }
+INLINE float dropout_scale(const Dropout& dropout) {
+    return dropout.origins ? dropout.scale : 1.0f;
+}
 
 INLINE bool warp_has_rows(const Share& share) {
     return share.row + warp() * WARP_ROWS < share.length;
@@ -72,15 +75,19 @@ struct Softmax {
     }
 };
 
-template <int D>
-INLINE void attend(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                   float* log_sum_exp, real* output) {
+template <int D, bool BIASED>
+INLINE void attend(ATTENTION_PARAMETERS, float* log_sum_exp, real* output, u32* fault) {
     __shared__ TilePair<D> stages[2];
     Share share(sequences, D);
     if (share.row >= share.length) return;
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
+    if constexpr (BIASED) bias.check(fault);
+    auto start = [&](int stage, int first) {
+        stages[stage].start(keys, values, first);
+        if constexpr (BIASED) stage_bias(stage, bias, first - share.row, scale);
+    };
     start_tile(stages[1].first, share.view(qkv, 0, 3).from(share.row, 0));
-    stages[0].start(keys, values, 0);
+    start(0, 0);
     RowMask masks[2];
     EACH(half, 2) masks[half] = share.mask(dropout, share.row + product_row(2 * half));
     finish_copies();
@@ -91,9 +98,10 @@ INLINE void attend(const real* qkv, Sequences sequences, float scale, Dropout dr
     int end = share.seen_by(share.row + TILE - 1);
     for (int first = 0, stage = 0; first < end; first += TILE, stage ^= 1) {
         finish_copies();
-        if (first + TILE < end) stages[stage ^ 1].start(keys, values, first + TILE);
+        if (first + TILE < end) start(stage ^ 1, first + TILE);
         if (!warp_has_rows(share)) continue;
         Product<TILE> scores = dot_products<TILE>(queries, stages[stage].first, 0);
+        if constexpr (BIASED) add_bias<BY_QUERY>(scores, stage, 0);
         hide_keys(scores, share, first);
         softmax.weigh(scores, mixed, scale * LOG2_E);
         drop_keys(scores, dropout, masks, first);
@@ -114,38 +122,40 @@ INLINE void attend(const real* qkv, Sequences sequences, float scale, Dropout dr
                share.length - share.row);
 }
 
-// The dot product of a thread's row `half` of `factor` with `row`.
-template <int D> INLINE float dot_row(const Factor<D>& factor, int half, const real* row) {
-    float sum = 0.0f;
-    EACH(block, D / 8) {
-        u32 left = factor.pairs[block / 2][block % 2 * 2 + half];
-        u32 right = *(const u32*)(row + product_column(block, 0));
-        EACH(e, 2) sum += widen_half(left, e) * widen_half(right, e);
-    }
-    return across_lanes<ROW_LANES>(sum, Sum());
-}
-
-template <int D>
-INLINE void grads_by_query(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                           const float* log_sum_exp, const real* output, Query* notes,
-                           const real* output_grad, real* qkv_grad) {
+template <int D, bool BIASED>
+INLINE void grads_by_query(ATTENTION_PARAMETERS, const float* log_sum_exp, const real* output,
+                           Query* notes, const real* output_grad, real* qkv_grad, float* partial) {
     __shared__ TilePair<D> stages[2];
     Share share(sequences, D);
-    if (share.row >= share.length) return;
+    BiasGrad bias_grad = {-share.row - warp() * WARP_ROWS};
+    if (share.row >= share.length) {
+        if constexpr (BIASED) bias_grad.finish(bias, 0.0f, partial);
+        return;
+    }
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
+    auto start = [&](int stage, int first) {
+        stages[stage].start(keys, values, first);
+        if constexpr (BIASED) stage_bias(stage, bias, first - share.row, scale);
+    };
     stages[1].start(share.view(qkv, 0, 3), share.view(output_grad, 0, 1), share.row);
-    stages[0].start(keys, values, 0);
-    finish_copies();
-    Factor<D> queries = own_rows(stages[1].first), incoming = own_rows(stages[1].second);
+    start(0, 0);
 
+    // These loads are in flight together with the copies.
+    Factor<D> mixed = own_rows<D>(share.view(output, 0, 1).from(share.row, 0));
     float log2_sum_exp[2], mean_grad[2];
     RowMask masks[2];
     EACH(half, 2) {
-        int query = share.row + product_row(2 * half), read = share.clamped(query);
-        const real* mixed = share.view(output, 0, 1).from(read, 0).first;
-        log2_sum_exp[half] = log_sum_exp[share.statistics + read] * LOG2_E;
-        mean_grad[half] = dot_row(incoming, half, mixed) * ptx::reciprocal(dropout_scale(dropout));
+        int query = share.row + product_row(2 * half);
+        // A query beyond the sequence gives every key the weight 0.
+        log2_sum_exp[half] = query < share.length ? log_sum_exp[share.statistics + query] * LOG2_E
+                                                  : -negative_infinity();
         masks[half] = share.mask(dropout, query);
+    }
+    finish_copies();
+    Factor<D> queries = own_rows(stages[1].first), incoming = own_rows(stages[1].second);
+    EACH(half, 2) {
+        int query = share.row + product_row(2 * half);
+        mean_grad[half] = dot_rows(incoming, mixed, half) * ptx::reciprocal(dropout_scale(dropout));
         if (query < share.length && lane() % ROW_LANES == 0)
             notes[share.statistics + query] = {log2_sum_exp[half], mean_grad[half], masks[half]};
     }
@@ -154,21 +164,24 @@ INLINE void grads_by_query(const real* qkv, Sequences sequences, float scale, Dr
     int end = share.seen_by(share.row + TILE - 1);
     for (int first = 0, stage = 0; first < end; first += TILE, stage ^= 1) {
         finish_copies();
-        if (first + TILE < end) stages[stage ^ 1].start(keys, values, first + TILE);
+        if (first + TILE < end) start(stage ^ 1, first + TILE);
         if (!warp_has_rows(share)) continue;
 #pragma unroll 1
         for (int step = 0; step < TILE && first + step < end; step += STEP) {
             Product<STEP> scores = dot_products<STEP>(queries, stages[stage].first, step);
             Product<STEP> grads = dot_products<STEP>(incoming, stages[stage].second, step);
+            if constexpr (BIASED) add_bias<BY_QUERY>(scores, stage, step);
             hide_keys(scores, share, first + step);
             drop_keys(grads, dropout, masks, first + step);
             EACH(block, STEP / 8) EACH(e, 4) {
                 float exponent = fmaf(scores.at[block][e], scale * LOG2_E, -log2_sum_exp[e / 2]);
                 grads.at[block][e] = ptx::exp2(exponent) * (grads.at[block][e] - mean_grad[e / 2]);
             }
+            if constexpr (BIASED) bias_grad.add(bias, grads);
             add_weighted_rows(query_grad, grads, stages[stage].first, step);
         }
     }
+    if constexpr (BIASED) bias_grad.finish(bias, dropout_scale(dropout), partial);
     __syncthreads();
     float factor = scale * dropout_scale(dropout);
     store_rows(query_grad, {factor, factor}, stages[0].first, share.own(qkv_grad, 0, 3),
@@ -194,15 +207,16 @@ INLINE void weigh_by_key(Product<STEP>& scores, Product<STEP>& grads, const Quer
 }
 
 // Queries beyond the sequence arrive as zeros, and so add nothing.
-template <int D>
-INLINE void grads_by_key(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                         const Query* notes, const real* output_grad, real* qkv_grad) {
+template <int D, bool BIASED>
+INLINE void grads_by_key(ATTENTION_PARAMETERS, const Query* notes, const real* output_grad,
+                         real* qkv_grad) {
     __shared__ TilePair<D> stages[2];
     __shared__ Query staged_notes[2][TILE];
     Share share(sequences, D);
     if (share.row >= share.length) return;
     auto start = [&](int stage, int first) {
         stages[stage].start(share.view(qkv, 0, 3), share.view(output_grad, 0, 1), first);
+        if constexpr (BIASED) stage_bias(stage, bias, share.row - first, scale);
         int query = first + threadIdx.x;
         if (threadIdx.x < TILE)
             start_copy(&staged_notes[stage][threadIdx.x],
@@ -223,6 +237,8 @@ INLINE void grads_by_key(const real* qkv, Sequences sequences, float scale, Drop
         for (int step = 0; step < TILE && first + step < share.length; step += STEP) {
             Product<STEP> scores = dot_products<STEP>(keys, stages[stage].first, step);
             Product<STEP> grads = dot_products<STEP>(values, stages[stage].second, step);
+            // Not for queries beyond the sequence, whose weights nothing would keep finite.
+            if constexpr (BIASED) add_bias<BY_KEY>(scores, stage, step, share.length - first);
             if (share.causal && first == share.row) {
                 EACH(block, STEP / 8) EACH(e, 4) {
                     if (step + product_column(block, e) < product_row(e))
@@ -247,25 +263,31 @@ INLINE void grads_by_key(const real* qkv, Sequences sequences, float scale, Drop
                3 * share.width, rows);
 }
 
-#define FUSED_ATTENTION(D)                                                                      \
-    LEAN_KERNEL fused_attention_##D(const real* qkv, Sequences sequences, float scale,          \
-                                    Dropout dropout, float* log_sum_exp, real* output) {        \
-        attend<D>(qkv, sequences, scale, dropout, log_sum_exp, output);                         \
-    }                                                                                           \
-    LEAN_KERNEL fused_query_grad_##D(const real* qkv, Sequences sequences, float scale,         \
-                                     Dropout dropout, const float* log_sum_exp,                 \
-                                     const real* output, Query* notes, const real* output_grad, \
-                                     real* qkv_grad) {                                          \
-        grads_by_query<D>(qkv, sequences, scale, dropout, log_sum_exp, output, notes,           \
-                          output_grad, qkv_grad);                                               \
-    }                                                                                           \
-    KERNEL fused_key_value_grad_##D(const real* qkv, Sequences sequences, float scale,          \
-                                    Dropout dropout, const Query* notes,                        \
-                                    const real* output_grad, real* qkv_grad) {                  \
-        grads_by_key<D>(qkv, sequences, scale, dropout, notes, output_grad, qkv_grad);          \
+// Three blocks share a multiprocessor where it has the shared memory for them (A100 and H100), and
+// the registers, which a bias needs more of.
+#define FUSED_KERNEL(BIASED) \
+    RESIDENT_KERNEL((__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900) && !BIASED ? 3 : 2)
+
+#define FUSED_ATTENTION(NAME, D, BIASED)                                                         \
+    FUSED_KERNEL(BIASED)                                                                         \
+    fused_attention_##NAME(ATTENTION_PARAMETERS, float* log_sum_exp, real* output, u32* fault) { \
+        attend<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, fault);                      \
+    }                                                                                            \
+    FUSED_KERNEL(BIASED)                                                                         \
+    fused_query_grad_##NAME(ATTENTION_PARAMETERS, const float* log_sum_exp, const real* output,  \
+                            Query* notes, const real* output_grad, real* qkv_grad,               \
+                            float* partial) {                                                    \
+        grads_by_query<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, notes, output_grad,  \
+                                  qkv_grad, partial);                                            \
+    }                                                                                            \
+    FUSED_KERNEL(BIASED)                                                                         \
+    fused_key_value_grad_##NAME(ATTENTION_PARAMETERS, const Query* notes,                        \
+                                const real* output_grad, real* qkv_grad) {                       \
+        grads_by_key<D, BIASED>(ATTENTION_ARGUMENTS, notes, output_grad, qkv_grad);              \
     }
 
-FUSED_ATTENTION(32)
-FUSED_ATTENTION(64)
+FUSED_ATTENTION(32, 32, false)
+FUSED_ATTENTION(64, 64, false)
+FUSED_ATTENTION(biased_64, 64, true)
 
 #endif

@@ -132,7 +132,7 @@ KERNEL add_norm_backward(NORM_GRAD_PARAMETERS, bool wide) {
 }
 
 // Each block also leaves its part of the gain's gradient and the bias's: [blocks, 2, width].
-LEAN_KERNEL fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial) {
+RESIDENT_KERNEL(3) fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial) {
     float sums[2][HELD][WIDE] = {};
     auto note = [&](int slot, int i, float incoming, float unit) {
         sums[0][slot][i] += incoming * unit;

@@ -48,7 +48,7 @@ constexpr int WIDE = 8;
     ((wide) ? function<WIDE>(__VA_ARGS__) : function<1>(__VA_ARGS__))
 
 // N neighbouring elements, as they lie in memory.
-template <typename T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Pack {
+template <typename T, int N> struct alignas(N == WIDE ? 16 : N * sizeof(T)) Pack {
     T items[N];
 
     INLINE float operator[](int i) const { return widen(items[i]); }

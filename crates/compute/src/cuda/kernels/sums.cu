@@ -41,9 +41,10 @@ template <int N>
 INLINE void sum_products(const real* values, const real* factors, float* partial, u64 rows,
                          int width, u64 stride) {
     if (!factors) {
-        return sum_rows_into<N, 4>(partial, rows, width, [&](u64 row, int column, float(&terms)[N]) {
+        sum_rows_into<N, 4>(partial, rows, width, [&](u64 row, int column, float(&terms)[N]) {
             load(values + row * stride + column, terms);
         });
+        return;
     }
     sum_rows_into<N, 2>(partial, rows, width, [&](u64 row, int column, float(&terms)[N]) {
         Pack<real, N> scales = pack_at<N>(factors + row * stride + column);

@@ -5,6 +5,8 @@
 #if HAS_TENSOR_CORES
 
 constexpr int WARP_ROWS = 16;
+// The columns of scores that attention's backward pass holds at once.
+constexpr int STEP = 32;
 static_assert(WARPS * WARP_ROWS == TILE, "the warps share out a tile");
 
 // Rows that are an odd multiple of 16 bytes apart put any eight of them in different banks.
@@ -49,8 +51,8 @@ template <int D> INLINE void start_tile(SharedTile<D>& tile, View view) {
     int column = threadIdx.x % PACKS * WIDE;
     EACH(i, TILE * PACKS / THREADS) {
         int row = threadIdx.x / PACKS + i * (THREADS / PACKS);
-        const real* from = view.first + min(row, view.rows - 1) * view.stride + column;
-        start_copy(&tile.rows[row][column], from, row < view.rows);
+        u32 offset = min(row, view.rows - 1) * (u32)view.stride + column;
+        start_copy(&tile.rows[row][column], view.first + offset, row < view.rows);
     }
 }
 
@@ -70,6 +72,29 @@ template <int D> INLINE Factor<D> own_rows(const SharedTile<D>& tile) {
     const real* row = &tile.rows[warp() * WARP_ROWS + lane() % 16][lane() / 16 * 8];
     EACH(k, D / 16) ptx::ldmatrix_x4(factor.pairs[k], row + 16 * k);
     return factor;
+}
+
+// The same from global memory. Rows beyond the last repeat it.
+template <int D> INLINE Factor<D> own_rows(View view) {
+    Factor<D> factor;
+    EACH(half, 2) {
+        const real* row = view.from(min(product_row(2 * half), view.rows - 1), 0).first;
+        EACH(block, D / 8) {
+            factor.pairs[block / 2][block % 2 * 2 + half] =
+                *(const u32*)(row + product_column(block, 0));
+        }
+    }
+    return factor;
+}
+
+// The dot product of the first or the second of a thread's rows in two factors.
+template <int D> INLINE float dot_rows(const Factor<D>& left, const Factor<D>& right, int half) {
+    float sum = 0.0f;
+    EACH(k, D / 16) EACH(side, 2) EACH(e, 2) {
+        int i = 2 * side + half;
+        sum += widen_half(left.pairs[k][i], e) * widen_half(right.pairs[k][i], e);
+    }
+    return across_lanes<ROW_LANES>(sum, Sum());
 }
 
 // left · (N rows of `tile` from `first`)ᵀ.
@@ -111,7 +136,7 @@ INLINE void add_weighted_rows(Product<D>& sums, const Product<N>& weights,
 // through `tile`, which no warp may still be reading, to leave 16 bytes at a time.
 template <int D>
 INLINE void store_rows(const Product<D>& product, const float (&factors)[2], SharedTile<D>& tile,
-                       real* to, u64 stride, int rows) {
+                       real* to, u32 stride, int rows) {
     EACH(block, D / 8) EACH(half, 2) {
         const float* pair = &product.at[block][2 * half];
         *(u32*)&tile.rows[product_row(2 * half)][product_column(block, 0)] =
@@ -122,8 +147,9 @@ INLINE void store_rows(const Product<D>& product, const float (&factors)[2], Sha
     int column = lane() % PACKS * WIDE;
     EACH(i, WARP_ROWS * PACKS / WARP) {
         int row = warp() * WARP_ROWS + lane() / PACKS + i * (WARP / PACKS);
-        if (row < rows)
-            *(Pack<real, WIDE>*)(to + row * stride + column) = pack_at<WIDE>(&tile.rows[row][column]);
+        if (row >= rows) return;
+        real* place = to + (row * stride + column);
+        *(Pack<real, WIDE>*)place = pack_at<WIDE>(&tile.rows[row][column]);
     }
 }
 
