@@ -3,9 +3,10 @@
 use std::fs;
 
 use anyhow::Result;
-use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_compute::cuda::{CudaBackend, KERNEL_TIMES_VARIABLE, PLAIN_KERNELS_VARIABLE};
+use coord_compute::ops::{Linear, LinearShape};
+use coord_compute::{Backend, Buffer};
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 
 use crate::ranks::{emulator, failure, on_cards, on_ranks};
@@ -91,6 +92,27 @@ fn a_card_too_old_for_the_backend_or_the_precision_is_told_what_to_use() {
         assert!(failure(CudaBackend::new(0)).contains("(sm_52) is too old: use a card of"));
         assert!(failure(CudaBackend::with_precision(1, Fp16)).ends_with("use --precision f32"));
         assert!(failure(CudaBackend::with_precision(2, Bf16)).ends_with("use --precision fp16"));
+        Ok(())
+    });
+}
+
+#[test]
+fn batches_of_about_the_same_size_share_an_algorithm() {
+    on_ranks(1, |_| {
+        let gpu = &mut CudaBackend::new(0)?;
+        let [input, weight, bias, output]: [Buffer; 4] =
+            [8 * 1024, 64, 8, 8 * 1024].map(|len| gpu.allocate(len).unwrap());
+        for rows in 961..=1024 {
+            gpu.linear(Linear {
+                shape: LinearShape { rows, inputs: 8, outputs: 8 },
+                input: &input.prefix(8 * rows),
+                weight: &weight,
+                bias: &bias,
+                activation: None,
+                output: &output.prefix(8 * rows),
+            })?;
+        }
+        assert_eq!(emulator().events("heuristic asked").len(), 1);
         Ok(())
     });
 }

@@ -200,6 +200,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
     if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
+    record("heuristic asked");
     *found = 0;
     Matmul it = describe(operation, a, b, c, d);
     if (cublasStatus_t status = check_product(it, *handle->gpu)) return status;

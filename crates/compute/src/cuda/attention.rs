@@ -10,8 +10,8 @@ use super::CudaBackend;
 use super::launch::{THREADS, WARPS, in_packs, warp_per_row, word_pair};
 use super::scratch::take;
 use super::sums::add_partial_sums;
-use crate::{Buffer, Limits};
 use crate::ops::{Attention, AttentionBackward, PositionBias};
+use crate::{Buffer, Limits};
 
 /// As in sequences.cu.
 const TILE: usize = 64;
@@ -23,7 +23,8 @@ const QUERY_WORDS: usize = 4;
 /// The words that the backward pass keeps for its queries, and those for a bias's gradient.
 pub(super) fn room(limits: &Limits) -> [usize; 2] {
     let tiles = limits.sequences * limits.sequence_length.div_ceil(TILE);
-    [QUERY_WORDS * limits.rows, tiles * WARPS * PositionBias::MAX_BUCKETS].map(|each| each * limits.heads)
+    [QUERY_WORDS * limits.rows, tiles * WARPS * PositionBias::MAX_BUCKETS]
+        .map(|each| each * limits.heads)
 }
 
 /// The fused kernels for one head size.
@@ -120,7 +121,8 @@ pub(super) fn backward(gpu: &CudaBackend, op: AttentionBackward<'_>) -> Result<(
     op.validate()?;
     let plan = &Plan::new(gpu, &op.forward)?;
     let (output_grad, qkv_grad) = (gpu.real(op.output_grad)?, gpu.real(op.qkv_grad)?);
-    let kernels = fused(gpu, &op.forward, &[plan.qkv, plan.output, output_grad, qkv_grad].map(Some));
+    let kernels =
+        fused(gpu, &op.forward, &[plan.qkv, plan.output, output_grad, qkv_grad].map(Some));
     // Each tile, or each of its warps, leaves a part of a bias's gradient.
     let parts = plan.grid[0] * if kernels.is_some() { WARPS } else { 1 };
     let entries = op.position_bias_grad.map_or(0, Buffer::len);
