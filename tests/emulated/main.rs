@@ -5,9 +5,13 @@
 mod emulator;
 #[path = "../support/mod.rs"]
 mod support;
+#[allow(dead_code)]
+#[path = "../../crates/trainer/tests/training/toy.rs"]
+mod toy;
 
 mod backend;
 mod cluster;
 mod jobs;
 mod kernels;
 mod ranks;
+mod step;

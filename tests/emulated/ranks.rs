@@ -63,7 +63,11 @@ pub fn emulator() -> Emulator {
 }
 
 /// Rank 0 leaves the message that it makes for the others, who wait for it.
-pub fn from_rank_0(rank: usize, name: &str, make: fn() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+pub fn from_rank_0(
+    rank: usize,
+    name: &str,
+    make: impl FnOnce() -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
     let (path, started) = (emulator().folder().join(name), Instant::now());
     if rank == 0 {
         fs::write(path.with_extension("new"), make()?)?;

@@ -5,3 +5,4 @@ mod invariance;
 mod recovery;
 mod rig;
 mod threads;
+mod toy;
