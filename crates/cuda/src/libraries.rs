@@ -41,7 +41,7 @@ pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
         // Inherited, these would change the arithmetic, or how NCCL's calls return.
         ("NVIDIA_TF32_OVERRIDE", "0".into()),
         ("CUBLAS_EMULATE_SINGLE_PRECISION", "0".into()),
-        ("NCCL_COMM_BLOCKING", "1".into()),
+        ("NCCL_COMM_BLOCKING", "0".into()),
     ];
     Ok(variables.map(|(name, value)| (name.into(), value)).into())
 }

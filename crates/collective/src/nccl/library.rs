@@ -1,11 +1,12 @@
 //! NCCL's functions. cudarc's own wrapper hides the handle that polling needs, and can panic.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use coord_cuda::{Span, Stream};
 use cudarc::nccl::sys::ncclDataType_t::{ncclFloat32, ncclUint32, ncclUint64};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
@@ -35,15 +36,18 @@ fn load() -> Result<()> {
 }
 
 fn check(call: &str, result: ncclResult_t) -> Result<()> {
-    if result == ncclResult_t::ncclSuccess {
-        return Ok(());
-    }
+    let is_well = matches!(result, ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress);
+    ensure!(is_well, "{}", failure(call, result));
+    Ok(())
+}
+
+fn failure(call: &str, result: ncclResult_t) -> String {
     // SAFETY: both return static strings, and the second ignores its argument.
     let [kind, detail] = unsafe {
         [sys::ncclGetErrorString(result), sys::ncclGetLastError(null_mut())]
             .map(|text| CStr::from_ptr(text).to_string_lossy())
     };
-    bail!("{call} failed: {kind}: {}", detail.trim())
+    format!("{call} failed: {kind}: {}", detail.trim())
 }
 
 /// Opens a meeting point in this process, which must live until all ranks have connected.
@@ -62,7 +66,24 @@ pub(super) enum Operation {
     Broadcast { root: usize },
 }
 
-/// No call may start after [`Communicator::abort`] or [`Communicator::destroy`].
+/// The fields of `ncclConfig_t` that every release has. NCCL reads as many bytes as `size` says,
+/// and keeps its defaults for the rest.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+const NOT_BLOCKING: Config = Config {
+    size: offset_of!(Config, blocking) + size_of::<c_int>(),
+    magic: 0xcafe_beef,
+    version: OLDEST_VERSION as c_uint,
+    blocking: 0,
+};
+
+/// A call has taken effect, and the next may start, only once [`Communicator::is_ready`].
 pub(super) struct Communicator {
     handle: sys::ncclComm_t,
     stream: Arc<Stream>,
@@ -70,28 +91,32 @@ pub(super) struct Communicator {
 
 // SAFETY: a communicator belongs to no thread.
 unsafe impl Send for Communicator {}
-// SAFETY: one thread enqueues, and NCCL lets another poll and abort.
-unsafe impl Sync for Communicator {}
 
 impl Communicator {
-    pub(super) fn join(stream: Arc<Stream>, id: &[u8], rank: usize, ranks: usize) -> Result<Self> {
+    pub(super) fn start_joining(
+        stream: Arc<Stream>,
+        id: &[u8],
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
         load()?;
         let internal = bytemuck::cast_slice(id).try_into().context("NCCL's id is not 128 bytes")?;
         let (rank, ranks) = (i32::try_from(rank)?, i32::try_from(ranks)?);
         // NCCL takes the device whose context is current.
         stream.bind()?;
-        let (mut handle, id) = (null_mut(), sys::ncclUniqueId { internal });
-        // SAFETY: the pointer is valid for the call.
-        check("ncclCommInitRank", unsafe { sys::ncclCommInitRank(&mut handle, ranks, id, rank) })
-            .context(
-            "NCCL cannot connect the ranks; see that NCCL_SOCKET_IFNAME names an interface that \
-             joins the hosts",
-        )?;
+        let (mut handle, id, mut config) =
+            (null_mut(), sys::ncclUniqueId { internal }, NOT_BLOCKING);
+        // SAFETY: the pointers are valid for the call, which copies `size` bytes of the second.
+        let result = unsafe {
+            sys::ncclCommInitRankConfig(&mut handle, ranks, id, rank, (&raw mut config).cast())
+        };
+        // A join that has failed already still has a handle to abort, and tells when polled.
+        ensure!(!handle.is_null(), "{}", failure("ncclCommInitRankConfig", result));
         Ok(Self { handle, stream })
     }
 
     /// Queues `operation` on `span`, in place.
-    pub(super) fn enqueue(&self, operation: Operation, span: Span) -> Result<()> {
+    pub(super) fn start(&self, operation: Operation, span: Span) -> Result<()> {
         if span.is_empty() {
             return Ok(());
         }
@@ -114,21 +139,22 @@ impl Communicator {
         check("starting a collective", result)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    /// Fails if anything has failed in the background.
+    pub(super) fn is_ready(&self) -> Result<bool> {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the communicator is alive, and the pointer is valid for the call.
         let result = unsafe { sys::ncclCommGetAsyncError(self.handle, &mut state) };
         check("ncclCommGetAsyncError", result)?;
-        check("a collective", state)
+        check("a collective", state).map(|()| state == ncclResult_t::ncclSuccess)
     }
 
-    pub(super) fn destroy(&self) {
+    pub(super) fn destroy(self) {
         let _ = self.stream.bind();
         // SAFETY: the communicator is alive, and is not used again.
         unsafe { sys::ncclCommDestroy(self.handle) };
     }
 
-    pub(super) fn abort(&self) {
+    pub(super) fn abort(self) {
         // NCCL's kernels must be stopped even on a device that no longer binds.
         let _ = self.stream.bind();
         // SAFETY: the communicator is alive, and is not used again.

@@ -1,38 +1,36 @@
 //! Collectives between GPUs, through NCCL, on a stream of their own.
 
-mod caller;
 mod library;
+mod session;
 
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::Buffer;
 use coord_compute::cuda::{CudaBackend, locate};
-use coord_cuda::{Event, Memory, Stream};
+use coord_cuda::{Event, Mailbox, Memory, Stream};
 
 use crate::{Abort, Collective};
-use caller::{Caller, Patience};
 use library::Operation;
 pub use library::unique_id;
+use session::Session;
 
 const COUNTERS_AT_ONCE: usize = 512;
 
-/// A wait yields for this long before it starts to sleep, since most end sooner.
-const EAGER: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(100);
-
 pub struct Nccl {
     /// First, so that NCCL is aborted before any memory is freed, which would wait for it.
-    caller: Caller,
+    session: Session,
     rank: usize,
     world_size: usize,
-    patience: Patience,
     stream: Arc<Stream>,
     compute: Arc<Stream>,
-    computed: Event,
+    /// Orders either stream after the other.
+    handover: Event,
+    /// On the backend's stream, before and after it waits for the other ranks.
+    stalled: [Event; 2],
     counters: Memory,
+    mailbox: Mailbox,
     /// Keeps alive what NCCL is working on.
     in_flight: Vec<Buffer>,
 }
@@ -51,21 +49,23 @@ impl Nccl {
         ensure!(rank < world_size, "there is no rank {rank} among {world_size}");
         let compute = backend.stream().clone();
         let stream = Arc::new(Stream::urgent(compute.device())?);
-        let computed = Event::new(compute.device())?;
+        let handover = Event::new(compute.device())?;
         let counters = Memory::allocate(compute.device(), 2 * COUNTERS_AT_ONCE)?;
-        let patience = Patience { deadline, abort };
-        let caller = Caller::connect(stream.clone(), id, rank, world_size, patience.clone())
+        let stalled = [Event::timed(compute.device())?, Event::timed(compute.device())?];
+        let mailbox = Mailbox::new(stream.clone(), COUNTERS_AT_ONCE * size_of::<u64>())?;
+        let session = Session::connect(stream.clone(), id, [rank, world_size], deadline, abort)
             .with_context(|| format!("rank {rank} of {world_size} cannot join through NCCL"))?;
         let in_flight = Vec::with_capacity(64);
         Ok(Self {
-            caller,
+            session,
             rank,
             world_size,
-            patience,
             stream,
             compute,
-            computed,
+            handover,
+            stalled,
             counters,
+            mailbox,
             in_flight,
         })
     }
@@ -73,34 +73,45 @@ impl Nccl {
     /// Queues `operation` behind the backend's work so far.
     fn start(&mut self, operation: Operation, values: &Buffer) -> Result<()> {
         let span = locate(values, self.stream.device())?;
-        self.stream.follow(&self.compute, &mut self.computed)?;
+        self.stream.follow(&self.compute, &mut self.handover)?;
         self.in_flight.push(values.clone());
-        self.caller.call(operation, span)
+        self.session.call(operation, span)
     }
 
-    /// Polls, because a wait inside the driver would never end if a peer were gone.
-    fn drain(&mut self) -> Result<()> {
-        let started = Instant::now();
-        loop {
-            // In this order: a failed operation also leaves the stream idle.
-            let idle = self.stream.is_idle()?;
-            self.caller.check()?;
-            if idle {
-                return Ok(());
-            }
-            self.patience.check(started)?;
-            if started.elapsed() < EAGER { thread::yield_now() } else { thread::sleep(NAP) }
-        }
+    /// Queues the sum of a few counters, and its way back to the mailbox.
+    fn start_counters(&mut self, counters: &[u64]) -> Result<()> {
+        let span = self.counters.span().slice(0..2 * counters.len())?;
+        self.mailbox.send(bytemuck::cast_slice(counters), span)?;
+        self.session.call(Operation::SumCounters, span)?;
+        self.mailbox.fetch(&[span])
+    }
+
+    fn receive_counters(&mut self, counters: &mut [u64]) -> Result<()> {
+        bytemuck::cast_slice_mut(counters).copy_from_slice(self.mailbox.receive()?);
+        Ok(())
+    }
+
+    /// Runs `queue`, and waits until `last` has done all its work, which includes all of NCCL's.
+    /// Any failure aborts, so that no stream is left behind a collective that cannot end.
+    fn complete(
+        &mut self,
+        last: Arc<Stream>,
+        queue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        queue(self)
+            .and_then(|()| self.session.wait_until(|| last.is_idle()))
+            .inspect_err(|_| self.session.abort())?;
+        self.in_flight.clear();
+        Ok(())
     }
 }
 
 impl Drop for Nccl {
     /// Our share of a collective is done before the peers have received it, so an abort after
-    /// the last one could leave them waiting. With work under way, the caller's drop aborts.
+    /// the last one could leave them waiting. With work under way, the session's drop aborts.
     fn drop(&mut self) {
-        let is_calm = self.in_flight.is_empty() && !self.patience.abort.is_triggered();
-        if is_calm && self.stream.is_idle().unwrap_or(false) {
-            self.caller.close();
+        if self.in_flight.is_empty() && self.stream.is_idle().unwrap_or(false) {
+            self.session.close();
         }
     }
 }
@@ -119,22 +130,34 @@ impl Collective for Nccl {
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.drain().inspect_err(|_| self.caller.abort())?;
-        self.in_flight.clear();
-        Ok(())
+        self.complete(self.stream.clone(), |_| Ok(()))
     }
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
-        // The copies wait without a deadline, so they must find the stream idle.
-        self.wait()?;
         for counters in counters.chunks_mut(COUNTERS_AT_ONCE) {
-            let span = self.counters.span().slice(0..2 * counters.len())?;
-            self.stream.upload(bytemuck::cast_slice(counters), span)?;
-            self.caller.call(Operation::SumCounters, span)?;
-            self.wait()?;
-            self.stream.download(span, bytemuck::cast_slice_mut(counters))?;
+            self.complete(self.stream.clone(), |nccl| nccl.start_counters(counters))?;
+            self.receive_counters(counters)?;
         }
         Ok(())
+    }
+
+    fn finish(
+        &mut self,
+        counters: &mut [u64],
+        then: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Duration> {
+        let (first, rest) = counters.split_at_mut(counters.len().min(COUNTERS_AT_ONCE));
+        self.complete(self.compute.clone(), |nccl| {
+            nccl.stalled[0].record(&nccl.compute)?;
+            nccl.start_counters(first)?;
+            nccl.compute.follow(&nccl.stream, &mut nccl.handover)?;
+            nccl.stalled[1].record(&nccl.compute)?;
+            then()
+        })?;
+        self.receive_counters(first)?;
+        self.sum_counters(rest)?;
+        let milliseconds = self.stalled[1].milliseconds_since(&self.stalled[0])?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
     fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {

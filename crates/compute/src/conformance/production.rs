@@ -48,6 +48,7 @@ pub fn cases() -> Vec<Case> {
         Classifier::new(700, 768, 50_257).unbiased().classify(Plain),
         cases::sum_of_squares(20_000_003, 3.0),
         cases::adam_update(5_000_011, 0.01, 1e-3),
+        cases::lamb_update(5_000_011, 0.01, [0.1, 1e-3]),
     ];
     for (width, sum) in [(768, false), (1024, false), (1280, true)] {
         let norm = Norm { sum, ..Norm::new(ROWS, width) };

@@ -64,7 +64,9 @@ fn quick(precision: Precision) -> Vec<Case> {
     let mut all = vec![
         cases::memory(7),
         cases::sum_of_squares(77, 0.5),
+        cases::summary(77, 4),
         cases::adam_update(77, 0.01, 1.0),
+        cases::lamb_update(77, 0.01, [0.1, 1.0]),
         Heads::new(2, 6).undropped().attend(&[5, 1, 3], Plain),
         Heads::new(2, 6).attend(&[5, 1, 3], Plain),
         Heads::new(1, 6).causal().biased(3, 2).attend(&[5], Plain),
@@ -213,7 +215,12 @@ fn flat() -> Vec<Case> {
     for len in [0, 1, 1024, 40_003] {
         all.push(cases::memory(len));
         all.push(cases::sum_of_squares(len, 3.0));
+        all.push(cases::summary(len, len % 7));
         all.push(cases::adam_update(len, 0.01, 1e-3));
+        all.push(cases::lamb_update(len, 0.01, [0.1, 1e-3]));
+    }
+    for spreads in [[0.0, 1e-3], [0.1, 0.0]] {
+        all.push(cases::lamb_update(99, 0.0, spreads));
     }
     for last in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         all.push(cases::sum_of_squares(1031, last));

@@ -19,12 +19,12 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Blas, Device, Memory, Module, Span, Staging, Stream};
+use coord_cuda::{Blas, Device, Mailbox, Memory, Module, Span, Staging, Stream};
 use coord_job::Precision;
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    LambUpdate, Linear, LinearBackward, ScatterAddRows,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
 };
 use crate::{Backend, Buffer, Dropout, Element, Limits, Storage};
 pub use paths::PLAIN_KERNELS_VARIABLE;
@@ -43,6 +43,7 @@ pub struct CudaBackend {
     kernels: Module,
     blas: Blas,
     staging: RefCell<Staging>,
+    summary: Mailbox,
     scratch: Option<Scratch>,
     /// One element, which a kernel sets when it meets an index out of range.
     fault: Memory,
@@ -74,6 +75,7 @@ impl CudaBackend {
             kernels: Module::compile(&device, &launch::source(precision))?,
             blas: Blas::new(stream.clone())?,
             staging: RefCell::new(Staging::new(stream.clone())?),
+            summary: Mailbox::new(stream.clone(), optimizer::SUMMARY_BYTES)?,
             scratch: None,
             fault,
             stream,
@@ -89,6 +91,11 @@ impl CudaBackend {
     fn read(&self, from: Span, to: &mut [u8]) -> Result<()> {
         let mut fault = [0; 4];
         self.staging.borrow_mut().download(&mut [(self.fault.span(), &mut fault), (from, to)])?;
+        self.after_wait(fault)
+    }
+
+    /// `fault` is the word that was downloaded last.
+    fn after_wait(&self, fault: [u8; 4]) -> Result<()> {
         if fault != [0; 4] {
             self.stream.zero(self.fault.span())?;
             anyhow::bail!("an index or label was beyond the rows of its table");
@@ -201,6 +208,14 @@ impl Backend for CudaBackend {
 
     fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
         optimizer::sum_of_squares(self, values)
+    }
+
+    fn start_summary(&mut self, grads: &Buffer, totals: &Buffer) -> Result<()> {
+        optimizer::start_summary(self, grads, totals)
+    }
+
+    fn summary(&mut self, _: &Buffer, totals: &Buffer) -> Result<Summary> {
+        optimizer::summary(self, totals)
     }
 
     fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
