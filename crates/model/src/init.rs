@@ -11,13 +11,21 @@ pub enum Init {
     Constant(f32),
     /// A normal distribution of this deviation, cut off at twice the deviation.
     TruncatedNormal(f32),
+    Normal(f32),
+    /// One row of a matrix is zero, and the rest normal.
+    NormalButRow { deviation: f32, row: usize, width: usize },
 }
 
 impl Init {
     pub(crate) fn fill(self, key: u64, values: &mut [f32]) {
         match self {
             Self::Constant(value) => values.fill(value),
-            Self::TruncatedNormal(deviation) => fill_normal(key, deviation, values),
+            Self::TruncatedNormal(deviation) => fill_truncated(key, deviation, values),
+            Self::Normal(deviation) => fill_normal(key, deviation, values),
+            Self::NormalButRow { deviation, row, width } => {
+                fill_normal(key, deviation, values);
+                values.chunks_mut(width).skip(row).take(1).for_each(|row| row.fill(0.0));
+            }
         }
     }
 }
@@ -42,7 +50,19 @@ static QUANTILES: LazyLock<[f32; INTERVALS + 1]> = LazyLock::new(|| {
     })
 });
 
+/// By Box and Muller's transform, two values at a time.
 fn fill_normal(key: u64, deviation: f32, values: &mut [f32]) {
+    const UNIT: f32 = 1.0 / (1_u64 << 32) as f32;
+    let pairs = values.par_chunks_mut(2).with_min_len(VALUES_PER_TASK);
+    pairs.enumerate().for_each(|(index, pair)| {
+        let bits = derive(key, index as u64);
+        let radius = deviation * (-2.0 * libm::logf(((bits >> 32) + 1) as f32 * UNIT)).sqrt();
+        let (sine, cosine) = libm::sincosf(bits as u32 as f32 * UNIT * std::f32::consts::TAU);
+        pair.iter_mut().zip([cosine, sine]).for_each(|(value, part)| *value = radius * part);
+    });
+}
+
+fn fill_truncated(key: u64, deviation: f32, values: &mut [f32]) {
     let quantiles = &*QUANTILES;
     values.par_chunks_mut(VALUES_PER_TASK).enumerate().for_each(|(task, chunk)| {
         for (value, index) in chunk.iter_mut().zip((task * VALUES_PER_TASK) as u64..) {
@@ -58,6 +78,18 @@ fn fill_normal(key: u64, deviation: f32, values: &mut [f32]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn follows_the_normal_distribution_but_for_the_padding_row() {
+        let mut values = vec![1.0; 400_001];
+        Init::NormalButRow { deviation: 0.5, row: 2, width: 3 }.fill(5, &mut values);
+        let zeros: Vec<_> = (0..values.len()).filter(|&index| values[index] == 0.0).collect();
+        assert_eq!(zeros, [6, 7, 8]);
+        for (bound, share) in [(-1.5, 0.00135), (-0.5, 0.15866), (0.0, 0.5), (1.0, 0.97725)] {
+            let found = values.iter().filter(|&&value| value < bound).count() as f64 / 400_000.0;
+            assert!((found - share).abs() < 0.005 * f64::sqrt(share), "{found} below {bound}");
+        }
+    }
 
     #[test]
     fn follows_the_truncated_normal_distribution() {

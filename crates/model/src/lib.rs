@@ -1,27 +1,36 @@
 //! Layers, architectures, losses and optimizers, written once over
 //! [`Backend`](coord_compute::Backend). Nothing here knows the device or the number of ranks.
 //!
-//! A trainer sees [`Task`], [`Model`] and [`Loss`]. To add an architecture, implement those three
-//! from [`layers`] and add it to a [`Registry`].
+//! A trainer sees [`Task`], [`Model`] and [`Loss`]. A [`Registry`] assembles those from the three
+//! parts of [`api`], which the built-in models and a user's own both implement.
 
+pub mod api;
 mod arena;
+mod assembly;
 pub mod bert;
 mod blueprint;
+mod catalogue;
 mod context;
+mod graph;
 mod import;
+mod inference;
 mod init;
 pub mod layers;
 mod layout;
+mod models;
 mod optimizer;
 mod registry;
 mod schedule;
 mod task;
+mod tasks;
 mod weights;
 
 pub use arena::{Arena, ArenaLen};
 pub use blueprint::{Blueprint, DropoutSite, Matrix};
+pub use catalogue::{Catalogue, Choices, positions};
 pub use context::{Context, Rows};
 pub use import::{ImportReport, initialize};
+pub use inference::Query;
 pub use init::Init;
 pub use layout::{Layout, Parameter, StoredTensor};
 pub use optimizer::{Optimizer, Update};

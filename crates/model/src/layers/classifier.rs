@@ -15,10 +15,10 @@ pub struct Labels {
 }
 
 pub struct Classifier {
-    inputs: usize,
-    classes: usize,
-    weight: Parameter,
-    bias: Parameter,
+    pub(crate) inputs: usize,
+    pub(crate) classes: usize,
+    pub(crate) weight: Parameter,
+    pub(crate) bias: Option<Parameter>,
 }
 
 impl Classifier {
@@ -30,7 +30,11 @@ impl Classifier {
         [classes, inputs]: [usize; 2],
     ) -> Self {
         let bias = blueprint.parameter(vec![bias_name.into()], &[classes], Init::Constant(0.0));
-        Self { inputs, classes, weight, bias }
+        Self { inputs, classes, weight, bias: Some(bias) }
+    }
+
+    pub fn unbiased(weight: Parameter, [classes, inputs]: [usize; 2]) -> Self {
+        Self { inputs, classes, weight, bias: None }
     }
 
     /// Adds the weighted loss and the weight of the right guesses to `totals`. The backward pass
@@ -44,13 +48,13 @@ impl Classifier {
         backward: Option<(f32, &Buffer)>,
     ) -> Result<()> {
         let weights = context.weights;
-        let (weight_grad, bias_grad) = (&weights.grad(self.weight), &weights.grad(self.bias));
+        let (weight_grad, bias_grad) = (&weights.grad(self.weight), self.bias.map(|it| weights.grad(it)));
         let rows = labels.classes.len();
         context.backend.classify(Classify {
             shape: LinearShape { rows, inputs: self.inputs, outputs: self.classes },
             input,
             weight: &weights.value(self.weight),
-            bias: Some(&weights.value(self.bias)),
+            bias: self.bias.map(|bias| weights.value(bias)).as_ref(),
             labels: &labels.classes,
             row_weights: &labels.weights,
             totals,
@@ -58,7 +62,7 @@ impl Classifier {
                 scale: scale * context.loss_scale,
                 input_grad,
                 weight_grad,
-                bias_grad: Some(bias_grad),
+                bias_grad: bias_grad.as_ref(),
             }),
         })
     }

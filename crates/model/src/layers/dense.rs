@@ -50,6 +50,10 @@ impl Dense {
         self.weight
     }
 
+    pub(crate) fn room(&self) -> Matrix {
+        self.output
+    }
+
     /// What the forward pass returned.
     pub fn output(&self, context: &Context<'_>, rows: usize) -> Buffer {
         context.rows(self.output, rows)

@@ -6,7 +6,11 @@ use coord_compute::ops::{GatherRows, ScatterAddRows, Store};
 
 use crate::{Blueprint, Context, Init, Parameter};
 
+#[derive(Clone, Copy)]
 pub struct Embedding {
+    entries: usize,
+    /// The row that index 0 picks.
+    first: usize,
     width: usize,
     table: Parameter,
 }
@@ -20,7 +24,17 @@ impl Embedding {
         init: Init,
     ) -> Self {
         let table = blueprint.parameter(vec![format!("{name}.weight")], &[entries, width], init);
-        Self { width, table }
+        Self { entries, first: 0, width, table }
+    }
+
+    /// The same table, whose index 0 picks row `rows`.
+    pub fn skipping(self, rows: usize) -> Self {
+        Self { first: rows.min(self.entries), ..self }
+    }
+
+    /// The rows that an index can pick, and their width.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.entries - self.first, self.width]
     }
 
     pub fn table(&self) -> Parameter {
@@ -35,7 +49,7 @@ impl Embedding {
         output: &Buffer,
         store: Store,
     ) -> Result<()> {
-        let table = &context.weights.value(self.table);
+        let table = &self.reachable(context.weights.value(self.table));
         context.backend.gather_rows(GatherRows { width: self.width, table, indices, output, store })
     }
 
@@ -49,7 +63,11 @@ impl Embedding {
             width: self.width,
             input: output_grad,
             indices,
-            table: &context.weights.grad(self.table),
+            table: &self.reachable(context.weights.grad(self.table)),
         })
+    }
+
+    fn reachable(&self, table: Buffer) -> Buffer {
+        table.slice(self.first * self.width..table.len())
     }
 }

@@ -10,7 +10,7 @@ mod dense;
 mod embedding;
 mod norm;
 
-pub use attention::SelfAttention;
+pub use attention::{Attended, SelfAttention};
 pub use classifier::{Classifier, Labels};
 pub use dense::{Dense, DenseSpec};
 pub use embedding::Embedding;

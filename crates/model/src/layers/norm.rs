@@ -36,19 +36,24 @@ impl LayerNorm {
         }
     }
 
+    pub(crate) fn room(&self) -> Matrix {
+        self.output
+    }
+
     /// What the forward pass returned.
     pub fn output(&self, context: &Context<'_>, rows: usize) -> Buffer {
         context.rows(self.output, rows)
     }
 
     /// `LayerNorm(dropout(input) + residual)`. It overwrites `input` with what the backward pass
-    /// needs.
+    /// needs, and `sum` with what it normalises.
     pub fn forward(
         &self,
         context: &mut Context<'_>,
         input: &Buffer,
         dropout: Option<Dropout<'_>>,
         residual: Option<&Buffer>,
+        sum: Option<&Buffer>,
     ) -> Result<Buffer> {
         let rows = input.len() / self.width;
         let output = self.output(context, rows);
@@ -58,7 +63,7 @@ impl LayerNorm {
             input,
             dropout,
             residual,
-            sum: None,
+            sum,
             gain: &context.weights.master(self.gain),
             bias: &context.weights.master(self.bias),
             inverse_deviation: &context.rows(self.inverse_deviation, rows),
@@ -75,6 +80,7 @@ impl LayerNorm {
         input: &Buffer,
         dropout: Option<Dropout<'_>>,
         grad: &Buffer,
+        sum_grad: Option<&Buffer>,
         input_grad: &Buffer,
     ) -> Result<()> {
         context.backend.add_norm_backward(AddNormBackward {
@@ -84,7 +90,7 @@ impl LayerNorm {
             dropout,
             gain: &context.weights.master(self.gain),
             grad,
-            sum_grad: None,
+            sum_grad,
             input_grad,
             gain_grad: &context.weights.grad(self.gain),
             bias_grad: &context.weights.grad(self.bias),

@@ -35,7 +35,7 @@ fn each_format_keeps_its_own_gelu_and_defaults() {
 #[test]
 fn a_setting_that_cannot_be_honoured_is_refused_with_its_key_and_value() {
     for (key, value) in [
-        ("model_type", json!("roberta")),
+        ("model_type", json!("albert")),
         ("position_embedding_type", json!("relative_key")),
         ("tie_word_embeddings", json!(false)),
         ("is_decoder", json!(true)),
@@ -64,7 +64,7 @@ fn the_registry_makes_what_was_registered_and_lists_it() {
     let mut registry = Registry::builtin();
     assert_refused(registry.task(&spec), &["mine", "bert"]);
     registry.register("mine", |config| Ok(task_with(config.clone())));
-    assert_eq!(registry.names(), ["bert", "mine"]);
+    assert_eq!(registry.names(), ["bert", "gpt2", "mine", "roberta", "unicore_bert"]);
     assert_eq!(registry.task(&spec).unwrap().exported_config()["vocab_size"], 40);
 }
 

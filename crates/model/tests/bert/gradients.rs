@@ -96,7 +96,7 @@ fn gradients_reported_as_finished_do_not_change_again() {
     rig.train_watched(0..4, |weights, parameter| {
         reported.push(floats(&weights.grads().prefix(weights.layout().range(parameter).end)));
     });
-    assert_eq!(reported.len(), 2);
+    assert_eq!(reported.len(), 2 * 4 + 2, "one for each dense layer");
     let grads = floats(&rig.weights.grads());
     assert!(reported.iter().all(|prefix| grads.starts_with(prefix)));
 }

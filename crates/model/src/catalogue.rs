@@ -1,0 +1,128 @@
+//! From a preset's name or a configuration file to the [`ModelSpec`] that a job stores.
+
+use anyhow::{Context, Result};
+use coord_job::{ModelSpec, OrRefuse, SpecialIds, TokenFormat, TokenLayout, refuse};
+use serde_json::{Map, Value, json};
+
+use crate::Registry;
+use crate::api::{LOSS_KEY, Settings, TOKENS_KEY, TextLayout};
+use crate::models::{Builtin, Roberta, presets};
+use crate::registry::{TaskEntry, find};
+
+/// What a command line may ask of a registry. Every error is a refusal.
+#[derive(Clone, Copy)]
+pub struct Catalogue<'a>(pub &'a Registry);
+
+/// What flags and shards add to a model's configuration.
+#[derive(Clone, Default)]
+pub struct Choices {
+    pub task: Option<String>,
+    pub loss: Option<String>,
+    /// Keys of the configuration, under the names that a job stores.
+    pub changes: Map<String, Value>,
+    pub tokens: Option<TokenFormat>,
+}
+
+impl Catalogue<'_> {
+    pub fn has_task(&self, name: &str) -> bool {
+        self.0.tasks.contains_key(name)
+    }
+
+    /// Whether `--arch` may name it.
+    pub fn has_model(&self, name: &str) -> bool {
+        self.archs().any(|arch| arch == name)
+    }
+
+    pub fn has_loss(&self, name: &str) -> bool {
+        self.0.is_cross_entropy(name) || self.0.has_own_loss(name)
+    }
+
+    /// A preset, or a registered model with its own defaults.
+    pub fn preset(
+        &self,
+        arch: &str,
+        vocab_size: usize,
+        specials: Option<SpecialIds>,
+    ) -> Result<ModelSpec> {
+        if !self.has_model(arch) {
+            let names = self.archs().collect::<Vec<_>>().join(", ");
+            refuse!("--arch {arch} is not known; choose one of {names}, or give --bert_config_file");
+        }
+        let preset = presets::config(arch, vocab_size, specials);
+        let preset = preset.filter(|_| self.own_models().all(|own| own != arch));
+        let own = || json!({"model_type": arch, "vocab_size": vocab_size});
+        self.complete(&preset.unwrap_or_else(own)).or_refuse()
+    }
+
+    /// Reads Hugging Face's `config.json`, or Google's `bert_config.json`, which has no
+    /// `model_type`.
+    pub fn parse(&self, text: &str) -> Result<ModelSpec> {
+        let parsed = serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text));
+        let parsed = parsed.context("the configuration is not JSON");
+        parsed.and_then(|config| self.complete(&config)).or_refuse()
+    }
+
+    pub fn choose(&self, base: &ModelSpec, choices: &Choices) -> Result<ModelSpec> {
+        let mut config = base.config.clone();
+        choices.changes.iter().for_each(|(key, value)| config[key] = value.clone());
+        let mut spec = self.complete(&config).or_refuse()?;
+        if let Some(key) = choices.changes.keys().find(|key| spec.config.get(key).is_none()) {
+            refuse!("the model {} has no setting {key}", spec.config["model_type"]);
+        }
+        match &choices.task {
+            Some(task) => spec.task.clone_from(task),
+            None if self.has_task(&spec.task) => {}
+            None => {
+                let names = self.0.names().join(", ");
+                refuse!("the model {} needs --task; choose one of: {names}", spec.task);
+            }
+        }
+        find("task", &self.0.tasks, &spec.task, &[])?;
+        if let Some(loss) = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss)) {
+            spec.config[LOSS_KEY] = loss.into();
+            self.0.loss(&Settings::new(&spec.config)?)?;
+        }
+        if let Some(tokens) = choices.tokens {
+            spec.config[TOKENS_KEY] = json!(tokens);
+        }
+        Ok(spec)
+    }
+
+    /// The token shards that raw text is to become, or `None` for records with stored masks.
+    pub fn text_layout(&self, spec: &ModelSpec) -> Option<TokenLayout> {
+        match self.0.tasks.get(&spec.task)? {
+            TaskEntry::Part(_, TextLayout::Sentences) => Some(TokenLayout::Sentences),
+            TaskEntry::Part(_, TextLayout::Packed) => Some(TokenLayout::Packed),
+            TaskEntry::Part(_, TextLayout::MaskedPairs) | TaskEntry::Whole(_) => None,
+        }
+    }
+
+    fn complete(&self, config: &Value) -> Result<ModelSpec> {
+        let settings = &Settings::new(config)?;
+        let (name, entry) = self.0.model(settings)?;
+        if let Some(complete) = entry.complete {
+            return Ok(ModelSpec { task: name.into(), config: complete(settings)? });
+        }
+        let mut keys = config.as_object().cloned().unwrap_or_default();
+        keys.retain(|key, _| key != TOKENS_KEY && key != LOSS_KEY);
+        keys.insert("vocab_size".into(), settings.vocab_size()?.into());
+        keys.insert("max_position_embeddings".into(), settings.positions()?.into());
+        Ok(ModelSpec { task: name.into(), config: keys.into() })
+    }
+
+    fn own_models(&self) -> impl Iterator<Item = &str> {
+        let own = self.0.models.iter().filter(|(_, entry)| entry.complete.is_none());
+        own.map(|(name, _)| name.as_str())
+    }
+
+    fn archs(&self) -> impl Iterator<Item = &str> {
+        self.own_models().chain(presets::names().map(|name| -> &str { name }))
+    }
+}
+
+/// The most tokens that a record may have.
+pub fn positions(spec: &ModelSpec) -> Result<usize> {
+    let rows = Settings::new(&spec.config)?.positions()?;
+    let pad = spec.config["pad_token_id"].as_u64().filter(|_| spec.config["model_type"] == Roberta::NAME);
+    Ok(rows.saturating_sub(pad.map_or(0, |pad| pad as usize + 1)))
+}

@@ -1,0 +1,212 @@
+//! Packs a micro-batch and sends it to the device in one copy.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coord_compute::ops::Sequences;
+use coord_compute::{Buffer, Limits};
+
+use super::Index;
+use super::batch::Batch;
+use crate::api::Token;
+use crate::layers::{Attended, Labels};
+use crate::{Blueprint, Context, Matrix, Rows};
+
+/// The tokens that a tensor has a row for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowSet {
+    Tokens,
+    /// One for each prediction.
+    Predictions,
+    /// The first token of each record.
+    Firsts,
+    /// `Predictions`, then `Firsts`.
+    Selected,
+}
+
+/// The most that a micro-batch holds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Capacity {
+    pub records: usize,
+    /// In each record, as are `predictions`.
+    pub tokens: usize,
+    pub predictions: usize,
+}
+
+impl Capacity {
+    pub(super) fn of(&self, rows: RowSet) -> usize {
+        let each = match rows {
+            RowSet::Tokens => self.tokens,
+            RowSet::Predictions => self.predictions,
+            RowSet::Firsts => 1,
+            RowSet::Selected => self.predictions + 1,
+        };
+        self.records * each
+    }
+
+    /// Those of a model that has no layers yet.
+    pub(super) fn limits(&self) -> Limits {
+        Limits {
+            rows: self.of(RowSet::Tokens).max(self.of(RowSet::Selected)),
+            width: 1,
+            sequences: self.records,
+            sequence_length: self.tokens,
+            heads: 1,
+            head_size: 1,
+            classified_rows: self.of(RowSet::Predictions).max(self.records),
+            classes: 1,
+        }
+    }
+}
+
+/// A micro-batch on the device.
+pub(super) struct Inputs<'a> {
+    ids: Buffer,
+    segments: Buffer,
+    positions: Buffer,
+    tokens: Rows,
+    /// The row of each selected token among all tokens.
+    selection: Buffer,
+    selected: Rows,
+    predictions: Labels,
+    next_sentence: Labels,
+    starts: &'a [u32],
+    device_starts: Buffer,
+    buckets: Buffer,
+    /// 0, 1, 2 and so on, if the model needs them.
+    identity: Buffer,
+}
+
+impl Inputs<'_> {
+    pub fn is_training(&self) -> bool {
+        self.tokens.dropout_key.is_some()
+    }
+
+    pub fn indices(&self, index: Index) -> &Buffer {
+        match index {
+            Index::Token => &self.ids,
+            Index::Segment => &self.segments,
+            Index::Position => &self.positions,
+        }
+    }
+
+    pub fn attended(&self) -> Attended<'_> {
+        let sequences = Sequences { starts: self.starts, device_starts: &self.device_starts };
+        Attended { rows: &self.tokens, sequences, buckets: &self.buckets }
+    }
+
+    pub fn labels(&self, rows: RowSet) -> &Labels {
+        if rows == RowSet::Firsts { &self.next_sentence } else { &self.predictions }
+    }
+
+    /// Where `rows` lie among all tokens, or else among the selected ones.
+    pub fn range(&self, rows: RowSet) -> Range<usize> {
+        let (predictions, selected) = (self.predictions.classes.len(), self.selection.len());
+        match rows {
+            RowSet::Tokens => 0..self.ids.len(),
+            RowSet::Predictions => 0..predictions,
+            RowSet::Firsts => predictions..selected,
+            RowSet::Selected => 0..selected,
+        }
+    }
+
+    pub fn rows(&self, rows: RowSet) -> Rows {
+        let all = if rows == RowSet::Tokens { &self.tokens } else { &self.selected };
+        let Range { start, end } = self.range(rows);
+        Rows { origins: all.origins.slice(2 * start..2 * end), dropout_key: all.dropout_key }
+    }
+
+    /// The index of each of `rows` among `all`, which is the same set or else all tokens.
+    pub fn among(&self, rows: RowSet, all: RowSet) -> Buffer {
+        let range = self.range(rows);
+        if rows == all { self.identity.prefix(range.len()) } else { self.selection.slice(range) }
+    }
+}
+
+pub(super) struct Uploader {
+    room: Matrix,
+    buckets: Vec<u32>,
+    identity_len: usize,
+    words: Vec<u32>,
+    starts: Vec<u32>,
+}
+
+impl Uploader {
+    pub fn new(
+        blueprint: &mut Blueprint,
+        capacity: Capacity,
+        buckets: Vec<u32>,
+        needs_identity: bool,
+    ) -> Self {
+        let identity_len = if needs_identity { capacity.limits().rows } else { 0 };
+        // Five words for a token; five for a selected row, with its label; and the starts.
+        let rows = capacity.of(RowSet::Tokens) + capacity.of(RowSet::Selected);
+        let room = blueprint.words(5 * rows + capacity.records + 1 + buckets.len() + identity_len, 1);
+        Self { room, buckets, identity_len, words: Vec::new(), starts: Vec::new() }
+    }
+
+    /// `records` is not empty.
+    pub fn upload(
+        &mut self,
+        context: &mut Context<'_>,
+        batch: &Batch,
+        records: Range<usize>,
+        dropout_key: Option<u64>,
+    ) -> Result<Inputs<'_>> {
+        let records = &batch.records[records];
+        let (first, last) = (&records[0], &records[records.len() - 1]);
+        let tokens = &batch.tokens[first.tokens.start..last.tokens.end];
+        let predictions = &batch.predictions[first.predictions.start..last.predictions.end];
+        let row = |token: usize| (token - first.tokens.start) as u32;
+        let first_tokens = records.iter().map(|record| record.tokens.start);
+        let selected = predictions.iter().map(|each| each.token).chain(first_tokens.clone());
+        let origin = |&(token, slot): &(Token, u32)| [slot, token.position];
+        let pairs = records.iter().map(|record| record.next_sentence);
+        self.starts.clear();
+        self.starts.extend(first_tokens.chain([last.tokens.end]).map(row));
+
+        self.words.clear();
+        let room = context.rows(self.room, self.room.rows);
+        let mut packer = Packer { words: &mut self.words, room: &room };
+        let inputs = Inputs {
+            ids: packer.pack(tokens.iter().map(|(token, _)| token.id)),
+            segments: packer.pack(tokens.iter().map(|(token, _)| token.segment)),
+            positions: packer.pack(tokens.iter().map(|(token, _)| token.position)),
+            tokens: Rows { origins: packer.pack(tokens.iter().flat_map(origin)), dropout_key },
+            selection: packer.pack(selected.clone().map(row)),
+            selected: Rows {
+                origins: packer.pack(selected.flat_map(|token| origin(&batch.tokens[token]))),
+                dropout_key,
+            },
+            predictions: Labels {
+                classes: packer.pack(predictions.iter().map(|each| each.label)),
+                weights: packer.pack(predictions.iter().map(|each| each.weight.to_bits())),
+            },
+            next_sentence: Labels {
+                classes: packer.pack(pairs.clone().map(|label| label.unwrap_or(0))),
+                weights: packer.pack(pairs.map(|label| f32::from(label.is_some()).to_bits())),
+            },
+            starts: &self.starts,
+            device_starts: packer.pack(self.starts.iter().copied()),
+            buckets: packer.pack(self.buckets.iter().copied()),
+            identity: packer.pack(0..self.identity_len as u32),
+        };
+        let used = room.prefix(self.words.len());
+        context.backend.upload(bytemuck::cast_slice(&self.words), &used)?;
+        Ok(inputs)
+    }
+}
+
+struct Packer<'a> {
+    words: &'a mut Vec<u32>,
+    room: &'a Buffer,
+}
+
+impl Packer<'_> {
+    /// Appends `words`, and returns where they will lie on the device.
+    fn pack(&mut self, words: impl Iterator<Item = u32>) -> Buffer {
+        let start = self.words.len();
+        self.words.extend(words);
+        self.room.slice(start..self.words.len())
+    }
+}

@@ -1,0 +1,78 @@
+//! What a trained model predicts for one text.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use coord_compute::Backend;
+use coord_job::{FeatureKind, FeatureSummary, ModelSpec, OrRefuse, refuse};
+
+use crate::api::{self, Example, Record, Settings};
+use crate::assembly::{Assembly, Parts};
+use crate::tasks::features::IDS;
+use crate::{Arena, Context, Features, Registry, Task, Weights, initialize};
+
+/// A text, and the indices of the tokens at which to predict.
+#[derive(Clone)]
+pub struct Query {
+    pub tokens: Vec<u32>,
+    pub indices: Vec<usize>,
+}
+
+impl api::Task for Query {
+    fn example(&self, _: &mut Record<'_>, example: &mut Example) -> Result<()> {
+        self.tokens.iter().for_each(|&id| example.push(id));
+        self.indices.iter().for_each(|&index| example.predict(index, 0));
+        Ok(())
+    }
+}
+
+/// Stands where the loss would, and keeps what it is given.
+#[derive(Default)]
+struct Logits(Mutex<Vec<Vec<f32>>>);
+
+impl api::Loss for Logits {
+    fn compute(&self, logits: &[f32], _: usize, _: &mut [f32]) -> f32 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(logits.to_vec());
+        0.0
+    }
+}
+
+impl Query {
+    /// The logits at each index, of the model whose weights are in `folder`.
+    pub fn logits(
+        &self,
+        backend: &mut dyn Backend,
+        registry: &Registry,
+        spec: &ModelSpec,
+        folder: &Path,
+    ) -> Result<Vec<Vec<f32>>> {
+        let (settings, logits) = (&Settings::new(&spec.config)?, Arc::new(Logits::default()));
+        let model = (registry.model(settings)?.1.make)(settings).or_refuse()?;
+        let (task, loss) = (Arc::new(self.clone()), Some(logits.clone() as Arc<dyn api::Loss>));
+        let parts = Parts { task, model, loss, reads_pairs: false };
+        let task = Assembly::new(parts, &spec.config).or_refuse()?;
+        let (length, positions) = (self.tokens.len(), task.bounds.positions);
+        if length > positions {
+            refuse!("the text is {length} tokens long, and the model has {positions} positions");
+        }
+        let mut model = task.model(&features(length), 1);
+        model.push(0, &[], &mut [0; 2]).or_refuse()?;
+
+        backend.reserve(&model.limits())?;
+        let weights = Weights::allocate(backend, &task)?;
+        let missing = initialize(backend, &task, &weights, 0, Some(folder))?.missing;
+        let is_for_pairs = |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
+        if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
+            refuse!("{} lacks the tensor {name}, which predicting tokens needs", folder.display());
+        }
+        let arena = Arena::allocate(backend, model.arena_len())?;
+        model.compute(&mut Context::new(backend, &weights, &arena), 0..1, None)?;
+        Ok(std::mem::take(&mut logits.0.lock().unwrap_or_else(PoisonError::into_inner)))
+    }
+}
+
+fn features(length: usize) -> Features {
+    let (kind, min_length, max_length) = (FeatureKind::Int64, length as u64, length as u64);
+    [(IDS.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })].into()
+}

@@ -1,0 +1,91 @@
+//! RoBERTa with its masked-LM head, under Hugging Face's tensor names.
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+
+use super::config::{Config, for_hugging_face, token_id};
+use super::transformer::{Stack, masked_lm_head, padded_table};
+use super::{Builtin, bert};
+use crate::Init;
+use crate::api::{Activation, Graph, Index, Model, Settings};
+
+#[derive(Serialize)]
+pub struct Roberta {
+    #[serde(flatten)]
+    config: Config,
+    type_vocab_size: usize,
+    /// Positions are counted from the next number.
+    pad_token_id: u32,
+    bos_token_id: Option<u32>,
+    eos_token_id: Option<u32>,
+}
+
+impl Builtin for Roberta {
+    const NAME: &str = "roberta";
+
+    fn new(settings: &Settings<'_>) -> Result<Self> {
+        let config = Config { vocab_size: 50265, ..Config::base(Self::NAME) }.read(settings, &[])?;
+        let pad = token_id(settings, "pad_token_id", 1)?
+            .context("pad_token_id is null, and RoBERTa counts positions from it; give it an id")?;
+        let positions = config.max_position_embeddings;
+        ensure!(
+            pad as usize + 1 < positions,
+            "pad_token_id is {pad}, and RoBERTa counts positions from it; raise \
+             max_position_embeddings above {positions}"
+        );
+        let shards_pad = settings.tokens()?.and_then(|format| format.specials.pad).unwrap_or(pad);
+        ensure!(
+            shards_pad == pad,
+            "pad_token_id is {pad}, but {shards_pad} in the shards' vocabulary; change it, or use \
+             the model's own vocabulary"
+        );
+        Ok(Self {
+            config,
+            type_vocab_size: settings.size_up_to("type_vocab_size", 2, 1 << 16)?,
+            pad_token_id: pad,
+            bos_token_id: token_id(settings, "bos_token_id", 0)?,
+            eos_token_id: token_id(settings, "eos_token_id", 2)?,
+        })
+    }
+
+    fn config(&self) -> serde_json::Value {
+        json!(self)
+    }
+}
+
+impl Model for Roberta {
+    fn build(&self, graph: &mut Graph) -> Result<()> {
+        let (config, width) = (&self.config, self.config.hidden_size);
+        let (deviation, pad) = (config.initializer_range as f32, self.pad_token_id);
+        (graph.init, graph.epsilon) = (Init::Normal(deviation), config.layer_norm_eps as f32);
+        let [words, segments, positions] = [
+            ("word", config.vocab_size, Some(pad)),
+            ("token_type", self.type_vocab_size, None),
+            ("position", config.max_position_embeddings, Some(pad)),
+        ]
+        .map(|(name, rows, pad)| {
+            let name = format!("roberta.embeddings.{name}_embeddings");
+            padded_table(graph, &name, [rows, width], pad, deviation)
+        });
+        let embedded = graph.embed(&[
+            (words, Index::Token),
+            (segments, Index::Segment),
+            (positions.skipping(pad as usize + 1), Index::Position),
+        ]);
+        let embedded = graph.norm("roberta.embeddings.LayerNorm", embedded);
+        let stack = Stack::new(config, "roberta.encoder.layer", &bert::NAMES);
+        let masked = stack.post_norm(graph, embedded, config.hidden_dropout_prob as f32);
+        let names = ["lm_head", "dense", "layer_norm"];
+        masked_lm_head(graph, names, &masked, (width, Activation::Gelu), words);
+        Ok(())
+    }
+
+    fn imported_name(&self, name: &str) -> Option<String> {
+        bert::imported_name(name, "roberta", "lm_head")
+    }
+
+    fn exported_config(&self) -> Option<serde_json::Value> {
+        Some(for_hugging_face(self.config(), "RobertaForMaskedLM"))
+    }
+}

@@ -1,0 +1,44 @@
+//! GPT-2's task: each token predicts the next.
+
+use anyhow::Result;
+use coord_job::refuse;
+
+use super::features::POSITIONS;
+use crate::Features;
+use crate::api::{Example, Record, Task, TextLayout};
+
+pub struct CausalLm;
+
+impl Task for CausalLm {
+    fn example(&self, record: &mut Record<'_>, example: &mut Example) -> Result<()> {
+        for (index, id) in record.tokens()?.into_iter().enumerate() {
+            example.push(id);
+            if index > 0 {
+                example.predict(index - 1, id);
+            }
+        }
+        Ok(())
+    }
+
+    fn text_layout() -> TextLayout {
+        TextLayout::Packed
+    }
+
+    fn check_data(&self, features: &Features) -> Result<()> {
+        if features.contains_key(POSITIONS) {
+            refuse!(
+                "the records are padded and masked for BERT, and predicting the next token needs \
+                 plain text; give raw text or packed token shards as --input_file"
+            );
+        }
+        Ok(())
+    }
+
+    fn most_predictions(&self, _: &Features, tokens: usize) -> usize {
+        tokens.saturating_sub(1)
+    }
+
+    fn score_names(&self) -> [&'static str; 2] {
+        ["causal_lm_loss", "causal_lm_accuracy"]
+    }
+}

@@ -1,0 +1,140 @@
+//! The features of the records, and whether a job's shards suit its task and model.
+
+use anyhow::{Result, ensure};
+use coord_job::{FeatureKind, refuse};
+
+use crate::Features;
+use crate::graph::Bounds;
+
+pub const IDS: &str = "input_ids";
+pub const MASK: &str = "input_mask";
+pub const SEGMENTS: &str = "segment_ids";
+pub const POSITIONS: &str = "masked_lm_positions";
+pub const LABELS: &str = "masked_lm_ids";
+pub const WEIGHTS: &str = "masked_lm_weights";
+pub const NEXT_SENTENCE: &str = "next_sentence_labels";
+pub const WORD_STARTS: &str = "word_starts";
+
+const REMAKE: &str = "make the shards again with `shard-tool create`";
+
+pub fn longest(features: &Features, name: &str) -> usize {
+    features.get(name).map_or(0, |feature| feature.max_length as usize)
+}
+
+pub fn below(name: &str, value: i64, limit: usize) -> Result<u32> {
+    ensure!((0..limit as i64).contains(&value), "{name} holds {value}, outside 0 to {}", limit - 1);
+    Ok(value as u32)
+}
+
+/// What any task needs: tokens that the model has rows for.
+pub(crate) fn check_fit(features: &Features, bounds: Bounds, reads_segments: bool) -> Result<()> {
+    check_kinds(features, &[IDS])?;
+    let (tokens, positions) = (longest(features, IDS), bounds.positions);
+    if tokens > positions {
+        refuse!(
+            "the records are {tokens} tokens long, and the model has {positions} positions; raise \
+             max_position_embeddings in --bert_config_file, or {REMAKE} and --max_seq_length \
+             {positions}"
+        );
+    }
+    if features[IDS].min_length == 0 {
+        refuse!("a record has 0 values in {IDS}, and the model needs at least 1; {REMAKE}");
+    }
+    let largest = |name: &str| features.get(name).map_or(0, |it| it.max_value.max(0) as usize);
+    let (token, words) = (largest(IDS).max(largest(LABELS)), bounds.ids);
+    if token >= words {
+        refuse!(
+            "the records hold token id {token}, beyond the model's vocabulary of {words}; give \
+             --vocab_file the vocabulary that made the shards, or raise vocab_size in \
+             --bert_config_file to at least {}",
+            token + 1
+        );
+    }
+    let (segment, segments) = (largest(SEGMENTS), bounds.segments);
+    if reads_segments && segment >= segments {
+        refuse!(
+            "the records hold {segment} in {SEGMENTS}, and the model has {segments} segments; \
+             raise type_vocab_size in --bert_config_file to at least {}",
+            segment + 1
+        );
+    }
+    Ok(())
+}
+
+pub fn check_masked_records(features: &Features) -> Result<()> {
+    check_kinds(features, &[MASK, SEGMENTS, POSITIONS, LABELS, WEIGHTS, NEXT_SENTENCE])?;
+    for (name, like) in [(MASK, IDS), (LABELS, POSITIONS), (WEIGHTS, POSITIONS)] {
+        check_as_long(features, name, like)?;
+    }
+    check_at_most(features, POSITIONS, longest(features, IDS) as i64 - 1)?;
+    check_at_most(features, MASK, 1)?;
+    check_pairs(features)
+}
+
+pub fn check_token_shards(features: &Features, pairs: bool, whole_word: bool) -> Result<()> {
+    if features.contains_key(POSITIONS) {
+        refuse!("its masks are stored, and those of the job's other shards are not; give one kind");
+    }
+    if whole_word {
+        check_kinds(features, &[WORD_STARTS])?;
+        check_as_long(features, WORD_STARTS, IDS)?;
+    }
+    if pairs { check_pairs(features) } else { Ok(()) }
+}
+
+fn check_pairs(features: &Features) -> Result<()> {
+    check_kinds(features, &[SEGMENTS, NEXT_SENTENCE])?;
+    check_as_long(features, SEGMENTS, IDS)?;
+    let labels = lengths(features, NEXT_SENTENCE);
+    if labels != "1" {
+        refuse!("the records hold {labels} values in {NEXT_SENTENCE}, and BERT needs 1; {REMAKE}");
+    }
+    check_at_most(features, NEXT_SENTENCE, 1)
+}
+
+/// Each feature must be there, of its kind, and never negative.
+fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
+    let missing: Vec<_> = names.iter().copied().filter(|it| !features.contains_key(*it)).collect();
+    if !missing.is_empty() {
+        refuse!(
+            "the records lack {}, which the task needs (all of them hold {:?}); {REMAKE}, and keep \
+             their manifest beside them",
+            missing.join(", "),
+            features.keys()
+        );
+    }
+    for &name in names {
+        let (found, least) = (features[name].kind, features[name].min_value);
+        let needed = if name == WEIGHTS { FeatureKind::Float } else { FeatureKind::Int64 };
+        if found != needed {
+            refuse!("the records hold {name} as {found:?}, and the task needs {needed:?}; {REMAKE}");
+        }
+        if least < 0 {
+            refuse!("the records hold {least} in {name}, and the least allowed is 0; {REMAKE}");
+        }
+    }
+    Ok(())
+}
+
+fn lengths(features: &Features, name: &str) -> String {
+    match (features[name].min_length, features[name].max_length) {
+        (shortest, longest) if shortest == longest => longest.to_string(),
+        (shortest, longest) => format!("{shortest} to {longest}"),
+    }
+}
+
+fn check_as_long(features: &Features, name: &str, like: &str) -> Result<()> {
+    let (found, needed) = (lengths(features, name), lengths(features, like));
+    if found != needed {
+        refuse!("the records hold {found} values in {name} but {needed} in {like}; {REMAKE}");
+    }
+    Ok(())
+}
+
+fn check_at_most(features: &Features, name: &str, most: i64) -> Result<()> {
+    let found = features[name].max_value;
+    if found > most {
+        refuse!("the records hold {found} in {name}, and the most allowed is {most}; {REMAKE}");
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! Reads Google's records, whose masks are stored, and removes their padding.
+
+use anyhow::{Result, bail, ensure};
+
+use super::features::{IDS, LABELS, MASK, POSITIONS, WEIGHTS, below};
+use crate::api::{Example, Prediction, Record, Token};
+
+/// Weights are 0 or 1 in practice. The limit keeps their sum from overflowing.
+const MAX_WEIGHT: f32 = 1024.0;
+
+/// Returns the record's length with its padding.
+pub fn read(record: &Record<'_>, vocab_size: usize, example: &mut Example) -> Result<usize> {
+    let (ids, mask) = (record.integers(IDS)?, record.integers(MASK)?);
+    check_lengths((IDS, ids.len()), example.most_tokens, &[(MASK, mask.len())])?;
+    ensure!(mask.first() == Some(&1), "{MASK} must begin with 1, for the [CLS] token");
+    for ((&id, &mask), position) in ids.iter().zip(&mask).zip(0..) {
+        if below(MASK, mask, 2)? == 1 {
+            example.tokens.push(Token { id: below(IDS, id, vocab_size)?, segment: 0, position });
+        }
+    }
+    read_predictions(record, vocab_size, example)?;
+    Ok(ids.len())
+}
+
+fn read_predictions(record: &Record<'_>, vocab_size: usize, example: &mut Example) -> Result<()> {
+    let (positions, labels) = (record.integers(POSITIONS)?, record.integers(LABELS)?);
+    let weights = record.floats(WEIGHTS)?;
+    let others = [(LABELS, labels.len()), (WEIGHTS, weights.len())];
+    check_lengths((POSITIONS, positions.len()), example.most_predictions, &others)?;
+    for ((position, label), weight) in positions.into_iter().zip(labels).zip(weights) {
+        ensure!(
+            (0.0..=MAX_WEIGHT).contains(&weight),
+            "{WEIGHTS} holds {weight}, outside 0 to {MAX_WEIGHT}"
+        );
+        if weight == 0.0 {
+            continue;
+        }
+        let Ok(token) = example.tokens.binary_search_by_key(&position, |it| it.position.into())
+        else {
+            bail!("{POSITIONS} holds {position}, where {MASK} shows no token");
+        };
+        let label = below(LABELS, label, vocab_size)?;
+        example.predictions.push(Prediction { token, label, weight });
+    }
+    Ok(())
+}
+
+/// The `others` must be as long as the first.
+fn check_lengths((name, len): (&str, usize), most: usize, others: &[(&str, usize)]) -> Result<()> {
+    ensure!(len <= most, "{name} has {len} values, and the job's limit is {most}");
+    for &(name, found) in others {
+        ensure!(found == len, "{name} has {found} values, and needs {len}");
+    }
+    Ok(())
+}
