@@ -39,7 +39,8 @@ impl Assembly {
         let Network { layout, bounds, .. } = parts
             .network(Capacity::default())
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;
-        let scores = Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
+        let scores =
+            Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
         let mut config = parts.model.exported_config().unwrap_or_else(|| config.clone());
         if let Some(keys) = config.as_object_mut() {
             keys.remove(TOKENS_KEY);

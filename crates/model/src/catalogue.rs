@@ -46,7 +46,9 @@ impl Catalogue<'_> {
     ) -> Result<ModelSpec> {
         if !self.has_model(arch) {
             let names = self.archs().collect::<Vec<_>>().join(", ");
-            refuse!("--arch {arch} is not known; choose one of {names}, or give --bert_config_file");
+            refuse!(
+                "--arch {arch} is not known; choose one of {names}, or give --bert_config_file"
+            );
         }
         let preset = presets::config(arch, vocab_size, specials);
         let preset = preset.filter(|_| self.own_models().all(|own| own != arch));
@@ -123,6 +125,7 @@ impl Catalogue<'_> {
 /// The most tokens that a record may have.
 pub fn positions(spec: &ModelSpec) -> Result<usize> {
     let rows = Settings::new(&spec.config)?.positions()?;
-    let pad = spec.config["pad_token_id"].as_u64().filter(|_| spec.config["model_type"] == Roberta::NAME);
+    let pad =
+        spec.config["pad_token_id"].as_u64().filter(|_| spec.config["model_type"] == Roberta::NAME);
     Ok(rows.saturating_sub(pad.map_or(0, |pad| pad as usize + 1)))
 }

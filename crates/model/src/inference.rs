@@ -62,7 +62,8 @@ impl Query {
         backend.reserve(&model.limits())?;
         let weights = Weights::allocate(backend, &task)?;
         let missing = initialize(backend, &task, &weights, 0, Some(folder))?.missing;
-        let is_for_pairs = |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
+        let is_for_pairs =
+            |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
         if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
             refuse!("{} lacks the tensor {name}, which predicting tokens needs", folder.display());
         }
@@ -74,5 +75,6 @@ impl Query {
 
 fn features(length: usize) -> Features {
     let (kind, min_length, max_length) = (FeatureKind::Int64, length as u64, length as u64);
-    [(IDS.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })].into()
+    [(IDS.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })]
+        .into()
 }

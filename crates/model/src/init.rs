@@ -13,7 +13,11 @@ pub enum Init {
     TruncatedNormal(f32),
     Normal(f32),
     /// One row of a matrix is zero, and the rest normal.
-    NormalButRow { deviation: f32, row: usize, width: usize },
+    NormalButRow {
+        deviation: f32,
+        row: usize,
+        width: usize,
+    },
 }
 
 impl Init {

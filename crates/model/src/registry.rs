@@ -35,21 +35,32 @@ pub(crate) struct ModelEntry {
 
 /// The tasks, models and losses that `--task`, `--arch` and `--loss` can name. Any task goes with
 /// any model and loss. Adding a name again replaces it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Registry {
     pub(crate) tasks: BTreeMap<String, TaskEntry>,
     pub(crate) models: BTreeMap<String, ModelEntry>,
     losses: BTreeMap<String, Factory<Arc<dyn api::Loss>>>,
 }
 
+impl Default for Registry {
+    /// Has the built-in models, and no task.
+    fn default() -> Self {
+        let (tasks, models, losses) = Default::default();
+        let mut registry = Self { tasks, models, losses };
+        registry.add_builtin::<Bert>().add_builtin::<Roberta>();
+        registry.add_builtin::<Gpt2>().add_builtin::<UniCoreBert>();
+        registry
+    }
+}
+
 impl Registry {
     /// Has the tasks and models `bert`, `roberta`, `gpt2` and `unicore_bert`.
     pub fn builtin() -> Self {
         let mut registry = Self::default();
-        registry.add_builtin::<Bert>().add_task(Bert::NAME, MaskedLm::<true>::new);
-        registry.add_builtin::<Roberta>().add_task(Roberta::NAME, MaskedLm::<false>::new);
-        registry.add_builtin::<Gpt2>().add_task(Gpt2::NAME, |_| Ok(CausalLm));
-        registry.add_builtin::<UniCoreBert>().add_task(UniCoreBert::NAME, MaskedLm::<false>::uni_core);
+        registry.add_task(Bert::NAME, MaskedLm::<true>::new);
+        registry.add_task(Roberta::NAME, MaskedLm::<false>::new);
+        registry.add_task(Gpt2::NAME, |_| Ok(CausalLm));
+        registry.add_task(UniCoreBert::NAME, MaskedLm::<false>::uni_core);
         registry
     }
 
@@ -133,7 +144,10 @@ impl Registry {
         Ok((name, find("model_type", &self.models, name, &[])?))
     }
 
-    pub(crate) fn loss(&self, settings: &Settings<'_>) -> Result<Option<&Factory<Arc<dyn api::Loss>>>> {
+    pub(crate) fn loss(
+        &self,
+        settings: &Settings<'_>,
+    ) -> Result<Option<&Factory<Arc<dyn api::Loss>>>> {
         let name = settings.text(LOSS_KEY)?.filter(|name| !self.is_cross_entropy(name));
         name.map(|name| find("loss", &self.losses, name, &CROSS_ENTROPY)).transpose()
     }
@@ -161,7 +175,8 @@ pub(crate) fn find<'a, T>(
     others: &[&str],
 ) -> Result<&'a T> {
     let Some(entry) = entries.get(name) else {
-        let names: Vec<_> = others.iter().copied().chain(entries.keys().map(String::as_str)).collect();
+        let names: Vec<_> =
+            others.iter().copied().chain(entries.keys().map(String::as_str)).collect();
         refuse!("this program has no {kind} named {name:?}; choose one of: {}", names.join(", "));
     };
     Ok(entry)

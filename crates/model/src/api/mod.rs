@@ -8,10 +8,10 @@ mod settings;
 use anyhow::Result;
 
 pub use self::check::{check_layer, check_loss};
-pub(crate) use self::example::{Prediction, Token};
 pub use self::example::{Example, Record};
-pub(crate) use self::settings::{LOSS_KEY, TOKENS_KEY};
+pub(crate) use self::example::{Prediction, Token};
 pub use self::settings::Settings;
+pub(crate) use self::settings::{LOSS_KEY, TOKENS_KEY};
 use crate::Features;
 pub use crate::graph::{Activation, Attention, Graph, Index, Table, Value};
 

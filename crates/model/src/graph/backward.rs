@@ -142,12 +142,20 @@ impl Planner<'_> {
             self.rooms.len() - 1
         });
         self.rooms[room].is_free = false;
-        Grad { room, place: Place { matrix: Matrix { rows, width, ..self.rooms[room].matrix }, ..like } }
+        Grad {
+            room,
+            place: Place { matrix: Matrix { rows, width, ..self.rooms[room].matrix }, ..like },
+        }
     }
 }
 
 impl Pass<'_, '_> {
-    pub fn backward(&mut self, node: &Node, step: &Step, backward: &mut Backward<'_>) -> Result<()> {
+    pub fn backward(
+        &mut self,
+        node: &Node,
+        step: &Step,
+        backward: &mut Backward<'_>,
+    ) -> Result<()> {
         let inputs = self.inputs;
         let [output_grad, input_grad] = &[step.output, step.input].map(|place| self.buffer(place));
         match *node {

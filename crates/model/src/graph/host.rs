@@ -47,7 +47,12 @@ pub(super) struct HostLayer {
 }
 
 impl HostLayer {
-    pub fn new(blueprint: &mut Blueprint, name: &str, layer: Box<dyn Layer>, inputs: usize) -> Self {
+    pub fn new(
+        blueprint: &mut Blueprint,
+        name: &str,
+        layer: Box<dyn Layer>,
+        inputs: usize,
+    ) -> Self {
         let (count, init) = (layer.parameter_count(inputs), Init::Constant(layer.initial_value()));
         let declare = || blueprint.parameter(vec![format!("{name}.weight")], &[count], init);
         let parameter = (count > 0).then(declare);
@@ -98,7 +103,12 @@ pub(super) struct HostLoss {
 }
 
 impl HostLoss {
-    pub fn new(blueprint: &mut Blueprint, loss: Arc<dyn Loss>, classes: usize, rows: usize) -> Self {
+    pub fn new(
+        blueprint: &mut Blueprint,
+        loss: Arc<dyn Loss>,
+        classes: usize,
+        rows: usize,
+    ) -> Self {
         let logits = blueprint.matrix(rows.min(BLOCK_ROWS), classes);
         Self { loss, logits, no_bias: [blueprint.matrix(1, classes), blueprint.words(1, classes)] }
     }
@@ -113,8 +123,9 @@ impl HostLoss {
         totals: &Buffer,
         backward: Option<(f32, &Buffer)>,
     ) -> Result<()> {
-        let (weights, Classifier { inputs, classes, .. }) = (context.weights, *classifier);
-        let [weight, weight_grad] = &[weights.value(classifier.weight), weights.grad(classifier.weight)];
+        let (weights, &Classifier { inputs, classes, .. }) = (context.weights, classifier);
+        let [weight, weight_grad] =
+            &[weights.value(classifier.weight), weights.grad(classifier.weight)];
         let [bias, bias_grad] = &match classifier.bias {
             Some(bias) => [weights.value(bias), weights.grad(bias)],
             None => self.no_bias.map(|matrix| context.rows(matrix, 1)),
@@ -127,8 +138,16 @@ impl HostLoss {
         for (rows, first) in rows.chunks(BLOCK_ROWS).zip((0..).step_by(BLOCK_ROWS)) {
             let shape = LinearShape { rows: rows.len(), inputs, outputs: classes };
             let block = first * inputs..(first + rows.len()) * inputs;
-            let (input, output) = (&input.slice(block.clone()), &context.rows(self.logits, rows.len()));
-            context.backend.linear(Linear { shape, input, weight, bias, activation: None, output })?;
+            let (input, output) =
+                (&input.slice(block.clone()), &context.rows(self.logits, rows.len()));
+            context.backend.linear(Linear {
+                shape,
+                input,
+                weight,
+                bias,
+                activation: None,
+                output,
+            })?;
             let grads = self.judge(&download(context.backend, output)?, rows, scale, &mut sums);
             let Some((_, input_grad)) = backward else { continue };
             upload(context.backend, &grads, output)?;
@@ -149,14 +168,23 @@ impl HostLoss {
 
     /// Adds the losses and the right guesses of `rows`, each a label and a weight, to `totals`, and
     /// returns the gradients of the logits.
-    fn judge(&self, logits: &[f32], rows: &[(u32, f32)], scale: f32, totals: &mut [f32]) -> Vec<f32> {
+    fn judge(
+        &self,
+        logits: &[f32],
+        rows: &[(u32, f32)],
+        scale: f32,
+        totals: &mut [f32],
+    ) -> Vec<f32> {
         let (classes, mut grads) = (self.logits.width, vec![0.0; logits.len()]);
         let (mut loss, mut correct) = (0.0, 0.0);
-        for ((logits, grads), &(label, weight)) in logits.chunks(classes).zip(grads.chunks_mut(classes)).zip(rows) {
+        for ((logits, grads), &(label, weight)) in
+            logits.chunks(classes).zip(grads.chunks_mut(classes)).zip(rows)
+        {
             let label = label as usize;
             loss += f64::from(weight * self.loss.compute(logits, label, grads));
             grads.iter_mut().for_each(|grad| *grad *= scale * weight);
-            let guess = (0..classes).fold(0, |best, it| if logits[it] > logits[best] { it } else { best });
+            let guess =
+                (0..classes).fold(0, |best, it| if logits[it] > logits[best] { it } else { best });
             correct += if guess == label { weight } else { 0.0 };
         }
         totals[0] += loss as f32;

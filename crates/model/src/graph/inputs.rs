@@ -141,7 +141,8 @@ impl Uploader {
         let identity_len = if needs_identity { capacity.limits().rows } else { 0 };
         // Five words for a token; five for a selected row, with its label; and the starts.
         let rows = capacity.of(RowSet::Tokens) + capacity.of(RowSet::Selected);
-        let room = blueprint.words(5 * rows + capacity.records + 1 + buckets.len() + identity_len, 1);
+        let room =
+            blueprint.words(5 * rows + capacity.records + 1 + buckets.len() + identity_len, 1);
         Self { room, buckets, identity_len, words: Vec::new(), starts: Vec::new() }
     }
 

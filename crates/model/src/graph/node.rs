@@ -32,9 +32,22 @@ pub(super) struct Tensor {
 
 /// Inputs and outputs are indices of tensors.
 pub(super) enum Node {
-    Embed { table: Embedding, index: Index, store: Store, output: usize },
-    Dense { layer: Dense, input: usize, output: usize },
-    Attention { layer: SelfAttention, input: usize, output: usize },
+    Embed {
+        table: Embedding,
+        index: Index,
+        store: Store,
+        output: usize,
+    },
+    Dense {
+        layer: Dense,
+        input: usize,
+        output: usize,
+    },
+    Attention {
+        layer: SelfAttention,
+        input: usize,
+        output: usize,
+    },
     Norm {
         layer: LayerNorm,
         site: Option<DropoutSite>,
@@ -44,11 +57,25 @@ pub(super) enum Node {
         output: usize,
     },
     /// In place.
-    Dropout { site: DropoutSite, value: usize },
-    Gather { input: usize, output: usize },
-    Host { layer: HostLayer, input: usize, output: usize },
+    Dropout {
+        site: DropoutSite,
+        value: usize,
+    },
+    Gather {
+        input: usize,
+        output: usize,
+    },
+    Host {
+        layer: HostLayer,
+        input: usize,
+        output: usize,
+    },
     /// Its forward and backward passes are one, so in training it waits for the backward pass.
-    Predict { layer: Classifier, loss: Option<HostLoss>, input: usize },
+    Predict {
+        layer: Classifier,
+        loss: Option<HostLoss>,
+        input: usize,
+    },
 }
 
 /// One micro-batch on its way through the nodes.

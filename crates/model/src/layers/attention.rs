@@ -53,7 +53,12 @@ impl SelfAttention {
         self.output
     }
 
-    pub fn forward(&self, context: &mut Context<'_>, tokens: Attended<'_>, qkv: &Buffer) -> Result<Buffer> {
+    pub fn forward(
+        &self,
+        context: &mut Context<'_>,
+        tokens: Attended<'_>,
+        qkv: &Buffer,
+    ) -> Result<Buffer> {
         let own = self.buffers(context, tokens);
         context.backend.attention(self.operation(tokens, qkv, &own))?;
         Ok(own.output)
@@ -85,7 +90,12 @@ impl SelfAttention {
         }
     }
 
-    fn operation<'a>(&self, tokens: Attended<'a>, qkv: &'a Buffer, own: &'a Buffers) -> Attention<'a> {
+    fn operation<'a>(
+        &self,
+        tokens: Attended<'a>,
+        qkv: &'a Buffer,
+        own: &'a Buffers,
+    ) -> Attention<'a> {
         let Attended { rows, sequences, buckets } = tokens;
         Attention {
             heads: self.heads,

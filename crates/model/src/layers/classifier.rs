@@ -48,7 +48,8 @@ impl Classifier {
         backward: Option<(f32, &Buffer)>,
     ) -> Result<()> {
         let weights = context.weights;
-        let (weight_grad, bias_grad) = (&weights.grad(self.weight), self.bias.map(|it| weights.grad(it)));
+        let (weight_grad, bias_grad) =
+            (&weights.grad(self.weight), self.bias.map(|it| weights.grad(it)));
         let rows = labels.classes.len();
         context.backend.classify(Classify {
             shape: LinearShape { rows, inputs: self.inputs, outputs: self.classes },

@@ -42,7 +42,10 @@ impl Builtin for Bert {
             config.hidden_act = Activation::GeluTanh;
         }
         let segments = if is_googles { 16 } else { 2 };
-        Ok(Self { config, type_vocab_size: settings.size_up_to("type_vocab_size", segments, 1 << 16)? })
+        Ok(Self {
+            config,
+            type_vocab_size: settings.size_up_to("type_vocab_size", segments, 1 << 16)?,
+        })
     }
 
     fn config(&self) -> serde_json::Value {
@@ -65,7 +68,8 @@ impl Model for Bert {
         });
         let embedded = graph.embed(&tables);
         let embedded = graph.norm("bert.embeddings.LayerNorm", embedded);
-        let stack = Stack { rows: RowSet::Selected, ..Stack::new(config, "bert.encoder.layer", &NAMES) };
+        let stack =
+            Stack { rows: RowSet::Selected, ..Stack::new(config, "bert.encoder.layer", &NAMES) };
         let selected = stack.post_norm(graph, embedded, config.hidden_dropout_prob as f32);
         let [masked, firsts] = graph.split(selected);
 
@@ -93,7 +97,9 @@ pub(super) fn imported_name(name: &str, body: &str, head: &str) -> Option<String
         .replace("LayerNorm.beta", "LayerNorm.bias");
     let name = name.strip_prefix(&format!("{body}.")).unwrap_or(&name);
     Some(match (name.strip_prefix(head), name.split('.').next()) {
-        _ if ["embeddings.position_ids", "embeddings.token_type_ids"].contains(&name) => return None,
+        _ if ["embeddings.position_ids", "embeddings.token_type_ids"].contains(&name) => {
+            return None;
+        }
         (Some(".decoder.weight"), _) => format!("{body}.embeddings.word_embeddings.weight"),
         (Some(".decoder.bias"), _) => format!("{head}.bias"),
         (_, module) if module == head.split('.').next() => name.into(),

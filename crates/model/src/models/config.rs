@@ -76,8 +76,15 @@ impl Config {
             intermediate_size: size("intermediate_size", self.intermediate_size, 1 << 16)?,
             hidden_act: activation(settings, key("hidden_act"), self.hidden_act)?,
             hidden_dropout_prob: rate("hidden_dropout_prob", self.hidden_dropout_prob)?,
-            attention_probs_dropout_prob: rate("attention_probs_dropout_prob", self.attention_probs_dropout_prob)?,
-            max_position_embeddings: size("max_position_embeddings", self.max_position_embeddings, 1 << 16)?,
+            attention_probs_dropout_prob: rate(
+                "attention_probs_dropout_prob",
+                self.attention_probs_dropout_prob,
+            )?,
+            max_position_embeddings: size(
+                "max_position_embeddings",
+                self.max_position_embeddings,
+                1 << 16,
+            )?,
             initializer_range: number("initializer_range", self.initializer_range, 0.0..100.0)?,
             layer_norm_eps: number("layer_norm_eps", self.layer_norm_eps, 1e-30..1.0)?,
         };

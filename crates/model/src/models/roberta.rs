@@ -25,7 +25,8 @@ impl Builtin for Roberta {
     const NAME: &str = "roberta";
 
     fn new(settings: &Settings<'_>) -> Result<Self> {
-        let config = Config { vocab_size: 50265, ..Config::base(Self::NAME) }.read(settings, &[])?;
+        let config =
+            Config { vocab_size: 50265, ..Config::base(Self::NAME) }.read(settings, &[])?;
         let pad = token_id(settings, "pad_token_id", 1)?
             .context("pad_token_id is null, and RoBERTa counts positions from it; give it an id")?;
         let positions = config.max_position_embeddings;

@@ -57,10 +57,17 @@ impl<'a> Stack<'a> {
     }
 
     /// Each half of a block begins with a LayerNorm, and the one named `last_norm` ends the stack.
-    pub fn pre_norm(&self, graph: &mut Graph, embedded: Value, dropout: f32, last_norm: &str) -> Value {
+    pub fn pre_norm(
+        &self,
+        graph: &mut Graph,
+        embedded: Value,
+        dropout: f32,
+        last_norm: &str,
+    ) -> Value {
         let name = self.name(0, self.names.attention_norm);
         let (mut input, mut stream) = graph.pre_norm(&name, embedded, dropout, None);
-        let (dropout, blocks) = (self.config.hidden_dropout_prob as f32, self.config.num_hidden_layers);
+        let (dropout, blocks) =
+            (self.config.hidden_dropout_prob as f32, self.config.num_hidden_layers);
         for block in 0..blocks {
             let attended = self.attend(graph, block, &input);
             let residual = self.thin(graph, block, stream);
@@ -112,7 +119,13 @@ impl<'a> Stack<'a> {
 }
 
 /// A table whose row for padding starts as zeros, as PyTorch's does.
-pub fn padded_table(graph: &mut Graph, name: &str, [rows, width]: [usize; 2], pad: Option<u32>, deviation: f32) -> Table {
+pub fn padded_table(
+    graph: &mut Graph,
+    name: &str,
+    [rows, width]: [usize; 2],
+    pad: Option<u32>,
+    deviation: f32,
+) -> Table {
     let usual = graph.init;
     if let Some(row) = pad {
         graph.init = Init::NormalButRow { deviation, row: row as usize, width };

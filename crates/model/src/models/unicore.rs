@@ -45,7 +45,8 @@ impl Builtin for UniCoreBert {
 
     fn new(settings: &Settings<'_>) -> Result<Self> {
         Ok(Self {
-            config: Config { layer_norm_eps: 1e-5, ..Config::base(Self::NAME) }.read(settings, &[])?,
+            config: Config { layer_norm_eps: 1e-5, ..Config::base(Self::NAME) }
+                .read(settings, &[])?,
             emb_dropout: settings.rate("emb_dropout", 0.1)?,
             activation_dropout: settings.rate("activation_dropout", 0.0)?,
             post_ln: settings.flag("post_ln", true)?,
@@ -64,7 +65,8 @@ impl Model for UniCoreBert {
         let (config, width) = (&self.config, self.config.hidden_size);
         let (deviation, length) = (config.initializer_range as f32, config.max_position_embeddings);
         (graph.init, graph.epsilon) = (Init::Normal(deviation), config.layer_norm_eps as f32);
-        let words = padded_table(graph, "embed_tokens", [config.vocab_size, width], self.pad, deviation);
+        let words =
+            padded_table(graph, "embed_tokens", [config.vocab_size, width], self.pad, deviation);
         let positions = graph.table("embed_positions", length, width);
         let embedded = graph.embed(&[(words, Index::Token), (positions, Index::Position)]);
         let embedded = graph.norm("sentence_encoder.emb_layer_norm", embedded);

@@ -107,7 +107,9 @@ fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
         let (found, least) = (features[name].kind, features[name].min_value);
         let needed = if name == WEIGHTS { FeatureKind::Float } else { FeatureKind::Int64 };
         if found != needed {
-            refuse!("the records hold {name} as {found:?}, and the task needs {needed:?}; {REMAKE}");
+            refuse!(
+                "the records hold {name} as {found:?}, and the task needs {needed:?}; {REMAKE}"
+            );
         }
         if least < 0 {
             refuse!("the records hold {least} in {name}, and the least allowed is 0; {REMAKE}");

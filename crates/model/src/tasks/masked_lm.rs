@@ -54,7 +54,9 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
 
     fn check_data(&self, features: &Features) -> Result<()> {
         match &self.fresh {
-            Some(masks) => features::check_token_shards(features, self.reads_pairs, masks.whole_word),
+            Some(masks) => {
+                features::check_token_shards(features, self.reads_pairs, masks.whole_word)
+            }
             None => features::check_masked_records(features),
         }
     }
@@ -73,7 +75,9 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
 
 fn read_pair(record: &Record<'_>, stored_tokens: usize, example: &mut Example) -> Result<()> {
     let (segments, labels) = (record.integers(SEGMENTS)?, record.integers(NEXT_SENTENCE)?);
-    for (name, found, needed) in [(SEGMENTS, segments.len(), stored_tokens), (NEXT_SENTENCE, labels.len(), 1)] {
+    for (name, found, needed) in
+        [(SEGMENTS, segments.len(), stored_tokens), (NEXT_SENTENCE, labels.len(), 1)]
+    {
         ensure!(found == needed, "{name} has {found} values, and needs {needed}");
     }
     for token in &mut example.tokens {
