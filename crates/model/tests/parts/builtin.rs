@@ -1,0 +1,82 @@
+use coord_job::{SpecialIds, TokenFormat};
+use coord_model::{Catalogue, Choices, Registry, positions};
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, SPECIALS, assert_refused, features, format, task};
+
+fn rig(changes: Value) -> Rig {
+    Rig::new(task(&Registry::builtin(), changes, Choices::default()).unwrap())
+}
+
+#[test]
+fn gradients_match_finite_differences() {
+    rig(json!({"model_type": "roberta"})).assert_gradients();
+    rig(json!({"model_type": "gpt2"})).assert_gradients();
+    for post_ln in [true, false] {
+        let (model_type, rate) = ("unicore_bert", 0.6);
+        rig(json!({"model_type": model_type, "post_ln": post_ln, "mask_prob": rate, "activation_dropout": 0.2}))
+            .assert_gradients();
+    }
+}
+
+#[test]
+fn every_dropout_rate_takes_effect() {
+    let shared = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
+    for (model, own) in [("gpt2", &["embd_pdrop"][..]), ("unicore_bert", &["emb_dropout", "activation_dropout"])] {
+        let loss = |key: &str| rig(json!({"model_type": model, "mask_prob": 0.6, key: 0.3})).train();
+        for key in shared.iter().chain(own) {
+            assert_ne!(loss(key), loss("no_such_rate"), "{model}: {key}");
+        }
+    }
+}
+
+#[test]
+fn presets_have_as_many_parameters_as_their_own_libraries_count() {
+    let registry = Registry::builtin();
+    for (arch, words, parameters, longest) in [
+        ("roberta_base", 50265, 124_697_433, 512),
+        ("roberta_large", 50265, 355_412_057, 512),
+        ("gpt2", 50257, 124_439_808, 1024),
+        ("gpt2_medium", 50257, 354_823_168, 1024),
+        ("gpt2_xl", 50257, 1_557_611_200, 1024),
+        ("unicore_bert_base", 30522, 109_513_146, 512),
+    ] {
+        let spec = Catalogue(&registry).preset(arch, words, Some(SPECIALS)).unwrap();
+        assert_eq!(registry.task(&spec).unwrap().parameter_count(), parameters, "{arch}");
+        assert_eq!(positions(&spec).unwrap(), longest, "{arch}");
+        let exported = registry.task(&spec).unwrap().exported_config();
+        assert_eq!(Catalogue(&registry).parse(&exported.to_string()).unwrap(), spec, "{arch}");
+    }
+}
+
+#[test]
+fn settings_and_data_that_cannot_be_honoured_are_refused() {
+    let registry = Registry::builtin();
+    let make = |changes| task(&registry, changes, Choices::default());
+    for (model, key, value) in [
+        ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true)),
+        ("gpt2", "n_embd", json!(7)),
+        ("gpt2", "activation_function", json!("swish")),
+        ("roberta", "pad_token_id", json!(0)),
+        ("roberta", "pad_token_id", json!(8)),
+        ("unicore_bert", "post_ln", json!("no")),
+        ("unicore_bert", "random_token_prob", json!(0.95)),
+    ] {
+        assert_refused(make(json!({"model_type": model, key: value})), &[key, &value.to_string()]);
+    }
+    let roberta = json!({"model_type": "roberta"});
+    assert_refused(make(roberta.clone()).unwrap().check_data(&features(8)), &["8 tokens", "7 positions"]);
+    let unmasked = TokenFormat { specials: SpecialIds { mask: None, ..SPECIALS }, ..format(11, 0.1) };
+    let changes = json!({"post_ln": false}).as_object().unwrap().clone();
+    for (choices, words) in [
+        (Choices { tokens: Some(unmasked), ..Choices::default() }, &["no [MASK]"][..]),
+        (Choices { task: Some("t5".into()), ..Choices::default() }, &["t5", "gpt2"]),
+        (Choices { loss: Some("hinge".into()), ..Choices::default() }, &["hinge", "cross_entropy"]),
+        (Choices { changes, ..Choices::default() }, &["no setting post_ln"]),
+    ] {
+        assert_refused(task(&registry, roberta.clone(), choices), words);
+    }
+    let mut masked = features(7);
+    masked.insert("masked_lm_positions".into(), masked["input_ids"]);
+    assert_refused(make(json!({"model_type": "gpt2"})).unwrap().check_data(&masked), &["masked for BERT"]);
+}

@@ -1,0 +1,105 @@
+//! `coord fill-mask`: the tokens that a model expects where a text is masked.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coord_checkpoint::CONFIG_FILE;
+use coord_compute::cpu::CpuBackend;
+use coord_import::{Hub, Pretrained};
+use coord_job::{ModelSpec, OrRefuse, TokenLayout};
+use coord_model::{Catalogue, Query, Registry};
+use coord_shard_tool::Tokenizer;
+
+use crate::launch::read_config;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A job's --output_dir, a checkpoint, or a Hugging Face folder or hub name
+    dir: PathBuf,
+    /// Text that holds [MASK] or <mask>, once or more
+    text: String,
+    /// How many tokens to show for each mask
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    top: u32,
+}
+
+pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
+    let (weights, spec, tokenizer) = open(&flags.dir, registry).or_refuse()?;
+    let query = query(&flags.text, &tokenizer).or_refuse()?;
+    let scratch = tempfile::tempdir()?;
+    let file = weights.to_safetensors(scratch.path()).or_refuse()?;
+    let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
+    let folder = file.parent().context("the weights lie in no folder")?;
+    let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder)?;
+    let mut out = std::io::stdout().lock();
+    for (mask, logits) in logits.iter().enumerate() {
+        if mask > 0 {
+            writeln!(out)?;
+        }
+        for (id, probability) in ranked(logits).into_iter().take(flags.top as usize) {
+            writeln!(out, "{probability:.4}  {}", spelling(&tokenizer, id))?;
+        }
+    }
+    Ok(())
+}
+
+fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Tokenizer)> {
+    let dir = newest_model(dir).unwrap_or_else(|| dir.to_owned());
+    let hub = Hub::new(|variable| std::env::var(variable).ok());
+    let weights = Pretrained::find(&dir, &hub).with_context(|| dir.display().to_string())?;
+    let config = weights.beside(CONFIG_FILE);
+    let config = config.with_context(|| format!("{} holds no {CONFIG_FILE}", dir.display()))?;
+    let (catalogue, spec) = (Catalogue(registry), read_config(&config, registry)?);
+    ensure!(
+        catalogue.text_layout(&spec) != Some(TokenLayout::Packed),
+        "{} holds a {} model, which predicts the next token and knows no masks",
+        dir.display(),
+        spec.task
+    );
+    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(&dir), None)?))
+}
+
+/// If `dir` is a job's folder: its last checkpoint, or else its final model.
+fn newest_model(dir: &Path) -> Option<PathBuf> {
+    let step = |path: &Path| match path.file_name()?.to_str()? {
+        "final" => Some(None),
+        name => name.strip_prefix("checkpoint-")?.parse::<u64>().ok().map(Some),
+    };
+    let is_model = |path: &Path| path.join(CONFIG_FILE).is_file();
+    let paths = std::fs::read_dir(dir).ok().filter(|_| !is_model(dir))?;
+    let models = paths.flatten().map(|entry| entry.path()).filter(|path| is_model(path));
+    models.filter_map(|path| Some((step(&path)?, path))).max().map(|(_, path)| path)
+}
+
+fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {
+    let specials = tokenizer.specials();
+    let mask = specials.mask.context("the model's vocabulary has no [MASK] or <mask>")?;
+    let own = tokenizer.token(mask).unwrap_or_default();
+    let ids = tokenizer.encode_marked(&text.replace("[MASK]", own).replace("<mask>", own));
+    let tokens = [&[specials.start], &ids[..], &[specials.end]].concat();
+    let indices: Vec<_> = (0..tokens.len()).filter(|&index| tokens[index] == mask).collect();
+    ensure!(!indices.is_empty(), "the text holds no {own}. Put one in place of a word");
+    Ok(Query { tokens, indices })
+}
+
+/// Each id with its probability, the likeliest first.
+fn ranked(logits: &[f32]) -> Vec<(u32, f64)> {
+    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let odds = logits.iter().map(|logit| f64::from(logit - largest).exp());
+    let total: f64 = odds.clone().sum();
+    let mut ranked: Vec<_> = (0..).zip(odds.map(|odds| odds / total)).collect();
+    ranked.sort_by(|left, right| right.1.total_cmp(&left.1));
+    ranked
+}
+
+/// On one line: a byte-level token may be white space or a control character.
+fn spelling(tokenizer: &Tokenizer, id: u32) -> String {
+    let text = match tokenizer.token(id) {
+        Some(token) if !tokenizer.is_byte_level() => token.to_owned(),
+        _ => tokenizer.decode(&[id]),
+    };
+    let word = text.strip_prefix(' ').unwrap_or(&text);
+    let is_plain = !word.is_empty() && !word.contains(|it: char| it.is_whitespace() || it.is_control());
+    if is_plain { word.to_owned() } else { format!("{text:?}") }
+}
