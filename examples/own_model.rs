@@ -107,7 +107,8 @@ fn main() -> Result<ExitCode> {
     coord::check_loss(&Smoothed(0.1), 8)?;
     let mut registry = Registry::builtin();
     registry.add_task("span", |settings| Ok(Span { mask: settings.mask_id()? }));
-    registry.add_loss("smoothed", |settings| Ok(Smoothed(settings.number("smoothing", 0.1)? as f32)));
+    registry
+        .add_loss("smoothed", |settings| Ok(Smoothed(settings.number("smoothing", 0.1)? as f32)));
     registry.add_model("gated", |settings| {
         let (words, positions) = (settings.vocab_size()?, settings.positions()?);
         Ok(Gated { words, positions, width: settings.size("width", 64)? })

@@ -22,8 +22,11 @@ fn gradients_match_finite_differences() {
 #[test]
 fn every_dropout_rate_takes_effect() {
     let shared = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
-    for (model, own) in [("gpt2", &["embd_pdrop"][..]), ("unicore_bert", &["emb_dropout", "activation_dropout"])] {
-        let loss = |key: &str| rig(json!({"model_type": model, "mask_prob": 0.6, key: 0.3})).train();
+    for (model, own) in
+        [("gpt2", &["embd_pdrop"][..]), ("unicore_bert", &["emb_dropout", "activation_dropout"])]
+    {
+        let loss =
+            |key: &str| rig(json!({"model_type": model, "mask_prob": 0.6, key: 0.3})).train();
         for key in shared.iter().chain(own) {
             assert_ne!(loss(key), loss("no_such_rate"), "{model}: {key}");
         }
@@ -65,8 +68,12 @@ fn settings_and_data_that_cannot_be_honoured_are_refused() {
         assert_refused(make(json!({"model_type": model, key: value})), &[key, &value.to_string()]);
     }
     let roberta = json!({"model_type": "roberta"});
-    assert_refused(make(roberta.clone()).unwrap().check_data(&features(8)), &["8 tokens", "7 positions"]);
-    let unmasked = TokenFormat { specials: SpecialIds { mask: None, ..SPECIALS }, ..format(11, 0.1) };
+    assert_refused(
+        make(roberta.clone()).unwrap().check_data(&features(8)),
+        &["8 tokens", "7 positions"],
+    );
+    let unmasked =
+        TokenFormat { specials: SpecialIds { mask: None, ..SPECIALS }, ..format(11, 0.1) };
     let changes = json!({"post_ln": false}).as_object().unwrap().clone();
     for (choices, words) in [
         (Choices { tokens: Some(unmasked), ..Choices::default() }, &["no [MASK]"][..]),
@@ -78,5 +85,8 @@ fn settings_and_data_that_cannot_be_honoured_are_refused() {
     }
     let mut masked = features(7);
     masked.insert("masked_lm_positions".into(), masked["input_ids"]);
-    assert_refused(make(json!({"model_type": "gpt2"})).unwrap().check_data(&masked), &["masked for BERT"]);
+    assert_refused(
+        make(json!({"model_type": "gpt2"})).unwrap().check_data(&masked),
+        &["masked for BERT"],
+    );
 }

@@ -114,8 +114,10 @@ fn googles_rules_round_the_quota_to_even_and_spread_it_over_the_text() {
 
 #[test]
 fn whole_words_are_masked_together_or_not_at_all() {
-    let masking = Some(MaskingSettings { probability: 0.17, max_predictions: 20, whole_word: true });
-    let mut masks = masker("roberta", json!({}), TokenFormat { masking, ..format(WORDS, 0.0) }, true);
+    let masking =
+        Some(MaskingSettings { probability: 0.17, max_predictions: 20, whole_word: true });
+    let mut masks =
+        masker("roberta", json!({}), TokenFormat { masking, ..format(WORDS, 0.0) }, true);
     for step in 0..50 {
         let labels: Vec<_> = masks(Some(step), 0).into_iter().map(|(_, label)| label).collect();
         // The quota is 7, which a fourth word would overflow.

@@ -22,7 +22,14 @@ impl Layer for Squash {
         (0..input.len()).for_each(|at| output[at] = (gains[at] * input[at]).tanh());
     }
 
-    fn backward(&self, gains: &[f32], input: &[f32], from: &[f32], to: &mut [f32], sums: &mut [f32]) {
+    fn backward(
+        &self,
+        gains: &[f32],
+        input: &[f32],
+        from: &[f32],
+        to: &mut [f32],
+        sums: &mut [f32],
+    ) {
         for at in 0..input.len() {
             let grad = from[at] * (1.0 - (gains[at] * input[at]).tanh().powi(2));
             to[at] = self.0 * grad * gains[at];
@@ -119,9 +126,14 @@ fn cross_entropy_written_by_hand_trains_the_built_in_models_alike() {
 
 #[test]
 fn a_graph_that_cannot_work_is_refused() {
-    let check = |build: fn(&mut Graph, Table, Value), words| assert_refused(described(build), &["\"own\" cannot be built", words]);
+    let check = |build: fn(&mut Graph, Table, Value), words| {
+        assert_refused(described(build), &["\"own\" cannot be built", words])
+    };
     check(|_, _, _| {}, "never calls predict");
-    check(|graph, words, input| [0; 2].iter().for_each(|_| graph.predict("head", &input, words)), "twice");
+    check(
+        |graph, words, input| [0; 2].iter().for_each(|_| graph.predict("head", &input, words)),
+        "twice",
+    );
     type Step = fn(&mut Graph, Value) -> Value;
     let cases: [(Step, _); 6] = [
         (|graph, input| graph.dense("words", &input, 6, None), "named words.weight"),

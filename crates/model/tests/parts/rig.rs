@@ -3,8 +3,12 @@
 use coord_compute::Backend;
 use coord_compute::reference::Reference;
 use coord_job::random::derive;
-use coord_job::{FeatureKind, FeatureSummary, MaskingSettings, SpecialIds, TokenFormat, TokenLayout};
-use coord_model::{Arena, Backward, Catalogue, Choices, Context, Features, Model, Registry, Task, Weights};
+use coord_job::{
+    FeatureKind, FeatureSummary, MaskingSettings, SpecialIds, TokenFormat, TokenLayout,
+};
+use coord_model::{
+    Arena, Backward, Catalogue, Choices, Context, Features, Model, Registry, Task, Weights,
+};
 use coord_records::example::Builder;
 use serde_json::{Value, json};
 
@@ -18,7 +22,11 @@ pub fn format(vocab_size: usize, probability: f64) -> TokenFormat {
 }
 
 /// Of 11 words and a width of 6, unless `changes` say otherwise.
-pub fn task(registry: &Registry, changes: Value, choices: Choices) -> anyhow::Result<Box<dyn Task>> {
+pub fn task(
+    registry: &Registry,
+    changes: Value,
+    choices: Choices,
+) -> anyhow::Result<Box<dyn Task>> {
     let mut config = json!({
         "vocab_size": 11, "hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2,
         "intermediate_size": 10, "max_position_embeddings": 9, "initializer_range": 0.5,
@@ -72,7 +80,8 @@ impl Rig {
     pub fn train(&mut self) -> f64 {
         let backend = &mut Reference::default();
         for records in [0..2, 2..3] {
-            let backward = Backward { dropout_key: 9, counts: &self.counts, finished: &mut |_| Ok(()) };
+            let backward =
+                Backward { dropout_key: 9, counts: &self.counts, finished: &mut |_| Ok(()) };
             let mut context = Context::new(backend, &self.weights, &self.arena);
             self.model.compute(&mut context, records, Some(backward)).unwrap();
         }

@@ -1,0 +1,307 @@
+"""RoBERTa, GPT-2, Uni-Core's BERT, the published models and fill-mask, against PyTorch."""
+
+import itertools
+import json
+import os
+import struct
+from pathlib import Path
+
+import programs
+import pytest
+import pytorch_bert
+import torch
+import transformers
+import xxhash
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from unicore_bert import UniCoreBert
+
+CORPUS = Path(os.environ.get("COORD_CORPUS_DIR", programs.ROOT.parent / "shared/corpus"))
+SAMPLE = programs.ROOT / "samples/sample.txt"
+WORDS = 300
+IGNORED = -100
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+SMALL = {"vocab_size": WORDS, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def own_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+def run(program, *args, **flags):
+    return programs.run(programs.command(program, *args, **flags))
+
+
+def published(name):
+    files = ["config.json", "model.safetensors", "vocab.*", "merges.txt", "tokenizer*.json"]
+    return Path(snapshot_download(name, allow_patterns=files))
+
+
+def load_whole(kind, folder):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert {"missing_keys", "unexpected_keys"} <= report.keys()
+    assert not any(report.values()), report
+    return model
+
+
+def records(shards, count=None):
+    lines = run("shard-tool", "inspect", *shards, "--json").splitlines()
+    return [json.loads(line) for line in lines[:count]]
+
+
+def padded(rows, value):
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+
+def inputs_of(rows, pad):
+    mask = padded([[1] * len(row) for row in rows], 0)
+    return {"input_ids": padded(rows, pad), "attention_mask": mask}
+
+
+def causal_batch(rows):
+    rows = [row["input_ids"] for row in rows]
+    return inputs_of(rows, 0), padded([[*row[1:], IGNORED] for row in rows], IGNORED)
+
+
+def masked_batch(rows):
+    batch = {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
+    labels = torch.full_like(batch["input_ids"], IGNORED)
+    places, ids = pytorch_bert.masked_rows(batch)
+    labels.view(-1)[places] = ids
+    return {"input_ids": batch["input_ids"], "attention_mask": batch["input_mask"]}, labels
+
+
+def loss_of(model, inputs, labels):
+    output = model(**inputs)
+    return cross_entropy(getattr(output, "logits", output).flatten(0, 1), labels.flatten())
+
+
+def small_shards(folder, **flags):
+    """Records long enough for every bucket of Uni-Core's bias and two blocks of attention."""
+    vocabulary = folder / "vocab.txt"
+    run("shard-tool", "vocab", SAMPLE, size=WORDS, output_file=vocabulary)
+    common = {"vocab_file": vocabulary, "output_dir": folder / "shards", "max_seq_length": 160}
+    run("shard-tool", "create", input_file=SAMPLE, shards=2, **common, **flags)
+    return records(sorted((folder / "shards").glob("*.tfrecord")))
+
+
+def perturbed(model):
+    """Biases and gains start at 0 and 1, where a mistake in using them would not show."""
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight), alpha=0.1)
+    return model
+
+
+def assert_trains_alike(folder, model, inputs, labels):
+    """From folder/start, on one batch that holds every record. Returns the model's last loss."""
+    steps, rate, job = 4, 1e-3, folder / "job"
+    run(
+        "coord",
+        "launch",
+        input_file=folder / "shards",
+        init_checkpoint=folder / "start",
+        output_dir=job,
+        device="cpu",
+        ranks=2,
+        train_batch_size=len(labels),
+        num_train_steps=steps,
+        num_warmup_steps=0,
+        learning_rate=rate,
+        weight_decay=0,
+        save_checkpoints_steps=1,
+    )
+    ours, moments = programs.read_metrics(job), load_file(job / "checkpoint-1/optimizer.safetensors")
+    assert len(ours) == steps
+    assert {name for name in moments if name.startswith("m.")} == {
+        f"m.{name}" for name, _ in model.named_parameters()
+    }
+    state = {weight: (0, 0) for weight in model.parameters()}
+    for completed, step in enumerate(ours):
+        loss = loss_of(model, inputs, labels)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        assert step["loss"] == pytest.approx(loss.item(), rel=1e-4)
+        assert step["grad_norm"] == pytest.approx(norm, rel=1e-3)
+        for name, weight in model.named_parameters():
+            if completed == 0:
+                # After one step, Adam's first moment is a tenth of the clipped gradient.
+                error = (10 * moments[f"m.{name}"] - weight.grad).norm()
+                assert error <= 1e-4 * weight.grad.norm() + 1e-6, name
+            mean, square = state[weight]
+            mean, square = 0.9 * mean + 0.1 * weight.grad, 0.999 * square + 0.001 * weight.grad**2
+            weight.data -= rate * (1 - completed / steps) * mean / (square.sqrt() + 1e-6)
+            state[weight], weight.grad = (mean, square), None
+    return pytest.approx(loss_of(model, inputs, labels).item(), rel=1e-4)
+
+
+def test_roberta_trains_as_in_transformers(tmp_path):
+    torch.manual_seed(1)
+    batch = masked_batch(small_shards(tmp_path, dupe_factor=1, max_predictions_per_seq=24))
+    sizes = {"intermediate_size": 48, "max_position_embeddings": 161, "type_vocab_size": 1}
+    config = transformers.RobertaConfig(pad_token_id=0, **sizes, **SMALL, **NO_DROPOUT)
+    # A stored mask may draw [PAD] as its random token, which RoBERTa's own masking never does.
+    positions = {"position_ids": torch.arange(1, 161)[None]}
+    model = perturbed(transformers.RobertaForMaskedLM(config))
+    model.roberta.embeddings.word_embeddings.padding_idx = None
+    model.save_pretrained(tmp_path / "start")
+    last = assert_trains_alike(tmp_path, model, batch[0] | positions, batch[1])
+    exported = load_whole(transformers.AutoModelForMaskedLM, tmp_path / "job/final")
+    assert loss_of(exported, batch[0] | positions, batch[1]).item() == last
+
+
+def test_gpt2_trains_as_in_transformers(tmp_path):
+    torch.manual_seed(1)
+    batch = causal_batch(small_shards(tmp_path, layout="packed"))
+    rates = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    config = transformers.GPT2Config(bos_token_id=3, eos_token_id=3, **SMALL, **rates)
+    model = perturbed(transformers.GPT2LMHeadModel(config))
+    model.save_pretrained(tmp_path / "start")
+    last = assert_trains_alike(tmp_path, model, *batch)
+    exported = load_whole(transformers.AutoModelForCausalLM, tmp_path / "job/final")
+    assert loss_of(exported, *batch).item() == last
+
+
+@pytest.mark.parametrize("post_ln", [True, False])
+def test_uni_cores_bert_trains_as_its_definition_says(tmp_path, post_ln):
+    torch.manual_seed(1)
+    batch = masked_batch(small_shards(tmp_path, dupe_factor=1, max_predictions_per_seq=24))
+    config = {"model_type": "unicore_bert", "post_ln": post_ln, "emb_dropout": 0.0}
+    config |= {"intermediate_size": 48, "max_position_embeddings": 160, **SMALL, **NO_DROPOUT}
+    model = perturbed(UniCoreBert(config))
+    (tmp_path / "start").mkdir()
+    (tmp_path / "start/config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), tmp_path / "start/model.safetensors")
+    last = assert_trains_alike(tmp_path, model, *batch)
+    model.load_state_dict(load_file(tmp_path / "job/final/model.safetensors"))
+    assert loss_of(model, *batch).item() == last
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "name"),
+    [
+        ("roberta_tiny", transformers.AutoModelForMaskedLM, "FacebookAI/roberta-base"),
+        ("gpt2_tiny", transformers.AutoModelForCausalLM, "distilbert/distilgpt2"),
+    ],
+)
+def test_a_preset_exports_a_model_and_tokenizer_that_load(tmp_path, arch, kind, name):
+    job, text = tmp_path / "job", "Call me Ishmaël,  unaffable 鲸.\n"
+    flags = {"vocab_file": published(name) / "tokenizer.json", "max_seq_length": 16}
+    flags |= {"train_batch_size": 2, "num_train_steps": 1, "device": "cpu"}
+    run("coord", "launch", input_file=SAMPLE, arch=arch, output_dir=job, **flags)
+    model = load_whole(kind, job / "final")
+    ours, theirs = map(transformers.AutoTokenizer.from_pretrained, [job / "final", name])
+    assert ours(text) == theirs(text)
+    assert model.config.eos_token_id == theirs.eos_token_id
+    model(torch.full((1, ours.model_max_length), 7))
+
+
+def evaluate(name, job, **flags):
+    """Our results on the first 32 records of the books, and the shards that hold them."""
+    flags |= {"max_seq_length": 64, "eval_batch_size": 32, "max_eval_steps": 1, "device": "cpu"}
+    flags |= {"input_file": CORPUS / "books.txt", "init_checkpoint": published(name)}
+    run("coord", "launch", "--do_eval", output_dir=job, **flags)
+    lines = (job / "eval_results.txt").read_text().splitlines()
+    results = {key: float(value) for key, value in (line.split(" = ") for line in lines)}
+    first = min((job / "shards").glob("*.tfrecord"))
+    rows = records([first], 32)
+    assert len(rows) == 32
+    return results, first, rows
+
+
+def scores(logits, labels):
+    logits, labels = logits[labels != IGNORED], labels[labels != IGNORED]
+    return cross_entropy(logits, labels).item(), (logits.argmax(-1) == labels).double().mean().item()
+
+
+def assert_scores(results, heads):
+    for head, (loss, accuracy) in heads.items():
+        print(head, results[f"{head}_loss"], loss, results[f"{head}_accuracy"], accuracy)
+        assert results[f"{head}_loss"] == pytest.approx(loss, rel=1e-4)
+        assert results[f"{head}_accuracy"] == pytest.approx(accuracy, rel=1e-3)
+    assert results["loss"] == pytest.approx(sum(loss for loss, _ in heads.values()), rel=1e-4)
+
+
+def assert_fills_alike(folder, name, logits_of, text):
+    """`text` has two masks."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(text, return_tensors="pt")
+    logits = logits_of(inputs)[inputs["input_ids"] == tokenizer.mask_token_id]
+    blocks = run("coord", "fill-mask", folder, text).split("\n\n")
+    assert len(blocks) == 2
+    for block, probabilities in zip(blocks, logits.softmax(-1), strict=True):
+        shares, words = zip(*(line.split("  ") for line in block.splitlines()), strict=True)
+        best = probabilities.topk(5)
+        assert list(words) == [tokenizer.decode([id]).strip() for id in best.indices]
+        assert list(map(float, shares)) == pytest.approx(best.values.tolist(), rel=1e-3, abs=6e-5)
+
+
+@torch.no_grad()
+def test_the_published_bert_scores_and_fills_as_in_transformers(tmp_path):
+    name = "google-bert/bert-base-uncased"
+    results, _, rows = evaluate(name, tmp_path / "job", dupe_factor=1)
+    model, (inputs, labels) = transformers.BertForPreTraining.from_pretrained(name), masked_batch(rows)
+    output = model(**inputs, token_type_ids=torch.tensor([row["segment_ids"] for row in rows]))
+    pairs = torch.tensor([row["next_sentence_labels"][0] for row in rows])
+    heads = {"masked_lm": scores(output.prediction_logits, labels)}
+    assert_scores(results, heads | {"next_sentence": scores(output.seq_relationship_logits, pairs)})
+    text = "The [MASK] of France is [MASK]."
+    assert_fills_alike(published(name), name, lambda it: model(**it).prediction_logits, text)
+
+
+@torch.no_grad()
+def test_the_published_gpt2_scores_as_in_transformers(tmp_path):
+    name = "distilbert/distilgpt2"
+    results, _, rows = evaluate(name, tmp_path / "job")
+    model, (inputs, labels) = transformers.GPT2LMHeadModel.from_pretrained(name), causal_batch(rows)
+    assert_scores(results, {"causal_lm": scores(model(**inputs).logits, labels)})
+
+
+def payloads(shard):
+    with shard.open("rb") as file:
+        while header := file.read(12):
+            yield file.read(struct.unpack("<Q", header[:8])[0])
+            file.read(4)
+
+
+def split_mix(state):
+    while True:
+        bits = state = (state + 0x9E3779B97F4A7C15) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        yield bits ^ bits >> 31
+
+
+def evaluation_mask(payload, ids, tokenizer):
+    """Repeats coord's draws for one record, and returns what the model reads, and the labels."""
+    draws = itertools.islice(split_mix(xxhash.xxh3_64_intdigest(payload)), 1, None)
+    ordinary = range(4, tokenizer.mask_token_id)
+    shown, labels = list(ids), [IGNORED] * len(ids)
+    places = [place for place, id in enumerate(ids) if id in ordinary]
+    for _ in range(max(1, round(0.15 * len(ids)))):
+        chosen = next(draws) * len(places) >> 64
+        place, places[chosen] = places[chosen], places[-1]
+        places.pop()
+        labels[place], fraction = ids[place], next(draws) / 2**64
+        if fraction >= 0.2:
+            shown[place] = tokenizer.mask_token_id
+        elif fraction >= 0.1:
+            shown[place] = ordinary[next(draws) * len(ordinary) >> 64]
+    return shown, labels
+
+
+@torch.no_grad()
+def test_the_published_roberta_scores_and_fills_as_in_transformers(tmp_path):
+    name = "FacebookAI/roberta-base"
+    results, shard, rows = evaluate(name, tmp_path / "job")
+    model = transformers.RobertaForMaskedLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    stored = zip(payloads(shard), rows, strict=False)
+    masked = [evaluation_mask(payload, row["input_ids"], tokenizer) for payload, row in stored]
+    shown, labels = zip(*masked, strict=True)
+    logits = model(**inputs_of(shown, tokenizer.pad_token_id)).logits
+    assert_scores(results, {"masked_lm": scores(logits, padded(labels, IGNORED))})
+    text = "The <mask> of France is <mask>."
+    assert_fills_alike(published(name), name, lambda it: model(**it).logits, text)
