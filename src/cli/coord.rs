@@ -11,7 +11,7 @@ use coord_job::OrRefuse;
 use coord_model::Registry;
 
 use super::dialects::LaunchCommand;
-use super::{config_file, exit, flags, internal};
+use super::{config_file, exit, fill_mask, flags, internal};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -38,6 +38,8 @@ enum Command {
         /// The job's --output_dir
         dir: PathBuf,
     },
+    /// Show the tokens that a model expects in place of [MASK]
+    FillMask(fill_mask::Flags),
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys { dir: PathBuf },
     /// Hold every operation on each GPU of this machine to the scalar reference
@@ -57,6 +59,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             }
             Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
             Command::Stop { dir } => stop(&dir),
+            Command::FillMask(flags) => fill_mask::run(&flags, registry),
             Command::Keys { dir } => make_keys(&dir),
             Command::CheckGpu => super::gpu_check::run(),
         }

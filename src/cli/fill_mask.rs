@@ -100,6 +100,7 @@ fn spelling(tokenizer: &Tokenizer, id: u32) -> String {
         _ => tokenizer.decode(&[id]),
     };
     let word = text.strip_prefix(' ').unwrap_or(&text);
-    let is_plain = !word.is_empty() && !word.contains(|it: char| it.is_whitespace() || it.is_control());
+    let is_plain =
+        !word.is_empty() && !word.contains(|it: char| it.is_whitespace() || it.is_control());
     if is_plain { word.to_owned() } else { format!("{text:?}") }
 }

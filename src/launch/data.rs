@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_job::ModelSpec;
+use coord_job::{ModelSpec, TokenLayout};
 use coord_model::Task;
 use coord_records::Dataset;
 use coord_shard_tool::{expand_inputs, is_shard, without_vocabulary};
@@ -64,14 +64,14 @@ impl Inputs {
         flags: &LaunchFlags,
         tokenizer: &Tokenizer,
         model: &ModelSource,
+        layout: Option<TokenLayout>,
         places: &Places,
     ) -> Result<Vec<PathBuf>> {
+        let spec = &model.spec(None, None)?;
         match self {
             Self::Shards(shards) => Ok(shards),
-            Self::Text(texts) => {
-                raw_text::shards(texts, flags, tokenizer, &model.spec(None)?, None, places)
-            }
-            Self::Lmdb(files) => lmdb::shards(&files, flags, tokenizer, &model.spec(None)?, places),
+            Self::Text(texts) => raw_text::shards(texts, flags, tokenizer, spec, layout, places),
+            Self::Lmdb(files) => lmdb::shards(&files, flags, tokenizer, spec, places),
         }
     }
 }
@@ -99,7 +99,7 @@ impl Data {
             Inputs::Text(_) if weights_lack_vocabulary => bail!(
                 "--init_checkpoint holds no vocabulary, and its weights would mean nothing under a new one. Give the one that it was trained with as --vocab_file"
             ),
-            inputs => inputs.into_shards(flags, &tokenizer, model, places)?,
+            inputs => inputs.into_shards(flags, &tokenizer, model, model.text_layout()?, places)?,
         };
         if flags.trains() || flags.eval_file.is_empty() {
             check_shard_count(&shards, ranks, &places.output_dir)?;
@@ -136,8 +136,14 @@ impl Data {
                 .or(flags.max_predictions_per_seq),
             ..flags.clone()
         };
-        let shards =
-            inputs.into_shards(&like_training, &self.tokenizer, model, &places.held_out())?;
+        let layout = format.map(|format| format.layout);
+        let shards = inputs.into_shards(
+            &like_training,
+            &self.tokenizer,
+            model,
+            layout,
+            &places.held_out(),
+        )?;
         let dataset = Dataset::open_with_scratch(&shards, &places.scratch)?;
         check_length_flags(&dataset, flags)?;
         Ok(dataset)

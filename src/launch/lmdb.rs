@@ -9,7 +9,7 @@ use coord_shard_tool::{TextShards, write_token_shards};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::model::dimension;
+use super::model::positions;
 use super::own_shards::{Places, SHARDS, hash};
 use super::tokenizer::Tokenizer;
 use crate::cli::launch_flags::LaunchFlags;
@@ -28,8 +28,7 @@ pub fn shards(
     places: &Places,
 ) -> Result<Vec<PathBuf>> {
     let tokenizer = tokenizer.loaded().context("LMDB files need their dict.txt as --vocab_file")?;
-    let max_seq_length =
-        flags.max_seq_length.unwrap_or(dimension(model, "max_position_embeddings")?);
+    let max_seq_length = flags.max_seq_length.unwrap_or(positions(model)?);
     ensure!(
         max_seq_length >= 3,
         "a record of {max_seq_length} tokens holds no text. Allow 3 or more"

@@ -26,6 +26,7 @@ use coord_transport::{Keys, Role};
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
 use local_worker::LocalWorker;
+pub use model::read_config;
 use own_shards::Places;
 use request::Request;
 use saved::Earlier;
@@ -35,7 +36,7 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let output_dir = output_dir
         .context("--output_dir is missing. Name a folder for the job, there or in coord.toml")
         .or_refuse()?;
-    let request = Request::new(flags).or_refuse()?;
+    let request = Request::new(flags, registry).or_refuse()?;
     let folder = JobFolder::claim(&output_dir).or_refuse()?;
     crate::runtime::block_on(async {
         let interruptions = Interruptions::listen(&folder)?;

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use coord_checkpoint::CONFIG_FILE;
 use coord_import::{Hub, Pretrained};
-use coord_job::ModelSpec;
-use coord_model::bert;
+use coord_job::{ModelSpec, TokenFormat, TokenLayout};
+pub use coord_model::positions;
+use coord_model::{Catalogue, Choices, Registry};
 
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
@@ -15,7 +16,9 @@ use crate::small_file;
 const DEFAULT_VOCAB_SIZE: usize = 30_522;
 
 pub struct ModelSource {
+    registry: Registry,
     shape: Shape,
+    choices: Choices,
     weights: Option<Pretrained>,
 }
 
@@ -26,41 +29,56 @@ enum Shape {
 }
 
 impl ModelSource {
-    pub fn find(flags: &LaunchFlags) -> Result<Self> {
+    pub fn find(flags: &LaunchFlags, registry: &Registry) -> Result<Self> {
         let weights = flags.init_checkpoint.as_deref().map(find_weights).transpose()?;
         let own_config = weights.as_ref().and_then(|weights| weights.beside(CONFIG_FILE));
         let shape = match (&flags.arch, &flags.bert_config_file, &own_config) {
-            (Some(arch), ..) => {
-                bert::preset(arch, DEFAULT_VOCAB_SIZE).map(|_| Shape::Preset(arch.clone()))?
-            }
-            (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path)?),
+            (Some(arch), ..) => Shape::Preset(arch.clone()),
+            (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path, registry)?),
             _ => bail!(
                 "no model is named. Give --arch (such as bert_tiny or bert_base) or --bert_config_file"
             ),
         };
-        Ok(Self { shape, weights })
+        let (task, loss) = (flags.task.clone(), flags.loss.clone());
+        let choices = Choices { task, loss, changes: flags.model_changes.clone(), tokens: None };
+        let source = Self { registry: registry.clone(), shape, choices, weights };
+        source.spec(None, None).map(|_| source)
     }
 
-    pub fn spec(&self, vocabulary_size: Option<usize>) -> Result<ModelSpec> {
-        match &self.shape {
+    /// `tokens` is the format of the job's shards, unless their masks are stored.
+    pub fn spec(
+        &self,
+        vocabulary_size: Option<usize>,
+        tokens: Option<TokenFormat>,
+    ) -> Result<ModelSpec> {
+        let catalogue = Catalogue(&self.registry);
+        let base = match &self.shape {
             Shape::Preset(arch) => {
-                bert::preset(arch, vocabulary_size.unwrap_or(DEFAULT_VOCAB_SIZE))
+                let specials = tokens.map(|format| format.specials);
+                &catalogue.preset(arch, vocabulary_size.unwrap_or(DEFAULT_VOCAB_SIZE), specials)?
             }
-            Shape::Config(spec) => Ok(spec.clone()),
-        }
+            Shape::Config(spec) => spec,
+        };
+        catalogue.choose(base, &Choices { tokens, ..self.choices.clone() })
+    }
+
+    /// The token shards that the task wants of raw text, or `None` for records with stored masks.
+    pub fn text_layout(&self) -> Result<Option<TokenLayout>> {
+        Ok(Catalogue(&self.registry).text_layout(&self.spec(None, None)?))
     }
 
     /// Weights of the right shapes may still have been trained for other arithmetic.
     pub fn check_against_weights(&self, spec: &ModelSpec) -> Result<()> {
         let Some(path) = self.beside_weights(CONFIG_FILE) else { return Ok(()) };
-        let theirs = read_config(&path)?;
+        let theirs = read_config(&path, &self.registry)?;
         let difference = |key: &str| {
             let (ours, theirs) = (&spec.config[key], &theirs.config[key]);
             (ours != theirs).then(|| {
                 format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
             })
         };
-        if let Some(difference) = difference("num_attention_heads") {
+        let decisive = ["model_type", "num_attention_heads", "post_ln", "pad_token_id"];
+        if let Some(difference) = decisive.into_iter().find_map(difference) {
             bail!(difference);
         }
         for difference in ["hidden_act", "layer_norm_eps"].into_iter().filter_map(difference) {
@@ -89,8 +107,10 @@ fn find_weights(name: &Path) -> Result<Pretrained> {
     Pretrained::find(name, &hub).with_context(|| format!("--init_checkpoint {}", name.display()))
 }
 
-fn read_config(path: &Path) -> Result<ModelSpec> {
-    bert::from_json(&small_file::read_text(path)?).with_context(|| path.display().to_string())
+pub fn read_config(path: &Path, registry: &Registry) -> Result<ModelSpec> {
+    Catalogue(registry)
+        .parse(&small_file::read_text(path)?)
+        .with_context(|| path.display().to_string())
 }
 
 /// A size in the model's configuration, by Hugging Face's name for it.

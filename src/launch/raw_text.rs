@@ -8,7 +8,7 @@ use coord_shard_tool::{Preparation, Settings, TextOptions, prepare, store_stream
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::model::dimension;
+use super::model::{dimension, positions};
 use super::own_shards::{Places, SHARDS, hash};
 use super::tokenizer::Tokenizer;
 use crate::cli::launch_flags::LaunchFlags;
@@ -41,7 +41,7 @@ fn settings(
     model: &ModelSpec,
     layout: Option<TokenLayout>,
 ) -> Result<Settings> {
-    let positions = dimension(model, "max_position_embeddings")?;
+    let positions = positions(model)?;
     let max_seq_length = flags.max_seq_length.unwrap_or(positions.min(128));
     ensure!(
         max_seq_length <= positions,

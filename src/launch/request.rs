@@ -27,7 +27,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(flags: LaunchFlags) -> Result<Self> {
+    pub fn new(flags: LaunchFlags, registry: &Registry) -> Result<Self> {
         ensure!(
             flags.trains() || flags.evaluates(),
             "At least one of --do_train and --do_eval must be True"
@@ -42,7 +42,7 @@ impl Request {
             hosts: flags.nodes.as_deref().map(hosts::read).transpose()?,
             inputs: find(if held_out_only { eval } else { input })?,
             held_out: (is_held_out && !held_out_only).then(|| find(eval)).transpose()?,
-            model: ModelSource::find(&flags)?,
+            model: ModelSource::find(&flags, registry)?,
             keys_folder: flags
                 .keys
                 .clone()
@@ -68,7 +68,7 @@ impl Request {
         let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
         let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
         let data = Data::open(inputs, &flags, &model, &own, ranks)?;
-        let spec = model.spec(data.vocabulary_size())?;
+        let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
         model.check_against_weights(&spec)?;
         let task = registry.task(&spec)?;
         data.check_fits(&data.dataset, &*task, &spec)?;
@@ -91,7 +91,7 @@ impl Request {
             tracing::info!("dialect: google (Google's BERT), the default");
         }
         announce(&job, task.parameter_count(), ranks);
-        let positions = model::dimension(&job.recipe.model, "max_position_embeddings")?;
+        let positions = model::positions(&job.recipe.model)?;
         let companions = data.tokenizer.files(positions);
         let dataset = match held_out {
             Some(held_out) => data.dataset.chain(held_out)?,

@@ -13,5 +13,6 @@ mod backend;
 mod cluster;
 mod jobs;
 mod kernels;
+mod models;
 mod ranks;
 mod step;

@@ -263,6 +263,13 @@ impl Drop for Worker {
     }
 }
 
+/// The program of `examples/own_model.rs`.
+pub fn example() -> String {
+    let example = Path::new(env!("CARGO_BIN_EXE_coord")).with_file_name("examples/own_model");
+    assert!(example.is_file(), "a plain `cargo test` builds it, as does `cargo build --examples`");
+    example.to_str().unwrap().to_owned()
+}
+
 pub fn send_signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -289,7 +296,8 @@ pub fn assert_same_run(actual: &[Value], expected: &[Value], tolerance: f64) {
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         assert_eq!(actual["step"], index + 1);
         assert_eq!(actual["batch_digest"].as_str().unwrap(), expected["batch_digest"]);
-        for key in ["loss", "masked_lm_loss", "next_sentence_loss", "grad_norm"] {
+        let parts = expected.as_object().unwrap().keys().filter(|key| key.ends_with("_loss"));
+        for key in parts.map(String::as_str).chain(["loss", "grad_norm"]) {
             let (got, wanted) = (actual[key].as_f64().unwrap(), expected[key].as_f64().unwrap());
             assert!(
                 (got - wanted).abs() <= tolerance * wanted.abs(),

@@ -68,8 +68,15 @@ impl Catalogue<'_> {
         let mut config = base.config.clone();
         choices.changes.iter().for_each(|(key, value)| config[key] = value.clone());
         let mut spec = self.complete(&config).or_refuse()?;
-        if let Some(key) = choices.changes.keys().find(|key| spec.config.get(key).is_none()) {
-            refuse!("the model {} has no setting {key}", spec.config["model_type"]);
+        let loss = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss));
+        for (key, value) in &choices.changes {
+            if spec.config.get(key).is_none() {
+                // A key that the model does not know may be meant for another task or loss.
+                if choices.task.is_none() && loss.is_none() {
+                    refuse!("the model {} has no setting {key}", spec.config["model_type"]);
+                }
+                spec.config[key] = value.clone();
+            }
         }
         match &choices.task {
             Some(task) => spec.task.clone_from(task),
@@ -80,7 +87,7 @@ impl Catalogue<'_> {
             }
         }
         find("task", &self.0.tasks, &spec.task, &[])?;
-        if let Some(loss) = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss)) {
+        if let Some(loss) = loss {
             spec.config[LOSS_KEY] = loss.into();
             self.0.loss(&Settings::new(&spec.config)?)?;
         }

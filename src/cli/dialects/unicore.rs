@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use coord_model::Registry;
+use coord_model::{Catalogue, Registry};
 use serde::Serialize;
 
 use super::{Given, multiplied, notice};
@@ -257,18 +257,15 @@ fn apply_defaults(flags: &mut LaunchFlags, given: &Given) {
     flags.loss.take_if(|loss| loss == "masked_lm");
 }
 
-fn has_task(registry: &Registry, name: &str) -> bool {
-    registry.names().iter().any(|task| name.starts_with(task))
-}
-
-fn check_built_in(flags: &LaunchFlags, registry: &Registry) -> Result<()> {
+fn check_built_in<'a>(flags: &LaunchFlags, registry: &'a Registry) -> Result<()> {
+    let catalogue = &Catalogue(registry);
     let parts = [
-        ("--task", &flags.task, has_task as fn(&Registry, &str) -> bool),
-        ("--arch", &flags.arch, has_task),
-        ("--loss", &flags.loss, has_task),
+        ("--task", &flags.task, Catalogue::has_task as fn(&Catalogue<'a>, &str) -> bool),
+        ("--arch", &flags.arch, Catalogue::has_model),
+        ("--loss", &flags.loss, Catalogue::has_loss),
     ];
     let foreign = parts.into_iter().filter_map(|(flag, name, is_known)| {
-        name.as_ref().filter(|name| !is_known(registry, name)).map(|name| format!("{flag} {name}"))
+        name.as_ref().filter(|name| !is_known(catalogue, name)).map(|name| format!("{flag} {name}"))
     });
     let foreign = foreign.collect::<Vec<_>>().join(", ");
     ensure!(

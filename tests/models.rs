@@ -1,0 +1,154 @@
+//! The built-in models besides Google's BERT, fresh masks, the example, and `coord fill-mask`.
+
+mod support;
+
+use support::{Sandbox, assert_same_run};
+
+const RATES: &str = "--train_batch_size 7 --learning_rate 3e-3 --num_warmup_steps 0 --threads 1";
+const SMALL: &str = r#"--model_changes {"hidden_size":32,"intermediate_size":48}"#;
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.shard_tool("vocab sample.txt --size 300 --output_file vocab.txt").succeeds();
+    sandbox
+}
+
+fn launch(sandbox: &Sandbox, flags: &str) -> support::Ended {
+    sandbox.coord(&format!("launch {RATES} {SMALL} --vocab_file vocab.txt {flags}"))
+}
+
+fn create(sandbox: &Sandbox, flags: &str) {
+    let common = "--input_file sample.txt --vocab_file vocab.txt --max_seq_length 32 --shards 3";
+    sandbox.shard_tool(&format!("create {common} --output_dir shards {flags}")).succeeds();
+}
+
+fn losses(sandbox: &Sandbox, job: &str) -> Vec<f64> {
+    sandbox.metrics(job).iter().map(|step| step["loss"].as_f64().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_learned(losses: &[f64]) {
+    let last = losses[losses.len() - 4..].iter().sum::<f64>() / 4.0;
+    assert!(last < losses[0] - 0.15, "{losses:?}");
+}
+
+#[test]
+fn each_model_learns_from_raw_text_and_gives_one_run_on_any_number_of_ranks() {
+    let sandbox = sandbox();
+    for arch in ["roberta_tiny", "gpt2_tiny", "unicore_bert_tiny"] {
+        let job = format!(
+            "--input_file sample.txt --max_seq_length 32 --arch {arch} --num_train_steps 24"
+        );
+        launch(&sandbox, &format!("{job} --ranks 1 --output_dir {arch}")).succeeds();
+        launch(&sandbox, &format!("{job} --ranks 3 --micro_batch_size 2 --output_dir {arch}-3"))
+            .succeeds();
+        assert_same_run(&sandbox.metrics(&format!("{arch}-3")), &sandbox.metrics(arch), 1e-4);
+        assert_learned(&losses(&sandbox, arch));
+    }
+}
+
+#[test]
+fn a_resumed_job_goes_on_with_the_same_masks_and_transposed_matrices() {
+    let sandbox = sandbox();
+    create(&sandbox, "--layout pairs --do_whole_word_mask");
+    for arch in ["bert_tiny", "gpt2_tiny"] {
+        let job = format!(
+            "--input_file shards --arch {arch} --output_dir {arch} --ranks 1 --num_train_steps 6 --save_checkpoints_steps 3"
+        );
+        launch(&sandbox, &job).succeeds();
+        let (whole, weights) = (sandbox.metrics(arch), format!("{arch}/final/model.safetensors"));
+        assert_eq!(whole[0]["next_sentence_loss"].is_number(), arch == "bert_tiny");
+        let expected = sandbox.read(&weights);
+        for folder in ["final", "checkpoint-6"] {
+            std::fs::remove_dir_all(sandbox.path(arch).join(folder)).unwrap();
+        }
+        launch(&sandbox, &job).exits(0, &["step 3"]);
+        assert_same_run(&sandbox.metrics(arch), &whole, 0.0);
+        assert!(sandbox.read(&weights) == expected);
+    }
+}
+
+#[test]
+fn training_masks_differ_between_epochs_and_evaluation_masks_never() {
+    let sandbox = sandbox();
+    sandbox.write("one.txt", "The keeper wrote down what the sea had done during the night.\n");
+    let common = "--vocab_file vocab.txt --output_dir shards --shards 1 --layout sentences";
+    sandbox.shard_tool(&format!("create --input_file one.txt {common}")).succeeds();
+    // Nothing but the masks can change the loss of the only record.
+    let changes = r#"{"hidden_dropout_prob":0,"attention_probs_dropout_prob":0}"#;
+    let job = format!(
+        "launch --input_file shards --arch roberta_tiny --model_changes {changes} --ranks 1 \
+         --train_batch_size 1 --learning_rate 1e-30 --num_train_steps 4 --do_eval"
+    );
+    let scores = [(1, 4), (3, 1)].map(|(batch, steps)| {
+        let flags =
+            format!("--eval_batch_size {batch} --max_eval_steps {steps} --output_dir {batch}");
+        sandbox.coord(&format!("{job} {flags}")).succeeds();
+        let results =
+            String::from_utf8(sandbox.read(&format!("{batch}/eval_results.txt"))).unwrap();
+        let line = results.lines().find_map(|line| line.strip_prefix("masked_lm_loss = "));
+        line.unwrap().parse::<f64>().unwrap()
+    });
+    assert!((scores[0] / scores[1] - 1.0).abs() < 1e-5, "{scores:?}");
+    let losses = losses(&sandbox, "1");
+    assert!(losses.windows(2).all(|pair| (pair[0] - pair[1]).abs() > 1e-5), "{losses:?}");
+}
+
+#[test]
+fn fill_mask_shows_what_a_job_has_learned() {
+    let sandbox = sandbox();
+    sandbox.write("one.txt", "it was in the sea\n\n".repeat(16));
+    let common = "--vocab_file vocab.txt --output_dir shards --shards 1 --max_seq_length 12";
+    sandbox
+        .shard_tool(&format!("create --input_file one.txt {common} --layout sentences"))
+        .succeeds();
+    let job = "--input_file shards --ranks 1";
+    launch(&sandbox, &format!("{job} --arch roberta_tiny --output_dir job --num_train_steps 300"))
+        .succeeds();
+    let fill = |dir: &str, text: &str| {
+        let mut command = sandbox.command(env!("CARGO_BIN_EXE_coord"), "fill-mask --top 3");
+        command.args([dir, text]);
+        sandbox.spawn(command).wait()
+    };
+    let shown = fill("job", "It [MASK] in <mask> sea").succeeds().stdout;
+    let lines: Vec<_> = shown.lines().collect();
+    assert_eq!(lines.len(), 7, "{shown}");
+    assert!(lines[0].ends_with("  was") && lines[4].ends_with("  the"), "{shown}");
+    for dir in ["job/final", "job/checkpoint-300"] {
+        assert_eq!(fill(dir, "It [MASK] in [MASK] sea").succeeds().stdout, shown);
+    }
+
+    fill("job", "no mask").refused(&["holds no [MASK]"]);
+    fill("job", &"[MASK] ".repeat(511)).refused(&["513 tokens", "512 positions"]);
+    fill("./shards", "[MASK]").refused(&["shards"]);
+    launch(&sandbox, &format!("{job} --arch gpt2_tiny --output_dir gpt2 --num_train_steps 1"))
+        .succeeds();
+    fill("gpt2", "[MASK]").refused(&["gpt2 model"]);
+}
+
+#[test]
+fn the_example_trains_its_own_task_model_and_loss_on_several_ranks() {
+    let sandbox = sandbox();
+    let launch = |flags: &str| {
+        let line = format!(
+            "launch {RATES} --input_file sample.txt --max_seq_length 32 --vocab_file vocab.txt {flags}"
+        );
+        sandbox.spawn(sandbox.command(&support::example(), &line)).wait()
+    };
+    let own = "--task span --arch gated --loss smoothed --num_train_steps 30";
+    launch(&format!("{own} --ranks 1 --output_dir one")).succeeds();
+    launch(&format!("{own} --ranks 2 --output_dir two")).succeeds();
+    let metrics = sandbox.metrics("two");
+    assert!(metrics[0]["world_size"] == 2 && metrics[0]["prediction_loss"].is_number());
+    assert_same_run(&metrics, &sandbox.metrics("one"), 1e-4);
+    assert_learned(&losses(&sandbox, "two"));
+
+    // With all of the target spread evenly, no model can do better than a guess.
+    let mixed = r#"--arch roberta_tiny --loss smoothed --model_changes {"smoothing":1}"#;
+    launch(&format!("{mixed} --num_train_steps 30 --ranks 1 --output_dir mixed")).succeeds();
+    assert!(losses(&sandbox, "mixed").iter().all(|&loss| loss > f64::ln(300.0) - 1e-4));
+    launch("--arch gated --output_dir none").refused(&["needs --task", "span"]);
+    sandbox
+        .coord(&format!("launch --input_file sample.txt {own} --output_dir plain"))
+        .refused(&["gated"]);
+}
