@@ -139,3 +139,15 @@ fn uni_cores_rules_round_at_random_and_spare_both_ends() {
     let labels = all.iter().map(|&(_, label)| label);
     assert_eq!((labels.clone().min(), labels.max()), (Some(5), Some(43)));
 }
+
+#[test]
+fn a_stored_job_draws_the_masks_that_it_always_did() {
+    let stored: Value = serde_json::from_str(include_str!("../fixtures/masks.json")).unwrap();
+    let tokens = serde_json::from_value(stored["tokens"].clone()).unwrap();
+    for name in ["roberta", "unicore_bert"] {
+        let mut masks = masker(name, json!({}), tokens, true);
+        for (case, (key, slot)) in [(1, 0), (2, 5)].into_iter().enumerate() {
+            assert_eq!(json!([key, slot, masks(Some(key), slot)]), stored[name][case]);
+        }
+    }
+}
