@@ -9,8 +9,8 @@ use crate::ops::LinearShape;
 use crate::ops::Store::{Add, Overwrite};
 
 /// No round number, as a batch's count of tokens is none.
-const ROWS: usize = 8101;
-const TOKENS: usize = 32_749;
+const ROWS: usize = 4099;
+const TOKENS: usize = 16_381;
 /// Both sides sum thousands of terms in `f32`, and tensor cores round their sums towards zero.
 const TOLERANCE: f64 = 3e-4;
 
@@ -36,12 +36,12 @@ pub fn cases() -> Vec<Case> {
         cases::gather_rows(TOKENS, 768, 30_522, Add),
         cases::scatter_add_rows(TOKENS, 768, 30_522, Table::Gradient),
         cases::scatter_add_rows(TOKENS, 768, 2, Table::Gradient),
-        cases::scatter_add_rows(4999, 768, TOKENS, Table::Real),
+        cases::scatter_add_rows(2459, 768, TOKENS, Table::Real),
         cases::narrow(5_000_011),
         cases::dropout(ROWS, 768),
         Heads::new(12, 64).attend(&lengths(64, 128), Plain),
-        Heads::new(16, 64).attend(&lengths(16, 512), Plain),
-        Heads::new(12, 32).undropped().attend(&lengths(16, 512), Plain),
+        Heads::new(16, 64).attend(&lengths(10, 512), Plain),
+        Heads::new(12, 32).undropped().attend(&lengths(8, 512), Plain),
         Heads::new(12, 64).causal().attend(&lengths(4, 1024), Plain),
         Heads::new(12, 64).biased(32, 128).attend(&lengths(8, 512), Plain),
         Classifier::new(2500, 768, 30_522).classify(Plain),

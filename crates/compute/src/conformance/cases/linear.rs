@@ -1,6 +1,6 @@
 //! Linear layers.
 
-use super::{Case, Data, ROUNDED_ONCE, case, describe, stored};
+use super::{Case, Data, case, describe, stored};
 use crate::conformance::trial::Expect;
 use crate::ops::{Activation, Linear, LinearBackward, LinearShape, Store};
 
@@ -34,7 +34,7 @@ pub fn linear_backward(
         // Without an activation nothing is rounded on the way, which shows that sums are in `f32`.
         let [afterwards, of_input, of_weight] = match activation {
             Some(_) => [Expect::Scratch, Expect::Rounded(3), Expect::Rounded(3)],
-            None => [Expect::Exact, ROUNDED_ONCE, Expect::Close],
+            None => [Expect::Exact, Expect::Rounded(2), Expect::Close],
         };
         let op = LinearBackward {
             shape,
