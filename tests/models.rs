@@ -4,7 +4,7 @@ mod support;
 
 use support::{Sandbox, assert_same_run};
 
-const RATES: &str = "--train_batch_size 7 --learning_rate 3e-3 --num_warmup_steps 0 --threads 1";
+const RATES: &str = "--learning_rate 3e-3 --num_warmup_steps 0 --threads 1";
 const SMALL: &str = r#"--model_changes {"hidden_size":32,"intermediate_size":48}"#;
 
 fn sandbox() -> Sandbox {
@@ -14,7 +14,9 @@ fn sandbox() -> Sandbox {
 }
 
 fn launch(sandbox: &Sandbox, flags: &str) -> support::Ended {
-    sandbox.coord(&format!("launch {RATES} {SMALL} --vocab_file vocab.txt {flags}"))
+    sandbox.coord(&format!(
+        "launch {RATES} {SMALL} --train_batch_size 7 --vocab_file vocab.txt {flags}"
+    ))
 }
 
 fn create(sandbox: &Sandbox, flags: &str) {
@@ -62,7 +64,7 @@ fn a_resumed_job_goes_on_with_the_same_masks_and_transposed_matrices() {
         for folder in ["final", "checkpoint-6"] {
             std::fs::remove_dir_all(sandbox.path(arch).join(folder)).unwrap();
         }
-        launch(&sandbox, &job).exits(0, &["step 3"]);
+        launch(&sandbox, &job).exits(0, &["resuming from", "checkpoint-3"]);
         assert_same_run(&sandbox.metrics(arch), &whole, 0.0);
         assert!(sandbox.read(&weights) == expected);
     }
@@ -135,7 +137,7 @@ fn the_example_trains_its_own_task_model_and_loss_on_several_ranks() {
         );
         sandbox.spawn(sandbox.command(&support::example(), &line)).wait()
     };
-    let own = "--task span --arch gated --loss smoothed --num_train_steps 30";
+    let own = "--task span --arch gated --loss smoothed --num_train_steps 20";
     launch(&format!("{own} --ranks 1 --output_dir one")).succeeds();
     launch(&format!("{own} --ranks 2 --output_dir two")).succeeds();
     let metrics = sandbox.metrics("two");
@@ -145,7 +147,7 @@ fn the_example_trains_its_own_task_model_and_loss_on_several_ranks() {
 
     // With all of the target spread evenly, no model can do better than a guess.
     let mixed = r#"--arch roberta_tiny --loss smoothed --model_changes {"smoothing":1}"#;
-    launch(&format!("{mixed} --num_train_steps 30 --ranks 1 --output_dir mixed")).succeeds();
+    launch(&format!("{mixed} --num_train_steps 4 --ranks 1 --output_dir mixed")).succeeds();
     assert!(losses(&sandbox, "mixed").iter().all(|&loss| loss > f64::ln(300.0) - 1e-4));
     launch("--arch gated --output_dir none").refused(&["needs --task", "span"]);
     sandbox

@@ -113,7 +113,10 @@ def assert_trains_alike(folder, model, inputs, labels):
         weight_decay=0,
         save_checkpoints_steps=1,
     )
-    ours, moments = programs.read_metrics(job), load_file(job / "checkpoint-1/optimizer.safetensors")
+    ours, moments = (
+        programs.read_metrics(job),
+        load_file(job / "checkpoint-1/optimizer.safetensors"),
+    )
     assert len(ours) == steps
     assert {name for name in moments if name.startswith("m.")} == {
         f"m.{name}" for name, _ in model.named_parameters()
@@ -213,7 +216,9 @@ def evaluate(name, job, **flags):
 
 def scores(logits, labels):
     logits, labels = logits[labels != IGNORED], labels[labels != IGNORED]
-    return cross_entropy(logits, labels).item(), (logits.argmax(-1) == labels).double().mean().item()
+    return cross_entropy(logits, labels).item(), (
+        logits.argmax(-1) == labels
+    ).double().mean().item()
 
 
 def assert_scores(results, heads):
@@ -242,7 +247,10 @@ def assert_fills_alike(folder, name, logits_of, text):
 def test_the_published_bert_scores_and_fills_as_in_transformers(tmp_path):
     name = "google-bert/bert-base-uncased"
     results, _, rows = evaluate(name, tmp_path / "job", dupe_factor=1)
-    model, (inputs, labels) = transformers.BertForPreTraining.from_pretrained(name), masked_batch(rows)
+    model, (inputs, labels) = (
+        transformers.BertForPreTraining.from_pretrained(name),
+        masked_batch(rows),
+    )
     output = model(**inputs, token_type_ids=torch.tensor([row["segment_ids"] for row in rows]))
     pairs = torch.tensor([row["next_sentence_labels"][0] for row in rows])
     heads = {"masked_lm": scores(output.prediction_logits, labels)}
