@@ -7,7 +7,7 @@ import pytest
 import pytorch_bert
 import torch
 from safetensors.torch import load_file
-from test_pytorch import first_lines, hugging_face_loss, launch, own_keys, perturbed_model
+from test_pytorch import first_lines, launch, own_keys, perturbed_model
 
 __all__ = ["own_keys"]
 
@@ -65,7 +65,7 @@ class UniCoreAdam:
 
 @pytest.mark.parametrize("optimizer", [Lamb(), UniCoreAdam()], ids=["lamb", "unicore_adam"])
 def test_every_tensor_moves_as_the_formula_says(tmp_path, optimizer):
-    shards = programs.make_shards(first_lines(82, tmp_path / "text"), tmp_path / "shards", 96, 1)
+    shards = programs.make_shards(first_lines(40, tmp_path / "text"), tmp_path / "shards", 96, 1)
     batch, model = pytorch_bert.read_records(shards), perturbed_model("gelu")
     # LAMB has a rule of its own for a tensor of zeros.
     model.cls.predictions.bias.data.zero_()
@@ -86,7 +86,8 @@ def test_every_tensor_moves_as_the_formula_says(tmp_path, optimizer):
     start = {name: weight.detach().clone() for name, weight in weights.items()}
     moments = {name: torch.zeros(2, *weight.shape) for name, weight in weights.items()}
     for completed, step in enumerate(ours):
-        loss, rate = hugging_face_loss(model, batch), optimizer.rate(completed)
+        loss = sum(pytorch_bert.masked_losses(model, batch, *pytorch_bert.masked_rows(batch)))
+        rate = optimizer.rate(completed)
         assert (step["loss"], step["learning_rate"]) == pytest.approx((loss.item(), rate), rel=1e-4)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -54,7 +54,7 @@ fn a_backend_without_faults_passes() {
 
 #[test]
 fn the_quick_check_catches_a_fault_in_each_operation() {
-    let faults: [(&str, &str, Hook); 13] = [
+    let faults: [(&str, &str, Hook); 14] = [
         ("memory", "zeroed[0]", fault!(b, Call::Zero(_) => Ok(0.0))),
         (
             "gather_rows",
@@ -124,6 +124,7 @@ fn the_quick_check_catches_a_fault_in_each_operation() {
             fault!(b, call @ Call::Adam(op) =>
             then_edit(call, b, op.parameters, |bits| *bits ^= 1)),
         ),
+        ("lamb_update", "parameters[0]", fault!(b, Call::Lamb(op) => Call::Adam(op.adam).on(b))),
     ];
     for (operation, symptom, hook) in faults {
         assert_caught(Depth::Quick, operation, symptom, hook);

@@ -1,9 +1,11 @@
 //! A copy of the state in host memory, from which a checkpoint is written.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 
 use anyhow::{Context, Result};
+use bytemuck::allocation::try_zeroed_vec;
 use coord_checkpoint::{Checkpoint, Progress, Tensor};
 use coord_model::{Layout, Task};
 
@@ -11,14 +13,34 @@ use crate::ORDER_VERSION;
 use crate::replica::Replica;
 use crate::standing::Standing;
 
-/// The memory of the last snapshot that was dropped. Copying into pages that exist already takes a
-/// fraction of the time.
+/// The weights and two moments.
+const FLAT_BUFFERS: usize = 3;
+/// Elements in the smallest page of memory.
+const PAGE: usize = 1024;
+
+/// Memory for the next snapshot. Copying into pages that exist already takes a fifth of the time.
 #[derive(Clone, Default)]
-pub(crate) struct SpareMemory(Arc<Mutex<Vec<f32>>>);
+pub(crate) struct SpareMemory {
+    values: Arc<Mutex<Vec<f32>>>,
+    is_prepared: bool,
+}
 
 impl SpareMemory {
-    fn exchange(&self, memory: Vec<f32>) -> Vec<f32> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), memory)
+    /// Has a thread make the pages of the first snapshot. If it cannot, that snapshot tries again.
+    pub fn prepare(&mut self, layout: &Layout) {
+        if std::mem::replace(&mut self.is_prepared, true) {
+            return;
+        }
+        let (spare, len) = (self.clone(), FLAT_BUFFERS * layout.buffer_len());
+        let _ = thread::Builder::new().name("snapshot".into()).spawn(move || {
+            let mut values = spare.lock();
+            *values = try_zeroed_vec(len).unwrap_or_default();
+            values.iter_mut().step_by(PAGE).for_each(|value| *value = 1.0);
+        });
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<f32>> {
+        self.values.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -41,10 +63,10 @@ impl Snapshot {
     ) -> Result<Self> {
         let (standing, layout) = (replica.standing()?, replica.weights.layout().clone());
         let moments = replica.optimizer.moments();
-        let buffers = [replica.weights.values(), moments[0].1, moments[1].1];
-        let mut values = spare.exchange(Vec::new());
+        let buffers: [_; FLAT_BUFFERS] = [replica.weights.values(), moments[0].1, moments[1].1];
+        let mut values = std::mem::take(&mut *spare.lock());
         if values.is_empty() {
-            values = bytemuck::allocation::try_zeroed_vec(buffers.len() * layout.buffer_len())
+            values = try_zeroed_vec(FLAT_BUFFERS * layout.buffer_len())
                 .ok()
                 .context("the host has too little memory to copy a checkpoint aside")?;
         }
@@ -90,6 +112,6 @@ impl Snapshot {
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        self.spare.exchange(std::mem::take(&mut self.values));
+        *self.spare.lock() = std::mem::take(&mut self.values);
     }
 }

@@ -129,6 +129,10 @@ impl Trainer {
         backend.zero(self.replica.weights.sums())?;
         self.replica.share(&mut *seat.collective, source)?;
         seat.usable = true;
+        // Rank 0 is the one that writes checkpoints.
+        if rank == 0 && self.job.train {
+            self.spare.prepare(self.task.layout());
+        }
         Ok(())
     }
 

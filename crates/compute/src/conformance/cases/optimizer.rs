@@ -22,7 +22,7 @@ pub fn sum_of_squares(len: usize, last: f32) -> Case {
 
 /// The one wait of a step.
 pub fn summary(len: usize, totals: usize) -> Case {
-    case(format!("summary len={len} totals={totals}"), move |trial| {
+    case(format!("sum_of_squares in a summary len={len} totals={totals}"), move |trial| {
         let (grads, totals) =
             (trial.input("grads", len, 1.0)?, trial.input("totals", totals, 9.0)?);
         trial.backend.start_summary(&grads, &totals)?;
