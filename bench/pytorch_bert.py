@@ -75,7 +75,7 @@ def masked_rows(batch: Batch) -> tuple[Tensor, Tensor]:
 def plain_losses(model: BertForPreTraining, batch: Batch, rows: Tensor, labels: Tensor) -> Losses:
     """As BertForPreTraining computes them: every position is projected onto the vocabulary."""
     logits, pair_logits = model.cls(*encode(model, batch))
-    targets = torch.full((batch["input_ids"].numel(),), -100).index_put((rows,), labels)
+    targets = torch.full_like(batch["input_ids"].flatten(), -100).index_put((rows,), labels)
     masked_lm = cross_entropy(logits.flatten(0, 1), targets)
     return masked_lm, cross_entropy(pair_logits, batch["next_sentence_labels"][:, 0])
 

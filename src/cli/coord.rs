@@ -11,7 +11,12 @@ use coord_job::OrRefuse;
 use coord_model::Registry;
 
 use super::dialects::LaunchCommand;
+<<<<<<< HEAD
 use super::{config_file, exit, fill_mask, flags, internal};
+=======
+use super::gpu_check::CheckFlags;
+use super::{config_file, exit, flags, internal};
+>>>>>>> bcf4b19 (Check a machine's GPUs for correctness and speed, and prove that the stand-ins bite)
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -43,7 +48,7 @@ enum Command {
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys { dir: PathBuf },
     /// Hold every operation on each GPU of this machine to the scalar reference
-    CheckGpu,
+    CheckGpu(CheckFlags),
 }
 
 pub fn main(registry: &Registry) -> ExitCode {
@@ -61,7 +66,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Stop { dir } => stop(&dir),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
             Command::Keys { dir } => make_keys(&dir),
-            Command::CheckGpu => super::gpu_check::run(),
+            Command::CheckGpu(flags) => super::gpu_check::run(&flags),
         }
     })
 }

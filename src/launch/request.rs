@@ -118,6 +118,15 @@ fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
         "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
         ranks.count
     );
+    if let Some(slice) = ranks.gpus.iter().find(|gpu| gpu.uuid.starts_with("MIG-")) {
+        ensure!(
+            ranks.count == 1,
+            "the job has {ranks}, and {} is a MIG slice, which NCCL cannot join to another GPU. \
+             Train on the slice alone (--ranks 1, or one host that offers only it), or name only \
+             whole GPUs in CUDA_VISIBLE_DEVICES",
+            slice.uuid
+        );
+    }
     Ok(())
 }
 

@@ -1,18 +1,9 @@
 //! The real programs on emulated GPUs.
 
-use std::path::Path;
-
 use crate::cluster::Cluster;
-use crate::emulator::{Emulator, libraries, uuid};
-use crate::support::{Ended, SMALL_JOB, Sandbox, Worker, assert_same_run};
-
-const COORD: &str = env!("CARGO_BIN_EXE_coord");
-
-/// A slip that leaves the numbers plausible: GELU's slope is off by a few percent.
-const WRONG_KERNEL: [(&str, &str); 2] = [
-    ("COORD_EMULATOR_REPLACE", "fmaf(0.5f * SQRT_TWO_OVER_PI * x"),
-    ("COORD_EMULATOR_WITH", "fmaf(0.6f * SQRT_TWO_OVER_PI * x"),
-];
+use crate::emulator::{Card, Emulator, uuid};
+use crate::refusals::Machine;
+use crate::support::{Ended, Sandbox, Worker, assert_same_run};
 
 /// The card that each rank joined NCCL on, as the stand-in saw it, and the cards that computed.
 #[track_caller]
@@ -28,7 +19,7 @@ fn assert_ranks_ran_on(emulator: &Emulator, cards: &[u8]) {
 fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
     let cluster = Cluster::start(&[&[(0, 80), (1, 80)], &[(2, 86), (3, 90)]]);
     let Cluster { sandbox, emulator, .. } = &cluster;
-    let flags = "--num_train_steps 20 --do_eval --max_eval_steps 2";
+    let flags = "--precision f32 --num_train_steps 20 --do_eval --max_eval_steps 2";
     sandbox.launch(&format!("--output_dir cpu {flags}")).succeeds();
     sandbox.launch(&format!("--output_dir gpu --nodes hosts.txt {flags}")).succeeds();
 
@@ -44,7 +35,9 @@ fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
     }
 
     let compiled = emulator.events("compiled for ");
-    sandbox.launch("--output_dir next --nodes hosts.txt --num_train_steps 1").succeeds();
+    sandbox
+        .launch("--output_dir next --nodes hosts.txt --num_train_steps 1 --precision f32")
+        .succeeds();
     assert!(!compiled.is_empty());
     assert_eq!(emulator.events("compiled for "), compiled, "the workers keep compiled kernels");
 }
@@ -77,72 +70,36 @@ fn a_worker_keeps_to_the_gpus_that_it_inherited() {
     assert_ranks_ran_on(&emulator, &[]);
 }
 
-fn launch_locally(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> (Sandbox, Ended) {
-    let (sandbox, emulator) = (Sandbox::with_shards(1), Emulator::new());
-    let line = format!("launch {SMALL_JOB} --output_dir job --num_train_steps 2");
-    let mut command = emulator.on_host(sandbox.command(COORD, &line), cards);
-    command.envs(variables.iter().copied());
-    let ended = sandbox.spawn(command).wait();
-    (sandbox, ended)
+/// A slip that leaves the numbers plausible: GELU's slope is off by a few percent.
+fn with_a_wrong_kernel(cards: &[Card]) -> Machine {
+    Machine::with(cards)
+        .set("COORD_EMULATOR_REPLACE", "SQRT_TWO_OVER_PI * x, bell")
+        .set("COORD_EMULATOR_WITH", "0.9f * SQRT_TWO_OVER_PI * x, bell")
 }
 
 #[test]
 fn a_wrong_kernel_stops_the_job_before_step_1() {
-    let (sandbox, ended) = launch_locally(&[(0, 80)], &WRONG_KERNEL);
-    ended.refused(&["Emulated sm_80", "before step 1", "linear_backward"]);
-    assert!(sandbox.metrics("job").is_empty());
+    let phrases = ["Emulated sm_80", "before step 1", "linear_backward"];
+    with_a_wrong_kernel(&[(0, 80)]).refuses("--precision f32", &phrases);
 }
 
 #[test]
-fn a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu() {
-    let cuda_13 = libraries(13).display().to_string();
-    let too_new = [("LD_LIBRARY_PATH", cuda_13.as_str()), ("COORD_EMULATOR_NVRTC", "13")];
-    for (architecture, variables, cause) in [
-        (80, &[("COORD_EMULATOR_DRIVER_MISMATCH", "1")][..], "driver/library version mismatch"),
-        (80, &[("CUDA_VISIBLE_DEVICES", "0,0")], "twice"),
-        (70, &too_new, "those of CUDA 12"),
-    ] {
-        let (sandbox, ended) = launch_locally(&[(0, architecture)], variables);
-        ended.refused(&[cause]);
-        assert!(sandbox.metrics("job").is_empty());
-    }
-}
-
-fn gpu_check(cards: &[(u8, u32)], variables: &[(&str, &str)]) -> Ended {
-    let (sandbox, emulator) = (Sandbox::new(), Emulator::new());
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/gpu-check");
-    let mut command = emulator.on_host(sandbox.command(script, ""), cards);
-    sandbox.shard_tool("vocab sample.txt --size 300 --output_file vocab.txt").succeeds();
-    let flags = "--bert_config_file bert.json --vocab_file vocab.txt --max_seq_length 32 \
-        --dupe_factor 1 --train_batch_size 4 --num_train_steps 3";
-    command.arg(Path::new(COORD).parent().unwrap()).args(flags.split_whitespace());
-    command.envs(variables.iter().copied()).env("TMPDIR", sandbox.path(""));
-    sandbox.spawn(command).wait()
+fn check_gpu_tries_each_precision_of_each_gpu() {
+    let machine = Machine::with(&[(0, 75), (1, 120)]);
+    let stdout = machine.coord("check-gpu --depth quick").succeeds().stdout;
+    let (turing, blackwell) = stdout.split_once(&format!("{}: Emulated sm_120", uuid(1))).unwrap();
+    let passed = |text: &str| {
+        ["f32", "bf16", "fp16"].map(|name| text.contains(&format!("ok      {name} attention")))
+    };
+    assert_eq!((passed(turing), passed(blackwell)), ([true, false, true], [true; 3]));
+    machine.coord("check-gpu --precision bf16").refused(&["sm_75", "--precision fp16"]);
 }
 
 #[test]
-fn the_gpu_check_passes_on_every_gpu() {
-    let stdout = gpu_check(&[(0, 75), (1, 120)], &[]).succeeds().stdout;
-    for phrase in [
-        &format!("{}: Emulated sm_75", uuid(0)),
-        &format!("{}: Emulated sm_120", uuid(1)),
-        "ok      attention",
-        "ok      all GPUs give the CPU's losses",
-    ] {
-        assert!(stdout.contains(phrase), "{phrase:?} is not in:\n{stdout}");
-    }
-}
-
-#[test]
-fn the_gpu_check_goes_on_past_a_failure() {
-    let stdout = gpu_check(&[(0, 80)], &WRONG_KERNEL).exits(1, &["1 of 1 GPUs failed"]).stdout;
-    for phrase in [
-        "FAILED  linear_backward",
-        "FAILED  every operation agrees",
-        "ok      the CPU trains",
-        "FAILED  one GPU gives the CPU's losses",
-        "skipped NCCL",
-    ] {
-        assert!(stdout.contains(phrase), "{phrase:?} is not in:\n{stdout}");
-    }
+fn check_gpu_goes_on_past_a_failure() {
+    let ended =
+        with_a_wrong_kernel(&[(0, 80), (1, 80)]).coord("check-gpu --precision f32 --depth quick");
+    let stdout = ended.exits(1, &["2 of 2 GPUs failed"]).stdout;
+    let (_, after) = stdout.rsplit_once("FAILED  f32 linear_backward").unwrap();
+    assert!(after.contains("ok      f32 "), "{stdout}");
 }

@@ -94,7 +94,8 @@ bool has_its_memory(const Matmul& it) {
     }
     const Operation& operation = it.operation;
     Layout before_gelu = {d.type, d.rows, d.columns, uint64_t(operation.before_gelu_stride)};
-    return (!operation.has_bias() || is_device_memory(operation.bias, d.rows * d.element_bytes())) &&
+    return (!operation.has_bias() ||
+            is_device_memory(operation.bias, d.rows * d.element_bytes())) &&
            (!operation.has_gelu() || is_device_memory(operation.before_gelu, before_gelu.bytes()));
 }
 
@@ -208,8 +209,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
     // Any other scheme may round partial sums to 16 bits, or add them in any order.
     if (promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)
         return CUBLAS_STATUS_NOT_SUPPORTED;
-    Algorithm algorithm = {kind_of(it), promised.workspace_bytes, {}, {},
-                           epilogue_alignment(it.operation)};
+    Algorithm algorithm = {
+        kind_of(it), promised.workspace_bytes, {}, {}, epilogue_alignment(it.operation)};
     for (int of = it.A; of <= it.D; ++of) {
         algorithm.alignment[of] = promised.alignment[of];
         algorithm.shape_alignment[of] = shape_alignment(it.layouts[of]);

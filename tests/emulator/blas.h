@@ -33,7 +33,9 @@ struct Matmul {
 
     // Of op(A), op(B), C or D.
     uint64_t rows(int of) const { return is_turned(of) ? layouts[of].columns : layouts[of].rows; }
-    uint64_t columns(int of) const { return is_turned(of) ? layouts[of].rows : layouts[of].columns; }
+    uint64_t columns(int of) const {
+        return is_turned(of) ? layouts[of].rows : layouts[of].columns;
+    }
     bool is_turned(int of) const { return of < C && operation.transpose[of] == CUBLAS_OP_T; }
 
     // products.cpp

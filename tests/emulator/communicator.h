@@ -38,7 +38,6 @@ struct ncclComm {
     const emulator::Gpu* gpu;
     std::string path;
     int rank, ranks;
-    bool blocks;
     int file = -1;
     Member* members = nullptr;
     std::mutex lock = {};

@@ -47,8 +47,11 @@ size_t emulator::most_shared_bytes(const Gpu& gpu) {
         case 70: return 96 << 10;
         case 75: return 64 << 10;
         case 80: return 163 << 10;
-        case 86: case 89: case 120: return 99 << 10;
-        case 90: case 100: return 227 << 10;
+        case 86:
+        case 89:
+        case 120: return 99 << 10;
+        case 90:
+        case 100: return 227 << 10;
         default: return DEFAULT_SHARED_BYTES;
     }
 }

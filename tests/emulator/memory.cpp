@@ -140,7 +140,9 @@ CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
     return allocate(PINNED, bytes, address);
 }
 
-CUresult cuMemAllocHost_v2(void** address, size_t bytes) { return allocate(PINNED, bytes, address); }
+CUresult cuMemAllocHost_v2(void** address, size_t bytes) {
+    return allocate(PINNED, bytes, address);
+}
 
 CUresult cuMemFreeHost(void* address) { return release(PINNED, address); }
 

@@ -15,15 +15,25 @@
 //! | `REPLACE`, `WITH` | a mistake to plant in the kernels' source |
 //! | `DROP` | `cuStreamWaitEvent`: that call does nothing, as if it were missing |
 
-mod build;
-
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
-pub use build::libraries;
 use tempfile::TempDir;
+
+/// A folder with the files of a driver, and of pip's packages for this major version of CUDA.
+pub fn libraries(cuda: u32) -> PathBuf {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/build");
+        let output =
+            Command::new("sh").args([script, env!("CARGO_TARGET_TMPDIR")]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
+    });
+    BUILT.join(format!("cuda-{cuda}"))
+}
 
 /// A card's number, which is unique among all hosts, and its compute capability.
 pub type Card = (u8, u32);

@@ -1,5 +1,5 @@
-// NCCL's calls. On a communicator that does not block, joining and the first collective return
-// ncclInProgress, and take effect only once polling has seen them through.
+// NCCL's calls, on communicators that do not block: no other can be aborted safely. Joining and the
+// first collective return ncclInProgress, and take effect only once polling has seen them through.
 
 #include <cstdio>
 #include <cstdlib>
@@ -30,35 +30,32 @@ void record_joining(ncclComm_t comm) {
 
 ncclResult_t try_to_join(ncclComm_t comm) {
     std::lock_guard guard(comm->lock);
-    if (comm->ended) return fail(ncclInvalidUsage, "aborted");
     if (comm->is_absent) return ncclInProgress;
     comm->own().progress = 1;
     if (!comm->all_have_caught_up()) return ncclInProgress;
     unlink(comm->path.c_str());
     for (Member* other = comm->members; other < comm->members + comm->ranks; ++other)
-        if (other != &comm->own() && other->host == comm->own().host && comm->gpu->uuid == other->gpu)
+        if (other != &comm->own() && other->host == comm->own().host &&
+            comm->gpu->uuid == other->gpu)
             return fail(ncclInvalidUsage, "Duplicate GPU detected");
     record_joining(comm);
     return ncclSuccess;
 }
 
-ncclResult_t join(ncclComm_t* joined, int ranks, ncclUniqueId id, int rank, bool blocks) {
+ncclResult_t join(ncclComm_t* joined, int ranks, ncclUniqueId id, int rank) {
     if (rank < 0 || rank >= ranks || ranks > MOST_RANKS) return fail(ncclInvalidArgument, "rank");
     if (context_error()) return fail(ncclUnhandledCudaError, "no usable GPU is current");
     if (ranks > 1 && current_gpu()->uuid[0] == 'M') return fail(ncclInvalidUsage, "MIG");
     std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
-    ncclComm_t comm = new ncclComm{current_gpu(), variable("COORD_EMULATOR_DIR") + name, rank, ranks,
-                                   number("NCCL_COMM_BLOCKING", blocks) != 0};
+    auto comm = new ncclComm{current_gpu(), variable("COORD_EMULATOR_DIR") + name, rank, ranks};
     if (!comm->open_file()) return fail(ncclSystemError, "nobody listens at this id for this rank");
     strcpy(comm->own().gpu, comm->gpu->uuid.c_str());
     std::string host = variable(getenv("NCCL_HOSTID") ? "NCCL_HOSTID" : "COORD_EMULATOR_GPUS");
     comm->own().host = std::hash<std::string>()(host);
     comm->is_absent = strikes(*comm->gpu, "Unreachable");
     *joined = comm;
-    ncclResult_t result = ncclInProgress;
-    if (!comm->blocks) comm->unfinished = [comm] { return try_to_join(comm); };
-    while (comm->blocks && (result = try_to_join(comm)) == ncclInProgress) usleep(500);
-    return result;
+    comm->unfinished = [comm] { return try_to_join(comm); };
+    return ncclInProgress;
 }
 
 ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, ncclDataType_t type,
@@ -74,9 +71,10 @@ ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, nc
         CUresult error = enqueue(stream, [=, done = size_t(0)]() mutable {
             return comm->advance({bytes, type, root}, (const char*)from, (char*)to, done);
         });
-        return error ? fail(ncclUnhandledCudaError, "the GPU or the stream is unusable") : ncclSuccess;
+        return error ? fail(ncclUnhandledCudaError, "the GPU or the stream is unusable")
+                     : ncclSuccess;
     };
-    if (comm->blocks || std::exchange(comm->is_connected, true)) return queue();
+    if (std::exchange(comm->is_connected, true)) return queue();
     comm->unfinished = [=, polls = 0]() mutable { return ++polls < 3 ? ncclInProgress : queue(); };
     return ncclInProgress;
 }
@@ -105,15 +103,13 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
-    return join(comm, ranks, id, rank, true);
-}
-
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-    if (config && (config->magic != 0xcafebeef || config->size < sizeof(size_t) + 12))
+    if (!config || config->magic != 0xcafebeef || config->size < sizeof(size_t) + 12)
         return fail(ncclInvalidArgument, "the configuration is not initialised");
-    return join(comm, ranks, id, rank, !config || config->blocking != 0);
+    if (number("NCCL_COMM_BLOCKING", config->blocking))
+        return fail(ncclInvalidUsage, "a communicator that blocks cannot be aborted safely");
+    return join(comm, ranks, id, rank);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,

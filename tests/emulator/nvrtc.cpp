@@ -67,12 +67,13 @@ static std::string library_of(const std::string& source) {
     std::unique_ptr<FILE, int (*)(FILE*)> unlock(lock, fclose);
     flock(fileno(lock), LOCK_EX);
     if (access(path.c_str(), F_OK) == 0) return path;
-    run_compiler("-O1 -fPIC -shared -fvisibility=hidden -fno-threadsafe-statics -fno-exceptions"
-                 " -ffp-contract=off -fno-strict-aliasing -fno-math-errno"
-                 " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -include " +
-                     quoted(BUILD_FOLDER "/device/kernel.h") + " -x none " +
-                     quoted(BUILD_FOLDER "/stand_ins.so") + " -o " + quoted(path + ".new"),
-                 source);
+    run_compiler(
+        "-O1 -fPIC -shared -fvisibility=hidden -fno-threadsafe-statics -fno-exceptions"
+        " -ffp-contract=off -fno-strict-aliasing -fno-math-errno"
+        " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -include " +
+            quoted(BUILD_FOLDER "/device/kernel.h") + " -x none " +
+            quoted(BUILD_FOLDER "/stand_ins.so") + " -o " + quoted(path + ".new"),
+        source);
     rename((path + ".new").c_str(), path.c_str());
     return path;
 }
@@ -116,7 +117,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
         if (option.rfind("-D", 0) == 0)
             macros += " " + quoted(option);
         else if (sscanf(options[index], "--gpu-architecture=sm_%d", &architecture) != 1 &&
-                 option != "--std=c++17")
+                 option != "--std=c++17" && option != "--device-as-default-execution-space")
             return NVRTC_ERROR_INVALID_OPTION;
     }
     std::vector<int> known = architectures();

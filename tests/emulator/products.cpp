@@ -62,7 +62,8 @@ void Matmul::compute() const {
             }
             for (size_t row = first; row < std::min(first + BATCH, a.rows); ++row) {
                 float value = alpha * sums[row - first];
-                if (beta != 0) value += beta * load(type, data[C], column * layouts[C].stride + row);
+                if (beta != 0)
+                    value += beta * load(type, data[C], column * layouts[C].stride + row);
                 if (operation.has_bias()) value += load(type, operation.bias, row);
                 if (operation.has_gelu()) {
                     size_t at = column * operation.before_gelu_stride + row;

@@ -20,35 +20,21 @@ struct Instruction {
     std::string meaning;
 };
 
-void add_conversions(std::vector<Instruction>& all) {
-    all.insert(all.end(), {
-        {"mov.b16", 60, "2,2", "$a = $b;"},
-        {"mov.b32", 60, "4,4", "$a = $b;"},
-        {"mov.b32", 60, "4,22", "$a = $b | b32($c) << 16;"},
-        {"mov.b32", 60, "22,4", "$a = $c; $b = $c >> 16;"},
-        {"cvt.u32.u64", 60, "4,8", "$a = $b;"},
-        {"cvta.to.shared.u64", 60, "8,8", "$a = em::shared_address((void*)$b);"},
-        {"cvt.f32.f16", 60, "4,2", "$a = em::as_bits(em::from_f16($b));"},
-        {"cvt.f32.bf16", 80, "4,2", "$a = em::as_bits(em::from_bf16($b));"},
-        {"cvt.rn.f16.f32", 60, "2,4", "$a = em::to_f16(em::as_float($b));"},
-        {"cvt.rn.bf16.f32", 80, "2,4", "$a = em::to_bf16(em::as_float($b));"},
+void add_arithmetic(std::vector<Instruction>& all) {
+    all.push_back({"cvt.f32.f16", 60, "4,2", "$a = em::as_bits(em::from_f16($b));"});
+    all.push_back({"cvt.rn.f16.f32", 60, "2,4", "$a = em::to_f16(em::as_float($b));"});
+    for (std::string type : {"f16", "bf16"}) {
         // The first source goes to the upper half.
-        {"cvt.rn.f16x2.f32", 80, "4,4,4",
-         "$a = b32(em::to_f16(em::as_float($b))) << 16 | em::to_f16(em::as_float($c));"},
-        {"cvt.rn.bf16x2.f32", 80, "4,4,4",
-         "$a = b32(em::to_bf16(em::as_float($b))) << 16 | em::to_bf16(em::as_float($c));"},
-    });
-}
-
-void add_approximations(std::vector<Instruction>& all) {
-    const char* functions[][2] = {{"ex2", "exp2f"}, {"lg2", "log2f"}, {"rcp", "__frcp_rn"}};
-    for (auto [name, function] : functions) {
-        std::string approximate = name + std::string(".approx"), call = std::string("::") + function;
-        all.push_back({approximate + ".f32", 60, "4,4", "$a = em::as_bits(" + call + "(em::as_float($b)));"});
-        all.push_back({approximate + ".ftz.f32", 60, "4,4",
-                       "$a = em::as_bits(em::flushed(" + call + "(em::flushed(em::as_float($b)))));"});
+        std::string narrow = "b32(em::to_" + type + "(em::as_float(";
+        all.push_back({"cvt.rn." + type + "x2.f32", 80, "4,4,4",
+                       "$a = " + narrow + "$b))) << 16 | " + narrow + "$c)));"});
     }
-    all.push_back({"tanh.approx.f32", 75, "4,4", "$a = em::as_bits(::tanhf(em::as_float($b)));"});
+    const std::string functions[][2] = {{"ex2", "::exp2f"}, {"rcp", "::__frcp_rn"}};
+    for (auto& [name, function] : functions) {
+        std::string value = function + "(em::flushed(em::as_float($b)))";
+        all.push_back(
+            {name + ".approx.ftz.f32", 60, "4,4", "$a = em::as_bits(em::flushed(" + value + "));"});
+    }
 }
 
 void add_matrix_instructions(std::vector<Instruction>& all) {
@@ -69,11 +55,11 @@ void add_matrix_instructions(std::vector<Instruction>& all) {
             all.push_back({"ldmatrix.sync.aligned.m8n8.x" + number + (transposed ? ".trans" : "") +
                                ".shared.b16",
                            75, std::string(count, '4') + ",s",
-                           "b32 d[4]; em::ptx::ldmatrix(" + number + (transposed ? ", 1, " : ", 0, ") +
-                               address + ", d);" + results.substr(0, results.size() / 4 * count)});
+                           "b32 d[4]; em::ptx::ldmatrix(" + number +
+                               (transposed ? ", 1, " : ", 0, ") + address + ", d);" +
+                               results.substr(0, results.size() / 4 * count)});
         }
     }
-    all.push_back({"movmatrix.sync.aligned.m8n8.trans.b16", 75, "4,4", "$a = em::ptx::movmatrix($b);"});
 }
 
 void add_copies(std::vector<Instruction>& all) {
@@ -86,17 +72,19 @@ void add_copies(std::vector<Instruction>& all) {
             all.push_back({name + hint, 80, "s,g,n,4", copy + "$d);"});
         }
     }
-    all.insert(all.end(), {
-        {"cp.async.commit_group", 80, "", "em::ptx::cp_async_commit_group();"},
-        {"cp.async.wait_group", 80, "n", "em::ptx::cp_async_wait_group($a);"},
-        {"cp.async.wait_all", 80, "", "em::ptx::cp_async_commit_group(); em::ptx::cp_async_wait_group(0);"},
-    });
+    all.insert(all.end(),
+               {
+                   {"cp.async.commit_group", 80, "", "em::ptx::cp_async_commit_group();"},
+                   {"cp.async.wait_group", 80, "n", "em::ptx::cp_async_wait_group($a);"},
+                   {"cp.async.wait_all", 80, "",
+                    "em::ptx::cp_async_commit_group(); em::ptx::cp_async_wait_group(0);"},
+               });
 }
 
 const std::vector<Instruction>& instructions() {
     static const std::vector<Instruction> all = [] {
         std::vector<Instruction> all;
-        for (auto add : {add_conversions, add_approximations, add_matrix_instructions, add_copies})
+        for (auto add : {add_arithmetic, add_matrix_instructions, add_copies})
             add(all);
         return all;
     }();
@@ -137,13 +125,6 @@ class Interpreter {
             return it == kind || (it == 'n' && isdigit(kind)) || (it == 'g' && kind == 's');
         };
         return std::equal(given.begin(), given.end(), wanted.begin(), wanted.end(), same);
-    }
-
-    void declare(const std::string& declaration) {
-        size_t gap = declaration.find_first_of(" \t");
-        int bits = atoi(declaration.c_str() + declaration.find_first_of("136"));
-        for (const std::string& name : split(declaration.substr(gap), ','))
-            add_register(trimmed(name), bits / 8, "0");
     }
 
     void execute(const std::string& name, const std::string& operands) {
@@ -189,12 +170,11 @@ public:
     }
 
     void run(std::string statement) {
-        statement = trimmed(statement.erase(0, statement.find_first_not_of(" \t\n{}")));
+        statement = trimmed(statement);
         if (statement.empty()) return;
         size_t gap = std::min(statement.find_first_of(" \t\n"), statement.size());
         std::string name = statement.substr(0, gap), rest = trimmed(statement.substr(gap));
-        if (size_t scope = name.find("::cta"); scope != std::string::npos) name.erase(scope, 5);
-        name == ".reg" ? declare(rest) : execute(name, rest);
+        execute(name, rest);
     }
 };
 

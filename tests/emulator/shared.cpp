@@ -100,7 +100,8 @@ b32 emulator::shared_address(const volatile void* pointer) {
 char* emulator::shared_bytes_at(b32 address, size_t bytes) {
     char* first = arena() + address;
     const Slot& slot = slots[address / SLOT_BYTES % SLOTS];
-    if (first < slot.start || first + bytes > slot.end) trap("it reached outside its shared memory");
+    if (first < slot.start || first + bytes > slot.end)
+        trap("it reached outside its shared memory");
     if (address % bytes != 0) trap("a shared address is misaligned");
     return first;
 }

@@ -155,7 +155,8 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
     if (CUresult error = context_error()) return error;
-    if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)) return CUDA_ERROR_INVALID_VALUE;
+    if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING))
+        return CUDA_ERROR_INVALID_VALUE;
     *event = new CUevent_st{current_gpu(), !(flags & CU_EVENT_DISABLE_TIMING)};
     return CUDA_SUCCESS;
 }

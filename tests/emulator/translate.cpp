@@ -52,7 +52,8 @@ class Translator {
 
     std::string joined(size_t first, size_t end) const {
         std::string all;
-        for (size_t at = first; at < end; ++at) all += (tokens[at].gap.empty() ? "" : " ") + text(at);
+        for (size_t at = first; at < end; ++at)
+            all += (tokens[at].gap.empty() ? "" : " ") + text(at);
         return all;
     }
 
@@ -104,14 +105,15 @@ class Translator {
                 declaration += joined(at, after(at)) + (is_name ? "_declared" : "");
             }
         }
-        std::string code = is_dynamic ? "typedef " + declaration + ";"
-                                      : "struct " + holder + " { " + alignment + declaration + "; };";
+        std::string code = is_dynamic
+                               ? "typedef " + declaration + ";"
+                               : "struct " + holder + " { " + alignment + declaration + "; };";
         for (const std::string& name : names) {
             std::string member = holder + "::" + name + "_declared";
             code += " static auto& " + name + " = *(";
             code += is_dynamic ? name + "_declared*)emulator::dynamic_shared();"
-                               : "decltype(" + member + ")*)emulator::place_shared(sizeof(" + member +
-                                     "), alignof(" + holder + ")); bool " + name +
+                               : "decltype(" + member + ")*)emulator::place_shared(sizeof(" +
+                                     member + "), alignof(" + holder + ")); bool " + name +
                                      "_used = emulator::use_shared(&" + name + ");";
         }
         replace(first, end, code);

@@ -1,5 +1,5 @@
-// What the lanes of a warp do together, as the PTX manual describes shfl.sync, vote.sync, mma,
-// ldmatrix and movmatrix. In the last three, lane 4 g + t belongs to group g and is its thread t.
+// What the lanes of a warp do together, as the PTX manual describes shfl.sync, vote.sync, mma and
+// ldmatrix. In the last two, lane 4 g + t belongs to group g and is its thread t.
 
 #include <cstring>
 
@@ -111,17 +111,6 @@ void load_matrices(Load** lanes) {
     }
 }
 
-struct Move : Aligned {
-    b16 given[2], taken[2];
-};
-
-void transpose_matrix(Move** lanes) {
-    for (unsigned row = 0; row < 8; ++row)
-        for (unsigned column = 0; column < 8; ++column)
-            lanes[4 * row + column / 2]->taken[column % 2] =
-                lanes[4 * column + row / 2]->given[row % 2];
-}
-
 }  // namespace
 
 b64 emulator::shuffle(Shuffle kind, unsigned mask, b64 value, unsigned lane, unsigned width) {
@@ -154,10 +143,4 @@ void ptx::ldmatrix(int count, bool transposed, b32 address, b32* fragments) {
     // Turing wants a valid address even of a lane whose row is not read.
     Load operands = {{}, count, transposed, (b16*)shared_bytes_at(address, 16), fragments};
     with_whole_warp<Load, load_matrices>(operands);
-}
-
-b32 ptx::movmatrix(b32 fragment) {
-    Move operands = {{}, {b16(fragment), b16(fragment >> 16)}, {}};
-    with_whole_warp<Move, transpose_matrix>(operands);
-    return operands.taken[0] | b32(operands.taken[1]) << 16;
 }

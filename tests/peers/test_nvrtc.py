@@ -7,6 +7,8 @@ import ctypes
 import os
 import re
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import nvidia
@@ -17,6 +19,7 @@ CUDA = ROOT / "crates/compute/src/cuda"
 EMULATOR = ROOT / "tests/emulator"
 # The list in docs/gpu.md. CUDA 13 starts at sm_75.
 ARCHITECTURES = [60, 61, 70, 75, 80, 86, 89, 90, 100, 120]
+FIRST_ARCHITECTURE = {"F32": 60, "F16": 70, "BF16": 80}
 # What the libraries' headers need of those that only come with, or only work with, nvcc.
 COMPILER_HEADERS = {
     "crt/host_defines.h": "".join(
@@ -28,38 +31,53 @@ COMPILER_HEADERS = {
     "cuda_bf16.h": "struct __nv_bfloat16;",
     "cuda_fp8.h": "",
 }
+EVERY_TARGET = [
+    (cuda, architecture, precision)
+    for cuda in [12, 13]
+    for architecture in ARCHITECTURES
+    for precision, first in FIRST_ARCHITECTURE.items()
+    if architecture >= max(first, 75 if cuda == 13 else 0)
+]
+# Each takes seconds. So, unless all are asked for, each NVRTC compiles once for each architecture:
+# in its default precision, but for these.
+OTHER_PRECISIONS = {(12, 86): "F16", (12, 89): "F32", (12, 100): "F32", (12, 120): "F16"}
+ALSO = [(13, 80, "F32"), (13, 90, "F16")]
+
+
+def is_chosen(cuda, architecture, precision):
+    default = [name for name, first in FIRST_ARCHITECTURE.items() if architecture >= first][-1]
+    is_usual = precision == OTHER_PRECISIONS.get((cuda, architecture), default)
+    return is_usual or (cuda, architecture, precision) in ALSO or "COORD_EVERY_TARGET" in os.environ
+
+
+TARGETS = [target for target in EVERY_TARGET if is_chosen(*target)]
 
 
 def installed(pattern):
     found = sorted(path for folder in nvidia.__path__ for path in Path(folder).glob(pattern))
     assert found, f"pip's nvidia packages hold no {pattern}"
-    return found
+    return found[0]
 
 
-TARGETS = [
-    pytest.param(library, architecture, id=f"{library.name}-sm_{architecture}")
-    for library in installed("*/lib/libnvrtc.so.*")
-    for architecture in ARCHITECTURES
-    if architecture >= 75 or library.name.endswith(".12")
-]
-
-
-def source():
+def source(precision):
     """The files as the backend joins them."""
-    names = re.findall(r'"(\w+\.cu)"', (CUDA / "launch.rs").read_text("utf-8"))
+    names = re.findall(r'"(\w+\.cuh?)"', (CUDA / "launch.rs").read_text("utf-8"))
     assert sorted(names) == sorted(path.name for path in (CUDA / "kernels").iterdir())
-    return "".join(
+    return f"#define PRECISION {precision}\n" + "".join(
         f'#line 1 "{name}"\n' + (CUDA / "kernels" / name).read_text("utf-8") for name in names
     )
 
 
-def compile_kernels(library, architecture):
+def compile_kernels(cuda, architecture, precision):
     """The compiler's log, the PTX and the cubin."""
+    # Where there is a driver, NVRTC would answer from its cache, with no report on registers.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    library = installed(f"*/lib/libnvrtc.so.{cuda}")
     for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
     nvrtc = ctypes.CDLL(str(library))
     program = ctypes.c_void_p()
-    text = source().encode()
+    text = source(precision).encode()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None) == 0
 
     def output(name):
@@ -69,47 +87,86 @@ def compile_kernels(library, architecture):
         assert getattr(nvrtc, f"nvrtcGet{name}")(program, buffer) == 0
         return buffer.raw
 
-    options = [b"--gpu-architecture=sm_%d" % architecture, b"--std=c++17", b"--ptxas-options=-v"]
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 3)(*options))
+    fixed = re.findall(rb'c"(--[^"]+)"', (ROOT / "crates/cuda/src/nvrtc.rs").read_bytes())
+    options = [b"--gpu-architecture=sm_%d" % architecture, *fixed, b"--ptxas-options=-v"]
+    array = (ctypes.c_char_p * len(options))(*options)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), array)
     log = output("ProgramLog").decode()
     assert status == 0, log
     return log, output("PTX").decode(), output("CUBIN")
 
 
-@pytest.mark.parametrize(("library", "architecture"), TARGETS)
-def test_every_kernel_compiles(library, architecture, monkeypatch):
-    # Where there is a driver, NVRTC would answer from its cache, with no report on registers.
-    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
-    log, ptx, cubin = compile_kernels(library, architecture)
-    assert cubin.startswith(b"\x7fELF")
-    assert not re.search(r"\.cu\(\d+\): warning", log), log
+@pytest.fixture(scope="module")
+def compilations(request):
+    """The chosen tests' targets, compiled on all cores."""
+    chosen = [item for item in request.session.items if "compilations" in item.fixturenames]
+    targets = [item.callspec.params["target"] for item in chosen]
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as pool:
+        yield {target: pool.submit(compile_kernels, *target) for target in targets}
+        pool.shutdown(cancel_futures=True)
 
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda it: "cuda_{}-sm_{}-{}".format(*it))
+def test_every_kernel_compiles(compilations, target):
+    log, ptx, cubin = compilations[target].result()
+    assert cubin.startswith(b"\x7fELF")
+    assert not re.search(r"\.cuh?\(\d+\): warning", log), log
+
+    _, architecture, precision = target
+    has_tensor_cores = precision != "F32" and architecture >= 75
     host_code = "".join(path.read_text("utf-8") for path in CUDA.glob("*.rs"))
     launched = set(re.findall(r'\bc"(\w+)"', host_code))
-    assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == launched
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    attention = {name for name in launched if re.fullmatch(r"fused_\w+_(32|64)", name)}
+    expected = launched if has_tensor_cores else launched - attention
+    usage = re.findall(r"properties for (\w+)\n.* (\d+) bytes stack frame, (\d+) bytes spill", log)
+    assert {name for name, _, _ in usage} == expected
+    assert [entry for entry in usage if entry[1:] != ("0", "0")] == []
 
+    kernels = {part.split("(")[0]: part for part in ptx.split(".entry ")[1:]}
+    for name in attention if has_tensor_cores else []:
+        assert "mma.sync" in kernels[name]
+        assert ("cp.async" in kernels[name]) == (architecture >= 80)
     # The same bits on every run need a fixed order; on every card, no fused update.
     assert not re.search(r"\b(atom|red)\.", ptx)
-    update = ptx.split(".entry adam_update")[1].split(".entry")[0]
-    assert "mul.rn.f32" in update
-    assert not re.search(r"\b(fma|mad)\.\S*f32|\bmul\.f32|\.approx|\.ftz", update)
+    assert "mul.rn.f32" in kernels["adam_update"]
+    assert not re.search(r"\b(fma|mad)\.\S*f32|\bmul\.f32|\.approx|\.ftz", kernels["adam_update"])
+
+
+def test_inline_ptx_is_kept_in_one_header():
+    files = (CUDA / "kernels").iterdir()
+    assert [it.name for it in files if re.search(r"\basm\b", it.read_text("utf-8"))] == ["ptx.cuh"]
 
 
 def test_the_stand_ins_agree_with_nvidias_headers(tmp_path):
     """With NVIDIA's declarations in sight, a stand-in with another prototype does not compile."""
-    constants = re.findall(r"(\w+) = (\d+)", (EMULATOR / "abi.h").read_text("utf-8"))
-    assert len(constants) > 40
+    abi = (EMULATOR / "abi.h").read_text("utf-8")
+    constants = re.findall(r"(\w+) = (\d+)", abi)
+    assert len(constants) > 60
     headers = ["cuda.h", "nvrtc.h", "cublasLt.h", "nccl.h"]
-    lines = ["#pragma once", *(f"#include <{header}>" for header in headers)]
+    lines = ["#pragma once", "#include <cstddef>", *(f"#include <{name}>" for name in headers)]
     lines += [f"static_assert({name} == {value});" for name, value in constants]
+    for name, body in re.findall(r"^struct (\w+) (\{.*?\});", abi, re.MULTILINE | re.DOTALL):
+        lines.append(f"struct Our_{name} {body};")
+        lines += [
+            f"static_assert(offsetof(Our_{name}, {member}) == offsetof({name}, {member}) && "
+            f"sizeof(Our_{name}::{member}) == sizeof({name}::{member}));"
+            for member in re.findall(r"(\w+)(?:\[\w+\])?[,;]", body)
+        ]
+    # A function that NVIDIA does not declare is a misspelling, or a prototype left unchecked.
+    sources = sorted(EMULATOR.glob("*.cpp"))
+    text = "".join(path.read_text("utf-8") for path in sources)
+    functions = re.findall(
+        r"^\S+ (?:char\* )?((?:cu[A-Z]|cublas|nvrtc[A-Z]|nccl)\w+)\(", text, re.MULTILINE
+    )
+    assert len(functions) > 60
+    lines += [f"static_assert(sizeof &{name});" for name in functions]
     (tmp_path / "abi.h").write_text("\n".join(lines))
     (tmp_path / "crt").mkdir()
     for name, text in COMPILER_HEADERS.items():
         (tmp_path / name).write_text(text)
     unit = tmp_path / "stand_ins.cc"
-    unit.write_text("".join(f'#include "{path}"\n' for path in sorted(EMULATOR.glob("*.cpp"))))
-    folders = [tmp_path, *(installed(f"*/include/{header}")[0].parent for header in headers)]
+    unit.write_text("".join(f'#include "{path}"\n' for path in sources))
+    folders = [tmp_path, *(installed(f"*/include/{header}").parent for header in headers)]
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", str(unit)]
     command += ['-DCOMPILER=""', '-DBUILD_FOLDER=""', *(f"-I{folder}" for folder in folders)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

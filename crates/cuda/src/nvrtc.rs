@@ -23,7 +23,7 @@ fn check(call: &str, code: nvrtcResult) -> Result<()> {
 #[derive(Debug)]
 pub(crate) struct Compiler {
     pub(crate) version: (i32, i32),
-    options: [CString; 2],
+    options: [CString; 3],
 }
 
 impl Compiler {
@@ -50,7 +50,9 @@ impl Compiler {
             )
         })?;
         let architecture = CString::new(format!("--gpu-architecture=sm_{target}"))?;
-        Ok(Self { version, options: [architecture, c"--std=c++17".into()] })
+        // NVRTC 12 would take a generic lambda for a host function, which it refuses.
+        let on_device = c"--device-as-default-execution-space".into();
+        Ok(Self { version, options: [architecture, c"--std=c++17".into(), on_device] })
     }
 
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {

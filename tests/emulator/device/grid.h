@@ -55,7 +55,6 @@ namespace ptx {
 enum Format { F16, BF16 };
 void mma(Format format, int depth, const b32* a, const b32* b, b32* sums);
 void ldmatrix(int count, bool transposed, b32 address, b32* fragments);
-b32 movmatrix(b32 fragment);
 void cp_async(b32 to, b64 from, b32 bytes, b32 bytes_read);
 void cp_async_commit_group();
 void cp_async_wait_group(b32 newest_left);

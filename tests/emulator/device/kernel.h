@@ -15,10 +15,10 @@
 typedef decltype(sizeof 0) size_t;
 constexpr int warpSize = emulator::LANES;
 
-#define EMULATOR_VECTORS(name, T)                                      \
-    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                 \
-    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };           \
-    inline name##2 make_##name##2(T x, T y) { return {x, y}; }         \
+#define EMULATOR_VECTORS(name, T)                              \
+    struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
+    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };   \
+    inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 EMULATOR_VECTORS(float, float)
 EMULATOR_VECTORS(int, int)
@@ -40,14 +40,14 @@ inline void __trap() { emulator::trap("it called __trap"); }
 inline size_t __cvta_generic_to_shared(const void* it) { return emulator::shared_address(it); }
 inline size_t __cvta_generic_to_global(const void* it) { return (size_t)it; }
 
-#define EMULATOR_SHUFFLE(name, kind)                                        \
-    template <typename T>                                                   \
-    T name(unsigned mask, T value, unsigned lane, int width = warpSize) {   \
-        emulator::b64 bits = 0;                                             \
-        __builtin_memcpy(&bits, &value, sizeof value);                      \
-        bits = emulator::shuffle(emulator::kind, mask, bits, lane, width);  \
-        __builtin_memcpy(&value, &bits, sizeof value);                      \
-        return value;                                                       \
+#define EMULATOR_SHUFFLE(name, kind)                                       \
+    template <typename T>                                                  \
+    T name(unsigned mask, T value, unsigned lane, int width = warpSize) {  \
+        emulator::b64 bits = 0;                                            \
+        __builtin_memcpy(&bits, &value, sizeof value);                     \
+        bits = emulator::shuffle(emulator::kind, mask, bits, lane, width); \
+        __builtin_memcpy(&value, &bits, sizeof value);                     \
+        return value;                                                      \
     }
 EMULATOR_SHUFFLE(__shfl_sync, INDEXED)
 EMULATOR_SHUFFLE(__shfl_up_sync, UP)
@@ -56,12 +56,12 @@ EMULATOR_SHUFFLE(__shfl_xor_sync, BUTTERFLY)
 
 // Memory. One thread runs at a time, so every update is atomic.
 
-#define EMULATOR_ATOMIC(name, updated)          \
-    template <typename T, typename U>           \
-    T name(T* at, U given) {                    \
-        T old = *at, value = given;             \
-        *at = updated;                          \
-        return old;                             \
+#define EMULATOR_ATOMIC(name, updated) \
+    template <typename T, typename U>  \
+    T name(T* at, U given) {           \
+        T old = *at, value = given;    \
+        *at = updated;                 \
+        return old;                    \
     }
 EMULATOR_ATOMIC(atomicAdd, old + value)
 EMULATOR_ATOMIC(atomicOr, old | value)
@@ -165,6 +165,6 @@ constexpr Entry entry(void (*)(Types...), const char* name, unsigned most_thread
 
 }  // namespace emulator
 
-#define EXPORT_KERNEL(name, ...)                                                                 \
+#define EXPORT_KERNEL(name, ...)                                                              \
     extern "C" __attribute__((visibility("default"))) const emulator::Entry entry_of_##name = \
         emulator::entry<name>(name, #name, __VA_ARGS__);

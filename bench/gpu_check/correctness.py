@@ -1,0 +1,157 @@
+"""`gpu-check correctness`."""
+
+import filecmp
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import programs
+
+from . import driver, ranks
+from .inputs import BASE, SMALL
+from .processes import Failure
+from .session import Metrics, Session, Skipped, json_lines, metrics_of, options
+from .training import TOLERANCES, Jobs, agree
+
+SANITIZERS = ["memcheck", "racecheck", "synccheck"]
+# Parts of the names of cuBLASLt's kernels, whose barriers are not ours to check.
+VENDOR_KERNELS = ["gemm", "cutlass", "nvjet", "cublas"]
+
+
+def conformance(session: Session, depth: str) -> str:
+    output = session.run(programs.command("coord", "check-gpu", depth=depth), share=0.5)
+    return f"{sum(line.startswith('ok') for line in output.splitlines())} cases"
+
+
+def sanitized(session: Session, tool: str) -> None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if not program:
+        raise Skipped("it is neither on the PATH nor in CUDA_HOME")
+    words = [program, "--tool", tool, "--target-processes", "all", "--error-exitcode", "1"]
+    for name in VENDOR_KERNELS if tool != "memcheck" else []:
+        words += ["--kernel-name-exclude", f"kns={name}"]
+    # The other two slow a kernel down far more, so they get the card's best precision only.
+    precision = [] if tool == "memcheck" else ["--precision=auto"]
+    depth = "quick" if session.flags.small else "full"
+    words += programs.command("coord", "check-gpu", *precision, depth=depth)
+    with session.start(words, share=0.6) as process:
+        try:
+            process.finish()
+        except Failure:
+            if "Device not supported" in process.output():
+                raise Skipped("it does not support this device") from None
+            raise
+
+
+def one_gpu(jobs: Jobs, precision: str) -> str:
+    driver.require(precision)
+    words = jobs.recipe(device="cuda", ranks=1, precision=precision)
+    first, second = jobs.train(words), jobs.train(words)
+    remark = jobs.agrees_with_cpu(first, precision)
+    weights = "final/model.safetensors"
+    if not filecmp.cmp(first / weights, second / weights, shallow=False):
+        raise Failure("two runs gave different weights")
+    return remark
+
+
+def all_gpus(jobs: Jobs) -> str:
+    if driver.card_count() < 2:
+        raise Skipped("there is one GPU")
+    return jobs.agrees_with_cpu(jobs.train(jobs.recipe(device="cuda", precision="f32")), "f32")
+
+
+class Parity:
+    """PyTorch trains once in f32. One batch holds every record, so their order cannot matter."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self.jobs, self.lock = jobs, threading.Lock()
+        self.start = jobs.session.path("start")
+        self.theirs: Metrics = []
+        steps = 3 if jobs.session.flags.small else 10
+        self.schedule = {"num_train_steps": steps, "num_warmup_steps": 1, "learning_rate": 1e-3}
+
+    def check(self, precision: str) -> str:
+        driver.require(precision)
+        jobs, inputs = self.jobs, self.jobs.inputs
+        shards = inputs.shards(jobs.length, 16 * jobs.length)
+        with self.lock:
+            self.theirs = self.theirs or self.train_peer(shards)
+        words = options(
+            input_file=shards,
+            init_checkpoint=self.start,
+            train_batch_size=len(inputs.census(shards)[0]),
+            device="cuda",
+            ranks=1,
+            precision=precision,
+            **self.schedule,
+        )
+        ours, tolerance = metrics_of(jobs.train(words)), TOLERANCES[precision]
+        losses = agree(ours, self.theirs, tolerance)
+        return f"{losses}, {agree(ours[:2], self.theirs[:2], tolerance, 'grad_norm')}"
+
+    def train_peer(self, shards: Path) -> Metrics:
+        config = self.jobs.inputs.config(self.jobs.model)
+        flags = {"shards": shards, "config": config, "save_to": self.start, **self.schedule}
+        with self.jobs.session.peer("parity", 0.25, **flags) as peer:
+            return json_lines(peer.finish())
+
+
+def large_job(jobs: Jobs, batch: int) -> list[str]:
+    model, length = (SMALL, 32) if jobs.session.flags.small else (BASE, 512)
+    return options(
+        input_file=jobs.inputs.shards(length, 600 * length),
+        bert_config_file=jobs.inputs.config(model),
+        train_batch_size=batch,
+        learning_rate=1e-4,
+        num_warmup_steps=1,
+        num_train_steps=100,
+    )
+
+
+def at_full_size(jobs: Jobs) -> str:
+    """cuBLASLt picks its kernels by shape, so small jobs do not vouch for large ones."""
+    words = large_job(jobs, 4)
+    on_gpu = jobs.session.first_steps(3, [*words, "--device=cuda", "--ranks=1"])
+    return agree(on_gpu, jobs.session.first_steps(3, [*words, "--device=cpu"]), 2e-2)
+
+
+def filling_batch(jobs: Jobs) -> None:
+    batch = (4 if jobs.session.flags.small else 1024) * driver.card_count()
+    steps = jobs.session.first_steps(2, [*large_job(jobs, batch), "--device=cuda"])
+    if not all(step["loss"] and step["grad_norm"] for step in steps):
+        raise Failure("the loss or the gradient is not finite")
+
+
+def run(session: Session, launch_flags: list[str]) -> None:
+    jobs = Jobs(session, launch_flags)
+    parity = Parity(jobs)
+    checks: dict[str, Callable[[], str | None]] = {}
+    depth = "quick" if session.flags.small else "production"
+    checks["every operation agrees with the reference"] = partial(conformance, session, depth)
+    for tool in SANITIZERS:
+        checks[f"compute-sanitizer's {tool}"] = partial(sanitized, session, tool)
+    for precision in TOLERANCES:
+        name = f"{precision} gives the CPU's losses, and the same bits twice"
+        checks[name] = partial(one_gpu, jobs, precision)
+    checks["two NCCL ranks on one card give the CPU's losses"] = partial(ranks.two_ranks, jobs)
+    checks["all GPUs give the CPU's losses"] = partial(all_gpus, jobs)
+    for precision in TOLERANCES:
+        checks[f"{precision} agrees with PyTorch"] = partial(parity.check, precision)
+    if not launch_flags:
+        checks["a large model gives the CPU's losses"] = partial(at_full_size, jobs)
+
+    with ThreadPoolExecutor(max(2, min(6, (os.cpu_count() or 1) // 2))) as pool:
+        try:
+            list(pool.map(session.check, checks, checks.values()))
+        except KeyboardInterrupt:
+            session.end_all()
+            raise
+    # These need the card to themselves: one for the ranks' deadlines, and one for its memory.
+    session.check("a killed rank rejoins the same run", partial(ranks.killed_rank, jobs))
+    if not launch_flags:
+        session.check("a batch that fills every card trains", partial(filling_batch, jobs))

@@ -1,0 +1,85 @@
+"""Two NCCL ranks on one card. NCCL allows that between hosts, so each worker claims its own."""
+
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+import programs
+
+from .processes import Failure, Process
+from .session import Session, metrics_of
+from .training import Jobs, agree
+
+ENDLESS = {"num_train_steps": 10**6, "save_checkpoints_steps": 10**6}
+
+
+def port_of(worker: Process) -> int:
+    worker.wait_until(lambda: "\n" in worker.output(), "it listened")
+    return int(worker.output().splitlines()[0].rpartition(":")[2])
+
+
+@contextlib.contextmanager
+def two_hosts(session: Session) -> Iterator[Path]:
+    """The hosts file of two workers that both offer the first card."""
+    first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    hosts, lines = session.path("hosts"), []
+    with contextlib.ExitStack() as workers:
+        for name in ["first", "second"]:
+            state = session.path("worker")
+            worker = session.start(
+                programs.command("coord-worker", listen="127.0.0.1:0", state_dir=state),
+                CUDA_VISIBLE_DEVICES=first_card,
+                NCCL_HOSTID=name,
+                NCCL_SOCKET_IFNAME="lo",
+                NCCL_IB_DISABLE="1",
+                share=1,
+            )
+            lines.append(f"127.0.0.1 port={port_of(workers.enter_context(worker))}\n")
+        hosts.write_text("".join(lines))
+        yield hosts
+
+
+def two_ranks(jobs: Jobs) -> str:
+    with two_hosts(jobs.session) as hosts:
+        job = jobs.train(jobs.recipe(nodes=hosts, device="cuda", precision="f32", min_ranks=2))
+    if {step["world_size"] for step in metrics_of(job)} != {2}:
+        raise Failure("not every step had two ranks")
+    return jobs.agrees_with_cpu(job, "f32")
+
+
+def rank_pids(session: Session, job: Path) -> list[int]:
+    status = json.loads(session.run(programs.command("coord", "status", job, "--json")))
+    return [rank["pid"] for rank in status["ranks"]]
+
+
+def killed_rank(jobs: Jobs) -> str:
+    session, jobs = jobs.session, Jobs(jobs.session, [])
+    words = jobs.recipe(device="cuda", precision="f32", **ENDLESS)
+    with two_hosts(session) as hosts, session.launch([*words, f"--nodes={hosts}"]) as (launch, job):
+
+        def await_steps_on_two_ranks(since: int, what: str) -> None:
+            launch.wait_until(
+                lambda: sum(step["world_size"] == 2 for step in metrics_of(job)[since:]) >= 2, what
+            )
+
+        await_steps_on_two_ranks(0, "two ranks had trained")
+        survivor, victim = rank_pids(session, job)
+        os.kill(victim, signal.SIGKILL)
+        killed_at = len(metrics_of(job))
+        launch.wait_until(
+            lambda: len(set(rank_pids(session, job)) - {victim}) == 2, "the rank was back"
+        )
+        await_steps_on_two_ranks(len(metrics_of(job)), "the new rank had trained")
+        if survivor not in rank_pids(session, job):
+            raise Failure("the other rank was restarted too")
+        disturbed = metrics_of(job)
+
+    calm = session.first_steps(len(disturbed), [*words, "--ranks=1"])
+    for ours, theirs in zip(disturbed, calm, strict=True):
+        if (ours["step"], ours["batch_digest"]) != (theirs["step"], theirs["batch_digest"]):
+            raise Failure(f"step {theirs['step']} read other records than in an undisturbed run")
+    losses = agree(disturbed[:100], calm[:100], 1e-3)
+    return f"killed after step {killed_at}, {len(calm)} equal digests, {losses}"
