@@ -11,12 +11,8 @@ use coord_job::OrRefuse;
 use coord_model::Registry;
 
 use super::dialects::LaunchCommand;
-<<<<<<< HEAD
-use super::{config_file, exit, fill_mask, flags, internal};
-=======
 use super::gpu_check::CheckFlags;
-use super::{config_file, exit, flags, internal};
->>>>>>> bcf4b19 (Check a machine's GPUs for correctness and speed, and prove that the stand-ins bite)
+use super::{config_file, exit, fill_mask, flags, internal};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
