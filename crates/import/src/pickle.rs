@@ -317,3 +317,42 @@ fn unescape(mut bytes: &[u8]) -> Option<String> {
     }
     Some(text)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn depth_and_claimed_sizes_cost_nothing() {
+        let nested = [&b")"[..], &[0x85; 200_000], b"."].concat();
+        assert_eq!(Pickle::read(&nested[..]).unwrap().values.len(), 200_001);
+        let claim = b"\x8d\xff\xff\xff\xff\xff\xff\xff\x7ftext.";
+        assert_eq!(Pickle::read(&claim[..]).err().unwrap().to_string(), CUT_SHORT);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 5000,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_opcodes_give_an_error_or_at_most_a_value_each(
+            opcodes in prop::collection::vec(
+                prop_oneof![
+                    8 => prop::sample::select(&b"()]}N012absehqtdRQVK\n\0\x85\x86\x8c\x93\x94"[..]),
+                    1 => any::<u8>(),
+                ],
+                0..24,
+            ),
+        ) {
+            if let Ok(pickle) = Pickle::read(&[b")", &opcodes[..], b"."].concat()[..]) {
+                prop_assert!(pickle.values.len() <= opcodes.len() + 1);
+            }
+        }
+    }
+}

@@ -37,7 +37,9 @@ pub struct Pretrained {
 impl Pretrained {
     /// `name` is a path if there is one, and otherwise a model on the hub, which is downloaded.
     pub fn find(name: &Path, hub: &Hub) -> Result<Self> {
-        if let Some(found) = Self::on_disk(name) {
+        // A bare file name has no folder for the files beside it to be in.
+        let is_bare = name.parent() == Some(Path::new("")) && !name.is_dir();
+        if let Some(found) = Self::on_disk(&Path::new(if is_bare { "." } else { "" }).join(name)) {
             return Ok(found);
         }
         if name.is_dir() {
@@ -99,9 +101,12 @@ impl Pretrained {
 
     /// The file beside the weights that a Hugging Face folder would hold under this name.
     pub fn beside(&self, name: &str) -> Option<PathBuf> {
-        let names = match (name, &self.format) {
-            ("config.json", Format::TensorFlow) => vec!["bert_config.json"],
-            ("config.json", _) => vec![name, "bert_config.json"],
+        // A `config.json` that happens to lie beside another tool's checkpoint is not its own.
+        let is_hugging_faces = (self.path.extension())
+            .is_some_and(|end| end == "safetensors" || end == "bin" || end == "json");
+        let names = match name {
+            "config.json" if is_hugging_faces => vec![name, "bert_config.json"],
+            "config.json" => vec!["bert_config.json"],
             _ => vec![name],
         };
         names.iter().map(|name| self.path.with_file_name(name)).find(|path| path.is_file())

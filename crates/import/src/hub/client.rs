@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ring::digest;
-use ureq::http::Uri;
+use ureq::http::{Method, Request, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, Body};
 
@@ -75,15 +75,15 @@ impl Client {
     }
 
     /// Follows redirects itself, because the hub describes a file in the answer that redirects.
-    pub fn get(&self, url: &str) -> Result<Answer> {
+    pub fn ask(&self, method: Method, url: &str) -> Result<Answer> {
         let (mut url, mut commit, mut sha256) = (url.to_owned(), None, None);
         for _ in 0..MAX_REDIRECTS {
             let origin = origin(&url).with_context(|| format!("{url} is not a URL"))?;
-            let mut request = self.agent.get(&url);
+            let mut request = Request::builder().method(method.clone()).uri(&url);
             if let Some(token) = self.token.as_ref().filter(|_| origin == self.origin) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let response = request.call().with_context(|| {
+            let response = self.agent.run(request.body(())?).with_context(|| {
                 format!(
                     "{origin} cannot be reached (check HF_ENDPOINT, HTTPS_PROXY and SSL_CERT_FILE)"
                 )
@@ -99,6 +99,7 @@ impl Client {
                 }
                 (301..=308, Some(path)) if path.starts_with('/') => url = origin + &path,
                 (301..=308, Some(location)) => url = location,
+                (405 | 501, _) if method == Method::HEAD => return self.ask(Method::GET, &url),
                 (404, _) => return Ok(Answer::Absent),
                 (401 | 403, _) => return Ok(Answer::Forbidden),
                 _ => bail!("{origin} answered {}. Try again later", response.status()),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use ureq::http::Method;
 
 use crate::pretrained::WEIGHT_FILES;
 use crate::sharded;
@@ -107,17 +108,20 @@ impl Hub {
             client,
         };
         snapshot.complete()?;
-        if commit != known {
+        if commit != known && commit != model.revision {
             write_with_folders(&reference, &commit)?;
         }
         Ok(snapshot.folder)
     }
 
-    /// What the revision stands for now.
+    /// What the revision stands for now, or the revision itself if a mirror does not say.
     fn commit(&self, client: &Client, model: &ModelName) -> Result<String> {
         let ModelName { repository, revision } = model;
         let endpoint = &self.endpoint;
-        match client.get(&format!("{endpoint}/{repository}/resolve/{revision}/{CONFIG_FILE}"))? {
+        match client.ask(
+            Method::HEAD,
+            &format!("{endpoint}/{repository}/resolve/{revision}/{CONFIG_FILE}"),
+        )? {
             Answer::File(file) => {
                 Ok(file.commit.filter(|c| is_plain(c)).unwrap_or(revision.clone()))
             }
@@ -182,7 +186,7 @@ impl Snapshot {
         if path.is_file() || self.absent.join(name).exists() {
             return Ok(path.is_file());
         }
-        match self.client.get(&url)? {
+        match self.client.ask(Method::GET, &url)? {
             Answer::File(file) => {
                 fs::create_dir_all(&self.folder).with_context(|| unwritable(&self.folder))?;
                 file.save(&path).with_context(|| format!("cannot download {url}. Try again"))?;

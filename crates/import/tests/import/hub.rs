@@ -49,7 +49,12 @@ impl Server {
                     lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
                 let mut site = served.lock().unwrap();
                 let found = site.answers.get(request.split(' ').nth(1).unwrap_or_default());
-                let _ = stream.write_all(found.unwrap_or(&answer("404 Not Found", "", b"")));
+                let mut reply = found.cloned().unwrap_or(answer("404 Not Found", "", b""));
+                if request.starts_with("HEAD") {
+                    reply
+                        .truncate(reply.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+                }
+                let _ = stream.write_all(&reply);
                 site.requests.push(request);
             }
         });
