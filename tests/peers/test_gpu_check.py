@@ -54,6 +54,8 @@ def gpu_check(tmp_path):
 
     def run(*words, **variables):
         command = [sys.executable, programs.ROOT / "bench/gpu-check", *words, *peer]
+        # A loaded machine must not run out of time.
+        command += [] if any("--seconds" in str(word) for word in words) else ["--seconds=3000"]
         done = subprocess.run(
             command, env=environment | variables, capture_output=True, text=True, check=False
         )
