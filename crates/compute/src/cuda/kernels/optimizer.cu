@@ -84,10 +84,11 @@ KERNEL adam_update(float* parameters, float* grads, float* first_moment, float* 
 }
 
 // Leaves the directions in `grads`, and each block's two sums of squares in `of_block`.
-KERNEL lamb_direct(float* parameters, float* grads, float* first_moment, float* second_moment,
-                   u64 count, u32 wide, float grad_scale, float beta1, float beta2, float epsilon,
-                   float weight_decay, float first_correction, float second_correction,
-                   double* of_block) {
+RESIDENT_KERNEL(6)
+lamb_direct(float* parameters, float* grads, float* first_moment, float* second_moment,
+            u64 count, u32 wide, float grad_scale, float beta1, float beta2, float epsilon,
+            float weight_decay, float first_correction, float second_correction,
+            double* of_block) {
     Adam adam{parameters, grads, first_moment, second_moment, nullptr,
               grad_scale, beta1, beta2,        epsilon,       weight_decay};
     double p_squares = 0.0, u_squares = 0.0;
