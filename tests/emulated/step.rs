@@ -187,7 +187,10 @@ fn a_step_that_is_aborted_or_cut_off_changes_nothing_and_training_goes_on() {
             found.extend(steps(&mut trainer, 1)?);
             let before = (trainer.completed_steps(), trainer.checksum()?);
             let armed = format!("armed {fault:?}");
-            from_rank_0(1 - rank, &armed, || Ok(emulator().fail_once(1, fault)).map(|()| vec![]))?;
+            from_rank_0(1 - rank, &armed, || {
+                emulator().fail_once(1, fault);
+                Ok(Vec::new())
+            })?;
             // A cut link is reported. Only an abort ends the wait for a rank that is absent.
             let is_stuck = || matches!(fault, Fault::Absent) && emulator().has_struck(1, fault);
             let error = failure(aborting(&abort, is_stuck, || steps(&mut trainer, 1)));
