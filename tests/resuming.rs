@@ -5,7 +5,7 @@ mod support;
 use std::fs;
 
 use rustix::process::Signal;
-use support::{Sandbox, assert_same_run, is_gone, send_signal, wait_until};
+use support::{Sandbox, assert_same_run, is_gone, wait_until};
 
 /// No test lets this finish. Until the warm-up ends, the rate does not depend on the step count,
 /// so a job can be stopped at any step and then given an end just after it.
@@ -96,44 +96,6 @@ fn signals_save_and_stop() {
             step as u64
         );
     }
-}
-
-#[test]
-fn a_dead_rank_or_worker_is_named_and_nothing_is_left_running() {
-    let sandbox = Sandbox::with_shards(2);
-    let workers = ["a", "b"].map(|name| sandbox.worker(name, "--cpu-slots 1"));
-    sandbox.write_hosts(&[&workers[0], &workers[1]]);
-    for (job, kills_worker, cause) in
-        [("rank", false, "SIGKILL"), ("worker", true, "its worker is gone")]
-    {
-        let mut launch =
-            sandbox.start_launch(&format!("--output_dir {job} --nodes hosts.txt {ENDLESS}"));
-        let pids = sandbox.await_steps(&mut launch, job, 2);
-        // Frozen, rank 0 cannot complain first, and must still be ended.
-        send_signal(pids[0], Signal::STOP);
-        send_signal(if kills_worker { workers[1].pid() } else { pids[1] }, Signal::KILL);
-        launch.wait().exits(1, &[&format!("rank 1 on {} was lost", workers[1].name()), cause]);
-        assert_eq!(sandbox.status(job)["state"], "failed");
-        wait_until("the ranks' end", || pids.iter().copied().all(is_gone));
-    }
-}
-
-#[test]
-fn a_killed_coordinator_leaves_no_process_and_its_job_resumes() {
-    let sandbox = Sandbox::with_shards(2);
-    let job = format!("--output_dir out --ranks 2 --save_checkpoints_steps 3 {ENDLESS}");
-    let mut launch = sandbox.start_launch(&job);
-    let pids = sandbox.await_steps(&mut launch, "out", 8);
-    drop(launch);
-    wait_until("the ranks' end", || pids.iter().copied().all(is_gone));
-    assert_eq!(sandbox.status("out")["state"], "failed");
-
-    let end = sandbox.metrics("out").len() + 2;
-    sandbox
-        .launch(&format!("{job} --num_train_steps {end}"))
-        .exits(0, &["resuming from out/checkpoint-"]);
-    sandbox.launch(&format!("{job} --num_train_steps {end} --output_dir straight")).succeeds();
-    assert_same_run(&sandbox.metrics("out"), &sandbox.metrics("straight"), 0.0);
 }
 
 #[test]

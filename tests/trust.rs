@@ -9,8 +9,8 @@ use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_client::WorkerClient;
 use coord_proto::wire::worker_server::{Worker, WorkerServer};
 use coord_proto::wire::{
-    Description, Empty, FileChunk, FromWorker, JobFile, Open, Start, ToWorker, from_worker,
-    to_worker,
+    Adopt, Description, Empty, FileChunk, FromWorker, JobFile, JobId, Open, Start, Supervision,
+    ToWorker, from_worker, to_worker,
 };
 use coord_transport::{Keys, Role};
 use support::Sandbox;
@@ -101,10 +101,16 @@ async fn a_worker_serves_only_its_coordinator_its_job_folder_and_its_own_gpus() 
             protocol,
             attachment: "ours".into(),
             owner: "a test".into(),
+            job: "test".into(),
         });
-        let start =
-            to_worker::Message::Start(Start { process: 0, gpus: vec!["GPU-of-another".into()] });
-        tokio_stream::iter([open, start].map(|message| ToWorker { message: Some(message) }))
+        let start = to_worker::Message::Start(Start {
+            gpus: vec!["GPU-of-another".into()],
+            ..Start::default()
+        });
+        let supervision =
+            Some(Supervision { heartbeat_timeout_ms: 600_000, ..Supervision::default() });
+        let adopt = to_worker::Message::Adopt(Adopt { supervision, ..Adopt::default() });
+        tokio_stream::iter([open, adopt, start].map(|message| ToWorker { message: Some(message) }))
             .chain(tokio_stream::pending())
     };
     assert!(
@@ -116,10 +122,14 @@ async fn a_worker_serves_only_its_coordinator_its_job_folder_and_its_own_gpus() 
             .contains("protocol version")
     );
     let mut replies = client.attach(requests(PROTOCOL_VERSION)).await.unwrap().into_inner();
-    let reply = replies.message().await.unwrap().unwrap().message;
-    assert!(
-        matches!(reply, Some(from_worker::Message::NotStarted(why)) if why.contains("GPU-of-another"))
-    );
+    let why = loop {
+        match replies.message().await.unwrap().unwrap().message.unwrap() {
+            from_worker::Message::NotStarted(why) => break why,
+            from_worker::Message::Alive(_) | from_worker::Message::Holdings(_) => {}
+            other => panic!("{other:?}"),
+        }
+    };
+    assert!(why.contains("GPU-of-another"), "{why}");
 
     let cases = [
         ("ours", "..", "worker.lock", "plain file name"),
@@ -152,6 +162,10 @@ impl Worker for NewerWorker {
         &self,
         _: Request<Streaming<ToWorker>>,
     ) -> tonic::Result<Response<Self::AttachStream>> {
+        Err(Status::unknown("not expected"))
+    }
+
+    async fn dismiss(&self, _: Request<JobId>) -> tonic::Result<Response<Empty>> {
         Err(Status::unknown("not expected"))
     }
 

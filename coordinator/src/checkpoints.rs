@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coord_checkpoint::{MODEL_FILES, NewerFormat};
-use coord_job::checkpoint_folder;
+use coord_checkpoint::{FILES, MODEL_FILES, NewerFormat};
+use coord_job::{Stamp, checkpoint_folder};
 
 use crate::cluster::RemoteFiles;
 use crate::folder::{JobFolder, sync};
@@ -20,14 +20,21 @@ pub struct Checkpoints {
     scratch: PathBuf,
     /// Names and contents of files to put beside every model, such as its vocabulary.
     companions: Arc<[(String, Vec<u8>)]>,
+    /// `None` keeps them all.
+    kept: Option<usize>,
 }
 
 impl Checkpoints {
-    pub fn new(folder: &JobFolder, companions: Vec<(String, Vec<u8>)>) -> Self {
+    pub fn new(
+        folder: &JobFolder,
+        companions: Vec<(String, Vec<u8>)>,
+        kept: Option<usize>,
+    ) -> Self {
         Self {
             folder: folder.path().into(),
             scratch: folder.scratch(),
             companions: companions.into(),
+            kept,
         }
     }
 
@@ -35,8 +42,8 @@ impl Checkpoints {
         self.folder.join(checkpoint_folder(step))
     }
 
-    /// The step of the newest checkpoint that passes its checksums, or `None` for a new job.
-    pub fn newest_whole(&self) -> Result<Option<u64>> {
+    /// Oldest first.
+    fn steps(&self) -> Result<Vec<u64>> {
         let step_of = |name: &str| {
             name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
         };
@@ -44,7 +51,12 @@ impl Checkpoints {
         let mut steps: Vec<u64> =
             entries.filter_map(|entry| step_of(entry.file_name().to_str()?)).collect();
         steps.sort_unstable();
-        for &step in steps.iter().rev() {
+        Ok(steps)
+    }
+
+    /// The step of the newest checkpoint that passes its checksums.
+    pub fn newest_whole(&self) -> Result<Option<u64>> {
+        for step in self.steps()?.into_iter().rev() {
             let path = self.path(step);
             match coord_checkpoint::verify(&path) {
                 Ok(stored) if stored == step => return Ok(Some(step)),
@@ -57,14 +69,19 @@ impl Checkpoints {
                 }
             }
         }
+        Ok(None)
+    }
+
+    /// For a job that is to start from nothing.
+    pub fn check_untrained(&self) -> Result<()> {
         ensure!(
-            steps.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
+            self.steps()?.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
             "{0} has been trained in, but holds no whole checkpoint, so starting again would overwrite its \
              results. Restore a checkpoint, or choose another --output_dir, where --init_checkpoint \
              {0}/{FINAL_FOLDER} can start from a finished model",
             self.folder.display()
         );
-        Ok(None)
+        Ok(())
     }
 
     /// Fetches a checkpoint from a worker. `metrics` is synced first, so that no resumed job lacks
@@ -72,22 +89,38 @@ impl Checkpoints {
     pub async fn collect(
         self,
         mut remote: RemoteFiles,
-        step: u64,
-        files: Vec<String>,
+        stamp: Stamp,
         metrics: PathBuf,
     ) -> Result<()> {
-        let name = checkpoint_folder(step);
+        let name = checkpoint_folder(stamp.step);
         let draft = self.draft(&name)?;
-        for file in &files {
-            remote.get(&name, file, &draft.0).await?;
+        for file in FILES {
+            remote.get(&stamp.folder(), file, &draft.0).await?;
         }
         tokio::task::spawn_blocking(move || {
-            sync(&metrics)?;
+            let stored = coord_checkpoint::verify(&draft.0)?;
+            ensure!(stored == stamp.step, "it holds step {stored}");
+            if metrics.exists() {
+                sync(&metrics)?;
+            }
             // A checkpoint that was passed over may still be of use to someone.
             let aside = self.folder.join(format!("passed-over-{name}"));
-            self.publish(&draft, &name, &aside).map(drop)
+            self.publish(&draft, &name, &aside)?;
+            self.prune(stamp.step);
+            Ok(())
         })
         .await?
+    }
+
+    /// Removes the oldest checkpoints, now that `newest` is whole. Any after it are damaged, and stay.
+    fn prune(&self, newest: u64) {
+        let steps =
+            self.steps().unwrap_or_default().into_iter().rev().filter(|&step| step <= newest);
+        for step in steps.skip(self.kept.unwrap_or(usize::MAX)) {
+            // Out of sight first, so that no part of one is ever seen.
+            let removed = Draft(self.scratch.join("pruned"));
+            let _ = fs::rename(self.path(step), &removed.0);
+        }
     }
 
     /// Copies the model of a checkpoint to `final/`.

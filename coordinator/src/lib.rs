@@ -6,12 +6,12 @@ mod driver;
 pub mod folder;
 pub mod hosts;
 mod interruptions;
-mod machine;
+pub mod machine;
 pub mod placement;
 mod progress;
 mod tensorboard;
 
-pub use cluster::Cluster;
-pub use driver::{Launch, run};
+pub use cluster::{Cluster, Site, dismiss_orphans};
+pub use driver::{Launch, Tolerance, run};
 pub use interruptions::Interruptions;
 pub use tensorboard::TensorBoard;

@@ -16,16 +16,19 @@ pub struct Progress {
     /// When recent steps ended and their tokens, after a first entry that marks the window's start.
     recent: VecDeque<(Instant, u64)>,
     last_line: Option<Instant>,
+    /// Steps between plain lines. `None` goes by time.
+    log_interval: Option<u64>,
 }
 
 impl Progress {
-    pub fn new(last_step: u64) -> Self {
+    pub fn new(last_step: u64, log_interval: Option<u64>) -> Self {
         let style =
             ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
         Self {
             bar: ProgressBar::new(last_step).with_style(style),
             last_step,
             recent: VecDeque::new(),
+            log_interval,
             last_line: None,
         }
     }
@@ -41,14 +44,18 @@ impl Progress {
             self.recent.pop_front();
         }
         let line = self.describe(metrics, now);
+        let is_due = match self.log_interval {
+            Some(interval) => metrics.step.is_multiple_of(interval),
+            None => self.last_line.is_none_or(|last| now - last >= LINE_INTERVAL),
+        };
+        let wants_lines = self.bar.is_hidden() || self.log_interval.is_some();
+        if wants_lines && (is_due || metrics.step == self.last_step) {
+            self.last_line = Some(now);
+            self.above(|| tracing::info!("{line}"));
+        }
         if !self.bar.is_hidden() {
             self.bar.set_position(metrics.step);
             self.bar.set_message(line);
-        } else if metrics.step == self.last_step
-            || self.last_line.is_none_or(|last| now - last >= LINE_INTERVAL)
-        {
-            self.last_line = Some(now);
-            tracing::info!("{line}");
         }
     }
 

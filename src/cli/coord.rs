@@ -76,7 +76,8 @@ fn print_status(status: &Status, json: bool) -> Result<()> {
     if let Some(loss) = status.loss {
         write!(out, " of {}, loss {loss:.4}", status.last_step)?;
     }
-    writeln!(out, "{}", status.error.as_ref().map_or(String::new(), |error| format!(": {error}")))?;
+    let why = status.error.as_ref().or(status.waiting_for.as_ref());
+    writeln!(out, "{}", why.map_or(String::new(), |why| format!(": {why}")))?;
     let width = status.ranks.iter().map(|rank| rank.host.len()).max().unwrap_or(0);
     for rank in &status.ranks {
         let pid = rank.pid.map_or("-".into(), |pid| pid.to_string());
@@ -87,10 +88,18 @@ fn print_status(status: &Status, json: bool) -> Result<()> {
 
 fn stop(folder: &Path) -> Result<()> {
     let was_running = status::stop(folder)?;
-    let Status { state, step, error, .. } = status::read(folder)?;
     if !was_running {
-        tracing::info!("no job is running in {}", folder.display());
+        crate::runtime::block_on(async {
+            match coord_coordinator::dismiss_orphans(folder).await? {
+                true => tracing::info!(
+                    "the job had no coordinator. Its ranks have saved on their hosts, from where the next launch resumes"
+                ),
+                false => tracing::info!("no job is running in {}", folder.display()),
+            }
+            Ok(())
+        })?;
     }
+    let Status { state, step, error, .. } = status::read(folder)?;
     anyhow::ensure!(
         !was_running || state != State::Failed,
         "the job failed at step {step}: {}",

@@ -14,7 +14,9 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let (subcommand, args) = args.split_first()?;
     Some(match (subcommand.to_str()?, args) {
-        (RANK_SUBCOMMAND, [job_folder]) => coord_rank::run(Path::new(job_folder), registry),
+        (RANK_SUBCOMMAND, [job_folder, cache_bytes]) => {
+            coord_rank::run(Path::new(job_folder), cache_bytes.to_str()?.parse().ok()?, registry)
+        }
         (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
         (local_worker::SUBCOMMAND, args) => local_worker::serve(args, registry),
         _ => return None,

@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::fault_flags::FaultFlags;
 use super::optimizer_flags::OptimizerFlags;
 
 pub const MAX_BATCH: i64 = 1 << 24;
@@ -157,9 +158,10 @@ pub struct LaunchFlags {
     /// CPU threads for each rank [default: an equal share of its machine]
     #[arg(long, help_heading = "Where", value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     pub threads: Option<u32>,
-    /// The fewest ranks to train with
-    #[arg(long, help_heading = "Where", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    pub min_ranks: u32,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub faults: FaultFlags,
 
     #[arg(skip)]
     #[serde(skip)]

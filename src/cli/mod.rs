@@ -4,6 +4,7 @@ pub mod config_file;
 pub mod coord;
 pub mod dialects;
 pub mod exit;
+mod fault_flags;
 mod fill_mask;
 pub mod flags;
 pub mod gpu_check;

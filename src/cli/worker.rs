@@ -11,7 +11,8 @@ use coord_coordinator::hosts::DEFAULT_PORT;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_transport::{Keys, Role};
-use coord_worker::{Offer, Settings, Worker};
+use coord_worker::{Offer, Settings, Shutdown, Worker};
+use futures_util::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::launch_flags::MAX_PROCESSORS;
@@ -79,19 +80,24 @@ fn load_keys(cli: &Cli) -> Result<Keys> {
     Keys::load(&folder, Role::Worker)
 }
 
-/// Prints `listening on ADDRESS`, then serves until a signal or `dismissal`.
+/// Prints `listening on ADDRESS`, then serves until a signal or `dismissal`. The first signal lets
+/// the ranks finish their step, and a second does not.
 pub fn serve(settings: Settings, dismissal: impl Future<Output = ()>) -> Result<()> {
     crate::runtime::block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let worker = Worker::bind(settings).await.or_refuse()?;
         writeln!(std::io::stdout(), "listening on {}", worker.address()?)?;
-        let shutdown = async {
+        // Schedulers send this to every process of a job, and it is meant for the coordinator.
+        let _ignored = signal(SignalKind::user_defined1())?;
+        let (mut dismissal, mut signals) = (std::pin::pin!(dismissal.fuse()), 0);
+        let shutdown = async || {
             tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-                () = dismissal => {}
+                _ = terminate.recv() => signals += 1,
+                _ = interrupt.recv() => signals += 1,
+                () = &mut dismissal => return Shutdown::SaveAndExit,
             }
+            if signals == 1 { Shutdown::Drain } else { Shutdown::SaveAndExit }
         };
         worker.serve(shutdown).await
     })

@@ -13,16 +13,14 @@ mod settle;
 mod tokenizer;
 
 use std::io::Write;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::Wishes;
-use coord_coordinator::{Cluster, Interruptions, Launch};
+use coord_coordinator::{Cluster, Interruptions, Launch, Site};
 use coord_job::{DeviceKind, Gpu, OrRefuse};
 use coord_model::Registry;
-use coord_transport::{Keys, Role};
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
 use local_worker::LocalWorker;
@@ -43,13 +41,14 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
         if let Some(hosts) = request.hosts.clone() {
             return train(request, hosts, &folder, registry, interruptions).await;
         }
-        let (flags, state_dir) = (&request.flags, folder.scratch().join("worker"));
-        let worker =
-            LocalWorker::start(flags.device, flags.ranks, &state_dir, &request.keys_folder)
-                .await
-                .or_refuse()?;
-        let result =
-            train(request, vec![worker.host.clone()], &folder, registry, interruptions).await;
+        let mut worker = LocalWorker::start(&request.flags, &request.keys_folder, folder.path())
+            .await
+            .or_refuse()?;
+        let training = train(request, vec![worker.host.clone()], &folder, registry, interruptions);
+        let result = tokio::select! {
+            result = training => result,
+            Err(error) = worker.keep_running() => Err(error),
+        };
         worker.dismiss().await;
         result
     })
@@ -82,10 +81,15 @@ async fn prepare(
     folder: &JobFolder,
     registry: &Registry,
 ) -> Result<(Launch, Cluster)> {
-    let cluster = request.attach(hosts, folder.path()).await?;
+    let cluster = Cluster::attach(request.site(hosts), folder).await?;
     let members = cluster.members();
     let gpus = members.iter().filter_map(|member| member.gpu().cloned()).collect();
-    let ranks = Ranks { count: members.len(), device: members[0].device(), gpus };
+    let ranks = Ranks {
+        count: members.len(),
+        device: members[0].device(),
+        gpus,
+        are_all_there: cluster.is_whole(),
+    };
     let (earlier, places, registry) =
         (Earlier::read(folder)?, Places::of(folder)?, registry.clone());
     // Off this thread, which keeps answering the workers' pings.
@@ -103,6 +107,8 @@ struct Ranks {
     count: usize,
     device: DeviceKind,
     gpus: Vec<Gpu>,
+    /// False while a host that the job has lost is still away.
+    are_all_there: bool,
 }
 
 impl std::fmt::Display for Ranks {
@@ -117,14 +123,17 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 impl Request {
-    async fn attach(&self, hosts: Vec<Host>, output_dir: &Path) -> Result<Cluster> {
-        let keys = Keys::load(&self.keys_folder, Role::Coordinator)?;
+    fn site(&self, hosts: Vec<Host>) -> Site {
         let device = match self.flags.device {
             Device::Auto => None,
             Device::Cpu => Some(DeviceKind::Cpu),
             Device::Cuda => Some(DeviceKind::Cuda),
         };
-        let owner = format!("the job in {}", std::path::absolute(output_dir)?.display());
-        Cluster::attach(hosts, &keys, Wishes { device, threads: self.flags.threads }, &owner).await
+        Site {
+            hosts,
+            hosts_file: self.flags.nodes.clone(),
+            keys_folder: self.keys_folder.clone(),
+            wishes: Wishes { device, threads: self.flags.threads },
+        }
     }
 }

@@ -97,8 +97,18 @@ impl Request {
             Some(held_out) => data.dataset.chain(held_out)?,
             None => data.dataset,
         };
-        let _ = flags.tensorboard_logdir.as_deref().map(TensorBoard::create).transpose()?;
-        let launch = Launch { job, dataset, initial_weights, companions };
+        let tensorboard =
+            flags.tensorboard_logdir.as_deref().map(TensorBoard::create).transpose()?;
+        let (log_interval, tolerance) = (flags.log_interval, flags.faults.tolerance());
+        let launch = Launch {
+            job,
+            dataset,
+            initial_weights,
+            companions,
+            tensorboard,
+            log_interval,
+            tolerance,
+        };
         if let Some(name) = flags.init_checkpoint.as_mut().filter(|name| Pretrained::is_local(name))
         {
             *name = std::path::absolute::<&Path>(name)?;
@@ -108,9 +118,9 @@ impl Request {
 }
 
 fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
-    let LaunchFlags { train_batch_size, min_ranks, .. } = *flags;
+    let (train_batch_size, min_ranks) = (flags.train_batch_size, flags.faults.min_ranks);
     ensure!(
-        ranks.count >= min_ranks as usize,
+        ranks.count >= min_ranks as usize || !ranks.are_all_there,
         "--min_ranks is {min_ranks}, but the job has {ranks}. Add hosts, or lower it"
     );
     ensure!(

@@ -11,6 +11,7 @@ mod toy;
 
 mod backend;
 mod cluster;
+mod faults;
 mod jobs;
 mod kernels;
 mod mistakes;

@@ -1,6 +1,8 @@
 //! Runs the real programs in a folder of their own.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod job;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -151,11 +153,7 @@ impl Sandbox {
     /// Waits until the job has trained this many steps, and returns its ranks' process ids.
     pub fn await_steps(&self, launch: &mut Running, job: &str, steps: usize) -> Vec<u32> {
         wait_until("the job's steps", || {
-            assert!(
-                launch.child.try_wait().unwrap().is_none(),
-                "the launch ended: {}",
-                launch.stderr()
-            );
+            launch.assert_running();
             self.metrics(job).len() >= steps
         });
         let status = self.status(job);
@@ -176,6 +174,15 @@ pub struct Running {
 }
 
 impl Running {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    #[track_caller]
+    pub fn assert_running(&mut self) {
+        assert!(self.child.try_wait().unwrap().is_none(), "the program ended: {}", self.stderr());
+    }
+
     pub fn signal(&self, signal: Signal) {
         send_signal(self.child.id(), signal);
     }
@@ -244,6 +251,13 @@ impl Worker {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// As systemd does. Returns its exit status.
+    pub fn stop(mut self) -> Option<i32> {
+        send_signal(self.pid(), Signal::TERM);
+        wait_until("the worker's end", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
     }
 
     pub fn hosts_line(&self) -> String {

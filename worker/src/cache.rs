@@ -1,7 +1,8 @@
-//! Blocks of shards on disk, kept across jobs. The oldest go first once the cache is full. It is
-//! only ever a short cut: a block that is missing, damaged or not storable is fetched again.
+//! Blocks of shards on disk, kept across jobs. Those least recently asked for go first once the
+//! cache is full. It is only ever a short cut: a block that is missing, damaged or not storable is
+//! fetched again.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::PathBuf;
 
@@ -14,7 +15,15 @@ pub struct BlockCache {
     folder: PathBuf,
     capacity: u64,
     used: u64,
-    oldest_first: VecDeque<(BlockKey, u64)>,
+    entries: HashMap<BlockKey, Entry>,
+    by_turn: BTreeMap<u64, BlockKey>,
+    turns: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    size: u64,
+    turn: u64,
 }
 
 impl BlockCache {
@@ -34,54 +43,76 @@ impl BlockCache {
             })
             .collect();
         found.sort_by_key(|&(modified, ..)| modified);
-        let oldest_first: VecDeque<_> =
-            found.into_iter().map(|(_, key, size)| (key, size)).collect();
-        let used = oldest_first.iter().map(|(_, size)| size).sum();
-        let mut cache = Self { folder, capacity, used, oldest_first };
+        let (entries, by_turn) = Default::default();
+        let mut cache = Self { folder, capacity, used: 0, entries, by_turn, turns: 0 };
+        found.into_iter().for_each(|(_, key, size)| cache.list(key, size));
         cache.make_room(0);
         Ok(cache)
     }
 
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// Keeps a block for longer, and returns whether it is there.
+    pub fn refresh(&mut self, key: BlockKey) -> bool {
+        self.unlist(key).map(|size| self.list(key, size)).is_some()
+    }
+
     pub fn get(&mut self, key: BlockKey) -> Option<Vec<u8>> {
-        let mut records = fs::read(self.path(key)).ok()?;
+        self.entries.get(&key)?;
+        let mut records = fs::read(self.path(key)).unwrap_or_default();
         if let Some((body, stored)) = records.split_last_chunk()
             && u32::from_le_bytes(*stored) == checksum(key, body)
         {
             records.truncate(body.len());
+            self.refresh(key);
             return Some(records);
         }
-        if let Some(index) = self.oldest_first.iter().position(|(other, _)| *other == key) {
-            self.remove(index);
-        }
+        self.remove(key);
         None
     }
 
     pub fn put(&mut self, key: BlockKey, records: &[u8]) {
         let size = records.len() as u64 + 4;
-        if size > self.capacity {
+        if size > self.capacity || self.refresh(key) {
             return;
         }
         self.make_room(size);
-        self.used += size;
-        self.oldest_first.push_back((key, size));
+        self.list(key, size);
         if fs::write(self.path(key), [records, &checksum(key, records).to_le_bytes()].concat())
             .is_err()
         {
-            self.remove(self.oldest_first.len() - 1);
+            self.remove(key);
         }
     }
 
     fn make_room(&mut self, size: u64) {
-        while self.used + size > self.capacity {
-            self.remove(0);
+        while self.used + size > self.capacity
+            && let Some(&oldest) = self.by_turn.values().next()
+        {
+            self.remove(oldest);
         }
     }
 
-    fn remove(&mut self, index: usize) {
-        if let Some((key, size)) = self.oldest_first.remove(index) {
-            let _ = fs::remove_file(self.path(key));
-            self.used -= size;
-        }
+    fn remove(&mut self, key: BlockKey) {
+        self.unlist(key);
+        let _ = fs::remove_file(self.path(key));
+    }
+
+    fn list(&mut self, key: BlockKey, size: u64) {
+        self.unlist(key);
+        self.turns += 1;
+        self.used += size;
+        self.entries.insert(key, Entry { size, turn: self.turns });
+        self.by_turn.insert(self.turns, key);
+    }
+
+    fn unlist(&mut self, key: BlockKey) -> Option<u64> {
+        let Entry { size, turn } = self.entries.remove(&key)?;
+        self.by_turn.remove(&turn);
+        self.used -= size;
+        Some(size)
     }
 
     fn path(&self, key: BlockKey) -> PathBuf {

@@ -1,26 +1,33 @@
 //! The daemon that offers a host's devices and supervises its ranks.
 
-mod attachment;
 mod cache;
+mod custodian;
 mod devices;
+mod job;
 mod process;
 mod service;
 mod state;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::worker_server::WorkerServer;
 use coord_transport::Keys;
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
+use cache::BlockCache;
+use custodian::{Call, Custodian};
 pub use devices::{Offer, print_visible_gpus};
-use service::Service;
+pub use process::own_program;
+use service::{Host, Service};
 use state::StateFolder;
+pub use state::{holds_checkpoints, is_in_use};
 
 /// The hidden subcommands by which a worker runs its own executable: as a rank, and to call
 /// [`print_visible_gpus`].
@@ -37,10 +44,20 @@ pub struct Settings {
     pub tasks: Vec<String>,
 }
 
+/// How a worker is to stop.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shutdown {
+    /// The coordinator takes the ranks out between two steps.
+    Drain,
+    /// The ranks halt and save to the state folder.
+    SaveAndExit,
+}
+
 pub struct Worker {
     listener: TcpListener,
     server: Server,
-    service: Service,
+    host: Arc<Host>,
+    cache: BlockCache,
 }
 
 impl Worker {
@@ -53,23 +70,34 @@ impl Worker {
                 settings.listen
             )
         })?;
-        Ok(Self { listener, server, service: Service::new(settings, state)? })
+        state.tidy();
+        let cache = BlockCache::open(state.cache(), settings.cache_bytes)?;
+        Ok(Self { listener, server, host: Arc::new(Host::new(settings, state)), cache })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
     }
 
-    /// Serves until `shutdown` completes, then ends any ranks and waits for them.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let api =
-            WorkerServer::new(self.service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    /// Serves until `shutdown` has first completed and the ranks are gone. It is then called again,
+    /// so that a later signal can hurry an earlier one.
+    pub async fn serve(self, mut shutdown: impl AsyncFnMut() -> Shutdown) -> Result<()> {
+        let (calls, queued) = mpsc::channel(64);
+        let service = Service::new(self.host.clone(), calls.clone());
+        let api = WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
+        let signals = async {
+            while calls
+                .send(Call::Stop { patience: shutdown().await == Shutdown::Drain })
+                .await
+                .is_ok()
+            {}
+        };
         tokio::select! {
             result = self.server.serve_with_incoming(api, incoming) => result?,
-            () = shutdown => {}
+            () = Custodian::new(self.host, self.cache).run(queued) => {}
+            () = signals => {}
         }
-        self.service.shut_down().await;
         Ok(())
     }
 }

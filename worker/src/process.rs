@@ -3,19 +3,21 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::Result;
 use coord_proto::wire::from_worker::Message;
-use coord_proto::wire::{FromRank, FromWorker, ToRank};
+use coord_proto::wire::{Exited, FromRank, FromWorker, ToRank};
 use prost::Message as _;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::process::Command;
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
 
 /// A longer line of output is passed on in pieces.
 const MAX_LINE_BYTES: u64 = 16 << 10;
+/// For the last words of a process that has ended, whose pipes a descendant may hold open.
+const LAST_WORDS_DEADLINE: Duration = Duration::from_secs(1);
 
 /// The executable that is running, even after an upgrade has replaced its file: a worker and its
 /// ranks must be of one release. Its path is preferred, since that gives a process its name.
@@ -27,22 +29,19 @@ pub fn own_program() -> Command {
 pub struct Process {
     pub pid: u32,
     /// Dropping this kills the process.
-    inbox: mpsc::UnboundedSender<ToRank>,
-    supervisor: JoinHandle<()>,
+    inbox: Option<mpsc::UnboundedSender<ToRank>>,
 }
 
 /// Where one process's reports, output and exit go.
 #[derive(Clone)]
 pub struct Outlet {
-    pub process: u32,
+    pub slot: u32,
     pub events: mpsc::Sender<FromWorker>,
 }
 
 impl Outlet {
     async fn send(&self, message: Message) {
-        // Nobody listens while the processes are being killed.
-        let _ =
-            self.events.send(FromWorker { process: self.process, message: Some(message) }).await;
+        let _ = self.events.send(FromWorker { slot: self.slot, message: Some(message) }).await;
     }
 }
 
@@ -59,35 +58,43 @@ impl Process {
         let pid = child.id().expect("the child was not yet waited for");
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let (inbox, mut queued) = mpsc::unbounded_channel();
-        let supervisor = tokio::spawn(async move {
-            let until_it_ends = async {
-                let (status, ..) = tokio::join!(
-                    child.wait(),
+        tokio::spawn(async move {
+            let mut forwarding = std::pin::pin!(async {
+                let _ = tokio::join!(
                     forward_reports(reports, &outlet),
                     forward_lines(stdout.expect("it is piped"), &outlet),
                     forward_lines(stderr.expect("it is piped"), &outlet),
                 );
-                let status =
-                    status.map_or_else(|error| error.to_string(), |status| status.to_string());
-                outlet.send(Message::Exited(status)).await;
+            });
+            let ending = async {
+                tokio::select! {
+                    _ = child.wait() => {}
+                    () = deliver(&mut queued, &mut commands) => drop(child.start_kill()),
+                }
+                child.wait().await
             };
-            tokio::select! {
-                () = until_it_ends => {}
-                () = deliver(&mut queued, &mut commands) => {}
-            }
-            let _ = child.kill().await;
+            let mut ending = std::pin::pin!(ending);
+            let status = tokio::select! {
+                () = &mut forwarding => ending.await,
+                status = &mut ending => {
+                    let _ = tokio::time::timeout(LAST_WORDS_DEADLINE, forwarding).await;
+                    status
+                }
+            };
+            let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+            outlet.send(Message::Exited(Exited { how, last_output: vec![] })).await;
         });
-        Ok(Self { pid, inbox, supervisor })
+        Ok(Self { pid, inbox: Some(inbox) })
     }
 
-    /// A process that has ended has said so, and what is sent to it is dropped.
+    /// What is sent to a process that has ended is dropped.
     pub fn send(&self, message: ToRank) {
-        let _ = self.inbox.send(message);
+        let _ = self.inbox.as_ref().map(|inbox| inbox.send(message));
     }
 
-    /// Kills the process; the handle completes once it is gone.
-    pub fn kill(self) -> JoinHandle<()> {
-        self.supervisor
+    /// Its end is reported like any other.
+    pub fn kill(&mut self) {
+        self.inbox = None;
     }
 }
 

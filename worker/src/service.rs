@@ -2,87 +2,117 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use coord_job::{Gpu, Inventory};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
-    Description, Empty, FileChunk, FromWorker, JobFile, Open, ToWorker, file_chunk, to_worker,
+    Description, Empty, FileChunk, FromWorker, JobFile, JobId, Open, ToWorker, file_chunk,
+    to_worker,
 };
 use coord_transport::files::{self, plain_name};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::attachment::Attachment;
-use crate::cache::BlockCache;
+use crate::custodian::Call;
+use crate::job::Replies;
 use crate::state::StateFolder;
 use crate::{Offer, Settings};
 
-/// A job whose coordinator was just killed needs a moment to end its ranks.
+/// The end of a coordinator that was just killed takes a moment to be seen.
 const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+/// For ranks that are already saving and exiting. It is less than the coordinator waits.
+const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(40);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
-/// What the calls and the attachment share.
+/// What the calls and the job share.
 pub struct Host {
     pub state: StateFolder,
-    pub shutdown: watch::Sender<bool>,
     worker_id: String,
     offer: Offer,
     tasks: Vec<String>,
     /// As last described: the only GPUs that a process may be given.
     gpus: Mutex<Vec<Gpu>>,
-    holder: Mutex<Option<Open>>,
+    /// The secret of the attached coordinator, and its job's folder.
+    attachment: Mutex<Option<(String, PathBuf)>>,
 }
 
 impl Host {
-    pub fn offers_gpu(&self, uuid: &str) -> bool {
-        self.gpus.lock().unwrap().iter().any(|gpu| gpu.uuid == uuid)
-    }
-
-    pub fn set_holder(&self, holder: Option<Open>) {
-        *self.holder.lock().unwrap() = holder;
-    }
-
-    fn holder(&self) -> Option<Open> {
-        self.holder.lock().unwrap().clone()
-    }
-
-    fn path_of(&self, file: &JobFile) -> Result<PathBuf> {
-        let is_attached = self.holder().is_some_and(|holder| holder.attachment == file.attachment);
-        ensure!(is_attached, "that job is not attached to this worker");
-        Ok(self.state.job().join(plain_name(&file.folder)?).join(plain_name(&file.name)?))
-    }
-}
-
-#[derive(Clone)]
-pub struct Service {
-    host: Arc<Host>,
-    cache: Arc<tokio::sync::Mutex<BlockCache>>,
-}
-
-impl Service {
-    pub fn new(settings: Settings, state: StateFolder) -> Result<Self> {
-        let cache = BlockCache::open(state.cache(), settings.cache_bytes)?;
-        let host = Host {
+    pub fn new(settings: Settings, state: StateFolder) -> Self {
+        Self {
             state,
-
-            shutdown: watch::Sender::new(false),
             worker_id: uuid::Uuid::new_v4().to_string(),
             offer: settings.offer,
             tasks: settings.tasks,
             gpus: Mutex::default(),
-            holder: Mutex::default(),
-        };
-        Ok(Self { host: Arc::new(host), cache: Arc::new(cache.into()) })
+            attachment: Mutex::default(),
+        }
     }
 
-    /// Returns once no job is attached.
-    pub async fn shut_down(&self) {
-        self.host.shutdown.send_replace(true);
-        drop(self.cache.lock().await);
+    pub fn offers_gpu(&self, uuid: &str) -> bool {
+        self.gpus.lock().unwrap().iter().any(|gpu| gpu.uuid == uuid)
+    }
+
+    pub fn set_attachment(&self, attachment: Option<(String, PathBuf)>) {
+        *self.attachment.lock().unwrap() = attachment;
+    }
+
+    /// The folder and the path of a file.
+    fn locate(&self, file: &JobFile) -> Result<(PathBuf, PathBuf)> {
+        let attachment = self.attachment.lock().unwrap().clone();
+        let (_, job_folder) = attachment
+            .filter(|(secret, _)| *secret == file.attachment)
+            .context("that job is not attached to this worker")?;
+        let folder = job_folder.join(plain_name(&file.folder)?);
+        let path = folder.join(plain_name(&file.name)?);
+        Ok((folder, path))
+    }
+}
+
+pub struct Service {
+    host: Arc<Host>,
+    calls: mpsc::Sender<Call>,
+    streams: AtomicU64,
+}
+
+impl Service {
+    pub fn new(host: Arc<Host>, calls: mpsc::Sender<Call>) -> Self {
+        Self { host, calls, streams: AtomicU64::new(1) }
+    }
+
+    async fn seek_admission(&self, open: Open, stream: u64, replies: Replies) -> tonic::Result<()> {
+        let started = Instant::now();
+        loop {
+            let (answer, answered) = oneshot::channel();
+            let call =
+                Call::Attach { open: open.clone(), stream, replies: replies.clone(), answer };
+            self.calls.send(call).await.map_err(refusal)?;
+            let Err(denial) = answered.await.map_err(refusal)? else { return Ok(()) };
+            if started.elapsed() > if denial.will_pass { WIND_DOWN_PATIENCE } else { BUSY_PATIENCE }
+            {
+                return Err(refusal(denial.reason));
+            }
+            tokio::time::sleep(ASK_AGAIN_AFTER).await;
+        }
+    }
+}
+
+async fn forward(
+    mut requests: Streaming<ToWorker>,
+    stream: u64,
+    calls: &mpsc::Sender<Call>,
+) -> String {
+    loop {
+        match requests.message().await {
+            Ok(Some(request)) => _ = calls.send(Call::Request { stream, request }).await,
+            Ok(None) => return "it hung up".into(),
+            Err(status) => return coord_transport::root_cause(&status),
+        }
     }
 }
 
@@ -130,19 +160,31 @@ impl Worker for Service {
                 )));
             }
         };
-        let Ok(cache) = tokio::time::timeout(BUSY_PATIENCE, self.cache.clone().lock_owned()).await
-        else {
-            let owner = self.host.holder().map_or("another job".into(), |holder| holder.owner);
-            return Err(refusal(format!(
-                "the worker is busy with {owner}. Wait for that job, or end it with `coord stop`"
-            )));
-        };
-        let (replies, stream) = mpsc::unbounded_channel();
-        let attachment = Attachment::new(self.host.clone(), cache, replies).map_err(refusal)?;
-        tracing::info!("attached to {}", open.owner);
-        self.host.set_holder(Some(open));
-        tokio::spawn(attachment.run(requests));
-        Ok(Response::new(stream.into()))
+        let (replies, replied) = mpsc::unbounded_channel();
+        let stream = self.streams.fetch_add(1, Ordering::Relaxed);
+        let (admitted, admission) = oneshot::channel::<()>();
+        let calls = self.calls.clone();
+        // It reports the stream's end even if this call is cancelled just as it is admitted.
+        tokio::spawn(async move {
+            let why = match admission.await {
+                Ok(()) => forward(requests, stream, &calls).await,
+                Err(_) => "it hung up".into(),
+            };
+            let _ = calls.send(Call::StreamEnded { stream, why }).await;
+        });
+        self.seek_admission(open, stream, replies).await?;
+        let _ = admitted.send(());
+        Ok(Response::new(replied.into()))
+    }
+
+    async fn dismiss(&self, request: Request<JobId>) -> tonic::Result<Response<Empty>> {
+        let (done, ended) = oneshot::channel();
+        self.calls
+            .send(Call::Dismiss { job: request.into_inner().id, done })
+            .await
+            .map_err(refusal)?;
+        let _ = ended.await;
+        Ok(Response::new(Empty {}))
     }
 
     async fn put_file(
@@ -154,11 +196,11 @@ impl Worker for Service {
         else {
             return Err(refusal("a transfer must begin by naming its file"));
         };
-        let path = self.host.path_of(&file).map_err(refusal)?;
-        tokio::fs::create_dir_all(self.host.state.job().join(&file.folder))
-            .await
-            .map_err(refusal)?;
-        files::receive(chunks, &path).await.map_err(refusal)?;
+        let (folder, path) = self.host.locate(&file).map_err(refusal)?;
+        let _ = tokio::fs::create_dir(&folder).await;
+        // Without this file the rest is of no use, and a full disk needs the room.
+        let discard = |_: &_| _ = std::fs::remove_dir_all(&folder);
+        files::receive(chunks, &path).await.inspect_err(discard).map_err(refusal)?;
         Ok(Response::new(Empty {}))
     }
 
@@ -166,7 +208,7 @@ impl Worker for Service {
         &self,
         request: Request<JobFile>,
     ) -> tonic::Result<Response<Self::GetFileStream>> {
-        let path = self.host.path_of(request.get_ref()).map_err(refusal)?;
+        let (_, path) = self.host.locate(request.get_ref()).map_err(refusal)?;
         let (chunks, stream) = mpsc::channel(2);
         tokio::spawn(async move {
             if let Err(error) = files::send(&path, &chunks, Ok).await {

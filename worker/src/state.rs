@@ -1,9 +1,12 @@
-//! The state folder: a lock, the block cache, and the attached job's files.
+//! The state folder: a lock, the block cache, and the jobs' files.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+
+const LOCK_FILE: &str = "worker.lock";
+const JOBS_FOLDER: &str = "jobs-1";
 
 pub struct StateFolder {
     root: PathBuf,
@@ -20,7 +23,7 @@ impl StateFolder {
         };
         fs::create_dir_all(root).with_context(unusable)?;
         let root = root.canonicalize().with_context(unusable)?;
-        let lock = File::create(root.join("worker.lock")).with_context(unusable)?;
+        let lock = File::create(root.join(LOCK_FILE)).with_context(unusable)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { root, _lock: lock }),
             Err(TryLockError::WouldBlock) => {
@@ -41,8 +44,26 @@ impl StateFolder {
         self.root.join("block-cache")
     }
 
-    /// The ranks' working folder. It lasts as long as one attachment.
-    pub fn job(&self) -> PathBuf {
-        self.root.join("attached-job")
+    /// Holds a folder for each job. The number is the version of their format.
+    pub fn jobs(&self) -> PathBuf {
+        self.root.join(JOBS_FOLDER)
     }
+
+    /// Removes what a worker that was killed left half done.
+    pub fn tidy(&self) {
+        for job in fs::read_dir(self.jobs()).into_iter().flatten().flatten() {
+            crate::job::store::tidy(&job.path());
+        }
+    }
+}
+
+/// Whether a worker is running on this state folder.
+pub fn is_in_use(root: &Path) -> bool {
+    File::open(root.join(LOCK_FILE))
+        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// Whether the state folder holds a checkpoint that no coordinator has collected.
+pub fn holds_checkpoints(root: &Path) -> bool {
+    fs::read_dir(root.join(JOBS_FOLDER)).is_ok_and(|mut jobs| jobs.next().is_some())
 }

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use coord_job::{EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
+use serde::Serialize;
 
+use crate::TensorBoard;
 use crate::folder::status::{RankStatus, State, Status};
-use crate::folder::{Durability, JobFolder, Logs};
-use crate::machine::Outcome;
+use crate::folder::{Durability, JobFolder, Log};
+use crate::machine::{Outcome, WaitReason};
 use crate::progress::Progress;
 
 const EVALUATION_FILE: &str = "eval_results.txt";
@@ -16,104 +19,204 @@ const EVALUATION_FILE: &str = "eval_results.txt";
 pub struct Journal<'a> {
     folder: &'a JobFolder,
     job: &'a Job,
-    logs: Logs,
+    pub metrics: Log,
+    pub evaluations: Log,
+    events: Log,
+    tensorboard: Option<TensorBoard>,
     progress: Progress,
     status: Status,
     published: Status,
     earlier: Option<Status>,
+    /// The newest evaluation, until it is in its file.
+    unwritten_results: Option<String>,
+    has_begun: bool,
+    /// A full disk is warned of once, until a write succeeds again.
+    is_failing: bool,
+}
+
+#[derive(Serialize)]
+struct Timed<T> {
+    time: f64,
+    #[serde(flatten)]
+    line: T,
+}
+
+fn timed<T>(line: T) -> Timed<T> {
+    Timed { time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(), line }
 }
 
 impl<'a> Journal<'a> {
-    /// `step` is the one that the job starts from.
-    pub fn new(folder: &'a JobFolder, job: &'a Job, step: u64, ranks: Vec<RankStatus>) -> Self {
+    /// `step` is that of the newest checkpoint.
+    pub fn open(
+        folder: &'a JobFolder,
+        job: &'a Job,
+        step: u64,
+        tensorboard: Option<TensorBoard>,
+        log_interval: Option<u64>,
+    ) -> Result<Self> {
         // A damaged status must not keep a job from resuming.
         let earlier = folder.earlier_status().ok().flatten();
         let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
-        let status = Status { step, last_step: job.steps, generation, ranks, ..Status::default() };
-        let (logs, progress) = (Logs::new(folder.path()), Progress::new(job.steps));
-        Self { folder, job, logs, progress, status, published: Status::default(), earlier }
+        let log = |name| Log::open(folder.path().join(name));
+        Ok(Self {
+            folder,
+            job,
+            metrics: log("metrics.jsonl")?,
+            evaluations: log("evaluations.jsonl")?,
+            events: log("events.jsonl")?,
+            tensorboard,
+            progress: Progress::new(job.steps, log_interval),
+            status: Status { step, last_step: job.steps, generation, ..Status::default() },
+            published: Status::default(),
+            earlier,
+            unwritten_results: None,
+            has_begun: false,
+            is_failing: false,
+        })
     }
 
     pub fn say(&self, line: &str) {
         self.progress.above(|| tracing::info!("{line}"));
     }
 
-    fn warn(&self, line: &str) {
+    pub fn warn(&self, line: &str) {
         self.progress.above(|| tracing::warn!("{line}"));
-    }
-
-    pub fn metrics_path(&self) -> PathBuf {
-        self.logs.metrics_path()
-    }
-
-    pub fn note_pid(&mut self, member: usize, pid: u32) {
-        self.status.ranks[member].pid = Some(pid);
     }
 
     pub fn generation(&self) -> u64 {
         self.status.generation
     }
 
-    pub fn note_generation(&mut self, generation: u64) -> Result<()> {
-        self.status.generation = generation;
-        self.folder.write_status(&self.status, Durability::Synced)
+    pub fn note_generation(&mut self, generation: u64, ranks: Vec<RankStatus>) {
+        (self.status.generation, self.status.ranks) = (generation, ranks);
     }
 
-    pub fn publish_status(&mut self) -> Result<()> {
-        if self.published != self.status {
-            self.folder.write_status(&self.status, Durability::Cached)?;
-            self.published.clone_from(&self.status);
+    /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
+    pub fn begin(&mut self, step: u64, rewound: bool) -> Result<()> {
+        if self.job.train && !std::mem::replace(&mut self.has_begun, true) {
+            self.folder.write_recipe(&self.job.recipe)?;
+        }
+        if rewound {
+            self.forget_after(step)?;
+        }
+        (self.status.state, self.status.step, self.status.waiting_for) =
+            (State::Running, step, None);
+        self.progress.begin();
+        self.publish();
+        Ok(())
+    }
+
+    fn forget_after(&mut self, step: u64) -> Result<()> {
+        if self.job.train {
+            self.metrics.forget_after(step)?;
+            self.evaluations.forget_after(step)?;
         }
         Ok(())
     }
 
-    /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
-    pub fn begin(&mut self, step: u64) -> Result<()> {
-        if self.job.train {
-            self.folder.write_recipe(&self.job.recipe)?;
-            self.logs.resume_metrics_after(step)?;
-        }
-        (self.status.state, self.status.step) = (State::Running, step);
-        self.progress.begin();
-        self.publish_status()
+    pub fn wait(&mut self, reason: &WaitReason) {
+        (self.status.state, self.status.waiting_for) = (State::Waiting, Some(reason.to_string()));
+        self.status.ranks.clear();
+        self.record(EventKind::Waiting, self.status.step, format!("waiting: {reason}"));
     }
 
-    pub fn record_step(&mut self, metrics: &StepMetrics) -> Result<()> {
+    pub fn record_step(&mut self, metrics: &StepMetrics) {
         (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
-        if metrics.skipped {
-            self.warn(&format!(
-                "step {} is skipped, because its gradient is not finite",
-                metrics.step
-            ));
-        }
         self.progress.step(metrics);
-        self.logs.record_step(metrics)
+        self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
+        self.metrics.append(metrics.step, metrics);
     }
 
-    pub fn record_event(&self, event: &JobEvent) -> Result<()> {
+    pub fn record_skip(&mut self, step: u64, records: &[String]) {
+        self.warn(&format!("step {step} is skipped, because its gradient is not finite"));
+        let reason = format!("its gradient is not finite. Its records: {}", records.join("; "));
+        self.record(EventKind::Skipped, step, reason);
+    }
+
+    fn record(&mut self, event: EventKind, step: u64, reason: String) {
+        self.record_event(&JobEvent { event, step, rank: None, reason });
+    }
+
+    pub fn record_event(&mut self, event: &JobEvent) {
+        use EventKind::*;
         let checkpoint = self.folder.path().join(checkpoint_folder(event.step));
         match event.event {
-            EventKind::Join => self.say(&event.reason),
-            EventKind::Checkpoint => self.say(&format!("saved {}", checkpoint.display())),
-            EventKind::CheckpointFailed => {
-                self.warn(&format!("{} was not saved: {}", checkpoint.display(), event.reason))
-            }
-            EventKind::Stopped => {
+            Join | Leave => self.say(&event.reason),
+            Loss | SetAside | Slow | Disconnected | Waiting | Rewound => self.warn(&event.reason),
+            Checkpoint => self.say(&format!("saved {}", checkpoint.display())),
+            CheckpointFailed => self.warn(&format!(
+                "{} was not saved: {}. Earlier checkpoints are whole",
+                checkpoint.display(),
+                event.reason
+            )),
+            Stopped => {
                 self.say(&format!("stopped at step {}; the same command resumes", event.step))
             }
-            EventKind::Loss | EventKind::Finished | EventKind::Failed => {}
+            Skipped | Finished | Failed => {}
         }
-        self.logs.record_event(event)
+        self.events.append(event.step, &timed(event));
     }
 
-    pub fn record_evaluation(&self, results: &BTreeMap<String, f64>) -> Result<()> {
+    pub fn record_evaluation(&mut self, step: u64, results: &BTreeMap<String, f64>) {
+        #[derive(Serialize)]
+        struct Line<'a> {
+            step: u64,
+            #[serde(flatten)]
+            results: &'a BTreeMap<String, f64>,
+        }
         let text: String =
             results.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
         self.say(text.trim_end());
-        self.folder.replace_file(EVALUATION_FILE, text.as_bytes(), Durability::Synced)
+        self.unwritten_results = Some(text);
+        self.tensorboard.iter_mut().for_each(|charts| charts.record_evaluation(step, results));
+        self.evaluations.append(step, &timed(Line { step, results }));
     }
 
-    pub fn end(&mut self, outcome: &Outcome) -> Result<()> {
+    /// Writes out the logs. A disk that is full does not stop the job: what it has no room for is
+    /// kept. Returns whether all is written.
+    pub fn flush(&mut self) -> bool {
+        let written = self.write_logs();
+        self.note(written)
+    }
+
+    pub fn publish(&mut self) {
+        let written = self.write_logs().and_then(|()| match self.published == self.status {
+            true => Ok(()),
+            false => self.folder.write_status(&self.status, Durability::Cached),
+        });
+        if self.note(written) {
+            self.is_failing = false;
+            self.published.clone_from(&self.status);
+        }
+    }
+
+    fn write_logs(&mut self) -> Result<()> {
+        [&mut self.metrics, &mut self.evaluations, &mut self.events]
+            .into_iter()
+            .try_for_each(Log::flush)?;
+        if let Some(text) = &self.unwritten_results {
+            self.folder.replace_file(EVALUATION_FILE, text.as_bytes(), Durability::Synced)?;
+            self.unwritten_results = None;
+        }
+        Ok(())
+    }
+
+    pub fn note(&mut self, written: Result<()>) -> bool {
+        if let Err(error) = &written
+            && !std::mem::replace(&mut self.is_failing, true)
+        {
+            self.warn(&format!(
+                "{error:#}. Training goes on, and the logs are written once there is room"
+            ));
+        }
+        written.is_ok()
+    }
+
+    pub fn metrics_path(&self) -> PathBuf {
+        self.metrics.path().clone()
+    }
+
+    pub fn end(&mut self, outcome: &Outcome, saved_step: Option<u64>) -> Result<()> {
         self.progress.end();
         let (state, event, reason) = match outcome {
             Outcome::Finished => (State::Finished, EventKind::Finished, "the job is done"),
@@ -121,20 +224,23 @@ impl<'a> Journal<'a> {
             Outcome::Refused(why) | Outcome::Failed(why) => {
                 (State::Failed, EventKind::Failed, why.as_str())
             }
+            Outcome::Diverged { .. } => (State::Failed, EventKind::Failed, "the job has diverged"),
         };
-        (self.status.state, self.status.error) =
-            (state, (state == State::Failed).then(|| reason.into()));
+        if let Some(step) = saved_step.filter(|_| state != State::Failed) {
+            self.status.step = step;
+            if state == State::Finished {
+                self.forget_after(step)?;
+            }
+        }
+        let error = (state == State::Failed).then(|| reason.into());
+        (self.status.state, self.status.error, self.status.waiting_for) = (state, error, None);
+        self.record(event, self.status.step, reason.into());
+        self.write_logs()?;
         let trained = self.job.train && !matches!(outcome, Outcome::Refused(_));
         let status = match self.earlier.take().filter(|_| !trained) {
             Some(earlier) => Status { generation: self.status.generation, ..earlier },
             None => self.status.clone(),
         };
-        self.folder.write_status(&status, Durability::Synced)?;
-        self.record_event(&JobEvent {
-            event,
-            step: self.status.step,
-            rank: None,
-            reason: reason.into(),
-        })
+        self.folder.write_status(&status, Durability::Synced)
     }
 }

@@ -1,37 +1,64 @@
 //! The I/O shell around the state machine: it turns workers' messages, signals and time into
 //! events, and carries out the actions.
 
+mod actions;
+mod blocks;
+mod fleet;
+mod hosts_file;
 mod journal;
-mod ranks;
+mod news;
+mod past;
+mod start;
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use coord_job::{INCOMING_FOLDER, Job, OrRefuse, Origin, Refusal};
+use anyhow::{Result, anyhow, bail};
+use coord_job::{Job, OrRefuse, Refusal, StallFreeClock, Supervision};
+use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
 use tokio::task::JoinSet;
+use tokio::time::{Interval, MissedTickBehavior};
 
-use crate::Cluster;
 use crate::checkpoints::Checkpoints;
-use crate::folder::JobFolder;
+use crate::folder::{ClusterRecord, JobFolder};
 use crate::interruptions::{Interruption, Interruptions};
-use crate::machine::{Action, Event, Machine, Outcome};
+use crate::machine::{Event, Machine, MemberId, Outcome};
+use crate::{Cluster, TensorBoard};
+use blocks::Shards;
+use fleet::Fleet;
+use hosts_file::HostsFile;
 use journal::Journal;
-use ranks::Ranks;
 
 /// How often deadlines and the status file are seen to.
 const TICK: Duration = Duration::from_millis(50);
+const HOSTS_FILE_INTERVAL: Duration = Duration::from_millis(500);
+const ACKNOWLEDGE_INTERVAL: Duration = Duration::from_secs(5);
+/// Of a diverged step's records, this many are named in the error.
+const RECORDS_SHOWN: usize = 8;
 
 pub struct Launch {
     pub job: Job,
+    /// The training shards, then the held-out ones.
     pub dataset: Dataset,
     /// The files of a model to start from, unless the folder has a checkpoint.
     pub initial_weights: Vec<PathBuf>,
     /// Names and contents of files to put beside every saved model.
     pub companions: Vec<(String, Vec<u8>)>,
+    pub tensorboard: Option<TensorBoard>,
+    /// Steps between lines of progress. `None` goes by time.
+    pub log_interval: Option<u64>,
+    pub tolerance: Tolerance,
+}
+
+/// How the job meets failures.
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    pub min_ranks: u32,
+    pub supervision: Supervision,
+    /// `None` keeps them all.
+    pub checkpoints_kept: Option<usize>,
 }
 
 /// Trains until the job is finished or stopped. Returns the folder of a model that it finished.
@@ -39,167 +66,125 @@ pub async fn run(
     launch: Launch,
     cluster: Cluster,
     folder: &JobFolder,
-    interruptions: Interruptions,
+    mut interruptions: Interruptions,
 ) -> Result<Option<PathBuf>> {
-    let Launch { job, dataset, initial_weights, companions } = launch;
-    folder.check_job(&job).or_refuse()?;
-    let checkpoints = Checkpoints::new(folder, companions);
-    let Start { origin, step, files: state_files } =
-        Start::choose(&job, &checkpoints, initial_weights).or_refuse()?;
-    let ranks = Ranks::start(cluster, &job, Arc::new(dataset)).or_refuse()?;
-    let journal = Journal::new(folder, &job, step, ranks.statuses());
-    let mut driver = Driver {
-        ranks,
-        journal,
-        checkpoints,
-        state_files,
-        interruptions,
-        transfers: JoinSet::new(),
-    };
-
-    let (machine, actions) =
-        Machine::start(driver.ranks.names(), origin, driver.journal.generation());
-    let outcome = driver.drive(machine, actions.into()).await;
-    let mut outcome = outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")));
-    let Driver { ranks, mut journal, checkpoints, mut transfers, .. } = driver;
-    transfers.shutdown().await;
-    ranks.release().await;
-
-    let mut model = None;
-    if outcome == Outcome::Finished && job.train {
-        match checkpoints.export_final(job.steps) {
-            Ok(path) => model = Some(path),
-            Err(error) => outcome = Outcome::Failed(format!("{error:#}")),
-        }
-    }
-    let noted = journal.end(&outcome);
-    match outcome {
-        Outcome::Finished | Outcome::Stopped => noted.map(|()| model),
-        Outcome::Refused(message) => Err(Refusal(message).into()),
-        Outcome::Failed(message) => Err(anyhow!(message)),
-    }
+    let job = launch.job.clone();
+    let mut driver = Driver::start(&job, launch, cluster, folder).await.or_refuse()?;
+    let outcome = driver.drive(&mut interruptions).await;
+    driver.finish(outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}"))), &job).await
 }
 
-/// The state that a job starts from.
-struct Start {
-    origin: Origin,
-    step: u64,
-    files: Vec<PathBuf>,
-}
-
-impl Start {
-    fn choose(job: &Job, checkpoints: &Checkpoints, initial_weights: Vec<PathBuf>) -> Result<Self> {
-        let has_weights = !initial_weights.is_empty();
-        let Some(step) = checkpoints.newest_whole()? else {
-            ensure!(
-                job.train || has_weights,
-                "there is no model to evaluate. Add --do_train, or --init_checkpoint, or name an --output_dir that has a checkpoint"
-            );
-            let origin = if has_weights { Origin::Weights } else { Origin::Seed };
-            return Ok(Self { origin, step: 0, files: initial_weights });
-        };
-        let path = checkpoints.path(step);
-        ensure!(
-            !job.train || step <= job.steps,
-            "{} is past --num_train_steps {}. Raise that, or choose another --output_dir",
-            path.display(),
-            job.steps
-        );
-        tracing::info!("resuming from {}", path.display());
-        if has_weights {
-            tracing::warn!(
-                "--init_checkpoint is not read, since the job has a checkpoint of its own. To start from it, choose another --output_dir"
-            );
-        }
-        let files = coord_checkpoint::FILES.iter().map(|name| path.join(name)).collect();
-        Ok(Self { origin: Origin::Checkpoint, step, files })
-    }
+/// What a task in the background comes back with.
+enum Done {
+    Event(Event),
+    /// To one host, or to all.
+    Send(Option<u32>, to_worker::Message),
 }
 
 struct Driver<'a> {
-    ranks: Ranks,
+    machine: Machine,
+    clock: StallFreeClock,
+    fleet: Fleet<'a>,
+    folder: &'a JobFolder,
     journal: Journal<'a>,
+    record: ClusterRecord,
     checkpoints: Checkpoints,
-    state_files: Vec<PathBuf>,
-    interruptions: Interruptions,
-    transfers: JoinSet<Event>,
+    shards: Arc<Shards>,
+    initial_weights: Vec<PathBuf>,
+    hosts_file: Option<HostsFile>,
+    is_local: bool,
+    beat_interval: Duration,
+    seats: Vec<MemberId>,
+    saved_step: Option<u64>,
+    /// The checkpoint that the user was last told the job resumes from.
+    announced: Option<u64>,
+    tasks: JoinSet<Done>,
+}
+
+fn every(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
 }
 
 impl Driver<'_> {
-    async fn drive(
-        &mut self,
-        mut machine: Machine,
-        mut actions: VecDeque<Action>,
-    ) -> Result<Outcome> {
-        let started = Instant::now();
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    async fn drive(&mut self, interruptions: &mut Interruptions) -> Result<Outcome> {
+        let [mut ticks, mut beats, mut readings, mut acknowledgements] =
+            [TICK, self.beat_interval, HOSTS_FILE_INTERVAL, ACKNOWLEDGE_INTERVAL].map(every);
+        let mut news = Vec::new();
         loop {
-            while let Some(action) = actions.pop_front() {
+            tokio::select! {
+                _ = self.fleet.news.recv_many(&mut news, 1024) => for (index, news) in news.drain(..) {
+                    let event = self.on_news(index, news);
+                    self.handle(event);
+                },
+                Some(done) = self.tasks.join_next() => match done? {
+                    Done::Event(event) => self.handle(Some(event)),
+                    Done::Send(Some(host), message) => self.fleet.send(host, message),
+                    Done::Send(None, message) => self.fleet.send_to_all(&message),
+                },
+                interruption = interruptions.next() => self.on_interruption(interruption)?,
+                _ = ticks.tick() => self.journal.publish(),
+                _ = beats.tick() => self.fleet.send_to_all(&to_worker::Message::Ping(Empty {})),
+                _ = acknowledgements.tick() => self.acknowledge_metrics(),
+                _ = readings.tick() => match self.hosts_file.as_mut().and_then(HostsFile::change) {
+                    Some(Ok(hosts)) => self.on_hosts_file(hosts)?,
+                    Some(Err(error)) => self.journal.warn(&format!("the job keeps its hosts: {error}")),
+                    None => {}
+                },
+            }
+            for action in self.machine.poll(self.clock.now()) {
                 if let Some(outcome) = self.perform(action)? {
                     return Ok(outcome);
                 }
             }
-            let events = tokio::select! {
-                news = self.ranks.next_news() => self.ranks.interpret(news, &mut self.journal),
-                Some(event) = self.transfers.join_next() => vec![event?],
-                interruption = self.interruptions.next() => match interruption {
-                    Interruption::Save => vec![Event::SaveRequested],
-                    Interruption::Stop => {
-                        self.journal.say("stopping after this step and a checkpoint; Ctrl-C ends the job at once");
-                        vec![Event::StopRequested]
-                    }
-                    Interruption::Abort => bail!("interrupted while stopping, so ended without waiting for a checkpoint"),
-                },
-                _ = ticks.tick() => {
-                    self.journal.publish_status()?;
-                    vec![Event::Tick]
-                }
-            };
-            actions.extend(
-                events.into_iter().flat_map(|event| machine.handle(event, started.elapsed())),
-            );
         }
     }
 
-    fn perform(&mut self, action: Action) -> Result<Option<Outcome>> {
-        match action {
-            Action::NoteGeneration(generation) => self.journal.note_generation(generation)?,
-            Action::Send { member, command } => self.ranks.command(member, command),
-            Action::SendState { member } => {
-                let (mut remote, files) = (self.ranks.files(member), self.state_files.clone());
-                let name = self.ranks.name(member);
-                self.transfers.spawn(async move {
-                    for file in files {
-                        if let Err(error) = remote.put(&file, INCOMING_FOLDER).await {
-                            return Event::Fault(format!(
-                                "cannot send {} to {name}: {error:#}",
-                                file.display()
-                            ));
-                        }
-                    }
-                    Event::StateSent
-                });
+    fn handle(&mut self, event: Option<Event>) {
+        event.into_iter().for_each(|event| self.machine.handle(event, self.clock.now()));
+    }
+
+    fn on_interruption(&mut self, interruption: Interruption) -> Result<()> {
+        let event = match interruption {
+            Interruption::Save => Event::SaveRequested,
+            Interruption::Stop => {
+                self.journal
+                    .say("stopping after this step and a checkpoint; Ctrl-C ends the job at once");
+                Event::StopRequested
             }
-            Action::Begin { step } => self.journal.begin(step)?,
-            Action::RecordStep(metrics) => self.journal.record_step(&metrics)?,
-            Action::RecordEvent(event) => self.journal.record_event(&event)?,
-            Action::RecordEvaluation(results) => self.journal.record_evaluation(&results)?,
-            Action::Collect { member, step, reason, files } => {
-                let remote = self.ranks.files(member);
-                let collecting = self.checkpoints.clone().collect(
-                    remote,
-                    step,
-                    files,
-                    self.journal.metrics_path(),
-                );
-                self.transfers.spawn(async move {
-                    let result = collecting.await.map_err(|error| format!("{error:#}"));
-                    Event::Collected { member, step, reason, result }
-                });
+            Interruption::Abort => {
+                bail!("interrupted while stopping, so ended without waiting for a checkpoint")
             }
-            Action::End(outcome) => return Ok(Some(outcome)),
+        };
+        self.handle(Some(event));
+        Ok(())
+    }
+
+    async fn finish(mut self, mut outcome: Outcome, job: &Job) -> Result<Option<PathBuf>> {
+        self.tasks.shutdown().await;
+        // After a failure, a checkpoint that is still on a worker may be the newest.
+        self.fleet.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
+        let mut model = None;
+        if outcome == Outcome::Finished && job.train {
+            match self.checkpoints.export_final(job.steps) {
+                Ok(path) => model = Some(path),
+                Err(error) => outcome = Outcome::Failed(format!("{error:#}")),
+            }
         }
-        Ok(None)
+        if let Outcome::Diverged { step, records } = &outcome {
+            let records: Vec<_> =
+                records.iter().take(RECORDS_SHOWN).map(|&id| self.shards.locate(id)).collect();
+            outcome = Outcome::Failed(format!(
+                "the gradient has not been finite since step {step}, whose records begin with these (events.jsonl has more):\n  {}\nIf they are sound, start again in another --output_dir, with a lower --learning_rate or a longer warm-up",
+                records.join("\n  ")
+            ));
+        }
+        let noted = self.journal.end(&outcome, self.saved_step).and_then(|()| self.write_record());
+        match outcome {
+            Outcome::Refused(message) => Err(Refusal(message).into()),
+            Outcome::Failed(message) => Err(anyhow!(message)),
+            _ => noted.map(|()| model),
+        }
     }
 }

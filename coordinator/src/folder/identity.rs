@@ -7,9 +7,11 @@ use coord_job::{Job, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Durability, FORMAT_VERSION, JobFolder, read_versioned};
+use super::{Durability, JobFolder, read_versioned};
 
 const JOB_FILE: &str = "job.json";
+/// Version 2 names the optimizer and its schedule, which in version 1 are Google's.
+const FORMAT_VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -20,7 +22,8 @@ struct Stored {
 impl JobFolder {
     /// The recipe of the job that has trained here, if one has.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        Ok(read_versioned::<Stored>(&self.path.join(JOB_FILE))?.map(|stored| stored.recipe))
+        Ok(read_versioned::<Stored>(&self.path.join(JOB_FILE), FORMAT_VERSION)?
+            .map(|stored| stored.recipe))
     }
 
     /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.

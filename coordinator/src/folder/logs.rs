@@ -1,77 +1,104 @@
-//! `metrics.jsonl` and `events.jsonl`.
+//! Files with one JSON object a line: metrics, evaluations and events.
 
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use coord_job::{JobEvent, StepMetrics};
 use serde::{Deserialize, Serialize};
 
-pub(crate) struct Logs {
-    folder: PathBuf,
-    metrics: Option<File>,
+/// Lines that a full disk has no room for wait in memory, and only whole lines reach the file.
+pub(crate) struct Log {
+    path: PathBuf,
+    /// The length of its whole lines.
+    whole_bytes: u64,
+    /// Opened at the first write, so that a launch which is refused leaves no file.
+    file: Option<File>,
+    unwritten: Vec<u8>,
+    last_step: u64,
 }
 
-const METRICS_FILE: &str = "metrics.jsonl";
-const EVENTS_FILE: &str = "events.jsonl";
-
-impl Logs {
-    pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.into(), metrics: None }
+impl Log {
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let mut log = Self { path, whole_bytes: 0, file: None, unwritten: vec![], last_step: 0 };
+        log.measure_up_to(u64::MAX)?;
+        Ok(log)
     }
 
-    /// Drops the lines after `step`, and any torn line, so that each step will stand once.
-    pub fn resume_metrics_after(&mut self, step: u64) -> Result<()> {
+    pub fn path(&self) -> &PathBuf {
+        &self.path
+    }
+
+    /// That of the last line.
+    pub fn last_step(&self) -> u64 {
+        self.last_step
+    }
+
+    /// Drops the lines after `step`, so that each step will stand once.
+    pub fn forget_after(&mut self, step: u64) -> Result<()> {
+        if self.last_step > step {
+            self.flush()?;
+            self.measure_up_to(step)?;
+            self.file = Some(self.open_at_end().with_context(|| self.unwritable())?);
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, step: u64, line: &impl Serialize) {
+        serde_json::to_writer(&mut self.unwritten, line).expect("a line's keys are strings");
+        self.unwritten.push(b'\n');
+        self.last_step = step;
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        if self.unwritten.is_empty() {
+            return Ok(());
+        }
+        let opened = self.file.take().map_or_else(|| self.open_at_end(), Ok);
+        let mut file = opened.with_context(|| self.unwritable())?;
+        if let Err(error) = file.write_all(&self.unwritten) {
+            let _ = file.set_len(self.whole_bytes);
+            return Err(error).with_context(|| self.unwritable());
+        }
+        self.whole_bytes += self.unwritten.len() as u64;
+        self.unwritten.clear();
+        self.file = Some(file);
+        Ok(())
+    }
+
+    fn open_at_end(&self) -> io::Result<File> {
+        let file = OpenOptions::new().append(true).create(true).open(&self.path)?;
+        file.set_len(self.whole_bytes).map(|()| file)
+    }
+
+    fn unwritable(&self) -> String {
+        format!("cannot write {}", self.path.display())
+    }
+
+    fn measure_up_to(&mut self, step: u64) -> Result<()> {
         #[derive(Deserialize)]
         struct Line {
             step: u64,
         }
-        let file = self.open(METRICS_FILE)?;
-        let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
-        while reader.read_until(b'\n', &mut line)? > 0
+        (self.whole_bytes, self.last_step) = (0, 0);
+        let unreadable = || format!("cannot read {}", self.path.display());
+        let mut reader = match File::open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            other => BufReader::new(other.with_context(unreadable)?),
+        };
+        let mut line = Vec::new();
+        while reader.read_until(b'\n', &mut line).with_context(unreadable)? > 0
             && line.ends_with(b"\n")
-            && !serde_json::from_slice::<Line>(&line).is_ok_and(|line| line.step > step)
         {
-            kept += line.len() as u64;
+            match serde_json::from_slice::<Line>(&line) {
+                Ok(line) if line.step > step => break,
+                Ok(line) => self.last_step = line.step,
+                Err(_) => {}
+            }
+            self.whole_bytes += line.len() as u64;
             line.clear();
         }
-        file.set_len(kept)?;
-        self.metrics = Some(file);
         Ok(())
-    }
-
-    pub fn record_step(&mut self, metrics: &StepMetrics) -> Result<()> {
-        let file = self.metrics.as_ref().context("a step was reported before training began")?;
-        self.append(file, METRICS_FILE, metrics)
-    }
-
-    pub fn record_event(&self, event: &JobEvent) -> Result<()> {
-        #[derive(Serialize)]
-        struct Timed<'a> {
-            time: f64,
-            #[serde(flatten)]
-            event: &'a JobEvent,
-        }
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        self.append(&self.open(EVENTS_FILE)?, EVENTS_FILE, &Timed { time, event })
-    }
-
-    pub fn metrics_path(&self) -> PathBuf {
-        self.folder.join(METRICS_FILE)
-    }
-
-    fn open(&self, name: &str) -> Result<File> {
-        let path = self.folder.join(name);
-        let file = OpenOptions::new().read(true).append(true).create(true).open(&path);
-        file.with_context(|| format!("cannot open {}", path.display()))
-    }
-
-    fn append(&self, mut file: &File, name: &str, value: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(value)? + "\n";
-        file.write_all(line.as_bytes())
-            .with_context(|| format!("cannot write {}", self.folder.join(name).display()))
     }
 }
 
@@ -80,14 +107,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn resuming_drops_later_steps_and_a_torn_line() {
+    fn going_back_drops_later_steps_and_a_torn_line() {
         let whole = "{\"step\":1}\n{\"step\":2}\n";
         for (step, kept) in [(0, ""), (1, "{\"step\":1}\n"), (2, whole), (3, whole)] {
             let folder = tempfile::tempdir().unwrap();
-            let mut logs = Logs::new(folder.path());
-            std::fs::write(logs.metrics_path(), format!("{whole}{{\"step\":3,\"lo")).unwrap();
-            logs.resume_metrics_after(step).unwrap();
-            assert_eq!(std::fs::read_to_string(logs.metrics_path()).unwrap(), kept);
+            let path = folder.path().join("log");
+            std::fs::write(&path, format!("{whole}{{\"step\":3,\"lo")).unwrap();
+            let mut log = Log::open(path.clone()).unwrap();
+            assert_eq!(log.last_step(), 2);
+            log.forget_after(step).unwrap();
+            log.append(9, &"next");
+            log.flush().unwrap();
+            assert_eq!(std::fs::read_to_string(path).unwrap(), format!("{kept}\"next\"\n"));
         }
     }
 }

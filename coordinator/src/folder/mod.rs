@@ -1,5 +1,6 @@
 //! The job's output folder.
 
+mod cluster_record;
 mod identity;
 mod logs;
 mod settings;
@@ -13,11 +14,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
-pub(crate) use logs::Logs;
+pub(crate) use cluster_record::{ClusterRecord, address};
+pub(crate) use logs::Log;
 pub use settings::SETTINGS_FILE;
 
-/// Of `job.json` and `status.json`.
-const FORMAT_VERSION: u32 = 1;
 const LOCK_FILE: &str = ".coord-lock";
 const STOP_FILE: &str = ".coord-stop";
 /// Whatever is not yet whole lives here, on the same file system as its final place.
@@ -132,7 +132,7 @@ pub(crate) fn sync(path: &Path) -> std::io::Result<()> {
 }
 
 /// `None` if there is no such file.
-fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+fn read_versioned<T: DeserializeOwned>(path: &Path, newest_version: u32) -> Result<Option<T>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         other => other.with_context(|| format!("cannot read {}", path.display()))?,
@@ -141,7 +141,7 @@ fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(foreign)?;
     let version = value["format_version"].as_u64().with_context(foreign)?;
     ensure!(
-        version <= FORMAT_VERSION.into(),
+        version <= newest_version.into(),
         "{} has format version {version}, from a newer release. Upgrade coord",
         path.display()
     );

@@ -8,9 +8,11 @@ use anyhow::{Context, Result};
 use coord_job::{OrRefuse, refuse};
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, FORMAT_VERSION, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
+use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
 
 const STATUS_FILE: &str = "status.json";
+/// Version 2 adds the state `waiting`.
+const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -18,9 +20,16 @@ pub enum State {
     #[default]
     Starting,
     Running,
+    Waiting,
     Stopped,
     Finished,
     Failed,
+}
+
+impl State {
+    fn is_under_way(self) -> bool {
+        matches!(self, Self::Starting | Self::Running | Self::Waiting)
+    }
 }
 
 impl fmt::Display for State {
@@ -39,6 +48,8 @@ pub struct Status {
     pub ranks: Vec<RankStatus>,
     /// Why the job failed.
     pub error: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,7 +78,7 @@ impl JobFolder {
         if path.metadata().is_ok_and(|file| file.len() == 0) {
             return Ok(None);
         }
-        Ok(read_versioned::<Stored>(&path)?.map(|stored| stored.status))
+        Ok(read_versioned::<Stored>(&path, FORMAT_VERSION)?.map(|stored| stored.status))
     }
 
     /// For a launch that was stopped before it had ranks. An earlier status still holds.
@@ -77,6 +88,16 @@ impl JobFolder {
                 &Status { state: State::Stopped, ..Status::default() },
                 Durability::Synced,
             ),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn note_orphans_stopped(&self) -> Result<()> {
+        match self.earlier_status()? {
+            Some(status) if status.state.is_under_way() => {
+                let status = Status { state: State::Stopped, waiting_for: None, ..status };
+                self.write_status(&status, Durability::Synced)
+            }
             _ => Ok(()),
         }
     }
@@ -101,16 +122,14 @@ fn current_launch(folder: &Path) -> Option<String> {
 pub fn read(folder: &Path) -> Result<Status> {
     // Looking on both sides of the read tells a job that just began or ended from one that died.
     let launch_before = current_launch(folder);
-    let stored = read_versioned::<Stored>(&folder.join(STATUS_FILE)).or_refuse()?;
+    let stored = read_versioned::<Stored>(&folder.join(STATUS_FILE), FORMAT_VERSION).or_refuse()?;
     Ok(match (stored, current_launch(folder).or(launch_before)) {
         (Some(stored), Some(launch)) if stored.launch == launch => stored.status,
         (stored, Some(_)) => {
             Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }
         }
-        (Some(Stored { status, .. }), None)
-            if matches!(status.state, State::Starting | State::Running) =>
-        {
-            let error = "its coordinator died. Run the same `coord launch` again to resume";
+        (Some(Stored { status, .. }), None) if status.state.is_under_way() => {
+            let error = "its coordinator died. Run the same `coord launch` again to go on, or `coord stop` to end any ranks that are left";
             Status { state: State::Failed, error: Some(error.into()), ..status }
         }
         (Some(stored), None) => stored.status,

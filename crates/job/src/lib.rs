@@ -1,7 +1,9 @@
 //! The typed job, its ids and its events. Nothing here does I/O.
 
+mod clock;
 mod data;
 mod device;
+mod events;
 mod messages;
 mod metrics;
 mod optimizer;
@@ -9,19 +11,23 @@ mod precision;
 pub mod random;
 mod refusal;
 mod spec;
+mod supervision;
 mod tokens;
 
+pub use clock::StallFreeClock;
 pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
 };
 pub use device::{DeviceKind, Gpu, Inventory};
+pub use events::{EventKind, JobEvent};
 pub use messages::{
-    Assignment, Command, EventKind, INCOMING_FOLDER, JobEvent, Origin, Report, SaveReason, Seat,
-    checkpoint_folder,
+    Activity, Assignment, Command, Form, Origin, Report, SaveReason, Seat, Stamp,
+    checkpoint_folder, draft_folder, incoming_folder,
 };
 pub use metrics::StepMetrics;
 pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
 pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Evaluation, Job, ModelSpec, Recipe};
+pub use supervision::Supervision;
 pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};

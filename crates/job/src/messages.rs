@@ -2,23 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{DeviceKind, Job, RecordId, StepMetrics};
+use crate::{DeviceKind, Job, RecordId, StepMetrics, Supervision};
 
 /// What a rank process keeps for its whole life.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
     pub job: Job,
+    pub supervision: Supervision,
     pub device: DeviceKind,
     /// Its place among the job's ranks on its host, which picks its GPU.
     pub local_rank: u32,
     pub threads: u32,
     /// An address of its host at which the other hosts reach it.
     pub address: IpAddr,
-    /// Proves to a ring neighbour that a connection belongs to this job.
-    pub secret: Vec<u8>,
 }
 
 /// A rank's place in one membership of the job.
@@ -29,82 +27,164 @@ pub struct Seat {
     pub world_size: u32,
 }
 
+/// Names a state of training. Equal stamps mean equal bits, and the greater stamp is the newer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp {
+    pub generation: u64,
+    pub step: u64,
+}
+
+impl Stamp {
+    /// Where a rank leaves a checkpoint of this state, within the job's folder on its worker.
+    pub fn folder(self) -> String {
+        format!("saved-{}-{}", self.generation, self.step)
+    }
+
+    pub fn of_folder(name: &str) -> Option<Self> {
+        let (generation, step) = name.strip_prefix("saved-")?.split_once('-')?;
+        let stamp = Self { generation: generation.parse().ok()?, step: step.parse().ok()? };
+        (stamp.folder() == name).then_some(stamp)
+    }
+}
+
 /// Where a generation's source rank takes the training state from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// It has the state already.
     Memory,
     Seed,
-    /// The seed, then the model in [`INCOMING_FOLDER`].
+    /// The seed, then the model in [`incoming_folder`].
     Weights,
-    /// The checkpoint in [`INCOMING_FOLDER`].
+    /// The checkpoint in [`incoming_folder`].
     Checkpoint,
 }
 
 /// Where, within the job's folder on a worker, the coordinator puts the state to start from.
-pub const INCOMING_FOLDER: &str = "incoming";
+pub fn incoming_folder(generation: u64) -> String {
+    format!("incoming-{generation}")
+}
 
-/// The name of a checkpoint's folder, on workers and in the output folder alike.
+/// Where the rank with this process id puts a checkpoint together.
+pub fn draft_folder(pid: u32) -> String {
+    format!("draft-{pid}")
+}
+
+/// The name of a checkpoint's folder in the output folder.
 pub fn checkpoint_folder(step: u64) -> String {
     format!("checkpoint-{step}")
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
-    /// Leave any older generation, and answer with [`Report::Ready`].
+    /// Answered by [`Report::Ready`].
     Prepare(Seat),
-    /// Connect to the others, take the state of rank `source`, and train.
-    Form { generation: u64, contacts: Vec<Vec<u8>>, source: u32, origin: Origin },
-    /// Save a checkpoint after the next step.
+    Form(Form),
+    /// Have rank 0 save a checkpoint after the next step.
     Save,
-    /// Save a checkpoint after the next step, and end.
-    Stop,
-    /// The coordinator is done with the checkpoint last reported.
-    Release,
+    /// End this generation after the next step. Answered by [`Report::Idle`].
+    Pause,
+    /// End the present generation now, and take no seat in any up to this one.
+    /// Answered by [`Report::Idle`].
+    Halt {
+        generation: u64,
+    },
+    /// To a rank that is idle. Answered by [`Report::Saved`].
+    SaveNow(SaveReason),
+    /// This checkpoint no longer holds up the next.
+    Release(Stamp),
+    /// The coordinator was just heard from, so the lease starts anew.
+    Renew,
+}
+
+/// Connect to the others, take the state of rank `source`, and train.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Form {
+    pub generation: u64,
+    /// The contacts of rank 0 and of the next rank, which are all that a collective needs.
+    pub first_contact: Vec<u8>,
+    pub next_contact: Vec<u8>,
+    /// Proves to a ring neighbour that a connection belongs to this job.
+    pub secret: Vec<u8>,
+    pub source: u32,
+    pub origin: Origin,
+    /// This rank's state has the source's step, but may not have its bits.
+    pub forget: bool,
+    /// Evaluate before the first step.
+    pub evaluate: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
-    /// `step` is that of the state it holds; `contact` is how its peers find it.
+    /// It will apply no update in any generation up to this one. A new process says this first.
+    Idle {
+        generation: u64,
+        holding: Option<Stamp>,
+        saving: bool,
+    },
+    /// `contact` is how its peers find it.
     Ready {
         generation: u64,
-        step: Option<u64>,
         contact: Vec<u8>,
     },
     Joined {
-        generation: u64,
-        step: u64,
+        stamp: Stamp,
         backend: String,
     },
+    /// A step that was skipped brings its records.
     Stepped {
         generation: u64,
         metrics: StepMetrics,
+        records: Vec<RecordId>,
     },
-    /// The files that await collection in [`checkpoint_folder`], or why they were not written.
+    /// A hash of the weights.
+    Checksum {
+        stamp: Stamp,
+        sum: u64,
+    },
+    Evaluated {
+        stamp: Stamp,
+        results: BTreeMap<String, f64>,
+    },
+    /// A checkpoint awaits collection in [`Stamp::folder`], or could not be written.
     Saved {
-        step: u64,
+        stamp: Stamp,
         reason: SaveReason,
-        files: Result<Vec<String>, String>,
+        error: Option<String>,
     },
-    /// Training is over and saved, so from here a stop need not wait for anything.
-    Evaluating,
-    Evaluated(BTreeMap<String, f64>),
-    /// `finished` is false after a [`Command::Stop`] that came before the last step.
-    Ended {
+    /// `pace` is how long it has lately computed for each record.
+    Beat {
+        activity: Activity,
+        pace: Option<Duration>,
+    },
+    /// Its generation cannot go on, but the rank is sound. `suspect` is a rank that it lost.
+    Broken {
         generation: u64,
-        step: u64,
-        finished: bool,
+        message: String,
+        suspect: Option<u32>,
     },
+    /// It was sent SIGTERM.
+    Leaving,
     /// The task cannot use this record, whose file only the coordinator knows.
     BadRecord {
         record: RecordId,
         reason: String,
     },
-    /// `refused` marks a mistake in the job or the host, found before any step.
+    /// The process is of no further use. `refused` marks a mistake in the job or the host.
     Failed {
         message: String,
         refused: bool,
     },
+}
+
+/// What a rank has been doing since its last heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It shows signs of getting on, however slowly.
+    Working,
+    /// For its peers, or for a command.
+    Waiting,
+    /// Neither.
+    Stuck,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +193,8 @@ pub enum SaveReason {
     Requested,
     Stop,
     LastStep,
+    Shortage,
+    Orphaned,
 }
 
 impl SaveReason {
@@ -122,28 +204,8 @@ impl SaveReason {
             Self::Requested => "a request",
             Self::Stop => "a stop",
             Self::LastStep => "the last step",
+            Self::Shortage => "too few ranks to go on",
+            Self::Orphaned => "saved on a host while no coordinator was there",
         }
     }
-}
-
-/// A line of `events.jsonl`, less its time.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct JobEvent {
-    pub event: EventKind,
-    pub step: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rank: Option<u32>,
-    pub reason: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum EventKind {
-    Join,
-    Loss,
-    Checkpoint,
-    CheckpointFailed,
-    Stopped,
-    Finished,
-    Failed,
 }

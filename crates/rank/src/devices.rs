@@ -1,21 +1,20 @@
 //! Chooses the backend and the collective that go with a rank's device.
 
 use std::any::Any;
-use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coord_collective::nccl::{self, Nccl};
 use coord_collective::ring::{Ring, RingListener, RingOptions};
-use coord_collective::{Collective, Solo};
+use coord_collective::{Abort, Collective, Solo};
 use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_compute::cpu::CpuBackend;
 use coord_compute::cuda::CudaBackend;
-use coord_job::{Assignment, DeviceKind, Seat};
+use coord_job::{Assignment, DeviceKind, Form, Seat};
 
-/// The source rank connects only once it has read its checkpoint.
-const CONNECT_DEADLINE: Duration = Duration::from_secs(120);
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
 /// dies is noticed by the coordinator long before this.
 const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
@@ -73,39 +72,33 @@ impl Rendezvous {
         self,
         assignment: &Assignment,
         seat: Seat,
-        contacts: &[Vec<u8>],
+        form: &Form,
         backend: &dyn Backend,
+        abort: &Abort,
+        bytes_moved: Arc<AtomicU64>,
     ) -> Result<Box<dyn Collective>> {
-        let rank = seat.rank as usize;
+        let (rank, world_size, abort) =
+            (seat.rank as usize, seat.world_size as usize, abort.clone());
         Ok(match self {
             Self::Solo => Box::new(Solo),
             Self::Ring(listener) => {
-                let parse = |contact: &Vec<u8>| Ok(str::from_utf8(contact)?.parse()?);
-                let addresses: Vec<SocketAddr> =
-                    contacts.iter().map(parse).collect::<Result<_>>()?;
                 let options = RingOptions {
                     rank,
-                    world_size: addresses.len(),
-                    next: addresses[(rank + 1) % addresses.len()],
-                    abort: Default::default(),
-                    bytes_moved: Default::default(),
-                    secret: &[&assignment.secret[..], &seat.generation.to_le_bytes()].concat(),
-                    connect_deadline: CONNECT_DEADLINE,
+                    world_size,
+                    next: str::from_utf8(&form.next_contact)?.parse()?,
+                    secret: &form.secret,
+                    // In time to name the neighbour before the coordinator sees a stall.
+                    connect_deadline: assignment.supervision.heartbeat_timeout * 3 / 4,
                     silence_deadline: COLLECTIVE_DEADLINE,
+                    abort,
+                    bytes_moved,
                 };
                 Box::new(Ring::connect(listener, &options)?)
             }
             Self::Nccl(_) => {
                 let backend = (backend as &dyn Any).downcast_ref().context("NCCL needs a GPU")?;
-                let id = contacts.first().context("rank 0 sent no NCCL id")?;
-                Box::new(Nccl::connect(
-                    backend,
-                    id,
-                    rank,
-                    contacts.len(),
-                    COLLECTIVE_DEADLINE,
-                    Default::default(),
-                )?)
+                let id = &form.first_contact;
+                Box::new(Nccl::connect(backend, id, rank, world_size, COLLECTIVE_DEADLINE, abort)?)
             }
         })
     }

@@ -1,24 +1,36 @@
 //! The rank's end of its control socket.
 
-use std::collections::HashMap;
 use std::io::{BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use coord_job::{Assignment, BlockId, Command, Report};
+use coord_collective::Abort;
+use coord_job::{Assignment, Command, Report};
 use coord_proto::RankInput;
 use coord_proto::wire::{BlockKey, FromRank, ToRank, from_rank};
-use coord_trainer::BlockSource;
 use prost::Message;
 use rustix::process::{Signal, getpid, kill_process};
 
+use crate::blocks::WorkerBlocks;
+use crate::pulse::Pulse;
+
 pub struct Link {
-    pub commands: Receiver<Command>,
+    pub orders: Receiver<Order>,
     pub reporter: Reporter,
+    pub pulse: Arc<Pulse>,
     pub blocks: WorkerBlocks,
+}
+
+/// A command, which may wait for a step to end before it is read.
+pub struct Order {
+    pub command: Command,
+    /// Ends the generation that was the newest when the command came.
+    pub abort: Abort,
+    pub arrived: Instant,
 }
 
 impl Link {
@@ -30,27 +42,24 @@ impl Link {
         let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         let reporter = Reporter(Arc::new(Mutex::new(socket.try_clone()?)));
         let mut socket = BufReader::new(socket);
-        let RankInput::Assignment(assignment) =
-            read(&mut socket).context("only a worker can start a rank")?
-        else {
-            bail!("the worker sent no assignment");
+        let assignment = loop {
+            match read(&mut socket).context("only a worker can start a rank")? {
+                RankInput::Assignment(assignment) => break assignment,
+                RankInput::Command(Command::Renew) => {}
+                _ => bail!("the worker sent no assignment"),
+            }
         };
-        let (command_sender, commands) = mpsc::channel();
+        let pulse = Pulse::start(&assignment, reporter.clone())?;
+        let (order_sender, orders) = mpsc::channel();
         let (block_sender, arriving) = mpsc::channel();
+        let listener_pulse = pulse.clone();
         std::thread::Builder::new().name("link".into()).spawn(move || {
-            listen(socket, &command_sender, &block_sender);
+            listen(socket, &listener_pulse, &order_sender, &block_sender);
             // Exit handlers could wait for a stuck GPU.
             let _ = kill_process(getpid(), Signal::KILL);
         })?;
-        let fingerprints =
-            assignment.job.recipe.data.shards.iter().map(|shard| shard.fingerprint).collect();
-        let blocks = WorkerBlocks {
-            fingerprints,
-            reporter: reporter.clone(),
-            arriving,
-            arrived: HashMap::new(),
-        };
-        Ok((Self { commands, reporter, blocks }, *assignment))
+        let blocks = WorkerBlocks::new(&assignment.job, reporter.clone(), pulse.clone(), arriving);
+        Ok((Self { orders, reporter, pulse, blocks }, *assignment))
     }
 }
 
@@ -63,10 +72,24 @@ fn read(socket: &mut impl Read) -> Result<RankInput> {
 }
 
 /// Returns when the worker is gone. A rank that has failed has dropped the receivers.
-fn listen(mut socket: impl Read, commands: &Sender<Command>, blocks: &Sender<(BlockKey, Vec<u8>)>) {
+fn listen(
+    mut socket: impl Read,
+    pulse: &Pulse,
+    orders: &Sender<Order>,
+    blocks: &Sender<(BlockKey, Vec<u8>)>,
+) {
     while let Ok(input) = read(&mut socket) {
         match input {
-            RankInput::Command(command) => drop(commands.send(command)),
+            RankInput::Command(command) => {
+                // The main thread may be blocked in a collective, so these cannot wait for it.
+                match command {
+                    Command::Prepare(_) => pulse.renew_abort(),
+                    Command::Halt { .. } => pulse.abort().trigger(),
+                    _ => {}
+                }
+                let _ =
+                    orders.send(Order { command, abort: pulse.abort(), arrived: Instant::now() });
+            }
             RankInput::Block { key, records } => drop(blocks.send((key, records))),
             RankInput::Assignment(_) => {}
         }
@@ -78,51 +101,16 @@ pub struct Reporter(Arc<Mutex<UnixStream>>);
 
 impl Reporter {
     pub fn report(&self, report: Report) {
-        self.send(&report.into());
+        self.write(&report.into());
+    }
+
+    pub fn send(&self, message: from_rank::Message) {
+        self.write(&FromRank { message: Some(message) });
     }
 
     /// A worker that is gone is noticed by the listening thread.
-    fn send(&self, message: &FromRank) {
+    fn write(&self, message: &FromRank) {
         let mut socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let _ = socket.write_all(&coord_proto::frame(message));
-    }
-}
-
-/// Blocks from the worker's cache.
-pub struct WorkerBlocks {
-    fingerprints: Vec<u64>,
-    reporter: Reporter,
-    arriving: Receiver<(BlockKey, Vec<u8>)>,
-    /// A block may have been asked for more than once.
-    arrived: HashMap<BlockKey, Vec<Vec<u8>>>,
-}
-
-impl WorkerBlocks {
-    fn key(&self, id: BlockId) -> BlockKey {
-        BlockKey { fingerprint: self.fingerprints[id.shard as usize], block: id.block }
-    }
-}
-
-impl BlockSource for WorkerBlocks {
-    fn request(&mut self, block: BlockId) -> Result<()> {
-        self.reporter
-            .send(&FromRank { message: Some(from_rank::Message::BlockWanted(self.key(block))) });
-        Ok(())
-    }
-
-    fn receive(&mut self, block: BlockId) -> Result<Vec<u8>> {
-        let wanted = self.key(block);
-        loop {
-            if let Some(mut copies) = self.arrived.remove(&wanted)
-                && let Some(records) = copies.pop()
-            {
-                if !copies.is_empty() {
-                    self.arrived.insert(wanted, copies);
-                }
-                return Ok(records);
-            }
-            let (key, records) = self.arriving.recv().context("the worker is gone")?;
-            self.arrived.entry(key).or_default().push(records);
-        }
     }
 }

@@ -1,275 +1,274 @@
-//! A rank's decisions: events in, actions out, and no I/O.
+//! A rank's decisions: events and the time in, actions out, and no I/O.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
-use coord_job::{Command, Evaluation, Job, Origin, Report, SaveReason, Seat};
-use coord_trainer::{Requests, StepOutcome};
+use coord_job::{
+    Command, Form, Job, Origin, Report, SaveReason, Seat, Stamp, StepMetrics, Supervision,
+};
+pub use coord_trainer::Requests;
 
 /// The part of the job that decides what comes next.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Plan {
     /// Zero for a job that only evaluates.
-    last_step: u64,
-    checkpoint_interval: u64,
-    evaluation: Option<Evaluation>,
+    pub last_step: u64,
+    pub checkpoint_interval: u64,
+    pub evaluation_interval: Option<u64>,
+    pub supervision: Supervision,
 }
 
-impl From<&Job> for Plan {
-    fn from(job: &Job) -> Self {
-        let last_step = if job.train { job.steps } else { 0 };
+impl Plan {
+    pub fn new(job: &Job, supervision: Supervision) -> Self {
         Self {
-            last_step,
+            last_step: if job.train { job.steps } else { 0 },
             checkpoint_interval: job.checkpoint_interval,
-            evaluation: job.evaluation.clone(),
+            evaluation_interval: job.evaluation.as_ref().and_then(|it| it.interval),
+            supervision,
         }
     }
 }
 
+#[derive(Debug)]
 pub enum Event {
     Command(Command),
-    Joined { step: u64 },
-    Stepped(StepOutcome),
+    Joined {
+        step: u64,
+        backend: String,
+    },
+    Stepped {
+        metrics: StepMetrics,
+        agreed: Requests,
+    },
     Evaluated(BTreeMap<String, f64>),
+    /// The answer to a join, step or evaluation whose collective failed or was aborted.
+    Broken {
+        message: String,
+        suspect: Option<u32>,
+    },
+    /// `step` is that of the state which the trainer still has.
+    Left {
+        step: Option<u64>,
+    },
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
+    /// Drop any collective, open a new one's contact, and send [`Report::Ready`].
     Prepare(Seat),
     /// Answered by [`Event::Joined`].
-    Join {
-        seat: Seat,
-        contacts: Vec<Vec<u8>>,
-        source: u32,
-        origin: Origin,
-    },
+    Join(Seat, Form),
     /// Answered by [`Event::Stepped`].
     Step(Requests),
-    Save {
-        step: u64,
-        reason: SaveReason,
-    },
-    DiscardSaved {
-        step: u64,
-    },
     /// Answered by [`Event::Evaluated`].
-    Evaluate(Evaluation),
+    Evaluate,
+    /// Abort the collective and wait for the device. Answered by [`Event::Left`].
+    Leave,
+    /// Send [`Report::Stepped`], with the records of a skipped step.
+    ReportStep {
+        generation: u64,
+        metrics: StepMetrics,
+    },
+    /// Send [`Report::Checksum`].
+    Checksum(Stamp),
+    /// Copy the state aside, write it in the background, and send [`Report::Saved`].
+    Save(Stamp, SaveReason),
     Report(Report),
+}
+
+/// What is to be done before the next step. Some entries become actions only when their turn comes.
+enum Entry {
+    Do(Action),
+    Save(SaveReason),
+    SayIdle,
 }
 
 pub struct Machine {
     plan: Plan,
+    /// The newest generation heard of. No seat is taken in it, or in any before it, again.
+    generation: u64,
+    /// Until its generation ends.
     seat: Option<Seat>,
     /// Whether to step once the agenda is empty.
     training: bool,
-    agenda: VecDeque<Action>,
+    evaluate_on_joining: bool,
+    holding: Option<Stamp>,
+    agenda: VecDeque<Entry>,
     /// What the coordinator asked for, and the ranks have not yet agreed on.
     requests: Requests,
-    /// The step of the checkpoint that the coordinator has yet to release.
-    uncollected: Option<u64>,
+    /// One checkpoint at a time bounds the worker's memory and disk.
+    unreleased: Option<Stamp>,
+    lease_end: Duration,
 }
 
 impl Machine {
-    pub fn new(plan: Plan) -> Self {
+    pub fn new(plan: Plan, now: Duration) -> Self {
         Self {
             plan,
+            generation: 0,
             seat: None,
             training: false,
-            agenda: VecDeque::new(),
+            evaluate_on_joining: false,
+            holding: None,
+            agenda: [Entry::SayIdle].into(),
             requests: Requests::default(),
-            uncollected: None,
+            unreleased: None,
+            lease_end: now + plan.supervision.lease(),
         }
     }
 
-    pub fn handle(&mut self, event: Event) {
-        match (event, self.seat) {
-            (Event::Command(command), _) => self.on_command(command),
-            (Event::Joined { step }, Some(seat)) => self.go_on_from(step, seat, false),
-            (Event::Stepped(outcome), Some(seat)) => self.on_step(outcome, seat),
-            (Event::Evaluated(results), Some(seat)) if speaks_for_all(seat) => {
-                self.agenda.push_front(Action::Report(Report::Evaluated(results)));
+    /// No command may come between an action and its answer.
+    pub fn handle(&mut self, event: Event, now: Duration) {
+        match event {
+            Event::Command(command) => self.on_command(command, now),
+            Event::Joined { step, backend } => self.on_joined(step, backend),
+            Event::Stepped { metrics, agreed } => self.on_step(metrics, agreed),
+            Event::Evaluated(results) => {
+                if let Some(stamp) = self.holding {
+                    let report = Report::Evaluated { stamp, results };
+                    self.agenda.push_front(Entry::Do(Action::Report(report)));
+                }
             }
-            _ => {}
+            Event::Broken { message, suspect } => self.break_off(message, suspect),
+            Event::Left { step } => self.holding = self.holding.filter(|it| Some(it.step) == step),
         }
     }
 
     /// `None` means: wait for a command.
-    pub fn next_action(&mut self) -> Option<Action> {
-        match self.agenda.front() {
-            // One checkpoint at a time bounds the worker's memory and disk, and the job has not
-            // ended until its last one is safe.
-            Some(
-                Action::Save { .. } | Action::Report(Report::Evaluating | Report::Ended { .. }),
-            ) if self.uncollected.is_some() => None,
-            Some(&Action::Save { step, .. }) => {
-                self.uncollected = Some(step);
-                self.agenda.pop_front()
+    pub fn next_action(&mut self, now: Duration) -> Option<Action> {
+        loop {
+            if self.agenda.is_empty() && self.training && now >= self.lease_end {
+                self.break_off("its lease ran out".into(), None);
             }
-            Some(_) => self.agenda.pop_front(),
-            None => self.training.then_some(Action::Step(self.requests)),
+            let Some(entry) = self.agenda.pop_front() else {
+                return self.training.then_some(Action::Step(self.requests));
+            };
+            match (entry, self.holding) {
+                (Entry::Do(Action::Join(seat, form)), _) => {
+                    self.holding = self.holding.filter(|_| !form.forget);
+                    return Some(Action::Join(seat, form));
+                }
+                (Entry::Do(action), _) => return Some(action),
+                (Entry::SayIdle, holding) => {
+                    let (generation, saving) = (self.generation, self.unreleased.is_some());
+                    return Some(Action::Report(Report::Idle { generation, holding, saving }));
+                }
+                (Entry::Save(reason), Some(stamp)) if self.unreleased.is_none() => {
+                    self.unreleased = Some(stamp);
+                    return Some(Action::Save(stamp, reason));
+                }
+                (Entry::Save(_), holding) if holding.is_none() || holding == self.unreleased => {}
+                (entry @ Entry::Save(_), _) => {
+                    self.agenda.push_front(entry);
+                    return None;
+                }
+            }
         }
     }
 
-    fn on_command(&mut self, command: Command) {
+    /// Whether the others are kept waiting for the coordinator to take a checkpoint.
+    pub fn awaits_release(&self) -> bool {
+        matches!(self.agenda.front(), Some(Entry::Save(_)))
+    }
+
+    fn on_command(&mut self, command: Command, now: Duration) {
         match command {
-            Command::Prepare(seat)
-                if self.seat.is_none_or(|old| old.generation < seat.generation) =>
-            {
-                (self.seat, self.training) = (Some(seat), false);
-                self.agenda = [Action::Prepare(seat)].into();
+            Command::Prepare(seat) if seat.generation > self.generation => {
+                self.end_generation();
+                (self.generation, self.seat) = (seat.generation, Some(seat));
+                self.queue(Action::Prepare(seat));
             }
             Command::Prepare(_) => {}
-            Command::Form { generation, contacts, source, origin } => {
-                if let Some(seat) = self.seat.filter(|seat| seat.generation == generation) {
-                    self.agenda.push_back(Action::Join { seat, contacts, source, origin });
-                }
-            }
+            Command::Form(form) => self.on_form(form),
             Command::Save => self.requests.checkpoint = true,
-            Command::Stop => self.requests.stop = true,
-            Command::Release => {
-                if let Some(step) = self.uncollected.take() {
-                    self.agenda.push_front(Action::DiscardSaved { step });
-                }
+            Command::Pause => self.requests.pause = true,
+            Command::Halt { generation } => {
+                self.generation = self.generation.max(generation);
+                self.end_generation();
+                self.agenda.extend([Entry::Do(Action::Leave), Entry::SayIdle]);
             }
+            Command::SaveNow(reason) => self.agenda.push_back(Entry::Save(reason)),
+            Command::Release(stamp) => self.unreleased = self.unreleased.filter(|&it| it != stamp),
+            Command::Renew => self.lease_end = now + self.plan.supervision.lease(),
         }
     }
 
-    fn on_step(&mut self, StepOutcome { metrics, agreed, .. }: StepOutcome, seat: Seat) {
-        let step = metrics.step;
+    fn on_form(&mut self, mut form: Form) {
+        let Some(seat) = self.seat.filter(|seat| seat.generation == form.generation) else {
+            return;
+        };
+        form.forget |= self.holding.is_none() || form.origin != Origin::Memory;
+        self.evaluate_on_joining = form.evaluate;
+        self.queue(Action::Join(seat, form));
+    }
+
+    fn on_joined(&mut self, step: u64, backend: String) {
+        let stamp = Stamp { generation: self.generation, step };
+        self.holding = Some(stamp);
+        self.queue(Action::Report(Report::Joined { stamp, backend }));
+        if self.evaluate_on_joining {
+            self.queue(Action::Evaluate);
+        }
+        self.go_on(step < self.plan.last_step);
+    }
+
+    fn on_step(&mut self, metrics: StepMetrics, agreed: Requests) {
+        let (Plan { last_step, .. }, step) = (self.plan, metrics.step);
+        let stamp = Stamp { generation: self.generation, step };
+        self.holding = Some(stamp);
         self.requests.checkpoint &= !agreed.checkpoint;
-        if speaks_for_all(seat) {
-            self.agenda.push_back(Action::Report(Report::Stepped {
-                generation: seat.generation,
-                metrics,
-            }));
-            let reasons = [
-                (step == self.plan.last_step, SaveReason::LastStep),
-                (agreed.stop, SaveReason::Stop),
-                (agreed.checkpoint, SaveReason::Requested),
-                (step.is_multiple_of(self.plan.checkpoint_interval), SaveReason::Interval),
-            ];
-            let reason = reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason));
-            self.agenda.extend(reason.map(|reason| Action::Save { step, reason }));
+        self.queue(Action::ReportStep { generation: self.generation, metrics });
+        let has_peers = self.seat.is_some_and(|seat| seat.world_size > 1);
+        if has_peers
+            && (step == last_step || step.is_multiple_of(self.plan.supervision.checksum_interval))
+        {
+            self.queue(Action::Checksum(stamp));
         }
-        self.go_on_from(step, seat, agreed.stop);
-    }
-
-    fn go_on_from(&mut self, step: u64, seat: Seat, stop: bool) {
-        let finished = step >= self.plan.last_step;
-        self.training = !(finished || stop);
-        if !self.training {
-            if let Some(evaluation) = self.plan.evaluation.clone().filter(|_| finished) {
-                self.agenda
-                    .extend(speaks_for_all(seat).then_some(Action::Report(Report::Evaluating)));
-                self.agenda.push_back(Action::Evaluate(evaluation));
+        // The coordinator asks for the last checkpoint and evaluation, once the ranks are idle.
+        if step < last_step {
+            let is_due = step.is_multiple_of(self.plan.checkpoint_interval);
+            if self.seat.is_some_and(|seat| seat.rank == 0) && (is_due || agreed.checkpoint) {
+                let reason =
+                    if agreed.checkpoint { SaveReason::Requested } else { SaveReason::Interval };
+                self.agenda.push_back(Entry::Save(reason));
             }
-            self.agenda.push_back(Action::Report(Report::Ended {
-                generation: seat.generation,
-                step,
-                finished,
-            }));
-        }
-    }
-}
-
-/// All ranks hold the same metrics and state, so one of them reports and saves.
-fn speaks_for_all(seat: Seat) -> bool {
-    seat.rank == 0
-}
-
-#[cfg(test)]
-mod tests {
-    use coord_job::StepMetrics;
-
-    use super::*;
-
-    fn seat(generation: u64, rank: u32) -> Seat {
-        Seat { generation, rank, world_size: 2 }
-    }
-
-    fn form(generation: u64) -> Event {
-        Event::Command(Command::Form {
-            generation,
-            contacts: vec![],
-            source: 0,
-            origin: Origin::Seed,
-        })
-    }
-
-    fn joined(rank: u32, step: u64) -> Machine {
-        let mut machine =
-            Machine::new(Plan { last_step: 5, checkpoint_interval: 2, evaluation: None });
-        machine.handle(Event::Command(Command::Prepare(seat(1, rank))));
-        assert_eq!(machine.next_action(), Some(Action::Prepare(seat(1, rank))));
-        machine.handle(form(1));
-        assert!(matches!(machine.next_action(), Some(Action::Join { .. })));
-        machine.handle(Event::Joined { step });
-        machine
-    }
-
-    /// Steps on from `step` until the machine waits, and names what else it did.
-    fn run(machine: &mut Machine, mut step: u64) -> Vec<String> {
-        let mut done = vec![];
-        while let Some(action) = machine.next_action() {
-            match action {
-                Action::Step(agreed) => {
-                    step += 1;
-                    let metrics = StepMetrics { step, ..StepMetrics::default() };
-                    machine.handle(Event::Stepped(StepOutcome {
-                        metrics,
-                        agreed,
-                        ..StepOutcome::default()
-                    }));
-                }
-                Action::Report(Report::Stepped { metrics, .. }) => {
-                    done.push(format!("step {}", metrics.step))
-                }
-                Action::Report(Report::Ended { finished, .. }) => {
-                    done.push(format!("ended {finished}"))
-                }
-                Action::Save { step, reason } => done.push(format!("save {step} {reason:?}")),
-                Action::DiscardSaved { step } => done.push(format!("discard {step}")),
-                other => panic!("unexpected {other:?}"),
+            if self.plan.evaluation_interval.is_some_and(|interval| step.is_multiple_of(interval)) {
+                self.queue(Action::Evaluate);
             }
         }
-        done
+        self.go_on(step < last_step && !agreed.pause);
     }
 
-    #[test]
-    fn trains_on_during_a_checkpoint_but_holds_one_at_a_time() {
-        let mut machine = joined(0, 0);
-        assert_eq!(
-            run(&mut machine, 0),
-            ["step 1", "step 2", "save 2 Interval", "step 3", "step 4"]
-        );
-        machine.handle(Event::Command(Command::Release));
-        assert_eq!(run(&mut machine, 4), ["discard 2", "save 4 Interval", "step 5"]);
-        machine.handle(Event::Command(Command::Release));
-        assert_eq!(run(&mut machine, 5), ["discard 4", "save 5 LastStep"]);
-        machine.handle(Event::Command(Command::Release));
-        assert_eq!(run(&mut machine, 5), ["discard 5", "ended true"]);
+    /// A rank that comes to rest keeps its collective, which a peer may still be finishing.
+    fn go_on(&mut self, training: bool) {
+        self.training = training;
+        if !training {
+            self.agenda.push_back(Entry::SayIdle);
+        }
     }
 
-    #[test]
-    fn a_stop_ends_only_after_its_checkpoint_is_safe() {
-        let mut machine = joined(0, 2);
-        machine.handle(Event::Command(Command::Stop));
-        assert_eq!(run(&mut machine, 2), ["step 3", "save 3 Stop"]);
-        machine.handle(Event::Command(Command::Release));
-        assert_eq!(run(&mut machine, 3), ["discard 3", "ended false"]);
+    fn break_off(&mut self, message: String, suspect: Option<u32>) {
+        self.end_generation();
+        self.queue(Action::Report(Report::Broken {
+            generation: self.generation,
+            message,
+            suspect,
+        }));
+        self.agenda.extend([Entry::Do(Action::Leave), Entry::SayIdle]);
     }
 
-    #[test]
-    fn other_ranks_only_say_that_they_ended() {
-        assert_eq!(run(&mut joined(1, 0), 0), ["ended true"]);
+    /// What the rank has done is still told; what it had yet to do is dropped.
+    fn end_generation(&mut self) {
+        (self.seat, self.training, self.requests) = (None, false, Requests::default());
+        self.agenda.retain(|entry| {
+            matches!(
+                entry,
+                Entry::Do(Action::Report(_) | Action::ReportStep { .. } | Action::Leave)
+            )
+        });
     }
 
-    #[test]
-    fn a_new_generation_ends_the_old_one_whose_messages_are_then_ignored() {
-        let mut machine = joined(1, 0);
-        machine.handle(Event::Command(Command::Prepare(seat(2, 0))));
-        assert_eq!(machine.next_action(), Some(Action::Prepare(seat(2, 0))));
-        machine.handle(form(1));
-        machine.handle(Event::Command(Command::Prepare(seat(1, 1))));
-        assert_eq!(machine.next_action(), None);
+    fn queue(&mut self, action: Action) {
+        self.agenda.push_back(Entry::Do(action));
     }
 }

@@ -1,42 +1,46 @@
 //! Writes checkpoints to the worker's disk while training goes on.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 
-use anyhow::Result;
-use coord_job::{Report, SaveReason, checkpoint_folder};
+use anyhow::{Context, Result};
+use coord_job::{Report, SaveReason, Stamp, draft_folder};
 use coord_trainer::Snapshot;
 
 use crate::link::Reporter;
 
-/// Reports [`Report::Saved`] when the files are written, or could not be.
+/// Reports [`Report::Saved`] when the folder is whole under its name, or could not be written.
 pub fn write_in_background(
     snapshot: Result<Snapshot>,
     job_folder: &Path,
-    step: u64,
+    stamp: Stamp,
     reason: SaveReason,
     reporter: Reporter,
 ) {
-    let folder = job_folder.join(checkpoint_folder(step));
+    let draft = job_folder.join(draft_folder(std::process::id()));
+    let folder = job_folder.join(stamp.folder());
     std::thread::spawn(move || {
-        let files = snapshot.and_then(|snapshot| write(&snapshot, &folder));
-        reporter.report(Report::Saved {
-            step,
-            reason,
-            files: files.map_err(|error| format!("{error:#}")),
-        });
+        // Any other checkpoint is synced where it is collected.
+        let is_only_copy = reason == SaveReason::Orphaned;
+        let result = snapshot.and_then(|snapshot| write(&snapshot, &draft, &folder, is_only_copy));
+        let _ = fs::remove_dir_all(draft);
+        let error = result.err().map(|error| format!("{error:#}"));
+        reporter.report(Report::Saved { stamp, reason, error });
     });
 }
 
-fn write(snapshot: &Snapshot, folder: &Path) -> Result<Vec<String>> {
-    fs::create_dir_all(folder)?;
-    snapshot.write(folder)?;
-    fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
-        .collect()
-}
-
-/// The worker removes whatever this leaves when the job ends.
-pub fn discard(job_folder: &Path, step: u64) {
-    let _ = fs::remove_dir_all(job_folder.join(checkpoint_folder(step)));
+fn write(snapshot: &Snapshot, draft: &Path, folder: &Path, sync: bool) -> Result<()> {
+    let unwritable = || format!("cannot write {}", folder.display());
+    if !folder.exists() {
+        fs::create_dir(draft).with_context(unwritable)?;
+        snapshot.write(draft)?;
+        fs::rename(draft, folder).with_context(unwritable)?;
+    }
+    if sync {
+        let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+        for path in files.chain(folder.ancestors().take(2).map(Into::into)) {
+            File::open(path).and_then(|file| file.sync_all()).with_context(unwritable)?;
+        }
+    }
+    Ok(())
 }

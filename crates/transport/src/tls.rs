@@ -74,6 +74,12 @@ pub fn is_unconnected(status: &tonic::Status) -> bool {
     causes(status).any(|cause| cause.is::<tonic::ConnectError>())
 }
 
+/// Whether the host answered that nothing listens on the port.
+pub fn is_refused(status: &tonic::Status) -> bool {
+    let mut errors = causes(status).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+    errors.any(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+}
+
 fn causes(status: &tonic::Status) -> impl Iterator<Item = &(dyn Error + 'static)> {
     std::iter::successors(status.source(), |&cause| cause.source())
 }

@@ -338,7 +338,7 @@ impl Intervals {
         }
         let [(_, kept), (other, ignored)] = counts;
         if let Some(kept) = kept {
-            let _ = kept; // KEEP
+            flags.faults.keep_checkpoint_max = kept.unsigned_abs();
         }
         if ignored.is_some() {
             notice(other, "this job saves no checkpoints of that kind");

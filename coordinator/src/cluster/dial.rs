@@ -1,0 +1,177 @@
+//! Reaches one worker, and holds it for the job.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use coord_job::Inventory;
+use coord_proto::wire::worker_client::WorkerClient;
+use coord_proto::wire::{Empty, FromWorker, JobId, Open, ToWorker, to_worker};
+use coord_proto::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
+use coord_transport::{Keys, root_cause};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status, Streaming};
+
+use super::files::{RemoteFiles, call_failed};
+use crate::hosts::Host;
+
+/// Longer than a worker waits for its GPU driver, so that its own account arrives first.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(45);
+/// A script may start a worker and launch in the same breath.
+pub const START_GRACE: Duration = Duration::from_secs(1);
+const REDIAL_INTERVAL: Duration = Duration::from_millis(50);
+const SAME_RELEASE: &str = "Install the same release of coord on every host";
+
+pub struct Dialer {
+    pub keys: Keys,
+    pub job: String,
+    /// What a worker tells other coordinators while this job holds it.
+    pub owner: String,
+    /// Lets this launch, and no other, replace a stream that a worker still believes in.
+    pub launch: String,
+}
+
+/// Why a worker was not reached.
+#[derive(Debug)]
+pub struct Unanswered {
+    message: String,
+    /// Nothing listens on its port. No rank outlives its worker, so none runs there.
+    pub is_gone: bool,
+}
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Unanswered {}
+
+pub fn is_gone(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Unanswered>().is_some_and(|unanswered| unanswered.is_gone)
+}
+
+pub struct Described {
+    client: WorkerClient<Channel>,
+    pub inventory: Inventory,
+}
+
+/// The way to a worker that is held. Dropping it lets the worker go, and orphans its ranks.
+pub struct Link {
+    pub inventory: Inventory,
+    pub files: RemoteFiles,
+    requests: mpsc::UnboundedSender<ToWorker>,
+    _transfers: watch::Sender<()>,
+}
+
+impl Link {
+    /// A worker that is gone is noticed where its replies are read.
+    pub fn send(&self, message: to_worker::Message) {
+        let _ = self.requests.send(ToWorker { message: Some(message) });
+    }
+}
+
+pub type Held = (Link, Streaming<FromWorker>);
+
+async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(ANSWER_DEADLINE, call).await.map_err(|_| Unanswered {
+        message: format!(
+            "the worker does not answer within {ANSWER_DEADLINE:?}. Restart coord-worker there"
+        ),
+        is_gone: false,
+    })?
+}
+
+fn client(host: &Host, keys: &Keys) -> Result<WorkerClient<Channel>> {
+    let channel = coord_transport::connect(&host.address(), keys)?;
+    Ok(WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
+impl Dialer {
+    /// A port on which nothing listens is dialled again for as long as `grace`.
+    pub async fn describe(&self, host: &Host, grace: Duration) -> Result<Described> {
+        let (mut client, started) = (client(host, &self.keys)?, Instant::now());
+        let description = in_time(async {
+            loop {
+                match client.describe(Empty {}).await {
+                    Ok(description) => return Ok(description.into_inner()),
+                    Err(status)
+                        if coord_transport::is_unconnected(&status)
+                            && started.elapsed() < grace =>
+                    {
+                        tokio::time::sleep(REDIAL_INTERVAL).await;
+                    }
+                    Err(status) => return Err(explain(&status, host, &self.keys)),
+                }
+            }
+        })
+        .await?;
+        ensure!(
+            description.protocol == PROTOCOL_VERSION,
+            "the worker (release {}) speaks protocol version {}, and this program speaks {PROTOCOL_VERSION}. {SAME_RELEASE}",
+            description.release,
+            description.protocol,
+        );
+        Ok(Described { client, inventory: description.try_into()? })
+    }
+
+    pub async fn hold(
+        &self,
+        index: usize,
+        Described { mut client, inventory }: Described,
+    ) -> Result<Held> {
+        let attachment = format!("{}-{index}", self.launch);
+        let (requests, queued) = mpsc::unbounded_channel();
+        let (owner, job) = (self.owner.clone(), self.job.clone());
+        let open = Open { protocol: PROTOCOL_VERSION, attachment: attachment.clone(), owner, job };
+        requests.send(ToWorker { message: Some(to_worker::Message::Open(open)) })?;
+        let attaching = async {
+            client.attach(UnboundedReceiverStream::new(queued)).await.map_err(call_failed)
+        };
+        let replies = in_time(attaching).await?.into_inner();
+        let (transfers, link) = watch::channel(());
+        let files = RemoteFiles { client, attachment, link };
+        Ok((Link { inventory, files, requests, _transfers: transfers }, replies))
+    }
+}
+
+/// Has the job's orphans on a host save and exit. Returns once none is left.
+pub async fn dismiss(host: &Host, keys: &Keys, job: &str) -> Result<()> {
+    match client(host, keys)?.dismiss(JobId { id: job.into() }).await {
+        Err(status) if !coord_transport::is_refused(&status) => {
+            Err(explain(&status, host, keys)).with_context(|| host.to_string())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn explain(status: &Status, host: &Host, keys: &Keys) -> anyhow::Error {
+    let cause = root_cause(status);
+    match status.code() {
+        Code::FailedPrecondition => anyhow!(cause),
+        Code::Unimplemented => {
+            anyhow!("the server speaks another protocol version. {SAME_RELEASE}")
+        }
+        _ if coord_transport::is_key_mismatch(status) => anyhow!(
+            "the worker has the wrong key: it does not go with {} ({cause}). Run `coord keys DIR` \
+             once, then give DIR/worker to every coord-worker and DIR to coord launch, with --keys",
+            keys.folder.display()
+        ),
+        _ if !coord_transport::is_unconnected(status) => anyhow!(
+            "the worker hung up ({cause}), as it does on the wrong key. Check that {} is the \
+             coordinator part of the keys that the worker has",
+            keys.folder.display()
+        ),
+        _ => Unanswered {
+            message: format!(
+                "the host does not answer on port {} ({cause}). Check its name, that coord-worker \
+                 runs there and that no firewall blocks the port",
+                host.port
+            ),
+            is_gone: coord_transport::is_refused(status),
+        }
+        .into(),
+    }
+}

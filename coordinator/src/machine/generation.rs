@@ -1,0 +1,205 @@
+//! The start and the end of a generation.
+
+use std::time::Duration;
+
+use coord_job::{Command, EventKind, Form, Origin, Seat, Stamp};
+
+use super::{Action, Machine, MemberId, timers};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    /// No generation is under way, or its ranks have been told to halt.
+    Resting,
+    /// Waiting for each rank's contact.
+    Gathering {
+        contacts: Vec<Option<Vec<u8>>>,
+        missing: usize,
+    },
+    SendingState {
+        contacts: Vec<Vec<u8>>,
+    },
+    Training {
+        pausing: bool,
+    },
+    Over,
+}
+
+/// How a generation starts.
+#[derive(Clone, Copy)]
+pub struct Formation {
+    pub source: u32,
+    pub origin: Origin,
+    pub step: u64,
+    /// The source's state, if it is in memory.
+    pub stamp: Option<Stamp>,
+    pub evaluate: bool,
+}
+
+impl Machine {
+    pub(super) fn begin_generation(&mut self, seats: Vec<MemberId>, formation: Formation) {
+        self.membership.generation += 1;
+        self.membership.seats = seats.clone();
+        self.actions.push(Action::Note(self.membership.clone()));
+        self.phase = Phase::Gathering { contacts: vec![None; seats.len()], missing: seats.len() };
+        (self.formation, self.live_until) = (Some(formation), Some(Duration::MAX));
+        (self.waiting_for, self.starters_until) = (None, self.now);
+        self.watch.begin_generation(self.now);
+        let (generation, world_size) = (self.membership.generation, seats.len() as u32);
+        for (id, rank) in seats.into_iter().zip(0..) {
+            let member = self.roster.members.get_mut(&id).expect("only members are seated");
+            member.first_seated.get_or_insert((self.now, self.steps.recorded));
+            self.roster.unsettled.insert(id);
+            self.send(id, Command::Prepare(Seat { generation, rank, world_size }));
+        }
+    }
+
+    pub(super) fn on_ready(&mut self, id: MemberId, generation: u64, contact: Vec<u8>) {
+        let rank = self.rank_of(id).filter(|_| generation == self.membership.generation);
+        let (Phase::Gathering { contacts, missing }, Some(rank), Some(formation)) =
+            (&mut self.phase, rank, self.formation)
+        else {
+            return;
+        };
+        *missing -= usize::from(contacts[rank as usize].replace(contact).is_none());
+        if *missing > 0 {
+            return;
+        }
+        let contacts: Vec<_> = contacts.drain(..).flatten().collect();
+        match formation.origin {
+            Origin::Memory | Origin::Seed => self.form(&contacts, formation),
+            Origin::Weights | Origin::Checkpoint => {
+                self.phase = Phase::SendingState { contacts };
+                let host = self.membership.seats[formation.source as usize].host;
+                let checkpoint = (formation.origin == Origin::Checkpoint).then_some(formation.step);
+                self.actions.push(Action::SendState { host, generation, checkpoint });
+            }
+        }
+    }
+
+    pub(super) fn on_state_sent(&mut self, generation: u64, result: Result<(), String>) {
+        let (Phase::SendingState { contacts }, Some(formation)) = (&mut self.phase, self.formation)
+        else {
+            return;
+        };
+        if generation != self.membership.generation {
+            return;
+        }
+        let contacts = std::mem::take(contacts);
+        match result {
+            Ok(()) => self.form(&contacts, formation),
+            Err(error) => self.kill(self.membership.seats[formation.source as usize], error),
+        }
+    }
+
+    fn form(&mut self, contacts: &[Vec<u8>], formation: Formation) {
+        self.phase = Phase::Training { pausing: false };
+        self.watch.last_progress = self.now;
+        let Formation { source, origin, stamp, evaluate, .. } = formation;
+        let generation = self.membership.generation;
+        for (rank, id) in self.membership.seats.clone().into_iter().enumerate() {
+            let holding = self.roster.members.get(&id).and_then(|member| member.holding);
+            let form = Form {
+                generation,
+                first_contact: contacts[0].clone(),
+                next_contact: contacts[(rank + 1) % contacts.len()].clone(),
+                secret: [&self.rules.secret[..], &generation.to_le_bytes()].concat(),
+                source,
+                origin,
+                forget: holding != stamp && holding.is_some_and(|own| own.step == formation.step),
+                evaluate,
+            };
+            self.send(id, Command::Form(form));
+        }
+        if self.is_save_owed(formation.step) {
+            self.request_save();
+        }
+    }
+
+    /// A rank that has joined starts to step, so the first one begins the generation.
+    pub(super) fn on_joined(&mut self, id: MemberId, stamp: Stamp, backend: &str) {
+        if stamp.generation != self.membership.generation {
+            return;
+        }
+        self.watch.last_progress = self.now;
+        if let Some(Formation { origin, .. }) = self.formation.take() {
+            // The one step that may be repeated has the same batch and weights, so its line stands.
+            let rewound = origin != Origin::Memory || self.steps.recorded > stamp.step + 1;
+            if rewound {
+                self.membership.oldest_valid = stamp.generation;
+                self.actions.push(Action::Note(self.membership.clone()));
+            }
+            self.begin_steps(stamp.step, rewound);
+            self.has_begun = true;
+        }
+        let reason =
+            format!("generation {}: {} trains on {backend}", stamp.generation, self.name(id));
+        self.record_at(stamp.step, EventKind::Join, Some(id), reason);
+    }
+
+    /// Ends the generation at a step boundary, or now if it is not stepping.
+    pub(super) fn pause(&mut self) {
+        let is_stepping = self.formation.is_none() && !self.steps.is_evaluating_last;
+        match &mut self.phase {
+            Phase::Training { pausing: true } => {}
+            Phase::Training { pausing } if is_stepping => {
+                *pausing = true;
+                self.send_to_seats(&Command::Pause);
+            }
+            _ => self.halt(),
+        }
+    }
+
+    /// Ends the generation now.
+    pub(super) fn halt(&mut self) {
+        if matches!(self.phase, Phase::Resting | Phase::Over) {
+            return;
+        }
+        self.phase = Phase::Resting;
+        self.extend_lease();
+        for id in self.roster.unsettled.clone() {
+            self.halt_member(id);
+        }
+    }
+
+    pub(super) fn halt_member(&mut self, id: MemberId) {
+        self.roster.members.entry(id).and_modify(|member| member.overdue_since = Some(self.now));
+        self.send(id, Command::Halt { generation: self.membership.generation });
+    }
+
+    /// Ranks that were heard from until now may go on for a whole lease.
+    pub(super) fn extend_lease(&mut self) {
+        if let Some(deadline) = &mut self.live_until {
+            *deadline = self.now + self.rules.supervision.lease_with_margin();
+        }
+    }
+
+    pub(super) fn send_to_seats(&mut self, command: &Command) {
+        let seats = self.membership.seats.iter();
+        self.actions.extend(seats.map(|&id| Action::Send(id, command.clone())));
+    }
+
+    /// Pauses a generation that has room for a member without a seat.
+    pub(super) fn admit_joiners(&mut self) {
+        let has_room = self.membership.seats.len() < self.rules.max_ranks;
+        let is_stepping =
+            self.phase == Phase::Training { pausing: false } && self.formation.is_none();
+        if !has_room || !is_stepping || self.steps.is_evaluating_last {
+            return;
+        }
+        let without_seat = self.roster.members.len().saturating_sub(self.membership.seats.len());
+        let is_ready = |id| self.rank_of(id).is_none() && !self.roster.unsettled.contains(&id);
+        let since = match self.watch.joiner_since {
+            Some(since) => since,
+            None if without_seat > self.roster.starting.len()
+                && self.roster.usable().any(|(id, _)| is_ready(id)) =>
+            {
+                self.now
+            }
+            None => return,
+        };
+        self.watch.joiner_since = Some(since);
+        if self.roster.starting.is_empty() || self.now >= since + timers::FELLOW_JOINERS {
+            self.pause();
+        }
+    }
+}

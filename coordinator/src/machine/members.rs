@@ -1,0 +1,232 @@
+//! Hosts and processes that come, go and fail.
+
+use coord_job::{EventKind, Stamp};
+
+use super::roster::{Life, Member, Presence};
+use super::{Action, Machine, MemberId, Outcome, Phase, timers};
+
+/// A member that fails this often without proving itself in between is set aside.
+const MAX_FAILURES_IN_A_ROW: u32 = 3;
+
+impl Machine {
+    pub(super) fn on_host_up(&mut self, host: u32, name: String, slots: u32, running: &[u32]) {
+        let is_back = !self.roster.awaited_hosts.contains(&host);
+        self.roster.add_host(host, name);
+        if is_back && self.roster.has_hosts_down() {
+            self.hosts_until = self.now + timers::OTHER_HOSTS;
+        } else if is_back {
+            self.hosts_until = self.now;
+        }
+        if self.seats_on(host).iter().any(|seat| !running.contains(&seat.slot)) {
+            self.live_until = None;
+        }
+        for id in (0..slots).map(|slot| MemberId { host, slot }) {
+            if running.contains(&id.slot) {
+                self.roster.set_life(id, Life::Up);
+                self.roster.unsettled.insert(id);
+                self.halt_member(id);
+            } else {
+                self.start(id);
+            }
+        }
+    }
+
+    pub(super) fn on_host_down(&mut self, host: u32, reason: &str, ranks_ended: bool) {
+        let was_up = self.roster.presence(host) != Presence::Down;
+        self.roster.set_presence(host, Presence::Down);
+        self.saves.forget_host(host);
+        let members = self.roster.on_host(host);
+        members.iter().for_each(|&id| self.roster.remove(id));
+        let had_seats = !self.seats_on(host).is_empty();
+        if was_up && had_seats {
+            self.halt();
+            self.extend_lease();
+            self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
+        }
+        if ranks_ended && had_seats {
+            (self.live_until, self.silent_state_until) = (None, self.now);
+        }
+        for id in members {
+            self.record(EventKind::Loss, Some(id), format!("{} was lost: {reason}", self.name(id)));
+        }
+    }
+
+    pub(super) fn on_host_leaving(&mut self, host: u32, reason: &str) {
+        if self.roster.presence(host) != Presence::Up {
+            return;
+        }
+        self.roster.set_presence(host, Presence::Leaving);
+        for id in self.roster.on_host(host) {
+            match self.roster.members[&id].life {
+                Life::SetAside { .. } => self.roster.remove(id),
+                _ => self.on_leaving(id, reason),
+            }
+        }
+        self.dismiss_if_empty(host);
+    }
+
+    pub(super) fn on_leaving(&mut self, id: MemberId, reason: &str) {
+        let Some(member) = self.roster.members.get_mut(&id) else { return };
+        if std::mem::replace(&mut member.leaving, true) {
+            return;
+        }
+        let life = member.life;
+        if self.verdict.is_none() {
+            self.record(EventKind::Leave, Some(id), format!("{} leaves: {reason}", self.name(id)));
+        }
+        match life {
+            Life::Up if self.phase == Phase::Resting || self.rank_of(id).is_some() => self.pause(),
+            Life::Up | Life::Starting { .. } => self.dismiss_member(id),
+            Life::Dying { .. } | Life::SetAside { .. } => {}
+        }
+    }
+
+    pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<Stamp>) {
+        // It came to rest in an earlier generation, and has since been given a seat or a halt.
+        if self.roster.unsettled.contains(&id)
+            && generation < self.membership.generation
+            && self.rank_of(id).is_some()
+        {
+            return;
+        }
+        // The job's folder is older than its ranks, as after it was restored from a copy.
+        if generation > self.membership.generation && self.phase == Phase::Resting {
+            self.membership.generation = generation;
+        }
+        if self.rank_of(id).is_some() {
+            self.live_until = None;
+        }
+        self.roster.set_life(id, Life::Up);
+        self.roster.unsettled.remove(&id);
+        let member = self.roster.members.get_mut(&id).expect("it was just set");
+        (member.holding, member.overdue_since) = (holding, None);
+    }
+
+    pub(super) fn on_failure(&mut self, id: MemberId, message: String, refused: bool) {
+        if refused && !self.has_begun {
+            self.conclude(Outcome::Refused(format!("{}: {message}", self.name(id))));
+            return self.dismiss_member(id);
+        }
+        self.kill(id, message);
+    }
+
+    /// Kills a member for a fault of its own.
+    pub(super) fn kill(&mut self, id: MemberId, complaint: String) {
+        self.roster.members.entry(id).and_modify(|member| member.complaint = Some(complaint));
+        self.lose(id, true);
+        self.actions.push(Action::Kill(id));
+    }
+
+    /// Kills a member that has done nothing wrong.
+    pub(super) fn dismiss_member(&mut self, id: MemberId) {
+        self.lose(id, false);
+        self.actions.push(Action::Kill(id));
+    }
+
+    fn lose(&mut self, id: MemberId, is_its_fault: bool) {
+        self.roster.set_life(id, Life::Dying { is_its_fault });
+        self.saves.forget_writer(id);
+        if self.rank_of(id).is_some() {
+            self.halt();
+        }
+    }
+
+    pub(super) fn on_exit(&mut self, id: MemberId, how: String, last_output: &[String]) {
+        let is_its_fault = match self.roster.members.get(&id).map(|member| member.life) {
+            None | Some(Life::SetAside { .. }) => return,
+            Some(Life::Dying { is_its_fault }) => is_its_fault,
+            Some(Life::Up | Life::Starting { .. }) => true,
+        };
+        self.lose(id, is_its_fault);
+        if self.rank_of(id).is_some() {
+            self.live_until = None;
+        }
+        let (name, now, step) = (self.name(id), self.now, self.steps.recorded);
+        let member = self.roster.members.get_mut(&id).expect("it was just set");
+        let has_proven_itself = member.first_seated.take().is_some_and(|(since, from)| {
+            step >= from + timers::PROVEN_STEPS || (step > from && now >= since + timers::PROVEN)
+        });
+        if has_proven_itself {
+            (member.failures_in_a_row, member.times_set_aside) = (0, 0);
+        }
+        member.failures_in_a_row += u32::from(is_its_fault);
+        member.leaving = false;
+        let (failures, why) = (member.failures_in_a_row, member.complaint.take().unwrap_or(how));
+        if is_its_fault {
+            self.watch.trouble = None;
+            self.record(EventKind::Loss, Some(id), format!("{name} was lost: {why}"));
+        }
+        if self.roster.presence(id.host) == Presence::Leaving {
+            self.roster.remove(id);
+            self.dismiss_if_empty(id.host);
+        } else if self.watch.unreachable.remove(&id) {
+            self.set_aside(
+                id,
+                format!("{name} is set aside, since the other hosts cannot reach its host"),
+            );
+        } else if failures >= MAX_FAILURES_IN_A_ROW {
+            let output: String = last_output.iter().map(|line| format!("\n  {line}")).collect();
+            let output =
+                if output.is_empty() { output } else { format!(". Its last output:{output}") };
+            self.set_aside(
+                id,
+                format!("{name} is set aside after {failures} failures in a row: {why}{output}"),
+            );
+        } else if self.verdict.is_none() {
+            self.start(id);
+        }
+    }
+
+    fn set_aside(&mut self, id: MemberId, reason: String) {
+        let member = self.roster.members.get_mut(&id).expect("only a member is set aside");
+        let until = self.now + timers::set_aside(member.times_set_aside);
+        member.times_set_aside += 1;
+        self.roster.set_life(id, Life::SetAside { until });
+        self.watch.last_set_aside.clone_from(&reason);
+        self.record(EventKind::SetAside, Some(id), reason);
+    }
+
+    fn start(&mut self, id: MemberId) {
+        self.roster.set_life(id, Life::Starting { since: self.now });
+        self.actions.push(Action::Start(id));
+        // Before the first generation, every rank is waited for.
+        if self.starters_until != std::time::Duration::MAX {
+            self.starters_until = self.starters_until.max(self.now + timers::REPLACEMENT);
+        }
+    }
+
+    fn dismiss_if_empty(&mut self, host: u32) {
+        if self.roster.on_host(host).is_empty() {
+            self.roster.set_presence(host, Presence::Down);
+            self.saves.forget_host(host);
+            self.actions.push(Action::Dismiss(host));
+        }
+    }
+
+    pub(super) fn check_members(&mut self) {
+        let is_due = |member: &Member| match member.life {
+            Life::Starting { since } => self.now >= since + timers::START,
+            Life::SetAside { until } => self.now >= until,
+            Life::Up | Life::Dying { .. } => false,
+        };
+        let due = self.roster.members.iter().filter(|(_, member)| is_due(member));
+        for (id, life) in due.map(|(&id, member)| (id, member.life)).collect::<Vec<_>>() {
+            match life {
+                Life::SetAside { .. } => self.start(id),
+                _ => self.kill(
+                    id,
+                    format!(
+                        "it was not ready within {:?}. Check its device with nvidia-smi",
+                        timers::START
+                    ),
+                ),
+            }
+        }
+    }
+
+    fn seats_on(&self, host: u32) -> &[MemberId] {
+        let seats = &self.membership.seats;
+        let from = seats.partition_point(|seat| seat.host < host);
+        &seats[from..seats.partition_point(|seat| seat.host <= host)]
+    }
+}

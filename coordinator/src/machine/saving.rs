@@ -1,0 +1,212 @@
+//! Checkpoints on their way from a rank to the job's folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use coord_job::{Command, EventKind, SaveReason, Stamp};
+
+use super::{Action, Machine, MemberId, Phase, timers};
+
+/// Hosts that are asked in turn for the same checkpoint.
+const HOSTS_TRIED: usize = 2;
+
+pub enum Saving {
+    Done,
+    UnderWay,
+    Failed(String),
+}
+
+/// A checkpoint on a worker's disk.
+#[derive(Clone, Copy)]
+struct Offer {
+    host: u32,
+    reason: SaveReason,
+    /// The rank that may be waiting to write its next one.
+    writer: Option<MemberId>,
+}
+
+#[derive(Default)]
+pub struct Saves {
+    /// The step of the newest checkpoint in the job's folder.
+    pub saved: Option<u64>,
+    /// A rank that came to rest has a checkpoint that is not yet released.
+    pub is_on_its_way: bool,
+    is_requested: bool,
+    /// By step, generation and host.
+    offers: BTreeMap<(u64, u64, u32), Offer>,
+    collecting: Option<(Stamp, Offer)>,
+    /// A resting rank that was told to save, and its deadline.
+    writer: Option<(MemberId, Stamp, Duration)>,
+    failed_hosts: BTreeSet<u32>,
+    last_error: String,
+    failures_in_a_row: u32,
+    retry_at: Option<Duration>,
+}
+
+impl Saves {
+    pub fn new(saved: Option<u64>) -> Self {
+        Self { saved, ..Self::default() }
+    }
+
+    pub fn is_being_written(&self) -> bool {
+        self.writer.is_some()
+    }
+
+    pub fn is_collecting(&self) -> bool {
+        self.collecting.is_some() || !self.offers.is_empty()
+    }
+
+    pub fn forget_writer(&mut self, id: MemberId) {
+        self.writer.take_if(|(writer, ..)| *writer == id);
+    }
+
+    pub fn forget_host(&mut self, host: u32) {
+        self.writer.take_if(|(writer, ..)| writer.host == host);
+        self.offers.retain(|_, offer| offer.host != host);
+    }
+
+    pub fn forgive_failures(&mut self) {
+        self.failed_hosts.clear();
+    }
+}
+
+impl Machine {
+    pub(super) fn request_save(&mut self) {
+        self.saves.is_requested = true;
+        if matches!(self.phase, Phase::Training { .. }) {
+            self.send_to_seats(&Command::Save);
+        }
+    }
+
+    /// Whether a change of membership has swallowed a checkpoint.
+    pub(super) fn is_save_owed(&mut self, step: u64) -> bool {
+        let interval = self.rules.checkpoint_interval;
+        let was_due = step / interval > self.saves.saved.unwrap_or(0) / interval;
+        let is_on_its_way =
+            std::mem::take(&mut self.saves.is_on_its_way) || self.saves.is_collecting();
+        self.saves.is_requested || (was_due && !is_on_its_way && self.saves.retry_at.is_none())
+    }
+
+    /// Brings a resting rank's state to the job's folder.
+    pub(super) fn save(&mut self, stamp: Stamp, reason: SaveReason) -> Saving {
+        let saves = &mut self.saves;
+        if saves.is_collecting() {
+            return Saving::UnderWay;
+        }
+        let is_untried = |id: &MemberId| !saves.failed_hosts.contains(&id.host);
+        let writer = self.roster.holders(stamp).map(|(id, _)| id).find(is_untried);
+        let Some(writer) = writer.filter(|_| saves.failed_hosts.len() < HOSTS_TRIED) else {
+            return Saving::Failed(saves.last_error.clone());
+        };
+        saves.writer = Some((writer, stamp, self.now + timers::WRITE));
+        self.send(writer, Command::SaveNow(reason));
+        Saving::UnderWay
+    }
+
+    pub(super) fn on_saved(
+        &mut self,
+        id: MemberId,
+        stamp: Stamp,
+        reason: SaveReason,
+        error: Option<String>,
+    ) {
+        self.saves.writer.take_if(|&mut (writer, wanted, _)| (writer, wanted) == (id, stamp));
+        let offer = Offer { host: id.host, reason, writer: Some(id) };
+        match error {
+            Some(error) => {
+                self.settle(stamp, offer, Some(Err(format!("{}: {error}", self.name(id)))))
+            }
+            None => self.offer(stamp, offer),
+        }
+    }
+
+    pub(super) fn on_checkpoint_found(&mut self, host: u32, stamp: Stamp) {
+        self.offer(stamp, Offer { host, reason: SaveReason::Orphaned, writer: None });
+    }
+
+    fn offer(&mut self, stamp: Stamp, offer: Offer) {
+        if let Some(displaced) =
+            self.saves.offers.insert((stamp.step, stamp.generation, offer.host), offer)
+        {
+            self.settle(stamp, displaced, None);
+        }
+    }
+
+    /// Collects one checkpoint at a time, the newest first.
+    pub(super) fn collect_next(&mut self) {
+        while self.saves.collecting.is_none()
+            && self.roster.awaited_hosts.is_empty()
+            && let Some(((step, generation, _), offer)) = self.saves.offers.pop_last()
+        {
+            let stamp = Stamp { generation, step };
+            if Some(step) > self.saves.saved && self.is_in_line(stamp) {
+                self.saves.collecting = Some((stamp, offer));
+                self.actions.push(Action::Collect {
+                    host: offer.host,
+                    stamp,
+                    reason: offer.reason,
+                });
+            } else {
+                self.settle(stamp, offer, None);
+            }
+        }
+    }
+
+    /// False of a checkpoint from a stretch that was trained again, or is about to be.
+    fn is_in_line(&self, stamp: Stamp) -> bool {
+        let is_forming = self.phase != Phase::Resting;
+        let is_overtaken = self.formation.is_some_and(|it| is_forming && stamp.step > it.step + 1);
+        stamp.generation >= self.membership.oldest_valid && !is_overtaken
+    }
+
+    pub(super) fn on_collected(&mut self, stamp: Stamp, result: Result<(), String>) {
+        if let Some((_, offer)) = self.saves.collecting.take() {
+            self.settle(stamp, offer, Some(result));
+        }
+    }
+
+    /// `None` is for a checkpoint that is not needed.
+    fn settle(&mut self, stamp: Stamp, offer: Offer, result: Option<Result<(), String>>) {
+        let saves = &mut self.saves;
+        match result {
+            Some(Ok(())) => {
+                (saves.saved, saves.retry_at, saves.failures_in_a_row) =
+                    (Some(stamp.step), None, 0);
+                saves.is_requested &= offer.reason == SaveReason::Orphaned;
+                saves.forgive_failures();
+                self.actions.push(Action::AcknowledgeCheckpoint(stamp.step));
+                self.record_at(
+                    stamp.step,
+                    EventKind::Checkpoint,
+                    None,
+                    offer.reason.as_str().into(),
+                );
+            }
+            Some(Err(error)) => {
+                if offer.writer.is_some() {
+                    saves.failed_hosts.insert(offer.host);
+                    saves.retry_at = Some(self.now + timers::save_again(saves.failures_in_a_row));
+                    saves.failures_in_a_row += 1;
+                    saves.is_requested = false;
+                }
+                saves.last_error.clone_from(&error);
+                self.record_at(stamp.step, EventKind::CheckpointFailed, None, error);
+            }
+            None => {}
+        }
+        if let Some(writer) = offer.writer {
+            self.send(writer, Command::Release(stamp));
+        }
+    }
+
+    pub(super) fn check_saves(&mut self) {
+        if self.saves.retry_at.take_if(|at| self.now >= *at).is_some() {
+            self.saves.forgive_failures();
+            self.request_save();
+        }
+        if let Some((writer, ..)) = self.saves.writer.filter(|&(.., deadline)| self.now >= deadline)
+        {
+            self.kill(writer, format!("it did not write a checkpoint within {:?}", timers::WRITE));
+        }
+    }
+}

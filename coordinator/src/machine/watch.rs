@@ -1,0 +1,240 @@
+//! Faults that end no process: a rank that is stuck, slow or wrong, and hosts that cannot reach
+//! each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use coord_job::{Activity, EventKind, Stamp};
+
+use super::roster::Life;
+use super::{Machine, MemberId, Outcome, Phase, timers};
+
+/// A step on a GPU may take this many times as long as recent ones before it counts as stuck.
+const STEP_TOLERANCE: u32 = 10;
+/// A rank is reported once it has been this many times slower than the median at so many checks.
+const SLOW_FACTOR: u32 = 2;
+const SLOW_CHECKS: u32 = 5;
+/// Generations in a row that broke without a step or a culprit, before a host is set aside, and
+/// before the job fails for want of one to set aside.
+const TROUBLES_TO_SET_ASIDE: u32 = 2;
+const TROUBLES_TO_FAIL: u32 = 6;
+
+/// Why a generation ended, as long as no death explains it.
+pub struct Trouble {
+    message: String,
+    /// The hosts at the two ends of the connection that failed.
+    hosts: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct Watch {
+    pub last_progress: Duration,
+    /// Since when a member has been ready to join.
+    pub joiner_since: Option<Duration>,
+    pub trouble: Option<Trouble>,
+    /// Members that are being killed in order to be set aside.
+    pub unreachable: BTreeSet<MemberId>,
+    pub last_set_aside: String,
+    last_step: Option<(u64, Duration)>,
+    long_step: Duration,
+    troubles_in_a_row: u32,
+    suspicions: BTreeMap<u32, u32>,
+    checksums: BTreeMap<u64, Vec<(MemberId, u64)>>,
+    next_pace_check: Duration,
+}
+
+impl Watch {
+    pub fn begin_generation(&mut self, now: Duration) {
+        (self.last_progress, self.last_step, self.joiner_since) = (now, None, None);
+        self.checksums.clear();
+    }
+
+    pub fn note_step(&mut self, step: u64, now: Duration) {
+        if let Some((last, at)) = self.last_step {
+            if step <= last {
+                return;
+            }
+            self.long_step = (now - at).max(self.long_step * 9 / 10);
+        }
+        (self.last_step, self.last_progress, self.troubles_in_a_row) = (Some((step, now)), now, 0);
+        self.suspicions.clear();
+    }
+}
+
+impl Machine {
+    /// How long a rank may show no sign of work.
+    fn patience(&self) -> Duration {
+        let for_step = if self.rules.work_is_visible {
+            Duration::ZERO
+        } else {
+            self.watch.long_step * STEP_TOLERANCE
+        };
+        self.rules.supervision.heartbeat_timeout.max(for_step)
+    }
+
+    /// Ranks are judged as their heartbeats come, so never for the silence of a network.
+    pub(super) fn on_beat(&mut self, id: MemberId, activity: Activity, pace: Option<Duration>) {
+        let (patience, is_seated) = (self.patience(), self.rank_of(id).is_some());
+        let Some(member) = self.roster.members.get_mut(&id) else { return };
+        (member.activity, member.pace) = (activity, pace);
+        if activity == Activity::Working {
+            member.overdue_since = member.overdue_since.map(|_| self.now);
+            if is_seated {
+                self.watch.last_progress = self.now;
+            }
+        } else if member.overdue_since.is_some_and(|since| self.now > since + patience) {
+            self.kill(id, format!("it hung, and did not halt within {patience:.0?}"));
+        } else if is_seated
+            && matches!(self.phase, Phase::Gathering { .. } | Phase::Training { .. })
+            && self.now > self.watch.last_progress + patience
+        {
+            self.on_stall(patience);
+        }
+    }
+
+    /// A rank that keeps the others waiting is killed. If all wait, the halt shows who cannot answer.
+    fn on_stall(&mut self, patience: Duration) {
+        let doing = |activity| {
+            let seats = self.membership.seats.iter().copied();
+            seats
+                .filter(|id| self.roster.members.get(id).is_some_and(|it| it.activity == activity))
+                .collect::<Vec<_>>()
+        };
+        let stuck =
+            if doing(Activity::Waiting).is_empty() { vec![] } else { doing(Activity::Stuck) };
+        let message = format!("no step has ended for {patience:.0?}");
+        self.watch.trouble = stuck.is_empty().then_some(Trouble { message, hosts: vec![] });
+        self.is_stirred = true;
+        self.halt();
+        for id in stuck {
+            self.kill(
+                id,
+                format!(
+                    "it did not enter the collective in which the others waited for {patience:.0?}"
+                ),
+            );
+        }
+    }
+
+    pub(super) fn on_broken(
+        &mut self,
+        id: MemberId,
+        generation: u64,
+        message: &str,
+        suspect: Option<u32>,
+    ) {
+        if generation != self.membership.generation || self.phase == Phase::Resting {
+            return;
+        }
+        let suspect = suspect.and_then(|rank| self.membership.seats.get(rank as usize));
+        let hosts = suspect.map_or(vec![], |suspect| vec![id.host, suspect.host]);
+        self.watch.trouble =
+            Some(Trouble { message: format!("{}: {message}", self.name(id)), hosts });
+        self.halt();
+    }
+
+    /// Deals with a generation that broke although all its ranks are sound. Returns whether the
+    /// next one must wait.
+    pub(super) fn find_fault(&mut self, newest: Option<Stamp>) -> bool {
+        let is_sound =
+            |id| self.roster.members.get(id).is_some_and(|member| member.life == Life::Up);
+        let trouble =
+            self.watch.trouble.take().filter(|_| self.membership.seats.iter().all(is_sound));
+        let Some(Trouble { message, hosts }) = trouble else { return false };
+        self.watch.troubles_in_a_row += 1;
+        hosts
+            .into_iter()
+            .zip([2, 3])
+            .for_each(|(host, weight)| *self.watch.suspicions.entry(host).or_default() += weight);
+        self.record(EventKind::Disconnected, None, format!("the ranks lost touch: {message}"));
+        if self.watch.troubles_in_a_row < TROUBLES_TO_SET_ASIDE {
+            return false;
+        }
+        let was_training = self.has_begun || newest.is_some();
+        if let Some(host) = self.most_suspect_host(newest).filter(|_| was_training) {
+            self.watch.suspicions.remove(&host);
+            for id in self.roster.on_host(host) {
+                if !matches!(self.roster.members[&id].life, Life::SetAside { .. }) {
+                    self.watch.unreachable.insert(id);
+                    self.dismiss_member(id);
+                }
+            }
+        } else if !was_training || self.watch.troubles_in_a_row >= TROUBLES_TO_FAIL {
+            self.conclude(Outcome::Failed(format!(
+                "the ranks cannot work together: {message}. Check that the hosts reach each other on any TCP port, and for GPUs that NCCL_SOCKET_IFNAME names the right interface"
+            )));
+            return true;
+        }
+        false
+    }
+
+    /// Never the only host, nor the only one with the newest state.
+    fn most_suspect_host(&self, newest: Option<Stamp>) -> Option<u32> {
+        let seated: BTreeSet<u32> = self.membership.seats.iter().map(|id| id.host).collect();
+        let needed: BTreeSet<u32> = match newest {
+            Some(stamp) => self.roster.holders(stamp).map(|(id, _)| id.host).collect(),
+            None => seated.clone(),
+        };
+        let candidates = seated.into_iter().filter(|host| needed.iter().any(|other| other != host));
+        candidates.max_by_key(|host| self.watch.suspicions.get(host))
+    }
+
+    pub(super) fn on_checksum(&mut self, id: MemberId, stamp: Stamp, sum: u64) {
+        if stamp.generation != self.membership.generation {
+            return;
+        }
+        let sums = self.watch.checksums.entry(stamp.step).or_default();
+        sums.push((id, sum));
+        if sums.len() < self.membership.seats.len() {
+            return;
+        }
+        let mut sums = self.watch.checksums.remove(&stamp.step).unwrap_or_default();
+        sums.sort_unstable_by_key(|&(id, sum)| (sum, id));
+        // A majority, if there is one, holds the middle.
+        let usual = sums[sums.len() / 2].1;
+        let odd: Vec<_> = sums.iter().filter(|(_, sum)| *sum != usual).map(|&(id, _)| id).collect();
+        if 2 * odd.len() >= sums.len() {
+            let (one, other) = (self.name(odd[0]), self.name(sums[sums.len() / 2].0));
+            return self.end(Outcome::Failed(format!(
+                "the weights of {one} and {other} differ at step {}, and no majority tells which are right. Test their devices; the same command resumes from the last checkpoint",
+                stamp.step
+            )));
+        }
+        for id in odd {
+            if self.roster.members.get(&id).is_some_and(|member| member.life == Life::Up) {
+                self.kill(
+                    id,
+                    format!("its weights differ from the others' at step {}", stamp.step),
+                );
+            }
+            // It is rank 0 that writes the checkpoints, so the newest may have the wrong weights.
+            if self.rank_of(id) == Some(0) {
+                self.request_save();
+            }
+        }
+    }
+
+    pub(super) fn check_paces(&mut self) {
+        if self.now < self.watch.next_pace_check || !matches!(self.phase, Phase::Training { .. }) {
+            return;
+        }
+        self.watch.next_pace_check = self.now + timers::PACE_CHECK;
+        let pace_of = |id: &MemberId| Some((*id, self.roster.members.get(id)?.pace?));
+        let mut paces: Vec<_> = self.membership.seats.iter().filter_map(pace_of).collect();
+        paces.sort_unstable_by_key(|&(_, pace)| pace);
+        let Some(&(_, median)) = paces.get(paces.len().saturating_sub(1) / 2) else { return };
+        for (id, pace) in paces {
+            let member = self.roster.members.get_mut(&id).expect("it has a pace");
+            member.slow_checks =
+                if pace > median * SLOW_FACTOR { member.slow_checks + 1 } else { 0 };
+            if member.slow_checks == SLOW_CHECKS {
+                let factor = pace.div_duration_f64(median);
+                let reason = format!(
+                    "{} computes {factor:.1} times slower than the others, who wait for it",
+                    self.name(id)
+                );
+                self.record(EventKind::Slow, Some(id), reason);
+            }
+        }
+    }
+}

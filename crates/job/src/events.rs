@@ -1,0 +1,34 @@
+//! What happens to a job between its steps.
+
+use serde::{Deserialize, Serialize};
+
+/// A line of `events.jsonl`, less its time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobEvent {
+    pub event: EventKind,
+    pub step: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Join,
+    Loss,
+    Leave,
+    SetAside,
+    Slow,
+    /// The ranks are sound, but their generation could not go on.
+    Disconnected,
+    Waiting,
+    /// No rank had the newest state, so steps are trained again.
+    Rewound,
+    Skipped,
+    Checkpoint,
+    CheckpointFailed,
+    Stopped,
+    Finished,
+    Failed,
+}

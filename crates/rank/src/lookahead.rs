@@ -1,0 +1,68 @@
+//! Fills the worker's cache ahead of the steps, so that the rank can train on without a coordinator.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::Result;
+use coord_job::{Assignment, BLOCK_RECORDS, BlockId};
+use coord_trainer::order::DataOrder;
+
+use crate::blocks::Hinter;
+
+/// Future steps looked at after each step, which keeps the cost of a step level.
+const STEPS_AT_ONCE: u64 = 16;
+
+pub struct Lookahead {
+    order: DataOrder,
+    hinter: Hinter,
+    cache_bytes: u64,
+    orphan_timeout: Duration,
+    last_step: u64,
+    slots: Range<u32>,
+    /// The steps up to this one have had their blocks hinted at.
+    horizon: u64,
+    /// The block that each slot reads at the horizon.
+    blocks: Vec<Option<BlockId>>,
+}
+
+impl Lookahead {
+    pub fn new(assignment: &Assignment, cache_bytes: u64, hinter: Hinter) -> Result<Self> {
+        let recipe = &assignment.job.recipe;
+        Ok(Self {
+            order: DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch)?,
+            hinter,
+            cache_bytes,
+            orphan_timeout: assignment.supervision.orphan_timeout,
+            last_step: assignment.job.steps,
+            slots: 0..0,
+            horizon: 0,
+            blocks: vec![],
+        })
+    }
+
+    pub fn restart(&mut self, slots: Range<u32>) {
+        if slots != self.slots {
+            (self.blocks, self.horizon) = (vec![None; slots.len()], 0);
+            self.slots = slots;
+        }
+    }
+
+    /// It looks as far as the lease lasts, or as the cache holds.
+    pub fn advance(&mut self, completed: u64, step_time: Duration) {
+        let in_lease = self.orphan_timeout.div_duration_f64(step_time) as u64;
+        let blocks_per_slot =
+            self.cache_bytes / (self.hinter.largest_block() * self.slots.len() as u64).max(1);
+        let in_cache = blocks_per_slot.saturating_sub(1).saturating_mul(BLOCK_RECORDS);
+        let start = self.horizon.max(completed);
+        let end = completed.saturating_add(in_lease.min(in_cache)).min(start + STEPS_AT_ONCE);
+        for step in start..end.min(self.last_step) {
+            for (slot, latest) in self.slots.clone().zip(&mut self.blocks) {
+                let block = self.order.record(step, slot).block();
+                if latest.replace(block) != Some(block) {
+                    self.hinter.hint(block);
+                }
+            }
+            self.horizon = step + 1;
+        }
+    }
+}

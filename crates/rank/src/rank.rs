@@ -1,0 +1,209 @@
+//! Carries out the state machine's actions with a trainer.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coord_collective::Abort;
+use coord_collective::ring::Unreachable;
+use coord_job::{Assignment, Form, OrRefuse, Origin, Report, Seat, incoming_folder};
+use coord_model::Registry;
+use coord_trainer::order::slots_of;
+use coord_trainer::{BadRecord, Requests, Trainer};
+
+use crate::devices::{self, Rendezvous};
+use crate::link::{Link, Order, Reporter};
+use crate::lookahead::Lookahead;
+use crate::machine::{Action, Event, Machine, Plan};
+use crate::pulse::{Excuse, Pulse};
+use crate::saving;
+use crate::watched::{Interrupted, Watched};
+
+/// Of a skipped step's records, no more than this many are named.
+const RECORDS_NAMED: usize = 256;
+
+pub struct Rank<'a> {
+    orders: Receiver<Order>,
+    reporter: Reporter,
+    pulse: Arc<Pulse>,
+    assignment: Assignment,
+    job_folder: &'a Path,
+    trainer: Trainer,
+    lookahead: Lookahead,
+    rendezvous: Option<Rendezvous>,
+    /// That of the last generation that the machine was told of.
+    abort: Abort,
+    /// Records that it computes in a step.
+    share: u32,
+    has_stepped: bool,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(
+        link: Link,
+        assignment: Assignment,
+        job_folder: &'a Path,
+        cache_bytes: u64,
+        registry: &Registry,
+    ) -> Result<Self> {
+        let Link { orders, reporter, pulse, blocks } = link;
+        let opening = pulse.excuse(Excuse::OwnWork);
+        let backend = devices::open_backend(&assignment).or_refuse()?;
+        let lookahead = Lookahead::new(&assignment, cache_bytes, blocks.hinter())?;
+        let trainer =
+            Trainer::new(&assignment.job, registry, backend, Box::new(blocks)).or_refuse()?;
+        drop(opening);
+        Ok(Self {
+            orders,
+            reporter,
+            pulse,
+            assignment,
+            job_folder,
+            trainer,
+            lookahead,
+            rendezvous: None,
+            abort: Abort::default(),
+            share: 1,
+            has_stepped: false,
+        })
+    }
+
+    pub fn serve(&mut self) -> Result<Infallible> {
+        let started = Instant::now();
+        let plan = Plan::new(&self.assignment.job, self.assignment.supervision);
+        let mut machine = Machine::new(plan, Duration::ZERO);
+        let mut order = None;
+        loop {
+            for Order { command, abort, arrived } in
+                order.take().into_iter().chain(self.orders.try_iter())
+            {
+                self.abort = abort;
+                machine.handle(Event::Command(command), arrived.saturating_duration_since(started));
+            }
+            let Some(action) = machine.next_action(started.elapsed()) else {
+                let _excuse =
+                    machine.awaits_release().then(|| self.pulse.excuse(Excuse::Coordinator));
+                let _waiting = self.pulse.waiting();
+                order = Some(self.orders.recv()?);
+                continue;
+            };
+            if let Some(event) = self.perform(action).or_else(|error| self.survive(error))? {
+                machine.handle(event, started.elapsed());
+            }
+        }
+    }
+
+    /// Lets through the errors after which the process is of no further use.
+    fn survive(&self, error: anyhow::Error) -> Result<Option<Event>> {
+        let causes =
+            || error.chain().skip(1).map(ToString::to_string).collect::<Vec<_>>().join(": ");
+        if let Some(&BadRecord(record)) = error.downcast_ref() {
+            self.reporter.report(Report::BadRecord { record, reason: causes() });
+        } else if !error.is::<Interrupted>() {
+            return Err(error);
+        }
+        let suspect = error.downcast_ref().map(|&Unreachable(rank)| rank as u32);
+        Ok(Some(Event::Broken { message: causes(), suspect }))
+    }
+
+    fn perform(&mut self, action: Action) -> Result<Option<Event>> {
+        match action {
+            Action::Join(seat, form) => return self.join(seat, &form).map(Some),
+            Action::Step(requests) => return self.step(requests).map(Some),
+            Action::Evaluate => {
+                let _excuse = self.pulse.excuse(Excuse::Together);
+                let evaluation = self.assignment.job.evaluation.as_ref();
+                let results =
+                    self.trainer.evaluate(evaluation.context("there is nothing to evaluate")?)?;
+                return Ok(Some(Event::Evaluated(results)));
+            }
+            Action::Leave => {
+                self.rendezvous = None;
+                self.trainer.leave();
+                self.trainer.settle()?;
+                return Ok(Some(Event::Left { step: self.trainer.completed_steps() }));
+            }
+            Action::Prepare(seat) => {
+                self.trainer.leave();
+                let rendezvous = Rendezvous::open(&self.assignment, seat).or_refuse()?;
+                let contact = self.rendezvous.insert(rendezvous).contact()?;
+                self.reporter.report(Report::Ready { generation: seat.generation, contact });
+            }
+            Action::ReportStep { generation, metrics } => {
+                let mut records = vec![];
+                if metrics.skipped {
+                    records = self.trainer.records_of(metrics.step);
+                    records.truncate(RECORDS_NAMED);
+                }
+                self.reporter.report(Report::Stepped { generation, metrics, records });
+            }
+            Action::Checksum(stamp) => {
+                self.reporter.report(Report::Checksum { stamp, sum: self.trainer.checksum()? });
+            }
+            Action::Save(stamp, reason) => {
+                let _excuse = self.pulse.excuse(Excuse::OwnWork);
+                let (snapshot, reporter) = (self.trainer.snapshot(), self.reporter.clone());
+                saving::write_in_background(snapshot, self.job_folder, stamp, reason, reporter);
+            }
+            Action::Report(report) => self.reporter.report(report),
+        }
+        Ok(None)
+    }
+
+    /// Start, resume and recovery are this one path: connect, load the state on the source, share it.
+    fn join(&mut self, seat: Seat, form: &Form) -> Result<Event> {
+        let _excuse = self.pulse.excuse(Excuse::Together);
+        if form.forget {
+            self.trainer.forget();
+        }
+        let rendezvous = self.rendezvous.take().context("the rank was not prepared")?;
+        let (backend, moved) = (self.trainer.backend(), self.pulse.bytes_moved());
+        let collective = {
+            let _waiting = self.pulse.waiting();
+            rendezvous.connect(&self.assignment, seat, form, backend, &self.abort, moved)
+        };
+        let collective = Watched::new(collective.context(Interrupted)?, self.pulse.clone());
+        if seat.rank == form.source {
+            self.load(form).or_refuse()?;
+        }
+        self.trainer.join(Box::new(collective), form.source as usize)?;
+        let step = self.trainer.completed_steps().context("the source rank had no state")?;
+        let batch = self.assignment.job.recipe.global_batch;
+        let slots = slots_of(seat.rank as usize, seat.world_size as usize, batch);
+        (self.share, self.has_stepped) = (slots.len().max(1) as u32, false);
+        self.pulse.forget_pace();
+        self.lookahead.restart(slots);
+        Ok(Event::Joined { step, backend: self.trainer.backend().description() })
+    }
+
+    fn load(&mut self, form: &Form) -> Result<()> {
+        let _excuse = self.pulse.excuse(Excuse::OwnWork);
+        let incoming = self.job_folder.join(incoming_folder(form.generation));
+        let loaded = match form.origin {
+            Origin::Memory => return Ok(()),
+            Origin::Seed => self.trainer.initialize(None),
+            Origin::Weights => self
+                .trainer
+                .initialize(Some(&incoming))
+                .context("cannot start from --init_checkpoint"),
+            Origin::Checkpoint => self.trainer.restore(&incoming),
+        };
+        let _ = std::fs::remove_dir_all(incoming);
+        loaded
+    }
+
+    fn step(&mut self, requests: Requests) -> Result<Event> {
+        // NCCL connects its transports in the first collectives, which nothing else shows.
+        let _excuse = (!self.has_stepped).then(|| self.pulse.excuse(Excuse::Together));
+        let began = Instant::now();
+        let outcome = self.trainer.step(requests)?;
+        if std::mem::replace(&mut self.has_stepped, true) {
+            self.pulse.note_step(outcome.computed, self.share);
+        }
+        self.lookahead.advance(outcome.metrics.step, began.elapsed());
+        Ok(Event::Stepped { metrics: outcome.metrics, agreed: outcome.agreed })
+    }
+}

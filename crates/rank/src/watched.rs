@@ -1,0 +1,77 @@
+//! A collective that tells the heartbeat when the rank waits, and marks its errors as its own.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coord_collective::Collective;
+use coord_compute::Buffer;
+
+use crate::pulse::Pulse;
+
+/// The context of an error that ends a generation, but says nothing against this rank.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the generation was interrupted")
+    }
+}
+
+pub struct Watched {
+    inner: Box<dyn Collective>,
+    pulse: Arc<Pulse>,
+}
+
+impl Watched {
+    pub fn new(inner: Box<dyn Collective>, pulse: Arc<Pulse>) -> Self {
+        Self { inner, pulse }
+    }
+
+    fn watch<T>(&mut self, call: impl FnOnce(&mut dyn Collective) -> Result<T>) -> Result<T> {
+        // A rank that is alone waits for nobody, and loses less by finishing its step.
+        if self.inner.world_size() > 1 {
+            self.pulse.abort().check().context(Interrupted)?;
+        }
+        let _waiting = self.pulse.waiting();
+        let result = call(&mut *self.inner).context(Interrupted)?;
+        self.pulse.note_progress();
+        Ok(result)
+    }
+}
+
+impl Collective for Watched {
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    fn world_size(&self) -> usize {
+        self.inner.world_size()
+    }
+
+    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+        self.watch(|inner| inner.start_all_reduce(values))
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.watch(|inner| inner.wait())
+    }
+
+    fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
+        self.watch(|inner| inner.sum_counters(counters))
+    }
+
+    fn finish(
+        &mut self,
+        counters: &mut [u64],
+        then: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Duration> {
+        self.watch(|inner| inner.finish(counters, then))
+    }
+
+    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
+        self.watch(|inner| inner.broadcast(values, root))
+    }
+}

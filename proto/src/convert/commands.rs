@@ -1,0 +1,102 @@
+//! What a rank is sent.
+
+use anyhow::{Context, Error, Result};
+use coord_job::{Assignment, Command, DeviceKind, Form};
+
+use crate::wire::to_rank::Message;
+use crate::wire::{self, Empty};
+
+/// Anything that a rank can be sent.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RankInput {
+    Assignment(Box<Assignment>),
+    Command(Command),
+    Block { key: wire::BlockKey, records: Vec<u8> },
+}
+
+impl From<RankInput> for wire::ToRank {
+    fn from(input: RankInput) -> Self {
+        let message = match input {
+            RankInput::Assignment(assignment) => Message::Assignment(wire::Assignment {
+                job: serde_json::to_string(&assignment.job).expect("a job's keys are strings"),
+                supervision: Some(assignment.supervision.into()),
+                cuda: assignment.device == DeviceKind::Cuda,
+                local_rank: assignment.local_rank,
+                threads: assignment.threads,
+                address: assignment.address.to_string(),
+            }),
+            RankInput::Command(command) => return command.into(),
+            RankInput::Block { key, records } => {
+                Message::Block(wire::Block { key: Some(key), records })
+            }
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl From<Command> for wire::ToRank {
+    fn from(command: Command) -> Self {
+        let message = match command {
+            Command::Prepare(seat) => Message::Prepare(seat.into()),
+            Command::Form(form) => Message::Form(wire::Form {
+                generation: form.generation,
+                first_contact: form.first_contact,
+                next_contact: form.next_contact,
+                secret: form.secret,
+                source: form.source,
+                origin: wire::Origin::from(form.origin).into(),
+                forget: form.forget,
+                evaluate: form.evaluate,
+            }),
+            Command::Save => Message::Save(Empty {}),
+            Command::Pause => Message::Pause(Empty {}),
+            Command::Halt { generation } => Message::Halt(generation),
+            Command::SaveNow(reason) => Message::SaveNow(wire::SaveReason::from(reason).into()),
+            Command::Release(stamp) => Message::Release(stamp.into()),
+            Command::Renew => Message::Renew(Empty {}),
+        };
+        Self { message: Some(message) }
+    }
+}
+
+impl TryFrom<wire::ToRank> for RankInput {
+    type Error = Error;
+
+    fn try_from(message: wire::ToRank) -> Result<Self> {
+        let command = match message.message.context("a message to a rank is of an unknown kind")? {
+            Message::Assignment(assignment) => {
+                return Ok(Self::Assignment(Box::new(Assignment {
+                    job: serde_json::from_str(&assignment.job)?,
+                    supervision: assignment.supervision.context("no supervision is given")?.into(),
+                    device: if assignment.cuda { DeviceKind::Cuda } else { DeviceKind::Cpu },
+                    local_rank: assignment.local_rank,
+                    threads: assignment.threads,
+                    address: assignment.address.parse()?,
+                })));
+            }
+            Message::Block(wire::Block { key, records }) => {
+                return Ok(Self::Block { key: key.context("a block has no key")?, records });
+            }
+            Message::Prepare(seat) => Command::Prepare(seat.into()),
+            Message::Form(form) => Command::Form(Form {
+                generation: form.generation,
+                first_contact: form.first_contact,
+                next_contact: form.next_contact,
+                secret: form.secret,
+                source: form.source,
+                origin: wire::Origin::try_from(form.origin)?.into(),
+                forget: form.forget,
+                evaluate: form.evaluate,
+            }),
+            Message::Save(_) => Command::Save,
+            Message::Pause(_) => Command::Pause,
+            Message::Halt(generation) => Command::Halt { generation },
+            Message::SaveNow(reason) => {
+                Command::SaveNow(wire::SaveReason::try_from(reason)?.into())
+            }
+            Message::Release(stamp) => Command::Release(stamp.into()),
+            Message::Renew(_) => Command::Renew,
+        };
+        Ok(Self::Command(command))
+    }
+}

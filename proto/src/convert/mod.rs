@@ -1,0 +1,75 @@
+//! Between wire messages and the types of `coord-job`.
+
+mod commands;
+mod inventory;
+mod reports;
+
+use std::time::Duration;
+
+use coord_job::{Activity, Origin, RecordId, SaveReason, Seat, Stamp, Supervision};
+
+use crate::wire;
+pub use commands::RankInput;
+
+/// Converts both ways between two enums whose variants have the same names.
+macro_rules! same_variants {
+    ($name:ident: $($variant:ident),*) => {
+        impl From<$name> for wire::$name {
+            fn from(value: $name) -> Self {
+                match value { $($name::$variant => Self::$variant),* }
+            }
+        }
+
+        impl From<wire::$name> for $name {
+            fn from(value: wire::$name) -> Self {
+                match value { $(wire::$name::$variant => Self::$variant),* }
+            }
+        }
+    };
+}
+
+/// Converts both ways between two structs with the same fields.
+macro_rules! same_fields {
+    ($name:ident: $($field:ident),*) => {
+        impl From<$name> for wire::$name {
+            fn from($name { $($field),* }: $name) -> Self {
+                Self { $($field),* }
+            }
+        }
+
+        impl From<wire::$name> for $name {
+            fn from(wire::$name { $($field),* }: wire::$name) -> Self {
+                Self { $($field),* }
+            }
+        }
+    };
+}
+
+same_variants!(Origin: Memory, Seed, Weights, Checkpoint);
+same_variants!(SaveReason: Interval, Requested, Stop, LastStep, Shortage, Orphaned);
+same_variants!(Activity: Working, Waiting, Stuck);
+same_fields!(Seat: generation, rank, world_size);
+same_fields!(Stamp: generation, step);
+same_fields!(RecordId: shard, record);
+
+impl From<Supervision> for wire::Supervision {
+    fn from(supervision: Supervision) -> Self {
+        Self {
+            heartbeat_timeout_ms: supervision.heartbeat_timeout.as_millis() as u64,
+            orphan_timeout_ms: supervision.orphan_timeout.as_millis() as u64,
+            checksum_interval: supervision.checksum_interval,
+        }
+    }
+}
+
+impl From<wire::Supervision> for Supervision {
+    /// Times are kept within what clocks and timers can take.
+    fn from(supervision: wire::Supervision) -> Self {
+        let time = |milliseconds: u64| Duration::from_millis(milliseconds.min(1 << 40));
+        Self {
+            heartbeat_timeout: time(supervision.heartbeat_timeout_ms.max(100)),
+            orphan_timeout: time(supervision.orphan_timeout_ms),
+            checksum_interval: supervision.checksum_interval,
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What a rank reports.
+
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail};
+use coord_job::{Report, Stamp};
+
+use crate::wire::from_rank::Message;
+use crate::wire::{self, Empty};
+
+impl From<Report> for wire::FromRank {
+    fn from(report: Report) -> Self {
+        let message = match report {
+            Report::Idle { generation, holding, saving } => {
+                Message::Idle(wire::Idle { generation, holding: holding.map(Into::into), saving })
+            }
+            Report::Ready { generation, contact } => {
+                Message::Ready(wire::Ready { generation, contact })
+            }
+            Report::Joined { stamp, backend } => {
+                Message::Joined(wire::Joined { stamp: Some(stamp.into()), backend })
+            }
+            Report::Stepped { generation, metrics, records } => Message::Stepped(wire::Stepped {
+                stamp: Some(wire::Stamp { generation, step: metrics.step }),
+                metrics: serde_json::to_string(&metrics).expect("metrics' keys are strings"),
+                records: records.into_iter().map(Into::into).collect(),
+            }),
+            Report::Checksum { stamp, sum } => {
+                Message::Checksum(wire::Checksum { stamp: Some(stamp.into()), sum })
+            }
+            Report::Evaluated { stamp, results } => Message::Evaluated(wire::Evaluated {
+                stamp: Some(stamp.into()),
+                results: results.into_iter().collect(),
+            }),
+            Report::Saved { stamp, reason, error } => Message::Saved(wire::Saved {
+                stamp: Some(stamp.into()),
+                reason: wire::SaveReason::from(reason).into(),
+                error,
+            }),
+            Report::Beat { activity, pace } => Message::Beat(wire::Beat {
+                activity: wire::Activity::from(activity).into(),
+                nanoseconds_per_record: pace.map(|pace| pace.as_nanos() as u64),
+            }),
+            Report::Broken { generation, message, suspect } => {
+                Message::Broken(wire::Broken { generation, message, suspect })
+            }
+            Report::Leaving => Message::Leaving(Empty {}),
+            Report::BadRecord { record, reason } => {
+                Message::BadRecord(wire::BadRecord { record: Some(record.into()), reason })
+            }
+            Report::Failed { message, refused } => {
+                Message::Failed(wire::Failed { message, refused })
+            }
+        };
+        Self { message: Some(message) }
+    }
+}
+
+fn required(stamp: Option<wire::Stamp>) -> Result<Stamp> {
+    stamp.map(Into::into).context("a report names no step")
+}
+
+impl TryFrom<wire::FromRank> for Report {
+    type Error = Error;
+
+    fn try_from(message: wire::FromRank) -> Result<Self> {
+        Ok(match message.message.context("a rank's report is of an unknown kind")? {
+            Message::Idle(wire::Idle { generation, holding, saving }) => {
+                Self::Idle { generation, holding: holding.map(Into::into), saving }
+            }
+            Message::Ready(wire::Ready { generation, contact }) => {
+                Self::Ready { generation, contact }
+            }
+            Message::Joined(wire::Joined { stamp, backend }) => {
+                Self::Joined { stamp: required(stamp)?, backend }
+            }
+            Message::Stepped(wire::Stepped { stamp, metrics, records }) => Self::Stepped {
+                generation: required(stamp)?.generation,
+                metrics: serde_json::from_str(&metrics)?,
+                records: records.into_iter().map(Into::into).collect(),
+            },
+            Message::Checksum(wire::Checksum { stamp, sum }) => {
+                Self::Checksum { stamp: required(stamp)?, sum }
+            }
+            Message::Evaluated(wire::Evaluated { stamp, results }) => {
+                Self::Evaluated { stamp: required(stamp)?, results: results.into_iter().collect() }
+            }
+            Message::Saved(wire::Saved { stamp, reason, error }) => Self::Saved {
+                stamp: required(stamp)?,
+                reason: wire::SaveReason::try_from(reason)?.into(),
+                error,
+            },
+            Message::Beat(wire::Beat { activity, nanoseconds_per_record }) => Self::Beat {
+                activity: wire::Activity::try_from(activity)?.into(),
+                pace: nanoseconds_per_record.map(Duration::from_nanos),
+            },
+            Message::Broken(wire::Broken { generation, message, suspect }) => {
+                Self::Broken { generation, message, suspect }
+            }
+            Message::Leaving(_) => Self::Leaving,
+            Message::BadRecord(wire::BadRecord { record, reason }) => {
+                Self::BadRecord { record: record.context("no record is named")?.into(), reason }
+            }
+            Message::Failed(wire::Failed { message, refused }) => Self::Failed { message, refused },
+            Message::BlockWanted(_) | Message::BlockWantedLater(_) => {
+                bail!("a request for a block is not a report")
+            }
+        })
+    }
+}

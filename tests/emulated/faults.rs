@@ -1,0 +1,56 @@
+//! Ranks and GPUs that fail while a job runs over NCCL.
+
+use rustix::process::Signal;
+
+use crate::cluster::Cluster;
+use crate::emulator::Fault;
+use crate::support::job::Job;
+use crate::support::send_signal;
+
+const ON_GPUS: &str = "--nodes hosts.txt --precision f32";
+
+#[test]
+fn killed_and_frozen_ranks_are_replaced_with_the_same_bits() {
+    let cluster = Cluster::start(&[&[(0, 80), (1, 80)], &[(2, 80)]]);
+    let flags = format!("{ON_GPUS} --min_ranks 3 --heartbeat_timeout 4");
+    let mut job = Job::start(&cluster.sandbox, &flags);
+    let mut pids = job.trains_on(3, &[]);
+    for (rank, signal) in [(0, Signal::KILL), (2, Signal::STOP)] {
+        send_signal(pids[rank], signal);
+        pids = job.trains_on(3, &pids[rank..=rank]);
+    }
+    job.await_event("loss", &["rank 2", "no heartbeat"]);
+    assert!(job.events("rewound").is_empty());
+    job.ends_with_the_same_bits(ON_GPUS);
+}
+
+#[test]
+fn a_rank_whose_gpu_is_lost_or_hangs_is_named_and_replaced() {
+    let cluster = Cluster::start(&[&[(0, 80)], &[(1, 80)]]);
+    let flags = format!("{ON_GPUS} --min_ranks 2 --heartbeat_timeout 3");
+    let mut job = Job::start(&cluster.sandbox, &flags);
+    let mut pids = job.trains_on(2, &[]);
+    for (card, fault) in [(0, Fault::Lost), (1, Fault::Hung), (0, Fault::Absent)] {
+        let rank = usize::from(card);
+        cluster.emulator.fail_once(card, fault);
+        let now = job.trains_on(2, &pids[rank..=rank]);
+        assert_eq!(now[1 - rank], pids[1 - rank], "{:?}", job.events("loss"));
+        assert_eq!(job.events("loss").last().unwrap()["rank"], rank);
+        pids = now;
+    }
+    cluster.emulator.fail_once(1, Fault::CutOff);
+    job.await_event("disconnected", &[]);
+    assert_eq!(job.trains_on(2, &[]), pids);
+    job.ends_with_the_same_bits(ON_GPUS);
+}
+
+#[test]
+fn a_gpu_that_stays_lost_is_set_aside() {
+    let cluster = Cluster::start(&[&[(0, 80), (1, 80)]]);
+    let mut job = Job::start(&cluster.sandbox, ON_GPUS);
+    let pids = job.trains_on(2, &[]);
+    cluster.emulator.fail(0, Fault::Lost);
+    job.await_event("set_aside", &["3 failures"]);
+    assert_eq!(job.trains_on(1, &[]), pids[1..]);
+    job.ends_as_the_same_run();
+}

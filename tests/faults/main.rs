@@ -1,0 +1,10 @@
+//! Failures, through the real programs. After each, the run must be that of an undisturbed job.
+//! Those that need privileges are in `tests/rigs`, and those of GPUs in `tests/emulated`.
+
+mod coordinator;
+mod disks;
+mod hosts;
+mod ranks;
+mod strangers;
+#[path = "../support/mod.rs"]
+mod support;

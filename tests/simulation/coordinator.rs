@@ -1,0 +1,279 @@
+//! The coordinator's machine, with a stand-in for its driver and the job's folder.
+
+use std::time::Duration;
+
+use coord_coordinator::machine::{
+    Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules,
+};
+use coord_job::{Command, Origin, Stamp};
+use coord_proto::wire::ToRank;
+
+use crate::faults::Fault;
+use crate::world::{CHECKPOINT_INTERVAL, EVALUATION_INTERVAL, Happening, SUPERVISION, World};
+
+pub struct Coordinator {
+    machine: Machine,
+    launch: u64,
+    started: Duration,
+    /// For each host: the connection, and when it last brought anything.
+    links: Vec<Option<(u64, Duration)>>,
+}
+
+#[derive(Default)]
+pub struct Disk {
+    pub membership: Membership,
+    may_be_live: bool,
+    pub recorded: u64,
+    evaluated: u64,
+    /// The newest checkpoint's step and bits.
+    pub saved: Option<(u64, u64)>,
+    pub is_full: bool,
+}
+
+pub enum ToHost {
+    Start(u32),
+    Kill(u32),
+    Command(u32, Command),
+    Ping { recorded: u64 },
+    AcknowledgeCheckpoint(u64),
+    End,
+}
+
+impl World {
+    pub fn launch(&mut self) {
+        if self.coordinator.is_some() {
+            return;
+        }
+        let (shape, disk) = (self.shape, &self.disk);
+        let rules = Rules {
+            last_step: Some(shape.last_step),
+            checkpoint_interval: CHECKPOINT_INTERVAL,
+            evaluates: shape.evaluates,
+            evaluation_interval: shape.evaluates.then_some(EVALUATION_INTERVAL),
+            min_ranks: shape.min_ranks,
+            max_ranks: shape.max_ranks,
+            supervision: SUPERVISION,
+            work_is_visible: true,
+            secret: [0; 32],
+        };
+        let past = Past {
+            membership: disk.membership.clone(),
+            may_be_live: disk.may_be_live,
+            recorded_step: disk.recorded,
+            evaluated_step: disk.evaluated,
+            saved_step: disk.saved.map(|(step, _)| step),
+            first_origin: Ok(Origin::Seed),
+        };
+        let machine = Machine::new(rules, past, shape.hosts as u32);
+        let (launch, links) = (self.next_serial(), vec![None; shape.hosts]);
+        self.coordinator = Some(Coordinator { machine, launch, started: self.now, links });
+        self.coordinator_tick();
+    }
+
+    pub fn kill_coordinator(&mut self) {
+        self.coordinator = None;
+        for host in 0..self.hosts.len() {
+            if self.hosts[host].is_reachable() {
+                self.detach(host);
+            }
+        }
+    }
+
+    pub fn coordinator_tick(&mut self) {
+        for host in 0..self.hosts.len() {
+            let Some(coordinator) = &mut self.coordinator else { return };
+            let down = |ranks_ended| Event::HostDown {
+                host: host as u32,
+                reason: String::new(),
+                ranks_ended,
+            };
+            match coordinator.links[host] {
+                Some((link, heard)) => {
+                    let is_reset = self.hosts[host].is_reachable()
+                        && self.hosts[host].has_closed(link, self.now);
+                    if is_reset || self.now > heard + SUPERVISION.heartbeat_timeout {
+                        coordinator.links[host] = None;
+                        self.handle(down(false));
+                    } else {
+                        self.request(host, ToHost::Ping { recorded: self.disk.recorded });
+                    }
+                }
+                None if self.hosts[host].admits() => {
+                    let link = self.attach(host);
+                    self.coordinator.as_mut().unwrap().links[host] = Some((link, self.now));
+                }
+                None => self.handle(down(self.hosts[host].is_refusing())),
+            }
+        }
+        self.poll();
+    }
+
+    pub fn on_news(&mut self, host: usize, link: u64, events: Vec<Event>) {
+        let Some(coordinator) = &mut self.coordinator else { return };
+        if let Some((current, heard)) = &mut coordinator.links[host]
+            && *current == link
+            && self.hosts[host].carries(link)
+        {
+            *heard = self.now;
+            events.into_iter().for_each(|event| self.handle(event));
+            self.poll();
+        }
+    }
+
+    pub fn tell_coordinator(&mut self, event: Event) {
+        self.handle(event);
+        self.poll();
+    }
+
+    fn handle(&mut self, event: Event) {
+        if let Some(coordinator) = &mut self.coordinator {
+            coordinator.machine.handle(event, self.now - coordinator.started);
+        }
+    }
+
+    fn poll(&mut self) {
+        let Some(coordinator) = &mut self.coordinator else { return };
+        for action in coordinator.machine.poll(self.now - coordinator.started) {
+            if std::env::var_os("SIMULATION_TRACE").is_some() {
+                println!("{:?} {action:?}", self.now);
+            }
+            self.perform(action);
+        }
+    }
+
+    fn request(&mut self, host: usize, message: ToHost) {
+        if let Some((link, _)) = self.coordinator.as_ref().and_then(|it| it.links[host]) {
+            let delay = self.delay_to_host(host);
+            self.after(delay, Happening::ToHost { host, link, message });
+        }
+    }
+
+    fn transfer(&mut self, host: u32, event: Event) {
+        let (launch, delay) = (self.coordinator.as_ref().unwrap().launch, self.dice.up_to(1500));
+        self.after(delay, Happening::Transferred { launch, host: host as usize, event });
+    }
+
+    pub fn on_transferred(&mut self, launch: u64, host: usize, mut event: Event) {
+        let Some(coordinator) = self.coordinator.as_ref().filter(|it| it.launch == launch) else {
+            return;
+        };
+        let is_linked =
+            coordinator.links[host].is_some_and(|(link, _)| self.hosts[host].carries(link));
+        if let Event::Collected { stamp, result } = &mut event {
+            match self.hosts[host]
+                .checkpoints
+                .get(stamp)
+                .filter(|_| is_linked && !self.disk.is_full)
+            {
+                Some(&bits) => self.publish(*stamp, bits),
+                None => *result = Err(String::new()),
+            }
+        }
+        self.tell_coordinator(event);
+    }
+
+    fn publish(&mut self, stamp: Stamp, bits: u64) {
+        self.check(Some(stamp.step) > self.disk.saved.map(|it| it.0), || {
+            format!("{stamp:?} is old")
+        });
+        self.disk.saved = Some((stamp.step, bits));
+    }
+
+    fn perform(&mut self, action: Action) {
+        let recorded = self.disk.recorded;
+        match action {
+            Action::Note(membership) => {
+                let ranks = membership.seats.len();
+                let least = if recorded >= self.shape.last_step { 1 } else { self.shape.min_ranks };
+                self.check((least..=self.shape.max_ranks).contains(&ranks), || {
+                    format!("{ranks} ranks")
+                });
+                self.bytes_sent += 8 * ranks;
+                (self.disk.membership, self.disk.may_be_live) = (membership, true);
+            }
+            Action::Start(MemberId { host, slot }) => {
+                self.request(host as usize, ToHost::Start(slot))
+            }
+            Action::Kill(MemberId { host, slot }) => {
+                self.request(host as usize, ToHost::Kill(slot))
+            }
+            Action::Send(MemberId { host, slot }, command) => {
+                self.bytes_sent += coord_proto::frame(&ToRank::from(command.clone())).len();
+                self.request(host as usize, ToHost::Command(slot, command));
+            }
+            Action::SendState { host, generation, checkpoint } => {
+                self.check(checkpoint == self.disk.saved.map(|it| it.0), || {
+                    "an old checkpoint is sent".into()
+                });
+                self.hosts[host as usize].incoming = self.disk.saved;
+                self.transfer(host, Event::StateSent { generation, result: Ok(()) });
+            }
+            Action::Begin { step, rewound } => {
+                self.check(step <= recorded, || format!("steps {recorded} to {step} are missing"));
+                let must_keep = self.shape.spares_first_host && !self.spared_rank_lost_its_state;
+                self.check(!must_keep || step + 1 >= recorded, || {
+                    format!("back from {recorded} to {step}")
+                });
+                if rewound {
+                    (self.disk.recorded, self.disk.evaluated) =
+                        (step, self.disk.evaluated.min(step));
+                }
+            }
+            Action::RecordStep(metrics, _) => {
+                self.check(metrics.step == recorded + 1, || {
+                    format!("{} follows {recorded}", metrics.step)
+                });
+                self.disk.recorded += 1;
+            }
+            Action::RecordEvaluation { step, .. } => self.disk.evaluated = step,
+            Action::Collect { host, stamp, .. } => {
+                self.transfer(host, Event::Collected { stamp, result: Ok(()) })
+            }
+            Action::AcknowledgeCheckpoint(step) => {
+                (0..self.hosts.len())
+                    .for_each(|host| self.request(host, ToHost::AcknowledgeCheckpoint(step)));
+            }
+            Action::Dismiss(host) => self.request(host as usize, ToHost::End),
+            Action::End(outcome) => self.end(&outcome),
+            Action::Wait(_) | Action::RecordEvent(_) => {}
+        }
+    }
+
+    /// Whatever else a launch ends with, the user runs the same command again.
+    fn end(&mut self, outcome: &Outcome) {
+        let (last, disk) = (self.shape.last_step, &self.disk);
+        match outcome {
+            Outcome::Finished => {
+                let is_whole = disk.recorded == last && disk.saved.map(|it| it.0) == Some(last);
+                self.check(is_whole, || {
+                    format!("finished at {}, saved {:?}", disk.recorded, disk.saved)
+                });
+                self.check(!self.shape.evaluates || disk.evaluated == last, || {
+                    "not evaluated".into()
+                });
+                self.is_finished = true;
+            }
+            Outcome::Stopped => {}
+            Outcome::Failed(why) => {
+                let explained = [
+                    "no majority",
+                    "could not be saved",
+                    "no rank is left",
+                    "cannot work together",
+                ];
+                self.check(explained.iter().any(|phrase| why.contains(phrase)), || why.clone());
+            }
+            Outcome::Refused(_) | Outcome::Diverged { .. } => {
+                self.check(false, || format!("{outcome:?}"))
+            }
+        }
+        // Only a job that has failed may have unsaved steps.
+        self.spared_rank_lost_its_state |= *outcome != Outcome::Stopped;
+        let links = self.coordinator.take().unwrap().links;
+        for (host, link) in links.into_iter().enumerate() {
+            link.into_iter().for_each(|(link, _)| self.on_request(host, link, ToHost::End));
+        }
+        self.kill_coordinator();
+        self.after(Duration::from_secs(1), Happening::Heal(0, Fault::KillCoordinator));
+    }
+}

@@ -1,0 +1,82 @@
+//! The real state machines of the coordinator and the ranks, on a simulated clock and network.
+//!
+//! Each schedule follows from its seed. All along, the world checks that no step completes in any
+//! generation but the newest, that the ranks of a step hold the same bits, and that the metrics get
+//! each step once and in order. Once the faults have stopped, the job must finish.
+
+mod coordinator;
+mod faults;
+mod host;
+mod rank;
+mod world;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use faults::Fault;
+use world::{Dice, Shape, World};
+
+/// Returns the faults that struck, and the generations that were formed.
+fn run_schedules(seeds: Range<u64>, shape: impl Fn(&mut Dice) -> Shape) -> (usize, u64) {
+    let totals = seeds.map(|seed| {
+        let mut dice = Dice::new(seed);
+        let shape = shape(&mut dice);
+        let mut world = World::new(shape, dice);
+        world.schedule_faults();
+        world.run_to_the_end();
+        (world.faults_struck, world.disk.membership.generation)
+    });
+    totals.fold((0, 0), |sum, (faults, generations)| (sum.0 + faults, sum.1 + generations))
+}
+
+fn small(dice: &mut Dice) -> Shape {
+    let (hosts, slots) = (1 + dice.below(4), 1 + dice.below(3));
+    let min_ranks = if dice.one_in(3) { 1 + dice.below(hosts * slots) } else { 1 };
+    let max_ranks = if dice.one_in(3) { min_ranks + dice.below(4) } else { hosts * slots };
+    Shape { min_ranks, max_ranks, evaluates: dice.one_in(3), ..Shape::new(hosts, slots) }
+}
+
+#[test]
+fn small_clusters_finish_under_any_faults() {
+    let (faults, generations) = run_schedules(0..1500, small);
+    assert!(faults > 4000 && generations > 5000, "{faults} faults, {generations} generations");
+}
+
+#[test]
+fn while_one_rank_lives_no_more_than_a_step_is_lost() {
+    let shape = |dice: &mut Dice| Shape {
+        spares_first_host: true,
+        ..Shape::new(2 + dice.below(3), 1 + dice.below(2))
+    };
+    let (faults, generations) = run_schedules(10_000..10_600, shape);
+    assert!(faults > 1500 && generations > 2000, "{faults} faults, {generations} generations");
+}
+
+#[test]
+fn clusters_of_up_to_256_ranks_finish() {
+    run_schedules(20_000..20_040, |dice| Shape::new(32 >> dice.below(3), 8));
+}
+
+#[test]
+fn clusters_of_4096_ranks_finish() {
+    run_schedules(30_000..30_003, |_| Shape::new(512, 8));
+}
+
+#[test]
+fn the_work_of_replacing_a_rank_grows_linearly() {
+    let bytes_per_rank = |hosts| {
+        let sent = |fault: Option<Fault>| {
+            let mut world =
+                World::new(Shape { last_step: 6, ..Shape::new(hosts, 8) }, Dice::new(1));
+            fault
+                .into_iter()
+                .for_each(|fault| world.schedule_fault(Duration::from_secs(3), 1, fault));
+            world.run_to_the_end();
+            assert!(fault.is_none() || world.disk.membership.generation > 1);
+            world.bytes_sent as f64
+        };
+        (sent(Some(Fault::KillRank)) - sent(None)) / (8 * hosts) as f64
+    };
+    let (few, many) = (bytes_per_rank(8), bytes_per_rank(256));
+    assert!(few > 0.0 && many < 2.5 * few, "{few} bytes a rank among 64, {many} among 2,048");
+}

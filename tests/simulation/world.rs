@@ -1,0 +1,200 @@
+//! The clock, the queue of what is to happen, and the dice.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use coord_coordinator::machine::{Event, MemberId};
+use coord_job::Supervision;
+use coord_job::random::derive;
+
+use crate::coordinator::{Coordinator, Disk, ToHost};
+use crate::faults::Fault;
+use crate::host::Host;
+use crate::rank::{Collective, Outcome};
+
+pub const SUPERVISION: Supervision = Supervision {
+    heartbeat_timeout: Duration::from_secs(6),
+    orphan_timeout: Duration::from_secs(15),
+    checksum_interval: 5,
+};
+pub const CHECKPOINT_INTERVAL: u64 = 7;
+pub const EVALUATION_INTERVAL: u64 = 6;
+const HOST_TICK: Duration = Duration::from_secs(1);
+const COORDINATOR_TICK: Duration = Duration::from_millis(500);
+/// Far more than any schedule needs once its faults have stopped.
+const TIME_LIMIT: Duration = Duration::from_secs(900);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub hosts: usize,
+    pub slots: usize,
+    pub min_ranks: usize,
+    pub max_ranks: usize,
+    pub last_step: u64,
+    pub evaluates: bool,
+    /// No fault strikes host 0.
+    pub spares_first_host: bool,
+}
+
+impl Shape {
+    pub fn new(hosts: usize, slots: usize) -> Self {
+        let max_ranks = hosts * slots;
+        Self {
+            hosts,
+            slots,
+            min_ranks: 1,
+            max_ranks,
+            last_step: 20,
+            evaluates: false,
+            spares_first_host: false,
+        }
+    }
+}
+
+pub struct Dice {
+    pub seed: u64,
+    throws: u64,
+}
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, throws: 0 }
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.throws += 1;
+        (derive(self.seed, self.throws) % bound as u64) as usize
+    }
+
+    pub fn one_in(&mut self, count: usize) -> bool {
+        self.below(count) == 0
+    }
+
+    pub fn up_to(&mut self, milliseconds: usize) -> Duration {
+        Duration::from_micros(self.below(1000 * milliseconds) as u64)
+    }
+}
+
+pub enum Happening {
+    /// `link` numbers a host's connections, so that nothing sent on an old one arrives.
+    ToCoordinator {
+        host: usize,
+        link: u64,
+        events: Vec<Event>,
+    },
+    ToHost {
+        host: usize,
+        link: u64,
+        message: ToHost,
+    },
+    /// What a rank was doing ends, unless `turn` has passed.
+    RankDone {
+        id: MemberId,
+        turn: u64,
+        outcome: Outcome,
+    },
+    Written {
+        id: MemberId,
+        process: u64,
+        event: Event,
+    },
+    /// For the coordinator of this launch.
+    Transferred {
+        launch: u64,
+        host: usize,
+        event: Event,
+    },
+    HostTick(usize),
+    CoordinatorTick,
+    Strike(usize, Fault),
+    Heal(usize, Fault),
+}
+
+pub struct World {
+    pub shape: Shape,
+    pub dice: Dice,
+    pub now: Duration,
+    pub hosts: Vec<Host>,
+    pub coordinator: Option<Coordinator>,
+    pub disk: Disk,
+    /// By generation and round.
+    pub collectives: BTreeMap<(u64, u64), Collective>,
+    /// A rank of the spared host was being sent newer state when the transfer broke.
+    pub spared_rank_lost_its_state: bool,
+    pub faults_struck: usize,
+    pub bytes_sent: usize,
+    pub is_finished: bool,
+    serial: u64,
+    queue: BTreeMap<(Duration, u64), Happening>,
+}
+
+impl World {
+    pub fn new(shape: Shape, mut dice: Dice) -> Self {
+        let hosts = (0..shape.hosts).map(|_| Host::new(shape.slots, dice.one_in(2))).collect();
+        let mut world = Self {
+            shape,
+            dice,
+            now: Duration::ZERO,
+            hosts,
+            coordinator: None,
+            disk: Disk::default(),
+            collectives: BTreeMap::new(),
+            spared_rank_lost_its_state: false,
+            faults_struck: 0,
+            bytes_sent: 0,
+            is_finished: false,
+            serial: 0,
+            queue: BTreeMap::new(),
+        };
+        for host in 0..shape.hosts {
+            let phase = world.dice.up_to(1000);
+            world.after(phase, Happening::HostTick(host));
+        }
+        world.after(COORDINATOR_TICK, Happening::CoordinatorTick);
+        world.launch();
+        world
+    }
+
+    /// A number that is never given twice.
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn after(&mut self, delay: Duration, happening: Happening) {
+        let key = (self.now + delay, self.next_serial());
+        self.queue.insert(key, happening);
+    }
+
+    #[track_caller]
+    pub fn check(&self, holds: bool, what: impl FnOnce() -> String) {
+        assert!(holds, "seed {} at {:?}, {:?}: {}", self.dice.seed, self.now, self.shape, what());
+    }
+
+    pub fn run_to_the_end(&mut self) {
+        while !self.is_finished {
+            let ((time, _), happening) = self.queue.pop_first().unwrap();
+            self.now = time;
+            self.check(time < TIME_LIMIT, || format!("stuck at step {}", self.disk.recorded));
+            match happening {
+                Happening::ToCoordinator { host, link, events } => self.on_news(host, link, events),
+                Happening::ToHost { host, link, message } => self.on_request(host, link, message),
+                Happening::RankDone { id, turn, outcome } => self.on_rank_done(id, turn, outcome),
+                Happening::Written { id, process, event } => self.on_written(id, process, event),
+                Happening::Transferred { launch, host, event } => {
+                    self.on_transferred(launch, host, event)
+                }
+                Happening::HostTick(host) => {
+                    self.host_tick(host);
+                    self.after(HOST_TICK, Happening::HostTick(host));
+                }
+                Happening::CoordinatorTick => {
+                    self.coordinator_tick();
+                    self.after(COORDINATOR_TICK, Happening::CoordinatorTick);
+                }
+                Happening::Strike(host, fault) => self.strike(host, fault),
+                Happening::Heal(host, fault) => self.heal(host, fault),
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The task that owns the worker's job and cache. The gRPC calls reach them through it alone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coord_job::StallFreeClock;
+use coord_proto::wire::{FromWorker, Open, ToWorker};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::cache::BlockCache;
+use crate::job::{Job, Replies};
+use crate::service::Host;
+
+const TICK: Duration = Duration::from_millis(50);
+
+pub enum Call {
+    /// `stream` numbers the calls to `Attach`.
+    Attach {
+        open: Open,
+        stream: u64,
+        replies: Replies,
+        answer: oneshot::Sender<Result<(), Denial>>,
+    },
+    Request {
+        stream: u64,
+        request: ToWorker,
+    },
+    StreamEnded {
+        stream: u64,
+        why: String,
+    },
+    /// The sender is dropped once the job has no orphans here.
+    Dismiss {
+        job: String,
+        done: oneshot::Sender<()>,
+    },
+    /// With `patience`, the coordinator is asked to take the ranks out.
+    Stop {
+        patience: bool,
+    },
+}
+
+pub struct Denial {
+    pub reason: String,
+    /// The ranks in the way are already saving and exiting.
+    pub will_pass: bool,
+}
+
+pub struct Custodian {
+    host: Arc<Host>,
+    cache: BlockCache,
+    job: Option<Job>,
+    stream: u64,
+    dismissals: Vec<oneshot::Sender<()>>,
+    stopping: bool,
+}
+
+impl Custodian {
+    pub fn new(host: Arc<Host>, cache: BlockCache) -> Self {
+        Self { host, cache, job: None, stream: 0, dismissals: vec![], stopping: false }
+    }
+
+    /// Returns once it has been told to stop and no rank is left.
+    pub async fn run(mut self, mut calls: mpsc::Receiver<Call>) {
+        let (events, mut from_processes) = mpsc::channel(64);
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut clock = StallFreeClock::start();
+        while !(self.stopping && self.job.is_none()) {
+            tokio::select! {
+                Some(call) = calls.recv() => self.on_call(call, &events, clock.now()),
+                Some(event) = from_processes.recv() => if let Some(job) = &mut self.job {
+                    job.on_process_event(event, &mut self.cache, clock.now());
+                },
+                _ = ticks.tick(), if self.job.is_some() => {}
+            }
+            self.job.iter_mut().for_each(|job| job.advance(clock.now()));
+            if let Some(job) = self.job.take_if(|job| job.is_over()) {
+                job.close();
+            }
+            if !self.job.as_ref().is_some_and(Job::is_winding_down) {
+                self.dismissals.clear();
+            }
+        }
+    }
+
+    fn on_call(&mut self, call: Call, events: &mpsc::Sender<FromWorker>, now: Duration) {
+        match (call, &mut self.job) {
+            (Call::Attach { open, stream, replies, answer }, _) => {
+                let admitted =
+                    self.admit(&open, events, now).map(|job| job.attach(open, replies, now));
+                if admitted.is_ok() {
+                    self.stream = stream;
+                }
+                let _ = answer.send(admitted);
+            }
+            (Call::Request { stream, request }, Some(job)) if stream == self.stream => {
+                if let Err(error) = job.on_request(request, &mut self.cache, now) {
+                    job.detach(&format!("{error:#}"), now);
+                }
+            }
+            (Call::StreamEnded { stream, why }, Some(job)) if stream == self.stream => {
+                job.detach(&why, now)
+            }
+            (Call::Dismiss { job: id, done }, Some(job)) if job.id == id => {
+                job.detach("the job was dismissed", now);
+                job.wind_down(now);
+                self.dismissals.push(done);
+            }
+            (Call::Stop { patience }, job) => {
+                self.stopping = true;
+                job.iter_mut().for_each(|job| job.leave(patience, now));
+            }
+            _ => {}
+        }
+    }
+
+    fn admit(
+        &mut self,
+        open: &Open,
+        events: &mpsc::Sender<FromWorker>,
+        now: Duration,
+    ) -> Result<&mut Job, Denial> {
+        let denial = |reason, will_pass| Err(Denial { reason, will_pass });
+        if self.stopping {
+            return denial("the worker is stopping".into(), false);
+        }
+        let job = match &mut self.job {
+            Some(job) => job,
+            vacant => {
+                return match Job::open(open, self.host.clone(), events.clone()) {
+                    Ok(job) => Ok(vacant.insert(job)),
+                    Err(error) => denial(format!("{error:#}"), false),
+                };
+            }
+        };
+        let busy = format!("the worker is busy with {}", job.owner);
+        match job.attachment() {
+            Some(attachment) if attachment == open.attachment => Ok(job),
+            Some(_) => {
+                denial(format!("{busy}. Wait for that job, or end it with `coord stop`"), false)
+            }
+            None if job.id == open.job => Ok(job),
+            // The orphans' folder now holds another job, so nobody will come for them.
+            None if job.owner == open.owner || job.is_winding_down() => {
+                job.wind_down(now);
+                denial(
+                    format!("{busy}, whose ranks are saving and exiting. Launch again soon"),
+                    true,
+                )
+            }
+            None => {
+                let left = job.lease_left(now).unwrap_or_default().as_secs();
+                let reason = format!(
+                    "{busy}, whose ranks wait {left} s more for their coordinator. Launch that job again, or end it with `coord stop`"
+                );
+                denial(reason, false)
+            }
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The one job that holds the worker: its ranks, and the traffic between them and a coordinator
+//! that may come and go.
+
+mod blocks;
+mod ranks;
+mod relay;
+pub mod store;
+mod wind_down;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use coord_job::{Command, Supervision};
+use coord_proto::wire::from_worker::Message;
+use coord_proto::wire::{self, Empty, FromWorker};
+use coord_transport::files::plain_name;
+use tokio::sync::mpsc;
+
+use crate::service::Host;
+use blocks::Fetches;
+use ranks::Ranks;
+use store::Store;
+use wind_down::WindDown;
+
+/// How long a worker that is stopping lets the coordinator take its ranks out.
+const LEAVE_DEADLINE: Duration = Duration::from_secs(60);
+
+/// Unbounded, so that this side never waits for a coordinator that is waiting for it. What the
+/// ranks say is small, and a coordinator that stays silent is dropped.
+pub type Replies = mpsc::UnboundedSender<tonic::Result<FromWorker>>;
+
+pub struct Job {
+    pub id: String,
+    pub owner: String,
+    host: Arc<Host>,
+    store: Store,
+    ranks: Ranks,
+    fetches: Fetches,
+    /// What the ranks were started with.
+    terms: Option<Terms>,
+    link: Option<Link>,
+    orphaned_since: Option<Duration>,
+    wind_down: Option<WindDown>,
+    /// When the ranks must have left, because the worker is stopping.
+    leave_by: Option<Duration>,
+    next_beat: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Terms {
+    settings: u64,
+    supervision: Supervision,
+    slots: u32,
+}
+
+struct Link {
+    attachment: String,
+    replies: Replies,
+    last_heard: Duration,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    /// The coordinator holds the worker while it checks its flags and data. Orphans stay orphans.
+    Holding,
+    /// Orphans that do not suit it are saving and exiting.
+    Adopting(Terms),
+    InCommand,
+    Ending {
+        discard: bool,
+    },
+}
+
+impl Job {
+    pub fn open(
+        open: &wire::Open,
+        host: Arc<Host>,
+        events: mpsc::Sender<FromWorker>,
+    ) -> Result<Self> {
+        Ok(Self {
+            id: open.job.clone(),
+            owner: open.owner.clone(),
+            store: Store::open(host.state.jobs().join(plain_name(&open.job)?))?,
+            host,
+            ranks: Ranks::new(events),
+            fetches: Fetches::default(),
+            terms: None,
+            link: None,
+            orphaned_since: None,
+            wind_down: None,
+            leave_by: None,
+            next_beat: Duration::ZERO,
+        })
+    }
+
+    pub fn attachment(&self) -> Option<&str> {
+        self.link.as_ref().map(|link| link.attachment.as_str())
+    }
+
+    pub fn attach(&mut self, open: wire::Open, replies: Replies, now: Duration) {
+        self.detach("it has connected again", now);
+        tracing::info!("attached to {}", open.owner);
+        self.host.set_attachment(Some((open.attachment.clone(), self.store.folder().into())));
+        let stage = Stage::Holding;
+        self.link = Some(Link { attachment: open.attachment, replies, last_heard: now, stage });
+        self.owner = open.owner;
+    }
+
+    pub fn detach(&mut self, why: &str, now: Duration) {
+        // The stream of a job that is ending stays, to close once the ranks are gone.
+        let Some(link) = self.link.take_if(|link| !matches!(link.stage, Stage::Ending { .. }))
+        else {
+            return;
+        };
+        self.host.set_attachment(None);
+        let _ = link.replies.send(Err(tonic::Status::aborted(why)));
+        if matches!(link.stage, Stage::InCommand) {
+            tracing::warn!("lost the coordinator: {why}");
+            self.orphaned_since = Some(now);
+            for rank in self.ranks.by_slot.values() {
+                rank.last_saved.into_iter().for_each(|stamp| rank.send(Command::Release(stamp)));
+            }
+        }
+    }
+
+    /// How much longer the orphans wait for their coordinator.
+    pub fn lease_left(&self, now: Duration) -> Option<Duration> {
+        let end = self.orphaned_since? + self.terms?.supervision.orphan_timeout;
+        Some(end.saturating_sub(now))
+    }
+
+    /// Has the ranks save and exit.
+    pub fn wind_down(&mut self, now: Duration) {
+        self.wind_down.get_or_insert_with(|| WindDown::begin(&self.ranks, now));
+    }
+
+    pub fn is_winding_down(&self) -> bool {
+        self.wind_down.is_some()
+    }
+
+    /// The worker is stopping. With `patience`, the coordinator takes the ranks out between steps.
+    pub fn leave(&mut self, patience: bool, now: Duration) {
+        self.leave_by = Some(if patience { now + LEAVE_DEADLINE } else { now });
+        self.reply(0, Message::Leaving(Empty {}));
+    }
+
+    /// Sees to all that depends on time, or on the ranks being gone.
+    pub fn advance(&mut self, now: Duration) {
+        self.watch_coordinator(now);
+        if let Some(terms) = self.terms {
+            self.ranks.kill_frozen(terms.supervision.heartbeat_timeout, now);
+        }
+        if self.leave_by.is_some_and(|deadline| now >= deadline || !self.is_commanded()) {
+            self.detach("coord-worker was told to stop", now);
+            self.wind_down(now);
+        }
+        if self.lease_left(now).is_some_and(|left| left.is_zero()) {
+            self.wind_down(now);
+        }
+        if let Some(wind_down) = &mut self.wind_down {
+            wind_down.advance(&mut self.ranks, now);
+        }
+        if self.ranks.by_slot.is_empty() {
+            self.wind_down = None;
+        }
+        if let Some(Stage::Adopting(terms)) = self.stage()
+            && self.wind_down.is_none()
+        {
+            self.hand_over(terms);
+        }
+    }
+
+    fn watch_coordinator(&mut self, now: Duration) {
+        let Some(link) = &self.link else { return };
+        let terms = match link.stage {
+            Stage::Holding => None,
+            Stage::Adopting(terms) => Some(terms),
+            Stage::InCommand | Stage::Ending { .. } => self.terms,
+        };
+        let Some(Terms { supervision, .. }) = terms else { return };
+        if now > link.last_heard + supervision.heartbeat_timeout {
+            let why = format!("the coordinator was silent for {:?}", supervision.heartbeat_timeout);
+            self.detach(&why, now);
+        } else if now >= self.next_beat {
+            self.next_beat = now + supervision.beat_interval();
+            link.send(0, Message::Alive(Empty {}));
+        }
+    }
+
+    /// Tells the coordinator all that the worker has of the job.
+    fn hand_over(&mut self, terms: Terms) {
+        let Some(link) = &mut self.link else { return };
+        (link.stage, self.terms, self.orphaned_since) = (Stage::InCommand, Some(terms), None);
+        self.store.reports().for_each(|report| link.send(0, Message::Report(report.clone())));
+        let holdings = wire::Holdings {
+            processes: self.ranks.pids().collect(),
+            checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
+        };
+        link.send(0, Message::Holdings(holdings));
+        self.ranks.send_to_all(&Command::Renew);
+        self.fetches.ask_again();
+        self.fetch();
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.ranks.by_slot.is_empty() && matches!(self.stage(), None | Some(Stage::Ending { .. }))
+    }
+
+    /// The coordinator's stream ends only now, when the worker is free.
+    pub fn close(self) {
+        self.host.set_attachment(None);
+        if matches!(self.stage(), Some(Stage::Ending { discard: true })) {
+            self.store.keep_newest_checkpoints(0);
+        }
+        if store::tidy(self.store.folder()) {
+            let folder = self.store.folder().display();
+            tracing::info!(
+                "{} has left a checkpoint in {folder}, which its next launch collects",
+                self.owner
+            );
+        } else {
+            tracing::info!("{} has ended", self.owner);
+        }
+    }
+
+    fn stage(&self) -> Option<Stage> {
+        self.link.as_ref().map(|link| link.stage)
+    }
+
+    fn is_commanded(&self) -> bool {
+        matches!(self.stage(), Some(Stage::InCommand | Stage::Ending { .. }))
+    }
+
+    fn reply(&self, slot: u32, message: Message) {
+        if let Some(link) = self.link.as_ref().filter(|_| self.is_commanded()) {
+            link.send(slot, message);
+        }
+    }
+}
+
+impl Link {
+    /// A coordinator that is gone is noticed where its requests are read.
+    fn send(&self, slot: u32, message: Message) {
+        let _ = self.replies.send(Ok(FromWorker { slot, message: Some(message) }));
+    }
+}

@@ -1,0 +1,130 @@
+//! A job's rank processes on this host, and what the worker must know of each.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use coord_job::{Command, Stamp, draft_folder};
+use coord_proto::wire::{self, FromWorker, ToRank};
+use tokio::sync::mpsc;
+
+use crate::RANK_SUBCOMMAND;
+use crate::process::{Outlet, Process, own_program};
+use crate::service::Host;
+
+const LINES_KEPT: usize = 10;
+/// A new process has yet to be loaded and sent its assignment.
+const START_ALLOWANCE: Duration = Duration::from_secs(20);
+
+pub struct Rank {
+    process: Process,
+    /// It counts as frozen if it is silent for the timeout from then.
+    last_heard: Duration,
+    last_output: VecDeque<String>,
+    /// Why the worker killed it.
+    killed_for: Option<String>,
+    pub last_saved: Option<Stamp>,
+}
+
+impl Rank {
+    pub fn send(&self, message: impl Into<ToRank>) {
+        self.process.send(message.into());
+    }
+
+    pub fn kill(&mut self, why: Option<String>) {
+        self.killed_for = self.killed_for.take().or(why);
+        self.process.kill();
+    }
+
+    pub fn note_heard(&mut self, now: Duration) {
+        self.last_heard = now;
+    }
+
+    pub fn note_output(&mut self, line: &str) {
+        if self.last_output.len() == LINES_KEPT {
+            self.last_output.pop_front();
+        }
+        self.last_output.push_back(line.into());
+    }
+}
+
+pub struct Ranks {
+    pub by_slot: BTreeMap<u32, Rank>,
+    events: mpsc::Sender<FromWorker>,
+}
+
+impl Ranks {
+    pub fn new(events: mpsc::Sender<FromWorker>) -> Self {
+        Self { by_slot: BTreeMap::new(), events }
+    }
+
+    /// Returns the process id.
+    pub fn start(
+        &mut self,
+        start: wire::Start,
+        host: &Host,
+        folder: &Path,
+        cache_bytes: u64,
+        now: Duration,
+    ) -> Result<u32> {
+        let wire::Start { slot, gpus, environment } = start;
+        ensure!(!self.by_slot.contains_key(&slot), "slot {slot} has a process already");
+        if let Some(foreign) = gpus.iter().find(|uuid| !host.offers_gpu(uuid)) {
+            bail!("{foreign} is not among the GPUs that this worker offers");
+        }
+        let mut command = own_program();
+        command.arg(RANK_SUBCOMMAND).arg(folder).arg(cache_bytes.to_string());
+        let is_ours_to_set =
+            |name: &str| name.starts_with("NCCL_") && std::env::var_os(name).is_none();
+        command.envs(environment.into_iter().filter(|(name, _)| is_ours_to_set(name)));
+        command.env("CUDA_VISIBLE_DEVICES", gpus.join(","));
+        if !gpus.is_empty() {
+            command.envs(coord_cuda::rank_environment(host.state.root())?);
+        }
+        let process = Process::spawn(command, Outlet { slot, events: self.events.clone() })?;
+        let pid = process.pid;
+        let rank = Rank {
+            process,
+            last_heard: now + START_ALLOWANCE,
+            last_output: VecDeque::new(),
+            killed_for: None,
+            last_saved: None,
+        };
+        self.by_slot.insert(slot, rank);
+        Ok(pid)
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.by_slot.iter().map(|(&slot, rank)| (slot, rank.process.pid))
+    }
+
+    pub fn send(&self, slot: u32, message: impl Into<ToRank>) {
+        if let Some(rank) = self.by_slot.get(&slot) {
+            rank.send(message);
+        }
+    }
+
+    pub fn send_to_all(&self, command: &Command) {
+        self.by_slot.values().for_each(|rank| rank.send(command.clone()));
+    }
+
+    pub fn kill_all(&mut self) {
+        self.by_slot.values_mut().for_each(|rank| rank.kill(None));
+    }
+
+    /// It is judged here, where no network lies between the rank and the clock.
+    pub fn kill_frozen(&mut self, timeout: Duration, now: Duration) {
+        for rank in self.by_slot.values_mut().filter(|rank| now > rank.last_heard + timeout) {
+            rank.kill(Some(format!("it froze, and sent no heartbeat for {timeout:?}")));
+        }
+    }
+
+    /// Forgets a process that has ended, and adds what the worker knows of why.
+    pub fn bury(&mut self, slot: u32, how: String, folder: &Path) -> Option<wire::Exited> {
+        let rank = self.by_slot.remove(&slot)?;
+        let _ = std::fs::remove_dir_all(folder.join(draft_folder(rank.process.pid)));
+        let how = rank.killed_for.unwrap_or_else(|| format!("its process ended with {how}"));
+        Some(wire::Exited { how, last_output: rank.last_output.into() })
+    }
+}

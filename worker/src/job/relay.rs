@@ -1,0 +1,169 @@
+//! What the worker does with each message from the coordinator or from a rank.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use coord_job::{Command, Report};
+use coord_proto::RankInput;
+use coord_proto::wire::from_worker::Message;
+use coord_proto::wire::{self, FromRank, FromWorker, ToWorker, from_rank, to_worker};
+
+use super::{Job, Stage, Terms};
+use crate::cache::BlockCache;
+
+impl Job {
+    pub fn on_request(
+        &mut self,
+        request: ToWorker,
+        cache: &mut BlockCache,
+        now: Duration,
+    ) -> Result<()> {
+        use to_worker::Message as Request;
+        let Some(link) = &mut self.link else { return Ok(()) };
+        link.last_heard = now;
+        match (
+            request.message.context("the coordinator's message is of an unknown kind")?,
+            link.stage,
+        ) {
+            (Request::Adopt(adopt), Stage::Holding) => {
+                let supervision = adopt.supervision.context("no supervision is given")?.into();
+                let terms = Terms { settings: adopt.settings, supervision, slots: adopt.slots };
+                link.stage = Stage::Adopting(terms);
+                if self.terms.is_some_and(|old| old.settings != terms.settings) {
+                    self.wind_down(now);
+                }
+            }
+            (Request::End(wire::End { discard }), Stage::InCommand) => {
+                link.stage = Stage::Ending { discard };
+                self.ranks.kill_all();
+            }
+            (Request::Ping(_), Stage::InCommand) => self.ranks.send_to_all(&Command::Renew),
+            (Request::Ping(_) | Request::End(_), _) | (_, Stage::Ending { .. }) => {}
+            (Request::Start(start), Stage::InCommand) => self.start(start, cache, now),
+            (
+                Request::Deliver(wire::Deliver { slot, message: Some(message) }),
+                Stage::InCommand,
+            ) => {
+                self.ranks.send(slot, message);
+            }
+            (Request::Kill(slot), Stage::InCommand) => {
+                self.ranks.by_slot.entry(slot).and_modify(|rank| rank.kill(None));
+            }
+            (Request::Block(wire::Block { key: Some(key), records }), Stage::InCommand) => {
+                self.on_block(key, records, cache);
+            }
+            (Request::Acknowledge(acknowledged), Stage::InCommand) => {
+                acknowledged
+                    .metrics_step
+                    .into_iter()
+                    .for_each(|step| self.store.forget_reports_to(step));
+                if let Some(step) = acknowledged.checkpoint_step {
+                    self.store.remove_checkpoints(|stamp| stamp.step <= step);
+                }
+            }
+            _ => bail!("the coordinator sent a message out of turn"),
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, start: wire::Start, cache: &BlockCache, now: Duration) {
+        // Half is left for the blocks in use, and for those read before.
+        let cache_share =
+            cache.capacity() / 2 / u64::from(self.terms.map_or(1, |terms| terms.slots.max(1)));
+        let slot = start.slot;
+        let answer =
+            match self.ranks.start(start, &self.host, self.store.folder(), cache_share, now) {
+                Ok(pid) => Message::Started(pid),
+                Err(error) => Message::NotStarted(format!("{error:#}")),
+            };
+        self.reply(slot, answer);
+    }
+
+    fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>, cache: &mut BlockCache) {
+        if records.is_empty() {
+            self.fetches.declined(key);
+        } else {
+            cache.put(key, &records);
+            for slot in self.fetches.arrived(key) {
+                self.ranks.send(slot, RankInput::Block { key, records: records.clone() });
+            }
+        }
+        self.fetch();
+    }
+
+    pub(super) fn fetch(&mut self) {
+        while self.is_commanded()
+            && let Some(request) = self.fetches.next_request()
+        {
+            self.reply(0, request);
+        }
+    }
+
+    pub fn on_process_event(&mut self, event: FromWorker, cache: &mut BlockCache, now: Duration) {
+        let slot = event.slot;
+        let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
+        match event.message {
+            Some(Message::Report(report)) => {
+                rank.note_heard(now);
+                self.on_rank_message(slot, report, cache);
+            }
+            Some(Message::Output(line)) => {
+                rank.note_output(&line);
+                self.reply(slot, Message::Output(line));
+            }
+            Some(Message::Exited(exited)) => {
+                if let Some(exited) = self.ranks.bury(slot, exited.how, self.store.folder()) {
+                    self.reply(slot, Message::Exited(exited));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn on_rank_message(&mut self, slot: u32, message: FromRank, cache: &mut BlockCache) {
+        match message.message {
+            Some(from_rank::Message::BlockWanted(key)) => match cache.get(key) {
+                Some(records) => self.ranks.send(slot, RankInput::Block { key, records }),
+                None => self.fetches.want(key, slot),
+            },
+            Some(from_rank::Message::BlockWantedLater(key)) => {
+                if !cache.refresh(key) {
+                    self.fetches.want_later(key);
+                }
+            }
+            Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
+                if self.store.keep(&message) {
+                    self.reply(slot, Message::Report(message));
+                }
+            }
+            _ => {
+                if let Ok(report) = Report::try_from(message.clone()) {
+                    self.on_report(slot, &report);
+                }
+                self.reply(slot, Message::Report(message));
+            }
+        }
+        self.fetch();
+    }
+
+    /// Without a coordinator, the worker stands in for it.
+    fn on_report(&mut self, slot: u32, report: &Report) {
+        let is_orphan = !self.is_commanded();
+        if let Some(wind_down) = &mut self.wind_down {
+            wind_down.on_report(slot, report);
+        }
+        let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
+        match report {
+            &Report::Saved { stamp, .. } => {
+                rank.last_saved = Some(stamp);
+                // Another rank's checkpoint may still be on its way to the coordinator.
+                self.store.keep_newest_checkpoints(if is_orphan { 1 } else { 2 });
+                if is_orphan {
+                    rank.send(Command::Release(stamp));
+                }
+            }
+            Report::Failed { message, .. } => rank.kill(Some(message.clone())),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A job's folder on the worker: the checkpoints and reports that the coordinator has yet to
+//! acknowledge. It outlasts the worker, so that nothing is lost when every process dies.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use coord_job::Stamp;
+use coord_proto::wire::{FromRank, from_rank};
+use prost::Message;
+
+/// Framed [`FromRank`] messages, of which the last may be torn.
+const REPORTS_FILE: &str = "reports";
+
+pub struct Store {
+    folder: PathBuf,
+    /// By step, and then an evaluation after its step.
+    reports: BTreeMap<(u64, bool), (Stamp, FromRank)>,
+    /// `None` after a write has failed, until the file is next written whole.
+    file: Option<File>,
+}
+
+impl Store {
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        let mut store = Self { folder, reports: BTreeMap::new(), file: None };
+        let bytes = fs::read(store.folder.join(REPORTS_FILE)).unwrap_or_default();
+        let mut rest = &bytes[..];
+        while let Some((length, tail)) = rest.split_first_chunk()
+            && let Some((body, tail)) = tail.split_at_checked(u32::from_le_bytes(*length) as usize)
+            && let Ok(report) = FromRank::decode(body)
+        {
+            store.keep(&report);
+            rest = tail;
+        }
+        remove_partial_files(&store.folder);
+        store.rewrite();
+        Ok(store)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Every rank reports each step and evaluation. Returns whether this is news.
+    pub fn keep(&mut self, report: &FromRank) -> bool {
+        let (stamp, is_evaluation) = match &report.message {
+            Some(from_rank::Message::Stepped(stepped)) => (stepped.stamp, false),
+            Some(from_rank::Message::Evaluated(evaluated)) => (evaluated.stamp, true),
+            _ => return false,
+        };
+        let stamp = Stamp::from(stamp.unwrap_or_default());
+        let key = (stamp.step, is_evaluation);
+        if self.reports.get(&key).is_some_and(|(kept, _)| *kept >= stamp) {
+            return false;
+        }
+        self.reports.insert(key, (stamp, report.clone()));
+        self.file.take_if(|file| file.write_all(&coord_proto::frame(report)).is_err());
+        true
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = &FromRank> {
+        self.reports.values().map(|(_, report)| report)
+    }
+
+    pub fn forget_reports_to(&mut self, step: u64) {
+        self.reports = self.reports.split_off(&(step, true));
+        self.rewrite();
+    }
+
+    fn rewrite(&mut self) {
+        let draft = self.folder.join("draft-reports");
+        let bytes: Vec<u8> = self.reports().flat_map(coord_proto::frame).collect();
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(&bytes)?;
+            fs::rename(&draft, self.folder.join(REPORTS_FILE)).map(|()| file)
+        };
+        self.file = write().ok();
+    }
+
+    /// Oldest first.
+    pub fn checkpoints(&self) -> Vec<Stamp> {
+        checkpoints_in(&self.folder)
+    }
+
+    pub fn remove_checkpoints(&self, mut is_unwanted: impl FnMut(Stamp) -> bool) {
+        for stamp in self.checkpoints().into_iter().filter(|&stamp| is_unwanted(stamp)) {
+            let _ = fs::remove_dir_all(self.folder.join(stamp.folder()));
+        }
+    }
+
+    pub fn keep_newest_checkpoints(&self, count: usize) {
+        let oldest_kept = self.checkpoints().into_iter().rev().take(count).next_back();
+        self.remove_checkpoints(|stamp| oldest_kept.is_none_or(|kept| stamp < kept));
+    }
+}
+
+fn names_in(folder: &Path) -> impl Iterator<Item = String> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
+    let mut stamps: Vec<_> = names_in(folder).filter_map(|name| Stamp::of_folder(&name)).collect();
+    stamps.sort_unstable();
+    stamps
+}
+
+fn remove_partial_files(folder: &Path) {
+    for name in
+        names_in(folder).filter(|name| name != REPORTS_FILE && Stamp::of_folder(name).is_none())
+    {
+        let _ =
+            fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
+    }
+}
+
+/// For a job with no process left. Its folder stays only if it holds a checkpoint, and then this
+/// returns true.
+pub fn tidy(folder: &Path) -> bool {
+    let is_needed = !checkpoints_in(folder).is_empty();
+    if is_needed {
+        remove_partial_files(folder);
+    } else {
+        let _ = fs::remove_dir_all(folder);
+    }
+    is_needed
+}
+
+#[cfg(test)]
+mod tests {
+    use coord_job::Report;
+
+    use super::*;
+
+    fn steps(store: &Store) -> Vec<(u64, u64)> {
+        let step = |report: &FromRank| match report.clone().try_into().unwrap() {
+            Report::Stepped { generation, metrics, .. } => (generation, metrics.step),
+            other => panic!("{other:?}"),
+        };
+        store.reports().map(step).collect()
+    }
+
+    #[test]
+    fn reports_of_version_1_open_up_to_a_torn_end_and_go_once_acknowledged() {
+        let folder = tempfile::tempdir().unwrap();
+        let stored = include_bytes!("../../tests/fixtures/jobs-1/reports");
+        fs::write(folder.path().join(REPORTS_FILE), [&stored[..], &stored[..9]].concat()).unwrap();
+        let mut store = Store::open(folder.path().into()).unwrap();
+        assert_eq!(steps(&store), [(1, 1), (1, 2), (2, 3)]);
+        let again = store.reports().last().unwrap().clone();
+        assert!(!store.keep(&again));
+        store.forget_reports_to(2);
+        assert_eq!(steps(&Store::open(folder.path().into()).unwrap()), [(2, 3)]);
+    }
+}
