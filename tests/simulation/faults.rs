@@ -68,7 +68,7 @@ impl World {
         let (mut at, first_host) = (Duration::ZERO, usize::from(self.shape.spares_first_host));
         at += Duration::from_secs(2 * first_host as u64);
         for _ in 0..2 + self.dice.below(10) {
-            let gap = [20, 700, 8000][self.dice.below(3)];
+            let gap = [20, 1500, 6000, 12_000][self.dice.below(4)];
             at += self.dice.up_to(gap);
             let host = first_host + self.dice.below(self.shape.hosts - first_host);
             let fault = FAULTS[self.dice.below(FAULTS.len())];

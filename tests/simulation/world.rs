@@ -44,7 +44,7 @@ impl Shape {
             slots,
             min_ranks: 1,
             max_ranks,
-            last_step: 20,
+            last_step: 32,
             evaluates: false,
             spares_first_host: false,
         }
