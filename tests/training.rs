@@ -117,8 +117,10 @@ fn two_workers_train_with_no_shared_files() {
         "checkpoint-10",
         "checkpoint-12",
         "checkpoint-5",
+        "cluster.json",
         "coord.toml",
         "eval_results.txt",
+        "evaluations.jsonl",
         "events.jsonl",
         "final",
         "job.json",
@@ -131,7 +133,11 @@ fn two_workers_train_with_no_shared_files() {
     let count = |kind| kinds.iter().filter(|&&other| other == kind).count();
     assert_eq!((count("join"), count("checkpoint"), kinds.last()), (3, 3, Some(&"finished")));
     for name in ["a", "b"] {
-        assert_eq!(sandbox.list(&format!("elsewhere/{name}")), ["block-cache", "worker.lock"]);
+        assert_eq!(
+            sandbox.list(&format!("elsewhere/{name}")),
+            ["block-cache", "jobs-1", "worker.lock"]
+        );
+        assert!(sandbox.list(&format!("elsewhere/{name}/jobs-1")).is_empty());
         assert!(!sandbox.list(&format!("elsewhere/{name}/block-cache")).is_empty());
     }
 

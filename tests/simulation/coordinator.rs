@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use coord_coordinator::machine::{
-    Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules,
+    Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules, Unsaved,
 };
 use coord_job::{Command, Origin, Stamp};
 use coord_proto::wire::ToRank;
@@ -166,7 +166,10 @@ impl World {
                 .filter(|_| is_linked && !self.disk.is_full)
             {
                 Some(&bits) => self.publish(*stamp, bits),
-                None => *result = Err(String::new()),
+                None => {
+                    *result =
+                        Err(Unsaved { error: String::new(), is_folders_fault: self.disk.is_full })
+                }
             }
         }
         self.tell_coordinator(event);

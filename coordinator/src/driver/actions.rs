@@ -10,7 +10,7 @@ use coord_proto::wire::{Acknowledge, End};
 use super::{Done, Driver};
 use crate::cluster::RemoteFiles;
 use crate::folder::{address, sync};
-use crate::machine::{Action, Event, Membership, Outcome};
+use crate::machine::{Action, Event, Membership, Outcome, Unsaved};
 
 impl Driver<'_> {
     pub(super) fn perform(&mut self, action: Action) -> Result<Option<Outcome>> {
@@ -97,9 +97,14 @@ impl Driver<'_> {
             let collecting = async {
                 checkpoints.collect(remote.context("its host was lost")?, stamp, metrics).await
             };
-            let result = collecting.await.map_err(|error| match reason {
-                SaveReason::Orphaned => format!("passing over the copy on {name}: {error:#}"),
-                _ => format!("{error:#}"),
+            let result = collecting.await.map_err(|error| {
+                // What goes wrong on the worker arrives as text.
+                let is_folders_fault = error.chain().any(|cause| cause.is::<std::io::Error>());
+                let error = match reason == SaveReason::Orphaned && !is_folders_fault {
+                    true => format!("passing over the copy on {name}: {error:#}"),
+                    false => format!("{error:#}"),
+                };
+                Unsaved { error, is_folders_fault }
             });
             Done::Event(Event::Collected { stamp, result })
         });

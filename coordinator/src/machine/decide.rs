@@ -33,9 +33,11 @@ impl Machine {
         {
             return;
         }
-        match (self.verdict.clone(), saving) {
+        let stranded = self.saves.stranded_after(step);
+        let is_held_up = stranded.is_some() || self.rules.last_step == Some(step);
+        match (self.verdict.clone(), stranded.map_or(saving, Saving::Failed)) {
             (Some(verdict), saving) => self.end(self.last_word(verdict, saving, step)),
-            (None, Saving::Failed(error)) if self.rules.last_step == Some(step) => {
+            (None, Saving::Failed(error)) if is_held_up => {
                 self.wait(WaitReason::Unsaved(error));
             }
             (None, _) => self.go_on(newest, step),

@@ -131,6 +131,9 @@ impl Machine {
             self.begin_steps(stamp.step, rewound);
             self.has_begun = true;
         }
+        if self.steps.is_evaluating_last && self.membership.oldest_valid < stamp.generation {
+            return;
+        }
         let reason =
             format!("generation {}: {} trains on {backend}", stamp.generation, self.name(id));
         self.record_at(stamp.step, EventKind::Join, Some(id), reason);

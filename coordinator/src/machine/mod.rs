@@ -23,7 +23,9 @@ use generation::{Formation, Phase};
 use roster::{Life, Roster};
 use saving::Saves;
 use steps::Steps;
-pub use vocabulary::{Action, Event, MemberId, Membership, Outcome, Past, Rules, WaitReason};
+pub use vocabulary::{
+    Action, Event, MemberId, Membership, Outcome, Past, Rules, Unsaved, WaitReason,
+};
 use watch::Watch;
 
 pub struct Machine {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use coord_job::{Command, EventKind, SaveReason, Stamp};
 
-use super::{Action, Machine, MemberId, Phase, timers};
+use super::roster::Presence;
+use super::{Action, Machine, MemberId, Phase, Unsaved, timers};
 
 /// Hosts that are asked in turn for the same checkpoint.
 const HOSTS_TRIED: usize = 2;
@@ -34,6 +35,8 @@ pub struct Saves {
     is_requested: bool,
     /// By step, generation and host.
     offers: BTreeMap<(u64, u64, u32), Offer>,
+    /// Those that the job's folder had no room for.
+    stranded: BTreeMap<(u64, u64, u32), Offer>,
     collecting: Option<(Stamp, Offer)>,
     /// A resting rank that was told to save, and its deadline.
     writer: Option<(MemberId, Stamp, Duration)>,
@@ -63,6 +66,16 @@ impl Saves {
     pub fn forget_host(&mut self, host: u32) {
         self.writer.take_if(|(writer, ..)| writer.host == host);
         self.offers.retain(|_, offer| offer.host != host);
+        self.stranded.retain(|_, offer| offer.host != host);
+    }
+
+    /// Why a checkpoint later than `step` is still on its host.
+    pub fn stranded_after(&self, step: u64) -> Option<String> {
+        self.stranded
+            .keys()
+            .next_back()
+            .filter(|(newest, ..)| *newest > step)
+            .map(|_| self.last_error.clone())
     }
 
     pub fn forgive_failures(&mut self) {
@@ -159,10 +172,17 @@ impl Machine {
         stamp.generation >= self.membership.oldest_valid && !is_overtaken
     }
 
-    pub(super) fn on_collected(&mut self, stamp: Stamp, result: Result<(), String>) {
-        if let Some((_, offer)) = self.saves.collecting.take() {
-            self.settle(stamp, offer, Some(result));
+    pub(super) fn on_collected(&mut self, stamp: Stamp, result: Result<(), Unsaved>) {
+        let Some((_, offer)) = self.saves.collecting.take() else { return };
+        let is_stranded = result.as_ref().is_err_and(|unsaved| unsaved.is_folders_fault);
+        if is_stranded && self.roster.presence(offer.host) != Presence::Down {
+            let (stranded, key) =
+                (&mut self.saves.stranded, (stamp.step, stamp.generation, offer.host));
+            stranded.insert(key, Offer { writer: None, ..offer });
+            stranded.retain(|&(step, ..), _| step >= stamp.step);
+            self.saves.retry_at.get_or_insert(self.now + timers::save_again(0));
         }
+        self.settle(stamp, offer, Some(result.map_err(|unsaved| unsaved.error)));
     }
 
     /// `None` is for a checkpoint that is not needed.
@@ -173,6 +193,7 @@ impl Machine {
                 (saves.saved, saves.retry_at, saves.failures_in_a_row) =
                     (Some(stamp.step), None, 0);
                 saves.is_requested &= offer.reason == SaveReason::Orphaned;
+                saves.stranded.retain(|&(step, ..), _| step > stamp.step);
                 saves.forgive_failures();
                 self.actions.push(Action::AcknowledgeCheckpoint(stamp.step));
                 self.record_at(
@@ -203,6 +224,9 @@ impl Machine {
         if self.saves.retry_at.take_if(|at| self.now >= *at).is_some() {
             self.saves.forgive_failures();
             self.request_save();
+        }
+        if self.saves.retry_at.is_none() && self.phase == Phase::Resting {
+            self.saves.offers.append(&mut self.saves.stranded);
         }
         if let Some((writer, ..)) = self.saves.writer.filter(|&(.., deadline)| self.now >= deadline)
         {

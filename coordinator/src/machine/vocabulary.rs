@@ -89,12 +89,20 @@ pub enum Event {
     },
     Collected {
         stamp: Stamp,
-        result: Result<(), String>,
+        result: Result<(), Unsaved>,
     },
     /// The job cannot go on, as when a shard is damaged.
     Fault(String),
     SaveRequested,
     StopRequested,
+}
+
+/// Why a checkpoint is not in the job's folder.
+#[derive(Debug)]
+pub struct Unsaved {
+    pub error: String,
+    /// The worker's copy may be whole: it is the job's folder that could not be written.
+    pub is_folders_fault: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -177,7 +185,7 @@ impl fmt::Display for WaitReason {
             Self::SilentState => formatter.write_str(
                 "the newest weights are on a host that cannot be reached. Unless it answers soon, the job goes back to older ones",
             ),
-            Self::Unsaved(error) => write!(formatter, "the last checkpoint cannot be saved, and is tried again: {error}"),
+            Self::Unsaved(error) => write!(formatter, "the newest checkpoint cannot be saved, and is tried again: {error}"),
         }
     }
 }
