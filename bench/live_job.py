@@ -96,9 +96,7 @@ class Host:
 class LiveJob:
     """For a `with` block, at whose end no process of it is left."""
 
-    def __init__(
-        self, folder: Path, recipe: dict[str, object], prefix: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, folder: Path, recipe: dict[str, object], prefix: Sequence[str] = ()) -> None:
         self.folder, self.recipe, self.prefix = folder, recipe, prefix
         self.output_dir, self.keys, self.log = folder / "out", folder / "keys", folder / "log"
         self.hosts: list[Host] = []
@@ -152,7 +150,9 @@ class LiveJob:
     def wait_for(self, what: str, condition: Callable[[], object], poll: float = 0.01) -> None:
         def holds() -> object:
             if self.coordinator is None or self.coordinator.poll() is not None:
-                raise RuntimeError(f"the launch ended before {what}:\n{self.log.read_text()[-4000:]}")
+                raise RuntimeError(
+                    f"the launch ended before {what}:\n{self.log.read_text()[-4000:]}"
+                )
             return condition()
 
         wait_until(what, holds, poll)

@@ -90,8 +90,13 @@ def checkpoint_delays(metrics: list[Line], kill_times: list[float]) -> list[floa
     """What the five steps after each checkpoint take beyond five usual ones, in steps. That
     includes the processor time that writing and collecting take from training on this machine."""
     usual = step_seconds(metrics)
-    spans = [(metrics[at - 1], metrics[at + 4]) for at in range(CHECKPOINT_STEPS, len(metrics) - 5, CHECKPOINT_STEPS)]
-    calm = [(a, b) for a, b in spans if not any(a["time"] - 2 < at < b["time"] for at in kill_times)]
+    spans = [
+        (metrics[at - 1], metrics[at + 4])
+        for at in range(CHECKPOINT_STEPS, len(metrics) - 5, CHECKPOINT_STEPS)
+    ]
+    calm = [
+        (a, b) for a, b in spans if not any(a["time"] - 2 < at < b["time"] for at in kill_times)
+    ]
     return [(last["time"] - first["time"]) / usual - 5 for first, last in calm]
 
 
@@ -157,8 +162,12 @@ def main() -> None:
     print("| | coord | torchrun | torchrun / coord |\n|---|---|---|---|")
     for key, (label, form) in ROWS.items():
         both = theirs and key.endswith("seconds")
-        ratio = f"{statistics.median(theirs[key]) / statistics.median(ours[key]):.0f}×" if both else ""
-        print(f"| {label} | {cell(ours[key], form)} | {cell(theirs.get(key, []), form)} | {ratio} |")
+        ratio = (
+            f"{statistics.median(theirs[key]) / statistics.median(ours[key]):.0f}×" if both else ""
+        )
+        print(
+            f"| {label} | {cell(ours[key], form)} | {cell(theirs.get(key, []), form)} | {ratio} |"
+        )
 
 
 if __name__ == "__main__":

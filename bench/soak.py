@@ -99,7 +99,9 @@ def is_flat(name: str, samples: list[tuple[float, int]]) -> bool:
     """Compares the least of the second quarter with that of the last, which no passing use shows in."""
     quarter = max(1, len(samples) // 4)
     spans = samples[quarter : 2 * quarter], samples[-quarter:]
-    (early_mb, early_files), (late_mb, late_files) = (map(min, zip(*it, strict=True)) for it in spans)
+    (early_mb, early_files), (late_mb, late_files) = (
+        map(min, zip(*it, strict=True)) for it in spans
+    )
     print(f"{name}: {early_mb:.1f} to {late_mb:.1f} MB, {early_files} to {late_files} open files")
     return bool(
         late_mb <= early_mb + ALLOWED_GROWTH_MB and late_files <= early_files + ALLOWED_EXTRA_FILES
@@ -128,7 +130,9 @@ def main() -> None:
         flat = [is_flat(name, samples) for name, samples in footprints.items()]
         left = [path for host in job.hosts for path in (host.state_dir / "jobs-1").iterdir()]
         rewinds, worst = job.events("rewound"), job.check_same_run()
-        print(f"{len(job.metrics())} steps with an undisturbed run's batches; losses within {worst:.0e}")
+        print(
+            f"{len(job.metrics())} steps with an undisturbed run's batches; losses within {worst:.0e}"
+        )
     if not all(flat) or left or rewinds:
         raise SystemExit(f"FAILED: flat {flat}, left behind {left}, went back {rewinds}")
 

@@ -30,7 +30,7 @@ fn a_rank_whose_gpu_is_lost_or_hangs_is_named_and_replaced() {
     let flags = format!("{ON_GPUS} --min_ranks 2 --heartbeat_timeout 3");
     let mut job = Job::start(&cluster.sandbox, &flags);
     let mut pids = job.trains_on(2, &[]);
-    for (card, fault) in [(0, Fault::Lost), (1, Fault::Hung), (0, Fault::Absent)] {
+    for (card, fault) in [(0, Fault::Lost), (1, Fault::Hung)] {
         let rank = usize::from(card);
         cluster.emulator.fail_once(card, fault);
         let now = job.trains_on(2, &pids[rank..=rank]);
@@ -38,9 +38,12 @@ fn a_rank_whose_gpu_is_lost_or_hangs_is_named_and_replaced() {
         assert_eq!(job.events("loss").last().unwrap()["rank"], rank);
         pids = now;
     }
-    cluster.emulator.fail_once(1, Fault::CutOff);
-    job.await_event("disconnected", &[]);
-    assert_eq!(job.trains_on(2, &[]), pids);
+    // Within NCCL no rank can be told from another, and a new communicator is the cure.
+    for (fault, phrase) in [(Fault::CutOff, "NCCL"), (Fault::Absent, "no step has ended")] {
+        cluster.emulator.fail_once(1, fault);
+        job.await_event("disconnected", &[phrase]);
+        assert_eq!(job.trains_on(2, &[]), pids);
+    }
     job.ends_with_the_same_bits(ON_GPUS);
 }
 

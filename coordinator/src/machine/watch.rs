@@ -22,7 +22,7 @@ const TROUBLES_TO_FAIL: u32 = 6;
 /// Why a generation ended, as long as no death explains it.
 pub struct Trouble {
     message: String,
-    /// The hosts at the two ends of the connection that failed.
+    /// The host that noticed, and then the one that it lost, if it could tell.
     hosts: Vec<u32>,
 }
 
@@ -127,7 +127,7 @@ impl Machine {
             return;
         }
         let suspect = suspect.and_then(|rank| self.membership.seats.get(rank as usize));
-        let hosts = suspect.map_or(vec![], |suspect| vec![id.host, suspect.host]);
+        let hosts = [&id].into_iter().chain(suspect).map(|end| end.host).collect();
         self.watch.trouble =
             Some(Trouble { message: format!("{}: {message}", self.name(id)), hosts });
         self.halt();
