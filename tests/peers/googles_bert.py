@@ -92,10 +92,11 @@ def main(config, prefix, records=None, steps="1", warmup="0", rate="0", result=N
             weights[name].load(values, session)
         tf.train.Saver(save_relative_paths=True).save(session, prefix, write_meta_graph=False)
         if records:
-            history = []
+            history, counter = [], tf.train.get_global_step()
             for _ in range(int(steps)):
                 history.append(session.run(losses))
-                session.run(train)
+                # Google's graph reads the step for the rate and increments it, in no fixed order.
+                session.run(train, {counter.value(): session.run(counter)})
             np.savez(result, history=history, last=session.run(losses), **session.run(weights))
 
 

@@ -4,6 +4,8 @@
 
 mod google;
 mod nvidia;
+#[cfg(test)]
+mod tests;
 mod unicore;
 mod unicore_unused;
 mod unused;
