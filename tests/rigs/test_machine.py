@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import signal
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -56,16 +58,25 @@ def test_a_full_disk_costs_a_checkpoint_and_nothing_else(job, namespace, whose):
     job.check_same_run()
 
 
+def stop_main_thread(pid):
+    """Tracing stops this one thread. Outside a system call it holds no lock of the heartbeat's."""
+    libc, resume, seize, interrupt = ctypes.CDLL(None, use_errno=True), 7, 0x4206, 0x4207
+    for request in itertools.chain([seize], itertools.repeat(resume)):
+        for each in (request, interrupt):
+            assert libc.ptrace(each, pid, None, None) == 0, os.strerror(ctypes.get_errno())
+            time.sleep(0.002)
+        assert os.WIFSTOPPED(os.waitpid(pid, 0)[1])
+        if Path(f"/proc/{pid}/syscall").read_text().startswith("-1"):
+            return
+
+
 def test_a_rank_whose_main_thread_stands_still_is_named_and_replaced(job):
+    job.recipe["train_batch_size"] = 256
     for _ in range(3):
         job.add_host()
     job.launch(heartbeat_timeout=2)
     pids = job.trains_on(3)
-    # Tracing stops this one thread, so the heartbeat goes on.
-    libc, seize, interrupt = ctypes.CDLL(None, use_errno=True), 0x4206, 0x4207
-    for request in (seize, interrupt):
-        assert libc.ptrace(request, pids[1], None, None) == 0, os.strerror(ctypes.get_errno())
-    assert os.WIFSTOPPED(os.waitpid(pids[1], 0)[1])
+    stop_main_thread(pids[1])
     job.wait_for("its end", lambda: os.waitpid(pids[1], os.WNOHANG)[0])
     loss = job.await_event("loss")
     assert loss["rank"] == 1

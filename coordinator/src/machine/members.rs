@@ -46,9 +46,11 @@ impl Machine {
         if ranks_ended && had_seats {
             (self.live_until, self.silent_state_until) = (None, self.now);
         }
-        for id in members {
-            self.record(EventKind::Loss, Some(id), format!("{} was lost: {reason}", self.name(id)));
-        }
+        members.into_iter().for_each(|id| self.record_loss(id, reason));
+    }
+
+    fn record_loss(&mut self, id: MemberId, why: &str) {
+        self.record(EventKind::Loss, Some(id), format!("{} was lost: {why}", self.name(id)));
     }
 
     pub(super) fn on_host_leaving(&mut self, host: u32, reason: &str) {
@@ -112,6 +114,8 @@ impl Machine {
 
     /// Kills a member for a fault of its own.
     pub(super) fn kill(&mut self, id: MemberId, complaint: String) {
+        // Now, since a process that is stuck in its driver may take long to die.
+        self.record_loss(id, &complaint);
         self.roster.members.entry(id).and_modify(|member| member.complaint = Some(complaint));
         self.lose(id, true);
         self.actions.push(Action::Kill(id));
@@ -127,6 +131,7 @@ impl Machine {
         self.roster.set_life(id, Life::Dying { is_its_fault });
         self.saves.forget_writer(id);
         if self.rank_of(id).is_some() {
+            self.watch.trouble = None;
             self.halt();
         }
     }
@@ -135,7 +140,10 @@ impl Machine {
         let is_its_fault = match self.roster.members.get(&id).map(|member| member.life) {
             None | Some(Life::SetAside { .. }) => return,
             Some(Life::Dying { is_its_fault }) => is_its_fault,
-            Some(Life::Up | Life::Starting { .. }) => true,
+            Some(Life::Up | Life::Starting { .. }) => {
+                self.record_loss(id, &how);
+                true
+            }
         };
         self.lose(id, is_its_fault);
         if self.rank_of(id).is_some() {
@@ -152,10 +160,6 @@ impl Machine {
         member.failures_in_a_row += u32::from(is_its_fault);
         member.leaving = false;
         let (failures, why) = (member.failures_in_a_row, member.complaint.take().unwrap_or(how));
-        if is_its_fault {
-            self.watch.trouble = None;
-            self.record(EventKind::Loss, Some(id), format!("{name} was lost: {why}"));
-        }
         if self.roster.presence(id.host) == Presence::Leaving {
             self.roster.remove(id);
             self.dismiss_if_empty(id.host);

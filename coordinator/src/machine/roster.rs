@@ -29,7 +29,7 @@ pub struct Member {
     pub holding: Option<Stamp>,
     /// It wants to go at the next step boundary.
     pub leaving: bool,
-    /// Why it was killed, if the coordinator knows better than its worker.
+    /// Why it was killed.
     pub complaint: Option<String>,
     pub activity: Activity,
     /// Since when it has neither answered a halt nor shown a sign of work.

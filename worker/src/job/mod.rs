@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{Command, Supervision};
+use coord_job::{Command, Report, Supervision};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty, FromWorker};
 use coord_transport::files::plain_name;
@@ -149,8 +149,10 @@ impl Job {
     /// Sees to all that depends on time, or on the ranks being gone.
     pub fn advance(&mut self, now: Duration) {
         self.watch_coordinator(now);
-        if let Some(terms) = self.terms {
-            self.ranks.kill_frozen(terms.supervision.heartbeat_timeout, now);
+        if let Some(terms) = self.terms
+            && self.ranks.kill_frozen(terms.supervision.heartbeat_timeout, now)
+        {
+            self.report_dying();
         }
         if self.leave_by.is_some_and(|deadline| now >= deadline || !self.is_commanded()) {
             self.detach("coord-worker was told to stop", now);
@@ -199,9 +201,18 @@ impl Job {
             checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
         };
         link.send(0, Message::Holdings(holdings));
+        self.report_dying();
         self.ranks.send_to_all(&Command::Renew);
         self.fetches.ask_again();
         self.fetch();
+    }
+
+    /// A process that is stuck in its driver may take long to die, and nobody should wait for it.
+    fn report_dying(&self) {
+        for (slot, why) in self.ranks.dying() {
+            let failed = Report::Failed { message: why.clone(), refused: false };
+            self.reply(slot, Message::Report(failed.into()));
+        }
     }
 
     pub fn is_over(&self) -> bool {

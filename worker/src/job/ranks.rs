@@ -32,8 +32,8 @@ impl Rank {
         self.process.send(message.into());
     }
 
-    pub fn kill(&mut self, why: Option<String>) {
-        self.killed_for = self.killed_for.take().or(why);
+    pub fn kill(&mut self, why: String) {
+        self.killed_for.get_or_insert(why);
         self.process.kill();
     }
 
@@ -110,14 +110,21 @@ impl Ranks {
     }
 
     pub fn kill_all(&mut self) {
-        self.by_slot.values_mut().for_each(|rank| rank.kill(None));
+        self.by_slot.values_mut().for_each(|rank| rank.kill("its worker ended it".into()));
     }
 
     /// It is judged here, where no network lies between the rank and the clock.
-    pub fn kill_frozen(&mut self, timeout: Duration, now: Duration) {
-        for rank in self.by_slot.values_mut().filter(|rank| now > rank.last_heard + timeout) {
-            rank.kill(Some(format!("it froze, and sent no heartbeat for {timeout:?}")));
-        }
+    /// Returns whether any was killed.
+    pub fn kill_frozen(&mut self, timeout: Duration, now: Duration) -> bool {
+        let is_frozen =
+            |rank: &&mut Rank| rank.killed_for.is_none() && now > rank.last_heard + timeout;
+        let why = || format!("it froze, and sent no heartbeat for {timeout:?}");
+        self.by_slot.values_mut().filter(is_frozen).map(|rank| rank.kill(why())).count() > 0
+    }
+
+    /// Those that were killed and have yet to die, and why.
+    pub fn dying(&self) -> impl Iterator<Item = (u32, &String)> {
+        self.by_slot.iter().filter_map(|(&slot, rank)| Some((slot, rank.killed_for.as_ref()?)))
     }
 
     /// Forgets a process that has ended, and adds what the worker knows of why.

@@ -47,7 +47,10 @@ impl Job {
                 self.ranks.send(slot, message);
             }
             (Request::Kill(slot), Stage::InCommand) => {
-                self.ranks.by_slot.entry(slot).and_modify(|rank| rank.kill(None));
+                self.ranks
+                    .by_slot
+                    .entry(slot)
+                    .and_modify(|rank| rank.kill("the coordinator ended it".into()));
             }
             (Request::Block(wire::Block { key: Some(key), records }), Stage::InCommand) => {
                 self.on_block(key, records, cache);
@@ -162,7 +165,7 @@ impl Job {
                     rank.send(Command::Release(stamp));
                 }
             }
-            Report::Failed { message, .. } => rank.kill(Some(message.clone())),
+            Report::Failed { message, .. } => rank.kill(message.clone()),
             _ => {}
         }
     }
