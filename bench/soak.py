@@ -59,7 +59,9 @@ class Faults:
     def kill_coordinator(self) -> list[int]:
         self.job.kill_coordinator()
         time.sleep(self.dice.uniform(0, 0.3))
+        joins = len(self.job.events("join"))
         self.job.launch()
+        self.job.wait_for("the take-over", lambda: len(self.job.events("join")) > joins)
         return []
 
     def of_ranks_and_hosts(self) -> dict[str, Callable[[], list[int]]]:
