@@ -45,7 +45,8 @@ impl Dealer {
         let next = self.dealt() % count;
         self.shards.par_iter_mut().enumerate().try_for_each(|(index, shard)| {
             let mut hand = records.iter().skip((index + count - next) % count).step_by(count);
-            hand.try_for_each(|&record| shard.write_framed(record))
+            hand.try_for_each(|&record| shard.write_framed(record))?;
+            shard.rest()
         })?;
         let sizes: Vec<u64> = self.shards.iter().map(ShardWriter::bytes).collect();
         let bytes = sizes.iter().sum();

@@ -140,6 +140,8 @@ impl<'a> Feature<'a> {
 pub struct Builder {
     entries: Vec<u8>,
     packed: Vec<u8>,
+    /// Each with its length.
+    varints: Vec<[u32; 2]>,
 }
 
 impl Builder {
@@ -156,17 +158,21 @@ impl Builder {
 
     /// A list of numbers below 2²⁸, such as token ids, padded with zeros to `length` if shorter.
     pub fn ids(&mut self, name: &str, ids: &[u32], length: usize) -> &mut Self {
-        self.packed.resize(4 * ids.len(), 0);
-        let mut end = 0;
-        // Without branches: which ids take two bytes cannot be predicted.
-        for &id in ids {
-            debug_assert!(id < 1 << 28);
-            let more =
-                u32::from(id >> 7 != 0) + u32::from(id >> 14 != 0) + u32::from(id >> 21 != 0);
+        debug_assert!(ids.iter().all(|&id| id < 1 << 28));
+        // Without branches, since which ids take two bytes cannot be predicted, and in two loops,
+        // so that the first vectorizes.
+        self.varints.clear();
+        self.varints.extend(ids.iter().map(|&id| {
+            let reaches = |bits: u32| u32::from(id as i32 >= 1 << bits);
+            let (a, b, c) = (reaches(7), reaches(14), reaches(21));
             let digits = id & 0x7f | id << 1 & 0x7f00 | id << 2 & 0x7f_0000 | id << 3 & 0x7f00_0000;
-            let varint = digits | 0x80_8080 >> (24 - 8 * more);
-            self.packed[end..end + 4].copy_from_slice(&varint.to_le_bytes());
-            end += 1 + more as usize;
+            [digits | a << 7 | b << 15 | c << 23, 1 + a + b + c]
+        }));
+        self.packed.resize(4 * ids.len(), 0);
+        let (packed, mut end) = (&mut self.packed[..], 0);
+        for &[varint, bytes] in &self.varints {
+            packed[end..end + 4].copy_from_slice(&varint.to_le_bytes());
+            end += bytes as usize;
         }
         self.packed.truncate(end);
         self.packed.resize(end + length.saturating_sub(ids.len()), 0);

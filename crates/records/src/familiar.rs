@@ -2,13 +2,14 @@
 //!
 //! It knows only the usual encoding, and numbers below 2²¹. A record that it does not vouch for is
 //! decoded in full.
+#![allow(unsafe_code)]
 
 use coord_job::{FeatureKind, FeatureSummary};
 
 use crate::example::field_of;
 use crate::summary::Features;
 
-const LANES: usize = 16;
+const LANES: usize = 32;
 /// How many bytes before its last are looked at to see a whole number, and that it is whole.
 const BEHIND: usize = 3;
 const CONTINUES: u8 = 0x80;
@@ -83,30 +84,46 @@ fn count_in_range(packed: &[u8], range: &FeatureSummary, padded: &mut Vec<u8>) -
     }
     if range.max_value < i64::from(CONTINUES) {
         let (low, high) = (range.min_value.max(0) as u8, range.max_value as u8);
-        let outside = packed.iter().fold(false, |any, &byte| any | (byte < low) | (byte > high));
-        return (!outside).then_some(packed.len());
+        let farthest = packed.iter().fold(0, |most, &byte| byte.wrapping_sub(low).max(most));
+        return (low <= high && farthest <= high - low).then_some(packed.len());
     }
     // Bytes that continue end no number, so they pad the last vector without counting.
     padded.clear();
     padded.extend_from_slice(&[0; BEHIND]);
     padded.extend_from_slice(packed);
     padded.extend_from_slice(&[CONTINUES; LANES - 1]);
-    let [low, high] = [range.min_value, range.max_value].map(digits);
+    let (low, high) = (digits(range.min_value), digits(range.max_value));
     let mut count = 0;
     // A lane's count is a byte.
     for start in (0..packed.len()).step_by(255 * LANES) {
         let end = padded.len().min(start + 255 * LANES + BEHIND);
-        count += count_run(&padded[start..end], low, high)?;
+        count += count_widest(&padded[start..end], low, high)?;
     }
     Some(count)
 }
 
 /// The three 7-bit digits of a bound, highest first.
 fn digits(bound: i64) -> [i8; 3] {
-    [14, 7, 0].map(|shift| (bound.clamp(0, LARGEST) >> shift & 0x7f) as i8)
+    let digit = |shift: u32| (bound.clamp(0, LARGEST) >> shift & 0x7f) as i8;
+    [digit(14), digit(7), digit(0)]
+}
+
+/// [`count_run`], with the widest vectors that the processor has.
+fn count_widest(bytes: &[u8], low: [i8; 3], high: [i8; 3]) -> Option<usize> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(bytes: &[u8], low: [i8; 3], high: [i8; 3]) -> Option<usize> {
+            count_run(bytes, low, high)
+        }
+        // SAFETY: the processor has AVX2, which is all that the function asks.
+        return unsafe { with_avx2(bytes, low, high) };
+    }
+    count_run(bytes, low, high)
 }
 
 /// Looks at each byte as the possible end of a number. It has no branches, so that it vectorizes.
+#[inline(always)]
 fn count_run(mut bytes: &[u8], low: [i8; 3], high: [i8; 3]) -> Option<usize> {
     let exceeds = |a: [i8; 3], b: [i8; 3]| {
         (a[0] > b[0]) | (a[0] == b[0]) & ((a[1] > b[1]) | (a[1] == b[1]) & (a[2] > b[2]))

@@ -66,8 +66,9 @@ pub struct Batch(Vec<u8>);
 pub struct Framed<'a>(pub(crate) &'a [u8]);
 
 impl Batch {
-    pub fn with_capacity(bytes: usize) -> Self {
-        Self(Vec::with_capacity(bytes))
+    /// Keeps the memory.
+    pub fn clear(&mut self) {
+        self.0.clear();
     }
 
     /// Adds the record whose payload `fill` appends.

@@ -14,6 +14,7 @@ use crate::reader::{MAX_BLOCK_BYTES, Reader};
 use crate::summary::Summarizer;
 
 const FLUSH_BYTES: usize = 256 << 10;
+const WORTH_WRITING_BYTES: usize = 16 << 10;
 
 /// It opens its file for each write, so that thousands of shards can be written side by side.
 pub struct ShardWriter {
@@ -85,6 +86,9 @@ impl ShardWriter {
     /// Takes a framed record whose checksums are right.
     pub(crate) fn add(&mut self, record: &[u8]) -> Result<()> {
         self.summarizer.add(payload_of(record))?;
+        if self.pending.len() >= WORTH_WRITING_BYTES && self.pending.capacity() < FLUSH_BYTES {
+            self.pending.reserve(FLUSH_BYTES);
+        }
         self.pending.extend_from_slice(record);
         self.bytes += record.len() as u64;
         self.records += 1;
@@ -105,6 +109,11 @@ impl ShardWriter {
     /// Puts every record in the file, and frees the buffer.
     pub fn flush(&mut self) -> Result<()> {
         self.write_pending().map(|()| self.pending = Vec::new())
+    }
+
+    /// Flushes unless there is little to write, so that the next shard can use the same memory.
+    pub fn rest(&mut self) -> Result<()> {
+        if self.pending.capacity() < FLUSH_BYTES { Ok(()) } else { self.flush() }
     }
 
     /// Returns the index. The file is not synced.

@@ -63,7 +63,8 @@ struct Whole<'a> {
     cuts: Vec<u64>,
     /// The least distance between cuts.
     spacing: u64,
-    in_document: bool,
+    /// Where the last blank line ends.
+    blank_end: u64,
     scratch: &'a File,
     scratch_path: &'a Path,
     scratch_bytes: u64,
@@ -71,8 +72,8 @@ struct Whole<'a> {
 
 impl<'a> Whole<'a> {
     fn new(scratch: &'a File, scratch_path: &'a Path) -> Self {
-        let (stretches, bytes, cuts, spacing, in_document, scratch_bytes) = Default::default();
-        Self { stretches, bytes, cuts, spacing, in_document, scratch, scratch_path, scratch_bytes }
+        let (stretches, bytes, cuts, spacing, blank_end, scratch_bytes) = Default::default();
+        Self { stretches, bytes, cuts, spacing, blank_end, scratch, scratch_path, scratch_bytes }
     }
 
     fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
@@ -82,7 +83,7 @@ impl<'a> Whole<'a> {
             progress(file.bytes_read() - std::mem::replace(&mut reported, file.bytes_read()));
         }
         // Google's script would otherwise join this document to the first of the next file.
-        if self.in_document {
+        if self.blank_end != self.bytes {
             self.add(Chunk { text: "\n", stored_at: None }, path)
         } else {
             Ok(())
@@ -115,13 +116,34 @@ impl<'a> Whole<'a> {
     }
 
     fn find_cuts(&mut self, text: &str) {
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', text.as_bytes()) {
-            let is_blank =
-                !text.as_bytes()[start].is_ascii_graphic() && strip(&text[start..end]).is_empty();
-            start = end + 1;
-            if std::mem::replace(&mut self.in_document, !is_blank) && is_blank {
-                self.add_cut(self.bytes + start as u64);
+        const WINDOW: usize = 32;
+        // Only a line that starts with a space, a control or more than ASCII may be blank.
+        let may_be_blank = |before: u8, first: u8| (before == b'\n') & (first as i8 <= b' ' as i8);
+        self.note_line(text, 0);
+        for offset in (0..text.len()).step_by(WINDOW) {
+            let rest = &text.as_bytes()[offset..];
+            // This test vectorizes, and spares looking at most lines.
+            let is_dull = |bytes: &[u8; WINDOW + 1]| {
+                (0..WINDOW)
+                    .fold(0, |any, at| any | u8::from(may_be_blank(bytes[at], bytes[at + 1])))
+                    == 0
+            };
+            if !rest.first_chunk().is_some_and(is_dull) {
+                let pairs = rest.array_windows::<2>().take(WINDOW).zip(offset + 1..);
+                for (_, start) in pairs.filter(|(pair, _)| may_be_blank(pair[0], pair[1])) {
+                    self.note_line(text, start);
+                }
+            }
+        }
+    }
+
+    fn note_line(&mut self, text: &str, start: usize) {
+        let Some(length) = memchr::memchr(b'\n', &text.as_bytes()[start..]) else { return };
+        if strip(&text[start..start + length]).is_empty() {
+            let (start, end) =
+                (self.bytes + start as u64, self.bytes + (start + length + 1) as u64);
+            if std::mem::replace(&mut self.blank_end, end) != start {
+                self.add_cut(end);
             }
         }
     }

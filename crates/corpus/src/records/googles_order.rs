@@ -12,7 +12,7 @@ use crate::random::{MersenneTwister, Random};
 use crate::{Corpus, Progress, Settings, Tokenizer};
 
 /// About how many numbers are encoded in one task, and how many tasks' records are written at once.
-const TASK_NUMBERS: usize = 1 << 15;
+const TASK_NUMBERS: usize = 1 << 14;
 const TASKS: usize = 32;
 
 /// Gives `write` the records in batches. `progress` counts documents, once for each pass.
@@ -42,22 +42,22 @@ pub fn in_googles_order(
     random.shuffle(&mut examples);
 
     let task = TASK_NUMBERS.div_ceil(settings.max_seq_length + settings.max_predictions_per_seq);
-    let encode = |examples: &[(Pair<'_>, Range<usize>)]| {
-        let mut masker = Masker::new(tokenizer, settings);
-        let mut batch = Batch::with_capacity(7 * TASK_NUMBERS);
-        examples
-            .iter()
-            .for_each(|(pair, own)| masker.encode(*pair, &masks[own.clone()], &mut batch));
-        batch
-    };
-    let mut encoded: Vec<Batch> = Vec::new();
+    let [mut encoded, mut next] = [(); 2].map(|()| [(); TASKS].map(|()| Batch::default()));
     // Each round is written while the next is encoded.
     for round in examples.chunks(task * TASKS).chain([&[][..]]) {
-        let (written, next) = rayon::join(
+        next.iter_mut().for_each(Batch::clear);
+        let encode = |(examples, batch): (&[(Pair<'_>, Range<usize>)], &mut Batch)| {
+            let mut masker = Masker::new(tokenizer, settings);
+            examples
+                .iter()
+                .for_each(|(pair, own)| masker.encode(*pair, &masks[own.clone()], batch));
+        };
+        let (written, ()) = rayon::join(
             || write(&encoded.iter().flat_map(Batch::records).collect::<Vec<_>>()),
-            || round.par_chunks(task).map(encode).collect(),
+            || round.par_chunks(task).zip(&mut next).for_each(encode),
         );
-        encoded = written.map(|()| next)?;
+        written?;
+        std::mem::swap(&mut encoded, &mut next);
     }
     Ok(())
 }

@@ -102,9 +102,9 @@ impl<'a> Masker<'a> {
         let Self { tokens, positions, originals, weights, .. } = self;
         let (length, slots) = (self.settings.max_seq_length, self.settings.max_predictions_per_seq);
         pair.spell(self.tokenizer.specials(), tokens);
-        positions.clear();
-        positions.extend(masks.iter().map(|mask| mask.position));
-        positions.sort_unstable();
+        originals.clear();
+        originals.extend(masks.iter().map(|mask| mask.position));
+        sort_distinct(originals, positions);
         originals.clear();
         originals.extend(positions.iter().map(|&position| tokens[position as usize]));
         masks.iter().for_each(|mask| tokens[mask.position as usize] = mask.shown);
@@ -120,6 +120,17 @@ impl<'a> Masker<'a> {
             .floats("masked_lm_weights", weights)
             .ids("next_sentence_labels", &[pair.second_is_random.into()], 1)
             .finish_into(batch);
+    }
+}
+
+/// A short list is sorted by counting, which has no branches to mispredict.
+fn sort_distinct(values: &[u32], sorted: &mut Vec<u32>) {
+    values.clone_into(sorted);
+    if values.len() > 128 {
+        return sorted.sort_unstable();
+    }
+    for &value in values {
+        sorted[values.iter().map(|&other| u32::from(other < value)).sum::<u32>() as usize] = value;
     }
 }
 

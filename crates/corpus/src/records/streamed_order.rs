@@ -19,9 +19,9 @@ use crate::random::{Keyed, Random};
 use crate::{Settings, Spill, Tokenizer};
 
 /// About how many tokens are in memory at once.
-const GROUP_TOKENS: usize = 2 << 20;
+const GROUP_TOKENS: usize = 1 << 20;
 /// Into how many parts the work on a group is cut.
-const TASKS: usize = 256;
+const TASKS: usize = 64;
 
 /// `settings` must have been checked, also against the tokenizer.
 pub struct StreamedOrder<'a> {
@@ -44,6 +44,8 @@ impl StreamedOrder<'_> {
         mut write: impl FnMut(&[Framed<'_>], u64) -> Result<()>,
     ) -> Result<()> {
         let units = self.spill.units();
+        // Kept from group to group, since fresh memory costs as much as filling it.
+        let mut batches: Vec<_> = (0..TASKS).map(|_| Batch::default()).collect();
         for pass in skip / units as u64..self.settings.dupe_factor as u64 {
             let pass_key = derive(self.settings.random_seed, pass);
             let mut order: Vec<usize> = (0..units).collect();
@@ -53,7 +55,7 @@ impl StreamedOrder<'_> {
                 done += group.len() as u64;
                 if done > skip {
                     let key = derive(pass_key, done);
-                    let batches = self.records_of(group, derive(key, 0))?;
+                    self.encode(group, derive(key, 0), &mut batches)?;
                     let mut records: Vec<_> = batches.iter().flat_map(Batch::records).collect();
                     Keyed::new(derive(key, 1)).shuffle(&mut records);
                     write(&records, done)?;
@@ -73,7 +75,7 @@ impl StreamedOrder<'_> {
         if layout.is_some() { tokens + 32 * documents } else { records * (length + slots + 32) }
     }
 
-    fn records_of(&self, group: &[usize], key: u64) -> Result<Vec<Batch>> {
+    fn encode(&self, group: &[usize], key: u64, batches: &mut [Batch]) -> Result<()> {
         let units = group.par_iter().map(|&unit| self.spill.load(unit));
         let mut documents: Vec<_> =
             units.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
@@ -83,40 +85,49 @@ impl StreamedOrder<'_> {
             Some(TokenLayout::Sentences) => tokens::full_sentences(&documents, tokenizer, length),
             Some(TokenLayout::Packed) => tokens::packed(&documents, tokenizer, length),
             Some(TokenLayout::Pairs) | None => {
-                return Ok(in_parts(documents.len(), |part| self.pairs_of(&documents, part, key)));
+                in_parts(documents.len(), batches, |part, batch| {
+                    self.encode_pairs(&documents, part, key, batch)
+                });
+                return Ok(());
             }
         };
-        Ok(in_parts(records.len(), |part| {
+        in_parts(records.len(), batches, |part, batch| {
             let mut encoder = TokenEncoder::new(tokenizer, self.settings.do_whole_word_mask);
-            let mut batch = Batch::default();
-            records[part].iter().for_each(|run| encoder.encode(&ids[run.clone()], &mut batch));
-            batch
-        }))
+            records[part].iter().for_each(|run| encoder.encode(&ids[run.clone()], batch));
+        });
+        Ok(())
     }
 
-    fn pairs_of(&self, documents: &[Document], part: Range<usize>, key: u64) -> Batch {
+    fn encode_pairs(
+        &self,
+        documents: &[Document],
+        part: Range<usize>,
+        key: u64,
+        batch: &mut Batch,
+    ) {
         let Self { tokenizer, settings, .. } = *self;
         let (mut masker, mut masks) = (Masker::new(tokenizer, settings), Vec::new());
         let mut encoder = TokenEncoder::new(tokenizer, settings.do_whole_word_mask);
-        let mut batch = Batch::default();
         for index in part {
             let mut random = Keyed::new(derive(key, 1 + index as u64));
             for_each_pair(documents, index, settings, &mut random, |pair, random| {
                 if settings.layout.is_some() {
-                    return encoder.encode_pair(pair, &mut batch);
+                    return encoder.encode_pair(pair, batch);
                 }
                 masks.clear();
                 masker.choose(pair, random, &mut masks);
-                masker.encode(pair, &masks, &mut batch);
+                masker.encode(pair, &masks, batch);
             });
         }
-        batch
     }
 }
 
-fn in_parts(count: usize, work: impl Fn(Range<usize>) -> Batch + Sync) -> Vec<Batch> {
-    let parts = TASKS.min(count);
-    (0..parts).into_par_iter().map(|n| work(count * n / parts..count * (n + 1) / parts)).collect()
+/// Fills each batch anew from its share of `count` items.
+fn in_parts(count: usize, batches: &mut [Batch], work: impl Fn(Range<usize>, &mut Batch) + Sync) {
+    batches.par_iter_mut().enumerate().for_each(|(part, batch)| {
+        batch.clear();
+        work(count * part / TASKS..count * (part + 1) / TASKS, batch);
+    });
 }
 
 /// Cuts `order` into runs of about equal cost, so that the last is no small remainder, which

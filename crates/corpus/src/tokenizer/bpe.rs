@@ -2,18 +2,17 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::ops::Range;
 
 use anyhow::{Context, Result};
 use coord_job::SpecialIds;
 use rustc_hash::FxHashMap;
 use unicode_general_category::{GeneralCategory as Category, get_general_category};
 
+use super::cache::WordCache;
 use super::vocabulary::Vocabulary;
 
 /// A longer word is merged in parts, which bounds the memory.
 const MAX_WORD_BYTES: usize = 1 << 16;
-const MAX_CACHED_WORDS: usize = 1 << 16;
 /// Stands for a piece that was joined to the one before it.
 const GONE: u32 = u32::MAX;
 
@@ -45,9 +44,6 @@ pub struct Bpe {
 
 #[derive(Default)]
 pub struct Scratch {
-    /// Where in `cached_ids` the ids of each word lie.
-    cache: FxHashMap<Box<[u8]>, Range<usize>>,
-    cached_ids: Vec<u32>,
     pieces: Vec<Piece>,
     /// Ranks of pairs, each with the place of its left piece.
     queue: BinaryHeap<Reverse<(u32, u32)>>,
@@ -100,35 +96,32 @@ impl Bpe {
         self.byte_ids[usize::from(byte)]
     }
 
-    pub fn push(&self, text: &str, scratch: &mut Scratch, ids: &mut Vec<u32>) {
+    pub fn push(
+        &self,
+        text: &str,
+        cache: &mut WordCache,
+        scratch: &mut Scratch,
+        ids: &mut Vec<u32>,
+    ) {
         if self.add_prefix_space && !text.is_empty() && !text.starts_with(' ') {
-            return self.push(&format!(" {text}"), scratch, ids);
+            return self.push(&format!(" {text}"), cache, scratch, ids);
         }
         let mut rest = text;
         while !rest.is_empty() {
-            let word;
-            (word, rest) = rest.split_at(first_word(rest));
-            for part in word.as_bytes().chunks(MAX_WORD_BYTES) {
-                self.push_word(part, scratch, ids);
-            }
+            let (word, after) = rest.split_at(first_word(rest));
+            cache.push(rest.as_bytes(), word.len(), ids, |ids| {
+                for part in word.as_bytes().chunks(MAX_WORD_BYTES) {
+                    self.merge(part, scratch);
+                    ids.extend(
+                        scratch.pieces.iter().map(|piece| piece.id).filter(|&id| id != GONE),
+                    );
+                }
+            });
+            rest = after;
         }
     }
 
-    fn push_word(&self, word: &[u8], scratch: &mut Scratch, ids: &mut Vec<u32>) {
-        if let Some(known) = scratch.cache.get(word) {
-            return ids.extend_from_slice(&scratch.cached_ids[known.clone()]);
-        }
-        self.merge(word, scratch);
-        let merged = scratch.pieces.iter().map(|piece| piece.id).filter(|&id| id != GONE);
-        ids.extend(merged.clone());
-        if word.len() <= 64 && scratch.cache.len() < MAX_CACHED_WORDS {
-            let start = scratch.cached_ids.len();
-            scratch.cached_ids.extend(merged);
-            scratch.cache.insert(word.into(), start..scratch.cached_ids.len());
-        }
-    }
-
-    fn merge(&self, word: &[u8], Scratch { pieces, queue, .. }: &mut Scratch) {
+    fn merge(&self, word: &[u8], Scratch { pieces, queue }: &mut Scratch) {
         pieces.clear();
         pieces.extend(word.iter().zip(0u32..).map(|(&byte, place)| Piece {
             id: self.id_of_byte(byte),
@@ -166,6 +159,7 @@ enum Class {
     Other,
 }
 
+#[inline]
 fn class_of(c: char) -> Class {
     match c {
         'a'..='z' | 'A'..='Z' => Class::Letter,

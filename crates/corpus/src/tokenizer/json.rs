@@ -78,7 +78,12 @@ fn byte_level(file: &Value) -> Result<Tokenizer> {
     let vocabulary = Vocabulary::new(tokens);
     let (model, specials) =
         Bpe::new(&vocabulary, &pairs, added, splitter["add_prefix_space"] == true)?;
-    Ok(Tokenizer { vocabulary, specials, model: Model::Bpe(Box::new(model)) })
+    Ok(Tokenizer {
+        vocabulary,
+        specials,
+        model: Model::Bpe(Box::new(model)),
+        caches: Default::default(),
+    })
 }
 
 /// The tokens by id, and the ids of the added ones.

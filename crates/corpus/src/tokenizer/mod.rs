@@ -1,16 +1,20 @@
 //! Text to token ids and back: WordPiece, or the byte-level BPE of RoBERTa and GPT-2.
 
 mod bpe;
+mod cache;
 mod files;
 mod json;
 pub(crate) mod vocabulary;
 mod wordpiece;
 pub(crate) mod words;
 
+use std::sync::Mutex;
+
 use anyhow::Result;
 use coord_job::SpecialIds;
 
 use bpe::Bpe;
+use cache::WordCache;
 use vocabulary::Vocabulary;
 use wordpiece::WordPiece;
 use words::{Rules, WordSplitter};
@@ -19,6 +23,8 @@ pub struct Tokenizer {
     vocabulary: Vocabulary,
     specials: SpecialIds,
     model: Model,
+    /// Those that no thread is using.
+    caches: Mutex<Vec<WordCache>>,
 }
 
 enum Model {
@@ -35,7 +41,7 @@ impl Tokenizer {
     fn word_piece(tokens: Vec<String>, rules: Rules) -> Result<Self> {
         let vocabulary = Vocabulary::new(tokens);
         let (model, specials) = WordPiece::new(&vocabulary, rules)?;
-        Ok(Self { vocabulary, specials, model: Model::WordPiece(model) })
+        Ok(Self { vocabulary, specials, model: Model::WordPiece(model), caches: Mutex::default() })
     }
 
     /// The tokens by id.
@@ -130,30 +136,53 @@ impl Tokenizer {
     }
 
     pub(crate) fn encoder(&self) -> Encoder<'_> {
-        Encoder(match &self.model {
-            Model::WordPiece(model) => {
-                State::WordPiece(model, &self.vocabulary, WordSplitter::new(model.rules))
-            }
-            Model::Bpe(model) => State::Bpe(model, Box::default()),
-        })
+        let state = match &self.model {
+            Model::WordPiece(model) => State::WordPiece(model, WordSplitter::new(model.rules)),
+            Model::Bpe(model) => State::Bpe(model, bpe::Scratch::default()),
+        };
+        let cache = self.caches.lock().ok().and_then(|mut caches| caches.pop());
+        Encoder { tokenizer: self, state, cache: Some(cache.unwrap_or_default()) }
     }
 }
 
 /// Keeps one thread's buffers from text to text.
-pub(crate) struct Encoder<'a>(State<'a>);
+pub(crate) struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    state: State<'a>,
+    /// Borrowed from the tokenizer until this is dropped.
+    cache: Option<WordCache>,
+}
 
 enum State<'a> {
-    WordPiece(&'a WordPiece, &'a Vocabulary, WordSplitter),
-    Bpe(&'a Bpe, Box<bpe::Scratch>),
+    WordPiece(&'a WordPiece, WordSplitter),
+    Bpe(&'a Bpe, bpe::Scratch),
 }
 
 impl Encoder<'_> {
-    pub fn push(&mut self, text: &str, ids: &mut Vec<u32>) {
-        match &mut self.0 {
-            State::WordPiece(model, vocabulary, splitter) => {
-                splitter.split(text, |word| model.push_word(word, vocabulary, ids));
+    pub fn push(&mut self, mut text: &str, ids: &mut Vec<u32>) {
+        let cache = self.cache.get_or_insert_default();
+        let (model, splitter) = match &mut self.state {
+            State::Bpe(model, scratch) => return model.push(text, cache, scratch, ids),
+            State::WordPiece(model, splitter) => (model, splitter),
+        };
+        // No rule of WordPiece looks across a space.
+        while !text.is_empty() {
+            let length = cache::first_space(text.as_bytes());
+            if length > 0 {
+                cache.push(text.as_bytes(), length, ids, |ids| {
+                    let vocabulary = &self.tokenizer.vocabulary;
+                    splitter.split(&text[..length], |word| model.push_word(word, vocabulary, ids));
+                });
             }
-            State::Bpe(model, scratch) => model.push(text, scratch, ids),
+            text = text.get(length + 1..).unwrap_or_default();
+        }
+    }
+}
+
+impl Drop for Encoder<'_> {
+    fn drop(&mut self) {
+        if let Ok(mut caches) = self.tokenizer.caches.lock() {
+            caches.extend(self.cache.take());
         }
     }
 }
