@@ -207,6 +207,23 @@ fn a_step_that_is_aborted_or_cut_off_changes_nothing_and_training_goes_on() {
 }
 
 #[test]
+fn a_step_that_a_peers_abort_has_garbled_is_not_taken() {
+    on_cards(&[(0, 80), (1, 80)], &[("COORD_EMULATOR_ABORT_GARBLES", "1")], 2, |rank| {
+        let mut trainer = pair(&job(F32), rank, "id")?;
+        steps(&mut trainer, 1)?;
+        let before = (trainer.completed_steps(), trainer.checksum()?);
+        from_rank_0(1 - rank, "armed", || {
+            emulator().fail_once(1, Fault::CutOff);
+            Ok(Vec::new())
+        })?;
+        let error = failure(steps(&mut trainer, 1));
+        assert!(error.contains(["another rank aborted", "a collective failed"][rank]), "{error}");
+        assert_eq!((trainer.completed_steps(), trainer.checksum()?), before);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wait_for_a_rank_that_never_joins_can_be_aborted() {
     on_ranks(2, |rank| {
         let mut trainer = trainer(&job(F32), rank)?;

@@ -45,7 +45,8 @@ pub trait Collective: Send {
         then().map(|()| waited)
     }
 
-    /// Gives every rank the `values` of rank `root`. No all-reduce may be under way.
+    /// Gives every rank the `values` of rank `root`. No all-reduce may be under way. After an
+    /// error, the other ranks' `values` may hold anything.
     fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()>;
 }
 

@@ -5,6 +5,7 @@ mod cache;
 #[macro_use]
 mod driver;
 mod device;
+mod flag;
 mod inventory;
 mod libraries;
 mod mailbox;
@@ -19,6 +20,7 @@ mod visibility;
 
 pub use blas::{Blas, Epilogue, Matrix, Product};
 pub use device::Device;
+pub use flag::Flag;
 pub use inventory::visible_gpus;
 pub use libraries::{KERNEL_CACHE_VARIABLE, rank_environment};
 pub use mailbox::Mailbox;

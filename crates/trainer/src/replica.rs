@@ -97,16 +97,20 @@ impl Replica {
         if lacking == [0] {
             return Ok(());
         }
-        // A rank that has this state is sent the bits that it has, so a break costs it nothing.
         self.standing.take_if(|own| *own != standing);
-        collective.broadcast(self.weights.values(), source)?;
+        // A broadcast that breaks off spoils its target, so a rank that has this state already
+        // takes it into the gradients, and throws it away.
+        let has_it = self.standing.is_some() && collective.rank() != source;
+        let bin = has_it.then(|| self.weights.grads());
+        collective.broadcast(bin.as_ref().unwrap_or(self.weights.values()), source)?;
         if standing.steps > 0 {
             for (_, moment) in self.optimizer.moments() {
-                collective.broadcast(moment, source)?;
+                collective.broadcast(bin.as_ref().unwrap_or(moment), source)?;
             }
         } else if self.standing.is_none() {
             self.zero_moments()?;
         }
+        bin.iter().try_for_each(|bin| self.backend.zero(bin))?;
         self.weights.refresh_working(&mut *self.backend)?;
         self.standing = Some(standing);
         Ok(())

@@ -12,8 +12,8 @@ use cudarc::nccl::sys::ncclDataType_t::{ncclFloat32, ncclUint32, ncclUint64};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
 use cudarc::nccl::sys::{self, ncclResult_t};
 
-/// 2.16, the first release for CUDA 12.
-const OLDEST_VERSION: i32 = 21600;
+/// 2.19. Before it, only the thread that had made a call could abort it.
+const OLDEST_VERSION: i32 = 21900;
 
 fn load() -> Result<()> {
     // SAFETY: loading NVIDIA's library has no preconditions.
@@ -26,7 +26,7 @@ fn load() -> Result<()> {
     let mut version = 0;
     // SAFETY: the pointer is valid for the call.
     unsafe { sys::ncclGetVersion(&mut version) };
-    ensure!(version >= OLDEST_VERSION, "NCCL {version} is too old: install 2.16 or newer");
+    ensure!(version >= OLDEST_VERSION, "NCCL {version} is too old: install 2.19 or newer");
     static SUITS_DRIVER: OnceLock<()> = OnceLock::new();
     if SUITS_DRIVER.get().is_none() {
         coord_cuda::check_nccl_suits_driver()?;

@@ -1,5 +1,6 @@
 //! Collectives between GPUs, through NCCL, on a stream of their own.
 
+mod counters;
 mod library;
 mod session;
 
@@ -9,14 +10,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use coord_compute::Buffer;
 use coord_compute::cuda::{CudaBackend, locate};
-use coord_cuda::{Event, Mailbox, Memory, Stream};
+use coord_cuda::{Event, Stream};
 
 use crate::{Abort, Collective};
+use counters::{COUNTERS_AT_ONCE, Counters};
 use library::Operation;
 pub use library::unique_id;
 use session::Session;
-
-const COUNTERS_AT_ONCE: usize = 512;
 
 pub struct Nccl {
     /// First, so that NCCL is aborted before any memory is freed, which would wait for it.
@@ -29,8 +29,7 @@ pub struct Nccl {
     handover: Event,
     /// On the backend's stream, before and after it waits for the other ranks.
     stalled: [Event; 2],
-    counters: Memory,
-    mailbox: Mailbox,
+    counters: Counters,
     /// Keeps alive what NCCL is working on.
     in_flight: Vec<Buffer>,
 }
@@ -50,11 +49,12 @@ impl Nccl {
         let compute = backend.stream().clone();
         let stream = Arc::new(Stream::urgent(compute.device())?);
         let handover = Event::new(compute.device())?;
-        let counters = Memory::allocate(compute.device(), 2 * COUNTERS_AT_ONCE)?;
+        let counters = Counters::new(&stream, world_size)?;
         let stalled = [Event::timed(compute.device())?, Event::timed(compute.device())?];
-        let mailbox = Mailbox::new(stream.clone(), COUNTERS_AT_ONCE * size_of::<u64>())?;
-        let session = Session::connect(stream.clone(), id, [rank, world_size], deadline, abort)
-            .with_context(|| format!("rank {rank} of {world_size} cannot join through NCCL"))?;
+        let ending = counters.aborted.clone();
+        let session =
+            Session::connect(stream.clone(), id, [rank, world_size], deadline, abort, ending)
+                .with_context(|| format!("rank {rank} of {world_size} cannot join through NCCL"))?;
         let in_flight = Vec::with_capacity(64);
         Ok(Self {
             session,
@@ -65,7 +65,6 @@ impl Nccl {
             handover,
             stalled,
             counters,
-            mailbox,
             in_flight,
         })
     }
@@ -78,28 +77,20 @@ impl Nccl {
         self.session.call(operation, span)
     }
 
-    /// Queues the sum of a few counters, and its way back to the mailbox.
-    fn start_counters(&mut self, counters: &[u64]) -> Result<()> {
-        let span = self.counters.span().slice(0..2 * counters.len())?;
-        self.mailbox.send(bytemuck::cast_slice(counters), span)?;
-        self.session.call(Operation::SumCounters, span)?;
-        self.mailbox.fetch(&[span])
-    }
-
-    fn receive_counters(&mut self, counters: &mut [u64]) -> Result<()> {
-        bytemuck::cast_slice_mut(counters).copy_from_slice(self.mailbox.receive()?);
-        Ok(())
-    }
-
-    /// Runs `queue`, and waits until `last` has done all its work, which includes all of NCCL's.
-    /// Any failure aborts, so that no stream is left behind a collective that cannot end.
+    /// Sums `counters`, runs `queue`, and waits until `last` has done all its work, which includes
+    /// all of NCCL's. Any failure aborts, so that no stream is left behind a collective that cannot
+    /// end.
     fn complete(
         &mut self,
+        counters: &mut [u64],
         last: Arc<Stream>,
         queue: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        queue(self)
+        let started = self.counters.start(&mut self.session, counters);
+        started
+            .and_then(|()| queue(self))
             .and_then(|()| self.session.wait_until(|| last.is_idle()))
+            .and_then(|()| self.counters.receive(counters))
             .inspect_err(|_| self.session.abort())?;
         self.in_flight.clear();
         Ok(())
@@ -130,13 +121,15 @@ impl Collective for Nccl {
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.complete(self.stream.clone(), |_| Ok(()))
+        if self.in_flight.is_empty() {
+            return Ok(());
+        }
+        self.complete(&mut [], self.stream.clone(), |_| Ok(()))
     }
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
         for counters in counters.chunks_mut(COUNTERS_AT_ONCE) {
-            self.complete(self.stream.clone(), |nccl| nccl.start_counters(counters))?;
-            self.receive_counters(counters)?;
+            self.complete(counters, self.stream.clone(), |_| Ok(()))?;
         }
         Ok(())
     }
@@ -147,14 +140,12 @@ impl Collective for Nccl {
         then: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Duration> {
         let (first, rest) = counters.split_at_mut(counters.len().min(COUNTERS_AT_ONCE));
-        self.complete(self.compute.clone(), |nccl| {
-            nccl.stalled[0].record(&nccl.compute)?;
-            nccl.start_counters(first)?;
+        self.stalled[0].record(&self.compute).inspect_err(|_| self.session.abort())?;
+        self.complete(first, self.compute.clone(), |nccl| {
             nccl.compute.follow(&nccl.stream, &mut nccl.handover)?;
             nccl.stalled[1].record(&nccl.compute)?;
             then()
         })?;
-        self.receive_counters(first)?;
         self.sum_counters(rest)?;
         let milliseconds = self.stalled[1].milliseconds_since(&self.stalled[0])?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())

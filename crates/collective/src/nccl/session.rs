@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Span, Stream};
+use coord_cuda::{Flag, Span, Stream};
 
 use super::library::{Communicator, Operation};
 use crate::Abort;
@@ -32,19 +32,22 @@ pub(super) struct Session {
 }
 
 impl Session {
+    /// `ending` is raised just before the communicator ends.
     pub(super) fn connect(
         stream: Arc<Stream>,
         id: &[u8],
         [rank, world_size]: [usize; 2],
         deadline: Duration,
         abort: Abort,
+        ending: Arc<Flag>,
     ) -> Result<Self> {
         let (communicator, (order, orders), (alive, ended)) =
             (Shared::default(), mpsc::channel(), mpsc::channel());
         *lock(&communicator) = Some(Communicator::start_joining(stream, id, rank, world_size)?);
         let (watched, flag) = (communicator.clone(), abort.clone());
         thread::Builder::new().name("nccl".into()).spawn(move || {
-            watch(&watched, &flag, &orders);
+            watch(&watched, &flag, &orders, &ending);
+            drop(ending);
             drop(alive);
         })?;
         let session = Self { communicator, deadline, abort, watcher: Some((order, ended)) };
@@ -110,7 +113,7 @@ impl Drop for Session {
 
 /// Ends the communicator when told to, or as soon as `abort` is triggered. That takes a thread,
 /// since the driver may be holding the stepping one behind a collective that cannot finish.
-fn watch(communicator: &Shared, abort: &Abort, orders: &Receiver<Ending>) {
+fn watch(communicator: &Shared, abort: &Abort, orders: &Receiver<Ending>, is_ending: &Flag) {
     let ending = loop {
         match orders.recv_timeout(WATCH_INTERVAL) {
             Ok(ending) => break ending,
@@ -119,6 +122,7 @@ fn watch(communicator: &Shared, abort: &Abort, orders: &Receiver<Ending>) {
         }
     };
     let taken = lock(communicator).take();
+    is_ending.raise();
     taken.into_iter().for_each(ending);
 }
 

@@ -25,6 +25,7 @@ fn ranks_that_hold_the_state_are_sent_nothing() {
     ranks[2].forget();
     assert_eq!(ranks[2].completed_steps(), None);
     assert_eq!(joins_without_a_broadcast(&mut ranks), [false; 3]);
+    assert_eq!(ranks[0].checksum().unwrap(), ranks[1].checksum().unwrap());
     assert_eq!(train(&mut ranks, 1, 2), train(&mut trainers(&job, 3), 0, 4)[2..]);
 }
 

@@ -96,7 +96,8 @@ impl Collective for Threads {
     fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
         let all = self.all_gather(&bits(values)?)?;
         for (value, &bits) in values.host_write::<u32>()?.iter_mut().zip(&all[root]) {
-            *value = bits as u32;
+            // As with NCCL, one that fails may leave anything behind.
+            *value = if self.successes == 0 && self.rank != root { 7 } else { bits as u32 };
         }
         self.succeed()
     }
