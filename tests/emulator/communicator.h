@@ -2,7 +2,8 @@
 // piece at a time.
 //
 // A peer that dies or aborts is noticed only from another host, where a socket would close. Within
-// a host, and for a peer that is frozen, the collective hangs until the abort.
+// a host, and for a peer that is frozen, the collective hangs until the abort. A real abort
+// may also feed the peers wrong data, which is modelled on request.
 #pragma once
 
 #include <fcntl.h>
@@ -43,7 +44,7 @@ struct ncclComm {
     std::mutex lock = {};
     std::atomic<ncclResult_t> error{ncclSuccess};
     std::atomic<bool> ended{false};
-    bool is_absent = false, is_connected = false;
+    bool is_absent = false, is_connected = false, garbles = false;
     // The rest of a call that has returned ncclInProgress.
     std::function<ncclResult_t()> unfinished = nullptr;
 
@@ -73,6 +74,15 @@ struct ncclComm {
         unlink(path.c_str());
         munmap(members, ranks * sizeof(Member));
         close(file);
+    }
+
+    // As NCCL's kernels do when aborted, the queued collectives run on without their data.
+    void garble() {
+        std::unique_lock guard(lock);
+        garbles = true;
+        error = ncclSuccess;
+        guard.unlock();
+        emulator::finish_all_streams();
     }
 
     bool has_left(int other) {
@@ -127,6 +137,7 @@ struct ncclComm {
             if (own().progress % 2 == 1) {
                 own().call = call;
                 memcpy(own().piece, from + done, piece);
+                if (garbles && call.type == ncclFloat32) memset(own().piece, 0, piece);
             } else {
                 combine(call, to + done, piece);
                 done += piece;

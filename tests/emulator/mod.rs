@@ -11,6 +11,7 @@
 //! | `DRIVER_MISMATCH` | if set, the kernel module and the libraries differ |
 //! | `NVRTC` | NVRTC's major version |
 //! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
+//! | `ABORT_GARBLES` | if 1, a rank that was cut off feeds its peers wrong sums when it aborts |
 //! | `SEED` | decides the order of lanes, warps, blocks and streams |
 //! | `REPLACE`, `WITH` | a mistake to plant in the kernels' source |
 //! | `DROP` | `cuStreamWaitEvent`: that call does nothing, as if it were missing |

@@ -139,6 +139,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    if (comm && comm->error == ncclSystemError && number("COORD_EMULATOR_ABORT_GARBLES", 0))
+        comm->garble();
     if (comm) comm->end();
     return ncclSuccess;
 }
