@@ -39,7 +39,9 @@ fn a_rank_whose_gpu_is_lost_or_hangs_is_named_and_replaced() {
         pids = now;
     }
     // Within NCCL no rank can be told from another, and a new communicator is the cure.
-    for (fault, phrase) in [(Fault::CutOff, "nccl"), (Fault::Absent, "no step has ended")] {
+    for (fault, phrase) in
+        [(Fault::CutOff, "a collective failed"), (Fault::Absent, "no step has ended")]
+    {
         cluster.emulator.fail_once(1, fault);
         job.await_event("disconnected", &[phrase]);
         assert_eq!(job.trains_on(2, &[]), pids);
