@@ -13,7 +13,7 @@ use safetensors::Dtype;
 use zip::ZipArchive;
 
 use crate::pickle::{Id, Pickle, Value};
-use crate::tensors::{Tensor, View, read_range};
+use crate::tensors::{MAX_DIMENSIONS, Tensor, View, read_range};
 
 /// How the older format starts: a pickle of its magic number.
 const OLD_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -150,7 +150,15 @@ fn tensor(pickle: &Pickle, id: Id) -> Option<(Storage<'_>, View)> {
     let parts = arguments(pickle, id, "torch._utils._rebuild_tensor")?;
     let &[stored, start, shape, strides, ..] = parts else { return None };
     let Value::Persistent(description) = pickle[stored] else { return None };
-    let sizes = |id| pickle.sequence(id)?.iter().map(|&size| pickle.size(size)).collect();
+    // One more than the limit is enough to be refused, and many tensors may share one long list.
+    let sizes = |id| {
+        pickle
+            .sequence(id)?
+            .iter()
+            .take(MAX_DIMENSIONS + 1)
+            .map(|&size| pickle.size(size))
+            .collect()
+    };
     let [shape, strides]: [Option<Vec<usize>>; 2] = [shape, strides].map(sizes);
     let view = View { start: pickle.size(start)?, shape: shape?, strides: strides? };
     Some((storage(pickle, description)?, view))

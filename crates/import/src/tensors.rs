@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-const MAX_DIMENSIONS: usize = 8;
+pub const MAX_DIMENSIONS: usize = 8;
 
 /// A tensor whose values are read only when their turn comes, so that memory holds one at a time.
 pub struct Tensor {

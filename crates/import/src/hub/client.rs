@@ -41,13 +41,17 @@ pub enum Answer {
 pub struct Download {
     pub commit: Option<String>,
     /// The hub states it for large files.
-    sha256: Option<String>,
+    pub sha256: Option<String>,
     body: Body,
 }
 
 fn origin(url: &str) -> Option<String> {
     let uri: Uri = url.parse().ok()?;
     Some(format!("{}://{}", uri.scheme()?, uri.authority()?))
+}
+
+fn is_sha256(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Client {
@@ -91,7 +95,7 @@ impl Client {
             let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
             commit = commit.or(header("x-repo-commit"));
             let tag = header("x-linked-etag").map(|tag| tag.trim_matches('"').to_owned());
-            sha256 = sha256.or(tag.filter(|tag| tag.len() == 64));
+            sha256 = sha256.or(tag.filter(|tag| is_sha256(tag)));
             match (response.status().as_u16(), header("location")) {
                 (200, _) => {
                     let body = response.into_body();

@@ -11,7 +11,7 @@ use ureq::http::Method;
 
 use crate::pretrained::WEIGHT_FILES;
 use crate::sharded;
-use client::{Answer, Client};
+use client::{Answer, Client, Download};
 
 const CONFIG_FILE: &str = "config.json";
 const TOKENIZER_FILES: [&str; 5] =
@@ -94,7 +94,10 @@ impl Hub {
         }
         let client = Client::new(self)?;
         let commit = match (self.commit(&client, model), cached) {
-            (Ok(commit), _) => commit,
+            (Ok(Some(commit)), _) => commit,
+            // A mirror may not say. Nothing then shows that the cached copy is stale.
+            (Ok(None), Some(_)) => known.trim().into(),
+            (Ok(None), None) => model.revision.clone(),
             (Err(error), None) => return Err(error),
             (Err(error), Some(cached)) => {
                 tracing::warn!("using the cached {}, because {error:#}", model.repository);
@@ -105,6 +108,7 @@ impl Hub {
             url: format!("{}/{}/resolve/{commit}", self.endpoint, model.repository),
             folder: root.join("snapshots").join(&commit),
             absent: root.join(".no_exist").join(&commit),
+            blobs: root.join("blobs"),
             client,
         };
         snapshot.complete()?;
@@ -114,17 +118,15 @@ impl Hub {
         Ok(snapshot.folder)
     }
 
-    /// What the revision stands for now, or the revision itself if a mirror does not say.
-    fn commit(&self, client: &Client, model: &ModelName) -> Result<String> {
+    /// What the revision stands for now, if the hub says.
+    fn commit(&self, client: &Client, model: &ModelName) -> Result<Option<String>> {
         let ModelName { repository, revision } = model;
         let endpoint = &self.endpoint;
         match client.ask(
             Method::HEAD,
             &format!("{endpoint}/{repository}/resolve/{revision}/{CONFIG_FILE}"),
         )? {
-            Answer::File(file) => {
-                Ok(file.commit.filter(|c| is_plain(c)).unwrap_or(revision.clone()))
-            }
+            Answer::File(file) => Ok(file.commit.filter(|commit| is_plain(commit))),
             Answer::Absent | Answer::Forbidden => bail!(
                 "{endpoint} has no model {repository} at {revision} that you may read. Check the name; a private or gated one needs HF_TOKEN"
             ),
@@ -158,6 +160,8 @@ struct Snapshot {
     folder: PathBuf,
     /// An empty file here stands for each one that the commit is known to lack.
     absent: PathBuf,
+    /// The large files of every commit, named by their hashes.
+    blobs: PathBuf,
 }
 
 impl Snapshot {
@@ -165,6 +169,9 @@ impl Snapshot {
     fn complete(&self) -> Result<()> {
         for name in [CONFIG_FILE].iter().chain(&TOKENIZER_FILES) {
             self.fetch(name)?;
+        }
+        if is_whole(&self.folder) {
+            return Ok(());
         }
         for name in WEIGHT_FILES {
             if !self.fetch(name)? {
@@ -180,6 +187,18 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Most commits leave the weights as they were, and those are not downloaded again.
+    fn keep(&self, file: Download, path: &Path) -> Result<()> {
+        let Some(blob) = file.sha256.as_ref().map(|hash| self.blobs.join(hash)) else {
+            return file.save(path);
+        };
+        if fs::hard_link(&blob, path).is_err() {
+            file.save(path)?;
+            let _ = fs::create_dir_all(&self.blobs).and_then(|()| fs::hard_link(path, blob));
+        }
+        Ok(())
+    }
+
     /// False if there is no such file.
     fn fetch(&self, name: &str) -> Result<bool> {
         let (path, url) = (self.folder.join(name), format!("{}/{name}", self.url));
@@ -189,7 +208,8 @@ impl Snapshot {
         match self.client.ask(Method::GET, &url)? {
             Answer::File(file) => {
                 fs::create_dir_all(&self.folder).with_context(|| unwritable(&self.folder))?;
-                file.save(&path).with_context(|| format!("cannot download {url}. Try again"))?;
+                self.keep(*file, &path)
+                    .with_context(|| format!("cannot download {url}. Try again"))?;
                 Ok(true)
             }
             Answer::Absent => {

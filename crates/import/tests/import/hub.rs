@@ -144,3 +144,29 @@ fn an_unknown_name_is_refused_and_a_mistyped_path_is_not_sent() {
     assert!(rig.hub.take_requests().is_empty());
     assert_fails(rig.fetch("owner/other", &[]), &["no model owner/other", "HF_TOKEN"]);
 }
+
+#[test]
+fn weights_in_the_cache_are_not_downloaded_again() {
+    let (rig, expected) = (Rig::new(), convert(&fixture("sharded")).unwrap());
+    rig.fetch("owner/model", &[]).unwrap();
+    rig.storage.serve("/blob", answer("200 OK", "", b"not to be read"));
+
+    // A later commit with the same files.
+    let later = COMMIT.replace('0', "f");
+    let answers = rig.hub.site.lock().unwrap().answers.clone();
+    for (path, answer) in answers {
+        rig.hub.serve(&path.replace(COMMIT, &later), answer);
+    }
+    let main = "/owner/model/resolve/main/config.json";
+    rig.hub.serve(main, answer("200 OK", &format!("x-repo-commit: {later}\r\n"), b"{}"));
+    assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
+    let cache = rig.home.path().join("hub/models--owner--model");
+    assert_eq!(fs::read_to_string(cache.join("refs/main")).unwrap(), later);
+
+    // A mirror that names no commit, and has the weights in a better format than the cache.
+    rig.hub.serve(main, answer("200 OK", "", b"{}"));
+    fs::remove_dir_all(cache.join(".no_exist")).unwrap();
+    rig.hub.take_requests();
+    assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
+    assert!(rig.hub.take_requests().iter().all(|request| !request.contains(".safetensors")));
+}
