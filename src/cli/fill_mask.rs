@@ -45,9 +45,8 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
 }
 
 fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Tokenizer)> {
-    let dir = newest_model(dir).unwrap_or_else(|| dir.to_owned());
     let hub = Hub::new(|variable| std::env::var(variable).ok());
-    let weights = Pretrained::find(&dir, &hub).with_context(|| dir.display().to_string())?;
+    let weights = Pretrained::find(dir, &hub).with_context(|| dir.display().to_string())?;
     let config = weights.beside(CONFIG_FILE);
     let config = config.with_context(|| format!("{} holds no {CONFIG_FILE}", dir.display()))?;
     let (catalogue, spec) = (Catalogue(registry), read_config(&config, registry)?);
@@ -57,19 +56,7 @@ fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Token
         dir.display(),
         spec.task
     );
-    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(&dir), None)?))
-}
-
-/// If `dir` is a job's folder: its last checkpoint, or else its final model.
-fn newest_model(dir: &Path) -> Option<PathBuf> {
-    let step = |path: &Path| match path.file_name()?.to_str()? {
-        "final" => Some(None),
-        name => name.strip_prefix("checkpoint-")?.parse::<u64>().ok().map(Some),
-    };
-    let is_model = |path: &Path| path.join(CONFIG_FILE).is_file();
-    let paths = std::fs::read_dir(dir).ok().filter(|_| !is_model(dir))?;
-    let models = paths.flatten().map(|entry| entry.path()).filter(|path| is_model(path));
-    models.filter_map(|path| Some((step(&path)?, path))).max().map(|(_, path)| path)
+    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(dir), None)?))
 }
 
 fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {

@@ -189,9 +189,10 @@ pub struct Relative {
 }
 
 impl LaunchFlags {
-    /// As in Google's script, `--do_eval` alone only evaluates; but a step count asks for training.
+    /// As in Google's script, `--do_eval` alone only evaluates; but a length asks for training.
     pub fn trains(&self) -> bool {
-        self.do_train.unwrap_or(self.do_eval != Some(true) || self.num_train_steps.is_some())
+        let has_length = self.num_train_steps.is_some() || self.relative.train_epochs.is_some();
+        self.do_train.unwrap_or(self.do_eval != Some(true) || has_length)
     }
 
     pub fn evaluates(&self) -> bool {

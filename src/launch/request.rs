@@ -14,6 +14,7 @@ use super::model::{self, ModelSource};
 use super::own_shards::Places;
 use super::saved::{self, Earlier};
 use super::{Ranks, counted, settle};
+use crate::cli::dialects::notice;
 use crate::cli::launch_flags::{EvalSteps, LaunchFlags};
 
 /// What is known before any host is asked or any data read.
@@ -38,7 +39,7 @@ impl Request {
         let input = ("--input_file", &flags.input_file);
         let eval = ("--eval_file", &flags.eval_file);
         let find = |(flag, patterns): (_, &Vec<_>)| Inputs::find(flag, patterns, &flags);
-        Ok(Self {
+        let request = Self {
             hosts: flags.nodes.as_deref().map(hosts::read).transpose()?,
             inputs: find(if held_out_only { eval } else { input })?,
             held_out: (is_held_out && !held_out_only).then(|| find(eval)).transpose()?,
@@ -48,7 +49,22 @@ impl Request {
                 .clone()
                 .map_or_else(coord_transport::ensure_default_keys, Ok)?,
             flags,
-        })
+        };
+        request.mention_idle_flags();
+        Ok(request)
+    }
+
+    fn mention_idle_flags(&self) {
+        let flags = &self.flags;
+        if !self.held_out.iter().chain([&self.inputs]).any(|data| matches!(data, Inputs::Text(_))) {
+            flags.text.given().for_each(|flag| notice(flag, "no raw text is read"));
+        }
+        if !flags.evaluates() && !flags.eval_file.is_empty() {
+            notice("--eval_file", "evaluation is turned off");
+        }
+        if !flags.evaluates() && flags.eval_every_steps.is_some() {
+            notice("--eval_every_steps", "evaluation is turned off");
+        }
     }
 
     /// With the text of the job's `coord.toml`.

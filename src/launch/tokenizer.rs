@@ -4,7 +4,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_job::SpecialIds;
 use coord_records::Dataset;
 use coord_shard_tool::Tokenizer as Loaded;
 use serde_json::Value;
@@ -56,11 +55,6 @@ impl Tokenizer {
     /// The tokenizer itself, if anything has named one yet.
     pub fn loaded(&self) -> Option<&Loaded> {
         self.loaded.as_ref()
-    }
-
-    #[allow(dead_code)]
-    pub fn specials(&self) -> Option<SpecialIds> {
-        self.loaded().map(Loaded::specials)
     }
 
     pub fn lower_case(&self) -> bool {

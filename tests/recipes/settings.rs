@@ -61,3 +61,16 @@ fn a_file_of_the_users_is_not_replaced() {
     sandbox.launch("--config job/coord.toml --output_dir job").exits(0, &["is yours"]);
     assert_eq!(sandbox.read("job/coord.toml"), own.as_bytes());
 }
+
+#[test]
+fn a_flag_without_effect_is_mentioned_or_refused() {
+    let sandbox = Sandbox::with_shards(1);
+    let launch =
+        |more: &str| sandbox.launch(&format!("--output_dir job --num_train_steps 1 {more}"));
+    launch("--task bert --mask-prob 0.5").refused(&["no setting mask_prob"]);
+    launch("--task gpt2").refused(&["next token", "can see"]);
+    launch("--split_sentences --do_eval=False --eval_file shards --eval_every_steps 1").exits(
+        0,
+        &["notice: --split_sentences", "notice: --eval_file", "notice: --eval_every_steps"],
+    );
+}

@@ -82,3 +82,17 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
     let ended = ended.refused(&["object.lmdb", "key 1", "a Python object"]);
     assert!(!ended.stdout.contains("this was run") && !sandbox.path("save").exists());
 }
+
+#[test]
+fn without_a_valid_subset_only_a_flag_asks_for_evaluation() {
+    let sandbox = Sandbox::with_shards(1);
+    let job = "--dialect unicore --input_file shards --bert_config_file bert.json --threads 1";
+    start(&sandbox, &format!("{job} --max-update 1 --save-dir plain")).wait().succeeds();
+    assert!(!sandbox.path("plain/eval_results.txt").exists());
+
+    let asked = "--do_eval --max_eval_steps 1 --max-epoch 1 --batch-size 200 --save-dir asked";
+    start(&sandbox, &format!("{job} {asked}")).wait().succeeds();
+    let steps = sandbox.metrics("asked").len();
+    assert!(steps > 0);
+    assert_eq!(evaluation(&sandbox, "asked")["global_step"], steps as f64);
+}

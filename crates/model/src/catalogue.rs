@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::Registry;
 use crate::api::{LOSS_KEY, Settings, TOKENS_KEY, TextLayout};
-use crate::models::{Builtin, Roberta, presets};
+use crate::models::{Builtin, Gpt2, Roberta, presets};
 use crate::registry::{TaskEntry, find};
 
 /// What a command line may ask of a registry. Every error is a refusal.
@@ -69,10 +69,18 @@ impl Catalogue<'_> {
         choices.changes.iter().for_each(|(key, value)| config[key] = value.clone());
         let mut spec = self.complete(&config).or_refuse()?;
         let loss = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss));
+        let other_task = choices.task.as_ref().filter(|task| **task != spec.task);
+        let is_built_in = self.own_models().all(|own| own != spec.task);
+        if is_built_in && other_task.is_some_and(|task| task == Gpt2::NAME) {
+            refuse!(
+                "--task gpt2 predicts each next token, which the model {} can see. Give a gpt2 --arch",
+                spec.config["model_type"]
+            );
+        }
         for (key, value) in &choices.changes {
             if spec.config.get(key).is_none() {
                 // A key that the model does not know may be meant for another task or loss.
-                if choices.task.is_none() && loss.is_none() {
+                if other_task.is_none() && loss.is_none() {
                     refuse!("the model {} has no setting {key}", spec.config["model_type"]);
                 }
                 spec.config[key] = value.clone();

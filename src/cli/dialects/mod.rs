@@ -123,7 +123,7 @@ impl Args for Given {
     }
 }
 
-fn notice(flag: &str, why: &str) {
+pub fn notice(flag: &str, why: &str) {
     tracing::info!("notice: {flag} is ignored: {why}");
 }
 

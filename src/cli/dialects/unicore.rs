@@ -322,7 +322,7 @@ impl Intervals {
             eval_steps.or(save_steps.filter(|_| is_dialect && flags.evaluates()));
         if flags.eval_every_steps.is_none() && !self.no_epoch_checkpoints {
             flags.relative.epochs_between_evaluations =
-                self.validate_interval.or(by_epoch.then_some(1));
+                self.validate_interval.or((by_epoch && flags.evaluates()).then_some(1));
         } else if self.validate_interval.is_some() {
             notice("--validate-interval", "evaluations do not follow the epochs here");
         }

@@ -34,6 +34,17 @@ pub struct TextFlags {
 }
 
 impl TextFlags {
+    /// The flags that do not have their defaults.
+    pub fn given(&self) -> impl Iterator<Item = &'static str> {
+        let flags = [
+            ("--input_format", !matches!(self.input_format, Format::Auto)),
+            ("--text_field", self.text_field.is_some()),
+            ("--encoding", self.encoding.is_some()),
+            ("--split_sentences", self.split_sentences),
+        ];
+        flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
     pub fn texts(&self, paths: Vec<PathBuf>) -> Texts {
         let format = match self.input_format {
             Format::Auto => None,
