@@ -5,6 +5,7 @@ mod support;
 use std::fs;
 
 use rustix::process::Signal;
+use serde_json::Value;
 use support::{Sandbox, assert_same_run, is_gone, wait_until};
 
 /// No test lets this finish. Until the warm-up ends, the rate does not depend on the step count,
@@ -142,13 +143,42 @@ fn a_whole_record_that_makes_no_sense_is_named_too() {
     ended.exits(1, &[&format!("odd.tfrecord: byte offset {offset}: masked_lm_positions holds 3")]);
 }
 
-#[test]
-fn a_job_folder_of_format_version_1_resumes() {
+/// A job stopped at step 2, and in `continued/` what its release went on to compute.
+fn stored_job(version: u32) -> Sandbox {
     let sandbox = Sandbox::new();
     let mut copy = sandbox.command("cp", "-R");
-    copy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-version-1/.")).arg(".");
+    let root = env!("CARGO_MANIFEST_DIR");
+    copy.arg(format!("{root}/tests/fixtures/job-version-{version}/.")).arg(".");
     sandbox.spawn(copy).wait().succeeds();
     assert_eq!(sandbox.status("job")["step"], 2);
+    sandbox
+}
+
+#[test]
+fn a_job_folder_of_format_version_2_resumes() {
+    let sandbox = stored_job(2);
+    let id = || {
+        serde_json::from_slice::<Value>(&sandbox.read("job/cluster.json")).unwrap()["job"].take()
+    };
+    let stored_id = id();
+    sandbox
+        .coord("launch --config job/coord.toml --num_train_steps 4")
+        .exits(0, &["resuming from job/checkpoint-2"]);
+    assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
+    assert_eq!(id(), stored_id);
+
+    let [ours, stored] =
+        ["job", "continued"].map(|job| sandbox.json_lines(&format!("{job}/evaluations.jsonl")));
+    assert_eq!((ours.len(), stored.len()), (2, 2));
+    for (ours, stored) in ours.iter().zip(&stored) {
+        let ratio = ours["loss"].as_f64().unwrap() / stored["loss"].as_f64().unwrap();
+        assert!((ratio - 1.0).abs() < 1e-4, "{ours} against {stored}");
+    }
+}
+
+#[test]
+fn a_job_folder_of_format_version_1_resumes() {
+    let sandbox = stored_job(1);
     sandbox.coord("launch --num_train_steps 4").exits(0, &["resuming from job/checkpoint-2"]);
     assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
 }
