@@ -1,5 +1,6 @@
 """RoBERTa, GPT-2, Uni-Core's BERT, the published models and fill-mask, against PyTorch."""
 
+import functools
 import itertools
 import json
 import os
@@ -35,9 +36,15 @@ def run(program, *args, **flags):
     return programs.run(programs.command(program, *args, **flags))
 
 
+@functools.cache
 def published(name):
     files = ["config.json", "model.safetensors", "vocab.*", "merges.txt", "tokenizer*.json"]
     return Path(snapshot_download(name, allow_patterns=files))
+
+
+@functools.cache
+def tokenizer_of(name):
+    return transformers.AutoTokenizer.from_pretrained(published(name))
 
 
 def load_whole(kind, folder):
@@ -47,9 +54,9 @@ def load_whole(kind, folder):
     return model
 
 
-def records(shards, count=None):
+def records(shards):
     lines = run("shard-tool", "inspect", *shards, "--json").splitlines()
-    return [json.loads(line) for line in lines[:count]]
+    return [json.loads(line) for line in lines]
 
 
 def padded(rows, value):
@@ -193,25 +200,40 @@ def test_a_preset_exports_a_model_and_tokenizer_that_load(tmp_path, arch, kind, 
     job, text = tmp_path / "job", "Call me Ishmaël,  unaffable 鲸.\n"
     flags = {"vocab_file": published(name) / "tokenizer.json", "max_seq_length": 16}
     flags |= {"train_batch_size": 2, "num_train_steps": 1, "device": "cpu"}
+    flags |= {"model_changes": json.dumps({"hidden_size": 8, "intermediate_size": 8})}
     run("coord", "launch", input_file=SAMPLE, arch=arch, output_dir=job, **flags)
     model = load_whole(kind, job / "final")
-    ours, theirs = map(transformers.AutoTokenizer.from_pretrained, [job / "final", name])
+    ours, theirs = transformers.AutoTokenizer.from_pretrained(job / "final"), tokenizer_of(name)
     assert ours(text) == theirs(text)
     assert model.config.eos_token_id == theirs.eos_token_id
-    model(torch.full((1, ours.model_max_length), 7))
+    model.base_model(torch.full((1, ours.model_max_length), 7))
 
 
-def evaluate(name, job, **flags):
-    """Our results on the first 32 records of the books, and the shards that hold them."""
-    flags |= {"max_seq_length": 64, "eval_batch_size": 32, "max_eval_steps": 1, "device": "cpu"}
-    flags |= {"input_file": CORPUS / "books.txt", "init_checkpoint": published(name)}
-    run("coord", "launch", "--do_eval", output_dir=job, **flags)
+def evaluate(name, folder, **flags):
+    """Our results on a passage of the books, in one batch, with its shards and records."""
+    job, passage = folder / "job", folder / "passage.txt"
+    with (CORPUS / "books.txt").open() as books:
+        text = list(itertools.islice(books, 1000, 1014))
+    # Two documents, so that a second sentence can come from another.
+    passage.write_text("".join([*text[:7], "\n", *text[7:]]))
+    # coord then finds the model in the same cache.
+    published(name)
+    flags |= {"max_seq_length": 48, "eval_batch_size": 32, "max_eval_steps": "all", "device": "cpu"}
+    run(
+        "coord",
+        "launch",
+        "--do_eval",
+        input_file=passage,
+        init_checkpoint=name,
+        output_dir=job,
+        **flags,
+    )
     lines = (job / "eval_results.txt").read_text().splitlines()
     results = {key: float(value) for key, value in (line.split(" = ") for line in lines)}
-    first = min((job / "shards").glob("*.tfrecord"))
-    rows = records([first], 32)
-    assert len(rows) == 32
-    return results, first, rows
+    shards = sorted((job / "shards").glob("*.tfrecord"))
+    rows = records(shards)
+    assert 6 <= len(rows) <= 32
+    return results, shards, rows
 
 
 def scores(logits, labels):
@@ -229,12 +251,12 @@ def assert_scores(results, heads):
     assert results["loss"] == pytest.approx(sum(loss for loss, _ in heads.values()), rel=1e-4)
 
 
-def assert_fills_alike(folder, name, logits_of, text):
+def assert_fills_alike(name, logits_of, text):
     """`text` has two masks."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = tokenizer_of(name)
     inputs = tokenizer(text, return_tensors="pt")
     logits = logits_of(inputs)[inputs["input_ids"] == tokenizer.mask_token_id]
-    blocks = run("coord", "fill-mask", folder, text).split("\n\n")
+    blocks = run("coord", "fill-mask", published(name), text).split("\n\n")
     assert len(blocks) == 2
     for block, probabilities in zip(blocks, logits.softmax(-1), strict=True):
         shares, words = zip(*(line.split("  ") for line in block.splitlines()), strict=True)
@@ -246,9 +268,9 @@ def assert_fills_alike(folder, name, logits_of, text):
 @torch.no_grad()
 def test_the_published_bert_scores_and_fills_as_in_transformers(tmp_path):
     name = "google-bert/bert-base-uncased"
-    results, _, rows = evaluate(name, tmp_path / "job", dupe_factor=1)
+    results, _, rows = evaluate(name, tmp_path, dupe_factor=1)
     model, (inputs, labels) = (
-        transformers.BertForPreTraining.from_pretrained(name),
+        transformers.BertForPreTraining.from_pretrained(published(name)),
         masked_batch(rows),
     )
     output = model(**inputs, token_type_ids=torch.tensor([row["segment_ids"] for row in rows]))
@@ -256,14 +278,17 @@ def test_the_published_bert_scores_and_fills_as_in_transformers(tmp_path):
     heads = {"masked_lm": scores(output.prediction_logits, labels)}
     assert_scores(results, heads | {"next_sentence": scores(output.seq_relationship_logits, pairs)})
     text = "The [MASK] of France is [MASK]."
-    assert_fills_alike(published(name), name, lambda it: model(**it).prediction_logits, text)
+    assert_fills_alike(name, lambda it: model(**it).prediction_logits, text)
 
 
 @torch.no_grad()
 def test_the_published_gpt2_scores_as_in_transformers(tmp_path):
     name = "distilbert/distilgpt2"
-    results, _, rows = evaluate(name, tmp_path / "job")
-    model, (inputs, labels) = transformers.GPT2LMHeadModel.from_pretrained(name), causal_batch(rows)
+    results, _, rows = evaluate(name, tmp_path)
+    model, (inputs, labels) = (
+        transformers.GPT2LMHeadModel.from_pretrained(published(name)),
+        causal_batch(rows),
+    )
     assert_scores(results, {"causal_lm": scores(model(**inputs).logits, labels)})
 
 
@@ -303,13 +328,13 @@ def evaluation_mask(payload, ids, tokenizer):
 @torch.no_grad()
 def test_the_published_roberta_scores_and_fills_as_in_transformers(tmp_path):
     name = "FacebookAI/roberta-base"
-    results, shard, rows = evaluate(name, tmp_path / "job")
-    model = transformers.RobertaForMaskedLM.from_pretrained(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    stored = zip(payloads(shard), rows, strict=False)
+    results, shards, rows = evaluate(name, tmp_path)
+    model = transformers.RobertaForMaskedLM.from_pretrained(published(name))
+    tokenizer = tokenizer_of(name)
+    stored = zip(itertools.chain(*map(payloads, shards)), rows, strict=True)
     masked = [evaluation_mask(payload, row["input_ids"], tokenizer) for payload, row in stored]
     shown, labels = zip(*masked, strict=True)
     logits = model(**inputs_of(shown, tokenizer.pad_token_id)).logits
     assert_scores(results, {"masked_lm": scores(logits, padded(labels, IGNORED))})
     text = "The <mask> of France is <mask>."
-    assert_fills_alike(published(name), name, lambda it: model(**it).logits, text)
+    assert_fills_alike(name, lambda it: model(**it).logits, text)
