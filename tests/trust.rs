@@ -9,8 +9,8 @@ use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_client::WorkerClient;
 use coord_proto::wire::worker_server::{Worker, WorkerServer};
 use coord_proto::wire::{
-    Adopt, Description, Empty, FileChunk, FromWorker, JobFile, JobId, Open, Start, Supervision,
-    ToWorker, from_worker, to_worker,
+    Adopt, Description, Dismissal, Empty, FileChunk, FromWorker, JobFile, JobId, Open, Start,
+    Supervision, ToWorker, from_worker, to_worker,
 };
 use coord_transport::{Keys, Role};
 use support::Sandbox;
@@ -165,7 +165,7 @@ impl Worker for NewerWorker {
         Err(Status::unknown("not expected"))
     }
 
-    async fn dismiss(&self, _: Request<JobId>) -> tonic::Result<Response<Empty>> {
+    async fn dismiss(&self, _: Request<JobId>) -> tonic::Result<Response<Dismissal>> {
         Err(Status::unknown("not expected"))
     }
 

@@ -1,9 +1,10 @@
 //! Checkpoints in the job's folder. Each is put together in the scratch folder, synced and renamed
 //! into place, so a folder that can be seen is whole.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use coord_checkpoint::{FILES, MODEL_FILES, NewerFormat};
@@ -22,6 +23,8 @@ pub struct Checkpoints {
     companions: Arc<[(String, Vec<u8>)]>,
     /// `None` keeps them all.
     kept: Option<usize>,
+    /// Steps that were passed over, which do not count among those kept.
+    damaged: Arc<Mutex<BTreeSet<u64>>>,
 }
 
 impl Checkpoints {
@@ -35,6 +38,7 @@ impl Checkpoints {
             scratch: folder.scratch(),
             companions: companions.into(),
             kept,
+            damaged: Arc::default(),
         }
     }
 
@@ -68,6 +72,7 @@ impl Checkpoints {
                     tracing::warn!("passing over {}, which is damaged: {error:#}", path.display())
                 }
             }
+            self.damaged.lock().unwrap().insert(step);
         }
         Ok(None)
     }
@@ -112,10 +117,12 @@ impl Checkpoints {
         .await?
     }
 
-    /// Removes the oldest checkpoints, now that `newest` is whole. Any after it are damaged, and stay.
+    /// Removes the oldest checkpoints, now that `newest` is whole. Damaged ones stay.
     fn prune(&self, newest: u64) {
-        let steps =
-            self.steps().unwrap_or_default().into_iter().rev().filter(|&step| step <= newest);
+        let mut damaged = self.damaged.lock().unwrap();
+        damaged.remove(&newest);
+        let is_whole = |step: &u64| *step <= newest && !damaged.contains(step);
+        let steps = self.steps().unwrap_or_default().into_iter().rev().filter(is_whole);
         for step in steps.skip(self.kept.unwrap_or(usize::MAX)) {
             // Out of sight first, so that no part of one is ever seen.
             let removed = Draft(self.scratch.join("pruned"));

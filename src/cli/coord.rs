@@ -91,10 +91,10 @@ fn stop(folder: &Path) -> Result<()> {
     if !was_running {
         crate::runtime::block_on(async {
             match coord_coordinator::dismiss_orphans(folder).await? {
-                true => tracing::info!(
-                    "the job had no coordinator. Its ranks have saved on their hosts, from where the next launch resumes"
+                Some(step) => tracing::info!(
+                    "the job had no coordinator. Step {step} is saved on its hosts, from where the next launch resumes"
                 ),
-                false => tracing::info!("no job is running in {}", folder.display()),
+                None => tracing::info!("no job is running in {}", folder.display()),
             }
             Ok(())
         })?;

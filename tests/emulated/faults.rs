@@ -59,3 +59,15 @@ fn a_gpu_that_stays_lost_is_set_aside() {
     assert_eq!(job.trains_on(1, &[]), pids[1..]);
     job.ends_as_the_same_run();
 }
+
+#[test]
+fn steps_that_outlast_the_heartbeat_timeout_are_left_alone() {
+    let cluster = Cluster::start(&[&[(0, 80), (1, 80)]]);
+    let slow =
+        "--train_batch_size 128 --micro_batch_size 64 --heartbeat_timeout 1 --num_train_steps 3";
+    cluster.sandbox.launch(&format!("--output_dir out {ON_GPUS} {slow}")).succeeds();
+    let events = cluster.sandbox.json_lines("out/events.jsonl");
+    let kinds: Vec<_> =
+        events.iter().map(|it| &it["event"]).filter(|kind| *kind != "slow").collect();
+    assert_eq!(kinds, ["join", "join", "checkpoint", "finished"]);
+}

@@ -166,3 +166,42 @@ fn a_coordinator_that_was_only_paused_finds_its_ranks_again() {
     assert!(job.events("rewound").is_empty());
     job.ends_with_the_same_bits("--ranks 2");
 }
+
+#[test]
+fn the_newest_checkpoint_is_collected_from_a_host_that_comes_late_or_is_no_longer_listed() {
+    let sandbox = Sandbox::with_shards(2);
+    let [a, b] = two_workers(&sandbox);
+    let mut job = Job::start(&sandbox, "--nodes hosts.txt --heartbeat_timeout 1h");
+    let pids = job.trains_on(2, &[]);
+    job.kill_coordinator();
+    sandbox.coord("stop out").succeeds();
+    fs::remove_dir_all(job_folder(&sandbox, "b")).unwrap();
+    let ((saved, _), port) = (held_by(&sandbox, "a").unwrap(), a.port);
+    drop(a);
+    job.launch_again("");
+    job.await_event("waiting", &["newest weights"]);
+    let _a = sandbox.worker("a", &format!("--cpu-slots 1 --listen 127.0.0.1:{port}"));
+    assert_eq!(job.await_event("checkpoint", &["on a host"])["step"], saved);
+    let pids = job.trains_on(2, &pids);
+
+    job.kill_coordinator();
+    let c = sandbox.worker("c", "--cpu-slots 1");
+    sandbox.write_hosts(&[&c]);
+    job.launch_again("");
+    job.trains_on(1, &pids);
+    assert!(pids.into_iter().all(is_gone) && !is_gone(b.pid()));
+    assert!(job.events("rewound").iter().all(|event| event["step"] == saved));
+    job.ends_as_the_same_run();
+}
+
+#[test]
+fn a_stop_of_orphans_that_cannot_save_fails() {
+    let sandbox = Sandbox::with_shards(2);
+    let _workers = two_workers(&sandbox);
+    let mut job = Job::start(&sandbox, "--nodes hosts.txt");
+    for (worker, pid) in ["a", "b"].into_iter().zip(job.trains_on(2, &[])) {
+        fs::write(job_folder(&sandbox, worker).join(coord_job::draft_folder(pid)), "").unwrap();
+    }
+    job.kill_coordinator();
+    sandbox.coord("stop out").exits(1, &["without a checkpoint", "could not be saved"]);
+}

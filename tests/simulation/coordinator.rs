@@ -53,7 +53,6 @@ impl World {
             min_ranks: shape.min_ranks,
             max_ranks: shape.max_ranks,
             supervision: SUPERVISION,
-            work_is_visible: true,
             secret: [0; 32],
         };
         let past = Past {

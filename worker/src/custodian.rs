@@ -29,10 +29,10 @@ pub enum Call {
         stream: u64,
         why: String,
     },
-    /// The sender is dropped once the job has no orphans here.
+    /// Answered, with any error in saving, once the job has no orphans here.
     Dismiss {
         job: String,
-        done: oneshot::Sender<()>,
+        done: oneshot::Sender<Option<String>>,
     },
     /// With `patience`, the coordinator is asked to take the ranks out.
     Stop {
@@ -51,7 +51,7 @@ pub struct Custodian {
     cache: BlockCache,
     job: Option<Job>,
     stream: u64,
-    dismissals: Vec<oneshot::Sender<()>>,
+    dismissals: Vec<oneshot::Sender<Option<String>>>,
     stopping: bool,
 }
 
@@ -75,11 +75,11 @@ impl Custodian {
                 _ = ticks.tick(), if self.job.is_some() => {}
             }
             self.job.iter_mut().for_each(|job| job.advance(clock.now()));
+            if let Some(job) = self.job.as_ref().filter(|job| !job.is_winding_down()) {
+                self.dismissals.drain(..).for_each(|done| drop(done.send(job.save_error.clone())));
+            }
             if let Some(job) = self.job.take_if(|job| job.is_over()) {
                 job.close();
-            }
-            if !self.job.as_ref().is_some_and(Job::is_winding_down) {
-                self.dismissals.clear();
             }
         }
     }

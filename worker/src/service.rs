@@ -11,8 +11,8 @@ use coord_job::{Gpu, Inventory};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
-    Description, Empty, FileChunk, FromWorker, JobFile, JobId, Open, ToWorker, file_chunk,
-    to_worker,
+    Description, Dismissal, Empty, FileChunk, FromWorker, JobFile, JobId, Open, ToWorker,
+    file_chunk, to_worker,
 };
 use coord_transport::files::{self, plain_name};
 use tokio::sync::{mpsc, oneshot};
@@ -20,7 +20,7 @@ use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::custodian::Call;
-use crate::job::Replies;
+use crate::job::{Replies, store};
 use crate::state::StateFolder;
 use crate::{Offer, Settings};
 
@@ -177,14 +177,13 @@ impl Worker for Service {
         Ok(Response::new(replied.into()))
     }
 
-    async fn dismiss(&self, request: Request<JobId>) -> tonic::Result<Response<Empty>> {
-        let (done, ended) = oneshot::channel();
-        self.calls
-            .send(Call::Dismiss { job: request.into_inner().id, done })
-            .await
-            .map_err(refusal)?;
-        let _ = ended.await;
-        Ok(Response::new(Empty {}))
+    async fn dismiss(&self, request: Request<JobId>) -> tonic::Result<Response<Dismissal>> {
+        let (job, (done, ended)) = (request.into_inner().id, oneshot::channel());
+        let folder = self.host.state.jobs().join(plain_name(&job).map_err(refusal)?);
+        self.calls.send(Call::Dismiss { job, done }).await.map_err(refusal)?;
+        let error = ended.await.ok().flatten();
+        let saved_step = store::checkpoints_in(&folder).last().map(|stamp| stamp.step);
+        Ok(Response::new(Dismissal { saved_step, error }))
     }
 
     async fn put_file(
@@ -197,6 +196,7 @@ impl Worker for Service {
             return Err(refusal("a transfer must begin by naming its file"));
         };
         let (folder, path) = self.host.locate(&file).map_err(refusal)?;
+        folder.parent().into_iter().for_each(|job| store::remove_incoming(job, &file.folder));
         let _ = tokio::fs::create_dir(&folder).await;
         // Without this file the rest is of no use, and a full disk needs the room.
         let discard = |_: &_| _ = std::fs::remove_dir_all(&folder);

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use coord_job::Inventory;
 use coord_proto::wire::worker_client::WorkerClient;
-use coord_proto::wire::{Empty, FromWorker, JobId, Open, ToWorker, to_worker};
+use coord_proto::wire::{Dismissal, Empty, FromWorker, JobId, Open, ToWorker, to_worker};
 use coord_proto::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
 use coord_transport::{Keys, root_cause};
 use tokio::sync::{mpsc, watch};
@@ -138,12 +138,11 @@ impl Dialer {
 }
 
 /// Has the job's orphans on a host save and exit. Returns once none is left.
-pub async fn dismiss(host: &Host, keys: &Keys, job: &str) -> Result<()> {
+pub async fn dismiss(host: &Host, keys: &Keys, job: &str) -> Result<Dismissal> {
     match client(host, keys)?.dismiss(JobId { id: job.into() }).await {
-        Err(status) if !coord_transport::is_refused(&status) => {
-            Err(explain(&status, host, keys)).with_context(|| host.to_string())
-        }
-        _ => Ok(()),
+        Ok(dismissal) => Ok(dismissal.into_inner()),
+        Err(status) if coord_transport::is_refused(&status) => Ok(Dismissal::default()),
+        Err(status) => Err(explain(&status, host, keys)),
     }
 }
 

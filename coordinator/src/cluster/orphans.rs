@@ -3,45 +3,48 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use coord_proto::wire::Dismissal;
 use coord_transport::{Keys, Role};
 use futures_util::future::join_all;
 
 use super::dial;
 use crate::folder::{ClusterRecord, JobFolder};
-use crate::hosts::Host;
-
-impl ClusterRecord {
-    /// Forgets each of `hosts` that is known to have no ranks left, and returns why others are not.
-    pub(crate) async fn dismiss(&mut self, hosts: Vec<Host>, keys: &Keys) -> Vec<String> {
-        let results = join_all(hosts.iter().map(|host| dial::dismiss(host, keys, &self.job))).await;
-        let mut failures = vec![];
-        for (host, result) in hosts.iter().zip(results) {
-            match result {
-                Ok(()) => self.forget(host),
-                Err(error) => failures.push(format!("{error:#}")),
-            }
-        }
-        failures
-    }
-}
 
 /// For a job without a coordinator: has its ranks save to their workers and exit.
-/// Returns whether it could have had any.
-pub async fn dismiss_orphans(folder: &Path) -> Result<bool> {
-    if ClusterRecord::read(folder)?.is_none_or(|record| record.hosts().is_empty()) {
-        return Ok(false);
+/// Returns the step of the newest checkpoint that a worker then holds.
+pub async fn dismiss_orphans(folder: &Path) -> Result<Option<u64>> {
+    if ClusterRecord::read(folder)?.is_none_or(|record| record.hosts.is_empty()) {
+        return Ok(None);
     }
     let folder = JobFolder::claim(folder)?;
     let mut record = folder.cluster_record()?;
     let keys = Keys::load(&record.keys_folder, Role::Coordinator)
         .context("cannot reach the job's ranks")?;
-    let failures = record.dismiss(record.hosts(), &keys).await;
+    let hosts = record.hosts();
+    let results = join_all(hosts.iter().map(|host| dial::dismiss(host, &keys, &record.job))).await;
+    let (mut newest, mut has_saved, mut unsaved, mut unreached) = (None, false, vec![], vec![]);
+    for (host, result) in hosts.iter().zip(results) {
+        match result {
+            Ok(Dismissal { saved_step, error }) => {
+                newest = newest.max(saved_step);
+                has_saved |= saved_step.is_some() && error.is_none();
+                unsaved.extend(error.map(|error| format!("{host}: {error}")));
+                record.note_stopped(host, saved_step.is_some());
+            }
+            Err(error) => unreached.push(format!("{host}: {error:#}")),
+        }
+    }
     folder.write_cluster_record(&record)?;
     ensure!(
-        failures.is_empty(),
+        unreached.is_empty(),
         "any ranks on these hosts train on until their --orphan_timeout:\n{}",
-        failures.join("\n")
+        unreached.join("\n")
     );
-    folder.note_orphans_stopped()?;
-    Ok(true)
+    ensure!(
+        has_saved || unsaved.is_empty(),
+        "the ranks have ended without a checkpoint:\n{}",
+        unsaved.join("\n")
+    );
+    folder.note_orphans_stopped(newest)?;
+    Ok(newest)
 }

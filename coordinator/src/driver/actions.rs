@@ -50,6 +50,7 @@ impl Driver<'_> {
 
     /// On a full disk the job goes on unnoted: a later launch learns the generation from the ranks.
     fn note(&mut self, Membership { generation, oldest_valid, seats }: Membership) {
+        self.upload.take().inspect(|upload| upload.abort());
         self.journal.note_generation(generation, self.fleet.statuses(&seats));
         (self.record.generation, self.record.oldest_valid_generation) = (generation, oldest_valid);
         let host = |index: u32| address(&self.fleet.stations[index as usize].host);
@@ -74,12 +75,20 @@ impl Driver<'_> {
             }
             None => self.initial_weights.clone(),
         };
-        let remote = self.fleet.files(host);
-        self.tasks.spawn(async move {
+        let (remote, checkpoints) = (self.fleet.files(host), self.checkpoints.clone());
+        let needs_check = checkpoint.is_some() && self.verified.take() != checkpoint;
+        self.upload = Some(self.tasks.spawn(async move {
+            if needs_check
+                && let Ok(Ok(newest_whole)) =
+                    tokio::task::spawn_blocking(move || checkpoints.newest_whole()).await
+                && newest_whole != checkpoint
+            {
+                return Done::Event(Event::CheckpointLost { newest_whole });
+            }
             let result =
                 put_all(remote, files, generation).await.map_err(|error| format!("{error:#}"));
             Done::Event(Event::StateSent { generation, result })
-        });
+        }));
     }
 
     pub(super) fn announce_resume(&mut self, step: u64) {

@@ -32,6 +32,8 @@ pub struct Station {
     pub host: Host,
     /// False once it has been taken out of the hosts file.
     pub is_listed: bool,
+    /// A former host, which is dialled only to hand over what it holds.
+    pub is_visited: bool,
     pub link: Option<Link>,
     pub members: Vec<Member>,
     pub pids: BTreeMap<u32, u32>,
@@ -88,6 +90,7 @@ impl<'a> Fleet<'a> {
         self.stations.push(Station {
             host,
             is_listed: true,
+            is_visited: false,
             link: None,
             members: vec![],
             pids: BTreeMap::new(),
@@ -105,6 +108,12 @@ impl<'a> Fleet<'a> {
         Ok(())
     }
 
+    pub fn visit(&mut self, host: Host) {
+        self.add(host, None).expect("only a worker that is held can be unfit");
+        let station = self.stations.last_mut().expect("it was just added");
+        (station.is_listed, station.is_visited) = (false, true);
+    }
+
     fn keep(&mut self, index: usize, first: Option<Streaming<FromWorker>>) {
         let station = &mut self.stations[index];
         let keeper = Keeper {
@@ -119,7 +128,7 @@ impl<'a> Fleet<'a> {
 
     pub fn relist(&mut self, index: usize, host: Host) {
         let station = &mut self.stations[index];
-        (station.host, station.is_listed) = (host, true);
+        (station.host, station.is_listed, station.is_visited) = (host, true, false);
         if station.keeper.is_none() {
             self.keep(index, None);
         }
@@ -131,6 +140,9 @@ impl<'a> Fleet<'a> {
 
     /// Takes on a worker that has come since the launch, if it suits the others.
     pub fn admit(&mut self, index: usize, link: Link) -> Result<()> {
+        if self.stations[index].is_visited {
+            return self.adopt(index, link, vec![]);
+        }
         let others =
             self.stations.iter().enumerate().filter(|&(other, it)| other != index && it.is_listed);
         let mut offers: Vec<_> =

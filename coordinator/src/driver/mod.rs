@@ -18,7 +18,7 @@ use anyhow::{Result, anyhow, bail};
 use coord_job::{Job, OrRefuse, Refusal, StallFreeClock, Supervision};
 use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::checkpoints::Checkpoints;
@@ -69,7 +69,7 @@ pub async fn run(
     mut interruptions: Interruptions,
 ) -> Result<Option<PathBuf>> {
     let job = launch.job.clone();
-    let mut driver = Driver::start(&job, launch, cluster, folder).await.or_refuse()?;
+    let mut driver = Driver::start(&job, launch, cluster, folder).or_refuse()?;
     let outcome = driver.drive(&mut interruptions).await;
     driver.finish(outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}"))), &job).await
 }
@@ -98,6 +98,9 @@ struct Driver<'a> {
     saved_step: Option<u64>,
     /// The checkpoint that the user was last told the job resumes from.
     announced: Option<u64>,
+    /// The checkpoint that the launch checked, until it is sent.
+    verified: Option<u64>,
+    upload: Option<AbortHandle>,
     tasks: JoinSet<Done>,
 }
 
@@ -118,10 +121,12 @@ impl Driver<'_> {
                     let event = self.on_news(index, news);
                     self.handle(event);
                 },
-                Some(done) = self.tasks.join_next() => match done? {
-                    Done::Event(event) => self.handle(Some(event)),
-                    Done::Send(Some(host), message) => self.fleet.send(host, message),
-                    Done::Send(None, message) => self.fleet.send_to_all(&message),
+                Some(done) = self.tasks.join_next() => match done {
+                    Ok(Done::Event(event)) => self.handle(Some(event)),
+                    Ok(Done::Send(Some(host), message)) => self.fleet.send(host, message),
+                    Ok(Done::Send(None, message)) => self.fleet.send_to_all(&message),
+                    Err(error) if error.is_cancelled() => {}
+                    Err(error) => return Err(error.into()),
                 },
                 interruption = interruptions.next() => self.on_interruption(interruption)?,
                 _ = ticks.tick() => self.journal.publish(),
@@ -142,6 +147,9 @@ impl Driver<'_> {
     }
 
     fn handle(&mut self, event: Option<Event>) {
+        if let Some(Event::CheckpointLost { newest_whole }) = event {
+            (self.saved_step, self.verified) = (newest_whole, newest_whole);
+        }
         event.into_iter().for_each(|event| self.machine.handle(event, self.clock.now()));
     }
 

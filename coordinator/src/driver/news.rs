@@ -10,11 +10,13 @@ use crate::cluster::keeper::News;
 use crate::hosts::Host;
 use crate::machine::{Event, MemberId};
 
+const TAKEN_OUT: &str = "its host was taken out of the hosts file";
+
 impl Driver<'_> {
     pub(super) fn on_news(&mut self, index: usize, news: News) -> Option<Event> {
         let (host, station) = (index as u32, &mut self.fleet.stations[index]);
         match news {
-            News::Held(_) if !station.is_listed => None,
+            News::Held(_) if !station.is_listed && !station.is_visited => None,
             News::Held(link) => {
                 let error = self.fleet.admit(index, *link).err()?;
                 self.complain(index, format!("{error:#}"));
@@ -34,8 +36,15 @@ impl Driver<'_> {
             }
             News::Unreached { reason, is_gone, has_answered } => {
                 station.may_have_ranks &= !is_gone;
+                if station.is_visited {
+                    if station.complaint.replace(reason.clone()).is_none() {
+                        self.journal.warn(&format!("{} had ranks of this job, and any checkpoint of theirs stays there: {reason}", station.host));
+                    }
+                    if is_gone || has_answered {
+                        self.fleet.stop_dialling(index);
+                    }
                 // The loss of a host that had ranks has been told already.
-                if has_answered || station.members.is_empty() {
+                } else if has_answered || station.members.is_empty() {
                     self.complain(index, reason.clone());
                 }
                 Some(Event::HostDown { host, reason, ranks_ended: is_gone })
@@ -64,7 +73,14 @@ impl Driver<'_> {
             },
             Message::BlockWanted(key) => self.read_block(host, key, true),
             Message::BlockWantedLater(key) => self.read_block(host, key, false),
-            Message::Holdings(holdings) => return Ok(Some(self.on_holdings(index, holdings))),
+            Message::Holdings(holdings) => {
+                let is_leaving = !station.is_listed;
+                let up = self.on_holdings(index, holdings);
+                self.handle(Some(up));
+                return Ok(
+                    is_leaving.then(|| Event::HostLeaving { host, reason: TAKEN_OUT.into() })
+                );
+            }
             Message::Leaving(_) => {
                 return Ok(Some(Event::HostLeaving {
                     host,
@@ -140,7 +156,7 @@ impl Driver<'_> {
                     if station.link.is_none() {
                         self.fleet.stop_dialling(index);
                     }
-                    let reason = "its host was taken out of the hosts file".into();
+                    let reason = TAKEN_OUT.into();
                     self.machine.handle(Event::HostLeaving { host: index as u32, reason }, self.clock.now());
                 }
                 _ => {}

@@ -1,31 +1,23 @@
 //! What earlier launches have left for this one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use coord_job::{Job, Origin};
-use coord_transport::Keys;
 
 use crate::checkpoints::Checkpoints;
 use crate::folder::{ClusterRecord, address};
 use crate::hosts::Host;
 use crate::machine::{MemberId, Membership};
 
-/// Ends the job's ranks on hosts that it no longer lists.
-pub async fn dismiss_former_hosts(record: &mut ClusterRecord, listed: &[Host], keys: &Keys) {
-    let mut former = record.clone();
-    listed.iter().for_each(|host| former.forget(host));
-    if record.may_be_live() {
-        for failure in record.dismiss(former.hosts(), keys).await {
-            tracing::warn!(
-                "a host that had ranks of this job cannot be told to end them: {failure}"
-            );
-        }
-    }
+/// Hosts that the job no longer lists, and that may have its ranks or its newest checkpoint.
+pub fn former_hosts(record: &ClusterRecord, listed: &[Host]) -> Vec<Host> {
+    let listed: HashSet<_> = listed.iter().map(address).collect();
+    record.hosts().into_iter().filter(|host| !listed.contains(&address(host))).collect()
 }
 
 /// `generation` is the one in the job's status, which is all that an older folder has.
-pub fn membership(record: &ClusterRecord, listed: &[Host], generation: u64) -> Membership {
-    let index: HashMap<_, _> = listed.iter().map(address).zip(0..).collect();
+pub fn membership(record: &ClusterRecord, hosts: &[Host], generation: u64) -> Membership {
+    let index: HashMap<_, _> = hosts.iter().map(address).zip(0..).collect();
     let seat = |(host, slot): &(_, u32)| Some(MemberId { host: *index.get(host)?, slot: *slot });
     let mut seats: Vec<_> = record.seats.iter().filter_map(seat).collect();
     seats.sort_unstable();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use coord_job::{DeviceKind, Job, StallFreeClock};
+use coord_job::{Job, StallFreeClock};
 use tokio::task::JoinSet;
 
 use super::blocks::Shards;
@@ -17,7 +17,7 @@ use crate::folder::JobFolder;
 use crate::machine::{Event, Machine, Past, Rules};
 
 impl<'a> Driver<'a> {
-    pub(super) async fn start(
+    pub(super) fn start(
         job: &'a Job,
         launch: Launch,
         cluster: Cluster,
@@ -43,9 +43,10 @@ impl<'a> Driver<'a> {
         let journal =
             Journal::open(folder, job, saved_step.unwrap_or(0), tensorboard, log_interval)?;
 
-        past::dismiss_former_hosts(&mut record, &site.hosts, &dialer.keys).await;
+        let former = past::former_hosts(&record, &site.hosts);
+        let hosts = [&site.hosts[..], &former].concat();
         let past = Past {
-            membership: past::membership(&record, &site.hosts, journal.generation()),
+            membership: past::membership(&record, &hosts, journal.generation()),
             may_be_live: record.may_be_live(),
             recorded_step: journal.metrics.last_step(),
             evaluated_step: journal.evaluations.last_step(),
@@ -56,10 +57,10 @@ impl<'a> Driver<'a> {
         record.keys_folder = std::path::absolute(&site.keys_folder)?;
         record.lease_seconds = supervision.lease_with_margin().as_secs();
         record.seats.retain(|_| may_be_live);
-        let rules = rules(job, tolerance, members[0].device());
+        let rules = rules(job, tolerance);
 
         let mut driver = Self {
-            machine: Machine::new(rules, past, site.hosts.len() as u32),
+            machine: Machine::new(rules, past, hosts.len() as u32),
             clock: StallFreeClock::start(),
             fleet: Fleet::new(job, supervision, site.wishes, dialer),
             folder,
@@ -74,6 +75,8 @@ impl<'a> Driver<'a> {
             seats,
             saved_step,
             announced: None,
+            verified: saved_step,
+            upload: None,
             tasks: JoinSet::new(),
         };
         let mut members = members.into_iter().peekable();
@@ -90,6 +93,7 @@ impl<'a> Driver<'a> {
                 std::iter::from_fn(|| members.next_if(|member| member.host == index)).collect();
             driver.fleet.add(host, held.map(|held| (held, own)))?;
         }
+        former.into_iter().for_each(|host| driver.fleet.visit(host));
         driver.write_record()?;
         saved_step
             .filter(|_| !may_be_live)
@@ -119,7 +123,7 @@ fn check_resumable(
     Ok(())
 }
 
-fn rules(job: &Job, tolerance: Tolerance, device: DeviceKind) -> Rules {
+fn rules(job: &Job, tolerance: Tolerance) -> Rules {
     let batch = if job.train { job.recipe.global_batch as usize } else { usize::MAX };
     let mut secret = [0; 32];
     secret.chunks_mut(16).for_each(|half| half.copy_from_slice(uuid::Uuid::new_v4().as_bytes()));
@@ -131,7 +135,6 @@ fn rules(job: &Job, tolerance: Tolerance, device: DeviceKind) -> Rules {
         min_ranks: tolerance.min_ranks as usize,
         max_ranks: job.recipe.data.shards.len().min(batch),
         supervision: tolerance.supervision,
-        work_is_visible: device == DeviceKind::Cpu,
         secret,
     }
 }

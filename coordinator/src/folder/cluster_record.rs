@@ -33,7 +33,7 @@ pub(crate) struct ClusterRecord {
     pub oldest_valid_generation: u64,
     /// The host and slot of each rank of that generation.
     pub seats: Vec<(Address, u32)>,
-    /// Those that may have ranks of the job.
+    /// Those that may have ranks of the job, or a checkpoint that is not yet collected.
     pub hosts: BTreeSet<Address>,
     /// How long after the coordinator's end they may train on.
     pub lease_seconds: u64,
@@ -61,8 +61,15 @@ impl ClusterRecord {
         self.hosts.contains(&address(host))
     }
 
-    pub fn forget(&mut self, host: &Host) {
-        self.hosts.remove(&address(host));
+    /// The job has no rank left on this host.
+    pub fn note_stopped(&mut self, host: &Host, holds_checkpoint: bool) {
+        let address = address(host);
+        if self.seats.iter().any(|(seated, _)| *seated == address) {
+            self.seats.clear();
+        }
+        if !holds_checkpoint {
+            self.hosts.remove(&address);
+        }
     }
 
     /// One rank that has stopped stalls its whole generation.

@@ -14,7 +14,8 @@ pub(crate) struct Log {
     whole_bytes: u64,
     /// Opened at the first write, so that a launch which is refused leaves no file.
     file: Option<File>,
-    unwritten: Vec<u8>,
+    /// With their steps.
+    unwritten: Vec<(u64, Vec<u8>)>,
     last_step: u64,
 }
 
@@ -37,32 +38,34 @@ impl Log {
     /// Drops the lines after `step`, so that each step will stand once.
     pub fn forget_after(&mut self, step: u64) -> Result<()> {
         if self.last_step > step {
-            self.flush()?;
             self.measure_up_to(step)?;
+            self.unwritten.retain(|&(of, _)| of <= step);
+            self.last_step = self.unwritten.last().map_or(self.last_step, |&(of, _)| of);
             self.file = Some(self.open_at_end().with_context(|| self.unwritable())?);
         }
         Ok(())
     }
 
     pub fn append(&mut self, step: u64, line: &impl Serialize) {
-        serde_json::to_writer(&mut self.unwritten, line).expect("a line's keys are strings");
-        self.unwritten.push(b'\n');
+        let line = serde_json::to_string(line).expect("a line's keys are strings") + "\n";
+        self.unwritten.push((step, line.into()));
         self.last_step = step;
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        if self.unwritten.is_empty() {
-            return Ok(());
+        let mut written = 0;
+        let result = self.write_lines(&mut written);
+        self.unwritten.drain(..written);
+        result.with_context(|| self.unwritable())
+    }
+
+    fn write_lines(&mut self, written: &mut usize) -> io::Result<()> {
+        for (_, line) in &self.unwritten {
+            let mut file = self.file.take().map_or_else(|| self.open_at_end(), Ok)?;
+            file.write_all(line).inspect_err(|_| drop(file.set_len(self.whole_bytes)))?;
+            self.whole_bytes += line.len() as u64;
+            (self.file, *written) = (Some(file), *written + 1);
         }
-        let opened = self.file.take().map_or_else(|| self.open_at_end(), Ok);
-        let mut file = opened.with_context(|| self.unwritable())?;
-        if let Err(error) = file.write_all(&self.unwritten) {
-            let _ = file.set_len(self.whole_bytes);
-            return Err(error).with_context(|| self.unwritable());
-        }
-        self.whole_bytes += self.unwritten.len() as u64;
-        self.unwritten.clear();
-        self.file = Some(file);
         Ok(())
     }
 

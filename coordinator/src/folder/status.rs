@@ -92,10 +92,11 @@ impl JobFolder {
         }
     }
 
-    pub(crate) fn note_orphans_stopped(&self) -> Result<()> {
+    pub(crate) fn note_orphans_stopped(&self, saved_step: Option<u64>) -> Result<()> {
         match self.earlier_status()? {
             Some(status) if status.state.is_under_way() => {
-                let status = Status { state: State::Stopped, waiting_for: None, ..status };
+                let step = saved_step.unwrap_or(status.step);
+                let status = Status { state: State::Stopped, step, waiting_for: None, ..status };
                 self.write_status(&status, Durability::Synced)
             }
             _ => Ok(()),

@@ -34,7 +34,9 @@ impl Machine {
             return;
         }
         let stranded = self.saves.stranded_after(step);
-        let is_held_up = stranded.is_some() || self.rules.last_step == Some(step);
+        let is_only_with_leavers = self.usable_holder(newest).is_none();
+        let is_held_up =
+            stranded.is_some() || is_only_with_leavers || self.rules.last_step == Some(step);
         match (self.verdict.clone(), stranded.map_or(saving, Saving::Failed)) {
             (Some(verdict), saving) => self.end(self.last_word(verdict, saving, step)),
             (None, Saving::Failed(error)) if is_held_up => {
@@ -123,7 +125,9 @@ impl Machine {
             self.wait_for_ranks(have, need);
         } else if self.live_until.is_some_and(|deadline| self.now < deadline) {
             self.wait(WaitReason::Lease);
-        } else if step + 1 < self.steps.recorded && self.now < self.silent_state_until {
+        } else if (newest.is_none() || step + 1 < self.steps.recorded)
+            && self.now < self.silent_state_until
+        {
             self.wait(WaitReason::SilentState);
         } else {
             self.choose_formation(newest, step, is_trained);

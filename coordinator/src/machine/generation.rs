@@ -47,7 +47,7 @@ impl Machine {
         let (generation, world_size) = (self.membership.generation, seats.len() as u32);
         for (id, rank) in seats.into_iter().zip(0..) {
             let member = self.roster.members.get_mut(&id).expect("only members are seated");
-            member.first_seated.get_or_insert((self.now, self.steps.recorded));
+            member.first_seated.get_or_insert((self.now, self.steps.trained));
             self.roster.unsettled.insert(id);
             self.send(id, Command::Prepare(Seat { generation, rank, world_size }));
         }

@@ -33,6 +33,10 @@ impl Machine {
 
     pub(super) fn on_host_down(&mut self, host: u32, reason: &str, ranks_ended: bool) {
         let was_up = self.roster.presence(host) != Presence::Down;
+        // After a power cut the hosts come up one by one, and any may hold the newest checkpoint.
+        if self.roster.awaited_hosts.contains(&host) && !ranks_ended {
+            self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
+        }
         self.roster.set_presence(host, Presence::Down);
         self.saves.forget_host(host);
         let members = self.roster.on_host(host);
@@ -44,7 +48,10 @@ impl Machine {
             self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
         }
         if ranks_ended && had_seats {
-            (self.live_until, self.silent_state_until) = (None, self.now);
+            self.live_until = None;
+            if self.has_begun {
+                self.silent_state_until = self.now;
+            }
         }
         members.into_iter().for_each(|id| self.record_loss(id, reason));
     }
@@ -64,7 +71,6 @@ impl Machine {
                 _ => self.on_leaving(id, reason),
             }
         }
-        self.dismiss_if_empty(host);
     }
 
     pub(super) fn on_leaving(&mut self, id: MemberId, reason: &str) {
@@ -149,7 +155,7 @@ impl Machine {
         if self.rank_of(id).is_some() {
             self.live_until = None;
         }
-        let (name, now, step) = (self.name(id), self.now, self.steps.recorded);
+        let (name, now, step) = (self.name(id), self.now, self.steps.trained);
         let member = self.roster.members.get_mut(&id).expect("it was just set");
         let has_proven_itself = member.first_seated.take().is_some_and(|(since, from)| {
             step >= from + timers::PROVEN_STEPS || (step > from && now >= since + timers::PROVEN)
@@ -162,7 +168,6 @@ impl Machine {
         let (failures, why) = (member.failures_in_a_row, member.complaint.take().unwrap_or(how));
         if self.roster.presence(id.host) == Presence::Leaving {
             self.roster.remove(id);
-            self.dismiss_if_empty(id.host);
         } else if self.watch.unreachable.remove(&id) {
             self.set_aside(
                 id,
@@ -199,11 +204,13 @@ impl Machine {
         }
     }
 
-    fn dismiss_if_empty(&mut self, host: u32) {
-        if self.roster.on_host(host).is_empty() {
-            self.roster.set_presence(host, Presence::Down);
-            self.saves.forget_host(host);
-            self.actions.push(Action::Dismiss(host));
+    /// Lets go of the leaving hosts that have neither a process nor a checkpoint to collect.
+    pub(super) fn dismiss_hosts(&mut self) {
+        for host in self.roster.leaving_hosts.clone() {
+            if self.roster.on_host(host).is_empty() && !self.saves.needs_host(host) {
+                self.roster.set_presence(host, Presence::Down);
+                self.actions.push(Action::Dismiss(host));
+            }
         }
     }
 

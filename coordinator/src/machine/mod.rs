@@ -106,6 +106,10 @@ impl Machine {
             Event::Report { member, report } => self.on_report(member, report),
             Event::Exited { member, how, last_output } => self.on_exit(member, how, &last_output),
             Event::StateSent { generation, result } => self.on_state_sent(generation, result),
+            Event::CheckpointLost { newest_whole } => {
+                self.saves.saved = newest_whole;
+                self.halt();
+            }
             Event::Collected { stamp, result } => self.on_collected(stamp, result),
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
             Event::SaveRequested => self.request_save(),
@@ -129,6 +133,7 @@ impl Machine {
         }
         if std::mem::take(&mut self.is_stirred) && self.phase != Phase::Over {
             self.collect_next();
+            self.dismiss_hosts();
             if matches!(self.phase, Phase::Training { .. }) && self.roster.unsettled.is_empty() {
                 self.phase = Phase::Resting;
             }

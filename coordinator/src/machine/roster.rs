@@ -36,7 +36,7 @@ pub struct Member {
     pub overdue_since: Option<Duration>,
     pub pace: Option<Duration>,
     pub slow_checks: u32,
-    /// The time and the recorded step at which this process first had a seat.
+    /// The time, and the count of steps trained, at which this process first had a seat.
     pub first_seated: Option<(Duration, u64)>,
     pub failures_in_a_row: u32,
     pub times_set_aside: u32,
@@ -79,6 +79,7 @@ pub struct Roster {
     hosts_down: usize,
     /// Hosts of the launch that have not yet said what they hold.
     pub awaited_hosts: BTreeSet<u32>,
+    pub leaving_hosts: BTreeSet<u32>,
     pub starting: BTreeSet<MemberId>,
     /// Members that may be training, until they say that they are idle.
     pub unsettled: BTreeSet<MemberId>,
@@ -100,6 +101,10 @@ impl Roster {
 
     pub fn set_presence(&mut self, host: u32, presence: Presence) {
         self.awaited_hosts.remove(&host);
+        match presence {
+            Presence::Leaving => self.leaving_hosts.insert(host),
+            _ => self.leaving_hosts.remove(&host),
+        };
         if let Some((_, old)) = self.hosts.get_mut(&host) {
             self.hosts_down += usize::from(presence == Presence::Down);
             self.hosts_down -= usize::from(*old == Presence::Down);

@@ -59,6 +59,14 @@ impl Saves {
         self.collecting.is_some() || !self.offers.is_empty()
     }
 
+    pub fn needs_host(&self, host: u32) -> bool {
+        let collected = self.collecting.iter().map(|(_, offer)| offer);
+        collected
+            .chain(self.offers.values())
+            .chain(self.stranded.values())
+            .any(|offer| offer.host == host)
+    }
+
     pub fn forget_writer(&mut self, id: MemberId) {
         self.writer.take_if(|(writer, ..)| *writer == id);
     }
@@ -160,6 +168,13 @@ impl Machine {
                     reason: offer.reason,
                 });
             } else {
+                if Some(step) > self.saves.saved && offer.writer.is_none() {
+                    let host = self.roster.host_name(offer.host);
+                    let reason = format!(
+                        "the copy on {host} came after the job had gone back to an earlier step"
+                    );
+                    self.record_at(step, EventKind::CheckpointFailed, None, reason);
+                }
                 self.settle(stamp, offer, None);
             }
         }
@@ -221,6 +236,10 @@ impl Machine {
     }
 
     pub(super) fn check_saves(&mut self) {
+        // A writer waits for its last checkpoint to be collected.
+        if let (Some((.., deadline)), Some(_)) = (&mut self.saves.writer, self.saves.collecting) {
+            *deadline = self.now + timers::WRITE;
+        }
         if self.saves.retry_at.take_if(|at| self.now >= *at).is_some() {
             self.saves.forgive_failures();
             self.request_save();

@@ -15,6 +15,8 @@ const MAX_FRUITLESS_REWINDS: u32 = 10;
 pub struct Steps {
     /// The last step in the metrics.
     pub recorded: u64,
+    /// Steps recorded by this launch, those that were trained again included.
+    pub trained: u64,
     /// The last step that was evaluated.
     pub evaluated: u64,
     /// The present generation is there for the evaluation that ends the job.
@@ -41,7 +43,7 @@ impl Machine {
         records: Vec<RecordId>,
     ) {
         if generation == self.membership.generation {
-            self.watch.note_step(metrics.step, self.now);
+            self.watch.note_step(self.now);
         }
         if generation < self.membership.oldest_valid || metrics.step <= self.steps.recorded {
             return;
@@ -60,7 +62,7 @@ impl Machine {
 
     fn record_step(&mut self, metrics: StepMetrics, records: Vec<RecordId>) {
         let steps = &mut self.steps;
-        steps.recorded = metrics.step;
+        (steps.recorded, steps.trained) = (metrics.step, steps.trained + 1);
         if metrics.step > steps.furthest {
             (steps.furthest, steps.fruitless_rewinds) = (metrics.step, 0);
         }

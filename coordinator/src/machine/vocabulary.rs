@@ -25,8 +25,6 @@ pub struct Rules {
     pub min_ranks: usize,
     pub max_ranks: usize,
     pub supervision: Supervision,
-    /// True of CPU ranks. A GPU's work cannot be seen, so it is judged by how long steps have taken.
-    pub work_is_visible: bool,
     /// Shared by the ranks of this launch alone.
     pub secret: [u8; 32],
 }
@@ -86,6 +84,10 @@ pub enum Event {
     StateSent {
         generation: u64,
         result: Result<(), String>,
+    },
+    /// The checkpoint that was to be sent has been damaged since it was saved.
+    CheckpointLost {
+        newest_whole: Option<u64>,
     },
     Collected {
         stamp: Stamp,
@@ -167,7 +169,7 @@ pub enum WaitReason {
     },
     /// No rank of the last generation is known to have stopped.
     Lease,
-    /// The newest state is on a host that is silent.
+    /// The newest state may be on a host that is silent.
     SilentState,
     Unsaved(String),
 }
@@ -183,7 +185,7 @@ impl fmt::Display for WaitReason {
                 "the hosts that were training cannot be reached, and may be training still. The job goes on when one answers, or when their --orphan_timeout has passed",
             ),
             Self::SilentState => formatter.write_str(
-                "the newest weights are on a host that cannot be reached. Unless it answers soon, the job goes back to older ones",
+                "the newest weights may be on a host that cannot be reached. Unless it answers soon, the job goes back to older ones",
             ),
             Self::Unsaved(error) => write!(formatter, "the newest checkpoint cannot be saved, and is tried again: {error}"),
         }

@@ -9,8 +9,6 @@ use coord_job::{Activity, EventKind, Stamp};
 use super::roster::Life;
 use super::{Machine, MemberId, Outcome, Phase, timers};
 
-/// A step on a GPU may take this many times as long as recent ones before it counts as stuck.
-const STEP_TOLERANCE: u32 = 10;
 /// A rank is reported once it has been this many times slower than the median at so many checks.
 const SLOW_FACTOR: u32 = 2;
 const SLOW_CHECKS: u32 = 5;
@@ -35,8 +33,6 @@ pub struct Watch {
     /// Members that are being killed in order to be set aside.
     pub unreachable: BTreeSet<MemberId>,
     pub last_set_aside: String,
-    last_step: Option<(u64, Duration)>,
-    long_step: Duration,
     troubles_in_a_row: u32,
     suspicions: BTreeMap<u32, u32>,
     checksums: BTreeMap<u64, Vec<(MemberId, u64)>>,
@@ -45,36 +41,21 @@ pub struct Watch {
 
 impl Watch {
     pub fn begin_generation(&mut self, now: Duration) {
-        (self.last_progress, self.last_step, self.joiner_since) = (now, None, None);
+        (self.last_progress, self.joiner_since) = (now, None);
         self.checksums.clear();
     }
 
-    pub fn note_step(&mut self, step: u64, now: Duration) {
-        if let Some((last, at)) = self.last_step {
-            if step <= last {
-                return;
-            }
-            self.long_step = (now - at).max(self.long_step * 9 / 10);
-        }
-        (self.last_step, self.last_progress, self.troubles_in_a_row) = (Some((step, now)), now, 0);
+    pub fn note_step(&mut self, now: Duration) {
+        (self.last_progress, self.troubles_in_a_row) = (now, 0);
         self.suspicions.clear();
     }
 }
 
 impl Machine {
-    /// How long a rank may show no sign of work.
-    fn patience(&self) -> Duration {
-        let for_step = if self.rules.work_is_visible {
-            Duration::ZERO
-        } else {
-            self.watch.long_step * STEP_TOLERANCE
-        };
-        self.rules.supervision.heartbeat_timeout.max(for_step)
-    }
-
     /// Ranks are judged as their heartbeats come, so never for the silence of a network.
     pub(super) fn on_beat(&mut self, id: MemberId, activity: Activity, pace: Option<Duration>) {
-        let (patience, is_seated) = (self.patience(), self.rank_of(id).is_some());
+        let (patience, is_seated) =
+            (self.rules.supervision.heartbeat_timeout, self.rank_of(id).is_some());
         let Some(member) = self.roster.members.get_mut(&id) else { return };
         (member.activity, member.pace) = (activity, pace);
         if activity == Activity::Working {

@@ -26,6 +26,8 @@ pub enum Excuse {
 /// No excuse holds for longer.
 const EXCUSE_LIMIT: Duration = Duration::from_secs(15 * 60);
 
+/// A step on a GPU may take this many times as long as recent ones before it counts as stuck.
+const STEP_TOLERANCE: u32 = 10;
 /// A pace is a mean over about this much computing.
 const PACE_MEMORY: Duration = Duration::from_secs(2);
 
@@ -43,6 +45,9 @@ struct State {
     progress: u64,
     /// Time spent computing and the records computed in it, the older ones counting for less.
     computed: (Duration, f64),
+    /// Until then the GPU may well be working on a step, even one that was aborted.
+    device_busy_until: Option<Instant>,
+    longest_step: Option<Duration>,
     abort: Abort,
 }
 
@@ -96,14 +101,30 @@ impl Pulse {
         self.state().progress += 1;
     }
 
-    pub fn note_step(&self, computed: Duration, records: u32) {
+    pub fn begin_step(&self) {
+        let mut state = self.state();
+        let allowance = |step: Duration| (step * STEP_TOLERANCE).min(EXCUSE_LIMIT.max(2 * step));
+        state.device_busy_until =
+            Some(Instant::now() + state.longest_step.map_or(EXCUSE_LIMIT, allowance));
+    }
+
+    pub fn end_step(&self, took: Duration) {
+        let mut state = self.state();
+        state.longest_step = Some(took.max(state.longest_step.unwrap_or_default() * 3 / 4));
+        state.device_busy_until = None;
+    }
+
+    pub fn note_pace(&self, computed: Duration, records: u32) {
         let (time, count) = &mut self.state().computed;
         let kept = (-computed.div_duration_f64(PACE_MEMORY)).exp();
         (*time, *count) = (time.mul_f64(kept) + computed, *count * kept + f64::from(records));
     }
 
-    pub fn forget_pace(&self) {
-        self.state().computed = Default::default();
+    /// `growth` is how many times as many records the rank has as before.
+    pub fn begin_generation(&self, growth: f64) {
+        let mut state = self.state();
+        state.longest_step = state.longest_step.map(|step| step.mul_f64(growth.max(1.0)));
+        state.computed = Default::default();
     }
 
     pub fn bytes_moved(&self) -> Arc<AtomicU64> {
@@ -132,7 +153,9 @@ impl Pulse {
             let holds = excuse != Excuse::Together || !(on_cpu || state.abort.is_triggered());
             holds && since.elapsed() < EXCUSE_LIMIT
         });
-        let activity = if is_computing || is_excused || progress != before.progress {
+        let is_on_gpu =
+            !on_cpu && state.device_busy_until.is_some_and(|until| Instant::now() < until);
+        let activity = if is_computing || is_on_gpu || is_excused || progress != before.progress {
             Activity::Working
         } else if state.waits > 0 {
             Activity::Waiting

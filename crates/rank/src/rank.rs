@@ -173,8 +173,9 @@ impl<'a> Rank<'a> {
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
         let batch = self.assignment.job.recipe.global_batch;
         let slots = slots_of(seat.rank as usize, seat.world_size as usize, batch);
-        (self.share, self.has_stepped) = (slots.len().max(1) as u32, false);
-        self.pulse.forget_pace();
+        let share = slots.len().max(1) as u32;
+        self.pulse.begin_generation(f64::from(share) / f64::from(self.share));
+        (self.share, self.has_stepped) = (share, false);
         self.lookahead.restart(slots);
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
@@ -199,9 +200,11 @@ impl<'a> Rank<'a> {
         // NCCL connects its transports in the first collectives, which nothing else shows.
         let _excuse = (!self.has_stepped).then(|| self.pulse.excuse(Excuse::Together));
         let began = Instant::now();
+        self.pulse.begin_step();
         let outcome = self.trainer.step(requests)?;
+        self.pulse.end_step(began.elapsed());
         if std::mem::replace(&mut self.has_stepped, true) {
-            self.pulse.note_step(outcome.computed, self.share);
+            self.pulse.note_pace(outcome.computed, self.share);
         }
         self.lookahead.advance(outcome.metrics.step, began.elapsed());
         Ok(Event::Stepped { metrics: outcome.metrics, agreed: outcome.agreed })

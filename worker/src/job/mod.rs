@@ -23,8 +23,9 @@ use ranks::Ranks;
 use store::Store;
 use wind_down::WindDown;
 
-/// How long a worker that is stopping lets the coordinator take its ranks out.
-const LEAVE_DEADLINE: Duration = Duration::from_secs(60);
+/// How long a worker that is stopping lets the coordinator take its ranks out, which may include
+/// a step and the collection of a checkpoint.
+const LEAVE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 /// Unbounded, so that this side never waits for a coordinator that is waiting for it. What the
 /// ranks say is small, and a coordinator that stays silent is dropped.
@@ -33,6 +34,8 @@ pub type Replies = mpsc::UnboundedSender<tonic::Result<FromWorker>>;
 pub struct Job {
     pub id: String,
     pub owner: String,
+    /// Why the orphans' last checkpoint failed.
+    pub save_error: Option<String>,
     host: Arc<Host>,
     store: Store,
     ranks: Ranks,
@@ -82,6 +85,7 @@ impl Job {
         Ok(Self {
             id: open.job.clone(),
             owner: open.owner.clone(),
+            save_error: None,
             store: Store::open(host.state.jobs().join(plain_name(&open.job)?))?,
             host,
             ranks: Ranks::new(events),
@@ -196,6 +200,7 @@ impl Job {
         let Some(link) = &mut self.link else { return };
         (link.stage, self.terms, self.orphaned_since) = (Stage::InCommand, Some(terms), None);
         self.store.reports().for_each(|report| link.send(0, Message::Report(report.clone())));
+        self.save_error.take().into_iter().for_each(|error| link.send(0, Message::Output(error)));
         let holdings = wire::Holdings {
             processes: self.ranks.pids().collect(),
             checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),

@@ -157,7 +157,10 @@ impl Job {
         }
         let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
         match report {
-            &Report::Saved { stamp, .. } => {
+            &Report::Saved { stamp, ref error, .. } => {
+                let failure = |error| format!("step {} could not be saved: {error}", stamp.step);
+                self.save_error = error.as_ref().filter(|_| is_orphan).map(failure);
+                self.save_error.iter().for_each(|error| tracing::warn!("{error}"));
                 rank.last_saved = Some(stamp);
                 // Another rank's checkpoint may still be on its way to the coordinator.
                 self.store.keep_newest_checkpoints(if is_orphan { 1 } else { 2 });

@@ -107,7 +107,7 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> {
         .filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
+pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
     let mut stamps: Vec<_> = names_in(folder).filter_map(|name| Stamp::of_folder(&name)).collect();
     stamps.sort_unstable();
     stamps
@@ -119,6 +119,13 @@ fn remove_partial_files(folder: &Path) {
     {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
+    }
+}
+
+/// Removes the state that was sent for generations that never loaded it, all but `kept`.
+pub fn remove_incoming(folder: &Path, kept: &str) {
+    for name in names_in(folder).filter(|name| name.starts_with("incoming-") && name != kept) {
+        let _ = fs::remove_dir_all(folder.join(name));
     }
 }
 

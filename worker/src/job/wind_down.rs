@@ -31,10 +31,7 @@ impl WindDown {
             Report::Idle { holding, .. } if self.halting.remove(&slot) => {
                 self.holders.extend(holding.map(|stamp| (stamp, slot)));
             }
-            Report::Saved { stamp, ref error, .. } if self.saving == Some((stamp, slot)) => {
-                if let Some(error) = error {
-                    tracing::warn!("step {} could not be saved: {error}", stamp.step);
-                }
+            Report::Saved { stamp, .. } if self.saving == Some((stamp, slot)) => {
                 self.saving = None;
                 self.holders.clear();
                 self.halting.clear();
