@@ -9,7 +9,10 @@ use crate::support::{Ended, Sandbox, Worker, assert_same_run};
 #[track_caller]
 fn assert_ranks_ran_on(emulator: &Emulator, cards: &[u8]) {
     let joined = |(rank, &card)| format!("{rank} joined on {}", uuid(card));
-    assert_eq!(emulator.events("rank "), cards.iter().enumerate().map(joined).collect::<Vec<_>>());
+    // An evaluation has a communicator of its own.
+    let mut joins = emulator.events("rank ");
+    joins.dedup();
+    assert_eq!(joins, cards.iter().enumerate().map(joined).collect::<Vec<_>>());
     let mut used: Vec<_> = cards.iter().map(|&card| uuid(card)).collect();
     used.sort();
     assert_eq!(emulator.events("kernels ran on "), used);
@@ -102,4 +105,24 @@ fn check_gpu_goes_on_past_a_failure() {
     let stdout = ended.exits(1, &["2 of 2 GPUs failed"]).stdout;
     let (_, after) = stdout.rsplit_once("FAILED  f32 linear_backward").unwrap();
     assert!(after.contains("ok      f32 "), "{stdout}");
+}
+
+#[test]
+fn the_launchs_nccl_settings_reach_the_ranks_unless_a_worker_has_its_own() {
+    let own = |worker: &mut std::process::Command| _ = worker.env("NCCL_SOCKET_IFNAME", "ib0");
+    let Cluster { sandbox, emulator, .. } =
+        &Cluster::start_in(Sandbox::with_shards(2), &[&[(0, 80), (1, 80)]], own);
+    let flags = "--output_dir out --nodes hosts.txt --num_train_steps 1 --precision f32";
+    let mut launch = sandbox.command(
+        env!("CARGO_BIN_EXE_coord"),
+        &format!("launch {} {flags}", crate::support::SMALL_JOB),
+    );
+    launch.envs([("NCCL_SOCKET_IFNAME", "eth0"), ("NCCL_ALGO", "Tree"), ("NCCL_HOSTID", "laptop")]);
+    sandbox.spawn(launch).wait().succeeds();
+    let settings = emulator.events("setting ").join(" ");
+    assert!(
+        settings.contains("NCCL_ALGO=Tree") && settings.contains("NCCL_SOCKET_IFNAME=ib0"),
+        "{settings}"
+    );
+    assert!(!settings.contains("laptop"), "{settings}");
 }
