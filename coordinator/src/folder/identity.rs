@@ -80,7 +80,7 @@ fn differences(stored: &Recipe, given: &Recipe) -> Vec<String> {
         ));
     }
     if differences.is_empty() {
-        differences.push("its model or optimizer has other settings".into());
+        differences.push("its model has other settings".into());
     }
     differences
 }
@@ -94,6 +94,13 @@ fn settings(recipe: &Recipe) -> serde_json::Map<String, Value> {
         ("--learning_rate", recipe.optimizer.learning_rate.into()),
         ("--num_warmup_steps", recipe.optimizer.warmup_steps.into()),
     ];
+    let optimizer = serde_json::to_value(&recipe.optimizer).unwrap_or_default();
+    let others = optimizer
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !["learning_rate", "warmup_steps"].contains(&key.as_str()));
+    settings.extend(others.map(|(key, value)| (format!("optimizer's {key}"), value.clone())));
     settings.extend(flags.map(|(flag, value)| (flag.into(), value)));
     settings
 }

@@ -126,6 +126,7 @@ impl Machine {
         } else if self.live_until.is_some_and(|deadline| self.now < deadline) {
             self.wait(WaitReason::Lease);
         } else if (newest.is_none() || step + 1 < self.steps.recorded)
+            && !self.roster.silent_hosts.is_empty()
             && self.now < self.silent_state_until
         {
             self.wait(WaitReason::SilentState);

@@ -12,6 +12,7 @@ impl Machine {
     pub(super) fn on_host_up(&mut self, host: u32, name: String, slots: u32, running: &[u32]) {
         let is_back = !self.roster.awaited_hosts.contains(&host);
         self.roster.add_host(host, name);
+        self.roster.silent_hosts.remove(&host);
         if is_back && self.roster.has_hosts_down() {
             self.hosts_until = self.now + timers::OTHER_HOSTS;
         } else if is_back {
@@ -35,7 +36,7 @@ impl Machine {
         let was_up = self.roster.presence(host) != Presence::Down;
         // After a power cut the hosts come up one by one, and any may hold the newest checkpoint.
         if self.roster.awaited_hosts.contains(&host) && !ranks_ended {
-            self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
+            self.await_silent(host);
         }
         self.roster.set_presence(host, Presence::Down);
         self.saves.forget_host(host);
@@ -45,15 +46,20 @@ impl Machine {
         if was_up && had_seats {
             self.halt();
             self.extend_lease();
-            self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
+            self.await_silent(host);
         }
         if ranks_ended && had_seats {
             self.live_until = None;
             if self.has_begun {
-                self.silent_state_until = self.now;
+                self.roster.silent_hosts.remove(&host);
             }
         }
         members.into_iter().for_each(|id| self.record_loss(id, reason));
+    }
+
+    fn await_silent(&mut self, host: u32) {
+        self.roster.silent_hosts.insert(host);
+        self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
     }
 
     fn record_loss(&mut self, id: MemberId, why: &str) {

@@ -79,6 +79,8 @@ pub struct Roster {
     hosts_down: usize,
     /// Hosts of the launch that have not yet said what they hold.
     pub awaited_hosts: BTreeSet<u32>,
+    /// Those that are down, and may have newer state than the others.
+    pub silent_hosts: BTreeSet<u32>,
     pub leaving_hosts: BTreeSet<u32>,
     pub starting: BTreeSet<MemberId>,
     /// Members that may be training, until they say that they are idle.
