@@ -44,8 +44,13 @@ impl Dealer {
         let count = self.shards.len();
         let next = self.dealt() % count;
         self.shards.par_iter_mut().enumerate().try_for_each(|(index, shard)| {
-            let mut hand = records.iter().skip((index + count - next) % count).step_by(count);
-            hand.try_for_each(|&record| shard.write_framed(record))?;
+            let hand = records.iter().skip((index + count - next) % count).step_by(count);
+            // The records lie all over the memory.
+            let mut ahead = hand.clone().skip(3);
+            for &record in hand {
+                ahead.next().into_iter().for_each(|later| later.prefetch());
+                shard.write_framed(record)?;
+            }
             shard.rest()
         })?;
         let sizes: Vec<u64> = self.shards.iter().map(ShardWriter::bytes).collect();

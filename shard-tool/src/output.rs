@@ -82,6 +82,9 @@ impl NewFile {
         if inputs.iter().any(|input| is_same_file(input, target)) {
             refuse!("{} is also an input; choose another name", target.display());
         }
+        if !target.to_string_lossy().ends_with(&name_of(target)) {
+            refuse!("{} names a folder; add a file's name to it", target.display());
+        }
         check_free(target, overwrite).or_refuse()?;
         let partial = fs::create_dir_all(parent_of(target)).and_then(|()| {
             let mut builder = tempfile::Builder::new();
@@ -125,7 +128,14 @@ impl NewFolder {
     }
 
     fn claim(target: &Path, kind: Kind, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
+        // The last rename, after all the work, would fail on `new/.` and on a link to nothing.
+        let target = &target.components().collect::<PathBuf>();
         let target_existed = target.exists();
+        ensure!(
+            target_existed || !target.is_symlink(),
+            "{} is a link to a folder that does not exist; create that folder first",
+            target.display()
+        );
         let partial = if target_existed {
             ensure!(target.is_dir(), "{} exists and is not a folder", target.display());
             let earlier = kind.earlier_output(target)?;

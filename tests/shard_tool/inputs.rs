@@ -98,6 +98,53 @@ fn split_writes_plain_text_from_any_mix_of_inputs() {
 }
 
 #[test]
+fn a_large_text_splits_the_same_from_a_file_as_from_a_pipe() {
+    let folder = Folder::new();
+    // More than is looked through at once, so that the last line is met in a second round.
+    let body = format!("{}\n\n", "中文 and text. ".repeat(50)).repeat(10_000);
+    for end in ["", "no line end", "last\n ", "crlf\r\n\r\nmore\r\n"] {
+        folder.write("large.txt", body.clone() + end);
+        folder.ok("split text.txt large.txt text.txt --shards 7 --output_dir file --overwrite");
+        let split = "$0 split text.txt - text.txt --shards 7 --output_dir pipe --overwrite";
+        assert!(folder.shell(&format!("{split} < large.txt")).status.success());
+        assert!(folder.files("file") == folder.files("pipe"), "{end:?}");
+    }
+    folder.write("large.txt", [body.as_bytes(), b"\xff\n"].concat());
+    folder.expect("split large.txt --shards 7 --output_dir bad", 2, "line 20001");
+}
+
+#[test]
+fn a_large_shard_splits_whole_even_if_its_records_hold_records() {
+    let folder = Folder::new();
+    let plain = fs::read(folder.path("google.tfrecord")).unwrap();
+    // A bytes feature `x` that holds a shard, so that a search for a record's start is misled.
+    let field = |tag: u8, value: &[u8]| {
+        let digit = |place: usize| (value.len() >> (7 * place)) as u8 & 0x7f;
+        [&[tag, digit(0) | 0x80, digit(1) | 0x80, digit(2)], value].concat()
+    };
+    let entry = [field(0x0a, b"x"), field(0x12, &field(0x0a, &field(0x0a, &plain)))].concat();
+    let mut nested = coord_records::Writer::new(Vec::new());
+    nested.write(&field(0x0a, &field(0x0a, &entry))).unwrap();
+    for unit in [nested.into_inner(), plain] {
+        let large = unit.repeat((17 << 20) / unit.len());
+        folder.write("large", &large);
+        folder.ok("split large --shards 3 --output_dir out --overwrite");
+        folder.assert_balanced("out", 3);
+        assert!(folder.files("out").into_values().skip(1).collect::<Vec<_>>().concat() == large);
+    }
+}
+
+#[test]
+fn an_output_name_that_cannot_work_is_refused_before_the_work() {
+    let folder = Folder::new();
+    std::os::unix::fs::symlink("nowhere", folder.path("link")).unwrap();
+    folder.expect(&format!("{CREATE} --shards 2 --output_dir link/"), 2, "create that folder");
+    folder.expect(&format!("{CREATE} --output_file new/"), 2, "names a folder");
+    folder.ok(&format!("{CREATE} --shards 2 --output_dir new/."));
+    folder.assert_balanced("new", 2);
+}
+
+#[test]
 fn compressed_records_are_read_by_every_command() {
     let folder = Folder::new();
     let plain = fs::read(folder.path("google.tfrecord")).unwrap().repeat(12);

@@ -47,6 +47,11 @@ fn a_run_that_fails_while_writing_resumes_unless_anything_has_changed() {
     interrupt(&folder, &format!("{create} --random_seed 1"), 5, true);
     assert_finishes(&folder, &create, "starting afresh");
 
+    // Written again with its size and time kept, as by `cp -p`.
+    interrupt(&folder, &create, 5, true);
+    assert!(folder.shell("cp -p text.txt copy && cp -p copy text.txt").status.success());
+    assert_finishes(&folder, &create, "starting afresh");
+
     // What a power cut may leave.
     interrupt(&folder, &create, 5, true);
     folder.write(".out.partial/shard-00001.tfrecord", "");

@@ -9,6 +9,9 @@ pub trait Random {
         (high << 26 | low) as f64 / (1u64 << 53) as f64
     }
 
+    /// `random() < 0.5`.
+    fn coin(&mut self) -> bool;
+
     /// A number from 0 up to `count`.
     fn below(&mut self, count: usize) -> usize;
 
@@ -51,6 +54,10 @@ impl Random for Keyed {
 
     fn unit(&mut self) -> f64 {
         f64::from(self.word()) / (1u64 << 32) as f64
+    }
+
+    fn coin(&mut self) -> bool {
+        self.word() < 1 << 31
     }
 
     fn below(&mut self, count: usize) -> usize {
@@ -104,6 +111,7 @@ impl MersenneTwister {
     }
 
     /// In three parts without wrapping indices, so that it vectorizes.
+    #[inline(never)]
     fn twist(&mut self) {
         const REACH: usize = 397;
         let next = |own: u32, neighbour: u32, far: u32| {
@@ -143,6 +151,12 @@ impl Random for MersenneTwister {
         self.tempered[self.used - 1]
     }
 
+    #[inline]
+    fn coin(&mut self) -> bool {
+        let (high, _) = (self.word(), self.word());
+        high < 1 << 31
+    }
+
     /// `randrange(count)`. It draws even when `count` is 1.
     fn below(&mut self, count: usize) -> usize {
         loop {
@@ -159,10 +173,21 @@ impl Random for MersenneTwister {
         let mut count = items.len();
         while count > 1 {
             let shift = spare_bits(count);
-            while count >= 1 << (31 - shift) {
-                let candidate = (self.word() >> shift) as usize;
-                items.swap(count - 1, candidate.min(count - 1));
-                count -= usize::from(candidate < count);
+            let least = 1 << (31 - shift);
+            let mut step = |word: u32, count: &mut usize| {
+                let candidate = (word >> shift) as usize;
+                items.swap(*count - 1, candidate.min(*count - 1));
+                *count -= usize::from(candidate < *count);
+            };
+            // Four words are read at once, ahead of the writes whose places depend on them.
+            while count >= least + 3
+                && let Some(&words) = self.tempered[self.used..].first_chunk::<4>()
+            {
+                self.used += 4;
+                words.into_iter().for_each(|word| step(word, &mut count));
+            }
+            while count >= least && (count < least + 3 || self.used + 4 > WORDS) {
+                step(self.word(), &mut count);
             }
         }
     }

@@ -100,6 +100,15 @@ fn other_encodings_are_named_with_their_line_and_read_when_asked() {
 }
 
 #[test]
+fn english_in_utf8_stays_utf8_among_files_in_a_chinese_encoding() {
+    for text in ["It’s late.\n", "A café.\n"] {
+        assert_eq!(read_with(text, &encoding("gb18030")).unwrap(), text);
+    }
+    // These bytes are also UTF-8.
+    assert_eq!(read_with(b"\xd2\xbb\xc2\xa5\n", &encoding("gb18030")).unwrap(), "一楼\n");
+}
+
+#[test]
 fn what_is_not_text_is_refused() {
     assert_refused(read(b"\xff\xfe\0\0a\0\0\0"), "UTF-32");
     assert_refused(read(b"PK\x03\x04abc"), "zip archive");

@@ -140,8 +140,8 @@ impl<'a> Feature<'a> {
 pub struct Builder {
     entries: Vec<u8>,
     packed: Vec<u8>,
-    /// Each with its length.
-    varints: Vec<[u32; 2]>,
+    /// Each with its length in the last byte.
+    varints: Vec<u32>,
 }
 
 impl Builder {
@@ -156,27 +156,39 @@ impl Builder {
         self.add_packed(name, FeatureKind::Int64)
     }
 
-    /// A list of numbers below 2²⁸, such as token ids, padded with zeros to `length` if shorter.
+    /// A list of numbers such as token ids, padded with zeros to `length` if shorter.
     pub fn ids(&mut self, name: &str, ids: &[u32], length: usize) -> &mut Self {
-        debug_assert!(ids.iter().all(|&id| id < 1 << 28));
-        // Without branches, since which ids take two bytes cannot be predicted, and in two loops,
-        // so that the first vectorizes.
+        if ids.iter().fold(0, |bits, id| bits | id) < 1 << 21 {
+            self.pack_small(ids);
+        } else {
+            ids.iter().for_each(|&id| put_varint(&mut self.packed, id.into()));
+        }
+        self.packed.resize(self.packed.len() + length.saturating_sub(ids.len()), 0);
+        self.add_packed(name, FeatureKind::Int64)
+    }
+
+    /// For numbers of up to three bytes. It has no branches, since which take two bytes cannot be
+    /// predicted, and two loops, so that the first vectorizes.
+    fn pack_small(&mut self, ids: &[u32]) {
+        const ONE_BYTE: u32 = 1 << 24;
         self.varints.clear();
         self.varints.extend(ids.iter().map(|&id| {
-            let reaches = |bits: u32| u32::from(id as i32 >= 1 << bits);
-            let (a, b, c) = (reaches(7), reaches(14), reaches(21));
-            let digits = id & 0x7f | id << 1 & 0x7f00 | id << 2 & 0x7f_0000 | id << 3 & 0x7f00_0000;
-            [digits | a << 7 | b << 15 | c << 23, 1 + a + b + c]
+            let digits = id + (id & !0x7f) + 2 * (id & !0x3fff);
+            let second = if id as i32 > 0x7f { ONE_BYTE | 0x80 } else { 0 };
+            let third = if id as i32 > 0x3fff { ONE_BYTE | 0x8000 } else { 0 };
+            digits + ONE_BYTE + second + third
         }));
-        self.packed.resize(4 * ids.len(), 0);
+        self.varints.resize(ids.len().next_multiple_of(8), 0);
+        self.packed.resize(3 * ids.len() + 4, 0);
         let (packed, mut end) = (&mut self.packed[..], 0);
-        for &[varint, bytes] in &self.varints {
-            packed[end..end + 4].copy_from_slice(&varint.to_le_bytes());
-            end += bytes as usize;
+        // Eight are read at once, ahead of the writes whose places depend on them.
+        for &eight in self.varints.as_chunks::<8>().0 {
+            for varint in eight {
+                packed[end..end + 4].copy_from_slice(&varint.to_le_bytes());
+                end += (varint / ONE_BYTE) as usize;
+            }
         }
         self.packed.truncate(end);
-        self.packed.resize(end + length.saturating_sub(ids.len()), 0);
-        self.add_packed(name, FeatureKind::Int64)
     }
 
     /// A list of `length` numbers, which are 1 at the places `ones` and else 0.
@@ -219,5 +231,21 @@ impl Builder {
         put_header(output, 1, self.packed.len());
         output.append(&mut self.packed);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Builder;
+
+    #[test]
+    fn ids_of_every_width_are_encoded_as_other_numbers_are() {
+        let edges = [0, 1, 127, 128, 16_383, 16_384, 30_000, (1 << 21) - 1, 5, 1 << 21, u32::MAX];
+        for count in 0..=edges.len() {
+            let mut numbers: Vec<i64> = edges[..count].iter().map(|&id| id.into()).collect();
+            numbers.resize(count.max(4), 0);
+            let expected = Builder::new().int64s("ids", &numbers).finish();
+            assert_eq!(Builder::new().ids("ids", &edges[..count], 4).finish(), expected);
+        }
     }
 }

@@ -38,7 +38,7 @@ impl Familiar {
         for place in 0..self.features.len() {
             let mut entry = take_field(&mut entries, 1)?;
             let name = take_field(&mut entry, 1)?;
-            let found = self.features[place..].iter().position(|known| *known.0 == *name)?;
+            let found = self.features[place..].iter().position(|known| is_same(&known.0, name))?;
             if found > 0 {
                 self.features.swap(place, place + found);
             }
@@ -54,6 +54,23 @@ impl Familiar {
             (range.min_length..=range.max_length).contains(&(length as u64)).then_some(())?;
         }
         (entries.is_empty() && !self.features.is_empty()).then_some(())
+    }
+}
+
+/// Names are too short to be worth a call to the C library.
+#[inline]
+fn is_same(known: &[u8], name: &[u8]) -> bool {
+    match name.len() {
+        _ if known.len() != name.len() => false,
+        8..=16 => {
+            known.first_chunk::<8>() == name.first_chunk()
+                && known.last_chunk::<8>() == name.last_chunk()
+        }
+        17..=32 => {
+            known.first_chunk::<16>() == name.first_chunk()
+                && known.last_chunk::<16>() == name.last_chunk()
+        }
+        _ => known == name,
     }
 }
 

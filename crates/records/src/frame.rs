@@ -4,6 +4,8 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::prefetch;
+
 pub(crate) const HEADER_BYTES: usize = 12;
 /// The bytes that framing adds to each payload.
 pub const FRAME_BYTES: usize = HEADER_BYTES + 4;
@@ -59,33 +61,53 @@ pub(crate) fn split(mut records: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Framed records in memory, so that many threads can frame what few threads write.
 #[derive(Default)]
-pub struct Batch(Vec<u8>);
+pub struct Batch {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
 
 /// One record of a [`Batch`].
 #[derive(Clone, Copy)]
 pub struct Framed<'a>(pub(crate) &'a [u8]);
 
+impl Framed<'_> {
+    /// See [`prefetch`].
+    pub fn prefetch(self) {
+        prefetch(self.0);
+    }
+}
+
 impl Batch {
     /// Keeps the memory.
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.bytes.clear();
+        self.ends.clear();
     }
 
     /// Adds the record whose payload `fill` appends.
     pub(crate) fn push(&mut self, fill: impl FnOnce(&mut Vec<u8>)) {
-        let start = self.0.len();
-        self.0.extend_from_slice(&[0; HEADER_BYTES]);
-        fill(&mut self.0);
-        let (header, payload) = self.0[start..].split_at_mut(HEADER_BYTES);
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(&[0; HEADER_BYTES]);
+        fill(&mut self.bytes);
+        let (header, payload) = self.bytes[start..].split_at_mut(HEADER_BYTES);
         let length = (payload.len() as u64).to_le_bytes();
         header[..8].copy_from_slice(&length);
         header[8..].copy_from_slice(&checksum(&length));
         let footer = checksum(payload);
-        self.0.extend_from_slice(&footer);
+        self.bytes.extend_from_slice(&footer);
+        self.ends.push(self.bytes.len());
+    }
+
+    /// The records as a file holds them.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     pub fn records(&self) -> impl Iterator<Item = Framed<'_>> {
-        split(&self.0).map(Framed)
+        let mut start = 0;
+        self.ends
+            .iter()
+            .map(move |&end| Framed(&self.bytes[std::mem::replace(&mut start, end)..end]))
     }
 }
 

@@ -7,6 +7,7 @@ mod frame;
 mod index;
 mod manifest;
 mod outline;
+mod prefetch;
 mod reader;
 mod summary;
 mod unpacked;
@@ -20,5 +21,6 @@ pub use manifest::{
     MANIFEST_FILE, Manifest, TokenizerEntry, TokenizerInfo, TokenizerKind, VOCAB_FILE,
 };
 pub use outline::Outline;
+pub use prefetch::prefetch;
 pub use reader::{Reader, is_tfrecord, place};
 pub use writer::ShardWriter;

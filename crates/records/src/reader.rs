@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -71,11 +72,11 @@ impl Reader {
         })
     }
 
-    /// Starts at a record in the middle of `data`, which is the file `path` or its unpacked copy.
-    pub(crate) fn open_at(data: &Path, path: &Path, offset: u64) -> Result<Self> {
-        let mut file = open(data)?;
+    /// Reads the bytes `part` of `data`, which is the file `path` or its unpacked copy.
+    pub(crate) fn open_at(data: &Path, path: &Path, part: Range<u64>) -> Result<Self> {
+        let (mut file, offset) = (open(data)?, part.start);
         file.seek(SeekFrom::Start(offset)).with_context(|| place(path, offset))?;
-        Ok(Self::of_stream(file, false, path, offset))
+        Ok(Self::of_stream(file.take(part.end - offset), false, path, offset))
     }
 
     fn of_stream(

@@ -78,11 +78,17 @@ pub fn put_varint(output: &mut Vec<u8>, mut value: u64) {
     output.push(value as u8);
 }
 
-/// Starts a field whose `length` bytes follow.
+/// Starts a field, numbered below 16, whose `length` bytes follow.
 #[inline]
 pub fn put_header(output: &mut Vec<u8>, number: u64, length: usize) {
-    put_varint(output, number << 3 | 2);
-    put_varint(output, length as u64);
+    debug_assert!(number < 16);
+    let tag = (number << 3 | 2) as u8;
+    if length < 0x80 {
+        output.extend_from_slice(&[tag, length as u8]);
+    } else {
+        output.extend_from_slice(&[tag, length as u8 | 0x80]);
+        put_varint(output, length as u64 >> 7);
+    }
 }
 
 /// The size of a field of `length` bytes with its header, for field numbers below 16.

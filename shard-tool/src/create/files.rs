@@ -1,15 +1,18 @@
 //! `--output_file`: the records of Google's script, in its order.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coord_corpus::{Corpus, in_googles_order};
 use coord_job::{OrRefuse, refuse};
+use coord_records::Batch;
 
 use super::{Source, check_enough};
 use crate::dealer::Dealer;
-use crate::output::NewFile;
+use crate::output::{NewFile, cannot_write};
 use crate::progress::{total_bytes, with_bar};
 
 const MEMORY_WORTH_A_WARNING: u64 = 2 << 30;
@@ -39,14 +42,29 @@ pub fn write(
         with_bar("tokenizing", bytes, |bar| Corpus::read(texts, tokenizer, settings, bar))
             .or_refuse()?;
     source.report(&statistics);
-    let mut dealer =
-        Dealer::create(&files.iter().map(|file| file.path().into()).collect::<Vec<_>>())?;
-    with_bar("making records", statistics.documents * passes, |bar| {
-        in_googles_order(corpus, tokenizer, settings, bar, |batch| dealer.deal(batch).map(drop))
-    })?;
-    let records = dealer.dealt();
+    let make = |write: &mut (dyn FnMut(&[Batch]) -> Result<()> + Send)| {
+        with_bar("making records", statistics.documents * passes, |bar| {
+            in_googles_order(corpus, tokenizer, settings, bar, write)
+        })
+    };
+    let records = if let [file] = &files[..] {
+        let failure = || cannot_write(&paths[0]);
+        let mut output = File::options().write(true).open(file.path()).with_context(failure)?;
+        make(&mut |batches| {
+            batches
+                .iter()
+                .try_for_each(|batch| output.write_all(batch.bytes()))
+                .with_context(failure)
+        })?
+    } else {
+        let mut dealer =
+            Dealer::create(&files.iter().map(|file| file.path().into()).collect::<Vec<_>>())?;
+        let records = make(&mut |batches| {
+            dealer.deal(&batches.iter().flat_map(Batch::records).collect::<Vec<_>>()).map(drop)
+        })?;
+        dealer.finish().map(|_| records)?
+    };
     check_enough(records, files.len())?;
-    dealer.finish()?;
     files.into_iter().try_for_each(NewFile::publish).map(|()| records)
 }
 

@@ -70,12 +70,13 @@ impl Journal {
     }
 }
 
-/// Input files count by their place, size and time of change.
+/// Input files count by their place, size and times of change. `cp -p` and `tar` set only one back.
 fn identify(source: Source<'_>, shards: usize) -> Option<u64> {
     let Source { texts, tokenizer, settings } = source;
     let files = texts.paths.iter().map(|path| {
         let file = path.metadata().ok().filter(|_| !is_stream(path))?;
-        Some((path.canonicalize().ok()?, file.len(), file.mtime(), file.mtime_nsec()))
+        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+        Some((path.canonicalize().ok()?, file.len(), times))
     });
     let files = files.collect::<Option<Vec<_>>>()?;
     let version = (VERSION, env!("CARGO_PKG_VERSION"));

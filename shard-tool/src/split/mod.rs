@@ -1,5 +1,6 @@
 //! `shard-tool split`: files to balanced pieces, in their order.
 
+mod blanks;
 mod records;
 mod text;
 

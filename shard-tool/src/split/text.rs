@@ -6,19 +6,24 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::Progress;
-use coord_corpus::text::{Chunk, Text, Texts, strip};
+use coord_corpus::text::{Chunk, Text, Texts};
 use coord_job::{OrRefuse, refuse};
 use rayon::prelude::*;
 
+use super::blanks;
 use crate::output::{Kind, cannot_write};
 use crate::progress::{total_bytes, with_bar};
 
 /// Past this many places to cut, every other one is forgotten.
 const MAX_CUTS: usize = 1 << 21;
+/// How much of a plain file one task looks through, and how many tasks' findings are held at once.
+const PART_BYTES: u64 = 128 << 10;
+const PARTS: u64 = 64;
 
 pub fn split(texts: &Texts, shards: usize, folder: &Path) -> Result<()> {
     let scratch = tempfile::NamedTempFile::new_in(folder).with_context(|| cannot_write(folder))?;
@@ -78,9 +83,19 @@ impl<'a> Whole<'a> {
 
     fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
         let (mut file, mut reported) = (Text::open(path, &texts.options).or_refuse()?, 0);
+        // The first chunk shows whether the file is plain text. `--encoding` may apply only later.
+        let mut may_be_plain = texts.options.encoding.is_none();
         while let Some(chunk) = file.read().or_refuse()? {
+            if std::mem::take(&mut may_be_plain)
+                && chunk.stored_at == Some(0)
+                && chunk.text.len() as u64 > PART_BYTES
+                && self.add_plain(path, progress, &mut reported)?
+            {
+                break;
+            }
             self.add(chunk, path)?;
-            progress(file.bytes_read() - std::mem::replace(&mut reported, file.bytes_read()));
+            progress(file.bytes_read().saturating_sub(reported));
+            reported = reported.max(file.bytes_read());
         }
         // Google's script would otherwise join this document to the first of the next file.
         if self.blank_end != self.bytes {
@@ -90,61 +105,65 @@ impl<'a> Whole<'a> {
         }
     }
 
-    fn add(&mut self, Chunk { text, stored_at }: Chunk<'_>, path: &Path) -> Result<()> {
-        self.find_cuts(text);
-        let length = text.len() as u64;
-        let (file, offset) = match stored_at {
-            Some(offset) => (path, offset),
-            None => {
-                (self.scratch.write_all(text.as_bytes()))
-                    .with_context(|| cannot_write(self.scratch_path))?;
-                self.scratch_bytes += length;
-                (self.scratch_path, self.scratch_bytes - length)
-            }
-        };
-        match self.stretches.last_mut() {
-            Some(last) if last.file == file && last.stored.end == offset => {
-                last.stored.end += length
-            }
-            _ => {
-                let stored = offset..offset + length;
-                self.stretches.push(Stretch { start: self.bytes, file: file.into(), stored });
-            }
+    /// Looks through a file on all cores. It gives up, and returns false, where the file is not
+    /// what a piece must hold. The blank lines before that place stay noted.
+    fn add_plain(&mut self, path: &Path, progress: Progress<'_>, done: &mut u64) -> Result<bool> {
+        let cannot_read = || format!("cannot read {}", path.display());
+        let file = File::open(path).with_context(cannot_read)?;
+        let size = file.metadata().with_context(cannot_read)?.len();
+        let mut buffers = vec![Vec::new(); rayon::current_num_threads()];
+        while *done < size {
+            let end = size.min(*done + PARTS * PART_BYTES);
+            let starts: Vec<_> = (*done..end).step_by(PART_BYTES as usize).collect();
+            let shares = starts.par_chunks(starts.len().div_ceil(buffers.len())).zip(&mut buffers);
+            let found = shares.flat_map_iter(|(starts, buffer)| {
+                let parts = starts.iter().map(|&start| start..end.min(start + PART_BYTES));
+                parts.map(|part| blanks::in_part((&file, size), part, buffer))
+            });
+            let Some(found) = found.collect::<Option<Vec<_>>>() else { return Ok(false) };
+            found.into_iter().flatten().for_each(|line| self.note_blank(line));
+            progress(end - std::mem::replace(done, end));
         }
-        self.bytes += length;
+        self.add_stretch(path, 0..size);
+        let mut last = [0];
+        file.read_exact_at(&mut last, size.saturating_sub(1)).with_context(cannot_read)?;
+        if last != *b"\n" {
+            self.add_to_scratch("\n")?;
+        }
+        Ok(true)
+    }
+
+    fn add(&mut self, Chunk { text, stored_at }: Chunk<'_>, path: &Path) -> Result<()> {
+        blanks::for_each(text, |line| self.note_blank(line.start as u64..line.end as u64));
+        let Some(offset) = stored_at else { return self.add_to_scratch(text) };
+        self.add_stretch(path, offset..offset + text.len() as u64);
         Ok(())
     }
 
-    fn find_cuts(&mut self, text: &str) {
-        const WINDOW: usize = 32;
-        // Only a line that starts with a space, a control or more than ASCII may be blank.
-        let may_be_blank = |before: u8, first: u8| (before == b'\n') & (first as i8 <= b' ' as i8);
-        self.note_line(text, 0);
-        for offset in (0..text.len()).step_by(WINDOW) {
-            let rest = &text.as_bytes()[offset..];
-            // This test vectorizes, and spares looking at most lines.
-            let is_dull = |bytes: &[u8; WINDOW + 1]| {
-                (0..WINDOW)
-                    .fold(0, |any, at| any | u8::from(may_be_blank(bytes[at], bytes[at + 1])))
-                    == 0
-            };
-            if !rest.first_chunk().is_some_and(is_dull) {
-                let pairs = rest.array_windows::<2>().take(WINDOW).zip(offset + 1..);
-                for (_, start) in pairs.filter(|(pair, _)| may_be_blank(pair[0], pair[1])) {
-                    self.note_line(text, start);
-                }
+    fn add_to_scratch(&mut self, text: &str) -> Result<()> {
+        self.scratch.write_all(text.as_bytes()).with_context(|| cannot_write(self.scratch_path))?;
+        let start = self.scratch_bytes;
+        self.scratch_bytes += text.len() as u64;
+        self.add_stretch(self.scratch_path, start..self.scratch_bytes);
+        Ok(())
+    }
+
+    fn add_stretch(&mut self, file: &Path, stored: Range<u64>) {
+        let start = self.bytes;
+        self.bytes += stored.end - stored.start;
+        match self.stretches.last_mut() {
+            Some(last) if last.file == file && last.stored.end == stored.start => {
+                last.stored.end = stored.end
             }
+            _ => self.stretches.push(Stretch { start, file: file.into(), stored }),
         }
     }
 
-    fn note_line(&mut self, text: &str, start: usize) {
-        let Some(length) = memchr::memchr(b'\n', &text.as_bytes()[start..]) else { return };
-        if strip(&text[start..start + length]).is_empty() {
-            let (start, end) =
-                (self.bytes + start as u64, self.bytes + (start + length + 1) as u64);
-            if std::mem::replace(&mut self.blank_end, end) != start {
-                self.add_cut(end);
-            }
+    /// `line` counts from the end of the text so far. One that was noted before is passed over.
+    fn note_blank(&mut self, line: Range<u64>) {
+        let (start, end) = (self.bytes + line.start, self.bytes + line.end);
+        if end > self.blank_end && std::mem::replace(&mut self.blank_end, end) != start {
+            self.add_cut(end);
         }
     }
 

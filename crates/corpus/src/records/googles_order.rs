@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_records::{Batch, Framed};
+use coord_records::{Batch, prefetch};
 use rayon::prelude::*;
 
 use super::masked::Masker;
@@ -12,18 +12,18 @@ use crate::random::{MersenneTwister, Random};
 use crate::{Corpus, Progress, Settings, Tokenizer};
 
 /// About how many numbers are encoded in one task, and how many tasks' records are written at once.
-const TASK_NUMBERS: usize = 1 << 14;
+const TASK_NUMBERS: usize = 1 << 15;
 const TASKS: usize = 32;
 
-/// Gives `write` the records in batches. `progress` counts documents, once for each pass.
-/// `settings` must have been checked, also against the tokenizer.
+/// Gives `write` the records in batches, and returns their number. `progress` counts documents,
+/// once for each pass. `settings` must have been checked, also against the tokenizer.
 pub fn in_googles_order(
     corpus: Corpus,
     tokenizer: &Tokenizer,
     settings: &Settings,
     progress: Progress<'_>,
-    mut write: impl FnMut(&[Framed<'_>]) -> Result<()> + Send,
-) -> Result<()> {
+    mut write: impl FnMut(&[Batch]) -> Result<()> + Send,
+) -> Result<usize> {
     let mut random = MersenneTwister::new(settings.random_seed);
     let mut documents = corpus.documents;
     random.shuffle(&mut documents);
@@ -48,16 +48,22 @@ pub fn in_googles_order(
         next.iter_mut().for_each(Batch::clear);
         let encode = |(examples, batch): (&[(Pair<'_>, Range<usize>)], &mut Batch)| {
             let mut masker = Masker::new(tokenizer, settings);
-            examples
-                .iter()
-                .for_each(|(pair, own)| masker.encode(*pair, &masks[own.clone()], batch));
+            // Shuffled examples lie all over the memory.
+            let mut ahead = examples.iter().skip(3);
+            for (pair, own) in examples {
+                if let Some((pair, own)) = ahead.next() {
+                    [pair.first, pair.second].into_iter().for_each(prefetch);
+                    prefetch(&masks[own.clone()]);
+                }
+                masker.encode(*pair, &masks[own.clone()], batch);
+            }
         };
         let (written, ()) = rayon::join(
-            || write(&encoded.iter().flat_map(Batch::records).collect::<Vec<_>>()),
+            || write(&encoded),
             || round.par_chunks(task).zip(&mut next).for_each(encode),
         );
         written?;
         std::mem::swap(&mut encoded, &mut next);
     }
-    Ok(())
+    Ok(examples.len())
 }

@@ -9,10 +9,14 @@ use crate::{Settings, Tokenizer};
 
 /// A masked position, and the token that is shown there.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C, packed(2))]
 pub struct Mask {
-    position: u32,
+    position: u16,
     shown: u32,
 }
+
+/// Shows the token that is there, which choosing then need not fetch.
+const UNCHANGED: u32 = u32::MAX;
 
 /// Positions from the first up to the second, which are masked together.
 type Candidate = [u16; 2];
@@ -22,6 +26,7 @@ pub struct Masker<'a> {
     tokenizer: &'a Tokenizer,
     settings: &'a Settings,
     candidates: Vec<Candidate>,
+    places: Vec<u16>,
     tokens: Vec<u32>,
     positions: Vec<u32>,
     originals: Vec<u32>,
@@ -35,6 +40,7 @@ impl<'a> Masker<'a> {
             tokenizer,
             settings,
             candidates: Vec::new(),
+            places: Vec::new(),
             tokens: Vec::new(),
             positions: Vec::new(),
             originals: Vec::new(),
@@ -45,9 +51,23 @@ impl<'a> Masker<'a> {
 
     /// Appends the pair's masks, in no order. The order of the random draws is Google's.
     pub fn choose<R: Random>(&mut self, pair: Pair<'_>, random: &mut R, masks: &mut Vec<Mask>) {
+        if self.settings.do_whole_word_mask {
+            return self.choose_words(pair, random, masks);
+        }
+        let (first, both) = (pair.first.len() as u16, pair.first.len() + pair.second.len());
+        self.places.clear();
+        self.places.extend((1..both as u16 + 1).map(|at| at + u16::from(at > first)));
+        random.begin_shuffle(&mut self.places);
+        for turn in 0..self.settings.predictions(both + 3).min(both) {
+            let position = random.draw(&mut self.places, turn);
+            masks.push(Mask { position, shown: self.disguise(random) });
+        }
+    }
+
+    fn choose_words<R: Random>(&mut self, pair: Pair<'_>, random: &mut R, masks: &mut Vec<Mask>) {
         pair.spell(self.tokenizer.specials(), &mut self.tokens);
         let separator = pair.first.len() as u16 + 1;
-        self.list_candidates(separator);
+        self.list_words(separator);
         let mut left = self.settings.predictions(self.tokens.len());
         random.begin_shuffle(&mut self.candidates);
         for turn in 0..self.candidates.len() {
@@ -57,8 +77,7 @@ impl<'a> Masker<'a> {
                 continue;
             }
             for position in (start..end).filter(|&position| position != separator) {
-                let shown = self.disguise(self.tokens[usize::from(position)], random);
-                masks.push(Mask { position: position.into(), shown });
+                masks.push(Mask { position, shown: self.disguise(random) });
             }
             left -= size;
             if left == 0 {
@@ -68,15 +87,10 @@ impl<'a> Masker<'a> {
     }
 
     /// As in Google's script, a word may reach across the first `[SEP]`, which is no part of it.
-    fn list_candidates(&mut self, separator: u16) {
+    fn list_words(&mut self, separator: u16) {
         let Self { tokenizer, tokens, candidates, .. } = self;
         let segments = [1..separator, separator + 1..tokens.len() as u16 - 1];
         candidates.clear();
-        if !self.settings.do_whole_word_mask {
-            return segments
-                .into_iter()
-                .for_each(|run| candidates.extend(run.map(|at| [at, at + 1])));
-        }
         for position in segments.into_iter().flatten() {
             let (before, token) =
                 (tokens[usize::from(position) - 1], tokens[usize::from(position)]);
@@ -87,14 +101,17 @@ impl<'a> Masker<'a> {
         }
     }
 
-    fn disguise(&self, token: u32, random: &mut impl Random) -> u32 {
+    fn disguise(&self, random: &mut impl Random) -> u32 {
         if random.unit() < 0.8 {
             self.tokenizer.specials().mask.expect("the settings were checked against the tokenizer")
-        } else if random.unit() < 0.5 {
-            token
+        } else if random.coin() {
+            UNCHANGED
         } else {
-            let distinct = &self.tokenizer.vocabulary().distinct;
-            distinct[random.below(distinct.len())]
+            let vocabulary = self.tokenizer.vocabulary();
+            let place = random.below(vocabulary.distinct.len());
+            // Without repeated tokens, the table need not be fetched.
+            let has_repeats = vocabulary.distinct.len() < vocabulary.tokens().len();
+            if has_repeats { vocabulary.distinct[place] } else { place as u32 }
         }
     }
 
@@ -103,11 +120,14 @@ impl<'a> Masker<'a> {
         let (length, slots) = (self.settings.max_seq_length, self.settings.max_predictions_per_seq);
         pair.spell(self.tokenizer.specials(), tokens);
         originals.clear();
-        originals.extend(masks.iter().map(|mask| mask.position));
+        originals.extend(masks.iter().map(|mask| u32::from(mask.position)));
         sort_distinct(originals, positions);
         originals.clear();
         originals.extend(positions.iter().map(|&position| tokens[position as usize]));
-        masks.iter().for_each(|mask| tokens[mask.position as usize] = mask.shown);
+        for &Mask { position, shown } in masks {
+            let token = &mut tokens[usize::from(position)];
+            *token = std::hint::select_unpredictable(shown == UNCHANGED, *token, shown);
+        }
         weights.clear();
         weights.resize(masks.len(), 1.0);
         weights.resize(slots, 0.0);

@@ -33,7 +33,7 @@ pub fn for_each_pair<'a, R: Random>(
         let is_single = run.len() == 1;
         let cut = run.start + if is_single { 1 } else { random.between(1, run.len() - 1) };
         let first = document.tokens(run.start..cut);
-        let second_is_random = is_single || random.unit() < 0.5;
+        let second_is_random = is_single || random.coin();
         let second = if second_is_random {
             next = cut;
             random_segment(documents, index, target.saturating_sub(first.len()), random)
@@ -70,10 +70,15 @@ impl Pair<'_> {
     }
 
     fn trim(&mut self, room: usize, random: &mut impl Random) {
-        while self.first.len() + self.second.len() > room {
-            let first_is_longer = self.first.len() > self.second.len();
-            let longer = if first_is_longer { &mut self.first } else { &mut self.second };
-            *longer = if random.unit() < 0.5 { &longer[1..] } else { &longer[..longer.len() - 1] };
+        let (mut first, mut second) = (self.first.len(), self.second.len());
+        let (mut first_start, mut second_start) = (0, 0);
+        // Without branches, since the draws cannot be predicted.
+        for _ in room..first + second {
+            let (of_first, in_front) = (usize::from(first > second), usize::from(random.coin()));
+            (first, first_start) = (first - of_first, first_start + (of_first & in_front));
+            (second, second_start) = (second + of_first - 1, second_start + (!of_first & in_front));
         }
+        self.first = &self.first[first_start..][..first];
+        self.second = &self.second[second_start..][..second];
     }
 }

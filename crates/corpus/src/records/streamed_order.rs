@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::Result;
 use coord_job::TokenLayout;
 use coord_job::random::derive;
-use coord_records::{Batch, Framed};
+use coord_records::{Batch, Framed, prefetch};
 use rayon::prelude::*;
 
 use super::masked::Masker;
@@ -114,6 +114,7 @@ impl StreamedOrder<'_> {
                 if settings.layout.is_some() {
                     return encoder.encode_pair(pair, batch);
                 }
+                [pair.first, pair.second].into_iter().for_each(prefetch);
                 masks.clear();
                 masker.choose(pair, random, &mut masks);
                 masker.encode(pair, &masks, batch);

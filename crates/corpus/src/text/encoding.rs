@@ -60,10 +60,7 @@ impl Decoding {
         if let Self::Undecided(named) = *self
             && !buffer[start..].is_ascii()
         {
-            // A few bytes of a Chinese encoding can be valid UTF-8 by chance.
-            let enough = if named.is_single_byte() { 1 } else { 8 };
-            let (characters, faults) = utf8_evidence(&buffer[start..]);
-            *self = Self::of(if faults == 0 && characters >= enough { UTF_8 } else { named });
+            *self = Self::of(if is_surely_utf8(&buffer[start..], named) { UTF_8 } else { named });
         }
         let Self::From(decoder) = self else { return };
         let raw = buffer.split_off(start);
@@ -95,6 +92,22 @@ impl Decoding {
         let name = if guess == GBK { GB18030 } else { guess }.name();
         format!("the text is not UTF-8, and looks like {name}; if so, add --encoding {name}")
     }
+}
+
+/// A few bytes of a Chinese encoding can be valid UTF-8 by chance, but hardly as a character of
+/// three bytes, or as an accented letter of a Latin word.
+fn is_surely_utf8(bytes: &[u8], named: &'static Encoding) -> bool {
+    let (characters, faults) = utf8_evidence(bytes);
+    let is_telling = |window: &[u8]| {
+        matches!(
+            window,
+            [0xe0..=0xf4, 0x80..=0xbf, 0x80..=0xbf]
+                | [b'a'..=b'z', 0xc3, 0x80..=0xbf]
+                | [0xc3, 0x80..=0xbf, b'a'..=b'z']
+        )
+    };
+    let enough = if named.is_single_byte() || bytes.windows(3).any(is_telling) { 1 } else { 8 };
+    faults == 0 && characters >= enough
 }
 
 /// The numbers of valid characters beyond ASCII and of faults. The end may be cut short.

@@ -23,6 +23,14 @@ impl Default for WordCache {
 }
 
 impl WordCache {
+    /// Starts to fetch what [`push`](Self::push) will look at for this word.
+    #[inline]
+    pub fn prefetch(&self, text: &[u8], length: usize) {
+        if let Some(key) = key_of(text, length) {
+            coord_records::prefetch(std::slice::from_ref(&self.0[slot_of(key)].count));
+        }
+    }
+
     /// Appends the ids of `text[..length]`, which is not empty, as `tokenize` does if it must.
     #[inline]
     pub fn push(
@@ -33,9 +41,7 @@ impl WordCache {
         tokenize: impl FnOnce(&mut Vec<u32>),
     ) {
         let Some(key) = key_of(text, length) else { return tokenize(ids) };
-        let hash =
-            (key as u64 ^ ((key >> 64) as u64).rotate_left(29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (slot, start) = (&mut self.0[(hash >> (64 - SLOT_BITS)) as usize], ids.len());
+        let (slot, start) = (&mut self.0[slot_of(key)], ids.len());
         if slot.key == key {
             // A copy of fixed size needs no branch.
             ids.extend_from_slice(&slot.ids);
@@ -47,6 +53,12 @@ impl WordCache {
             (slot.key, slot.count) = (key, place.len() as u32);
         }
     }
+}
+
+#[inline]
+fn slot_of(key: Key) -> usize {
+    let folded = key as u64 ^ ((key >> 64) as u64).rotate_left(29);
+    (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS)) as usize
 }
 
 #[inline]

@@ -4,6 +4,7 @@ mod bpe;
 mod cache;
 mod files;
 mod json;
+mod pieces;
 pub(crate) mod vocabulary;
 mod wordpiece;
 pub(crate) mod words;
@@ -166,15 +167,23 @@ impl Encoder<'_> {
             State::WordPiece(model, splitter) => (model, splitter),
         };
         // No rule of WordPiece looks across a space.
+        let mut words = [("", 0); 32];
         while !text.is_empty() {
-            let length = cache::first_space(text.as_bytes());
-            if length > 0 {
+            // The slots of several words are fetched side by side, before any is needed.
+            let mut count = 0;
+            while count < words.len() && !text.is_empty() {
+                let length = cache::first_space(text.as_bytes());
+                cache.prefetch(text.as_bytes(), length);
+                words[count] = (text, length);
+                count += 1;
+                text = text.get(length + 1..).unwrap_or_default();
+            }
+            for &(text, length) in words[..count].iter().filter(|(_, length)| *length > 0) {
                 cache.push(text.as_bytes(), length, ids, |ids| {
                     let vocabulary = &self.tokenizer.vocabulary;
                     splitter.split(&text[..length], |word| model.push_word(word, vocabulary, ids));
                 });
             }
-            text = text.get(length + 1..).unwrap_or_default();
         }
     }
 }

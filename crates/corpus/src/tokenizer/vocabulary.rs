@@ -1,7 +1,6 @@
 //! Tokens and their ids.
 
-use rustc_hash::FxHashMap;
-
+use super::pieces::Pieces;
 use crate::text::strip;
 
 /// What marks a WordPiece token that continues a word.
@@ -11,19 +10,20 @@ pub const MAX_TOKENS: usize = 1 << 22;
 pub struct Vocabulary {
     tokens: Vec<String>,
     /// A repeated token has the id of its last line, as in Google's repository.
-    ids: FxHashMap<Box<str>, u32>,
+    ids: Pieces,
     /// The id of each distinct token, in the order of their first lines.
     pub distinct: Vec<u32>,
 }
 
 impl Vocabulary {
     pub fn new(tokens: Vec<String>) -> Self {
-        let mut ids = FxHashMap::<Box<str>, u32>::default();
-        ids.reserve(tokens.len());
+        let mut ids = Pieces::with_capacity(tokens.len());
         let mut distinct: Vec<u32> = (0..tokens.len() as u32).collect();
-        distinct.retain(|&id| ids.insert(strip(&tokens[id as usize]).into(), id).is_none());
+        distinct.retain(|&id| ids.insert(strip(&tokens[id as usize]), id).is_none());
         if distinct.len() < tokens.len() {
-            distinct.iter_mut().for_each(|id| *id = ids[strip(&tokens[*id as usize])]);
+            distinct
+                .iter_mut()
+                .for_each(|id| *id = ids.get(strip(&tokens[*id as usize])).unwrap_or(*id));
         }
         Self { tokens, ids, distinct }
     }
@@ -33,7 +33,7 @@ impl Vocabulary {
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.ids.get(token).copied()
+        self.ids.get(token)
     }
 }
 

@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Result};
 use coord_job::SpecialIds;
-use rustc_hash::FxHashMap;
 
+use super::pieces::Pieces;
 use super::vocabulary::{CONTINUATION, Vocabulary};
 use super::words::Rules;
 
 pub struct WordPiece {
     pub rules: Rules,
     /// The pieces that continue a word, without their mark.
-    continuations: FxHashMap<Box<str>, u32>,
+    continuations: Pieces,
     longest_piece: usize,
     unknown: u32,
 }
@@ -34,9 +34,12 @@ impl WordPiece {
             pad: vocabulary.id("[PAD]"),
         };
         let tokens = vocabulary.tokens();
-        let continuations = (tokens.iter().zip(0..))
-            .filter_map(|(token, id)| Some((token.strip_prefix(CONTINUATION)?.into(), id)))
-            .collect();
+        let mut continuations = Pieces::default();
+        for (token, id) in tokens.iter().zip(0..) {
+            if let Some(piece) = token.strip_prefix(CONTINUATION) {
+                continuations.insert(piece, id);
+            }
+        }
         let longest_piece = tokens.iter().map(String::len).max().unwrap_or(0);
         Ok((Self { rules, continuations, longest_piece, unknown }, specials))
     }
@@ -53,7 +56,7 @@ impl WordPiece {
         let mut rest = word;
         ids.push(self.take_longest(&mut rest, |piece| vocabulary.id(piece))?);
         while !rest.is_empty() {
-            ids.push(self.take_longest(&mut rest, |piece| self.continuations.get(piece).copied())?);
+            ids.push(self.take_longest(&mut rest, |piece| self.continuations.get(piece))?);
         }
         Some(())
     }
