@@ -65,7 +65,9 @@ def measure_coord(folder: Path, shards: Path, kills: int) -> dict[str, list[floa
         figures["share"] = [disturbed / calm]
         figures |= costs("rank", job.metrics(), kill_times)
         figures["step"] = [step_seconds(job.metrics())]
-        figures["checkpoint"] = checkpoint_delays(job.metrics(), kill_times)
+        figures["hold-up"] = checkpoint_delays(job.metrics(), kill_times, 1)
+        # Writing and collecting take processor time from the ranks, which fill the machine.
+        figures["checkpoint"] = checkpoint_delays(job.metrics(), kill_times, 8)
 
         kill_times = []
         for _ in range(kills):
@@ -86,18 +88,14 @@ def costs(kind: str, metrics: list[Line], kill_times: list[float]) -> dict[str, 
     return {f"{kind} seconds": list(seconds), f"{kind} repeats": list(repeats)}
 
 
-def checkpoint_delays(metrics: list[Line], kill_times: list[float]) -> list[float]:
-    """What the five steps after each checkpoint take beyond five usual ones, in steps. That
-    includes the processor time that writing and collecting take from training on this machine."""
-    usual = step_seconds(metrics)
-    spans = [
-        (metrics[at - 1], metrics[at + 4])
-        for at in range(CHECKPOINT_STEPS, len(metrics) - 5, CHECKPOINT_STEPS)
-    ]
-    calm = [
-        (a, b) for a, b in spans if not any(a["time"] - 2 < at < b["time"] for at in kill_times)
-    ]
-    return [(last["time"] - first["time"]) / usual - 5 for first, last in calm]
+def checkpoint_delays(metrics: list[Line], kill_times: list[float], steps: int) -> list[float]:
+    """What so many steps after each checkpoint take beyond usual ones, in steps."""
+    usual, delays = step_seconds(metrics), []
+    for saved in range(CHECKPOINT_STEPS, len(metrics) - steps, CHECKPOINT_STEPS):
+        start, end = metrics[saved - 1]["time"], metrics[saved - 1 + steps]["time"]
+        if not any(start - 2 < killed < end for killed in kill_times):
+            delays.append((end - start) / usual - steps)
+    return delays
 
 
 def measure_torchrun(folder: Path, shards: Path, kills: int) -> dict[str, list[float]]:
@@ -137,7 +135,8 @@ ROWS = {
     "host seconds": ("a host killed: to the end of the next step, s", ".2f"),
     "host repeats": ("steps computed again", ".0f"),
     "share": (f"throughput with a kill every {KILL_PERIOD} s", ".1%"),
-    "checkpoint": ("a checkpoint's cost, in steps", ".2f"),
+    "hold-up": ("a checkpoint delays the next step by, in steps", ".2f"),
+    "checkpoint": ("and the next eight together by", ".2f"),
 }
 
 

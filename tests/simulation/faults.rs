@@ -1,5 +1,6 @@
 //! What can go wrong, and for how long.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
@@ -61,6 +62,11 @@ const FAULTS: [Fault; 20] = [
 impl World {
     pub fn schedule_fault(&mut self, at: Duration, host: usize, fault: Fault) {
         self.after(at, Happening::Strike(host, fault));
+    }
+
+    pub fn schedule_outage(&mut self, span: Range<Duration>, host: usize) {
+        self.after(span.start, Happening::Outage(host));
+        self.after(span.end, Happening::Heal(host, CutFromCoordinator));
     }
 
     /// Faults often come in bursts, so that they fall into each other's recoveries.

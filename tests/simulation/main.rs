@@ -80,3 +80,15 @@ fn the_work_of_replacing_a_rank_grows_linearly() {
     let (few, many) = (bytes_per_rank(8), bytes_per_rank(256));
     assert!(few > 0.0 && many < 2.5 * few, "{few} bytes a rank among 64, {many} among 2,048");
 }
+
+/// The whole generation is out of reach and trains on, while the other host's ranks stand by.
+#[test]
+fn spares_take_over_only_once_the_lease_of_a_silent_generation_has_run_out() {
+    for seed in 40_000..40_040 {
+        let shape = Shape { max_ranks: 2, last_step: 200, ..Shape::new(2, 2) };
+        let mut world = World::new(shape, Dice::new(seed));
+        world.schedule_outage(Duration::from_secs(3)..Duration::from_secs(70), 0);
+        world.run_to_the_end();
+        assert!(world.disk.membership.oldest_valid > 1, "the spares of seed {seed} never trained");
+    }
+}

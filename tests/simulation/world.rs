@@ -107,6 +107,8 @@ pub enum Happening {
     HostTick(usize),
     CoordinatorTick,
     Strike(usize, Fault),
+    /// A cut from the coordinator that does not heal by itself.
+    Outage(usize),
     Heal(usize, Fault),
 }
 
@@ -193,6 +195,7 @@ impl World {
                     self.after(COORDINATOR_TICK, Happening::CoordinatorTick);
                 }
                 Happening::Strike(host, fault) => self.strike(host, fault),
+                Happening::Outage(host) => self.cut_from_coordinator(host),
                 Happening::Heal(host, fault) => self.heal(host, fault),
             }
         }
