@@ -53,7 +53,8 @@ def measure_coord(folder: Path, shards: Path, kills: int) -> dict[str, list[floa
         job.trains_on(2, steps=5)
 
         # Calm and disturbed periods alternate, so that a noisy spell hits both.
-        calm, disturbed, kill_times = 0, 0, []
+        calm, disturbed = 0, 0
+        kill_times: list[float] = []
 
         def kill_rank() -> None:
             os.kill(job.pids()[len(kill_times) % 2], signal.SIGKILL)
