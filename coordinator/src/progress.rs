@@ -38,6 +38,10 @@ impl Progress {
     }
 
     pub fn step(&mut self, metrics: &StepMetrics) {
+        // Steps that orphans have trained arrive all at once, and tell nothing of the speed.
+        if self.recent.is_empty() {
+            return;
+        }
         let now = Instant::now();
         self.recent.push_back((now, metrics.tokens));
         if self.recent.len() > WINDOW + 1 {

@@ -59,7 +59,10 @@ pub fn connect(address: &str, keys: &Keys) -> Result<Channel> {
 
 /// What a failed call comes down to: its innermost cause, or the message that the peer sent.
 pub fn root_cause(status: &tonic::Status) -> String {
-    causes(status).last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+    let cause =
+        causes(status).last().map_or_else(|| status.message().to_owned(), ToString::to_string);
+    // The TLS library's words for a peer that was killed point to its manual.
+    if cause.contains("close_notify") { "the connection was closed".into() } else { cause }
 }
 
 /// Whether one end turned down the other's certificate. TLS errors arrive here only as text.
