@@ -17,6 +17,8 @@ from torchrun_job import TorchrunJob
 ARCH, BATCH, LENGTH = "bert_mini", 8, 128
 CHECKPOINT_STEPS = 50
 KILL_PERIOD = 15
+# Steps after a kill that may still pay for it.
+SETTLING_STEPS = 4
 # A step that ends this soon after a kill had got its gradients before it.
 IN_FLIGHT_SECONDS = 0.1
 
@@ -43,6 +45,18 @@ def steps_gained(last_step: Callable[[], int], kills: int, kill: Callable[[], No
     return last_step() - first
 
 
+def share_of_own_period(metrics: list[Line], killed: float) -> float:
+    """Throughput in a kill's period, as a share of that of the same period's settled steps.
+    Unlike a comparison between periods, this does not move with the machine's speed."""
+    before = max(step["time"] for step in metrics if step["time"] <= killed)
+    ends: list[float] = [
+        it["time"] for it in metrics if before <= it["time"] <= before + KILL_PERIOD
+    ]
+    settled = ends[SETTLING_STEPS:]
+    usual = (settled[-1] - settled[0]) / (len(settled) - 1)
+    return (len(ends) - 1) * usual / (ends[-1] - ends[0])
+
+
 def measure_coord(folder: Path, shards: Path, kills: int) -> dict[str, list[float]]:
     recipe = ENDLESS | {"input_file": shards, "arch": ARCH, "train_batch_size": BATCH, "threads": 1}
     figures: dict[str, list[float]] = {}
@@ -64,6 +78,7 @@ def measure_coord(folder: Path, shards: Path, kills: int) -> dict[str, list[floa
             calm += steps_gained(lambda: job.last_step()["step"], 1, lambda: None)
             disturbed += steps_gained(lambda: job.last_step()["step"], 1, kill_rank)
         figures["share"] = [disturbed / calm]
+        figures["own share"] = [share_of_own_period(job.metrics(), at) for at in kill_times]
         figures |= costs("rank", job.metrics(), kill_times)
         figures["step"] = [step_seconds(job.metrics())]
         figures["hold-up"] = checkpoint_delays(job.metrics(), kill_times, 1)
@@ -135,7 +150,8 @@ ROWS = {
     "rank repeats": ("steps computed again", ".0f"),
     "host seconds": ("a host killed: to the end of the next step, s", ".2f"),
     "host repeats": ("steps computed again", ".0f"),
-    "share": (f"throughput with a kill every {KILL_PERIOD} s", ".1%"),
+    "share": (f"throughput with a kill every {KILL_PERIOD} s, against calm periods", ".1%"),
+    "own share": ("against the settled steps of the same period", ".1%"),
     "hold-up": ("a checkpoint delays the next step by, in steps", ".2f"),
     "checkpoint": ("and the next eight together by", ".2f"),
 }
