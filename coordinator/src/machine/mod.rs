@@ -113,6 +113,10 @@ impl Machine {
             Event::Collected { stamp, result } => self.on_collected(stamp, result),
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
             Event::SaveRequested => self.request_save(),
+            // The state is saved by then, and an evaluation may not look up for a long time.
+            Event::StopRequested if self.steps.is_evaluating_last && self.verdict.is_none() => {
+                self.end(Outcome::Stopped);
+            }
             Event::StopRequested => {
                 self.verdict.get_or_insert(Outcome::Stopped);
                 self.saves.forgive_failures();
@@ -184,7 +188,7 @@ impl Machine {
         self.halt();
     }
 
-    /// Ends the job without saving, for when the state is not to be trusted.
+    /// Ends the job at once, saving nothing more.
     fn end(&mut self, outcome: Outcome) {
         self.phase = Phase::Over;
         self.actions.push(Action::End(outcome));
