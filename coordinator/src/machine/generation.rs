@@ -176,7 +176,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn send_to_seats(&mut self, command: &Command) {
+    fn send_to_seats(&mut self, command: &Command) {
         let seats = self.membership.seats.iter();
         self.actions.extend(seats.map(|&id| Action::Send(id, command.clone())));
     }

@@ -94,8 +94,9 @@ impl Saves {
 impl Machine {
     pub(super) fn request_save(&mut self) {
         self.saves.is_requested = true;
+        // One vote is enough, and votes that came in different steps would each bring a checkpoint.
         if matches!(self.phase, Phase::Training { .. }) {
-            self.send_to_seats(&Command::Save);
+            self.send(self.membership.seats[0], Command::Save);
         }
     }
 
