@@ -12,13 +12,12 @@ import lmdb
 import numpy as np
 import pytest
 import torch
+from programs import BIN_DIR, ROOT
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import BertWordPieceTokenizer
 from transformers import BertConfig, BertForPreTraining
 
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAMS = Path(os.environ.get("COORD_BIN_DIR", ROOT / "target/release")).resolve()
 SAMPLE = ROOT / "samples/sample.txt"
 CONFIG = {
     "vocab_size": 300,
@@ -44,11 +43,11 @@ def run(folder, program, line):
 
 
 def launch(folder, flags):
-    return run(folder, PROGRAMS / "coord", f"launch --threads 1 {flags}")
+    return run(folder, BIN_DIR / "coord", f"launch --threads 1 {flags}")
 
 
 def records(folder, files):
-    lines = run(folder, PROGRAMS / "shard-tool", f"inspect --json {files}").stdout.splitlines()
+    lines = run(folder, BIN_DIR / "shard-tool", f"inspect --json {files}").stdout.splitlines()
     return [json.loads(line) for line in lines]
 
 
@@ -66,7 +65,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
     (folder / "config.json").write_text(json.dumps(CONFIG))
     (folder / "text.txt").write_text(SAMPLE.read_text())
-    tool = PROGRAMS / "shard-tool"
+    tool = BIN_DIR / "shard-tool"
     run(folder, tool, "vocab text.txt --size 300 --output_file vocab.txt")
     sizes = "--max_seq_length 64 --max_predictions_per_seq 10 --dupe_factor 1"
     files = "--input_file text.txt --vocab_file vocab.txt --output_file records.tfrecord"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from programs import BIN_DIR, ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
-SHARD_TOOL = Path(os.environ.get("COORD_BIN_DIR", ROOT / "target/release")) / "shard-tool"
+SHARD_TOOL = BIN_DIR / "shard-tool"
 CORPUS = Path(os.environ.get("COORD_CORPUS_DIR", ROOT.parent / "shared/corpus"))
 
 EDGE_CASES = [

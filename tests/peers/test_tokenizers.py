@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import hf_hub_download
+from programs import BIN_DIR, ROOT
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).resolve().parents[2]
-SHARD_TOOL = Path(os.environ.get("COORD_BIN_DIR", ROOT / "target/release")) / "shard-tool"
+SHARD_TOOL = BIN_DIR / "shard-tool"
 CORPUS = Path(os.environ.get("COORD_CORPUS_DIR", ROOT.parent / "shared/corpus"))
 
 EDGE_CASES = [
