@@ -219,6 +219,9 @@ impl<'a> Fleet<'a> {
                 host: station.host.to_string(),
                 pid: station.pids.get(&id.slot).copied(),
                 device: gpu.map_or("cpu".into(), |gpu| gpu.uuid.clone()),
+                device_name: gpu.map(|gpu| gpu.name.clone()),
+                machine: station.inventory.as_ref().map(|it| it.machine.clone()),
+                ..RankStatus::default()
             }
         };
         seats.iter().zip(0..).map(status).collect()

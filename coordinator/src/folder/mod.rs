@@ -3,6 +3,7 @@
 mod cluster_record;
 mod identity;
 mod logs;
+pub mod output;
 mod settings;
 pub mod status;
 

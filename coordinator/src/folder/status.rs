@@ -50,15 +50,38 @@ pub struct Status {
     pub error: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<String>,
+    /// The address of the live page, while it is served.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub page: Option<String>,
+    /// Hosts of the job that have no rank in it now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub idle_hosts: Vec<IdleHost>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IdleHost {
+    pub host: String,
+    pub is_reachable: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankStatus {
     pub rank: u32,
     pub host: String,
     pub pid: Option<u32>,
     /// `cpu`, or a GPU's UUID.
     pub device: String,
+    /// The GPU's model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device_name: Option<String>,
+    /// What the host calls itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
+    /// How long it has lately computed for a step, without its wait for the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub straggler: bool,
 }
 
 #[derive(Serialize, Deserialize)]

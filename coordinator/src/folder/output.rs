@@ -1,0 +1,99 @@
+//! `logs/`: what the coordinator and each rank have said, a file for each. A line is a timestamp, a
+//! space and the text.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use coord_telemetry::timestamp;
+
+pub(super) const LOGS_FOLDER: &str = "logs";
+/// What may wait in memory for a disk that is full. Further lines are only counted.
+const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Coordinator,
+    Rank(u32),
+}
+
+impl Source {
+    pub(super) fn file_name(self) -> String {
+        match self {
+            Self::Coordinator => "coordinator.log".into(),
+            Self::Rank(rank) => format!("rank-{rank}.log"),
+        }
+    }
+}
+
+/// It keeps no file open, since a job may have more ranks than a process has descriptors.
+pub struct OutputLog {
+    folder: PathBuf,
+    unwritten: BTreeMap<Source, Vec<u8>>,
+    unwritten_bytes: usize,
+    lines_dropped: u64,
+    is_failing: bool,
+}
+
+impl OutputLog {
+    pub fn new(job_folder: &Path) -> Self {
+        Self {
+            folder: job_folder.join(LOGS_FOLDER),
+            unwritten: BTreeMap::new(),
+            unwritten_bytes: 0,
+            lines_dropped: 0,
+            is_failing: false,
+        }
+    }
+
+    pub fn append(&mut self, source: Source, text: &str) {
+        if self.unwritten_bytes > MAX_UNWRITTEN_BYTES && (self.is_failing || self.flush().is_err())
+        {
+            self.lines_dropped += 1;
+            return;
+        }
+        let (time, bytes) =
+            (timestamp(SystemTime::now()), self.unwritten.entry(source).or_default());
+        for line in text.split('\n') {
+            let line = format!("{time} {line}\n");
+            self.unwritten_bytes += line.len();
+            bytes.extend(line.as_bytes());
+        }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.is_failing = true;
+        while let Some(mut entry) = self.unwritten.first_entry() {
+            let (path, before) = (self.folder.join(entry.key().file_name()), entry.get().len());
+            let written =
+                fs::create_dir_all(&self.folder).and_then(|()| drain_into(&path, entry.get_mut()));
+            self.unwritten_bytes -= before - entry.get().len();
+            written.with_context(|| format!("cannot write {}", path.display()))?;
+            entry.remove();
+        }
+        self.is_failing = false;
+        match std::mem::take(&mut self.lines_dropped) {
+            0 => Ok(()),
+            count => {
+                let line = format!("warning: {count} lines were lost while the logs had no room");
+                self.append(Source::Coordinator, &line);
+                self.flush()
+            }
+        }
+    }
+}
+
+/// Leaves in `bytes` what could not be written.
+fn drain_into(path: &Path, bytes: &mut Vec<u8>) -> io::Result<()> {
+    let mut file = File::options().append(true).create(true).open(path)?;
+    while !bytes.is_empty() {
+        match file.write(bytes)? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => drop(bytes.drain(..written)),
+        }
+    }
+    Ok(())
+}
