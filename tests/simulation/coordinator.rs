@@ -197,6 +197,7 @@ impl World {
                 self.request(host as usize, ToHost::Start(slot))
             }
             Action::Kill(MemberId { host, slot }) => {
+                self.hosts_of_killed_ranks.insert(host);
                 self.request(host as usize, ToHost::Kill(slot))
             }
             Action::Send(MemberId { host, slot }, command) => {

@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use faults::Fault;
-use world::{Dice, Shape, World};
+use world::{Dice, Happening, Shape, World};
 
 /// Returns the faults that struck, and the generations that were formed.
 fn run_schedules(seeds: Range<u64>, shape: impl Fn(&mut Dice) -> Shape) -> (usize, u64) {
@@ -90,5 +90,18 @@ fn spares_take_over_only_once_the_lease_of_a_silent_generation_has_run_out() {
         world.schedule_outage(Duration::from_secs(3)..Duration::from_secs(70), 0);
         world.run_to_the_end();
         assert!(world.disk.membership.oldest_valid > 1, "the spares of seed {seed} never trained");
+    }
+}
+
+#[test]
+fn only_the_host_that_its_peers_cannot_reach_is_set_aside() {
+    for seed in 50_000..50_200 {
+        let mut dice = Dice::new(seed);
+        let shape = Shape::new(3 + dice.below(3), 1 + dice.below(2));
+        let (host, time) = (dice.below(shape.hosts), Duration::from_secs(3) + dice.up_to(2000));
+        let mut world = World::new(shape, dice);
+        world.after(time, Happening::Isolation(host));
+        world.run_to_the_end();
+        assert_eq!(world.hosts_of_killed_ranks, [host as u32].into(), "seed {seed}");
     }
 }

@@ -237,7 +237,7 @@ impl World {
     }
 
     pub fn on_rank_done(&mut self, id: MemberId, turn: u64, outcome: Outcome) {
-        let now = self.now;
+        let (now, unanswered) = (self.now, self.unanswered_neighbour(id));
         let Some(rank) = self.rank(id).filter(|it| it.turn == turn && it.health == Health::Sound)
         else {
             return;
@@ -252,9 +252,9 @@ impl World {
                 collective.world_size = seat.world_size as usize;
                 return self.try_to_complete((seat.generation, round));
             }
-            (Outcome::Computed | Outcome::Broken, _) => Some(Event::Broken {
+            (Outcome::Computed | Outcome::Broken, purpose) => Some(Event::Broken {
                 message: String::new(),
-                suspect: Some((seat.rank + 1) % seat.world_size),
+                suspect: unanswered.filter(|_| matches!(purpose, Purpose::Join { .. })),
             }),
             (Outcome::Completed { .. }, Purpose::Evaluate) => {
                 Some(Event::Evaluated(BTreeMap::new()))
@@ -274,6 +274,14 @@ impl World {
         rank.doing = Doing::Nothing;
         event.into_iter().for_each(|event| rank.machine.handle(event, now));
         self.serve(id);
+    }
+
+    fn unanswered_neighbour(&self, id: MemberId) -> Option<u32> {
+        let seats = &self.disk.membership.seats;
+        let next = (seats.binary_search(&id).ok()? + 1) % seats.len();
+        let hosts = [id.host, seats[next].host];
+        let is_cut = hosts.iter().any(|&host| self.hosts[host as usize].cuts_from_peers > 0);
+        (is_cut && hosts[0] != hosts[1]).then_some(next as u32)
     }
 
     /// A ring's neighbour often notices, where NCCL's would hang.

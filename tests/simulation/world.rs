@@ -1,6 +1,6 @@
 //! The clock, the queue of what is to happen, and the dice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
@@ -109,6 +109,8 @@ pub enum Happening {
     Strike(usize, Fault),
     /// A cut from the coordinator that does not heal by itself.
     Outage(usize),
+    /// Likewise from the other hosts.
+    Isolation(usize),
     Heal(usize, Fault),
 }
 
@@ -124,6 +126,7 @@ pub struct World {
     /// A rank of the spared host was being sent newer state when the transfer broke.
     pub spared_rank_lost_its_state: bool,
     pub faults_struck: usize,
+    pub hosts_of_killed_ranks: BTreeSet<u32>,
     pub bytes_sent: usize,
     pub is_finished: bool,
     serial: u64,
@@ -143,6 +146,7 @@ impl World {
             collectives: BTreeMap::new(),
             spared_rank_lost_its_state: false,
             faults_struck: 0,
+            hosts_of_killed_ranks: BTreeSet::new(),
             bytes_sent: 0,
             is_finished: false,
             serial: 0,
@@ -196,6 +200,7 @@ impl World {
                 }
                 Happening::Strike(host, fault) => self.strike(host, fault),
                 Happening::Outage(host) => self.cut_from_coordinator(host),
+                Happening::Isolation(host) => self.hosts[host].cuts_from_peers += 1,
                 Happening::Heal(host, fault) => self.heal(host, fault),
             }
         }

@@ -16,12 +16,15 @@ const SLOW_CHECKS: u32 = 5;
 /// before the job fails for want of one to set aside.
 const TROUBLES_TO_SET_ASIDE: u32 = 2;
 const TROUBLES_TO_FAIL: u32 = 6;
+/// For the two ends of a failed call. A host that is cut off is at an end of two calls, and one
+/// behind a firewall at the receiving end of one.
+const BLAME: [u32; 2] = [2, 3];
 
 /// Why a generation ended, as long as no death explains it.
 pub struct Trouble {
     message: String,
-    /// The host that noticed, and then the one that it lost, if it could tell.
-    hosts: Vec<u32>,
+    /// From which host to which a rank called in vain.
+    failed_calls: Vec<[u32; 2]>,
 }
 
 #[derive(Default)]
@@ -84,7 +87,7 @@ impl Machine {
         let stuck =
             if doing(Activity::Waiting).is_empty() { vec![] } else { doing(Activity::Stuck) };
         let message = format!("no step has ended for {patience:.0?}");
-        self.watch.trouble = stuck.is_empty().then_some(Trouble { message, hosts: vec![] });
+        self.watch.trouble = stuck.is_empty().then_some(Trouble { message, failed_calls: vec![] });
         self.is_stirred = true;
         self.halt();
         for id in stuck {
@@ -97,6 +100,7 @@ impl Machine {
         }
     }
 
+    /// The first report ends the generation. Those that follow are evidence as good as it.
     pub(super) fn on_broken(
         &mut self,
         id: MemberId,
@@ -104,14 +108,21 @@ impl Machine {
         message: &str,
         suspect: Option<u32>,
     ) {
-        if generation != self.membership.generation || self.phase == Phase::Resting {
+        if generation != self.membership.generation {
             return;
         }
-        let suspect = suspect.and_then(|rank| self.membership.seats.get(rank as usize));
-        let hosts = [&id].into_iter().chain(suspect).map(|end| end.host).collect();
-        self.watch.trouble =
-            Some(Trouble { message: format!("{}: {message}", self.name(id)), hosts });
-        self.halt();
+        let message = format!("{}: {message}", self.name(id));
+        if self.phase != Phase::Resting {
+            self.watch.trouble = Some(Trouble { message: message.clone(), failed_calls: vec![] });
+            self.halt();
+        }
+        let called = suspect.and_then(|rank| self.membership.seats.get(rank as usize));
+        if let Some((trouble, called)) = self.watch.trouble.as_mut().zip(called) {
+            if trouble.failed_calls.is_empty() {
+                trouble.message = message;
+            }
+            trouble.failed_calls.push([id.host, called.host]);
+        }
     }
 
     /// Deals with a generation that broke although all its ranks are sound. Returns whether the
@@ -121,12 +132,12 @@ impl Machine {
             |id| self.roster.members.get(id).is_some_and(|member| member.life == Life::Up);
         let trouble =
             self.watch.trouble.take().filter(|_| self.membership.seats.iter().all(is_sound));
-        let Some(Trouble { message, hosts }) = trouble else { return false };
+        let Some(Trouble { message, failed_calls }) = trouble else { return false };
         self.watch.troubles_in_a_row += 1;
-        hosts
-            .into_iter()
-            .zip([2, 3])
-            .for_each(|(host, weight)| *self.watch.suspicions.entry(host).or_default() += weight);
+        for (host, weight) in failed_calls.into_iter().flat_map(|ends| ends.into_iter().zip(BLAME))
+        {
+            *self.watch.suspicions.entry(host).or_default() += weight;
+        }
         self.record(EventKind::Disconnected, None, format!("the ranks lost touch: {message}"));
         if self.watch.troubles_in_a_row < TROUBLES_TO_SET_ASIDE {
             return false;
@@ -149,11 +160,16 @@ impl Machine {
         false
     }
 
-    /// Never the only host, nor the only one with the newest state.
+    /// Never the only host, nor one without which more than a step would be lost.
     fn most_suspect_host(&self, newest: Option<Stamp>) -> Option<u32> {
         let seated: BTreeSet<u32> = self.membership.seats.iter().map(|id| id.host).collect();
         let needed: BTreeSet<u32> = match newest {
-            Some(stamp) => self.roster.holders(stamp).map(|(id, _)| id.host).collect(),
+            Some(newest) => {
+                let before = Stamp { step: newest.step.saturating_sub(1), ..newest };
+                let will_do = self.steps.recorded <= newest.step;
+                let behind = self.roster.holders(before).filter(|_| will_do);
+                self.roster.holders(newest).chain(behind).map(|(id, _)| id.host).collect()
+            }
             None => seated.clone(),
         };
         let candidates = seated.into_iter().filter(|host| needed.iter().any(|other| other != host));

@@ -156,7 +156,7 @@ pub enum Report {
         activity: Activity,
         pace: Option<Duration>,
     },
-    /// Its generation cannot go on, but the rank is sound. `suspect` is a rank that it lost.
+    /// Its generation cannot go on, but the rank is sound. `suspect` is a rank that it called in vain.
     Broken {
         generation: u64,
         message: String,

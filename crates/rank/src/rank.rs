@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_collective::Abort;
-use coord_collective::ring::Unreachable;
+use coord_collective::ring::Unanswered;
 use coord_job::{Assignment, Form, OrRefuse, Origin, Report, Seat, incoming_folder};
 use coord_model::Registry;
 use coord_trainer::order::slots_of;
@@ -105,7 +105,7 @@ impl<'a> Rank<'a> {
         } else if !error.is::<Interrupted>() {
             return Err(error);
         }
-        let suspect = error.downcast_ref().map(|&Unreachable(rank)| rank as u32);
+        let suspect = error.downcast_ref().map(|&Unanswered(rank)| rank as u32);
         Ok(Some(Event::Broken { message: causes(), suspect }))
     }
 

@@ -18,7 +18,6 @@ use crate::workspace::micro_batches;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Requests {
     pub checkpoint: bool,
-    pub stop: bool,
     /// Wait for a new generation.
     pub pause: bool,
 }
@@ -106,7 +105,7 @@ impl Joined<'_> {
             _ => vec![0; tally.0.len()],
         };
         let lacks_next = !matches!(next, Some(Ok(_)));
-        counters.extend([own.checkpoint, own.stop, own.pause, lacks_next].map(u64::from));
+        counters.extend([own.checkpoint, own.pause, lacks_next].map(u64::from));
 
         let (backend, weights) = (&mut *self.replica.backend, &self.replica.weights);
         let (grads, totals) = (weights.grads(), weights.totals());
@@ -115,7 +114,7 @@ impl Joined<'_> {
         let summary = backend.summary(&grads, &totals)?;
 
         let votes = counters.split_off(tally.0.len());
-        let [checkpoint, stop, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
+        let [checkpoint, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
         match next {
             Some(Err(error)) => *self.read_ahead = ReadAhead::Failed(error),
             _ if any_lacks_next => self.forget_batches(),
@@ -125,7 +124,7 @@ impl Joined<'_> {
             tally,
             totals: summary.totals.into_iter().map(f64::from).collect(),
             grad_norm: summary.sum_of_squares.sqrt() / factor(scale),
-            agreed: Requests { checkpoint, stop, pause },
+            agreed: Requests { checkpoint, pause },
             waited,
         })
     }

@@ -11,7 +11,7 @@ use ring::hmac;
 use rustix::event::{PollFd, PollFlags};
 
 use super::links::await_ready;
-use super::{RingOptions, Unreachable};
+use super::{RingOptions, Unanswered, Unreachable};
 
 /// Dialling cannot be aborted, so it is done in turns of this length.
 const DIAL_TURN: Duration = Duration::from_millis(500);
@@ -29,7 +29,8 @@ pub fn meet_neighbours(
     let (previous, next) = ((rank + world_size - 1) % world_size, (rank + 1) % world_size);
     let deadline = Instant::now() + options.connect_deadline;
     // The listener's backlog completes this before the next rank accepts.
-    let to_next = dial(options, deadline).context(Unreachable(next))?;
+    options.abort.check()?;
+    let to_next = dial(options, deadline).context(Unanswered(next))?;
     listener.set_nonblocking(true)?;
     let mut door = Door { listener, key: &key, rank: previous, callers: VecDeque::new() };
     let (mut challenge, mut from_previous) = (Some(Partial::<16>::new()), None);
@@ -58,9 +59,9 @@ pub fn meet_neighbours(
 
 fn dial(options: &RingOptions<'_>, deadline: Instant) -> Result<TcpStream> {
     loop {
-        options.abort.check()?;
+        let has_time = || Instant::now() < deadline && !options.abort.is_triggered();
         match TcpStream::connect_timeout(&options.next, DIAL_TURN) {
-            Err(error) if error.kind() == ErrorKind::TimedOut && Instant::now() < deadline => {}
+            Err(error) if error.kind() == ErrorKind::TimedOut && has_time() => {}
             result => {
                 let socket = result.with_context(|| format!("dialling {}", options.next))?;
                 socket.set_nonblocking(true)?;

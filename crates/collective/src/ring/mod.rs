@@ -62,6 +62,17 @@ impl fmt::Display for Unreachable {
     }
 }
 
+/// The context of a call to this neighbour that was refused, or not answered in good time. Unlike
+/// [`Unreachable`], it is never a mere echo of trouble elsewhere in the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unanswered(pub usize);
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "rank {} does not answer", self.0)
+    }
+}
+
 pub struct Ring {
     rank: usize,
     world_size: usize,
