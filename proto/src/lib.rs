@@ -8,6 +8,9 @@ pub const PROTOCOL_VERSION: u32 = 2;
 /// Room for the largest message, which is a block of 256 records.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
+/// The `.proto` files with their comments, as an encoded `FileDescriptorSet`.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 pub mod wire {
     include!(concat!(env!("OUT_DIR"), "/coord.v1.rs"));
 }

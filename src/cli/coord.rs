@@ -42,7 +42,7 @@ enum Command {
     /// Show the tokens that a model expects in place of [MASK]
     FillMask(fill_mask::Flags),
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
-    Keys { dir: PathBuf },
+    Keys(super::keys::Flags),
     /// Hold every operation on each GPU of this machine to the scalar reference
     CheckGpu(CheckFlags),
 }
@@ -61,7 +61,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
             Command::Stop { dir } => stop(&dir),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
-            Command::Keys { dir } => make_keys(&dir),
+            Command::Keys(flags) => super::keys::run(&flags),
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),
         }
     })
@@ -106,13 +106,4 @@ fn stop(folder: &Path) -> Result<()> {
         error.unwrap_or_default()
     );
     Ok(writeln!(std::io::stdout(), "{state} at step {step}")?)
-}
-
-fn make_keys(folder: &Path) -> Result<()> {
-    coord_transport::create_keys(folder).or_refuse()?;
-    tracing::info!(
-        "made the keys. Copy {0}/worker to every host, for coord-worker --keys, and keep {0} for coord launch --keys",
-        folder.display()
-    );
-    Ok(())
 }

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 use coord_coordinator::hosts::DEFAULT_PORT;
 use coord_job::OrRefuse;
@@ -13,10 +14,14 @@ use coord_model::Registry;
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings, Shutdown, Worker};
 use futures_util::FutureExt;
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::launch_flags::MAX_PROCESSORS;
-use super::{exit, flags, internal};
+use super::{exit, flags, internal, systemd};
+
+const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+pub const DEFAULT_CACHE_GIB: u16 = 8;
 
 /// Offers this host's GPUs to `coord launch`, and runs a rank on each that a job takes
 #[derive(Parser)]
@@ -35,8 +40,11 @@ struct Cli {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     cpu_slots: Option<u32>,
     /// Disk space for cached blocks of shards, in GiB
-    #[arg(long, value_name = "N", default_value_t = 8)]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_GIB)]
     cache_gib: u16,
+    /// Also serve gRPC health, and nothing else, here without TLS, for Kubernetes' probes
+    #[arg(long, value_name = "ADDR:PORT")]
+    health_listen: Option<SocketAddr>,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -60,7 +68,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             cache_bytes: u64::from(cli.cache_gib) << 30,
             tasks: registry.names(),
         };
-        serve(settings, std::future::pending())
+        serve(settings, cli.health_listen, std::future::pending())
     })
 }
 
@@ -82,12 +90,23 @@ fn load_keys(cli: &Cli) -> Result<Keys> {
 
 /// Prints `listening on ADDRESS`, then serves until a signal or `dismissal`. The first signal lets
 /// the ranks finish their step, and a second does not.
-pub fn serve(settings: Settings, dismissal: impl Future<Output = ()>) -> Result<()> {
+pub fn serve(
+    settings: Settings,
+    health_listen: Option<SocketAddr>,
+    dismissal: impl Future<Output = Shutdown>,
+) -> Result<()> {
     crate::runtime::block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::spawn(watch_expiry(settings.keys.clone()));
         let worker = Worker::bind(settings).await.or_refuse()?;
+        let probes = listen_for_probes(health_listen).await.or_refuse()?;
         writeln!(std::io::stdout(), "listening on {}", worker.address()?)?;
+        if let Some(listener) = probes {
+            writeln!(std::io::stdout(), "health on {}", listener.local_addr()?)?;
+            tokio::spawn(worker.health().serve_plainly(listener));
+        }
+        systemd::note_ready(worker.address()?);
         // Schedulers send this to every process of a job, and it is meant for the coordinator.
         let _ignored = signal(SignalKind::user_defined1())?;
         let (mut dismissal, mut signals) = (std::pin::pin!(dismissal.fuse()), 0);
@@ -95,10 +114,28 @@ pub fn serve(settings: Settings, dismissal: impl Future<Output = ()>) -> Result<
             tokio::select! {
                 _ = terminate.recv() => signals += 1,
                 _ = interrupt.recv() => signals += 1,
-                () = &mut dismissal => return Shutdown::SaveAndExit,
+                how = &mut dismissal => return how,
             }
+            systemd::note_stopping();
             if signals == 1 { Shutdown::Drain } else { Shutdown::SaveAndExit }
         };
         worker.serve(shutdown).await
     })
+}
+
+async fn listen_for_probes(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    TcpListener::bind(address).await.map(Some).with_context(|| {
+        format!("cannot listen on {address}. Choose another address or port with --health_listen")
+    })
+}
+
+/// A worker may run for longer than its keys last.
+async fn watch_expiry(keys: Keys) {
+    loop {
+        tokio::time::sleep(EXPIRY_CHECK_INTERVAL).await;
+        if let Err(error) = keys.check_expiry() {
+            tracing::warn!("{error:#}");
+        }
+    }
 }

@@ -136,6 +136,7 @@ pub fn serve(args: &[OsString], registry: &Registry) -> Result<()> {
             std::io::copy(&mut std::io::stdin(), &mut std::io::sink())
         })
         .await;
+        coord_worker::Shutdown::SaveAndExit
     };
-    crate::cli::worker::serve(settings, launch_is_gone)
+    crate::cli::worker::serve(settings, None, launch_is_gone)
 }

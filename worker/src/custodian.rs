@@ -12,6 +12,8 @@ use crate::job::{Job, Replies};
 use crate::service::Host;
 
 const TICK: Duration = Duration::from_millis(50);
+/// Long enough for the last answers to leave, before a worker that retires exits.
+const RETIREMENT_DELAY: Duration = Duration::from_secs(1);
 
 pub enum Call {
     /// `stream` numbers the calls to `Attach`.
@@ -38,6 +40,8 @@ pub enum Call {
     Stop {
         patience: bool,
     },
+    /// Exit once no job holds the worker.
+    Retire,
 }
 
 pub struct Denial {
@@ -53,11 +57,20 @@ pub struct Custodian {
     stream: u64,
     dismissals: Vec<oneshot::Sender<Option<String>>>,
     stopping: bool,
+    retiring: bool,
 }
 
 impl Custodian {
     pub fn new(host: Arc<Host>, cache: BlockCache) -> Self {
-        Self { host, cache, job: None, stream: 0, dismissals: vec![], stopping: false }
+        Self {
+            host,
+            cache,
+            job: None,
+            stream: 0,
+            dismissals: vec![],
+            stopping: false,
+            retiring: false,
+        }
     }
 
     /// Returns once it has been told to stop and no rank is left.
@@ -73,6 +86,7 @@ impl Custodian {
                     job.on_process_event(event, &mut self.cache, clock.now());
                 },
                 _ = ticks.tick(), if self.job.is_some() => {}
+                () = tokio::time::sleep(RETIREMENT_DELAY), if self.retiring && self.job.is_none() => return,
             }
             self.job.iter_mut().for_each(|job| job.advance(clock.now()));
             if let Some(job) = self.job.as_ref().filter(|job| !job.is_winding_down()) {
@@ -111,6 +125,7 @@ impl Custodian {
                 self.stopping = true;
                 job.iter_mut().for_each(|job| job.leave(patience, now));
             }
+            (Call::Retire, _) => self.retiring = true,
             _ => {}
         }
     }

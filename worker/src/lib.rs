@@ -15,7 +15,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::worker_server::WorkerServer;
-use coord_transport::Keys;
+use coord_transport::{Health, Keys, Services};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tonic::transport::Server;
@@ -51,6 +51,8 @@ pub enum Shutdown {
     Drain,
     /// The ranks halt and save to the state folder.
     SaveAndExit,
+    /// It serves on until no job holds it.
+    WhenIdle,
 }
 
 pub struct Worker {
@@ -58,6 +60,7 @@ pub struct Worker {
     server: Server,
     host: Arc<Host>,
     cache: BlockCache,
+    health: Health,
 }
 
 impl Worker {
@@ -72,11 +75,16 @@ impl Worker {
         })?;
         state.tidy();
         let cache = BlockCache::open(state.cache(), settings.cache_bytes)?;
-        Ok(Self { listener, server, host: Arc::new(Host::new(settings, state)), cache })
+        let host = Arc::new(Host::new(settings, state));
+        Ok(Self { listener, server, host, cache, health: Health::default() })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
+    }
+
+    pub fn health(&self) -> Health {
+        self.health.clone()
     }
 
     /// Serves until `shutdown` has first completed and the ranks are gone. It is then called again,
@@ -84,14 +92,24 @@ impl Worker {
     pub async fn serve(self, mut shutdown: impl AsyncFnMut() -> Shutdown) -> Result<()> {
         let (calls, queued) = mpsc::channel(64);
         let service = Service::new(self.host.clone(), calls.clone());
-        let api = WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let api = Services::default()
+            .add(WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES));
+        let names = api.names();
+        let api = api.with_health_and_reflection(&self.health).await?;
         let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
         let signals = async {
-            while calls
-                .send(Call::Stop { patience: shutdown().await == Shutdown::Drain })
-                .await
-                .is_ok()
-            {}
+            loop {
+                let call = match shutdown().await {
+                    Shutdown::WhenIdle => Call::Retire,
+                    how => {
+                        self.health.note_stopping(&names).await;
+                        Call::Stop { patience: how == Shutdown::Drain }
+                    }
+                };
+                if calls.send(call).await.is_err() {
+                    break;
+                }
+            }
         };
         tokio::select! {
             result = self.server.serve_with_incoming(api, incoming) => result?,

@@ -12,10 +12,14 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
+use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
 const AUTHORITY_FILE: &str = "ca.pem";
-const LIFETIME: Duration = Duration::days(3653);
+pub const DEFAULT_KEY_DAYS: u16 = 3653;
+/// Where a renewal leaves the keys that it replaces.
+const PREVIOUS_FOLDER: &str = "previous";
+const ROLES: [Role; 2] = [Role::Coordinator, Role::Worker];
 /// Certificates are dated back by this much, for hosts whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::days(7);
 
@@ -48,7 +52,7 @@ impl Role {
 }
 
 /// One role's part of a cluster's keys, in PEM.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Keys {
     pub(crate) authority: String,
     pub(crate) certificate: String,
@@ -72,32 +76,54 @@ impl Keys {
             let path = part.join(file);
             fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
         };
-        Ok(Self {
+        let keys = Self {
             authority: read(AUTHORITY_FILE)?,
             certificate: read(&role.certificate_file())?,
             key: read(&role.key_file())?,
             folder: part,
-        })
+        };
+        keys.check_expiry()?;
+        Ok(keys)
+    }
+
+    /// The name and the text of each file that holds them.
+    pub fn files(&self, role: Role) -> [(String, &str); 3] {
+        [
+            (AUTHORITY_FILE.into(), &self.authority),
+            (role.certificate_file(), &self.certificate),
+            (role.key_file(), &self.key),
+        ]
+    }
+
+    pub(crate) fn damaged(&self) -> String {
+        format!("the keys in {} are damaged. Copy them there again", self.folder.display())
     }
 }
 
 /// Makes `folder/coordinator` and `folder/worker`. Existing keys are never replaced.
 pub fn create_keys(folder: &Path) -> Result<()> {
-    let roles = [Role::Coordinator, Role::Worker];
+    create_keys_lasting(folder, DEFAULT_KEY_DAYS)
+}
+
+pub fn create_keys_lasting(folder: &Path, days: u16) -> Result<()> {
     if let Some(taken) =
-        roles.iter().map(|role| folder.join(role.name())).find(|part| part.exists())
+        ROLES.iter().map(|role| folder.join(role.name())).find(|part| part.exists())
     {
-        bail!("{} exists, and workers may rely on it. Name a new folder", taken.display());
+        bail!(
+            "{} exists, and workers may rely on it. Name a new folder, or add --renew",
+            taken.display()
+        );
     }
     let authority_key = KeyPair::generate()?;
-    let mut authority = dated_params(&format!("coord cluster {}", uuid::Uuid::new_v4()), vec![])?;
+    let mut authority =
+        dated_params(&format!("coord cluster {}", uuid::Uuid::new_v4()), vec![], days)?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let authority_pem = authority.self_signed(&authority_key)?.pem();
     let issuer = Issuer::new(authority, authority_key);
-    for role in roles {
+    for role in ROLES {
         let key = KeyPair::generate()?;
-        let mut params = dated_params(&role.subject(), vec![role.subject()])?;
+        let mut params = dated_params(&role.subject(), vec![role.subject()], days)?;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![match role {
@@ -116,11 +142,35 @@ pub fn create_keys(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn dated_params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
+/// Replaces the keys in `folder`, and keeps the old ones in a folder within it, which it returns.
+/// The authority is new too, so the old keys cannot command a worker that has the new.
+pub fn renew_keys(folder: &Path, days: u16) -> Result<PathBuf> {
+    ensure!(
+        ROLES.iter().all(|role| folder.join(role.name()).is_dir()),
+        "{} is not a folder that `coord keys` made. Name that, or leave out --renew",
+        folder.display()
+    );
+    let unwritable = || format!("cannot replace the keys in {}", folder.display());
+    let draft = tempfile::tempdir_in(folder).with_context(unwritable)?;
+    create_keys_lasting(draft.path(), days)?;
+    let previous = (1u32..)
+        .map(|number| folder.join(format!("{PREVIOUS_FOLDER}-{number}")))
+        .find(|previous| !previous.exists())
+        .with_context(unwritable)?;
+    fs::create_dir(&previous).with_context(unwritable)?;
+    for (from, to) in [(folder, &*previous), (draft.path(), folder)] {
+        for name in ROLES.map(Role::name) {
+            fs::rename(from.join(name), to.join(name)).with_context(unwritable)?;
+        }
+    }
+    Ok(previous)
+}
+
+fn dated_params(common_name: &str, names: Vec<String>, days: u16) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name.push(DnType::CommonName, common_name);
     let now = OffsetDateTime::now_utc();
-    (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + LIFETIME);
+    (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + Duration::days(days.into()));
     Ok(params)
 }
 

@@ -1,8 +1,14 @@
-//! Keys, mutual TLS and checksummed transfers.
+//! Keys, mutual TLS, checksummed transfers, and the services that every port has.
 
+mod expiry;
 pub mod files;
 mod keys;
+mod services;
 mod tls;
 
-pub use keys::{Keys, Role, create_keys, default_keys_folder, ensure_default_keys};
+pub use keys::{
+    DEFAULT_KEY_DAYS, Keys, Role, create_keys, create_keys_lasting, default_keys_folder,
+    ensure_default_keys, renew_keys,
+};
+pub use services::{Health, Services};
 pub use tls::{connect, is_key_mismatch, is_refused, is_unconnected, root_cause, server};

@@ -19,10 +19,6 @@ const PING_DEADLINE: Duration = Duration::from_secs(25);
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 
-fn damaged(keys: &Keys) -> String {
-    format!("the keys in {} are damaged. Copy them there again", keys.folder.display())
-}
-
 /// On loopback the kernel tells of a peer's death, so no pings are sent, and a coordinator that
 /// is merely paused keeps its job.
 pub fn server(keys: &Keys, listen: IpAddr) -> Result<Server> {
@@ -32,7 +28,7 @@ pub fn server(keys: &Keys, listen: IpAddr) -> Result<Server> {
         .timeout(HANDSHAKE_DEADLINE);
     Ok(Server::builder()
         .tls_config(tls)
-        .with_context(|| damaged(keys))?
+        .with_context(|| keys.damaged())?
         .http2_keepalive_interval((!listen.is_loopback()).then_some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_DEADLINE))
         .initial_stream_window_size(STREAM_WINDOW)
@@ -48,7 +44,7 @@ pub fn connect(address: &str, keys: &Keys) -> Result<Channel> {
         .timeout(HANDSHAKE_DEADLINE);
     Ok(Endpoint::from_shared(format!("https://{address}"))?
         .tls_config(tls)
-        .with_context(|| damaged(keys))?
+        .with_context(|| keys.damaged())?
         .connect_timeout(HANDSHAKE_DEADLINE)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_DEADLINE)
