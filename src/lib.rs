@@ -8,6 +8,7 @@
 
 mod cli;
 mod launch;
+mod plan;
 mod runtime;
 mod small_file;
 

@@ -8,6 +8,7 @@ pub mod hosts;
 mod interruptions;
 pub mod machine;
 pub mod placement;
+mod profile;
 mod progress;
 mod tensorboard;
 

@@ -39,6 +39,8 @@ enum Command {
         /// The job's --output_dir
         dir: PathBuf,
     },
+    /// Show what fits a GPU of a given size, without one at hand
+    Plan(super::plan::Flags),
     /// Show the tokens that a model expects in place of [MASK]
     FillMask(fill_mask::Flags),
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
@@ -60,6 +62,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             }
             Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
             Command::Stop { dir } => stop(&dir),
+            Command::Plan(flags) => super::plan::run(&flags, registry),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
             Command::Keys(flags) => super::keys::run(&flags),
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),

@@ -85,6 +85,9 @@ pub struct LaunchFlags {
     /// Records that a rank computes at once [default: as many as fit]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = batch())]
     pub micro_batch_size: Option<u32>,
+    /// Keep few activations, and compute the rest again: less memory, the same results, more time
+    #[arg(long, alias = "gradient_checkpointing", help_heading = "Training")]
+    pub recompute_activations: bool,
     /// The step to train to [default: 100000]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_STEPS))]
     pub num_train_steps: Option<u64>,
@@ -103,6 +106,10 @@ pub struct LaunchFlags {
     /// Where to write TensorBoard's event files
     #[arg(long, help_heading = "Training", value_name = "DIR")]
     pub tensorboard_logdir: Option<PathBuf>,
+    /// Time each kind of work in every step, and end with a table of where the time went
+    #[arg(long, help_heading = "Training")]
+    #[serde(skip)]
+    pub profile: bool,
 
     #[command(flatten)]
     #[serde(flatten)]
@@ -158,6 +165,10 @@ pub struct LaunchFlags {
     /// CPU threads for each rank [default: an equal share of its machine]
     #[arg(long, help_heading = "Where", value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     pub threads: Option<u32>,
+    /// Make the checks and show the ranks, devices and shards, but start nothing
+    #[arg(long, help_heading = "Where")]
+    #[serde(skip)]
+    pub dry_run: bool,
 
     #[command(flatten)]
     #[serde(flatten)]
@@ -212,7 +223,7 @@ pub fn interval() -> clap::builder::RangedU64ValueParser {
     value_parser!(u64).range(1..)
 }
 
-fn object(text: &str) -> Result<Map<String, Value>, String> {
+pub fn object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
 

@@ -12,6 +12,7 @@ mod internal;
 mod keys;
 pub mod launch_flags;
 pub mod optimizer_flags;
+mod plan;
 pub mod shard_tool;
 mod systemd;
 pub mod worker;

@@ -2,6 +2,7 @@
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
 
 mod data;
+mod dry_run;
 mod lmdb;
 pub mod local_worker;
 mod model;
@@ -23,8 +24,9 @@ use coord_job::{DeviceKind, Gpu, OrRefuse};
 use coord_model::Registry;
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
+use dry_run::Outline;
 use local_worker::LocalWorker;
-pub use model::read_config;
+pub use model::{DEFAULT_VOCAB_SIZE, read_config};
 use own_shards::Places;
 use request::Request;
 use saved::Earlier;
@@ -61,6 +63,14 @@ async fn train(
     registry: &Registry,
     mut interruptions: Interruptions,
 ) -> Result<()> {
+    if request.flags.dry_run {
+        return tokio::select! {
+            outline = rehearse(request, hosts, folder, registry) => {
+                Ok(write!(std::io::stdout(), "{}", outline.or_refuse()?)?)
+            }
+            () = interruptions.stop() => Ok(()),
+        };
+    }
     let (launch, cluster) = tokio::select! {
         prepared = prepare(request, hosts, folder, registry) => prepared.or_refuse()?,
         () = interruptions.stop() => {
@@ -82,25 +92,48 @@ async fn prepare(
     registry: &Registry,
 ) -> Result<(Launch, Cluster)> {
     let cluster = Cluster::attach(request.site(hosts), folder).await?;
-    let members = cluster.members();
-    let gpus = members.iter().filter_map(|member| member.gpu().cloned()).collect();
-    let ranks = Ranks {
-        count: members.len(),
-        device: members[0].device(),
-        gpus,
-        are_all_there: cluster.is_whole(),
-    };
-    let (earlier, places, registry) =
-        (Earlier::read(folder)?, Places::of(folder)?, registry.clone());
-    // Off this thread, which keeps answering the workers' pings.
-    let translation = tokio::task::spawn_blocking(move || {
-        request.into_launch(&ranks, earlier.as_ref(), &places, &registry)
-    });
-    let (launch, settings) = translation.await??;
+    let (launch, settings) =
+        translate(request, &cluster, folder, registry, Request::into_launch).await?;
     if launch.job.train {
         folder.save_settings(&launch.job, &settings)?;
     }
     Ok((launch, cluster))
+}
+
+async fn rehearse(
+    request: Request,
+    hosts: Vec<Host>,
+    folder: &JobFolder,
+    registry: &Registry,
+) -> Result<String> {
+    let cluster = Cluster::attach(request.site(hosts.clone()), folder).await?;
+    let outline = translate(request, &cluster, folder, registry, Request::into_outline).await?;
+    if let Outline::Checked(job, _) = &outline {
+        folder.check_job(job)?;
+    }
+    tracing::info!("this is a dry run, so nothing is started");
+    outline.describe(&hosts, cluster.members())
+}
+
+/// Runs `translation` off this thread, which keeps answering the workers' pings.
+async fn translate<T: Send + 'static>(
+    request: Request,
+    cluster: &Cluster,
+    folder: &JobFolder,
+    registry: &Registry,
+    translation: fn(Request, &Ranks, Option<&Earlier>, &Places, &Registry) -> Result<T>,
+) -> Result<T> {
+    let members = cluster.members();
+    let ranks = Ranks {
+        count: members.len(),
+        device: members[0].device(),
+        gpus: members.iter().filter_map(|member| member.gpu().cloned()).collect(),
+        are_all_there: cluster.is_whole(),
+    };
+    let (earlier, places, registry) =
+        (Earlier::read(folder)?, Places::of(folder)?, registry.clone());
+    let work = move || translation(request, &ranks, earlier.as_ref(), &places, &registry);
+    tokio::task::spawn_blocking(work).await?
 }
 
 struct Ranks {

@@ -13,7 +13,7 @@ use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
 
 /// That of Google's English models.
-const DEFAULT_VOCAB_SIZE: usize = 30_522;
+pub const DEFAULT_VOCAB_SIZE: usize = 30_522;
 
 pub struct ModelSource {
     registry: Registry,

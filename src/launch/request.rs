@@ -10,6 +10,7 @@ use coord_job::{DataSpec, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
 
 use super::data::{Data, Inputs};
+use super::dry_run::Outline;
 use super::model::{self, ModelSource};
 use super::own_shards::Places;
 use super::saved::{self, Earlier};
@@ -67,6 +68,24 @@ impl Request {
         }
     }
 
+    /// The checks of [`Self::into_launch`] that leave nothing behind.
+    pub fn into_outline(
+        mut self,
+        ranks: &Ranks,
+        earlier: Option<&Earlier>,
+        places: &Places,
+        registry: &Registry,
+    ) -> Result<Outline> {
+        if let Inputs::Text(files) | Inputs::Lmdb(files) = self.inputs {
+            settle_for_ranks(&mut self.flags, ranks, earlier)?;
+            return Ok(Outline::Unprepared { files, global_batch: self.flags.train_batch_size });
+        }
+        self.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
+        self.flags.tensorboard_logdir = None;
+        let (launch, _) = self.into_launch(ranks, earlier, places, registry)?;
+        Ok(Outline::Checked(Box::new(launch.job), launch.dataset))
+    }
+
     /// With the text of the job's `coord.toml`.
     pub fn into_launch(
         self,
@@ -76,9 +95,7 @@ impl Request {
         registry: &Registry,
     ) -> Result<(Launch, String)> {
         let Self { mut flags, inputs, held_out, model, .. } = self;
-        let first_ranks = settle::for_ranks(&mut flags, ranks.count as u32, earlier)?;
-        let precision = settle::precision(&mut flags, ranks.device, &ranks.gpus, earlier)?;
-        check_ranks(&flags, ranks)?;
+        let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
         let initial_weights = model.weight_files(&places.scratch)?;
 
         let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
@@ -133,6 +150,17 @@ impl Request {
     }
 }
 
+/// Returns the ranks of the job's first launch, and its precision.
+fn settle_for_ranks(
+    flags: &mut LaunchFlags,
+    ranks: &Ranks,
+    earlier: Option<&Earlier>,
+) -> Result<(u32, Precision)> {
+    let first_ranks = settle::for_ranks(flags, ranks.count as u32, earlier)?;
+    let precision = settle::precision(flags, ranks.device, &ranks.gpus, earlier)?;
+    check_ranks(flags, ranks).map(|()| (first_ranks, precision))
+}
+
 fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
     let (train_batch_size, min_ranks) = (flags.train_batch_size, flags.faults.min_ranks);
     ensure!(
@@ -180,6 +208,8 @@ fn job(
         evaluation: flags.evaluates().then_some(evaluation),
         precision,
         loss_scaling: flags.optimizer.loss_scaling(),
+        recompute_activations: flags.recompute_activations,
+        profile: flags.profile,
     }
 }
 

@@ -16,6 +16,7 @@ mod jobs;
 mod kernels;
 mod mistakes;
 mod models;
+mod plans;
 mod precisions;
 mod ranks;
 mod refusals;

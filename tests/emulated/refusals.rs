@@ -9,7 +9,7 @@ use crate::support::{Ended, SMALL_JOB, Sandbox};
 /// A machine on which a job is launched without a hosts file.
 pub struct Machine {
     pub sandbox: Sandbox,
-    emulator: Emulator,
+    pub emulator: Emulator,
     cards: Vec<Card>,
     variables: Vec<(&'static str, String)>,
 }

@@ -9,8 +9,7 @@ use coord_collective::{Abort, Solo};
 use coord_compute::cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 use coord_job::{Job, LossScaling, OptimizerSpec, Schedule, StepMetrics};
-use coord_model::{Registry, bert};
-use coord_trainer::{Requests, Trainer, largest_micro_batch};
+use coord_trainer::{Requests, Trainer};
 
 use crate::emulator::Fault;
 use crate::ranks::{PATIENT, emulator, failure, from_rank_0, on_cards, on_ranks};
@@ -235,50 +234,5 @@ fn a_wait_for_a_rank_that_never_joins_can_be_aborted() {
         }
         join(&mut trainer, rank, "second", &Abort::default())?;
         assert_follows_the_reference(&steps(&mut trainer, 1)?, &job(F32))
-    });
-}
-
-/// The table in the README of Google's BERT, for a card of 12 GB: length, base, large.
-const GOOGLES_BATCHES: [(u64, usize, usize); 6] =
-    [(64, 64, 12), (128, 32, 6), (256, 16, 2), (320, 14, 1), (384, 12, 0), (512, 6, 0)];
-
-fn fitting(
-    backend: &CudaBackend,
-    mut job: Job,
-    arch: &str,
-    length: u64,
-    bytes: u64,
-) -> Result<usize> {
-    job.recipe.model = bert::preset(arch, 30522)?;
-    (job.recipe.global_batch, job.micro_batch) = (4096, None);
-    for (name, feature) in &mut job.recipe.data.features {
-        let length = match name.as_str() {
-            "next_sentence_labels" => 1,
-            name if name.starts_with("masked_lm") => (length * 5).div_ceil(32),
-            _ => length,
-        };
-        (feature.min_length, feature.max_length) = (length, length);
-    }
-    largest_micro_batch(backend, &*Registry::builtin().task(&job.recipe.model)?, &job, bytes)
-}
-
-#[test]
-fn twelve_gigabytes_hold_twice_googles_batch_in_every_precision() {
-    const MEMORY: u64 = 12_000_000_000;
-    on_ranks(1, |_| {
-        for precision in [F32, Bf16, Fp16] {
-            let backend = CudaBackend::with_precision(0, precision)?;
-            let fits = |arch, length, bytes| fitting(&backend, job(precision), arch, length, bytes);
-            for (length, base, large) in GOOGLES_BATCHES {
-                for (arch, googles) in [("bert_base", base), ("bert_large", large)] {
-                    let ours = fits(arch, length, MEMORY)?;
-                    eprintln!("{precision} {arch} at length {length}: {ours} against {googles}");
-                    assert!(ours >= 2 * googles.max(1));
-                }
-            }
-            let error = failure(fits("bert_large", 512, 4 << 30));
-            assert!(error.contains("has 3072 MiB") && error.contains("smaller model"), "{error}");
-        }
-        Ok(())
     });
 }

@@ -53,6 +53,8 @@ CUresult allocate(const Gpu* gpu, size_t bytes, void** address) {
     char *first = mapping + page, *start = first + usable - round_up(bytes, ALIGNMENT);
     memset(first, POISON, usable);
     allocations[start] = {gpu, bytes, first, first + usable};
+    if (gpu && number("COORD_EMULATOR_RECORD_MEMORY", 0))
+        record("in use on " + gpu->uuid + ": " + std::to_string(gpu->memory_bytes - free_bytes(gpu)));
     *address = start;
     return CUDA_SUCCESS;
 }

@@ -7,6 +7,7 @@
 //! | `GPUS` | the host's cards in the order of the bus: `<uuid>:<sm>[:mig],…` |
 //! | `DIR` | a folder that all hosts share, for NCCL, faults and the `events` file |
 //! | `MEMORY_MIB` | each card's memory, 1024 if not set |
+//! | `RECORD_MEMORY` | if 1, each allocation records the memory in use |
 //! | `DRIVER` | the driver's version of CUDA, 13000 if not set |
 //! | `DRIVER_MISMATCH` | if set, the kernel module and the libraries differ |
 //! | `NVRTC` | NVRTC's major version |
@@ -131,6 +132,11 @@ impl Emulator {
     /// Polling for the same work again is the same wait, and a copy of pageable memory is one.
     pub fn host_waits(&self, card: u8) -> Vec<String> {
         self.in_order(&format!("wait on {} in ", uuid(card)))
+    }
+
+    /// In bytes, after the card's latest allocation. It needs `RECORD_MEMORY`.
+    pub fn memory_in_use(&self, card: u8) -> u64 {
+        self.in_order(&format!("in use on {}: ", uuid(card))).last().unwrap().parse().unwrap()
     }
 
     /// What the stand-ins of all hosts have recorded that starts with `prefix`, sorted.

@@ -12,6 +12,7 @@ use crate::TensorBoard;
 use crate::folder::status::{RankStatus, State, Status};
 use crate::folder::{Durability, JobFolder, Log};
 use crate::machine::{Outcome, WaitReason};
+use crate::profile::Profile;
 use crate::progress::Progress;
 
 const EVALUATION_FILE: &str = "eval_results.txt";
@@ -24,6 +25,7 @@ pub struct Journal<'a> {
     events: Log,
     tensorboard: Option<TensorBoard>,
     progress: Progress,
+    profile: Profile,
     status: Status,
     published: Status,
     earlier: Option<Status>,
@@ -67,6 +69,7 @@ impl<'a> Journal<'a> {
             tensorboard,
             progress: Progress::new(job.steps, log_interval),
             status: Status { step, last_step: job.steps, generation, ..Status::default() },
+            profile: Profile::default(),
             published: Status::default(),
             earlier,
             unwritten_results: None,
@@ -123,6 +126,7 @@ impl<'a> Journal<'a> {
     pub fn record_step(&mut self, metrics: &StepMetrics) {
         (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
         self.progress.step(metrics);
+        self.profile.add(metrics);
         self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
         self.metrics.append(metrics.step, metrics);
     }
@@ -218,6 +222,9 @@ impl<'a> Journal<'a> {
 
     pub fn end(&mut self, outcome: &Outcome, saved_step: Option<u64>) -> Result<()> {
         self.progress.end();
+        if self.job.profile && self.has_begun {
+            self.say(&self.profile.table());
+        }
         let (state, event, reason) = match outcome {
             Outcome::Finished => (State::Finished, EventKind::Finished, "the job is done"),
             Outcome::Stopped => (State::Stopped, EventKind::Stopped, "a stop was requested"),

@@ -27,7 +27,7 @@ impl JobFolder {
     }
 
     /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.
-    pub(crate) fn check_job(&self, job: &Job) -> Result<()> {
+    pub fn check_job(&self, job: &Job) -> Result<()> {
         let folder = self.path.display();
         let Some(stored) = self.recipe()? else {
             for entry in fs::read_dir(&self.path)? {

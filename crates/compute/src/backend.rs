@@ -65,6 +65,11 @@ pub trait Backend: Any + Send {
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
 
+    /// Returns once all earlier calls have done their work.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn zero(&mut self, buffer: &Buffer) -> Result<()>;
 
     fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()>;

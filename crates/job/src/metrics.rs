@@ -33,6 +33,10 @@ pub struct StepMetrics {
     /// How often `fp16` overflowed, so that the step was computed again at half the scale.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub overflows: u32,
+    /// Seconds by kind of work, as a mean over the ranks, from the last step's all-reduce to this
+    /// one's. Empty without `--profile`, and in the first step of a generation.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub profile: BTreeMap<String, f64>,
 }
 
 fn is_zero(count: &u32) -> bool {

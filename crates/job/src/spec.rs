@@ -22,6 +22,12 @@ pub struct Job {
     /// Only `fp16` uses it.
     #[serde(default)]
     pub loss_scaling: LossScaling,
+    /// Trades arithmetic for memory, and changes no result.
+    #[serde(default)]
+    pub recompute_activations: bool,
+    /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).
+    #[serde(default)]
+    pub profile: bool,
 }
 
 impl Job {

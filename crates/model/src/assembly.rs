@@ -19,8 +19,9 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
-    fn network(&self, capacity: Capacity) -> Result<Network> {
+    fn network(&self, capacity: Capacity, recomputes: bool) -> Result<Network> {
         let mut graph = Graph::new(capacity, self.loss.clone());
+        graph.recomputes = recomputes;
         self.model.build(&mut graph)?;
         Network::new(graph, self.task.clone())
     }
@@ -37,7 +38,7 @@ pub(crate) struct Assembly {
 impl Assembly {
     pub fn new(parts: Parts, config: &Value) -> Result<Self> {
         let Network { layout, bounds, .. } = parts
-            .network(Capacity::default())
+            .network(Capacity::default(), false)
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;
         let scores =
             Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
@@ -46,6 +47,13 @@ impl Assembly {
             keys.remove(TOKENS_KEY);
         }
         Ok(Self { parts, config, layout, bounds, scores })
+    }
+
+    fn network(&self, features: &Features, records: usize, recomputes: bool) -> Network {
+        let tokens = self.record_tokens(features);
+        let predictions = self.parts.task.most_predictions(features, tokens);
+        let network = self.parts.network(Capacity { records, tokens, predictions }, recomputes);
+        network.expect("a model that was built once can be built again")
     }
 }
 
@@ -76,9 +84,11 @@ impl Task for Assembly {
     }
 
     fn model(&self, features: &Features, records: usize) -> Box<dyn Model> {
-        let tokens = self.record_tokens(features);
-        let predictions = self.parts.task.most_predictions(features, tokens);
-        let network = self.parts.network(Capacity { records, tokens, predictions });
-        Box::new(network.expect("a model that was built once can be built again"))
+        Box::new(self.network(features, records, false))
+    }
+
+    fn recomputing_model(&self, features: &Features, records: usize) -> Option<Box<dyn Model>> {
+        let network = self.network(features, records, true);
+        if network.recomputed.is_empty() { None } else { Some(Box::new(network)) }
     }
 }

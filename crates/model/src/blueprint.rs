@@ -3,11 +3,20 @@
 use crate::layout::{ALIGNMENT, Declaration};
 use crate::{ArenaLen, Init, Layout, Parameter};
 
+/// A part of the arena.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Region {
+    Activations,
+    /// Words in every precision.
+    Words,
+    /// Activations that several stretches of layers keep there in turn.
+    Shared,
+}
+
 /// Room in the arena for up to `rows` rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
-    /// Whether it holds words in every precision.
-    pub(crate) is_words: bool,
+    pub(crate) region: Region,
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) width: usize,
@@ -35,6 +44,8 @@ pub struct Blueprint {
     declarations: Vec<Declaration>,
     arena_len: ArenaLen,
     dropout_sites: u64,
+    /// While matrices go to [`Region::Shared`]: where the next one starts.
+    shared_end: Option<usize>,
 }
 
 impl Blueprint {
@@ -59,14 +70,26 @@ impl Blueprint {
 
     /// Room for activations or their gradients, in the backend's precision.
     pub fn matrix(&mut self, rows: usize, width: usize) -> Matrix {
-        let offset = append(&mut self.arena_len.activations, rows * width);
-        Matrix { is_words: false, offset, rows, width }
+        let (region, end) = match &mut self.shared_end {
+            Some(end) => (Region::Shared, end),
+            None => (Region::Activations, &mut self.arena_len.activations),
+        };
+        Matrix { region, offset: append(end, rows * width), rows, width }
+    }
+
+    /// Until [`Self::end_sharing`], matrices take the room that those of earlier such stretches had.
+    pub(crate) fn begin_sharing(&mut self) {
+        self.shared_end = Some(0);
+    }
+
+    pub(crate) fn end_sharing(&mut self) {
+        self.arena_len.shared = self.arena_len.shared.max(self.shared_end.take().unwrap_or(0));
     }
 
     /// Room for `f32` statistics or `u32` indices, whatever the precision.
     pub fn words(&mut self, rows: usize, width: usize) -> Matrix {
         let offset = append(&mut self.arena_len.words, rows * width);
-        Matrix { is_words: true, offset, rows, width }
+        Matrix { region: Region::Words, offset, rows, width }
     }
 
     pub fn dropout(&mut self, rate: f32) -> DropoutSite {

@@ -1,9 +1,10 @@
 //! The device and the memory that layers compute with.
 
+use anyhow::Result;
 use coord_compute::{Backend, Buffer, Dropout};
 use coord_job::random::derive;
 
-use crate::{Arena, DropoutSite, Matrix, Weights};
+use crate::{Arena, DropoutSite, Matrix, Stopwatch, Weights, Work};
 
 pub struct Context<'a> {
     pub backend: &'a mut dyn Backend,
@@ -11,11 +12,12 @@ pub struct Context<'a> {
     pub arena: &'a Arena,
     /// What a loss multiplies its gradients by, to keep them within the range of `fp16`.
     pub loss_scale: f32,
+    pub stopwatch: Option<&'a mut Stopwatch>,
 }
 
 impl<'a> Context<'a> {
     pub fn new(backend: &'a mut dyn Backend, weights: &'a Weights, arena: &'a Arena) -> Self {
-        Self { backend, weights, arena, loss_scale: 1.0 }
+        Self { backend, weights, arena, loss_scale: 1.0, stopwatch: None }
     }
 
     /// The first `count` rows of `matrix`.
@@ -24,8 +26,13 @@ impl<'a> Context<'a> {
     /// If the blueprint gave it fewer.
     pub fn rows(&self, matrix: Matrix, count: usize) -> Buffer {
         assert!(count <= matrix.rows, "{count} rows do not fit a matrix of {}", matrix.rows);
-        let part = if matrix.is_words { &self.arena.words } else { &self.arena.activations };
-        part.slice(matrix.offset..matrix.offset + count * matrix.width)
+        self.arena.region(matrix.region).slice(matrix.offset..matrix.offset + count * matrix.width)
+    }
+
+    /// In a profile, waits for the device and charges the time since the last lap to `work`.
+    pub fn lap(&mut self, work: Work) -> Result<()> {
+        let Some(stopwatch) = &mut self.stopwatch else { return Ok(()) };
+        self.backend.wait().map(|()| stopwatch.lap(work))
     }
 }
 

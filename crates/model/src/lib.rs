@@ -21,6 +21,7 @@ mod models;
 mod optimizer;
 mod registry;
 mod schedule;
+mod stopwatch;
 mod task;
 mod tasks;
 mod weights;
@@ -36,6 +37,7 @@ pub use layout::{Layout, Parameter, StoredTensor};
 pub use optimizer::{Optimizer, Update};
 pub use registry::Registry;
 pub use schedule::learning_rate;
+pub use stopwatch::{Stopwatch, Work};
 pub use task::{Backward, Features, Loss, Model, Task};
 pub use weights::Weights;
 

@@ -39,6 +39,12 @@ pub trait Task: Send + Sync {
     /// A model that computes up to `capacity` records at once. It takes no device memory, so it
     /// also serves to ask how much a capacity needs.
     fn model(&self, features: &Features, capacity: usize) -> Box<dyn Model>;
+
+    /// Likewise, one that keeps few activations and computes the rest again in its backward pass,
+    /// to the same bits. `None` if it cannot.
+    fn recomputing_model(&self, _features: &Features, _capacity: usize) -> Option<Box<dyn Model>> {
+        None
+    }
 }
 
 /// Holds a batch of decoded records and computes any part of it.

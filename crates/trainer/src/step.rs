@@ -6,11 +6,12 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use anyhow::Result;
 use coord_job::StepMetrics;
 use coord_job::random::derive;
-use coord_model::{Backward, Context, Stream, Update, learning_rate};
+use coord_model::{Backward, Context, Stream, Update, Work, learning_rate};
 
 use crate::batch::Tally;
 use crate::buckets::Reduction;
 use crate::loss_scale::LossScale;
+use crate::profile::mean_seconds;
 use crate::trainer::Joined;
 use crate::workspace::micro_batches;
 
@@ -49,14 +50,17 @@ struct Pass {
     grad_norm: f64,
     agreed: Requests,
     waited: Duration,
+    /// Summed over the ranks.
+    laps: Vec<u64>,
 }
 
 impl Joined<'_> {
     pub fn step(&mut self, requests: Requests) -> Result<StepOutcome> {
+        self.lap(Work::BetweenSteps)?;
         let (started, completed) = (Instant::now(), self.replica.steps()?);
         let mut loss_scale = self.replica.standing()?.loss_scale;
         let mut pass = self.pass(completed, loss_scale, requests)?;
-        let (mut overflows, mut waited) = (0, pass.waited);
+        let (mut overflows, mut waited, mut laps) = (0, pass.waited, pass.laps.clone());
         while let Some(smaller) = loss_scale.and_then(LossScale::halved)
             && pass.overflowed()
         {
@@ -65,9 +69,11 @@ impl Joined<'_> {
             (loss_scale, overflows) = (Some(smaller), overflows + 1);
             pass = self.pass(completed, loss_scale, requests)?;
             waited += pass.waited;
+            laps.extend(&pass.laps);
         }
         let rate = learning_rate(&self.job.recipe.optimizer, completed, self.job.steps);
         self.update(pass.grad_norm, rate, loss_scale)?;
+        self.lap(Work::Optimizer)?;
 
         let parts = self.task.loss().parts(&pass.totals, pass.tally.counts());
         let metrics = StepMetrics {
@@ -83,6 +89,7 @@ impl Joined<'_> {
             skipped: !pass.grad_norm.is_finite(),
             loss_scale: loss_scale.map(|scale| scale.factor),
             overflows,
+            profile: mean_seconds(&laps, self.collective.world_size()),
         };
         let computed = started.elapsed().saturating_sub(waited);
         Ok(StepOutcome { metrics, agreed: pass.agreed, computed })
@@ -100,19 +107,26 @@ impl Joined<'_> {
         let (tally, waited_to_start) = self.batch(completed)?;
         self.compute(completed, tally.counts(), factor(scale))?;
         let next = (completed + 1 < self.job.steps).then(|| self.read_batch(completed + 1));
+        self.lap(Work::Input)?;
         let mut counters = match &next {
             Some(Ok(Tally(sums))) => sums.clone(),
             _ => vec![0; tally.0.len()],
         };
         let lacks_next = !matches!(next, Some(Ok(_)));
         counters.extend([own.checkpoint, own.pause, lacks_next].map(u64::from));
+        let first_lap = counters.len();
+        counters.extend(self.take_laps());
+        self.start_stopwatch();
 
         let (backend, weights) = (&mut *self.replica.backend, &self.replica.weights);
         let (grads, totals) = (weights.grads(), weights.totals());
         let summarise = &mut || backend.start_summary(&grads, &totals);
         let waited = waited_to_start + self.collective.finish(&mut counters, summarise)?;
+        self.stopwatch.iter_mut().for_each(|stopwatch| stopwatch.lap(Work::AllReduceWait));
         let summary = backend.summary(&grads, &totals)?;
+        self.lap(Work::Optimizer)?;
 
+        let laps = counters.split_off(first_lap);
         let votes = counters.split_off(tally.0.len());
         let [checkpoint, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
         match next {
@@ -126,6 +140,7 @@ impl Joined<'_> {
             grad_norm: summary.sum_of_squares.sqrt() / factor(scale),
             agreed: Requests { checkpoint, pause },
             waited,
+            laps,
         })
     }
 
@@ -136,8 +151,10 @@ impl Joined<'_> {
             ReadAhead::Failed(error) => Err(error),
             ReadAhead::Nothing => {
                 let mut tally = self.read_batch(completed)?;
+                self.lap(Work::Input)?;
                 let started = Instant::now();
                 self.collective.sum_counters(&mut tally.0)?;
+                self.lap(Work::AllReduceWait)?;
                 Ok((tally, started.elapsed()))
             }
         }
@@ -147,7 +164,7 @@ impl Joined<'_> {
     fn compute(&mut self, completed: u64, counts: &[u64], loss_scale: f64) -> Result<()> {
         let (workspace, weights) = (&mut *self.workspace, &self.replica.weights);
         let mut context = Context::new(&mut *self.replica.backend, weights, &workspace.arena);
-        context.loss_scale = loss_scale as f32;
+        (context.loss_scale, context.stopwatch) = (loss_scale as f32, self.stopwatch.as_mut());
         let mut reduction = Reduction::new(self.collective, weights);
         let dropout_key = derive(Stream::Dropout.key(self.job.recipe.seed), completed);
         for records in micro_batches(self.slots.len(), workspace.capacity) {
@@ -156,7 +173,8 @@ impl Joined<'_> {
             let backward = Backward { dropout_key, counts, finished };
             workspace.model.compute(&mut context, records, Some(backward))?;
         }
-        reduction.start_the_rest()
+        reduction.start_the_rest()?;
+        self.lap(Work::AllReduceWait)
     }
 
     /// Moves the state on by a step, and leaves the gradients and totals zero.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::Backend;
 use coord_job::{Evaluation, Job, OrRefuse, RecordId, refuse};
-use coord_model::{Registry, Task};
+use coord_model::{Registry, Stopwatch, Task};
 
 use crate::evaluate;
 use crate::feed::Feed;
@@ -36,6 +36,7 @@ struct Seat {
     collective: Box<dyn Collective>,
     slots: Range<u32>,
     read_ahead: ReadAhead,
+    stopwatch: Option<Stopwatch>,
     /// False after a failure, which leaves the collective and the gradients in an unknown state.
     usable: bool,
 }
@@ -49,6 +50,7 @@ pub(crate) struct Joined<'a> {
     pub collective: &'a mut dyn Collective,
     pub slots: Range<u32>,
     pub read_ahead: &'a mut ReadAhead,
+    pub stopwatch: &'a mut Option<Stopwatch>,
     pub workspace: &'a mut Workspace,
     pub replica: &'a mut Replica,
 }
@@ -118,6 +120,7 @@ impl Trainer {
             collective,
             slots,
             read_ahead: ReadAhead::Nothing,
+            stopwatch: None,
             usable: false,
         });
         let backend = &mut *self.replica.backend;
@@ -194,6 +197,7 @@ impl Trainer {
             collective: &mut *seat.collective,
             slots: seat.slots.clone(),
             read_ahead: &mut seat.read_ahead,
+            stopwatch: &mut seat.stopwatch,
             workspace,
             replica: &mut self.replica,
         });

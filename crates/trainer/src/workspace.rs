@@ -3,27 +3,15 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_compute::{Backend, Element};
-use coord_job::{Job, Precision, refuse};
+use coord_compute::{Backend, Limits};
+use coord_job::{Job, refuse};
 use coord_model::{Arena, Features, Model, Task};
 
+use crate::memory::{Card, Workload, even_part};
 use crate::order::share;
 
 /// On the host, more tokens at once take more memory and compute no faster.
 const HOST_TOKENS: usize = 4096;
-/// Likewise on the largest cards.
-const DEVICE_TOKENS: usize = 65536;
-
-/// For its value, its gradient, two moments and any working copy.
-fn bytes_per_parameter(precision: Precision) -> usize {
-    let working = if precision == Precision::F32 { 0 } else { Element::from(precision).bytes() };
-    4 * size_of::<f32>() + working
-}
-
-/// Left to a card's driver and libraries. NCCL alone can take 1.6 GB, and takes it after the arena.
-fn reserved_bytes(memory: u64) -> u64 {
-    (memory / 10).max(3 << 30).min(memory / 4)
-}
 
 pub(crate) struct Workspace {
     pub model: Box<dyn Model>,
@@ -39,10 +27,15 @@ impl Workspace {
         job: &Job,
         capacity: usize,
     ) -> Result<Self> {
-        let model = task.model(&all_features(job), capacity);
+        let model = workload(task, job).model(capacity)?;
         backend.reserve(&model.limits())?;
         Ok(Self { arena: Arena::allocate(backend, model.arena_len())?, model, capacity })
     }
+}
+
+fn workload<'a>(task: &'a dyn Task, job: &Job) -> Workload<'a> {
+    let (precision, recomputes) = (job.precision, job.recompute_activations);
+    Workload { task, features: all_features(job), precision, recomputes }
 }
 
 /// The ranges of the features over training and held-out shards, all of which the model must hold.
@@ -75,91 +68,45 @@ pub(crate) fn choose_capacity(
     job: &Job,
     records: usize,
 ) -> Result<usize> {
-    let records = records.max(1);
-    let memory = backend.memory_bytes();
-    let tokens = if memory.is_some() { DEVICE_TOKENS } else { HOST_TOKENS };
-    let by_tokens = tokens / task.record_tokens(&job.recipe.data.features).max(1);
-    let mut most = job.micro_batch.map_or(by_tokens, |asked| asked as usize).clamp(1, records);
-    if let Some(memory) = memory {
-        most = Fit::new(backend, task, job, memory).at_most(most)?;
-    }
-    Ok(records.div_ceil(records.div_ceil(most)))
-}
-
-/// The most records, up to the job's batch, that `backend` would compute at once if its device had
-/// `memory` bytes. Nothing is allocated. If not even one fits, the job is refused.
-pub fn largest_micro_batch(
-    backend: &dyn Backend,
-    task: &dyn Task,
-    job: &Job,
-    memory: u64,
-) -> Result<usize> {
-    Fit::new(backend, task, job, memory).at_most(job.recipe.global_batch as usize)
-}
-
-/// What fits a device's memory.
-struct Fit<'a> {
-    backend: &'a dyn Backend,
-    task: &'a dyn Task,
-    job: &'a Job,
-    usable_bytes: u64,
-}
-
-impl<'a> Fit<'a> {
-    fn new(backend: &'a dyn Backend, task: &'a dyn Task, job: &'a Job, memory: u64) -> Self {
-        Self { backend, task, job, usable_bytes: memory - reserved_bytes(memory) }
-    }
-
-    fn bytes(&self, capacity: usize) -> u64 {
-        let model = self.task.model(&all_features(self.job), capacity);
-        let precision = self.job.precision;
-        let state = self.task.layout().buffer_len() * bytes_per_parameter(precision);
-        state as u64
-            + model.arena_len().bytes(precision)
-            + self.backend.scratch_bytes(&model.limits())
-    }
-
-    fn at_most(&self, wanted: usize) -> Result<usize> {
-        let (mut fits, mut too_many) = (0, wanted + 1);
-        while fits + 1 < too_many {
-            let middle = fits.midpoint(too_many);
-            if self.bytes(middle) <= self.usable_bytes {
-                fits = middle;
-            } else {
-                too_many = middle;
-            }
+    let (workload, records) = (workload(task, job), records.max(1));
+    // Refuses a model that cannot recompute, if it is asked to.
+    workload.model(1)?;
+    let asked = job.micro_batch.map(|asked| asked as usize);
+    let Some(bytes) = backend.memory_bytes() else {
+        return Ok(even_part(records, asked.unwrap_or(workload.records_in(HOST_TOKENS))));
+    };
+    let card = Card { bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
+    let wanted = asked.unwrap_or(workload.ample_records()).min(records);
+    let fits = workload.most_records(&card, wanted)?;
+    let (too_many, advice) = match fits {
+        0 if workload.recomputes => {
+            (1, "choose a smaller model, shorter records or a larger card".into())
         }
-        if fits == 0 {
-            refuse!(
-                "{}; choose a smaller model, shorter records or a larger card",
-                self.shortfall(1)
-            );
+        0 => (
+            1,
+            "choose a smaller model, shorter records, a larger card or --recompute_activations"
+                .into(),
+        ),
+        _ if fits < wanted && asked.is_some() => {
+            (wanted, format!("set --micro_batch_size to {fits}, or omit it"))
         }
-        if fits < wanted && self.job.micro_batch.is_some() {
-            refuse!("{}; set --micro_batch_size to {fits}, or omit it", self.shortfall(wanted));
-        }
-        Ok(fits)
-    }
-
-    fn shortfall(&self, capacity: usize) -> String {
-        format!(
-            "the model with a micro-batch of {capacity} needs {} MiB, and {} has {} MiB for it",
-            self.bytes(capacity).div_ceil(1 << 20),
-            self.backend.description(),
-            self.usable_bytes >> 20
-        )
-    }
+        _ => return Ok(even_part(records, fits)),
+    };
+    refuse!(
+        "the model with a micro-batch of {too_many} needs {} MiB, and {} has {} MiB for it; {advice}",
+        workload.footprint(&card, too_many)?.total().div_ceil(1 << 20),
+        backend.description(),
+        card.usable_bytes() >> 20
+    );
 }
 
 #[cfg(test)]
 mod tests {
     use coord_compute::reference::Reference;
-    use coord_job::{DataSpec, FeatureKind, FeatureSummary, OptimizerSpec, Recipe, Refusal};
+    use coord_job::{DataSpec, FeatureKind, FeatureSummary, OptimizerSpec, Recipe};
     use coord_model::{Registry, bert};
 
     use super::*;
-
-    const GIB: u64 = 1 << 30;
 
     /// `bert_base` on records of 128 tokens.
     fn job(micro_batch: Option<u32>) -> (Job, Box<dyn Task>) {
@@ -189,6 +136,8 @@ mod tests {
                 evaluation: None,
                 precision: Default::default(),
                 loss_scaling: Default::default(),
+                recompute_activations: false,
+                profile: false,
             },
             task,
         )
@@ -202,19 +151,5 @@ mod tests {
         };
         assert_eq!([5, 32, 33, 256].map(|records| capacity(None, records)), [5, 32, 17, 32]);
         assert_eq!([5, 256].map(|records| capacity(Some(64), records)), [5, 64]);
-    }
-
-    #[test]
-    fn a_card_takes_the_most_that_fits_and_refuses_what_does_not() {
-        let backend = Reference::default();
-        let ((free, task), (fixed, _)) = (job(None), job(Some(256)));
-        let fit = Fit::new(&backend, &*task, &free, 12 * GIB);
-        let most = fit.at_most(256).unwrap();
-        assert!(fit.bytes(most) <= fit.usable_bytes && fit.usable_bytes < fit.bytes(most + 1));
-
-        let too_many = Fit::new(&backend, &*task, &fixed, 12 * GIB).at_most(256).unwrap_err();
-        assert!(too_many.to_string().contains(&format!("--micro_batch_size to {most}")));
-        let too_large = Fit::new(&backend, &*task, &free, 2 * GIB).at_most(1).unwrap_err();
-        assert!(too_large.is::<Refusal>() && too_large.to_string().contains("has 1536 MiB"));
     }
 }

@@ -29,7 +29,7 @@ pub const UNUSED: &[Unused] = &[
         "fp16-scale-tolerance= min-loss-scale= threshold-loss-scale=",
         "a step that overflows is computed again at half the scale",
     ),
-    ignored("empty-cache-freq= profile suppress-crashes", "it controls PyTorch"),
+    ignored("empty-cache-freq= suppress-crashes", "it controls PyTorch"),
     ignored("pooler-activation-fn= pooler-dropout=", "pre-training uses no pooler"),
     ignored("tmp-save-dir=", "a checkpoint is written inside the job's folder"),
     ignored(

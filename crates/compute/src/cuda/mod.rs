@@ -30,6 +30,7 @@ use crate::{Backend, Buffer, Dropout, Element, Limits, Storage};
 pub use paths::PLAIN_KERNELS_VARIABLE;
 use paths::Paths;
 use scratch::Scratch;
+pub use scratch::planned_scratch_bytes;
 pub use timer::KERNEL_TIMES_VARIABLE;
 use timer::Timer;
 
@@ -156,6 +157,10 @@ impl Backend for CudaBackend {
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         self.read(self.span(from)?, to)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.stream.wait()
     }
 
     fn zero(&mut self, buffer: &Buffer) -> Result<()> {

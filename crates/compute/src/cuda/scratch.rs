@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use coord_cuda::{Blas, Memory, Span};
+use coord_job::Precision;
 
 use super::launch::FLAT_BLOCKS;
 use super::sums::FirstStage;
@@ -15,9 +16,26 @@ pub(super) struct Scratch {
     pub(super) values: Memory,
 }
 
-fn lengths(gpu: &CudaBackend, limits: &Limits) -> [usize; 2] {
-    let multiprocessors = gpu.stream.device().multiprocessors();
-    let classified = limits.classified_rows.min(classify::rows_at_once(gpu.precision));
+/// Cards with fewer get as much room, so that a plan made without the card is exact.
+const PLANNED_MULTIPROCESSORS: usize = 256;
+
+/// What [`Backend::scratch_bytes`](crate::Backend::scratch_bytes) would say on a card.
+pub fn planned_scratch_bytes(precision: Precision, limits: &Limits) -> u64 {
+    bytes(lengths(precision, PLANNED_MULTIPROCESSORS, limits))
+}
+
+/// With cuBLASLt's own.
+fn bytes(lengths: [usize; 2]) -> u64 {
+    (4 * lengths.iter().sum::<usize>() + Blas::WORKSPACE_BYTES) as u64
+}
+
+fn lengths_on(gpu: &CudaBackend, limits: &Limits) -> [usize; 2] {
+    let multiprocessors = gpu.stream.device().multiprocessors().max(PLANNED_MULTIPROCESSORS);
+    lengths(gpu.precision, multiprocessors, limits)
+}
+
+fn lengths(precision: Precision, multiprocessors: usize, limits: &Limits) -> [usize; 2] {
+    let classified = limits.classified_rows.min(classify::rows_at_once(precision));
     let [keys, carried] = scatter::room(limits.rows, limits.width);
     let [queries, bias_grads] = attention::room(limits);
     let partial_sums = [
@@ -28,19 +46,18 @@ fn lengths(gpu: &CudaBackend, limits: &Limits) -> [usize; 2] {
         2 * classified,
         2 * FLAT_BLOCKS,
     ];
-    let logits = classify::room(gpu.precision, classified, limits.classes);
+    let logits = classify::room(precision, classified, limits.classes);
     [partial_sums.into_iter().fold(0, usize::max), logits.max(keys).max(queries)]
 }
 
 impl Scratch {
-    /// With cuBLASLt's own.
     pub(super) fn bytes(gpu: &CudaBackend, limits: &Limits) -> u64 {
-        (4 * lengths(gpu, limits).iter().sum::<usize>() + Blas::WORKSPACE_BYTES) as u64
+        bytes(lengths_on(gpu, limits))
     }
 
     pub(super) fn allocate(gpu: &CudaBackend, limits: &Limits) -> Result<Self> {
         let [partial_sums, values] =
-            lengths(gpu, limits).map(|len| Memory::allocate(gpu.stream.device(), len));
+            lengths_on(gpu, limits).map(|len| Memory::allocate(gpu.stream.device(), len));
         Ok(Self { partial_sums: partial_sums?, values: values? })
     }
 }

@@ -1,5 +1,6 @@
 //! Collects a model's layers. A mistake is kept, and reported when the graph is finished.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use coord_compute::Limits;
@@ -23,6 +24,11 @@ pub struct Graph {
     pub(crate) epsilon: f32,
     /// Whether files hold the matrices of dense layers as `[inputs, outputs]`.
     pub(crate) stores_transposed: bool,
+    /// Whether the `stretches` share their memory.
+    pub(crate) recomputes: bool,
+    /// The nodes of each call of [`Graph::recomputable`].
+    pub(super) stretches: Vec<Range<usize>>,
+    open_stretch: Option<usize>,
     pub(super) blueprint: Blueprint,
     pub(super) capacity: Capacity,
     pub(super) tensors: Vec<Tensor>,
@@ -130,6 +136,23 @@ impl Graph {
         output
     }
 
+    /// Marks the layers that `layers` adds as a stretch whose outputs `--recompute_activations` does
+    /// not keep, but computes again for the backward pass. They can be read until the next such
+    /// stretch begins.
+    pub fn recomputable<T>(&mut self, layers: impl FnOnce(&mut Self) -> T) -> T {
+        self.require(self.open_stretch.is_none(), || "it nests calls of recomputable".into());
+        let (stretch, first) = (self.stretches.len(), self.nodes.len());
+        self.stretches.push(first..first);
+        self.open_stretch = Some(stretch);
+        if self.recomputes {
+            self.blueprint.begin_sharing();
+        }
+        let outputs = layers(self);
+        self.blueprint.end_sharing();
+        (self.open_stretch, self.stretches[stretch].end) = (None, self.nodes.len());
+        outputs
+    }
+
     /// Ends the model. Where the task asks for a prediction, the loss is given the logits
     /// `input · classesᵀ + name.bias`. The table may be the tokens' own.
     pub fn predict(&mut self, name: &str, input: &Value, classes: Table) {
@@ -143,6 +166,9 @@ impl Graph {
             init: Init::Normal(0.02),
             epsilon: 1e-5,
             stores_transposed: false,
+            recomputes: false,
+            stretches: Vec::new(),
+            open_stretch: None,
             blueprint: Blueprint::default(),
             capacity,
             tensors: Vec::new(),
@@ -263,15 +289,24 @@ impl Graph {
 
     /// Notes that a layer needs `value` as it is, and returns its tensor, place and width.
     fn read(&mut self, value: &Value) -> (usize, Place, usize) {
+        let Tensor { stretch, name, .. } = self.tensors[value.0].clone();
+        self.require(stretch.is_none_or(|own| own + 1 == self.stretches.len()), || {
+            format!("the output of {name} is recomputable, and is read after the next such stretch has begun")
+        });
         let tensor = &mut self.tensors[value.0];
         tensor.is_kept = true;
         (value.0, tensor.place, tensor.place.matrix.width)
     }
 
-    /// A tensor that may be overwritten: the value's own, unless a layer needs it.
+    /// A tensor that may be overwritten: the value's own, unless a layer needs it, or it would be
+    /// overwritten twice or not at all when a stretch is computed again.
     fn own(&mut self, value: Value) -> usize {
-        let Tensor { is_kept, place, .. } = self.tensors[value.0];
-        if is_kept { self.select(&value, place.rows).0 } else { value.0 }
+        let Tensor { is_kept, place, stretch, .. } = self.tensors[value.0];
+        if is_kept || stretch != self.open_stretch {
+            self.select(&value, place.rows).0
+        } else {
+            value.0
+        }
     }
 
     fn new_value(&mut self, name: &str, rows: RowSet, width: usize) -> Value {
@@ -282,7 +317,8 @@ impl Graph {
     fn value(&mut self, name: &str, matrix: Matrix, rows: RowSet) -> Value {
         self.limits.width = self.limits.width.max(matrix.width);
         let place = Place { matrix, rows, is_part: false };
-        self.tensors.push(Tensor { name: name.into(), place, whole: None, is_kept: false });
+        let (name, stretch) = (name.into(), self.open_stretch);
+        self.tensors.push(Tensor { name, place, whole: None, is_kept: false, stretch });
         Value(self.tensors.len() - 1)
     }
 

@@ -15,11 +15,13 @@ use super::inputs::Uploader;
 use super::node::{Node, Pass, Tensor};
 use super::{Bounds, Graph, scores};
 use crate::api::{self, Example, Record};
-use crate::{ArenaLen, Backward, Context, Layout, Model};
+use crate::{ArenaLen, Backward, Context, Layout, Model, Work};
 
 pub(crate) struct Network {
     pub layout: Layout,
     pub bounds: Bounds,
+    /// Stretches of nodes that keep their outputs in the same memory, in turn.
+    pub recomputed: Vec<Range<usize>>,
     limits: Limits,
     arena_len: ArenaLen,
     tensors: Vec<Tensor>,
@@ -51,6 +53,8 @@ impl Network {
         };
         let needs_identity =
             nodes.iter().any(copies) || steps.iter().any(|step| !step.merges.is_empty());
+        let mut recomputed = graph.stretches;
+        recomputed.retain(|stretch| graph.recomputes && !stretch.is_empty());
         let (most_tokens, most_predictions) = (capacity.tokens, capacity.predictions);
         Ok(Self {
             uploader: Uploader::new(&mut blueprint, capacity, buckets, needs_identity),
@@ -58,6 +62,7 @@ impl Network {
             example: Example { most_tokens, most_predictions, ..Example::default() },
             batch: Batch::default(),
             mask_key: None,
+            recomputed,
             layout,
             bounds,
             limits,
@@ -108,10 +113,22 @@ impl Model for Network {
         }
         let dropout_key = backward.as_ref().map(|backward| backward.dropout_key);
         let inputs = &self.uploader.upload(context, &self.batch, records, dropout_key)?;
+        context.lap(Work::Input)?;
         let mut pass = Pass { context, inputs, tensors: &self.tensors };
-        self.nodes.iter().try_for_each(|node| pass.forward(node))?;
+        for node in &self.nodes {
+            pass.forward(node)?;
+            pass.context.lap(node.work()[0])?;
+        }
         let Some(mut backward) = backward else { return Ok(()) };
-        let mut steps = self.nodes.iter().rev().zip(&self.steps);
-        steps.try_for_each(|(node, step)| pass.backward(node, step, &mut backward))
+        let mut handovers = self.recomputed.windows(2).rev().peekable();
+        for ((index, node), step) in self.nodes.iter().enumerate().rev().zip(&self.steps) {
+            pass.backward(node, step, &mut backward)?;
+            pass.context.lap(node.work()[1])?;
+            if let Some([earlier, _]) = handovers.next_if(|pair| pair[1].start == index) {
+                self.nodes[earlier.clone()].iter().try_for_each(|node| pass.forward(node))?;
+                pass.context.lap(Work::Recomputation)?;
+            }
+        }
+        Ok(())
     }
 }

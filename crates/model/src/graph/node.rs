@@ -8,7 +8,7 @@ use super::host::{HostLayer, HostLoss};
 use super::inputs::Inputs;
 use super::{Index, RowSet, scores};
 use crate::layers::{Classifier, Dense, Embedding, LayerNorm, SelfAttention};
-use crate::{Context, DropoutSite, Matrix};
+use crate::{Context, DropoutSite, Matrix, Work};
 
 /// Rows of activations, or of their gradients, in the arena.
 #[derive(Clone, Copy)]
@@ -28,6 +28,8 @@ pub(super) struct Tensor {
     pub whole: Option<usize>,
     /// Whether a layer needs it unchanged.
     pub is_kept: bool,
+    /// The number of the [recomputable](super::Graph::recomputable) stretch that makes it.
+    pub stretch: Option<usize>,
 }
 
 /// Inputs and outputs are indices of tensors.
@@ -76,6 +78,21 @@ pub(super) enum Node {
         loss: Option<HostLoss>,
         input: usize,
     },
+}
+
+impl Node {
+    /// That of its forward pass, and that of its backward pass.
+    pub fn work(&self) -> [Work; 2] {
+        match self {
+            Self::Embed { .. } => [Work::Embedding; 2],
+            Self::Dense { .. } => [Work::DenseForward, Work::DenseBackward],
+            Self::Attention { .. } => [Work::AttentionForward, Work::AttentionBackward],
+            Self::Norm { .. } => [Work::NormForward, Work::NormBackward],
+            Self::Dropout { .. } | Self::Gather { .. } => [Work::Rows; 2],
+            Self::Host { .. } => [Work::OwnLayers; 2],
+            Self::Predict { .. } => [Work::Loss; 2],
+        }
+    }
 }
 
 /// One micro-batch on its way through the nodes.

@@ -2,6 +2,9 @@
 //!
 //! After its attention a block treats each row alone, so the last block goes on with only the rows
 //! that the heads read: for a masked model, about a sixth of them.
+//!
+//! A block is recomputable up to its last dense layer. Keeping that layer's output takes one more
+//! row of the hidden size for each token, and spares a third of the arithmetic.
 
 use super::config::Config;
 use crate::Init;
@@ -45,11 +48,14 @@ impl<'a> Stack<'a> {
         let mut input = graph.dropout(embedded, dropout);
         let dropout = self.config.hidden_dropout_prob as f32;
         for block in 0..self.config.num_hidden_layers {
-            let attended = self.attend(graph, block, &input);
-            let residual = self.thin(graph, block, input);
-            let name = self.name(block, self.names.attention_norm);
-            let middle = graph.add_norm(&name, attended, dropout, &residual);
-            let fed = self.feed_forward(graph, block, &middle);
+            let (widened, middle) = graph.recomputable(|graph| {
+                let attended = self.attend(graph, block, &input);
+                let residual = self.thin(graph, block, input);
+                let name = self.name(block, self.names.attention_norm);
+                let middle = graph.add_norm(&name, attended, dropout, &residual);
+                (self.widen(graph, block, &middle), middle)
+            });
+            let fed = self.output(graph, &self.name(block, self.names.narrow), &widened);
             let name = self.name(block, self.names.feed_forward_norm);
             input = graph.add_norm(&name, fed, dropout, &middle);
         }
@@ -69,11 +75,14 @@ impl<'a> Stack<'a> {
         let (dropout, blocks) =
             (self.config.hidden_dropout_prob as f32, self.config.num_hidden_layers);
         for block in 0..blocks {
-            let attended = self.attend(graph, block, &input);
-            let residual = self.thin(graph, block, stream);
-            let name = self.name(block, self.names.feed_forward_norm);
-            let (middle, residual) = graph.pre_norm(&name, attended, dropout, Some(&residual));
-            let fed = self.feed_forward(graph, block, &middle);
+            let (widened, residual) = graph.recomputable(|graph| {
+                let attended = self.attend(graph, block, &input);
+                let residual = self.thin(graph, block, stream);
+                let name = self.name(block, self.names.feed_forward_norm);
+                let (middle, residual) = graph.pre_norm(&name, attended, dropout, Some(&residual));
+                (self.widen(graph, block, &middle), residual)
+            });
+            let fed = self.output(graph, &self.name(block, self.names.narrow), &widened);
             if block + 1 == blocks {
                 return graph.add_norm(last_norm, fed, dropout, &residual);
             }
@@ -91,14 +100,14 @@ impl<'a> Stack<'a> {
         self.output(graph, &self.name(block, self.names.attention_output), &attended)
     }
 
-    fn feed_forward(&self, graph: &mut Graph, block: usize, input: &Value) -> Value {
+    fn widen(&self, graph: &mut Graph, block: usize, input: &Value) -> Value {
         let Config { intermediate_size, hidden_act, .. } = *self.config;
         let name = self.name(block, self.names.widen);
         let mut widened = graph.dense(&name, input, intermediate_size, Some(hidden_act));
         if self.activation_dropout > 0.0 {
             widened = graph.dropout(widened, self.activation_dropout);
         }
-        self.output(graph, &self.name(block, self.names.narrow), &widened)
+        widened
     }
 
     fn output(&self, graph: &mut Graph, name: &str, input: &Value) -> Value {

@@ -20,6 +20,19 @@ fn gradients_match_finite_differences() {
 }
 
 #[test]
+fn recomputation_takes_less_memory_for_the_same_bits() {
+    for (model, post_ln) in
+        [("bert", true), ("gpt2", false), ("unicore_bert", true), ("unicore_bert", false)]
+    {
+        rig(json!({
+            "model_type": model, "num_hidden_layers": 4, "post_ln": post_ln, "mask_prob": 0.6,
+            "activation_dropout": 0.2,
+        }))
+        .assert_recomputes_alike();
+    }
+}
+
+#[test]
 fn every_dropout_rate_takes_effect() {
     let shared = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
     for (model, own) in

@@ -109,6 +109,25 @@ fn gradients_meet_where_many_layers_read_one_value() {
 }
 
 #[test]
+fn layers_that_work_in_place_may_border_on_a_recomputable_stretch() {
+    let task = || {
+        described(|graph, words, mut value| {
+            for block in 0..3 {
+                let inside = graph.recomputable(|graph| {
+                    let dropped = graph.dropout(value, 0.2);
+                    graph.layer(&format!("squash{block}"), &dropped, Squash(1.0, false))
+                });
+                value = graph.norm(&format!("norm{block}"), inside);
+            }
+            graph.predict("head", &value, words);
+        })
+    };
+    Rig::new(task().unwrap()).assert_recomputes_alike();
+    let unmarked = described(|graph, words, input| graph.predict("head", &input, words));
+    assert!(unmarked.unwrap().recomputing_model(&features(7), 1).is_none());
+}
+
+#[test]
 fn cross_entropy_written_by_hand_trains_the_built_in_models_alike() {
     let mut registry = Registry::builtin();
     registry.add_loss("plain", |_| Ok(Plain(1.0)));
@@ -135,7 +154,15 @@ fn a_graph_that_cannot_work_is_refused() {
         "twice",
     );
     type Step = fn(&mut Graph, Value) -> Value;
-    let cases: [(Step, _); 6] = [
+    let cases: [(Step, _); 8] = [
+        (|graph, input| graph.recomputable(|graph| graph.recomputable(|_| input)), "nests"),
+        (
+            |graph, input| {
+                let first = graph.recomputable(|graph| graph.dense("first", &input, 6, None));
+                graph.recomputable(|graph| graph.dense("second", &first, 6, None))
+            },
+            "first is recomputable",
+        ),
         (|graph, input| graph.dense("words", &input, 6, None), "named words.weight"),
         (|graph, input| graph.dense("wide", &input, 7, None), "rows of 7 and a table of width 6"),
         (|graph, input| graph.dense("empty", &input, 0, None), "empty has no outputs"),

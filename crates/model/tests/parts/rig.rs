@@ -2,6 +2,7 @@
 
 use coord_compute::Backend;
 use coord_compute::reference::Reference;
+use coord_job::Precision::F32;
 use coord_job::random::derive;
 use coord_job::{
     FeatureKind, FeatureSummary, MaskingSettings, SpecialIds, TokenFormat, TokenLayout,
@@ -58,6 +59,11 @@ pub struct Rig {
 impl Rig {
     /// With three records of unequal length.
     pub fn new(task: Box<dyn Task>) -> Self {
+        let model = task.model(&features(7), 3);
+        Self::with_model(task, model)
+    }
+
+    fn with_model(task: Box<dyn Task>, mut model: Box<dyn Model>) -> Self {
         let backend = &mut Reference::default();
         let weights = Weights::allocate(backend, &*task).unwrap();
         coord_model::initialize(backend, &*task, &weights, 3, None).unwrap();
@@ -65,7 +71,7 @@ impl Rig {
         for (value, index) in weights.values().host_write::<f32>().unwrap().iter_mut().zip(0..) {
             *value += (derive(1, index) % 400) as f32 / 1000.0 - 0.2;
         }
-        let (mut model, mut counts) = (task.model(&features(7), 3), vec![0; 2]);
+        let mut counts = vec![0; 2];
         backend.reserve(&model.limits()).unwrap();
         model.key_masks(5);
         let texts: [&[i64]; 3] = [&[0, 5, 9, 5, 7, 10, 2], &[0, 6, 8, 2], &[0, 7, 7, 3, 9]];
@@ -91,6 +97,15 @@ impl Rig {
 
     pub fn grads(&self) -> Vec<f32> {
         self.weights.grads().host_read().unwrap().to_vec()
+    }
+
+    #[track_caller]
+    pub fn assert_recomputes_alike(mut self) {
+        let (loss, grads) = (self.train(), self.grads());
+        let model = self.task.recomputing_model(&features(7), 3).unwrap();
+        assert!(model.arena_len().bytes(F32) < self.model.arena_len().bytes(F32));
+        let mut recomputing = Self::with_model(self.task, model);
+        assert_eq!((recomputing.train(), recomputing.grads()), (loss, grads));
     }
 
     /// Holds every gradient to central differences, with dropout on.

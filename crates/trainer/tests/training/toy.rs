@@ -56,6 +56,8 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         evaluation: None,
         precision: Default::default(),
         loss_scaling: Default::default(),
+        recompute_activations: false,
+        profile: false,
     }
 }
 

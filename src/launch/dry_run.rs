@@ -1,0 +1,64 @@
+//! `--dry_run`: the ranks, devices and shards that a launch would have.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use coord_coordinator::hosts::Host;
+use coord_coordinator::placement::Member;
+use coord_job::Job;
+use coord_records::Dataset;
+use coord_trainer::order::slots_of;
+
+use super::counted;
+use super::own_shards::SHARDS;
+use crate::plan::mebibytes;
+
+/// What a launch would read.
+pub enum Outline {
+    /// It has passed every check that needs no rank.
+    Checked(Box<Job>, Dataset),
+    /// Making shards of these may take hours, so a dry run leaves them alone.
+    Unprepared { files: Vec<PathBuf>, global_batch: u32 },
+}
+
+impl Outline {
+    pub fn describe(&self, hosts: &[Host], members: &[Member]) -> Result<String> {
+        let mut text = String::new();
+        match self {
+            Self::Checked(job, dataset) => {
+                write_ranks(&mut text, hosts, members, job.recipe.global_batch)?;
+                writeln!(text, "\n   records  shard")?;
+                for (index, (shard, path)) in job.shards().iter().zip(dataset.paths()).enumerate() {
+                    let role =
+                        if index < job.recipe.data.shards.len() { "" } else { " (held out)" };
+                    writeln!(text, "{:>10}  {}{role}", shard.records, path.display())?;
+                }
+            }
+            Self::Unprepared { files, global_batch } => {
+                write_ranks(&mut text, hosts, members, *global_batch)?;
+                let files = counted(files.len(), "file");
+                writeln!(
+                    text,
+                    "\n{files} of text, not yet read, would become up to {SHARDS} shards"
+                )?;
+            }
+        }
+        Ok(text)
+    }
+}
+
+fn write_ranks(text: &mut String, hosts: &[Host], members: &[Member], batch: u32) -> Result<()> {
+    let names: Vec<_> = hosts.iter().map(Host::to_string).collect();
+    let width = names.iter().map(String::len).fold("host".len(), usize::max);
+    writeln!(text, "rank  {:width$}  batch  device", "host")?;
+    for (rank, member) in members.iter().enumerate() {
+        let device = match member.gpu() {
+            Some(gpu) => format!("{}, {}, {}", gpu.name, mebibytes(gpu.memory_bytes), gpu.uuid),
+            None => format!("CPU, {}", counted(member.threads as usize, "thread")),
+        };
+        let records = slots_of(rank, members.len(), batch).len();
+        writeln!(text, "{rank:>4}  {:width$}  {records:>5}  {device}", names[member.host])?;
+    }
+    Ok(())
+}

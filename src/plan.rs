@@ -1,0 +1,205 @@
+//! `coord plan`: what fits a card, by the trainer's own allocation plan and with no GPU at hand.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use coord_compute::{Limits, cuda};
+use coord_job::{FeatureKind, FeatureSummary, ModelSpec, Precision};
+use coord_model::{Features, Registry, positions};
+use coord_shard_tool::Settings;
+use coord_trainer::memory::{Card, Footprint, Workload, even_part};
+use serde::Serialize;
+
+use crate::cli::launch_flags::MAX_BATCH;
+
+/// A model on one kind of card.
+#[derive(Clone, Copy)]
+pub struct Question<'a> {
+    pub registry: &'a Registry,
+    pub model: &'a ModelSpec,
+    pub length: usize,
+    /// `None` for as many as `coord launch` would mask.
+    pub predictions: Option<usize>,
+    pub precision: Precision,
+    pub recomputes: bool,
+    pub memory: u64,
+    pub gpus: usize,
+    pub global_batch: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub struct Plan {
+    parameters: u64,
+    max_seq_length: usize,
+    max_predictions_per_seq: usize,
+    precision: Precision,
+    recompute_activations: bool,
+    /// The most records that fit one card at once.
+    pub max_batch_size: usize,
+    gpus: usize,
+    min_shards: usize,
+    /// Absent if no global batch was given, or nothing fits.
+    #[serde(flatten)]
+    accumulation: Option<Accumulation>,
+    memory: Memory,
+}
+
+#[derive(Serialize)]
+struct Accumulation {
+    train_batch_size: usize,
+    micro_batch_size: usize,
+    accumulation_steps: usize,
+}
+
+/// In bytes, for a micro-batch of `records`.
+#[derive(Serialize)]
+struct Memory {
+    records: usize,
+    weights: u64,
+    gradients: u64,
+    optimizer: u64,
+    activations: u64,
+    scratch: u64,
+    /// The sum of those above.
+    allocated: u64,
+    reserved: u64,
+    card: u64,
+}
+
+impl Question<'_> {
+    pub fn answer(self) -> Result<Plan> {
+        let Self { length, precision, recomputes, gpus, .. } = self;
+        let predictions = self.check()?;
+        let task = &*self.registry.task(self.model)?;
+        let features = features(length, predictions);
+        let workload = Workload { task, features, precision, recomputes };
+        let scratch_bytes = &|limits: &Limits| cuda::planned_scratch_bytes(precision, limits);
+        let card = Card { bytes: self.memory, scratch_bytes };
+        let largest = workload.most_records(&card, MAX_BATCH as usize)?;
+        let accumulation = self.global_batch.filter(|_| largest > 0).map(|train_batch_size| {
+            let share = train_batch_size.div_ceil(gpus);
+            let micro_batch_size = even_part(share, largest.min(workload.ample_records()));
+            let accumulation_steps = share.div_ceil(micro_batch_size);
+            Accumulation { train_batch_size, micro_batch_size, accumulation_steps }
+        });
+        let records = accumulation.as_ref().map_or(largest.max(1), |it| it.micro_batch_size);
+        Ok(Plan {
+            parameters: task.parameter_count(),
+            max_seq_length: length,
+            max_predictions_per_seq: workload.model(1)?.limits().classified_rows,
+            precision,
+            recompute_activations: recomputes,
+            max_batch_size: largest,
+            gpus,
+            min_shards: gpus,
+            accumulation,
+            memory: Memory::new(records, workload.footprint(&card, records)?, &card),
+        })
+    }
+
+    /// Returns the predictions in a record.
+    fn check(&self) -> Result<usize> {
+        let (max_seq_length, gpus, positions) = (self.length, self.gpus, positions(self.model)?);
+        ensure!(
+            max_seq_length <= positions,
+            "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings with --model_changes"
+        );
+        let ample = Settings { max_seq_length, ..Settings::default() }.ample_predictions();
+        let predictions = self.predictions.unwrap_or(ample);
+        ensure!(
+            predictions <= max_seq_length,
+            "--max_predictions_per_seq {predictions} is more than a record's {max_seq_length} tokens. Lower it"
+        );
+        ensure!(
+            self.global_batch.is_none_or(|batch| batch >= gpus),
+            "--train_batch_size is the batch of all ranks together, too small for {gpus} GPUs. Raise it to {gpus} or more"
+        );
+        Ok(predictions)
+    }
+}
+
+/// Only their lengths bear on memory.
+fn features(length: usize, predictions: usize) -> Features {
+    let feature = |(name, length): (&str, usize)| {
+        let (kind, min_length, max_length) = (FeatureKind::Int64, length as u64, length as u64);
+        (name.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })
+    };
+    [("input_ids", length), ("masked_lm_positions", predictions)].map(feature).into()
+}
+
+impl Memory {
+    fn new(records: usize, footprint: Footprint, card: &Card<'_>) -> Self {
+        let Footprint { weights, gradients, moments: optimizer, activations, scratch } = footprint;
+        let (allocated, reserved, card) = (footprint.total(), card.reserved_bytes(), card.bytes);
+        Self {
+            records,
+            weights,
+            gradients,
+            optimizer,
+            activations,
+            scratch,
+            allocated,
+            reserved,
+            card,
+        }
+    }
+}
+
+pub fn mebibytes(bytes: u64) -> String {
+    format!("{} MiB", (bytes + (1 << 19)) >> 20)
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            out,
+            "{:.1}M parameters in {}, on records of {} tokens with {} predictions\n",
+            self.parameters as f64 / 1e6,
+            self.precision,
+            self.max_seq_length,
+            self.max_predictions_per_seq
+        )?;
+        writeln!(out, "{}", self.memory)?;
+        if self.max_batch_size == 0 {
+            let recompute =
+                if self.recompute_activations { "" } else { "--recompute_activations, " };
+            return writeln!(
+                out,
+                "Not even one record fits. Try {recompute}shorter records, a smaller model or a larger card."
+            );
+        }
+        writeln!(out, "{:<20}{} records on each GPU", "largest batch", self.max_batch_size)?;
+        if let Some(Accumulation { train_batch_size, micro_batch_size, accumulation_steps }) =
+            self.accumulation
+        {
+            writeln!(
+                out,
+                "{:<20}{accumulation_steps} × {micro_batch_size} on each GPU, for a global batch of {train_batch_size}",
+                "accumulation"
+            )?;
+        }
+        writeln!(out, "{:<20}{} or more, one for each GPU", "shards", self.min_shards)
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let needed = self.allocated + self.reserved;
+        let rest = if needed <= self.card { "free" } else { "lacking" };
+        writeln!(out, "memory, for a micro-batch of {}:", self.records)?;
+        for (name, bytes) in [
+            ("weights", self.weights),
+            ("gradients", self.gradients),
+            ("optimizer", self.optimizer),
+            ("activations", self.activations),
+            ("scratch", self.scratch),
+            ("driver and NCCL", self.reserved),
+            (rest, self.card.abs_diff(needed)),
+            ("the card", self.card),
+        ] {
+            let share = 100.0 * bytes as f64 / self.card as f64;
+            writeln!(out, "  {name:<16}{:>12} {share:>6.1}%", mebibytes(bytes))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! `coord plan` against what ranks really allocate.
+
+use serde_json::Value;
+
+use crate::refusals::Machine;
+use crate::support::SMALL_JOB;
+
+const CARD_MIB: u64 = 47;
+
+fn plan(machine: &Machine, flags: &str) -> Value {
+    let model = "--bert_config_file bert.json --max_seq_length 32 --max_predictions_per_seq 5";
+    let line = format!("plan {model} --memory {CARD_MIB}MiB --json {flags}");
+    serde_json::from_str(&machine.coord(&line).succeeds().stdout).unwrap()
+}
+
+/// Trains a step, and holds what the card then has in use to the plan for the same flags.
+#[track_caller]
+fn assert_runs_as_planned(machine: &Machine, flags: &str) -> Value {
+    let (plan, job) = (plan(machine, flags), flags.replace([' ', '-'], ""));
+    let line = format!("launch {SMALL_JOB} {flags} --num_train_steps 1 --output_dir {job}");
+    machine.coord(&line).succeeds();
+    let used = machine.emulator.memory_in_use(0);
+    let planned = plan["memory"]["allocated"].as_u64().unwrap();
+    // cuBLASLt's workspace dwarfs so small a model, so the bound is on the activations.
+    let activations = plan["memory"]["activations"].as_u64().unwrap();
+    assert!(used.abs_diff(planned) < activations / 100, "{used} bytes are in use, against {plan}");
+    plan
+}
+
+#[test]
+fn the_largest_batch_runs_whole_and_a_larger_one_in_parts() {
+    for flags in ["--precision f32", "--precision bf16 --recompute_activations"] {
+        let machine = Machine::with(&[(0, 80)])
+            .set("COORD_EMULATOR_MEMORY_MIB", CARD_MIB)
+            .set("COORD_EMULATOR_RECORD_MEMORY", 1);
+        let largest = plan(&machine, flags)["max_batch_size"].as_u64().unwrap();
+        let with_batch = |batch| format!("{flags} --train_batch_size {batch}");
+        machine.refuses(
+            &format!("{} --micro_batch_size {}", with_batch(largest + 1), largest + 1),
+            &[&format!("--micro_batch_size to {largest},")],
+        );
+        for (batch, parts) in [(largest, 1), (largest + 1, 2)] {
+            let plan = assert_runs_as_planned(&machine, &with_batch(batch));
+            assert_eq!(plan["accumulation_steps"], parts);
+        }
+    }
+}
