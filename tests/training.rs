@@ -124,6 +124,7 @@ fn two_workers_train_with_no_shared_files() {
         "events.jsonl",
         "final",
         "job.json",
+        "logs",
         "metrics.jsonl",
         "status.json",
     ];

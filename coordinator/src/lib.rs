@@ -11,6 +11,7 @@ pub mod placement;
 mod profile;
 mod progress;
 mod tensorboard;
+pub mod watching;
 
 pub use cluster::{Cluster, Site, dismiss_orphans};
 pub use driver::{Launch, Tolerance, run};

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use coord_job::StepMetrics;
+use coord_telemetry::logging::shows_bars;
 use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
@@ -24,8 +25,9 @@ impl Progress {
     pub fn new(last_step: u64, log_interval: Option<u64>) -> Self {
         let style =
             ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
+        let bar = if shows_bars() { ProgressBar::new(last_step) } else { ProgressBar::hidden() };
         Self {
-            bar: ProgressBar::new(last_step).with_style(style),
+            bar: bar.with_style(style),
             last_step,
             recent: VecDeque::new(),
             log_interval,
@@ -37,47 +39,50 @@ impl Progress {
         self.recent = [(Instant::now(), 0)].into();
     }
 
-    pub fn step(&mut self, metrics: &StepMetrics) {
+    /// Returns the line of progress, if one is due.
+    pub fn step(&mut self, metrics: &StepMetrics) -> Option<String> {
         // Steps that orphans have trained arrive all at once, and tell nothing of the speed.
         if self.recent.is_empty() {
-            return;
+            return None;
         }
         let now = Instant::now();
         self.recent.push_back((now, metrics.tokens));
         if self.recent.len() > WINDOW + 1 {
             self.recent.pop_front();
         }
-        let line = self.describe(metrics, now);
+        let (tokens_per_second, left) = self.speed(metrics.step, now);
+        let &StepMetrics { step, loss, learning_rate, .. } = metrics;
+        let line = format!(
+            "step {step}/{}  loss {}  {tokens_per_second:.0} tokens/s  {} left",
+            self.last_step,
+            loss.map_or("not finite".into(), |loss| format!("{loss:.4}")),
+            FormattedDuration(left),
+        );
+        if !self.bar.is_hidden() {
+            self.bar.set_position(step);
+            self.bar.set_message(line.clone());
+        }
         let is_due = match self.log_interval {
-            Some(interval) => metrics.step.is_multiple_of(interval),
+            Some(interval) => step.is_multiple_of(interval),
             None => self.last_line.is_none_or(|last| now - last >= LINE_INTERVAL),
         };
-        let wants_lines = self.bar.is_hidden() || self.log_interval.is_some();
-        if wants_lines && (is_due || metrics.step == self.last_step) {
-            self.last_line = Some(now);
-            self.above(|| tracing::info!("{line}"));
+        if !is_due && step != self.last_step {
+            return None;
         }
-        if !self.bar.is_hidden() {
-            self.bar.set_position(metrics.step);
-            self.bar.set_message(line);
+        self.last_line = Some(now);
+        if self.bar.is_hidden() || self.log_interval.is_some() {
+            self.above(|| tracing::info!(step, loss, learning_rate, tokens_per_second, "{line}"));
         }
+        Some(line)
     }
 
-    fn describe(&self, metrics: &StepMetrics, now: Instant) -> String {
+    /// Tokens a second, and the time left.
+    fn speed(&self, step: u64, now: Instant) -> (f64, Duration) {
         let seconds = (now - self.recent[0].0).as_secs_f64().max(1e-6);
         let tokens: u64 = self.recent.iter().skip(1).map(|(_, tokens)| tokens).sum();
-        let steps_left = self.last_step.saturating_sub(metrics.step) as f64;
-        let left = Duration::try_from_secs_f64(
-            steps_left * seconds / (self.recent.len() - 1).max(1) as f64,
-        );
-        format!(
-            "step {}/{}  loss {}  {:.0} tokens/s  {} left",
-            metrics.step,
-            self.last_step,
-            metrics.loss.map_or("not finite".into(), |loss| format!("{loss:.4}")),
-            tokens as f64 / seconds,
-            FormattedDuration(left.unwrap_or(Duration::MAX)),
-        )
+        let steps_left = self.last_step.saturating_sub(step) as f64;
+        let left = steps_left * seconds / (self.recent.len() - 1).max(1) as f64;
+        (tokens as f64 / seconds, Duration::try_from_secs_f64(left).unwrap_or(Duration::MAX))
     }
 
     /// Logs without tearing the bar.

@@ -10,7 +10,7 @@ use clap::{Arg, ArgMatches, Command};
 use coord_coordinator::folder::SETTINGS_FILE;
 use toml::{Spanned, Value};
 
-use super::flags;
+use super::{flags, log_format};
 use crate::small_file;
 
 pub const FORMAT_VERSION: i64 = 1;
@@ -29,10 +29,12 @@ pub fn complete<Cli: clap::Parser>(
     let mut program = flags::adapt(Cli::command());
     program.build();
     // What is missing may be in the file. Mistakes are reported when all is parsed in earnest.
-    let lenient = program.clone().ignore_errors(true);
-    let Ok(matches) = lenient.try_get_matches_from(flags::respell(&program, args.clone())) else {
-        return Ok(args);
+    let glance = |args: &[OsString]| {
+        let lenient = program.clone().ignore_errors(true);
+        let matches = lenient.try_get_matches_from(flags::respell(&program, args.to_vec()));
+        matches.ok().inspect(log_format::apply)
     };
+    let Some(matches) = glance(&args) else { return Ok(args) };
     let Some(given) = matches.subcommand_matches(subcommand) else { return Ok(args) };
     let path = match given.get_one::<PathBuf>("config") {
         Some(path) => path,
@@ -43,6 +45,7 @@ pub fn complete<Cli: clap::Parser>(
     let settings = read(path, command)?.into_iter();
     let wanted = settings.filter(|(arg, _)| !is_overridden(arg, command, given));
     args.splice(2..2, wanted.map(|(_, word)| word));
+    glance(&args);
     tracing::info!("using the settings in {}", path.display());
     Ok(args)
 }

@@ -12,7 +12,7 @@ use coord_model::Registry;
 
 use super::dialects::LaunchCommand;
 use super::gpu_check::CheckFlags;
-use super::{config_file, exit, fill_mask, flags, internal};
+use super::{config_file, exit, fill_mask, flags, internal, watching};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -26,7 +26,7 @@ struct Cli {
 enum Command {
     /// Train; run again with the same --output_dir to resume
     Launch(Box<LaunchCommand>),
-    /// Show a job's state, step and ranks
+    /// Show a job's state, step and ranks, with their step times
     Status {
         /// The job's --output_dir
         dir: PathBuf,
@@ -34,6 +34,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show what a job and its ranks have said
+    Logs(watching::LogsFlags),
+    /// Write a job's charts, hosts and events as one HTML file
+    Report(watching::ReportFlags),
     /// Save a checkpoint and end a job
     Stop {
         /// The job's --output_dir
@@ -60,7 +64,9 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Launch(command) => {
                 crate::launch::run(command.translate(registry).or_refuse()?, registry)
             }
-            Command::Status { dir, json } => print_status(&status::read(&dir)?, json),
+            Command::Status { dir, json } => watching::status(&dir, json),
+            Command::Logs(flags) => watching::logs(flags),
+            Command::Report(flags) => watching::report(flags),
             Command::Stop { dir } => stop(&dir),
             Command::Plan(flags) => super::plan::run(&flags, registry),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
@@ -68,25 +74,6 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),
         }
     })
-}
-
-fn print_status(status: &Status, json: bool) -> Result<()> {
-    let mut out = std::io::stdout().lock();
-    if json {
-        return Ok(writeln!(out, "{}", serde_json::to_string(status)?)?);
-    }
-    write!(out, "{} at step {}", status.state, status.step)?;
-    if let Some(loss) = status.loss {
-        write!(out, " of {}, loss {loss:.4}", status.last_step)?;
-    }
-    let why = status.error.as_ref().or(status.waiting_for.as_ref());
-    writeln!(out, "{}", why.map_or(String::new(), |why| format!(": {why}")))?;
-    let width = status.ranks.iter().map(|rank| rank.host.len()).max().unwrap_or(0);
-    for rank in &status.ranks {
-        let pid = rank.pid.map_or("-".into(), |pid| pid.to_string());
-        writeln!(out, "rank {:<3} {:width$}  pid {pid:<7} {}", rank.rank, rank.host, rank.device)?;
-    }
-    Ok(())
 }
 
 fn stop(folder: &Path) -> Result<()> {

@@ -4,6 +4,8 @@ use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command};
 
+use super::{completions, log_format};
+
 /// The value of a switch, which is any `bool` or `Option<bool>` flag: `--x`, `--x=True`,
 /// `--x False`, `--nox`.
 fn switch(value: &str) -> Result<bool, String> {
@@ -25,8 +27,10 @@ pub fn is_named(arg: &Arg, name: &str) -> bool {
 }
 
 /// Spells every flag with underscores, lets the last of a repeated flag win, and gives switches
-/// their optional value.
+/// their optional value. Every command that does something gains `--log_format`.
 pub fn adapt(command: Command) -> Command {
+    let logs = (!command.has_subcommands()).then(log_format::argument);
+    let command = command.args(logs);
     command.args_override_self(true).mut_subcommands(adapt).mut_args(|arg| {
         let arg = match arg.get_long() {
             Some(long) => {
@@ -91,7 +95,8 @@ pub fn respell(mut command: &Command, args: impl IntoIterator<Item = OsString>) 
     respelled
 }
 
-/// Parses `args`; on a mistake, prints it and exits with status 2.
+/// Parses `args`; on a mistake, prints it and exits with status 2. It also answers a request for
+/// completions, and sets the log's format.
 pub fn parse<T: clap::Parser>(args: impl IntoIterator<Item = OsString>) -> T {
     try_parse(args).unwrap_or_else(|error| error.exit())
 }
@@ -99,9 +104,15 @@ pub fn parse<T: clap::Parser>(args: impl IntoIterator<Item = OsString>) -> T {
 pub fn try_parse<T: clap::Parser>(
     args: impl IntoIterator<Item = OsString>,
 ) -> Result<T, clap::Error> {
-    let command = adapt(T::command());
+    let command = completions::offer(adapt(T::command()));
     let args = respell(&command, args);
-    T::from_arg_matches(&command.try_get_matches_from(args)?)
+    let matches = command.try_get_matches_from(args)?;
+    if let Some(shell) = completions::asked_for(&matches) {
+        completions::print(&completions::offer(adapt(T::command())), shell)?;
+        std::process::exit(0);
+    }
+    log_format::apply(&matches);
+    T::from_arg_matches(&matches)
 }
 
 #[cfg(test)]

@@ -101,15 +101,18 @@ pub struct LaunchFlags {
     #[arg(long, help_heading = "Training")]
     pub do_train: Option<bool>,
     /// Steps between lines of progress [default: a bar, or a line every five seconds]
-    #[arg(long, alias = "display_loss_steps", help_heading = "Training", value_name = "N", value_parser = interval())]
+    #[arg(long, alias = "display_loss_steps", help_heading = "Watching", value_name = "N", value_parser = interval())]
     pub log_interval: Option<u64>,
     /// Where to write TensorBoard's event files
-    #[arg(long, help_heading = "Training", value_name = "DIR")]
+    #[arg(long, help_heading = "Watching", value_name = "DIR")]
     pub tensorboard_logdir: Option<PathBuf>,
     /// Time each kind of work in every step, and end with a table of where the time went
     #[arg(long, help_heading = "Training")]
     #[serde(skip)]
     pub profile: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub page: super::watching::PageFlags,
 
     #[command(flatten)]
     #[serde(flatten)]

@@ -1,5 +1,6 @@
 //! The command lines of the three programs.
 
+mod completions;
 pub mod config_file;
 pub mod coord;
 pub mod dialects;
@@ -11,8 +12,10 @@ pub mod gpu_check;
 mod internal;
 mod keys;
 pub mod launch_flags;
+mod log_format;
 pub mod optimizer_flags;
 mod plan;
 pub mod shard_tool;
 mod systemd;
+pub mod watching;
 pub mod worker;

@@ -45,6 +45,9 @@ struct Cli {
     /// Also serve gRPC health, and nothing else, here without TLS, for Kubernetes' probes
     #[arg(long, value_name = "ADDR:PORT")]
     health_listen: Option<SocketAddr>,
+    /// Where to serve /metrics for Prometheus [default: nowhere]
+    #[arg(long, value_name = "ADDR:PORT", value_parser = super::watching::http_address)]
+    metrics_listen: Option<SocketAddr>,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -60,6 +63,8 @@ pub fn main(registry: &Registry) -> ExitCode {
             return result;
         }
         let cli: Cli = flags::parse(std::env::args_os());
+        let _metrics =
+            cli.metrics_listen.map(coord_worker::serve_metrics).transpose().or_refuse()?;
         let settings = Settings {
             listen: cli.listen,
             keys: load_keys(&cli).or_refuse()?,

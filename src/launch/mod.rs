@@ -37,7 +37,8 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
         .context("--output_dir is missing. Name a folder for the job, there or in coord.toml")
         .or_refuse()?;
     let request = Request::new(flags, registry).or_refuse()?;
-    let folder = JobFolder::claim(&output_dir).or_refuse()?;
+    let mut folder = JobFolder::claim(&output_dir).or_refuse()?;
+    request.flags.page.serve(&mut folder)?;
     crate::runtime::block_on(async {
         let interruptions = Interruptions::listen(&folder)?;
         if let Some(hosts) = request.hosts.clone() {

@@ -79,7 +79,8 @@ fn a_slow_rank_is_reported_and_left_alive() {
         send_signal(pids[1], Signal::STOP);
         std::thread::sleep(Duration::from_millis(100));
         send_signal(pids[1], Signal::CONT);
-        job.events("slow").iter().any(|event| event["rank"] == 1)
+        let is_marked = job.status()["ranks"][1]["straggler"] == true;
+        is_marked && job.events("slow").iter().any(|event| event["rank"] == 1)
     });
     assert_eq!(job.trains_on(2, &[]), pids);
     assert!(job.events("loss").is_empty());

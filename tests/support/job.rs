@@ -61,7 +61,7 @@ impl<'a> Job<'a> {
         });
     }
 
-    fn status(&self) -> Value {
+    pub fn status(&self) -> Value {
         let bytes = fs::read(self.sandbox.path("out/status.json")).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()
     }

@@ -54,6 +54,10 @@ impl BlockCache {
         self.capacity
     }
 
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
     /// Keeps a block for longer, and returns whether it is there.
     pub fn refresh(&mut self, key: BlockKey) -> bool {
         self.unlist(key).map(|size| self.list(key, size)).is_some()

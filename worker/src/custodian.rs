@@ -79,6 +79,7 @@ impl Custodian {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut clock = StallFreeClock::start();
+        self.note_metrics();
         while !(self.stopping && self.job.is_none()) {
             tokio::select! {
                 Some(call) = calls.recv() => self.on_call(call, &events, clock.now()),
@@ -95,7 +96,16 @@ impl Custodian {
             if let Some(job) = self.job.take_if(|job| job.is_over()) {
                 job.close();
             }
+            self.note_metrics();
         }
+    }
+
+    fn note_metrics(&self) {
+        crate::metrics::note(|it| {
+            it.has_job = self.job.is_some();
+            it.has_coordinator = self.job.as_ref().is_some_and(|job| job.attachment().is_some());
+            it.cache_bytes = self.cache.used();
+        });
     }
 
     fn on_call(&mut self, call: Call, events: &mpsc::Sender<FromWorker>, now: Duration) {

@@ -56,6 +56,7 @@ impl Process {
         // In a group of its own, it is spared the terminal's Ctrl-C and ends only as we decide.
         let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
         let pid = child.id().expect("the child was not yet waited for");
+        crate::metrics::note(|it| it.ranks_started += 1);
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let (inbox, mut queued) = mpsc::unbounded_channel();
         tokio::spawn(async move {
@@ -81,6 +82,7 @@ impl Process {
                     status
                 }
             };
+            crate::metrics::note(|it| it.ranks_ended += 1);
             let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());
             outlet.send(Message::Exited(Exited { how, last_output: vec![] })).await;
         });

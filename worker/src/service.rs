@@ -130,6 +130,7 @@ impl Worker for Service {
         let host = &self.host;
         let (gpus, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
         host.gpus.lock().unwrap().clone_from(&gpus);
+        crate::metrics::note(|it| it.gpus.clone_from(&gpus));
         let ip = |end: Option<SocketAddr>| {
             end.map(|end| end.ip().to_canonical())
                 .ok_or_else(|| refusal("the connection has no address"))

@@ -56,6 +56,7 @@ impl Driver<'_> {
         let host = |index: u32| address(&self.fleet.stations[index as usize].host);
         self.record.seats = seats.iter().map(|seat| (host(seat.host), seat.slot)).collect();
         self.seats = seats;
+        self.survey();
         let written = self.write_record();
         self.journal.note(written);
     }

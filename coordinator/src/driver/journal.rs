@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use coord_job::{EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
 use serde::Serialize;
 
+use super::voice::{About, Voice};
 use crate::TensorBoard;
-use crate::folder::status::{RankStatus, State, Status};
-use crate::folder::{Durability, JobFolder, Log};
+use crate::folder::status::{IdleHost, RankStatus, State, Status};
+use crate::folder::{Durability, EVALUATIONS_FILE, EVENTS_FILE, JobFolder, Log, METRICS_FILE};
 use crate::machine::{Outcome, WaitReason};
 use crate::profile::Profile;
 use crate::progress::Progress;
@@ -24,8 +25,8 @@ pub struct Journal<'a> {
     pub evaluations: Log,
     events: Log,
     tensorboard: Option<TensorBoard>,
-    progress: Progress,
     profile: Profile,
+    voice: Voice,
     status: Status,
     published: Status,
     earlier: Option<Status>,
@@ -63,11 +64,11 @@ impl<'a> Journal<'a> {
         Ok(Self {
             folder,
             job,
-            metrics: log("metrics.jsonl")?,
-            evaluations: log("evaluations.jsonl")?,
-            events: log("events.jsonl")?,
+            metrics: log(METRICS_FILE)?,
+            evaluations: log(EVALUATIONS_FILE)?,
+            events: log(EVENTS_FILE)?,
             tensorboard,
-            progress: Progress::new(job.steps, log_interval),
+            voice: Voice::new(folder.path(), Progress::new(job.steps, log_interval)),
             status: Status { step, last_step: job.steps, generation, ..Status::default() },
             profile: Profile::default(),
             published: Status::default(),
@@ -78,12 +79,17 @@ impl<'a> Journal<'a> {
         })
     }
 
-    pub fn say(&self, line: &str) {
-        self.progress.above(|| tracing::info!("{line}"));
+    pub fn say(&mut self, line: &str) {
+        self.voice.say(About::default(), line);
     }
 
-    pub fn warn(&self, line: &str) {
-        self.progress.above(|| tracing::warn!("{line}"));
+    pub fn warn(&mut self, line: &str) {
+        self.voice.warn(About::default(), line);
+    }
+
+    /// A line that a rank has printed.
+    pub fn relay(&mut self, rank: u32, line: &str) {
+        self.voice.relay(rank, line);
     }
 
     pub fn generation(&self) -> u64 {
@@ -92,6 +98,26 @@ impl<'a> Journal<'a> {
 
     pub fn note_generation(&mut self, generation: u64, ranks: Vec<RankStatus>) {
         (self.status.generation, self.status.ranks) = (generation, ranks);
+    }
+
+    /// `paces` has, for each rank, its time for a record and whether it is a straggler.
+    pub fn note_paces(&mut self, paces: impl Iterator<Item = Option<(Duration, bool)>>) {
+        let (batch, ranks) = (u64::from(self.job.recipe.global_batch), self.status.ranks.len());
+        // The ranks cut the batch as evenly as it goes.
+        let first_record = |rank: u32| u64::from(rank) * batch / ranks as u64;
+        for (rank, pace) in self.status.ranks.iter_mut().zip(paces) {
+            let records = first_record(rank.rank + 1) - first_record(rank.rank);
+            rank.step_seconds = pace.map(|(pace, _)| pace.as_secs_f64() * records as f64);
+            rank.straggler = pace.is_some_and(|(_, is_straggler)| is_straggler);
+        }
+    }
+
+    pub fn has_no_ranks(&self) -> bool {
+        self.status.ranks.is_empty()
+    }
+
+    pub fn note_idle_hosts(&mut self, hosts: Vec<IdleHost>) {
+        self.status.idle_hosts = hosts;
     }
 
     /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
@@ -104,7 +130,7 @@ impl<'a> Journal<'a> {
         }
         (self.status.state, self.status.step, self.status.waiting_for) =
             (State::Running, step, None);
-        self.progress.begin();
+        self.voice.progress.begin();
         self.publish();
         Ok(())
     }
@@ -125,8 +151,8 @@ impl<'a> Journal<'a> {
 
     pub fn record_step(&mut self, metrics: &StepMetrics) {
         (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
-        self.progress.step(metrics);
         self.profile.add(metrics);
+        self.voice.step(metrics);
         self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
         self.metrics.append(metrics.step, metrics);
     }
@@ -144,19 +170,24 @@ impl<'a> Journal<'a> {
     pub fn record_event(&mut self, event: &JobEvent) {
         use EventKind::*;
         let checkpoint = self.folder.path().join(checkpoint_folder(event.step));
+        let (about, reason) = (About::event(event), &event.reason);
+        let checkpoint = checkpoint.display();
         match event.event {
-            Join | Leave => self.say(&event.reason),
-            Loss | SetAside | Slow | Disconnected | Waiting | Rewound => self.warn(&event.reason),
-            Checkpoint => self.say(&format!("saved {}", checkpoint.display())),
-            CheckpointFailed => self.warn(&format!(
-                "{} was not saved: {}. Earlier checkpoints are whole",
-                checkpoint.display(),
-                event.reason
-            )),
-            Stopped => {
-                self.say(&format!("stopped at step {}; the same command resumes", event.step))
+            Join | Leave => self.voice.say(about, reason),
+            Loss | SetAside | Slow | Disconnected | Waiting | Rewound => {
+                self.voice.warn(about, reason)
             }
-            Skipped | Finished | Failed => {}
+            Checkpoint => self.voice.say(about, &format!("saved {checkpoint}")),
+            CheckpointFailed => self.voice.warn(
+                about,
+                &format!("{checkpoint} was not saved: {reason}. Earlier checkpoints are whole"),
+            ),
+            Stopped => self
+                .voice
+                .say(about, &format!("stopped at step {}; the same command resumes", event.step)),
+            Finished => self.voice.keep(&format!("finished at step {}", event.step)),
+            Failed => self.voice.keep(&format!("failed: {reason}")),
+            Skipped => {}
         }
         self.events.append(event.step, &timed(event));
     }
@@ -184,6 +215,7 @@ impl<'a> Journal<'a> {
     }
 
     pub fn publish(&mut self) {
+        self.voice.flush();
         let written = self.write_logs().and_then(|()| match self.published == self.status {
             true => Ok(()),
             false => self.folder.write_status(&self.status, Durability::Cached),
@@ -221,7 +253,7 @@ impl<'a> Journal<'a> {
     }
 
     pub fn end(&mut self, outcome: &Outcome, saved_step: Option<u64>) -> Result<()> {
-        self.progress.end();
+        self.voice.progress.end();
         if self.job.profile && self.has_begun {
             self.say(&self.profile.table());
         }
@@ -242,6 +274,7 @@ impl<'a> Journal<'a> {
         let error = (state == State::Failed).then(|| reason.into());
         (self.status.state, self.status.error, self.status.waiting_for) = (state, error, None);
         self.record(event, self.status.step, reason.into());
+        self.voice.flush();
         self.write_logs()?;
         let trained = self.job.train && !matches!(outcome, Outcome::Refused(_));
         let status = match self.earlier.take().filter(|_| !trained) {

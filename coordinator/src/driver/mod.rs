@@ -7,8 +7,10 @@ mod fleet;
 mod hosts_file;
 mod journal;
 mod news;
+mod overview;
 mod past;
 mod start;
+mod voice;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -130,7 +132,10 @@ impl Driver<'_> {
                 },
                 interruption = interruptions.next() => self.on_interruption(interruption)?,
                 _ = ticks.tick() => self.journal.publish(),
-                _ = beats.tick() => self.fleet.send_to_all(&to_worker::Message::Ping(Empty {})),
+                _ = beats.tick() => {
+                    self.fleet.send_to_all(&to_worker::Message::Ping(Empty {}));
+                    self.survey();
+                }
                 _ = acknowledgements.tick() => self.acknowledge_metrics(),
                 _ = readings.tick() => match self.hosts_file.as_mut().and_then(HostsFile::change) {
                     Some(Ok(hosts)) => self.on_hosts_file(hosts)?,

@@ -68,7 +68,7 @@ impl Driver<'_> {
             Message::Alive(_) => {}
             Message::Started(pid) => _ = station.pids.insert(slot, pid),
             Message::Output(line) => match self.seats.binary_search(&member) {
-                Ok(rank) => self.journal.say(&format!("[rank {rank}] {line}")),
+                Ok(rank) => self.journal.relay(rank as u32, &line),
                 Err(_) => self.journal.say(&format!("[slot {slot} on {}] {line}", station.host)),
             },
             Message::BlockWanted(key) => self.read_block(host, key, true),

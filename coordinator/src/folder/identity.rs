@@ -32,7 +32,8 @@ impl JobFolder {
         let Some(stored) = self.recipe()? else {
             for entry in fs::read_dir(&self.path)? {
                 let name = entry?.file_name().to_string_lossy().into_owned();
-                if name.starts_with("checkpoint-") || name == "final" || name == "metrics.jsonl" {
+                if name.starts_with("checkpoint-") || name == "final" || name == super::METRICS_FILE
+                {
                     bail!(
                         "{folder} holds a different job: it has {name} but no {JOB_FILE}. Choose another --output_dir"
                     );

@@ -6,19 +6,26 @@ mod logs;
 pub mod output;
 mod settings;
 pub mod status;
+mod tail;
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_telemetry::http::Server;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, address};
 pub(crate) use logs::Log;
 pub use settings::SETTINGS_FILE;
+pub(crate) use tail::Tail;
 
+pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
+pub(crate) const EVALUATIONS_FILE: &str = "evaluations.jsonl";
+pub(crate) const EVENTS_FILE: &str = "events.jsonl";
 const LOCK_FILE: &str = ".coord-lock";
 const STOP_FILE: &str = ".coord-stop";
 /// Whatever is not yet whole lives here, on the same file system as its final place.
@@ -30,6 +37,7 @@ pub struct JobFolder {
     was_created: bool,
     /// Tells this launch's status from that of an earlier one.
     launch: String,
+    page: Option<Server>,
     _lock: File,
 }
 
@@ -64,7 +72,7 @@ impl JobFolder {
         }
         let launch = uuid::Uuid::new_v4().to_string();
         lock.set_len(0).and_then(|()| lock.write_all(launch.as_bytes())).with_context(unusable)?;
-        let folder = Self { path: path.into(), was_created, launch, _lock: lock };
+        let folder = Self { path: path.into(), was_created, launch, page: None, _lock: lock };
         folder.clear_leftovers();
         fs::create_dir_all(folder.scratch()).with_context(unusable)?;
         Ok(folder)
@@ -72,6 +80,13 @@ impl JobFolder {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Serves the job's page and metrics for as long as the folder is held. Returns the page's URL.
+    pub fn serve_page(&mut self, listen: SocketAddr) -> Result<String> {
+        let server = crate::watching::serve(&self.path, listen)
+            .with_context(|| format!("cannot serve the job's page on {listen}"))?;
+        Ok(self.page.insert(server).url())
     }
 
     /// A folder that is emptied when the job starts and removed when it ends.

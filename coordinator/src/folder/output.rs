@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use coord_telemetry::timestamp;
 
-pub(super) const LOGS_FOLDER: &str = "logs";
+const LOGS_FOLDER: &str = "logs";
 /// What may wait in memory for a disk that is full. Further lines are only counted.
 const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
 
@@ -21,12 +21,31 @@ pub enum Source {
 }
 
 impl Source {
-    pub(super) fn file_name(self) -> String {
+    fn file_name(self) -> String {
         match self {
             Self::Coordinator => "coordinator.log".into(),
             Self::Rank(rank) => format!("rank-{rank}.log"),
         }
     }
+
+    fn of_file(name: &str) -> Option<Self> {
+        let rank = name.trim_matches(|letter: char| !letter.is_ascii_digit()).parse();
+        Some(rank.map_or(Self::Coordinator, Self::Rank)).filter(|it| it.file_name() == name)
+    }
+
+    pub(crate) fn path(self, job_folder: &Path) -> PathBuf {
+        job_folder.join(LOGS_FOLDER).join(self.file_name())
+    }
+}
+
+/// Those that have a file.
+pub(crate) fn sources(job_folder: &Path) -> Result<Vec<Source>> {
+    let folder = job_folder.join(LOGS_FOLDER);
+    let entries = match fs::read_dir(&folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(vec![]),
+        other => other.with_context(|| format!("cannot read {}", folder.display()))?,
+    };
+    Ok(entries.filter_map(|entry| Source::of_file(entry.ok()?.file_name().to_str()?)).collect())
 }
 
 /// It keeps no file open, since a job may have more ranks than a process has descriptors.

@@ -127,10 +127,11 @@ impl JobFolder {
     }
 
     pub(crate) fn write_status(&self, status: &Status, durability: Durability) -> Result<()> {
+        let page = self.page.as_ref().filter(|_| status.state.is_under_way());
         let stored = Stored {
             format_version: FORMAT_VERSION,
             launch: self.launch.clone(),
-            status: status.clone(),
+            status: Status { page: page.map(|server| server.url()), ..status.clone() },
         };
         self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)
     }
@@ -141,6 +142,10 @@ fn current_launch(folder: &Path) -> Option<String> {
     let lock = File::open(folder.join(LOCK_FILE)).ok()?;
     lock.try_lock_shared().err()?;
     std::io::read_to_string(lock).ok()
+}
+
+pub(crate) fn has_coordinator(folder: &Path) -> bool {
+    current_launch(folder).is_some()
 }
 
 pub fn read(folder: &Path) -> Result<Status> {
@@ -154,7 +159,7 @@ pub fn read(folder: &Path) -> Result<Status> {
         }
         (Some(Stored { status, .. }), None) if status.state.is_under_way() => {
             let error = "its coordinator died. Run the same `coord launch` again to go on, or `coord stop` to end any ranks that are left";
-            Status { state: State::Failed, error: Some(error.into()), ..status }
+            Status { state: State::Failed, error: Some(error.into()), page: None, ..status }
         }
         (Some(stored), None) => stored.status,
         (None, None) => refuse!(
@@ -167,7 +172,7 @@ pub fn read(folder: &Path) -> Result<Status> {
 /// Asks the job to save and end, and waits until its coordinator has gone.
 /// Returns whether there was a job to stop.
 pub fn stop(folder: &Path) -> Result<bool> {
-    if current_launch(folder).is_none() {
+    if !has_coordinator(folder) {
         return Ok(false);
     }
     let lock = File::open(folder.join(LOCK_FILE))?;

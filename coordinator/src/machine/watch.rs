@@ -211,6 +211,12 @@ impl Machine {
         }
     }
 
+    /// A member's time for each record, and whether it is so slow that it has been reported.
+    pub fn pace(&self, id: MemberId) -> Option<(Duration, bool)> {
+        let member = self.roster.members.get(&id)?;
+        Some((member.pace?, member.slow_checks >= SLOW_CHECKS))
+    }
+
     pub(super) fn check_paces(&mut self) {
         if self.now < self.watch.next_pace_check || !matches!(self.phase, Phase::Training { .. }) {
             return;

@@ -21,8 +21,8 @@ pub const UNUSED: &[Unused] = &[
     ignored("skip-invalid-size-inputs-valid-test", "a long text is cut to fit"),
     ignored("fixed-validation-seed=", "every evaluation uses the same masks"),
     ignored(
-        "log-format= no-progress-bar",
-        "progress is a bar on a terminal, and plain lines elsewhere",
+        "no-progress-bar",
+        "a bar is drawn only on a terminal, and not with the log format plain",
     ),
     ignored("wandb-project= wandb-name=", "metrics go to metrics.jsonl and TensorBoard"),
     ignored(

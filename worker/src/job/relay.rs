@@ -10,6 +10,7 @@ use coord_proto::wire::{self, FromRank, FromWorker, ToWorker, from_rank, to_work
 
 use super::{Job, Stage, Terms};
 use crate::cache::BlockCache;
+use crate::metrics;
 
 impl Job {
     pub fn on_request(
@@ -126,8 +127,14 @@ impl Job {
     fn on_rank_message(&mut self, slot: u32, message: FromRank, cache: &mut BlockCache) {
         match message.message {
             Some(from_rank::Message::BlockWanted(key)) => match cache.get(key) {
-                Some(records) => self.ranks.send(slot, RankInput::Block { key, records }),
-                None => self.fetches.want(key, slot),
+                Some(records) => {
+                    metrics::note(|it| it.cache_hits += 1);
+                    self.ranks.send(slot, RankInput::Block { key, records });
+                }
+                None => {
+                    metrics::note(|it| it.cache_misses += 1);
+                    self.fetches.want(key, slot);
+                }
             },
             Some(from_rank::Message::BlockWantedLater(key)) => {
                 if !cache.refresh(key) {
@@ -136,6 +143,8 @@ impl Job {
             }
             Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
                 if self.store.keep(&message) {
+                    let is_step = matches!(message.message, Some(from_rank::Message::Stepped(_)));
+                    metrics::note(|it| it.steps += u64::from(is_step));
                     self.reply(slot, Message::Report(message));
                 }
             }
