@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -64,22 +65,35 @@ def whole_lines(path: Path, tail_bytes: int | None = None) -> list[Line]:
     return [json.loads(line) for line in lines[1 if start else 0 :]]
 
 
+def fetch(url: str) -> str:
+    """Directly, whatever proxy is set."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(url, timeout=DEADLINE_SECONDS) as answer:
+        return str(answer.read(), "utf-8")
+
+
 class Host:
     """A worker with one CPU slot. `prefix` is a command to run it under."""
 
     def __init__(
-        self, state_dir: Path, keys: Path, address: str = "127.0.0.1", prefix: Sequence[str] = ()
+        self,
+        state_dir: Path,
+        keys: Path,
+        address: str = "127.0.0.1",
+        prefix: Sequence[str] = (),
+        **flags: object,
     ) -> None:
         self.state_dir, self.keys, self.address, self.prefix = state_dir, keys, address, prefix
-        self.port = 0
+        self.port, self.flags, self.log = 0, flags, state_dir.with_suffix(".log")
         self.start()
 
     def start(self) -> None:
-        flags = {"state_dir": self.state_dir, "keys": self.keys, "cpu_slots": 1}
+        flags = {"state_dir": self.state_dir, "keys": self.keys, "cpu_slots": 1} | self.flags
         words = programs.command("coord-worker", listen=f"{self.address}:{self.port}", **flags)
-        self.process = subprocess.Popen(
-            [*self.prefix, *words], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*self.prefix, *words], stdout=subprocess.PIPE, stderr=log, text=True
+            )
         assert self.process.stdout is not None
         with self.process.stdout as output:
             self.port = int(output.readline().split(":")[-1])
@@ -112,8 +126,11 @@ class LiveJob:
         for host in self.hosts:
             host.kill()
 
-    def add_host(self, address: str = "127.0.0.1", prefix: Sequence[str] = ()) -> Host:
-        self.hosts.append(Host(self.folder / f"host-{len(self.hosts)}", self.keys, address, prefix))
+    def add_host(
+        self, address: str = "127.0.0.1", prefix: Sequence[str] = (), **flags: object
+    ) -> Host:
+        state_dir = self.folder / f"host-{len(self.hosts)}"
+        self.hosts.append(Host(state_dir, self.keys, address, prefix, **flags))
         lines = [f"{host.address} port={host.port}\n" for host in self.hosts]
         (self.folder / "hosts.txt").write_text("".join(lines))
         return self.hosts[-1]
@@ -142,10 +159,12 @@ class LiveJob:
     def events(self, kind: str) -> list[Line]:
         return [it for it in whole_lines(self.output_dir / "events.jsonl") if it["event"] == kind]
 
-    def pids(self) -> list[int]:
+    def status(self) -> Line:
         path = self.output_dir / "status.json"
-        ranks = json.loads(path.read_text())["ranks"] if path.exists() else []
-        return [rank["pid"] for rank in ranks]
+        return dict(json.loads(path.read_text())) if path.exists() else {"ranks": []}
+
+    def pids(self) -> list[int]:
+        return [rank["pid"] for rank in self.status()["ranks"]]
 
     def wait_for(self, what: str, condition: Callable[[], object], poll: float = 0.01) -> None:
         def holds() -> object:

@@ -52,7 +52,7 @@ impl PageFlags {
             None => folder.serve_page((Ipv4Addr::LOCALHOST, 0).into()),
         };
         match served {
-            Ok(page) => tracing::info!(page, "watch the job at {page}"),
+            Ok(()) => {}
             Err(error) if self.page_listen.is_none() => tracing::warn!("{error:#}"),
             Err(error) => refuse!("{error:#}. Give --page_listen another address or port, or off"),
         }

@@ -95,6 +95,7 @@ impl<'a> Driver<'a> {
         }
         former.into_iter().for_each(|host| driver.fleet.visit(host));
         driver.write_record()?;
+        folder.announce_page();
         saved_step
             .filter(|_| !may_be_live)
             .into_iter()

@@ -82,11 +82,19 @@ impl JobFolder {
         &self.path
     }
 
-    /// Serves the job's page and metrics for as long as the folder is held. Returns the page's URL.
-    pub fn serve_page(&mut self, listen: SocketAddr) -> Result<String> {
+    /// Serves the job's page and metrics for as long as the folder is held.
+    pub fn serve_page(&mut self, listen: SocketAddr) -> Result<()> {
         let server = crate::watching::serve(&self.path, listen)
             .with_context(|| format!("cannot serve the job's page on {listen}"))?;
-        Ok(self.page.insert(server).url())
+        self.page = Some(server);
+        Ok(())
+    }
+
+    /// To be called once the job is accepted, so that a refusal stands alone.
+    pub(crate) fn announce_page(&self) {
+        if let Some(page) = self.page.as_ref().map(Server::url) {
+            tracing::info!(page, "watch the job at {page}");
+        }
     }
 
     /// A folder that is emptied when the job starts and removed when it ends.

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -71,10 +70,11 @@ impl Tail {
     }
 }
 
-fn landmark(file: &File, offset: u64) -> io::Result<Vec<u8>> {
+fn landmark(mut file: &File, offset: u64) -> io::Result<Vec<u8>> {
     let length = offset.min(LANDMARK_BYTES);
     let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, offset - length).map(|()| bytes)
+    file.seek(SeekFrom::Start(offset - length))?;
+    file.read_exact(&mut bytes).map(|()| bytes)
 }
 
 #[cfg(test)]

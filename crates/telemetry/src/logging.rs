@@ -42,7 +42,7 @@ fn format() -> Format {
 
 /// Whether progress is to be a bar, and not lines.
 pub fn shows_bars() -> bool {
-    let is_dumb = std::env::var_os("TERM").is_none_or(|name| name == "dumb");
+    let is_dumb = std::env::var_os("TERM").map_or(cfg!(unix), |name| name == "dumb");
     format() == Format::Text && std::io::stderr().is_terminal() && !is_dumb
 }
 

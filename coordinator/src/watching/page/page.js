@@ -31,7 +31,7 @@ function meter(tone, share) {
 function allEvents() {
   const describe = (event) => {
     const [tone, label] = EVENTS.get(event.event) ?? ["neutral", event.event];
-    const others = event.count > 1 ? ` (and ${whole(event.count - 1)} more)` : "";
+    const others = event.count > 1 ? `; and ${whole(event.count - 1)} more` : "";
     return { ...event, tone, label, text: event.reason + others };
   };
   return Object.values(job.events).flat().map(describe).sort((a, b) => b.time - a.time);
@@ -143,11 +143,13 @@ function showHosts() {
   fill("hosts", cards.length > 0 ? cards : [html("p", "quiet", "No ranks yet")]);
 }
 
-function showEvents(events) {
+function showEvents(trains, events) {
   const wanted = byId("troubles").checked ? events.filter(isTrouble) : events;
   const item = (event) => {
-    const when = html("span", "quiet", `step ${whole(event.step)} · ${moment(event.time)}`);
-    return html("li", "", html("b", "", icon(event.tone), event.label), html("p", "", event.text, when));
+    const when = html("span", "quiet", trains ? `step ${whole(event.step)}` : moment(event.time));
+    const row = html("li", "", html("b", "", icon(event.tone), event.label), html("p", "", event.text), when);
+    row.title = moment(event.time);
+    return row;
   };
   const items = wanted.slice(0, MOST_EVENTS_LISTED).map(item);
   const note = items.length === 0 ? "None" : wanted.length > items.length && "events.jsonl has the rest";
@@ -163,7 +165,7 @@ function show() {
   byId("training").hidden = !trains;
   if (trains) showCharts(events);
   showHosts();
-  showEvents(events);
+  showEvents(trains, events);
 }
 
 async function poll() {
