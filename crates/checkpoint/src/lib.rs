@@ -10,7 +10,7 @@ mod write;
 
 pub use manifest::{Counters, FORMAT_VERSION, NewerFormat, Progress, counters, progress, verify};
 pub use read::TensorFile;
-pub use write::{Checkpoint, Tensor, transpose};
+pub use write::{Checkpoint, Tensor, Values, transpose};
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const WEIGHTS_FILE: &str = "model.safetensors";

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
@@ -14,11 +14,23 @@ use crate::checksum::{FileSum, Summing};
 use crate::manifest::{Counters, FORMAT_VERSION, Manifest, Progress};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
-pub struct Tensor<'a> {
+/// The elements of a tensor, which need not all be in one place.
+pub trait Values {
+    /// Hands over all of them, in order.
+    fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()>;
+}
+
+impl<T: AsRef<[f32]> + ?Sized> Values for &T {
+    fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        take(self.as_ref())
+    }
+}
+
+pub struct Tensor<'a, V = &'a [f32]> {
     pub name: String,
     pub shape: &'a [usize],
     /// Row-major.
-    pub values: &'a [f32],
+    pub values: V,
     /// Whether `values` is the transpose of the matrix to be written.
     pub transposed: bool,
 }
@@ -38,15 +50,15 @@ pub fn transpose(values: &[f32], width: usize) -> Vec<f32> {
     result
 }
 
-pub struct Checkpoint<'a> {
+pub struct Checkpoint<'a, V = &'a [f32]> {
     pub progress: Progress,
     /// What `config.json` holds.
     pub config: &'a serde_json::Value,
-    pub weights: Vec<Tensor<'a>>,
-    pub optimizer: Vec<Tensor<'a>>,
+    pub weights: Vec<Tensor<'a, V>>,
+    pub optimizer: Vec<Tensor<'a, V>>,
 }
 
-impl Checkpoint<'_> {
+impl<V: Values> Checkpoint<'_, V> {
     /// Writes into `dir`, which is made if need be. A write that is cut short leaves a folder that
     /// [`verify`](crate::verify) rejects. Syncing and renaming into place are the caller's.
     pub fn write(&self, dir: &Path) -> Result<()> {
@@ -85,22 +97,36 @@ fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
     Ok(file.write_all(text.as_bytes())?)
 }
 
-fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_>]) -> Result<()> {
+fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_, impl Values>]) -> Result<()> {
     let header = header(tensors)?;
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    for tensor in tensors {
-        let turned = tensor.transposed.then(|| transpose(tensor.values, tensor.shape[0]));
-        file.write_all(bytemuck::cast_slice(turned.as_deref().unwrap_or(tensor.values)))?;
+    tensors.iter().try_for_each(|tensor| write_tensor(file, tensor))
+}
+
+fn write_tensor(file: &mut dyn Write, tensor: &Tensor<'_, impl Values>) -> Result<()> {
+    let (mut len, mut whole) = (0, Vec::new());
+    tensor.values.each_run(&mut |run| {
+        len += run.len();
+        if tensor.transposed {
+            whole.extend_from_slice(run);
+            return Ok(());
+        }
+        Ok(file.write_all(bytemuck::cast_slice(run))?)
+    })?;
+    let Tensor { name, shape, .. } = tensor;
+    ensure!(len == shape.iter().product::<usize>(), "{name} has {len} elements, not {shape:?}");
+    if tensor.transposed {
+        file.write_all(bytemuck::cast_slice(&transpose(&whole, shape[0])))?;
     }
     Ok(())
 }
 
-fn header(tensors: &[Tensor<'_>]) -> Result<Vec<u8>> {
+fn header(tensors: &[Tensor<'_, impl Values>]) -> Result<Vec<u8>> {
     let mut end = 0;
     let entries = tensors.iter().map(|tensor| {
         let start = end;
-        end += size_of_val(tensor.values);
+        end += tensor.shape.iter().product::<usize>() * size_of::<f32>();
         let shape = tensor.shape.to_vec();
         (tensor.name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
     });

@@ -7,6 +7,7 @@ mod batch;
 mod buckets;
 mod evaluate;
 mod feed;
+mod loan;
 mod loss_scale;
 pub mod memory;
 pub mod order;

@@ -1,17 +1,19 @@
 //! One rank's copy of the state of training, and the ways in which it comes and goes.
 
 use std::path::Path;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result};
 use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
-use coord_compute::{Backend, Buffer};
+use coord_compute::{Backend, Buffer, HostStorage};
 use coord_job::{Job, refuse};
 use coord_model::{Layout, Optimizer, Task, Weights};
 use tracing::warn;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::ORDER_VERSION;
+use crate::loan::Loan;
 use crate::standing::Standing;
 
 /// Tensors named in a warning.
@@ -24,6 +26,8 @@ pub(crate) struct Replica {
     pub optimizer: Optimizer,
     /// `None` while the buffers do not hold the whole state of any step.
     pub standing: Option<Standing>,
+    /// To the snapshots of this step.
+    loans: Vec<Weak<Vec<Loan>>>,
     /// Last, so that it outlives its buffers.
     pub backend: Box<dyn Backend>,
 }
@@ -32,7 +36,28 @@ impl Replica {
     pub fn allocate(mut backend: Box<dyn Backend>, task: &dyn Task, job: &Job) -> Result<Self> {
         let weights = Weights::allocate(&mut *backend, task)?;
         let optimizer = Optimizer::allocate(&mut *backend, &job.recipe.optimizer, task.layout())?;
-        Ok(Self { weights, optimizer, standing: None, backend })
+        Ok(Self { weights, optimizer, standing: None, loans: Vec::new(), backend })
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.weights.values().storage::<HostStorage>().is_some()
+    }
+
+    /// Lends each tensor of each of these flat buffers, until [`Replica::recall_loans`].
+    pub fn lend(&mut self, flat: &[Buffer]) -> Arc<Vec<Loan>> {
+        let tensors = self.weights.layout().tensors();
+        let parts =
+            flat.iter().flat_map(|flat| tensors.iter().map(|it| flat.slice(it.range.clone())));
+        let loans = Arc::new(parts.map(|part| Loan::new(&part)).collect());
+        self.loans.push(Arc::downgrade(&loans));
+        loans
+    }
+
+    /// Comes before anything that writes the weights or the moments.
+    pub fn recall_loans(&mut self) {
+        for loans in self.loans.drain(..).filter_map(|loans| loans.upgrade()) {
+            loans.iter().for_each(Loan::recall);
+        }
     }
 
     pub fn standing(&self) -> Result<Standing> {
@@ -44,6 +69,7 @@ impl Replica {
     }
 
     pub fn initialize(&mut self, task: &dyn Task, job: &Job, folder: Option<&Path>) -> Result<()> {
+        self.recall_loans();
         self.standing = None;
         let report = coord_model::initialize(
             &mut *self.backend,
@@ -72,6 +98,7 @@ impl Replica {
         }
         coord_checkpoint::verify(dir)?;
         let counters = coord_checkpoint::counters(dir)?;
+        self.recall_loans();
         self.standing = None;
         let (backend, layout) = (&mut *self.backend, self.weights.layout());
         let mut file = TensorFile::open(&dir.join(WEIGHTS_FILE))?;
@@ -97,6 +124,7 @@ impl Replica {
         if lacking == [0] {
             return Ok(());
         }
+        self.recall_loans();
         self.standing.take_if(|own| *own != standing);
         // A broadcast that breaks off spoils its target, so a rank that has this state already
         // takes it into the gradients, and throws it away.

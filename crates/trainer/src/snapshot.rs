@@ -1,4 +1,4 @@
-//! A copy of the state in host memory, from which a checkpoint is written.
+//! The state that a checkpoint is written from: a copy of a card's, or a loan of the host's.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,10 +6,12 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use bytemuck::allocation::try_zeroed_vec;
-use coord_checkpoint::{Checkpoint, Progress, Tensor};
+use coord_checkpoint::{Checkpoint, Progress, Tensor, Values};
+use coord_compute::{Backend, Buffer};
 use coord_model::{Layout, Task};
 
 use crate::ORDER_VERSION;
+use crate::loan::Loan;
 use crate::replica::Replica;
 use crate::standing::Standing;
 
@@ -18,7 +20,7 @@ const FLAT_BUFFERS: usize = 3;
 /// Elements in the smallest page of memory.
 const PAGE: usize = 1024;
 
-/// Memory for the next snapshot. Copying into pages that exist already takes a fifth of the time.
+/// Memory for the next copy of a card's state. Pages that exist already fill five times as fast.
 #[derive(Clone, Default)]
 pub(crate) struct SpareMemory {
     values: Arc<Mutex<Vec<f32>>>,
@@ -39,6 +41,20 @@ impl SpareMemory {
         });
     }
 
+    /// Copies `buffers`, which are equally long, end to end.
+    fn fill(&self, backend: &mut dyn Backend, buffers: &[Buffer; FLAT_BUFFERS]) -> Result<Held> {
+        let mut values = std::mem::take(&mut *self.lock());
+        if values.is_empty() {
+            values = try_zeroed_vec(FLAT_BUFFERS * buffers[0].len())
+                .ok()
+                .context("the host has too little memory to copy a checkpoint aside")?;
+        }
+        for (buffer, copy) in buffers.iter().zip(values.chunks_mut(buffers[0].len())) {
+            backend.download(buffer, bytemuck::cast_slice_mut(copy))?;
+        }
+        Ok(Held::Copied { values, spare: self.clone() })
+    }
+
     fn lock(&self) -> MutexGuard<'_, Vec<f32>> {
         self.values.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -50,9 +66,30 @@ pub struct Snapshot {
     config: serde_json::Value,
     layout: Arc<Layout>,
     moment_prefixes: [&'static str; 2],
-    /// The flat buffers of the weights and of each moment, end to end.
-    values: Vec<f32>,
-    spare: SpareMemory,
+    held: Held,
+}
+
+/// The weights, then each moment.
+enum Held {
+    /// As flat buffers, whose memory goes back to `spare`.
+    Copied { values: Vec<f32>, spare: SpareMemory },
+    /// Tensor by tensor.
+    Lent(Arc<Vec<Loan>>),
+}
+
+/// One tensor of a [`Held`].
+enum Source<'a> {
+    Copied(&'a [f32]),
+    Lent(&'a Loan),
+}
+
+impl Values for Source<'_> {
+    fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        match self {
+            Self::Copied(values) => take(values),
+            Self::Lent(loan) => loan.each_run(take),
+        }
+    }
 }
 
 impl Snapshot {
@@ -63,55 +100,53 @@ impl Snapshot {
     ) -> Result<Self> {
         let (standing, layout) = (replica.standing()?, replica.weights.layout().clone());
         let moments = replica.optimizer.moments();
-        let buffers: [_; FLAT_BUFFERS] = [replica.weights.values(), moments[0].1, moments[1].1];
-        let mut values = std::mem::take(&mut *spare.lock());
-        if values.is_empty() {
-            values = try_zeroed_vec(FLAT_BUFFERS * layout.buffer_len())
-                .ok()
-                .context("the host has too little memory to copy a checkpoint aside")?;
-        }
-        for (buffer, copy) in buffers.into_iter().zip(values.chunks_mut(layout.buffer_len())) {
-            replica.backend.download(buffer, bytemuck::cast_slice_mut(copy))?;
-        }
-        Ok(Self {
-            standing,
-            config: task.exported_config(),
-            layout,
-            moment_prefixes: moments.map(|(prefix, _)| prefix),
-            values,
-            spare: spare.clone(),
-        })
+        let moment_prefixes = moments.map(|(prefix, _)| prefix);
+        let buffers = [replica.weights.values(), moments[0].1, moments[1].1].map(Buffer::clone);
+        let held = if replica.is_on_host() {
+            Held::Lent(replica.lend(&buffers))
+        } else {
+            spare.fill(&mut *replica.backend, &buffers)?
+        };
+        Ok(Self { standing, config: task.exported_config(), layout, moment_prefixes, held })
     }
 
     pub fn step(&self) -> u64 {
         self.standing.steps
     }
 
-    /// Writes a checkpoint into `dir`, which is made if need be.
+    /// Writes a checkpoint into `dir`, which is made if need be. Once training has gone on, a
+    /// snapshot that has been written may fail to be written again.
     pub fn write(&self, dir: &Path) -> Result<()> {
-        let (weights, moments) = self.values.split_at(self.layout.buffer_len());
-        let moments = self.moment_prefixes.into_iter().zip(moments.chunks(weights.len()));
+        let moments = self.moment_prefixes.into_iter().zip(1..);
         let checkpoint = Checkpoint {
             progress: Progress { step: self.step(), order_version: ORDER_VERSION },
             config: &self.config,
-            weights: self.tensors("", weights).collect(),
+            weights: self.tensors("", 0).collect(),
             optimizer: moments.flat_map(|(prefix, flat)| self.tensors(prefix, flat)).collect(),
         };
         checkpoint.write_with(dir, Some(self.standing.counters()))
     }
 
-    fn tensors<'a>(&'a self, prefix: &'a str, flat: &'a [f32]) -> impl Iterator<Item = Tensor<'a>> {
-        self.layout.tensors().iter().map(move |tensor| Tensor {
+    fn tensors(&self, prefix: &str, flat: usize) -> impl Iterator<Item = Tensor<'_, Source<'_>>> {
+        let tensors = self.layout.tensors();
+        tensors.iter().enumerate().map(move |(index, tensor)| Tensor {
             name: format!("{prefix}{}", tensor.name),
             shape: &tensor.shape,
-            values: &flat[tensor.range.clone()],
+            values: match &self.held {
+                Held::Copied { values, .. } => {
+                    Source::Copied(&values[flat * self.layout.buffer_len()..][tensor.range.clone()])
+                }
+                Held::Lent(loans) => Source::Lent(&loans[flat * tensors.len() + index]),
+            },
             transposed: tensor.transposed,
         })
     }
 }
 
-impl Drop for Snapshot {
+impl Drop for Held {
     fn drop(&mut self) {
-        *self.spare.lock() = std::mem::take(&mut self.values);
+        if let Self::Copied { values, spare } = self {
+            *spare.lock() = std::mem::take(values);
+        }
     }
 }

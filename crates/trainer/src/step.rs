@@ -185,6 +185,7 @@ impl Joined<'_> {
         scale: Option<LossScale>,
     ) -> Result<()> {
         let replica = &mut *self.replica;
+        replica.recall_loans();
         let (before, backend, weights) =
             (replica.standing()?, &mut *replica.backend, &replica.weights);
         if !grad_norm.is_finite() {

@@ -133,7 +133,7 @@ impl Trainer {
         self.replica.share(&mut *seat.collective, source)?;
         seat.usable = true;
         // Rank 0 is the one that writes checkpoints.
-        if rank == 0 && self.job.train {
+        if rank == 0 && self.job.train && !self.replica.is_on_host() {
             self.spare.prepare(self.task.layout());
         }
         Ok(())
