@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coord_compute::{Backend, Limits};
-use coord_job::{Job, refuse};
+use coord_job::{Job, Precision, refuse};
 use coord_model::{Arena, Features, Model, Task};
 
 use crate::memory::{Card, Workload, even_part};
@@ -12,6 +12,9 @@ use crate::order::share;
 
 /// On the host, more tokens at once take more memory and compute no faster.
 const HOST_TOKENS: usize = 4096;
+/// A wide model is nearly as fast with this many, and takes fewer if its activations are large.
+const FEWEST_HOST_TOKENS: usize = 1024;
+const HOST_ARENA_BYTES: u64 = 512 << 20;
 
 pub(crate) struct Workspace {
     pub model: Box<dyn Model>,
@@ -60,6 +63,12 @@ pub(crate) fn micro_batches(records: usize, capacity: usize) -> impl Iterator<It
         .map(|part| part.start as usize..part.end as usize)
 }
 
+fn host_records(workload: &Workload<'_>) -> Result<usize> {
+    let record_bytes = workload.model(1)?.arena_len().bytes(Precision::F32);
+    let fits = (HOST_ARENA_BYTES / record_bytes.max(1)) as usize;
+    Ok(fits.clamp(workload.records_in(FEWEST_HOST_TOKENS), workload.records_in(HOST_TOKENS)))
+}
+
 /// The size of the largest micro-batch of a rank that has `records` in each step. It depends on the
 /// device's whole memory, never on what is free, so that a run can be repeated.
 pub(crate) fn choose_capacity(
@@ -73,7 +82,7 @@ pub(crate) fn choose_capacity(
     workload.model(1)?;
     let asked = job.micro_batch.map(|asked| asked as usize);
     let Some(bytes) = backend.memory_bytes() else {
-        return Ok(even_part(records, asked.unwrap_or(workload.records_in(HOST_TOKENS))));
+        return Ok(even_part(records, asked.map_or_else(|| host_records(&workload), Ok)?));
     };
     let card = Card { bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
     let wanted = asked.unwrap_or(workload.ample_records()).min(records);
@@ -108,8 +117,8 @@ mod tests {
 
     use super::*;
 
-    /// `bert_base` on records of 128 tokens.
-    fn job(micro_batch: Option<u32>) -> (Job, Box<dyn Task>) {
+    /// On records of 128 tokens.
+    fn job(arch: &str, micro_batch: Option<u32>) -> (Job, Box<dyn Task>) {
         let features = [("input_ids", 128), ("masked_lm_positions", 20)].map(|(name, length)| {
             let (kind, min_length, max_length) = (FeatureKind::Int64, length, length);
             (
@@ -118,7 +127,7 @@ mod tests {
             )
         });
         let recipe = Recipe {
-            model: bert::preset("bert_base", 30522).unwrap(),
+            model: bert::preset(arch, 30522).unwrap(),
             data: DataSpec { shards: Vec::new(), features: features.into() },
             seed: 0,
             global_batch: 256,
@@ -144,12 +153,13 @@ mod tests {
     }
 
     #[test]
-    fn the_host_takes_about_4096_tokens_in_equal_parts_unless_told_otherwise() {
-        let capacity = |micro_batch, records| {
-            let (job, task) = job(micro_batch);
+    fn the_host_takes_1024_to_4096_tokens_in_equal_parts_unless_told_otherwise() {
+        let capacity = |arch, micro_batch, records| {
+            let (job, task) = job(arch, micro_batch);
             choose_capacity(&Reference::default(), &*task, &job, records).unwrap()
         };
-        assert_eq!([5, 32, 33, 256].map(|records| capacity(None, records)), [5, 32, 17, 32]);
-        assert_eq!([5, 256].map(|records| capacity(Some(64), records)), [5, 64]);
+        assert_eq!([5, 32, 33, 256].map(|it| capacity("bert_mini", None, it)), [5, 32, 17, 32]);
+        assert_eq!([5, 8, 9, 256].map(|it| capacity("bert_base", None, it)), [5, 8, 5, 8]);
+        assert_eq!([5, 256].map(|it| capacity("bert_base", Some(64), it)), [5, 64]);
     }
 }
