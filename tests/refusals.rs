@@ -131,7 +131,7 @@ fn flags_that_cannot_work() {
         ("--ranks 3 --train_batch_size 2", &["--train_batch_size 2", "3 CPU ranks"]),
         ("--min-ranks 2", &["--min_ranks is 2"]),
         ("--device cuda", &["no GPU"]),
-        ("--precision bf16", &["f32"]),
+        ("--precision fp16", &["f32"]),
         ("--init_checkpoint nowhere", &["nowhere", "model.safetensors"]),
         ("--input_file sample.txt", &["sample.txt", "only shards"]),
     ];

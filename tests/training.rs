@@ -4,6 +4,7 @@ mod support;
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 use support::{SMALL_JOB, Sandbox, assert_same_run};
@@ -212,4 +213,32 @@ fn settings_may_stand_in_coord_toml_and_flags_win() {
     sandbox.coord("launch").refused(&["coord.toml:3", "batch is not a flag"]);
     sandbox.write("coord.toml", "seed = \"many\"\n");
     sandbox.coord("launch").refused(&["coord.toml:1", "many"]);
+}
+
+#[test]
+fn bf16_on_the_cpu_stays_near_f32_and_a_resumed_job_keeps_it() {
+    let sandbox = Sandbox::with_shards(1);
+    for steps in [3, 6] {
+        sandbox.launch(&format!("--output_dir f32 --num_train_steps {steps}")).succeeds();
+    }
+    sandbox.launch("--output_dir bf16 --num_train_steps 3 --precision bf16").exits(0, &[", bf16"]);
+    sandbox.launch("--output_dir bf16 --num_train_steps 6").exits(0, &[", bf16"]);
+    let (exact, rounded) = (sandbox.metrics("f32"), sandbox.metrics("bf16"));
+    assert_same_run(&rounded, &exact, 1e-2);
+    assert_ne!(rounded[0]["grad_norm"], exact[0]["grad_norm"]);
+}
+
+#[test]
+fn the_default_thread_count_keeps_to_the_processors_that_are_allowed() {
+    let sandbox = Sandbox::with_shards(1);
+    let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+    let first_number_of = |field| {
+        let rest = status.split_once(field).unwrap().1.trim_start();
+        rest.split(|c: char| !c.is_ascii_digit()).next().unwrap()
+    };
+    // Only this thread is bound, and the launch inherits that.
+    let words = ["-pc", first_number_of("Cpus_allowed_list:"), first_number_of("\nPid:")];
+    assert!(Command::new("taskset").args(words).output().unwrap().status.success());
+    let flags = SMALL_JOB.replace("--threads 1", "--output_dir job --num_train_steps 1");
+    sandbox.coord(&format!("launch {flags}")).exits(0, &[", 1 thread)"]);
 }

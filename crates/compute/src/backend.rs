@@ -36,9 +36,14 @@ pub trait Backend: Any + Send {
     /// For people: the card's name, or the instruction set and thread count.
     fn description(&self) -> String;
 
-    /// The format of the buffers that [`ops`](crate::ops) calls *real*.
+    /// The format in which matrices are multiplied.
     fn precision(&self) -> Precision {
         Precision::F32
+    }
+
+    /// The format of the buffers that [`ops`](crate::ops) calls *real*.
+    fn real_element(&self) -> Element {
+        self.precision().into()
     }
 
     /// The device's whole memory, never what happens to be free. `None` for the host.

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 
-use crate::{Buffer, Element, Storage};
+use crate::{Buffer, Element, Storage, pages};
 
 /// Elements in a cache line, to which allocations are aligned.
 const LINE: usize = 16;
@@ -38,9 +38,7 @@ impl Storage for HostStorage {}
 impl HostStorage {
     /// A zeroed buffer. Its pages take up memory only once they are written.
     pub fn allocate(len: usize) -> Result<Buffer> {
-        let mut memory: Vec<u32> = bytemuck::allocation::try_zeroed_vec(len.saturating_add(LINE))
-            .ok()
-            .with_context(|| format!("cannot allocate {} MiB of host memory", len >> 18))?;
+        let mut memory: Vec<u32> = pages::zeroed(len.saturating_add(LINE))?;
         let skip = memory.as_ptr().align_offset(LINE * size_of::<u32>());
         let first = NonNull::from(&mut memory[skip..]).cast();
         let loans = Mutex::new(Vec::with_capacity(32));
@@ -73,7 +71,7 @@ struct Lent<'a, T> {
 
 fn lend<T: Pod>(buffer: &Buffer, exclusive: bool) -> Result<Lent<'_, T>> {
     const { assert!(size_of::<T>() == size_of::<u32>()) };
-    ensure!(buffer.element() == Element::Word, "the host computes in f32 only");
+    ensure!(buffer.element() == Element::Word, "host buffers hold 32-bit elements only");
     let (storage, range) =
         buffer.storage::<HostStorage>().context("the buffer is not in host memory")?;
     assert!(range.end <= storage.len);

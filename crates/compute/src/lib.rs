@@ -8,6 +8,7 @@ pub mod cuda;
 mod dropout;
 mod host;
 pub mod ops;
+mod pages;
 pub mod reference;
 mod update;
 mod validate;

@@ -16,7 +16,7 @@ use crate::{Buffer, Element};
 #[derive(Clone, Copy)]
 pub struct AdamUpdate<'a> {
     pub parameters: &'a Buffer,
-    /// Real: receives the new parameters, rounded. `None` where the precision is `f32`.
+    /// Real: receives the new parameters, rounded. `None` where reals are `f32`.
     pub working: Option<&'a Buffer>,
     pub grads: &'a Buffer,
     pub first_moment: &'a Buffer,

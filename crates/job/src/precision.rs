@@ -74,9 +74,9 @@ impl PrecisionRequest {
             (_, Some(stored)) => (stored, "this job has so far trained in"),
         };
         match oldest {
-            None if wanted != Precision::F32 => refuse!(
-                "{reason} {wanted}, but the CPU computes in f32 only. Give --precision f32, or \
-                 train on GPUs"
+            None if wanted == Precision::Fp16 => refuse!(
+                "{reason} {wanted}, but the CPU computes in f32 or bf16 only. Give --precision \
+                 f32, or train on GPUs"
             ),
             Some(gpu) if gpu.architecture < wanted.first_architecture() => refuse!(
                 "{reason} {wanted}, which needs sm_{} or newer, but {} is sm_{}. Give --precision \
@@ -135,6 +135,9 @@ mod tests {
         assert_eq!(on(&[90], Auto, Some(F32)).unwrap(), F32);
         assert_eq!(on(&[90], Sixteen, Some(Fp16)).unwrap(), Fp16);
         assert_eq!(on(&[90], Sixteen, Some(F32)).unwrap(), Bf16);
+        assert_eq!(on(&[], Sixteen, None).unwrap(), F32);
+        assert_eq!(on(&[], Exactly(Bf16), None).unwrap(), Bf16);
+        assert_eq!(on(&[], Auto, Some(Bf16)).unwrap(), Bf16);
         assert_eq!(on(&[90], Exactly(F32), Some(Bf16)).unwrap(), F32);
     }
 
@@ -143,7 +146,7 @@ mod tests {
         for (result, words) in [
             (on(&[90, 75], Exactly(Bf16), None), "card 75 is sm_75. Give --precision fp16"),
             (on(&[61], Auto, Some(Fp16)), "so far trained in fp16"),
-            (on(&[], Exactly(Bf16), None), "f32 only. Give --precision f32"),
+            (on(&[], Exactly(Fp16), None), "bf16 only. Give --precision f32"),
         ] {
             let error = result.unwrap_err();
             assert!(error.is::<Refusal>() && error.to_string().contains(words), "{error}");

@@ -23,7 +23,8 @@ const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
 pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
     let (checked, backend): (_, Box<dyn Backend>) = match assignment.device {
         DeviceKind::Cpu => {
-            let mut cpu = CpuBackend::new(assignment.threads as usize)?;
+            let cpu = CpuBackend::new(assignment.threads as usize)?;
+            let mut cpu = cpu.in_precision(assignment.job.precision)?;
             (conformance::check(&mut cpu, Depth::Quick), Box::new(cpu))
         }
         DeviceKind::Cuda => {

@@ -7,7 +7,7 @@ use super::cases::{Classifier, Heads, Norm, Table};
 use super::*;
 use crate::cpu::InstructionSet;
 use crate::ops::Activation::GeluErf;
-use crate::ops::{LinearShape, Store};
+use crate::ops::{Linear, LinearShape, Store};
 
 const LIMITS: Limits = Limits {
     rows: 801,
@@ -20,17 +20,25 @@ const LIMITS: Limits = Limits {
     classes: 1100,
 };
 
-fn observe(set: InstructionSet, threads: usize, case: &Case) -> Vec<trial::Observed> {
-    let mut backend = CpuBackend::with_instruction_set(threads, set).unwrap();
+fn cpu(set: InstructionSet, precision: Precision, threads: usize) -> CpuBackend {
+    CpuBackend::with_instruction_set(threads, set).unwrap().in_precision(precision).unwrap()
+}
+
+fn every_variant() -> impl Iterator<Item = (InstructionSet, Precision)> {
+    let both = |set| [(set, Precision::F32), (set, Precision::Bf16)];
+    InstructionSet::available().into_iter().flat_map(both)
+}
+
+fn observe(mut backend: CpuBackend, case: &Case) -> Vec<trial::Observed> {
     backend.reserve(&LIMITS).unwrap();
     Trial::run(&mut backend, Placement::Unaligned, case).unwrap()
 }
 
 #[test]
 fn every_instruction_set_conforms() {
-    for set in InstructionSet::available() {
-        println!("checking {set}");
-        let mut backend = CpuBackend::with_instruction_set(2, set).unwrap();
+    for (set, precision) in every_variant() {
+        let mut backend = cpu(set, precision, 2);
+        println!("checking {}", backend.description());
         check(&mut backend, Depth::Quick).unwrap();
         check(&mut backend, Depth::Full).unwrap();
     }
@@ -54,15 +62,54 @@ fn the_thread_count_does_not_change_the_bits() {
     ] {
         let expected = Trial::run(&mut Reference::default(), Placement::Aligned, &case).unwrap();
         for set in InstructionSet::available() {
-            let (alone, name) = (observe(set, 1, &case), || format!("{set}: {}", case.name));
+            let (alone, name) =
+                (observe(cpu(set, Precision::F32, 1), &case), || format!("{set}: {}", case.name));
             compare::agree(&expected, &alone, case.tolerance, Precision::F32)
                 .with_context(name)
                 .unwrap();
             for threads in [2, 7] {
-                let shared = observe(set, threads, &case);
+                let shared = observe(cpu(set, Precision::F32, threads), &case);
                 compare::identical(&alone, &shared).with_context(name).unwrap();
             }
         }
+    }
+}
+
+/// On a processor with `vdpbf16ps`, this holds the instruction to its emulation.
+#[test]
+fn bf16_products_have_the_same_bits_on_every_set_and_thread_count() {
+    let shape = LinearShape { rows: 531, inputs: 263, outputs: 523 };
+    for case in [
+        cases::linear(LinearShape { inputs: 523, outputs: 263, ..shape }, None, Plain),
+        cases::linear_backward(shape, None, Store::Add, Plain),
+    ] {
+        let (reference, sets) = (&mut Reference::default(), InstructionSet::available());
+        let expected = Trial::run_for(Precision::Bf16, reference, Placement::Aligned, &case);
+        let first = observe(cpu(sets[0], Precision::Bf16, 1), &case);
+        // The factors are bf16 numbers already, so nothing but the sums is rounded.
+        compare::agree(&expected.unwrap(), &first, case.tolerance, Precision::F32).unwrap();
+        for set in sets {
+            let found = observe(cpu(set, Precision::Bf16, 3), &case);
+            compare::identical(&first, &found).with_context(|| set.to_string()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn bf16_rounds_both_factors_of_a_product_and_not_its_sum() {
+    let buffer = |values: &[f32]| {
+        let buffer = crate::HostStorage::allocate(values.len()).unwrap();
+        buffer.host_write().unwrap().copy_from_slice(values);
+        buffer
+    };
+    // Above 256, bf16 has only the even numbers, and a tie goes to the multiple of four.
+    let (input, weight) = (&buffer(&[257.0, 2.0, 1.0]), &buffer(&[1.0, 259.0, 1.0]));
+    let (shape, output) = (LinearShape { rows: 1, inputs: 3, outputs: 1 }, &buffer(&[0.0]));
+    let op = Linear { shape, input, weight, bias: &buffer(&[0.0]), activation: None, output };
+    for (set, precision) in every_variant() {
+        cpu(set, precision, 1).linear(op).unwrap();
+        let expected = if precision == Precision::Bf16 { 256 + 520 + 1 } else { 257 + 518 + 1 };
+        assert_eq!(*output.host_read::<f32>().unwrap(), [expected as f32], "{set}");
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use coord_job::refuse;
 
+use super::matmul::Products;
 use super::simd;
 
 const VARIABLE: &str = "COORD_CPU_ISA";
@@ -59,6 +60,17 @@ impl InstructionSet {
     /// The one that `COORD_CPU_ISA` names, or else the fastest.
     pub fn from_environment() -> Result<Self> {
         Self::choose(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy())
+    }
+
+    /// With the processor's own instruction, if this set is the one that it extends.
+    pub(super) fn bf16_products(self) -> Products {
+        #[cfg(target_arch = "x86_64")]
+        if let Proof::Avx512(base) = self.0
+            && let Some(native) = simd::Avx512Bf16::detect(base)
+        {
+            return Products::NativeBf16(native);
+        }
+        Products::EmulatedBf16
     }
 
     fn choose(name: &str) -> Result<Self> {

@@ -18,21 +18,23 @@ mod scratch;
 mod simd;
 
 use anyhow::Result;
-use coord_job::refuse;
+use coord_job::{Precision, refuse};
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
     LambUpdate, Linear, LinearBackward, ScatterAddRows,
 };
-use crate::{Backend, Buffer, Dropout, HostStorage, Limits};
+use crate::{Backend, Buffer, Dropout, Element, HostStorage, Limits};
 pub use isa::InstructionSet;
 use isa::with_simd;
+use matmul::{Panels, Products};
 use scratch::{Scratch, Threads};
 
 const MOST_THREADS: usize = 1024;
 
 pub struct CpuBackend {
     set: InstructionSet,
+    products: Products,
     threads: Threads,
     /// Logits or partial sums, which the threads of one operation share.
     scratch: Scratch,
@@ -49,9 +51,21 @@ impl CpuBackend {
         if !(1..=MOST_THREADS).contains(&threads) {
             refuse!("cannot compute on {threads} threads; give --threads from 1 to {MOST_THREADS}");
         }
-        let mut threads = Threads::new(threads)?;
-        threads.workspaces().try_for_each(|mut own| own.panels.reserve(matmul::PANELS_LEN))?;
-        Ok(Self { set, threads, scratch: Scratch::default() })
+        let (threads, scratch) = (Threads::new(threads)?, Scratch::default());
+        Self { set, products: Products::F32, threads, scratch }.in_precision(Precision::F32)
+    }
+
+    /// In bf16, the factors of matrix products are rounded to it. Buffers and sums stay in `f32`.
+    pub fn in_precision(mut self, precision: Precision) -> Result<Self> {
+        self.products = match precision {
+            Precision::F32 => Products::F32,
+            Precision::Bf16 => self.set.bf16_products(),
+            Precision::Fp16 => refuse!("the CPU does not compute in fp16; give --precision f32"),
+        };
+        for mut workspace in self.threads.workspaces() {
+            workspace.panels = Panels::new(self.products)?;
+        }
+        Ok(self)
     }
 }
 
@@ -64,7 +78,22 @@ fn shared_scratch_len(limits: &Limits) -> usize {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.threads.threads();
-        format!("CPU ({}, {threads} thread{})", self.set, if threads == 1 { "" } else { "s" })
+        let (set, plural) = (self.set, if threads == 1 { "" } else { "s" });
+        let products = match self.products {
+            Products::F32 => "",
+            Products::EmulatedBf16 => ", bf16 emulated and slower than f32",
+            #[cfg(target_arch = "x86_64")]
+            Products::NativeBf16(_) => ", bf16",
+        };
+        format!("CPU ({set}, {threads} thread{plural}{products})")
+    }
+
+    fn precision(&self) -> Precision {
+        if matches!(self.products, Products::F32) { Precision::F32 } else { Precision::Bf16 }
+    }
+
+    fn real_element(&self) -> Element {
+        Element::Word
     }
 
     fn memory_bytes(&self) -> Option<u64> {
@@ -115,7 +144,7 @@ impl Backend for CpuBackend {
     }
 
     fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch } = self;
+        let Self { set, threads, scratch, .. } = self;
         with_simd!(set, |simd| linear::backward(simd, threads, scratch, op))
     }
 
@@ -124,7 +153,7 @@ impl Backend for CpuBackend {
     }
 
     fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch } = self;
+        let Self { set, threads, scratch, .. } = self;
         with_simd!(set, |simd| norm::backward(simd, threads, scratch, op))
     }
 
@@ -133,12 +162,12 @@ impl Backend for CpuBackend {
     }
 
     fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch } = self;
+        let Self { set, threads, scratch, .. } = self;
         with_simd!(set, |simd| attention::backward(simd, threads, scratch, op))
     }
 
     fn classify(&mut self, op: Classify<'_>) -> Result<()> {
-        let Self { set, threads, scratch } = self;
+        let Self { set, threads, scratch, .. } = self;
         with_simd!(set, |simd| classify::classify(simd, threads, scratch, op))
     }
 

@@ -1,9 +1,11 @@
 //! Memory that is set aside once and lent to operations.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use super::matmul::Panels;
 use super::pool::Pool;
 use super::simd::LINE;
+use crate::pages;
 
 /// Starts on a cache line. Its pages take up memory only once they are written.
 #[derive(Default)]
@@ -16,9 +18,7 @@ impl Scratch {
 
     pub fn reserve(&mut self, len: usize) -> Result<()> {
         if self.0.len() != len + LINE {
-            self.0 = bytemuck::allocation::try_zeroed_vec(len + LINE)
-                .ok()
-                .with_context(|| format!("cannot allocate {} MiB of host memory", len >> 18))?;
+            self.0 = pages::zeroed(len + LINE)?;
         }
         Ok(())
     }
@@ -37,8 +37,7 @@ impl Scratch {
 /// What one thread works in.
 #[derive(Default)]
 pub struct Workspace {
-    /// The packed operands of a matrix product.
-    pub panels: Scratch,
+    pub panels: Panels,
     /// A block of attention scores and their gradients.
     pub scores: Scratch,
 }

@@ -2,9 +2,9 @@
 
 use anyhow::ensure;
 use bytemuck::{cast_slice, cast_slice_mut};
-use coord_job::Precision;
 
 use super::{Case, ROUNDED_ONCE, case, dropout_at, origins, stored};
+use crate::Element;
 use crate::conformance::formats::rounded;
 use crate::conformance::trial::Expect;
 use crate::ops::{GatherRows, ScatterAddRows, Store};
@@ -32,8 +32,8 @@ pub fn narrow(len: usize) -> Case {
         let values = [&ties[..], &[-7e4, 3e-6, 1e-9], &trial.values(len, 4.0)].concat();
         let from = trial.buffer("from", Expect::Exact, &values)?;
         let to = trial.real_output("to", Expect::Exact, values.len())?;
-        match trial.backend.precision() {
-            Precision::F32 => {
+        match to.element() {
+            Element::Word => {
                 trial.backend.upload(cast_slice(&rounded(trial.precision, &values)), &to)
             }
             _ => trial.backend.narrow(&from, &to),

@@ -1,6 +1,7 @@
 //! The innermost loop of a matrix product, whose sums stay in registers.
 #![allow(unsafe_code)]
 
+use super::multiplier::{Multiplier, Vector};
 use crate::cpu::matrix::{Matrix, MatrixMut};
 use crate::cpu::simd::{LINE, Simd};
 use crate::ops::Store;
@@ -9,7 +10,7 @@ pub const TILE_ROWS: usize = 6;
 /// The most that [`Simd::TILE_VECTORS`] may be. The compiler drops the vectors that go unused.
 const MOST_VECTORS: usize = 4;
 
-type Sums<S> = [[<S as Simd>::Vector; MOST_VECTORS]; TILE_ROWS];
+type Sums<M> = [[Vector<M>; MOST_VECTORS]; TILE_ROWS];
 
 pub const fn tile_columns<S: Simd>() -> usize {
     S::TILE_VECTORS * S::LANES
@@ -17,14 +18,14 @@ pub const fn tile_columns<S: Simd>() -> usize {
 
 /// Multiplies up to [`TILE_ROWS`] rows with one packed panel.
 #[inline(always)]
-pub fn multiply<S: Simd>(
-    simd: S,
+pub fn multiply<M: Multiplier>(
+    multiplier: M,
     left: Matrix<'_>,
     panel: &[f32],
     mut output: MatrixMut<'_>,
     store: Store,
 ) {
-    let (rows, width) = (output.rows().len(), tile_columns::<S>());
+    let (simd, rows, width) = (multiplier.simd(), output.rows().len(), tile_columns::<M::Simd>());
     for row in 0..rows {
         for line in (0..width).step_by(LINE) {
             simd.prefetch(output.row(row).as_ptr().wrapping_add(line));
@@ -32,9 +33,11 @@ pub fn multiply<S: Simd>(
     }
     // Unrolling pays only with a constant stride; otherwise the addresses outnumber the registers.
     let sums = match left.column_stride {
-        1 => sum_terms::<S, 4>(simd, Matrix { column_stride: 1, ..left }, panel),
-        TILE_ROWS => sum_terms::<S, 4>(simd, Matrix { column_stride: TILE_ROWS, ..left }, panel),
-        _ => sum_terms::<S, 1>(simd, left, panel),
+        1 => sum_terms::<M, 4>(multiplier, Matrix { column_stride: 1, ..left }, panel),
+        TILE_ROWS => {
+            sum_terms::<M, 4>(multiplier, Matrix { column_stride: TILE_ROWS, ..left }, panel)
+        }
+        _ => sum_terms::<M, 1>(multiplier, left, panel),
     };
     if rows == TILE_ROWS && output.columns().len() == width {
         for (row, sums) in sums.into_iter().enumerate() {
@@ -62,8 +65,12 @@ fn store_row<S: Simd>(simd: S, sums: [S::Vector; MOST_VECTORS], row: &mut [f32],
 }
 
 #[inline(always)]
-fn sum_terms<S: Simd, const UNROLL: usize>(simd: S, left: Matrix<'_>, panel: &[f32]) -> Sums<S> {
-    let width = tile_columns::<S>();
+fn sum_terms<M: Multiplier, const UNROLL: usize>(
+    multiplier: M,
+    left: Matrix<'_>,
+    panel: &[f32],
+) -> Sums<M> {
+    let width = tile_columns::<M::Simd>();
     assert!(left.rows > 0 && left.columns > 0 && panel.len() == left.columns * width);
     let last = (left.rows - 1) * left.row_stride + (left.columns - 1) * left.column_stride;
     assert!(last < left.data.len());
@@ -72,7 +79,7 @@ fn sum_terms<S: Simd, const UNROLL: usize>(simd: S, left: Matrix<'_>, panel: &[f
         left.data.as_ptr().wrapping_add(row.min(left.rows - 1) * left.row_stride)
     });
 
-    let mut sums = [[simd.splat(0.0); MOST_VECTORS]; TILE_ROWS];
+    let mut sums = [[multiplier.simd().splat(0.0); MOST_VECTORS]; TILE_ROWS];
     let mut offset = 0usize;
     let groups = panel.chunks_exact(UNROLL * width);
     let rest = groups.remainder();
@@ -80,13 +87,13 @@ fn sum_terms<S: Simd, const UNROLL: usize>(simd: S, left: Matrix<'_>, panel: &[f
         for term in 0..UNROLL {
             // SAFETY: the panel has one run of `width` for each column of `left`, so `offset` is
             // that of a column, and the last of these lies in `left.data` as asserted above.
-            unsafe { add_term(simd, &mut sums, &rows, offset, &group[term * width..]) };
+            unsafe { add_term(multiplier, &mut sums, &rows, offset, &group[term * width..]) };
             offset = offset.wrapping_add(left.column_stride);
         }
     }
     for right in rest.chunks_exact(width) {
         // SAFETY: as in the loop above.
-        unsafe { add_term(simd, &mut sums, &rows, offset, right) };
+        unsafe { add_term(multiplier, &mut sums, &rows, offset, right) };
         offset = offset.wrapping_add(left.column_stride);
     }
     sums
@@ -95,19 +102,20 @@ fn sum_terms<S: Simd, const UNROLL: usize>(simd: S, left: Matrix<'_>, panel: &[f
 /// # Safety
 /// The element at `offset` from each of `rows` must be readable.
 #[inline(always)]
-unsafe fn add_term<S: Simd>(
-    simd: S,
-    sums: &mut Sums<S>,
+unsafe fn add_term<M: Multiplier>(
+    multiplier: M,
+    sums: &mut Sums<M>,
     rows: &[*const f32; TILE_ROWS],
     offset: usize,
     right: &[f32],
 ) {
+    let simd = multiplier.simd();
     for row in 0..TILE_ROWS {
         // SAFETY: the caller promises it.
         let left = simd.splat(unsafe { rows[row].wrapping_add(offset).read() });
-        for vector in 0..S::TILE_VECTORS {
-            let right = simd.load(&right[vector * S::LANES..]);
-            sums[row][vector] = simd.mul_add(left, right, sums[row][vector]);
+        for vector in 0..M::Simd::TILE_VECTORS {
+            let right = simd.load(&right[vector * M::Simd::LANES..]);
+            sums[row][vector] = multiplier.accumulate(left, right, sums[row][vector]);
         }
     }
 }

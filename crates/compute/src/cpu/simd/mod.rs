@@ -12,7 +12,7 @@ mod x86;
 pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Avx2, Avx512};
+pub use x86::{Avx2, Avx512, Avx512Bf16};
 
 /// The most lanes of any instruction set, and the elements in a cache line.
 pub const LINE: usize = 16;

@@ -170,3 +170,41 @@ impl Simd for Avx512 {
         self.0.prefetch(address);
     }
 }
+
+/// AVX-512 with its instruction for products of bf16.
+#[derive(Clone, Copy)]
+pub struct Avx512Bf16(Avx512);
+
+impl Avx512Bf16 {
+    pub fn detect(base: Avx512) -> Option<Self> {
+        is_x86_feature_detected!("avx512bf16").then_some(Self(base))
+    }
+
+    pub fn base(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn vectorize(self, kernel: impl FnOnce()) {
+        #[target_feature(enable = "avx512f,avx512bf16")]
+        fn enabled(kernel: impl FnOnce()) {
+            kernel();
+        }
+        // SAFETY: `self` proves the instruction set.
+        unsafe { enabled(kernel) }
+    }
+
+    /// Each lane of `a` and `b` holds two bf16 numbers, whose two products are added to `sums`.
+    #[inline(always)]
+    pub fn dot_pairs(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
+        use std::mem::transmute;
+        // SAFETY: `self` proves the instruction set, and any bits are valid in both types.
+        unsafe {
+            _mm512_dpbf16_ps(
+                sums,
+                transmute::<__m512, __m512bh>(a),
+                transmute::<__m512, __m512bh>(b),
+            )
+        }
+    }
+}
