@@ -72,7 +72,8 @@ class Row:
         result, verdict = f"not measured: {self.absent}", ""
         if not self.absent:
             low, high = (self.show_ratio(end(self.ratios())) for end in (min, max))
-            result = f"{self.show_ratio(self.ratio())} ({low} to {high})"
+            spread = f" ({low} to {high})" if len(self.ours) > 1 else ""
+            result = self.show_ratio(self.ratio()) + spread
             verdict = "missed" if self.is_missed() else "met"
         figures = map(self.show_figures, (self.ours, self.theirs))
         goal = ("at most " if self.ceiling else "") + self.show_ratio(self.goal)

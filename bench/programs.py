@@ -51,6 +51,12 @@ def read_metrics(job: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (job / "metrics.jsonl").read_text().splitlines()]
 
 
+def megabytes(pid: int, field: str) -> float:
+    """A process's resident memory: VmRSS now, or VmHWM at its peak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
 def train_with_pytorch(**flags: object) -> list[dict[str, Any]]:
     """Runs pytorch_bert.py in a process of its own, and returns its metrics."""
     script = str(Path(__file__).with_name("pytorch_bert.py"))

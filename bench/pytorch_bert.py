@@ -6,6 +6,7 @@ It prints one JSON line of metrics for each step, as coord does.
 import argparse
 import json
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -128,6 +129,8 @@ def main() -> None:
     parser.add_argument("--arch", choices=ARCHITECTURES, required=True)
     parser.add_argument("--setup", choices=["plain", "masked", "compiled"], default="masked")
     parser.add_argument("--optimizer", choices=["fused", "google"], default="fused")
+    parser.add_argument("--precision", choices=["f32", "bf16"], default="f32")
+    parser.add_argument("--paced", action="store_true", help="read a line before each step")
     parser.add_argument("--learning_rate", type=float, required=True)
     for name in ["train_batch_size", "num_train_steps", "num_warmup_steps", "threads"]:
         parser.add_argument(f"--{name}", type=int, required=True)
@@ -142,17 +145,22 @@ def main() -> None:
         losses = torch.compile(losses)
     batches = shuffled_batches(read_records(flags.input_file), flags.train_batch_size)
     for completed, batch in zip(range(flags.num_train_steps), batches, strict=False):
+        if flags.paced and not sys.stdin.readline():
+            return
+        started = time.time()
         rows, labels = masked_rows(batch)
         # The count of predictions alone varies, so one compilation serves every step.
         for varying in (rows, labels):
             torch._dynamo.maybe_mark_dynamic(varying, 0)
-        masked_lm, next_sentence = losses(model, batch, rows, labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=flags.precision == "bf16"):
+            masked_lm, next_sentence = losses(model, batch, rows, labels)
         torch.autograd.backward(masked_lm + next_sentence)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         schedule = (completed, flags.num_warmup_steps, flags.num_train_steps)
         update(google_rate(flags.learning_rate, *schedule))
         model.zero_grad()
-        print(json.dumps({"masked_lm_loss": masked_lm.item(), "time": time.time()}), flush=True)
+        times = {"time": time.time(), "seconds": time.time() - started}
+        print(json.dumps({"masked_lm_loss": masked_lm.item(), **times}), flush=True)
 
 
 if __name__ == "__main__":
