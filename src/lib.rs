@@ -9,8 +9,10 @@
 mod cli;
 mod launch;
 mod plan;
+mod remote;
 mod runtime;
 mod small_file;
+mod workers;
 
 use std::process::ExitCode;
 

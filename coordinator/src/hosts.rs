@@ -171,6 +171,7 @@ fn parse_names(word: &str) -> Result<(Vec<String>, Option<u32>)> {
     if let Some(names) = ipv6(word) {
         return Ok((names, None));
     }
+    ensure!(!word.starts_with('-'), "{word:?} is not a host. A name cannot begin with a dash");
     let (pattern, slots) =
         word.rsplit_once(':').map_or((word, None), |(name, slots)| (name, Some(slots)));
     let names = match ipv6(pattern) {
@@ -281,6 +282,7 @@ mod tests {
             "slots=4",
             "gpu[0-4000000000]",
             "user@gpu1",
+            "-v",
             "https://gpu1",
             "gpu1,gpu2",
             "fine gpus=1",

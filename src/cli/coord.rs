@@ -17,7 +17,7 @@ use super::{config_file, exit, fill_mask, flags, internal, watching};
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
 #[command(name = "coord", version)]
-struct Cli {
+pub(super) struct Cli {
     #[command(subcommand)]
     command: Command,
 }

@@ -1,5 +1,6 @@
 //! The hidden subcommands by which a program runs its own executable as a rank, as a probe of the
-//! GPUs, or as the worker of a launch without `--nodes`. Both `coord` and `coord-worker` have them.
+//! GPUs, or as the worker of one job; and the one that writes the man pages. Both `coord` and
+//! `coord-worker` have them.
 
 use std::path::Path;
 
@@ -7,7 +8,8 @@ use anyhow::Result;
 use coord_model::Registry;
 use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND};
 
-use crate::launch::local_worker;
+use super::man;
+use crate::workers::guest;
 
 /// `None` if the command line is a user's.
 pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
@@ -18,7 +20,8 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
             coord_rank::run(Path::new(job_folder), cache_bytes.to_str()?.parse().ok()?, registry)
         }
         (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
-        (local_worker::SUBCOMMAND, args) => local_worker::serve(args, registry),
+        (guest::SUBCOMMAND, [state_dir]) => guest::serve(Path::new(state_dir), registry),
+        (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),
         _ => return None,
     })
 }

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::fault_flags::FaultFlags;
@@ -16,7 +16,7 @@ pub const MAX_STEPS: u64 = 1 << 36;
 pub const MAX_PROCESSORS: i64 = 1024;
 const DEFAULT_STEPS: u64 = 100_000;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Device {
     Auto,
@@ -150,9 +150,12 @@ pub struct LaunchFlags {
     #[serde(flatten)]
     pub text: super::shard_tool::TextFlags,
 
-    /// A hosts file [default: train on this machine]
+    /// A hosts file [default: the Slurm allocation, or else this machine]
     #[arg(long, help_heading = "Where", value_name = "FILE")]
     pub nodes: Option<PathBuf>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workers: crate::workers::WorkerFlags,
     /// The folder that `coord keys` made [default: ~/.config/coord/keys]
     #[arg(long, help_heading = "Where", value_name = "DIR")]
     pub keys: Option<PathBuf>,

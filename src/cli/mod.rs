@@ -13,6 +13,7 @@ mod internal;
 mod keys;
 pub mod launch_flags;
 mod log_format;
+mod man;
 pub mod optimizer_flags;
 mod plan;
 pub mod shard_tool;

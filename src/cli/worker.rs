@@ -14,6 +14,7 @@ use coord_model::Registry;
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings, Shutdown, Worker};
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -21,12 +22,14 @@ use super::launch_flags::MAX_PROCESSORS;
 use super::{exit, flags, internal, systemd};
 
 const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+/// Begins the line that tells a starter where the worker is.
+pub const LISTENING: &str = "listening on ";
 pub const DEFAULT_CACHE_GIB: u16 = 8;
 
 /// Offers this host's GPUs to `coord launch`, and runs a rank on each that a job takes
 #[derive(Parser)]
 #[command(name = "coord-worker", version)]
-struct Cli {
+pub(super) struct Cli {
     /// Where to listen; 0.0.0.0:7070 serves other hosts, and port 0 picks a free one
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7070", value_parser = listen_address)]
     listen: SocketAddr,
@@ -73,7 +76,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             cache_bytes: u64::from(cli.cache_gib) << 30,
             tasks: registry.names(),
         };
-        serve(settings, cli.health_listen, std::future::pending())
+        serve(settings, cli.health_listen, None)
     })
 }
 
@@ -94,11 +97,12 @@ fn load_keys(cli: &Cli) -> Result<Keys> {
 }
 
 /// Prints `listening on ADDRESS`, then serves until a signal or `dismissal`. The first signal lets
-/// the ranks finish their step, and a second does not.
+/// the ranks finish their step. A second does not, unless a launch is there to dismiss the worker:
+/// Slurm signals a job that it pre-empts twice.
 pub fn serve(
     settings: Settings,
     health_listen: Option<SocketAddr>,
-    dismissal: impl Future<Output = Shutdown>,
+    dismissal: Option<LocalBoxFuture<Shutdown>>,
 ) -> Result<()> {
     crate::runtime::block_on(async {
         let (mut terminate, mut interrupt) =
@@ -106,7 +110,7 @@ pub fn serve(
         tokio::spawn(watch_expiry(settings.keys.clone()));
         let worker = Worker::bind(settings).await.or_refuse()?;
         let probes = listen_for_probes(health_listen).await.or_refuse()?;
-        writeln!(std::io::stdout(), "listening on {}", worker.address()?)?;
+        writeln!(std::io::stdout(), "{LISTENING}{}", worker.address()?)?;
         if let Some(listener) = probes {
             writeln!(std::io::stdout(), "health on {}", listener.local_addr()?)?;
             tokio::spawn(worker.health().serve_plainly(listener));
@@ -114,7 +118,8 @@ pub fn serve(
         systemd::note_ready(worker.address()?);
         // Schedulers send this to every process of a job, and it is meant for the coordinator.
         let _ignored = signal(SignalKind::user_defined1())?;
-        let (mut dismissal, mut signals) = (std::pin::pin!(dismissal.fuse()), 0);
+        let (is_attended, mut signals) = (dismissal.is_some(), 0);
+        let mut dismissal = dismissal.unwrap_or_else(|| std::future::pending().boxed()).fuse();
         let shutdown = async || {
             tokio::select! {
                 _ = terminate.recv() => signals += 1,
@@ -122,7 +127,7 @@ pub fn serve(
                 how = &mut dismissal => return how,
             }
             systemd::note_stopping();
-            if signals == 1 { Shutdown::Drain } else { Shutdown::SaveAndExit }
+            if signals == 1 || is_attended { Shutdown::Drain } else { Shutdown::SaveAndExit }
         };
         worker.serve(shutdown).await
     })

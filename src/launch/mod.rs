@@ -4,7 +4,6 @@
 mod data;
 mod dry_run;
 mod lmdb;
-pub mod local_worker;
 mod model;
 mod own_shards;
 mod raw_text;
@@ -17,15 +16,14 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 use coord_coordinator::folder::JobFolder;
-use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::Wishes;
 use coord_coordinator::{Cluster, Interruptions, Launch, Site};
 use coord_job::{DeviceKind, Gpu, OrRefuse};
 use coord_model::Registry;
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
+use crate::workers::{Wanted, Workers};
 use dry_run::Outline;
-use local_worker::LocalWorker;
 pub use model::{DEFAULT_VOCAB_SIZE, read_config};
 use own_shards::Places;
 use request::Request;
@@ -40,44 +38,46 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let mut folder = JobFolder::claim(&output_dir).or_refuse()?;
     request.flags.page.serve(&mut folder)?;
     crate::runtime::block_on(async {
-        let interruptions = Interruptions::listen(&folder)?;
-        if let Some(hosts) = request.hosts.clone() {
-            return train(request, hosts, &folder, registry, interruptions).await;
-        }
-        let mut worker = LocalWorker::start(&request.flags, &request.keys_folder, folder.path())
-            .await
-            .or_refuse()?;
-        let training = train(request, vec![worker.host.clone()], &folder, registry, interruptions);
-        let result = tokio::select! {
-            result = training => result,
-            Err(error) = worker.keep_running() => Err(error),
+        let mut interruptions = Interruptions::listen(&folder)?;
+        let wanted = Wanted {
+            keys: &request.keys_folder,
+            device: request.flags.device,
+            local_ranks: request.flags.ranks,
+            cpu_slots: request.flags.ranks.unwrap_or(1),
+            folder: folder.path(),
         };
-        worker.dismiss().await;
-        result
+        let workers = tokio::select! {
+            workers = Workers::start(request.source.clone(), wanted) => workers.or_refuse()?,
+            () = interruptions.stop() => return stop_early(&folder),
+        };
+        let site = request.site(&workers);
+        workers.attend(train(request, site, &folder, registry, interruptions)).await
     })
+}
+
+fn stop_early(folder: &JobFolder) -> Result<()> {
+    tracing::info!("stopped before training began");
+    folder.note_early_stop()
 }
 
 async fn train(
     request: Request,
-    hosts: Vec<Host>,
+    site: Site,
     folder: &JobFolder,
     registry: &Registry,
     mut interruptions: Interruptions,
 ) -> Result<()> {
     if request.flags.dry_run {
         return tokio::select! {
-            outline = rehearse(request, hosts, folder, registry) => {
+            outline = rehearse(request, site, folder, registry) => {
                 Ok(write!(std::io::stdout(), "{}", outline.or_refuse()?)?)
             }
             () = interruptions.stop() => Ok(()),
         };
     }
     let (launch, cluster) = tokio::select! {
-        prepared = prepare(request, hosts, folder, registry) => prepared.or_refuse()?,
-        () = interruptions.stop() => {
-            tracing::info!("stopped before training began");
-            return folder.note_early_stop();
-        }
+        prepared = prepare(request, site, folder, registry) => prepared.or_refuse()?,
+        () = interruptions.stop() => return stop_early(folder),
     };
     if let Some(model) = coord_coordinator::run(launch, cluster, folder, interruptions).await? {
         tracing::info!("finished; the model's folder is:");
@@ -88,11 +88,11 @@ async fn train(
 
 async fn prepare(
     request: Request,
-    hosts: Vec<Host>,
+    site: Site,
     folder: &JobFolder,
     registry: &Registry,
 ) -> Result<(Launch, Cluster)> {
-    let cluster = Cluster::attach(request.site(hosts), folder).await?;
+    let cluster = Cluster::attach(site, folder).await?;
     let (launch, settings) =
         translate(request, &cluster, folder, registry, Request::into_launch).await?;
     if launch.job.train {
@@ -103,11 +103,12 @@ async fn prepare(
 
 async fn rehearse(
     request: Request,
-    hosts: Vec<Host>,
+    site: Site,
     folder: &JobFolder,
     registry: &Registry,
 ) -> Result<String> {
-    let cluster = Cluster::attach(request.site(hosts.clone()), folder).await?;
+    let hosts = site.hosts.clone();
+    let cluster = Cluster::attach(site, folder).await?;
     let outline = translate(request, &cluster, folder, registry, Request::into_outline).await?;
     if let Outline::Checked(job, _) = &outline {
         folder.check_job(job)?;
@@ -157,15 +158,15 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 impl Request {
-    fn site(&self, hosts: Vec<Host>) -> Site {
+    fn site(&self, workers: &Workers) -> Site {
         let device = match self.flags.device {
             Device::Auto => None,
             Device::Cpu => Some(DeviceKind::Cpu),
             Device::Cuda => Some(DeviceKind::Cuda),
         };
         Site {
-            hosts,
-            hosts_file: self.flags.nodes.clone(),
+            hosts: workers.hosts.clone(),
+            hosts_file: workers.hosts_file.clone(),
             keys_folder: self.keys_folder.clone(),
             wishes: Wishes { device, threads: self.flags.threads },
         }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coord_coordinator::hosts::{self, Host};
 use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
 use coord_job::{DataSpec, Evaluation, Job, Precision, Recipe};
@@ -17,11 +16,12 @@ use super::saved::{self, Earlier};
 use super::{Ranks, counted, settle};
 use crate::cli::dialects::notice;
 use crate::cli::launch_flags::{EvalSteps, LaunchFlags};
+use crate::workers::Source;
 
 /// What is known before any host is asked or any data read.
 pub struct Request {
     pub flags: LaunchFlags,
-    pub hosts: Option<Vec<Host>>,
+    pub source: Source,
     pub keys_folder: PathBuf,
     inputs: Inputs,
     held_out: Option<Inputs>,
@@ -41,7 +41,7 @@ impl Request {
         let eval = ("--eval_file", &flags.eval_file);
         let find = |(flag, patterns): (_, &Vec<_>)| Inputs::find(flag, patterns, &flags);
         let request = Self {
-            hosts: flags.nodes.as_deref().map(hosts::read).transpose()?,
+            source: flags.workers.source(flags.nodes.as_deref(), flags.ranks)?,
             inputs: find(if held_out_only { eval } else { input })?,
             held_out: (is_held_out && !held_out_only).then(|| find(eval)).transpose()?,
             model: ModelSource::find(&flags, registry)?,

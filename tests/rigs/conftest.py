@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 from live_job import LiveJob, small_recipe
+from site_rig import Site
 
 
 class Namespace:
@@ -40,3 +41,9 @@ def namespace():
 def job(tmp_path):
     with LiveJob(tmp_path, small_recipe(tmp_path, shards=4)) as job:
         yield job
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path) as site:
+        yield site

@@ -109,6 +109,10 @@ struct Verify {
     files: Vec<String>,
 }
 
+pub fn definition() -> clap::Command {
+    <Command as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     let command = flags::parse(std::env::args_os());
     exit::run(|| match command {

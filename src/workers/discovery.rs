@@ -1,0 +1,118 @@
+//! Workers that are found as the addresses of one DNS name, as a headless service of Kubernetes or
+//! a scaled service of Compose gives them. They are kept in a hosts file, which a job follows.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use coord_coordinator::hosts::DEFAULT_PORT;
+use serde::Serialize;
+
+const HOSTS_FILE: &str = ".discovered-hosts";
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
+/// Pods may have to wait for a node and an image.
+const GATHERING_DEADLINE: Duration = Duration::from_secs(30 * 60);
+
+#[derive(Clone, Serialize)]
+#[serde(into = "String")]
+pub struct ServiceName {
+    name: String,
+    port: u16,
+}
+
+impl FromStr for ServiceName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, port) = match text.split_once(':') {
+            Some((name, port)) => (name, port.parse().ok().filter(|&port| port > 0)),
+            None => (text, Some(DEFAULT_PORT)),
+        };
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+        let port = port.filter(|_| !name.is_empty() && name.bytes().all(allowed));
+        port.map(|port| Self { name: name.into(), port })
+            .ok_or("expected a DNS name and perhaps a port, such as coord-worker:7070")
+    }
+}
+
+impl From<ServiceName> for String {
+    fn from(ServiceName { name, port }: ServiceName) -> Self {
+        format!("{name}:{port}")
+    }
+}
+
+impl ServiceName {
+    /// A pod with both kinds of address is still one worker, so IPv6 counts only where it is alone.
+    async fn look_up(&self) -> Result<BTreeSet<SocketAddr>> {
+        let mut found: BTreeSet<_> =
+            tokio::net::lookup_host((&*self.name, self.port)).await?.collect();
+        if found.iter().any(SocketAddr::is_ipv4) {
+            found.retain(SocketAddr::is_ipv4);
+        }
+        ensure!(!found.is_empty(), "it has no address");
+        Ok(found)
+    }
+}
+
+pub struct Discovery {
+    service: ServiceName,
+    pub hosts_file: PathBuf,
+}
+
+impl Discovery {
+    /// Waits until the name has `fewest` addresses.
+    pub async fn gather(service: ServiceName, fewest: u32, folder: &Path) -> Result<Self> {
+        let discovery = Self { service, hosts_file: folder.join(HOSTS_FILE) };
+        let (name, started, mut said) = (&discovery.service.name, Instant::now(), String::new());
+        loop {
+            let state = match discovery.service.look_up().await {
+                Ok(found) if found.len() >= fewest as usize => {
+                    discovery.write(&found)?;
+                    return Ok(discovery);
+                }
+                Ok(found) => format!("{name} has {} of {fewest} addresses", found.len()),
+                Err(error) => format!("{name} is not known ({error})"),
+            };
+            ensure!(
+                started.elapsed() < GATHERING_DEADLINE,
+                "after {GATHERING_DEADLINE:?}, {state}. Check --discover, --min_hosts, and that the workers are ready"
+            );
+            if std::mem::replace(&mut said, state.clone()) != state {
+                tracing::info!("waiting for workers: {state}");
+            }
+            tokio::time::sleep(LOOKUP_INTERVAL).await;
+        }
+    }
+
+    /// A look-up that fails takes no host away, since DNS can fail while the workers are well.
+    pub async fn follow(self) {
+        let mut written = BTreeSet::new();
+        loop {
+            tokio::time::sleep(LOOKUP_INTERVAL).await;
+            if let Ok(found) = self.service.look_up().await
+                && found != written
+                && self.write(&found).is_ok()
+            {
+                written = found;
+            }
+        }
+    }
+
+    fn write(&self, found: &BTreeSet<SocketAddr>) -> Result<()> {
+        let lines: String =
+            found.iter().map(|it| format!("{} port={}\n", it.ip(), it.port())).collect();
+        let draft = self.hosts_file.with_extension("new");
+        std::fs::write(&draft, lines)
+            .and_then(|()| std::fs::rename(&draft, &self.hosts_file))
+            .with_context(|| format!("cannot write {}", self.hosts_file.display()))
+    }
+}
+
+impl Drop for Discovery {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.hosts_file);
+    }
+}

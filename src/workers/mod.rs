@@ -1,0 +1,173 @@
+//! A job's workers, wherever they come from: this machine, a hosts file, ssh, Slurm or DNS. From
+//! here on they are all alike: addresses that speak the same protocol.
+
+mod discovery;
+pub mod guest;
+mod over_ssh;
+mod slurm;
+mod source;
+mod started;
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context, Result, bail};
+use coord_coordinator::hosts::{self, Devices, Host};
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::cli::launch_flags::Device;
+use discovery::Discovery;
+use guest::{Kind, Order};
+use over_ssh::OverSsh;
+pub use source::{Source, WorkerFlags};
+use started::{Dismissal, Started, Way};
+
+/// In the job's folder. Slurm's nodes after the first add their place in the allocation, so that
+/// a checkpoint left there is found again on other nodes.
+const STATE_FOLDER: &str = ".coord-worker";
+const STARTS_AT_ONCE: usize = 32;
+
+/// What workers that are started for a job should be like.
+pub struct Wanted<'a> {
+    pub keys: &'a Path,
+    pub device: Device,
+    /// How many devices to take of the local worker. `None` takes all.
+    pub local_ranks: Option<u32>,
+    /// What a host without GPUs offers, unless its line has `slots=`.
+    pub cpu_slots: u32,
+    /// The job's folder.
+    pub folder: &'a Path,
+}
+
+#[derive(Default)]
+pub struct Workers {
+    pub hosts: Vec<Host>,
+    /// Lists them as they come and go. `None` if they end when this program does.
+    pub hosts_file: Option<PathBuf>,
+    crew: Crew,
+    over_ssh: Option<OverSsh>,
+    discovery: JoinSet<()>,
+}
+
+/// The workers that this program keeps running.
+#[derive(Default)]
+struct Crew {
+    /// By address.
+    dismissals: HashMap<String, Dismissal>,
+    keepers: JoinSet<Result<()>>,
+}
+
+impl Workers {
+    pub async fn start(source: Source, wanted: Wanted<'_>) -> Result<Self> {
+        let mut workers = Self::default();
+        match source {
+            Source::Listed { file, hosts } => {
+                (workers.hosts_file, workers.hosts) = (Some(file), hosts)
+            }
+            Source::Local => workers.start_all(vec![wanted.local()?]).await?,
+            Source::Slurm { nodes } => {
+                tracing::info!("starting workers with srun on {nodes}");
+                let nodes = slurm::nodes(&nodes).await?.into_iter().enumerate();
+                let planned = nodes.map(|(index, node)| wanted.on_node(index, node));
+                workers.start_all(try_join_all(planned).await?).await?;
+            }
+            Source::Ssh { file, hosts, ssh } => {
+                let over_ssh = OverSsh::new(ssh, file.clone(), &hosts, &wanted)?;
+                let planned = try_join_all(hosts.iter().map(|host| over_ssh.worker(host))).await?;
+                (workers.hosts_file, workers.over_ssh) = (Some(file), Some(over_ssh));
+                workers.start_all(planned).await?;
+            }
+            Source::Discovered { service, fewest } => {
+                let discovery = Discovery::gather(service, fewest, wanted.folder).await?;
+                workers.hosts = hosts::read(&discovery.hosts_file)?;
+                workers.hosts_file = Some(discovery.hosts_file.clone());
+                workers.discovery.spawn(discovery.follow());
+            }
+        }
+        Ok(workers)
+    }
+
+    /// Whether a job can begin without a listed host is for its coordinator to say.
+    async fn start_all(&mut self, planned: Vec<Started>) -> Result<()> {
+        let starts = futures_util::stream::iter(planned).map(async |mut worker| {
+            let result = worker.start().await.map_err(|error| worker.explain(error));
+            (worker, result)
+        });
+        let started: Vec<_> = starts.buffered(STARTS_AT_ONCE).collect().await;
+        let mut failures = vec![];
+        for (worker, result) in started {
+            failures.extend(result.err().map(|error| format!("{error:#}")));
+            self.hosts.push(worker.host.clone());
+            self.crew.keep(worker);
+        }
+        if failures.len() == self.hosts.len() || self.hosts_file.is_none() && !failures.is_empty() {
+            self.crew.dismiss().await;
+            bail!("{}", failures.join("\n"));
+        }
+        failures.iter().for_each(|failure| tracing::warn!("{failure}"));
+        Ok(())
+    }
+
+    /// Keeps the workers running for as long as `job` takes, and then ends those that it started.
+    pub async fn attend<T>(mut self, job: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = tokio::select! {
+            result = job => result,
+            error = self.supervise() => Err(error),
+        };
+        self.discovery.shutdown().await;
+        self.crew.dismiss().await;
+        result
+    }
+
+    async fn supervise(&mut self) -> anyhow::Error {
+        loop {
+            tokio::select! {
+                Some(Ok(Err(error))) = self.crew.keepers.join_next() => return error,
+                Some(hosts) = async { Some(self.over_ssh.as_mut()?.change().await) } => {
+                    let over_ssh = self.over_ssh.as_ref().expect("it has read the file");
+                    over_ssh.adjust(&mut self.crew, &hosts).await;
+                }
+                else => std::future::pending().await,
+            }
+        }
+    }
+}
+
+impl Crew {
+    fn keep(&mut self, worker: Started) {
+        let (dismissal, dismissed) = oneshot::channel();
+        self.dismissals.insert(worker.host.address(), dismissal);
+        self.keepers.spawn(worker.keep_running(dismissed));
+    }
+
+    async fn dismiss(&mut self) {
+        self.dismissals.drain().for_each(|(_, dismissal)| _ = dismissal.send(()));
+        while self.keepers.join_next().await.is_some() {}
+    }
+}
+
+impl Wanted<'_> {
+    fn local(&self) -> Result<Started> {
+        let devices = self.local_ranks.map_or(Devices::All, Devices::First);
+        let host = Host { name: Ipv4Addr::LOCALHOST.to_string(), port: 0, devices };
+        let way = Way::Child { state_dir: self.folder.join(STATE_FOLDER) };
+        Ok(Started::new(host, way, self.near((Ipv4Addr::LOCALHOST, 0).into())?))
+    }
+
+    async fn on_node(&self, index: usize, node: slurm::Node) -> Result<Started> {
+        let host = Host { name: node.address.clone(), port: 0, devices: Devices::All };
+        let listen = crate::remote::listen_address(&host).await.context(node.name.clone())?;
+        let name = if index == 0 { STATE_FOLDER.into() } else { format!("{STATE_FOLDER}-{index}") };
+        let way = Way::Srun { node, state_dir: absolute(self.folder.join(name))? };
+        Ok(Started::new(host, way, self.near(listen)?))
+    }
+
+    fn near(&self, listen: std::net::SocketAddr) -> Result<Order> {
+        let kind = Kind::Near { keys: absolute(self.keys)? };
+        Ok(Order { listen, device: self.device, cpu_slots: self.cpu_slots, kind })
+    }
+}

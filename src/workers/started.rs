@@ -1,0 +1,161 @@
+//! A worker that one job starts for itself, as seen from outside: on this machine, through `srun`
+//! or through `ssh`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coord_coordinator::hosts::Host;
+use coord_cuda::KERNEL_CACHE_VARIABLE;
+use tokio::process::Command;
+use tokio::sync::oneshot;
+
+use super::guest::{DISMISSED, Order, PING_INTERVAL, SUBCOMMAND};
+use super::slurm;
+use crate::cli::worker::LISTENING;
+use crate::remote::{Script, Session, Ssh, USERS_SHELL};
+
+/// It may include copying the program over a slow link.
+const START_DEADLINE: Duration = Duration::from_secs(300);
+const EXIT_DEADLINE: Duration = Duration::from_secs(30);
+/// For the worker of a launch that was just killed to save and exit.
+const PREDECESSOR_DEADLINE: Duration = Duration::from_secs(600);
+/// A stop that is sent to every process should reach the coordinator before a new worker does.
+const RESTART_DELAY: Duration = Duration::from_millis(200);
+const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(30);
+
+pub enum Way {
+    Child { state_dir: PathBuf },
+    Srun { node: slurm::Node, state_dir: PathBuf },
+    Ssh { ssh: Ssh, script: Script },
+}
+
+/// The worker leaves when this is sent. If it is dropped, the worker finds its launch gone.
+pub type Dismissal = oneshot::Sender<()>;
+
+pub struct Started {
+    pub host: Host,
+    way: Way,
+    order: Order,
+    session: Option<Session>,
+}
+
+impl Started {
+    /// Nothing runs until [`Self::start`] or [`Self::keep_running`].
+    pub fn new(host: Host, way: Way, order: Order) -> Self {
+        Self { host, way, order, session: None }
+    }
+
+    pub async fn start(&mut self) -> Result<()> {
+        if let Some(state_dir) = self.state_dir() {
+            await_predecessor(state_dir).await;
+        }
+        let started = tokio::time::timeout(START_DEADLINE, self.open()).await;
+        let (session, address) =
+            started.with_context(|| format!("it did not answer within {START_DEADLINE:?}"))??;
+        // A port that was left to the worker's choice stays the same over its restarts.
+        self.host.port = address.port();
+        self.order.listen = address;
+        self.session = Some(session);
+        Ok(())
+    }
+
+    async fn open(&self) -> Result<(Session, SocketAddr)> {
+        let mut session = match &self.way {
+            Way::Child { state_dir } => run_near(coord_worker::own_program(), state_dir)?,
+            Way::Srun { node, state_dir } => run_near(slurm::srun(node)?, state_dir)?,
+            Way::Ssh { ssh, script } => ssh.run(&self.host.name, USERS_SHELL, script).await?.1,
+        };
+        let order = serde_json::to_string(&self.order).context("a path is not UTF-8")?;
+        session.send(format!("{order}\n").as_bytes()).await;
+        let address = session.expect(LISTENING).await?.parse()?;
+        Ok((session, address))
+    }
+
+    fn state_dir(&self) -> Option<&Path> {
+        match &self.way {
+            Way::Child { state_dir } | Way::Srun { state_dir, .. } => Some(state_dir),
+            Way::Ssh { .. } => None,
+        }
+    }
+
+    /// Does for this worker what systemd does for the others, until it is dismissed.
+    pub async fn keep_running(mut self, dismissal: oneshot::Receiver<()>) -> Result<()> {
+        let is_dismissed = tokio::select! {
+            dismissal = dismissal => dismissal.is_ok(),
+            error = self.restart_forever() => return Err(error),
+        };
+        if let Some(mut session) = self.session.take() {
+            if is_dismissed {
+                session.send(format!("{DISMISSED}\n").as_bytes()).await;
+            }
+            session.close_input();
+            let _ = tokio::time::timeout(EXIT_DEADLINE, session.wait()).await;
+        }
+        // It outlasts a launch only while it holds a checkpoint.
+        if let Some(folder) = self.state_dir().filter(|it| !coord_worker::holds_checkpoints(it)) {
+            let _ = std::fs::remove_dir_all(folder);
+        }
+        Ok(())
+    }
+
+    /// A job can do without another host, but not without the worker on its only one.
+    async fn restart_forever(&mut self) -> anyhow::Error {
+        let mut delay = RESTART_DELAY;
+        loop {
+            while let Some(session) = &mut self.session {
+                match tokio::time::timeout(PING_INTERVAL, session.wait()).await {
+                    Ok(()) => (self.session, delay) = (None, RESTART_DELAY),
+                    Err(_) => session.send(b"\n").await,
+                }
+            }
+            tokio::time::sleep(delay).await;
+            match self.start().await {
+                Ok(()) => {}
+                Err(error) if matches!(self.way, Way::Child { .. }) => return self.explain(error),
+                Err(error) if delay == RESTART_DELAY => tracing::warn!("{:#}", self.explain(error)),
+                Err(_) => {}
+            }
+            delay = LONGEST_RESTART_DELAY.min(2 * delay);
+        }
+    }
+
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        error.context(match &self.way {
+            Way::Child { .. } => "the local worker did not start".into(),
+            Way::Srun { node, .. } => format!(
+                "{}: srun did not start a worker, for which every node must see this program, the keys and the job's folder",
+ node.name
+            ),
+            Way::Ssh { .. } => format!("{}: ssh did not start a worker", self.host),
+        })
+    }
+}
+
+/// `program` runs this executable.
+fn run_near(mut program: Command, state_dir: &Path) -> Result<Session> {
+    program.arg(SUBCOMMAND).arg(state_dir);
+    program.envs(kernel_cache().map(|folder| (KERNEL_CACHE_VARIABLE, folder)));
+    Session::start(program)
+}
+
+async fn await_predecessor(state_dir: &Path) {
+    let started = Instant::now();
+    if coord_worker::is_in_use(state_dir) {
+        tracing::info!("waiting for the ranks of the last launch to save and exit");
+    }
+    while coord_worker::is_in_use(state_dir) && started.elapsed() < PREDECESSOR_DEADLINE {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// A state folder within the job's lasts for one launch, and compiled kernels should outlast it.
+fn kernel_cache() -> Option<PathBuf> {
+    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set(KERNEL_CACHE_VARIABLE).or_else(|| {
+        let caches =
+            set("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
+        Some(caches.join("coord/kernels"))
+    })
+}

@@ -1,0 +1,136 @@
+"""`coord launch --ssh` and `coord deploy`, through a real ssh and sshd."""
+
+import os
+import shlex
+import signal
+
+import programs
+import pytest
+from live_job import wait_until
+from site_rig import children, needs_root
+
+pytestmark = needs_root
+
+# A name that no script may take for code or for several words.
+HOME = "/var/it's $(a) home"
+HOST_SETUP = """
+mkdir -m 1777 /run/lock
+mkdir /run/sshd "$1"
+useradd --home-dir "$1" --shell /bin/bash --password '*' trainer
+chown trainer "$1"
+echo 'printf "a login script that talks"' > "$1/.bashrc"
+sed -i 's|^root:[^:]*|root:*|' /etc/shadow
+sed -i '/^root:/s|:/root:|:/var:|' /etc/passwd
+ln -s /bin/true /usr/local/bin/loginctl
+ln -s /bin/true /usr/local/bin/journalctl
+"""
+SSHD = """
+HostKey {0}/host_key
+AuthorizedKeysFile /etc/ssh/trainers
+PidFile none
+StrictModes no
+UsePAM no
+PermitUserRC no
+SetEnv PATH=/usr/local/bin:/usr/bin:/bin
+"""
+SSH = """
+IdentityFile {0}/user_key
+IdentityAgent none
+UserKnownHostsFile {0}/known_hosts
+"""
+
+
+@pytest.fixture(autouse=True)
+def sshd(site, job):
+    folder = site.folder
+    for name in ["host_key", "user_key"]:
+        programs.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(folder / name)])
+    (folder / "known_hosts").write_text(f"one,two {(folder / 'host_key.pub').read_text()}")
+    (folder / "sshd_config").write_text(SSHD.format(folder))
+    (folder / "ssh_config").write_text(SSH.format(folder))
+    for host in site.hosts:
+        host.run(HOST_SETUP, HOME)
+        host.path("/etc/ssh/trainers").write_text((folder / "user_key.pub").read_text())
+        host.start("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
+    wait_until("sshd", lambda: all(host.listens_on(22) for host in site.hosts))
+    list_hosts(job, "one\ntwo port=7071\n")
+    job.prefix = [*site.head.enter, "env", f"COORD_SSH={ssh_as(site, 'trainer')}"]
+
+
+def ssh_as(site, user):
+    return shlex.join(["ssh", "-F", str(site.folder / "ssh_config"), "-l", user])
+
+
+def list_hosts(job, text):
+    (job.folder / "hosts.txt").write_text(text)
+
+
+def guests(site):
+    return [
+        pid for host in site.hosts for word in ["__worker", "__rank"] for pid in host.pids(word)
+    ]
+
+
+def kill_coordinator(job):
+    os.kill(*children(job.coordinator.pid), signal.SIGKILL)
+    job.coordinator.wait()
+
+
+def stop(job):
+    programs.run(programs.command("coord", "stop", job.output_dir))
+    assert job.coordinator.wait(180) == 0, job.log.read_text()
+
+
+def test_workers_last_for_one_job_and_follow_its_hosts_file(site, job):
+    one, two = site.hosts
+    list_hosts(job, "one slots=2\n")
+    job.launch(ssh=True, device="cpu")
+    job.trains_on(2)
+    list_hosts(job, "one slots=2\ntwo port=7071\n")
+    pids = job.trains_on(3)
+
+    secret = (job.keys / "worker/worker.key").read_text().splitlines()[1]
+    for machine in [site.head, one]:
+        assert secret not in str(machine.commands())
+    assert one.call("grep", "-rlF", "-e", secret, HOME).returncode == 1
+
+    os.kill(*two.pids("__worker"), signal.SIGKILL)
+    job.trains_on(3, without=pids[2:])
+    list_hosts(job, "two port=7071\n")
+    job.trains_on(1)
+    wait_until("the unlisted worker's end", lambda: not one.pids("__worker"))
+    stop(job)
+    assert not guests(site)
+    job.check_same_run()
+
+
+def test_orphans_are_taken_over_and_end_after_their_lease(site, job):
+    job.launch(ssh=True, device="cpu", orphan_timeout=600)
+    pids = job.trains_on(2)
+    kill_coordinator(job)
+    job.launch()
+    job.wait_for("the take-over", lambda: len(job.events("join")) > 2)
+    assert job.trains_on(2) == pids
+    stop(job)
+    wait_until("the first workers' end", lambda: not guests(site))
+
+    job.launch(orphan_timeout=1)
+    job.trains_on(2, without=pids)
+    kill_coordinator(job)
+    killed_at = job.last_step()["step"]
+    wait_until("the lease's end", lambda: not guests(site))
+    wait_until("ssh's end", lambda: "ssh" not in [it[0] for it in site.head.commands().values()])
+    job.launch()
+    job.wait_for("more steps", lambda: job.last_step()["step"] > killed_at)
+    job.trains_on(2)
+    stop(job)
+    assert not job.events("rewound")
+    job.check_same_run()
+
+
+def test_a_login_that_fails_is_refused_with_the_fix(site, job):
+    job.prefix = [*site.head.enter, "env", f"COORD_SSH={ssh_as(site, 'stranger')}"]
+    job.launch(ssh=True)
+    assert job.coordinator.wait(180) == 2
+    for phrase in ["one: ssh did not", "two:7071: ssh did not", "denied", "`ssh one true`"]:
+        assert phrase in job.log.read_text()
