@@ -89,6 +89,7 @@ class Host:
 
     def start(self) -> None:
         flags = {"state_dir": self.state_dir, "keys": self.keys, "cpu_slots": 1} | self.flags
+        flags = {name: value for name, value in flags.items() if value is not None}
         words = programs.command("coord-worker", listen=f"{self.address}:{self.port}", **flags)
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -130,7 +131,10 @@ class LiveJob:
         self, address: str = "127.0.0.1", prefix: Sequence[str] = (), **flags: object
     ) -> Host:
         state_dir = self.folder / f"host-{len(self.hosts)}"
-        self.hosts.append(Host(state_dir, self.keys, address, prefix, **flags))
+        return self.list_host(Host(state_dir, self.keys, address, prefix, **flags))
+
+    def list_host(self, host: Host) -> Host:
+        self.hosts.append(host)
         lines = [f"{host.address} port={host.port}\n" for host in self.hosts]
         (self.folder / "hosts.txt").write_text("".join(lines))
         return self.hosts[-1]

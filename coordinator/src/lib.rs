@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod cluster;
+mod doctor;
 mod driver;
 pub mod folder;
 pub mod hosts;
@@ -14,6 +15,7 @@ mod tensorboard;
 pub mod watching;
 
 pub use cluster::{Cluster, Site, dismiss_orphans};
+pub use doctor::{Examination, examine};
 pub use driver::{Launch, Tolerance, run};
 pub use interruptions::Interruptions;
 pub use tensorboard::TensorBoard;

@@ -45,6 +45,8 @@ enum Command {
     },
     /// Show what fits a GPU of a given size, without one at hand
     Plan(super::plan::Flags),
+    /// Check drivers, libraries, GPUs and the network, here or on every host
+    Doctor(super::doctor::Flags),
     /// Show the tokens that a model expects in place of [MASK]
     FillMask(fill_mask::Flags),
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
@@ -69,6 +71,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Report(flags) => watching::report(flags),
             Command::Stop { dir } => stop(&dir),
             Command::Plan(flags) => super::plan::run(&flags, registry),
+            Command::Doctor(flags) => super::doctor::run(flags),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
             Command::Keys(flags) => super::keys::run(&flags),
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),

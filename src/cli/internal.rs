@@ -1,12 +1,13 @@
 //! The hidden subcommands by which a program runs its own executable as a rank, as a probe of the
-//! GPUs, or as the worker of one job; and the one that writes the man pages. Both `coord` and
+//! host or the ring, or as the worker of one job; and the one that writes the man pages. Both `coord` and
 //! `coord-worker` have them.
 
 use std::path::Path;
 
 use anyhow::Result;
+use coord_doctor::gather;
 use coord_model::Registry;
-use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND};
+use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND, RING_SUBCOMMAND};
 
 use super::man;
 use crate::workers::guest;
@@ -22,6 +23,8 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
         (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
         (guest::SUBCOMMAND, [state_dir]) => guest::serve(Path::new(state_dir), registry),
         (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),
+        (gather::SUBCOMMAND, [question]) => gather::print_answer(question.to_str()?),
+        (RING_SUBCOMMAND, []) => coord_rank::time_ring(),
         _ => return None,
     })
 }

@@ -4,6 +4,7 @@ mod completions;
 pub mod config_file;
 pub mod coord;
 pub mod dialects;
+pub mod doctor;
 pub mod exit;
 mod fault_flags;
 mod fill_mask;

@@ -11,6 +11,7 @@ mod toy;
 
 mod backend;
 mod cluster;
+mod doctor;
 mod faults;
 mod jobs;
 mod kernels;

@@ -116,6 +116,8 @@ def test_strangers_at_a_ring_port_are_turned_away(job, network):
     victim = network.hosts[1]
     network.drop(victim, f"ip saddr {ADDRESSES[0]}")
     job.launch(heartbeat_timeout=120)
+    # Before there are ranks, the launch's check of the addresses has a port open.
+    job.wait_for("the ranks", job.pids)
 
     def ring_ports():
         listening = [line.split()[3] for line in victim.run("ss -Hltn").splitlines()]

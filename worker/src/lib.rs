@@ -3,6 +3,7 @@
 mod cache;
 mod custodian;
 mod devices;
+mod doctor;
 mod job;
 mod metrics;
 mod process;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_proto::MAX_MESSAGE_BYTES;
+use coord_proto::wire::doctor_server::DoctorServer;
 use coord_proto::wire::worker_server::WorkerServer;
 use coord_transport::{Health, Keys, Services};
 use tokio::net::TcpListener;
@@ -25,6 +27,8 @@ use tonic::transport::server::TcpIncoming;
 use cache::BlockCache;
 use custodian::{Call, Custodian};
 pub use devices::{Offer, print_visible_gpus};
+use doctor::DoctorService;
+pub use doctor::RING_SUBCOMMAND;
 pub use metrics::serve_metrics;
 pub use process::own_program;
 use service::{Host, Service};
@@ -95,6 +99,7 @@ impl Worker {
         let (calls, queued) = mpsc::channel(64);
         let service = Service::new(self.host.clone(), calls.clone());
         let api = Services::default()
+            .add(DoctorServer::new(DoctorService(self.host.clone())))
             .add(WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES));
         let names = api.names();
         let api = api.with_health_and_reflection(&self.health).await?;

@@ -33,8 +33,8 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// What the calls and the job share.
 pub struct Host {
     pub state: StateFolder,
-    worker_id: String,
-    offer: Offer,
+    pub worker_id: String,
+    pub offer: Offer,
     tasks: Vec<String>,
     /// As last described: the only GPUs that a process may be given.
     gpus: Mutex<Vec<Gpu>>,
@@ -117,7 +117,7 @@ async fn forward(
 }
 
 /// The coordinator shows messages under this code as they are.
-fn refusal(error: impl std::fmt::Display) -> Status {
+pub fn refusal(error: impl std::fmt::Display) -> Status {
     Status::failed_precondition(format!("{error:#}"))
 }
 

@@ -1,5 +1,6 @@
 //! Reaches one worker, and holds it for the job.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -14,14 +15,16 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
+use super::checks::Checks;
 use super::files::{RemoteFiles, call_failed};
+use crate::doctor::peer::Peer;
 use crate::hosts::Host;
 
 /// Longer than a worker waits for its GPU driver, so that its own account arrives first.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(45);
 /// A script may start a worker and launch in the same breath.
 pub const START_GRACE: Duration = Duration::from_secs(1);
-const REDIAL_INTERVAL: Duration = Duration::from_millis(50);
+pub const REDIAL_INTERVAL: Duration = Duration::from_millis(50);
 const SAME_RELEASE: &str = "Install the same release of coord on every host";
 
 pub struct Dialer {
@@ -31,6 +34,7 @@ pub struct Dialer {
     pub owner: String,
     /// Lets this launch, and no other, replace a stream that a worker still believes in.
     pub launch: String,
+    pub checks: Checks,
 }
 
 /// Why a worker was not reached.
@@ -56,17 +60,33 @@ pub fn is_gone(error: &anyhow::Error) -> bool {
 pub struct Described {
     client: WorkerClient<Channel>,
     pub inventory: Inventory,
+    /// `None` for a worker of a release that has no checks.
+    pub peer: Option<Peer>,
+}
+
+impl Described {
+    /// Its ranks are to use the route of `peer`.
+    pub fn settle(&mut self, peer: Peer) {
+        self.inventory.worker_address = peer.address();
+        self.peer = Some(peer);
+    }
 }
 
 /// The way to a worker that is held. Dropping it lets the worker go, and orphans its ranks.
 pub struct Link {
     pub inventory: Inventory,
     pub files: RemoteFiles,
+    pub peer: Option<Peer>,
     requests: mpsc::UnboundedSender<ToWorker>,
     _transfers: watch::Sender<()>,
 }
 
 impl Link {
+    /// What keeps NCCL to the interface that was seen to work.
+    pub fn nccl_variables(&self) -> HashMap<String, String> {
+        self.peer.iter().flat_map(Peer::nccl_variables).collect()
+    }
+
     /// A worker that is gone is noticed where its replies are read.
     pub fn send(&self, message: to_worker::Message) {
         let _ = self.requests.send(ToWorker { message: Some(message) });
@@ -84,15 +104,23 @@ async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     })?
 }
 
-fn client(host: &Host, keys: &Keys) -> Result<WorkerClient<Channel>> {
-    let channel = coord_transport::connect(&host.address(), keys)?;
-    Ok(WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
+fn client(channel: Channel) -> WorkerClient<Channel> {
+    WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+pub fn check_protocol(protocol: u32, release: &str) -> Result<()> {
+    ensure!(
+        protocol == PROTOCOL_VERSION,
+        "the worker (release {release}) speaks protocol version {protocol}, and this program speaks {PROTOCOL_VERSION}. {SAME_RELEASE}",
+    );
+    Ok(())
 }
 
 impl Dialer {
     /// A port on which nothing listens is dialled again for as long as `grace`.
     pub async fn describe(&self, host: &Host, grace: Duration) -> Result<Described> {
-        let (mut client, started) = (client(host, &self.keys)?, Instant::now());
+        let channel = coord_transport::connect(&host.address(), &self.keys)?;
+        let (mut client, started) = (client(channel.clone()), Instant::now());
         let description = in_time(async {
             loop {
                 match client.describe(Empty {}).await {
@@ -108,19 +136,17 @@ impl Dialer {
             }
         })
         .await?;
-        ensure!(
-            description.protocol == PROTOCOL_VERSION,
-            "the worker (release {}) speaks protocol version {}, and this program speaks {PROTOCOL_VERSION}. {SAME_RELEASE}",
-            description.release,
-            description.protocol,
-        );
-        Ok(Described { client, inventory: description.try_into()? })
+        check_protocol(description.protocol, &description.release)?;
+        let inventory: Inventory = description.try_into()?;
+        let mut peer = in_time(async { Ok(Peer::locate(host, channel).await.ok()) }).await?;
+        peer.iter_mut().for_each(|peer| peer.network.offers_gpus = !inventory.gpus.is_empty());
+        Ok(Described { client, inventory, peer })
     }
 
     pub async fn hold(
         &self,
         index: usize,
-        Described { mut client, inventory }: Described,
+        Described { mut client, inventory, peer }: Described,
     ) -> Result<Held> {
         let attachment = format!("{}-{index}", self.launch);
         let (requests, queued) = mpsc::unbounded_channel();
@@ -133,20 +159,21 @@ impl Dialer {
         let replies = in_time(attaching).await?.into_inner();
         let (transfers, link) = watch::channel(());
         let files = RemoteFiles { client, attachment, link };
-        Ok((Link { inventory, files, requests, _transfers: transfers }, replies))
+        Ok((Link { inventory, files, peer, requests, _transfers: transfers }, replies))
     }
 }
 
 /// Has the job's orphans on a host save and exit. Returns once none is left.
 pub async fn dismiss(host: &Host, keys: &Keys, job: &str) -> Result<Dismissal> {
-    match client(host, keys)?.dismiss(JobId { id: job.into() }).await {
+    let mut client = client(coord_transport::connect(&host.address(), keys)?);
+    match client.dismiss(JobId { id: job.into() }).await {
         Ok(dismissal) => Ok(dismissal.into_inner()),
         Err(status) if coord_transport::is_refused(&status) => Ok(Dismissal::default()),
         Err(status) => Err(explain(&status, host, keys)),
     }
 }
 
-fn explain(status: &Status, host: &Host, keys: &Keys) -> anyhow::Error {
+pub fn explain(status: &Status, host: &Host, keys: &Keys) -> anyhow::Error {
     let cause = root_cause(status);
     match status.code() {
         Code::FailedPrecondition => anyhow!(cause),

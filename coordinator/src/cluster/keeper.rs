@@ -61,7 +61,8 @@ impl Keeper {
     }
 
     async fn dial(&self) -> anyhow::Result<Held> {
-        let described = self.dialer.describe(&self.host, Duration::ZERO).await?;
+        let mut described = self.dialer.describe(&self.host, Duration::ZERO).await?;
+        self.dialer.checks.admit(self.index, &mut described).await?;
         self.dialer.hold(self.index, described).await
     }
 
@@ -92,6 +93,9 @@ impl Keeper {
     }
 
     fn tell(&self, news: News) {
+        if !matches!(news, News::Message(_)) {
+            self.dialer.checks.set_held(self.index, matches!(news, News::Held(_)));
+        }
         let _ = self.news.send((self.index, news));
     }
 }

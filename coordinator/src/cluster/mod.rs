@@ -1,5 +1,6 @@
 //! The connections to a job's workers.
 
+pub(crate) mod checks;
 pub(crate) mod dial;
 mod files;
 pub(crate) mod keeper;
@@ -49,6 +50,7 @@ impl Cluster {
                 machine_name()
             ),
             launch: uuid::Uuid::new_v4().to_string(),
+            checks: Default::default(),
         };
         let described =
             join_all(site.hosts.iter().map(|host| dialer.describe(host, START_GRACE))).await;
@@ -62,7 +64,12 @@ impl Cluster {
             }
             other => other.map(Some),
         });
-        let described = all_or_every_failure(&site.hosts, described)?;
+        let mut described = all_or_every_failure(&site.hosts, described)?;
+        let answered = described.iter_mut().enumerate();
+        dialer
+            .checks
+            .run(answered.filter_map(|(index, it)| Some((index, it.as_mut()?))).collect())
+            .await;
 
         let answered =
             described.iter().enumerate().filter_map(|(index, it)| Some((index, it.as_ref()?)));

@@ -110,12 +110,14 @@ impl<'a> Fleet<'a> {
 
     pub fn visit(&mut self, host: Host) {
         self.add(host, None).expect("only a worker that is held can be unfit");
+        self.dialer.checks.set_takes_ranks(self.stations.len() - 1, false);
         let station = self.stations.last_mut().expect("it was just added");
         (station.is_listed, station.is_visited) = (false, true);
     }
 
     fn keep(&mut self, index: usize, first: Option<Streaming<FromWorker>>) {
         let station = &mut self.stations[index];
+        self.dialer.checks.set_takes_ranks(index, true);
         let keeper = Keeper {
             index,
             host: station.host.clone(),
@@ -129,6 +131,7 @@ impl<'a> Fleet<'a> {
     pub fn relist(&mut self, index: usize, host: Host) {
         let station = &mut self.stations[index];
         (station.host, station.is_listed, station.is_visited) = (host, true, false);
+        self.dialer.checks.set_takes_ranks(index, true);
         if station.keeper.is_none() {
             self.keep(index, None);
         }
@@ -187,7 +190,9 @@ impl<'a> Fleet<'a> {
     pub fn start(&self, id: MemberId) {
         let Some(member) = self.member(id) else { return };
         let gpus = member.visible_gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        let environment = self.environment.clone();
+        let link = self.stations[id.host as usize].link.as_ref();
+        let mut environment = link.map(Link::nccl_variables).unwrap_or_default();
+        environment.extend(self.environment.clone());
         self.send(id.host, Message::Start(wire::Start { slot: id.slot, gpus, environment }));
         let &Member { local_rank, threads, address, .. } = member;
         let (job, supervision, device) = (self.job.clone(), self.supervision, member.device());

@@ -64,15 +64,24 @@ pub(crate) fn is_installed() -> bool {
     unsafe { sys::is_culib_present() }
 }
 
-pub(crate) struct Installed {
-    /// The newest major version of CUDA that the driver runs.
-    pub(crate) major_version: u32,
+pub struct Installed {
+    /// The newest version of CUDA that the driver runs.
+    pub major_version: u32,
+    pub minor_version: u32,
     /// What `libcuda.so.1` leads to.
-    pub(crate) file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
+}
+
+/// The driver, if a rank can run on it.
+pub(crate) fn installed() -> Result<Installed> {
+    let driver = any_installed()?;
+    let major = driver.major_version;
+    ensure!(major >= 12, "NVIDIA's driver runs CUDA {major} at most: install driver 525 or newer");
+    Ok(driver)
 }
 
 /// CUDA is not initialised, and the library is let go again, so that a worker may ask.
-pub(crate) fn installed() -> Result<Installed> {
+pub fn any_installed() -> Result<Installed> {
     let mut version = 0;
     // SAFETY: the type is that of cuda.h, and the library outlives the call.
     let (code, file) = unsafe {
@@ -82,9 +91,8 @@ pub(crate) fn installed() -> Result<Installed> {
         (function(&mut version), file_mapped_at(*function as usize))
     };
     ensure!(code == 0, "cuDriverGetVersion failed with error {code}: reinstall NVIDIA's driver");
-    let major = version as u32 / 1000;
-    ensure!(major >= 12, "NVIDIA's driver runs CUDA {major} at most: install driver 525 or newer");
-    Ok(Installed { major_version: major, file })
+    let version = version as u32;
+    Ok(Installed { major_version: version / 1000, minor_version: version % 1000 / 10, file })
 }
 
 fn file_mapped_at(address: usize) -> Option<PathBuf> {

@@ -72,6 +72,11 @@ fn driver_gpus() -> Result<Vec<Gpu>> {
     (0..driver::initialise()?).map(|ordinal| Ok(driver::describe(ordinal)?.1)).collect()
 }
 
+/// Those that NVML lists, whatever CUDA_VISIBLE_DEVICES says.
+pub fn all_gpus() -> Result<Vec<Gpu>> {
+    Ok(cards()?.into_iter().map(|card| card.gpu).collect())
+}
+
 /// Every card, in the order of the bus.
 fn cards() -> Result<Vec<Card>, NvmlError> {
     let nvml = Nvml::init()?;
@@ -100,7 +105,7 @@ fn slices(device: &Device<'_>, architecture: u32) -> Result<Option<Vec<Gpu>>, Nv
 }
 
 /// Whether a card is older than any that CUDA 13 supports.
-pub(crate) fn has_card_before_turing() -> bool {
+pub fn has_card_before_turing() -> bool {
     let Ok(nvml) = Nvml::init() else { return false };
     (0..nvml.device_count().unwrap_or(0))
         .filter_map(|index| nvml.device_by_index(index).ok()?.cuda_compute_capability().ok())

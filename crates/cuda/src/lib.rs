@@ -16,6 +16,7 @@ mod nvrtc;
 mod search;
 mod staging;
 mod stream;
+pub mod survey;
 mod visibility;
 
 pub use blas::{Blas, Epilogue, Matrix, Product};

@@ -9,20 +9,20 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
-use crate::search::{Folders, matching};
+use crate::search::{Folders, Surroundings, matching};
 use crate::{driver, inventory};
 
 /// Names the folder in which compiled kernels are kept.
 pub const KERNEL_CACHE_VARIABLE: &str = "COORD_KERNEL_CACHE";
 
-const NCCL: &str = "libnccl.so.2";
+pub(crate) const NCCL: &str = "libnccl.so.2";
 
 /// The variables with which a process finds the libraries that suit this host's driver.
 ///
 /// CUDA is not initialised. NCCL may be missing, which only a job of several ranks notices.
 pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
     let state_dir = std::path::absolute(state_dir)?;
-    let (folders, driver) = (Folders::of_this_host(), driver::installed()?);
+    let (folders, driver) = (Folders::of(&Surroundings::current()), driver::installed()?);
     let mut files = choose(&folders, driver.major_version, inventory::has_card_before_turing)?;
     // cudarc tries `libcuda.so` first, which may otherwise be a toolkit's stub.
     files.extend(driver.file);
@@ -53,7 +53,10 @@ struct Toolkit {
     blas: PathBuf,
 }
 
-fn find<'a>(folders: impl IntoIterator<Item = &'a PathBuf>, name: &str) -> Option<PathBuf> {
+pub(crate) fn find<'a>(
+    folders: impl IntoIterator<Item = &'a PathBuf>,
+    name: &str,
+) -> Option<PathBuf> {
     folders.into_iter().map(|folder| folder.join(name)).find(|file| file.is_file())
 }
 
@@ -67,7 +70,11 @@ fn toolkits(folders: &[&PathBuf], driver: u32) -> Vec<Toolkit> {
 }
 
 /// The files to link, for a driver that runs CUDA `driver` and older.
-fn choose(folders: &Folders, driver: u32, needs_12: impl Fn() -> bool) -> Result<Vec<PathBuf>> {
+pub(crate) fn choose(
+    folders: &Folders,
+    driver: u32,
+    needs_12: impl Fn() -> bool,
+) -> Result<Vec<PathBuf>> {
     let mut found = toolkits(&folders.chosen.iter().collect::<Vec<_>>(), driver);
     if found.is_empty() {
         found = toolkits(&folders.all().collect::<Vec<_>>(), driver);

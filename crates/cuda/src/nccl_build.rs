@@ -2,7 +2,7 @@
 //! too old it fails late, with an error that names neither version.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -10,7 +10,6 @@ use anyhow::{Result, ensure};
 use crate::driver;
 
 /// Its banner, as in `NCCL version 2.32.3+cuda13.4`, lies before the kernels, 4 MB into the file.
-const MARKER: &[u8] = b"+cuda";
 const BYTES_SEARCHED: u64 = 16 << 20;
 
 /// Fails if the NCCL in this process needs a newer driver. One that does not say passes.
@@ -32,11 +31,10 @@ fn check(library: &Path, driver: u32) -> Result<()> {
     Ok(())
 }
 
-fn major_version(library: &Path) -> Option<u32> {
-    let mut bytes = Vec::new();
-    File::open(library).ok()?.take(BYTES_SEARCHED).read_to_end(&mut bytes).ok()?;
-    bytes.windows(MARKER.len() + 3).find_map(|window| {
-        let digits = window.strip_prefix(MARKER)?.strip_suffix(b".")?;
+pub(crate) fn major_version(library: &Path) -> Option<u32> {
+    let start = BufReader::with_capacity(1 << 16, File::open(library).ok()?.take(BYTES_SEARCHED));
+    start.split(b'+').map_while(Result::ok).find_map(|piece| {
+        let digits = piece.strip_prefix(b"cuda")?.get(..3)?.strip_suffix(b".")?;
         str::from_utf8(digits).ok()?.parse().ok()
     })
 }

@@ -82,7 +82,7 @@ impl Compiler {
 }
 
 /// A card runs machine code of its own major version and of a minor one up to its own.
-fn target(card: i32, known: &[i32]) -> Option<i32> {
+pub fn target(card: i32, known: &[i32]) -> Option<i32> {
     known.iter().copied().filter(|&known| known / 10 == card / 10 && known <= card).max()
 }
 

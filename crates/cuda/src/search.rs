@@ -1,8 +1,74 @@
 //! The folders in which NVIDIA's libraries are installed.
 
+use std::collections::HashMap;
 use std::env::{self, consts::ARCH};
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
+
+/// A file system and a process's variables.
+pub struct Surroundings {
+    root: PathBuf,
+    variables: HashMap<OsString, OsString>,
+}
+
+impl Surroundings {
+    pub fn current() -> Self {
+        Self::under("/".into(), env::vars_os().collect())
+    }
+
+    /// Those of a host whose files are under `root`.
+    pub fn under(root: PathBuf, variables: HashMap<OsString, OsString>) -> Self {
+        Self { root, variables }
+    }
+
+    /// Where the host's absolute `path` is.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&OsStr> {
+        self.variables.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    pub fn listed_in(&self, variable: &str) -> Vec<PathBuf> {
+        let paths = env::split_paths(self.variable(variable).unwrap_or_default());
+        paths.filter_map(|path| Some(self.path(std::path::absolute(path).ok()?))).collect()
+    }
+
+    /// Where a CUDA toolkit may be, the most wanted first.
+    pub fn toolkits(&self) -> Vec<PathBuf> {
+        let mut toolkits = [self.listed_in("CUDA_HOME"), self.listed_in("CUDA_PATH")].concat();
+        toolkits.extend(["/usr/local/cuda", "/opt/cuda"].map(|folder| self.path(folder)));
+        toolkits.extend(matching(&self.path("/usr/local"), "cuda*").into_iter().rev());
+        toolkits
+    }
+
+    /// The folders of packages of every Python that the user can reach.
+    pub fn python_sites(&self) -> Vec<PathBuf> {
+        let mut prefixes = [self.listed_in("VIRTUAL_ENV"), self.listed_in("CONDA_PREFIX")].concat();
+        let programs = self.listed_in("PATH");
+        prefixes.extend(programs.iter().filter_map(|bin| Some(bin.parent()?.to_owned())));
+        prefixes.extend(self.listed_in("HOME").iter().map(|home| home.join(".local")));
+        prefixes.extend(["/usr/local", "/usr"].map(|prefix| self.path(prefix)));
+        let sites = prefixes.iter().flat_map(|prefix| matching(prefix, "lib*/python3*/*-packages"));
+        self.listed_in("PYTHONPATH").into_iter().chain(sites).collect()
+    }
+
+    fn system_folders(&self) -> Vec<PathBuf> {
+        let configured = matching(&self.path("/etc/ld.so.conf.d"), "*.conf");
+        let configured = configured.iter().filter_map(|file| fs::read_to_string(file).ok());
+        let text = configured.collect::<Vec<_>>().join("\n");
+        let multiarch = format!("/usr/lib/{ARCH}-linux-gnu");
+        let lines = text.lines().map(str::trim).filter(|line| line.starts_with('/'));
+        lines.chain([&multiarch, "/usr/lib64", "/usr/lib"]).map(|line| self.path(line)).collect()
+    }
+
+    pub(crate) fn pip_folders(&self) -> Vec<PathBuf> {
+        self.python_sites().iter().flat_map(|site| matching(site, "nvidia/*/lib")).collect()
+    }
+}
 
 /// Folders to look in, the most wanted first.
 pub(crate) struct Folders {
@@ -12,15 +78,12 @@ pub(crate) struct Folders {
 }
 
 impl Folders {
-    pub(crate) fn of_this_host() -> Self {
-        let mut usual = system();
-        let toolkits = matching(Path::new("/usr/local"), "cuda*").into_iter().rev();
-        let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().flat_map(listed_in);
-        let toolkits = named.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]).chain(toolkits);
-        usual.extend(toolkits.map(|toolkit| toolkit.join("lib64")));
-        usual.extend(listed_in("CONDA_PREFIX").iter().map(|prefix| prefix.join("lib")));
-        usual.extend(pip());
-        Self { chosen: listed_in("LD_LIBRARY_PATH"), usual }
+    pub(crate) fn of(host: &Surroundings) -> Self {
+        let mut usual = host.system_folders();
+        usual.extend(host.toolkits().iter().map(|toolkit| toolkit.join("lib64")));
+        usual.extend(host.listed_in("CONDA_PREFIX").iter().map(|prefix| prefix.join("lib")));
+        usual.extend(host.pip_folders());
+        Self { chosen: host.listed_in("LD_LIBRARY_PATH"), usual }
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &PathBuf> {
@@ -28,33 +91,8 @@ impl Folders {
     }
 }
 
-fn system() -> Vec<PathBuf> {
-    let configured = matching(Path::new("/etc/ld.so.conf.d"), "*.conf");
-    let configured = configured.iter().filter_map(|file| fs::read_to_string(file).ok());
-    let text = configured.collect::<Vec<_>>().join("\n");
-    let multiarch = format!("/usr/lib/{ARCH}-linux-gnu");
-    let lines = text.lines().map(str::trim).filter(|line| line.starts_with('/'));
-    lines.chain([&multiarch, "/usr/lib64", "/usr/lib"]).map(PathBuf::from).collect()
-}
-
-/// The library folders of pip's `nvidia` packages, in every Python that the user can reach.
-fn pip() -> Vec<PathBuf> {
-    let mut prefixes = [listed_in("VIRTUAL_ENV"), listed_in("CONDA_PREFIX")].concat();
-    prefixes.extend(listed_in("PATH").iter().filter_map(|bin| Some(bin.parent()?.to_owned())));
-    prefixes.extend(listed_in("HOME").iter().map(|home| home.join(".local")));
-    prefixes.extend(["/usr/local".into(), "/usr".into()]);
-    let sites = prefixes.iter().flat_map(|prefix| matching(prefix, "lib*/python3*/*-packages"));
-    let sites = listed_in("PYTHONPATH").into_iter().chain(sites);
-    sites.flat_map(|site| matching(&site, "nvidia/*/lib")).collect()
-}
-
-fn listed_in(variable: &str) -> Vec<PathBuf> {
-    let list = env::var_os(variable).unwrap_or_default();
-    env::split_paths(&list).filter_map(|path| std::path::absolute(path).ok()).collect()
-}
-
 /// The paths under `folder` that match `pattern`, sorted.
-pub(crate) fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+pub fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let folder = glob::Pattern::escape(&folder.to_string_lossy());
     glob::glob(&format!("{folder}/{pattern}")).into_iter().flatten().flatten().collect()
 }

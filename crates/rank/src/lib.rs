@@ -7,6 +7,7 @@ mod lookahead;
 pub mod machine;
 mod pulse;
 mod rank;
+mod ring_timing;
 mod saving;
 mod watched;
 
@@ -18,6 +19,7 @@ use coord_model::Registry;
 
 use link::Link;
 use rank::Rank;
+pub use ring_timing::time_ring;
 
 /// Trains as the worker on standard input directs, until that worker ends the process.
 /// `job_folder` is where state arrives and checkpoints wait to be collected, and `cache_bytes` is

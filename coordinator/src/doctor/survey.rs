@@ -1,0 +1,215 @@
+//! Has the workers dial each other, and gives each the address at which most of them reach it.
+//!
+//! The first round tries each host's most wanted address. Only a host that somebody failed to reach
+//! has a second, with all of its addresses.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use coord_doctor::HostReport;
+use coord_doctor::network::{Map, Path, Route};
+use coord_proto::wire::{Beacon, BeaconRequest, Beacons, ReachOutcome, ReachRequest};
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tonic::Streaming;
+
+use super::peer::{Peer, milliseconds};
+
+/// With more, a worker could run out of sockets.
+const MOST_CANDIDATES: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Survey {
+    /// How many hosts dial each host: those before it in the ring.
+    pub witnesses: usize,
+    /// Whether workers that share a machine's interfaces dial each other.
+    pub within_machines: bool,
+    /// For one attempt.
+    pub patience: Duration,
+}
+
+/// For each host that was dialled and each of its addresses in turn: who dialled, and the outcome.
+type Trials = BTreeMap<usize, Vec<Trial>>;
+
+struct Trial {
+    address: IpAddr,
+    paths: Vec<(usize, Path)>,
+}
+
+impl Trial {
+    fn successes(&self) -> usize {
+        self.paths.iter().filter(|(_, path)| path.error.is_none()).count()
+    }
+
+    fn is_flawless(&self) -> bool {
+        self.successes() == self.paths.len()
+    }
+}
+
+impl Survey {
+    /// Gives a route to each peer that has none. Returns a report for each peer.
+    pub async fn run(self, peers: &mut [Peer]) -> Vec<HostReport> {
+        let map = Map::new(peers.iter().map(|peer| &peer.network).collect());
+        let round = Round { survey: self, peers, callers: self.callers(peers, &map), map };
+        let candidates: Vec<_> = peers.iter().map(|peer| round.candidates(peer)).collect();
+        let firsts = round.callers.keys().map(|&host| (host, &candidates[host][..1]));
+        let mut trials = round.run(firsts.collect()).await;
+        let in_doubt = trials.iter().filter(|(_, trials)| !trials[0].is_flawless());
+        let again = in_doubt.map(|(&host, _)| (host, &candidates[host][..])).collect();
+        trials.extend(round.run(again).await);
+
+        let mut paths = vec![vec![]; peers.len()];
+        for (host, peer) in peers.iter_mut().enumerate() {
+            // Of equals the last is taken, hence the reversal.
+            let best =
+                trials.remove(&host).into_iter().flatten().rev().max_by_key(Trial::successes);
+            peer.route.get_or_insert(match &best {
+                Some(trial) if trial.successes() == 0 => {
+                    Route { address: trial.address, interface: None }
+                }
+                Some(trial) => peer.network.route_at(trial.address),
+                None => peer.network.route_at(candidates[host][0]),
+            });
+            best.into_iter()
+                .flat_map(|it| it.paths)
+                .for_each(|(from, path)| paths[from].push(path));
+        }
+        peers.iter().zip(paths).map(|(peer, paths)| HostReport { paths, ..peer.report() }).collect()
+    }
+
+    /// A host without a route is dialled by its witnesses, and dials those of them that have one.
+    fn callers(self, peers: &[Peer], map: &Map<'_>) -> BTreeMap<usize, Vec<usize>> {
+        let (mut callers, count) = (BTreeMap::<_, Vec<_>>::new(), peers.len());
+        if map.is_one_stack() && !self.within_machines {
+            return callers;
+        }
+        for (host, peer) in peers.iter().enumerate().filter(|(_, peer)| peer.route.is_none()) {
+            let before = (1..count).map(|steps| (host + count - steps) % count);
+            let is_apart = |&other: &usize| {
+                self.within_machines || peers[other].network.stack != peer.network.stack
+            };
+            for witness in before.filter(is_apart).take(self.witnesses) {
+                callers.entry(host).or_default().push(witness);
+                if peers[witness].route.is_some() {
+                    callers.entry(witness).or_default().push(host);
+                }
+            }
+        }
+        callers
+    }
+}
+
+struct Round<'a> {
+    survey: Survey,
+    peers: &'a [Peer],
+    map: Map<'a>,
+    callers: BTreeMap<usize, Vec<usize>>,
+}
+
+/// One beacon for one host to dial, and where the outcome belongs.
+struct Errand {
+    host: usize,
+    trial: usize,
+    beacon: Beacon,
+}
+
+impl Round<'_> {
+    /// Never empty.
+    fn candidates(&self, peer: &Peer) -> Vec<IpAddr> {
+        let found = if peer.route.is_none() { self.map.candidates(&peer.network) } else { vec![] };
+        if found.is_empty() {
+            vec![peer.address()]
+        } else {
+            found.into_iter().take(MOST_CANDIDATES).collect()
+        }
+    }
+
+    /// A worker that fails to answer us says nothing about the network, and so leaves no path.
+    async fn run(&self, addresses: Vec<(usize, &[IpAddr])>) -> Trials {
+        // The beacons last for as long as their streams are held.
+        let opened = join_all(addresses.iter().map(|&(host, list)| self.open(host, list))).await;
+        let (mut trials, mut errands) = (Trials::new(), BTreeMap::<_, Vec<_>>::new());
+        for (&(host, list), opened) in addresses.iter().zip(&opened) {
+            let mut of_host: Vec<_> =
+                list.iter().map(|&address| Trial { address, paths: vec![] }).collect();
+            let beacons = opened.iter().flat_map(|(beacons, _)| beacons);
+            for (index, (trial, beacon)) in of_host.iter_mut().zip(beacons).enumerate() {
+                for &from in &self.callers[&host] {
+                    match self.objection(from, host, trial.address, beacon) {
+                        Some(error) => {
+                            let outcome =
+                                ReachOutcome { error: Some(error.into()), ..Default::default() };
+                            trial.paths.push((from, self.path(from, host, trial.address, outcome)));
+                        }
+                        None => errands.entry(from).or_default().push(Errand {
+                            host,
+                            trial: index,
+                            beacon: beacon.clone(),
+                        }),
+                    }
+                }
+            }
+            trials.insert(host, of_host);
+        }
+        let outcomes =
+            join_all(errands.iter().map(|(&from, errands)| self.reach(from, errands))).await;
+        for ((from, errands), outcomes) in errands.into_iter().zip(outcomes) {
+            for (Errand { host, trial, .. }, outcome) in errands.into_iter().zip(outcomes) {
+                let trial = &mut trials.get_mut(&host).expect("it has errands")[trial];
+                trial.paths.push((from, self.path(from, host, trial.address, outcome)));
+            }
+        }
+        trials
+    }
+
+    fn objection(
+        &self,
+        from: usize,
+        to: usize,
+        address: IpAddr,
+        beacon: &Beacon,
+    ) -> Option<&'static str> {
+        if beacon.address.is_empty() {
+            return Some("it cannot listen there");
+        }
+        let may_dial =
+            self.map.may_dial(&self.peers[from].network, &self.peers[to].network, address);
+        (!may_dial).then_some("that address would not lead to it")
+    }
+
+    fn path(&self, from: usize, to: usize, address: IpAddr, outcome: ReachOutcome) -> Path {
+        let source = outcome.source.parse().ok();
+        Path {
+            to: self.peers[to].name.clone(),
+            address,
+            interface: source.and_then(|source| self.peers[from].network.interface_of(source)),
+            round_trip_seconds: source.map(|_| outcome.round_trip_seconds),
+            error: outcome.error,
+        }
+    }
+
+    async fn open(
+        &self,
+        host: usize,
+        addresses: &[IpAddr],
+    ) -> Option<(Vec<Beacon>, Streaming<Beacons>)> {
+        let request =
+            BeaconRequest { addresses: addresses.iter().map(ToString::to_string).collect() };
+        let opening = async {
+            let mut stream =
+                self.peers[host].client.clone().open_beacons(request).await.ok()?.into_inner();
+            Some((stream.message().await.ok()??.beacons, stream))
+        };
+        timeout(2 * self.survey.patience, opening).await.ok()?
+    }
+
+    async fn reach(&self, from: usize, errands: &[Errand]) -> Vec<ReachOutcome> {
+        let beacons = errands.iter().map(|errand| errand.beacon.clone()).collect();
+        let request =
+            ReachRequest { beacons, patience_milliseconds: milliseconds(self.survey.patience) };
+        let reply =
+            timeout(2 * self.survey.patience, self.peers[from].client.clone().reach(request)).await;
+        reply.ok().and_then(Result::ok).map(|reply| reply.into_inner().outcomes).unwrap_or_default()
+    }
+}

@@ -1,0 +1,88 @@
+//! Probes as child processes, which are ended when their time is up.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Command;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Prober, Question};
+use crate::facts::Failure;
+
+/// The hidden subcommand by which a program runs itself to call [`super::print_answer`].
+pub const SUBCOMMAND: &str = "__doctor";
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// Probes this machine.
+pub struct Processes {
+    own_program: fn() -> Command,
+    patience: Duration,
+    deadline: Instant,
+}
+
+impl Processes {
+    /// All its probes together have `patience`, from now.
+    pub fn new(own_program: fn() -> Command, patience: Duration) -> Self {
+        Self { own_program, patience, deadline: Instant::now() + patience }
+    }
+
+    async fn output(&self, mut command: Command) -> Result<String, Failure> {
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.process_group(0).spawn().map_err(Failure::new)?;
+        let mut group = Group(child.id().and_then(|pid| Pid::from_raw(pid as i32)));
+        let running = async {
+            let texts = tokio::join!(text_of(child.stdout.take()), text_of(child.stderr.take()));
+            (texts, child.wait().await)
+        };
+        let Ok(((stdout, stderr), status)) = timeout_at(self.deadline, running).await else {
+            let message = format!("no answer within {:?}", self.patience);
+            return Err(Failure { message, timed_out: true });
+        };
+        group.0 = None;
+        let status = status.map_err(Failure::new)?;
+        if status.success() {
+            return Ok(stdout);
+        }
+        // nvidia-smi complains on its standard output.
+        let complaint = stderr.lines().chain(stdout.lines()).find(|line| !line.trim().is_empty());
+        Err(Failure::new(
+            complaint.map_or(format!("it ended with {status}"), |it| it.trim().into()),
+        ))
+    }
+}
+
+impl Prober for Processes {
+    async fn run(&self, program: &Path, arguments: &[&str]) -> Result<String, Failure> {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        self.output(command).await
+    }
+
+    async fn ask(&self, question: &Question) -> Result<String, Failure> {
+        let mut command = (self.own_program)();
+        command.arg(SUBCOMMAND).arg(serde_json::to_string(question).map_err(Failure::new)?);
+        // NVIDIA's libraries may print lines of their own first.
+        Ok(self.output(command).await?.lines().last().unwrap_or_default().into())
+    }
+}
+
+/// Kills a probe and whatever it started. Nothing waits for them, since a process that is stuck in
+/// a driver may never end.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
+async fn text_of(pipe: Option<impl AsyncRead + Unpin>) -> String {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe {
+        let _ = pipe.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await;
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,84 @@
+//! Whether ranks can have the cards.
+
+use super::Case;
+use crate::report::Level::{Problem, Warning};
+use crate::report::Verdict;
+use crate::rules::RULES;
+use crate::show::process_in_words;
+
+pub fn check(case: &Case<'_>) -> Vec<Verdict> {
+    [visibility(case), age(case), slices(case), users(case)].into_iter().flatten().collect()
+}
+
+fn visibility(case: &Case<'_>) -> Option<Verdict> {
+    let facts = case.facts;
+    let (list, visible) =
+        (facts.system.cuda_visible_devices.as_ref()?, facts.visible_gpus.as_ref()?);
+    facts.driver.cuda.as_ref()?;
+    let verdict = if visible.is_empty() {
+        let level = if case.needs_gpus { Problem } else { Warning };
+        Verdict::new(level, "gpus_hidden", format!("CUDA_VISIBLE_DEVICES={list} hides every GPU"))
+    } else {
+        let entry = list.split(',').map(str::trim).nth(visible.len());
+        // An empty entry or a negative one ends the list on purpose.
+        let entry = entry.filter(|entry| !entry.is_empty() && !entry.starts_with('-'))?;
+        let message = format!("CUDA_VISIBLE_DEVICES={list} ends at {entry}, which names no GPU");
+        Verdict::new(Warning, "visible_devices_cut", message)
+    };
+    Some(
+        verdict
+            .fix("Name GPUs as `nvidia-smi -L` lists them, or use them all")
+            .command("unset CUDA_VISIBLE_DEVICES"),
+    )
+}
+
+fn age(case: &Case<'_>) -> Option<Verdict> {
+    let oldest = &RULES.coord.oldest_card;
+    let (old, good): (Vec<_>, Vec<_>) = case.capabilities().partition(|(_, it)| *it < oldest);
+    let (card, capability) = old.first()?;
+    let message = format!(
+        "the {} (compute capability {capability}) is too old for coord, which needs {oldest}",
+        card.name
+    );
+    let verdict = Verdict::new(Problem, "card_too_old", message);
+    let others: Vec<_> = good.iter().map(|(card, _)| &*card.uuid).collect();
+    Some(match others.is_empty() {
+        true => verdict.fix("Use a newer card, or train with --device cpu"),
+        false => verdict
+            .fix("Use the other cards only")
+            .command(format!("export CUDA_VISIBLE_DEVICES={}", others.join(","))),
+    })
+}
+
+fn slices(case: &Case<'_>) -> Option<Verdict> {
+    let slice = case.cards().find(|card| card.uuid.starts_with("MIG-"))?;
+    (case.cards().count() > 1).then(|| {
+        Verdict::new(
+            Problem,
+            "mig_slices",
+            "a job can use only one MIG slice of a host, and no other GPU beside it",
+        )
+        .fix("Turn MIG off, or use one slice")
+        .command(format!("export CUDA_VISIBLE_DEVICES={}", slice.uuid))
+    })
+}
+
+fn users(case: &Case<'_>) -> Option<Verdict> {
+    let is_busy =
+        |card: &&crate::facts::Card| card.processes.as_ref().is_some_and(|it| !it.is_empty());
+    let (busy, free): (Vec<_>, Vec<_>) = case.cards().partition(is_busy);
+    let processes: Vec<_> = busy
+        .iter()
+        .flat_map(|card| card.processes.iter().flatten())
+        .map(process_in_words)
+        .collect();
+    let message = format!("GPUs that a job would take are in use, by {}", processes.join("; "));
+    let verdict = (!busy.is_empty()).then(|| Verdict::new(Warning, "gpus_in_use", message))?;
+    let free: Vec<_> = free.iter().map(|card| &*card.uuid).collect();
+    Some(match free.is_empty() {
+        true => verdict.fix("Wait for those processes, or end them"),
+        false => verdict
+            .fix("Wait for those processes, or use the free cards only")
+            .command(format!("export CUDA_VISIBLE_DEVICES={}", free.join(","))),
+    })
+}

@@ -1,0 +1,125 @@
+//! Whether there is a driver, and whether it works.
+
+use super::Case;
+use crate::facts::{Facts, Failure, Probe};
+use crate::gather::WSL_FOLDER;
+use crate::report::Level::{Note, Problem, Warning};
+use crate::report::Verdict;
+use crate::rules::RULES;
+
+pub fn check(case: &Case<'_>) -> Vec<Verdict> {
+    let trouble = silence(case.facts)
+        .or_else(|| linux_driver_in_wsl(case.facts))
+        .or_else(|| mismatch(case.facts))
+        .or_else(|| age(case))
+        .or_else(|| absence(case))
+        .or_else(|| other_failure(case.facts));
+    let explains_smi = trouble.as_ref().is_some_and(|verdict| verdict.level == Problem);
+    trouble.into_iter().chain(smi_alone(case.facts).filter(|_| !explains_smi)).collect()
+}
+
+fn slow(verdict: Verdict) -> Verdict {
+    verdict
+        .fix("If it is only slow to wake, keep it awake, or give it time with --timeout 30. If it hangs, look for Xid in dmesg, and reboot")
+        .command("sudo nvidia-smi --persistence-mode=1")
+}
+
+fn silence(facts: &Facts) -> Option<Verdict> {
+    let mut failures = [Probe::Driver, Probe::Gpus].into_iter().filter_map(|it| facts.failure(it));
+    let Failure { message, .. } = failures.find(|failure| failure.timed_out)?;
+    Some(slow(Verdict::new(Problem, "driver_silent", format!("NVIDIA's driver gave {message}"))))
+}
+
+fn linux_driver_in_wsl(facts: &Facts) -> Option<Verdict> {
+    let file = facts.driver.file.as_ref().filter(|_| facts.system.is_wsl)?;
+    let works = facts.visible_gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
+    (!works && !file.to_string_lossy().contains("/wsl/")).then(|| {
+        let message = format!(
+            "{} is a Linux driver's, and hides the Windows driver that WSL2 uses",
+            file.display()
+        );
+        Verdict::new(Problem, "wsl_linux_driver", message)
+            .fix("Remove the Linux driver's packages. Until then, put WSL2's own first")
+            .command(format!("export LD_LIBRARY_PATH={WSL_FOLDER}:$LD_LIBRARY_PATH"))
+    })
+}
+
+fn mismatch(facts: &Facts) -> Option<Verdict> {
+    let says_so =
+        |probe| facts.failure(probe).is_some_and(|it| it.message.contains("version mismatch"));
+    (says_so(Probe::Gpus) || says_so(Probe::NvidiaSmi) && facts.gpus.is_empty()).then(|| {
+        let message =
+            "NVIDIA's kernel module and libraries differ in version, as they do after an upgrade";
+        Verdict::new(Problem, "driver_mismatch", message)
+            .fix("Reboot, to load the new module")
+            .command("sudo reboot")
+    })
+}
+
+fn age(case: &Case<'_>) -> Option<Verdict> {
+    let (facts, needed) = (case.facts, &RULES.coord.oldest_cuda);
+    let predates_wsl = facts.system.is_wsl
+        && facts.driver.version.as_ref().is_some_and(|it| *it < RULES.wsl.oldest_driver);
+    (predates_wsl || !case.driver_runs(needed)).then(|| {
+        let message =
+            format!("{} is too old for coord, which needs CUDA {needed}", case.driver_in_words());
+        case.with_driver_for(needed, Verdict::new(Problem, "driver_too_old", message))
+    })
+}
+
+fn absence(case: &Case<'_>) -> Option<Verdict> {
+    let facts = case.facts;
+    let works = facts.visible_gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
+    if let Some(failure) =
+        facts.failure(Probe::Driver).filter(|_| works || facts.driver.version.is_some())
+    {
+        let message = format!("the driver runs, but its library does not: {}", failure.message);
+        let fix = "Take any `stubs` folder off LD_LIBRARY_PATH. Start a container with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility";
+        return Some(Verdict::new(Problem, "driver_library", message).fix(fix));
+    }
+    if !facts.gpus.is_empty()
+        || facts.driver.version.is_some()
+        || facts.system.cards_on_bus == 0 && facts.visible_gpus.is_none()
+    {
+        return None;
+    }
+    let needed = &RULES.coord.oldest_cuda;
+    Some(match (facts.system.cards_on_bus, case.needs_gpus) {
+        (1.., _) if facts.driver.cuda.is_some() && facts.visible_gpus.is_some() => return None,
+        (1.., _) => {
+            let message = "NVIDIA's cards are on the bus, but no driver runs them (or this container was started without --gpus)";
+            case.with_driver_for(needed, Verdict::new(Problem, "no_driver", message))
+        }
+        _ if facts.driver.cuda.is_some() && facts.system.cuda_visible_devices.is_some() => {
+            return None;
+        }
+        (0, true) => {
+            Verdict::new(Problem, "no_gpu", "there is no NVIDIA GPU, so the worker offers nothing")
+                .fix("To train on its processors, start coord-worker with --cpu_slots 1")
+        }
+        (0, false) => {
+            let verdict =
+                Verdict::new(Note, "no_gpu", "there is no NVIDIA GPU, so coord trains on the CPU");
+            if facts.system.is_wsl { case.with_driver_for(needed, verdict) } else { verdict }
+        }
+    })
+}
+
+/// The message is that of a launch, and has its own fix.
+fn other_failure(facts: &Facts) -> Option<Verdict> {
+    facts
+        .failure(Probe::Gpus)
+        .map(|failure| Verdict::new(Problem, "gpus_unusable", &failure.message))
+}
+
+fn smi_alone(facts: &Facts) -> Option<Verdict> {
+    let failure = facts.failure(Probe::NvidiaSmi)?;
+    let message =
+        format!("nvidia-smi failed, so who uses the GPUs is not known: {}", failure.message);
+    let verdict = Verdict::new(Warning, "nvidia_smi", message);
+    Some(if failure.timed_out {
+        slow(verdict)
+    } else {
+        verdict.fix("Reinstall it with the driver")
+    })
+}

@@ -1,0 +1,92 @@
+//! Whether a version of CUDA goes with a host's driver and cards.
+
+use super::Case;
+use crate::Version;
+use crate::report::Verdict;
+use crate::rules::{Packages, RULES};
+
+pub enum Misfit {
+    OldDriver,
+    OldCard,
+    NewCard,
+}
+
+impl Case<'_> {
+    /// True where there is no driver to judge.
+    pub(super) fn driver_runs(&self, cuda: &Version) -> bool {
+        let driver = &self.facts.driver;
+        let oldest = |cuda: &Version| RULES.oldest_driver(cuda, self.facts.system.is_wsl);
+        match &driver.cuda {
+            // Releases of one major version run on each other's drivers, if they need the same.
+            Some(own) if own.major() == cuda.major() => oldest(own) >= oldest(cuda),
+            Some(own) => own > cuda,
+            None => driver.version.is_none(),
+        }
+    }
+
+    /// With the reason, to follow the name of what was built for `cuda`.
+    pub(super) fn misfit(&self, cuda: &Version) -> Option<(Misfit, String)> {
+        let of_card = self.capabilities().find_map(|(card, capability)| {
+            let name = format!("the {} (compute capability {capability})", card.name);
+            if let Some(oldest) = RULES.oldest_card(cuda).filter(|&oldest| capability < oldest) {
+                return Some((
+                    Misfit::OldCard,
+                    format!("{name} is too old for it: CUDA {} starts at {oldest}", cuda.major()),
+                ));
+            }
+            let first = RULES.first_cuda_for(capability).filter(|&first| cuda < first)?;
+            Some((
+                Misfit::NewCard,
+                format!("{name} is too new for it, and needs CUDA {first} or later"),
+            ))
+        });
+        // A card comes first, since no driver would cure it.
+        of_card.or_else(|| {
+            let reason = || format!("{} is too old for it", self.driver_in_words());
+            (!self.driver_runs(cuda)).then(|| (Misfit::OldDriver, reason()))
+        })
+    }
+
+    pub(super) fn driver_in_words(&self) -> String {
+        let driver = &self.facts.driver;
+        let name = driver.version.as_ref().map_or("the driver".into(), |it| format!("driver {it}"));
+        driver
+            .cuda
+            .as_ref()
+            .map_or(name.clone(), |cuda| format!("{name}, which supports CUDA {cuda},"))
+    }
+
+    /// The newest major version of CUDA whose latest packages would work here.
+    pub(super) fn packages(&self) -> (u32, &'static Packages) {
+        let fits = |cuda: &Version| self.misfit(&Version::of(&[cuda.major(), u32::MAX])).is_none();
+        let found = RULES.packages.iter().rev().find(|(cuda, _)| fits(cuda));
+        let (cuda, packages) = found.or(RULES.packages.first_key_value()).expect("there are some");
+        (cuda.major(), packages)
+    }
+
+    /// Gives a verdict the fix of a driver that runs `cuda`.
+    pub(super) fn with_driver_for(&self, cuda: &Version, verdict: Verdict) -> Verdict {
+        let system = &self.facts.system;
+        let driver = match RULES.oldest_driver(cuda, system.is_wsl) {
+            Some(oldest) => format!("NVIDIA's driver {oldest} or newer"),
+            None => format!("a driver of NVIDIA's for CUDA {}", cuda.major()),
+        };
+        if system.is_wsl {
+            return verdict.fix(format!("Install {driver} in Windows, and none inside WSL2"));
+        }
+        let verdict = verdict.fix(format!("Install {driver}, and reboot"));
+        // The branch that the newest family starts with runs every CUDA, and is still kept up.
+        let newest = RULES.packages.last_key_value().expect("there are some").0;
+        let branch = RULES.oldest_driver(newest.max(cuda), false).map(Version::major);
+        let is_like = |family: &str| system.families.iter().any(|it| it == family);
+        match branch {
+            Some(branch) if is_like("ubuntu") => {
+                verdict.command(format!("sudo apt-get install nvidia-driver-{branch}"))
+            }
+            Some(branch) if is_like("rhel") => {
+                verdict.command(format!("sudo dnf module install nvidia-driver:{branch}-dkms"))
+            }
+            _ => verdict,
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Whether a rank would find libraries that work.
+
+use coord_cuda::survey::compilation_target;
+
+use super::Case;
+use crate::Version;
+use crate::facts::{Libraries, Library};
+use crate::report::Level::{Note, Problem, Warning};
+use crate::report::Verdict;
+use crate::rules::RULES;
+
+const WHERE: &str = "in a Python that the worker's PATH leads to";
+
+pub fn check(case: &Case<'_>) -> Vec<Verdict> {
+    let Some(libraries) = &case.facts.libraries else { return vec![] };
+    let mut verdicts = unloadable(case, libraries);
+    if case.has_gpus() && case.driver_runs(&RULES.coord.oldest_cuda) {
+        let pair = if libraries.are_usable {
+            compiler(case, libraries)
+        } else {
+            Some(missing(case, libraries))
+        };
+        verdicts.extend(pair);
+        verdicts.extend(nccl(case, libraries.nccl.as_ref()));
+    }
+    verdicts
+}
+
+fn unloadable(case: &Case<'_>, libraries: &Libraries) -> Vec<Verdict> {
+    let packages = case.packages().1;
+    let is_needed = case.has_gpus() && libraries.are_usable;
+    let each = [
+        ("NVRTC", &libraries.nvrtc, Some(&packages.nvrtc), is_needed),
+        ("cuBLASLt", &libraries.cublas, Some(&packages.blas), is_needed),
+        ("NCCL", &libraries.nccl, Some(&packages.nccl), is_needed && case.has_several_ranks()),
+        ("cuDNN", &libraries.cudnn, None, false),
+    ];
+    let verdict =
+        |(name, library, package, is_needed): (_, &Option<Library>, Option<&String>, _)| {
+            let library = library.as_ref()?;
+            let message = format!("{name} does not load: {}", library.error.as_ref()?);
+            let verdict =
+                Verdict::new(if is_needed { Problem } else { Warning }, "library_broken", message)
+                    .fix(format!("Remove {}, or install it again", library.path.display()));
+            Some(package.into_iter().fold(verdict, |it, package| {
+                it.command(format!("pip install --force-reinstall {package}"))
+            }))
+        };
+    each.into_iter().filter_map(verdict).collect()
+}
+
+fn missing(case: &Case<'_>, libraries: &Libraries) -> Verdict {
+    let (cuda, packages) = case.packages();
+    let major = |library: &Option<Library>| {
+        Some(Version::after(".so.", library.as_ref()?.path.file_name()?.to_str()?)?.major())
+    };
+    let found = |name, library| match major(library) {
+        Some(major) => format!("{name} for CUDA {major}"),
+        None => format!("no {name}"),
+    };
+    let (nvrtc, cublas) = (found("NVRTC", &libraries.nvrtc), found("cuBLASLt", &libraries.cublas));
+    let newest = major(&libraries.nvrtc).max(major(&libraries.cublas));
+    let verdict = match newest.is_some_and(|major| !case.driver_runs(&Version::of(&[major]))) {
+        true => Verdict::new(
+            Problem,
+            "libraries_too_new",
+            format!(
+                "there is {nvrtc} and {cublas}, for which {} is too old",
+                case.driver_in_words().trim_end_matches(',')
+            ),
+        ),
+        false => Verdict::new(
+            Problem,
+            "libraries_missing",
+            format!(
+                "a rank needs NVRTC and cuBLASLt for CUDA {cuda}, and there is {nvrtc} and {cublas}"
+            ),
+        ),
+    };
+    verdict
+        .fix(format!(
+            "Install those for CUDA {cuda} {WHERE}, or add their folders to LD_LIBRARY_PATH"
+        ))
+        .command(format!("pip install {} {}", packages.nvrtc, packages.blas))
+}
+
+/// NVRTC's own list decides, as it does in a rank.
+fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
+    let nvrtc = libraries.nvrtc.as_ref().filter(|nvrtc| !nvrtc.architectures.is_empty())?;
+    let version = nvrtc.version.as_ref()?;
+    let (card, capability) = case.capabilities().find(|&(_, capability)| {
+        let architecture = capability.major().saturating_mul(10).saturating_add(capability.minor());
+        *capability >= RULES.coord.oldest_card
+            && compilation_target(architecture as i32, &nvrtc.architectures).is_none()
+    })?;
+    let (cuda, packages) = case.packages();
+    let message = format!(
+        "NVRTC {version} cannot compile for the {} (compute capability {capability})",
+        card.name
+    );
+    let fix = format!(
+        "Install the latest for CUDA {cuda} {WHERE}. If {} is still chosen, put their folders first in LD_LIBRARY_PATH",
+        nvrtc.path.display()
+    );
+    Some(
+        Verdict::new(Problem, "nvrtc_lacks_card", message)
+            .fix(fix)
+            .command(format!("pip install --upgrade {} {}", packages.nvrtc, packages.blas)),
+    )
+}
+
+fn nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
+    let oldest = &RULES.coord.oldest_nccl;
+    let (check, fault) = match nccl {
+        None => ("nccl_missing", "is missing".into()),
+        Some(Library { version: Some(version), .. }) if version < oldest => {
+            ("nccl_too_old", format!("is {version}, and older than {oldest}"))
+        }
+        Some(library) => {
+            let cuda = library.cuda?;
+            let (_, reason) = case.misfit(&Version::of(&[cuda, u32::MAX]))?;
+            ("nccl_for_other_cuda", format!("is built for CUDA {cuda}, and {reason}"))
+        }
+    };
+    let level = if case.has_several_ranks() { Problem } else { Note };
+    let verdict =
+        Verdict::new(level, check, format!("NCCL, which a job on several GPUs needs, {fault}"));
+    let package = &case.packages().1.nccl;
+    let fix = format!(
+        "Install it {WHERE}. If another is still chosen, put its folder first in LD_LIBRARY_PATH"
+    );
+    // The packages for all versions of CUDA install the same file, so one that is there may be stale.
+    let again = if nccl.is_some() { "--upgrade --force-reinstall " } else { "" };
+    Some(verdict.fix(fix).command(format!("pip install {again}{package}")))
+}

@@ -1,0 +1,79 @@
+//! A process that times the real ring for `coord doctor`, as its worker directs.
+
+use std::io::{Read, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::{Abort, Collective};
+use coord_compute::HostStorage;
+use coord_proto::wire::ring_news::News;
+use coord_proto::wire::ring_order::Order;
+use coord_proto::wire::{RingNews, RingOrder, RingPlace, RingTiming};
+use prost::Message;
+
+/// The size doubles from the first to the last, so that a slow link is done in time too.
+const FIRST_VALUES: usize = 16 << 10;
+const MOST_VALUES: usize = 4 << 20;
+/// The coordinator gives up sooner, and the worker then ends this process.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub fn time_ring() -> Result<()> {
+    let Some(Order::Address(address)) = read_order()? else { bail!("expected an address") };
+    let listener = RingListener::bind(address.parse()?)?;
+    tell(News::Contact(listener.address()?.to_string()))?;
+    let Some(Order::Place(place)) = read_order()? else { bail!("expected a place in the ring") };
+    let RingPlace { rank, world_size, next, secret, milliseconds } = place;
+    let options = RingOptions {
+        rank: rank as usize,
+        world_size: world_size as usize,
+        next: next.parse()?,
+        secret: &secret,
+        connect_deadline: DEADLINE,
+        silence_deadline: DEADLINE,
+        abort: Abort::default(),
+        bytes_moved: Default::default(),
+    };
+    let mut ring = Ring::connect(listener, &options)?;
+    tell(News::Timing(measure(&mut ring, Duration::from_millis(milliseconds.into()))?))
+}
+
+/// The quickest all-reduce of the largest size.
+fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
+    let buffer = HostStorage::allocate(MOST_VALUES)?;
+    ring.sum_counters(&mut [0])?;
+    let (started, mut len, mut best) = (Instant::now(), FIRST_VALUES, Duration::MAX);
+    loop {
+        let values = buffer.prefix(len);
+        // The first touch of a page is slow, and no part of an all-reduce.
+        values.host_write()?.fill(0.0_f32);
+        ring.sum_counters(&mut [0])?;
+        let round = Instant::now();
+        ring.start_all_reduce(&values)?;
+        ring.wait()?;
+        let took = round.elapsed();
+        best = best.min(took);
+        let mut votes_to_stop = [u64::from(started.elapsed() + 2 * took > budget)];
+        ring.sum_counters(&mut votes_to_stop)?;
+        if votes_to_stop != [0] {
+            return Ok(RingTiming { bytes: values.bytes() as u64, seconds: best.as_secs_f64() });
+        }
+        if len < MOST_VALUES {
+            (len, best) = (2 * len, Duration::MAX);
+        }
+    }
+}
+
+fn read_order() -> Result<Option<Order>> {
+    let (mut input, mut header) = (std::io::stdin(), [0; 4]);
+    input.read_exact(&mut header)?;
+    let mut body = coord_proto::frame_body(header)?;
+    input.read_exact(&mut body)?;
+    Ok(RingOrder::decode(&body[..])?.order)
+}
+
+fn tell(news: News) -> Result<()> {
+    let mut output = std::io::stdout();
+    output.write_all(&coord_proto::frame(&RingNews { news: Some(news) }))?;
+    Ok(output.flush()?)
+}

@@ -1,0 +1,98 @@
+//! `coord doctor`: examines this machine, or every host in a hosts file.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use coord_coordinator::Examination;
+use coord_doctor::gather::{self, Processes};
+use coord_doctor::{HostReport, Report};
+use coord_job::OrRefuse;
+
+use super::launch_flags::Device;
+use crate::workers::{Source, Wanted, WorkerFlags, Workers};
+
+const LONGEST: Duration = Duration::from_secs(600);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A hosts file, whose workers are examined instead of this machine
+    #[arg(long, value_name = "FILE")]
+    nodes: Option<PathBuf>,
+    /// The folder that `coord keys` made [default: ~/.config/coord/keys]
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// How long a driver, a program or a host may take to answer [default: 1.5s]
+    #[arg(long, value_name = "TIME", value_parser = patience)]
+    timeout: Option<Duration>,
+    /// How long to time the all-reduce between the hosts; 0 leaves it out [default: 0.2s]
+    #[arg(long, value_name = "TIME", value_parser = short_time)]
+    all_reduce_time: Option<Duration>,
+    #[command(flatten)]
+    workers: WorkerFlags,
+}
+
+fn short_time(text: &str) -> Result<Duration, &'static str> {
+    let time = super::fault_flags::time(text).ok().filter(|&time| time <= LONGEST);
+    time.ok_or("expected a time such as 30s or 500ms, of 10 minutes at most")
+}
+
+fn patience(text: &str) -> Result<Duration, &'static str> {
+    Some(short_time(text)?).filter(|time| time.as_millis() > 0).ok_or("nothing answers in no time")
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let usual = Examination::default();
+    let examination = Examination {
+        patience: flags.timeout.unwrap_or(usual.patience),
+        all_reduce_time: flags.all_reduce_time.unwrap_or(usual.all_reduce_time),
+    };
+    let source = flags.workers.source(flags.nodes.as_deref(), None).or_refuse()?;
+    crate::runtime::block_on(async {
+        let report = match source {
+            Source::Local => this_machine(examination.patience).await,
+            source => cluster(source, flags.keys, examination).await.or_refuse()?,
+        };
+        print(&report, flags.json)
+    })
+}
+
+/// Workers that a launch would start for itself are started for as long as this takes.
+async fn cluster(
+    source: Source,
+    keys: Option<PathBuf>,
+    examination: Examination,
+) -> Result<Report> {
+    let keys = keys.map_or_else(coord_transport::ensure_default_keys, Ok)?;
+    let folder = tempfile::tempdir()?;
+    let wanted = Wanted {
+        keys: &keys,
+        device: Device::Auto,
+        local_ranks: None,
+        cpu_slots: 1,
+        folder: folder.path(),
+    };
+    let workers = Workers::start(source, wanted).await?;
+    let hosts = workers.hosts.clone();
+    workers.attend(coord_coordinator::examine(&hosts, &keys, examination)).await
+}
+
+async fn this_machine(patience: Duration) -> Report {
+    let prober = Processes::new(coord_worker::own_program, patience);
+    let facts = gather::facts(&prober, Path::new(".")).await;
+    let name = Some(facts.system.machine.clone()).filter(|name| !name.is_empty());
+    let host = HostReport::new(name.unwrap_or_else(|| "localhost".into()));
+    Report::new(vec![HostReport { facts: Some(facts), ..host }], None, vec![])
+}
+
+/// Fails if the report has a problem.
+pub fn print(report: &Report, json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
+    std::io::stdout().write_all(text.as_bytes())?;
+    ensure!(report.problems() == 0, "fix the problems before a launch");
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! The calls by which a coordinator learns of this host and of its way to the others.
+
+mod beacons;
+mod ring;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coord_doctor::gather::{self, Processes};
+use coord_doctor::network::{Interface, NCCL_INTERFACES, Network};
+use coord_proto::PROTOCOL_VERSION;
+use coord_proto::wire::doctor_server::Doctor;
+use coord_proto::wire::{
+    BeaconRequest, Beacons, Empty, ExamineReply, ExamineRequest, ReachReply, ReachRequest,
+    RingNews, RingOrder, Whereabouts,
+};
+use if_addrs::IfAddr;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Streaming};
+
+use crate::service::{Host, refusal};
+use crate::{Offer, own_program};
+pub use ring::RING_SUBCOMMAND;
+
+type Replies<T> = ReceiverStream<tonic::Result<T>>;
+
+pub struct DoctorService(pub Arc<Host>);
+
+#[tonic::async_trait]
+impl Doctor for DoctorService {
+    type OpenBeaconsStream = Replies<Beacons>;
+    type TimeRingStream = Replies<RingNews>;
+
+    async fn examine(
+        &self,
+        request: Request<ExamineRequest>,
+    ) -> tonic::Result<Response<ExamineReply>> {
+        let ExamineRequest { patience_milliseconds, quick } = request.into_inner();
+        let prober =
+            Processes::new(own_program, Duration::from_millis(patience_milliseconds.into()));
+        let facts = match quick {
+            true => gather::quick_facts(&prober, self.0.state.root()).await,
+            false => gather::facts(&prober, self.0.state.root()).await,
+        };
+        let cpu_slots = match self.0.offer {
+            Offer::CpuSlots(slots) => slots,
+            Offer::GpusElseCpuSlots(slots) if facts.visible_gpus == Some(vec![]) => slots,
+            _ => 0,
+        };
+        Ok(Response::new(ExamineReply {
+            protocol: PROTOCOL_VERSION,
+            release: env!("CARGO_PKG_VERSION").into(),
+            worker_id: self.0.worker_id.clone(),
+            cpu_slots,
+            facts: serde_json::to_string(&facts).map_err(refusal)?,
+        }))
+    }
+
+    async fn locate(&self, request: Request<Empty>) -> tonic::Result<Response<Whereabouts>> {
+        let network = network(&self.0, &request).map_err(refusal)?;
+        Ok(Response::new(Whereabouts {
+            network: serde_json::to_string(&network).map_err(refusal)?,
+        }))
+    }
+
+    async fn open_beacons(
+        &self,
+        request: Request<BeaconRequest>,
+    ) -> tonic::Result<Response<Replies<Beacons>>> {
+        let (reply, replies) = mpsc::channel(1);
+        tokio::spawn(beacons::shine(request.into_inner().addresses, reply));
+        Ok(Response::new(replies.into()))
+    }
+
+    async fn reach(&self, request: Request<ReachRequest>) -> tonic::Result<Response<ReachReply>> {
+        let ReachRequest { beacons, patience_milliseconds } = request.into_inner();
+        let patience = Duration::from_millis(patience_milliseconds.into());
+        Ok(Response::new(ReachReply { outcomes: beacons::reach(beacons, patience).await }))
+    }
+
+    async fn time_ring(
+        &self,
+        request: Request<Streaming<RingOrder>>,
+    ) -> tonic::Result<Response<Replies<RingNews>>> {
+        let (reply, replies) = mpsc::channel(1);
+        tokio::spawn(async move {
+            tokio::select! {
+                result = ring::take_part(request.into_inner(), &reply) => if let Err(error) = result {
+                    let _ = reply.send(Err(refusal(error))).await;
+                },
+                () = reply.closed() => {}
+            }
+        });
+        Ok(Response::new(replies.into()))
+    }
+}
+
+fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
+    let ip = |end: Option<SocketAddr>| {
+        end.map(|end| end.ip().to_canonical()).context("the connection has no address")
+    };
+    let interface = |it: if_addrs::Interface| {
+        let prefix_length = match &it.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        Interface { address: it.ip(), name: it.name, prefix_length }
+    };
+    let interfaces = if_addrs::get_if_addrs().context("cannot list the network's interfaces")?;
+    Ok(Network {
+        stack: stack().unwrap_or_else(|| sysinfo::System::host_name().unwrap_or_default()),
+        interfaces: interfaces
+            .into_iter()
+            .filter(|it| !it.is_link_local())
+            .map(interface)
+            .collect(),
+        worker_address: ip(request.local_addr())?,
+        coordinator_address: ip(request.remote_addr())?,
+        offers_gpus: !matches!(host.offer, Offer::CpuSlots(_)),
+        nccl_interfaces: std::env::var(NCCL_INTERFACES).ok(),
+    })
+}
+
+/// A host name would not do: containers share one without sharing their interfaces.
+fn stack() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::read_link("/proc/self/ns/net").ok()?;
+    Some(format!("{} {}", boot.trim(), namespace.display()))
+}

@@ -1,0 +1,48 @@
+//! Passes a coordinator's orders to the process that times the ring, and its news back.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use coord_proto::wire::{RingNews, RingOrder};
+use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tonic::Streaming;
+
+use crate::own_program;
+
+/// The hidden subcommand by which a worker runs its own executable to time the ring. That reads an
+/// order from its standard input and answers on its standard output, in frames, until either closes.
+pub const RING_SUBCOMMAND: &str = "__ring";
+
+pub async fn take_part(
+    mut orders: Streaming<RingOrder>,
+    reply: &mpsc::Sender<tonic::Result<RingNews>>,
+) -> Result<()> {
+    let mut command = own_program();
+    command
+        .arg(RING_SUBCOMMAND)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command.kill_on_drop(true).spawn().context("cannot start a process")?;
+    let (mut input, mut output) =
+        child.stdin.take().zip(child.stdout.take()).expect("they are piped");
+    while let Some(order) = orders.message().await? {
+        let answering = async {
+            input.write_all(&coord_proto::frame(&order)).await?;
+            let mut header = [0; 4];
+            output.read_exact(&mut header).await?;
+            let mut body = coord_proto::frame_body(header)?;
+            output.read_exact(&mut body).await?;
+            anyhow::Ok(RingNews::decode(&body[..])?)
+        };
+        let Ok(news) = answering.await else {
+            let ended = child.wait_with_output().await?;
+            let complaint = String::from_utf8_lossy(&ended.stderr);
+            bail!("{}", complaint.lines().last().map_or(ended.status.to_string(), String::from));
+        };
+        let _ = reply.send(Ok(news)).await;
+    }
+    Ok(())
+}
