@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 pub use coord_job::FeatureKind;
 
 use crate::frame::Batch;
-use crate::wire::{Value, field_size, put_header, put_varint, take_field, take_next, take_varint};
+use crate::packed::{Integer, unpack};
+use crate::wire::{
+    Value, field_size, put_header, put_varint, split_short_field, take_field, take_next,
+};
 
 const KINDS: [FeatureKind; 3] = [FeatureKind::Bytes, FeatureKind::Float, FeatureKind::Int64];
 
@@ -22,13 +25,36 @@ pub(crate) fn field_of(kind: FeatureKind) -> u64 {
 /// The features of an example in their stored order, without copying. An error ends them.
 pub fn features(mut payload: &[u8]) -> impl Iterator<Item = Result<(&str, Feature<'_>)>> {
     let mut entries: &[u8] = &[];
+    if let Some(split) = split_short_field(payload, 1) {
+        (entries, payload) = split;
+    }
     std::iter::from_fn(move || {
+        if let Some((entry, rest)) = split_usual_entry(entries) {
+            entries = rest;
+            return Some(Ok(entry));
+        }
         let entry = take_entry(&mut payload, &mut entries).transpose()?.and_then(parse_entry);
         if entry.is_err() {
             (payload, entries) = (&[], &[]);
         }
         Some(entry)
     })
+}
+
+/// A short cut for an entry as writers make it: a name, then one packed list of numbers.
+#[inline]
+fn split_usual_entry(entries: &[u8]) -> Option<((&str, Feature<'_>), &[u8])> {
+    let only = |input, number| match split_short_field(input, number)? {
+        (field, []) => Some(field),
+        _ => None,
+    };
+    let (entry, rest) = split_short_field(entries, 1)?;
+    let (name, after_name) = split_short_field(entry, 1)?;
+    let message = only(after_name, 2)?;
+    let list_of = |kind| Some((kind, only(message, field_of(kind))?));
+    let (kind, list) = list_of(FeatureKind::Int64).or_else(|| list_of(FeatureKind::Float))?;
+    let feature = Feature { kind, message, packed: Some(only(list, 1)?) };
+    Some(((str::from_utf8(name).ok()?, feature), rest))
 }
 
 fn take_entry<'a>(example: &mut &'a [u8], entries: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
@@ -58,6 +84,8 @@ fn parse_entry(mut entry: &[u8]) -> Result<(&str, Feature<'_>)> {
 pub struct Feature<'a> {
     kind: FeatureKind,
     message: &'a [u8],
+    /// The numbers, if they are known to be all that `message` holds.
+    packed: Option<&'a [u8]>,
 }
 
 impl<'a> Feature<'a> {
@@ -69,7 +97,7 @@ impl<'a> Feature<'a> {
                 ensure!(*kind.get_or_insert(found) == found, "a feature holds two kinds of list");
             }
         }
-        Ok(Self { kind: kind.unwrap_or(FeatureKind::Bytes), message })
+        Ok(Self { kind: kind.unwrap_or(FeatureKind::Bytes), message, packed: None })
     }
 
     pub fn kind(&self) -> FeatureKind {
@@ -78,17 +106,19 @@ impl<'a> Feature<'a> {
 
     /// Replaces the contents of `values`.
     pub fn int64s(&self, values: &mut Vec<i64>) -> Result<()> {
+        self.integers(values)
+    }
+
+    /// Likewise, for a list of integers that must all fit.
+    pub fn uint32s(&self, values: &mut Vec<u32>) -> Result<()> {
+        self.integers(values)
+    }
+
+    fn integers<T: Integer>(&self, values: &mut Vec<T>) -> Result<()> {
         values.clear();
-        self.for_each_field(FeatureKind::Int64, |field| {
-            if let Value::Varint(value) = field {
-                values.push(value as i64);
-                return Ok(());
-            }
-            let mut packed = field.bytes()?;
-            while !packed.is_empty() {
-                values.push(take_varint(&mut packed)? as i64);
-            }
-            Ok(())
+        self.for_each_field(FeatureKind::Int64, |field| match field {
+            Value::Varint(value) => T::from_varint(value).map(|value| values.push(value)),
+            field => unpack(field.bytes()?, values),
         })
     }
 
@@ -123,6 +153,9 @@ impl<'a> Feature<'a> {
     ) -> Result<()> {
         if self.kind != kind {
             bail!("expected a list of {kind:?} and found one of {:?}", self.kind);
+        }
+        if let Some(packed) = self.packed {
+            return visit(Value::Bytes(packed));
         }
         let mut message = self.message;
         while let Some(list) = take_next(&mut message, field_of(kind))? {

@@ -55,7 +55,8 @@ pub(crate) fn check_payload(record: &[u8]) -> Result<&[u8]> {
 /// Cuts up framed records whose lengths are known to be right.
 pub(crate) fn split(mut records: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
-        records.split_off(..u64::from_le_bytes(*records.first_chunk()?) as usize + FRAME_BYTES)
+        let length = u64::from_le_bytes(*records.first_chunk()?) as usize;
+        records.split_off(..length.checked_add(FRAME_BYTES)?)
     })
 }
 

@@ -3,7 +3,7 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coord_job::{BLOCK_RECORDS, ShardSummary};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -108,19 +108,22 @@ impl ShardIndex {
         (file.seek(SeekFrom::Start(start)))
             .and_then(|_| file.take(end - start).read_to_end(&mut bytes))
             .with_context(|| place(path, start))?;
-        let records = count_records(path, start, &bytes)?;
+        let expected = BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS);
+        if xxh3_64(&bytes) == self.block_checksums[block]
+            && frame::split(&bytes).count() as u64 == expected
+        {
+            return Ok(bytes);
+        }
+        check_records(path, start, &bytes)?;
         ensure!(
             bytes.len() as u64 == end - start,
             "{}: the file ends early; copy or create it again",
             place(path, start + bytes.len() as u64)
         );
-        ensure!(
-            xxh3_64(&bytes) == self.block_checksums[block]
-                && records == BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS),
+        bail!(
             "{}: the records from here on are not the ones that were indexed; restore the file",
             place(path, start)
-        );
-        Ok(bytes)
+        )
     }
 
     pub(crate) fn block_start(&self, block: usize) -> u64 {
@@ -149,12 +152,10 @@ fn check(path: &Path, block: &Block<'_>, earlier: &Features) -> Result<(Features
     Ok((summarizer.features().clone(), xxh3_64(block.bytes)))
 }
 
-/// Checks and counts the records of a block that lies at `offset` in `path`.
-fn count_records(path: &Path, mut offset: u64, block: &[u8]) -> Result<u64> {
-    let mut records = 0;
+/// Checks the records of a block that lies at `offset` in `path`.
+fn check_records(path: &Path, mut offset: u64, block: &[u8]) -> Result<()> {
     for payload in frame::records_in(block) {
         offset += (payload.with_context(|| place(path, offset))?.len() + FRAME_BYTES) as u64;
-        records += 1;
     }
-    Ok(records)
+    Ok(())
 }

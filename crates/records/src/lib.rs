@@ -7,6 +7,7 @@ mod frame;
 mod index;
 mod manifest;
 mod outline;
+mod packed;
 mod prefetch;
 mod reader;
 mod summary;

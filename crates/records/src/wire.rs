@@ -37,6 +37,19 @@ pub fn take_varint(input: &mut &[u8]) -> Result<u64> {
     bail!(MALFORMED)
 }
 
+/// If `input` starts with bytes in field `number` (below 16), fewer than 16,384: those, and the rest.
+#[inline]
+pub fn split_short_field(input: &[u8], number: u64) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = match input.strip_prefix(&[(number << 3 | 2) as u8])? {
+        [low @ ..0x80, rest @ ..] => (usize::from(*low), rest),
+        [low, high @ ..0x80, rest @ ..] => {
+            (usize::from(low & 0x7f) | usize::from(*high) << 7, rest)
+        }
+        _ => return None,
+    };
+    rest.split_at_checked(length)
+}
+
 fn take_bytes<'a>(input: &mut &'a [u8], count: u64) -> Result<&'a [u8]> {
     input.split_off(..usize::try_from(count)?).context(MALFORMED)
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use coord_job::{BLOCK_RECORDS, BlockId, ShardSummary};
-use coord_records::records_in;
+use coord_records::{prefetch, records_in};
 
 use crate::order::RecordId;
 
@@ -77,18 +77,36 @@ impl Feed {
 
     /// Visits the records of the oldest batch. After an error the queue must be cleared.
     pub fn read(&mut self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        for record in self.queue.pop_front().context("no batch is queued")? {
-            // A block whose receipt fails stays out of the map, and so is requested anew.
-            let id = record.block();
-            let wanted = self.blocks.remove(&id).context("a queued block was not requested")?;
-            let block = match wanted.block {
-                Some(block) => block,
-                None => Block::parse(id, self.shards[id.shard as usize], self.source.receive(id)?)?,
-            };
-            visit(block.record(record)).context(BadRecord(record))?;
-            self.blocks.insert(id, Wanted { readers: wanted.readers - 1, block: Some(block) });
+        let batch = self.queue.pop_front().context("no batch is queued")?;
+        batch.iter().try_for_each(|record| self.start_reading(record.block()))?;
+        let payload =
+            |&id: &RecordId| Some(self.blocks.get(&id.block())?.block.as_ref()?.record(id));
+        let payloads: Option<Vec<_>> = batch.iter().map(payload).collect();
+        let payloads = payloads.context("a queued block was not received")?;
+        for (index, (&record, payload)) in batch.iter().zip(&payloads).enumerate() {
+            // The records lie scattered over many blocks, and so are seldom in cache.
+            payloads.get(index + 1).inspect(|next| prefetch(next));
+            visit(payload).context(BadRecord(record))?;
         }
         self.drop_unwanted()
+    }
+
+    /// Takes one reader off a block's count, and waits for the block if it has not come.
+    fn start_reading(&mut self, id: BlockId) -> Result<()> {
+        let wanted = self.blocks.get_mut(&id).context("a queued block was not requested")?;
+        wanted.readers -= 1;
+        if wanted.block.is_none() {
+            let shard = self.shards[id.shard as usize];
+            match self.source.receive(id).and_then(|bytes| Block::parse(id, shard, bytes)) {
+                Ok(block) => wanted.block = Some(block),
+                Err(error) => {
+                    // So that it is requested anew.
+                    self.blocks.remove(&id);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn drop_unwanted(&mut self) -> Result<()> {

@@ -46,6 +46,8 @@ pub struct DataOrder {
     stored: ShardSequence,
     /// The epoch that was last asked for, and its shards.
     shuffled: Option<(u64, ShardSequence)>,
+    /// For each lane, the block that it read last, and will nearly always read next.
+    last_blocks: Vec<Option<ShuffledBlock>>,
 }
 
 impl DataOrder {
@@ -67,6 +69,7 @@ impl DataOrder {
             stored: ShardSequence::new(&shard_records, 0..shards.len() as u32),
             shard_records,
             shuffled: None,
+            last_blocks: vec![None; MAX_LANES.min(batch.into()) as usize],
         })
     }
 
@@ -76,9 +79,14 @@ impl DataOrder {
         let records = u128::from(self.stored.records());
         let epoch = sample / records;
         let (first, end) = (epoch * records, (epoch + 1) * records);
-        let lane = self.lane_of(slot.into());
-        let lane_start = self.samples_in(first..end, &(0..lane.start));
-        self.in_stream(epoch as u64, lane_start + self.samples_in(first..sample, &lane))
+        let lane = ((u64::from(slot) + 1) * self.lanes - 1) / self.batch;
+        let slots = share(lane, self.lanes, self.batch);
+        let lane_start = self.samples_in(first..end, &(0..slots.start));
+        let (epoch, place) = (epoch as u64, lane_start + self.samples_in(first..sample, &slots));
+        let last = self.last_blocks[lane as usize].take();
+        let block = last.filter(|block| block.epoch == epoch && block.places.contains(&place));
+        let block = block.unwrap_or_else(|| self.block_at(epoch, place));
+        self.last_blocks[lane as usize].insert(block).record_at(place)
     }
 
     /// Record `index` of the shards as they are stored, wrapping at their end.
@@ -91,11 +99,6 @@ impl DataOrder {
         BLOCK_RECORDS * self.lanes / self.batch
     }
 
-    /// The slots that share a lane with `slot`.
-    fn lane_of(&self, slot: u64) -> Range<u64> {
-        share(((slot + 1) * self.lanes - 1) / self.batch, self.lanes, self.batch)
-    }
-
     /// How many of `samples` stand in `slots`.
     fn samples_in(&self, samples: Range<u128>, slots: &Range<u64>) -> u64 {
         let [batch, first, end] = [self.batch, slots.start, slots.end].map(u128::from);
@@ -105,7 +108,7 @@ impl DataOrder {
         (before(samples.end) - before(samples.start)) as u64
     }
 
-    fn in_stream(&mut self, epoch: u64, place: u64) -> RecordId {
+    fn block_at(&mut self, epoch: u64, place: u64) -> ShuffledBlock {
         let epoch_key = derive(self.key, epoch);
         self.shuffled.take_if(|(cached, _)| *cached != epoch);
         let (_, shards) = self.shuffled.get_or_insert_with(|| {
@@ -114,24 +117,42 @@ impl DataOrder {
             let order = (0..count).map(|place| shuffle.element_at(place) as u32);
             (epoch, ShardSequence::new(&self.shard_records, order))
         });
-        let RecordId { shard, record: place } = shards.locate(place);
-        let shard_key = derive(epoch_key, 1 + u64::from(shard));
-        RecordId { shard, record: in_shard(shard_key, self.shard_records[shard as usize], place) }
+        let RecordId { shard, record: in_shard } = shards.locate(place);
+        let key = derive(epoch_key, 1 + u64::from(shard));
+        let records = self.shard_records[shard as usize];
+        let (block, in_block) = block_in_shard(key, records, in_shard);
+        let first = RecordId { shard, record: block * BLOCK_RECORDS };
+        let (start, len) = (place - in_block, BLOCK_RECORDS.min(records - first.record));
+        let shuffle = Permutation::new(derive(key, 1 + block), len);
+        ShuffledBlock { epoch, places: start..start + len, first, shuffle }
     }
 }
 
-/// The record at `place` of a shard whose blocks, and the records within them, are shuffled.
-fn in_shard(key: u64, records: u64, place: u64) -> u64 {
+/// The block at `place` of a shard whose blocks are shuffled, and the place within it.
+fn block_in_shard(key: u64, records: u64, place: u64) -> (u64, u64) {
     let blocks = records.div_ceil(BLOCK_RECORDS);
     let shuffle = Permutation::new(derive(key, 0), blocks);
     // Skipping what the last block lacks makes every block BLOCK_RECORDS places long.
     let lacking = blocks * BLOCK_RECORDS - records;
     let gap = (shuffle.place_of(blocks - 1) + 1) * BLOCK_RECORDS - lacking;
     let place = if place < gap { place } else { place + lacking };
-    let block = shuffle.element_at(place / BLOCK_RECORDS);
-    let first = block * BLOCK_RECORDS;
-    let within = Permutation::new(derive(key, 1 + block), BLOCK_RECORDS.min(records - first));
-    first + within.element_at(place % BLOCK_RECORDS)
+    (shuffle.element_at(place / BLOCK_RECORDS), place % BLOCK_RECORDS)
+}
+
+/// A block as it lies in one epoch's stream.
+#[derive(Clone)]
+struct ShuffledBlock {
+    epoch: u64,
+    places: Range<u64>,
+    first: RecordId,
+    shuffle: Permutation,
+}
+
+impl ShuffledBlock {
+    fn record_at(&self, place: u64) -> RecordId {
+        let record = self.first.record + self.shuffle.element_at(place - self.places.start);
+        RecordId { record, ..self.first }
+    }
 }
 
 /// Shards laid end to end.

@@ -169,6 +169,17 @@ impl Trainer {
         slots.map(|slot| self.order.record(step.saturating_sub(1), slot)).collect()
     }
 
+    /// Reads and decodes this rank's share of the first `steps` batches as training does, computes
+    /// nothing, and returns their tokens.
+    pub fn read_batches(&mut self, steps: u64) -> Result<u64> {
+        self.together(|joined| {
+            joined.forget_batches();
+            let tokens = (0..steps).map(|step| Ok(joined.read_batch(step)?.tokens())).sum();
+            joined.forget_batches();
+            tokens
+        })
+    }
+
     /// Trains on the next batch. The state changes only if the all-reduce completed.
     pub fn step(&mut self, requests: Requests) -> Result<StepOutcome> {
         self.together(|joined| joined.step(requests))

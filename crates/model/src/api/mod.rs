@@ -9,7 +9,7 @@ use anyhow::Result;
 
 pub use self::check::{check_layer, check_loss};
 pub use self::example::{Example, Record};
-pub(crate) use self::example::{Prediction, Token};
+pub(crate) use self::example::{Prediction, Tokens};
 pub use self::settings::Settings;
 pub(crate) use self::settings::{LOSS_KEY, TOKENS_KEY};
 use crate::Features;

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use super::Index;
-use crate::api::{Example, Prediction, Token};
-use crate::tasks::features::{IDS, SEGMENTS, below};
+use crate::api::{Example, Prediction, Tokens};
+use crate::tasks::features::{IDS, SEGMENTS, all_below, below};
 
 /// How many values of each index a model's tables have room for.
 #[derive(Clone, Copy)]
@@ -47,11 +47,9 @@ impl Bounds {
             tokens.len(),
             predictions.len()
         );
-        for token in tokens {
-            below(IDS, token.id.into(), self.ids)?;
-            below(SEGMENTS, token.segment.into(), self.segments)?;
-            below("a token's position", token.position.into(), self.positions)?;
-        }
+        all_below(IDS, &tokens.ids, self.ids)?;
+        all_below(SEGMENTS, &tokens.segments, self.segments)?;
+        all_below("a token's position", &tokens.positions, self.positions)?;
         for prediction in predictions {
             let index = i64::try_from(prediction.token).unwrap_or(i64::MAX);
             below("a prediction's index", index, tokens.len())?;
@@ -69,8 +67,9 @@ pub(super) struct Entry {
 
 #[derive(Default)]
 pub(super) struct Batch {
-    /// Each with its record's slot in the global batch.
-    pub tokens: Vec<(Token, u32)>,
+    pub tokens: Tokens,
+    /// For each token, its record's slot in the global batch.
+    pub slots: Vec<u32>,
     /// Their `token` is an index into `tokens`.
     pub predictions: Vec<Prediction>,
     pub records: Vec<Entry>,
@@ -79,6 +78,7 @@ pub(super) struct Batch {
 impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.slots.clear();
         self.predictions.clear();
         self.records.clear();
     }
@@ -86,7 +86,8 @@ impl Batch {
     pub fn push(&mut self, slot: u32, example: &Example) {
         let (first_token, first_prediction) = (self.tokens.len(), self.predictions.len());
         let moved = |own: &Prediction| Prediction { token: first_token + own.token, ..*own };
-        self.tokens.extend(example.tokens.iter().map(|&token| (token, slot)));
+        self.tokens.append(&example.tokens);
+        self.slots.resize(self.tokens.len(), slot);
         self.predictions.extend(example.predictions.iter().map(moved));
         self.records.push(Entry {
             tokens: first_token..self.tokens.len(),

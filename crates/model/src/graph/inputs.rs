@@ -8,7 +8,6 @@ use coord_compute::{Buffer, Limits};
 
 use super::Index;
 use super::batch::Batch;
-use crate::api::Token;
 use crate::layers::{Attended, Labels};
 use crate::{Blueprint, Context, Matrix, Rows};
 
@@ -156,12 +155,12 @@ impl Uploader {
     ) -> Result<Inputs<'_>> {
         let records = &batch.records[records];
         let (first, last) = (&records[0], &records[records.len() - 1]);
-        let tokens = &batch.tokens[first.tokens.start..last.tokens.end];
+        let tokens = first.tokens.start..last.tokens.end;
         let predictions = &batch.predictions[first.predictions.start..last.predictions.end];
         let row = |token: usize| (token - first.tokens.start) as u32;
         let first_tokens = records.iter().map(|record| record.tokens.start);
         let selected = predictions.iter().map(|each| each.token).chain(first_tokens.clone());
-        let origin = |&(token, slot): &(Token, u32)| [slot, token.position];
+        let origin = |token: usize| [batch.slots[token], batch.tokens.positions[token]];
         let pairs = records.iter().map(|record| record.next_sentence);
         self.starts.clear();
         self.starts.extend(first_tokens.chain([last.tokens.end]).map(row));
@@ -170,15 +169,12 @@ impl Uploader {
         let room = context.rows(self.room, self.room.rows);
         let mut packer = Packer { words: &mut self.words, room: &room };
         let inputs = Inputs {
-            ids: packer.pack(tokens.iter().map(|(token, _)| token.id)),
-            segments: packer.pack(tokens.iter().map(|(token, _)| token.segment)),
-            positions: packer.pack(tokens.iter().map(|(token, _)| token.position)),
-            tokens: Rows { origins: packer.pack(tokens.iter().flat_map(origin)), dropout_key },
+            ids: packer.pack(batch.tokens.ids[tokens.clone()].iter().copied()),
+            segments: packer.pack(batch.tokens.segments[tokens.clone()].iter().copied()),
+            positions: packer.pack(batch.tokens.positions[tokens.clone()].iter().copied()),
+            tokens: Rows { origins: packer.pack(tokens.flat_map(origin)), dropout_key },
             selection: packer.pack(selected.clone().map(row)),
-            selected: Rows {
-                origins: packer.pack(selected.flat_map(|token| origin(&batch.tokens[token]))),
-                dropout_key,
-            },
+            selected: Rows { origins: packer.pack(selected.flat_map(origin)), dropout_key },
             predictions: Labels {
                 classes: packer.pack(predictions.iter().map(|each| each.label)),
                 weights: packer.pack(predictions.iter().map(|each| each.weight.to_bits())),

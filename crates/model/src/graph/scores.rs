@@ -18,7 +18,8 @@ const WEIGHT_UNIT: f64 = 1.0 / (1 << 24) as f64;
 const WEIGHT_FLOOR: f64 = 1e-5;
 
 pub(super) fn count(counts: &mut [u64], example: &Example) {
-    let units = |weight: f32| (f64::from(weight) / WEIGHT_UNIT).round() as u64;
+    // For these numbers it equals `round`, which would be a call.
+    let units = |weight: f32| (f64::from(weight) / WEIGHT_UNIT + 0.5) as i64 as u64;
     counts[PREDICTION_WEIGHT] += example.predictions.iter().map(|it| units(it.weight)).sum::<u64>();
     counts[PAIRS] += u64::from(example.next_sentence.is_some());
 }

@@ -11,12 +11,9 @@ pub struct CausalLm;
 
 impl Task for CausalLm {
     fn example(&self, record: &mut Record<'_>, example: &mut Example) -> Result<()> {
-        for (index, id) in record.tokens()?.into_iter().enumerate() {
-            example.push(id);
-            if index > 0 {
-                example.predict(index - 1, id);
-            }
-        }
+        let ids = record.tokens()?;
+        example.tokens.extend(&ids, 0);
+        ids.iter().skip(1).enumerate().for_each(|(index, &next)| example.predict(index, next));
         Ok(())
     }
 

@@ -21,9 +21,19 @@ pub fn longest(features: &Features, name: &str) -> usize {
     features.get(name).map_or(0, |feature| feature.max_length as usize)
 }
 
+#[inline]
 pub fn below(name: &str, value: i64, limit: usize) -> Result<u32> {
     ensure!((0..limit as i64).contains(&value), "{name} holds {value}, outside 0 to {}", limit - 1);
     Ok(value as u32)
+}
+
+/// [`below`] for many values, which it looks at one by one only if one is wrong.
+pub fn all_below(name: &str, values: &[u32], limit: usize) -> Result<()> {
+    let least_wrong = u32::try_from(limit).unwrap_or(u32::MAX);
+    if values.iter().map(|&value| u32::from(value >= least_wrong)).sum::<u32>() > 0 {
+        values.iter().try_for_each(|&value| below(name, value.into(), limit).map(drop))?;
+    }
+    Ok(())
 }
 
 /// What any task needs: tokens that the model has rows for.

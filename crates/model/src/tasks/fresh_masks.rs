@@ -64,7 +64,7 @@ impl FreshMasks {
     /// Returns the record's length.
     pub fn read(&self, record: &mut Record<'_>, example: &mut Example) -> Result<usize> {
         let ids = record.tokens()?;
-        ids.iter().for_each(|&id| example.push(id));
+        example.tokens.extend(&ids, 0);
         let mut words = self.words(record, &ids)?;
         let quota = self.quota(ids.len(), record.random_fraction());
         while example.predictions.len() < quota && !words.is_empty() {
@@ -72,7 +72,7 @@ impl FreshMasks {
             if example.predictions.len() + word.len() <= quota {
                 for index in word {
                     example.predict(index, ids[index]);
-                    example.tokens[index].id = self.shown(record, ids[index]);
+                    example.tokens.ids[index] = self.shown(record, ids[index]);
                 }
             }
         }

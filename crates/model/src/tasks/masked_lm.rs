@@ -7,7 +7,7 @@ use super::features::{self, NEXT_SENTENCE, POSITIONS, SEGMENTS, below};
 use super::fresh_masks::{FreshMasks, UniCoreRates};
 use super::masked_records;
 use crate::Features;
-use crate::api::{Example, Record, Settings, Task, TextLayout};
+use crate::api::{Example, Record, Settings, Task, TextLayout, Tokens};
 
 /// With `PAIRS` it is BERT's task, which also reads segments and next-sentence labels wherever the
 /// records have them.
@@ -74,15 +74,21 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
 }
 
 fn read_pair(record: &Record<'_>, stored_tokens: usize, example: &mut Example) -> Result<()> {
-    let (segments, labels) = (record.integers(SEGMENTS)?, record.integers(NEXT_SENTENCE)?);
+    let (segments, labels) = (record.indices(SEGMENTS)?, record.indices(NEXT_SENTENCE)?);
     for (name, found, needed) in
         [(SEGMENTS, segments.len(), stored_tokens), (NEXT_SENTENCE, labels.len(), 1)]
     {
         ensure!(found == needed, "{name} has {found} values, and needs {needed}");
     }
-    for token in &mut example.tokens {
-        token.segment = below(SEGMENTS, segments[token.position as usize], u32::MAX as usize)?;
+    let Tokens { segments: own, positions, .. } = &mut example.tokens;
+    // Only a mask with gaps sets a token's position apart from its index.
+    if positions.last().is_none_or(|&last| last as usize == positions.len() - 1) {
+        own.copy_from_slice(&segments[..positions.len()]);
+    } else {
+        own.iter_mut()
+            .zip(positions)
+            .for_each(|(own, position)| *own = segments[*position as usize]);
     }
-    example.next_sentence = Some(below(NEXT_SENTENCE, labels[0], 2)?);
+    example.next_sentence = Some(below(NEXT_SENTENCE, labels[0].into(), 2)?);
     Ok(())
 }
