@@ -64,6 +64,37 @@ fn raw_chinese_text_becomes_a_model_with_its_tokenizer() {
 }
 
 #[test]
+fn gradients_in_bf16_round_nothing_else() {
+    let sandbox = Sandbox::with_shards(3);
+    let [exact, rounded] = ["f32", "bf16"].map(|wire| {
+        let flags = format!("--output_dir {wire} --allreduce_precision {wire}");
+        sandbox.launch(&format!("{flags} --ranks 2 --num_train_steps 8")).succeeds();
+        sandbox.metrics(wire)
+    });
+    assert_eq!(rounded[0]["loss"], exact[0]["loss"]);
+    assert_ne!(rounded[0]["grad_norm"], exact[0]["grad_norm"]);
+    assert_same_run(&rounded, &exact, 1e-2);
+}
+
+#[test]
+fn shared_memory_can_be_turned_off_and_changes_no_bit() {
+    let sandbox = Sandbox::with_shards(3);
+    let launch = |setting: &str| {
+        let line =
+            format!("launch {SMALL_JOB} --output_dir {setting} --ranks 3 --num_train_steps 4");
+        let mut command = sandbox.command(env!("CARGO_BIN_EXE_coord"), &line);
+        command.env("COORD_SHARED_MEMORY", setting);
+        sandbox.spawn(command).wait()
+    };
+    let [with, without] = ["1", "0"].map(|setting| {
+        launch(setting).succeeds();
+        sandbox.read(&format!("{setting}/final/model.safetensors"))
+    });
+    assert!(with == without);
+    launch("off").refused(&["COORD_SHARED_MEMORY", "0 for TCP"]);
+}
+
+#[test]
 fn any_number_of_ranks_or_micro_batches_gives_the_same_run() {
     let sandbox = Sandbox::with_shards(3);
     sandbox.launch("--output_dir one --num_train_steps 20").succeeds();

@@ -33,6 +33,13 @@ pub enum Precision {
     Fp16,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AllreducePrecision {
+    F32,
+    Bf16,
+}
+
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EvalSteps {
@@ -165,6 +172,9 @@ pub struct LaunchFlags {
     /// auto is the best that every GPU has, and f32 on a CPU
     #[arg(long, help_heading = "Where", value_enum, default_value_t = Precision::Auto)]
     pub precision: Precision,
+    /// The form in which gradients travel between ranks; bf16 halves the bytes, for CPU ranks
+    #[arg(long, help_heading = "Where", value_enum, default_value_t = AllreducePrecision::F32)]
+    pub allreduce_precision: AllreducePrecision,
     /// Ranks on this machine, without --nodes [default: one for each GPU, or one CPU rank]
     #[arg(long, alias = "distributed_world_size", help_heading = "Where", value_name = "N", conflicts_with = "nodes", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     pub ranks: Option<u32>,

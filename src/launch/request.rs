@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
-use coord_job::{DataSpec, Evaluation, Job, Precision, Recipe};
+use coord_job::{DataSpec, DeviceKind, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
 
 use super::data::{Data, Inputs};
@@ -15,7 +15,7 @@ use super::own_shards::Places;
 use super::saved::{self, Earlier};
 use super::{Ranks, counted, settle};
 use crate::cli::dialects::notice;
-use crate::cli::launch_flags::{EvalSteps, LaunchFlags};
+use crate::cli::launch_flags::{AllreducePrecision, EvalSteps, LaunchFlags};
 use crate::workers::Source;
 
 /// What is known before any host is asked or any data read.
@@ -172,6 +172,11 @@ fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
         "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
         ranks.count
     );
+    ensure!(
+        flags.allreduce_precision == AllreducePrecision::F32 || ranks.device == DeviceKind::Cpu,
+        "--allreduce_precision bf16 is for CPU ranks, and GPUs sum their gradients in f32. Give \
+         --allreduce_precision f32"
+    );
     if let Some(slice) = ranks.gpus.iter().find(|gpu| gpu.uuid.starts_with("MIG-")) {
         ensure!(
             ranks.count == 1,
@@ -210,6 +215,10 @@ fn job(
         loss_scaling: flags.optimizer.loss_scaling(),
         recompute_activations: flags.recompute_activations,
         profile: flags.profile,
+        allreduce_precision: match flags.allreduce_precision {
+            AllreducePrecision::F32 => Precision::F32,
+            AllreducePrecision::Bf16 => Precision::Bf16,
+        },
     }
 }
 

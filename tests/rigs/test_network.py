@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from live_job import wait_until
@@ -57,6 +58,7 @@ def network(namespace, job):
 def test_a_host_that_is_cut_off_is_left_behind_and_joins_again(job, network):
     job.launch(heartbeat_timeout=2)
     pids = job.trains_on(3)
+    assert not any("coord-ring" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
     network.drop(network.hosts[0], "")
     job.await_event("loss", ADDRESSES[0], "silent")
     assert job.trains_on(2) == pids[1:]

@@ -6,7 +6,7 @@ pub mod ring;
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use coord_compute::Buffer;
 
 pub use abort::Abort;
@@ -22,6 +22,12 @@ pub trait Collective: Send {
     /// Starts to sum `values` (`f32`) over the ranks, in place, once the backend's work so far is
     /// done. Nothing else may touch them until [`Collective::wait`] returns.
     fn start_all_reduce(&mut self, values: &Buffer) -> Result<()>;
+
+    /// As [`Collective::start_all_reduce`] at half the bytes: whatever leaves a rank is rounded to
+    /// `bf16`. Ranks add in `f32`, and still end with the same bits.
+    fn start_rounded_all_reduce(&mut self, _values: &Buffer) -> Result<()> {
+        bail!("this collective sums in f32 only; give --allreduce_precision f32")
+    }
 
     /// Returns once every all-reduce that was started is seen to be complete.
     fn wait(&mut self) -> Result<()>;
@@ -63,6 +69,10 @@ impl Collective for Solo {
     }
 
     fn start_all_reduce(&mut self, _: &Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    fn start_rounded_all_reduce(&mut self, _: &Buffer) -> Result<()> {
         Ok(())
     }
 

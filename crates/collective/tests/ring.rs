@@ -1,10 +1,11 @@
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::Barrier;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
 use coord_collective::{Abort, Collective};
 use coord_compute::{Buffer, HostStorage};
 
@@ -42,10 +43,14 @@ fn on_each<T: Send>(
     })
 }
 
-fn on_ring<T: Send>(world_size: usize, body: impl Fn(Ring) -> T + Sync) -> Vec<T> {
+/// The ranks below this number allow shared memory: none, so few that links are mixed, or all.
+const SHARERS: [usize; 3] = [0, 2, usize::MAX];
+
+fn on_ring<T: Send>(world_size: usize, sharers: usize, body: impl Fn(Ring) -> T + Sync) -> Vec<T> {
     let (listeners, addresses) = listeners(world_size);
     on_each(listeners, |rank, listener| {
-        body(Ring::connect(listener, &options(rank, &addresses)).unwrap())
+        let sharing = if rank < sharers { Sharing::WithinHost } else { Sharing::Never };
+        body(Ring::connect_with(listener, &options(rank, &addresses), sharing).unwrap())
     })
 }
 
@@ -61,53 +66,129 @@ fn values_of(rank: usize, len: usize) -> Buffer {
     buffer
 }
 
+/// Checks that all ranks get the same bits over every kind of link, and returns the largest
+/// relative error. The longest bucket takes three ranks two rounds.
+fn error_of_sums(world_size: usize, start: fn(&mut Ring, &Buffer) -> Result<()>) -> f64 {
+    let edges = [0, 0, 1, 3, 10, 3001, 30_000, 830_001];
+    let sum = |mut ring: Ring| {
+        let buffer = values_of(ring.rank(), 830_001);
+        for bucket in edges.windows(2) {
+            start(&mut ring, &buffer.slice(bucket[0]..bucket[1])).unwrap();
+        }
+        ring.wait().unwrap();
+        buffer.host_read::<u32>().unwrap().to_vec()
+    };
+    let results = SHARERS.map(|sharers| on_ring(world_size, sharers, sum)).concat();
+    assert!(results.iter().all(|result| *result == results[0]));
+    let error = |(index, &sum): (usize, &u32)| {
+        let expected: f64 = (0..world_size).map(|rank| f64::from(value(rank, index))).sum();
+        (f64::from(f32::from_bits(sum)) / expected - 1.0).abs()
+    };
+    results[0].iter().enumerate().map(error).max_by(f64::total_cmp).unwrap()
+}
+
 #[test]
 fn buckets_of_any_length_sum_to_the_same_bits_everywhere() {
-    let edges = [0, 0, 1, 3, 10, 131_083, 600_000];
     for world_size in [2, 3, 5] {
-        let results = on_ring(world_size, |mut ring| {
-            let buffer = values_of(ring.rank(), 600_000);
-            for bucket in edges.windows(2) {
-                ring.start_all_reduce(&buffer.slice(bucket[0]..bucket[1])).unwrap();
-            }
-            ring.wait().unwrap();
-            buffer.host_read::<f32>().unwrap().to_vec()
+        assert!(error_of_sums(world_size, Ring::start_all_reduce) < 1e-6);
+    }
+}
+
+#[test]
+fn rounded_sums_have_the_same_bits_everywhere_and_the_error_of_bf16() {
+    for world_size in [2, 3] {
+        let error = error_of_sums(world_size, Ring::start_rounded_all_reduce);
+        assert!((1e-3..world_size as f64 / 256.0).contains(&error), "{error}");
+    }
+}
+
+#[test]
+fn sums_that_are_not_finite_have_the_same_bits_too() {
+    for start in [Ring::start_all_reduce, Ring::start_rounded_all_reduce] {
+        let sums = on_ring(2, usize::MAX, |mut ring| {
+            let buffer = values_of(0, 3);
+            let own = [[0x7fc1_0000, 0x7f80_0001, 0x7f80_0000], [0xffc2_0000, 0, 0]][ring.rank()];
+            buffer.host_write::<u32>().unwrap().copy_from_slice(&own);
+            start(&mut ring, &buffer).and_then(|()| ring.wait()).unwrap();
+            buffer.host_read::<u32>().unwrap().to_vec()
         });
-        assert!(results.iter().all(|result| *result == results[0]));
-        for (index, &sum) in results[0].iter().enumerate() {
-            let expected: f64 = (0..world_size).map(|rank| f64::from(value(rank, index))).sum();
-            assert!((f64::from(sum) - expected).abs() < 1e-6 * expected, "element {index}");
-        }
+        assert_eq!(sums[0], sums[1]);
+        let [both, one, infinite] = [0, 1, 2].map(|index| f32::from_bits(sums[0][index]));
+        assert!(both.is_nan() && one.is_nan() && infinite == f32::INFINITY);
+    }
+}
+
+#[test]
+fn an_all_reduce_goes_on_while_its_rank_does_something_else() {
+    for sharers in [0, 2] {
+        let other_is_done = Barrier::new(2);
+        on_ring(2, sharers, |mut ring| {
+            ring.start_all_reduce(&values_of(0, 1 << 20)).unwrap();
+            let result = (ring.rank() == 1).then(|| ring.wait());
+            other_is_done.wait();
+            result.unwrap_or_else(|| ring.wait()).unwrap();
+        });
     }
 }
 
 #[test]
 fn counters_wrap_and_any_rank_can_broadcast() {
-    on_ring(3, |mut ring| {
-        let mut counters = [ring.rank() as u64 + 1; 40];
-        counters[39] = u64::MAX;
-        ring.sum_counters(&mut counters).unwrap();
-        assert_eq!((counters[0], counters[38], counters[39]), (6, 6, u64::MAX - 2));
-        for root in 0..3 {
-            let buffer = values_of(ring.rank(), 150_000);
-            ring.broadcast(&buffer, root).unwrap();
-            let received = buffer.host_read::<f32>().unwrap();
-            assert!(received.iter().enumerate().all(|(index, &got)| got == value(root, index)));
-        }
-    });
+    for sharers in SHARERS {
+        on_ring(3, sharers, |mut ring| {
+            let mut counters = [ring.rank() as u64 + 1; 40];
+            counters[39] = u64::MAX;
+            ring.sum_counters(&mut counters).unwrap();
+            assert_eq!((counters[0], counters[38], counters[39]), (6, 6, u64::MAX - 2));
+            for root in 0..3 {
+                let buffer = values_of(ring.rank(), 300_000);
+                ring.broadcast(&buffer, root).unwrap();
+                let received = buffer.host_read::<f32>().unwrap();
+                assert!(received.iter().enumerate().all(|(index, &got)| got == value(root, index)));
+            }
+        });
+    }
 }
 
 #[test]
 fn a_rank_that_leaves_is_named() {
-    let results = on_ring(2, |mut ring| -> Result<()> {
-        if ring.rank() == 0 {
-            ring.start_all_reduce(&values_of(0, 100))?;
-            ring.wait()?;
+    for (sharers, len) in [(0, 100), (2, 100), (0, 1 << 20), (2, 1 << 20)] {
+        let results = on_ring(2, sharers, |mut ring| -> Result<()> {
+            if ring.rank() == 0 {
+                ring.start_all_reduce(&values_of(0, len))?;
+                ring.wait()?;
+            }
+            Ok(())
+        });
+        let error = results[0].as_ref().unwrap_err();
+        assert_eq!(error.to_string(), "no connection with rank 1");
+    }
+}
+
+#[test]
+fn an_abort_or_a_drop_ends_an_all_reduce_that_the_other_rank_never_joins() {
+    for (sharing, aborts) in
+        [Sharing::WithinHost, Sharing::Never].into_iter().flat_map(|it| [(it, true), (it, false)])
+    {
+        let (listeners, addresses) = listeners(2);
+        let mut ranks = on_each(listeners, |rank, listener| {
+            let options =
+                RingOptions { silence_deadline: Duration::MAX, ..options(rank, &addresses) };
+            (Ring::connect_with(listener, &options, sharing).unwrap(), options)
+        });
+        let (mut ring, options) = ranks.remove(0);
+        ring.start_all_reduce(&values_of(0, 1 << 20)).unwrap();
+        while options.bytes_moved.load(Ordering::Relaxed) == 0 {
+            std::thread::yield_now();
         }
-        Ok(())
-    });
-    let error = results[0].as_ref().unwrap_err();
-    assert_eq!(error.to_string(), "no connection with rank 1");
+        if aborts {
+            options.abort.trigger();
+            assert_eq!(ring.wait().unwrap_err().to_string(), "the collective was aborted");
+        }
+        drop(ring);
+        ranks[0].0.start_all_reduce(&values_of(1, 1 << 20)).unwrap();
+        let ended = ranks[0].0.sum_counters(&mut [1]);
+        assert_eq!(ended.unwrap_err().to_string(), "no connection with rank 0");
+    }
 }
 
 #[test]

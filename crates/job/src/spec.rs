@@ -28,6 +28,9 @@ pub struct Job {
     /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).
     #[serde(default)]
     pub profile: bool,
+    /// The form in which gradients travel between ranks: `f32`, or between CPU ranks `bf16`.
+    #[serde(default)]
+    pub allreduce_precision: Precision,
 }
 
 impl Job {

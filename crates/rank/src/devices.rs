@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coord_collective::nccl::{self, Nccl};
-use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
 use coord_collective::{Abort, Collective, Solo};
 use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
@@ -23,6 +23,8 @@ const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
 pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
     let (checked, backend): (_, Box<dyn Backend>) = match assignment.device {
         DeviceKind::Cpu => {
+            // A mistake in the setting is refused now, not whenever a ring first forms.
+            Sharing::from_environment()?;
             let cpu = CpuBackend::new(assignment.threads as usize)?;
             let mut cpu = cpu.in_precision(assignment.job.precision)?;
             (conformance::check(&mut cpu, Depth::Quick), Box::new(cpu))

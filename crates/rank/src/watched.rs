@@ -55,6 +55,10 @@ impl Collective for Watched {
         self.watch(|inner| inner.start_all_reduce(values))
     }
 
+    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+        self.watch(|inner| inner.start_rounded_all_reduce(values))
+    }
+
     fn wait(&mut self) -> Result<()> {
         self.watch(|inner| inner.wait())
     }

@@ -2,25 +2,39 @@
 
 use anyhow::Result;
 use coord_collective::Collective;
+use coord_job::Precision;
 use coord_model::{Parameter, Weights};
 
-/// The all-reduce of the last bucket overlaps nothing, and every bucket costs a round trip.
+/// Every bucket costs a round trip, and nothing travels until the first is whole.
 const BUCKETS: usize = 16;
 const MAX_BUCKET_LEN: usize = 8 << 20;
+/// The last bucket overlaps nothing, so towards the end buckets shrink, by up to this factor.
+const TAPER: usize = 4;
 
 /// One step's all-reduce. The cuts depend on the layout alone, so all ranks make the same calls.
 pub(crate) struct Reduction<'a> {
     collective: &'a mut dyn Collective,
     weights: &'a Weights,
+    is_rounded: bool,
     bucket_len: usize,
+    /// The first matrix of a model is finished last, so nothing is gained by cutting it.
+    overlapped_len: usize,
     /// Elements whose all-reduce has started.
     started: usize,
 }
 
 impl<'a> Reduction<'a> {
-    pub fn new(collective: &'a mut dyn Collective, weights: &'a Weights) -> Self {
+    pub fn new(collective: &'a mut dyn Collective, weights: &'a Weights, wire: Precision) -> Self {
         let bucket_len = (weights.sums().len() / BUCKETS + 1).next_power_of_two();
-        Self { collective, weights, bucket_len: bucket_len.min(MAX_BUCKET_LEN), started: 0 }
+        let first_matrix = weights.layout().tensors().iter().find(|it| it.shape.len() > 1);
+        Self {
+            collective,
+            weights,
+            is_rounded: wire == Precision::Bf16,
+            bucket_len: bucket_len.min(MAX_BUCKET_LEN),
+            overlapped_len: first_matrix.map_or(0, |tensor| tensor.range.start),
+            started: 0,
+        }
     }
 
     /// The gradients are final up to the end of `parameter`.
@@ -28,27 +42,36 @@ impl<'a> Reduction<'a> {
         self.start_whole_buckets(self.weights.layout().range(parameter).end)
     }
 
-    /// Starts to sum all that is left, and the loss's totals with it.
+    /// Starts to sum all that is left. The loss's totals go with it, unless it is rounded.
     pub fn start_the_rest(mut self) -> Result<()> {
-        self.start_whole_buckets(self.overlapped_len())?;
-        let sums = self.weights.sums();
-        self.collective.start_all_reduce(&sums.slice(self.started..sums.len()))
-    }
-
-    /// The first matrix of a model is finished last, so nothing is gained by cutting it.
-    fn overlapped_len(&self) -> usize {
-        let first_matrix = self.weights.layout().tensors().iter().find(|it| it.shape.len() > 1);
-        first_matrix.map_or(0, |tensor| tensor.range.start)
+        self.start_whole_buckets(self.overlapped_len)?;
+        if !self.is_rounded {
+            return self.start_up_to(self.weights.sums().len());
+        }
+        self.start_up_to(self.weights.grads().len())?;
+        self.collective.start_all_reduce(&self.weights.totals())
     }
 
     fn start_whole_buckets(&mut self, ready: usize) -> Result<()> {
-        let ready = ready.min(self.overlapped_len());
-        while self.started + self.bucket_len <= ready {
-            let bucket = self.weights.sums().slice(self.started..self.started + self.bucket_len);
-            self.collective.start_all_reduce(&bucket)?;
-            self.started += self.bucket_len;
+        while self.end_of_bucket() <= ready.min(self.overlapped_len) {
+            self.start_up_to(self.end_of_bucket())?;
         }
         Ok(())
+    }
+
+    fn end_of_bucket(&self) -> usize {
+        let part_of_rest = ((self.overlapped_len - self.started) / 4).next_power_of_two();
+        self.started + part_of_rest.clamp(self.bucket_len.div_ceil(TAPER), self.bucket_len)
+    }
+
+    fn start_up_to(&mut self, end: usize) -> Result<()> {
+        let bucket = self.weights.sums().slice(self.started..end);
+        self.started = end;
+        if self.is_rounded {
+            self.collective.start_rounded_all_reduce(&bucket)
+        } else {
+            self.collective.start_all_reduce(&bucket)
+        }
     }
 }
 
@@ -65,7 +88,7 @@ mod tests {
         let task = Registry::builtin().task(&bert::preset("bert_mini", 100).unwrap()).unwrap();
         let weights = Weights::allocate(&mut Reference::default(), &*task).unwrap();
         let mut collective = Solo;
-        let mut reduction = Reduction::new(&mut collective, &weights);
+        let mut reduction = Reduction::new(&mut collective, &weights, Precision::F32);
         let matrices = task.layout().tensors().iter().filter(|tensor| tensor.shape.len() > 1);
         // A layer's fused matrix ends with its values.
         for tensor in matrices.rev().filter(|tensor| tensor.name.contains(".value.")) {
@@ -74,5 +97,6 @@ mod tests {
             assert!(tensor.range.end < reduction.started + reduction.bucket_len);
         }
         assert!(reduction.started > weights.sums().len() * 3 / 4);
+        assert_eq!(reduction.end_of_bucket() - reduction.started, reduction.bucket_len / TAPER);
     }
 }

@@ -165,7 +165,7 @@ impl Joined<'_> {
         let (workspace, weights) = (&mut *self.workspace, &self.replica.weights);
         let mut context = Context::new(&mut *self.replica.backend, weights, &workspace.arena);
         (context.loss_scale, context.stopwatch) = (loss_scale as f32, self.stopwatch.as_mut());
-        let mut reduction = Reduction::new(self.collective, weights);
+        let mut reduction = Reduction::new(self.collective, weights, self.job.allreduce_precision);
         let dropout_key = derive(Stream::Dropout.key(self.job.recipe.seed), completed);
         for records in micro_batches(self.slots.len(), workspace.capacity) {
             let is_last = records.end == self.slots.len();

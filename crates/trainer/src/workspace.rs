@@ -147,6 +147,7 @@ mod tests {
                 loss_scaling: Default::default(),
                 recompute_activations: false,
                 profile: false,
+                allreduce_precision: Default::default(),
             },
             task,
         )

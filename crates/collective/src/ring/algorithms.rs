@@ -1,80 +1,100 @@
-//! The collective operations, in terms of exchanges with the two neighbours.
+//! The collective operations, as hops between neighbours. The order of a sum depends on the rank
+//! count and the length alone, never on timing or on what the links are made of.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::links::Links;
+use super::coding::{Arrival, Format};
+use super::links::{Hop, Links};
 
-/// Elements received before they are added or passed on: few enough to stay in cache.
-pub const SEGMENT: usize = 64 << 10;
+/// The elements that one rank sums in one round: few enough to be in cache when they are passed on.
+const PART: usize = 256 << 10;
+/// Up to this many elements over all ranks, hops cost more than bytes.
+const GATHERED: usize = 16 << 10;
 
-/// Each rank sums one part as it comes round, then the finished parts go round again. A part is
-/// summed once, in ring order, so every rank ends with the same bits.
-pub fn all_reduce(links: &mut Links, values: &mut [f32], scratch: &mut [f32]) -> Result<()> {
-    let (world_size, len) = (links.world_size, values.len());
-    let part = |index: usize| len * index / world_size..len * (index + 1) / world_size;
-    for hop in 0..2 * (world_size - 1) {
-        let (outgoing, incoming) =
-            two_parts(values, part(links.behind(hop)), part(links.behind(hop + 1)));
-        if hop >= world_size - 1 {
-            links.exchange(cast_slice(outgoing), cast_slice_mut(incoming))?;
-            continue;
-        }
-        let (mut outgoing, mut sums) = (outgoing.chunks(SEGMENT), incoming.chunks_mut(SEGMENT));
-        while outgoing.len() + sums.len() > 0 {
-            let sums = sums.next().unwrap_or_default();
-            let addends = &mut scratch[..sums.len()];
-            links.exchange(
-                cast_slice(outgoing.next().unwrap_or_default()),
-                cast_slice_mut(addends),
-            )?;
-            sums.iter_mut().zip(addends).for_each(|(sum, addend)| *sum += *addend);
-        }
+pub fn all_reduce(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
+    if links.place.world_size == 2 {
+        swap_and_add(links, values, format)
+    } else if values.len() * links.place.world_size <= GATHERED {
+        gather_and_add(links, values, format)
+    } else {
+        sum_round_the_ring(links, values, format)
+    }
+}
+
+/// Two ranks send as many bytes as a ring would, but neither waits for an answer.
+fn swap_and_add(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
+    let len = values.len();
+    let hop = |_| Hop { send: 0..len, receive: 0..len, arrival: Arrival::Add, forwards: false };
+    links.run(values, format, 1, hop)
+}
+
+/// Half the hops of the ring's sum.
+fn gather_and_add(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
+    let all = gather(links, values, format)?;
+    for (rank, addends) in all.chunks(values.len().max(1)).enumerate() {
+        let arrival = if rank == 0 { Arrival::Replace } else { Arrival::Add };
+        arrival.apply(addends.iter().copied(), values);
     }
     Ok(())
 }
 
-fn two_parts(
-    values: &mut [f32],
-    read: Range<usize>,
-    written: Range<usize>,
-) -> (&[f32], &mut [f32]) {
-    if read.end <= written.start {
-        let (front, back) = values.split_at_mut(written.start);
-        (&front[read], &mut back[..written.len()])
-    } else {
-        let (front, back) = values.split_at_mut(read.start);
-        (&back[..read.len()], &mut front[written])
-    }
+/// In each round, every rank completes the sum of one part as it comes by, and then the finished
+/// parts go round again.
+fn sum_round_the_ring(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
+    let (place, len) = (links.place, values.len());
+    let (ranks, hops_in_round) = (place.world_size, 2 * (place.world_size - 1));
+    let rounds = len.div_ceil(PART * ranks);
+    links.run(values, format, rounds * hops_in_round, |index| {
+        let (round, hop) = (share(index / hops_in_round, rounds, 0..len), index % hops_in_round);
+        Hop {
+            send: share(place.behind(hop), ranks, round.clone()),
+            receive: share(place.behind(hop + 1), ranks, round),
+            arrival: if hop < ranks - 1 { Arrival::Add } else { Arrival::Replace },
+            forwards: hop > 0,
+        }
+    })
 }
 
-/// Every rank's counters go round whole, which takes half the hops of an all-reduce.
+fn share(index: usize, shares: usize, whole: Range<usize>) -> Range<usize> {
+    let boundary = |index| whole.start + whole.len() * index / shares;
+    boundary(index)..boundary(index + 1)
+}
+
+/// Every rank's `own`, in the order of the ranks.
+fn gather(links: &mut Links, own: &[f32], format: Format) -> Result<Vec<f32>> {
+    let place = links.place;
+    let of = |rank| rank * own.len()..(rank + 1) * own.len();
+    let mut all = vec![0.0; place.world_size * own.len()];
+    all[of(place.rank)].copy_from_slice(own);
+    links.run(&mut all, format, place.world_size - 1, |hop| Hop {
+        send: of(place.behind(hop)),
+        receive: of(place.behind(hop + 1)),
+        arrival: Arrival::Replace,
+        forwards: hop > 0,
+    })?;
+    Ok(all)
+}
+
 pub fn sum_counters(links: &mut Links, counters: &mut [u64]) -> Result<()> {
-    const PIECE: usize = 32;
-    for sums in counters.chunks_mut(PIECE) {
-        let len = sums.len();
-        let (mut outgoing, mut incoming) = ([0; PIECE], [0; PIECE]);
-        outgoing[..len].copy_from_slice(sums);
-        for _ in 1..links.world_size {
-            links.exchange(cast_slice(&outgoing[..len]), cast_slice_mut(&mut incoming[..len]))?;
-            sums.iter_mut().zip(incoming).for_each(|(sum, addend)| *sum = sum.wrapping_add(addend));
-            outgoing = incoming;
-        }
+    let all = gather(links, cast_slice(counters), Format::Exact)?;
+    counters.fill(0);
+    for (bytes, index) in cast_slice(&all).as_chunks().0.iter().zip((0..counters.len()).cycle()) {
+        counters[index] = counters[index].wrapping_add(u64::from_le_bytes(*bytes));
     }
     Ok(())
 }
 
 pub fn broadcast(links: &mut Links, values: &mut [u32], root: usize) -> Result<()> {
-    let is_last = links.behind(links.world_size - 1) == root;
-    for segment in values.chunks_mut(SEGMENT) {
-        if links.rank != root {
-            links.exchange(&[], cast_slice_mut(segment))?;
-        }
-        if !is_last {
-            links.exchange(cast_slice(segment), &mut [])?;
-        }
-    }
-    Ok(())
+    let (len, is_root, is_last) =
+        (values.len(), links.place.rank == root, links.place.next() == root);
+    let all_if = |condition| if condition { 0..len } else { 0..0 };
+    links.run(cast_slice_mut(values), Format::Exact, 2, |hop| Hop {
+        receive: all_if(hop == 0 && !is_root),
+        send: all_if(hop == 1 && !is_last),
+        arrival: Arrival::Replace,
+        forwards: hop == 1,
+    })
 }

@@ -1,23 +1,29 @@
-//! The embedded collective: the ranks form a ring of TCP connections, and host buffers travel
-//! round it. All-reduces run on a thread of their own, beside the backward pass.
+//! The embedded collective: the ranks form a ring, and host buffers travel round it, through shared
+//! memory within a host and over TCP between hosts. All-reduces run beside the backward pass.
 
 mod algorithms;
+mod coding;
 mod handshake;
 mod links;
+mod reducer;
+mod shared;
+mod spin;
+mod tcp;
 
 use std::fmt;
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coord_compute::Buffer;
+use coord_job::refuse;
 
 use crate::{Abort, Collective};
+use coding::Format;
 use links::Links;
+use reducer::Reducer;
 
 /// A port on which a rank awaits the rank before it.
 pub struct RingListener(TcpListener);
@@ -73,52 +79,47 @@ impl fmt::Display for Unanswered {
     }
 }
 
-pub struct Ring {
-    rank: usize,
-    world_size: usize,
-    links: Arc<Mutex<Links>>,
-    /// Shutting these down wakes the reducer from any wait.
-    sockets: [TcpStream; 2],
-    reducer: Option<(Sender<Buffer>, JoinHandle<()>)>,
-    results: Receiver<Result<()>>,
-    under_way: usize,
+/// When a link runs through shared memory. It does so only if both its ranks allow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Between processes of one user in one network namespace.
+    WithinHost,
+    Never,
 }
 
-impl Ring {
-    pub fn connect(listener: RingListener, options: &RingOptions<'_>) -> Result<Self> {
-        let (rank, world_size) = (options.rank, options.world_size);
-        let (from_previous, to_next) = handshake::meet_neighbours(&listener.0, options)?;
-        let sockets = [from_previous.try_clone()?, to_next.try_clone()?];
-        let links = Arc::new(Mutex::new(Links::new(from_previous, to_next, options)?));
-        let (queue, queued) = mpsc::channel::<Buffer>();
-        let (finished, results) = mpsc::channel();
-        let reducer_links = links.clone();
-        let mut scratch = vec![0.0; algorithms::SEGMENT];
-        let thread = std::thread::Builder::new().name("ring".into()).spawn(move || {
-            for buffer in queued {
-                let result = buffer.host_write().and_then(|mut values| {
-                    algorithms::all_reduce(&mut lock(&reducer_links), &mut values, &mut scratch)
-                });
-                let failed = result.is_err();
-                if finished.send(result).is_err() || failed {
-                    return;
-                }
-            }
-        })?;
-        Ok(Self {
-            rank,
-            world_size,
-            links,
-            sockets,
-            reducer: Some((queue, thread)),
-            results,
-            under_way: 0,
+impl Sharing {
+    pub fn from_environment() -> Result<Self> {
+        let setting = std::env::var_os("COORD_SHARED_MEMORY").unwrap_or_default();
+        Ok(match setting.to_str() {
+            Some("" | "1") => Self::WithinHost,
+            Some("0") => Self::Never,
+            _ => refuse!("COORD_SHARED_MEMORY is {setting:?}; set it to 1, or to 0 for TCP only"),
         })
     }
 }
 
-fn lock(links: &Mutex<Links>) -> MutexGuard<'_, Links> {
-    links.lock().unwrap_or_else(PoisonError::into_inner)
+pub struct Ring {
+    rank: usize,
+    world_size: usize,
+    reducer: Reducer,
+}
+
+impl Ring {
+    /// Shares memory as `COORD_SHARED_MEMORY` allows.
+    pub fn connect(listener: RingListener, options: &RingOptions<'_>) -> Result<Self> {
+        Self::connect_with(listener, options, Sharing::from_environment()?)
+    }
+
+    pub fn connect_with(
+        listener: RingListener,
+        options: &RingOptions<'_>,
+        sharing: Sharing,
+    ) -> Result<Self> {
+        let (from_previous, to_next) = handshake::meet_neighbours(&listener.0, options)?;
+        let (inlet, outlet) = shared::best_links(from_previous, to_next, options, sharing)?;
+        let reducer = Reducer::new(Links::new(inlet, outlet, options))?;
+        Ok(Self { rank: options.rank, world_size: options.world_size, reducer })
+    }
 }
 
 impl Collective for Ring {
@@ -131,38 +132,23 @@ impl Collective for Ring {
     }
 
     fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.under_way += 1;
-        match &self.reducer {
-            Some((queue, _)) if queue.send(values.clone()).is_ok() => Ok(()),
-            // The reducer stopped at an error, which is among the results.
-            _ => self.wait(),
-        }
+        self.reducer.start(values, Format::Exact)
+    }
+
+    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+        self.reducer.start(values, Format::Bf16)
     }
 
     fn wait(&mut self) -> Result<()> {
-        for _ in 0..std::mem::take(&mut self.under_way) {
-            self.results.recv().context("the ring has already failed")??;
-        }
-        Ok(())
+        self.reducer.finish_then(|_| Ok(()))
     }
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
-        algorithms::sum_counters(&mut lock(&self.links), counters)
+        self.reducer.finish_then(|links| algorithms::sum_counters(links, counters))
     }
 
     fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
-        algorithms::broadcast(&mut lock(&self.links), &mut values.host_write()?, root)
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        for socket in &self.sockets {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-        if let Some((queue, thread)) = self.reducer.take() {
-            drop(queue);
-            let _ = thread.join();
-        }
+        self.reducer
+            .finish_then(|links| algorithms::broadcast(links, &mut values.host_write()?, root))
     }
 }

@@ -58,6 +58,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         loss_scaling: Default::default(),
         recompute_activations: false,
         profile: false,
+        allreduce_precision: Default::default(),
     }
 }
 

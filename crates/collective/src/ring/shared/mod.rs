@@ -1,0 +1,121 @@
+//! Moves a link from TCP to shared memory, if both ranks can. Over the link's TCP connection:
+//!
+//! 1. The receiver names a local socket that it listens on.
+//! 2. The sender says whether it reached that socket, and left memory and a proof of the secret.
+//! 3. The receiver says whether it has mapped the memory.
+
+mod copier;
+mod end;
+mod slots;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
+mod system;
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixListener;
+
+use anyhow::{Context, Result};
+use ring::hmac;
+use rustix::event::{PollFd, PollFlags};
+use uuid::Uuid;
+
+use super::links::{Inlet, Outlet, Place, await_ready, progress, silent};
+use super::tcp::TcpEnd;
+use super::{RingOptions, Sharing, Unreachable};
+use end::SharedEnd;
+use slots::{Side, Slots};
+
+/// The fastest links that the neighbours agree to.
+pub fn best_links(
+    from_previous: TcpStream,
+    to_next: TcpStream,
+    options: &RingOptions<'_>,
+    sharing: Sharing,
+) -> Result<(Box<dyn Inlet>, Box<dyn Outlet>)> {
+    let place = Place { rank: options.rank, world_size: options.world_size };
+    let mut previous = Neighbour::new(from_previous, place.behind(1), options)?;
+    let mut next = Neighbour::new(to_next, place.next(), options)?;
+    let key = hmac::Key::new(hmac::HMAC_SHA256, options.secret);
+    let may_share = sharing == Sharing::WithinHost;
+
+    let own = Uuid::new_v4();
+    let listener = may_share.then(|| system::listen(&socket_name(own)).ok()).flatten();
+    previous.tell(own.as_bytes())?;
+    let theirs = Uuid::from_bytes(next.hear()?);
+    let offered = may_share.then(|| offer(&socket_name(theirs), &key).ok()).flatten();
+    next.tell(&[offered.is_some().into()])?;
+    let has_offer = previous.hear()? == [1];
+    let taken = listener.filter(|_| has_offer).and_then(|it| take(&it, &socket_name(own), &key));
+    previous.tell(&[taken.is_some().into()])?;
+    let is_taken = next.hear()? == [1];
+
+    let inlet = taken.map_or_else(|| TcpEnd::inlet(previous.socket), |end| Box::new(end));
+    let offered = offered.filter(|_| is_taken);
+    Ok((inlet, offered.map_or_else(|| TcpEnd::outlet(next.socket), |end| Box::new(end))))
+}
+
+fn socket_name(id: Uuid) -> String {
+    format!("coord-ring-{id}")
+}
+
+fn offer(name: &str, key: &hmac::Key) -> io::Result<SharedEnd> {
+    let (bell, memory) = system::offer(name, hmac::sign(key, name.as_bytes()).as_ref())?;
+    Ok(SharedEnd::new(Slots::map(&memory, Side::Filling)?, bell))
+}
+
+/// Looks among the callers that are waiting for the one that knows the secret.
+fn take(listener: &UnixListener, name: &str, key: &hmac::Key) -> Option<SharedEnd> {
+    listener.incoming().map_while(Result::ok).find_map(|bell| {
+        let mut proof = [0; 32];
+        let memory = system::take_offer(&bell, &mut proof).ok()?;
+        hmac::verify(key, name.as_bytes(), &proof).ok()?;
+        Some(SharedEnd::new(Slots::map(&memory, Side::Emptying).ok()?, bell))
+    })
+}
+
+struct Neighbour<'a> {
+    socket: TcpStream,
+    name: Unreachable,
+    options: &'a RingOptions<'a>,
+}
+
+impl<'a> Neighbour<'a> {
+    fn new(socket: TcpStream, rank: usize, options: &'a RingOptions<'a>) -> Result<Self> {
+        socket.set_nodelay(true)?;
+        Ok(Self { socket, name: Unreachable(rank), options })
+    }
+
+    /// A new connection always has room for these few bytes.
+    fn tell(&mut self, message: &[u8]) -> Result<()> {
+        self.socket.write_all(message).context(self.name)
+    }
+
+    fn hear<const N: usize>(&mut self) -> Result<[u8; N]> {
+        // The neighbour may still be waiting for its other one, and must not be blamed for that.
+        let patience = self.options.silence_deadline.max(self.options.connect_deadline);
+        let (mut message, mut filled) = ([0; N], 0);
+        while filled < N {
+            let sockets = &mut [PollFd::new(&self.socket, PollFlags::IN)];
+            if !await_ready(sockets, patience, &self.options.abort)? {
+                return Err(silent(self.name, patience));
+            }
+            filled += progress(self.socket.read(&mut message[filled..])).context(self.name)?;
+        }
+        Ok(message)
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn memory_is_taken_only_from_the_caller_that_knows_the_secret() {
+    let [key, wrong] = [b"right", b"wrong"].map(|it| hmac::Key::new(hmac::HMAC_SHA256, it));
+    let name = socket_name(Uuid::new_v4());
+    let listener = system::listen(&name).unwrap();
+    let _stranger = offer(&name, &wrong).unwrap();
+    assert!(take(&listener, &name, &key).is_none());
+
+    let (_stranger, mut neighbour) = (offer(&name, &wrong).unwrap(), offer(&name, &key).unwrap());
+    neighbour.slots.fill(|_| 1);
+    assert!(take(&listener, &name, &key).unwrap().slots.is_ready());
+}
