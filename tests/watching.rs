@@ -119,12 +119,22 @@ fn stored_jobs_have_reports() {
 }
 
 #[test]
+fn a_stored_jobs_logs_and_step_times_are_read() {
+    let (sandbox, job) = (Sandbox::new(), format!("{FIXTURES}/job-with-logs"));
+    let lines = sandbox.coord(&format!("logs {job} --rank 1 --timestamps")).succeeds().stdout;
+    assert_eq!(lines, std::fs::read_to_string(format!("{job}/logs/rank-1.log")).unwrap());
+    let shown = sandbox.coord(&format!("status {job}")).succeeds().stdout;
+    assert!(shown.contains("(node1)") && shown.matches(" ms/step").count() == 2, "{shown}");
+}
+
+#[test]
 fn a_report_names_damage_and_replaces_only_a_report() {
     let sandbox = stored_job();
     let metrics = sandbox.read("out/metrics.jsonl");
     sandbox.write("out/metrics.jsonl", [b"\xff\0\n", &metrics[..], b"{\"step\":3,\"lo"].concat());
     for _ in 0..2 {
-        let ended = sandbox.coord("report out").exits(0, &["metrics.jsonl:1 is damaged"]);
+        let ended =
+            sandbox.coord("report out").exits(0, &["metrics.jsonl:1 is damaged", "with 1 more"]);
         assert_eq!(ended.stdout, "out/report.html\n");
     }
     let data = data_in(&String::from_utf8(sandbox.read("out/report.html")).unwrap());

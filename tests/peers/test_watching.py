@@ -162,9 +162,10 @@ def test_a_report_draws_a_long_run_with_its_one_spike(browser, tmp_path):
     for scheme in ["light", "dark"]:
         with visit(browser, report_of(tmp_path, tmp_path), color_scheme=scheme) as page:
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            for selector in [".host h3", ".rank.warning", "#notices"]:
+            for selector in [".host h3", ".host .title p", "#notices"]:
                 assert HOSTILE in page.locator(selector).text_content()
             assert page.locator("#events").text_content().count(HOSTILE) == 3
+            expect(page.locator(".host")).to_contain_text("Straggling: rank 0")
             expect(page.locator("#tiles")).to_contain_text("not finite")
 
             outline = page.locator("#loss .band.active").get_attribute("d")

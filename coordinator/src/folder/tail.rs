@@ -27,6 +27,11 @@ impl Tail {
         &self.path
     }
 
+    /// After a read to the end, this means a line that is not whole.
+    pub fn has_unread_bytes(&self) -> bool {
+        self.path.metadata().is_ok_and(|file| file.len() > self.offset)
+    }
+
     /// Starts again from the top if what was read last is no longer there, and says whether it did.
     pub fn restart_if_rewritten(&mut self) -> bool {
         let found = File::open(&self.path).and_then(|file| landmark(&file, self.offset));

@@ -45,12 +45,17 @@ impl History {
 
     pub fn view(&mut self) -> Result<View<'_>> {
         let status = status::read(&self.folder)?;
+        let is_live = status::has_coordinator(&self.folder);
         self.steps.catch_up(Series::push)?;
         self.evaluations.catch_up(Series::push)?;
         self.events.catch_up(Timeline::push)?;
         let joined = self.events.summary.newest("join").map_or(0.0, |mark| mark.time);
         let path = self.folder.canonicalize().unwrap_or_default();
-        let damage = [self.steps.damage(), self.evaluations.damage(), self.events.damage()];
+        let damage = [
+            self.steps.damage(is_live),
+            self.evaluations.damage(is_live),
+            self.events.damage(is_live),
+        ];
         Ok(View {
             name: path.file_name().unwrap_or_default().to_string_lossy().into(),
             time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
@@ -93,9 +98,12 @@ impl<T: Default> Digest<T> {
         })
     }
 
-    fn damage(&self) -> Option<String> {
-        let ((first, count), file) = (self.passed_over?, self.tail.path().file_name()?.display());
-        let others = if count > 1 { format!(", as are {} more", count - 1) } else { String::new() };
+    /// While the job is live, a last line without its end is only being written.
+    fn damage(&self, is_live: bool) -> Option<String> {
+        let is_torn = !is_live && self.tail.has_unread_bytes();
+        let (first, count) = self.passed_over.or(is_torn.then_some((self.lines + 1, 0)))?;
+        let (count, file) = (count + u64::from(is_torn), self.tail.path().file_name()?.display());
+        let others = if count > 1 { format!(", with {} more", count - 1) } else { String::new() };
         Some(format!("{file}:{first} is damaged or out of order, and is left out{others}"))
     }
 }

@@ -115,7 +115,7 @@ function drawTimeline({ range, events }) {
     const title = svg("title", {}, `${event.label} at step ${whole(event.step)}: ${event.text}`);
     return mark(event.tone, x.at(event.step), isTrouble(event) ? 11 : 28, title);
   };
-  const layers = ["neutral", "good", "warning", "failure"];
+  const layers = ["good", "neutral", "warning", "failure"];
   const marks = layers.flatMap((tone) => events.filter((event) => event.tone === tone).map(place));
   element.replaceChildren(lane(11), lane(28), ...marks);
 }

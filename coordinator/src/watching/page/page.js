@@ -111,35 +111,43 @@ function point(span) {
   for (const key of CHARTS) drawCursor(key, span, shown);
 }
 
+const deviceOf = (rank) => rank.device_name ?? (rank.device === "cpu" ? "CPU" : rank.device);
+
 function rankCell(rank, slowest) {
-  const device = rank.device_name ?? (rank.device === "cpu" ? "CPU" : rank.device);
-  const time = rank.step_seconds == null ? "" : duration(rank.step_seconds);
+  const isTimed = rank.step_seconds != null;
   const cell = html(
     "div",
     `rank ${rank.straggler ? "warning" : "active"}`,
-    html("p", "", html("b", "", `Rank ${rank.rank}`), html("span", "", time)),
-    html("p", "device", rank.straggler ? `Straggler · ${device}` : device),
-    time ? meter("", rank.step_seconds / slowest) : null,
+    html("b", "", String(rank.rank)),
+    isTimed ? duration(rank.step_seconds) : null,
+    isTimed ? meter("", rank.step_seconds / slowest) : null,
   );
-  cell.title = `${device}\n${rank.device}, process ${rank.pid ?? "not started"}`;
+  cell.title = `Rank ${rank.rank} on ${deviceOf(rank)}\n${rank.device}, process ${rank.pid ?? "not started"}`;
   return cell;
 }
 
+function hostCard(host, ranks, slowest) {
+  const { machine } = ranks[0];
+  const name = html("h3", "", host, machine && machine !== host ? html("span", "quiet", machine) : null);
+  const devices = html("p", "quiet", [...new Set(ranks.map(deviceOf))].join(", "));
+  const stragglers = ranks.filter((rank) => rank.straggler).map((rank) => rank.rank);
+  const warning = stragglers.length > 0 ? html("p", "verdict warning", `Straggling: rank ${stragglers.join(", ")}`) : null;
+  const cells = html("div", "ranks", ...ranks.map((rank) => rankCell(rank, slowest)));
+  return html("div", ranks.length > 4 ? "host large" : "host", html("div", "title", name, devices), cells, warning);
+}
+
+function idleCard({ host, is_reachable }) {
+  const [tone, why] = is_reachable ? ["neutral", "Has no rank"] : ["failure", "Does not answer"];
+  return html("div", `host idle ${tone}`, html("h3", "", host), html("p", "verdict", why));
+}
+
+// Hosts in trouble come first, since a large cluster has to be scrolled.
 function showHosts() {
   const { ranks, idle_hosts = [] } = job.status;
   const slowest = ranks.reduce((most, rank) => Math.max(most, rank.step_seconds ?? 0), 0);
-  const hosts = new Map(ranks.map((rank) => [rank.host, []]));
+  const hosts = new Map([...ranks.filter((rank) => rank.straggler), ...ranks].map((rank) => [rank.host, []]));
   for (const rank of ranks) hosts.get(rank.host).push(rank);
-  const busy = ([host, own]) => {
-    const machine = own[0].machine && own[0].machine !== host ? html("span", "quiet", own[0].machine) : null;
-    const cells = html("div", "ranks", ...own.map((rank) => rankCell(rank, slowest)));
-    return html("div", own.length > 2 ? "host large" : "host", html("h3", "", host, machine), cells);
-  };
-  const idle = ({ host, is_reachable }) => {
-    const [tone, why] = is_reachable ? ["neutral", "Has no rank"] : ["failure", "Does not answer"];
-    return html("div", `host idle ${tone}`, html("h3", "", host), html("p", "", why));
-  };
-  const cards = [...idle_hosts.map(idle), ...[...hosts].map(busy)];
+  const cards = [...idle_hosts.map(idleCard), ...[...hosts].map(([host, own]) => hostCard(host, own, slowest))];
   fill("hosts", cards.length > 0 ? cards : [html("p", "quiet", "No ranks yet")]);
 }
 
