@@ -14,7 +14,7 @@ from pathlib import Path
 
 import programs
 from browser import chromium
-from live_job import LiveJob, fetch, footprint, small_recipe
+from live_job import DEADLINE_SECONDS, LiveJob, fetch, footprint, small_recipe
 
 
 def append_steps(path: Path, steps: Iterable[int], spike_at: int = 0) -> None:
@@ -43,6 +43,17 @@ def parse_in_python(path: Path) -> None:
             json.loads(line)
 
 
+def drawing_seconds(report: Path) -> float:
+    """What the page's thread spends on parsing, the script and the layout."""
+    with chromium() as browser:
+        page = browser.new_page()
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+        page.goto(report.as_uri(), timeout=DEADLINE_SECONDS * 1000)
+        readings = session.send("Performance.getMetrics")["metrics"]
+        return float(next(it["value"] for it in readings if it["name"] == "TaskDuration"))
+
+
 def measure(job: LiveJob, steps: int) -> None:
     assert job.coordinator is not None
     metrics, data = job.output_dir / "metrics.jsonl", job.status()["page"] + "data.json"
@@ -66,9 +77,7 @@ def measure(job: LiveJob, steps: int) -> None:
         "coord report",
         seconds(lambda: programs.run(programs.command("coord", "report", job.output_dir))),
     )
-    with chromium() as browser:
-        page = browser.new_page()
-        show("Chromium loads and draws it", seconds(lambda: page.goto(report.as_uri())))
+    show("Chromium's processor time for it", drawing_seconds(report))
     spike = max(span["loss"][2] for span in json.loads(fetch(data))["steps"]["whole"])
     print(
         f"the report has {report.stat().st_size / 1e3:.0f} kB; the coordinator grew by {grown:.1f} MB"
