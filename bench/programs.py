@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -64,13 +65,20 @@ def train_with_pytorch(**flags: object) -> list[dict[str, Any]]:
     return [json.loads(line) for line in output.splitlines()]
 
 
-class Worker:
-    """A coord-worker with one CPU slot on a free loopback port, for a `with` block."""
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
-    def __init__(self, state_dir: Path) -> None:
-        words = command("coord-worker", listen="127.0.0.1:0", state_dir=state_dir, cpu_slots=1)
+
+class Worker:
+    """A coord-worker with CPU slots on a free loopback port, for a `with` block."""
+
+    def __init__(
+        self, state_dir: Path, slots: int = 1, environment: dict[str, str] | None = None
+    ) -> None:
+        words = command("coord-worker", listen="127.0.0.1:0", state_dir=state_dir, cpu_slots=slots)
         self.process = subprocess.Popen(
-            words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
         )
         assert self.process.stdout is not None
         self.hosts_line = f"127.0.0.1 port={int(self.process.stdout.readline().split(':')[-1])}\n"

@@ -3,15 +3,25 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import Self
 
 from live_job import Line, wait_until, whole_lines
+from programs import free_port
 
 NODES = 2
+TUNED_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def node_command(port: int, is_host: bool, fewest: int = 1) -> list[str]:
+    """torchrun on one node, up to its script."""
+    tuning = f"last_call_timeout=1,keep_alive_interval=1,is_host={int(is_host)}"
+    words = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={fewest}:{NODES}"]
+    words += ["--nproc-per-node=1", "--max-restarts=100", "--local-addr=127.0.0.1"]
+    words += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=bench"]
+    return [*words, f"--rdzv-conf={tuning}"]
 
 
 class TorchrunJob:
@@ -19,22 +29,16 @@ class TorchrunJob:
 
     def __init__(self, folder: Path, **flags: object) -> None:
         self.folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         script = [str(Path(__file__).with_name("torchrun_bert.py")), f"--output_dir={folder}"]
         script += [f"--{name}={value}" for name, value in flags.items()]
         # Node 0 holds the rendezvous, whose loss torchrun does not survive, so it is never killed.
         self.agents = [self.start_node(port, node == 0, script) for node in range(NODES)]
 
     def start_node(self, port: int, is_host: bool, script: list[str]) -> subprocess.Popen[bytes]:
-        tuning = f"last_call_timeout=1,keep_alive_interval=1,is_host={int(is_host)}"
-        words = [sys.executable, "-m", "torch.distributed.run", f"--nnodes=1:{NODES}"]
-        words += ["--nproc-per-node=1", "--max-restarts=100", "--local-addr=127.0.0.1"]
-        words += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=bench"]
-        settings = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        words = [*node_command(port, is_host), *script]
         with (self.folder / "torchrun.log").open("ab") as log:
-            words += [f"--rdzv-conf={tuning}", *script]
-            return subprocess.Popen(words, env=os.environ | settings, stdout=log, stderr=log)
+            return subprocess.Popen(words, env=os.environ | TUNED_VARIABLES, stdout=log, stderr=log)
 
     def __enter__(self) -> Self:
         return self

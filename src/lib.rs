@@ -10,6 +10,7 @@ mod cli;
 mod launch;
 mod plan;
 mod remote;
+mod run;
 mod runtime;
 mod small_file;
 mod workers;

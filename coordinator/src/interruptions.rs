@@ -28,6 +28,7 @@ pub struct Interruptions {
     stop_request: PathBuf,
     polls: Interval,
     stopping: bool,
+    stop_signal: SignalKind,
 }
 
 impl Interruptions {
@@ -42,6 +43,7 @@ impl Interruptions {
             stop_request: folder.stop_request(),
             polls,
             stopping: false,
+            stop_signal: SignalKind::terminate(),
         })
     }
 
@@ -50,16 +52,24 @@ impl Interruptions {
         while self.next().await != Interruption::Stop {}
     }
 
+    /// The signal that asked for the stop. `coord stop` counts as SIGTERM.
+    pub(crate) fn stop_signal(&self) -> SignalKind {
+        self.stop_signal
+    }
+
     pub(crate) async fn next(&mut self) -> Interruption {
         loop {
-            let asks_to_stop = tokio::select! {
+            let stop_signal = tokio::select! {
                 _ = self.save.recv() => return Interruption::Save,
-                _ = self.interrupt.recv() => if self.stopping { return Interruption::Abort } else { true },
-                _ = self.terminate.recv() => true,
-                Some(()) = async { self.hangup.as_mut()?.recv().await } => true,
-                _ = self.polls.tick() => self.stop_request.exists(),
+                _ = self.interrupt.recv() => if self.stopping { return Interruption::Abort } else { Some(SignalKind::interrupt()) },
+                _ = self.terminate.recv() => Some(SignalKind::terminate()),
+                Some(()) = async { self.hangup.as_mut()?.recv().await } => Some(SignalKind::hangup()),
+                _ = self.polls.tick() => self.stop_request.exists().then(SignalKind::terminate),
             };
-            if asks_to_stop && !std::mem::replace(&mut self.stopping, true) {
+            if let Some(signal) = stop_signal
+                && !std::mem::replace(&mut self.stopping, true)
+            {
+                self.stop_signal = signal;
                 return Interruption::Stop;
             }
         }

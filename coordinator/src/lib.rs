@@ -10,11 +10,12 @@ mod interruptions;
 pub mod machine;
 pub mod placement;
 mod profile;
+pub mod programs;
 mod progress;
 mod tensorboard;
 pub mod watching;
 
-pub use cluster::{Cluster, Site, dismiss_orphans};
+pub use cluster::{Cluster, Site, dismiss_orphans, is_shared_nccl_variable};
 pub use doctor::{Examination, examine};
 pub use driver::{Launch, Tolerance, run};
 pub use interruptions::Interruptions;

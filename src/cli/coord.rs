@@ -26,6 +26,8 @@ pub(super) struct Cli {
 enum Command {
     /// Train; run again with the same --output_dir to resume
     Launch(Box<LaunchCommand>),
+    /// Run your own program on every rank, in torchrun's environment
+    Run(Box<super::run_flags::RunFlags>),
     /// Show a job's state, step and ranks, with their step times
     Status {
         /// The job's --output_dir
@@ -62,10 +64,12 @@ pub fn main(registry: &Registry) -> ExitCode {
         }
         let args =
             config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
+        let args = super::run_flags::set_command_apart::<Cli>(args);
         match flags::parse::<Cli>(args).command {
             Command::Launch(command) => {
                 crate::launch::run(command.translate(registry).or_refuse()?, registry)
             }
+            Command::Run(flags) => crate::run::run(&flags),
             Command::Status { dir, json } => watching::status(&dir, json),
             Command::Logs(flags) => watching::logs(flags),
             Command::Report(flags) => watching::report(flags),
@@ -92,11 +96,12 @@ fn stop(folder: &Path) -> Result<()> {
             Ok(())
         })?;
     }
-    let Status { state, step, error, .. } = status::read(folder)?;
+    let Status { state, step, error, restarts, .. } = status::read(folder)?;
+    let place = if restarts.is_some() { String::new() } else { format!(" at step {step}") };
     anyhow::ensure!(
         !was_running || state != State::Failed,
-        "the job failed at step {step}: {}",
+        "the job failed{place}: {}",
         error.unwrap_or_default()
     );
-    Ok(writeln!(std::io::stdout(), "{state} at step {step}")?)
+    Ok(writeln!(std::io::stdout(), "{state}{place}")?)
 }

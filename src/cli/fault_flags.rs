@@ -61,7 +61,7 @@ pub(super) fn time(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time such as 30s, 10m or 2h, of 30 days at most")
 }
 
-fn heartbeat_timeout(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn heartbeat_timeout(text: &str) -> Result<Duration, &'static str> {
     let timeout = Some(time(text)?).filter(|&time| time >= SHORTEST_HEARTBEAT_TIMEOUT);
     timeout.ok_or("expected 500ms or more, or healthy ranks would be taken for lost")
 }

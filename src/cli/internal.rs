@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use coord_doctor::gather;
 use coord_model::Registry;
-use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND, RING_SUBCOMMAND};
+use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND, REAPER_SUBCOMMAND, RING_SUBCOMMAND};
 
 use super::man;
 use crate::workers::guest;
@@ -20,6 +20,7 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
         (RANK_SUBCOMMAND, [job_folder, cache_bytes]) => {
             coord_rank::run(Path::new(job_folder), cache_bytes.to_str()?.parse().ok()?, registry)
         }
+        (REAPER_SUBCOMMAND, []) => crate::runtime::block_on(coord_worker::reap()),
         (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
         (guest::SUBCOMMAND, [state_dir]) => guest::serve(Path::new(state_dir), registry),
         (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),

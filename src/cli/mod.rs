@@ -17,6 +17,7 @@ mod log_format;
 mod man;
 pub mod optimizer_flags;
 mod plan;
+pub mod run_flags;
 pub mod shard_tool;
 mod systemd;
 pub mod watching;

@@ -14,6 +14,8 @@ use coord_job::{OrRefuse, refuse};
 use coord_telemetry::printable;
 use serde::Serialize;
 
+use crate::launch::counted;
+
 const REPORT_FILE: &str = "report.html";
 
 #[derive(Args, Clone, Serialize)]
@@ -123,8 +125,12 @@ fn unless_reader_left(result: Result<()>) -> Result<()> {
 
 fn describe(status: &Status) -> Result<String> {
     let mut text = status.state.to_string();
-    if status.last_step > 0 || status.ranks.is_empty() {
-        write!(text, " at step {}", status.step)?;
+    match status.restarts {
+        Some(restarts @ 1..) => write!(text, " after {}", counted(restarts as usize, "restart"))?,
+        None if status.last_step > 0 || status.ranks.is_empty() => {
+            write!(text, " at step {}", status.step)?;
+        }
+        _ => {}
     }
     if let Some(loss) = status.loss {
         write!(text, " of {}, loss {loss:.4}", status.last_step)?;

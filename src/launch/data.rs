@@ -180,7 +180,7 @@ impl Data {
     }
 }
 
-fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -> Result<()> {
+pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -> Result<()> {
     if shards.len() >= ranks.count {
         return Ok(());
     }

@@ -23,6 +23,7 @@ use coord_model::Registry;
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
 use crate::workers::{Wanted, Workers};
+pub use data::check_shard_count;
 use dry_run::Outline;
 pub use model::{DEFAULT_VOCAB_SIZE, read_config};
 use own_shards::Places;
@@ -138,12 +139,12 @@ async fn translate<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-struct Ranks {
-    count: usize,
-    device: DeviceKind,
-    gpus: Vec<Gpu>,
+pub struct Ranks {
+    pub count: usize,
+    pub device: DeviceKind,
+    pub gpus: Vec<Gpu>,
     /// False while a host that the job has lost is still away.
-    are_all_there: bool,
+    pub are_all_there: bool,
 }
 
 impl std::fmt::Display for Ranks {
@@ -153,7 +154,7 @@ impl std::fmt::Display for Ranks {
     }
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -19,6 +19,7 @@ mod mistakes;
 mod models;
 mod plans;
 mod precisions;
+mod programs;
 mod ranks;
 mod refusals;
 mod stand_ins;

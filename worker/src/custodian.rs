@@ -160,6 +160,10 @@ impl Custodian {
             }
         };
         let busy = format!("the worker is busy with {}", job.owner);
+        if job.has_programs() && job.attachment().is_none_or(|it| it == open.attachment) {
+            job.detach("it has connected again", now);
+            return denial(format!("{busy}, whose programs are being ended. Try again soon"), true);
+        }
         match job.attachment() {
             Some(attachment) if attachment == open.attachment => Ok(job),
             Some(_) => {

@@ -7,6 +7,7 @@ mod doctor;
 mod job;
 mod metrics;
 mod process;
+mod programs;
 mod service;
 mod state;
 
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::doctor_server::DoctorServer;
+use coord_proto::wire::programs_server::ProgramsServer;
 use coord_proto::wire::worker_server::WorkerServer;
 use coord_transport::{Health, Keys, Services};
 use tokio::net::TcpListener;
@@ -31,6 +33,8 @@ use doctor::DoctorService;
 pub use doctor::RING_SUBCOMMAND;
 pub use metrics::serve_metrics;
 pub use process::own_program;
+use programs::ProgramService;
+pub use programs::reap;
 use service::{Host, Service};
 use state::StateFolder;
 pub use state::{holds_checkpoints, is_in_use};
@@ -39,6 +43,8 @@ pub use state::{holds_checkpoints, is_in_use};
 /// [`print_visible_gpus`].
 pub const RANK_SUBCOMMAND: &str = "__rank";
 pub const PROBE_SUBCOMMAND: &str = "__probe";
+/// And to call [`reap`], as the parent of a user's program.
+pub const REAPER_SUBCOMMAND: &str = "__reap";
 
 pub struct Settings {
     pub listen: SocketAddr,
@@ -100,6 +106,7 @@ impl Worker {
         let service = Service::new(self.host.clone(), calls.clone());
         let api = Services::default()
             .add(DoctorServer::new(DoctorService(self.host.clone())))
+            .add(ProgramsServer::new(ProgramService::new(self.host.clone())))
             .add(WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES));
         let names = api.names();
         let api = api.with_health_and_reflection(&self.health).await?;

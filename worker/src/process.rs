@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_proto::wire::from_worker::Message;
-use coord_proto::wire::{Exited, FromRank, FromWorker, ToRank};
-use prost::Message as _;
+use coord_proto::wire::{Exited, FromWorker, ToRank};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 
 /// A longer line of output is passed on in pieces.
@@ -24,6 +23,17 @@ const LAST_WORDS_DEADLINE: Duration = Duration::from_secs(1);
 pub fn own_program() -> Command {
     let path = std::env::current_exe().ok().filter(|path| path.exists());
     Command::new(path.unwrap_or_else(|| "/proc/self/exe".into()))
+}
+
+/// The child finds its control socket as standard input, which leaves its standard output free
+/// for libraries that print there, as NCCL does. Its output is piped.
+pub fn spawn_connected(mut command: Command) -> Result<(Child, (OwnedReadHalf, OwnedWriteHalf))> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let socket = tokio::net::UnixStream::from_std(ours)?.into_split();
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // In a group of its own, it is spared the terminal's Ctrl-C and ends only as we decide.
+    Ok((command.process_group(0).spawn()?, socket))
 }
 
 pub struct Process {
@@ -46,15 +56,9 @@ impl Outlet {
 }
 
 impl Process {
-    /// The child finds its control socket as standard input, which leaves its standard output free
-    /// for libraries that print there, as NCCL does.
     pub fn spawn(mut command: Command, outlet: Outlet) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let (reports, mut commands) = tokio::net::UnixStream::from_std(ours)?.into_split();
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // In a group of its own, it is spared the terminal's Ctrl-C and ends only as we decide.
-        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+        command.kill_on_drop(true);
+        let (mut child, (reports, mut commands)) = spawn_connected(command)?;
         let pid = child.id().expect("the child was not yet waited for");
         crate::metrics::note(|it| it.ranks_started += 1);
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
@@ -119,12 +123,18 @@ async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut Owne
 async fn forward_reports(socket: OwnedReadHalf, outlet: &Outlet) -> Result<()> {
     let mut socket = BufReader::new(socket);
     loop {
-        let mut header = [0; 4];
-        socket.read_exact(&mut header).await?;
-        let mut body = coord_proto::frame_body(header)?;
-        socket.read_exact(&mut body).await?;
-        outlet.send(Message::Report(FromRank::decode(&body[..])?)).await;
+        outlet.send(Message::Report(read_frame(&mut socket).await?)).await;
     }
+}
+
+pub async fn read_frame<T: prost::Message + Default>(
+    socket: &mut (impl AsyncRead + Unpin),
+) -> Result<T> {
+    let mut header = [0; 4];
+    socket.read_exact(&mut header).await?;
+    let mut body = coord_proto::frame_body(header)?;
+    socket.read_exact(&mut body).await?;
+    Ok(T::decode(&body[..])?)
 }
 
 async fn forward_lines(pipe: impl AsyncRead + Unpin, outlet: &Outlet) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use coord_job::{Gpu, Inventory};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
@@ -54,21 +54,29 @@ impl Host {
         }
     }
 
-    pub fn offers_gpu(&self, uuid: &str) -> bool {
-        self.gpus.lock().unwrap().iter().any(|gpu| gpu.uuid == uuid)
+    pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
+        let offered = self.gpus.lock().unwrap();
+        match uuids.iter().find(|&uuid| !offered.iter().any(|gpu| gpu.uuid == *uuid)) {
+            Some(foreign) => bail!("{foreign} is not among the GPUs that this worker offers"),
+            None => Ok(()),
+        }
     }
 
     pub fn set_attachment(&self, attachment: Option<(String, PathBuf)>) {
         *self.attachment.lock().unwrap() = attachment;
     }
 
+    pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
+        let attached = self.attachment.lock().unwrap().clone();
+        let (_, job_folder) = attached
+            .filter(|(secret, _)| secret == attachment)
+            .context("that job is not attached to this worker")?;
+        Ok(job_folder)
+    }
+
     /// The folder and the path of a file.
     fn locate(&self, file: &JobFile) -> Result<(PathBuf, PathBuf)> {
-        let attachment = self.attachment.lock().unwrap().clone();
-        let (_, job_folder) = attachment
-            .filter(|(secret, _)| *secret == file.attachment)
-            .context("that job is not attached to this worker")?;
-        let folder = job_folder.join(plain_name(&file.folder)?);
+        let folder = self.job_folder(&file.attachment)?.join(plain_name(&file.folder)?);
         let path = folder.join(plain_name(&file.name)?);
         Ok((folder, path))
     }
@@ -114,6 +122,16 @@ async fn forward(
             Err(status) => return coord_transport::root_cause(&status),
         }
     }
+}
+
+pub fn stream_file(path: PathBuf) -> ReceiverStream<tonic::Result<FileChunk>> {
+    let (chunks, stream) = mpsc::channel(2);
+    tokio::spawn(async move {
+        if let Err(error) = files::send(&path, &chunks, Ok).await {
+            let _ = chunks.send(Err(refusal(error))).await;
+        }
+    });
+    stream.into()
 }
 
 /// The coordinator shows messages under this code as they are.
@@ -210,12 +228,6 @@ impl Worker for Service {
         request: Request<JobFile>,
     ) -> tonic::Result<Response<Self::GetFileStream>> {
         let (_, path) = self.host.locate(request.get_ref()).map_err(refusal)?;
-        let (chunks, stream) = mpsc::channel(2);
-        tokio::spawn(async move {
-            if let Err(error) = files::send(&path, &chunks, Ok).await {
-                let _ = chunks.send(Err(refusal(error))).await;
-            }
-        });
-        Ok(Response::new(stream.into()))
+        Ok(Response::new(stream_file(path)))
     }
 }

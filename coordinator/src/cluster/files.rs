@@ -14,9 +14,9 @@ use tonic::transport::Channel;
 #[derive(Clone)]
 pub struct RemoteFiles {
     pub(super) client: WorkerClient<Channel>,
-    pub(super) attachment: String,
+    pub(crate) attachment: String,
     /// Closes when the worker is given up, so that no transfer waits for a silent host.
-    pub(super) link: watch::Receiver<()>,
+    pub(crate) link: watch::Receiver<()>,
 }
 
 pub(super) fn call_failed(status: Status) -> anyhow::Error {

@@ -41,17 +41,7 @@ pub struct Cluster {
 impl Cluster {
     pub async fn attach(site: Site, folder: &JobFolder) -> Result<Self> {
         let record = folder.cluster_record()?;
-        let dialer = Dialer {
-            keys: Keys::load(&site.keys_folder, Role::Coordinator)?,
-            job: record.job.clone(),
-            owner: format!(
-                "the job in {} on {}",
-                std::path::absolute(folder.path())?.display(),
-                machine_name()
-            ),
-            launch: uuid::Uuid::new_v4().to_string(),
-            checks: Default::default(),
-        };
+        let dialer = Dialer::new(&site.keys_folder, record.job.clone(), folder)?;
         let described =
             join_all(site.hosts.iter().map(|host| dialer.describe(host, START_GRACE))).await;
         let any_answered = described.iter().any(Result::is_ok);
@@ -97,8 +87,31 @@ impl Cluster {
     }
 }
 
+/// Whether the coordinator's value of a variable is one of NCCL's, and meant for every rank.
+pub fn is_shared_nccl_variable(name: &str) -> bool {
+    // These two name one host or one communicator.
+    name.starts_with("NCCL_") && !["NCCL_HOSTID", "NCCL_COMM_ID"].contains(&name)
+}
+
+impl Dialer {
+    pub(crate) fn new(
+        keys_folder: &std::path::Path,
+        job: String,
+        folder: &JobFolder,
+    ) -> Result<Self> {
+        let place = std::path::absolute(folder.path())?;
+        Ok(Self {
+            keys: Keys::load(keys_folder, Role::Coordinator)?,
+            job,
+            owner: format!("the job in {} on {}", place.display(), machine_name()),
+            launch: uuid::Uuid::new_v4().to_string(),
+            checks: Default::default(),
+        })
+    }
+}
+
 /// Reports every host that fails, so that all can be mended in one go.
-fn all_or_every_failure<T>(
+pub(crate) fn all_or_every_failure<T>(
     hosts: &[Host],
     results: impl IntoIterator<Item = Result<T>>,
 ) -> Result<Vec<T>> {

@@ -24,8 +24,6 @@ use crate::placement::{self, Member, Wishes};
 
 /// How long workers get to end their ranks, before the coordinator leaves them to it.
 const RELEASE_DEADLINE: Duration = Duration::from_secs(10);
-/// These name one host or one communicator, so they are never the whole job's.
-const LOCAL_NCCL_VARIABLES: [&str; 2] = ["NCCL_HOSTID", "NCCL_COMM_ID"];
 
 /// One host. Its place in the fleet is its number for as long as the launch lasts.
 pub struct Station {
@@ -64,11 +62,8 @@ impl<'a> Fleet<'a> {
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
-        let environment: BTreeMap<_, _> = variables
-            .filter(|(name, _)| {
-                name.starts_with("NCCL_") && !LOCAL_NCCL_VARIABLES.contains(&&**name)
-            })
-            .collect();
+        let environment: BTreeMap<_, _> =
+            variables.filter(|(name, _)| crate::is_shared_nccl_variable(name)).collect();
         let settings = format!("{job:?} {supervision:?} {:?} {environment:?}", wishes.threads);
         let (reporter, news) = mpsc::unbounded_channel();
         Self {

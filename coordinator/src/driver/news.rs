@@ -65,7 +65,7 @@ impl Driver<'_> {
         let (host, slot, station) = (index as u32, message.slot, &mut self.fleet.stations[index]);
         let member = MemberId { host, slot };
         match message.message.context("the worker sent a message of an unknown kind")? {
-            Message::Alive(_) => {}
+            Message::Alive(_) | Message::Programs(_) => {}
             Message::Started(pid) => _ = station.pids.insert(slot, pid),
             Message::Output(line) => match self.seats.binary_search(&member) {
                 Ok(rank) => self.journal.relay(rank as u32, &line),

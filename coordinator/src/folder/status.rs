@@ -50,6 +50,9 @@ pub struct Status {
     pub error: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<String>,
+    /// Only a job of `coord run` has this, and it has no steps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarts: Option<u32>,
     /// The address of the live page, while it is served.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page: Option<String>,
@@ -158,7 +161,12 @@ pub fn read(folder: &Path) -> Result<Status> {
             Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }
         }
         (Some(Stored { status, .. }), None) if status.state.is_under_way() => {
-            let error = "its coordinator died. Run the same `coord launch` again to go on, or `coord stop` to end any ranks that are left";
+            let error = match status.restarts {
+                Some(_) => "its coordinator died, and its ranks ended with it",
+                None => {
+                    "its coordinator died. Run the same `coord launch` again to go on, or `coord stop` to end any ranks that are left"
+                }
+            };
             Status { state: State::Failed, error: Some(error.into()), page: None, ..status }
         }
         (Some(stored), None) => stored.status,

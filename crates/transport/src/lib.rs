@@ -5,6 +5,7 @@ pub mod files;
 mod keys;
 mod services;
 mod tls;
+pub mod tree;
 
 pub use keys::{
     DEFAULT_KEY_DAYS, Keys, Role, create_keys, create_keys_lasting, default_keys_folder,

@@ -17,6 +17,7 @@ use coord_proto::wire::{self, Empty, FromWorker};
 use coord_transport::files::plain_name;
 use tokio::sync::mpsc;
 
+use crate::programs::Programs;
 use crate::service::Host;
 use blocks::Fetches;
 use ranks::Ranks;
@@ -39,6 +40,8 @@ pub struct Job {
     host: Arc<Host>,
     store: Store,
     ranks: Ranks,
+    /// In place of `ranks`, for `coord run`.
+    programs: Programs,
     fetches: Fetches,
     /// What the ranks were started with.
     terms: Option<Terms>,
@@ -89,6 +92,7 @@ impl Job {
             store: Store::open(host.state.jobs().join(plain_name(&open.job)?))?,
             host,
             ranks: Ranks::new(events),
+            programs: Programs::default(),
             fetches: Fetches::default(),
             terms: None,
             link: None,
@@ -153,6 +157,10 @@ impl Job {
     /// Sees to all that depends on time, or on the ranks being gone.
     pub fn advance(&mut self, now: Duration) {
         self.watch_coordinator(now);
+        if !matches!(self.stage(), Some(Stage::InCommand)) {
+            self.programs.abandon(now);
+        }
+        self.programs.advance(now);
         if let Some(terms) = self.terms
             && self.ranks.kill_frozen(terms.supervision.heartbeat_timeout, now)
         {
@@ -220,8 +228,14 @@ impl Job {
         }
     }
 
+    pub fn has_programs(&self) -> bool {
+        !self.programs.is_empty()
+    }
+
     pub fn is_over(&self) -> bool {
-        self.ranks.by_slot.is_empty() && matches!(self.stage(), None | Some(Stage::Ending { .. }))
+        self.ranks.by_slot.is_empty()
+            && !self.has_programs()
+            && matches!(self.stage(), None | Some(Stage::Ending { .. }))
     }
 
     /// The coordinator's stream ends only now, when the worker is free.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use coord_job::{Command, Stamp, draft_folder};
 use coord_proto::wire::{self, FromWorker, ToRank};
 use tokio::sync::mpsc;
@@ -70,9 +70,7 @@ impl Ranks {
     ) -> Result<u32> {
         let wire::Start { slot, gpus, environment } = start;
         ensure!(!self.by_slot.contains_key(&slot), "slot {slot} has a process already");
-        if let Some(foreign) = gpus.iter().find(|uuid| !host.offers_gpu(uuid)) {
-            bail!("{foreign} is not among the GPUs that this worker offers");
-        }
+        host.check_gpus(&gpus)?;
         let mut command = own_program();
         command.arg(RANK_SUBCOMMAND).arg(folder).arg(cache_bytes.to_string());
         let is_ours_to_set =

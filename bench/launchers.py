@@ -1,0 +1,190 @@
+"""`coord run` against torchrun: the launcher's own share of start-up and restart, and its memory.
+
+The ranks are shell commands that note the time and sleep, so nothing but the launcher is measured.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import programs
+from live_job import wait_until
+from torchrun_job import TUNED_VARIABLES, node_command
+
+RANKS = 2
+RANK = ["sh", "-c", 'echo $$ "$(date +%s.%N)" >> starts; exec sleep 600']
+FLOOD_BYTES = 10**9
+# Rank 0 floods when told to. Rank 1 prints a hundred lines a second, and notes its longest pause.
+FLOOD = f"""
+import os, time
+if os.environ["RANK"] == "0":
+    open("ready", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    block = (b"x" * 99 + b"\\n") * 10_000
+    for _ in range({FLOOD_BYTES} // len(block)):
+        os.write(1, block)
+    open("done", "w").close()
+else:
+    last, longest = time.monotonic(), 0.0
+    while not os.path.exists("done"):
+        print("tick")
+        time.sleep(0.01)
+        longest, last = max(longest, time.monotonic() - last), time.monotonic()
+    with open("pause", "w") as file:
+        file.write(str(longest))
+time.sleep(600)
+"""
+
+
+@dataclass
+class Launch:
+    commands: list[list[str]]
+    hosts: int
+    # The process ids of workers that were running already.
+    workers: list[int]
+
+
+def family(pid: int) -> list[int]:
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in files for child in file.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
+def megabytes(pid: int, field: str) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def running(launch: Launch, folder: Path) -> Iterator[Callable[[], list[int]]]:
+    """Yields a way to list every process of the launch. None is left afterwards."""
+    with (folder / "launcher.log").open("wb") as log:
+        launchers = [
+            subprocess.Popen(
+                words,
+                cwd=folder,
+                env=os.environ | TUNED_VARIABLES,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+            )
+            for words in launch.commands
+        ]
+    roots = [launcher.pid for launcher in launchers] + launch.workers
+    try:
+        yield lambda: [pid for root in roots for pid in family(root)]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+        for launcher in launchers:
+            launcher.wait()
+
+
+def measure(launch: Launch, folder: Path) -> dict[str, float]:
+    starts = folder / "starts"
+    starts.write_text("")
+
+    def await_ranks(count: int) -> tuple[list[int], float]:
+        wait_until("the ranks", lambda: starts.read_text().count("\n") >= count)
+        lines = [line.split() for line in starts.read_text().splitlines()[-RANKS:]]
+        return [int(pid) for pid, _ in lines], max(float(at) for _, at in lines)
+
+    began = time.time()
+    with running(launch, folder) as processes:
+        ranks, started = await_ranks(RANKS)
+        time.sleep(0.5)
+        memory = sum(megabytes(pid, "VmRSS") for pid in processes() if pid not in ranks)
+        killed = time.time()
+        os.kill(ranks[-1], signal.SIGKILL)
+        _, restarted = await_ranks(2 * RANKS)
+    return {
+        "start-up, s": started - began,
+        "restart, s": restarted - killed,
+        "memory per host, MB": memory / launch.hosts,
+    }
+
+
+def flood(launch: Launch, folder: Path) -> None:
+    (folder / "flood.py").write_text(FLOOD)
+    with running(launch, folder) as processes:
+        wait_until("the loud rank", (folder / "ready").exists)
+        time.sleep(0.5)
+        ours = [it for it in processes() if "flood.py" not in rank_script(it)]
+        before, began = sum(megabytes(pid, "VmHWM") for pid in ours), time.time()
+        (folder / "go").touch()
+        pause = folder / "pause"
+        wait_until("the flood's end", lambda: pause.exists() and pause.read_text(), poll=0.1)
+        seconds, after = time.time() - began, sum(megabytes(pid, "VmHWM") for pid in ours)
+    logged = (folder / "job" / "logs" / "rank-0.log").stat().st_size
+    print(
+        f"\nOne rank printed {FLOOD_BYTES / 1e9:g} GB in {seconds:.1f} s, and its log holds "
+        f"{logged / 1e9:.2f} GB. The other's longest pause between lines 10 ms apart was "
+        f"{1000 * float(pause.read_text()):.0f} ms. The peak memory of all our processes went "
+        f"from {before:.1f} to {after:.1f} MB."
+    )
+
+
+def rank_script(pid: int) -> list[str]:
+    """The word after `python -u`, if the process was started so."""
+    words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return words[2:3] if words[1:2] == ["-u"] else []
+
+
+def compare(
+    case: str, ours: Launch, theirs: Callable[[], Launch], folder: Path, repeats: int
+) -> None:
+    pairs = [(measure(ours, folder), measure(theirs(), folder)) for _ in range(repeats)]
+    for figure in pairs[0][0]:
+        coord, torchrun = (statistics.median(it[figure] for it in side) for side in zip(*pairs))
+        ratio = f"1/{torchrun / coord:.1f}"
+        print(f"| {case} | {figure} | {coord:.3g} | {torchrun:.3g} | {ratio} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", default=["one", "two", "flood"])
+    flags = parser.parse_args()
+    coord = programs.command("coord", "run", output_dir="job", max_restarts=1)
+    two_ranks = f"--nproc-per-node={RANKS}"
+
+    def one_agent() -> Launch:
+        words = [sys.executable, "-m", "torch.distributed.run", "--standalone", two_ranks]
+        words += ["--local-addr=127.0.0.1", "--max-restarts=1", "--no-python", *RANK]
+        return Launch([words], 1, [])
+
+    def two_agents() -> Launch:
+        port = programs.free_port()
+        nodes = [node_command(port, is_host, fewest=RANKS) for is_host in (True, False)]
+        return Launch([[*node, "--no-python", *RANK] for node in nodes], RANKS, [])
+
+    with (
+        tempfile.TemporaryDirectory() as name,
+        programs.Worker(Path(name) / "a") as first,
+        programs.Worker(Path(name) / "b") as second,
+    ):
+        folder, workers = Path(name), [first.process.pid, second.process.pid]
+        (folder / "hosts.txt").write_text(first.hosts_line + second.hosts_line)
+        on_hosts = [*coord, "--nodes=hosts.txt"]
+        print("| Case | Figure | coord run | torchrun | Ratio |\n|---|---|---|---|---|")
+        if "one" in flags.parts:
+            ours = Launch([[*coord, two_ranks, *RANK]], 1, [])
+            compare("one host, two ranks", ours, one_agent, folder, flags.repeats)
+        if "two" in flags.parts:
+            ours = Launch([[*on_hosts, *RANK]], RANKS, workers)
+            compare("two hosts, a rank each", ours, two_agents, folder, flags.repeats)
+        if "flood" in flags.parts:
+            flood(Launch([[*on_hosts, sys.executable, "-u", "flood.py"]], RANKS, workers), folder)
+
+
+if __name__ == "__main__":
+    main()

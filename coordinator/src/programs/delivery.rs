@@ -1,0 +1,110 @@
+//! Gets the hosts ready for a start: the code, the checks, the shards and the checkpoints.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use coord_proto::wire::tree::Kind;
+use coord_proto::wire::{Preparation, Prepared, TreeEntry};
+use coord_transport::tree;
+use futures_util::future::{join_all, try_join_all};
+
+use super::crew::Node;
+use super::remote::Unreachable;
+use super::{Plan, bytes_of, environment};
+
+pub struct Delivery<'a> {
+    plan: &'a Plan,
+    /// Each lies in a folder named by its number, since two may have the same name.
+    shards: Vec<(PathBuf, TreeEntry)>,
+    /// The remotes that have the code, and the shards that each has.
+    code_sent: HashSet<u64>,
+    shards_sent: HashSet<(u64, usize)>,
+}
+
+impl<'a> Delivery<'a> {
+    pub fn new(plan: &'a Plan) -> Result<Self> {
+        let describe = |(number, path): (usize, &PathBuf)| {
+            let file = std::fs::File::open(path).and_then(|file| file.metadata());
+            let file = file.with_context(|| format!("cannot read {}", path.display()))?;
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            Ok((std::path::absolute(path)?, tree::entry(format!("{number}/{name}"), &file)))
+        };
+        let shards = plan.shards.iter().enumerate().map(describe).collect::<Result<_>>()?;
+        Ok(Self { plan, shards, code_sent: HashSet::new(), shards_sent: HashSet::new() })
+    }
+
+    /// Sends the code, and has every host check what it is to run.
+    pub async fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Prepared>> {
+        let one = async |node: &Node| {
+            if let Some(code) = &self.plan.code
+                && !self.code_sent.contains(&node.remote.id)
+            {
+                let files = code.files.iter().map(|entry| (code.folder.join(&entry.path), entry));
+                node.remote.put(Kind::Code, files).await?;
+            }
+            node.remote.prepare(self.preparation(node)).await
+        };
+        let prepared = every_one(join_all(nodes.iter().map(one)).await)?;
+        self.code_sent.extend(nodes.iter().map(|node| node.remote.id));
+        Ok(prepared)
+    }
+
+    fn preparation(&self, node: &Node) -> Preparation {
+        let Plan { program, checkpoints, master_port, .. } = self.plan;
+        Preparation {
+            attachment: String::new(),
+            working_folder: bytes_of(&self.plan.working_folder),
+            programs: program.names.iter().map(bytes_of).collect(),
+            environment: Some(environment::chosen(&self.plan.environment)),
+            needed: program.script.iter().map(bytes_of).collect(),
+            mentioned: program.mentioned.iter().map(bytes_of).collect(),
+            checkpoint_folder: checkpoints.as_ref().map(|it| bytes_of(&it.folder)),
+            master_port: node.ranks.contains(&0).then_some(master_port.unwrap_or(0).into()),
+        }
+    }
+
+    /// Shard i goes to rank i modulo the number of ranks, as under Horovod.
+    fn numbers_of(&self, rank: u32, world: u32) -> impl Iterator<Item = usize> + use<> {
+        (rank as usize..self.shards.len()).step_by(world as usize)
+    }
+
+    /// Returns whether any was due.
+    pub async fn send_shards(&mut self, nodes: &[Node]) -> Result<bool> {
+        let world = nodes.last().map_or(0, |node| node.ranks.end);
+        anyhow::ensure!(
+            self.shards.is_empty() || self.shards.len() >= world as usize,
+            "Input Files must be sharded: the hosts now offer {world} ranks, for {} shards. Split the shards, or give --nproc_per_node",
+            self.shards.len()
+        );
+        let one = async |node: &Node| {
+            let own = node.ranks.clone().flat_map(|rank| self.numbers_of(rank, world));
+            let mut due: Vec<_> = own.map(|number| (node.remote.id, number)).collect();
+            due.retain(|sent| !self.plan.is_local && !self.shards_sent.contains(sent));
+            let files = due.iter().map(|&(_, number)| &self.shards[number]);
+            node.remote.put(Kind::Shards, files.map(|(path, entry)| (path, entry))).await?;
+            anyhow::Ok(due)
+        };
+        let sent = try_join_all(nodes.iter().map(one)).await?;
+        self.shards_sent.extend(sent.iter().flatten());
+        Ok(sent.iter().any(|sent| !sent.is_empty()))
+    }
+
+    /// The paths of a rank's shards on its host.
+    pub fn shards_of(&self, rank: u32, world: u32, host: &Prepared) -> Vec<Vec<u8>> {
+        let path = |(own, entry): &(PathBuf, TreeEntry)| match self.plan.is_local {
+            true => bytes_of(own),
+            false => [&host.shards_folder, entry.path.as_bytes()].join(&b'/'),
+        };
+        self.numbers_of(rank, world).map(|number| path(&self.shards[number])).collect()
+    }
+}
+
+/// Names every host that has refused, so that all can be mended in one go.
+fn every_one<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+    let errors = results.iter().filter_map(|result| result.as_ref().err());
+    let refusals = errors.filter(|error| !error.is::<Unreachable>());
+    let refusals: Vec<_> = refusals.map(|error| format!("{error:#}")).collect();
+    anyhow::ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
+    results.into_iter().collect()
+}

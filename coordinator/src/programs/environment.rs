@@ -1,0 +1,103 @@
+//! torchrun's environment, and each rank's command line.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use coord_proto::wire::{Environment, Invocation, Prepared};
+
+use super::crew::Node;
+use super::{Plan, Variables, bytes_of};
+
+/// In an argument, this stands for the local rank, as under torchrun.
+const LOCAL_RANK_MACRO: &str = "${local_rank}";
+
+/// Whether the run sets this variable itself, so that passing it on could have no effect.
+pub fn is_reserved(name: &str) -> bool {
+    let scope = ["LOCAL_", "GROUP_", "ROLE_"].iter().find_map(|scope| name.strip_prefix(scope));
+    ["RANK", "WORLD_SIZE"].contains(&scope.unwrap_or(name))
+        || ["MASTER_ADDR", "MASTER_PORT", "ROLE_NAME", "CUDA_VISIBLE_DEVICES"].contains(&name)
+}
+
+/// The user's part.
+pub fn chosen(variables: &Variables) -> Environment {
+    let wire = |map: &BTreeMap<String, OsString>| {
+        map.iter().map(|(name, value)| (name.clone(), bytes_of(value))).collect()
+    };
+    Environment { fixed: wire(&variables.fixed), defaults: wire(&variables.defaults) }
+}
+
+/// One start of the group.
+pub struct Start<'a> {
+    pub plan: &'a Plan,
+    pub run_id: &'a str,
+    pub restarts: u32,
+    pub nodes: &'a [Node],
+    /// For each node.
+    pub prepared: &'a [Prepared],
+}
+
+impl Start<'_> {
+    pub fn world(&self) -> u32 {
+        self.nodes.last().map_or(0, |node| node.ranks.end)
+    }
+
+    pub fn master_address(&self) -> String {
+        let given = self.plan.master_address.clone();
+        given.unwrap_or_else(|| self.nodes[0].place.address.to_string())
+    }
+
+    pub fn invocation(&self, node: usize, rank: u32) -> Invocation {
+        let (prepared, local_rank) = (&self.prepared[node], rank - self.nodes[node].ranks.start);
+        let argument = |argument: &OsString| match argument.to_str() {
+            Some(text) => text.replace(LOCAL_RANK_MACRO, &local_rank.to_string()).into(),
+            None => bytes_of(argument),
+        };
+        Invocation {
+            program: prepared.program.clone(),
+            arguments: self.plan.program.arguments.iter().map(argument).collect(),
+            working_folder: prepared.working_folder.clone(),
+            environment: Some(self.environment(node, rank)),
+        }
+    }
+
+    /// The worker adds what depends on its own files and devices.
+    fn environment(&self, node: usize, rank: u32) -> Environment {
+        let (ranks, plan) = (&self.nodes[node].ranks, self.plan);
+        let torchruns = [
+            ("RANK", rank.to_string()),
+            ("LOCAL_RANK", (rank - ranks.start).to_string()),
+            ("GROUP_RANK", node.to_string()),
+            ("ROLE_RANK", rank.to_string()),
+            ("ROLE_NAME", plan.role.clone()),
+            ("WORLD_SIZE", self.world().to_string()),
+            ("LOCAL_WORLD_SIZE", ranks.len().to_string()),
+            ("GROUP_WORLD_SIZE", self.nodes.len().to_string()),
+            ("ROLE_WORLD_SIZE", self.world().to_string()),
+            ("MASTER_ADDR", self.master_address()),
+            ("MASTER_PORT", self.prepared[0].master_port.to_string()),
+            ("TORCHELASTIC_RESTART_COUNT", self.restarts.to_string()),
+            ("TORCHELASTIC_MAX_RESTARTS", plan.rules.max_restarts.to_string()),
+            ("TORCHELASTIC_RUN_ID", self.run_id.into()),
+            ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT".into()),
+            // We host no store, so rank 0 must.
+            ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
+        ];
+        let Environment { mut fixed, mut defaults } = chosen(&plan.environment);
+        fixed.extend(torchruns.map(|(name, value)| (name.into(), value.into())));
+        if plan.checkpoints.is_some() {
+            let folder = self.prepared[node].checkpoint_folder.clone();
+            fixed.insert("COORD_CHECKPOINT_DIR".into(), folder);
+        }
+        let mut unless_set = |name: &str, value: &str| {
+            defaults.entry(name.into()).or_insert_with(|| value.into());
+        };
+        unless_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+        for (name, value) in &self.nodes[node].network_variables {
+            unless_set(name, value);
+        }
+        if ranks.len() > 1 {
+            unless_set("OMP_NUM_THREADS", "1");
+        }
+        Environment { fixed, defaults }
+    }
+}

@@ -1,0 +1,108 @@
+//! `coord run`: a user's own program on every rank, in torchrun's environment.
+
+mod blame;
+mod clocks;
+mod collection;
+mod console;
+mod crew;
+mod delivery;
+mod driver;
+mod environment;
+mod group;
+mod lines;
+mod news;
+mod remote;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use coord_proto::wire::TreeEntry;
+
+pub use collection::COLLECTION_FOLDERS;
+pub use driver::run;
+pub use environment::is_reserved;
+pub use group::Rules;
+
+/// All that the user has asked for.
+pub struct Plan {
+    pub program: Program,
+    pub environment: Variables,
+    /// `None` takes all that the hosts file gives.
+    pub ranks_per_host: Option<u32>,
+    /// The one worker is this run's own, and sees its files.
+    pub is_local: bool,
+    /// A relative one starts from the copy of `code`.
+    pub working_folder: PathBuf,
+    pub code: Option<Code>,
+    pub shards: Vec<PathBuf>,
+    pub checkpoints: Option<Checkpoints>,
+    pub master_address: Option<String>,
+    pub master_port: Option<u16>,
+    pub role: String,
+    pub run_id: Option<String>,
+    pub rules: Rules,
+    pub heartbeat_timeout: Duration,
+}
+
+pub struct Program {
+    /// The first of these that a host has is run.
+    pub names: Vec<OsString>,
+    pub arguments: Vec<OsString>,
+    /// The script among the arguments, which must be on every host.
+    pub script: Option<PathBuf>,
+    /// Other paths among them.
+    pub mentioned: Vec<PathBuf>,
+}
+
+/// It has no `Debug`, since the values may be secrets.
+#[derive(Default)]
+pub struct Variables {
+    pub fixed: BTreeMap<String, OsString>,
+    /// A worker's own values win over these.
+    pub defaults: BTreeMap<String, OsString>,
+}
+
+pub struct Checkpoints {
+    /// On the hosts, from the working folder.
+    pub folder: PathBuf,
+    pub interval: Duration,
+}
+
+/// A folder that is copied to every host.
+pub struct Code {
+    folder: PathBuf,
+    files: Vec<TreeEntry>,
+}
+
+impl Code {
+    /// Code is far smaller. A folder over this holds data or weights by mistake.
+    const MAX_BYTES: u64 = 4 << 30;
+
+    /// Leaves out version control, Python's caches and virtual environments, and `output_dir`.
+    pub fn list(folder: &std::path::Path, output_dir: &std::path::Path) -> Result<Self> {
+        let output_dir = output_dir.canonicalize().ok();
+        let skip = |path: &std::path::Path| {
+            [".git", ".hg", "__pycache__"].iter().any(|name| path.ends_with(name))
+                || path.is_dir()
+                    && (path.join("pyvenv.cfg").exists() || path.canonicalize().ok() == output_dir)
+        };
+        let (files, name) = (coord_transport::tree::list(folder, &skip)?, folder.display());
+        let largest = files.iter().max_by_key(|file| file.size);
+        let Some(largest) = largest.filter(|_| folder.is_dir()) else {
+            anyhow::bail!("{name} is not a folder with files in it")
+        };
+        anyhow::ensure!(
+            files.iter().map(|file| file.size).sum::<u64>() <= Self::MAX_BYTES,
+            "{name} holds over 4 GiB, of which the largest file is {}. Name a folder of code alone, and send data with --input_file",
+            largest.path
+        );
+        Ok(Self { folder: folder.into(), files })
+    }
+}
+
+fn bytes_of(text: impl AsRef<std::ffi::OsStr>) -> Vec<u8> {
+    text.as_ref().as_encoded_bytes().into()
+}

@@ -1,0 +1,145 @@
+//! Folders of files that travel whole: their listings, and the names that may stand in them.
+
+use std::fs::{self, Metadata, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use coord_proto::wire::{FileChunk, TreeEntry};
+use tokio_stream::Stream;
+
+use crate::files;
+
+const MAX_FILES: usize = 200_000;
+const MAX_DEPTH: usize = 64;
+const MAX_PATH_BYTES: usize = 2048;
+/// Of a file that is still arriving.
+const DRAFT_PREFIX: &str = ".coord-part-";
+
+/// Joins a path that came over the wire to `root`, if it stays within it.
+pub fn locate(root: &Path, path: &str) -> Result<PathBuf> {
+    let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains('\0');
+    ensure!(
+        path.len() <= MAX_PATH_BYTES && path.split('/').all(is_name),
+        "{path:?} is not a path within its folder"
+    );
+    Ok(root.join(path))
+}
+
+/// A time as it travels.
+pub fn nanos(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}
+
+pub fn entry(path: String, file: &Metadata) -> TreeEntry {
+    let modified_nanos = file.modified().map_or(0, nanos);
+    TreeEntry { path, size: file.len(), modified_nanos, mode: file.mode() & 0o777 | 0o600 }
+}
+
+/// The files under `root`, less what `skip` rules out. Links are followed. What vanishes while it
+/// is listed is left out, since a running program may be at work there.
+pub fn list(root: &Path, skip: &dyn Fn(&Path) -> bool) -> Result<Vec<TreeEntry>> {
+    let mut walk = Walk { root, skip, ancestors: vec![], entries: vec![] };
+    walk.visit(root)?;
+    walk.entries.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(walk.entries)
+}
+
+struct Walk<'a> {
+    root: &'a Path,
+    skip: &'a dyn Fn(&Path) -> bool,
+    /// Devices and inodes, by which a link that leads round in a circle is known.
+    ancestors: Vec<(u64, u64)>,
+    entries: Vec<TreeEntry>,
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, path: &Path) -> Result<()> {
+        let Some(found) = unless_gone(fs::metadata(path), path)? else { return Ok(()) };
+        let (root, identity) = (self.root.display(), (found.dev(), found.ino()));
+        if found.is_file() {
+            ensure!(self.entries.len() < MAX_FILES, "{root} holds over {MAX_FILES} files");
+            let name = path.strip_prefix(self.root)?.to_str().with_context(|| {
+                format!("the name of {} is not UTF-8. Rename it", path.display())
+            })?;
+            self.entries.push(entry(name.into(), &found));
+        } else if found.is_dir() && !self.ancestors.contains(&identity) {
+            ensure!(self.ancestors.len() < MAX_DEPTH, "{root} is over {MAX_DEPTH} folders deep");
+            self.ancestors.push(identity);
+            for child in unless_gone(fs::read_dir(path), path)?.into_iter().flatten() {
+                let Some(child) = unless_gone(child, path)? else { break };
+                let is_draft = child.file_name().to_string_lossy().starts_with(DRAFT_PREFIX);
+                if !is_draft && !(self.skip)(&child.path()) {
+                    self.visit(&child.path())?;
+                }
+            }
+            self.ancestors.pop();
+        }
+        Ok(())
+    }
+}
+
+fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// Puts a file in its place under `root` once it is whole. It is not yet synced.
+pub async fn store(
+    chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
+    root: &Path,
+    entry: &TreeEntry,
+) -> Result<tokio::fs::File> {
+    let path = locate(root, &entry.path)?;
+    let unwritable = || format!("cannot write {}", path.display());
+    let folder = path.parent().unwrap_or(root);
+    fs::create_dir_all(folder).with_context(unwritable)?;
+    let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder);
+    let draft = draft.with_context(unwritable)?;
+    let file = files::receive(chunks, draft.path()).await?;
+    stamp(draft.as_file(), entry).with_context(unwritable)?;
+    draft.persist(&path).with_context(unwritable)?;
+    Ok(file)
+}
+
+/// Gives a copy the time and permissions of its original.
+pub fn stamp(file: &fs::File, entry: &TreeEntry) -> std::io::Result<()> {
+    file.set_permissions(Permissions::from_mode(entry.mode & 0o777 | 0o600))?;
+    file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanos))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn paths_cannot_leave_their_folder() {
+        let root = Path::new("/root");
+        assert_eq!(locate(root, "a b/.c/模型").unwrap(), Path::new("/root/a b/.c/模型"));
+        for path in ["", ".", "..", "../x", "a/../../x", "/etc/x", "a//b", "a/", "a\0"] {
+            assert!(locate(root, path).is_err(), "{path:?}");
+        }
+    }
+
+    #[test]
+    fn a_listing_follows_links_but_not_in_circles_or_to_nowhere() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        fs::create_dir(root.join("a")).unwrap();
+        for name in ["a/file", "skipped", ".coord-part-x"] {
+            fs::write(root.join(name), "12345").unwrap();
+        }
+        for (link, target) in [("a/up", ".."), ("latest", "a/file"), ("broken", "nowhere")] {
+            symlink(target, root.join(link)).unwrap();
+        }
+        let entries = list(root, &|path| path.ends_with("skipped")).unwrap();
+        let found: Vec<_> = entries.iter().map(|it| (it.path.as_str(), it.size)).collect();
+        assert_eq!(found, [("a/file", 5), ("latest", 5)]);
+    }
+}

@@ -1,0 +1,56 @@
+//! What the ranks print, and where it goes.
+
+use std::io::Read;
+use std::process::Stdio;
+
+use crate::support::{Sandbox, wait_until};
+
+#[test]
+fn lines_stay_whole_and_on_their_own_stream() {
+    let sandbox = Sandbox::new();
+    let script = r#"printf "half of $RANK, "; mark begun-$RANK; await begun-0; await begun-1
+        echo "rest of $RANK"; seq 20000; printf 'bad \377\n\r1%%\r2%%\r3%%\nno end'; echo oops >&2"#;
+    let ended = sandbox.start_script("--nproc-per-node 2", script).wait();
+    let ended = ended.exits(0, &["[rank 0] oops\n", "[rank 1] oops\n"]);
+    for rank in 0..2 {
+        let mut expected = vec![format!("half of {rank}, rest of {rank}")];
+        expected.extend((1..=20000).map(|number| number.to_string()));
+        expected.extend(["bad \u{fffd}", "1%", "3%", "no end"].map(String::from));
+        let prefix = format!("[rank {rank}] ");
+        assert!(ended.stdout.lines().filter_map(|line| line.strip_prefix(&prefix)).eq(&expected));
+        assert!(sandbox.logged(rank).iter().filter(|line| *line != "oops").eq(&expected));
+    }
+    assert!(
+        sandbox.coord("logs out --rank 1").succeeds().stdout.contains("half of 1, rest of 1\n")
+    );
+}
+
+#[test]
+fn a_closed_stdout_loses_no_log_and_ends_no_rank() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.script_command("", "await closed; seq 50000");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    drop(child.stdout.take());
+    sandbox.write("closed", "");
+    assert!(child.wait().unwrap().success());
+    assert_eq!(sandbox.logged(0).len(), 50000);
+}
+
+#[test]
+fn a_stdout_that_nobody_reads_holds_back_the_loud_rank_alone() {
+    let sandbox = Sandbox::new();
+    let script = "if [ $RANK = 0 ]; then head -c 30000000 /dev/zero | tr '\\0' x; mark flooded
+        else await stalled; echo still here; await end; exit 7; fi";
+    let mut command = sandbox.script_command("--nproc-per-node 2", script);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until("the flood", || !sandbox.logged(0).is_empty());
+    sandbox.write("stalled", "");
+    wait_until("the quiet rank's line", || sandbox.logged(1) == ["still here"]);
+    sandbox.write("end", "");
+    wait_until("the failure", || sandbox.status("out")["state"] == "failed");
+    assert!(!sandbox.path("flooded").exists());
+    let mut shown = String::new();
+    child.stdout.take().unwrap().read_to_string(&mut shown).unwrap();
+    assert!(shown.contains("\n[rank 1] still here\n") && shown.len() < 5_000_000);
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+}
