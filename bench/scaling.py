@@ -32,6 +32,8 @@ class Pace:
 
     seconds: float
     tokens: float
+    waited: float
+    """Seconds for the all-reduce, and for a rank that is slower or has more tokens."""
 
     @property
     def speed(self) -> float:
@@ -64,11 +66,12 @@ class Trial:
         ):
             for site in sites:
                 job.add_host(site.address, site.enter)
-            job.launch()
+            job.launch(profile=True)
             job.wait_for("the timed steps", lambda: job.last_step()["step"] > steps, poll=0.2)
             first, *timed = job.metrics()[: steps + 1]
         tokens = sum(step["tokens"] for step in timed) / len(sites)
-        return Pace((timed[-1]["time"] - first["time"]) / steps, tokens / steps)
+        waited = sum(step["profile"].get("all_reduce_wait", 0) for step in timed)
+        return Pace((timed[-1]["time"] - first["time"]) / steps, tokens / steps, waited / steps)
 
     def pair(self, alone: Pace, sites: Sequence[Site], link: Link, precision: str = "f32") -> Pair:
         together = self.train(sites, precision)
@@ -99,10 +102,11 @@ def measure_link(sites: Sequence[Site], probe_bytes: int) -> Link:
 
 def row(work: str, goal: float, pairs: Sequence[Pair]) -> Row:
     details = {
-        "alone_seconds": [pair.alone.seconds for pair in pairs],
+        "alone_seconds": [pair.together.tokens / pair.alone.speed for pair in pairs],
         "link_megabytes_per_second": [pair.link.bandwidth / 1e6 for pair in pairs],
         "predicted_seconds": [pair.predicted for pair in pairs],
         "measured_seconds": [pair.together.seconds for pair in pairs],
+        "waited_seconds": [pair.together.waited for pair in pairs],
     }
     medians = (f"{name} {statistics.median(figures):.3f}" for name, figures in details.items())
     print(f"{work}: {', '.join(medians)}", file=sys.stderr)
