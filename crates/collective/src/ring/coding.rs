@@ -1,5 +1,7 @@
 //! How numbers are written on a link, and what the receiver does with them.
 
+use super::wide::widest;
+
 /// The form of a number on a link. Both are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -58,10 +60,13 @@ const _: () = assert!(cfg!(target_endian = "little"), "exact numbers are sent as
 impl Arrival {
     pub fn apply(self, arrived: impl Iterator<Item = f32>, values: &mut [f32]) {
         let pairs = values.iter_mut().zip(arrived);
-        match self {
-            Self::Add => pairs.for_each(|(value, arrived)| *value = one_nan(*value + arrived)),
-            Self::Replace => pairs.for_each(|(value, arrived)| *value = arrived),
-        }
+        widest(
+            #[inline(always)]
+            || match self {
+                Self::Add => pairs.for_each(|(value, arrived)| *value = one_nan(*value + arrived)),
+                Self::Replace => pairs.for_each(|(value, arrived)| *value = arrived),
+            },
+        );
     }
 }
 

@@ -17,6 +17,9 @@ use crate::Abort;
 
 /// How soon a wait notices an abort.
 const ABORT_POLL: Duration = Duration::from_millis(10);
+/// The elements by which a swap sends ahead of what it has received, so that they are still in cache
+/// when it adds to them. A thread in the background gets few turns, and so sends all that it can.
+const LEAD: usize = 256 << 10;
 
 /// One end of a link. None of its calls blocks.
 pub trait End: Send {
@@ -103,9 +106,11 @@ impl Cursor {
         self.left.start..end
     }
 
-    fn sendable(&self, incoming: &Self) -> Range<usize> {
+    fn sendable(&self, incoming: &Self, is_awaited: bool) -> Range<usize> {
         if self.hop.forwards && !self.left.is_empty() {
             self.following(incoming, self.index - 1)
+        } else if is_awaited && self.hop.send == self.hop.receive && self.index == incoming.index {
+            self.left.start..(incoming.left.start + LEAD).clamp(self.left.start, self.left.end)
         } else {
             self.left.clone()
         }
@@ -170,7 +175,8 @@ impl Links {
             if is_flushed && outgoing.index == hops && incoming.index == hops {
                 return Ok(());
             }
-            let sendable = &mut values[outgoing.sendable(&incoming)];
+            let is_awaited = self.is_awaited.load(Ordering::Relaxed);
+            let sendable = &mut values[outgoing.sendable(&incoming, is_awaited)];
             let wants_room = !is_flushed || !sendable.is_empty();
             if is_flushed && !sendable.is_empty() {
                 moved = self.outlet.send(sendable, format).context(next)?;
@@ -186,7 +192,7 @@ impl Links {
             if moved > 0 {
                 self.bytes_moved.fetch_add((moved * format.bytes()) as u64, Ordering::Relaxed);
                 self.spin.note_progress();
-            } else if !(self.is_awaited.load(Ordering::Relaxed) && self.spin.goes_on()) {
+            } else if !(is_awaited && self.spin.goes_on()) {
                 self.sleep(wants_room, !receivable.is_empty())?;
             }
         }

@@ -9,6 +9,7 @@ mod reducer;
 mod shared;
 mod spin;
 mod tcp;
+mod wide;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, TcpListener};

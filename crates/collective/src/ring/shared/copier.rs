@@ -22,7 +22,9 @@ impl Copier {
     /// Every call is for the same length.
     pub fn copy(&mut self, from: &[u8], to: &mut [u8]) {
         self.since_trial = (self.since_trial + 1) % TRIAL_INTERVAL;
-        let way = usize::from((self.took[1] < self.took[0]) != (self.since_trial == 0));
+        // Reading from memory costs the other rank more, so a narrow win is none.
+        let is_far = self.took[1] * 3 < self.took[0] * 2;
+        let way = usize::from(is_far != (self.since_trial == 0));
         let started = Instant::now();
         WAYS[way](from, to);
         self.took[way] = started.elapsed();
