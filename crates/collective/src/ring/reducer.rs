@@ -92,7 +92,7 @@ impl Work {
 
     /// After a failure the links are out of step, so nothing more is sent.
     fn attempt(&self, operation: impl FnOnce() -> Result<()>) {
-        if !self.is_over.load(Ordering::Acquire)
+        if self.is_usable()
             && let Err(error) = operation()
         {
             *lock(&self.failure) = Some(error);
@@ -100,8 +100,12 @@ impl Work {
         }
     }
 
+    fn is_usable(&self) -> bool {
+        !self.is_over.load(Ordering::Acquire) && !self.links.is_poisoned()
+    }
+
     fn check(&self) -> Result<()> {
-        if self.is_over.load(Ordering::Acquire) || self.links.is_poisoned() {
+        if !self.is_usable() {
             let failure = lock(&self.failure).take();
             return Err(failure.unwrap_or_else(|| anyhow!("the ring has already failed")));
         }

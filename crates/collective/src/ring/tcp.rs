@@ -12,15 +12,18 @@ use super::links::{End, Inlet, Outlet, progress};
 
 /// The most that one call moves: little enough to stay in cache.
 const BYTES_AT_ONCE: usize = 512 << 10;
+const PAGE: usize = 4 << 10;
 
 /// The kernel's copies are several times slower on some processors if they are not aligned.
-#[repr(align(4096))]
-struct Aligned([u8; BYTES_AT_ONCE]);
+fn aligned(buffer: &mut [u8]) -> &mut [u8] {
+    let skipped = buffer.as_ptr().addr().wrapping_neg() % PAGE;
+    &mut buffer[skipped..][..BYTES_AT_ONCE]
+}
 
 pub struct TcpEnd {
     socket: TcpStream,
     events: PollFlags,
-    buffer: Box<Aligned>,
+    buffer: Vec<u8>,
     /// Bytes that count as sent and have not left, or that have come and are not a whole number.
     held: Range<usize>,
 }
@@ -35,7 +38,7 @@ impl TcpEnd {
     }
 
     fn new(socket: TcpStream, events: PollFlags) -> Box<Self> {
-        Box::new(Self { socket, events, buffer: Box::new(Aligned([0; BYTES_AT_ONCE])), held: 0..0 })
+        Box::new(Self { socket, events, buffer: vec![0; PAGE + BYTES_AT_ONCE], held: 0..0 })
     }
 }
 
@@ -52,7 +55,7 @@ impl End for TcpEnd {
 impl Outlet for TcpEnd {
     fn send(&mut self, values: &mut [f32], format: Format) -> io::Result<usize> {
         if format != Format::Exact {
-            let count = format.encode(values, &mut self.buffer.0);
+            let count = format.encode(values, aligned(&mut self.buffer));
             self.held = 0..count * format.bytes();
             return self.flush().map(|_| count);
         }
@@ -60,13 +63,14 @@ impl Outlet for TcpEnd {
         let written = progress(self.socket.write(&bytes[..bytes.len().min(BYTES_AT_ONCE)]))?;
         let rest_of_last = &bytes[written..written.next_multiple_of(format.bytes())];
         self.held = 0..rest_of_last.len();
-        self.buffer.0[self.held.clone()].copy_from_slice(rest_of_last);
+        aligned(&mut self.buffer)[self.held.clone()].copy_from_slice(rest_of_last);
         Ok(written.div_ceil(format.bytes()))
     }
 
     fn flush(&mut self) -> io::Result<bool> {
         if !self.held.is_empty() {
-            self.held.start += progress(self.socket.write(&self.buffer.0[self.held.clone()]))?;
+            self.held.start +=
+                progress(self.socket.write(&aligned(&mut self.buffer)[self.held.clone()]))?;
         }
         Ok(self.held.is_empty())
     }
@@ -74,12 +78,13 @@ impl Outlet for TcpEnd {
 
 impl Inlet for TcpEnd {
     fn receive(&mut self, values: &mut [f32], format: Format, how: Arrival) -> io::Result<usize> {
+        let buffer = aligned(&mut self.buffer);
         let room = self.held.end..BYTES_AT_ONCE.min(values.len() * format.bytes());
-        let filled = room.start + progress(self.socket.read(&mut self.buffer.0[room]))?;
-        let count = format.decode(&self.buffer.0[..filled], how, values);
+        let filled = room.start + progress(self.socket.read(&mut buffer[room]))?;
+        let count = format.decode(&buffer[..filled], how, values);
         let rest = count * format.bytes()..filled;
         self.held = 0..rest.len();
-        self.buffer.0.copy_within(rest, 0);
+        buffer.copy_within(rest, 0);
         Ok(count)
     }
 }

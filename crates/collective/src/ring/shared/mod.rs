@@ -11,7 +11,7 @@ mod slots;
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixListener;
 
@@ -40,10 +40,10 @@ pub fn best_links(
     let may_share = sharing == Sharing::WithinHost;
 
     let own = Uuid::new_v4();
-    let listener = may_share.then(|| system::listen(&socket_name(own)).ok()).flatten();
+    let listener = may_share.then(|| or_tcp(system::listen(&socket_name(own)))).flatten();
     previous.tell(own.as_bytes())?;
     let theirs = Uuid::from_bytes(next.hear()?);
-    let offered = may_share.then(|| offer(&socket_name(theirs), &key).ok()).flatten();
+    let offered = may_share.then(|| or_tcp(offer(&socket_name(theirs), &key))).flatten();
     next.tell(&[offered.is_some().into()])?;
     let has_offer = previous.hear()? == [1];
     let taken = listener.filter(|_| has_offer).and_then(|it| take(&it, &socket_name(own), &key));
@@ -53,6 +53,16 @@ pub fn best_links(
     let inlet = taken.map_or_else(|| TcpEnd::inlet(previous.socket), |end| Box::new(end));
     let offered = offered.filter(|_| is_taken);
     Ok((inlet, offered.map_or_else(|| TcpEnd::outlet(next.socket), |end| Box::new(end))))
+}
+
+/// Warns of an error, unless it only shows that the neighbour is elsewhere.
+fn or_tcp<T>(result: io::Result<T>) -> Option<T> {
+    if let Err(error) = &result
+        && !matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::Unsupported)
+    {
+        tracing::warn!("cannot share memory with a rank on this host, so TCP is used: {error}");
+    }
+    result.ok()
 }
 
 fn socket_name(id: Uuid) -> String {
@@ -70,7 +80,7 @@ fn take(listener: &UnixListener, name: &str, key: &hmac::Key) -> Option<SharedEn
         let mut proof = [0; 32];
         let memory = system::take_offer(&bell, &mut proof).ok()?;
         hmac::verify(key, name.as_bytes(), &proof).ok()?;
-        Some(SharedEnd::new(Slots::map(&memory, Side::Emptying).ok()?, bell))
+        Some(SharedEnd::new(or_tcp(Slots::map(&memory, Side::Emptying))?, bell))
     })
 }
 
