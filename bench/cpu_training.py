@@ -12,8 +12,6 @@ import training_sides as sides
 from goals import Options, Row, alternate
 
 SETUPS = {"plain": "plain Hugging Face", "masked": "PyTorch", "compiled": "PyTorch, compiled"}
-# These steps hold compilation and the first touches of the optimizer's memory.
-PEER_WARM_STEPS = 2
 OVER_AUTOCAST = 1.5
 OF_MATMUL = 0.85
 OF_MEMORY = 0.6
@@ -75,7 +73,8 @@ class Contest:
                 matmul.ask()
             runs: dict[str, Callable[[], float]] = {"coord": partial(self.time_coord, matmul)}
             for setup, peer in peers.items():
-                peer.step_seconds(PEER_WARM_STEPS)
+                # It holds compilation, and the first touches of memory.
+                peer.step_seconds(1)
                 steps = 1 if setup == "plain" else self.case.model.steps
                 runs[setup] = partial(self.time_peer, peer, steps)
             self.speeds = alternate(runs, self.options.rounds)
@@ -113,7 +112,8 @@ class Contest:
 
     def weigh_uncompiled(self) -> None:
         with sides.start_pytorch("masked", self.recipe) as peer:
-            peer.step_seconds(PEER_WARM_STEPS)
+            # The first step has no moments yet.
+            peer.step_seconds(2)
             self.peaks = {"masked": programs.megabytes(peer.process.pid, "VmHWM")}
 
     def memory_row(self) -> Row:
