@@ -12,14 +12,12 @@ use anyhow::{Result, anyhow};
 use coord_doctor::network::Bandwidth;
 use coord_doctor::{HostReport, Level, Report, Verdict};
 use coord_job::Inventory;
-use coord_proto::wire::doctor_client::DoctorClient;
-use coord_transport::{Keys, Role};
+use coord_transport::{Keys, Role, is_refused};
 use futures_util::FutureExt;
-use futures_util::future::join_all;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use tonic::transport::Channel;
+use futures_util::future::{Shared, join_all};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::cluster::dial::{REDIAL_INTERVAL, check_protocol, explain};
+use crate::cluster::dial::{REDIAL_INTERVAL, START_GRACE, check_protocol, explain};
 use crate::hosts::Host;
 use crate::placement::{self, Wishes};
 use peer::Peer;
@@ -50,19 +48,18 @@ pub async fn examine(
 ) -> Result<Report> {
     let keys = Keys::load(keys_folder, Role::Coordinator)?;
     let round = Rounds { examination, keys: &keys, started: Instant::now() };
-    let channels = hosts.iter().map(|host| coord_transport::connect(&host.address(), &keys));
-    let channels: Vec<_> = channels.collect::<Result<_>>()?;
-    let workers = || hosts.iter().zip(channels.iter().cloned());
-
-    let examined = join_all(workers().map(|(host, channel)| round.examine(host, channel))).shared();
+    let located: Vec<_> = hosts.iter().map(|host| round.locate(host).shared()).collect();
+    let examine = async |(host, peer): (&Host, Shared<_>)| round.examine(host, peer.await).await;
+    let examined = join_all(hosts.iter().zip(located.clone()).map(examine)).shared();
     let networking = async {
-        let located = join_all(workers().map(|(host, channel)| round.locate(host, channel))).await;
-        let mut peers: Vec<_> = located.into_iter().flatten().collect();
+        let halfway = round.started + examination.patience / 2;
+        let prompt = join_all(located.iter().map(|peer| timeout_at(halfway, peer.clone()))).await;
+        let mut peers: Vec<Peer> = prompt.into_iter().flatten().flatten().collect();
         let patience = examination.patience / 5;
         let reports =
             Survey { witnesses: WITNESSES, within_machines: true, patience }.run(&mut peers).await;
         // Probes that are still at work would slow the ring.
-        let _ = timeout_at(round.started + examination.patience / 2, examined.clone()).await;
+        let _ = timeout_at(halfway, examined.clone()).await;
         let timed = round.time(&bandwidth::connected(&peers, &reports)).await;
         (reports, timed)
     };
@@ -101,6 +98,10 @@ fn not_surveyed() -> Verdict {
     .fix("Give it time with --timeout 30")
 }
 
+fn in_words(error: anyhow::Error) -> String {
+    format!("{error:#}")
+}
+
 /// A host's report, and its worker's id.
 type Examined = (HostReport, String);
 
@@ -111,55 +112,57 @@ struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
+    async fn in_time<T>(
+        &self,
+        host: &Host,
+        call: impl Future<Output = tonic::Result<T>>,
+    ) -> Result<T> {
+        // A worker's own account of a probe that hangs should arrive first.
+        let wait = self.examination.patience + self.examination.patience / 5;
+        let result = timeout_at(self.started + wait, call).await.map_err(|_| {
+            anyhow!(
+                "the host does not answer on port {} within {wait:?}. Check that it is up, that no \
+                 firewall blocks the port and that coord-worker is not stuck, or give it time with \
+                 --timeout 30",
+                host.port
+            )
+        })?;
+        result.map_err(|status| explain(&status, host, self.keys))
+    }
+
     /// A worker that was only just started is dialled again for a while.
-    async fn call<T, F>(&self, host: &Host, wait: Duration, call: impl Fn() -> F) -> Result<T>
-    where
-        F: Future<Output = tonic::Result<T>>,
-    {
-        let grace = (self.examination.patience / 3).min(Duration::from_secs(1));
-        let calling = async {
+    async fn locate(&self, host: &Host) -> Result<Peer, String> {
+        let grace = (self.examination.patience / 3).min(START_GRACE);
+        let channel = coord_transport::connect(&host.address(), self.keys).map_err(in_words)?;
+        let locating = async {
             loop {
-                match call().await {
-                    Err(status)
-                        if coord_transport::is_refused(&status)
-                            && self.started.elapsed() < grace =>
-                    {
-                        sleep(REDIAL_INTERVAL).await
+                match Peer::locate(host, channel.clone()).await {
+                    Err(status) if is_refused(&status) && self.started.elapsed() < grace => {
+                        sleep(REDIAL_INTERVAL).await;
                     }
-                    result => return result.map_err(|status| explain(&status, host, self.keys)),
+                    result => return result,
                 }
             }
         };
-        tokio::select! {
-            biased;
-            result = calling => result,
-            () = sleep_until(self.started + wait) => Err(anyhow!(
-                "the host does not answer on port {} within {wait:?}. Check that it is up, that no \
-                 firewall blocks the port and that coord-worker is not stuck, or give it time with --timeout 30",
-                host.port
-            )),
-        }
+        self.in_time(host, locating).await.map_err(in_words)
     }
 
-    async fn examine(&self, host: &Host, channel: Channel) -> Examined {
-        let (mut report, patience) = (HostReport::new(host.to_string()), self.examination.patience);
+    async fn examine(&self, host: &Host, peer: Result<Peer, String>) -> Examined {
+        let mut report = HostReport::new(host.to_string());
+        // The probes get what connecting has left, in round figures, so that hosts report alike.
+        let (whole, step) = (self.examination.patience, self.examination.patience / 15);
+        let spent = step * self.started.elapsed().div_duration_f64(step) as u32;
+        let patience = whole.saturating_sub(spent).max(step);
         let examining = async {
-            let call = || peer::examine(DoctorClient::new(channel.clone()), patience, false);
-            // The worker's own account of a probe that hangs should arrive first.
-            let reply = self.call(host, patience + patience / 5, call).await?;
+            let client = peer.map_err(anyhow::Error::msg)?.client;
+            let reply = self.in_time(host, peer::examine(client, patience, false)).await?;
             report.offer(reply.release.clone(), reply.cpu_slots);
             check_protocol(reply.protocol, &reply.release)?;
             report.facts = Some(serde_json::from_str(&reply.facts)?);
-            anyhow::Ok(reply.worker_id)
+            Ok(reply.worker_id)
         };
-        let worker_id = examining.await.map_err(|error| report.error = Some(format!("{error:#}")));
+        let worker_id = examining.await.map_err(|error| report.error = Some(in_words(error)));
         (report, worker_id.unwrap_or_default())
-    }
-
-    async fn locate(&self, host: &Host, channel: Channel) -> Option<Peer> {
-        self.call(host, self.examination.patience / 2, || Peer::locate(host, channel.clone()))
-            .await
-            .ok()
     }
 
     async fn time(&self, peers: &[&Peer]) -> Result<Option<Bandwidth>> {
