@@ -7,6 +7,7 @@
 //! registry before it calls [`coord_main`] or [`worker_main`].
 
 mod cli;
+mod deploy;
 mod launch;
 mod plan;
 mod remote;

@@ -58,6 +58,23 @@ fn hosts_that_do_not_answer_are_all_named() {
 }
 
 #[test]
+fn flags_that_disagree_about_where_the_workers_are() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.write("hosts.txt", "127.0.0.1\n");
+    let cases = [
+        ("--ssh", "--ssh needs --nodes"),
+        ("--min_hosts 2", "--min_hosts needs --discover"),
+        ("--discover localhost --ranks 2", "--discover and --ranks"),
+        ("--discover localhost:http", "expected a DNS name"),
+        ("--nodes hosts.txt --slurm", "--nodes and --slurm"),
+    ];
+    for (flags, complaint) in cases {
+        sandbox.launch(&format!("--output_dir out {flags}")).refused(&[complaint]);
+        assert!(!sandbox.path("out").exists());
+    }
+}
+
+#[test]
 fn one_worker_under_two_names() {
     let sandbox = Sandbox::with_shards(2);
     let worker = sandbox.worker("state", "--cpu-slots 2");

@@ -53,6 +53,8 @@ enum Command {
     FillMask(fill_mask::Flags),
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys(super::keys::Flags),
+    /// Install the worker as a service on every host, through ssh
+    Deploy(crate::deploy::Flags),
     /// Hold every operation on each GPU of this machine to the scalar reference
     CheckGpu(CheckFlags),
 }
@@ -78,6 +80,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             Command::Doctor(flags) => super::doctor::run(flags),
             Command::FillMask(flags) => fill_mask::run(&flags, registry),
             Command::Keys(flags) => super::keys::run(&flags),
+            Command::Deploy(flags) => crate::deploy::run(&flags),
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),
         }
     })

@@ -32,7 +32,8 @@ fetch() {
             fail "the program does not run in ${2%/*} on this $(uname -sm) host." \
                 "Use a build for its processor and glibc, in a folder that allows programs"
         fi
-        mv -f "$draft" "$2"
+        # A host that shares the folder may have been quicker, and be running its copy.
+        if has_sum "$2" "${answer% *}"; then rm "$draft"; else mv -f "$draft" "$2"; fi
     fi
     chmod "$3" "$2"
 }

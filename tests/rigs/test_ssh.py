@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+from pathlib import Path
 
 import programs
 import pytest
@@ -11,16 +12,20 @@ from site_rig import children, needs_root
 
 pytestmark = needs_root
 
-# A name that no script may take for code or for several words.
+# The hosts share it, under a name that no script may take for code or for words.
 HOME = "/var/it's $(a) home"
 HOST_SETUP = """
+# The hosts see each other's processes, so their system users must differ.
+echo "SYS_UID_MAX $4" >> /etc/login.defs
 mkdir -m 1777 /run/lock
 mkdir /run/sshd "$1"
+mount --bind "$3" "$1"
 useradd --home-dir "$1" --shell /bin/bash --password '*' trainer
 chown trainer "$1"
 echo 'printf "a login script that talks"' > "$1/.bashrc"
 sed -i 's|^root:[^:]*|root:*|' /etc/shadow
 sed -i '/^root:/s|:/root:|:/var:|' /etc/passwd
+install "$2" /usr/local/bin/systemctl
 ln -s /bin/true /usr/local/bin/loginctl
 ln -s /bin/true /usr/local/bin/journalctl
 """
@@ -48,8 +53,15 @@ def sshd(site, job):
     (folder / "known_hosts").write_text(f"one,two {(folder / 'host_key.pub').read_text()}")
     (folder / "sshd_config").write_text(SSHD.format(folder))
     (folder / "ssh_config").write_text(SSH.format(folder))
-    for host in site.hosts:
-        host.run(HOST_SETUP, HOME)
+    (folder / "home").mkdir()
+    for last_uid, host in zip([800, 900], site.hosts, strict=True):
+        host.run(
+            HOST_SETUP,
+            HOME,
+            Path(__file__).with_name("systemctl_stand_in.py"),
+            folder / "home",
+            last_uid,
+        )
         host.path("/etc/ssh/trainers").write_text((folder / "user_key.pub").read_text())
         host.start("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     wait_until("sshd", lambda: all(host.listens_on(22) for host in site.hosts))
@@ -134,3 +146,60 @@ def test_a_login_that_fails_is_refused_with_the_fix(site, job):
     assert job.coordinator.wait(180) == 2
     for phrase in ["one: ssh did not", "two:7071: ssh did not", "denied", "`ssh one true`"]:
         assert phrase in job.log.read_text()
+
+
+def deploy(site, job, *switches, login="root", status=0, **flags):
+    """What it says of each host, or its complaint."""
+    flags = {"nodes": job.folder / "hosts.txt", "keys": job.keys, "cpu_slots": 1} | flags
+    words = programs.command("coord", "deploy", *switches, **flags)
+    done = site.head.call(*words, COORD_SSH=ssh_as(site, login))
+    assert done.returncode == status, done.stdout + done.stderr
+    if not status and "--undo" not in switches:
+        assert "all-reduce" in done.stdout.lower(), "the doctor has not run"
+    outcomes = sorted(done.stdout.splitlines()[:2])
+    return done.stderr if status else [line.split(": ", 1)[1] for line in outcomes]
+
+
+def services(site):
+    return [pid for host in site.hosts for pid in host.pids("--listen")]
+
+
+def test_deploy_installs_repeats_upgrades_and_undoes(site, job):
+    one, two = site.hosts
+    assert deploy(site, job) == ["installed"] * 2
+    first = services(site)
+    assert [Path(f"/proc/{pid}").stat().st_uid > 0 for pid in first] == [True, True]
+    key = one.path("/etc/coord/worker/worker.key")
+    assert key.stat().st_mode & 0o777 == 0o640
+    assert deploy(site, job) == ["unchanged"] * 2
+
+    broken = job.folder / "for another processor"
+    broken.write_bytes(b"\x7fELF" + bytes(60))
+    assert "does not run" in deploy(site, job, worker=broken, status=1)
+    assert services(site) == first
+
+    newer = job.folder / "newer"
+    newer.write_bytes((programs.BIN_DIR / "coord-worker").read_bytes() + b"newer")
+    programs.run(programs.command("coord", "keys", job.keys, "--renew"))
+    two.path("/etc/coord/worker.env").write_text("COORD_FLAGS=--cpu_slots 2\n")
+    assert deploy(site, job, worker=newer) == ["updated"] * 2
+    assert all(Path(f"/proc/{pid}/exe").read_bytes().endswith(b"newer") for pid in services(site))
+    job.launch()
+    job.trains_on(3)
+    stop(job)
+
+    assert deploy(site, job, "--undo") == ["removed"] * 2
+    assert not services(site)
+    assert one.run("find /etc /usr/local /var/lib -name 'coord*'; getent passwd coord || :") == ""
+    assert two.run("ls /etc/coord") == "worker.env\n"
+    assert deploy(site, job, "--undo") == ["nothing to undo"] * 2
+
+
+def test_deploy_without_root_installs_a_users_service(site, job):
+    assert "add --user" in deploy(site, job, login="trainer", status=1)
+    assert deploy(site, job, "--user", login="trainer") == ["installed"] * 2
+    job.launch()
+    job.trains_on(2)
+    stop(job)
+    assert deploy(site, job, "--user", "--undo", login="trainer") == ["removed"] * 2
+    assert [it.name for it in (site.folder / "home").rglob("*") if it.is_file()] == [".bashrc"]

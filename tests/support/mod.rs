@@ -79,6 +79,8 @@ impl Sandbox {
         command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null());
         command.env("XDG_CACHE_HOME", self.path("cache")).env("HF_HUB_OFFLINE", "1");
         command.env("XDG_CONFIG_HOME", self.path("config")).env("CUDA_VISIBLE_DEVICES", "");
+        // Tests that run inside an allocation stay on this machine.
+        command.env_remove("SLURM_JOB_NODELIST");
         command
     }
 

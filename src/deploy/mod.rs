@@ -1,0 +1,157 @@
+//! `coord deploy`: installs the worker as a systemd service on every host, through ssh.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use coord_coordinator::Examination;
+use coord_coordinator::hosts::{self, Host};
+use coord_job::OrRefuse;
+use coord_transport::{Keys, Role};
+use futures_util::StreamExt;
+
+use crate::cli::launch_flags::MAX_PROCESSORS;
+use crate::remote::{self, Item, Script, Ssh, USERS_SHELL};
+
+const INSTALL: &str = concat!(
+    include_str!("../../deploy/account.sh"),
+    include_str!("places.sh"),
+    include_str!("install.sh")
+);
+const UNDO: &str = concat!(include_str!("places.sh"), include_str!("undo.sh"));
+const SYSTEM_UNIT: &str = include_str!("../../deploy/coord-worker.service");
+const USER_UNIT: &str = include_str!("../../deploy/user/coord-worker.service");
+const EXAMPLE_SETTINGS: &str = include_str!("../../deploy/worker.env");
+const ROOTS_SHELL: &str = concat!(
+    r#"exec sh -c 'test "$(id -u)" = 0 && exec sh; sudo -n true && exec sudo -n sh; "#,
+    r#"echo "Log in as root, allow sudo without a password, or add --user" >&2; exit 1'"#
+);
+/// Longer than the units allow a worker to drain.
+const HOST_DEADLINE: Duration = Duration::from_secs(30 * 60);
+/// A driver may be slow to answer its first caller.
+const DOCTORS_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Flags {
+    /// A hosts file. COORD_SSH may hold a command to use in place of ssh
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+    /// The folder that `coord keys` made [default: ~/.config/coord/keys]
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
+    /// The program to install [default: the coord-worker beside this one]
+    #[arg(long, value_name = "FILE")]
+    worker: Option<PathBuf>,
+    /// Install a service of your own user, which needs no root
+    #[arg(long)]
+    user: bool,
+    /// Have each worker offer this many CPU ranks instead of GPUs
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
+    cpu_slots: Option<u32>,
+    /// How many hosts to work on at once
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..=256))]
+    parallel: u16,
+    /// Stop and remove what this command has installed
+    #[arg(long)]
+    undo: bool,
+}
+
+struct Deployment<'a> {
+    flags: &'a Flags,
+    hosts: Vec<Host>,
+    ssh: Ssh,
+    script: Script,
+    /// `None` for an undo.
+    keys_folder: Option<PathBuf>,
+}
+
+pub fn run(flags: &Flags) -> Result<()> {
+    let deployment = Deployment::plan(flags).or_refuse()?;
+    crate::runtime::block_on(async {
+        deployment.carry_out().await?;
+        let Some(keys) = &deployment.keys_folder else { return Ok(()) };
+        let examination = Examination { patience: DOCTORS_PATIENCE, ..Examination::default() };
+        let report = coord_coordinator::examine(&deployment.hosts, keys, examination).await?;
+        crate::cli::doctor::print(&report, false)
+    })
+}
+
+impl<'a> Deployment<'a> {
+    fn plan(flags: &'a Flags) -> Result<Self> {
+        let hosts = hosts::read(&flags.nodes)?;
+        let mut names = HashSet::new();
+        for Host { name, .. } in &hosts {
+            ensure!(
+                names.insert(name),
+                "{} has {name} with two ports, but a host runs one service. Keep one",
+                flags.nodes.display()
+            );
+        }
+        let mut script = Script::new(if flags.undo { UNDO } else { INSTALL })
+            .with("scope", Item::value(if flags.user { "user" } else { "system" }))
+            .with("example", Item::file(EXAMPLE_SETTINGS));
+        let mut keys_folder = None;
+        if !flags.undo {
+            let folder =
+                flags.keys.clone().map_or_else(coord_transport::ensure_default_keys, Ok)?;
+            script = with_files(script, flags, &folder)?;
+            keys_folder = Some(folder);
+        }
+        Ok(Self { flags, hosts, ssh: Ssh::from_environment()?, script, keys_folder })
+    }
+
+    async fn carry_out(&self) -> Result<()> {
+        let visits = futures_util::stream::iter(&self.hosts).map(async |host| {
+            let outcome = tokio::time::timeout(HOST_DEADLINE, self.visit(host)).await;
+            (host, outcome.with_context(|| format!("not done after {HOST_DEADLINE:?}")).flatten())
+        });
+        let mut visits = visits.buffer_unordered(self.flags.parallel.into());
+        let mut failures = vec![];
+        while let Some((host, outcome)) = visits.next().await {
+            match outcome {
+                Ok(outcome) => writeln!(std::io::stdout(), "{host}: {outcome}")?,
+                Err(error) => failures.push(format!("{host}: {error:#}")),
+            }
+        }
+        ensure!(
+            failures.is_empty(),
+            "{}\n{} of {} hosts failed. Mend them, and run this again",
+            failures.join("\n"),
+            failures.len(),
+            self.hosts.len()
+        );
+        Ok(())
+    }
+
+    async fn visit(&self, host: &Host) -> Result<String> {
+        let mut script = self.script.clone();
+        if !self.flags.undo {
+            let listen = remote::listen_address(host).await?;
+            let offer = self.flags.cpu_slots.map(|slots| format!("--cpu_slots={slots}"));
+            let offer = offer.unwrap_or_default();
+            let settings = format!("COORD_LISTEN={listen}\nCOORD_OFFER={offer}\n");
+            script = script.with("settings", Item::file(settings));
+        }
+        let shell = if self.flags.user { USERS_SHELL } else { ROOTS_SHELL };
+        let (outcome, mut session) = self.ssh.run(&host.name, shell, &script).await?;
+        session.close_input();
+        session.wait().await;
+        Ok(outcome)
+    }
+}
+
+fn with_files(script: Script, flags: &Flags, keys_folder: &Path) -> Result<Script> {
+    let program = match &flags.worker {
+        Some(program) => program.clone(),
+        None => std::env::current_exe()?.with_file_name("coord-worker"),
+    };
+    let program = Item::read(&program).context("give --worker the coord-worker to install")?;
+    let unit = Item::file(if flags.user { USER_UNIT } else { SYSTEM_UNIT });
+    let keys = Keys::load(keys_folder, Role::Worker)?;
+    let script = script.with("program", program).with("unit", unit);
+    let files = keys.files(Role::Worker).into_iter();
+    Ok(files.fold(script, |script, (name, text)| script.with(name, Item::file(text))))
+}
