@@ -9,6 +9,7 @@
 mod cli;
 mod deploy;
 mod launch;
+mod objects;
 mod plan;
 mod remote;
 mod run;

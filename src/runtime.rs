@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-/// Enough for the files that are read and written at once.
-const BLOCKING_THREADS: usize = 8;
+/// Enough for the files, and the blocks from a distant bucket, that are read and written at once.
+const BLOCKING_THREADS: usize = 32;
 
 /// One thread does: neither a coordinator nor a worker takes part in a step. A worker's ranks also
 /// rely on it, since Linux signals a child when the *thread* that started it ends.

@@ -11,9 +11,9 @@ use coord_checkpoint::{FILES, MODEL_FILES, NewerFormat};
 use coord_job::{Stamp, checkpoint_folder};
 
 use crate::cluster::RemoteFiles;
-use crate::folder::{JobFolder, sync};
+use crate::folder::{JobFolder, SCRATCH_FOLDER, sync};
 
-const FINAL_FOLDER: &str = "final";
+pub const FINAL_FOLDER: &str = "final";
 
 #[derive(Clone)]
 pub struct Checkpoints {
@@ -46,21 +46,9 @@ impl Checkpoints {
         self.folder.join(checkpoint_folder(step))
     }
 
-    /// Oldest first.
-    fn steps(&self) -> Result<Vec<u64>> {
-        let step_of = |name: &str| {
-            name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
-        };
-        let entries = fs::read_dir(&self.folder)?.flatten();
-        let mut steps: Vec<u64> =
-            entries.filter_map(|entry| step_of(entry.file_name().to_str()?)).collect();
-        steps.sort_unstable();
-        Ok(steps)
-    }
-
     /// The step of the newest checkpoint that passes its checksums.
     pub fn newest_whole(&self) -> Result<Option<u64>> {
-        for step in self.steps()?.into_iter().rev() {
+        for step in steps_in(&self.folder)?.into_iter().rev() {
             let path = self.path(step);
             match coord_checkpoint::verify(&path) {
                 Ok(stored) if stored == step => return Ok(Some(step)),
@@ -80,7 +68,7 @@ impl Checkpoints {
     /// For a job that is to start from nothing.
     pub fn check_untrained(&self) -> Result<()> {
         ensure!(
-            self.steps()?.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
+            steps_in(&self.folder)?.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
             "{0} has been trained in, but holds no whole checkpoint, so starting again would overwrite its \
              results. Restore a checkpoint, or choose another --output_dir, where --init_checkpoint \
              {0}/{FINAL_FOLDER} can start from a finished model",
@@ -97,24 +85,33 @@ impl Checkpoints {
         stamp: Stamp,
         metrics: PathBuf,
     ) -> Result<()> {
-        let name = checkpoint_folder(stamp.step);
-        let draft = self.draft(&name)?;
+        let draft = self.draft(&checkpoint_folder(stamp.step))?;
         for file in FILES {
             remote.get(&stamp.folder(), file, &draft.0).await?;
         }
         tokio::task::spawn_blocking(move || {
-            let stored = coord_checkpoint::verify(&draft.0)?;
-            ensure!(stored == stamp.step, "it holds step {stored}");
+            Self::check(&draft, stamp.step)?;
             if metrics.exists() {
                 sync(&metrics)?;
             }
-            // A checkpoint that was passed over may still be of use to someone.
-            let aside = self.folder.join(format!("passed-over-{name}"));
-            self.publish(&draft, &name, &aside)?;
+            self.adopt(&draft, stamp.step)?;
             self.prune(stamp.step);
             Ok(())
         })
         .await?
+    }
+
+    pub fn check(draft: &Draft, step: u64) -> Result<()> {
+        let stored = coord_checkpoint::verify(&draft.0)?;
+        ensure!(stored == step, "it holds step {stored}");
+        Ok(())
+    }
+
+    /// Puts a checkpoint that has been checked in its place.
+    pub fn adopt(&self, draft: &Draft, step: u64) -> Result<()> {
+        let name = checkpoint_folder(step);
+        // A checkpoint that was passed over may still be of use to someone.
+        self.publish(draft, &name, &self.folder.join(format!("passed-over-{name}"))).map(drop)
     }
 
     /// Removes the oldest checkpoints, now that `newest` is whole. Damaged ones stay.
@@ -122,11 +119,9 @@ impl Checkpoints {
         let mut damaged = self.damaged.lock().unwrap();
         damaged.remove(&newest);
         let is_whole = |step: &u64| *step <= newest && !damaged.contains(step);
-        let steps = self.steps().unwrap_or_default().into_iter().rev().filter(is_whole);
+        let steps = steps_in(&self.folder).unwrap_or_default().into_iter().rev().filter(is_whole);
         for step in steps.skip(self.kept.unwrap_or(usize::MAX)) {
-            // Out of sight first, so that no part of one is ever seen.
-            let removed = Draft(self.scratch.join("pruned"));
-            let _ = fs::rename(self.path(step), &removed.0);
+            remove_unseen(&self.folder, step);
         }
     }
 
@@ -143,7 +138,7 @@ impl Checkpoints {
         self.publish(&draft, FINAL_FOLDER, &replaced.0)
     }
 
-    fn draft(&self, name: &str) -> Result<Draft> {
+    pub fn draft(&self, name: &str) -> Result<Draft> {
         let path = self.scratch.join(name);
         fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(Draft(path))
@@ -170,8 +165,32 @@ impl Checkpoints {
     }
 }
 
+pub fn step_of(name: &str) -> Option<u64> {
+    name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
+}
+
+/// Of the checkpoints in a job's folder, oldest first.
+pub fn steps_in(folder: &Path) -> Result<Vec<u64>> {
+    let entries = fs::read_dir(folder)?.flatten();
+    let mut steps: Vec<_> = entries.filter_map(|it| step_of(it.file_name().to_str()?)).collect();
+    steps.sort_unstable();
+    Ok(steps)
+}
+
+/// Moves a checkpoint out of sight first, so that no part of one is ever seen.
+pub fn remove_unseen(folder: &Path, step: u64) {
+    let removed = Draft(folder.join(SCRATCH_FOLDER).join(format!("pruned-{step}")));
+    let _ = fs::rename(folder.join(checkpoint_folder(step)), &removed.0);
+}
+
 /// A folder that is removed unless it has been renamed, so that a full disk gets its space back.
-struct Draft(PathBuf);
+pub struct Draft(PathBuf);
+
+impl Draft {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
 
 impl Drop for Draft {
     fn drop(&mut self) {

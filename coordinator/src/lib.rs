@@ -8,6 +8,7 @@ pub mod folder;
 pub mod hosts;
 mod interruptions;
 pub mod machine;
+pub mod mirror;
 pub mod placement;
 mod profile;
 pub mod programs;

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use coord_coordinator::folder::status::{self, State, Status};
+use coord_coordinator::mirror::folder_to_read;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 
@@ -86,7 +87,8 @@ pub fn main(registry: &Registry) -> ExitCode {
     })
 }
 
-fn stop(folder: &Path) -> Result<()> {
+fn stop(output_dir: &Path) -> Result<()> {
+    let folder = &folder_to_read(output_dir).or_refuse()?;
     let was_running = status::stop(folder)?;
     if !was_running {
         crate::runtime::block_on(async {
@@ -94,12 +96,13 @@ fn stop(folder: &Path) -> Result<()> {
                 Some(step) => tracing::info!(
                     "the job had no coordinator. Step {step} is saved on its hosts, from where the next launch resumes"
                 ),
-                None => tracing::info!("no job is running in {}", folder.display()),
+                None => tracing::info!("no job is running in {}", output_dir.display()),
             }
             Ok(())
         })?;
     }
-    let Status { state, step, error, restarts, .. } = status::read(folder)?;
+    // The working folder of a job in S3 is gone by now.
+    let Status { state, step, error, restarts, .. } = status::read(&folder_to_read(output_dir)?)?;
     let place = if restarts.is_some() { String::new() } else { format!(" at step {step}") };
     anyhow::ensure!(
         !was_running || state != State::Failed,

@@ -12,6 +12,7 @@ use coord_model::{Catalogue, Query, Registry};
 use coord_shard_tool::Tokenizer;
 
 use crate::launch::read_config;
+use crate::objects::download_weights;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -46,7 +47,8 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
 
 fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Tokenizer)> {
     let hub = Hub::new(|variable| std::env::var(variable).ok());
-    let weights = Pretrained::find(dir, &hub).with_context(|| dir.display().to_string())?;
+    let weights = download_weights(dir).and_then(|path| Pretrained::find(&path, &hub));
+    let weights = weights.with_context(|| dir.display().to_string())?;
     let config = weights.beside(CONFIG_FILE);
     let config = config.with_context(|| format!("{} holds no {CONFIG_FILE}", dir.display()))?;
     let (catalogue, spec) = (Catalogue(registry), read_config(&config, registry)?);

@@ -93,7 +93,7 @@ pub struct LaunchFlags {
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = batch())]
     pub micro_batch_size: Option<u32>,
     /// Keep few activations, and compute the rest again: less memory, the same results, more time
-    #[arg(long, alias = "gradient_checkpointing", help_heading = "Training")]
+    #[arg(long, help_heading = "Training")]
     pub recompute_activations: bool,
     /// The step to train to [default: 100000]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_STEPS))]

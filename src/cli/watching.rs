@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use clap::Args;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::folder::status::{self, RankStatus, Status};
+use coord_coordinator::mirror::folder_to_read;
 use coord_coordinator::watching::{self, LogView};
 use coord_job::{OrRefuse, refuse};
+use coord_store::Url;
 use coord_telemetry::printable;
 use serde::Serialize;
 
@@ -87,12 +89,13 @@ pub struct ReportFlags {
 }
 
 pub fn logs(LogsFlags { dir, rank, follow, timestamps }: LogsFlags) -> Result<()> {
-    let view = LogView { rank, follow, timestamps };
+    let (dir, view) = (folder_to_read(&dir).or_refuse()?, LogView { rank, follow, timestamps });
     unless_reader_left(watching::show_logs(&dir, &view, &mut BufWriter::new(io::stdout())))
 }
 
 pub fn report(ReportFlags { dir, output_file }: ReportFlags) -> Result<()> {
-    let page = watching::report(&dir)?;
+    let page = watching::report(&folder_to_read(&dir).or_refuse()?)?;
+    let dir = if Url::is_one(&dir) { PathBuf::new() } else { dir };
     let path = output_file.unwrap_or_else(|| dir.join(REPORT_FILE));
     if path == Path::new("-") {
         return print(&page);
@@ -107,7 +110,7 @@ pub fn report(ReportFlags { dir, output_file }: ReportFlags) -> Result<()> {
 }
 
 pub fn status(folder: &Path, json: bool) -> Result<()> {
-    let status = status::read(folder)?;
+    let status = status::read(&folder_to_read(folder).or_refuse()?)?;
     print(&if json { serde_json::to_string(&status)? + "\n" } else { describe(&status)? })
 }
 

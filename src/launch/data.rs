@@ -7,6 +7,7 @@ use coord_job::{ModelSpec, TokenLayout};
 use coord_model::Task;
 use coord_records::Dataset;
 use coord_shard_tool::{expand_inputs, is_shard, without_vocabulary};
+use coord_store::Url;
 
 use super::lmdb::{self, is_lmdb};
 use super::model::{ModelSource, dimension};
@@ -15,9 +16,10 @@ use super::raw_text;
 use super::tokenizer::{Tokenizer, Vocabulary};
 use super::{Ranks, counted};
 use crate::cli::launch_flags::LaunchFlags;
+use crate::objects::ShardList;
 
 pub enum Inputs {
-    Shards(Vec<PathBuf>),
+    Shards(ShardList),
     Text(Vec<PathBuf>),
     Lmdb(Vec<PathBuf>),
 }
@@ -41,6 +43,10 @@ impl Inputs {
             false => list.split(',').map(PathBuf::from).collect(),
         });
         let listed: Vec<_> = listed.collect();
+        if listed.iter().any(Url::is_one) {
+            let patterns = listed.iter().filter_map(|it| it.to_str()).filter(|it| !it.is_empty());
+            return ShardList::in_s3(patterns).map(Self::Shards).context(flag.to_owned());
+        }
         if listed.iter().all(|path| is_lmdb(path)) {
             return Ok(Self::Lmdb(listed));
         }
@@ -54,7 +60,7 @@ impl Inputs {
                 shard.display(),
                 text.display()
             ),
-            (Some(_), None) => Ok(Self::Shards(shards)),
+            (Some(_), None) => Ok(Self::Shards(shards.into())),
             (None, _) => Ok(Self::Text(texts)),
         }
     }
@@ -66,13 +72,14 @@ impl Inputs {
         model: &ModelSource,
         layout: Option<TokenLayout>,
         places: &Places,
-    ) -> Result<Vec<PathBuf>> {
+    ) -> Result<ShardList> {
         let spec = &model.spec(None, None)?;
-        match self {
-            Self::Shards(shards) => Ok(shards),
+        let made = match self {
+            Self::Shards(shards) => return Ok(shards),
             Self::Text(texts) => raw_text::shards(texts, flags, tokenizer, spec, layout, places),
             Self::Lmdb(files) => lmdb::shards(&files, flags, tokenizer, spec, places),
-        }
+        };
+        made.map(ShardList::from)
     }
 }
 
@@ -102,9 +109,9 @@ impl Data {
             inputs => inputs.into_shards(flags, &tokenizer, model, model.text_layout()?, places)?,
         };
         if flags.trains() || flags.eval_file.is_empty() {
-            check_shard_count(&shards, ranks, &places.output_dir)?;
+            check_shard_count(&shards.paths, ranks, &places.output_dir)?;
         }
-        let dataset = Dataset::open_with_scratch(&shards, &places.scratch)?;
+        let dataset = shards.open(&places.scratch)?;
         check_length_flags(&dataset, flags)?;
         if weights_lack_vocabulary {
             tracing::warn!(
@@ -144,7 +151,7 @@ impl Data {
             layout,
             &places.held_out(),
         )?;
-        let dataset = Dataset::open_with_scratch(&shards, &places.scratch)?;
+        let dataset = shards.open(&places.scratch)?;
         check_length_flags(&dataset, flags)?;
         Ok(dataset)
     }
@@ -184,6 +191,12 @@ pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -
     if shards.len() >= ranks.count {
         return Ok(());
     }
+    ensure!(
+        !shards.iter().any(Url::is_one),
+        "Input Files must be sharded: {} for {ranks}, and each needs at least one. Make them again with --shards {}",
+        counted(shards.len(), "shard"),
+        ranks.count
+    );
     let quoted = |path: &Path| Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
     let files = shards.iter().map(|path| quoted(path)).collect::<Result<Vec<_>>>()?.join(" ");
     let mut target = output_dir.components().as_path().as_os_str().to_owned();

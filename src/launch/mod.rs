@@ -5,6 +5,7 @@ mod data;
 mod dry_run;
 mod lmdb;
 mod model;
+mod output;
 mod own_shards;
 mod raw_text;
 mod request;
@@ -14,7 +15,7 @@ mod tokenizer;
 
 use std::io::Write;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::placement::Wishes;
 use coord_coordinator::{Cluster, Interruptions, Launch, Site};
@@ -26,20 +27,28 @@ use crate::workers::{Wanted, Workers};
 pub use data::check_shard_count;
 use dry_run::Outline;
 pub use model::{DEFAULT_VOCAB_SIZE, read_config};
+use output::Output;
 use own_shards::Places;
 use request::Request;
 use saved::Earlier;
 
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
-    let output_dir = flags.output_dir.clone();
-    let output_dir = output_dir
-        .context("--output_dir is missing. Name a folder for the job, there or in coord.toml")
-        .or_refuse()?;
+    let mut output = Output::named(&flags).or_refuse()?;
     let request = Request::new(flags, registry).or_refuse()?;
-    let mut folder = JobFolder::claim(&output_dir).or_refuse()?;
-    request.flags.page.serve(&mut folder)?;
+    let mut folder = output.claim(request.flags.dry_run).or_refuse()?;
+    let launched = (request.flags.page.serve(&mut folder))
+        .and_then(|()| run_in(&folder, request, registry, &mut output));
+    output.end(launched)
+}
+
+fn run_in(
+    folder: &JobFolder,
+    request: Request,
+    registry: &Registry,
+    output: &mut Output,
+) -> Result<()> {
     crate::runtime::block_on(async {
-        let mut interruptions = Interruptions::listen(&folder)?;
+        let mut interruptions = Interruptions::listen(folder)?;
         let wanted = Wanted {
             keys: &request.keys_folder,
             device: request.flags.device,
@@ -49,10 +58,10 @@ pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
         };
         let workers = tokio::select! {
             workers = Workers::start(request.source.clone(), wanted) => workers.or_refuse()?,
-            () = interruptions.stop() => return stop_early(&folder),
+            () = interruptions.stop() => return stop_early(folder),
         };
         let site = request.site(&workers);
-        workers.attend(train(request, site, &folder, registry, interruptions)).await
+        workers.attend(train(request, site, folder, registry, interruptions, output)).await
     })
 }
 
@@ -67,6 +76,7 @@ async fn train(
     folder: &JobFolder,
     registry: &Registry,
     mut interruptions: Interruptions,
+    output: &mut Output,
 ) -> Result<()> {
     if request.flags.dry_run {
         return tokio::select! {
@@ -80,10 +90,8 @@ async fn train(
         prepared = prepare(request, site, folder, registry) => prepared.or_refuse()?,
         () = interruptions.stop() => return stop_early(folder),
     };
-    if let Some(model) = coord_coordinator::run(launch, cluster, folder, interruptions).await? {
-        tracing::info!("finished; the model's folder is:");
-        writeln!(std::io::stdout(), "{}", model.display())?;
-    }
+    output.begin(&launch).or_refuse()?;
+    output.model = coord_coordinator::run(launch, cluster, folder, interruptions).await?;
     Ok(())
 }
 

@@ -10,6 +10,7 @@ pub use coord_model::positions;
 use coord_model::{Catalogue, Choices, Registry};
 
 use crate::cli::launch_flags::LaunchFlags;
+use crate::objects::download_weights;
 use crate::small_file;
 
 /// That of Google's English models.
@@ -104,7 +105,8 @@ impl ModelSource {
 
 fn find_weights(name: &Path) -> Result<Pretrained> {
     let hub = Hub::new(|variable| std::env::var(variable).ok());
-    Pretrained::find(name, &hub).with_context(|| format!("--init_checkpoint {}", name.display()))
+    let found = download_weights(name).and_then(|path| Pretrained::find(&path, &hub));
+    found.with_context(|| format!("--init_checkpoint {}", name.display()))
 }
 
 pub fn read_config(path: &Path, registry: &Registry) -> Result<ModelSpec> {

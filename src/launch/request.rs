@@ -7,6 +7,7 @@ use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
 use coord_job::{DataSpec, DeviceKind, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
+use coord_store::Url;
 
 use super::data::{Data, Inputs};
 use super::dry_run::Outline;
@@ -33,6 +34,10 @@ impl Request {
         ensure!(
             flags.trains() || flags.evaluates(),
             "At least one of --do_train and --do_eval must be True"
+        );
+        ensure!(
+            !flags.tensorboard_logdir.as_ref().is_some_and(Url::is_one),
+            "--tensorboard_logdir cannot be in S3. Name a folder of this machine"
         );
         let is_held_out = flags.evaluates() && !flags.eval_file.is_empty();
         // A launch that only evaluates needs no training data.

@@ -6,6 +6,7 @@ use std::path::{Path, absolute};
 use anyhow::{Context, Result};
 use coord_coordinator::folder::{JobFolder, SETTINGS_FILE};
 use coord_job::Precision;
+use coord_store::Url;
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
@@ -55,7 +56,7 @@ fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
     let LaunchFlags { output_dir, bert_config_file, vocab_file, nodes, keys, .. } = flags;
     let paths =
         [output_dir, bert_config_file, vocab_file, nodes, keys, &mut flags.tensorboard_logdir];
-    for path in paths.into_iter().flatten() {
+    for path in paths.into_iter().flatten().filter(|path| !Url::is_one(path)) {
         *path = absolute(&path)?;
     }
     for list in [&mut flags.input_file, &mut flags.eval_file] {
@@ -64,7 +65,7 @@ fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
             false => patterns.split(',').filter(|pattern| !pattern.is_empty()).collect(),
         });
         let anchored = patterns.map(|pattern| match pattern {
-            "-" => Ok(pattern.into()),
+            _ if pattern == "-" || Url::is_one(pattern) => Ok(pattern.into()),
             _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
         });
         *list = anchored.collect::<Result<_>>()?;

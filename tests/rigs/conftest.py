@@ -4,8 +4,7 @@ from namespaces import Namespace
 from site_rig import Site
 
 
-@pytest.fixture
-def namespace():
+def namespaces():
     made = []
 
     def make(*kinds, within=None):
@@ -15,6 +14,10 @@ def namespace():
     yield make
     for each in made:
         each.close()
+
+
+namespace = pytest.fixture(namespaces, name="namespace")
+lasting_namespace = pytest.fixture(namespaces, name="lasting_namespace", scope="module")
 
 
 @pytest.fixture

@@ -126,6 +126,6 @@ pub(crate) fn all_or_every_failure<T>(
     Ok(values)
 }
 
-fn machine_name() -> String {
+pub(crate) fn machine_name() -> String {
     sysinfo::System::host_name().unwrap_or_else(|_| "another machine".into())
 }

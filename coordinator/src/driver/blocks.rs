@@ -1,27 +1,56 @@
 //! The job's shards, as workers ask for them and as messages name them.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_job::{BlockId, Job, RecordId};
 use coord_proto::wire::BlockKey;
 use coord_records::Dataset;
+use coord_store::Unavailable;
+
+/// How long a bucket may be away. It is less than the time for which a waiting rank is excused.
+const OUTAGE: Duration = Duration::from_secs(600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A server that is starting may deny that it has an object.
+const DOUBT_AFTER_OUTAGE: Duration = Duration::from_secs(30);
 
 pub struct Shards {
     dataset: Dataset,
     by_fingerprint: HashMap<u64, u32>,
+    is_in_outage: AtomicBool,
 }
 
 impl Shards {
     pub fn new(job: &Job, dataset: Dataset) -> Self {
         let by_fingerprint = job.shards().iter().map(|shard| shard.fingerprint).zip(0..).collect();
-        Self { dataset, by_fingerprint }
+        Self { dataset, by_fingerprint, is_in_outage: AtomicBool::new(false) }
     }
 
-    pub fn read(&self, key: BlockKey) -> Result<Vec<u8>> {
+    /// A block that `is_needed` is waited for through an outage.
+    pub async fn read(self: Arc<Self>, key: BlockKey, is_needed: bool) -> Result<Vec<u8>> {
         let shard = self.by_fingerprint.get(&key.fingerprint);
         let shard = *shard.context("a worker asked for a shard of another job")?;
-        self.dataset.read_block(BlockId { shard, block: key.block })
+        let (started, mut doubt_until) = (Instant::now(), Instant::now());
+        loop {
+            let shards = self.clone();
+            let read = move || shards.dataset.read_block(BlockId { shard, block: key.block });
+            match tokio::task::spawn_blocking(read).await? {
+                Err(error)
+                    if is_needed && error.is::<Unavailable>() && started.elapsed() < OUTAGE =>
+                {
+                    doubt_until = Instant::now() + DOUBT_AFTER_OUTAGE;
+                    if !self.is_in_outage.swap(true, Ordering::Relaxed) {
+                        tracing::warn!("{error}. The job waits for it, for up to {OUTAGE:?}");
+                    }
+                }
+                Err(_) if Instant::now() < doubt_until => {}
+                read => return read.inspect(|_| self.is_in_outage.store(false, Ordering::Relaxed)),
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
     }
 
     /// Its file and byte offset.

@@ -16,8 +16,6 @@ use crate::machine::{Outcome, WaitReason};
 use crate::profile::Profile;
 use crate::progress::Progress;
 
-const EVALUATION_FILE: &str = "eval_results.txt";
-
 pub struct Journal<'a> {
     folder: &'a JobFolder,
     job: &'a Job,
@@ -231,7 +229,11 @@ impl<'a> Journal<'a> {
             .into_iter()
             .try_for_each(Log::flush)?;
         if let Some(text) = &self.unwritten_results {
-            self.folder.replace_file(EVALUATION_FILE, text.as_bytes(), Durability::Synced)?;
+            self.folder.replace_file(
+                crate::folder::RESULTS_FILE,
+                text.as_bytes(),
+                Durability::Synced,
+            )?;
             self.unwritten_results = None;
         }
         Ok(())

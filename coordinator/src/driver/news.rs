@@ -129,12 +129,15 @@ impl Driver<'_> {
     }
 
     fn read_block(&mut self, host: u32, key: BlockKey, is_needed: bool) {
-        let shards = self.shards.clone();
-        self.tasks.spawn_blocking(move || match shards.read(key) {
-            Err(error) if is_needed => Done::Event(Event::Fault(format!("{error:#}"))),
-            records => {
-                let block = wire::Block { key: Some(key), records: records.unwrap_or_default() };
-                Done::Send(Some(host), to_worker::Message::Block(block))
+        let reading = self.shards.clone().read(key, is_needed);
+        self.tasks.spawn(async move {
+            match reading.await {
+                Err(error) if is_needed => Done::Event(Event::Fault(format!("{error:#}"))),
+                records => {
+                    let block =
+                        wire::Block { key: Some(key), records: records.unwrap_or_default() };
+                    Done::Send(Some(host), to_worker::Message::Block(block))
+                }
             }
         });
     }

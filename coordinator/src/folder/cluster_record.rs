@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Durability, JobFolder, read_versioned};
 use crate::hosts::{Devices, Host};
 
-const RECORD_FILE: &str = "cluster.json";
+pub(crate) const RECORD_FILE: &str = "cluster.json";
 const FORMAT_VERSION: u32 = 1;
 /// The file is touched more often than this while its coordinator lives.
 const TOUCH_MARGIN: Duration = Duration::from_secs(30);

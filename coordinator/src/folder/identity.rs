@@ -1,6 +1,7 @@
 //! `job.json`, which says what job a folder holds.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::{Job, Recipe};
@@ -9,7 +10,7 @@ use serde_json::Value;
 
 use super::{Durability, JobFolder, read_versioned};
 
-const JOB_FILE: &str = "job.json";
+pub(crate) const JOB_FILE: &str = "job.json";
 /// Version 2 names the optimizer and its schedule, which in version 1 are Google's.
 const FORMAT_VERSION: u32 = 2;
 
@@ -19,11 +20,14 @@ struct Stored {
     recipe: Recipe,
 }
 
+pub(crate) fn recipe_in(folder: &Path) -> Result<Option<Recipe>> {
+    Ok(read_versioned::<Stored>(&folder.join(JOB_FILE), FORMAT_VERSION)?.map(|it| it.recipe))
+}
+
 impl JobFolder {
     /// The recipe of the job that has trained here, if one has.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        Ok(read_versioned::<Stored>(&self.path.join(JOB_FILE), FORMAT_VERSION)?
-            .map(|stored| stored.recipe))
+        recipe_in(&self.path)
     }
 
     /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.

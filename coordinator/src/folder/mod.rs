@@ -18,7 +18,8 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_telemetry::http::Server;
 use serde::de::DeserializeOwned;
 
-pub(crate) use cluster_record::{ClusterRecord, address};
+pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
+pub(crate) use identity::{JOB_FILE, recipe_in};
 pub(crate) use logs::Log;
 pub use settings::SETTINGS_FILE;
 pub(crate) use tail::Tail;
@@ -26,10 +27,11 @@ pub(crate) use tail::Tail;
 pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
 pub(crate) const EVALUATIONS_FILE: &str = "evaluations.jsonl";
 pub(crate) const EVENTS_FILE: &str = "events.jsonl";
+pub(crate) const RESULTS_FILE: &str = "eval_results.txt";
 const LOCK_FILE: &str = ".coord-lock";
 const STOP_FILE: &str = ".coord-stop";
 /// Whatever is not yet whole lives here, on the same file system as its final place.
-const SCRATCH_FOLDER: &str = ".coord-scratch";
+pub(crate) const SCRATCH_FOLDER: &str = ".coord-scratch";
 
 /// An output folder that no other coordinator is using.
 pub struct JobFolder {

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use coord_telemetry::timestamp;
 
-const LOGS_FOLDER: &str = "logs";
+pub(crate) const LOGS_FOLDER: &str = "logs";
 /// What may wait in memory for a disk that is full. Further lines are only counted.
 const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
 

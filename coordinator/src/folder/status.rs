@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
 
-const STATUS_FILE: &str = "status.json";
+pub(crate) const STATUS_FILE: &str = "status.json";
 /// Version 2 adds the state `waiting`.
 const FORMAT_VERSION: u32 = 2;
 

@@ -1,7 +1,9 @@
 //! A job's shards: indexed once, then read a block at a time.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::{
@@ -12,7 +14,8 @@ use rayon::prelude::*;
 use crate::frame::{FRAME_BYTES, records_in};
 use crate::index::ShardIndex;
 use crate::manifest::{Manifest, TokenizerEntry, TokenizerInfo};
-use crate::reader::{Reader, cannot_read, place};
+use crate::reader::place;
+use crate::storage::{Disk, Storage};
 use crate::summary::{self, Features};
 use crate::unpacked::Unpacked;
 
@@ -25,6 +28,7 @@ pub struct Dataset {
 
 #[derive(Debug)]
 struct Shard {
+    storage: Arc<dyn Storage>,
     path: PathBuf,
     unpacked: Unpacked,
     index: ShardIndex,
@@ -41,7 +45,12 @@ impl Dataset {
 
     /// As [`open`](Self::open). Compressed shards stay unpacked in `scratch` while this lives.
     pub fn open_with_scratch(paths: &[PathBuf], scratch: &Path) -> Result<Self> {
-        open_shards(paths, scratch).and_then(Self::of_shards).or_refuse()
+        Self::open_in(Arc::new(Disk), paths, scratch)
+    }
+
+    /// Likewise, of shards that may lie anywhere.
+    pub fn open_in(storage: Arc<dyn Storage>, paths: &[PathBuf], scratch: &Path) -> Result<Self> {
+        open_shards(&storage, paths, scratch).and_then(Self::of_shards).or_refuse()
     }
 
     /// These shards, and then those of `other`, which must be of the same kind.
@@ -85,11 +94,18 @@ impl Dataset {
     pub fn read_block(&self, id: BlockId) -> Result<Vec<u8>> {
         let shard = (self.shards.get(id.shard as usize))
             .with_context(|| format!("there is no shard {}", id.shard))?;
-        shard.index.read_block(shard.unpacked.path_or(&shard.path), id.block as usize)
+        match shard.unpacked.path() {
+            Some(copy) => shard.index.read_block(&Disk, copy, id.block as usize),
+            None => shard.index.read_block(&*shard.storage, &shard.path, id.block as usize),
+        }
     }
 
     /// The file and byte offset of a record, for a message.
     pub fn locate(&self, id: RecordId) -> Result<String> {
+        let distant = self.shards.get(id.shard as usize).filter(|it| it.storage.is_distant());
+        if let Some(Shard { path, .. }) = distant {
+            return Ok(format!("{}: record {}", path.display(), id.record + 1));
+        }
         let block = self.read_block(id.block())?;
         let before = records_in(&block).take((id.record % BLOCK_RECORDS) as usize).flatten();
         let skipped: usize = before.map(|payload| payload.len() + FRAME_BYTES).sum();
@@ -98,31 +114,37 @@ impl Dataset {
     }
 }
 
-fn folder_of(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
-fn open_shards(paths: &[PathBuf], scratch: &Path) -> Result<Vec<Shard>> {
+fn open_shards(
+    storage: &Arc<dyn Storage>,
+    paths: &[PathBuf],
+    scratch: &Path,
+) -> Result<Vec<Shard>> {
     let mut manifests = BTreeMap::new();
-    for folder in paths.iter().map(|path| folder_of(path)) {
-        if !manifests.contains_key(folder) {
-            manifests.insert(folder, Manifest::load(folder)?);
+    for folder in paths.iter().map(|path| storage.companions(path)) {
+        if let Entry::Vacant(place) = manifests.entry(folder) {
+            let manifest = Manifest::load(place.key())?;
+            place.insert(manifest);
         }
     }
-    let shards: Vec<_> = (paths.par_iter())
-        .map(|path| open_shard(path, manifests[folder_of(path)].as_ref(), scratch))
-        .collect();
+    let manifest = |path| manifests[&storage.companions(path)].as_ref();
+    let shards: Vec<_> =
+        paths.par_iter().map(|path| open_shard(storage, path, manifest(path), scratch)).collect();
     shards.into_iter().collect()
 }
 
-fn open_shard(path: &Path, manifest: Option<&Manifest>, scratch: &Path) -> Result<Shard> {
-    let bytes = path.metadata().with_context(|| cannot_read(path))?.len();
+fn open_shard(
+    storage: &Arc<dyn Storage>,
+    path: &Path,
+    manifest: Option<&Manifest>,
+    scratch: &Path,
+) -> Result<Shard> {
+    let bytes = storage.bytes(path)?;
     let listed = manifest.and_then(|manifest| manifest.index_of(path));
     let mut unpacked = Unpacked::default();
     let index = match listed {
         Some(index) if index.bytes() == bytes => index.clone(),
         _ => {
-            let reader = Reader::open(path)?;
+            let reader = storage.open(path)?;
             unpacked = Unpacked::begin(&reader, scratch)?;
             ShardIndex::scan_copying(reader, &mut unpacked)?
         }
@@ -138,29 +160,36 @@ fn open_shard(path: &Path, manifest: Option<&Manifest>, scratch: &Path) -> Resul
     let manifest = manifest.filter(|_| listed == Some(&index));
     let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
     let tokens = manifest.and_then(|manifest| manifest.tokens);
-    Ok(Shard { path: path.to_owned(), unpacked, index, tokenizer, tokens })
+    Ok(Shard {
+        storage: storage.clone(),
+        path: path.to_owned(),
+        unpacked,
+        index,
+        tokenizer,
+        tokens,
+    })
 }
 
 fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
-    let mut known = shards.iter().filter_map(|shard| Some((&shard.path, shard.tokenizer?)));
+    let mut known = shards.iter().filter_map(|shard| Some((shard, shard.tokenizer?)));
     let Some((first, entry)) = known.next() else { return Ok(None) };
     for (other, other_entry) in known {
         ensure!(
             other_entry == entry,
             "{} and {} were made with different vocabularies or casing; create both with the same",
-            first.display(),
-            other.display()
+            first.path.display(),
+            other.path.display()
         );
     }
     if let Some(Shard { path, .. }) = shards.iter().find(|shard| shard.tokenizer.is_none()) {
         tracing::warn!(
             "nothing shows that {} has the vocabulary of {}",
             path.display(),
-            first.display()
+            first.path.display()
         );
         return Ok(None);
     }
-    entry.find_in(folder_of(first)).map(Some)
+    entry.find_in(&first.storage.companions(&first.path)).map(Some)
 }
 
 fn check_one_format(shards: &[Shard]) -> Result<()> {

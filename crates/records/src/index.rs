@@ -1,6 +1,5 @@
 //! Where a shard's blocks lie and what they hold, found by reading it or while writing it.
 
-use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::frame::{self, FRAME_BYTES};
-use crate::reader::{self, Block, MAX_BLOCK_BYTES, Reader, place};
+use crate::reader::{Block, MAX_BLOCK_BYTES, Reader, place};
+use crate::storage::Storage;
 use crate::summary::{self, Features, Summarizer};
 use crate::unpacked::Unpacked;
 
@@ -99,15 +99,16 @@ impl ShardIndex {
             && (0..blocks).all(has_sane_size)
     }
 
-    pub(crate) fn read_block(&self, path: &Path, block: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read_block(
+        &self,
+        storage: &dyn Storage,
+        path: &Path,
+        block: usize,
+    ) -> Result<Vec<u8>> {
         let end = (self.block_ends.get(block))
             .with_context(|| format!("{} has no block {block}", path.display()))?;
         let start = self.block_start(block);
-        let mut bytes = Vec::with_capacity((end - start) as usize);
-        let mut file = reader::open(path)?;
-        (file.seek(SeekFrom::Start(start)))
-            .and_then(|_| file.take(end - start).read_to_end(&mut bytes))
-            .with_context(|| place(path, start))?;
+        let bytes = storage.read(path, start..*end)?;
         let expected = BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS);
         if xxh3_64(&bytes) == self.block_checksums[block]
             && frame::split(&bytes).count() as u64 == expected

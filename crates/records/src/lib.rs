@@ -10,6 +10,7 @@ mod outline;
 mod packed;
 mod prefetch;
 mod reader;
+mod storage;
 mod summary;
 mod unpacked;
 mod wire;
@@ -23,5 +24,6 @@ pub use manifest::{
 };
 pub use outline::Outline;
 pub use prefetch::prefetch;
-pub use reader::{Reader, is_tfrecord, place};
+pub use reader::{Reader, is_tfrecord, place, starts_as_tfrecord};
+pub use storage::{Disk, Storage};
 pub use writer::ShardWriter;

@@ -29,10 +29,15 @@ pub(crate) fn open(path: &Path) -> Result<File> {
 
 /// Whether the file starts as a TFRecord file does, perhaps a compressed one, whatever its name.
 pub fn is_tfrecord(path: impl AsRef<Path>) -> Result<bool> {
+    Reader::open(path.as_ref()).map(starts_as_tfrecord)
+}
+
+/// Likewise, of any stream.
+pub fn starts_as_tfrecord(mut reader: Reader) -> bool {
     let mut header = [0; HEADER_BYTES];
-    let is_read = Reader::open(path.as_ref())?.input.read_exact(&mut header).is_ok();
+    let is_read = reader.input.read_exact(&mut header).is_ok();
     // No text has a small 64-bit length in front, so a shard damaged there is still a shard.
-    Ok(is_read && (frame::is_header(&header) || header[2..8] == [0; 6]))
+    is_read && (frame::is_header(&header) || header[2..8] == [0; 6])
 }
 
 /// A stream of records, whose errors name the file and the byte offset. In a compressed file,

@@ -28,8 +28,12 @@ impl Unpacked {
             .with_context(|| cannot_unpack(path))
     }
 
+    pub fn path(&self) -> Option<&Path> {
+        self.0.as_deref()
+    }
+
     pub fn path_or<'a>(&'a self, original: &'a Path) -> &'a Path {
-        self.0.as_deref().unwrap_or(original)
+        self.path().unwrap_or(original)
     }
 }
 

@@ -8,6 +8,7 @@ use coord_job::{TokenLayout, refuse};
 use coord_shard_tool::{Creation, Destination, Settings, create, expand_inputs};
 
 use super::{TextFlags, print};
+use crate::objects::write_shards;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Layout {
@@ -74,14 +75,20 @@ pub struct Create {
 
 impl Create {
     pub fn run(self) -> Result<()> {
-        let records = create(Creation {
-            destination: self.destination()?,
-            texts: self.text.texts(expand_inputs(&self.input_file)?),
-            settings: self.settings(),
-            vocab_file: self.vocab_file,
-            lower_case: self.do_lower_case,
-            overwrite: self.overwrite,
-        })?;
+        let (texts, settings) =
+            (self.text.texts(expand_inputs(&self.input_file)?), self.settings());
+        let (vocab_file, lower_case) = (self.vocab_file.clone(), self.do_lower_case);
+        let create = |destination, overwrite| {
+            create(Creation { destination, texts, settings, vocab_file, lower_case, overwrite })
+        };
+        let records = match self.destination()? {
+            Destination::Folder { path, shards } => {
+                write_shards(&path, self.overwrite, |folder, overwrite| {
+                    create(Destination::Folder { path: folder.into(), shards }, overwrite)
+                })
+            }
+            files => create(files, self.overwrite),
+        }?;
         print(format!("wrote {records} records"))
     }
 
@@ -112,6 +119,9 @@ impl Create {
 
     fn destination(&self) -> Result<Destination> {
         Ok(match (&self.output_file, &self.output_dir, self.shards) {
+            (Some(list), None, None) if list.contains("://") => {
+                refuse!("--output_file names files of this machine. For S3, give --output_dir")
+            }
             (Some(list), None, None) => {
                 let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
                 Destination::Files(names.map(PathBuf::from).collect())

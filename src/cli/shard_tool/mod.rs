@@ -12,6 +12,7 @@ use clap::{Args, Parser};
 use coord_shard_tool::{self as tool, Format, expand_inputs};
 
 use super::{exit, flags};
+use crate::objects::write_shards;
 use create::Create;
 pub use text_flags::TextFlags;
 
@@ -141,7 +142,9 @@ impl Vocab {
 impl Split {
     fn run(self) -> Result<()> {
         let inputs = self.text.texts(expand_inputs(&self.files)?);
-        tool::split(&inputs, self.shards, &self.output_dir, self.overwrite)?;
+        write_shards(&self.output_dir, self.overwrite, |folder, overwrite| {
+            tool::split(&inputs, self.shards, folder, overwrite)
+        })?;
         print(format!("wrote {} shards to {}", self.shards, self.output_dir.display()))
     }
 }

@@ -1,0 +1,61 @@
+//! `owner.json` in the bucket, which stands in for the folder's lock. A launch cannot tell whether
+//! an owner on another machine lives, so the newest launch wins, and the others stop uploading.
+
+use anyhow::{Context, Result, ensure};
+use coord_store::Url;
+use serde::{Deserialize, Serialize};
+
+use super::Place;
+use crate::cluster::machine_name;
+
+const OWNER_FILE: &str = "owner.json";
+/// Later versions may add keys, and keep these.
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Owner {
+    format_version: u32,
+    launch: String,
+    pub machine: String,
+}
+
+impl Owner {
+    pub fn new() -> Self {
+        let launch = uuid::Uuid::new_v4().to_string();
+        Self { format_version: FORMAT_VERSION, launch, machine: machine_name() }
+    }
+
+    pub fn read(place: &Place) -> Result<Option<Self>> {
+        let url = url(place)?;
+        let stored = place.bucket.get(&url)?.map(|json| serde_json::from_slice::<Self>(&json));
+        let owner = stored.transpose().with_context(|| format!("{url} is damaged. Delete it"))?;
+        Ok(owner.map(|it| Self { machine: it.machine.escape_debug().to_string(), ..it }))
+    }
+
+    pub fn is_on_this_machine(&self) -> bool {
+        self.machine == machine_name()
+    }
+
+    pub fn claim(&self, place: &Place) -> Result<()> {
+        place.bucket.put(&url(place)?, serde_json::to_vec(self)?)
+    }
+
+    pub fn check(&self, place: &Place) -> Result<()> {
+        let owner = Self::read(place)?;
+        ensure!(
+            owner.as_ref().is_some_and(|owner| owner.launch == self.launch),
+            "a later launch{} has taken {} over, or it was deleted",
+            owner.map_or(String::new(), |owner| format!(" on {}", owner.machine)),
+            place.url
+        );
+        Ok(())
+    }
+
+    pub fn release(&self, place: &Place) -> Result<()> {
+        place.bucket.delete(&url(place)?)
+    }
+}
+
+fn url(place: &Place) -> Result<Url> {
+    place.url.join(OWNER_FILE)
+}

@@ -1,0 +1,208 @@
+//! From the folder to the bucket. A checkpoint's manifest goes last, after the logs of its steps,
+//! and is the first thing to be deleted, so whatever counts as whole in the bucket is.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use coord_checkpoint::{MANIFEST_FILE, WEIGHTS_FILE};
+use coord_job::checkpoint_folder;
+use coord_store::Unavailable;
+use tokio::sync::oneshot;
+
+use super::contents::{Contents, LOGS, SETTINGS, manifest_of};
+use super::{Owner, Place};
+use crate::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
+use crate::folder::output::LOGS_FOLDER;
+use crate::folder::status::STATUS_FILE;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Between uploads of the logs, if no checkpoint takes them along sooner.
+const LOGS_INTERVAL: Duration = Duration::from_secs(600);
+/// How long a job that has ended waits out an outage, and how often it tries after other errors.
+const LAST_OUTAGE: Duration = Duration::from_secs(600);
+const LAST_TRIES: u32 = 3;
+/// Uploaded checkpoints that stay in the folder: one to go back to, and one in case it is damaged.
+const KEPT_IN_FOLDER: usize = 2;
+
+pub struct Pusher {
+    place: Place,
+    owner: Owner,
+    kept: Option<usize>,
+    /// What the settings and the checkpoints' manifests held when they were sent.
+    sent_contents: HashMap<String, Vec<u8>>,
+    sent_logs: HashMap<String, (u64, SystemTime)>,
+    logs_sent_at: Instant,
+}
+
+pub struct Uploads {
+    end: mpsc::Sender<()>,
+    outcome: oneshot::Receiver<Result<()>>,
+}
+
+impl Uploads {
+    pub async fn finish(self) -> Result<()> {
+        drop(self.end);
+        self.outcome.await?
+    }
+}
+
+impl Pusher {
+    /// Takes the bucket over, which also shows that it can be written.
+    pub fn new(place: Place, owner: Owner, kept: Option<usize>) -> Result<Self> {
+        owner.claim(&place)?;
+        let (contents, mut sent_contents) = (Contents::list(&place)?, HashMap::new());
+        for name in steps_in(&place.folder)?.into_iter().map(manifest_of) {
+            if let Some(object) = contents.get(&name) {
+                sent_contents.extend(place.bucket.get(&object.url)?.map(|stored| (name, stored)));
+            }
+        }
+        let (sent_logs, logs_sent_at) = (HashMap::new(), Instant::now());
+        Ok(Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at })
+    }
+
+    pub fn in_background(mut self) -> Result<Uploads> {
+        let ((end, ending), (done, outcome)) = (mpsc::channel(), oneshot::channel());
+        std::thread::Builder::new().name("mirror".into()).spawn(move || {
+            let mut pause = LOOK_INTERVAL;
+            while ending.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                let pushed = self.push_news();
+                if let (Err(error), LOOK_INTERVAL) = (&pushed, pause) {
+                    tracing::warn!("{error:#}. The job goes on, and is uploaded once it can be");
+                }
+                pause = if pushed.is_ok() { LOOK_INTERVAL } else { RETRY_INTERVAL };
+            }
+            let _ = done.send(self.insist_on_the_rest());
+        })?;
+        Ok(Uploads { end, outcome })
+    }
+
+    /// Sends one checkpoint at most, the newest, so that a backlog never delays the next.
+    pub fn push_news(&mut self) -> Result<()> {
+        let settings: Vec<_> =
+            SETTINGS.into_iter().filter_map(|it| self.changed(it.into())).collect();
+        let checkpoint = self.unsent_checkpoint()?;
+        let are_logs_due = checkpoint.is_some() || self.logs_sent_at.elapsed() > LOGS_INTERVAL;
+        if settings.is_empty() && !are_logs_due {
+            return Ok(());
+        }
+        self.owner.check(&self.place)?;
+        for (name, contents) in settings {
+            self.place.bucket.put(&self.place.url.join(&name)?, contents.clone())?;
+            self.sent_contents.insert(name, contents);
+        }
+        if are_logs_due {
+            self.push_logs()?;
+        }
+        checkpoint.map_or(Ok(()), |(step, manifest)| self.push_checkpoint(step, manifest))
+    }
+
+    fn insist_on_the_rest(&mut self) -> Result<()> {
+        let (started, mut tries) = (Instant::now(), 1..LAST_TRIES);
+        loop {
+            match self.push_the_rest() {
+                Err(error) if error.is::<Unavailable>() && started.elapsed() < LAST_OUTAGE => {}
+                Err(error) if !error.is::<Unavailable>() && tries.next().is_some() => {}
+                outcome => return outcome,
+            }
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+    }
+
+    pub fn push_the_rest(&mut self) -> Result<()> {
+        self.push_news()?;
+        while self.unsent_checkpoint()?.is_some() {
+            self.push_news()?;
+        }
+        self.owner.check(&self.place)?;
+        self.push_logs()?;
+        if self.place.folder.join(FINAL_FOLDER).exists() {
+            self.push_folder(FINAL_FOLDER, WEIGHTS_FILE)?;
+        }
+        // Only now, since it takes the folder's lock to tell a running job from a dead one.
+        if self.place.folder.join(STATUS_FILE).exists() {
+            self.push_file(STATUS_FILE)?;
+        }
+        self.owner.release(&self.place)
+    }
+
+    fn changed(&self, name: String) -> Option<(String, Vec<u8>)> {
+        let contents = fs::read(self.place.folder.join(&name)).ok()?;
+        (self.sent_contents.get(&name) != Some(&contents)).then_some((name, contents))
+    }
+
+    /// With its manifest.
+    fn unsent_checkpoint(&self) -> Result<Option<(u64, Vec<u8>)>> {
+        let mut steps = steps_in(&self.place.folder)?.into_iter().rev();
+        Ok(steps.find_map(|step| Some((step, self.changed(manifest_of(step))?.1))))
+    }
+
+    fn push_logs(&mut self) -> Result<()> {
+        let outputs = files_in(&self.place.folder.join(LOGS_FOLDER)).unwrap_or_default();
+        let outputs = outputs.into_iter().map(|name| format!("{LOGS_FOLDER}/{name}"));
+        for name in LOGS.into_iter().map(String::from).chain(outputs) {
+            let Ok(file) = self.place.folder.join(&name).metadata() else { continue };
+            let state = (file.len(), file.modified()?);
+            if self.sent_logs.get(&name) != Some(&state) {
+                self.push_file(&name)?;
+                self.sent_logs.insert(name, state);
+            }
+        }
+        self.logs_sent_at = Instant::now();
+        Ok(())
+    }
+
+    fn push_checkpoint(&mut self, step: u64, manifest: Vec<u8>) -> Result<()> {
+        let name = checkpoint_folder(step);
+        match self.push_folder(&name, MANIFEST_FILE) {
+            // Newer ones have pushed it out of the folder meanwhile.
+            Err(_) if !self.place.folder.join(&name).exists() => return Ok(()),
+            other => other?,
+        }
+        self.sent_contents.insert(manifest_of(step), manifest);
+        tracing::info!("uploaded {}/{name}", self.place.url);
+        self.prune(step)
+    }
+
+    /// `last` is the file without which the folder is of no use.
+    fn push_folder(&self, folder: &str, last: &str) -> Result<()> {
+        let mut files = files_in(&self.place.folder.join(folder))?;
+        files.sort_by_key(|name| name == last);
+        self.place.bucket.delete(&self.place.url.join(folder)?.join(last)?)?;
+        files.iter().try_for_each(|name| self.push_file(&format!("{folder}/{name}")))
+    }
+
+    fn push_file(&self, name: &str) -> Result<()> {
+        self.place.bucket.upload(&self.place.folder.join(name), &self.place.url.join(name)?)
+    }
+
+    /// Removes what `newest`, which is whole in the bucket, makes spare there and in the folder.
+    fn prune(&mut self, newest: u64) -> Result<()> {
+        let own = steps_in(&self.place.folder)?;
+        for &step in own.iter().rev().skip(KEPT_IN_FOLDER) {
+            if self.changed(manifest_of(step)).is_none() {
+                remove_unseen(&self.place.folder, step);
+                self.sent_contents.remove(&manifest_of(step));
+            }
+        }
+        let contents = Contents::list(&self.place)?;
+        let mut kept = contents.whole_steps();
+        kept.retain(|&step| step <= newest);
+        kept.drain(..kept.len().saturating_sub(self.kept.unwrap_or(usize::MAX)));
+        for step in contents.steps().range(..newest).filter(|step| !kept.contains(step)) {
+            let mut files: Vec<_> = contents.in_folder(&checkpoint_folder(*step)).collect();
+            files.sort_by_key(|(name, _)| *name != MANIFEST_FILE);
+            files.iter().try_for_each(|(_, object)| self.place.bucket.delete(&object.url))?;
+        }
+        Ok(())
+    }
+}
+
+fn files_in(folder: &Path) -> Result<Vec<String>> {
+    let files = fs::read_dir(folder)?.flatten().filter(|entry| entry.path().is_file());
+    Ok(files.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}

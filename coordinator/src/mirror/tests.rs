@@ -1,0 +1,131 @@
+use std::fs;
+use std::path::Path;
+
+use coord_checkpoint::{FILES, MANIFEST_FILE, WEIGHTS_FILE};
+use coord_job::checkpoint_folder;
+use coord_store::{Bucket, Url};
+use tempfile::TempDir;
+
+use super::contents::Contents;
+use super::{Owner, Place, Pusher};
+use crate::checkpoints::steps_in;
+use crate::folder::JobFolder;
+
+const JOB: &str = include_str!("../../../tests/fixtures/job-version-2/job/job.json");
+
+/// A machine's working folder for the one job in `bucket`.
+struct Machine {
+    place: Place,
+    folder: JobFolder,
+    _root: TempDir,
+}
+
+impl Machine {
+    fn new(bucket: &Bucket) -> Self {
+        let (root, url) =
+            (tempfile::tempdir().unwrap(), Url::parse("s3://b/job").unwrap().unwrap());
+        let place = Place { bucket: bucket.clone(), url, folder: root.path().into() };
+        Self { folder: JobFolder::claim(root.path()).unwrap(), place, _root: root }
+    }
+
+    fn start(&self, kept: Option<usize>) -> Pusher {
+        fs::write(self.place.folder.join("job.json"), JOB).unwrap();
+        Pusher::new(self.place.clone(), Owner::new(), kept).unwrap()
+    }
+
+    fn save(&self, step: u64) {
+        fs::write(self.place.folder.join("metrics.jsonl"), format!("{{\"step\":{step}}}\n"))
+            .unwrap();
+        write_checkpoint(&self.place.folder.join(checkpoint_folder(step)), step);
+    }
+
+    fn pull(&self) -> anyhow::Result<Vec<u64>> {
+        self.place.pull(&self.folder, true).and_then(|()| steps_in(&self.place.folder))
+    }
+
+    fn object(&self, step: u64, name: &str) -> Url {
+        self.place.url.join(&checkpoint_folder(step)).unwrap().join(name).unwrap()
+    }
+
+    fn in_bucket(&self) -> Vec<u64> {
+        Contents::list(&self.place).unwrap().steps().into_iter().collect()
+    }
+}
+
+/// The manifest does not cover itself, so a stored checkpoint serves for any step.
+fn write_checkpoint(folder: &Path, step: u64) {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/job-version-2/job");
+    fs::create_dir(folder).unwrap();
+    for name in FILES {
+        fs::copy(Path::new(stored).join("checkpoint-2").join(name), folder.join(name)).unwrap();
+    }
+    let path = folder.join(MANIFEST_FILE);
+    let mut manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest["step"] = step.into();
+    fs::write(path, manifest.to_string()).unwrap();
+}
+
+#[test]
+fn a_backlog_is_sent_newest_first_and_only_then_leaves_the_folder() {
+    let machine = Machine::new(&Bucket::in_memory());
+    let mut pusher = machine.start(None);
+    (2..=6).for_each(|step| machine.save(step));
+    pusher.push_news().unwrap();
+    assert_eq!((machine.in_bucket(), steps_in(&machine.place.folder).unwrap().len()), (vec![6], 5));
+    pusher.push_the_rest().unwrap();
+    assert_eq!(machine.in_bucket(), [2, 3, 4, 5, 6]);
+    assert_eq!(steps_in(&machine.place.folder).unwrap(), [5, 6]);
+}
+
+#[test]
+fn another_machine_resumes_from_the_newest_checkpoint_that_is_whole_and_sound() {
+    let bucket = Bucket::in_memory();
+    let first = Machine::new(&bucket);
+    let mut pusher = first.start(Some(3));
+    for step in 2..=5 {
+        first.save(step);
+        pusher.push_news().unwrap();
+    }
+    assert_eq!(first.in_bucket(), [3, 4, 5]);
+    bucket.delete(&first.object(5, MANIFEST_FILE)).unwrap();
+    bucket.put(&first.object(4, WEIGHTS_FILE), b"damaged".into()).unwrap();
+
+    let second = Machine::new(&bucket);
+    assert_eq!(second.pull().unwrap(), [3]);
+    assert!(second.place.folder.join("metrics.jsonl").exists());
+    let mut successor = second.start(Some(3));
+    second.save(4);
+    successor.push_news().unwrap();
+    assert_eq!(Machine::new(&bucket).pull().unwrap(), [4]);
+
+    first.save(6);
+    assert!(pusher.push_news().unwrap_err().to_string().contains("has taken s3://b/job over"));
+    assert!(!first.in_bucket().contains(&6));
+}
+
+#[test]
+fn results_that_cannot_be_resumed_are_not_trained_over() {
+    let bucket = Bucket::in_memory();
+    let first = Machine::new(&bucket);
+    first.save(2);
+    first.start(None).push_the_rest().unwrap();
+    let refusal = |machine: &Machine| format!("{:#}", machine.pull().unwrap_err());
+
+    let other = Machine::new(&bucket);
+    fs::write(other.place.folder.join("job.json"), JOB.replace("\"seed\": ", "\"seed\": 1"))
+        .unwrap();
+    assert!(refusal(&other).contains("different job than its working folder"));
+    bucket.put(&first.object(2, WEIGHTS_FILE), vec![]).unwrap();
+    assert!(refusal(&Machine::new(&bucket)).contains("no whole checkpoint"));
+    bucket.delete(&first.place.url.join("job.json").unwrap()).unwrap();
+    assert!(refusal(&Machine::new(&bucket)).contains("has results but no job.json"));
+}
+
+#[test]
+fn an_owner_of_format_version_1_is_read() {
+    let place = Machine::new(&Bucket::in_memory()).place;
+    let stored = include_str!("../../../tests/fixtures/owner-version-1.json");
+    place.bucket.put(&place.url.join("owner.json").unwrap(), stored.into()).unwrap();
+    assert_eq!(Owner::read(&place).unwrap().unwrap().machine, "gpu1");
+}

@@ -1,0 +1,130 @@
+//! Whole objects, a few parts at a time, so that memory is bounded and an outage costs only parts.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use object_store::{MultipartUpload, ObjectStoreExt};
+
+use crate::bucket::finish;
+use crate::runtime::{Pending, start};
+use crate::{Bucket, Object, Url};
+
+const PART_BYTES: u64 = 8 << 20;
+const PARTS_AT_ONCE: usize = 4;
+/// S3 takes no more.
+const MAX_PARTS: u64 = 10_000;
+
+type Part = (Range<u64>, Pending<Result<Vec<u8>>>);
+
+struct Download {
+    bucket: Bucket,
+    object: Object,
+    asked_up_to: u64,
+    on_their_way: VecDeque<Part>,
+    current: Cursor<Vec<u8>>,
+}
+
+impl Download {
+    /// Empty at the end.
+    fn next_part(&mut self) -> Result<Vec<u8>> {
+        let Object { url, bytes, .. } = &self.object;
+        while self.on_their_way.len() < PARTS_AT_ONCE && self.asked_up_to < *bytes {
+            let part = self.asked_up_to..(self.asked_up_to + PART_BYTES).min(*bytes);
+            self.asked_up_to = part.end;
+            self.on_their_way.push_back((part.clone(), self.bucket.start_reading(url, part)));
+        }
+        let Some((part, pending)) = self.on_their_way.pop_front() else { return Ok(vec![]) };
+        let again = |_| self.bucket.outlast_outage(|| self.bucket.read_once(url, part.clone()));
+        let contents = pending.wait().or_else(again)?;
+        ensure!(contents.len() as u64 == part.end - part.start, "{url} changed while it was read");
+        Ok(contents)
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.position() == self.current.get_ref().len() as u64 {
+            self.current = Cursor::new(self.next_part().map_err(io::Error::other)?);
+        }
+        self.current.read(buffer)
+    }
+}
+
+impl Bucket {
+    pub fn open(&self, object: &Object) -> impl Read + Send + use<> {
+        let (bucket, object) = (self.clone(), object.clone());
+        let (on_their_way, current) = Default::default();
+        Download { bucket, object, asked_up_to: 0, on_their_way, current }
+    }
+
+    /// The file is synced.
+    pub fn download(&self, object: &Object, path: &Path) -> Result<()> {
+        let copy =
+            |mut file: File| io::copy(&mut self.open(object), &mut file).and(file.sync_all());
+        (File::create(path).and_then(copy))
+            .with_context(|| format!("cannot download to {}", path.display()))
+    }
+
+    /// The file up to its present length. The object appears whole, or not at all.
+    pub fn upload(&self, path: &Path, url: &Url) -> Result<()> {
+        let unreadable = || format!("cannot read {}", path.display());
+        let file = File::open(path).with_context(unreadable)?;
+        let length = file.metadata().with_context(unreadable)?.len();
+        let (mut file, part_bytes) =
+            (file.take(length), PART_BYTES.max(length.div_ceil(MAX_PARTS)));
+        let mut read_part = || {
+            let mut part = Vec::with_capacity(part_bytes.min(length) as usize);
+            let read = file.by_ref().take(part_bytes).read_to_end(&mut part);
+            read.map(|_| part).with_context(unreadable)
+        };
+        if length <= part_bytes {
+            return self.put(url, read_part()?);
+        }
+        let (store, key) = (self.writer.clone(), url.key.clone());
+        let mut upload = finish(url, start(async move { store.put_multipart(&key).await }))?;
+        let sent = send_parts(&mut *upload, url, read_part);
+        let is_whole = sent.is_ok();
+        let ending = start(async move {
+            if is_whole { upload.complete().await.map(drop) } else { upload.abort().await }
+        });
+        sent.and_then(|()| finish(url, ending))
+    }
+}
+
+fn send_parts(
+    upload: &mut dyn MultipartUpload,
+    url: &Url,
+    mut read_part: impl FnMut() -> Result<Vec<u8>>,
+) -> Result<()> {
+    let mut on_their_way = VecDeque::new();
+    while let Some(part) = Some(read_part()?).filter(|part| !part.is_empty()) {
+        on_their_way.push_back(start(upload.put_part(part.into())));
+        let oldest = on_their_way.len().saturating_sub(PARTS_AT_ONCE - 1);
+        on_their_way.drain(..oldest).try_for_each(|part| finish(url, part))?;
+    }
+    on_their_way.into_iter().try_for_each(|part| finish(url, part))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_of_any_number_of_parts_come_back_the_same() {
+        let (bucket, folder) = (Bucket::in_memory(), tempfile::tempdir().unwrap());
+        let (url, path) = (Url::parse("s3://b/k").unwrap().unwrap(), folder.path().join("file"));
+        let pattern: Vec<u8> = (0..251).collect();
+        for length in [0, 1, PART_BYTES, 5 * PART_BYTES + 1].map(|length| length as usize) {
+            let contents = &pattern.repeat(length / pattern.len() + 1)[..length];
+            std::fs::write(&path, contents).unwrap();
+            bucket.upload(&path, &url).unwrap();
+            std::fs::remove_file(&path).unwrap();
+            bucket.download(&bucket.find(&url).unwrap().unwrap(), &path).unwrap();
+            assert!(std::fs::read(&path).unwrap() == contents, "{length} bytes");
+        }
+    }
+}

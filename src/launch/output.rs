@@ -1,0 +1,54 @@
+//! `--output_dir`: the job's folder, and the bucket that it may stand for.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use coord_coordinator::Launch;
+use coord_coordinator::folder::JobFolder;
+use coord_coordinator::mirror::Mirror;
+
+use crate::cli::launch_flags::LaunchFlags;
+
+pub struct Output {
+    path: PathBuf,
+    mirror: Option<Mirror>,
+    /// In the job's folder, once the job has finished.
+    pub model: Option<PathBuf>,
+}
+
+impl Output {
+    pub fn named(flags: &LaunchFlags) -> Result<Self> {
+        let path = (flags.output_dir.clone()).context(
+            "--output_dir is missing. Name a folder for the job, there or in coord.toml",
+        )?;
+        Ok(Self { mirror: Mirror::of(&path).context("--output_dir")?, path, model: None })
+    }
+
+    pub fn claim(&mut self, is_dry_run: bool) -> Result<JobFolder> {
+        let Some(mirror) = &mut self.mirror else { return JobFolder::claim(&self.path) };
+        let folder = JobFolder::claim(mirror.folder())?;
+        let pulled = if is_dry_run { mirror.pull_identity(&folder) } else { mirror.pull(&folder) };
+        pulled.inspect_err(|_| mirror.abandon()).map(|()| folder)
+    }
+
+    /// For a launch that has passed its checks.
+    pub fn begin(&mut self, launch: &Launch) -> Result<()> {
+        let (trains, kept) = (launch.job.train, launch.tolerance.checkpoints_kept);
+        self.mirror.as_mut().map_or(Ok(()), |mirror| mirror.start(trains, kept))
+    }
+
+    /// Completes the bucket, however the launch went, and names the model.
+    pub fn end(mut self, launched: Result<()>) -> Result<()> {
+        let uploaded = (self.mirror.as_mut())
+            .map_or(Ok(()), |mirror| crate::runtime::block_on(mirror.finish(launched.is_err())));
+        if let (Err(_), Err(also)) = (&launched, &uploaded) {
+            tracing::warn!("{also:#}");
+        }
+        launched.and(uploaded)?;
+        let Some(model) = self.model else { return Ok(()) };
+        tracing::info!("finished; the model's folder is:");
+        let name = self.mirror.map_or(model.display().to_string(), |mirror| mirror.url_of(&model));
+        Ok(writeln!(std::io::stdout(), "{name}")?)
+    }
+}
