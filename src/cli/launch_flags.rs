@@ -92,7 +92,7 @@ pub struct LaunchFlags {
     /// Records that a rank computes at once [default: as many as fit]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = batch())]
     pub micro_batch_size: Option<u32>,
-    /// Keep few activations, and compute the rest again: less memory, the same results, more time
+    /// Keep few activations, and compute the rest again: less memory, more time
     #[arg(long, help_heading = "Training")]
     pub recompute_activations: bool,
     /// The step to train to [default: 100000]

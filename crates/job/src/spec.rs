@@ -22,7 +22,7 @@ pub struct Job {
     /// Only `fp16` uses it.
     #[serde(default)]
     pub loss_scaling: LossScaling,
-    /// Trades arithmetic for memory, and changes no result.
+    /// Trades arithmetic for memory.
     #[serde(default)]
     pub recompute_activations: bool,
     /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).

@@ -63,10 +63,11 @@ pub(crate) fn micro_batches(records: usize, capacity: usize) -> impl Iterator<It
         .map(|part| part.start as usize..part.end as usize)
 }
 
-fn host_records(workload: &Workload<'_>) -> Result<usize> {
-    let record_bytes = workload.model(1)?.arena_len().bytes(Precision::F32);
+/// The same with recomputation, which is to save memory and not to spend it on more records.
+fn host_records(workload: &Workload<'_>) -> usize {
+    let record_bytes = workload.task.model(&workload.features, 1).arena_len().bytes(Precision::F32);
     let fits = (HOST_ARENA_BYTES / record_bytes.max(1)) as usize;
-    Ok(fits.clamp(workload.records_in(FEWEST_HOST_TOKENS), workload.records_in(HOST_TOKENS)))
+    fits.clamp(workload.records_in(FEWEST_HOST_TOKENS), workload.records_in(HOST_TOKENS))
 }
 
 /// The size of the largest micro-batch of a rank that has `records` in each step. It depends on the
@@ -82,7 +83,7 @@ pub(crate) fn choose_capacity(
     workload.model(1)?;
     let asked = job.micro_batch.map(|asked| asked as usize);
     let Some(bytes) = backend.memory_bytes() else {
-        return Ok(even_part(records, asked.map_or_else(|| host_records(&workload), Ok)?));
+        return Ok(even_part(records, asked.unwrap_or_else(|| host_records(&workload))));
     };
     let card = Card { bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
     let wanted = asked.unwrap_or(workload.ample_records()).min(records);

@@ -2,7 +2,7 @@
 //! HMAC under the generation's secret, so the secret never crosses the unencrypted connection.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use super::{RingOptions, Unanswered, Unreachable};
 
 /// Dialling cannot be aborted, so it is done in turns of this length.
 const DIAL_TURN: Duration = Duration::from_millis(500);
+const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 /// Callers are heard side by side, so a silent one delays nobody. Past this the oldest is dropped.
 const MAX_CALLERS: usize = 64;
 type Challenge = [u8; 16];
@@ -57,11 +58,13 @@ pub fn meet_neighbours(
     }
 }
 
+/// A call that fails at once is repeated too. Giving up would close this rank's own port, and the
+/// rank before it would then blame the wrong host.
 fn dial(options: &RingOptions<'_>, deadline: Instant) -> Result<TcpStream> {
     loop {
         let has_time = || Instant::now() < deadline && !options.abort.is_triggered();
         match TcpStream::connect_timeout(&options.next, DIAL_TURN) {
-            Err(error) if error.kind() == ErrorKind::TimedOut && has_time() => {}
+            Err(_) if has_time() => std::thread::sleep(REDIAL_PAUSE),
             result => {
                 let socket = result.with_context(|| format!("dialling {}", options.next))?;
                 socket.set_nonblocking(true)?;
