@@ -109,9 +109,21 @@ impl Checkpoints {
 
     /// Puts a checkpoint that has been checked in its place.
     pub fn adopt(&self, draft: &Draft, step: u64) -> Result<()> {
-        let name = checkpoint_folder(step);
-        // A checkpoint that was passed over may still be of use to someone.
-        self.publish(draft, &name, &self.folder.join(format!("passed-over-{name}"))).map(drop)
+        self.publish(draft, &checkpoint_folder(step), &self.aside(step)).map(drop)
+    }
+
+    /// Moves the checkpoints after `step` out of the way.
+    pub fn pass_over_after(&self, step: Option<u64>) -> Result<()> {
+        for later in steps_in(&self.folder)?.into_iter().filter(|&later| Some(later) > step) {
+            let _ = fs::remove_dir_all(self.aside(later));
+            fs::rename(self.path(later), self.aside(later))?;
+        }
+        Ok(())
+    }
+
+    /// A checkpoint that was passed over may still be of use to someone.
+    fn aside(&self, step: u64) -> PathBuf {
+        self.folder.join(format!("passed-over-{}", checkpoint_folder(step)))
     }
 
     /// Removes the oldest checkpoints, now that `newest` is whole. Damaged ones stay.

@@ -87,10 +87,9 @@ async fn train(
         };
     }
     let (launch, cluster) = tokio::select! {
-        prepared = prepare(request, site, folder, registry) => prepared.or_refuse()?,
+        prepared = prepare(request, site, folder, registry, output) => prepared.or_refuse()?,
         () = interruptions.stop() => return stop_early(folder),
     };
-    output.begin(&launch).or_refuse()?;
     output.model = coord_coordinator::run(launch, cluster, folder, interruptions).await?;
     Ok(())
 }
@@ -100,6 +99,7 @@ async fn prepare(
     site: Site,
     folder: &JobFolder,
     registry: &Registry,
+    output: &mut Output,
 ) -> Result<(Launch, Cluster)> {
     let cluster = Cluster::attach(site, folder).await?;
     let (launch, settings) =
@@ -107,6 +107,7 @@ async fn prepare(
     if launch.job.train {
         folder.save_settings(&launch.job, &settings)?;
     }
+    output.begin(&launch).await?;
     Ok((launch, cluster))
 }
 

@@ -28,14 +28,15 @@ impl Output {
     pub fn claim(&mut self, is_dry_run: bool) -> Result<JobFolder> {
         let Some(mirror) = &mut self.mirror else { return JobFolder::claim(&self.path) };
         let folder = JobFolder::claim(mirror.folder())?;
-        let pulled = if is_dry_run { mirror.pull_identity(&folder) } else { mirror.pull(&folder) };
+        let pulled = if is_dry_run { mirror.pull_settings(&folder) } else { mirror.pull(&folder) };
         pulled.inspect_err(|_| mirror.abandon()).map(|()| folder)
     }
 
     /// For a launch that has passed its checks.
-    pub fn begin(&mut self, launch: &Launch) -> Result<()> {
+    pub async fn begin(&mut self, launch: &Launch) -> Result<()> {
         let (trains, kept) = (launch.job.train, launch.tolerance.checkpoints_kept);
-        self.mirror.as_mut().map_or(Ok(()), |mirror| mirror.start(trains, kept))
+        let Some(mirror) = &mut self.mirror else { return Ok(()) };
+        mirror.start(trains, kept).await
     }
 
     /// Completes the bucket, however the launch went, and names the model.

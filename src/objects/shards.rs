@@ -12,6 +12,8 @@ use coord_records::{
 use coord_store::{Bucket, Object, Url};
 use glob::{MatchOptions, Pattern};
 
+use super::upload::INCOMPLETE_MARK;
+
 const COMPANIONS: [&str; 3] =
     [MANIFEST_FILE, TokenizerKind::WordPiece.file_name(), TokenizerKind::ByteLevelBpe.file_name()];
 /// Enough of an object to tell shards from text, even if it is compressed.
@@ -117,6 +119,10 @@ impl Folder {
     fn open(bucket: &Bucket, url: &Url) -> Result<Self> {
         let objects = bucket.list(url)?;
         let named: BTreeMap<_, _> = objects.iter().map(|it| (it.url.file_name(), it)).collect();
+        ensure!(
+            !named.contains_key(INCOMPLETE_MARK),
+            "{url} is still being uploaded, or that was cut short. Wait, or run shard-tool again"
+        );
         let present = COMPANIONS.into_iter().filter_map(|name| Some((name, *named.get(name)?)));
         let companions = bucket.cached(&present.collect::<Vec<_>>())?;
         let manifest = Manifest::load(&companions).with_context(|| format!("in {url}"))?;

@@ -81,7 +81,10 @@ def test_a_job_outlives_a_restart_of_the_server_and_resumes_on_another_machine(
     server, run, tmp_path
 ):
     recipe = small_recipe(tmp_path, shards=4)
-    text = {"input_file": programs.ROOT / "samples/sample.txt", "vocab_file": tmp_path / "vocab.txt"}
+    text = {
+        "input_file": programs.ROOT / "samples/sample.txt",
+        "vocab_file": tmp_path / "vocab.txt",
+    }
     sizes = {"max_seq_length": 32, "max_predictions_per_seq": 5, "shards": 4, "dupe_factor": 100}
     for place in ["s3://lab/分片", tmp_path / "copy"]:
         run("shard-tool", "create", **text, **sizes, output_dir=place)
@@ -116,7 +119,10 @@ def test_a_job_outlives_a_restart_of_the_server_and_resumes_on_another_machine(
         events = server.lines("job/events.jsonl")
         assert not [it for it in events if it["event"] in ("loss", "rewound", "failed")]
         for step in {it["step"] for it in events if it["event"] == "checkpoint"}:
-            assert json.loads(server.call(f"lab/job/checkpoint-{step}/checkpoint.json"))["step"] == step
+            assert (
+                json.loads(server.call(f"lab/job/checkpoint-{step}/checkpoint.json"))["step"]
+                == step
+            )
         job.output_dir = tmp_path
         (tmp_path / "metrics.jsonl").write_bytes(server.call("lab/job/metrics.jsonl"))
         assert len(whole_lines(tmp_path / "metrics.jsonl")) == stopped_at + 5
@@ -133,10 +139,14 @@ def test_large_files_long_listings_and_shards_without_a_manifest(server, run, tm
     # Its weights take two parts, and its optimizer three.
     recipe |= {"model_changes": '{"vocab_size": 70000}', "vocab_file": tmp_path / "vocab.txt"}
     run("coord", "launch", **recipe | {"output_dir": tmp_path / "local"})
-    run("coord", "launch", **recipe | {"input_file": "s3://lab/pl*/*", "output_dir": "s3://lab/big"})
+    run(
+        "coord", "launch", **recipe | {"input_file": "s3://lab/pl*/*", "output_dir": "s3://lab/big"}
+    )
     for name in ["final/model.safetensors", "checkpoint-2/optimizer.safetensors"]:
         assert server.call(f"lab/big/{name}") == (tmp_path / "local" / name).read_bytes()
-    answers = [run("coord", "fill-mask", it, "a [MASK]") for it in ["s3://lab/big", tmp_path / "local"]]
+    answers = [
+        run("coord", "fill-mask", it, "a [MASK]") for it in ["s3://lab/big", tmp_path / "local"]
+    ]
     assert answers[0] == answers[1]
     other = recipe | {"output_dir": "s3://lab/big", "seed": 1}
     assert "different job" in run("coord", "launch", **other, status=2)
@@ -145,6 +155,9 @@ def test_large_files_long_listings_and_shards_without_a_manifest(server, run, tm
 
 def test_mistakes_are_refused_with_their_fixes(server, run, tmp_path):
     assert server.call("lab/text/a.txt", "-XPUT", "-dSome words.") is not None
+    shard = programs.ROOT / "tests/fixtures/job-version-2/shards/shard-00000.tfrecord"
+    for name in [shard.name, "_incomplete"]:
+        server.call(f"lab/cut/{name}", "-T", str(shard))
     no_keys = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
     profile = f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
     (tmp_path / "HOME/.aws").mkdir(parents=True)
@@ -156,6 +169,8 @@ def test_mistakes_are_refused_with_their_fixes(server, run, tmp_path):
         ("s3://lab/text", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "access is denied"),
         ("s3://lab/text", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "Connection refused"),
         ("s3://lab/text", {"AWS_ENDPOINT_URL": f"http://{KEY}:{SECRET}@127.0.0.1"}, "no user"),
+        ("s3://lab/text", no_keys | {"COORD_S3_INSTANCE_ROLE": "0"}, "no credentials"),
+        ("s3://lab/cut", {}, "cut short"),
         ("s3://lab/absent", {}, "matches no shard"),
         ("s3://absent/x", {}, "no such bucket"),
     ]:
@@ -165,3 +180,5 @@ def test_mistakes_are_refused_with_their_fixes(server, run, tmp_path):
     text = programs.ROOT / "samples/sample.txt"
     taken = run("shard-tool", "split", text, shards=2, output_dir="s3://lab/text", status=2)
     assert "--overwrite" in taken
+    run("shard-tool", "split", text, shards=2, output_dir="s3://lab/cut")
+    assert server.call("lab/cut/_incomplete") is None and server.call(f"lab/cut/{shard.name}")

@@ -1,8 +1,7 @@
 //! The job's shards, as workers ask for them and as messages name them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -20,37 +19,43 @@ const DOUBT_AFTER_OUTAGE: Duration = Duration::from_secs(30);
 pub struct Shards {
     dataset: Dataset,
     by_fingerprint: HashMap<u64, u32>,
-    is_in_outage: AtomicBool,
+    /// When a read last found the bucket unavailable.
+    last_outage: Mutex<Option<Instant>>,
 }
 
 impl Shards {
     pub fn new(job: &Job, dataset: Dataset) -> Self {
         let by_fingerprint = job.shards().iter().map(|shard| shard.fingerprint).zip(0..).collect();
-        Self { dataset, by_fingerprint, is_in_outage: AtomicBool::new(false) }
+        Self { dataset, by_fingerprint, last_outage: Mutex::default() }
     }
 
     /// A block that `is_needed` is waited for through an outage.
     pub async fn read(self: Arc<Self>, key: BlockKey, is_needed: bool) -> Result<Vec<u8>> {
         let shard = self.by_fingerprint.get(&key.fingerprint);
         let shard = *shard.context("a worker asked for a shard of another job")?;
-        let (started, mut doubt_until) = (Instant::now(), Instant::now());
+        let started = Instant::now();
         loop {
             let shards = self.clone();
             let read = move || shards.dataset.read_block(BlockId { shard, block: key.block });
             match tokio::task::spawn_blocking(read).await? {
-                Err(error)
-                    if is_needed && error.is::<Unavailable>() && started.elapsed() < OUTAGE =>
-                {
-                    doubt_until = Instant::now() + DOUBT_AFTER_OUTAGE;
-                    if !self.is_in_outage.swap(true, Ordering::Relaxed) {
-                        tracing::warn!("{error}. The job waits for it, for up to {OUTAGE:?}");
-                    }
-                }
-                Err(_) if Instant::now() < doubt_until => {}
-                read => return read.inspect(|_| self.is_in_outage.store(false, Ordering::Relaxed)),
+                Err(error) if self.may_pass(&error) && is_needed && started.elapsed() < OUTAGE => {}
+                read => return read,
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
+    }
+
+    fn may_pass(&self, error: &anyhow::Error) -> bool {
+        let mut last_outage = self.last_outage.lock().unwrap();
+        let is_recent = last_outage.is_some_and(|time| time.elapsed() < DOUBT_AFTER_OUTAGE);
+        if !error.is::<Unavailable>() {
+            return is_recent;
+        }
+        if !is_recent {
+            tracing::warn!("{error}. The job waits for it, for up to {OUTAGE:?}");
+        }
+        *last_outage = Some(Instant::now());
+        true
     }
 
     /// Its file and byte offset.

@@ -29,7 +29,7 @@ pub(crate) const EVALUATIONS_FILE: &str = "evaluations.jsonl";
 pub(crate) const EVENTS_FILE: &str = "events.jsonl";
 pub(crate) const RESULTS_FILE: &str = "eval_results.txt";
 const LOCK_FILE: &str = ".coord-lock";
-const STOP_FILE: &str = ".coord-stop";
+pub(crate) const STOP_FILE: &str = ".coord-stop";
 /// Whatever is not yet whole lives here, on the same file system as its final place.
 pub(crate) const SCRATCH_FOLDER: &str = ".coord-scratch";
 

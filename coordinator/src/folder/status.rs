@@ -141,7 +141,7 @@ impl JobFolder {
 }
 
 /// The id of the launch whose coordinator holds the folder now.
-fn current_launch(folder: &Path) -> Option<String> {
+pub(crate) fn current_launch(folder: &Path) -> Option<String> {
     let lock = File::open(folder.join(LOCK_FILE)).ok()?;
     lock.try_lock_shared().err()?;
     std::io::read_to_string(lock).ok()

@@ -20,6 +20,8 @@ pub const SETTINGS: [&str; 3] = [SETTINGS_FILE, RECORD_FILE, JOB_FILE];
 /// They grow, and are sent whole, so only now and then.
 pub const LOGS: [&str; 4] = [METRICS_FILE, EVALUATIONS_FILE, EVENTS_FILE, RESULTS_FILE];
 
+pub type Version = (Option<Object>, Option<u64>);
+
 /// By their names within the job.
 pub struct Contents(BTreeMap<String, Object>);
 
@@ -47,6 +49,11 @@ impl Contents {
         let others = LOGS.into_iter().chain([STATUS_FILE]).chain(SETTINGS).map(String::from);
         let found = logs.chain(others).filter_map(|name| self.0.get_key_value(&name));
         found.map(|(name, object)| (name.as_str(), object))
+    }
+
+    /// What changes when a launch writes here.
+    pub fn version(&self) -> Version {
+        (self.get(JOB_FILE).cloned(), self.whole_steps().pop())
     }
 
     /// Of the checkpoints that it has any part of.

@@ -15,15 +15,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coord_store::{Bucket, Url};
 
+use crate::checkpoints::steps_in;
+use crate::folder::status::current_launch;
 use crate::folder::{JOB_FILE, JobFolder};
-use contents::Contents;
-use owner::Owner;
+use contents::{Contents, Version};
+use owner::{Owner, TakenOver};
 use push::{Pusher, Uploads};
 
 pub struct Mirror {
     place: Place,
     /// Whether the folder held no job before this launch.
     was_empty: bool,
+    pulled: Version,
     uploads: Option<Uploads>,
 }
 
@@ -43,7 +46,7 @@ impl Mirror {
     }
 
     fn at(place: Place) -> Self {
-        Self { was_empty: !place.folder.join(JOB_FILE).exists(), place, uploads: None }
+        Self { place, was_empty: false, pulled: (None, None), uploads: None }
     }
 
     pub fn folder(&self) -> &Path {
@@ -56,29 +59,30 @@ impl Mirror {
     }
 
     /// Brings the folder up to the bucket's newest whole checkpoint.
-    pub fn pull(&self, folder: &JobFolder) -> Result<()> {
-        self.place.pull(folder, true)
+    pub fn pull(&mut self, folder: &JobFolder) -> Result<()> {
+        self.look().and_then(|contents| self.place.pull(&contents, folder))
     }
 
     /// Brings only what says which job it is.
-    pub fn pull_identity(&self, folder: &JobFolder) -> Result<()> {
-        self.place.pull(folder, false)
+    pub fn pull_settings(&mut self, folder: &JobFolder) -> Result<()> {
+        self.look().and_then(|contents| self.place.pull_settings(&contents, folder))
+    }
+
+    fn look(&mut self) -> Result<Contents> {
+        self.was_empty = !self.folder().join(JOB_FILE).exists();
+        Contents::list(&self.place).inspect(|contents| self.pulled = contents.version())
     }
 
     /// From now on the bucket follows the folder, and keeps `kept` checkpoints or all.
-    pub fn start(&mut self, trains: bool, kept: Option<usize>) -> Result<()> {
-        let (url, owner) = (&self.place.url, Owner::new());
-        if let Some(other) = Owner::read(&self.place)?.filter(|other| !other.is_on_this_machine()) {
-            let machine = other.machine;
-            ensure!(
-                trains,
-                "the job in {url} is running on {machine}, or died there. Evaluate it with --init_checkpoint {url} and another --output_dir"
-            );
-            tracing::warn!("taking {url} over from a launch on {machine} that has not ended");
-        }
-        let pusher = Pusher::new(self.place.clone(), owner, kept)?;
-        tracing::info!("the job works in {}, and is copied to {url}", self.folder().display());
-        self.uploads = Some(pusher.in_background()?);
+    pub async fn start(&mut self, trains: bool, kept: Option<usize>) -> Result<()> {
+        let (place, pulled) = (self.place.clone(), self.pulled.clone());
+        let take_over = move || {
+            place.check_may_take_over(&pulled, trains)?;
+            Pusher::new(place, Owner::new(), kept)
+        };
+        self.uploads = Some(tokio::task::spawn_blocking(take_over).await??.in_background()?);
+        let Place { url, folder, .. } = &self.place;
+        tracing::info!("the job works in {}, and is copied to {url}", folder.display());
         Ok(())
     }
 
@@ -88,16 +92,19 @@ impl Mirror {
             self.abandon();
             return Ok(());
         };
+        let Place { url, folder, .. } = &self.place;
+        tracing::info!("uploading the rest to {url}; Ctrl-C leaves that to the next launch");
         let uploaded = tokio::select! {
             uploaded = uploads.finish() => uploaded,
             _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
         };
-        let Place { url, folder, .. } = &self.place;
-        uploaded.with_context(|| {
+        uploaded.map_err(|error| {
             let folder = folder.display();
-            format!(
-                "the job is whole in {folder}, but not yet in {url}; the same command uploads it"
-            )
+            let outcome = match error.is::<TakenOver>() {
+                true => format!("this launch's work stays in {folder}"),
+                false => format!("the job is whole in {folder}, but not yet in {url}; the same command uploads it"),
+            };
+            error.context(outcome)
         })?;
         if !has_failed {
             let _ = fs::remove_dir_all(folder);
@@ -113,16 +120,45 @@ impl Mirror {
     }
 }
 
+impl Place {
+    /// Hours may lie between a launch's first look at the bucket and its first step.
+    fn check_may_take_over(&self, pulled: &Version, trains: bool) -> Result<()> {
+        let url = &self.url;
+        ensure!(
+            Contents::list(self)?.version() == *pulled,
+            "another launch has written to {url} since this one began. Stop that one and launch again, or choose another --output_dir"
+        );
+        if let Some(other) = Owner::read(self)?.filter(|other| !other.is_on_this_machine()) {
+            let machine = other.machine;
+            ensure!(
+                trains,
+                "the job in {url} is running on {machine}, or died there. Evaluate it with --init_checkpoint {url} and another --output_dir"
+            );
+            tracing::warn!("taking {url} over from a launch on {machine} that has not ended");
+        }
+        Ok(())
+    }
+}
+
 /// A folder in which the job with this `--output_dir` can be looked at: its own, or a copy of the
 /// status and logs that its bucket has.
 pub fn folder_to_read(output_dir: &Path) -> Result<PathBuf> {
     let Some(url) = Url::parse(output_dir)? else { return Ok(output_dir.into()) };
     let folder = coord_store::own_folder(&url)?;
-    if folder.exists() {
+    if current_launch(&folder).is_some() {
         return Ok(folder);
     }
-    let place = Place { bucket: Bucket::of(&url)?, url, folder };
-    let (contents, url) = (Contents::list(&place)?, &place.url);
+    let listed = Bucket::of(&url).and_then(|bucket| {
+        let place = Place { bucket, url, folder: folder.clone() };
+        Ok((Contents::list(&place)?, place))
+    });
+    // A launch that failed left its folder, which is the last word unless another has gone on since.
+    let is_ahead = |own| listed.as_ref().is_ok_and(|(contents, _)| contents.version().1 > own);
+    if steps_in(&folder).is_ok_and(|mut own| !is_ahead(own.pop())) {
+        return Ok(folder);
+    }
+    let (contents, place) = listed?;
+    let url = &place.url;
     if let Some(Owner { machine, .. }) = Owner::read(&place)? {
         bail!(
             "the job in {url} is running on {machine}, or died there. Run this there, as its user"

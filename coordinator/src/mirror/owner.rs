@@ -1,7 +1,9 @@
 //! `owner.json` in the bucket, which stands in for the folder's lock. A launch cannot tell whether
-//! an owner on another machine lives, so the newest launch wins, and the others stop uploading.
+//! an owner on another machine lives, so the newest launch wins, and the others stop.
 
-use anyhow::{Context, Result, ensure};
+use std::fmt;
+
+use anyhow::{Context, Result, bail};
 use coord_store::Url;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,20 @@ pub struct Owner {
     launch: String,
     pub machine: String,
 }
+
+#[derive(Debug)]
+pub struct TakenOver {
+    url: Url,
+    machine: String,
+}
+
+impl fmt::Display for TakenOver {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a later launch on {} has taken {} over", self.machine, self.url)
+    }
+}
+
+impl std::error::Error for TakenOver {}
 
 impl Owner {
     pub fn new() -> Self {
@@ -41,14 +57,11 @@ impl Owner {
     }
 
     pub fn check(&self, place: &Place) -> Result<()> {
-        let owner = Self::read(place)?;
-        ensure!(
-            owner.as_ref().is_some_and(|owner| owner.launch == self.launch),
-            "a later launch{} has taken {} over, or it was deleted",
-            owner.map_or(String::new(), |owner| format!(" on {}", owner.machine)),
-            place.url
-        );
-        Ok(())
+        match Self::read(place)? {
+            Some(owner) if owner.launch == self.launch => Ok(()),
+            Some(owner) => Err(TakenOver { url: place.url.clone(), machine: owner.machine }.into()),
+            None => bail!("{} is gone, so the job may have been deleted", url(place)?),
+        }
     }
 
     pub fn release(&self, place: &Place) -> Result<()> {

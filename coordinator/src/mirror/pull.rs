@@ -8,51 +8,65 @@ use coord_job::checkpoint_folder;
 use coord_store::Object;
 
 use super::Place;
-use super::contents::{Contents, LOGS};
+use super::contents::{Contents, LOGS, SETTINGS};
 use crate::checkpoints::{Checkpoints, FINAL_FOLDER};
 use crate::folder::{JOB_FILE, JobFolder, recipe_in};
 
 impl Place {
-    pub(super) fn pull(&self, folder: &JobFolder, with_checkpoint: bool) -> Result<()> {
-        let (contents, url) = (Contents::list(self)?, &self.url);
-        let steps = contents.whole_steps();
-        let has_model =
-            !steps.is_empty() || contents.get(&format!("{FINAL_FOLDER}/{WEIGHTS_FILE}")).is_some();
-        let Some(job) = contents.get(JOB_FILE) else {
-            ensure!(
-                !has_model && LOGS.iter().all(|name| contents.get(name).is_none()),
-                "{url} holds a different job: it has results but no {JOB_FILE}. Choose another --output_dir"
-            );
-            return Ok(());
-        };
+    pub(super) fn pull(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
         let is_new = folder.recipe()?.is_none();
-        ensure!(
-            is_new || self.has_same_recipe(job, folder)?,
-            "{url} holds a different job than its working folder on this machine. Remove {}, or choose another --output_dir",
-            self.folder.display()
-        );
-        if !with_checkpoint {
-            return if is_new {
-                self.bucket.download(job, &self.folder.join(JOB_FILE))
-            } else {
-                Ok(())
-            };
-        }
+        self.check_is_same_job(contents, folder)?;
         let checkpoints = Checkpoints::new(folder, vec![], None);
-        let own_step = checkpoints.newest_whole()?;
-        let newer: Vec<_> = steps.into_iter().rev().filter(|&step| Some(step) > own_step).collect();
+        let mut step = checkpoints.newest_whole()?;
+        let mut newer = contents.whole_steps();
+        newer.retain(|&theirs| Some(theirs) > step);
         if is_new || !newer.is_empty() {
-            self.pull_records(&contents, folder)?;
+            self.pull_files(contents.records(), folder)?;
         }
-        for step in newer {
-            if self.pull_checkpoint(&contents, &checkpoints, step)? {
-                return Ok(());
+        for theirs in newer.into_iter().rev() {
+            if self.pull_checkpoint(contents, &checkpoints, theirs)? {
+                // It is older than the bucket's, and must not replace that.
+                let _ = fs::remove_dir_all(self.folder.join(FINAL_FOLDER));
+                step = Some(theirs);
+                break;
             }
         }
         ensure!(
-            own_step.is_some() || !has_model,
-            "{url} has been trained in, but holds no whole checkpoint, so starting again would overwrite its results. Restore a checkpoint, or choose another --output_dir"
+            step.is_some() || !has_model(contents),
+            "{} has been trained in, but holds no whole checkpoint, so starting again would overwrite its results. Restore a checkpoint, or choose another --output_dir",
+            self.url
         );
+        // With no sound one at all, the damaged ones stay to be refused.
+        if step.is_some() { checkpoints.pass_over_after(step) } else { Ok(()) }
+    }
+
+    pub(super) fn pull_settings(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
+        self.check_is_same_job(contents, folder)?;
+        let is_new = folder.recipe()?.is_none();
+        self.pull_files(
+            contents.records().filter(|(name, _)| is_new && SETTINGS.contains(name)),
+            folder,
+        )
+    }
+
+    fn check_is_same_job(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
+        let (url, path, is_new) = (&self.url, self.folder.display(), folder.recipe()?.is_none());
+        if let Some(job) = contents.get(JOB_FILE) {
+            ensure!(
+                is_new || self.has_same_recipe(job, folder)?,
+                "{url} holds a different job than its working folder on this machine. Remove {path}, or choose another --output_dir"
+            );
+            return Ok(());
+        }
+        ensure!(
+            !has_model(contents) && LOGS.iter().all(|name| contents.get(name).is_none()),
+            "{url} holds a different job: it has results but no {JOB_FILE}. Choose another --output_dir"
+        );
+        if !is_new {
+            tracing::warn!(
+                "{url} holds no job, so the one in {path} goes on. To start afresh, remove that"
+            );
+        }
         Ok(())
     }
 
@@ -62,9 +76,13 @@ impl Place {
         Ok(theirs.with_context(|| format!("in {}", self.url))? == folder.recipe()?)
     }
 
-    fn pull_records(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
+    fn pull_files<'a>(
+        &self,
+        files: impl Iterator<Item = (&'a str, &'a Object)>,
+        folder: &JobFolder,
+    ) -> Result<()> {
         let draft = folder.scratch().join("download");
-        for (name, object) in contents.records() {
+        for (name, object) in files {
             let path = self.folder.join(name);
             self.bucket.download(object, &draft)?;
             fs::create_dir_all(path.parent().unwrap_or(&path))
@@ -91,4 +109,9 @@ impl Place {
             }
         }
     }
+}
+
+fn has_model(contents: &Contents) -> bool {
+    let weights = format!("{FINAL_FOLDER}/{WEIGHTS_FILE}");
+    !contents.whole_steps().is_empty() || contents.get(&weights).is_some()
 }

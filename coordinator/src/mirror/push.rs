@@ -1,7 +1,7 @@
 //! From the folder to the bucket. A checkpoint's manifest goes last, after the logs of its steps,
 //! and is the first thing to be deleted, so whatever counts as whole in the bucket is.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -14,8 +14,9 @@ use coord_store::Unavailable;
 use tokio::sync::oneshot;
 
 use super::contents::{Contents, LOGS, SETTINGS, manifest_of};
-use super::{Owner, Place};
+use super::{Owner, Place, TakenOver};
 use crate::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
+use crate::folder::STOP_FILE;
 use crate::folder::output::LOGS_FOLDER;
 use crate::folder::status::STATUS_FILE;
 
@@ -37,6 +38,8 @@ pub struct Pusher {
     sent_contents: HashMap<String, Vec<u8>>,
     sent_logs: HashMap<String, (u64, SystemTime)>,
     logs_sent_at: Instant,
+    /// Checkpoints in the bucket that the launch passed over. They stay, and do not count.
+    damaged: BTreeSet<u64>,
 }
 
 pub struct Uploads {
@@ -56,13 +59,16 @@ impl Pusher {
     pub fn new(place: Place, owner: Owner, kept: Option<usize>) -> Result<Self> {
         owner.claim(&place)?;
         let (contents, mut sent_contents) = (Contents::list(&place)?, HashMap::new());
-        for name in steps_in(&place.folder)?.into_iter().map(manifest_of) {
+        let own = steps_in(&place.folder)?;
+        let damaged =
+            contents.whole_steps().into_iter().filter(|it| Some(it) > own.last()).collect();
+        for name in own.into_iter().map(manifest_of) {
             if let Some(object) = contents.get(&name) {
                 sent_contents.extend(place.bucket.get(&object.url)?.map(|stored| (name, stored)));
             }
         }
         let (sent_logs, logs_sent_at) = (HashMap::new(), Instant::now());
-        Ok(Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at })
+        Ok(Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at, damaged })
     }
 
     pub fn in_background(mut self) -> Result<Uploads> {
@@ -71,6 +77,13 @@ impl Pusher {
             let mut pause = LOOK_INTERVAL;
             while ending.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                 let pushed = self.push_news();
+                if let Some(error) = pushed.as_ref().err().filter(|it| it.is::<TakenOver>()) {
+                    tracing::warn!("{error}, so this one stops");
+                    let _ = fs::write(self.place.folder.join(STOP_FILE), "");
+                    // Its outcome is asked for, and told, once the job has ended.
+                    let _ = ending.recv();
+                    break;
+                }
                 if let (Err(error), LOOK_INTERVAL) = (&pushed, pause) {
                     tracing::warn!("{error:#}. The job goes on, and is uploaded once it can be");
                 }
@@ -105,6 +118,7 @@ impl Pusher {
         let (started, mut tries) = (Instant::now(), 1..LAST_TRIES);
         loop {
             match self.push_the_rest() {
+                Err(error) if error.is::<TakenOver>() => return Err(error),
                 Err(error) if error.is::<Unavailable>() && started.elapsed() < LAST_OUTAGE => {}
                 Err(error) if !error.is::<Unavailable>() && tries.next().is_some() => {}
                 outcome => return outcome,
@@ -165,7 +179,8 @@ impl Pusher {
         }
         self.sent_contents.insert(manifest_of(step), manifest);
         tracing::info!("uploaded {}/{name}", self.place.url);
-        self.prune(step)
+        self.damaged.remove(&step);
+        self.prune()
     }
 
     /// `last` is the file without which the folder is of no use.
@@ -180,9 +195,11 @@ impl Pusher {
         self.place.bucket.upload(&self.place.folder.join(name), &self.place.url.join(name)?)
     }
 
-    /// Removes what `newest`, which is whole in the bucket, makes spare there and in the folder.
-    fn prune(&mut self, newest: u64) -> Result<()> {
+    /// Removes what the newest checkpoint that was sent makes spare, in the bucket and the folder.
+    fn prune(&mut self) -> Result<()> {
         let own = steps_in(&self.place.folder)?;
+        let is_sent = |step: &&u64| self.sent_contents.contains_key(&manifest_of(**step));
+        let Some(&newest) = own.iter().rfind(is_sent) else { return Ok(()) };
         for &step in own.iter().rev().skip(KEPT_IN_FOLDER) {
             if self.changed(manifest_of(step)).is_none() {
                 remove_unseen(&self.place.folder, step);
@@ -191,8 +208,9 @@ impl Pusher {
         }
         let contents = Contents::list(&self.place)?;
         let mut kept = contents.whole_steps();
-        kept.retain(|&step| step <= newest);
+        kept.retain(|step| *step <= newest && !self.damaged.contains(step));
         kept.drain(..kept.len().saturating_sub(self.kept.unwrap_or(usize::MAX)));
+        kept.extend(&self.damaged);
         for step in contents.steps().range(..newest).filter(|step| !kept.contains(step)) {
             let mut files: Vec<_> = contents.in_folder(&checkpoint_folder(*step)).collect();
             files.sort_by_key(|(name, _)| *name != MANIFEST_FILE);

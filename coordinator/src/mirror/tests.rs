@@ -7,7 +7,7 @@ use coord_store::{Bucket, Url};
 use tempfile::TempDir;
 
 use super::contents::Contents;
-use super::{Owner, Place, Pusher};
+use super::{Mirror, Owner, Place, Pusher};
 use crate::checkpoints::steps_in;
 use crate::folder::JobFolder;
 
@@ -40,7 +40,9 @@ impl Machine {
     }
 
     fn pull(&self) -> anyhow::Result<Vec<u64>> {
-        self.place.pull(&self.folder, true).and_then(|()| steps_in(&self.place.folder))
+        Mirror::at(self.place.clone())
+            .pull(&self.folder)
+            .and_then(|()| steps_in(&self.place.folder))
     }
 
     fn object(&self, step: u64, name: &str) -> Url {
@@ -120,6 +122,39 @@ fn results_that_cannot_be_resumed_are_not_trained_over() {
     assert!(refusal(&Machine::new(&bucket)).contains("no whole checkpoint"));
     bucket.delete(&first.place.url.join("job.json").unwrap()).unwrap();
     assert!(refusal(&Machine::new(&bucket)).contains("has results but no job.json"));
+}
+
+#[test]
+fn a_damaged_checkpoint_in_the_folder_never_displaces_a_sound_one() {
+    let machine = Machine::new(&Bucket::in_memory());
+    machine.save(2);
+    machine.start(Some(1)).push_news().unwrap();
+    machine.save(3);
+    fs::write(machine.place.folder.join(checkpoint_folder(3)).join(WEIGHTS_FILE), "").unwrap();
+    assert_eq!(machine.pull().unwrap(), [2]);
+    machine.start(Some(1)).push_the_rest().unwrap();
+    assert_eq!(machine.in_bucket(), [2]);
+}
+
+#[tokio::test]
+async fn a_folder_that_was_not_uploaded_stays_and_a_late_launch_is_refused() {
+    let bucket = Bucket::in_memory();
+    let [first, late] = [(); 2].map(|()| Machine::new(&bucket));
+    let [mut mirror, mut too_late] = [&first, &late].map(|machine| {
+        let mut mirror = Mirror::at(machine.place.clone());
+        mirror.pull(&machine.folder).map(|()| mirror).unwrap()
+    });
+    mirror.start(true, None).await.unwrap();
+    drop(first.start(None));
+    first.save(2);
+    assert!(format!("{:#}", mirror.finish(false).await.unwrap_err()).contains("work stays in"));
+    assert_eq!((first.in_bucket(), steps_in(&first.place.folder).unwrap()), (vec![], vec![2]));
+
+    mirror.pull(&first.folder).unwrap();
+    mirror.start(true, None).await.unwrap();
+    mirror.finish(false).await.unwrap();
+    assert_eq!((first.in_bucket(), first.place.folder.exists()), (vec![2], false));
+    assert!(too_late.start(true, None).await.unwrap_err().to_string().contains("another launch"));
 }
 
 #[test]

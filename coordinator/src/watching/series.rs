@@ -126,7 +126,13 @@ impl Series {
     pub fn push(&mut self, step: Step) -> bool {
         match self.newest {
             // A job that is launched again may evaluate the same step again.
-            Some(newest) if newest.step == step.step => return true,
+            Some(newest) if newest.step == step.step => {
+                let is_alone = |span: &&mut Span| span.first == step.step;
+                let spans = [self.latest.back_mut(), self.whole.last_mut()].into_iter().flatten();
+                spans.filter(is_alone).for_each(|span| span.loss = Spread::of(step.loss, 1.0));
+                self.newest = Some(step);
+                return true;
+            }
             Some(newest) if newest.step > step.step => return false,
             _ => {}
         }

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 const MAX_MARKS_OF_A_KIND: usize = 256;
+/// Thinning goes by step, and a job that keeps failing has all its events at one.
+const NEWEST_KEPT_WHOLE: usize = 32;
 /// Kinds are kept as text, since a newer release may have more.
 const MAX_KINDS: usize = 64;
 const MAX_KIND_BYTES: usize = 64;
@@ -56,7 +58,9 @@ impl Timeline {
             None => marks.push(mark),
         }
         if marks.len() > MAX_MARKS_OF_A_KIND {
+            let newest = marks.split_off(marks.len() - NEWEST_KEPT_WHOLE);
             thin(marks);
+            marks.extend(newest);
         }
         true
     }

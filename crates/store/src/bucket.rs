@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
-use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use crate::Url;
 use crate::connect::{Patience, connect};
@@ -20,12 +20,13 @@ const MAX_LISTED: usize = 1_000_000;
 const OUTAGE: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Object {
     pub url: Url,
     pub bytes: u64,
     /// Changes with its contents.
     pub(crate) version: String,
+    pub(crate) tag: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -89,13 +90,21 @@ impl Bucket {
 
     /// One try at a part of an object. An outage is an [`Unavailable`].
     pub fn read_once(&self, url: &Url, part: Range<u64>) -> Result<Vec<u8>> {
-        self.start_reading(url, part).wait()
+        self.start_reading(url, part, None).wait()
     }
 
-    pub(crate) fn start_reading(&self, url: &Url, part: Range<u64>) -> Pending<Result<Vec<u8>>> {
+    /// With a `tag`, it fails if the object has since been replaced.
+    pub(crate) fn start_reading(
+        &self,
+        url: &Url,
+        part: Range<u64>,
+        tag: Option<String>,
+    ) -> Pending<Result<Vec<u8>>> {
         let (store, url) = (self.reader.clone(), url.clone());
         start(async move {
-            let bytes = store.get_range(&url.key, part).await;
+            let options =
+                GetOptions { range: Some(part.into()), if_match: tag, ..Default::default() };
+            let bytes = async { store.get_opts(&url.key, options).await?.bytes().await }.await;
             bytes.map(Vec::from).map_err(|error| explain(&url, &error))
         })
     }
@@ -150,8 +159,13 @@ fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 }
 
 fn object(beside: &Url, meta: ObjectMeta) -> Object {
-    let version = format!("{} {}", meta.e_tag.unwrap_or_default(), meta.last_modified);
-    Object { url: Url { key: meta.location, ..beside.clone() }, bytes: meta.size, version }
+    let version = format!("{} {}", meta.e_tag.as_deref().unwrap_or_default(), meta.last_modified);
+    Object {
+        url: Url { key: meta.location, ..beside.clone() },
+        bytes: meta.size,
+        version,
+        tag: meta.e_tag,
+    }
 }
 
 fn sorted(folder: &Url, found: Vec<ObjectMeta>) -> Result<Vec<Object>> {

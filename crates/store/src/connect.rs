@@ -11,16 +11,16 @@ use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
 /// Lets the machine's own role be used. Asking for it anywhere but on EC2 would take long to fail.
 const INSTANCE_ROLE_VARIABLE: &str = "COORD_S3_INSTANCE_ROLE";
 /// Any of these says how requests are to be signed.
-const CREDENTIAL_VARIABLES: [&str; 8] = [
+const CREDENTIAL_VARIABLES: [&str; 6] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_METADATA_ENDPOINT",
-    "AWS_SKIP_SIGNATURE",
-    INSTANCE_ROLE_VARIABLE,
 ];
+/// As does either of these, if it is on.
+const CREDENTIAL_SWITCHES: [&str; 2] = ["AWS_SKIP_SIGNATURE", INSTANCE_ROLE_VARIABLE];
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 
 /// How long a request may go without a sign of life, and be tried again.
@@ -81,7 +81,10 @@ fn with_endpoint(builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
 fn with_credentials(mut builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
     let mut profile = profile();
     let mut settings = vec![(Setting::Region, "region")];
-    if !CREDENTIAL_VARIABLES.into_iter().any(|name| variable(name).is_some()) {
+    let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "true" | "on" | "yes" | "y");
+    let is_settled = CREDENTIAL_VARIABLES.into_iter().any(|name| variable(name).is_some())
+        || CREDENTIAL_SWITCHES.into_iter().filter_map(variable).any(is_on);
+    if !is_settled {
         ensure!(
             profile.contains_key("aws_access_key_id"),
             "there are no credentials for S3. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \

@@ -23,7 +23,9 @@ impl fmt::Display for Unavailable {
 impl Error for Unavailable {}
 
 pub fn explain(url: &Url, error: &object_store::Error) -> anyhow::Error {
-    use object_store::Error::{InvalidPath, NotFound, PermissionDenied, Unauthenticated};
+    use object_store::Error::{
+        InvalidPath, NotFound, PermissionDenied, Precondition, Unauthenticated,
+    };
     let text = error.to_string();
     let code = word_after(&text, "<Code>");
     let status = word_after(&text, "status code: ").unwrap_or_default();
@@ -33,6 +35,7 @@ pub fn explain(url: &Url, error: &object_store::Error) -> anyhow::Error {
             anyhow!("{url}: there is no such bucket. Check its name, or create it")
         }
         (NotFound { .. }, ..) => anyhow!("{url}: there is no such object"),
+        (Precondition { .. }, ..) => anyhow!("{url} changed while it was read. Try again"),
         (InvalidPath { .. }, ..) => {
             anyhow!("{url} holds a key with an empty or unprintable part. Rename that object")
         }

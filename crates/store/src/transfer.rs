@@ -31,14 +31,15 @@ struct Download {
 impl Download {
     /// Empty at the end.
     fn next_part(&mut self) -> Result<Vec<u8>> {
-        let Object { url, bytes, .. } = &self.object;
+        let Object { url, bytes, tag, .. } = &self.object;
+        let ask = |part: &Range<u64>| self.bucket.start_reading(url, part.clone(), tag.clone());
         while self.on_their_way.len() < PARTS_AT_ONCE && self.asked_up_to < *bytes {
             let part = self.asked_up_to..(self.asked_up_to + PART_BYTES).min(*bytes);
             self.asked_up_to = part.end;
-            self.on_their_way.push_back((part.clone(), self.bucket.start_reading(url, part)));
+            self.on_their_way.push_back((part.clone(), ask(&part)));
         }
         let Some((part, pending)) = self.on_their_way.pop_front() else { return Ok(vec![]) };
-        let again = |_| self.bucket.outlast_outage(|| self.bucket.read_once(url, part.clone()));
+        let again = |_| self.bucket.outlast_outage(|| ask(&part).wait());
         let contents = pending.wait().or_else(again)?;
         ensure!(contents.len() as u64 == part.end - part.start, "{url} changed while it was read");
         Ok(contents)
@@ -126,5 +127,8 @@ mod tests {
             bucket.download(&bucket.find(&url).unwrap().unwrap(), &path).unwrap();
             assert!(std::fs::read(&path).unwrap() == contents, "{length} bytes");
         }
+        let earlier = bucket.find(&url).unwrap().unwrap();
+        bucket.upload(&path, &url).unwrap();
+        assert!(format!("{:#}", bucket.download(&earlier, &path).unwrap_err()).contains("changed"));
     }
 }

@@ -10,6 +10,8 @@ const STATE_TONES = { running: "active", finished: "good", waiting: "warning", f
 const isLive = document.documentElement.dataset.mode === "live";
 let job = JSON.parse(byId("data").textContent);
 let isCutOff = false;
+// What the coordinator answered in place of the data.
+let complaint = "";
 // What the charts show, and the span under the pointer.
 let shown, pointedAt;
 
@@ -46,7 +48,7 @@ function showHeader() {
   byId("updated").textContent = `${isLive ? "Updated" : "Report of"} ${moment(job.time)}`;
   const silence = "The coordinator has ended or cannot be reached. “coord report” shows a job after its end.";
   const notices = [
-    ["neutral", isCutOff && silence],
+    ["neutral", isCutOff && (complaint || silence)],
     ["failure", error && `Failed: ${error}`],
     ["warning", waiting_for && `Waiting: ${waiting_for}`],
     ...job.damage.map((damage) => ["warning", damage]),
@@ -180,13 +182,14 @@ async function poll() {
   if (!document.hidden) {
     try {
       const answer = await fetch("data.json", { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
-      [job, isCutOff] = [await answer.json(), false];
+      if (answer.ok) [job, isCutOff] = [await answer.json(), false];
+      else [complaint, isCutOff] = [await answer.text(), true];
     } catch {
-      isCutOff = true;
+      [complaint, isCutOff] = ["", true];
     }
-    show();
   }
   setTimeout(poll, POLL_MILLISECONDS);
+  if (!document.hidden) show();
 }
 
 for (const key of CHARTS) {
