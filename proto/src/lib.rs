@@ -11,6 +11,7 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// The `.proto` files with their comments, as an encoded `FileDescriptorSet`.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+#[allow(clippy::large_enum_variant, reason = "a message lives only until it is sent or read")]
 pub mod wire {
     include!(concat!(env!("OUT_DIR"), "/coord.v1.rs"));
 }

@@ -40,7 +40,7 @@ class Server:
         signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY}:{SECRET}"]
         unsigned = ["-Hx-amz-content-sha256:UNSIGNED-PAYLOAD", "--noproxy", "*", "--max-time", "30"]
         words = [*self.network.enter, "curl", "-sf", *signing, *unsigned, *flags]
-        done = subprocess.run([*words, f"{ENDPOINT}/{path}"], stdout=subprocess.PIPE)
+        done = subprocess.run([*words, f"{ENDPOINT}/{path}"], stdout=subprocess.PIPE, check=False)
         return done.stdout if done.returncode == 0 else None
 
     def lines(self, name):
@@ -69,7 +69,9 @@ def run(server, tmp_path, monkeypatch):
     def run(*words, status=0, env=None, **flags):
         words = [*server.network.enter, *programs.command(*words, **flags)]
         env = {name: value for name, value in (os.environ | (env or {})).items() if value}
-        done = subprocess.run(words, capture_output=True, text=True, env=env, timeout=300)
+        done = subprocess.run(
+            words, capture_output=True, text=True, env=env, timeout=300, check=False
+        )
         assert done.returncode == status, done.stderr
         assert SECRET not in done.stderr and KEY not in done.stderr
         return done.stdout + done.stderr

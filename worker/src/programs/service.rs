@@ -59,7 +59,7 @@ async fn aside<T: Send + 'static>(
 fn listing(root: &Path) -> Result<Listing> {
     let entries = tree::list(root, &|_| false)?;
     let open = descendants::files_being_written();
-    let within = open.iter().filter_map(|path| Some(path.strip_prefix(root).ok()?.to_str()?));
+    let within = open.iter().filter_map(|path| path.strip_prefix(root).ok()?.to_str());
     let is_listed = |path: &&str| entries.binary_search_by(|it| it.path.as_str().cmp(path)).is_ok();
     let being_written = within.filter(is_listed).map(Into::into).collect();
     Ok(Listing { entries, being_written })
