@@ -24,7 +24,6 @@ const INSTALL: &str = concat!(
 const UNDO: &str = concat!(include_str!("places.sh"), include_str!("undo.sh"));
 const SYSTEM_UNIT: &str = include_str!("../../deploy/coord-worker.service");
 const USER_UNIT: &str = include_str!("../../deploy/user/coord-worker.service");
-const EXAMPLE_SETTINGS: &str = include_str!("../../deploy/worker.env");
 const ROOTS_SHELL: &str = concat!(
     r#"exec sh -c 'test "$(id -u)" = 0 && exec sh; sudo -n true && exec sudo -n sh; "#,
     r#"echo "Log in as root, allow sudo without a password, or add --user" >&2; exit 1'"#
@@ -91,8 +90,7 @@ impl<'a> Deployment<'a> {
             );
         }
         let mut script = Script::new(if flags.undo { UNDO } else { INSTALL })
-            .with("scope", Item::value(if flags.user { "user" } else { "system" }))
-            .with("example", Item::file(EXAMPLE_SETTINGS));
+            .with("scope", Item::value(if flags.user { "user" } else { "system" }));
         let mut keys_folder = None;
         if !flags.undo {
             let folder =
@@ -149,9 +147,20 @@ fn with_files(script: Script, flags: &Flags, keys_folder: &Path) -> Result<Scrip
         None => std::env::current_exe()?.with_file_name("coord-worker"),
     };
     let program = Item::read(&program).context("give --worker the coord-worker to install")?;
-    let unit = Item::file(if flags.user { USER_UNIT } else { SYSTEM_UNIT });
+    let unit = Item::file(unit(flags.user, program.checksum()));
     let keys = Keys::load(keys_folder, Role::Worker)?;
     let script = script.with("program", program).with("unit", unit);
     let files = keys.files(Role::Worker).into_iter();
     Ok(files.fold(script, |script, (name, text)| script.with(name, Item::file(text))))
+}
+
+/// The shipped unit, for the program in the folder that install.sh names by its checksum.
+fn unit(is_users: bool, build: &str) -> String {
+    let (unit, builds, condition) = match is_users {
+        // Every machine that mounts the home folder sees the unit, and only ours may run it.
+        true => (USER_UNIT, "%h/.local/lib/coord", "%h/.config/coord/deploy-%H.env"),
+        false => (SYSTEM_UNIT, "/usr/local/lib/coord", "/etc/coord/deploy.env"),
+    };
+    unit.replace("coord-worker --listen", &format!("{builds}/{build}/coord-worker --listen"))
+        .replace("\n[Service]", &format!("ConditionPathExists={condition}\n\n[Service]"))
 }

@@ -1,19 +1,19 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# Where the service's files are, which the units in deploy/ must agree with.
+# Where the service's files are, which the units must agree with.
 PATH=$PATH:/usr/sbin:/sbin
 umask 022
 service=coord-worker.service
 ask scope
 scope=$answer
 if [ "$scope" = system ]; then
-    program=/usr/local/bin/coord-worker
+    builds=/usr/local/lib/coord
     unit=/etc/systemd/system/$service
     config=/etc/coord
     settings=$config/deploy.env
     state=/var/lib/coord
 else
     # Hosts may share a home folder.
-    program=$HOME/.local/bin/coord-worker
+    builds=$HOME/.local/lib/coord
     unit=$HOME/.config/systemd/user/$service
     config=$HOME/.config/coord
     settings=$config/deploy-$(uname -n).env
@@ -21,6 +21,10 @@ else
 fi
 # The checksums of the files that the service was last started with.
 record=${settings%.env}.sha256
+account_comment="made by coord deploy"
+
+# Whether this host, or one that shares the folder, is ours.
+is_deployed() { ls "$config"/deploy*.env >/dev/null 2>&1; }
 
 manage() { systemctl "--$scope" "$@" </dev/null; }
 

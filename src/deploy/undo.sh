@@ -12,18 +12,18 @@ if [ -n "$(ls -A "$state"/jobs-*/* 2>/dev/null)" ]; then
 else
     rm -rf "$state"
     # A .deb that is installed too needs the user.
-    if [ "$scope" = system ] && [ ! -e /usr/bin/coord-worker ] && getent passwd coord >/dev/null; then
+    comment=$(getent passwd coord | cut -d: -f5)
+    if [ "$scope" = system ] && [ "$comment" = "$account_comment" ] && [ ! -e /usr/bin/coord-worker ]; then
         userdel coord
     fi
 fi
 rm -f "$settings" "$record"
 
 # Of hosts that share a home folder, the last one removes what they share.
-if ! ls "$config"/deploy-*.env >/dev/null 2>&1; then
+if ! is_deployed; then
     manage disable --quiet "$service" || true
-    rm -f "$unit" "$program" "$config"/worker/ca.pem "$config"/worker/worker.pem "$config"/worker/worker.key
-    ask example
-    if has_sum "$config/worker.env" "${answer% *}"; then rm -f "$config/worker.env"; fi
+    rm -rf "$builds" || true
+    rm -f "$unit" "$config"/worker/ca.pem "$config"/worker/worker.pem "$config"/worker/worker.key
     rmdir "$config/worker" "$config" 2>/dev/null || true
     manage daemon-reload
 fi

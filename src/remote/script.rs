@@ -31,6 +31,10 @@ impl Item {
         Self { line: format!("{sum} {}", contents.len()), contents: contents.into() }
     }
 
+    pub fn checksum(&self) -> &str {
+        self.line.split(' ').next().unwrap_or_default()
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         ensure!(path.is_file(), "{} is not a file", path.display());
         let contents = std::fs::read(path);

@@ -8,7 +8,7 @@ mod slurm;
 mod source;
 mod started;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf, absolute};
 
@@ -93,15 +93,21 @@ impl Workers {
 
     /// Whether a job can begin without a listed host is for its coordinator to say.
     async fn start_all(&mut self, planned: Vec<Started>) -> Result<()> {
-        let starts = futures_util::stream::iter(planned).map(async |mut worker| {
-            let result = worker.start().await.map_err(|error| worker.explain(error));
-            (worker, result)
-        });
-        let started: Vec<_> = starts.buffered(STARTS_AT_ONCE).collect().await;
+        self.hosts = planned.iter().map(|worker| worker.host.clone()).collect();
+        let starts = futures_util::stream::iter(planned).enumerate();
+        let starts = starts.map(async |(index, mut worker)| (index, worker.start().await, worker));
+        let (mut starts, mut failed) = (starts.buffer_unordered(STARTS_AT_ONCE), BTreeMap::new());
+        while let Some((index, result, worker)) = starts.next().await {
+            self.hosts[index].port = worker.host.port;
+            match result {
+                // At once, since it would take a long wait for the others as its launch's death.
+                Ok(()) => self.crew.keep(worker),
+                Err(error) => _ = failed.insert(index, (worker.explain(error), worker)),
+            }
+        }
         let mut failures = vec![];
-        for (worker, result) in started {
-            failures.extend(result.err().map(|error| format!("{error:#}")));
-            self.hosts.push(worker.host.clone());
+        for (error, worker) in failed.into_values() {
+            failures.push(format!("{error:#}"));
             self.crew.keep(worker);
         }
         if failures.len() == self.hosts.len() || self.hosts_file.is_none() && !failures.is_empty() {

@@ -7,7 +7,8 @@ build=$folder/programs/${answer% *}
 mkdir -p "$build"
 touch "$build"
 fetch program "$build/coord" 700
-find "$folder/programs" -mindepth 1 -maxdepth 1 -mtime +30 -exec rm -rf {} + || true
+# Longer than a job lasts: on NFS, removing a program kills those who run it.
+find "$folder/programs" -mindepth 1 -maxdepth 1 -mtime +180 -exec rm -rf {} + || true
 ask name
 say "done"
 exec "$build/coord" __worker "$folder/workers/$answer"

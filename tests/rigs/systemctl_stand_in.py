@@ -42,6 +42,8 @@ def start():
     def values(key):
         return [it.split("=", 1)[1] for it in text.splitlines() if it.startswith(f"{key}=")]
 
+    if not all(os.path.exists(spell_out(it)) for it in values("ConditionPathExists")):
+        return True
     lines = ["PATH=/usr/local/bin:/usr/bin", *map(spell_out, values("Environment"))]
     for file in (Path(spell_out(it.lstrip("-"))) for it in values("EnvironmentFile")):
         lines += file.read_text().splitlines() if file.exists() else []

@@ -155,7 +155,7 @@ def deploy(site, job, *switches, login="root", status=0, **flags):
     done = site.head.call(*words, COORD_SSH=ssh_as(site, login))
     assert done.returncode == status, done.stdout + done.stderr
     if not status and "--undo" not in switches:
-        assert "all-reduce" in done.stdout.lower(), "the doctor has not run"
+        assert "all-reduce between" in done.stdout, done.stdout
     outcomes = sorted(done.stdout.splitlines()[:2])
     return done.stderr if status else [line.split(": ", 1)[1] for line in outcomes]
 
@@ -166,12 +166,21 @@ def services(site):
 
 def test_deploy_installs_repeats_upgrades_and_undoes(site, job):
     one, two = site.hosts
-    assert deploy(site, job) == ["installed"] * 2
+    for host in site.hosts:
+        host.run("echo 'trainer ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/trainer")
+    two.run("useradd --system --user-group coord")
+    unit = one.path("/etc/systemd/system/coord-worker.service")
+    unit.write_text("an administrator's own")
+    complaint = deploy(site, job, login="trainer", status=1)
+    assert "one: /etc/systemd/system/coord-worker.service was not put there" in complaint
+    assert "1 of 2 hosts failed" in complaint
+    assert unit.read_text() == "an administrator's own"
+    unit.unlink()
+    assert deploy(site, job, login="trainer") == ["installed", "unchanged"]
     first = services(site)
     assert [Path(f"/proc/{pid}").stat().st_uid > 0 for pid in first] == [True, True]
     key = one.path("/etc/coord/worker/worker.key")
     assert key.stat().st_mode & 0o777 == 0o640
-    assert deploy(site, job) == ["unchanged"] * 2
 
     broken = job.folder / "for another processor"
     broken.write_bytes(b"\x7fELF" + bytes(60))
@@ -191,15 +200,28 @@ def test_deploy_installs_repeats_upgrades_and_undoes(site, job):
     assert deploy(site, job, "--undo") == ["removed"] * 2
     assert not services(site)
     assert one.run("find /etc /usr/local /var/lib -name 'coord*'; getent passwd coord || :") == ""
-    assert two.run("ls /etc/coord") == "worker.env\n"
+    assert two.run("ls /etc/coord; id -un coord") == "worker.env\ncoord\n"
     assert deploy(site, job, "--undo") == ["nothing to undo"] * 2
 
 
 def test_deploy_without_root_installs_a_users_service(site, job):
     assert "add --user" in deploy(site, job, login="trainer", status=1)
     assert deploy(site, job, "--user", login="trainer") == ["installed"] * 2
-    job.launch()
+    job.launch(orphan_timeout=600)
     job.trains_on(2)
-    stop(job)
-    assert deploy(site, job, "--user", "--undo", login="trainer") == ["removed"] * 2
-    assert [it.name for it in (site.folder / "home").rglob("*") if it.is_file()] == [".bashrc"]
+    kill_coordinator(job)
+
+    # Its orphan saves when it is stopped, and the undo must keep that.
+    one, two = site.hosts
+    list_hosts(job, "one\n")
+    (outcome,) = deploy(site, job, "--user", "--undo", login="trainer")
+    assert "but for a checkpoint" in outcome
+    one.run("runuser -u trainer -- systemctl --user restart coord-worker")
+    assert services(site) == two.pids("--listen") != []
+
+    list_hosts(job, "two port=7071\n")
+    deploy(site, job, "--user", "--undo", login="trainer")
+    home = site.folder / "home"
+    left = {it for it in home.rglob("*") if it.is_file()} - {home / ".bashrc"}
+    assert all(it.is_relative_to(home / ".local/state/coord") for it in left)
+    assert "model.safetensors" in {it.name for it in left}
