@@ -4,6 +4,7 @@ The ranks are shell commands that note the time and sleep, so nothing but the la
 """
 
 import argparse
+import array
 import contextlib
 import os
 import signal
@@ -21,7 +22,11 @@ from live_job import wait_until
 from torchrun_job import TUNED_VARIABLES, node_command
 
 RANKS = 2
-RANK = ["sh", "-c", 'echo $$ "$(date +%s.%N)" >> starts; exec sleep 600']
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Bits of an entry in /proc/PID/pagemap.
+IS_PRESENT, IS_FILE = 1 << 63, 1 << 61
+RANK = ["sh", "rank.sh"]
+RANK_SCRIPT = 'echo $$ "$(date +%s.%N)" >> starts; exec sleep 600'
 FLOOD_BYTES = 10**9
 # Rank 0 floods when told to. Rank 1 prints a hundred lines a second, and notes its longest pause.
 FLOOD = f"""
@@ -49,7 +54,6 @@ time.sleep(600)
 @dataclass
 class Launch:
     commands: list[list[str]]
-    hosts: int
     # The process ids of workers that were running already.
     workers: list[int]
 
@@ -60,14 +64,30 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for child in children for member in family(child))]
 
 
-def megabytes(pid: int, field: str) -> float:
+def peak_megabytes(pid: int) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def resident_pages(pid: int) -> Iterator[tuple[str, int]]:
+    """A page of a file has the same name in every process that maps it."""
+    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            span, access, offset, device, inode, *_ = line.split()
+            first, end = (int(address, 16) // PAGE_BYTES for address in span.split("-"))
+            if not access.startswith("r"):
+                continue
+            entries = array.array("Q", os.pread(pagemap.fileno(), 8 * (end - first), 8 * first))
+            for index, entry in enumerate(entries):
+                if entry & IS_PRESENT and entry & IS_FILE:
+                    yield f"{device} {inode}", int(offset, 16) // PAGE_BYTES + index
+                elif entry & IS_PRESENT:
+                    yield str(pid), first + index
 
 
 @contextlib.contextmanager
-def running(launch: Launch, folder: Path) -> Iterator[Callable[[], list[int]]]:
-    """Yields a way to list every process of the launch. None is left afterwards."""
+def running(launch: Launch, folder: Path) -> Iterator[list[int]]:
+    """Yields the launchers' process ids, and ends them afterwards."""
     with (folder / "launcher.log").open("wb") as log:
         launchers = [
             subprocess.Popen(
@@ -79,9 +99,8 @@ def running(launch: Launch, folder: Path) -> Iterator[Callable[[], list[int]]]:
             )
             for words in launch.commands
         ]
-    roots = [launcher.pid for launcher in launchers] + launch.workers
     try:
-        yield lambda: [pid for root in roots for pid in family(root)]
+        yield [launcher.pid for launcher in launchers]
     finally:
         for launcher in launchers:
             launcher.terminate()
@@ -92,6 +111,7 @@ def running(launch: Launch, folder: Path) -> Iterator[Callable[[], list[int]]]:
 def measure(launch: Launch, folder: Path) -> dict[str, float]:
     starts = folder / "starts"
     starts.write_text("")
+    (folder / "rank.sh").write_text(RANK_SCRIPT)
 
     def await_ranks(count: int) -> tuple[list[int], float]:
         wait_until("the ranks", lambda: starts.read_text().count("\n") >= count)
@@ -99,31 +119,33 @@ def measure(launch: Launch, folder: Path) -> dict[str, float]:
         return [int(pid) for pid, _ in lines], max(float(at) for _, at in lines)
 
     began = time.time()
-    with running(launch, folder) as processes:
+    with running(launch, folder) as launchers:
         ranks, started = await_ranks(RANKS)
         time.sleep(0.5)
-        memory = sum(megabytes(pid, "VmRSS") for pid in processes() if pid not in ranks)
+        first_host = [pid for root in launchers[:1] + launch.workers[:1] for pid in family(root)]
+        pages = {page for pid in first_host if pid not in ranks for page in resident_pages(pid)}
         killed = time.time()
         os.kill(ranks[-1], signal.SIGKILL)
         _, restarted = await_ranks(2 * RANKS)
     return {
         "start-up, s": started - began,
         "restart, s": restarted - killed,
-        "memory per host, MB": memory / launch.hosts,
+        "memory per host, MB": len(pages) * PAGE_BYTES / 1e6,
     }
 
 
 def flood(launch: Launch, folder: Path) -> None:
     (folder / "flood.py").write_text(FLOOD)
-    with running(launch, folder) as processes:
+    with running(launch, folder) as launchers:
         wait_until("the loud rank", (folder / "ready").exists)
         time.sleep(0.5)
-        ours = [it for it in processes() if "flood.py" not in rank_script(it)]
-        before, began = sum(megabytes(pid, "VmHWM") for pid in ours), time.time()
+        processes = [pid for root in launchers + launch.workers for pid in family(root)]
+        ours = [it for it in processes if "flood.py" not in rank_script(it)]
+        before, began = sum(peak_megabytes(pid) for pid in ours), time.time()
         (folder / "go").touch()
         pause = folder / "pause"
         wait_until("the flood's end", lambda: pause.exists() and pause.read_text(), poll=0.1)
-        seconds, after = time.time() - began, sum(megabytes(pid, "VmHWM") for pid in ours)
+        seconds, after = time.time() - began, sum(peak_megabytes(pid) for pid in ours)
     logged = (folder / "job" / "logs" / "rank-0.log").stat().st_size
     print(
         f"\nOne rank printed {FLOOD_BYTES / 1e9:g} GB in {seconds:.1f} s, and its log holds "
@@ -151,7 +173,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--parts", nargs="+", default=["one", "two", "flood"])
     flags = parser.parse_args()
     coord = programs.command("coord", "run", output_dir="job", max_restarts=1)
@@ -160,12 +182,12 @@ def main() -> None:
     def one_agent() -> Launch:
         words = [sys.executable, "-m", "torch.distributed.run", "--standalone", two_ranks]
         words += ["--local-addr=127.0.0.1", "--max-restarts=1", "--no-python", *RANK]
-        return Launch([words], 1, [])
+        return Launch([words], [])
 
     def two_agents() -> Launch:
         port = programs.free_port()
         nodes = [node_command(port, is_host, fewest=RANKS) for is_host in (True, False)]
-        return Launch([[*node, "--no-python", *RANK] for node in nodes], RANKS, [])
+        return Launch([[*node, "--no-python", *RANK] for node in nodes], [])
 
     with (
         tempfile.TemporaryDirectory() as name,
@@ -177,13 +199,13 @@ def main() -> None:
         on_hosts = [*coord, "--nodes=hosts.txt"]
         print("| Case | Figure | coord run | torchrun | Ratio |\n|---|---|---|---|---|")
         if "one" in flags.parts:
-            ours = Launch([[*coord, two_ranks, *RANK]], 1, [])
+            ours = Launch([[*coord, two_ranks, *RANK]], [])
             compare("one host, two ranks", ours, one_agent, folder, flags.repeats)
         if "two" in flags.parts:
-            ours = Launch([[*on_hosts, *RANK]], RANKS, workers)
+            ours = Launch([[*on_hosts, *RANK]], workers)
             compare("two hosts, a rank each", ours, two_agents, folder, flags.repeats)
         if "flood" in flags.parts:
-            flood(Launch([[*on_hosts, sys.executable, "-u", "flood.py"]], RANKS, workers), folder)
+            flood(Launch([[*on_hosts, sys.executable, "-u", "flood.py"]], workers), folder)
 
 
 if __name__ == "__main__":

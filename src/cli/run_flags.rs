@@ -113,6 +113,8 @@ pub struct RunFlags {
     pub heartbeat_timeout: Duration,
 
     #[command(flatten)]
+    pub page: super::watching::PageFlags,
+    #[command(flatten)]
     pub unused: Unused,
 }
 

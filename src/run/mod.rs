@@ -40,7 +40,8 @@ fn temporary_folder() -> Result<PathBuf> {
 }
 
 fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
-    let folder = JobFolder::claim(output_dir).or_refuse()?;
+    let mut folder = JobFolder::claim(output_dir).or_refuse()?;
+    flags.page.serve(&mut folder)?;
     let source = source(flags).or_refuse()?;
     let plan = plan(flags, matches!(source, Source::Local), &folder).or_refuse()?;
     let keys = flags.keys.clone().map_or_else(coord_transport::ensure_default_keys, Ok);

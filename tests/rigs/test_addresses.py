@@ -155,3 +155,12 @@ def test_the_doctor_tells_who_reaches_whom_and_how_fast(job, site):
     # A loaded machine can only be slower than the link, whose burst is half the smallest size.
     assert 0 < report["all_reduce"]["link_bytes_per_second"] * 8 < 2.1 * 100e6
     assert site.strays() == 0
+
+
+def test_a_users_program_is_told_the_address_and_interface_that_work(job, site):
+    site.add_host()
+    site.add_host(variables=["GLOO_SOCKET_IFNAME=own"])
+    where = {"nodes": job.folder / "hosts.txt", "keys": job.keys, "output_dir": job.output_dir}
+    rank = ["sh", "-c", "echo $MASTER_ADDR $GLOO_SOCKET_IFNAME"]
+    output = programs.run([*job.prefix, *programs.command("coord", "run", **where), *rank])
+    assert sorted(output.splitlines()) == ["[rank 0] 10.2.0.10 eno2", "[rank 1] 10.2.0.10 own"]

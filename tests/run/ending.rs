@@ -41,9 +41,12 @@ fn nothing_outlives_a_killed_coordinator_and_the_worker_is_free_again() {
         let sandbox = Sandbox::new();
         let worker = sandbox.worker("a", "--cpu-slots 1");
         sandbox.write_hosts(&[&worker]);
-        let run = sandbox.start_script(flags, &format!("CLEAN=-i{FAMILY}trap '' TERM; idle"));
+        let run = sandbox
+            .start_script(flags, &format!("CLEAN=-i{FAMILY}trap 'mark told' TERM; mark up; idle"));
         let family = family(&sandbox);
+        sandbox.await_mark("up");
         drop(run);
+        wait_until("the worker to notice", || sandbox.path("told").exists() || is_gone(family[0]));
         sandbox.start_script(flags, "true").wait().succeeds();
         assert!(family.into_iter().all(is_gone));
     }

@@ -28,7 +28,7 @@ fn the_first_failure_is_shown_even_if_its_news_comes_last() {
     sandbox.write("fail-0", "");
     let log = sandbox.path("out/logs/coordinator.log");
     wait_until("the second", || {
-        std::fs::read_to_string(&log).unwrap().contains("rank 0 has ended")
+        std::fs::read_to_string(&log).unwrap_or_default().contains("rank 0 has ended")
     });
     send_signal(workers[1].pid(), Signal::CONT);
     let account = format!(
@@ -117,4 +117,30 @@ fn silence_is_a_failure_if_a_deadline_is_given() {
     let sandbox = Sandbox::new();
     let ended = sandbox.start_script("--silence_timeout 300ms", "idle").wait();
     ended.exits(1, &["no rank has printed for 300ms", "rank 0 on"]);
+}
+
+#[test]
+fn a_peers_complaint_gives_way_to_a_rank_that_is_slow_to_exit() {
+    let sandbox = Sandbox::new();
+    let script = "echo 'Traceback (most recent call last):'
+        if [ $RANK = 1 ]; then echo 'download: Connection reset by peer'; idle; fi
+        await seen; echo '[gloo/pair.cc:534] Connection closed by peer'; exit 1";
+    let run = sandbox.start_script("--nproc-per-node 2", script);
+    wait_until("the exception", || sandbox.logged(1).len() == 2);
+    sandbox.write("seen", "");
+    run.wait().exits(1, &["rank 1 on 127.0.0.1:", "failed first (an exception)"]);
+}
+
+#[test]
+fn a_host_that_can_no_longer_run_the_program_is_left_out() {
+    let sandbox = Sandbox::new();
+    let _workers = sandbox.two_workers();
+    std::fs::create_dir(sandbox.path("code")).unwrap();
+    sandbox.write("code/go.sh", "[ $RANK = 0 ] && exec echo $WORLD_SIZE; rm go.sh; exit 1");
+    let line =
+        format!("run {ONE_RANK_EACH} --nnodes 1:2 --max-restarts 1 --copy code --output_dir out");
+    let ended = sandbox.coord(&format!("{line} sh go.sh"));
+    assert!(
+        ended.exits(0, &["starting without", "go.sh does not exist"]).stdout.ends_with("] 1\n")
+    );
 }

@@ -85,12 +85,12 @@ fn a_checkpoint_survives_its_host_and_one_half_written_is_not_taken() {
         "{APART} --checkpoint_dir saved --collect_interval 20ms --nnodes 1:2 --max-restarts 1"
     );
     let script = "[ $WORLD_SIZE = 1 ] && exec cat saved/model; [ $RANK = 1 ] && idle
-        exec 3> saved/train.log; echo whole > saved/model; await collected
+        exec 3> saved/log.txt; echo whole > saved/model; await collected
         exec 4> saved/model; echo half >&4; mark writing; idle";
     let run = sandbox.start_script(&flags, script);
     wait_until("the collection", || sandbox.path("out/checkpoint/model").exists());
     sandbox.write("collected", "");
-    wait_until("the warning", || run.stderr().contains("it is not being collected"));
+    wait_until("the warning", || run.stderr().contains("not being collected: model is open"));
     drop(first);
     assert_eq!(run.wait().succeeds().stdout, "[rank 0] whole\n");
 }
@@ -104,4 +104,36 @@ fn a_shared_folder_keeps_what_is_newer_than_the_copy() {
     sandbox.write("saved/model", "newer");
     sandbox.start_script(flags, "test -s saved/model").wait().succeeds();
     assert_eq!(["saved/model", "out/checkpoint/model"].map(|it| sandbox.text(it)), ["newer"; 2]);
+}
+
+#[test]
+fn a_restart_keeps_each_hosts_own_files_its_links_and_its_removals() {
+    let sandbox = with_code();
+    let workers = sandbox.two_workers();
+    let flags = format!("{APART} --checkpoint_dir saved --max-restarts 2 --collect_interval 1h");
+    let script = "cd saved; case $TORCHELASTIC_RESTART_COUNT-$RANK in
+            0-0) echo zero > state; mkdir 1; touch 1/m bad; ln -s 1 latest; await wrote; exit 1;;
+            0-1) echo the other > state; mark wrote;;
+            1-0) rm bad; exit 1;;
+            2-*) echo $(cat state) $(readlink latest); [ $RANK = 1 ] || test ! -e bad;;
+        esac";
+    let ended = sandbox.start_script(&flags, script).wait().exits(0, &["state differs"]);
+    assert_eq!(sorted_lines(&ended.stdout), ["[rank 0] zero 1", "[rank 1] the other 1"]);
+    let rival = format!("out/checkpoint.hosts/127.0.0.1_{}/state", workers[1].port);
+    assert_eq!(sandbox.text(&rival), "the other\n");
+}
+
+#[test]
+fn neither_a_log_nor_a_users_own_folder_costs_a_checkpoint() {
+    let sandbox = Sandbox::new();
+    let run = |script| sandbox.start_script("--checkpoint_dir saved --collect_interval 1h", script);
+    fs::create_dir_all(sandbox.path("out/checkpoint")).unwrap();
+    run("true").wait().refused(&["out/checkpoint was not made by"]);
+    fs::remove_dir(sandbox.path("out/checkpoint")).unwrap();
+    for script in ["echo whole > saved/m", "echo torn > saved/m", "echo line > saved/train.log"] {
+        run(script).wait().succeeds();
+    }
+    assert_eq!(sandbox.text("out/checkpoint.previous/m"), "whole\n");
+    run("mv out/checkpoint/m best; touch saved/next").wait().succeeds();
+    assert_eq!(sandbox.list("out/checkpoint"), ["next", "train.log"]);
 }

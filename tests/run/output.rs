@@ -32,12 +32,13 @@ fn a_closed_stdout_loses_no_log_and_ends_no_rank() {
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     drop(child.stdout.take());
     sandbox.write("closed", "");
+    wait_until("the run's end", || child.try_wait().unwrap().is_some());
     assert!(child.wait().unwrap().success());
     assert_eq!(sandbox.logged(0).len(), 50000);
 }
 
 #[test]
-fn a_stdout_that_nobody_reads_holds_back_the_loud_rank_alone() {
+fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
     let sandbox = Sandbox::new();
     let script = "if [ $RANK = 0 ]; then head -c 30000000 /dev/zero | tr '\\0' x; mark flooded
         else await stalled; echo still here; await end; exit 7; fi";

@@ -145,7 +145,9 @@ fn a_path_that_the_workers_user_cannot_read_is_refused() {
     sandbox.write_hosts(&[&worker]);
     sandbox.write("private", "");
     fs::set_permissions(sandbox.path("private"), fs::Permissions::from_mode(0o000)).unwrap();
-    for line in ["sh private", "touch started --data=private"] {
+    fs::create_dir(sandbox.path("private-folder")).unwrap();
+    fs::set_permissions(sandbox.path("private-folder"), fs::Permissions::from_mode(0o400)).unwrap();
+    for line in ["sh private", "touch started --data=private", "touch started private-folder"] {
         let ended = sandbox.spawn(sandbox.coord_command(&format!("run --nodes hosts.txt {line}")));
         ended.wait().refused(&[&worker.name(), "the worker's user", "cannot read", "private"]);
     }

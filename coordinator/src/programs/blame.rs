@@ -8,16 +8,17 @@ const LINES_KEPT: usize = 60;
 const LINES_SHOWN: usize = 20;
 const MAX_LINE_BYTES: usize = 1000;
 /// How Gloo, NCCL and PyTorch's store say that another rank has gone or never came.
-const COMPLAINTS: [&str; 8] = [
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Connection was likely closed",
+const COMPLAINTS: [&str; 5] = [
     "ncclRemoteError",
     "remote process exited",
     "Watchdog caught collective operation timeout",
     "DistNetworkError",
     "DistStoreError",
 ];
+/// Anybody may say these, so they count only on a line that names one of the libraries.
+const LOST_CONNECTIONS: [&str; 4] =
+    ["closed by peer", "reset by peer", "Connection was likely closed", "Broken pipe"];
+const LIBRARIES: [&str; 4] = ["gloo", "c10d", "NCCL", "TCPStore"];
 
 #[derive(Default)]
 pub struct LastLines(VecDeque<String>);
@@ -30,8 +31,19 @@ impl LastLines {
         self.0.drain(..self.0.len().saturating_sub(LINES_KEPT));
     }
 
+    fn last_traceback(&self) -> Option<usize> {
+        self.0.iter().rposition(|line| line.contains("Traceback (most recent call last)"))
+    }
+
     pub fn complain_of_a_peer(&self) -> bool {
-        self.0.iter().any(|line| COMPLAINTS.iter().any(|complaint| line.contains(complaint)))
+        self.0.iter().skip(self.last_traceback().unwrap_or(0)).any(|line| {
+            let has_any = |phrases: &[&str]| phrases.iter().any(|phrase| line.contains(phrase));
+            has_any(&COMPLAINTS) || has_any(&LOST_CONNECTIONS) && has_any(&LIBRARIES)
+        })
+    }
+
+    pub fn show_an_exception_of_its_own(&self) -> bool {
+        self.last_traceback().is_some() && !self.complain_of_a_peer()
     }
 
     /// For what argparse says of a local-rank argument.

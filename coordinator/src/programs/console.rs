@@ -19,6 +19,12 @@ const MAX_UNLOGGED_BYTES: usize = 1 << 20;
 /// The host and rank to tell that a chunk of output has been shown.
 pub type Receipt = Option<(usize, u32)>;
 
+/// For those who have something to say while the console is in other hands.
+pub enum Remark {
+    Notice(String),
+    Warning(String),
+}
+
 enum Item {
     Lines { rank: u32, is_stderr: bool, text: String },
     Notice(String),

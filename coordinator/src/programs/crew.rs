@@ -35,6 +35,14 @@ pub struct Held {
     pub remote: Remote,
     pub clock: HostClock,
     pub is_leaving: bool,
+    /// It cannot take part in the start that is being prepared.
+    pub is_unfit: bool,
+}
+
+impl Held {
+    fn is_ready(&self) -> bool {
+        !self.is_leaving && !self.is_unfit
+    }
 }
 
 /// One host's part in one start of the group.
@@ -118,14 +126,20 @@ impl Crew {
         let remote = Remote::new(self.remotes_made, &station.host, &link, &self.dialer.keys)?;
         let supervision = Some(self.supervision.into());
         link.send(Message::Adopt(wire::Adopt { supervision, ..wire::Adopt::default() }));
-        station.held = Some(Held { link, remote, clock: HostClock::default(), is_leaving: false });
+        station.held = Some(Held {
+            link,
+            remote,
+            clock: HostClock::default(),
+            is_leaving: false,
+            is_unfit: false,
+        });
         Ok(())
     }
 
     /// The hosts that may be given ranks.
     pub fn ready(&self) -> impl Iterator<Item = (usize, &Host, &Held)> {
         self.stations.iter().enumerate().filter_map(|(index, station)| {
-            let held = station.held.as_ref().filter(|held| !held.is_leaving)?;
+            let held = station.held.as_ref().filter(|held| held.is_ready())?;
             Some((index, &station.host, held))
         })
     }
@@ -163,6 +177,15 @@ impl Crew {
         held.filter(|held| is_chosen(held)).for_each(|held| held.link.send(end.clone()));
     }
 
+    /// Leaves these stations out of the next start, and takes any others back.
+    pub fn set_unfit(&mut self, reasons: &[(usize, String)]) {
+        for (index, station) in self.stations.iter_mut().enumerate() {
+            let reason = reasons.iter().find(|(unfit, _)| *unfit == index);
+            station.held.iter_mut().for_each(|held| held.is_unfit = reason.is_some());
+            reason.into_iter().for_each(|(_, reason)| station.absence.clone_from(reason));
+        }
+    }
+
     pub fn stop_dialling(&mut self, station: usize) {
         self.keepers[station].abort();
     }
@@ -170,7 +193,7 @@ impl Crew {
     /// A line for each host that is not held.
     pub fn absences(&self) -> Vec<String> {
         let absent =
-            self.stations.iter().filter(|it| it.held.as_ref().is_none_or(|it| it.is_leaving));
+            self.stations.iter().filter(|it| it.held.as_ref().is_none_or(|it| !it.is_ready()));
         absent.map(|station| format!("{}: {}", station.host, station.absence)).collect()
     }
 }

@@ -20,6 +20,8 @@ pub struct Delivery<'a> {
     /// The remotes that have the code, and the shards that each has.
     code_sent: HashSet<u64>,
     shards_sent: HashSet<(u64, usize)>,
+    /// The stations that stood in the way of the last preparation, and why.
+    pub unfit: Vec<(usize, String)>,
 }
 
 impl<'a> Delivery<'a> {
@@ -31,7 +33,13 @@ impl<'a> Delivery<'a> {
             Ok((std::path::absolute(path)?, tree::entry(format!("{number}/{name}"), &file)))
         };
         let shards = plan.shards.iter().enumerate().map(describe).collect::<Result<_>>()?;
-        Ok(Self { plan, shards, code_sent: HashSet::new(), shards_sent: HashSet::new() })
+        Ok(Self {
+            plan,
+            shards,
+            code_sent: HashSet::new(),
+            shards_sent: HashSet::new(),
+            unfit: vec![],
+        })
     }
 
     /// Sends the code, and has every host check what it is to run.
@@ -40,14 +48,23 @@ impl<'a> Delivery<'a> {
             if let Some(code) = &self.plan.code
                 && !self.code_sent.contains(&node.remote.id)
             {
+                if !self.code_sent.is_empty() {
+                    code.check_unchanged()?;
+                }
                 let files = code.files.iter().map(|entry| (code.folder.join(&entry.path), entry));
                 node.remote.put(Kind::Code, files).await?;
             }
             node.remote.prepare(self.preparation(node)).await
         };
-        let prepared = every_one(join_all(nodes.iter().map(one)).await)?;
-        self.code_sent.extend(nodes.iter().map(|node| node.remote.id));
-        Ok(prepared)
+        let results = join_all(nodes.iter().map(one)).await;
+        for (node, result) in nodes.iter().zip(&results) {
+            match result {
+                Ok(_) => _ = self.code_sent.insert(node.remote.id),
+                Err(error) if error.is::<Unreachable>() => {}
+                Err(error) => self.unfit.push((node.station, error.root_cause().to_string())),
+            }
+        }
+        every_one(results)
     }
 
     fn preparation(&self, node: &Node) -> Preparation {
@@ -72,11 +89,14 @@ impl<'a> Delivery<'a> {
     /// Returns whether any was due.
     pub async fn send_shards(&mut self, nodes: &[Node]) -> Result<bool> {
         let world = nodes.last().map_or(0, |node| node.ranks.end);
-        anyhow::ensure!(
-            self.shards.is_empty() || self.shards.len() >= world as usize,
-            "Input Files must be sharded: the hosts now offer {world} ranks, for {} shards. Split the shards, or give --nproc_per_node",
-            self.shards.len()
-        );
+        let shards = self.shards.len() as u32;
+        if (1..world).contains(&shards) {
+            let surplus = nodes.iter().filter(|node| node.ranks.end > shards);
+            self.unfit.extend(surplus.map(|node| (node.station, "no shard is left for it".into())));
+            anyhow::bail!(
+                "Input Files must be sharded: the hosts now offer {world} ranks, for {shards} shards. Split the shards, or give --nproc_per_node"
+            );
+        }
         let one = async |node: &Node| {
             let own = node.ranks.clone().flat_map(|rank| self.numbers_of(rank, world));
             let mut due: Vec<_> = own.map(|number| (node.remote.id, number)).collect();

@@ -1,6 +1,5 @@
 //! A run from start to end: muster the hosts, prepare them, start the ranks, collect, and again.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -9,7 +8,7 @@ use coord_proto::wire::to_programs::Message as Request;
 use coord_proto::wire::{Prepared, StartProgram};
 use tokio::sync::mpsc;
 
-use super::collection::{Collection, Moment, Round};
+use super::collection::Collection;
 use super::crew::{Crew, Node};
 use super::delivery::Delivery;
 use super::environment::Start;
@@ -22,9 +21,9 @@ use crate::folder::{Durability, JobFolder};
 use crate::placement::Member;
 use crate::{Interruptions, Site};
 
-/// Longer than the pause between two files of one checkpoint is likely to be.
-const CALM: Duration = Duration::from_secs(1);
-const PUT_OFF_WARNING: u32 = 30;
+/// While a copy of the code holds the only checkpoints, as when our own disk is full.
+const COLLECTION_RETRIES: u32 = 60;
+const COLLECTION_PAUSE: Duration = Duration::from_secs(10);
 /// For the news of a host whose call has failed.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// For the workers to hang up, and after a stop for our output to be read.
@@ -39,7 +38,8 @@ pub async fn run(
     approve: impl FnOnce(&[Member]) -> Result<()>,
 ) -> Result<()> {
     let delivery = Delivery::new(plan).or_refuse()?;
-    let collection = plan.checkpoints.as_ref().map(|_| Collection::open(folder));
+    let (remarker, remarks) = mpsc::unbounded_channel();
+    let collection = plan.checkpoints.as_ref().map(|_| Collection::open(folder, remarker));
     let collection = collection.transpose().or_refuse()?;
     let crew = tokio::select! {
         crew = Crew::assemble(site, plan, folder) => crew.or_refuse()?,
@@ -47,7 +47,7 @@ pub async fn run(
     };
     let places = crew.nodes()?.into_iter().flat_map(|node| vec![node.place; node.ranks.len()]);
     approve(&places.collect::<Vec<_>>()).or_refuse()?;
-    let desk = Desk::new(crew, plan.rules, folder, interruptions)?;
+    let desk = Desk::new(crew, plan.rules, folder, interruptions, remarks)?;
     let run_id = plan.run_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
     let mut run = Run { plan, run_id, folder, desk, delivery, collection };
     let ending = run.until_the_end().await;
@@ -88,6 +88,7 @@ impl Run<'_> {
                 return Ok(State::Stopped);
             };
             self.start(&nodes, &prepared);
+            self.desk.crew.set_unfit(&[]);
             let verdict = self.watch(&nodes).await;
             let collected = self.collect_at_rest(&nodes).await;
             if let (Verdict::Restart(_) | Verdict::Failed(_), Err(error)) = (&verdict, &collected) {
@@ -120,7 +121,7 @@ impl Run<'_> {
 
     /// `None` if the run was stopped meanwhile.
     async fn get_ready(&mut self) -> Result<Option<(Vec<Node>, Vec<Prepared>)>> {
-        let mut troubled_since = None;
+        let (mut troubled_since, mut left_out) = (None, vec![]);
         while self.muster().await? {
             let (nodes, plan) = (self.desk.crew.nodes()?, self.plan);
             let preparing = prepare(&nodes, &mut self.delivery, self.collection.as_mut());
@@ -128,11 +129,18 @@ impl Run<'_> {
             else {
                 break;
             };
-            let crew = &self.desk.crew;
+            let (crew, unfit) = (&self.desk.crew, std::mem::take(&mut self.delivery.unfit));
+            let can_spare_them = self.desk.group.starts() > 0
+                && !unfit.is_empty()
+                && nodes.len() >= plan.rules.min_hosts + unfit.len();
             let is_whole = nodes.iter().all(|node| crew.still_has(node))
                 && !crew.stations.iter().flat_map(|it| &it.held).any(|held| held.is_leaving);
             match result {
                 Ok(prepared) if is_whole => return Ok(Some((nodes, prepared))),
+                Err(_) if can_spare_them => {
+                    left_out.extend(unfit);
+                    self.desk.crew.set_unfit(&left_out);
+                }
                 Err(error) if is_whole => {
                     // A host's loss may show in a call before its heartbeats are missed.
                     let now = self.desk.now();
@@ -188,6 +196,10 @@ impl Run<'_> {
     fn start(&mut self, nodes: &[Node], prepared: &[Prepared]) {
         let desk = &mut self.desk;
         let restarts = desk.group.starts();
+        desk.pass_on_remarks();
+        if restarts == 0 {
+            self.folder.announce_page();
+        }
         let start = Start { plan: self.plan, run_id: &self.run_id, restarts, nodes, prepared };
         let (world, mut statuses) = (start.world(), vec![]);
         desk.seats.clear();
@@ -237,23 +249,9 @@ impl Run<'_> {
         if let Some((collection, wanted)) =
             self.collection.as_mut().zip(self.plan.checkpoints.as_ref())
         {
-            let (reporter, mut reports) = mpsc::unbounded_channel();
             let hosts = remotes(nodes.iter());
-            let collecting = keep_collecting(collection, &hosts, wanted.interval, reporter);
-            let mut collecting = std::pin::pin!(collecting);
-            while desk.group.is_undisturbed() {
-                if let Some(verdict) = desk.group.take_verdict() {
-                    return verdict;
-                }
-                tokio::select! {
-                    never = &mut collecting => match never {},
-                    Some(report) = reports.recv() => match report {
-                        Ok(line) => desk.console.say(line),
-                        Err(line) => desk.console.warn(line),
-                    },
-                    () = desk.attend() => {}
-                }
-            }
+            let collecting = collection.keep_collecting(&hosts, wanted.interval);
+            desk.during(collecting, |desk| !desk.group.is_undisturbed()).await;
         }
         loop {
             match desk.group.take_verdict() {
@@ -265,14 +263,24 @@ impl Run<'_> {
 
     async fn collect_at_rest(&mut self, nodes: &[Node]) -> Result<()> {
         let Some(collection) = &mut self.collection else { return Ok(()) };
-        let hosts = remotes(nodes.iter().filter(|node| self.desk.crew.still_has(node)));
-        let collecting = collection.collect(&hosts, Moment::AtRest);
-        let round = self.desk.during(collecting, |desk| desk.is_aborted).await;
-        let round = round.context("it was interrupted").flatten();
-        if let Round::Collected { files } = round.context("the checkpoints were not collected")? {
-            self.desk.console.say(collected(files, collection));
+        let (desk, mut retries) = (&mut self.desk, 0);
+        loop {
+            let hosts = remotes(nodes.iter().filter(|node| desk.crew.still_has(node)));
+            let result = desk.during(collection.collect(&hosts), |desk| desk.is_aborted).await;
+            desk.pass_on_remarks();
+            let result = result.context("it was interrupted").flatten();
+            let Err(error) = result.context("the checkpoints were not collected") else {
+                return Ok(());
+            };
+            let is_hopeless = desk.is_aborted || error.is::<Unreachable>();
+            if is_hopeless || self.plan.code.is_none() || retries == COLLECTION_RETRIES {
+                return Err(error);
+            } else if retries == 0 {
+                desk.console.warn(format!("{error:#}. Trying again for ten minutes, since the hosts' copies go with the run"));
+            }
+            retries += 1;
+            desk.during(tokio::time::sleep(COLLECTION_PAUSE), |desk| desk.is_aborted).await;
         }
-        Ok(())
     }
 
     /// Frees the workers, completes the job's folder, and lets the output be read.
@@ -320,44 +328,11 @@ async fn prepare(
     if let Some(collection) = collection {
         let hosts = remotes(nodes.iter());
         // A host may have something newer than our copy, which must not be overwritten.
-        collection.collect(&hosts, Moment::AtRest).await?;
+        collection.collect(&hosts).await?;
         collection.offer(&hosts).await?;
     } else if !has_sent_shards {
         return Ok(prepared);
     }
     // The port was free, but that may be long ago by now.
     delivery.prepare(nodes).await
-}
-
-fn collected(files: usize, collection: &Collection) -> String {
-    let plural = if files == 1 { "" } else { "s" };
-    format!("collected {files} new file{plural} in {}", collection.folder.display())
-}
-
-/// Reports news as `Ok` and warnings as `Err`.
-async fn keep_collecting(
-    collection: &mut Collection,
-    hosts: &[Remote],
-    interval: Duration,
-    reporter: mpsc::UnboundedSender<Result<String, String>>,
-) -> Infallible {
-    let (mut put_off, mut has_failed) = (0, false);
-    loop {
-        tokio::time::sleep(interval).await;
-        // A program that saves very often is never calm for long.
-        let calm = CALM / (1 << put_off.min(10));
-        let round = collection.collect(hosts, Moment::Live { calm }).await;
-        put_off = if matches!(round, Ok(Round::PutOff)) { put_off + 1 } else { 0 };
-        let had_failed = std::mem::replace(&mut has_failed, round.is_err());
-        let _ = reporter.send(match round {
-            Ok(Round::Collected { files }) => Ok(collected(files, collection)),
-            Ok(Round::PutOff) if put_off == PUT_OFF_WARNING => {
-                Err("the checkpoint folder keeps changing, so it is not being collected".into())
-            }
-            Err(error) if !had_failed && !error.is::<Unreachable>() => {
-                Err(format!("the checkpoints were not collected: {error:#}"))
-            }
-            _ => continue,
-        });
-    }
 }

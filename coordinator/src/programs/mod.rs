@@ -1,6 +1,7 @@
 //! `coord run`: a user's own program on every rank, in torchrun's environment.
 
 mod blame;
+mod changes;
 mod clocks;
 mod collection;
 mod console;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_proto::wire::TreeEntry;
+use coord_transport::tree;
 
 pub use collection::COLLECTION_FOLDERS;
 pub use driver::run;
@@ -89,7 +91,7 @@ impl Code {
                 || path.is_dir()
                     && (path.join("pyvenv.cfg").exists() || path.canonicalize().ok() == output_dir)
         };
-        let (files, name) = (coord_transport::tree::list(folder, &skip)?, folder.display());
+        let (files, name) = (tree::list(folder, tree::Links::Follow, &skip)?, folder.display());
         let largest = files.iter().max_by_key(|file| file.size);
         let Some(largest) = largest.filter(|_| folder.is_dir()) else {
             anyhow::bail!("{name} is not a folder with files in it")
@@ -100,6 +102,20 @@ impl Code {
             largest.path
         );
         Ok(Self { folder: folder.into(), files })
+    }
+
+    /// A host that comes late must not get other code than the rest have.
+    fn check_unchanged(&self) -> Result<()> {
+        for entry in &self.files {
+            let path = self.folder.join(&entry.path);
+            let now = path.metadata().ok().map(|file| tree::entry(entry.path.clone(), &file));
+            anyhow::ensure!(
+                now.as_ref() == Some(entry),
+                "{} has changed since the run began, so its code can be copied no more",
+                path.display()
+            );
+        }
+        Ok(())
     }
 }
 

@@ -8,10 +8,11 @@ use coord_proto::wire::from_programs::Message;
 use coord_proto::wire::to_programs::Message as Request;
 use coord_proto::wire::{FromPrograms, ProgramExit, ProgramSignal, from_worker};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::blame::LastLines;
-use super::console::Console;
+use super::console::{Console, Remark};
 use super::crew::Crew;
 use super::group::{Action, Cause, Event, Group, Rules};
 use super::lines::Lines;
@@ -29,6 +30,8 @@ const SIGKILL: i32 = 9;
 pub struct Seat {
     pub station: usize,
     pub last_lines: LastLines,
+    /// When it was told to end, it was already winding up after an exception.
+    had_raised: bool,
     /// Its standard output and error.
     streams: [Lines; 2],
 }
@@ -51,6 +54,7 @@ pub struct Desk<'a> {
     pub is_aborted: bool,
     folder: &'a JobFolder,
     written: Status,
+    remarks: UnboundedReceiver<Remark>,
     interruptions: Interruptions,
     quit: Signal,
     user_signal: Signal,
@@ -67,6 +71,7 @@ impl<'a> Desk<'a> {
         rules: Rules,
         folder: &'a JobFolder,
         interruptions: Interruptions,
+        remarks: UnboundedReceiver<Remark>,
     ) -> Result<Self> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -78,6 +83,7 @@ impl<'a> Desk<'a> {
             seats: vec![],
             written: status.clone(),
             status,
+            remarks,
             is_closing: false,
             is_aborted: false,
             folder,
@@ -110,12 +116,36 @@ impl<'a> Desk<'a> {
                     self.handle(Event::Abort);
                 }
             },
+            Some(remark) = self.remarks.recv() => self.pass_on(remark),
             _ = self.quit.recv() => self.stop(SignalKind::quit()),
             _ = self.user_signal.recv() => {
                 self.signal(SignalKind::user_defined2().as_raw_value(), false);
             }
             _ = self.ticks.tick() => self.on_tick(),
         }
+    }
+
+    fn pass_on(&mut self, remark: Remark) {
+        match remark {
+            Remark::Notice(text) => self.console.say(text),
+            Remark::Warning(text) => self.console.warn(text),
+        }
+    }
+
+    pub fn pass_on_remarks(&mut self) {
+        while let Ok(remark) = self.remarks.try_recv() {
+            self.pass_on(remark);
+        }
+    }
+
+    fn end_ranks(&mut self, signal: i32) {
+        for seat in &mut self.seats {
+            seat.had_raised = seat.last_lines.show_an_exception_of_its_own();
+        }
+        if let Some(rank) = self.group.suspect().filter(|_| self.seats.len() > 1) {
+            self.console.say(format!("rank {rank} has failed; ending the others"));
+        }
+        self.signal(signal, true);
     }
 
     fn stop(&mut self, signal: SignalKind) {
@@ -130,7 +160,7 @@ impl<'a> Desk<'a> {
     fn handle(&mut self, event: Event) {
         for action in self.group.handle(event, self.clock.now()) {
             match action {
-                Action::End(number) => self.signal(number, true),
+                Action::End(number) => self.end_ranks(number),
                 Action::Kill => {
                     self.console.warn("killing the ranks that have not ended".into());
                     self.signal(SIGKILL, true);
@@ -249,9 +279,14 @@ impl<'a> Desk<'a> {
         self.console.record(&format!("rank {rank} has ended ({how})"));
         let held = self.crew.stations[seat.station].held.as_ref();
         let at = held.map_or(arrived, |held| held.clock.ours(at, arrived));
-        let is_echo = seat.last_lines.complain_of_a_peer();
+        let was_killed = ["SIGKILL", "SIGSEGV"].iter().any(|signal| how.contains(signal));
+        let is_echo = !was_killed && seat.last_lines.complain_of_a_peer();
+        let how = match was_told {
+            false => failure,
+            true => failure.filter(|_| seat.had_raised).map(|_| "an exception".into()),
+        };
         let at = self.now().saturating_sub(arrived - at);
-        let failure = failure.filter(|_| !was_told).map(|how| (Cause::Exit { how, is_echo }, at));
+        let failure = how.map(|how| (Cause::Exit { how, is_echo }, at));
         self.handle(Event::Exited { rank, failure });
     }
 

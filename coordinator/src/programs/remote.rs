@@ -40,7 +40,7 @@ impl std::error::Error for Unreachable {}
 pub struct Remote {
     /// Differs for each time that a worker was held, since it keeps nothing in between.
     pub id: u64,
-    name: String,
+    pub name: String,
     client: ProgramsClient<Channel>,
     attachment: String,
     link: watch::Receiver<()>,
@@ -113,7 +113,9 @@ impl Remote {
         let (parts, queued) = mpsc::channel(2);
         parts.send(Upload { part: Some(upload::Part::File(self.file(kind, entry))) }).await?;
         let wrap = |chunk| Upload { part: Some(upload::Part::Chunk(chunk)) };
-        let sending = async move { files::send(path, &parts, wrap).await };
+        let sending = async move {
+            if entry.link.is_some() { Ok(()) } else { files::send(path, &parts, wrap).await }
+        };
         let mut client = self.client.clone();
         let (sent, stored) = tokio::join!(sending, client.put(ReceiverStream::new(queued)));
         sent.and(stored.map(drop).map_err(explain))
@@ -121,6 +123,9 @@ impl Remote {
 
     /// Copies a file of the checkpoint folder to its place under `root`, and syncs it.
     pub async fn get_checkpoint(&self, entry: &TreeEntry, root: &Path) -> Result<()> {
+        if let Some(target) = &entry.link {
+            return tree::store_link(root, &entry.path, target);
+        }
         self.call(async {
             let file = self.file(Kind::Checkpoints, entry);
             let chunks = self.client.clone().get(file).await.map_err(explain)?.into_inner();

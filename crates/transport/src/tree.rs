@@ -35,13 +35,26 @@ pub fn nanos(time: SystemTime) -> u64 {
 
 pub fn entry(path: String, file: &Metadata) -> TreeEntry {
     let modified_nanos = file.modified().map_or(0, nanos);
-    TreeEntry { path, size: file.len(), modified_nanos, mode: file.mode() & 0o777 | 0o600 }
+    TreeEntry {
+        path,
+        size: file.len(),
+        modified_nanos,
+        mode: file.mode() & 0o777 | 0o600,
+        link: None,
+    }
 }
 
-/// The files under `root`, less what `skip` rules out. Links are followed. What vanishes while it
-/// is listed is left out, since a running program may be at work there.
-pub fn list(root: &Path, skip: &dyn Fn(&Path) -> bool) -> Result<Vec<TreeEntry>> {
-    let mut walk = Walk { root, skip, ancestors: vec![], entries: vec![] };
+#[derive(Clone, Copy, PartialEq)]
+pub enum Links {
+    Follow,
+    /// Those that lead within their own folder are listed as links, and the others left out.
+    Keep,
+}
+
+/// The files under `root`, less what `skip` rules out. What vanishes while it is listed is left
+/// out, since a running program may be at work there.
+pub fn list(root: &Path, links: Links, skip: &dyn Fn(&Path) -> bool) -> Result<Vec<TreeEntry>> {
+    let mut walk = Walk { root, links, skip, ancestors: vec![], entries: vec![] };
     walk.visit(root)?;
     walk.entries.sort_by(|a, b| a.path.cmp(&b.path));
     Ok(walk.entries)
@@ -49,6 +62,7 @@ pub fn list(root: &Path, skip: &dyn Fn(&Path) -> bool) -> Result<Vec<TreeEntry>>
 
 struct Walk<'a> {
     root: &'a Path,
+    links: Links,
     skip: &'a dyn Fn(&Path) -> bool,
     /// Devices and inodes, by which a link that leads round in a circle is known.
     ancestors: Vec<(u64, u64)>,
@@ -57,14 +71,17 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn visit(&mut self, path: &Path) -> Result<()> {
-        let Some(found) = unless_gone(fs::metadata(path), path)? else { return Ok(()) };
+        let follows = self.links == Links::Follow || path == self.root;
+        let found = if follows { fs::metadata(path) } else { fs::symlink_metadata(path) };
+        let Some(found) = unless_gone(found, path)? else { return Ok(()) };
         let (root, identity) = (self.root.display(), (found.dev(), found.ino()));
-        if found.is_file() {
+        let link = found.is_symlink().then(|| inward_target(path)).flatten();
+        if found.is_file() || link.is_some() {
             ensure!(self.entries.len() < MAX_FILES, "{root} holds over {MAX_FILES} files");
             let name = path.strip_prefix(self.root)?.to_str().with_context(|| {
                 format!("the name of {} is not UTF-8. Rename it", path.display())
             })?;
-            self.entries.push(entry(name.into(), &found));
+            self.entries.push(TreeEntry { link, ..entry(name.into(), &found) });
         } else if found.is_dir() && !self.ancestors.contains(&identity) {
             ensure!(self.ancestors.len() < MAX_DEPTH, "{root} is over {MAX_DEPTH} folders deep");
             self.ancestors.push(identity);
@@ -79,6 +96,27 @@ impl Walk<'_> {
         }
         Ok(())
     }
+}
+
+fn inward_target(link: &Path) -> Option<String> {
+    let (folder, target) = (link.parent()?, fs::read_link(link).ok()?);
+    let whole: PathBuf = folder.join(target).components().collect();
+    let within = whole.strip_prefix(folder).ok()?.to_str()?;
+    locate(folder, within).is_ok().then(|| within.into())
+}
+
+/// Puts a link in its place under `root`.
+pub fn store_link(root: &Path, path: &str, target: &str) -> Result<()> {
+    let path = locate(root, path)?;
+    let folder = path.parent().unwrap_or(root);
+    locate(folder, target)?;
+    let store = || -> std::io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let link = |draft: &Path| std::os::unix::fs::symlink(target, draft);
+        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).make_in(folder, link)?;
+        Ok(draft.persist(&path)?)
+    };
+    store().with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
@@ -138,8 +176,12 @@ mod tests {
         for (link, target) in [("a/up", ".."), ("latest", "a/file"), ("broken", "nowhere")] {
             symlink(target, root.join(link)).unwrap();
         }
-        let entries = list(root, &|path| path.ends_with("skipped")).unwrap();
+        let entries = list(root, Links::Follow, &|path| path.ends_with("skipped")).unwrap();
         let found: Vec<_> = entries.iter().map(|it| (it.path.as_str(), it.size)).collect();
         assert_eq!(found, [("a/file", 5), ("latest", 5)]);
+        assert!(["..", "/etc", "a/../.."].iter().all(|to| store_link(root, "out", to).is_err()));
+        let kept = list(root, Links::Keep, &|_| false).unwrap();
+        let targets: Vec<_> = kept.iter().filter_map(|it| it.link.as_deref()).collect();
+        assert_eq!(targets, ["nowhere", "a/file"]);
     }
 }

@@ -47,7 +47,11 @@ pub fn prepare(wanted: Preparation, code: &Path, shards: &Path) -> Result<Prepar
 
 /// Only a plain file is opened: opening a pipe or a device may block, or disturb it.
 fn check_readable(path: &Path) -> io::Result<()> {
-    if fs::metadata(path)?.is_file() { File::open(path).map(drop) } else { Ok(()) }
+    match fs::metadata(path)? {
+        found if found.is_file() => File::open(path).map(drop),
+        found if found.is_dir() => fs::read_dir(path.join(".")).map(drop),
+        _ => Ok(()),
+    }
 }
 
 fn user() -> String {

@@ -57,7 +57,7 @@ async fn aside<T: Send + 'static>(
 }
 
 fn listing(root: &Path) -> Result<Listing> {
-    let entries = tree::list(root, &|_| false)?;
+    let entries = tree::list(root, tree::Links::Keep, &|_| false)?;
     let open = descendants::files_being_written();
     let within = open.iter().filter_map(|path| path.strip_prefix(root).ok()?.to_str());
     let is_listed = |path: &&str| entries.binary_search_by(|it| it.path.as_str().cmp(path)).is_ok();
@@ -95,7 +95,11 @@ impl Programs for ProgramService {
             Some(upload::Part::Chunk(chunk)) => Ok(chunk),
             _ => Err(refusal("a transfer holds one file")),
         });
-        tree::store(chunks, &root, &entry).await.map_err(refusal)?;
+        let stored = match &entry.link {
+            Some(target) => tree::store_link(&root, &entry.path, target),
+            None => tree::store(chunks, &root, &entry).await.map(drop),
+        };
+        stored.map_err(refusal)?;
         Ok(Response::new(Empty {}))
     }
 

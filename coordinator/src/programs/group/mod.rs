@@ -10,6 +10,8 @@ use std::time::Duration;
 const DOUBT: Duration = Duration::from_secs(3);
 /// A process that is stuck in a driver survives SIGKILL, and its host is then given up.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
+/// A scheduler signals every process at once, and a rank may die of it before we hear of it.
+const SAME_SIGNAL: Duration = Duration::from_secs(1);
 const SIGTERM: i32 = 15;
 
 #[derive(Clone, Copy)]
@@ -133,19 +135,12 @@ pub struct Group {
     /// The failure that explains the others best, so far.
     first: Option<Failure>,
     starts: u32,
-    is_stopping: bool,
+    stopped_at: Option<Duration>,
 }
 
 impl Group {
     pub fn new(rules: Rules) -> Self {
-        Self {
-            rules,
-            phase: Phase::Idle,
-            ranks: vec![],
-            first: None,
-            starts: 0,
-            is_stopping: false,
-        }
+        Self { rules, phase: Phase::Idle, ranks: vec![], first: None, starts: 0, stopped_at: None }
     }
 
     /// The restarts before the start that comes next.
@@ -154,11 +149,16 @@ impl Group {
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.is_stopping
+        self.stopped_at.is_some()
+    }
+
+    /// The rank that would be blamed now.
+    pub fn suspect(&self) -> Option<usize> {
+        self.first.as_ref().map(|first| first.rank)
     }
 
     pub fn is_undisturbed(&self) -> bool {
-        self.phase == Phase::Running
+        self.phase == Phase::Running && self.ranks.iter().any(|rank| rank.life != Life::Gone)
     }
 
     pub fn muster(&self, hosts: usize, waited: Duration) -> Muster {
@@ -193,11 +193,11 @@ impl Group {
                 self.note_host(host, "its worker was told to stop".into(), now);
             }
             Event::Stop { signal } => {
-                self.is_stopping = true;
+                self.stopped_at.get_or_insert(now);
                 return self.end(signal, now);
             }
             Event::Abort => {
-                self.is_stopping = true;
+                self.stopped_at.get_or_insert(now);
                 return self.kill(now);
             }
             Event::Tick => self.check_silence(now),
@@ -211,11 +211,15 @@ impl Group {
             return None;
         }
         self.phase = Phase::Idle;
-        Some(match self.first.take() {
-            _ if self.is_stopping => Verdict::Stopped,
-            None => Verdict::Finished,
-            Some(first) if self.starts <= self.rules.max_restarts => Verdict::Restart(first),
-            Some(first) => Verdict::Failed(first),
+        let may_restart = self.starts <= self.rules.max_restarts;
+        Some(match (self.first.take(), self.stopped_at) {
+            (None, None) => Verdict::Finished,
+            (Some(first), None) if may_restart => Verdict::Restart(first),
+            (Some(first), None) => Verdict::Failed(first),
+            (Some(first), Some(at)) if !may_restart && first.at + SAME_SIGNAL < at => {
+                Verdict::Failed(first)
+            }
+            (_, Some(_)) => Verdict::Stopped,
         })
     }
 

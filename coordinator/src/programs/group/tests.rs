@@ -133,3 +133,11 @@ fn too_few_hosts_are_waited_for_until_the_deadline() {
     let musters = [(2, 0), (1, 59), (1, 60)].map(|(hosts, waited)| group.muster(hosts, at(waited)));
     assert_eq!(musters, [Muster::Start, Muster::Wait, Muster::TooFew]);
 }
+
+#[test]
+fn a_stop_does_not_hide_an_earlier_failure() {
+    let mut group = started(RULES);
+    group.handle(fails(1, 1, false), at(1));
+    group.handle(Event::Stop { signal: 2 }, at(5));
+    assert_eq!(blamed(all_go(&mut group)).0, 1);
+}

@@ -1,0 +1,113 @@
+//! What the hosts' checkpoint folders mean for our copy. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use coord_proto::wire::TreeEntry;
+
+pub type Files = BTreeMap<String, TreeEntry>;
+
+pub fn by_path(entries: Vec<TreeEntry>) -> Files {
+    entries.into_iter().map(|entry| (entry.path.clone(), entry)).collect()
+}
+
+/// Permissions are left out, since some file systems keep none.
+pub fn is_same(entry: &TreeEntry, other: Option<&TreeEntry>) -> bool {
+    let stamp = |it: &TreeEntry| it.link.is_none().then_some((it.size, it.modified_nanos));
+    other.is_some_and(|other| other.link == entry.link && stamp(other) == stamp(entry))
+}
+
+/// Logs and locks stay open all the time, so waiting for them would mean never collecting.
+pub fn is_log(path: &str) -> bool {
+    const EXTENSIONS: [&str; 9] =
+        ["log", "jsonl", "csv", "out", "err", "wandb", "lock", "db", "sqlite"];
+    let name = path.rsplit('/').next().unwrap_or(path);
+    name.split(['.', '-']).skip(1).any(|extension| EXTENSIONS.contains(&extension))
+        || name.contains("log") && name.ends_with(".txt")
+}
+
+/// Files are given with the index of their host.
+#[derive(Default)]
+pub struct Changes<'a> {
+    /// To be fetched into the copy.
+    pub fresh: BTreeMap<&'a str, (usize, &'a TreeEntry)>,
+    /// Another file has their path in the copy.
+    pub rivals: Vec<(usize, &'a TreeEntry)>,
+    /// By the program, on a host that we know.
+    pub written: Vec<(usize, &'a TreeEntry)>,
+    pub removed: BTreeSet<&'a str>,
+}
+
+impl<'a> Changes<'a> {
+    /// A view is what a host had before and has now. Times are compared only for a host that is new
+    /// to us, because clocks differ. Where two hosts have written one path, the first wins.
+    pub fn find(held: &Files, views: impl Iterator<Item = (Option<&'a Files>, &'a Files)>) -> Self {
+        let mut changes = Self::default();
+        for (host, (before, now)) in views.enumerate() {
+            for (path, entry) in now {
+                let (ours, theirs) = (held.get(path), changes.fresh.get(&**path).map(|it| it.1));
+                let is_newer = |it: &TreeEntry| entry.modified_nanos > it.modified_nanos;
+                let wins = match before {
+                    Some(before) if is_same(entry, before.get(path)) => continue,
+                    Some(_) => {
+                        changes.written.push((host, entry));
+                        theirs.is_none()
+                    }
+                    None => theirs.or(ours).is_none_or(is_newer),
+                };
+                if wins && !is_same(entry, theirs.or(ours)) {
+                    changes.fresh.insert(path, (host, entry));
+                }
+                changes.rivals.extend((!is_same(entry, ours)).then_some((host, entry)));
+            }
+            let paths = before.into_iter().flat_map(Files::keys).map(String::as_str);
+            changes
+                .removed
+                .extend(paths.filter(|&it| !now.contains_key(it) && held.contains_key(it)));
+        }
+        let fresh = &changes.fresh;
+        changes.rivals.retain(|(_, entry)| !is_same(entry, fresh.get(&*entry.path).map(|it| it.1)));
+        changes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(entries: &[(&str, u64)]) -> Files {
+        let entry = |&(path, modified_nanos): &(&str, u64)| TreeEntry {
+            path: path.into(),
+            modified_nanos,
+            ..TreeEntry::default()
+        };
+        by_path(entries.iter().map(entry).collect())
+    }
+
+    fn sources<'a>(
+        files: impl IntoIterator<Item = (usize, &'a TreeEntry)>,
+    ) -> Vec<(&'a str, usize)> {
+        files.into_iter().map(|(host, entry)| (&*entry.path, host)).collect()
+    }
+
+    #[test]
+    fn what_a_host_has_changed_is_taken_even_if_its_clock_is_behind() {
+        let held = files(&[("last", 100), ("old", 100)]);
+        let first = files(&[("last", 100), ("old", 100), ("both", 1)]);
+        let second = files(&[("last", 5), ("both", 2), ("own", 5)]);
+        let views = [(Some(&held), &first), (Some(&held), &second)];
+        let changes = Changes::find(&held, views.into_iter());
+        assert_eq!(sources(changes.fresh.into_values()), [("both", 0), ("last", 1), ("own", 1)]);
+        assert_eq!(sources(changes.rivals), [("both", 1)]);
+        assert_eq!(changes.removed, ["old"].into());
+    }
+
+    #[test]
+    fn a_new_host_gives_only_what_is_newer_and_removes_nothing() {
+        let held = files(&[("a", 100), ("b", 100), ("c", 100)]);
+        let (first, second) = (files(&[("a", 50), ("b", 150)]), files(&[("b", 200), ("d", 1)]));
+        let changes = Changes::find(&held, [(None, &first), (None, &second)].into_iter());
+        assert_eq!(sources(changes.fresh.into_values()), [("b", 1), ("d", 1)]);
+        assert_eq!(sources(changes.rivals), [("a", 0), ("b", 0)]);
+        assert!(changes.removed.is_empty());
+    }
+}
