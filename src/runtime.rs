@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 /// Enough for the files, and the blocks from a distant bucket, that are read and written at once.
-const BLOCKING_THREADS: usize = 32;
+/// On Windows, every pipe to a child takes one too.
+const BLOCKING_THREADS: usize = if cfg!(windows) { 4096 } else { 32 };
 
 /// One thread does: neither a coordinator nor a worker takes part in a step. A worker's ranks also
 /// rely on it, since Linux signals a child when the *thread* that started it ends.

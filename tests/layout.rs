@@ -1,6 +1,8 @@
-//! The dependencies that docs/architecture.md allows.
+//! The dependencies that docs/architecture.md allows, on crates and on Unix.
 
 use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -60,4 +62,49 @@ fn the_worker_and_the_coordinator_hold_no_training_code() {
         assert!(!forbidden.contains(&folder), "they depend on {folder}");
         reached.extend(dependencies[folder].iter().map(String::as_str));
     }
+}
+
+fn rust_files(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| rust_files(&entry.unwrap().path())).collect(),
+        Err(_) => Vec::from_iter(path.extension().filter(|it| *it == "rs").map(|_| path.into())),
+    }
+}
+
+/// `.ci/check-windows` is the full check, and too slow for every run.
+#[test]
+fn what_windows_cannot_compile_stays_in_a_few_places() {
+    let unix_only = [
+        "os::unix",
+        "os::fd",
+        "signal::unix",
+        "net::unix",
+        "UnixStream",
+        "libc::",
+        "rustix::fs",
+        "rustix::mm",
+        "rustix::process",
+        "signal_hook",
+        "sd_notify",
+        "process_group(",
+    ];
+    // Outside `crates/os`, each is a feature that Windows goes without.
+    let allowed = [
+        "crates/os/src/unix",
+        "crates/collective/src/ring/shared",
+        "crates/compute/src/pages.rs",
+        "src/cli/systemd.rs",
+        "worker/src/programs",
+    ];
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let sources = |folder: &str| root.join(folder).join(if folder == "src" { "" } else { "src" });
+    let mut files: Vec<_> = dependencies().keys().flat_map(|it| rust_files(&sources(it))).collect();
+    files.retain(|file| {
+        let text = fs::read_to_string(file).unwrap();
+        let before_tests = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        unix_only.iter().any(|word| before_tests.contains(word))
+    });
+    assert!(files.contains(&root.join("crates/os/src/unix/files.rs")));
+    files.retain(|file| !allowed.iter().any(|place| file.starts_with(root.join(place))));
+    assert!(files.is_empty(), "{files:?} must leave what only Unix has to crates/os");
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use coord_os::signals::{Signal, SignalKind, hangup_is_fatal, signal};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::folder::JobFolder;
@@ -74,12 +74,4 @@ impl Interruptions {
             }
         }
     }
-}
-
-/// False under `nohup`, whose job must outlive its terminal.
-fn hangup_is_fatal() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 == 0)
 }

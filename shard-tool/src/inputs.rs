@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -193,7 +192,7 @@ fn is_companion(path: &Path) -> bool {
 }
 
 pub(crate) fn is_same_file(first: &Path, second: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    let identity = |path: &Path| coord_os::files::identity(path, &path.metadata().ok()?).ok();
     identity(first).is_some_and(|first| Some(first) == identity(second))
 }
 

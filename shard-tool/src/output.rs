@@ -2,13 +2,13 @@
 //!
 //! What replaces earlier output is synced first, so that a power cut cannot take both.
 
-use std::fs::{self, File, Permissions, TryLockError};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
+use coord_os::files;
 use coord_records::{MANIFEST_FILE, TokenizerEntry};
 use rayon::prelude::*;
 use tempfile::TempPath;
@@ -55,7 +55,7 @@ pub fn write(path: &Path, text: &str) -> Result<()> {
 }
 
 fn sync(path: &Path) -> Result<()> {
-    File::open(path).and_then(|file| file.sync_all()).with_context(|| cannot_write(path))
+    files::sync(path).with_context(|| cannot_write(path))
 }
 
 fn parent_of(path: &Path) -> &Path {
@@ -87,9 +87,7 @@ impl NewFile {
         }
         check_free(target, overwrite).or_refuse()?;
         let partial = fs::create_dir_all(parent_of(target)).and_then(|()| {
-            let mut builder = tempfile::Builder::new();
-            builder.prefix(".partial-").permissions(Permissions::from_mode(0o666));
-            builder.tempfile_in(parent_of(target))
+            files::temporary(0o666).prefix(".partial-").tempfile_in(parent_of(target))
         });
         let partial = partial.with_context(|| cannot_write(target)).or_refuse()?.into_temp_path();
         Ok(Self { partial, target: target.to_owned() })
@@ -153,12 +151,11 @@ impl NewFolder {
         } else {
             parent_of(target).join(format!(".{}.partial", name_of(target)))
         };
-        let lock = (fs::create_dir_all(&partial).and_then(|()| File::open(&partial)))
+        let lock = (fs::create_dir_all(&partial).and_then(|()| files::hold_folder(&partial)))
             .with_context(|| cannot_write(target))?;
-        // Other errors mean a file system without locks, which is no reason to stop.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        let Some(lock) = lock else {
             bail!("another process is writing {}; wait for it", target.display());
-        }
+        };
         let target = target.to_owned();
         Ok(Self { partial, target, target_existed, kind, overwrite, is_kept: false, _lock: lock })
     }

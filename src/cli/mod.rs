@@ -19,6 +19,7 @@ pub mod optimizer_flags;
 mod plan;
 pub mod run_flags;
 pub mod shard_tool;
+#[cfg_attr(windows, path = "no_systemd.rs")]
 mod systemd;
 pub mod watching;
 pub mod worker;

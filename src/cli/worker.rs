@@ -11,12 +11,12 @@ use clap::{Parser, value_parser};
 use coord_coordinator::hosts::DEFAULT_PORT;
 use coord_job::OrRefuse;
 use coord_model::Registry;
+use coord_os::signals::{SignalKind, signal};
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings, Shutdown, Worker};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::launch_flags::MAX_PROCESSORS;
 use super::{exit, flags, internal, systemd};

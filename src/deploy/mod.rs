@@ -80,7 +80,7 @@ pub fn run(flags: &Flags) -> Result<()> {
 
 impl<'a> Deployment<'a> {
     fn plan(flags: &'a Flags) -> Result<Self> {
-        let hosts = hosts::read(&flags.nodes)?;
+        let (hosts, ssh) = (hosts::read(&flags.nodes)?, Ssh::from_environment()?);
         let mut names = HashSet::new();
         for Host { name, .. } in &hosts {
             ensure!(
@@ -98,7 +98,7 @@ impl<'a> Deployment<'a> {
             script = with_files(script, flags, &folder)?;
             keys_folder = Some(folder);
         }
-        Ok(Self { flags, hosts, ssh: Ssh::from_environment()?, script, keys_folder })
+        Ok(Self { flags, hosts, ssh, script, keys_folder })
     }
 
     async fn carry_out(&self) -> Result<()> {

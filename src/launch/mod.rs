@@ -101,7 +101,13 @@ async fn prepare(
     registry: &Registry,
     output: &mut Output,
 ) -> Result<(Launch, Cluster)> {
+    let lacks_nccl = cfg!(windows) && site.hosts_file.is_none();
     let cluster = Cluster::attach(site, folder).await?;
+    if lacks_nccl && cluster.members().iter().filter_map(|member| member.gpu()).count() > 1 {
+        coord_job::refuse!(
+            "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
+        );
+    }
     let (launch, settings) =
         translate(request, &cluster, folder, registry, Request::into_launch).await?;
     if launch.job.train {

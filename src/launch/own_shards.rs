@@ -55,7 +55,7 @@ impl Places {
             make()?;
             let draft = self.draft();
             fs::write(draft.join(SOURCE_FILE), source.to_string())?;
-            File::open(draft.join(SOURCE_FILE))?.sync_all()?;
+            coord_os::files::sync(&draft.join(SOURCE_FILE))?;
             let _ = fs::remove_dir_all(&folder);
             fs::rename(draft, &folder)
                 .with_context(|| format!("cannot create {}", folder.display()))?;

@@ -35,7 +35,7 @@ impl Session {
     pub fn start(mut command: Command) -> Result<Self> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // Ctrl-C is for the coordinator, which needs its workers for the last checkpoint.
-        let spawned = command.process_group(0).kill_on_drop(true).spawn();
+        let spawned = coord_os::process::set_apart(&mut command).kill_on_drop(true).spawn();
         let program = command.as_std().get_program().display();
         let mut child = spawned.with_context(|| format!("cannot run {program}"))?;
         Ok(Self {

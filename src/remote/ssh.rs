@@ -29,6 +29,10 @@ pub struct Ssh {
 
 impl Ssh {
     pub fn from_environment() -> Result<Self> {
+        anyhow::ensure!(
+            cfg!(unix),
+            "coord copies itself to the hosts through ssh, and this one is for Windows. Run it under WSL2"
+        );
         let line = std::env::var_os(COMMAND_VARIABLE).filter(|line| !line.is_empty());
         let line = line.unwrap_or_else(|| "ssh".into());
         let words = line.to_str().and_then(shlex::split).unwrap_or_default();

@@ -1,7 +1,6 @@
 //! From the user's words to the program that each host runs, and the variables that it gets.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -83,7 +82,7 @@ pub fn variables(flags: &RunFlags) -> Result<Variables> {
         variables.defaults.insert("PYTHONUNBUFFERED".into(), "1".into());
     }
     for word in &flags.env {
-        let mut parts = word.as_bytes().splitn(2, |&byte| byte == b'=');
+        let mut parts = word.as_encoded_bytes().splitn(2, |&byte| byte == b'=');
         let name = parts.next().and_then(|name| str::from_utf8(name).ok());
         let name = name.filter(|name| !name.is_empty());
         let name = name.context("--env needs NAME, NAME=VALUE or 'PREFIX*'")?;
@@ -92,7 +91,7 @@ pub fn variables(flags: &RunFlags) -> Result<Variables> {
             "--env {name}: coord sets this for each rank. Choose GPUs in the hosts file, and the meeting place with --master_addr and --master_port"
         );
         let found: Vec<_> = match parts.next() {
-            Some(value) => vec![(name.into(), OsStr::from_bytes(value).into())],
+            Some(value) => vec![(name.into(), coord_os::files::name_from(value))],
             None => own.iter().filter(|(own, _)| matches(name, own)).cloned().collect(),
         };
         ensure!(

@@ -10,7 +10,7 @@ use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::{Member, Wishes};
 use coord_coordinator::programs::{self, COLLECTION_FOLDERS, Checkpoints, Code, Plan, Rules};
 use coord_coordinator::{Interruptions, Site};
-use coord_job::{DeviceKind, OrRefuse};
+use coord_job::{DeviceKind, OrRefuse, refuse};
 use coord_shard_tool::{expand_inputs, without_vocabulary};
 
 use crate::cli::dialects::notice;
@@ -20,6 +20,9 @@ use crate::launch::{Ranks, check_shard_count, counted};
 use crate::workers::{Source, Wanted, Workers};
 
 pub fn run(flags: &RunFlags) -> Result<()> {
+    if cfg!(windows) {
+        refuse!("`coord run` does not work on Windows. Run it under WSL2");
+    }
     flags.unused.given().for_each(|(flag, why)| notice(flag, why));
     if let Some(output_dir) = &flags.output_dir {
         return run_in(flags, output_dir);
@@ -34,8 +37,7 @@ pub fn run(flags: &RunFlags) -> Result<()> {
 }
 
 fn temporary_folder() -> Result<PathBuf> {
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let folder = tempfile::Builder::new().prefix("coord-run-").permissions(private).tempdir();
+    let folder = coord_os::files::temporary(0o700).prefix("coord-run-").tempdir();
     Ok(folder.context("cannot make a temporary folder. Give --output_dir")?.keep())
 }
 

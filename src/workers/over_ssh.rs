@@ -29,8 +29,7 @@ pub struct OverSsh {
 
 impl OverSsh {
     pub fn new(ssh: Ssh, file: PathBuf, hosts: &[Host], wanted: &Wanted) -> Result<Self> {
-        // This executable, even if an upgrade has replaced its file.
-        let program = Item::read("/proc/self/exe".as_ref())?;
+        let program = Item::read(&coord_os::process::own_executable())?;
         Ok(Self {
             ssh,
             file,

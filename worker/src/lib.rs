@@ -7,6 +7,7 @@ mod doctor;
 mod job;
 mod metrics;
 mod process;
+#[cfg_attr(windows, path = "no_programs.rs")]
 mod programs;
 mod service;
 mod state;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::doctor_server::DoctorServer;
+#[cfg(unix)]
 use coord_proto::wire::programs_server::ProgramsServer;
 use coord_proto::wire::worker_server::WorkerServer;
 use coord_transport::{Health, Keys, Services};
@@ -33,6 +35,7 @@ use doctor::DoctorService;
 pub use doctor::RING_SUBCOMMAND;
 pub use metrics::serve_metrics;
 pub use process::own_program;
+#[cfg(unix)]
 use programs::ProgramService;
 pub use programs::reap;
 use service::{Host, Service};
@@ -104,10 +107,10 @@ impl Worker {
     pub async fn serve(self, mut shutdown: impl AsyncFnMut() -> Shutdown) -> Result<()> {
         let (calls, queued) = mpsc::channel(64);
         let service = Service::new(self.host.clone(), calls.clone());
-        let api = Services::default()
-            .add(DoctorServer::new(DoctorService(self.host.clone())))
-            .add(ProgramsServer::new(ProgramService::new(self.host.clone())))
-            .add(WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES));
+        let api = Services::default().add(DoctorServer::new(DoctorService(self.host.clone())));
+        #[cfg(unix)]
+        let api = api.add(ProgramsServer::new(ProgramService::new(self.host.clone())));
+        let api = api.add(WorkerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES));
         let names = api.names();
         let api = api.with_health_and_reflection(&self.health).await?;
         let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));

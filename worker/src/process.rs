@@ -1,15 +1,14 @@
 //! Supervises one child process: its control socket, its output and its end.
 
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::Result;
+use coord_os::channel::{self, FromChild, ToChild};
+use coord_os::process::{own_executable, set_apart};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{Exited, FromWorker, ToRank};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 
@@ -22,18 +21,15 @@ const LAST_WORDS_DEADLINE: Duration = Duration::from_secs(1);
 /// ranks must be of one release. Its path is preferred, since that gives a process its name.
 pub fn own_program() -> Command {
     let path = std::env::current_exe().ok().filter(|path| path.exists());
-    Command::new(path.unwrap_or_else(|| "/proc/self/exe".into()))
+    Command::new(path.unwrap_or_else(own_executable))
 }
 
-/// The child finds its control socket as standard input, which leaves its standard output free
-/// for libraries that print there, as NCCL does. Its output is piped.
-pub fn spawn_connected(mut command: Command) -> Result<(Child, (OwnedReadHalf, OwnedWriteHalf))> {
-    let (ours, theirs) = UnixStream::pair()?;
-    ours.set_nonblocking(true)?;
-    let socket = tokio::net::UnixStream::from_std(ours)?.into_split();
-    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // In a group of its own, it is spared the terminal's Ctrl-C and ends only as we decide.
-    Ok((command.process_group(0).spawn()?, socket))
+/// The child has a private channel to us, and its output is piped.
+pub fn spawn_connected(mut command: Command) -> Result<(Child, (FromChild, ToChild))> {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    // It ends only as we decide.
+    set_apart(&mut command);
+    Ok(channel::spawn(command)?)
 }
 
 pub struct Process {
@@ -105,7 +101,7 @@ impl Process {
 }
 
 /// Returns when the inbox is dropped, even if the process has stopped reading.
-async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut OwnedWriteHalf) {
+async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut ToChild) {
     let mut unsent = std::collections::VecDeque::new();
     loop {
         tokio::select! {
@@ -120,7 +116,7 @@ async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut Owne
     }
 }
 
-async fn forward_reports(socket: OwnedReadHalf, outlet: &Outlet) -> Result<()> {
+async fn forward_reports(socket: FromChild, outlet: &Outlet) -> Result<()> {
     let mut socket = BufReader::new(socket);
     loop {
         outlet.send(Message::Report(read_frame(&mut socket).await?)).await;

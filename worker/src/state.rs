@@ -22,7 +22,7 @@ impl StateFolder {
             )
         };
         fs::create_dir_all(root).with_context(unusable)?;
-        let root = root.canonicalize().with_context(unusable)?;
+        let root = coord_os::files::full_path(root).with_context(unusable)?;
         let lock = File::create(root.join(LOCK_FILE)).with_context(unusable)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { root, _lock: lock }),

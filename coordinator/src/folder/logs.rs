@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use coord_os::files::truncate;
 use serde::{Deserialize, Serialize};
 
 /// Lines that a full disk has no room for wait in memory, and only whole lines reach the file.
@@ -62,7 +63,7 @@ impl Log {
     fn write_lines(&mut self, written: &mut usize) -> io::Result<()> {
         for (_, line) in &self.unwritten {
             let mut file = self.file.take().map_or_else(|| self.open_at_end(), Ok)?;
-            file.write_all(line).inspect_err(|_| drop(file.set_len(self.whole_bytes)))?;
+            file.write_all(line).inspect_err(|_| drop(truncate(&file, self.whole_bytes)))?;
             self.whole_bytes += line.len() as u64;
             (self.file, *written) = (Some(file), *written + 1);
         }
@@ -71,7 +72,7 @@ impl Log {
 
     fn open_at_end(&self) -> io::Result<File> {
         let file = OpenOptions::new().append(true).create(true).open(&self.path)?;
-        file.set_len(self.whole_bytes).map(|()| file)
+        truncate(&file, self.whole_bytes).map(|()| file)
     }
 
     fn unwritable(&self) -> String {

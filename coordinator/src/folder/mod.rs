@@ -15,10 +15,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_os::files;
 use coord_telemetry::http::Server;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
+pub(crate) use files::sync;
 pub(crate) use identity::{JOB_FILE, recipe_in};
 pub(crate) use logs::Log;
 pub use settings::SETTINGS_FILE;
@@ -53,14 +55,10 @@ impl JobFolder {
         };
         let was_created = !path.exists();
         fs::create_dir_all(path).with_context(unusable)?;
-        let mut lock = File::options()
-            .append(true)
-            .create(true)
-            .open(path.join(LOCK_FILE))
-            .with_context(unusable)?;
+        let mut lock = files::open_lock(&path.join(LOCK_FILE)).with_context(unusable)?;
         // `coord status` holds the lock for an instant, to see whether anyone else does.
         let mut attempts = 0..20;
-        while let Err(error) = lock.try_lock() {
+        while let Err(error) = files::try_lock(&lock) {
             match error {
                 TryLockError::Error(error) => return Err(error).with_context(unusable),
                 TryLockError::WouldBlock if attempts.next().is_some() => {
@@ -73,7 +71,9 @@ impl JobFolder {
             }
         }
         let launch = uuid::Uuid::new_v4().to_string();
-        lock.set_len(0).and_then(|()| lock.write_all(launch.as_bytes())).with_context(unusable)?;
+        files::truncate(&lock, 0)
+            .and_then(|()| lock.write_all(launch.as_bytes()))
+            .with_context(unusable)?;
         let folder = Self { path: path.into(), was_created, launch, page: None, _lock: lock };
         folder.clear_leftovers();
         fs::create_dir_all(folder.scratch()).with_context(unusable)?;
@@ -150,11 +150,6 @@ impl Drop for JobFolder {
 pub(crate) enum Durability {
     Synced,
     Cached,
-}
-
-/// Brings a file, or a folder's list of names, to the disk.
-pub(crate) fn sync(path: &Path) -> std::io::Result<()> {
-    File::open(path)?.sync_all()
 }
 
 /// `None` if there is no such file.

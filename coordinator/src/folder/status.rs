@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use coord_job::{OrRefuse, refuse};
+use coord_os::files;
 use serde::{Deserialize, Serialize};
 
 use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
@@ -143,7 +144,7 @@ impl JobFolder {
 /// The id of the launch whose coordinator holds the folder now.
 pub(crate) fn current_launch(folder: &Path) -> Option<String> {
     let lock = File::open(folder.join(LOCK_FILE)).ok()?;
-    lock.try_lock_shared().err()?;
+    files::try_lock_shared(&lock).err()?;
     std::io::read_to_string(lock).ok()
 }
 
@@ -188,7 +189,7 @@ pub fn stop(folder: &Path) -> Result<bool> {
     File::create(&request).with_context(|| {
         format!("cannot write {}. Run this as the job's user", request.display())
     })?;
-    lock.lock_shared()?;
+    files::lock_shared(&lock)?;
     let _ = std::fs::remove_file(request);
     Ok(true)
 }

@@ -3,11 +3,11 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use coord_os::files::duplicate;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::folder::output::{OutputLog, Source};
@@ -99,8 +99,7 @@ impl Console {
 }
 
 fn show(items: mpsc::Receiver<(Item, Receipt)>, shown: &UnboundedSender<Receipt>) {
-    let own = |stream: BorrowedFd| stream.try_clone_to_owned().ok().map(File::from);
-    let mut streams = [own(io::stdout().as_fd()), own(io::stderr().as_fd())];
+    let mut streams = [duplicate(io::stdout()).ok(), duplicate(io::stderr()).ok()];
     for (item, receipt) in items {
         match item {
             Item::Notice(text) => tracing::info!("{text}"),

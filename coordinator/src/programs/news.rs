@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coord_job::StallFreeClock;
+use coord_os::signals::{Signal, SignalKind, signal};
 use coord_proto::wire::from_programs::Message;
 use coord_proto::wire::to_programs::Message as Request;
 use coord_proto::wire::{FromPrograms, ProgramExit, ProgramSignal, from_worker};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Interval, MissedTickBehavior};
 

@@ -6,11 +6,11 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use coord_job::{OrRefuse, Refusal, refuse};
+use coord_os::files::{FileExt, truncate};
 use coord_records::{FRAME_BYTES, Reader, Writer, records_in};
 use serde::{Deserialize, Serialize};
 
@@ -48,7 +48,7 @@ impl Spill {
     /// Opens the file as `state` left it, and checks it. The default state starts afresh.
     pub fn open(path: &Path, state: &SpillState) -> Result<Self> {
         let file = File::options().read(true).append(true).create(true).open(path);
-        let file = file.and_then(|file| file.set_len(state.bytes).map(|()| file));
+        let file = file.and_then(|file| truncate(&file, state.bytes).map(|()| file));
         let file = file.context(CANNOT_WRITE)?;
         let (mut spill, mut reader) =
             (Self { file, ends: Vec::new(), documents: Vec::new() }, Reader::open(path)?);

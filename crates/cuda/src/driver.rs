@@ -11,9 +11,18 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
 };
 use cudarc::driver::sys::{self, CUresult};
+use libloading::Library;
 
-pub(crate) const MISSING: &str = "cannot load NVIDIA's driver library, libcuda.so.1: install the \
-    driver, or in a container ask for GPUs with the `compute` capability";
+const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// The loader knows of it only if WSL2 is allowed to write its configuration.
+const LIBRARY_IN_WSL: &str = "/usr/lib/wsl/lib/libcuda.so.1";
+
+pub(crate) const MISSING: &str = if cfg!(windows) {
+    "cannot load NVIDIA's driver library, nvcuda.dll: install the driver"
+} else {
+    "cannot load NVIDIA's driver library, libcuda.so.1: install the driver, or in a container ask \
+     for GPUs with the `compute` capability"
+};
 
 /// A call that the driver refused.
 #[derive(Debug)]
@@ -61,7 +70,11 @@ macro_rules! call {
 
 pub(crate) fn is_installed() -> bool {
     // SAFETY: loading NVIDIA's library has no preconditions.
-    unsafe { sys::is_culib_present() }
+    unsafe {
+        // Once it is loaded, the loader knows it by its name alone.
+        sys::is_culib_present()
+            || Library::new(LIBRARY_IN_WSL).map(std::mem::forget).is_ok() && sys::is_culib_present()
+    }
 }
 
 pub struct Installed {
@@ -85,7 +98,10 @@ pub fn any_installed() -> Result<Installed> {
     let mut version = 0;
     // SAFETY: the type is that of cuda.h, and the library outlives the call.
     let (code, file) = unsafe {
-        let library = libloading::Library::new("libcuda.so.1").context(MISSING)?;
+        let library = Library::new(LIBRARY);
+        let library = library
+            .or_else(|error| Library::new(LIBRARY_IN_WSL).or(Err(error)))
+            .context(MISSING)?;
         let function =
             library.get::<unsafe extern "C" fn(*mut c_int) -> u32>("cuDriverGetVersion")?;
         (function(&mut version), file_mapped_at(*function as usize))

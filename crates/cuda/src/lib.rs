@@ -5,6 +5,7 @@ mod cache;
 #[macro_use]
 mod driver;
 mod device;
+mod dlls;
 mod flag;
 mod inventory;
 mod libraries;

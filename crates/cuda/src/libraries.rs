@@ -3,14 +3,13 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
-use crate::search::{Folders, Surroundings, matching};
-use crate::{driver, inventory};
+use crate::search::{Folders, SEARCH_PATH, Surroundings, matching};
+use crate::{dlls, driver, inventory};
 
 /// Names the folder in which compiled kernels are kept.
 pub const KERNEL_CACHE_VARIABLE: &str = "COORD_KERNEL_CACHE";
@@ -26,16 +25,20 @@ pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
     let mut files = choose(&folders, driver.major_version, inventory::has_card_before_turing)?;
     // cudarc tries `libcuda.so` first, which may otherwise be a toolkit's stub.
     files.extend(driver.file);
-    let links = link(&files, &state_dir)?;
-    let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let mut ours = vec![link(&files, &state_dir)?];
+    if cfg!(windows) {
+        // Few files are linked there, and NVRTC looks for its builtins on the path.
+        ours.extend(files.iter().filter_map(|file| Some(file.parent()?.into())));
+    }
+    let inherited = env::var_os(SEARCH_PATH).unwrap_or_default();
     let inherited = env::split_paths(&inherited).filter(|folder| !folder.as_os_str().is_empty());
-    let search_path = env::join_paths([links].into_iter().chain(inherited))
+    let search_path = env::join_paths(ours.into_iter().chain(inherited))
         .with_context(|| format!("the name of {} must not hold a colon", state_dir.display()))?;
     let cache = env::var_os(KERNEL_CACHE_VARIABLE).filter(|folder| !folder.is_empty());
     let cache = cache.unwrap_or_else(|| state_dir.join("cuda/kernels").into());
     let nccl_debug = env::var_os("NCCL_DEBUG").unwrap_or_else(|| "WARN".into());
     let variables = [
-        ("LD_LIBRARY_PATH", search_path),
+        (SEARCH_PATH, search_path),
         (KERNEL_CACHE_VARIABLE, cache),
         ("NCCL_DEBUG", nccl_debug),
         // Inherited, these would change the arithmetic, or how NCCL's calls return.
@@ -53,6 +56,12 @@ struct Toolkit {
     blas: PathBuf,
 }
 
+/// The name of a library on this system, from the parts of its name on Linux.
+pub(crate) fn file_name(stem: &str, version: impl std::fmt::Display) -> String {
+    let version = version.to_string();
+    if cfg!(windows) { dlls::file_name(stem, &version) } else { format!("{stem}.so.{version}") }
+}
+
 pub(crate) fn find<'a>(
     folders: impl IntoIterator<Item = &'a PathBuf>,
     name: &str,
@@ -62,8 +71,8 @@ pub(crate) fn find<'a>(
 
 fn toolkits(folders: &[&PathBuf], driver: u32) -> Vec<Toolkit> {
     let toolkit = |major| {
-        let nvrtc = find(folders.iter().copied(), &format!("libnvrtc.so.{major}"))?;
-        let blas = find(folders.iter().copied(), &format!("libcublasLt.so.{major}"))?;
+        let nvrtc = find(folders.iter().copied(), &file_name("libnvrtc", major))?;
+        let blas = find(folders.iter().copied(), &file_name("libcublasLt", major))?;
         Some(Toolkit { major, nvrtc, blas })
     };
     [13, 12].into_iter().filter(|&major| major <= driver).filter_map(toolkit).collect()
@@ -84,10 +93,12 @@ pub(crate) fn choose(
     }
     let Some(Toolkit { nvrtc, blas, .. }) = found.into_iter().next() else {
         let (major, suffix) = if driver == 12 { (12, "-cu12") } else { (13, "") };
+        let [nvrtc, blas] = ["libnvrtc", "libcublasLt"].map(|stem| file_name(stem, major));
+        let nccl = if cfg!(windows) { String::new() } else { format!(" nvidia-nccl-cu{major}") };
         bail!(
-            "cannot find both libnvrtc.so.{major} and libcublasLt.so.{major}, which suit this \
-             host's driver: run `pip install nvidia-cuda-nvrtc{suffix} nvidia-cublas{suffix} \
-             nvidia-nccl-cu{major}`, or add their folders to LD_LIBRARY_PATH"
+            "cannot find both {nvrtc} and {blas}, which suit this host's driver: run `pip install \
+             nvidia-cuda-nvrtc{suffix} nvidia-cublas{suffix}{nccl}`, or add their folders to \
+             {SEARCH_PATH}"
         );
     };
     let mut files = matching(nvrtc.parent().unwrap_or(&nvrtc), "libnvrtc-builtins.so.*");
@@ -103,24 +114,31 @@ fn nccl_nearest(nvrtc: &Path, folders: &[PathBuf]) -> Option<PathBuf> {
     folders.iter().rev().filter_map(|folder| find([folder], NCCL)).max_by_key(shared)
 }
 
-/// Links each file under its own name and without its version. The folder is named after the
-/// files, so a running rank's links never change.
+/// The folder is named after the files, so a running rank's links never change.
 fn link(files: &[PathBuf], state_dir: &Path) -> Result<PathBuf> {
     let digest = xxhash_rust::xxh3::xxh3_64(format!("{files:?}").as_bytes());
     let folder = state_dir.join(format!("cuda/lib-{digest:016x}"));
     let failed = || format!("cannot link NVIDIA's libraries into {}", folder.display());
     fs::create_dir_all(&folder).with_context(failed)?;
     for file in files {
-        let name = file.file_name().unwrap_or_default().to_string_lossy();
-        let stem = name.split('.').next().unwrap_or_default();
-        for name in [name.to_string(), format!("{stem}.so")] {
-            match symlink(file, folder.join(name)) {
+        for name in link_names(file) {
+            match coord_os::files::link(file, &folder.join(name)) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 result => result.with_context(failed)?,
             }
         }
     }
     Ok(folder)
+}
+
+/// A file's own name, and that without its version.
+fn link_names(file: &Path) -> Vec<String> {
+    if cfg!(windows) {
+        return Vec::from_iter(dlls::alias(file));
+    }
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let stem = name.split('.').next().unwrap_or_default();
+    vec![name.to_string(), format!("{stem}.so")]
 }
 
 #[cfg(test)]

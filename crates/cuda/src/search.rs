@@ -6,6 +6,11 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::dlls;
+
+/// The variable that lists the folders in which the loader looks first.
+pub(crate) const SEARCH_PATH: &str = if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" };
+
 /// A file system and a process's variables.
 pub struct Surroundings {
     root: PathBuf,
@@ -14,7 +19,9 @@ pub struct Surroundings {
 
 impl Surroundings {
     pub fn current() -> Self {
-        Self::under("/".into(), env::vars_os().collect())
+        // Windows ignores the case of names, and writes `Path`.
+        let usual = |name: OsString| if cfg!(windows) { name.to_ascii_uppercase() } else { name };
+        Self::under("/".into(), env::vars_os().map(|(name, value)| (usual(name), value)).collect())
     }
 
     /// Those of a host whose files are under `root`.
@@ -40,6 +47,9 @@ impl Surroundings {
     /// Where a CUDA toolkit may be, the most wanted first.
     pub fn toolkits(&self) -> Vec<PathBuf> {
         let mut toolkits = [self.listed_in("CUDA_HOME"), self.listed_in("CUDA_PATH")].concat();
+        if cfg!(windows) {
+            return [toolkits, dlls::toolkits(self)].concat();
+        }
         toolkits.extend(["/usr/local/cuda", "/opt/cuda"].map(|folder| self.path(folder)));
         toolkits.extend(matching(&self.path("/usr/local"), "cuda*").into_iter().rev());
         toolkits
@@ -50,6 +60,9 @@ impl Surroundings {
         let mut prefixes = [self.listed_in("VIRTUAL_ENV"), self.listed_in("CONDA_PREFIX")].concat();
         let programs = self.listed_in("PATH");
         prefixes.extend(programs.iter().filter_map(|bin| Some(bin.parent()?.to_owned())));
+        if cfg!(windows) {
+            return [self.listed_in("PYTHONPATH"), dlls::python_sites(self, prefixes)].concat();
+        }
         prefixes.extend(self.listed_in("HOME").iter().map(|home| home.join(".local")));
         prefixes.extend(["/usr/local", "/usr"].map(|prefix| self.path(prefix)));
         let sites = prefixes.iter().flat_map(|prefix| matching(prefix, "lib*/python3*/*-packages"));
@@ -72,18 +85,21 @@ impl Surroundings {
 
 /// Folders to look in, the most wanted first.
 pub(crate) struct Folders {
-    /// Those of LD_LIBRARY_PATH, which the user chose.
+    /// Those of [`SEARCH_PATH`], which the user chose.
     pub(crate) chosen: Vec<PathBuf>,
     pub(crate) usual: Vec<PathBuf>,
 }
 
 impl Folders {
     pub(crate) fn of(host: &Surroundings) -> Self {
+        if cfg!(windows) {
+            return dlls::folders(host);
+        }
         let mut usual = host.system_folders();
         usual.extend(host.toolkits().iter().map(|toolkit| toolkit.join("lib64")));
         usual.extend(host.listed_in("CONDA_PREFIX").iter().map(|prefix| prefix.join("lib")));
         usual.extend(host.pip_folders());
-        Self { chosen: host.listed_in("LD_LIBRARY_PATH"), usual }
+        Self { chosen: host.listed_in(SEARCH_PATH), usual }
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &PathBuf> {

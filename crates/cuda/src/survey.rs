@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use libloading::Library;
 
+pub use crate::dlls::stem_and_major as dll_stem_and_major;
 pub use crate::driver::{Installed, any_installed as driver};
 pub use crate::inventory::{all_gpus, has_card_before_turing};
-use crate::libraries::{NCCL, choose, find};
+use crate::libraries::{NCCL, choose, file_name, find};
 pub use crate::nvrtc::target as compilation_target;
 use crate::search::Folders;
 pub use crate::search::{Surroundings, matching};
@@ -34,7 +35,7 @@ pub fn libraries(host: &Surroundings, driver: u32, needs_12: impl Fn() -> bool) 
     let folders = Folders::of(host);
     let chosen = choose(&folders, driver, needs_12).ok();
     let pick = |stem: &str, suffixes: &[&str]| {
-        let names = suffixes.iter().map(|suffix| format!("{stem}.so.{suffix}"));
+        let names = suffixes.iter().map(|suffix| file_name(stem, suffix));
         let mut found = names.filter_map(|name| match &chosen {
             Some(files) => files.iter().find(|file| file.ends_with(&name)).cloned(),
             None => find(folders.all(), &name),
@@ -43,7 +44,7 @@ pub fn libraries(host: &Surroundings, driver: u32, needs_12: impl Fn() -> bool) 
     };
     let pip = host.pip_folders();
     let cudnn = folders.chosen.iter().chain(&pip).chain(&folders.usual).find_map(|folder| {
-        CUDNN_SUFFIXES.iter().find_map(|suffix| find([folder], &format!("libcudnn.so.{suffix}")))
+        CUDNN_SUFFIXES.iter().find_map(|suffix| find([folder], &file_name("libcudnn", suffix)))
     });
     Choice {
         is_usable: chosen.is_some(),
@@ -76,6 +77,7 @@ pub fn load(file: &Path) -> Result<Loaded> {
     // SAFETY: these are the libraries that a rank would load.
     let library = unsafe { Library::new(file) }?;
     let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let name = dll_stem_and_major(file).map_or(name, |(stem, _)| stem.into());
     let loaded = match name.split('.').next().unwrap_or_default() {
         "libnvrtc" => nvrtc(&library),
         "libnccl" => nccl(&library, file),

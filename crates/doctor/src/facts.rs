@@ -43,6 +43,24 @@ pub struct System {
     pub cuda_visible_devices: Option<String>,
 }
 
+/// The one family of Windows itself, as opposed to WSL2.
+pub(crate) const WINDOWS: &str = "windows";
+
+impl System {
+    pub(crate) fn is_windows(&self) -> bool {
+        self.families == [WINDOWS]
+    }
+
+    pub(crate) fn has_windows_driver(&self) -> bool {
+        self.is_wsl || self.is_windows()
+    }
+
+    /// The variable that lists the folders of libraries.
+    pub(crate) fn search_path(&self) -> &'static str {
+        if self.is_windows() { "PATH" } else { "LD_LIBRARY_PATH" }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Driver {

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use coord_os::files::FileExt;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 

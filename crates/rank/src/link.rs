@@ -1,8 +1,6 @@
 //! The rank's end of its control socket.
 
 use std::io::{BufReader, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
@@ -10,10 +8,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use coord_collective::Abort;
 use coord_job::{Assignment, Command, Report};
+use coord_os::channel::{self, ToParent};
 use coord_proto::RankInput;
 use coord_proto::wire::{BlockKey, FromRank, ToRank, from_rank};
 use prost::Message;
-use rustix::process::{Signal, getpid, kill_process};
 
 use crate::blocks::WorkerBlocks;
 use crate::pulse::Pulse;
@@ -36,11 +34,8 @@ pub struct Order {
 impl Link {
     /// From here on the process dies with its worker, whatever its other threads are stuck in.
     pub fn open() -> Result<(Self, Assignment)> {
-        // This covers a rank that is stopped, and so cannot see its socket close.
-        #[cfg(target_os = "linux")]
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-        let reporter = Reporter(Arc::new(Mutex::new(socket.try_clone()?)));
+        let (socket, to_worker) = channel::open()?;
+        let reporter = Reporter(Arc::new(Mutex::new(to_worker)));
         let mut socket = BufReader::new(socket);
         let assignment = loop {
             match read(&mut socket).context("only a worker can start a rank")? {
@@ -56,7 +51,7 @@ impl Link {
         std::thread::Builder::new().name("link".into()).spawn(move || {
             listen(socket, &listener_pulse, &order_sender, &block_sender);
             // Exit handlers could wait for a stuck GPU.
-            let _ = kill_process(getpid(), Signal::KILL);
+            coord_os::process::kill_self();
         })?;
         let blocks = WorkerBlocks::new(&assignment.job, reporter.clone(), pulse.clone(), arriving);
         Ok((Self { orders, reporter, pulse, blocks }, *assignment))
@@ -97,7 +92,7 @@ fn listen(
 }
 
 #[derive(Clone)]
-pub struct Reporter(Arc<Mutex<UnixStream>>);
+pub struct Reporter(Arc<Mutex<ToParent>>);
 
 impl Reporter {
     pub fn report(&self, report: Report) {

@@ -1,14 +1,14 @@
 //! The heartbeat, which comes from a thread of its own and says what the main thread is doing.
 //! It is how the coordinator tells a rank that is slow from one that is stuck.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coord_collective::Abort;
 use coord_job::{Activity, Assignment, DeviceKind, Report};
-use signal_hook::consts::{SIGTERM, SIGUSR1};
+use coord_os::process::MainThread;
 
 use crate::link::Reporter;
 
@@ -32,6 +32,7 @@ const STEP_TOLERANCE: u32 = 10;
 const PACE_MEMORY: Duration = Duration::from_secs(2);
 
 pub struct Pulse {
+    main_thread: MainThread,
     device: DeviceKind,
     bytes_moved: Arc<AtomicU64>,
     state: Mutex<State>,
@@ -63,11 +64,14 @@ impl Drop for Span {
 impl Pulse {
     pub fn start(assignment: &Assignment, reporter: Reporter) -> Result<Arc<Self>> {
         let (device, interval) = (assignment.device, assignment.supervision.beat_interval());
-        let pulse = Arc::new(Self { device, bytes_moved: Arc::default(), state: Mutex::default() });
+        let pulse = Arc::new(Self {
+            main_thread: MainThread::current(),
+            device,
+            bytes_moved: Arc::default(),
+            state: Mutex::default(),
+        });
         // A scheduler signals every process of a job, and the ranks must live to save it.
-        let terminated = Arc::new(AtomicBool::new(false));
-        signal_hook::flag::register(SIGTERM, terminated.clone())?;
-        signal_hook::flag::register(SIGUSR1, Arc::default())?;
+        let terminated = coord_os::signals::survive_scheduler()?;
         let beating = pulse.clone();
         std::thread::Builder::new().name("pulse".into()).spawn(move || {
             let mut signs = Signs::default();
@@ -143,7 +147,7 @@ impl Pulse {
     fn beat(&self, before: &mut Signs) -> Report {
         // A GPU's host thread spins while it waits, so its processor time proves nothing.
         let on_cpu = self.device == DeviceKind::Cpu;
-        let processor_time = if on_cpu { main_thread_ticks() } else { Some(0) };
+        let processor_time = if on_cpu { self.main_thread.ticks() } else { Some(0) };
         let state = self.state();
         let progress = state.progress + self.bytes_moved.load(Ordering::Relaxed);
         let now = Signs { progress, processor_time };
@@ -171,19 +175,6 @@ impl Pulse {
 #[derive(Default)]
 struct Signs {
     progress: u64,
+    /// `None` where the system does not tell, and then the rank has the benefit of the doubt.
     processor_time: Option<u64>,
-}
-
-/// `None` where the system does not tell, and then the rank has the benefit of the doubt.
-fn main_thread_ticks() -> Option<u64> {
-    let stat =
-        std::fs::read_to_string(format!("/proc/self/task/{}/stat", std::process::id())).ok()?;
-    // User and system time are the 12th and 13th fields after the program's name.
-    stat.rsplit_once(')')?
-        .1
-        .split_whitespace()
-        .skip(11)
-        .take(2)
-        .map(|ticks| ticks.parse::<u64>().ok())
-        .sum()
 }

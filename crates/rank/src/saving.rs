@@ -1,6 +1,6 @@
 //! Writes checkpoints to the worker's disk while training goes on.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -39,7 +39,7 @@ fn write(snapshot: &Snapshot, draft: &Path, folder: &Path, sync: bool) -> Result
     if sync {
         let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
         for path in files.chain(folder.ancestors().take(2).map(Into::into)) {
-            File::open(path).and_then(|file| file.sync_all()).with_context(unwritable)?;
+            coord_os::files::sync(&path).with_context(unwritable)?;
         }
     }
     Ok(())

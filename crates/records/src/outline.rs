@@ -1,11 +1,11 @@
 //! Where a file's records lie, found from their lengths alone, so that it can be cut up quickly.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::OrRefuse;
+use coord_os::files::FileExt;
 use rayon::prelude::*;
 
 use crate::frame::{HEADER_BYTES, first_payload, is_header};

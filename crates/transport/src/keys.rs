@@ -2,9 +2,8 @@
 //! certificate for workers, and is then thrown away. TLS checks that difference of purpose, so a
 //! worker's key cannot command another worker.
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -175,7 +174,7 @@ fn dated_params(common_name: &str, names: Vec<String>, days: u16) -> Result<Cert
 }
 
 fn write_private(path: &Path, text: &str) -> Result<()> {
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+    let file = coord_os::files::create_private(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,12 +1,12 @@
 //! Folders of files that travel whole: their listings, and the names that may stand in them.
 
-use std::fs::{self, Metadata, Permissions};
+use std::fs::{self, Metadata};
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use coord_os::files::{identity, mode, set_mode};
 use coord_proto::wire::{FileChunk, TreeEntry};
 use tokio_stream::Stream;
 
@@ -39,7 +39,7 @@ pub fn entry(path: String, file: &Metadata) -> TreeEntry {
         path,
         size: file.len(),
         modified_nanos,
-        mode: file.mode() & 0o777 | 0o600,
+        mode: mode(file) & 0o777 | 0o600,
         link: None,
     }
 }
@@ -74,7 +74,7 @@ impl Walk<'_> {
         let follows = self.links == Links::Follow || path == self.root;
         let found = if follows { fs::metadata(path) } else { fs::symlink_metadata(path) };
         let Some(found) = unless_gone(found, path)? else { return Ok(()) };
-        let (root, identity) = (self.root.display(), (found.dev(), found.ino()));
+        let (root, identity) = (self.root.display(), identity(path, &found)?);
         let link = found.is_symlink().then(|| inward_target(path)).flatten();
         if found.is_file() || link.is_some() {
             ensure!(self.entries.len() < MAX_FILES, "{root} holds over {MAX_FILES} files");
@@ -112,7 +112,7 @@ pub fn store_link(root: &Path, path: &str, target: &str) -> Result<()> {
     locate(folder, target)?;
     let store = || -> std::io::Result<()> {
         fs::create_dir_all(folder)?;
-        let link = |draft: &Path| std::os::unix::fs::symlink(target, draft);
+        let link = |draft: &Path| coord_os::files::link(target.as_ref(), draft);
         let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).make_in(folder, link)?;
         Ok(draft.persist(&path)?)
     };
@@ -146,7 +146,7 @@ pub async fn store(
 
 /// Gives a copy the time and permissions of its original.
 pub fn stamp(file: &fs::File, entry: &TreeEntry) -> std::io::Result<()> {
-    file.set_permissions(Permissions::from_mode(entry.mode & 0o777 | 0o600))?;
+    set_mode(file, entry.mode & 0o777 | 0o600)?;
     file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanos))
 }
 

@@ -3,7 +3,6 @@
 //! Nothing is synced: the files that it speaks of have checksums, and are read again on resuming.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -75,7 +74,7 @@ fn identify(source: Source<'_>, shards: usize) -> Option<u64> {
     let Source { texts, tokenizer, settings } = source;
     let files = texts.paths.iter().map(|path| {
         let file = path.metadata().ok().filter(|_| !is_stream(path))?;
-        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+        let times = coord_os::files::change_times(&file);
         Some((path.canonicalize().ok()?, file.len(), times))
     });
     let files = files.collect::<Option<Vec<_>>>()?;

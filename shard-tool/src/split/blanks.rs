@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use coord_corpus::text::strip;
+use coord_os::files::FileExt;
 use memchr::memchr;
 
 /// How much is read at a time to find the end of a part's last line, and how much at most.

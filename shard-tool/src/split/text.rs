@@ -6,13 +6,13 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::Progress;
 use coord_corpus::text::{Chunk, Text, Texts};
 use coord_job::{OrRefuse, refuse};
+use coord_os::files::FileExt;
 use rayon::prelude::*;
 
 use super::blanks;

@@ -111,7 +111,8 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
     };
     let interfaces = if_addrs::get_if_addrs().context("cannot list the network's interfaces")?;
     Ok(Network {
-        stack: stack().unwrap_or_else(|| sysinfo::System::host_name().unwrap_or_default()),
+        stack: coord_os::process::network_stack()
+            .unwrap_or_else(|| sysinfo::System::host_name().unwrap_or_default()),
         interfaces: interfaces
             .into_iter()
             .filter(|it| !it.is_link_local())
@@ -122,11 +123,4 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
         offers_gpus: !matches!(host.offer, Offer::CpuSlots(_)),
         nccl_interfaces: std::env::var(NCCL_INTERFACES).ok(),
     })
-}
-
-/// A host name would not do: containers share one without sharing their interfaces.
-fn stack() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = std::fs::read_link("/proc/self/ns/net").ok()?;
-    Some(format!("{} {}", boot.trim(), namespace.display()))
 }

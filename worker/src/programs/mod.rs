@@ -104,7 +104,7 @@ fn clock() -> u64 {
 }
 
 fn path_from(bytes: &[u8]) -> PathBuf {
-    <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into()
+    coord_os::files::name_from(bytes).into()
 }
 
 fn bytes_of(path: impl AsRef<Path>) -> Vec<u8> {

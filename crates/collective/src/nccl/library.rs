@@ -16,6 +16,10 @@ use cudarc::nccl::sys::{self, ncclResult_t};
 const OLDEST_VERSION: i32 = 21900;
 
 fn load() -> Result<()> {
+    ensure!(
+        !cfg!(windows),
+        "a job on several GPUs needs NCCL, which Windows lacks: take one GPU, or use WSL2"
+    );
     // SAFETY: loading NVIDIA's library has no preconditions.
     let present = unsafe { sys::is_culib_present() };
     ensure!(

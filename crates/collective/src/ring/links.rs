@@ -2,13 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fd::{BorrowedFd, OwnedFd};
 
 use super::coding::{Arrival, Format};
 use super::spin::Spin;

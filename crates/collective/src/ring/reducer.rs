@@ -2,13 +2,13 @@
 //! rank computes, and on the rank's once it waits, which spares it two changes of thread.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
 use coord_compute::Buffer;
+use rustix::fd::OwnedFd;
 use rustix::net::Shutdown;
 
 use super::algorithms;

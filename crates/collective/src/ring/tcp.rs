@@ -3,9 +3,9 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::PollFlags;
+use rustix::fd::{AsFd, BorrowedFd};
 
 use super::coding::{Arrival, Format};
 use super::links::{End, Inlet, Outlet, progress};

@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use coord_cuda::survey::{Surroundings, matching};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
-use crate::facts::{Link, System, Toolkit};
+use crate::facts::{Link, System, Toolkit, WINDOWS};
 
 /// Only the start of a longer file is read.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -58,8 +57,9 @@ pub fn read(host: &Surroundings) -> Files {
 }
 
 fn program(folders: Vec<PathBuf>, name: &str) -> Option<PathBuf> {
-    folders.into_iter().map(|folder| folder.join(name)).find(|file| {
-        file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    let name = format!("{name}{}", std::env::consts::EXE_SUFFIX);
+    folders.into_iter().map(|folder| folder.join(&name)).find(|file| {
+        file.metadata().is_ok_and(|it| it.is_file() && coord_os::files::mode(&it) & 0o111 != 0)
     })
 }
 
@@ -75,7 +75,7 @@ fn system(host: &Surroundings) -> System {
             && text(device.join("class")).starts_with(DISPLAY_CLASS)
     };
     let families = [field("ID"), field("ID_LIKE")].into_iter().flat_map(str::split_whitespace);
-    System {
+    let system = System {
         machine: text(host.path("/proc/sys/kernel/hostname")),
         name: field("PRETTY_NAME").into(),
         families: families.map(String::from).collect(),
@@ -88,7 +88,12 @@ fn system(host: &Surroundings) -> System {
         cuda_visible_devices: host
             .variable("CUDA_VISIBLE_DEVICES")
             .map(|list| list.to_string_lossy().into_owned()),
+    };
+    if !cfg!(windows) {
+        return system;
     }
+    let machine = host.variable("COMPUTERNAME").unwrap_or_default().to_string_lossy().into();
+    System { machine, name: "Windows".into(), families: vec![WINDOWS.into()], ..system }
 }
 
 /// The open and the closed module word their first line differently.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use coord_os::process::{self, set_apart};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
@@ -31,8 +31,8 @@ impl Processes {
 
     async fn output(&self, mut command: Command) -> Result<String, Failure> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.process_group(0).spawn().map_err(Failure::new)?;
-        let mut group = Group(child.id().and_then(|pid| Pid::from_raw(pid as i32)));
+        let mut child = set_apart(&mut command).spawn().map_err(Failure::new)?;
+        let mut group = Group(process::Group::of(&child));
         let running = async {
             let texts = tokio::join!(text_of(child.stdout.take()), text_of(child.stderr.take()));
             (texts, child.wait().await)
@@ -71,11 +71,11 @@ impl Prober for Processes {
 
 /// Kills a probe and whatever it started. Nothing waits for them, since a process that is stuck in
 /// a driver may never end.
-struct Group(Option<Pid>);
+struct Group(Option<process::Group>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+        self.0.iter().for_each(process::Group::kill);
     }
 }
 

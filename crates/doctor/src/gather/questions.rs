@@ -54,12 +54,8 @@ impl Question {
 }
 
 fn space(path: &Path) -> Result<Space> {
-    let status = rustix::fs::statvfs(path)?;
-    Ok(Space {
-        path: std::path::absolute(path)?,
-        free_bytes: status.f_bavail.saturating_mul(status.f_frsize),
-        total_bytes: status.f_blocks.saturating_mul(status.f_frsize),
-    })
+    let (free_bytes, total_bytes) = coord_os::files::space(path)?;
+    Ok(Space { path: std::path::absolute(path)?, free_bytes, total_bytes })
 }
 
 fn driver() -> Result<Driver> {

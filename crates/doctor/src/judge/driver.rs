@@ -13,7 +13,8 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
         .or_else(|| mismatch(case.facts))
         .or_else(|| age(case))
         .or_else(|| absence(case))
-        .or_else(|| other_failure(case.facts));
+        .or_else(|| other_failure(case.facts))
+        .or_else(|| wsl_limits(case));
     let explains_smi = trouble.as_ref().is_some_and(|verdict| verdict.level == Problem);
     trouble.into_iter().chain(smi_alone(case.facts).filter(|_| !explains_smi)).collect()
 }
@@ -41,6 +42,15 @@ fn linux_driver_in_wsl(facts: &Facts) -> Option<Verdict> {
         Verdict::new(Problem, "wsl_linux_driver", message)
             .fix("Remove the Linux driver's packages. Until then, put WSL2's own first")
             .command(format!("export LD_LIBRARY_PATH={WSL_FOLDER}:$LD_LIBRARY_PATH"))
+    })
+}
+
+fn wsl_limits(case: &Case<'_>) -> Option<Verdict> {
+    let message = "under WSL2 the driver is that of Windows: pinned memory is limited, the \
+        processes on a GPU may not be listed, and NCCL is known to fail between some GPUs";
+    (case.facts.system.is_wsl && case.has_gpus()).then(|| {
+        Verdict::new(Note, "wsl_limits", message)
+            .fix("Upgrade the driver only in Windows. If several GPUs fail, give --ranks 1")
     })
 }
 

@@ -15,7 +15,8 @@ impl Case<'_> {
     /// True where there is no driver to judge.
     pub(super) fn driver_runs(&self, cuda: &Version) -> bool {
         let driver = &self.facts.driver;
-        let oldest = |cuda: &Version| RULES.oldest_driver(cuda, self.facts.system.is_wsl);
+        let oldest =
+            |cuda: &Version| RULES.oldest_driver(cuda, self.facts.system.has_windows_driver());
         match &driver.cuda {
             // Releases of one major version run on each other's drivers, if they need the same.
             Some(own) if own.major() == cuda.major() => oldest(own) >= oldest(cuda),
@@ -67,7 +68,7 @@ impl Case<'_> {
     /// Gives a verdict the fix of a driver that runs `cuda`.
     pub(super) fn with_driver_for(&self, cuda: &Version, verdict: Verdict) -> Verdict {
         let system = &self.facts.system;
-        let driver = match RULES.oldest_driver(cuda, system.is_wsl) {
+        let driver = match RULES.oldest_driver(cuda, system.has_windows_driver()) {
             Some(oldest) => format!("NVIDIA's driver {oldest} or newer"),
             None => format!("a driver of NVIDIA's for CUDA {}", cuda.major()),
         };

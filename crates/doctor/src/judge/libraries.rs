@@ -1,6 +1,6 @@
 //! Whether a rank would find libraries that work.
 
-use coord_cuda::survey::compilation_target;
+use coord_cuda::survey::{compilation_target, dll_stem_and_major};
 
 use super::Case;
 use crate::Version;
@@ -52,7 +52,9 @@ fn unloadable(case: &Case<'_>, libraries: &Libraries) -> Vec<Verdict> {
 fn missing(case: &Case<'_>, libraries: &Libraries) -> Verdict {
     let (cuda, packages) = case.packages();
     let major = |library: &Option<Library>| {
-        Some(Version::after(".so.", library.as_ref()?.path.file_name()?.to_str()?)?.major())
+        let path = &library.as_ref()?.path;
+        let in_name = Version::after(".so.", path.file_name()?.to_str()?).map(|it| it.major());
+        in_name.or_else(|| Some(dll_stem_and_major(path)?.1))
     };
     let found = |name, library| match major(library) {
         Some(major) => format!("{name} for CUDA {major}"),
@@ -79,7 +81,8 @@ fn missing(case: &Case<'_>, libraries: &Libraries) -> Verdict {
     };
     verdict
         .fix(format!(
-            "Install those for CUDA {cuda} {WHERE}, or add their folders to LD_LIBRARY_PATH"
+            "Install those for CUDA {cuda} {WHERE}, or add their folders to {}",
+            case.facts.system.search_path()
         ))
         .command(format!("pip install {} {}", packages.nvrtc, packages.blas))
 }
@@ -99,8 +102,9 @@ fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
         card.name
     );
     let fix = format!(
-        "Install the latest for CUDA {cuda} {WHERE}. If {} is still chosen, put their folders first in LD_LIBRARY_PATH",
-        nvrtc.path.display()
+        "Install the latest for CUDA {cuda} {WHERE}. If {} is still chosen, put their folders first in {}",
+        nvrtc.path.display(),
+        case.facts.system.search_path()
     );
     Some(
         Verdict::new(Problem, "nvrtc_lacks_card", message)
@@ -110,6 +114,11 @@ fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
 }
 
 fn nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
+    if case.facts.system.is_windows() {
+        let message = "NCCL, which a job on several GPUs needs, does not exist for Windows";
+        let verdict = Verdict::new(Note, "nccl_missing", message);
+        return case.has_several_ranks().then(|| verdict.fix("Give --ranks 1, or use WSL2"));
+    }
     let oldest = &RULES.coord.oldest_nccl;
     let (check, fault) = match nccl {
         None => ("nccl_missing", "is missing".into()),

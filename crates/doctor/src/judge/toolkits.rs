@@ -66,7 +66,7 @@ fn explanation(facts: &Facts, nvcc: &Version) -> Option<Verdict> {
     let why = if nvcc < driver {
         "nvidia-smi shows the newest CUDA that the driver supports, not one that is installed, and a driver runs every older one".into()
     } else {
-        let paired = RULES.paired_driver(nvcc).filter(|_| !facts.system.is_wsl);
+        let paired = RULES.paired_driver(nvcc).filter(|_| !facts.system.has_windows_driver());
         let needed = paired.map_or("a newer driver".into(), |it| format!("driver {it}"));
         format!(
             "a driver runs the machine code of every CUDA {}. Only PTX from this nvcc needs {needed}, so compile with -arch=native",

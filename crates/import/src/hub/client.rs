@@ -1,8 +1,7 @@
 //! Downloads over HTTP. Proxies come from `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -140,8 +139,7 @@ impl Download {
             let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?;
             bar = ProgressBar::new(size).with_style(style);
         }
-        let mut draft = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
+        let mut draft = coord_os::files::temporary(0o666)
             .tempfile_in(path.parent().context("the cache has no folder")?)?;
         let (mut reader, mut buffer) = (bar.wrap_read(self.body.into_reader()), vec![0; 1 << 16]);
         let mut hasher = digest::Context::new(&digest::SHA256);

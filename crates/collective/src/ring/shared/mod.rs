@@ -4,16 +4,19 @@
 //! 2. The sender says whether it reached that socket, and left memory and a proof of the secret.
 //! 3. The receiver says whether it has mapped the memory.
 
+#[cfg(target_os = "linux")]
 mod copier;
+#[cfg(target_os = "linux")]
 mod end;
-mod slots;
-#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg(target_os = "linux")]
+mod linux;
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
-mod system;
+mod offers;
+#[cfg(target_os = "linux")]
+mod slots;
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result};
 use ring::hmac;
@@ -23,8 +26,7 @@ use uuid::Uuid;
 use super::links::{Inlet, Outlet, Place, await_ready, progress, silent};
 use super::tcp::TcpEnd;
 use super::{RingOptions, Sharing, Unreachable};
-use end::SharedEnd;
-use slots::{Side, Slots};
+use offers::{listen, offer, take};
 
 /// The fastest links that the neighbours agree to.
 pub fn best_links(
@@ -40,7 +42,7 @@ pub fn best_links(
     let may_share = sharing == Sharing::WithinHost;
 
     let own = Uuid::new_v4();
-    let listener = may_share.then(|| or_tcp(system::listen(&socket_name(own)))).flatten();
+    let listener = may_share.then(|| or_tcp(listen(&socket_name(own)))).flatten();
     previous.tell(own.as_bytes())?;
     let theirs = Uuid::from_bytes(next.hear()?);
     let offered = may_share.then(|| or_tcp(offer(&socket_name(theirs), &key))).flatten();
@@ -67,21 +69,6 @@ fn or_tcp<T>(result: io::Result<T>) -> Option<T> {
 
 fn socket_name(id: Uuid) -> String {
     format!("coord-ring-{id}")
-}
-
-fn offer(name: &str, key: &hmac::Key) -> io::Result<SharedEnd> {
-    let (bell, memory) = system::offer(name, hmac::sign(key, name.as_bytes()).as_ref())?;
-    Ok(SharedEnd::new(Slots::map(&memory, Side::Filling)?, bell))
-}
-
-/// Looks among the callers that are waiting for the one that knows the secret.
-fn take(listener: &UnixListener, name: &str, key: &hmac::Key) -> Option<SharedEnd> {
-    listener.incoming().map_while(Result::ok).find_map(|bell| {
-        let mut proof = [0; 32];
-        let memory = system::take_offer(&bell, &mut proof).ok()?;
-        hmac::verify(key, name.as_bytes(), &proof).ok()?;
-        Some(SharedEnd::new(or_tcp(Slots::map(&memory, Side::Emptying))?, bell))
-    })
 }
 
 struct Neighbour<'a> {
@@ -121,7 +108,7 @@ impl<'a> Neighbour<'a> {
 fn memory_is_taken_only_from_the_caller_that_knows_the_secret() {
     let [key, wrong] = [b"right", b"wrong"].map(|it| hmac::Key::new(hmac::HMAC_SHA256, it));
     let name = socket_name(Uuid::new_v4());
-    let listener = system::listen(&name).unwrap();
+    let listener = listen(&name).unwrap();
     let _stranger = offer(&name, &wrong).unwrap();
     assert!(take(&listener, &name, &key).is_none());
 

@@ -1,0 +1,4 @@
+pub mod channel;
+pub mod files;
+pub mod process;
+pub mod signals;

@@ -1,0 +1,33 @@
+//! Takes the place of `programs` on Windows, where a worker does not serve `coord run`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use coord_proto::wire::ToPrograms;
+
+use crate::job::Replies;
+use crate::service::Host;
+
+const REFUSAL: &str = "a worker on Windows cannot serve `coord run`. Start it under WSL2";
+
+#[derive(Default)]
+pub struct Programs {}
+
+impl Programs {
+    pub fn on_request(&mut self, _: ToPrograms, _: &Host, _: &Path, _: &Replies) -> Result<()> {
+        bail!(REFUSAL)
+    }
+
+    pub fn abandon(&mut self, _now: Duration) {}
+
+    pub fn advance(&mut self, _now: Duration) {}
+
+    pub fn is_empty(&self) -> bool {
+        true
+    }
+}
+
+pub async fn reap() -> Result<()> {
+    bail!(REFUSAL)
+}
