@@ -225,3 +225,14 @@ def test_deploy_without_root_installs_a_users_service(site, job):
     left = {it for it in home.rglob("*") if it.is_file()} - {home / ".bashrc"}
     assert all(it.is_relative_to(home / ".local/state/coord") for it in left)
     assert "model.safetensors" in {it.name for it in left}
+
+
+def test_a_users_program_is_copied_and_run_as_the_user_who_logs_in(site, job):
+    code = job.folder / "code"
+    code.mkdir()
+    (code / "go.sh").write_text("echo $RANK of $WORLD_SIZE as $(id -un)")
+    where = {"nodes": job.folder / "hosts.txt", "keys": job.keys, "output_dir": job.output_dir}
+    words = programs.command("coord", "run", ssh=True, device="cpu", copy=code, **where)
+    output = programs.run([*job.prefix, *words, "sh", "go.sh"])
+    assert sorted(output.splitlines()) == [f"[rank {it}] {it} of 2 as trainer" for it in (0, 1)]
+    wait_until("the workers' end", lambda: not guests(site))
