@@ -4,11 +4,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use coord_coordinator::Examination;
 use coord_doctor::gather::{self, Processes};
 use coord_doctor::{HostReport, Report};
 use coord_job::OrRefuse;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::launch_flags::Device;
 use crate::workers::{Source, Wanted, WorkerFlags, Workers};
@@ -52,13 +53,27 @@ pub fn run(flags: Flags) -> Result<()> {
         all_reduce_time: flags.all_reduce_time.unwrap_or(usual.all_reduce_time),
     };
     let source = flags.workers.source(flags.nodes.as_deref(), None).or_refuse()?;
-    crate::runtime::block_on(async {
+    crate::runtime::block_on(unless_interrupted(async {
         let report = match source {
             Source::Local => this_machine(examination.patience).await,
             source => cluster(source, flags.keys, examination).await.or_refuse()?,
         };
         print(&report, flags.json)
-    })
+    }))
+}
+
+/// The probes are out of the terminal's reach, and are killed only when `work` is dropped.
+async fn unless_interrupted(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::select! {
+        result = work => return result,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        _ = hangup.recv() => {}
+    }
+    bail!("interrupted before the report was ready")
 }
 
 /// Workers that a launch would start for itself are started for as long as this takes.
@@ -68,7 +83,11 @@ async fn cluster(
     examination: Examination,
 ) -> Result<Report> {
     let keys = keys.map_or_else(coord_transport::ensure_default_keys, Ok)?;
-    let folder = tempfile::tempdir()?;
+    // Slurm's nodes share the current folder as a rule, and each has a /tmp that we cannot clear.
+    let folder = match source {
+        Source::Slurm { .. } => tempfile::tempdir_in(".").or_else(|_| tempfile::tempdir())?,
+        _ => tempfile::tempdir()?,
+    };
     let wanted = Wanted {
         keys: &keys,
         device: Device::Auto,

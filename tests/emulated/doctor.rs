@@ -72,12 +72,36 @@ fn a_broken_driver_is_a_problem_with_a_fix() {
     );
 }
 
-#[test]
-fn an_nvidia_smi_that_hangs_is_ended_and_costs_only_its_own_facts() {
+fn with_a_hanging_nvidia_smi() -> Sandbox {
     let sandbox = Sandbox::new();
     fs::create_dir(sandbox.path("bin")).unwrap();
     sandbox.write("bin/nvidia-smi", "#!/bin/sh\n/bin/sleep 3600 &\necho $! >> sleepers\nwait\n");
     fs::set_permissions(sandbox.path("bin/nvidia-smi"), Permissions::from_mode(0o755)).unwrap();
+    sandbox
+}
+
+fn sleepers(sandbox: &Sandbox) -> Vec<u32> {
+    let pids = fs::read_to_string(sandbox.path("sleepers")).unwrap_or_default();
+    pids.lines().map(|pid| pid.parse().unwrap()).collect()
+}
+
+#[test]
+fn an_interrupted_doctor_takes_its_probes_with_it() {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        let sandbox = with_a_hanging_nvidia_smi();
+        let mut command = sandbox.command(env!("CARGO_BIN_EXE_coord"), "doctor --timeout 600");
+        isolated(&sandbox, &mut command);
+        let doctor = sandbox.spawn(command);
+        wait_until("a hung probe", || !sleepers(&sandbox).is_empty());
+        doctor.signal(signal);
+        doctor.wait().exits(1, &["interrupted"]);
+        wait_until("the probes' end", || sleepers(&sandbox).into_iter().all(is_gone));
+    }
+}
+
+#[test]
+fn an_nvidia_smi_that_hangs_is_ended_and_costs_only_its_own_facts() {
+    let sandbox = with_a_hanging_nvidia_smi();
     // On a loaded machine the other probes may miss a short deadline too.
     let alone = [1, 4, 16, 64].into_iter().find_map(|seconds| {
         let report = report(&doctor(
@@ -96,8 +120,7 @@ fn an_nvidia_smi_that_hangs_is_ended_and_costs_only_its_own_facts() {
         (&report["ok"], &report["hosts"][0]["gpus"][0]["uuid"]),
         (&json!(true), &json!(uuid(0)))
     );
-    let sleepers = String::from_utf8(sandbox.read("sleepers")).unwrap();
-    wait_until("the probes' end", || sleepers.lines().all(|pid| is_gone(pid.parse().unwrap())));
+    wait_until("the probes' end", || sleepers(&sandbox).into_iter().all(is_gone));
 }
 
 #[test]
@@ -121,6 +144,10 @@ fn workers_report_on_themselves_and_a_hung_one_is_a_row() {
     assert_eq!(report["all_reduce"]["hosts"], json!([workers[0].name(), workers[1].name()]));
     assert!(report["all_reduce"]["bytes_per_second"].as_f64().unwrap() > 0.0);
     assert!(report["verdicts"].to_string().contains("hosts_differ_in_gpus"));
+    // The transport has a longer deadline of its own, which wins only if the doctor is stalled too.
+    sandbox.write_hosts(&[&workers[2]]);
+    let hurried = || doctor(sandbox, "doctor --json --timeout 100ms --nodes hosts.txt", &[], &[]);
+    assert!((0..5).any(|_| hurried().stdout.contains("within 120ms")));
 }
 
 #[test]

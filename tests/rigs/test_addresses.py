@@ -6,7 +6,9 @@ it hears only the switch, and a data network. Whatever else it sends goes to the
 
 import json
 import os
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import programs
@@ -82,6 +84,25 @@ def test_ranks_meet_on_the_network_that_works_and_so_does_a_late_host(job, site)
     assert site.strays() == 0
 
 
+def test_a_worker_that_stalls_during_the_check_does_not_cut_it_short(job, site):
+    for _ in range(2):
+        site.add_host()
+    worker = job.hosts[0].process
+
+    def ports():
+        sockets = Path(f"/proc/{worker.pid}/net/tcp").read_text().splitlines()
+        return sum(line.split()[3] == "0A" for line in sockets)
+
+    job.launch()
+    job.wait_for("the check", lambda: ports() > 1 or "its ranks use" in job.log.read_text())
+    worker.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    worker.send_signal(signal.SIGCONT)
+    job.trains_on(2)
+    job.stop()
+    assert "its ranks use 10.2.0.11, not 10.1.0.11" in job.log.read_text()
+
+
 def test_a_name_that_leads_to_loopback_does_no_harm(job, site):
     job.prefix = site.add_host("localhost").enter
     site.add_host("10.2.0.11")
@@ -119,7 +140,9 @@ def test_nccl_is_given_the_interface_that_works_unless_the_user_chose_one(job, s
     (job.folder / "c++").write_text("#!/bin/sh\nwhile echo; do sleep 0.1; done\n")
     (job.folder / "c++").chmod(0o755)
     path = f"PATH={job.folder}:{os.environ['PATH']}"
-    for card, own in enumerate([[], [], ["NCCL_SOCKET_IFNAME=ib"]]):
+    (job.folder / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=eno\n")
+    on_file = f"NCCL_CONF_FILE={job.folder}/nccl.conf"
+    for card, own in enumerate([[], [on_file], [on_file, "NCCL_SOCKET_IFNAME=ib"]]):
         gpu = f"COORD_EMULATOR_GPUS=GPU-0{card}c0ffee-0123-4567-89ab-cdef01234500:80"
         emulator = [f"LD_LIBRARY_PATH={libraries}/cuda-13", f"COORD_EMULATOR_DIR={job.folder}", gpu]
         site.add_host(variables=[*emulator, path, *own], cpu_slots=None)
@@ -128,7 +151,7 @@ def test_nccl_is_given_the_interface_that_works_unless_the_user_chose_one(job, s
     for host in job.hosts:
         job.wait_for("a rank", lambda host=host: rank_variables(host.process.pid))
         chosen += [it for it in rank_variables(host.process.pid) if "NCCL_SOCKET" in it]
-    assert chosen == ["NCCL_SOCKET_IFNAME==eno2"] * 2 + ["NCCL_SOCKET_IFNAME=ib"]
+    assert chosen == ["NCCL_SOCKET_IFNAME==eno2", "NCCL_SOCKET_IFNAME=ib"]
     assert "NCCL_SOCKET_IFNAME=ib names none of its interfaces" in job.log.read_text()
 
 
@@ -138,7 +161,7 @@ def test_the_doctor_tells_who_reaches_whom_and_how_fast(job, site):
     spaces[0].run("tc qdisc add dev eno2 root tbf rate 100mbit burst 32kb latency 50ms")
     spaces[2].run("nft add rule inet faults in iifname eno2 drop")
     spaces[3].run("nft add rule inet faults in drop")
-    code, report = site.doctor(timeout=10, all_reduce_time=1)
+    code, report = site.doctor(timeout=40, all_reduce_time=1)
     problems = {
         (it["check"], host)
         for it in report["verdicts"]

@@ -116,6 +116,13 @@ def test_workers_last_for_one_job_and_follow_its_hosts_file(site, job):
     job.check_same_run()
 
 
+def test_the_doctor_starts_workers_for_as_long_as_it_looks(site, job):
+    flags = {"nodes": job.folder / "hosts.txt", "keys": job.keys, "timeout": 120}
+    table = programs.run([*job.prefix, *programs.command("coord", "doctor", "--ssh", **flags)])
+    assert sum(line.split()[:1] == ["reaches"] for line in table.splitlines()) == 2, table
+    wait_until("the workers' end", lambda: not guests(site))
+
+
 def test_orphans_are_taken_over_and_end_after_their_lease(site, job):
     job.launch(ssh=True, device="cpu", orphan_timeout=600)
     pids = job.trains_on(2)

@@ -17,7 +17,13 @@ use crate::doctor::survey::Survey;
 
 /// On a sound network nothing waits for this long.
 const PATIENCE: Duration = Duration::from_secs(1);
-const SURVEY: Survey = Survey { witnesses: 3, within_machines: false, patience: PATIENCE };
+const SURVEY: Survey = Survey {
+    witnesses: 3,
+    within_machines: false,
+    patience: PATIENCE,
+    last_patience: Some(Duration::from_secs(10)),
+    answer_time: Duration::from_secs(30),
+};
 
 /// The workers that a job has checked, by their place in it.
 #[derive(Default)]
@@ -47,6 +53,10 @@ impl Checks {
         coord_doctor::judge::quick(&reports).iter().for_each(|verdict| tracing::warn!("{verdict}"));
         let mut places = self.0.lock().unwrap();
         for ((index, described), peer) in workers.into_iter().zip(peers.drain(first..)) {
+            let listed = peer.network.worker_address;
+            if !listed.is_loopback() && peer.address() != listed {
+                tracing::info!("{}: its ranks use {}, not {listed}", peer.name, peer.address());
+            }
             let place = places.entry(index).or_default();
             (place.checked, place.is_held) =
                 (Some((described.inventory.worker_id.clone(), peer.clone())), true);

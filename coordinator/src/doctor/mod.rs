@@ -56,8 +56,14 @@ pub async fn examine(
         let prompt = join_all(located.iter().map(|peer| timeout_at(halfway, peer.clone()))).await;
         let mut peers: Vec<Peer> = prompt.into_iter().flatten().flatten().collect();
         let patience = examination.patience / 5;
-        let reports =
-            Survey { witnesses: WITNESSES, within_machines: true, patience }.run(&mut peers).await;
+        let survey = Survey {
+            witnesses: WITNESSES,
+            within_machines: true,
+            patience,
+            last_patience: None,
+            answer_time: patience,
+        };
+        let reports = survey.run(&mut peers).await;
         // Probes that are still at work would slow the ring.
         let _ = timeout_at(halfway, examined.clone()).await;
         let timed = round.time(&bandwidth::connected(&peers, &reports)).await;
@@ -78,8 +84,8 @@ pub async fn examine(
     let mut reports = vec![];
     for (mut report, _) in examined {
         match surveyed.remove(&report.host) {
-            Some(HostReport { network, route, paths, .. }) => {
-                (report.network, report.route, report.paths) = (network, route, paths)
+            Some(HostReport { network, route, paths, unheard_callers, .. }) => {
+                report = HostReport { network, route, paths, unheard_callers, ..report }
             }
             None if report.error.is_none() => verdicts.push(not_surveyed().on(&report.host)),
             None => {}

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use coord_doctor::HostReport;
-use coord_doctor::network::{NCCL_INTERFACES, Network, Route};
+use coord_doctor::network::{NCCL_FILE, NCCL_INTERFACES, Network, Route};
 use coord_proto::wire::doctor_client::DoctorClient;
 use coord_proto::wire::{Empty, ExamineReply, ExamineRequest};
 use tonic::Status;
@@ -27,8 +27,11 @@ impl Peer {
         let json = client.locate(Empty {}).await?.into_inner().network;
         let mut network: Network = serde_json::from_str(&json)
             .map_err(|error| Status::unimplemented(error.to_string()))?;
-        // The ranks get ours unless the worker has its own.
-        network.nccl_interfaces = network.nccl_interfaces.or(std::env::var(NCCL_INTERFACES).ok());
+        // The ranks get ours unless the worker has its own, and NCCL's files come last.
+        network.nccl_interfaces = network
+            .nccl_interfaces
+            .or(std::env::var(NCCL_INTERFACES).ok())
+            .or(network.nccl_interfaces_on_file.clone());
         Ok(Self { name: host.to_string(), client, network, route: None })
     }
 
@@ -36,9 +39,11 @@ impl Peer {
         self.route.as_ref().map_or(self.network.worker_address, |route| route.address)
     }
 
-    /// None if the user has chosen NCCL's interfaces.
+    /// None if the user has chosen NCCL's interfaces, or may have in a file that only we name.
     pub fn nccl_variables(&self) -> Vec<(String, String)> {
-        let route = self.route.as_ref().filter(|_| self.network.nccl_interfaces.is_none());
+        let names_a_file = std::env::var_os(NCCL_FILE).is_some_and(|path| !path.is_empty());
+        let is_chosen = names_a_file || self.network.nccl_interfaces.is_some();
+        let route = self.route.as_ref().filter(|_| !is_chosen);
         route.map(Route::nccl_variables).unwrap_or_default()
     }
 

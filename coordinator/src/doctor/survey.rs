@@ -1,7 +1,7 @@
 //! Has the workers dial each other, and gives each the address at which most of them reach it.
 //!
-//! The first round tries each host's most wanted address. Only a host that somebody failed to reach
-//! has a second, with all of its addresses.
+//! The first round tries each host's most wanted address. A host that not all its callers were seen
+//! to reach has a second, with all of its addresses, and one that nobody reached may have a third.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -27,6 +27,10 @@ pub struct Survey {
     pub within_machines: bool,
     /// For one attempt.
     pub patience: Duration,
+    /// For one more at a host that nobody has reached, which may only have been busy.
+    pub last_patience: Option<Duration>,
+    /// For a worker to answer us, beyond the time of its attempts.
+    pub answer_time: Duration,
 }
 
 /// For each host that was dialled and each of its addresses in turn: who dialled, and the outcome.
@@ -41,41 +45,50 @@ impl Trial {
     fn successes(&self) -> usize {
         self.paths.iter().filter(|(_, path)| path.error.is_none()).count()
     }
+}
 
-    fn is_flawless(&self) -> bool {
-        self.successes() == self.paths.len()
-    }
+/// The first that most callers reached. Where none was reached, the listed address is the best guess.
+fn best(trials: Vec<Trial>, listed: IpAddr) -> Option<Trial> {
+    // Of equals the last is taken, hence the reversal.
+    trials.into_iter().rev().max_by_key(|trial| match trial.successes() {
+        0 => (0, trial.address == listed, trial.paths.len()),
+        successes => (successes, false, 0),
+    })
 }
 
 impl Survey {
     /// Gives a route to each peer that has none. Returns a report for each peer.
     pub async fn run(self, peers: &mut [Peer]) -> Vec<HostReport> {
         let map = Map::new(peers.iter().map(|peer| &peer.network).collect());
-        let round = Round { survey: self, peers, callers: self.callers(peers, &map), map };
-        let candidates: Vec<_> = peers.iter().map(|peer| round.candidates(peer)).collect();
-        let firsts = round.callers.keys().map(|&host| (host, &candidates[host][..1]));
-        let mut trials = round.run(firsts.collect()).await;
-        let in_doubt = trials.iter().filter(|(_, trials)| !trials[0].is_flawless());
-        let again = in_doubt.map(|(&host, _)| (host, &candidates[host][..])).collect();
-        trials.extend(round.run(again).await);
+        let callers = self.callers(peers, &map);
+        let rounds = Round { survey: self, peers, callers: &callers, map };
+        let candidates: Vec<_> = peers.iter().map(|peer| rounds.candidates(peer)).collect();
+        let mut trials = rounds.all(&candidates).await;
 
-        let mut paths = vec![vec![]; peers.len()];
-        for (host, peer) in peers.iter_mut().enumerate() {
-            // Of equals the last is taken, hence the reversal.
-            let best =
-                trials.remove(&host).into_iter().flatten().rev().max_by_key(Trial::successes);
-            peer.route.get_or_insert(match &best {
+        let (mut paths, mut unheard) = (vec![vec![]; peers.len()], vec![vec![]; peers.len()]);
+        for (host, candidates) in candidates.iter().enumerate() {
+            let network = &peers[host].network;
+            let best = best(trials.remove(&host).unwrap_or_default(), network.worker_address);
+            let route = match &best {
                 Some(trial) if trial.successes() == 0 => {
                     Route { address: trial.address, interface: None }
                 }
-                Some(trial) => peer.network.route_at(trial.address),
-                None => peer.network.route_at(candidates[host][0]),
-            });
-            best.into_iter()
-                .flat_map(|it| it.paths)
-                .for_each(|(from, path)| paths[from].push(path));
+                Some(trial) => network.route_at(trial.address),
+                None => network.route_at(candidates[0]),
+            };
+            peers[host].route.get_or_insert(route);
+            let tried = best.map(|trial| trial.paths).unwrap_or_default();
+            let is_unheard = |caller: &&usize| tried.iter().all(|(from, _)| from != *caller);
+            let silent = callers.get(&host).into_iter().flatten().filter(is_unheard);
+            unheard[host] = silent.map(|&caller| peers[caller].name.clone()).collect();
+            tried.into_iter().for_each(|(from, path)| paths[from].push(path));
         }
-        peers.iter().zip(paths).map(|(peer, paths)| HostReport { paths, ..peer.report() }).collect()
+        let report = |(peer, (paths, unheard_callers)): (&Peer, _)| HostReport {
+            paths,
+            unheard_callers,
+            ..peer.report()
+        };
+        peers.iter().zip(paths.into_iter().zip(unheard)).map(report).collect()
     }
 
     /// A host without a route is dialled by its witnesses, and dials those of them that have one.
@@ -104,7 +117,7 @@ struct Round<'a> {
     survey: Survey,
     peers: &'a [Peer],
     map: Map<'a>,
-    callers: BTreeMap<usize, Vec<usize>>,
+    callers: &'a BTreeMap<usize, Vec<usize>>,
 }
 
 /// One beacon for one host to dial, and where the outcome belongs.
@@ -121,7 +134,38 @@ impl Round<'_> {
         if found.is_empty() {
             vec![peer.address()]
         } else {
-            found.into_iter().take(MOST_CANDIDATES).collect()
+            let (first, rest) = found.split_at(found.len().min(MOST_CANDIDATES));
+            let listed = rest.iter().filter(|&&address| address == peer.network.worker_address);
+            first.iter().chain(listed).copied().collect()
+        }
+    }
+
+    /// The trials of every round, the latest round's first.
+    async fn all(mut self, candidates: &[Vec<IpAddr>]) -> Trials {
+        let firsts = self.callers.keys().map(|&host| (host, &candidates[host][..1]));
+        let mut trials = self.run(firsts.collect()).await;
+        let callers = self.callers;
+        self.repeat(&mut trials, candidates, |host| callers[&host].len()).await;
+        if let Some(patience) = self.survey.last_patience {
+            self.survey.patience = patience;
+            self.repeat(&mut trials, candidates, |_| 1).await;
+        }
+        trials
+    }
+
+    /// Tries every address of the hosts at which none was reached by `enough` callers.
+    async fn repeat(
+        &self,
+        trials: &mut Trials,
+        candidates: &[Vec<IpAddr>],
+        enough: impl Fn(usize) -> usize,
+    ) {
+        let in_doubt = trials
+            .iter()
+            .filter(|&(&host, trials)| trials.iter().all(|it| it.successes() < enough(host)));
+        let again = in_doubt.map(|(&host, _)| (host, &candidates[host][..])).collect();
+        for (host, latest) in self.run(again).await {
+            trials.entry(host).or_default().splice(..0, latest);
         }
     }
 
@@ -201,15 +245,38 @@ impl Round<'_> {
                 self.peers[host].client.clone().open_beacons(request).await.ok()?.into_inner();
             Some((stream.message().await.ok()??.beacons, stream))
         };
-        timeout(2 * self.survey.patience, opening).await.ok()?
+        timeout(self.survey.patience + self.survey.answer_time, opening).await.ok()?
     }
 
     async fn reach(&self, from: usize, errands: &[Errand]) -> Vec<ReachOutcome> {
         let beacons = errands.iter().map(|errand| errand.beacon.clone()).collect();
         let request =
             ReachRequest { beacons, patience_milliseconds: milliseconds(self.survey.patience) };
-        let reply =
-            timeout(2 * self.survey.patience, self.peers[from].client.clone().reach(request)).await;
+        let wait = self.survey.patience + self.survey.answer_time;
+        let reply = timeout(wait, self.peers[from].client.clone().reach(request)).await;
         reply.ok().and_then(Result::ok).map(|reply| reply.into_inner().outcomes).unwrap_or_default()
     }
+}
+
+#[test]
+fn the_choice_rests_on_what_was_seen_and_else_on_the_listed_address() {
+    let address = |last: u8| IpAddr::from([10, 0, 0, last]);
+    let trial = |&(last, outcomes): &(u8, &[bool])| {
+        let path = |&works: &bool| Path {
+            to: String::new(),
+            address: address(last),
+            interface: None,
+            round_trip_seconds: None,
+            error: (!works).then(String::new),
+        };
+        Trial { address: address(last), paths: outcomes.iter().map(path).enumerate().collect() }
+    };
+    let chosen = |trials: &[(u8, &[bool])]| {
+        let best = best(trials.iter().map(trial).collect(), address(2)).unwrap();
+        (best.address, best.paths.len())
+    };
+    assert_eq!(chosen(&[(1, &[true]), (2, &[true])]), (address(1), 1));
+    assert_eq!(chosen(&[(1, &[]), (2, &[]), (1, &[true, false])]), (address(1), 2));
+    assert_eq!(chosen(&[(1, &[]), (2, &[]), (1, &[false])]), (address(2), 0));
+    assert_eq!(chosen(&[(2, &[]), (1, &[]), (2, &[false])]), (address(2), 1));
 }

@@ -27,6 +27,14 @@ pub struct Facts {
     pub disk: Option<Space>,
     pub shared_memory: Option<Space>,
     pub failed_probes: Vec<FailedProbe>,
+    pub service: Option<Service>,
+}
+
+/// A worker under systemd's system unit, which sees no home folder and no user's variables.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Service {
+    /// Its VIRTUAL_ENV.
+    pub venv: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 pub const NCCL_INTERFACES: &str = "NCCL_SOCKET_IFNAME";
+pub const NCCL_FILE: &str = "NCCL_CONF_FILE";
 
 /// A worker's place in the network.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +20,9 @@ pub struct Network {
     pub offers_gpus: bool,
     /// The NCCL_SOCKET_IFNAME that its ranks get from the user.
     pub nccl_interfaces: Option<String>,
+    /// The one in NCCL's own files, over which any variable wins.
+    #[serde(default)]
+    pub nccl_interfaces_on_file: Option<String>,
 }
 
 /// One address of an interface.
@@ -164,7 +168,10 @@ impl<'a> Map<'a> {
         let is_worth_it = |address: IpAddr| {
             let is_its_own = self.owners.get(&address).is_some_and(Option::is_some);
             let mut others = self.hosts.iter().filter(|other| other.stack != host.stack);
-            is_its_own && others.any(|other| self.may_dial(other, host, address))
+            // Such an address may as well be that of the link to a board's controller.
+            let is_link_local = matches!(address, IpAddr::V4(it) if it.is_link_local());
+            let is_meant = !is_link_local || self.is_known(host, address);
+            is_its_own && is_meant && others.any(|other| self.may_dial(other, host, address))
         };
         let mut interfaces: Vec<_> =
             host.interfaces.iter().filter(|it| is_worth_it(it.address)).collect();
@@ -214,6 +221,7 @@ pub(crate) mod tests {
             coordinator_address: from.parse().unwrap(),
             offers_gpus: true,
             nccl_interfaces: None,
+            nccl_interfaces_on_file: None,
         }
     }
 
@@ -249,6 +257,18 @@ pub(crate) mod tests {
         });
         hosts[1].offers_gpus = false;
         assert_eq!(candidates(&hosts), ["ib0 eth1 eth0 v6", "eth1 eth0 ib0 v6"]);
+    }
+
+    #[test]
+    fn a_link_local_address_is_offered_only_if_it_is_listed() {
+        let listed_on = |network: &str| {
+            candidates(&[1, 2].map(|n| {
+                let interfaces = format!("lan=10.0.0.{n}/24 cable=169.254.7.{n}/16");
+                host(&n.to_string(), &format!("{network}.{n}"), "192.0.2.9", &interfaces)
+            }))
+        };
+        assert_eq!(listed_on("169.254.7"), ["cable lan", "cable lan"]);
+        assert_eq!(listed_on("10.0.0"), ["lan", "lan"]);
     }
 
     #[test]

@@ -72,6 +72,8 @@ pub struct HostReport {
     pub route: Option<Route>,
     /// To the hosts that it dialled.
     pub paths: Vec<Path>,
+    /// The hosts that were to dial it, and of whose attempt nothing is known.
+    pub unheard_callers: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]

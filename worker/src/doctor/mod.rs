@@ -1,6 +1,7 @@
 //! The calls by which a coordinator learns of this host and of its way to the others.
 
 mod beacons;
+mod nccl_files;
 mod ring;
 
 use std::net::SocketAddr;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coord_doctor::facts::Service;
 use coord_doctor::gather::{self, Processes};
 use coord_doctor::network::{Interface, NCCL_INTERFACES, Network};
 use coord_proto::PROTOCOL_VERSION;
@@ -41,10 +43,11 @@ impl Doctor for DoctorService {
         let ExamineRequest { patience_milliseconds, quick } = request.into_inner();
         let prober =
             Processes::new(own_program, Duration::from_millis(patience_milliseconds.into()));
-        let facts = match quick {
+        let mut facts = match quick {
             true => gather::quick_facts(&prober, self.0.state.root()).await,
             false => gather::facts(&prober, self.0.state.root()).await,
         };
+        facts.service = system_service();
         let cpu_slots = match self.0.offer {
             Offer::CpuSlots(slots) => slots,
             Offer::GpusElseCpuSlots(slots) if facts.visible_gpus == Some(vec![]) => slots,
@@ -60,7 +63,10 @@ impl Doctor for DoctorService {
     }
 
     async fn locate(&self, request: Request<Empty>) -> tonic::Result<Response<Whereabouts>> {
-        let network = network(&self.0, &request).map_err(refusal)?;
+        let mut network = network(&self.0, &request).map_err(refusal)?;
+        if network.offers_gpus {
+            network.nccl_interfaces_on_file = nccl_files::interfaces().await;
+        }
         Ok(Response::new(Whereabouts {
             network: serde_json::to_string(&network).map_err(refusal)?,
         }))
@@ -98,6 +104,12 @@ impl Doctor for DoctorService {
     }
 }
 
+/// systemd names the state folder of `deploy/coord-worker.service` in a variable.
+fn system_service() -> Option<Service> {
+    let venv = std::env::var("VIRTUAL_ENV").ok().filter(|it| !it.is_empty()).map(Into::into);
+    (std::env::var_os("STATE_DIRECTORY")? == "/var/lib/coord").then_some(Service { venv })
+}
+
 fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
     let ip = |end: Option<SocketAddr>| {
         end.map(|end| end.ip().to_canonical()).context("the connection has no address")
@@ -115,11 +127,12 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
             .unwrap_or_else(|| sysinfo::System::host_name().unwrap_or_default()),
         interfaces: interfaces
             .into_iter()
-            .filter(|it| !it.is_link_local())
+            .filter(|it| it.ip().is_ipv4() || !it.is_link_local())
             .map(interface)
             .collect(),
         worker_address: ip(request.local_addr())?,
         coordinator_address: ip(request.remote_addr())?,
+        nccl_interfaces_on_file: None,
         offers_gpus: !matches!(host.offer, Offer::CpuSlots(_)),
         nccl_interfaces: std::env::var(NCCL_INTERFACES).ok(),
     })

@@ -19,16 +19,31 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     trouble.into_iter().chain(smi_alone(case.facts).filter(|_| !explains_smi)).collect()
 }
 
-fn slow(verdict: Verdict) -> Verdict {
+fn slow(facts: &Facts, verdict: Verdict) -> Verdict {
+    if facts.system.is_wsl {
+        return verdict.fix("Give it time with --timeout 30. If it hangs, restart Windows");
+    }
     verdict
         .fix("If it is only slow to wake, keep it awake, or give it time with --timeout 30. If it hangs, look for Xid in dmesg, and reboot")
         .command("sudo nvidia-smi --persistence-mode=1")
 }
 
+fn shows_signs_of_nvidia(facts: &Facts) -> bool {
+    let has_driver = facts.driver.version.is_some() || facts.driver.cuda.is_some();
+    let has_cards = facts.system.cards_on_bus > 0 || !facts.gpus.is_empty();
+    has_driver || has_cards || facts.failure(Probe::NvidiaSmi).is_some()
+}
+
 fn silence(facts: &Facts) -> Option<Verdict> {
     let mut failures = [Probe::Driver, Probe::Gpus].into_iter().filter_map(|it| facts.failure(it));
     let Failure { message, .. } = failures.find(|failure| failure.timed_out)?;
-    Some(slow(Verdict::new(Problem, "driver_silent", format!("NVIDIA's driver gave {message}"))))
+    if !shows_signs_of_nvidia(facts) {
+        let verdict =
+            Verdict::new(Warning, "not_checked", format!("looking for GPUs gave {message}"));
+        return Some(verdict.fix("Give a busy machine time with --timeout 30"));
+    }
+    let message = format!("NVIDIA's driver gave {message}");
+    Some(slow(facts, Verdict::new(Problem, "driver_silent", message)))
 }
 
 fn linux_driver_in_wsl(facts: &Facts) -> Option<Verdict> {
@@ -128,7 +143,7 @@ fn smi_alone(facts: &Facts) -> Option<Verdict> {
         format!("nvidia-smi failed, so who uses the GPUs is not known: {}", failure.message);
     let verdict = Verdict::new(Warning, "nvidia_smi", message);
     Some(if failure.timed_out {
-        slow(verdict)
+        slow(facts, verdict)
     } else {
         verdict.fix("Reinstall it with the driver")
     })

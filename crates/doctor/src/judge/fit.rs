@@ -19,10 +19,20 @@ impl Case<'_> {
             |cuda: &Version| RULES.oldest_driver(cuda, self.facts.system.has_windows_driver());
         match &driver.cuda {
             // Releases of one major version run on each other's drivers, if they need the same.
-            Some(own) if own.major() == cuda.major() => oldest(own) >= oldest(cuda),
+            Some(own) if own.major() == cuda.major() => {
+                oldest(own) >= oldest(cuda)
+                    && (cuda.release() <= *own || !self.predates(oldest(cuda)))
+            }
             Some(own) => own > cuda,
             None => driver.version.is_none(),
         }
+    }
+
+    /// The first drivers of CUDA 11 run no later release. A compatibility library stands in for one.
+    fn predates(&self, oldest: Option<&Version>) -> bool {
+        let driver = &self.facts.driver;
+        let is_replaced = |version| RULES.cuda_of(version) < driver.cuda.as_ref();
+        driver.version.as_ref().is_some_and(|it| Some(it) < oldest && !is_replaced(it))
     }
 
     /// With the reason, to follow the name of what was built for `cuda`.

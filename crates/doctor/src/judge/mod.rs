@@ -8,6 +8,7 @@ mod hosts;
 mod libraries;
 mod machine;
 mod network;
+mod service;
 mod toolkits;
 
 use crate::Version;
@@ -60,7 +61,7 @@ fn one(host: &HostReport, has_peers: bool) -> Vec<Verdict> {
     let checks = [
         driver::check,
         cards::check,
-        libraries::check,
+        service::check_libraries,
         toolkits::check,
         frameworks::check,
         machine::check,
@@ -79,7 +80,7 @@ pub fn quick(hosts: &[HostReport]) -> Vec<Verdict> {
     for host in hosts {
         let Some(facts) = &host.facts else { continue };
         let case = Case { facts, needs_gpus: true, has_peers: hosts.len() > 1 };
-        let found = libraries::check(&case).into_iter().chain(machine::check(&case));
+        let found = service::check_libraries(&case).into_iter().chain(machine::check(&case));
         verdicts.extend(found.map(|verdict| verdict.on(&host.host)));
     }
     verdicts.retain(|verdict| verdict.level != Level::Note);

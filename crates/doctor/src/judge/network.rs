@@ -22,6 +22,7 @@ pub fn check(hosts: &[HostReport]) -> Vec<Verdict> {
     }
     let verdicts = |host: &HostReport| {
         let trouble = failures.get(&*host.host).map(|failures| unreached(failures));
+        let trouble = trouble.or_else(|| untried(host));
         let found = [trouble.or_else(|| other_address(host)), nccl_setting(host, hosts.len() > 1)];
         found.map(|verdict| Some(verdict?.on(&host.host)))
     };
@@ -38,6 +39,17 @@ fn unreached(failures: &[(&str, &Path)]) -> Verdict {
     );
     let fix = "Ranks connect on free TCP ports, so let the firewalls pass all TCP between the hosts. Start a container with --network host";
     Verdict::new(Problem, "host_not_reached", message).fix(fix)
+}
+
+fn untried(host: &HostReport) -> Option<Verdict> {
+    let route = host.route.as_ref().filter(|_| !host.unheard_callers.is_empty())?;
+    let message = format!(
+        "a worker did not answer in time, so it is not known whether {} is reached from {}",
+        route.address,
+        some_of(&host.unheard_callers)
+    );
+    let fix = "Look for a stuck host with coord doctor, given --nodes and --timeout 30";
+    Some(Verdict::new(Warning, "not_checked", message).fix(fix))
 }
 
 fn other_address(host: &HostReport) -> Option<Verdict> {
@@ -66,7 +78,7 @@ fn nccl_setting(host: &HostReport, has_peers: bool) -> Option<Verdict> {
     };
     Some(
         verdict
-            .fix("Correct it, or leave the choice to coord")
+            .fix("Correct it, in the variables or in nccl.conf, or leave the choice to coord")
             .command(format!("unset {NCCL_INTERFACES}")),
     )
 }
@@ -84,4 +96,11 @@ fn a_users_choice_of_interface_is_held_against_the_one_that_works() {
     assert_eq!(checks("eth"), None);
     assert_eq!(checks("docker0"), Some("nccl_interface_untried"));
     assert_eq!(checks("ib0"), Some("nccl_interface_missing"));
+}
+
+#[test]
+fn a_check_that_got_no_answer_is_no_pass() {
+    let route = Some(crate::network::Route { address: [10, 0, 0, 1].into(), interface: None });
+    let host = HostReport { route, unheard_callers: vec!["b".into()], ..HostReport::default() };
+    assert_eq!(Vec::from_iter(super::quick(&[host]).iter().map(|it| it.check)), ["not_checked"]);
 }

@@ -63,7 +63,9 @@ fn or_unknown(version: Option<impl Display>) -> String {
 
 fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
     let system = &facts.system;
-    let wsl = if system.is_wsl { "WSL2" } else { "not WSL2" };
+    let is_unread = system.kernel.is_empty() && facts.failure(Probe::Files).is_some();
+    let or_unread = |absent| if is_unread { "unknown" } else { absent };
+    let wsl = if system.is_wsl { "WSL2" } else { or_unread("not WSL2") };
     let parts = [&*system.name, &*system.kernel, wsl].into_iter().filter(|it| !it.is_empty());
     rows.add("system", Vec::from_iter(parts).join(", "));
     let driver = &facts.driver;
@@ -88,8 +90,10 @@ fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
         let places = Vec::from_iter(places.map(|index| format!("GPU {index}"))).join(", ");
         format!(", so ranks get {}", if places.is_empty() { "no GPU" } else { &places })
     });
-    let value =
-        system.cuda_visible_devices.as_ref().map_or("not set".into(), |it| format!("{it:?}"));
+    let value = system
+        .cuda_visible_devices
+        .as_ref()
+        .map_or(or_unread("not set").into(), |it| format!("{it:?}"));
     rows.add("CUDA_VISIBLE_DEVICES", value + &resolved.unwrap_or_default());
 }
 
