@@ -9,7 +9,7 @@ use coord_coordinator::Examination;
 use coord_doctor::gather::{self, Processes};
 use coord_doctor::{HostReport, Report};
 use coord_job::OrRefuse;
-use tokio::signal::unix::{SignalKind, signal};
+use coord_os::signals::{SignalKind, signal};
 
 use super::launch_flags::Device;
 use crate::workers::{Source, Wanted, WorkerFlags, Workers};

@@ -20,7 +20,7 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
 }
 
 fn slow(facts: &Facts, verdict: Verdict) -> Verdict {
-    if facts.system.is_wsl {
+    if facts.system.has_windows_driver() {
         return verdict.fix("Give it time with --timeout 30. If it hangs, restart Windows");
     }
     verdict
