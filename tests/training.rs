@@ -253,7 +253,7 @@ fn bf16_on_the_cpu_stays_near_f32_and_a_resumed_job_keeps_it() {
         sandbox.launch(&format!("--output_dir f32 --num_train_steps {steps}")).succeeds();
     }
     sandbox.launch("--output_dir bf16 --num_train_steps 3 --precision bf16").exits(0, &[", bf16"]);
-    sandbox.launch("--output_dir bf16 --num_train_steps 6").exits(0, &[", bf16"]);
+    sandbox.launch("--output_dir bf16 --num_train_steps 6").exits(0, &[", bf16", "goes on in it"]);
     let (exact, rounded) = (sandbox.metrics("f32"), sandbox.metrics("bf16"));
     assert_same_run(&rounded, &exact, 1e-2);
     assert_ne!(rounded[0]["grad_norm"], exact[0]["grad_norm"]);

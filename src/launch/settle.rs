@@ -62,6 +62,12 @@ pub fn precision(
             if device == DeviceKind::Cpu { "the CPU computes" } else { "these GPUs compute" };
         tracing::info!("notice: {flag} is ignored: {devices} in f32");
     }
+    if (device, flags.precision, precision) == (DeviceKind::Cpu, Precision::Auto, Bf16) {
+        tracing::warn!(
+            "this job has so far trained in bf16, and goes on in it. On a CPU without AVX512-BF16, \
+             --precision f32 is faster"
+        );
+    }
     flags.precision = match precision {
         F32 => Precision::F32,
         Bf16 => Precision::Bf16,

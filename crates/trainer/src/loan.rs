@@ -20,6 +20,8 @@ enum Piece {
     Gone(&'static str),
 }
 
+const WRITTEN: Piece = Piece::Gone("it has been written already");
+
 /// One tensor, as it was when the loan began.
 pub(crate) struct Loan(Vec<Mutex<Piece>>);
 
@@ -36,7 +38,7 @@ impl Loan {
     pub fn recall(&self) {
         for mut piece in self.pieces() {
             *piece = match &*piece {
-                Piece::Lent { was_read: true, .. } => Piece::Gone("it has been written already"),
+                Piece::Lent { was_read: true, .. } => WRITTEN,
                 Piece::Lent { buffer, .. } => copy_of(buffer).map_or(
                     Piece::Gone("the host had too little memory for a copy"),
                     Piece::Copied,
@@ -68,7 +70,10 @@ impl Values for Loan {
                     run.extend_from_slice(&buffer.host_read()?);
                     *was_read = true;
                 }
-                Piece::Copied(values) => run.extend_from_slice(values),
+                Piece::Copied(values) => {
+                    run = std::mem::take(values);
+                    *piece = WRITTEN;
+                }
                 Piece::Gone(reason) => bail!("training has moved on from this state, and {reason}"),
             }
             // A slow disk must not hold up a recall.
@@ -86,22 +91,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_recall_in_the_middle_of_a_write_copies_only_the_rest() {
+    fn a_recall_in_the_middle_of_a_write_copies_only_the_rest_until_it_is_written() {
         let expected: Vec<f32> = (0..2 * PIECE + 5).map(|index| index as f32).collect();
         let tensor = HostStorage::allocate(expected.len()).unwrap();
         tensor.host_write().unwrap().copy_from_slice(&expected);
-        let (loan, mut written) = (Loan::new(&tensor), Vec::new());
+        let (loan, mut written, mut copies) = (Loan::new(&tensor), Vec::new(), Vec::new());
         loan.each_run(&mut |run| {
             written.extend_from_slice(run);
             loan.recall();
             tensor.host_write()?.fill(-1.0f32);
+            copies.push(loan.pieces().filter(|piece| matches!(**piece, Piece::Copied(_))).count());
             Ok(())
         })
         .unwrap();
         assert!(written == expected);
-
-        let copied = loan.pieces().map(|piece| matches!(*piece, Piece::Copied(_)));
-        assert_eq!(copied.collect::<Vec<_>>(), [false, true, true]);
+        assert_eq!(copies, [2, 1, 0]);
         let again = loan.each_run(&mut |_| Ok(())).unwrap_err();
         assert!(again.to_string().contains("written already"), "{again}");
     }

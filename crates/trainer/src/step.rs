@@ -72,6 +72,10 @@ impl Joined<'_> {
             laps.extend(&pass.laps);
         }
         let rate = learning_rate(&self.job.recipe.optimizer, completed, self.job.steps);
+        // The copy for a slow checkpoint says nothing of this rank's pace.
+        let recalled = Instant::now();
+        self.replica.recall_loans();
+        waited += recalled.elapsed();
         self.update(pass.grad_norm, rate, loss_scale)?;
         self.lap(Work::Optimizer)?;
 
@@ -185,7 +189,6 @@ impl Joined<'_> {
         scale: Option<LossScale>,
     ) -> Result<()> {
         let replica = &mut *self.replica;
-        replica.recall_loans();
         let (before, backend, weights) =
             (replica.standing()?, &mut *replica.backend, &replica.weights);
         if !grad_norm.is_finite() {

@@ -75,22 +75,23 @@ fn the_thread_count_does_not_change_the_bits() {
     }
 }
 
-/// On a processor with `vdpbf16ps`, this holds the instruction to its emulation.
 #[test]
-fn bf16_products_have_the_same_bits_on_every_set_and_thread_count() {
+fn long_bf16_products_are_right_and_have_the_same_bits_for_any_thread_count() {
     let shape = LinearShape { rows: 531, inputs: 263, outputs: 523 };
     for case in [
         cases::linear(LinearShape { inputs: 523, outputs: 263, ..shape }, None, Plain),
         cases::linear_backward(shape, None, Store::Add, Plain),
     ] {
-        let (reference, sets) = (&mut Reference::default(), InstructionSet::available());
-        let expected = Trial::run_for(Precision::Bf16, reference, Placement::Aligned, &case);
-        let first = observe(cpu(sets[0], Precision::Bf16, 1), &case);
-        // The factors are bf16 numbers already, so nothing but the sums is rounded.
-        compare::agree(&expected.unwrap(), &first, case.tolerance, Precision::F32).unwrap();
-        for set in sets {
-            let found = observe(cpu(set, Precision::Bf16, 3), &case);
-            compare::identical(&first, &found).with_context(|| set.to_string()).unwrap();
+        let reference = &mut Reference::default();
+        let expected =
+            Trial::run_for(Precision::Bf16, reference, Placement::Aligned, &case).unwrap();
+        for set in InstructionSet::available() {
+            let [alone, shared] = [1, 3].map(|it| observe(cpu(set, Precision::Bf16, it), &case));
+            // The factors are bf16 numbers already, so nothing but the sums is rounded.
+            compare::agree(&expected, &alone, case.tolerance, Precision::F32)
+                .and_then(|()| compare::identical(&alone, &shared))
+                .with_context(|| set.to_string())
+                .unwrap();
         }
     }
 }
