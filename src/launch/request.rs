@@ -128,7 +128,7 @@ impl Request {
         if !flags.names_dialect {
             tracing::info!("dialect: google (Google's BERT), the default");
         }
-        announce(&job, task.parameter_count(), ranks);
+        announce(&job, task.parameter_count(), ranks, flags.dry_run);
         let positions = model::positions(&job.recipe.model)?;
         let companions = data.tokenizer.files(positions);
         let dataset = match held_out {
@@ -227,7 +227,7 @@ fn job(
     }
 }
 
-fn announce(job: &Job, parameters: u64, ranks: &Ranks) {
+fn announce(job: &Job, parameters: u64, ranks: &Ranks, is_dry_run: bool) {
     let Recipe { optimizer, data, .. } = &job.recipe;
     if job.train && optimizer.warmup_steps > job.steps {
         tracing::warn!(
@@ -238,7 +238,8 @@ fn announce(job: &Job, parameters: u64, ranks: &Ranks) {
         );
     }
     tracing::info!(
-        "{} {:.2}M parameters on {} records in {}, with {ranks}, in {}",
+        "{}{} {:.2}M parameters on {} records in {}, with {ranks}, in {}",
+        if is_dry_run { "it would be " } else { "" },
         if job.train { "training" } else { "evaluating, without --do_train," },
         parameters as f64 / 1e6,
         data.records(),

@@ -174,7 +174,9 @@ fn shards(patterns: &[String]) -> Result<Vec<PathBuf>> {
     if patterns.is_empty() {
         return Ok(vec![]);
     }
-    let shards = without_vocabulary(expand_inputs(patterns)?, None);
+    let shards =
+        expand_inputs(patterns).context("--input_file, whose list ends at a flag or at --")?;
+    let shards = without_vocabulary(shards, None);
     for shard in &shards {
         let name = shard.display();
         ensure!(shard.is_file(), "--input_file: {name} is not a plain file. Save it as one");
