@@ -54,7 +54,9 @@ if [ "$outcome" != unchanged ]; then
     # shellcheck disable=SC2012
     ls -t "$builds" | tail -n +4 | while read -r old; do rm -rf "${builds:?}/$old"; done
 fi
-if [ "$scope" = user ] && ! loginctl --no-ask-password enable-linger </dev/null 2>/dev/null; then
+# Without polkit only root may turn lingering on, and others are refused even when it is on.
+if [ "$scope" = user ] && [ ! -e "/var/lib/systemd/linger/$(id -un)" ] &&
+    ! loginctl --no-ask-password enable-linger </dev/null 2>/dev/null; then
     outcome="$outcome, but it may end when you log out. Have root run: loginctl enable-linger $(id -un)"
 fi
 say "done" "$outcome"
