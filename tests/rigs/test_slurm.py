@@ -75,7 +75,8 @@ def resume_now(site, job, pids):
     stopped_at = job.last_step()["step"]
     assert (job.output_dir / f"checkpoint-{stopped_at}").is_dir(), job.log.read_text()
     assert not [pid for host in site.hosts for pid in host.pids("__worker")]
-    site.head.run("scontrol update JobId=1 StartTime=now")
+    # A node refuses a job in the very second in which it revoked that job's credential.
+    site.head.run("scontrol update JobId=1 StartTime=now+2")
     job.wait_for("later steps", lambda: job.last_step()["step"] > stopped_at)
     return job.trains_on(2, without=pids)
 
