@@ -5,4 +5,4 @@
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;
 
-pub use system::{channel, files, process, signals};
+pub use system::{channel, files, folder, process, signals};

@@ -1,4 +1,5 @@
 pub mod channel;
 pub mod files;
+pub mod folder;
 pub mod process;
 pub mod signals;
