@@ -1,6 +1,7 @@
 // cuBLASLt's calls and rules. The algorithm that it offers is as choosy as a real one may be: it
 // needs all the alignment and workspace that it was promised, and serves only products of the
-// kind that it was chosen for.
+// kind that it was chosen for. From sm_90 on it splits deep sums, and loses terms as the real one
+// does.
 
 #include <algorithm>
 #include <cstring>
@@ -21,9 +22,13 @@ struct Preference {
     uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
 };
 
+constexpr int32_t PLAIN_ID = 23, SPLIT_K_ID = 66;
+constexpr uint64_t BLOCK_K = 64;
+
 struct Algorithm {
     uint64_t kind, workspace_bytes;
     uint32_t alignment[4], shape_alignment[4], epilogue_alignment;
+    int32_t id = PLAIN_ID, splits = 1;
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -81,6 +86,22 @@ bool serves(const Algorithm& algorithm, const Matmul& it) {
             return false;
     return algorithm.kind == kind_of(it) &&
            epilogue_alignment(it.operation) >= algorithm.epilogue_alignment;
+}
+
+// The heuristic's choices, the best first. Partial sums need a workspace.
+std::vector<int32_t> splits_on_offer(const Matmul& it, const Gpu& gpu, const Preference& promised) {
+    bool splits = gpu.architecture >= 90 && it.layouts[it.A].type != CUDA_R_32F &&
+                  it.columns(it.A) >= 9 * BLOCK_K && promised.workspace_bytes > 0 &&
+                  promised.reductions != 0;
+    return splits ? std::vector<int32_t>{9, 3} : std::vector<int32_t>{1};
+}
+
+// Each split gets its share of K, rounded down and then up to whole blocks. Together they may fall
+// short of K, as facebookexperimental/triton PR 2767 measured.
+uint64_t terms_summed(const Algorithm& algorithm, uint64_t k) {
+    uint64_t covered = algorithm.splits * round_up(k / algorithm.splits, BLOCK_K);
+    if (algorithm.splits > 1) record("sum split in " + std::to_string(algorithm.splits));
+    return std::min({k, covered, uint64_t(number("COORD_EMULATOR_DEEPEST_SUM", k))});
 }
 
 bool has_its_memory(const Matmul& it) {
@@ -215,9 +236,25 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
         algorithm.alignment[of] = promised.alignment[of];
         algorithm.shape_alignment[of] = shape_alignment(it.layouts[of]);
     }
-    *results = {{}, promised.workspace_bytes, CUBLAS_STATUS_SUCCESS, 1, {}};
-    memcpy(&results->algo, &algorithm, sizeof algorithm);
-    *found = 1;
+    for (int32_t splits : splits_on_offer(it, *handle->gpu, promised)) {
+        if (*found == wanted) break;
+        algorithm.id = splits > 1 ? SPLIT_K_ID : PLAIN_ID;
+        algorithm.splits = splits;
+        results[*found] = {{}, promised.workspace_bytes, CUBLAS_STATUS_SUCCESS, 1, {}};
+        memcpy(&results[(*found)++].algo, &algorithm, sizeof algorithm);
+    }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* chosen,
+                                                    cublasLtMatmulAlgoConfigAttributes_t name,
+                                                    void* value, size_t size, size_t* written) {
+    const Algorithm& algorithm = *(const Algorithm*)chosen;
+    bool is_id = name == CUBLASLT_ALGO_CONFIG_ID;
+    if (size != sizeof(int32_t) || (!is_id && name != CUBLASLT_ALGO_CONFIG_SPLITK_NUM))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(value, is_id ? &algorithm.id : &algorithm.splits, size);
+    *written = size;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -254,6 +291,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     if (!has_its_memory(it) || workspace_bytes < algorithm->workspace_bytes ||
         (uintptr_t)workspace % 256 != 0 || !is_device_memory(workspace, workspace_bytes))
         return CUBLAS_STATUS_INVALID_VALUE;
+    it.terms = terms_summed(*algorithm, it.columns(it.A));
     CUresult error = enqueue(stream, [it] {
         it.compute();
         return true;

@@ -30,6 +30,8 @@ struct Matmul {
     Layout layouts[4];
     const void* data[4] = {};
     float alpha = 0, beta = 0;
+    // How many terms of each sum, from the first, the algorithm adds up.
+    uint64_t terms = 0;
 
     // Of op(A), op(B), C or D.
     uint64_t rows(int of) const { return is_turned(of) ? layouts[of].columns : layouts[of].rows; }

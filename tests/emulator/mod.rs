@@ -11,6 +11,8 @@
 //! | `DRIVER` | the driver's version of CUDA, 13000 if not set |
 //! | `DRIVER_MISMATCH` | if set, the kernel module and the libraries differ |
 //! | `NVRTC` | NVRTC's major version |
+//! | `NCCL` | NCCL's version, 23000 if not set |
+//! | `DEEPEST_SUM` | cuBLASLt leaves out the terms of a sum beyond so many: a fault that nobody knows of |
 //! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
 //! | `ABORT_GARBLES` | if 1, a rank that was cut off feeds its peers wrong sums when it aborts |
 //! | `SEED` | decides the order of lanes, warps, blocks and streams |

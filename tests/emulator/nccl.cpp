@@ -84,7 +84,7 @@ ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, nc
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
-    *version = 23000;
+    *version = number("COORD_EMULATOR_NCCL", 23000);
     return ncclSuccess;
 }
 

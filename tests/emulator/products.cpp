@@ -56,7 +56,7 @@ void Matmul::compute() const {
     for (size_t column = 0; column < b.columns; ++column) {
         for (size_t first = 0; first < a.rows; first += BATCH) {
             Floats sums = {}, factors;
-            for (size_t k = 0; k < b.rows; ++k) {
+            for (size_t k = 0; k < terms; ++k) {
                 memcpy(&factors, &a.at(first, k), sizeof factors);
                 sums += factors * b.at(k, column);
             }

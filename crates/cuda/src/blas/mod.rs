@@ -8,6 +8,7 @@ macro_rules! blas {
     };
 }
 
+mod faults;
 mod matrix;
 mod plan;
 

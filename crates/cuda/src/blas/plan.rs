@@ -13,10 +13,14 @@ use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::CUBLASLT_MATRIX_LAYO
 use cudarc::cublaslt::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasStatus_t};
 
+use super::faults::Extent;
 use super::{Blas, Epilogue, Matrix, Owned, Product, check};
 use crate::Span;
 
 type Algorithm = sys::cublasLtMatmulAlgo_t;
+
+/// How many of the heuristic's choices are considered.
+const CANDIDATES: usize = 8;
 
 /// All that cuBLASLt is told of a matrix before it chooses an algorithm.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -82,6 +86,14 @@ impl Kind {
     }
 }
 
+fn extent([a, b, c]: [Layout; 3]) -> Extent {
+    let spans = [a, b, c].map(|layout| layout.stored[0] * layout.stride);
+    Extent {
+        depth: b.stored[usize::from(!b.transposed)],
+        span: spans.into_iter().fold(0, usize::max),
+    }
+}
+
 fn rounded(tokens: usize) -> usize {
     tokens.next_multiple_of((tokens.next_power_of_two() / 16).max(8))
 }
@@ -89,7 +101,10 @@ fn rounded(tokens: usize) -> usize {
 pub(super) struct Plan {
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
-    preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
+    /// With the workspace, and without it, which rules out splitting a sum.
+    preferences: [Owned<sys::cublasLtMatmulPreferenceOpaque_t>; 2],
+    /// That of the layouts as they are now.
+    extent: Extent,
     /// The choice for the rounded shape.
     algorithm: Option<Algorithm>,
     /// The last count of tokens, and the algorithm that multiplies it.
@@ -107,7 +122,11 @@ impl Plan {
         let mut plan = Self {
             operation,
             layouts: [a.describe()?, b.describe()?, c.describe()?],
-            preference: preference(kind.layouts)?,
+            preferences: [
+                preference(kind.layouts, Blas::WORKSPACE_BYTES)?,
+                preference(kind.layouts, 0)?,
+            ],
+            extent: extent(kind.layouts),
             algorithm: None,
             fitted: None,
         };
@@ -181,7 +200,7 @@ impl Plan {
         if let Some((_, algorithm)) = self.fitted.filter(|(last, _)| *last == tokens) {
             return Ok(algorithm);
         }
-        self.fitted = None;
+        (self.fitted, self.extent) = (None, extent(matrices(product).map(Layout::of)));
         for (layout, matrix) in self.layouts.iter().zip(matrices(product)) {
             let (name, value) = (CUBLASLT_MATRIX_LAYOUT_COLS, matrix.stored[0] as u64);
             let value = (&raw const value).cast();
@@ -189,7 +208,11 @@ impl Plan {
             unsafe { blas!(cublasLtMatrixLayoutSetAttribute(layout.0, name, value, 8))? };
         }
         let algorithm = match self.algorithm {
-            Some(algorithm) if self.accepts(blas, &algorithm) => Some(algorithm),
+            Some(algorithm)
+                if self.accepts(blas, &algorithm) && self.extent.is_safe_with(&algorithm)? =>
+            {
+                Some(algorithm)
+            }
             _ => self.choose(blas)?,
         };
         Ok(self.fitted.insert((tokens, algorithm)).1)
@@ -206,20 +229,32 @@ impl Plan {
         }
     }
 
-    /// The heuristic's first choice. Timing several would give other bits on another day.
+    /// The heuristic's first choice that has no known fault. Timing several would give other bits
+    /// on another day.
     fn choose(&self, blas: &Blas) -> Result<Option<Algorithm>> {
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
-        let (handle, operation, wishes) = (blas.handle.0, self.operation.0, self.preference.0);
-        // SAFETY: zeros are a valid result.
-        let (mut best, mut found) = (unsafe { std::mem::zeroed() }, 0);
-        // SAFETY: the objects are alive, and there is room for the one result.
-        let status = unsafe {
-            sys::cublasLtMatmulAlgoGetHeuristic(
-                handle, operation, a, b, c, c, wishes, 1, &mut best, &mut found,
-            )
-        };
-        let supported = is_supported("cublasLtMatmulAlgoGetHeuristic", status)?;
-        Ok((supported && found > 0).then_some(best.algo))
+        let (handle, operation) = (blas.handle.0, self.operation.0);
+        for &Owned(wishes, _) in &self.preferences {
+            // SAFETY: zeros are valid results.
+            let mut results: [sys::cublasLtMatmulHeuristicResult_t; CANDIDATES] =
+                unsafe { std::mem::zeroed() };
+            let (wanted, first, mut found) = (CANDIDATES as i32, results.as_mut_ptr(), 0);
+            // SAFETY: the objects are alive, and there is room for the results.
+            let status = unsafe {
+                sys::cublasLtMatmulAlgoGetHeuristic(
+                    handle, operation, a, b, c, c, wishes, wanted, first, &mut found,
+                )
+            };
+            if !is_supported("cublasLtMatmulAlgoGetHeuristic", status)? {
+                break;
+            }
+            for result in results.iter().take(found as usize) {
+                if self.extent.is_safe_with(&result.algo)? {
+                    return Ok(Some(result.algo));
+                }
+            }
+        }
+        Ok(None)
     }
 
     fn point_at(&self, epilogue: Option<Epilogue>) -> Result<()> {
@@ -247,7 +282,10 @@ fn is_supported(call: &str, status: cublasStatus_t) -> Result<bool> {
     }
 }
 
-fn preference([a, b, c]: [Layout; 3]) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
+fn preference(
+    [a, b, c]: [Layout; 3],
+    workspace_bytes: usize,
+) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
     let mut preference = Owned(null_mut(), sys::cublasLtMatmulPreferenceDestroy);
     // SAFETY: the pointer is valid for the call.
     unsafe { blas!(cublasLtMatmulPreferenceCreate(&mut preference.0))? };
@@ -256,7 +294,7 @@ fn preference([a, b, c]: [Layout; 3]) -> Result<Owned<sys::cublasLtMatmulPrefere
         // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
         unsafe { blas!(cublasLtMatmulPreferenceSetAttribute(preference.0, name, value, size)) }
     };
-    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(Blas::WORKSPACE_BYTES as u64).to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(workspace_bytes as u64).to_ne_bytes())?;
     // A split sum is finished by a second kernel, in `f32` and in a fixed order.
     let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &scheme.to_ne_bytes())?;
