@@ -1,4 +1,4 @@
-//! `coord check-gpu`: holds every operation on each visible GPU to the reference.
+//! `coord check-gpu`: holds every operation on each visible GPU, or on the CPU, to the reference.
 
 use std::env;
 use std::io::{self, Write};
@@ -6,7 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use coord_compute::conformance::{self, Depth, Outcome};
+use coord_compute::Backend;
+use coord_compute::conformance::{self, Depth, Outcome, Progress};
+use coord_compute::cpu::{CpuBackend, InstructionSet};
 use coord_compute::cuda::CudaBackend;
 use coord_job::{DeviceKind, Gpu, OrRefuse, Precision, PrecisionRequest, refuse};
 
@@ -21,6 +23,15 @@ pub struct CheckFlags {
     /// quick: as before step 1; full: also edge cases; production: also the shapes of real jobs
     #[arg(long, value_enum, default_value_t = Extent::Full)]
     depth: Extent,
+    /// cuda: each visible GPU; cpu: each instruction set of this machine's processor
+    #[arg(long, value_enum, default_value_t = Device::Cuda)]
+    device: Device,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    Cuda,
+    Cpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -54,6 +65,15 @@ impl Precisions {
         };
         Ok(vec![request.resolve(None, DeviceKind::Cuda, std::slice::from_ref(gpu))?])
     }
+
+    fn on_cpu(self) -> Result<&'static [Precision]> {
+        Ok(match self {
+            Self::All => &[Precision::F32, Precision::Bf16],
+            Self::Auto | Self::F32 => &[Precision::F32],
+            Self::Bf16 => &[Precision::Bf16],
+            Self::Fp16 => refuse!("the CPU does not compute in fp16; give --precision f32 or bf16"),
+        })
+    }
 }
 
 impl Extent {
@@ -68,6 +88,9 @@ impl Extent {
 
 /// Runs this program again for each GPU, since the libraries' path is read only at the start.
 pub fn run(flags: &CheckFlags) -> Result<()> {
+    if flags.device == Device::Cpu {
+        return check_cpu(flags);
+    }
     let gpus = coord_cuda::visible_gpus().or_refuse()?;
     let Some(first) = gpus.first() else {
         refuse!("no GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
@@ -77,7 +100,8 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
     }
     gpus.iter().try_for_each(|gpu| flags.precision.on(gpu).map(drop))?;
     let state = tempfile::tempdir().context("cannot make a temporary folder")?;
-    let environment = coord_cuda::rank_environment(state.path()).or_refuse()?;
+    let libraries = coord_cuda::rank_libraries().or_refuse()?;
+    let environment = coord_cuda::rank_environment(&libraries, state.path()).or_refuse()?;
     let mut failed = Vec::new();
     for gpu in &gpus {
         let status = Command::new(env::current_exe()?)
@@ -95,28 +119,61 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
 }
 
 fn check_only_gpu(gpu: &Gpu, flags: &CheckFlags) -> Result<()> {
-    let (mut out, uuid) = (io::stdout(), &gpu.uuid);
-    writeln!(out, "{uuid}: {} (sm_{})", gpu.name, gpu.architecture)?;
-    let (mut passed, mut cases) = (0, 0);
+    writeln!(io::stdout(), "{}: {} (sm_{})", gpu.uuid, gpu.name, gpu.architecture)?;
+    let mut outcomes = Vec::new();
     for precision in flags.precision.on(gpu)? {
-        for Outcome { case, result } in outcomes(precision, flags.depth) {
-            match &result {
-                Ok(()) => writeln!(out, "ok      {precision} {case}")?,
-                Err(error) => writeln!(out, "FAILED  {precision} {case}: {error:#}")?,
-            }
-            (passed, cases) = (passed + usize::from(result.is_ok()), cases + 1);
-        }
+        let open = || CudaBackend::with_precision(0, precision);
+        outcomes.extend(run_cases(&precision.to_string(), open, flags.depth));
     }
-    writeln!(out, "{uuid}: {passed} of {cases} cases passed")?;
-    ensure!(passed == cases, "{uuid} fails {} cases", cases - passed);
-    Ok(())
+    summarise(&gpu.uuid, &outcomes)
 }
 
-fn outcomes(precision: Precision, extent: Extent) -> Vec<Outcome> {
-    match CudaBackend::with_precision(0, precision) {
-        Ok(mut gpu) => {
-            extent.depths().iter().flat_map(|&depth| conformance::run(&mut gpu, depth)).collect()
+fn check_cpu(flags: &CheckFlags) -> Result<()> {
+    let (precisions, mut outcomes) = (flags.precision.on_cpu()?, Vec::new());
+    // More than one, so that the work is divided as in a job.
+    let threads = 3;
+    for set in InstructionSet::available() {
+        for &precision in precisions {
+            let open = || CpuBackend::with_instruction_set(threads, set)?.in_precision(precision);
+            outcomes.extend(run_cases(&format!("{set} {precision}"), open, flags.depth));
         }
-        Err(error) => vec![Outcome { case: "start".into(), result: Err(error) }],
     }
+    summarise("the CPU", &outcomes)
+}
+
+/// Prints each case as it starts, so that the last line names one that hangs or crashes.
+fn run_cases<B: Backend>(
+    label: &str,
+    open: impl FnOnce() -> Result<B>,
+    extent: Extent,
+) -> Vec<Outcome> {
+    // A closed output is reported with the summary.
+    let mut print = |progress: Progress<'_>| {
+        let _ = match progress {
+            Progress::Started(case) => writeln!(io::stdout(), "running {label} {case}"),
+            Progress::Ended(Outcome { case, result }) => match result {
+                Ok(()) => writeln!(io::stdout(), "ok      {label} {case}"),
+                Err(error) => writeln!(io::stdout(), "FAILED  {label} {case}: {error:#}"),
+            },
+        };
+    };
+    print(Progress::Started("start"));
+    match open() {
+        Ok(mut backend) => {
+            let run = |&depth| conformance::run_reporting(&mut backend, depth, &mut print);
+            extent.depths().iter().flat_map(run).collect()
+        }
+        Err(error) => {
+            let outcome = Outcome { case: "start".into(), result: Err(error) };
+            print(Progress::Ended(&outcome));
+            vec![outcome]
+        }
+    }
+}
+
+fn summarise(device: &str, outcomes: &[Outcome]) -> Result<()> {
+    let (passed, cases) = (outcomes.iter().filter(|it| it.result.is_ok()).count(), outcomes.len());
+    writeln!(io::stdout(), "{device}: {passed} of {cases} cases passed")?;
+    ensure!(passed == cases, "{device} fails {} cases", cases - passed);
+    Ok(())
 }

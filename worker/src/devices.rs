@@ -1,5 +1,7 @@
 //! What a worker offers.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -20,15 +22,33 @@ pub enum Offer {
     GpusElseCpuSlots(u32),
 }
 
+/// All that a worker knows of NVIDIA's driver, which it never calls itself.
+#[derive(Clone, Default)]
+pub(crate) struct Devices {
+    pub gpus: Vec<Gpu>,
+    /// Those for a rank, or why there are none. A user's program brings its own.
+    libraries: Option<Libraries>,
+}
+
+/// As `OsString`, which JSON carries even if it is not UTF-8.
+type Libraries = Result<Vec<OsString>, String>;
+
+impl Devices {
+    pub fn libraries(&self) -> Result<Vec<PathBuf>> {
+        let found = self.libraries.clone().context("this worker offers no GPU")?;
+        Ok(found.map_err(|why| anyhow!(why))?.into_iter().map(PathBuf::from).collect())
+    }
+}
+
 impl Offer {
     /// The GPUs and the number of CPU slots on offer now.
-    pub(crate) async fn resolve(self) -> Result<(Vec<Gpu>, u32)> {
+    pub(crate) async fn resolve(self) -> Result<(Devices, u32)> {
         Ok(match self {
-            Self::CpuSlots(slots) => (vec![], slots),
+            Self::CpuSlots(slots) => (Devices::default(), slots),
             Self::Gpus => (probe().await?, 0),
             Self::GpusElseCpuSlots(slots) => match probe().await? {
-                gpus if gpus.is_empty() => (gpus, slots),
-                gpus => (gpus, 0),
+                devices if devices.gpus.is_empty() => (devices, slots),
+                devices => (devices, 0),
             },
         })
     }
@@ -36,7 +56,7 @@ impl Offer {
 
 /// Asks in a child process, so that a stuck driver cannot hang the worker, and an idle worker holds
 /// neither NVIDIA's libraries nor a card.
-async fn probe() -> Result<Vec<Gpu>> {
+async fn probe() -> Result<Devices> {
     let probing =
         own_program().arg(PROBE_SUBCOMMAND).stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROBE_DEADLINE, probing)
@@ -47,13 +67,20 @@ async fn probe() -> Result<Vec<Gpu>> {
     ensure!(output.status.success() || complaint.trim().is_empty(), "{}", complaint.trim());
     // NVIDIA's libraries may print lines of their own first.
     let answer = String::from_utf8_lossy(&output.stdout);
-    serde_json::from_str(answer.lines().last().unwrap_or_default()).map_err(|_| {
-        anyhow!("listing the GPUs ended with {}. See whether nvidia-smi works", output.status)
-    })
+    let (gpus, libraries) = serde_json::from_str(answer.lines().last().unwrap_or_default())
+        .map_err(|_| {
+            anyhow!("listing the GPUs ended with {}. See whether nvidia-smi works", output.status)
+        })?;
+    Ok(Devices { gpus, libraries })
 }
 
 /// The child's side of the probe.
 pub fn print_visible_gpus() -> Result<()> {
-    println!("{}", serde_json::to_string(&coord_cuda::visible_gpus()?)?);
+    let gpus = coord_cuda::visible_gpus()?;
+    let libraries = (!gpus.is_empty()).then(|| -> Libraries {
+        let files = coord_cuda::rank_libraries().map_err(|error| format!("{error:#}"))?;
+        Ok(files.into_iter().map(OsString::from).collect())
+    });
+    println!("{}", serde_json::to_string(&(gpus, libraries))?);
     Ok(())
 }

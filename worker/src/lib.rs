@@ -6,6 +6,7 @@ mod devices;
 mod doctor;
 mod job;
 mod metrics;
+mod nccl_settings;
 mod process;
 #[cfg_attr(windows, path = "no_programs.rs")]
 mod programs;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use coord_job::{Gpu, Inventory};
+use coord_job::Inventory;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
@@ -20,6 +20,7 @@ use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::custodian::Call;
+use crate::devices::Devices;
 use crate::job::{Replies, store};
 use crate::state::StateFolder;
 use crate::{Offer, Settings};
@@ -37,7 +38,7 @@ pub struct Host {
     pub offer: Offer,
     tasks: Vec<String>,
     /// As last described: the only GPUs that a process may be given.
-    gpus: Mutex<Vec<Gpu>>,
+    devices: Mutex<Devices>,
     /// The secret of the attached coordinator, and its job's folder.
     attachment: Mutex<Option<(String, PathBuf)>>,
 }
@@ -49,17 +50,22 @@ impl Host {
             worker_id: uuid::Uuid::new_v4().to_string(),
             offer: settings.offer,
             tasks: settings.tasks,
-            gpus: Mutex::default(),
+            devices: Mutex::default(),
             attachment: Mutex::default(),
         }
     }
 
     pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
-        let offered = self.gpus.lock().unwrap();
+        let offered = &self.devices.lock().unwrap().gpus;
         match uuids.iter().find(|&uuid| !offered.iter().any(|gpu| gpu.uuid == *uuid)) {
             Some(foreign) => bail!("{foreign} is not among the GPUs that this worker offers"),
             None => Ok(()),
         }
+    }
+
+    /// NVIDIA's libraries, as they were found when the GPUs were last described.
+    pub fn gpu_libraries(&self) -> Result<Vec<PathBuf>> {
+        self.devices.lock().unwrap().libraries()
     }
 
     pub fn set_attachment(&self, attachment: Option<(String, PathBuf)>) {
@@ -146,8 +152,9 @@ impl Worker for Service {
 
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
-        let (gpus, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
-        host.gpus.lock().unwrap().clone_from(&gpus);
+        let (devices, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
+        let gpus = devices.gpus.clone();
+        *host.devices.lock().unwrap() = devices;
         crate::metrics::note(|it| it.gpus.clone_from(&gpus));
         let ip = |end: Option<SocketAddr>| {
             end.map(|end| end.ip().to_canonical())

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use coord_doctor::HostReport;
-use coord_doctor::network::{NCCL_FILE, NCCL_INTERFACES, Network, Route};
+use coord_doctor::network::{NCCL_FAMILY, NCCL_FILE, NCCL_INTERFACES, Network, Route};
 use coord_proto::wire::doctor_client::DoctorClient;
 use coord_proto::wire::{Empty, ExamineReply, ExamineRequest};
 use tonic::Status;
@@ -44,7 +44,10 @@ impl Peer {
         let names_a_file = std::env::var_os(NCCL_FILE).is_some_and(|path| !path.is_empty());
         let is_chosen = names_a_file || self.network.nccl_interfaces.is_some();
         let route = self.route.as_ref().filter(|_| !is_chosen);
-        route.map(Route::nccl_variables).unwrap_or_default()
+        let mut variables = route.map(Route::nccl_variables).unwrap_or_default();
+        variables
+            .retain(|(name, _)| name != NCCL_FAMILY || self.network.nccl_family_on_file.is_none());
+        variables
     }
 
     pub fn report(&self) -> HostReport {

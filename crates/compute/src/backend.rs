@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use coord_job::Precision;
 
 use crate::ops::{
-    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
+    Activation, AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify,
+    GatherRows, LambUpdate, Linear, LinearBackward, LinearShape, ScatterAddRows, Summary,
 };
 use crate::{Buffer, Dropout, Element};
 
@@ -25,6 +25,15 @@ pub struct Limits {
     /// Rows of [`Classify`].
     pub classified_rows: usize,
     pub classes: usize,
+}
+
+/// One of a model's layers, at its largest micro-batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LayerShape {
+    Linear(LinearShape, Option<Activation>),
+    Norm { width: usize },
+    Attention { heads: usize, head_size: usize, length: usize, causal: bool, biased: bool },
+    Classifier(LinearShape),
 }
 
 /// A device that runs a model's operations, in the order in which they are called.
@@ -55,6 +64,12 @@ pub trait Backend: Any + Send {
     /// Makes room for operations within `limits`, which from then on allocate nothing.
     /// It is called before the first operation, and may be called again.
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// Fails if it gets one of these layers wrong. It follows [`Backend::reserve`], and is for a
+    /// device whose libraries choose their code by the shape.
+    fn check_layers(&mut self, _layers: &[LayerShape]) -> Result<()> {
+        Ok(())
+    }
 
     /// A zeroed buffer of `len` words, which starts on 64 bytes.
     fn allocate(&mut self, len: usize) -> Result<Buffer>;

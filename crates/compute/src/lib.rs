@@ -13,7 +13,7 @@ pub mod reference;
 mod update;
 mod validate;
 
-pub use backend::{Backend, Limits};
+pub use backend::{Backend, LayerShape, Limits};
 pub use buffer::{Buffer, Element, Storage};
 pub use dropout::{Dropout, RowMask};
 pub use host::{HostRead, HostStorage, HostWrite};

@@ -93,7 +93,7 @@ pub(crate) fn installed() -> Result<Installed> {
     Ok(driver)
 }
 
-/// CUDA is not initialised, and the library is let go again, so that a worker may ask.
+/// CUDA is not initialised, and the library is let go again.
 pub fn any_installed() -> Result<Installed> {
     let mut version = 0;
     // SAFETY: the type is that of cuda.h, and the library outlives the call.

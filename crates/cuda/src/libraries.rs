@@ -16,16 +16,29 @@ pub const KERNEL_CACHE_VARIABLE: &str = "COORD_KERNEL_CACHE";
 
 pub(crate) const NCCL: &str = "libnccl.so.2";
 
-/// The variables with which a process finds the libraries that suit this host's driver.
+/// What a rank gets whatever it would inherit, and why.
+pub const FIXED_VARIABLES: [(&str, &str, &str); 3] = [
+    ("NVIDIA_TF32_OVERRIDE", "0", "--precision decides the arithmetic"),
+    ("CUBLAS_EMULATE_SINGLE_PRECISION", "0", "--precision decides the arithmetic"),
+    ("NCCL_COMM_BLOCKING", "0", "a call that blocks cannot be aborted when a rank is lost"),
+];
+
+/// The libraries that suit this host's driver and cards. NCCL may be missing, which only a job of
+/// several ranks notices.
 ///
-/// CUDA is not initialised. NCCL may be missing, which only a job of several ranks notices.
-pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
-    let state_dir = std::path::absolute(state_dir)?;
+/// This calls the driver and NVML, which may hang, so a process that lives long asks a child.
+pub fn rank_libraries() -> Result<Vec<PathBuf>> {
     let (folders, driver) = (Folders::of(&Surroundings::current()), driver::installed()?);
     let mut files = choose(&folders, driver.major_version, inventory::has_card_before_turing)?;
     // cudarc tries `libcuda.so` first, which may otherwise be a toolkit's stub.
     files.extend(driver.file);
-    let mut ours = vec![link(&files, &state_dir)?];
+    Ok(files)
+}
+
+/// The variables with which a process finds the `files` of [`rank_libraries`].
+pub fn rank_environment(files: &[PathBuf], state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
+    let state_dir = std::path::absolute(state_dir)?;
+    let mut ours = vec![link(files, &state_dir)?];
     if cfg!(windows) {
         // Few files are linked there, and NVRTC looks for its builtins on the path.
         ours.extend(files.iter().filter_map(|file| Some(file.parent()?.into())));
@@ -36,17 +49,9 @@ pub fn rank_environment(state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
         .with_context(|| format!("the name of {} must not hold a colon", state_dir.display()))?;
     let cache = env::var_os(KERNEL_CACHE_VARIABLE).filter(|folder| !folder.is_empty());
     let cache = cache.unwrap_or_else(|| state_dir.join("cuda/kernels").into());
-    let nccl_debug = env::var_os("NCCL_DEBUG").unwrap_or_else(|| "WARN".into());
-    let variables = [
-        (SEARCH_PATH, search_path),
-        (KERNEL_CACHE_VARIABLE, cache),
-        ("NCCL_DEBUG", nccl_debug),
-        // Inherited, these would change the arithmetic, or how NCCL's calls return.
-        ("NVIDIA_TF32_OVERRIDE", "0".into()),
-        ("CUBLAS_EMULATE_SINGLE_PRECISION", "0".into()),
-        ("NCCL_COMM_BLOCKING", "0".into()),
-    ];
-    Ok(variables.map(|(name, value)| (name.into(), value)).into())
+    let fixed = FIXED_VARIABLES.map(|(name, value, _)| (name, value.into()));
+    let variables = [(SEARCH_PATH, search_path), (KERNEL_CACHE_VARIABLE, cache)].into_iter();
+    Ok(variables.chain(fixed).map(|(name, value)| (name.into(), value)).collect())
 }
 
 /// NVRTC and cuBLASLt of one major version of CUDA.

@@ -31,9 +31,22 @@ fn check(library: &Path, driver: u32) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn major_version(library: &Path) -> Option<u32> {
+/// The start of the file, cut at each `+`.
+fn pieces(library: &Path) -> Option<impl Iterator<Item = Vec<u8>>> {
     let start = BufReader::with_capacity(1 << 16, File::open(library).ok()?.take(BYTES_SEARCHED));
-    start.split(b'+').map_while(Result::ok).find_map(|piece| {
+    Some(start.split(b'+').map_while(Result::ok))
+}
+
+/// NCCL's own version, without loading it.
+pub fn nccl_version_in_banner(library: &Path) -> Option<String> {
+    pieces(library)?.find_map(|piece| {
+        let last_string = piece.rsplit(|&byte| byte == 0).next()?;
+        Some(str::from_utf8(last_string.strip_prefix(b"NCCL version ")?).ok()?.into())
+    })
+}
+
+pub(crate) fn major_version(library: &Path) -> Option<u32> {
+    pieces(library)?.find_map(|piece| {
         let digits = piece.strip_prefix(b"cuda")?.get(..3)?.strip_suffix(b".")?;
         str::from_utf8(digits).ok()?.parse().ok()
     })
@@ -46,6 +59,7 @@ fn an_nccl_for_a_newer_cuda_than_the_drivers_is_refused() {
     assert!(check(path, 12).is_ok());
     fs::write(path, b"\x7fELF\0+cuda%d.\0NCCL version 2.32.3+cuda13.4\0").unwrap();
     assert!(check(path, 13).is_ok());
+    assert_eq!(nccl_version_in_banner(path).unwrap(), "2.32.3");
     let error = check(path, 12).unwrap_err().to_string();
     assert!(error.contains("CUDA 13") && error.contains("nvidia-nccl-cu12"), "{error}");
 }

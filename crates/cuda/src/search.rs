@@ -69,7 +69,7 @@ impl Surroundings {
         self.listed_in("PYTHONPATH").into_iter().chain(sites).collect()
     }
 
-    fn system_folders(&self) -> Vec<PathBuf> {
+    pub(crate) fn system_folders(&self) -> Vec<PathBuf> {
         let configured = matching(&self.path("/etc/ld.so.conf.d"), "*.conf");
         let configured = configured.iter().filter_map(|file| fs::read_to_string(file).ok());
         let text = configured.collect::<Vec<_>>().join("\n");

@@ -12,6 +12,7 @@ pub use crate::dlls::stem_and_major as dll_stem_and_major;
 pub use crate::driver::{Installed, any_installed as driver};
 pub use crate::inventory::{all_gpus, has_card_before_turing};
 use crate::libraries::{NCCL, choose, file_name, find};
+pub use crate::nccl_build::nccl_version_in_banner;
 pub use crate::nvrtc::target as compilation_target;
 use crate::search::Folders;
 pub use crate::search::{Surroundings, matching};
@@ -60,6 +61,15 @@ pub fn library_names(host: &Surroundings, pattern: &str) -> Vec<String> {
     let folders = Folders::of(host);
     let files = folders.all().flat_map(|folder| matching(folder, pattern));
     files.filter_map(|file| Some(file.file_name()?.to_str()?.to_owned())).collect()
+}
+
+/// The library through which NCCL reaches InfiniBand. It asks the loader, which looks in fewer
+/// folders than we do for NVIDIA's.
+pub fn libibverbs(host: &Surroundings) -> Option<PathBuf> {
+    let named = host.variable("NCCL_IBVERBS_LIB").map(|file| host.path(file));
+    let folders = [host.listed_in("LD_LIBRARY_PATH"), host.system_folders()].concat();
+    let usual = || ["libibverbs.so", "libibverbs.so.1"].iter().find_map(|it| find(&folders, it));
+    named.filter(|file| file.is_file()).or_else(usual)
 }
 
 /// What a library says of itself. What it does not say is empty.

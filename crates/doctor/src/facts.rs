@@ -129,6 +129,10 @@ pub struct Libraries {
     pub cudnn: Option<Library>,
     /// The file names of every CUDA runtime and cuDNN, among which TensorFlow looks for its own.
     pub runtimes: Vec<String>,
+    /// The InfiniBand and RoCE adapters that have an active port, unless NCCL is told to use none.
+    pub rdma_adapters: Vec<String>,
+    /// Without it NCCL cannot use them.
+    pub libibverbs: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 pub const NCCL_INTERFACES: &str = "NCCL_SOCKET_IFNAME";
+pub const NCCL_FAMILY: &str = "NCCL_SOCKET_FAMILY";
 pub const NCCL_FILE: &str = "NCCL_CONF_FILE";
 
 /// A worker's place in the network.
@@ -23,6 +24,9 @@ pub struct Network {
     /// The one in NCCL's own files, over which any variable wins.
     #[serde(default)]
     pub nccl_interfaces_on_file: Option<String>,
+    /// Likewise, its NCCL_SOCKET_FAMILY.
+    #[serde(default)]
+    pub nccl_family_on_file: Option<String>,
 }
 
 /// One address of an interface.
@@ -108,7 +112,7 @@ impl Route {
         };
         let mut variables = vec![(NCCL_INTERFACES.into(), format!("={name}"))];
         if self.address.is_ipv6() {
-            variables.push(("NCCL_SOCKET_FAMILY".into(), "AF_INET6".into()));
+            variables.push((NCCL_FAMILY.into(), "AF_INET6".into()));
         }
         variables
     }
@@ -222,6 +226,7 @@ pub(crate) mod tests {
             offers_gpus: true,
             nccl_interfaces: None,
             nccl_interfaces_on_file: None,
+            nccl_family_on_file: None,
         }
     }
 

@@ -17,6 +17,7 @@ type Table<T> = BTreeMap<Version, T>;
 #[serde(deny_unknown_fields)]
 pub struct Rules {
     pub coord: Needs,
+    nccl_hangs: Table<String>,
     pub wsl: Wsl,
     families: Table<Family>,
     paired_drivers: Table<Version>,
@@ -105,6 +106,13 @@ impl Rules {
     pub fn cuda_of(&self, driver: &Version) -> Option<&Version> {
         let mut paired = self.paired_drivers.iter().rev();
         paired.find(|(_, paired)| paired.major() <= driver.major()).map(|(cuda, _)| cuda)
+    }
+
+    /// How this NCCL hangs, and the next release that is not known to.
+    pub fn nccl_hang(&self, nccl: &Version) -> Option<(&str, &Version)> {
+        let how = in_force(&self.nccl_hangs, nccl).filter(|how| !how.is_empty())?;
+        let (sound, _) = self.nccl_hangs.range(nccl..).find(|(_, how)| how.is_empty())?;
+        Some((how, sound))
     }
 
     pub fn tensorflow_build(&self, release: &Version) -> Option<&TensorFlowBuild> {

@@ -183,3 +183,24 @@ async fn each_setup_gets_its_verdicts_and_no_others() {
     }
     assert!(mistakes.is_empty(), "{}", mistakes.join("\n"));
 }
+
+#[tokio::test]
+async fn a_launch_names_a_hanging_nccl_and_a_missing_libibverbs_without_loading_anything() {
+    let root = tempfile::tempdir().unwrap();
+    let sections = sections(include_str!("setups/infiniband-without-libibverbs.txt"));
+    let mut hosts = vec![];
+    for part in sections.chunk_by(|_, next| !next.0.starts_with("host ")) {
+        let mut report = HostReport::new(part[0].0.replace("host ", ""));
+        let host = Host::build(&root.path().join(&report.host), part);
+        let mut facts = gather::quick_facts(&host, Path::new("/data")).await;
+        facts.set_visible_gpus(serde_json::from_value(host.gpus().unwrap().into()).unwrap());
+        report.facts = Some(facts);
+        hosts.push(report);
+    }
+    let verdicts = coord_doctor::judge::quick(&hosts);
+    let hosts_with = |check| -> Vec<_> {
+        verdicts.iter().filter(|it| it.check == check).flat_map(|it| it.hosts.clone()).collect()
+    };
+    assert_eq!(hosts_with("nccl_hangs"), ["bare", "whole", "unplugged"]);
+    assert_eq!(hosts_with("libibverbs_missing"), ["bare"]);
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_compute::Limits;
+use coord_compute::{LayerShape, Limits};
 use coord_job::FeatureSummary;
 
 use crate::{ArenaLen, Context, Layout, Parameter};
@@ -51,6 +51,9 @@ pub trait Task: Send + Sync {
 pub trait Model: Send {
     /// The largest shapes that it passes to a backend.
     fn limits(&self) -> Limits;
+
+    /// What a backend is to be checked on before it trains this model.
+    fn layer_shapes(&self) -> &[LayerShape];
 
     /// The size of the arena that its [`Context`] must bring.
     fn arena_len(&self) -> ArenaLen;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coord_compute::{Backend, Limits};
-use coord_job::{Job, Precision, refuse};
+use coord_job::{Job, OrRefuse, Precision, refuse};
 use coord_model::{Arena, Features, Model, Task};
 
 use crate::memory::{Card, Workload, even_part};
@@ -32,6 +32,12 @@ impl Workspace {
     ) -> Result<Self> {
         let model = workload(task, job).model(capacity)?;
         backend.reserve(&model.limits())?;
+        // Before the arena, whose room the check's buffers take.
+        let checked = backend.check_layers(model.layer_shapes()).with_context(|| {
+            let device = backend.description();
+            format!("{device} failed the check at this job's shapes, so nothing is trained on it")
+        });
+        checked.or_refuse()?;
         Ok(Self { arena: Arena::allocate(backend, model.arena_len())?, model, capacity })
     }
 }

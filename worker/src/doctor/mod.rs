@@ -1,7 +1,6 @@
 //! The calls by which a coordinator learns of this host and of its way to the others.
 
 mod beacons;
-mod nccl_files;
 mod ring;
 
 use std::net::SocketAddr;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coord_doctor::facts::Service;
 use coord_doctor::gather::{self, Processes};
-use coord_doctor::network::{Interface, NCCL_INTERFACES, Network};
+use coord_doctor::network::{Interface, NCCL_FAMILY, NCCL_INTERFACES, Network};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::doctor_server::Doctor;
 use coord_proto::wire::{
@@ -23,6 +22,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
+use crate::nccl_settings::NcclSettings;
 use crate::service::{Host, refusal};
 use crate::{Offer, own_program};
 pub use ring::RING_SUBCOMMAND;
@@ -65,7 +65,10 @@ impl Doctor for DoctorService {
     async fn locate(&self, request: Request<Empty>) -> tonic::Result<Response<Whereabouts>> {
         let mut network = network(&self.0, &request).map_err(refusal)?;
         if network.offers_gpus {
-            network.nccl_interfaces_on_file = nccl_files::interfaces().await;
+            let reading = tokio::task::spawn_blocking(|| NcclSettings::read(Default::default()));
+            let settings = reading.await.map_err(refusal)?;
+            network.nccl_interfaces_on_file = settings.on_file(NCCL_INTERFACES);
+            network.nccl_family_on_file = settings.on_file(NCCL_FAMILY);
         }
         Ok(Response::new(Whereabouts {
             network: serde_json::to_string(&network).map_err(refusal)?,
@@ -133,6 +136,7 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
         worker_address: ip(request.local_addr())?,
         coordinator_address: ip(request.remote_addr())?,
         nccl_interfaces_on_file: None,
+        nccl_family_on_file: None,
         offers_gpus: !matches!(host.offer, Offer::CpuSlots(_)),
         nccl_interfaces: std::env::var(NCCL_INTERFACES).ok(),
     })

@@ -10,6 +10,7 @@ use coord_proto::wire::{self, FromWorker, ToRank};
 use tokio::sync::mpsc;
 
 use crate::RANK_SUBCOMMAND;
+use crate::nccl_settings::NcclSettings;
 use crate::process::{Outlet, Process, own_program};
 use crate::service::Host;
 
@@ -73,12 +74,15 @@ impl Ranks {
         host.check_gpus(&gpus)?;
         let mut command = own_program();
         command.arg(RANK_SUBCOMMAND).arg(folder).arg(cache_bytes.to_string());
-        let is_ours_to_set =
-            |name: &str| name.starts_with("NCCL_") && std::env::var_os(name).is_none();
-        command.envs(environment.into_iter().filter(|(name, _)| is_ours_to_set(name)));
         command.env("CUDA_VISIBLE_DEVICES", gpus.join(","));
         if !gpus.is_empty() {
-            command.envs(coord_cuda::rank_environment(host.state.root())?);
+            let nccl = NcclSettings::read(environment);
+            command.envs(nccl.variables());
+            command.envs(coord_cuda::rank_environment(&host.gpu_libraries()?, host.state.root())?);
+            for line in nccl.overridden() {
+                let message = Some(wire::from_worker::Message::Output(line));
+                let _ = self.events.try_send(FromWorker { slot, message });
+            }
         }
         let process = Process::spawn(command, Outlet { slot, events: self.events.clone() })?;
         let pid = process.pid;

@@ -3,7 +3,9 @@
 
 mod cases;
 mod compare;
+mod exact;
 mod formats;
+pub(crate) mod layers;
 mod production;
 mod suite;
 #[cfg(test)]
@@ -39,7 +41,22 @@ pub struct Outcome {
 /// Runs every case, going on past failures. It calls [`Backend::reserve`] with limits of its own,
 /// so a model must reserve after it, not before.
 pub fn run(backend: &mut dyn Backend, depth: Depth) -> Vec<Outcome> {
-    run_chosen(backend, depth, |_| true)
+    run_reporting(backend, depth, &mut |_| {})
+}
+
+/// What [`run_reporting`] tells as it happens, so that a hang or a crash can be traced to its case.
+pub enum Progress<'a> {
+    Started(&'a str),
+    Ended(&'a Outcome),
+}
+
+/// As [`run`], and tells of each case.
+pub fn run_reporting(
+    backend: &mut dyn Backend,
+    depth: Depth,
+    report: &mut dyn FnMut(Progress<'_>),
+) -> Vec<Outcome> {
+    run_chosen(backend, depth, |_| true, report)
 }
 
 /// As [`run`], but fails with the first case that does.
@@ -50,24 +67,30 @@ pub fn check(backend: &mut dyn Backend, depth: Depth) -> Result<()> {
 /// The quick check, of the cases whose names start with one of `operations`.
 pub(crate) fn check_some(backend: &mut dyn Backend, operations: &[&str]) -> Result<()> {
     let chosen = |case: &Case| operations.iter().any(|name| case.name.starts_with(name));
-    first_failure(run_chosen(backend, Depth::Quick, chosen), backend)
+    first_failure(run_chosen(backend, Depth::Quick, chosen, &mut |_| {}), backend)
 }
 
 fn run_chosen(
     backend: &mut dyn Backend,
     depth: Depth,
     chosen: impl FnMut(&Case) -> bool,
+    report: &mut dyn FnMut(Progress<'_>),
 ) -> Vec<Outcome> {
     let (limits, cases) = suite::at(depth, backend.precision());
     let mut peer = match backend.reserve(&limits).and_then(|()| peer(depth, &limits)) {
         Ok(peer) => peer,
         Err(error) => {
-            return vec![Outcome { case: format!("reserve {limits:?}"), result: Err(error) }];
+            let outcome = Outcome { case: format!("reserve {limits:?}"), result: Err(error) };
+            report(Progress::Ended(&outcome));
+            return vec![outcome];
         }
     };
-    let outcome = |case: Case| Outcome {
-        result: run_case(backend, &mut *peer, &case, depth),
-        case: case.name,
+    let outcome = |case: Case| {
+        report(Progress::Started(&case.name));
+        let result = run_case(backend, &mut *peer, &case, depth);
+        let outcome = Outcome { case: case.name, result };
+        report(Progress::Ended(&outcome));
+        outcome
     };
     cases.into_iter().filter(chosen).map(outcome).collect()
 }

@@ -12,7 +12,7 @@ use crate::ops::Store::{Add, Overwrite};
 const ROWS: usize = 4099;
 const TOKENS: usize = 16_381;
 /// Both sides sum thousands of terms in `f32`, and tensor cores round their sums towards zero.
-const TOLERANCE: f64 = 3e-4;
+pub const TOLERANCE: f64 = 3e-4;
 
 pub const LIMITS: Limits = Limits {
     rows: TOKENS,

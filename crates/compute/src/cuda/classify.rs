@@ -38,6 +38,25 @@ fn class_ranges(classes: usize) -> impl Iterator<Item = Range<usize>> {
     [0..most, most..classes].into_iter().filter(|range| !range.is_empty())
 }
 
+/// Blocks of equal size leave no small last one.
+fn block_size(precision: Precision, rows: usize) -> usize {
+    let blocks = rows.div_ceil(rows_at_once(precision)).max(1);
+    rows.div_ceil(blocks).next_multiple_of(128).max(1)
+}
+
+/// The shapes of the first block's products.
+pub(super) fn products(
+    precision: Precision,
+    shape: LinearShape,
+) -> impl Iterator<Item = LinearShape> {
+    let rows = block_size(precision, shape.rows).min(shape.rows);
+    class_ranges(shape.outputs).map(move |range| LinearShape {
+        rows,
+        outputs: range.len(),
+        ..shape
+    })
+}
+
 fn part(layer: Layer, rows: &Range<usize>, classes: &Range<usize>) -> Result<Layer> {
     Ok(Layer {
         input: layer.input.rows(rows.clone())?,
@@ -49,9 +68,7 @@ pub(super) fn run(gpu: &CudaBackend, op: Classify<'_>) -> Result<()> {
     op.validate()?;
     let LinearShape { rows, outputs: classes, .. } = op.shape;
     let layer = Layer::values(gpu, op.shape, [op.input, op.weight])?;
-    // Blocks of equal size leave no small last one.
-    let blocks = rows.div_ceil(rows_at_once(gpu.precision)).max(1);
-    let size = rows.div_ceil(blocks).next_multiple_of(128).max(1);
+    let size = block_size(gpu.precision, rows);
     for first in (0..rows).step_by(size) {
         let block = first..rows.min(first + size);
         let room = take(&gpu.scratch()?.values, room(gpu.precision, block.len(), classes))?;

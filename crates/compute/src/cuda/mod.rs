@@ -26,7 +26,7 @@ use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
     LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
 };
-use crate::{Backend, Buffer, Dropout, Element, Limits, Storage};
+use crate::{Backend, Buffer, Dropout, Element, LayerShape, Limits, Storage};
 pub use paths::PLAIN_KERNELS_VARIABLE;
 use paths::Paths;
 use scratch::Scratch;
@@ -40,6 +40,7 @@ pub struct CudaBackend {
     stream: Arc<Stream>,
     precision: Precision,
     paths: Paths,
+    checked_layers: Vec<LayerShape>,
     timer: Option<RefCell<Timer>>,
     kernels: Module,
     blas: Blas,
@@ -72,6 +73,7 @@ impl CudaBackend {
         Ok(Self {
             precision,
             paths: Paths::asked_for(),
+            checked_layers: Vec::new(),
             timer: Timer::if_asked_for(&stream).map(RefCell::new),
             kernels: Module::compile(&device, &launch::source(precision))?,
             blas: Blas::new(stream.clone())?,
@@ -86,6 +88,12 @@ impl CudaBackend {
     /// The stream on which every operation runs.
     pub fn stream(&self) -> &Arc<Stream> {
         &self.stream
+    }
+
+    fn reset_timer(&mut self) {
+        if let Some(timer) = &mut self.timer {
+            timer.get_mut().reset();
+        }
     }
 
     /// Downloads, unless a kernel has met a bad index since the last download.
@@ -139,9 +147,13 @@ impl Backend for CudaBackend {
         // The old memory goes first, so that both need never fit.
         self.scratch = None;
         self.scratch = Some(Scratch::allocate(self, limits)?);
-        if let Some(timer) = &mut self.timer {
-            timer.get_mut().reset();
-        }
+        self.reset_timer();
+        Ok(())
+    }
+
+    fn check_layers(&mut self, layers: &[LayerShape]) -> Result<()> {
+        layers.iter().try_for_each(|&layer| self.check_layer(layer))?;
+        self.reset_timer();
         Ok(())
     }
 

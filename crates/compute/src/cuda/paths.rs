@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::CudaBackend;
-use crate::conformance::{self, Depth};
+use super::{CudaBackend, classify};
+use crate::LayerShape;
+use crate::conformance::{self, Depth, layers};
 
 /// Set to anything but 0, it keeps a GPU to the plain paths.
 pub const PLAIN_KERNELS_VARIABLE: &str = "COORD_PLAIN_KERNELS";
@@ -80,5 +81,38 @@ impl CudaBackend {
             tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
         }
         Ok(())
+    }
+
+    /// Likewise for one of the job's own layers, unless it has passed before.
+    pub(super) fn check_layer(&mut self, layer: LayerShape) -> Result<()> {
+        if self.checked_layers.contains(&layer) {
+            return Ok(());
+        }
+        if let LayerShape::Classifier(shape) = layer {
+            for product in classify::products(self.precision, shape) {
+                self.check_layer(LayerShape::Linear(product, None))?;
+            }
+        }
+        let limits = self.scratch()?.limits;
+        if let Err(error) = layers::check(self, &limits, layer) {
+            let Some(name) = self.turn_off_the_path_that_fails(layer)? else { return Err(error) };
+            tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
+        }
+        self.checked_layers.push(layer);
+        Ok(())
+    }
+
+    fn turn_off_the_path_that_fails(&mut self, layer: LayerShape) -> Result<Option<&'static str>> {
+        let limits = self.scratch()?.limits;
+        for FastPath { name, switch, operations } in FAST_PATHS.into_iter().rev() {
+            let is_taken = operations.iter().any(|it| layers::operation(layer).starts_with(it));
+            if is_taken && std::mem::take(switch(&mut self.paths)) {
+                if layers::check(self, &limits, layer).is_ok() {
+                    return Ok(Some(name));
+                }
+                *switch(&mut self.paths) = true;
+            }
+        }
+        Ok(None)
     }
 }

@@ -10,6 +10,8 @@ use super::{CudaBackend, attention, classify, norm, scatter};
 use crate::Limits;
 
 pub(super) struct Scratch {
+    /// Those that it was sized for.
+    pub(super) limits: Limits,
     /// The first stage of a sum.
     pub(super) partial_sums: Memory,
     /// Logits, sorted indices, or what attention notes of each query.
@@ -58,7 +60,7 @@ impl Scratch {
     pub(super) fn allocate(gpu: &CudaBackend, limits: &Limits) -> Result<Self> {
         let [partial_sums, values] =
             lengths_on(gpu, limits).map(|len| Memory::allocate(gpu.stream.device(), len));
-        Ok(Self { partial_sums: partial_sums?, values: values? })
+        Ok(Self { limits: *limits, partial_sums: partial_sums?, values: values? })
     }
 }
 

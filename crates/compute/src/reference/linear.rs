@@ -10,7 +10,7 @@ use crate::ops::{Activation, Classify, Linear, LinearBackward, LinearShape, Stor
 use crate::validate::all_below;
 
 /// The activation's value and slope at `x`.
-fn activate(activation: Activation, x: f64) -> (f64, f64) {
+pub fn activate(activation: Activation, x: f64) -> (f64, f64) {
     match activation {
         Activation::GeluErf => {
             let below = 0.5 * libm::erfc(-x / SQRT_2);

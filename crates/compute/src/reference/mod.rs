@@ -14,6 +14,7 @@ use crate::ops::{
 };
 use crate::validate::all_below;
 use crate::{Backend, Buffer, Dropout, HostStorage, Limits};
+pub(crate) use linear::activate;
 
 /// Unlike the other backends, it allocates as it goes.
 #[derive(Debug, Default)]

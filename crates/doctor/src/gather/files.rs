@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use coord_cuda::survey::{Surroundings, matching};
+use coord_cuda::survey::{Surroundings, matching, nccl_version_in_banner};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
@@ -137,8 +137,18 @@ fn toolkit_version(folder: &Path) -> Option<Version> {
     in_json().or_else(in_text).or_else(in_name)
 }
 
-/// What the name of the real file says, or pip's record. Loading a library tells for sure, but on a
-/// cold disk that takes too long.
+pub fn rdma_adapters(host: &Surroundings) -> Vec<String> {
+    if host.variable("NCCL_IB_DISABLE").is_some_and(|value| value == "1") {
+        return vec![];
+    }
+    let mut adapters = matching(&host.path("/sys/class/infiniband"), "*");
+    let is_active = |state: &PathBuf| text(state).ends_with(": ACTIVE");
+    adapters.retain(|adapter| matching(adapter, "ports/*/state").iter().any(is_active));
+    adapters.iter().filter_map(|it| Some(it.file_name()?.to_str()?.into())).collect()
+}
+
+/// What the name of the real file says, or pip's record, or NCCL's banner. Loading a library tells
+/// for sure, but on a cold disk that takes too long.
 pub fn library_version(file: &Path) -> Option<Version> {
     let name = file.file_name()?.to_str()?;
     let in_name = || {
@@ -155,11 +165,10 @@ pub fn library_version(file: &Path) -> Option<Version> {
         let [record] = &records[..] else { return None };
         Version::after("-", record.file_stem()?.to_str()?)
     };
-    Some(in_name().or_else(in_record)?.first_parts(if name.starts_with("libnvrtc") {
-        2
-    } else {
-        3
-    }))
+    let in_banner =
+        || Version::parse(&name.starts_with("libnccl").then(|| nccl_version_in_banner(file))??);
+    let version = in_name().or_else(in_record).or_else(in_banner)?;
+    Some(version.first_parts(if name.starts_with("libnvrtc") { 2 } else { 3 }))
 }
 
 /// A name, or the number of a user who is not in `/etc/passwd`.

@@ -84,6 +84,8 @@ pub fn libraries(host: &Surroundings, cuda: u32, needs_12: impl Fn() -> bool) ->
         nccl: unloaded(choice.nccl),
         cudnn: unloaded(choice.cudnn),
         runtimes,
+        rdma_adapters: files::rdma_adapters(host),
+        libibverbs: survey::libibverbs(host),
     }
 }
 

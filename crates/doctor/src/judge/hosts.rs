@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::Version;
 use crate::facts::{Facts, Libraries, Library};
 use crate::report::Level::{self, Note, Problem, Warning};
 use crate::report::{HostReport, Verdict};
+use crate::rules::RULES;
 use crate::show::some_of;
 
 /// Something in which hosts may differ.
@@ -13,6 +15,8 @@ struct Trait {
     check: &'static str,
     name: &'static str,
     of: fn(&Facts) -> Option<String>,
+    /// Whether the other hosts may be told to take this value.
+    is_sound: fn(&str) -> bool,
     consequence: &'static str,
 }
 
@@ -22,6 +26,7 @@ const TRAITS: [Trait; 4] = [
         check: "hosts_differ_in_nccl",
         name: "NCCL",
         of: |facts| version(facts, |libraries| &libraries.nccl),
+        is_sound: |nccl| Version::parse(nccl).is_none_or(|it| RULES.nccl_hang(&it).is_none()),
         consequence: "NCCL refuses to join different versions",
     },
     Trait {
@@ -29,6 +34,7 @@ const TRAITS: [Trait; 4] = [
         check: "hosts_differ_in_gpus",
         name: "their GPUs",
         of: models,
+        is_sound: |_| true,
         consequence: "Every step waits for the slowest card, and the oldest decides the precision",
     },
     Trait {
@@ -36,6 +42,7 @@ const TRAITS: [Trait; 4] = [
         check: "hosts_differ_in_cublas",
         name: "cuBLASLt",
         of: |facts| version(facts, |libraries| &libraries.cublas),
+        is_sound: |_| true,
         consequence: "A job runs, but its last bits depend on which host has which rank",
     },
     Trait {
@@ -43,6 +50,7 @@ const TRAITS: [Trait; 4] = [
         check: "hosts_differ_in_driver",
         name: "their drivers",
         of: |facts| facts.driver.version.as_ref().map(ToString::to_string),
+        is_sound: |_| true,
         consequence: "That is fine where each suits its own host",
     },
 ];
@@ -72,8 +80,8 @@ fn difference(hosts: &[HostReport], kind: &Trait) -> Option<Verdict> {
             groups.entry(value).or_default().push(&host.host);
         }
     }
-    let (commonest, _) =
-        groups.iter().max_by_key(|(_, hosts)| hosts.len()).filter(|_| groups.len() > 1)?;
+    let best = groups.iter().max_by_key(|(value, hosts)| ((kind.is_sound)(value), hosts.len()));
+    let (commonest, _) = best.filter(|_| groups.len() > 1)?;
     let listed: Vec<_> =
         groups.iter().map(|(value, hosts)| format!("{value} on {}", some_of(hosts))).collect();
     let message =

@@ -21,7 +21,9 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
             Some(missing(case, libraries))
         };
         verdicts.extend(pair);
-        verdicts.extend(nccl(case, libraries.nccl.as_ref()));
+        let nccl = libraries.nccl.as_ref();
+        verdicts.extend(unusable_nccl(case, nccl).or_else(|| hanging_nccl(case, nccl?)));
+        verdicts.extend(infiniband(case, libraries));
     }
     verdicts
 }
@@ -113,7 +115,7 @@ fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
     )
 }
 
-fn nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
+fn unusable_nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
     if case.facts.system.is_windows() {
         let message = "NCCL, which a job on several GPUs needs, does not exist for Windows";
         let verdict = Verdict::new(Note, "nccl_missing", message);
@@ -141,4 +143,39 @@ fn nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
     // The packages for all versions of CUDA install the same file, so one that is there may be stale.
     let again = if nccl.is_some() { "--upgrade --force-reinstall " } else { "" };
     Some(verdict.fix(fix).command(format!("pip install {again}{package}")))
+}
+
+fn hanging_nccl(case: &Case<'_>, nccl: &Library) -> Option<Verdict> {
+    let version = nccl.version.as_ref()?;
+    let (how, sound) = RULES.nccl_hang(version)?;
+    let level = if case.has_several_ranks() { Warning } else { Note };
+    let message = format!("NCCL {version}, which a job on several GPUs would use, {how}");
+    let fix = format!(
+        "Install {sound} or newer {WHERE}. If {} is still chosen, put the new one's folder first in LD_LIBRARY_PATH",
+        nccl.path.display()
+    );
+    let command = format!("pip install '{}>={sound}'", case.packages().1.nccl);
+    Some(Verdict::new(level, "nccl_hangs", message).fix(fix).command(command))
+}
+
+/// NCCL itself says so only at NCCL_DEBUG=INFO.
+fn infiniband(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
+    if libraries.rdma_adapters.is_empty() || libraries.libibverbs.is_some() {
+        return None;
+    }
+    let message = format!(
+        "there is InfiniBand or RoCE ({}) but no libibverbs, so NCCL would reach other hosts over TCP, which is far slower",
+        libraries.rdma_adapters.join(", ")
+    );
+    let level = if case.has_peers { Warning } else { Note };
+    let verdict = Verdict::new(level, "libibverbs_missing", message)
+        .fix("Install libibverbs and its drivers, which are part of rdma-core");
+    let is_like = |family: &str| case.facts.system.families.iter().any(|it| it == family);
+    Some(if is_like("debian") {
+        verdict.command("sudo apt install libibverbs1 ibverbs-providers")
+    } else if is_like("fedora") || is_like("rhel") {
+        verdict.command("sudo dnf install libibverbs")
+    } else {
+        verdict
+    })
 }

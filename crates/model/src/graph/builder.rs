@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use coord_compute::Limits;
-use coord_compute::ops::Store;
+use coord_compute::ops::{LinearShape, Store};
+use coord_compute::{LayerShape, Limits};
 
 use super::host::{HostLayer, HostLoss};
 use super::node::{Node, Place, Tensor};
@@ -35,6 +35,7 @@ pub struct Graph {
     pub(super) nodes: Vec<Node>,
     pub(super) bounds: Bounds,
     pub(super) limits: Limits,
+    pub(super) layer_shapes: Vec<LayerShape>,
     /// The position bias's bucket for each distance.
     pub(super) buckets: Vec<u32>,
     pub(super) mistake: Option<String>,
@@ -85,6 +86,8 @@ impl Graph {
         let (head_size, capacity) = ((width / (3 * heads).max(1)).max(1), self.capacity.of(rows));
         self.limits.heads = self.limits.heads.max(heads);
         self.limits.head_size = self.limits.head_size.max(head_size);
+        let (length, biased) = (self.capacity.tokens, position_bias.is_some());
+        self.layer_shapes.push(LayerShape::Attention { heads, head_size, length, causal, biased });
         let layer = SelfAttention::new(&mut self.blueprint, heads, head_size, dropout, capacity)
             .with_scores(causal, position_bias);
         let output = self.value("attention", layer.room(), rows);
@@ -175,6 +178,7 @@ impl Graph {
             nodes: Vec::new(),
             bounds: Bounds::default(),
             limits: capacity.limits(),
+            layer_shapes: Vec::new(),
             buckets: Vec::new(),
             mistake: None,
             loss,
@@ -198,6 +202,9 @@ impl Graph {
             init: self.init,
             capacity: self.capacity.of(rows),
         };
+        let shape =
+            LinearShape { rows: spec.capacity, inputs, outputs: names.len() * spec.outputs };
+        self.layer_shapes.push(LayerShape::Linear(shape, spec.activation));
         let layer = Dense::fused(&mut self.blueprint, names, spec);
         if self.stores_transposed {
             self.blueprint.store_transposed(layer.weight());
@@ -248,6 +255,8 @@ impl Graph {
             format!("predict is given rows of {width} and a table of width {expected}")
         });
         self.limits.classes = self.limits.classes.max(count);
+        let product = LinearShape { rows: self.capacity.of(rows), inputs: width, outputs: count };
+        self.layer_shapes.push(LayerShape::Classifier(product));
         let layer = match bias {
             Some(name) => Classifier::new(&mut self.blueprint, weight, name, shape),
             None => Classifier::unbiased(weight, shape),
@@ -281,6 +290,7 @@ impl Graph {
             residual
         });
         let capacity = self.capacity.of(rows);
+        self.layer_shapes.push(LayerShape::Norm { width });
         let layer = LayerNorm::new(&mut self.blueprint, name, width, self.epsilon, capacity);
         let output = self.value(name, layer.room(), rows);
         self.nodes.push(Node::Norm { layer, site, input, residual, sum, output: output.0 });

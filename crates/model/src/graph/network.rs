@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use coord_compute::Limits;
+use coord_compute::{LayerShape, Limits};
 use coord_job::random::derive;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,6 +23,7 @@ pub(crate) struct Network {
     /// Stretches of nodes that keep their outputs in the same memory, in turn.
     pub recomputed: Vec<Range<usize>>,
     limits: Limits,
+    layer_shapes: Vec<LayerShape>,
     arena_len: ArenaLen,
     tensors: Vec<Tensor>,
     nodes: Vec<Node>,
@@ -66,6 +67,7 @@ impl Network {
             layout,
             bounds,
             limits,
+            layer_shapes: graph.layer_shapes,
             tensors,
             nodes,
             steps,
@@ -77,6 +79,10 @@ impl Network {
 impl Model for Network {
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn layer_shapes(&self) -> &[LayerShape] {
+        &self.layer_shapes
     }
 
     fn arena_len(&self) -> ArenaLen {

@@ -15,11 +15,14 @@ pub struct Classifier {
     pub shape: LinearShape,
     pub training: bool,
     pub biased: bool,
+    /// How the loss and the count of right guesses must compare.
+    pub totals: Expect,
 }
 
 impl Classifier {
     pub fn new(rows: usize, inputs: usize, outputs: usize) -> Self {
-        Self { shape: LinearShape { rows, inputs, outputs }, training: true, biased: true }
+        let shape = LinearShape { rows, inputs, outputs };
+        Self { shape, training: true, biased: true, totals: Expect::Rounded(1) }
     }
 
     pub fn evaluating(self) -> Self {
@@ -31,14 +34,14 @@ impl Classifier {
     }
 
     pub fn classify(self, data: Data) -> Case {
-        let Self { shape, training, biased } = self;
+        let Self { shape, training, biased, totals } = self;
         let LinearShape { rows, inputs, outputs } = shape;
         let name = format!("classify {} training={training} bias={biased}", describe(shape));
         case(name, move |trial| {
             let [input, weight, bias, labels] = &layer(trial, shape, data)?;
             let row_weights: Vec<f32> = (1..=rows).map(|row| (row % 5) as f32 / 4.0).collect();
             let row_weights = &trial.buffer("row_weights", Expect::Exact, &row_weights)?;
-            let totals = &trial.buffer("totals", Expect::Rounded(1), &[1.5f32, 2.5])?;
+            let totals = &trial.buffer("totals", totals, &[1.5f32, 2.5])?;
             let bias_grad = &trial.random("bias_grad", OF_GRADS, outputs, 0.1)?;
             let grads = ClassifyGrads {
                 scale: 0.7,
