@@ -1,9 +1,11 @@
 """Checks the CUDA backend on this machine's GPUs. It needs no Rust toolchain and no network.
 
-It goes on past failures, prints a summary last, and exits 1 if anything failed.
+It goes on past failures, prints a summary last, and exits 1 if anything failed. Its logs go into one
+archive. `pack` makes an archive of all that another machine needs to run it.
 """
 
 import argparse
+import os
 import shutil
 import signal
 import sys
@@ -12,11 +14,13 @@ from pathlib import Path
 
 import programs
 
-from . import correctness, speed
+from . import archives, correctness, speed
+from .archives import PROGRAMS
+from .processes import Failure
 from .session import Session
 
-MODES = ["correctness", "speed"]
-PROGRAMS = ["coord", "coord-worker", "shard-tool"]
+MODES = ["correctness", "speed", "pack"]
+ENDING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 # With the time to end what is still running, that is under eight minutes.
 SECONDS = 460
 
@@ -31,6 +35,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("mode", choices=MODES, help="correctness, if it is left out before BIN_DIR")
     add("bin_dir", nargs="?", type=Path, default=programs.BIN_DIR, metavar="BIN_DIR")
+    add("--archive", type=Path, help="where to write [gpu-check-MODE.tar.gz]")
     add("--seconds", type=float, default=SECONDS, help="the time budget [%(default)s]")
     add("--only", default="", metavar="REGEX", help="run the checks whose names match")
     add("--corpus", type=Path, help="text with one sentence a line [made from the sample]")
@@ -41,29 +46,48 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if words and words[0] not in MODES and Path(words[0]).is_dir():
         words = ["correctness", *words]
     flags, launch_flags = parser.parse_known_args(words)
-    if launch_flags and flags.mode == "speed":
+    if launch_flags and flags.mode != "correctness":
         parser.error(f"unknown flags: {' '.join(launch_flags)}")
     if missing := [name for name in PROGRAMS if not (flags.bin_dir / name).is_file()]:
         parser.error(f"{flags.bin_dir} lacks {', '.join(missing)}: name the built programs' folder")
     if flags.corpus and not flags.corpus.is_file():
         parser.error(f"--corpus: there is no file {flags.corpus}")
+    flags.archive = flags.archive or Path(f"gpu-check-{flags.mode}.tar.gz")
+    if flags.archive.is_dir() or not os.access(flags.archive.parent, os.W_OK):
+        parser.error(f"cannot write {flags.archive}: name another file with --archive")
     return flags, launch_flags
+
+
+def check(session: Session, launch_flags: list[str]) -> bool:
+    try:
+        if session.flags.mode == "speed":
+            speed.run(session)
+        else:
+            correctness.run(session, launch_flags)
+    except KeyboardInterrupt:
+        session.verdicts.append(("FAILED", "FAILED  the check was cut short"))
+    finally:
+        # Another signal must not cost the logs.
+        for ending in ENDING_SIGNALS:
+            signal.signal(ending, signal.SIG_IGN)
+        session.end_all()
+    return session.summarise()
 
 
 def main(words: list[str]) -> int:
     flags, launch_flags = parse(words)
     programs.BIN_DIR = flags.bin_dir.resolve()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in ENDING_SIGNALS:
+        signal.signal(ending, signal.default_int_handler)
+    if flags.mode == "pack":
+        try:
+            archives.pack(flags.archive)
+        except Failure as reason:
+            sys.exit(str(reason))
+        return 0
     session = Session(Path(tempfile.mkdtemp(prefix="gpu-check-")), flags)
-    try:
-        if flags.mode == "speed":
-            speed.run(session)
-        else:
-            correctness.run(session, launch_flags)
-    finally:
-        session.end_all()
-    if not session.summarise():
-        print(f"the logs and jobs are kept in {session.folder}")
-        return 1
+    with archives.saving_logs(session.folder, flags.archive):
+        is_well = check(session, launch_flags)
     shutil.rmtree(session.folder)
-    return 0
+    print(f"the logs are in {flags.archive}", file=sys.stderr)
+    return 0 if is_well else 1

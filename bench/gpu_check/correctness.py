@@ -1,5 +1,6 @@
 """`gpu-check correctness`."""
 
+import contextlib
 import filecmp
 import os
 import shutil
@@ -23,8 +24,28 @@ VENDOR_KERNELS = ["gemm", "cutlass", "nvjet", "cublas"]
 
 
 def conformance(session: Session, depth: str) -> str:
-    output = session.run(programs.command("coord", "check-gpu", depth=depth), share=0.5)
+    def show(line: str) -> None:
+        if line.startswith(("running", "FAILED")):
+            session.say(f"        {line}")
+
+    with session.start(programs.command("coord", "check-gpu", depth=depth), share=0.5) as process:
+        output = process.finish(show)
     return f"{sum(line.startswith('ok') for line in output.splitlines())} cases"
+
+
+def on_the_cpu(session: Session) -> str:
+    """A machine with GPUs often has instruction sets that the developer's lacks."""
+    depth = "quick" if session.flags.small else "full"
+    output = session.run(programs.command("coord", "check-gpu", device="cpu", depth=depth))
+    sets = [line.split()[1] for line in output.splitlines() if line.startswith("ok")]
+    return f"{len(sets)} cases, with {', '.join(dict.fromkeys(sets))}"
+
+
+def describe_machine(session: Session) -> None:
+    """For whoever reads the logs. What the doctor finds wrong is no failure of the check."""
+    words = programs.command("coord", "doctor", timeout=20)
+    with contextlib.suppress(Failure):
+        session.run(words)
 
 
 def sanitized(session: Session, tool: str) -> None:
@@ -133,6 +154,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
     checks: dict[str, Callable[[], str | None]] = {}
     depth = "quick" if session.flags.small else "production"
     checks["every operation agrees with the reference"] = partial(conformance, session, depth)
+    checks["the CPU's instruction sets agree with the reference"] = partial(on_the_cpu, session)
     for tool in SANITIZERS:
         checks[f"compute-sanitizer's {tool}"] = partial(sanitized, session, tool)
     for precision in TOLERANCES:
@@ -147,6 +169,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
 
     with ThreadPoolExecutor(max(2, min(6, (os.cpu_count() or 1) // 2))) as pool:
         try:
+            pool.submit(describe_machine, session)
             list(pool.map(session.check, checks, checks.values()))
         except KeyboardInterrupt:
             session.end_all()

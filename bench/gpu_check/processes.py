@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import time
@@ -41,6 +42,7 @@ class Process:
     ) -> None:
         self.name, self.deadline = Path(words[0]).name, deadline
         self.stdout, self.stderr = log.with_suffix(".out"), log.with_suffix(".err")
+        log.with_suffix(".command").write_text(shlex.join(words) + "\n")
         with self.stdout.open("w") as out, self.stderr.open("w") as err:
             self.child = subprocess.Popen(
                 words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
@@ -57,7 +59,9 @@ class Process:
 
     def failure(self, what: str) -> Failure:
         lines = self.output().splitlines()
-        marked = [line for line in lines if line.startswith("FAILED")][:12] or lines[-8:]
+        marked = [line for line in lines if line.startswith("FAILED")][:12]
+        # The last line of `coord check-gpu` names a case that hung or crashed.
+        marked = list(dict.fromkeys(marked + lines[-1:])) if marked else lines[-8:]
         last = self.stderr.read_text(errors="replace").splitlines()[-8:]
         return Failure("\n".join([f"{self.name} {what}", *marked, *last]))
 
@@ -72,9 +76,17 @@ class Process:
                 raise self.failure(f"ran out of time before {what}")
             time.sleep(0.02)
 
-    def finish(self) -> str:
+    def finish(self, on_line: Callable[[str], object] = lambda _: None) -> str:
         """Waits for it to succeed, and returns its standard output."""
-        self.wait_until(lambda: self.child.poll() is not None, "its end")
+        with self.stdout.open(errors="replace") as output:
+
+            def has_ended() -> bool:
+                status = self.child.poll()
+                for line in output.readlines():
+                    on_line(line.rstrip("\n"))
+                return status is not None
+
+            self.wait_until(has_ended, "its end")
         if self.child.returncode != 0:
             raise self.failure(f"ended with status {self.child.returncode}")
         return self.output()

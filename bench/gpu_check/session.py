@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,6 +42,7 @@ class Session:
         self.tables: list[str] = []
         self.processes: list[Process] = []
         self.numbers = itertools.count()
+        self.printing = threading.Lock()
         self.environment = os.environ | {
             "COORD_BIN_DIR": str(programs.BIN_DIR),
             "COORD_KERNEL_CACHE": str(folder / "kernels"),
@@ -49,6 +51,13 @@ class Session:
                 filter(None, [str(programs.ROOT / "bench"), os.environ.get("PYTHONPATH")])
             ),
         }
+
+    def say(self, text: str) -> None:
+        """Into the logs first, since the terminal may be gone."""
+        with self.printing, (self.folder / "gpu-check.log").open("a") as transcript:
+            print(text, file=transcript, flush=True)
+            with contextlib.suppress(OSError):
+                print(text, flush=True)
 
     def path(self, kind: str) -> Path:
         """A name that nothing has yet."""
@@ -90,6 +99,7 @@ class Session:
         if not re.search(self.flags.only, name):
             return
         started = time.monotonic()
+        self.say(f"running {name}")
         try:
             verdict, remark = "ok", body() or ""
         except Skipped as reason:
@@ -102,7 +112,7 @@ class Session:
         line = f"{verdict:7} {name}{': ' * bool(first)}{first}"
         self.verdicts.append((verdict, line))
         details = "".join(f"\n        {detail}" for detail in rest.splitlines())
-        print(f"{line} [{time.monotonic() - started:.0f} s]{details}", flush=True)
+        self.say(f"{line} [{time.monotonic() - started:.0f} s]{details}")
 
     def table(self, title: str, rows: list[list[str]]) -> None:
         """Keeps a table, whose first row is its head, for the summary."""
@@ -119,9 +129,10 @@ class Session:
 
     def summarise(self) -> bool:
         """Prints the tables and the verdicts, and says whether all is well."""
-        print(f"\n== summary, after {time.monotonic() - self.started:.0f} s")
-        print(*(f"{table}\n" for table in self.tables), sep="\n", end="\n" * bool(self.tables))
-        print("\n".join(line for _, line in self.verdicts) or "no check matches --only")
+        self.say(f"\n== summary, after {time.monotonic() - self.started:.0f} s")
+        for table in self.tables:
+            self.say(f"{table}\n")
+        self.say("\n".join(line for _, line in self.verdicts) or "no check matches --only")
         return bool(self.verdicts) and all(verdict != "FAILED" for verdict, _ in self.verdicts)
 
 

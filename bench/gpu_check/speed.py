@@ -126,7 +126,7 @@ class Speed:
 
     def time_kernels(self, case: Case) -> None:
         """In a run of its own, since the events that time the kernels slow the step."""
-        path = self.session.path("kernel-times")
+        path = self.session.path("kernel-times").with_suffix(".jsonl")
         words = self.job(case.model, case.length, self.tokens // case.length, self.timed)
         with self.session.launch(words, COORD_KERNEL_TIMES=str(path)) as (launch, _):
             launch.finish()

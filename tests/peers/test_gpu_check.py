@@ -1,9 +1,13 @@
 """bench/gpu-check's own logic, on the stand-ins at a tiny size, with PyTorch on the CPU."""
 
+import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
+import tarfile
+import time
 from pathlib import Path
 
 import programs
@@ -38,13 +42,11 @@ def script(path, text):
 
 
 @pytest.fixture
-def gpu_check(tmp_path):
+def environment(tmp_path):
     build = ["sh", programs.ROOT / "tests/emulator/build", programs.ROOT / "target/tmp"]
     libraries = subprocess.check_output(build, text=True).strip() + "/cuda-13"
-    python = PYTHON.format(python=sys.executable)
-    peer = ["--small", "--peer_device=cpu", f"--python={script(tmp_path / 'python', python)}"]
     script(tmp_path / "compute-sanitizer", SANITIZER)
-    environment = {name: value for name, value in os.environ.items() if "CUDA" not in name} | {
+    return {name: value for name, value in os.environ.items() if "CUDA" not in name} | {
         "LD_LIBRARY_PATH": libraries,
         "COORD_EMULATOR_GPUS": f"{CARD}:80",
         "COORD_EMULATOR_DIR": str(tmp_path),
@@ -52,10 +54,17 @@ def gpu_check(tmp_path):
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
     }
 
+
+@pytest.fixture
+def gpu_check(tmp_path, environment):
+    python = PYTHON.format(python=sys.executable)
+    peer = ["--small", "--peer_device=cpu", f"--python={script(tmp_path / 'python', python)}"]
+
     def run(*words, **variables):
         command = [sys.executable, programs.ROOT / "bench/gpu-check", *words, *peer]
         # A loaded machine must not run out of time.
         command += [] if any("--seconds" in str(word) for word in words) else ["--seconds=3000"]
+        command += [f"--archive={tmp_path / 'logs.tar.gz'}"]
         done = subprocess.run(
             command, env=environment | variables, capture_output=True, text=True, check=False
         )
@@ -77,6 +86,11 @@ def command_lines():
             continue
 
 
+def logs_in(archive):
+    with tarfile.open(archive) as tar:
+        return {it.name.partition("/")[2]: tar.extractfile(it).read().decode() for it in tar}
+
+
 def names(summary, verdict):
     return set(re.findall(rf"^{verdict} +([^:\n]+)", summary, re.MULTILINE))
 
@@ -86,10 +100,55 @@ def test_correctness_runs_every_check_and_goes_on_past_a_failure(gpu_check, tmp_
     assert names(summary, "FAILED") == {"compute-sanitizer's racecheck"}
     skipped = {"compute-sanitizer's synccheck", "all GPUs give the CPU's losses"}
     assert names(summary, "skipped") == skipped
-    assert len(names(summary, "ok")) == 12
+    assert len(names(summary, "ok")) == 13
+    assert re.search(r"ok +the CPU's instruction sets .* with .*portable", summary)
     assert {"bf16 agrees with PyTorch", "a killed rank rejoins the same run"} < names(summary, "ok")
     assert f"rank 1 joined on {CARD}" in (tmp_path / "events").read_text()
     assert (tmp_path / "compute-sanitizer.calls").read_text().count("check-gpu") == 3
+    logs = logs_in(tmp_path / "logs.tar.gz")
+    assert summary in logs["gpu-check.log"]
+    assert any("Race reported" in text for name, text in logs.items() if name.endswith(".out"))
+    assert any(name.endswith("/metrics.jsonl") for name in logs)
+    assert not any("PRIVATE KEY" in text for text in logs.values())
+    assert not list(tmp_path.glob("gpu-check-*"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL], ids=lambda it: it.name)
+def test_a_check_that_is_cut_short_leaves_logs_that_name_the_hung_case(
+    ending, environment, tmp_path
+):
+    (tmp_path / f"{CARD}.Hung").touch()
+    archive, case = tmp_path / "gpu-check-correctness.tar.gz", "running f32 memory len=7"
+    command = [sys.executable, programs.ROOT / "bench/gpu-check", programs.BIN_DIR]
+    command += ["--small", "--only=every", "--seconds=3000"]
+    with subprocess.Popen(
+        command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, text=True, process_group=0
+    ) as check:
+        try:
+            assert any(case in line for line in check.stdout)
+            patience = time.monotonic() + 300
+            while ending == signal.SIGKILL and case not in str(logs_in(archive)):
+                assert time.monotonic() < patience
+                time.sleep(0.1)
+            check.send_signal(ending)
+            check.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(check.pid, signal.SIGKILL)
+    logs = logs_in(archive)
+    assert any(text.endswith(f"{case}\n") for name, text in logs.items() if name.endswith(".out"))
+    if ending == signal.SIGHUP:
+        assert check.returncode == 1
+        assert "FAILED  the check was cut short" in logs["gpu-check.log"]
+
+
+def test_one_command_packs_all_that_another_machine_needs(environment, tmp_path):
+    command = [sys.executable, programs.ROOT / "bench/gpu-check", "pack", programs.BIN_DIR]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert (tmp_path / "gpu-check-pack.tar.gz").stat().st_size < 50e6
+    subprocess.run(["tar", "xf", "gpu-check-pack.tar.gz"], cwd=tmp_path, check=True)
+    command = [sys.executable, "bench/gpu-check", "target/release", "--small", "--seconds=3000"]
+    subprocess.run([*command, "--only=f32 gives"], cwd=tmp_path, env=environment, check=True)
 
 
 def test_launch_flags_replace_the_small_job_on_several_old_cards(gpu_check, tmp_path):
