@@ -6,19 +6,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, ensure};
-use coord_checkpoint::{FILES, MODEL_FILES, NewerFormat};
+use anyhow::{Context, Result, bail, ensure};
+use coord_checkpoint::{FILES, JobIdentity, MODEL_FILES, NewerFormat};
 use coord_job::{Stamp, checkpoint_folder};
 
 use crate::cluster::RemoteFiles;
-use crate::folder::{JobFolder, SCRATCH_FOLDER, sync};
+use crate::folder::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER, sync};
 
 pub const FINAL_FOLDER: &str = "final";
+/// Attempts to collect a checkpoint into a folder that keeps moving.
+const MAX_ATTEMPTS: u32 = 5;
 
 #[derive(Clone)]
 pub struct Checkpoints {
-    folder: PathBuf,
-    scratch: PathBuf,
+    folder: Location,
+    identity: JobIdentity,
     /// Names and contents of files to put beside every model, such as its vocabulary.
     companions: Arc<[(String, Vec<u8>)]>,
     /// `None` keeps them all.
@@ -32,23 +34,46 @@ impl Checkpoints {
         folder: &JobFolder,
         companions: Vec<(String, Vec<u8>)>,
         kept: Option<usize>,
-    ) -> Self {
-        Self {
-            folder: folder.path().into(),
-            scratch: folder.scratch(),
+    ) -> Result<Self> {
+        Ok(Self {
+            folder: folder.location(),
+            identity: folder.identity()?,
             companions: companions.into(),
             kept,
             damaged: Arc::default(),
-        }
+        })
+    }
+
+    pub fn identity(&self) -> &JobIdentity {
+        &self.identity
     }
 
     pub fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(checkpoint_folder(step))
+        self.folder.path().join(checkpoint_folder(step))
+    }
+
+    /// Oldest first. Those of other jobs are never resumed, counted or removed.
+    fn own_steps(&self) -> Result<Vec<u64>> {
+        let mut steps = steps_in(&self.folder.path())?;
+        steps.retain(|&step| !self.identity.is_foreign(&self.path(step)));
+        Ok(steps)
+    }
+
+    /// Whoever put another job's checkpoint at the head of this one's meant to resume from it.
+    pub fn check_none_is_foreign(&self) -> Result<()> {
+        let newest = steps_in(&self.folder.path())?.pop().map(|step| self.path(step));
+        match newest.filter(|path| self.identity.is_foreign(path)) {
+            None => Ok(()),
+            Some(path) => bail!(
+                "{0} was saved by another job. Move it out of the folder to resume this one, or start from its weights with --init_checkpoint {0} and another --output_dir",
+                path.display()
+            ),
+        }
     }
 
     /// The step of the newest checkpoint that passes its checksums.
     pub fn newest_whole(&self) -> Result<Option<u64>> {
-        for step in steps_in(&self.folder)?.into_iter().rev() {
+        for step in self.own_steps()?.into_iter().rev() {
             let path = self.path(step);
             match coord_checkpoint::verify(&path) {
                 Ok(stored) if stored == step => return Ok(Some(step)),
@@ -65,32 +90,56 @@ impl Checkpoints {
         Ok(None)
     }
 
+    /// Whether it is the job's own and has all its files, which are not read.
+    pub fn is_present(&self, step: u64) -> bool {
+        let path = self.path(step);
+        coord_checkpoint::files(&path).is_ok_and(|files| files.iter().all(|file| file.exists()))
+            && !self.identity.is_foreign(&path)
+    }
+
+    pub fn newest_present(&self) -> Option<u64> {
+        let damaged = self.damaged.lock().unwrap().clone();
+        let steps = steps_in(&self.folder.path()).unwrap_or_default();
+        steps.into_iter().rfind(|step| !damaged.contains(step) && self.is_present(*step))
+    }
+
     /// For a job that is to start from nothing.
     pub fn check_untrained(&self) -> Result<()> {
+        let folder = self.folder.path();
         ensure!(
-            steps_in(&self.folder)?.is_empty() && !self.folder.join(FINAL_FOLDER).exists(),
+            steps_in(&folder)?.is_empty() && !folder.join(FINAL_FOLDER).exists(),
             "{0} has been trained in, but holds no whole checkpoint, so starting again would overwrite its \
              results. Restore a checkpoint, or choose another --output_dir, where --init_checkpoint \
              {0}/{FINAL_FOLDER} can start from a finished model",
-            self.folder.display()
+            folder.display()
         );
         Ok(())
     }
 
-    /// Fetches a checkpoint from a worker. `metrics` is synced first, so that no resumed job lacks
-    /// the lines of steps that it will not run again.
-    pub async fn collect(
-        self,
-        mut remote: RemoteFiles,
-        stamp: Stamp,
-        metrics: PathBuf,
-    ) -> Result<()> {
+    /// Fetches a checkpoint from a worker, again if the job's folder is moved or deleted meanwhile.
+    pub async fn collect(self, mut remote: RemoteFiles, stamp: Stamp) -> Result<()> {
+        let mut attempts = 1..MAX_ATTEMPTS;
+        loop {
+            self.folder.await_return().await;
+            let scratch = self.folder.scratch();
+            let was_there = scratch.is_dir();
+            match self.clone().fetch(&mut remote, stamp).await {
+                Err(_) if was_there && !scratch.is_dir() && attempts.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn fetch(self, remote: &mut RemoteFiles, stamp: Stamp) -> Result<()> {
         let draft = self.draft(&checkpoint_folder(stamp.step))?;
         for file in FILES {
-            remote.get(&stamp.folder(), file, &draft.0).await?;
+            remote.get(&stamp.folder(), file, &draft.path()).await?;
         }
         tokio::task::spawn_blocking(move || {
             Self::check(&draft, stamp.step)?;
+            coord_checkpoint::seal(&draft.path(), &self.identity.id, &self.companions)?;
+            // No resumed job may lack the lines of steps that it will not run again.
+            let metrics = self.folder.path().join(METRICS_FILE);
             if metrics.exists() {
                 sync(&metrics)?;
             }
@@ -102,7 +151,7 @@ impl Checkpoints {
     }
 
     pub fn check(draft: &Draft, step: u64) -> Result<()> {
-        let stored = coord_checkpoint::verify(&draft.0)?;
+        let stored = coord_checkpoint::verify(&draft.path())?;
         ensure!(stored == step, "it holds step {stored}");
         Ok(())
     }
@@ -114,16 +163,18 @@ impl Checkpoints {
 
     /// Moves the checkpoints after `step` out of the way.
     pub fn pass_over_after(&self, step: Option<u64>) -> Result<()> {
-        for later in steps_in(&self.folder)?.into_iter().filter(|&later| Some(later) > step) {
-            let _ = fs::remove_dir_all(self.aside(later));
+        for later in steps_in(&self.folder.path())?.into_iter().filter(|&it| Some(it) > step) {
             fs::rename(self.path(later), self.aside(later))?;
         }
         Ok(())
     }
 
-    /// A checkpoint that was passed over may still be of use to someone.
+    /// A free name. A checkpoint that was passed over may still be of use to someone.
     fn aside(&self, step: u64) -> PathBuf {
-        self.folder.join(format!("passed-over-{}", checkpoint_folder(step)))
+        let first = self.folder.path().join(format!("passed-over-{}", checkpoint_folder(step)));
+        let later = (2..).map(|number: u64| first.with_added_extension(number.to_string()));
+        let mut names = [first.clone()].into_iter().chain(later);
+        names.find(|path| path.symlink_metadata().is_err()).expect("the numbers do not end")
     }
 
     /// Removes the oldest checkpoints, now that `newest` is whole. Damaged ones stay.
@@ -131,9 +182,9 @@ impl Checkpoints {
         let mut damaged = self.damaged.lock().unwrap();
         damaged.remove(&newest);
         let is_whole = |step: &u64| *step <= newest && !damaged.contains(step);
-        let steps = steps_in(&self.folder).unwrap_or_default().into_iter().rev().filter(is_whole);
+        let steps = self.own_steps().unwrap_or_default().into_iter().rev().filter(is_whole);
         for step in steps.skip(self.kept.unwrap_or(usize::MAX)) {
-            remove_unseen(&self.folder, step);
+            remove_unseen(&self.folder.path(), step);
         }
     }
 
@@ -141,39 +192,40 @@ impl Checkpoints {
     pub fn export_final(&self, step: u64) -> Result<PathBuf> {
         let draft = self.draft(FINAL_FOLDER)?;
         for name in MODEL_FILES {
-            let (from, to) = (self.path(step).join(name), draft.0.join(name));
-            fs::copy(&from, &to)
-                .and_then(|_| sync(&to))
+            let from = self.path(step).join(name);
+            fs::copy(&from, draft.path().join(name))
                 .with_context(|| format!("cannot copy {}", from.display()))?;
         }
-        let replaced = Draft(self.scratch.join("replaced"));
-        self.publish(&draft, FINAL_FOLDER, &replaced.0)
+        for (name, contents) in self.companions.iter() {
+            let path = draft.path().join(name);
+            fs::write(&path, contents)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let replaced = Draft { folder: self.folder.clone(), name: "replaced".into() };
+        self.publish(&draft, FINAL_FOLDER, &replaced.path())
     }
 
     pub fn draft(&self, name: &str) -> Result<Draft> {
-        let path = self.scratch.join(name);
+        let draft = Draft { folder: self.folder.clone(), name: name.into() };
+        let path = draft.path();
         fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Draft(path))
+        Ok(draft)
     }
 
     /// Whatever has the name already is moved to `aside`.
     fn publish(&self, draft: &Draft, name: &str, aside: &Path) -> Result<PathBuf> {
-        let path = self.folder.join(name);
-        let publish = |draft: &Path| {
-            for (name, contents) in self.companions.iter() {
-                fs::write(draft.join(name), contents)?;
-                sync(&draft.join(name))?;
-            }
-            sync(draft)?;
+        let publish = || {
+            fs::read_dir(draft.path())?.try_for_each(|file| sync(&file?.path()))?;
+            sync(&draft.path())?;
+            let path = self.folder.path().join(name);
             if path.symlink_metadata().is_ok() {
-                let _ = fs::remove_dir_all(aside);
                 fs::rename(&path, aside)?;
             }
-            fs::rename(draft, &path)?;
-            sync(&self.folder)
+            fs::rename(draft.path(), &path)?;
+            sync(&self.folder.path()).map(|()| path)
         };
-        publish(&draft.0).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
+        publish()
+            .with_context(|| format!("cannot write {}", self.folder.path().join(name).display()))
     }
 }
 
@@ -191,21 +243,25 @@ pub fn steps_in(folder: &Path) -> Result<Vec<u64>> {
 
 /// Moves a checkpoint out of sight first, so that no part of one is ever seen.
 pub fn remove_unseen(folder: &Path, step: u64) {
-    let removed = Draft(folder.join(SCRATCH_FOLDER).join(format!("pruned-{step}")));
-    let _ = fs::rename(folder.join(checkpoint_folder(step)), &removed.0);
+    let removed = folder.join(SCRATCH_FOLDER).join(format!("pruned-{step}"));
+    let _ = fs::rename(folder.join(checkpoint_folder(step)), &removed);
+    let _ = fs::remove_dir_all(removed);
 }
 
 /// A folder that is removed unless it has been renamed, so that a full disk gets its space back.
-pub struct Draft(PathBuf);
+pub struct Draft {
+    folder: Location,
+    name: String,
+}
 
 impl Draft {
-    pub fn path(&self) -> &Path {
-        &self.0
+    pub fn path(&self) -> PathBuf {
+        self.folder.scratch().join(&self.name)
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
+        let _ = fs::remove_dir_all(self.path());
     }
 }

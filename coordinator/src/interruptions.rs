@@ -1,13 +1,12 @@
 //! The ways in which a user interrupts a job: signals, and `coord stop`.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use coord_os::signals::{Signal, SignalKind, hangup_is_fatal, signal};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use crate::folder::JobFolder;
+use crate::folder::{JobFolder, Location, STOP_FILE};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -25,7 +24,7 @@ pub struct Interruptions {
     terminate: Signal,
     hangup: Option<Signal>,
     save: Signal,
-    stop_request: PathBuf,
+    folder: Location,
     polls: Interval,
     stopping: bool,
     stop_signal: SignalKind,
@@ -40,7 +39,7 @@ impl Interruptions {
             terminate: signal(SignalKind::terminate())?,
             hangup: hangup_is_fatal().then(|| signal(SignalKind::hangup())).transpose()?,
             save: signal(SignalKind::user_defined1())?,
-            stop_request: folder.stop_request(),
+            folder: folder.location(),
             polls,
             stopping: false,
             stop_signal: SignalKind::terminate(),
@@ -64,7 +63,7 @@ impl Interruptions {
                 _ = self.interrupt.recv() => if self.stopping { return Interruption::Abort } else { Some(SignalKind::interrupt()) },
                 _ = self.terminate.recv() => Some(SignalKind::terminate()),
                 Some(()) = async { self.hangup.as_mut()?.recv().await } => Some(SignalKind::hangup()),
-                _ = self.polls.tick() => self.stop_request.exists().then(SignalKind::terminate),
+                _ = self.polls.tick() => self.folder.path().join(STOP_FILE).exists().then(SignalKind::terminate),
             };
             if let Some(signal) = stop_signal
                 && !std::mem::replace(&mut self.stopping, true)

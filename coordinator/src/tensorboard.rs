@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use coord_job::StepMetrics;
+use coord_os::folder::OpenFolder;
 use coord_records::Writer;
 use prost::Message;
 
@@ -57,15 +59,18 @@ pub struct TensorBoard {
 impl TensorBoard {
     /// Makes the folder, so that one which cannot be written is known before step 1.
     pub fn create(folder: &Path) -> Result<Self> {
-        fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).with_context(
-            || {
-                format!(
-                    "cannot use {} as --tensorboard_logdir. Name a folder that you may write",
-                    folder.display()
-                )
-            },
-        )?;
-        let run = |name| Run { folder: folder.join(name), file: None, has_failed: false };
+        let open = || {
+            fs::create_dir_all(folder)?;
+            tempfile::tempfile_in(folder)?;
+            OpenFolder::open(folder).map(Arc::new)
+        };
+        let logdir = open().with_context(|| {
+            format!(
+                "cannot use {} as --tensorboard_logdir. Name a folder that you may write",
+                folder.display()
+            )
+        })?;
+        let run = |name| Run { logdir: logdir.clone(), name, file: None, has_failed: false };
         Ok(Self { train: run("train"), valid: run("valid") })
     }
 
@@ -93,7 +98,9 @@ fn now() -> f64 {
 }
 
 struct Run {
-    folder: PathBuf,
+    /// It may lie in the job's folder, and move with it.
+    logdir: Arc<OpenFolder>,
+    name: &'static str,
     /// With the last step in it.
     file: Option<(File, u64)>,
     has_failed: bool,
@@ -108,7 +115,10 @@ impl Run {
             && let Err(error) =
                 self.append(Event { wall_time: time, step, summary, ..Event::default() })
         {
-            tracing::warn!("no more charts are written to {}: {error:#}", self.folder.display());
+            tracing::warn!(
+                "no more `{}` charts are written to --tensorboard_logdir: {error:#}",
+                self.name
+            );
             self.has_failed = true;
         }
     }
@@ -122,10 +132,11 @@ impl Run {
                 records.write(
                     &Event { wall_time, file_version, ..Event::default() }.encode_to_vec(),
                 )?;
-                fs::create_dir_all(&self.folder)?;
+                let folder = self.logdir.path().context("it has been deleted")?.join(self.name);
+                fs::create_dir_all(&folder)?;
                 // TensorBoard reads a run's files in the order of their names.
                 let name = format!("events.out.tfevents.{:.6}.coord", now());
-                self.file.insert((File::create_new(self.folder.join(name))?, u64::MAX))
+                self.file.insert((File::create_new(folder.join(name))?, u64::MAX))
             }
         };
         if step <= std::mem::replace(last_step, step) {

@@ -109,9 +109,9 @@ impl Data {
             inputs => inputs.into_shards(flags, &tokenizer, model, model.text_layout()?, places)?,
         };
         if flags.trains() || flags.eval_file.is_empty() {
-            check_shard_count(&shards.paths, ranks, &places.output_dir)?;
+            check_shard_count(&shards.paths, ranks, &places.folder.path())?;
         }
-        let dataset = shards.open(&places.scratch)?;
+        let dataset = shards.open(&places.folder.scratch())?;
         check_length_flags(&dataset, flags)?;
         if weights_lack_vocabulary {
             tracing::warn!(
@@ -151,7 +151,7 @@ impl Data {
             layout,
             &places.held_out(),
         )?;
-        let dataset = shards.open(&places.scratch)?;
+        let dataset = shards.open(&places.folder.scratch())?;
         check_length_flags(&dataset, flags)?;
         Ok(dataset)
     }

@@ -54,7 +54,7 @@ fn run_in(
             device: request.flags.device,
             local_ranks: request.flags.ranks,
             cpu_slots: request.flags.ranks.unwrap_or(1),
-            folder: folder.path(),
+            folder: &folder.path(),
         };
         let workers = tokio::select! {
             workers = Workers::start(request.source.clone(), wanted) => workers.or_refuse()?,

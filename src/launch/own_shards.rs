@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coord_coordinator::folder::JobFolder;
+use coord_coordinator::folder::{JobFolder, Location};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -16,8 +16,7 @@ const SOURCE_FILE: &str = ".source.json";
 /// What this needs to know of the job's folder.
 #[derive(Clone)]
 pub struct Places {
-    pub output_dir: PathBuf,
-    pub scratch: PathBuf,
+    pub folder: Location,
     /// Of the shards' folder.
     name: &'static str,
     has_trained: bool,
@@ -26,8 +25,7 @@ pub struct Places {
 impl Places {
     pub fn of(folder: &JobFolder) -> Result<Self> {
         Ok(Self {
-            output_dir: folder.path().into(),
-            scratch: folder.scratch(),
+            folder: folder.location(),
             name: "shards",
             has_trained: folder.recipe()?.is_some(),
         })
@@ -40,7 +38,7 @@ impl Places {
 
     /// The folder that shards are written into, before they are whole.
     pub fn draft(&self) -> PathBuf {
-        self.scratch.join(self.name)
+        self.folder.scratch().join(self.name)
     }
 
     /// The shards of `source`, which is everything that decides them. Unless they are there,
@@ -50,18 +48,18 @@ impl Places {
         source: &Value,
         make: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<PathBuf>> {
-        let folder = self.output_dir.join(self.name);
-        if !self.can_reuse(&folder, source)? {
+        let folder = || self.folder.path().join(self.name);
+        if !self.can_reuse(&folder(), source)? {
             make()?;
             let draft = self.draft();
             fs::write(draft.join(SOURCE_FILE), source.to_string())?;
             coord_os::files::sync(&draft.join(SOURCE_FILE))?;
-            let _ = fs::remove_dir_all(&folder);
-            fs::rename(draft, &folder)
-                .with_context(|| format!("cannot create {}", folder.display()))?;
+            let _ = fs::remove_dir_all(folder());
+            fs::rename(draft, folder())
+                .with_context(|| format!("cannot create {}", folder().display()))?;
         }
         let mut shards =
-            fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+            fs::read_dir(folder())?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
         shards.retain(|path| path.extension().is_some_and(|extension| extension == "tfrecord"));
         shards.sort();
         Ok(shards)
@@ -84,7 +82,7 @@ impl Places {
         ensure!(
             changed.is_empty() || !self.has_trained,
             "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir, where --init_checkpoint can name its model",
-            self.output_dir.display(),
+            self.folder.path().display(),
             changed.join(" and ")
         );
         Ok(changed.is_empty())

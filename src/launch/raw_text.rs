@@ -23,7 +23,7 @@ pub fn shards(
     places: &Places,
 ) -> Result<Vec<PathBuf>> {
     let settings = settings(flags, model, layout)?;
-    store_streams(&mut inputs, &places.scratch)?;
+    store_streams(&mut inputs, &places.folder.scratch())?;
     let preparation = Preparation {
         texts: flags.text.texts(inputs),
         output_dir: places.draft(),

@@ -101,7 +101,7 @@ impl Request {
     ) -> Result<(Launch, String)> {
         let Self { mut flags, inputs, held_out, model, .. } = self;
         let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
-        let initial_weights = model.weight_files(&places.scratch)?;
+        let initial_weights = model.weight_files(&places.folder.scratch())?;
 
         let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
         let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };

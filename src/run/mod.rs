@@ -52,7 +52,7 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
         let mut interruptions = Interruptions::listen(&folder)?;
         let (device, cpu_slots) = (device(flags), cpu_slots(flags));
         let wanted =
-            Wanted { keys: &keys, device, local_ranks: None, cpu_slots, folder: folder.path() };
+            Wanted { keys: &keys, device, local_ranks: None, cpu_slots, folder: &folder.path() };
         let workers = tokio::select! {
             workers = Workers::start(source, wanted) => workers.or_refuse()?,
             () = interruptions.stop() => return folder.note_early_stop(),
@@ -97,7 +97,7 @@ async fn start(
     };
     let site =
         Site { hosts, hosts_file: None, keys_folder, wishes: Wishes { device, threads: None } };
-    let approve = |places: &[Member]| approve(&plan, places, folder.path());
+    let approve = |places: &[Member]| approve(&plan, places, &folder.path());
     programs::run(&plan, site, folder, interruptions, approve).await
 }
 
@@ -138,7 +138,7 @@ fn plan(flags: &RunFlags, is_local: bool, folder: &JobFolder) -> Result<Plan> {
         "{} holds a job of `coord launch`. Choose another --output_dir",
         folder.path().display()
     );
-    let code = flags.copy.as_deref().map(|code| Code::list(code, folder.path()).context("--copy"));
+    let code = flags.copy.as_deref().map(|code| Code::list(code, &folder.path()).context("--copy"));
     let working_folder = match (&flags.workdir, &code) {
         (given, Some(_)) => given.clone().unwrap_or_default(),
         (given, None) => std::path::absolute(given.as_deref().unwrap_or(Path::new(".")))?,
@@ -151,7 +151,7 @@ fn plan(flags: &RunFlags, is_local: bool, folder: &JobFolder) -> Result<Plan> {
             _ => None,
         },
         is_local,
-        checkpoints: checkpoints(flags, &working_folder, folder.path())?,
+        checkpoints: checkpoints(flags, &working_folder, &folder.path())?,
         working_folder,
         code: code.transpose()?,
         shards: shards(&flags.input_file)?,

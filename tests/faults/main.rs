@@ -3,7 +3,9 @@
 
 mod coordinator;
 mod disks;
+mod folders;
 mod hosts;
+mod identity;
 mod ranks;
 mod strangers;
 #[path = "../support/mod.rs"]

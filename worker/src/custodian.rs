@@ -15,6 +15,12 @@ const TICK: Duration = Duration::from_millis(50);
 /// Long enough for the last answers to leave, before a worker that retires exits.
 const RETIREMENT_DELAY: Duration = Duration::from_secs(1);
 
+/// A coordinator that is heard this long after a dismissal was asked for is alive.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// Takes any error in saving, or the reason why the ranks stay.
+type Dismissed = oneshot::Sender<Result<Option<String>, String>>;
+
 pub enum Call {
     /// `stream` numbers the calls to `Attach`.
     Attach {
@@ -31,10 +37,10 @@ pub enum Call {
         stream: u64,
         why: String,
     },
-    /// Answered, with any error in saving, once the job has no orphans here.
+    /// Answered once the job has no orphans here, or has shown that it has a coordinator.
     Dismiss {
         job: String,
-        done: oneshot::Sender<Option<String>>,
+        done: Dismissed,
     },
     /// With `patience`, the coordinator is asked to take the ranks out.
     Stop {
@@ -55,7 +61,9 @@ pub struct Custodian {
     cache: BlockCache,
     job: Option<Job>,
     stream: u64,
-    dismissals: Vec<oneshot::Sender<Option<String>>>,
+    /// With the time at which each was asked for, while the job may still have a coordinator.
+    doubtful_dismissals: Vec<(Duration, Dismissed)>,
+    dismissals: Vec<Dismissed>,
     stopping: bool,
     retiring: bool,
 }
@@ -67,6 +75,7 @@ impl Custodian {
             cache,
             job: None,
             stream: 0,
+            doubtful_dismissals: vec![],
             dismissals: vec![],
             stopping: false,
             retiring: false,
@@ -90,13 +99,34 @@ impl Custodian {
                 () = tokio::time::sleep(RETIREMENT_DELAY), if self.retiring && self.job.is_none() => return,
             }
             self.job.iter_mut().for_each(|job| job.advance(clock.now()));
-            if let Some(job) = self.job.as_ref().filter(|job| !job.is_winding_down()) {
-                self.dismissals.drain(..).for_each(|done| drop(done.send(job.save_error.clone())));
-            }
+            self.settle_dismissals(clock.now());
             if let Some(job) = self.job.take_if(|job| job.is_over()) {
                 job.close();
+                self.doubtful_dismissals.clear();
             }
             self.note_metrics();
+        }
+    }
+
+    /// Only orphans are dismissed. Whoever asks may be looking at a copy of the job's folder.
+    fn settle_dismissals(&mut self, now: Duration) {
+        let Some(job) = &mut self.job else { return };
+        match job.coordinator_heard_at() {
+            Some(heard) => {
+                let is_refuted = |(asked, _): &mut (Duration, _)| heard > *asked + LAST_WORDS;
+                for (_, done) in self.doubtful_dismissals.extract_if(.., is_refuted) {
+                    let _ =
+                        done.send(Err(format!("they belong to {}, which is running", job.owner)));
+                }
+            }
+            None if self.doubtful_dismissals.is_empty() => {}
+            None => {
+                job.wind_down(now);
+                self.dismissals.extend(self.doubtful_dismissals.drain(..).map(|(_, done)| done));
+            }
+        }
+        if !job.is_winding_down() {
+            self.dismissals.drain(..).for_each(|done| drop(done.send(Ok(job.save_error.clone()))));
         }
     }
 
@@ -127,9 +157,7 @@ impl Custodian {
                 job.detach(&why, now)
             }
             (Call::Dismiss { job: id, done }, Some(job)) if job.id == id => {
-                job.detach("the job was dismissed", now);
-                job.wind_down(now);
-                self.dismissals.push(done);
+                self.doubtful_dismissals.push((now, done));
             }
             (Call::Stop { patience }, job) => {
                 self.stopping = true;

@@ -207,7 +207,7 @@ impl Worker for Service {
         let (job, (done, ended)) = (request.into_inner().id, oneshot::channel());
         let folder = self.host.state.jobs().join(plain_name(&job).map_err(refusal)?);
         self.calls.send(Call::Dismiss { job, done }).await.map_err(refusal)?;
-        let error = ended.await.ok().flatten();
+        let error = ended.await.unwrap_or(Ok(None)).map_err(refusal)?;
         let saved_step = store::checkpoints_in(&folder).last().map(|stamp| stamp.step);
         Ok(Response::new(Dismissal { saved_step, error }))
     }

@@ -40,7 +40,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn attach(site: Site, folder: &JobFolder) -> Result<Self> {
-        let record = folder.cluster_record()?;
+        let record = folder.cluster_record(site.hosts_file.is_none())?;
         let dialer = Dialer::new(&site.keys_folder, record.job.clone(), folder)?;
         let described =
             join_all(site.hosts.iter().map(|host| dialer.describe(host, START_GRACE))).await;

@@ -17,7 +17,14 @@ pub async fn dismiss_orphans(folder: &Path) -> Result<Option<u64>> {
         return Ok(None);
     }
     let folder = JobFolder::claim(folder)?;
-    let mut record = folder.cluster_record()?;
+    let Some(mut record) = ClusterRecord::read(&folder.path())? else { return Ok(None) };
+    if let Some(original) = record.original(&folder) {
+        tracing::info!(
+            "{} is a copy of {original}, whose ranks are left alone",
+            folder.path().display()
+        );
+        return folder.note_orphans_stopped(None).map(|()| None);
+    }
     let keys = Keys::load(&record.keys_folder, Role::Coordinator)
         .context("cannot reach the job's ranks")?;
     let hosts = record.hosts();
@@ -37,7 +44,7 @@ pub async fn dismiss_orphans(folder: &Path) -> Result<Option<u64>> {
     folder.write_cluster_record(&record)?;
     ensure!(
         unreached.is_empty(),
-        "any ranks on these hosts train on until their --orphan_timeout:\n{}",
+        "any ranks on these hosts train on, orphans until their --orphan_timeout:\n{}",
         unreached.join("\n")
     );
     ensure!(

@@ -22,7 +22,9 @@ impl Driver<'_> {
             Action::SendState { host, generation, checkpoint } => {
                 self.send_state(host, generation, checkpoint)
             }
-            Action::Begin { step, rewound } => self.journal.begin(step, rewound)?,
+            Action::Begin { step, rewound } => {
+                self.journal.begin(self.checkpoints.identity(), step, rewound)?
+            }
             Action::Wait(reason) => self.journal.wait(&reason),
             Action::RecordStep(metrics, records) => {
                 if metrics.skipped {
@@ -69,15 +71,17 @@ impl Driver<'_> {
     }
 
     fn send_state(&mut self, host: u32, generation: u64, checkpoint: Option<u64>) {
+        let location = self.folder.location();
         let files = match checkpoint {
             Some(step) => {
                 self.announce_resume(step);
-                coord_checkpoint::FILES.map(|name| self.checkpoints.path(step).join(name)).into()
+                coord_checkpoint::files(&self.checkpoints.path(step))
             }
-            None => self.initial_weights.clone(),
+            None => Ok(self.initial_weights.iter().map(|it| location.follow(it)).collect()),
         };
         let (remote, checkpoints) = (self.fleet.files(host), self.checkpoints.clone());
-        let needs_check = checkpoint.is_some() && self.verified.take() != checkpoint;
+        let needs_check =
+            checkpoint.is_some() && (self.verified.take() != checkpoint || files.is_err());
         self.upload = Some(self.tasks.spawn(async move {
             if needs_check
                 && let Ok(Ok(newest_whole)) =
@@ -86,8 +90,9 @@ impl Driver<'_> {
             {
                 return Done::Event(Event::CheckpointLost { newest_whole });
             }
-            let result =
-                put_all(remote, files, generation).await.map_err(|error| format!("{error:#}"));
+            let result = async { put_all(remote, files?, generation).await }
+                .await
+                .map_err(|error| format!("{error:#}"));
             Done::Event(Event::StateSent { generation, result })
         }));
     }
@@ -101,12 +106,10 @@ impl Driver<'_> {
     fn collect(&mut self, host: u32, stamp: Stamp, reason: SaveReason) {
         self.journal.flush();
         let (checkpoints, remote) = (self.checkpoints.clone(), self.fleet.files(host));
-        let (metrics, name) =
-            (self.journal.metrics_path(), self.fleet.stations[host as usize].host.to_string());
+        let name = self.fleet.stations[host as usize].host.to_string();
         self.tasks.spawn(async move {
-            let collecting = async {
-                checkpoints.collect(remote.context("its host was lost")?, stamp, metrics).await
-            };
+            let collecting =
+                async { checkpoints.collect(remote.context("its host was lost")?, stamp).await };
             let result = collecting.await.map_err(|error| {
                 // What goes wrong on the worker arrives as text.
                 let is_folders_fault = error.chain().any(|cause| cause.is::<std::io::Error>());
@@ -126,7 +129,7 @@ impl Driver<'_> {
         if !self.journal.flush() {
             return;
         }
-        let (path, step) = (self.journal.metrics_path(), self.journal.metrics.last_step());
+        let (path, step) = (self.journal.metrics.path(), self.journal.metrics.last_step());
         self.tasks.spawn_blocking(move || {
             let acknowledge = Acknowledge {
                 metrics_step: sync(&path).ok().map(|()| step),

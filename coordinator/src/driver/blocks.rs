@@ -24,7 +24,8 @@ pub struct Shards {
 }
 
 impl Shards {
-    pub fn new(job: &Job, dataset: Dataset) -> Self {
+    pub fn new(job: &Job, mut dataset: Dataset) -> Self {
+        dataset.hold_open();
         let by_fingerprint = job.shards().iter().map(|shard| shard.fingerprint).zip(0..).collect();
         Self { dataset, by_fingerprint, last_outage: Mutex::default() }
     }

@@ -1,10 +1,10 @@
 //! Everything that the job tells its user: on the terminal, in its logs and in its status file.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use coord_checkpoint::JobIdentity;
 use coord_job::{EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
 use serde::Serialize;
 
@@ -31,6 +31,8 @@ pub struct Journal<'a> {
     /// The newest evaluation, until it is in its file.
     unwritten_results: Option<String>,
     has_begun: bool,
+    /// The steps that the user has been told are missing from the metrics.
+    missing_steps: u64,
     /// A full disk is warned of once, until a write succeeds again.
     is_failing: bool,
 }
@@ -58,7 +60,7 @@ impl<'a> Journal<'a> {
         // A damaged status must not keep a job from resuming.
         let earlier = folder.earlier_status().ok().flatten();
         let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
-        let log = |name| Log::open(folder.path().join(name));
+        let log = |name| Log::open(folder.location(), name);
         Ok(Self {
             folder,
             job,
@@ -66,13 +68,14 @@ impl<'a> Journal<'a> {
             evaluations: log(EVALUATIONS_FILE)?,
             events: log(EVENTS_FILE)?,
             tensorboard,
-            voice: Voice::new(folder.path(), Progress::new(job.steps, log_interval)),
+            voice: Voice::new(folder.location(), Progress::new(job.steps, log_interval)),
             status: Status { step, last_step: job.steps, generation, ..Status::default() },
             profile: Profile::default(),
             published: Status::default(),
             earlier,
             unwritten_results: None,
             has_begun: false,
+            missing_steps: 0,
             is_failing: false,
         })
     }
@@ -119,18 +122,35 @@ impl<'a> Journal<'a> {
     }
 
     /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
-    pub fn begin(&mut self, step: u64, rewound: bool) -> Result<()> {
+    pub fn begin(&mut self, identity: &JobIdentity, step: u64, rewound: bool) -> Result<()> {
         if self.job.train && !std::mem::replace(&mut self.has_begun, true) {
-            self.folder.write_recipe(&self.job.recipe)?;
+            self.folder.write_job(identity, &self.job.recipe)?;
         }
         if rewound {
             self.forget_after(step)?;
         }
         (self.status.state, self.status.step, self.status.waiting_for) =
             (State::Running, step, None);
+        self.tell_of_missing_steps(step);
         self.voice.progress.begin();
         self.publish();
         Ok(())
+    }
+
+    fn tell_of_missing_steps(&mut self, step: u64) {
+        let missing = if self.job.train { self.metrics.missing_up_to(step) } else { 0 };
+        if missing > std::mem::replace(&mut self.missing_steps, missing) {
+            let last = self.metrics.last_step();
+            let which = match step.saturating_sub(last) == missing {
+                true => format!("steps {} to {step}", last + 1),
+                false => format!("{missing} of the steps up to {}", step.max(last)),
+            };
+            let reason = format!(
+                "{} has lost {which}, and will have a gap there. The weights are not affected. To close it, stop the job and put those lines back from a copy",
+                self.metrics.path().display()
+            );
+            self.record(EventKind::MetricsMissing, step, reason);
+        }
     }
 
     fn forget_after(&mut self, step: u64) -> Result<()> {
@@ -165,16 +185,20 @@ impl<'a> Journal<'a> {
         self.record_event(&JobEvent { event, step, rank: None, reason });
     }
 
+    /// At the step that the job has reached.
+    pub fn record_now(&mut self, event: EventKind, reason: String) {
+        self.record(event, self.status.step, reason);
+    }
+
     pub fn record_event(&mut self, event: &JobEvent) {
         use EventKind::*;
         let checkpoint = self.folder.path().join(checkpoint_folder(event.step));
         let (about, reason) = (About::event(event), &event.reason);
         let checkpoint = checkpoint.display();
         match event.event {
-            Join | Leave => self.voice.say(about, reason),
-            Loss | SetAside | Slow | Disconnected | Waiting | Rewound => {
-                self.voice.warn(about, reason)
-            }
+            Join | Leave | FolderMoved => self.voice.say(about, reason),
+            Loss | SetAside | Slow | Disconnected | Waiting | Rewound | FolderRestored
+            | MetricsMissing => self.voice.warn(about, reason),
             Checkpoint => self.voice.say(about, &format!("saved {checkpoint}")),
             CheckpointFailed => self.voice.warn(
                 about,
@@ -214,6 +238,10 @@ impl<'a> Journal<'a> {
 
     pub fn publish(&mut self) {
         self.voice.flush();
+        // A folder that was deleted is about to be made again.
+        if !self.folder.scratch().is_dir() {
+            return;
+        }
         let written = self.write_logs().and_then(|()| match self.published == self.status {
             true => Ok(()),
             false => self.folder.write_status(&self.status, Durability::Cached),
@@ -222,6 +250,18 @@ impl<'a> Journal<'a> {
             self.is_failing = false;
             self.published.clone_from(&self.status);
         }
+    }
+
+    pub fn lacks_logs(&self) -> bool {
+        [&self.metrics, &self.evaluations, &self.events].into_iter().any(Log::is_displaced)
+    }
+
+    /// Puts the logs and the status back into a folder that has lost them.
+    pub fn restore(&mut self) -> Result<()> {
+        self.published = Status::default();
+        [&mut self.metrics, &mut self.evaluations, &mut self.events]
+            .into_iter()
+            .try_for_each(Log::restore)
     }
 
     fn write_logs(&mut self) -> Result<()> {
@@ -250,10 +290,6 @@ impl<'a> Journal<'a> {
         written.is_ok()
     }
 
-    pub fn metrics_path(&self) -> PathBuf {
-        self.metrics.path().clone()
-    }
-
     pub fn end(&mut self, outcome: &Outcome, saved_step: Option<u64>) -> Result<()> {
         self.voice.progress.end();
         if self.job.profile && self.has_begun {
@@ -272,6 +308,9 @@ impl<'a> Journal<'a> {
             if state == State::Finished {
                 self.forget_after(step)?;
             }
+        }
+        if state != State::Failed {
+            self.tell_of_missing_steps(self.status.step);
         }
         let error = (state == State::Failed).then(|| reason.into());
         (self.status.state, self.status.error, self.status.waiting_for) = (state, error, None);

@@ -10,6 +10,7 @@ mod news;
 mod overview;
 mod past;
 mod start;
+mod upkeep;
 mod voice;
 
 use std::path::PathBuf;
@@ -17,14 +18,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use coord_job::{Job, OrRefuse, Refusal, StallFreeClock, Supervision};
+use coord_job::{Job, OrRefuse, Refusal, Report, StallFreeClock, Supervision};
 use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::checkpoints::Checkpoints;
-use crate::folder::{ClusterRecord, JobFolder};
+use crate::folder::{ClusterRecord, JobFolder, Upkeep};
 use crate::interruptions::{Interruption, Interruptions};
 use crate::machine::{Event, Machine, MemberId, Outcome};
 use crate::{Cluster, TensorBoard};
@@ -35,7 +36,8 @@ use journal::Journal;
 
 /// How often deadlines and the status file are seen to.
 const TICK: Duration = Duration::from_millis(50);
-const HOSTS_FILE_INTERVAL: Duration = Duration::from_millis(500);
+/// How often the hosts file and the job's folder are looked at.
+const READING_INTERVAL: Duration = Duration::from_millis(500);
 const ACKNOWLEDGE_INTERVAL: Duration = Duration::from_secs(5);
 /// Of a diverged step's records, this many are named in the error.
 const RECORDS_SHOWN: usize = 8;
@@ -88,6 +90,7 @@ struct Driver<'a> {
     clock: StallFreeClock,
     fleet: Fleet<'a>,
     folder: &'a JobFolder,
+    upkeep: Upkeep,
     journal: Journal<'a>,
     record: ClusterRecord,
     checkpoints: Checkpoints,
@@ -115,7 +118,7 @@ fn every(period: Duration) -> Interval {
 impl Driver<'_> {
     async fn drive(&mut self, interruptions: &mut Interruptions) -> Result<Outcome> {
         let [mut ticks, mut beats, mut readings, mut acknowledgements] =
-            [TICK, self.beat_interval, HOSTS_FILE_INTERVAL, ACKNOWLEDGE_INTERVAL].map(every);
+            [TICK, self.beat_interval, READING_INTERVAL, ACKNOWLEDGE_INTERVAL].map(every);
         let mut news = Vec::new();
         loop {
             tokio::select! {
@@ -137,11 +140,14 @@ impl Driver<'_> {
                     self.survey();
                 }
                 _ = acknowledgements.tick() => self.acknowledge_metrics(),
-                _ = readings.tick() => match self.hosts_file.as_mut().and_then(HostsFile::change) {
-                    Some(Ok(hosts)) => self.on_hosts_file(hosts)?,
-                    Some(Err(error)) => self.journal.warn(&format!("the job keeps its hosts: {error}")),
-                    None => {}
-                },
+                _ = readings.tick() => {
+                    self.tend_folder(false);
+                    match self.hosts_file.as_mut().and_then(HostsFile::change) {
+                        Some(Ok(hosts)) => self.on_hosts_file(hosts)?,
+                        Some(Err(error)) => self.journal.warn(&format!("the job keeps its hosts: {error}")),
+                        None => {}
+                    }
+                }
             }
             for action in self.machine.poll(self.clock.now()) {
                 if let Some(outcome) = self.perform(action)? {
@@ -154,6 +160,16 @@ impl Driver<'_> {
     fn handle(&mut self, event: Option<Event>) {
         if let Some(Event::CheckpointLost { newest_whole }) = event {
             (self.saved_step, self.verified) = (newest_whole, newest_whole);
+        }
+        // Either may end the job on a checkpoint that was saved long ago.
+        let may_end = match &event {
+            Some(Event::Report { report: Report::Evaluated { stamp, .. }, .. }) => {
+                self.saved_step == Some(stamp.step)
+            }
+            other => matches!(other, Some(Event::StopRequested)),
+        };
+        if may_end {
+            self.has_lost_checkpoint();
         }
         event.into_iter().for_each(|event| self.machine.handle(event, self.clock.now()));
     }
@@ -176,6 +192,7 @@ impl Driver<'_> {
 
     async fn finish(mut self, mut outcome: Outcome, job: &Job) -> Result<Option<PathBuf>> {
         self.tasks.shutdown().await;
+        self.tend_folder(true);
         // After a failure, a checkpoint that is still on a worker may be the newest.
         self.fleet.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
         let mut model = None;

@@ -13,7 +13,7 @@ use super::journal::Journal;
 use super::{Driver, Launch, Tolerance, past};
 use crate::Cluster;
 use crate::checkpoints::Checkpoints;
-use crate::folder::JobFolder;
+use crate::folder::{JobFolder, Upkeep};
 use crate::machine::{Event, Machine, Past, Rules};
 
 impl<'a> Driver<'a> {
@@ -35,7 +35,8 @@ impl<'a> Driver<'a> {
         let Cluster { site, dialer, mut record, held, members } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
-        let checkpoints = Checkpoints::new(folder, companions, tolerance.checkpoints_kept);
+        let checkpoints = Checkpoints::new(folder, companions, tolerance.checkpoints_kept)?;
+        checkpoints.check_none_is_foreign()?;
         let saved_step = checkpoints.newest_whole()?;
         if let Some(step) = saved_step {
             check_resumable(job, &checkpoints, step, !initial_weights.is_empty())?;
@@ -64,6 +65,7 @@ impl<'a> Driver<'a> {
             clock: StallFreeClock::start(),
             fleet: Fleet::new(job, supervision, site.wishes, dialer),
             folder,
+            upkeep: Upkeep::new(folder),
             journal,
             record,
             checkpoints,
@@ -94,6 +96,10 @@ impl<'a> Driver<'a> {
             driver.fleet.add(host, held.map(|held| (held, own)))?;
         }
         former.into_iter().for_each(|host| driver.fleet.visit(host));
+        // Its id must be stored before a checkpoint that a host has kept is sealed with it.
+        if let Some(recipe) = folder.recipe()? {
+            folder.write_job(driver.checkpoints.identity(), &recipe)?;
+        }
         driver.write_record()?;
         folder.announce_page();
         saved_step

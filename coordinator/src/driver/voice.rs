@@ -1,9 +1,8 @@
 //! Says each of the job's lines twice: on standard error, above any bar, and in `logs/`.
 
-use std::path::Path;
-
 use coord_job::{JobEvent, StepMetrics};
 
+use crate::folder::Location;
 use crate::folder::output::{OutputLog, Source};
 use crate::progress::Progress;
 
@@ -29,7 +28,7 @@ pub struct Voice {
 }
 
 impl Voice {
-    pub fn new(folder: &Path, progress: Progress) -> Self {
+    pub fn new(folder: Location, progress: Progress) -> Self {
         Self { progress, files: OutputLog::new(folder), is_failing: false }
     }
 

@@ -8,11 +8,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, JobFolder, read_versioned};
+use super::{Damaged, JobFolder, read_versioned, with_remedy};
 use crate::hosts::{Devices, Host};
 
 pub(crate) const RECORD_FILE: &str = "cluster.json";
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 says in which folder it was written.
+const FORMAT_VERSION: u32 = 2;
 /// The file is touched more often than this while its coordinator lives.
 const TOUCH_MARGIN: Duration = Duration::from_secs(30);
 
@@ -37,17 +38,70 @@ pub(crate) struct ClusterRecord {
     pub hosts: BTreeSet<Address>,
     /// How long after the coordinator's end they may train on.
     pub lease_seconds: u64,
+    /// `None` in version 1.
+    #[serde(default)]
+    written_in: Option<FolderId>,
+    /// The folder is a copy, and `job` is still the original's name.
+    #[serde(default)]
+    is_copy: bool,
     #[serde(skip)]
     age: Duration,
 }
 
+/// A copy of a folder has another inode, and one that was renamed has the same.
+#[derive(Clone, Serialize, Deserialize)]
+struct FolderId {
+    /// Only to be shown and looked at, so what is not Unicode is replaced.
+    path: String,
+    inode: u64,
+}
+
+/// How a folder relates to the one in which its record was written.
+enum Kinship {
+    Same,
+    Copy,
+    /// A move to another disk looks like a copy whose original is out of sight.
+    Unknown,
+}
+
+fn identity(folder: &Path) -> Option<(u64, u64)> {
+    coord_os::files::identity(folder, &folder.metadata().ok()?).ok()
+}
+
 impl ClusterRecord {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let remedy = "Run the job's `coord launch` again, which mends it and takes over any ranks that are left";
+        Self::read_or_damaged(folder).map_err(|error| with_remedy(error, remedy))
+    }
+
+    fn read_or_damaged(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(RECORD_FILE);
         let age =
             path.metadata().and_then(|file| file.modified()).ok().and_then(|at| at.elapsed().ok());
         let record = read_versioned::<Self>(&path, FORMAT_VERSION)?;
         Ok(record.map(|record| Self { age: age.unwrap_or_default(), ..record }))
+    }
+
+    fn kinship(&self, folder: &JobFolder) -> Kinship {
+        let Some(FolderId { path, inode }) = &self.written_in else { return Kinship::Same };
+        let (original, here) = (Path::new(path), identity(&folder.path()));
+        let has_this_job = |it: Self| it.job == self.job;
+        let is_elsewhere = identity(original) != here
+            && Self::read(original).ok().flatten().is_some_and(has_this_job);
+        if is_elsewhere || self.is_copy {
+            Kinship::Copy
+        // Some network file systems number their inodes anew at each mount.
+        } else if here.is_some_and(|(_, here)| here == *inode) || original == folder.full_path() {
+            Kinship::Same
+        } else {
+            Kinship::Unknown
+        }
+    }
+
+    /// The folder whose ranks these are, unless that is `folder`.
+    pub fn original(&self, folder: &JobFolder) -> Option<&str> {
+        let written_in = self.written_in.as_ref();
+        written_in.filter(|_| !matches!(self.kinship(folder), Kinship::Same)).map(|it| &*it.path)
     }
 
     pub fn hosts(&self) -> Vec<Host> {
@@ -81,24 +135,51 @@ impl ClusterRecord {
 }
 
 impl JobFolder {
-    /// A folder in which nothing has trained gets a new id, since its recipe may yet change.
-    pub(crate) fn cluster_record(&self) -> Result<ClusterRecord> {
-        let stored = ClusterRecord::read(&self.path)?;
+    /// The record for a launch to go on from. `is_local` is for one that starts its own worker.
+    pub(crate) fn cluster_record(&self, is_local: bool) -> Result<ClusterRecord> {
+        let new_name = || uuid::Uuid::new_v4().to_string();
+        let named = |job| ClusterRecord { job, ..ClusterRecord::default() };
+        // A folder in which nothing has trained gets a new name, since its recipe may yet change.
         let has_trained = self.recipe().is_ok_and(|recipe| recipe.is_some());
-        Ok(stored.filter(|_| has_trained).unwrap_or_else(|| ClusterRecord {
-            format_version: FORMAT_VERSION,
-            job: uuid::Uuid::new_v4().to_string(),
-            ..ClusterRecord::default()
-        }))
+        let stored = match ClusterRecord::read_or_damaged(&self.path()) {
+            Err(error) if error.is::<Damaged>() => {
+                tracing::warn!("{error:#}. It is made again, from what the job's hosts hold");
+                self.earlier_name().map(named)
+            }
+            other => other?,
+        };
+        let Some(stored) = stored.filter(|_| has_trained) else { return Ok(named(new_name())) };
+        Ok(match stored.kinship(self) {
+            Kinship::Same => stored,
+            // What the hosts hold may be the newest state of a job that has moved.
+            Kinship::Unknown if !stored.hosts.is_empty() => stored,
+            // A local worker's state was copied with the folder, and is filed under the old name.
+            Kinship::Copy | Kinship::Unknown => ClusterRecord {
+                job: if is_local { stored.job } else { new_name() },
+                is_copy: is_local,
+                seats: vec![],
+                hosts: BTreeSet::new(),
+                ..stored
+            },
+        })
     }
 
     pub(crate) fn write_cluster_record(&self, record: &ClusterRecord) -> Result<()> {
-        self.replace_file(RECORD_FILE, &serde_json::to_vec(record)?, Durability::Synced)
+        let path = self.full_path().to_string_lossy().into_owned();
+        let written_in = identity(&self.path()).map(|(_, inode)| FolderId { path, inode });
+        let record = ClusterRecord { format_version: FORMAT_VERSION, written_in, ..record.clone() };
+        self.keep_file(RECORD_FILE, serde_json::to_vec(&record)?)
+    }
+
+    /// The name in the record that this launch has written.
+    pub(super) fn written_name(&self) -> Option<String> {
+        let kept = self.kept.lock().unwrap();
+        serde_json::from_slice::<ClusterRecord>(kept.get(RECORD_FILE)?).ok().map(|it| it.job)
     }
 
     /// Shows that the coordinator is still renewing leases.
     pub(crate) fn touch_cluster_record(&self) {
-        let _ = File::open(self.path.join(RECORD_FILE))
+        let _ = File::open(self.path().join(RECORD_FILE))
             .and_then(|file| file.set_modified(SystemTime::now()));
     }
 }

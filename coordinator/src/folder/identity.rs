@@ -4,40 +4,75 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_checkpoint::JobIdentity;
 use coord_job::{Job, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Durability, JobFolder, read_versioned};
+use super::{JOB_FILE, JobFolder, Log, METRICS_FILE, read_versioned, with_remedy};
+use crate::checkpoints::steps_in;
 
-pub(crate) const JOB_FILE: &str = "job.json";
-/// Version 2 names the optimizer and its schedule, which in version 1 are Google's.
-const FORMAT_VERSION: u32 = 2;
+/// Version 2 names the optimizer and its schedule, which in version 1 are Google's. Version 3 has
+/// the job's id.
+const FORMAT_VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     format_version: u32,
+    #[serde(flatten)]
+    identity: Option<JobIdentity>,
     recipe: Recipe,
 }
 
+fn stored_in(folder: &Path) -> Result<Option<Stored>> {
+    read_versioned(&folder.join(JOB_FILE), FORMAT_VERSION).map_err(|error| {
+        let remedy = format!(
+            "Restore it from a copy, or give --init_checkpoint {} and another --output_dir to go on from the newest weights",
+            folder.display()
+        );
+        with_remedy(error, &remedy)
+    })
+}
+
 pub(crate) fn recipe_in(folder: &Path) -> Result<Option<Recipe>> {
-    Ok(read_versioned::<Stored>(&folder.join(JOB_FILE), FORMAT_VERSION)?.map(|it| it.recipe))
+    Ok(stored_in(folder)?.map(|it| it.recipe))
 }
 
 impl JobFolder {
     /// The recipe of the job that has trained here, if one has.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        recipe_in(&self.path)
+        recipe_in(&self.path())
+    }
+
+    /// A job that has no id yet gets that of this launch.
+    pub(crate) fn identity(&self) -> Result<JobIdentity> {
+        let anonymous_up_to = match stored_in(&self.path())? {
+            Some(Stored { identity: Some(identity), .. }) => return Ok(identity),
+            Some(_) => self.furthest_step()?,
+            None => None,
+        };
+        Ok(JobIdentity { id: self.location.launch().into(), anonymous_up_to })
+    }
+
+    /// By the job's own account, which reaches the disk before a checkpoint does. Only where that
+    /// is gone are the checkpoints believed.
+    fn furthest_step(&self) -> Result<Option<u64>> {
+        let recorded = Log::open(self.location(), METRICS_FILE)?.last_step();
+        match self.earlier_status().ok().flatten() {
+            Some(status) => Ok(Some(recorded.max(status.step))),
+            None if recorded > 0 => Ok(Some(recorded)),
+            None => Ok(steps_in(&self.path())?.pop()),
+        }
     }
 
     /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.
     pub fn check_job(&self, job: &Job) -> Result<()> {
-        let folder = self.path.display();
+        let path = self.path();
+        let folder = path.display();
         let Some(stored) = self.recipe()? else {
-            for entry in fs::read_dir(&self.path)? {
+            for entry in fs::read_dir(&path)? {
                 let name = entry?.file_name().to_string_lossy().into_owned();
-                if name.starts_with("checkpoint-") || name == "final" || name == super::METRICS_FILE
-                {
+                if name.starts_with("checkpoint-") || name == "final" || name == METRICS_FILE {
                     bail!(
                         "{folder} holds a different job: it has {name} but no {JOB_FILE}. Choose another --output_dir"
                     );
@@ -61,9 +96,10 @@ impl JobFolder {
         Ok(())
     }
 
-    pub(crate) fn write_recipe(&self, recipe: &Recipe) -> Result<()> {
-        let stored = Stored { format_version: FORMAT_VERSION, recipe: recipe.clone() };
-        self.replace_file(JOB_FILE, &serde_json::to_vec_pretty(&stored)?, Durability::Synced)
+    pub(crate) fn write_job(&self, identity: &JobIdentity, recipe: &Recipe) -> Result<()> {
+        let (identity, recipe) = (Some(identity.clone()), recipe.clone());
+        let stored = Stored { format_version: FORMAT_VERSION, identity, recipe };
+        self.keep_file(JOB_FILE, serde_json::to_vec_pretty(&stored)?)
     }
 }
 

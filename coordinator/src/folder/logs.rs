@@ -1,34 +1,46 @@
 //! Files with one JSON object a line: metrics, evaluations and events.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use coord_os::files::truncate;
 use serde::{Deserialize, Serialize};
 
+use super::{Location, leads_to};
+
 /// Lines that a full disk has no room for wait in memory, and only whole lines reach the file.
 pub(crate) struct Log {
-    path: PathBuf,
+    folder: Location,
+    name: &'static str,
     /// The length of its whole lines.
     whole_bytes: u64,
-    /// Opened at the first write, so that a launch which is refused leaves no file.
+    /// Created at the first write, so that a launch which is refused leaves none. It then stays
+    /// open, and so outlasts its own deletion.
     file: Option<File>,
     /// With their steps.
     unwritten: Vec<(u64, Vec<u8>)>,
     last_step: u64,
+    /// How many lines have a step, the unwritten ones included.
+    lines: u64,
 }
 
 impl Log {
-    pub fn open(path: PathBuf) -> Result<Self> {
-        let mut log = Self { path, whole_bytes: 0, file: None, unwritten: vec![], last_step: 0 };
-        log.measure_up_to(u64::MAX)?;
+    pub fn open(folder: Location, name: &'static str) -> Result<Self> {
+        let path = folder.path().join(name);
+        let file = match options().open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            other => Some(other.with_context(|| format!("cannot open {}", path.display()))?),
+        };
+        let mut log =
+            Self { folder, name, whole_bytes: 0, file, unwritten: vec![], last_step: 0, lines: 0 };
+        log.measure_up_to(u64::MAX).with_context(|| format!("cannot read {}", path.display()))?;
         Ok(log)
     }
 
-    pub fn path(&self) -> &PathBuf {
-        &self.path
+    pub fn path(&self) -> PathBuf {
+        self.folder.path().join(self.name)
     }
 
     /// That of the last line.
@@ -36,13 +48,16 @@ impl Log {
         self.last_step
     }
 
+    /// Of a log with a line for each step: how many it lacks, of those up to `step` or its last.
+    pub fn missing_up_to(&self, step: u64) -> u64 {
+        step.max(self.last_step).saturating_sub(self.lines)
+    }
+
     /// Drops the lines after `step`, so that each step will stand once.
     pub fn forget_after(&mut self, step: u64) -> Result<()> {
         if self.last_step > step {
-            self.measure_up_to(step)?;
-            self.unwritten.retain(|&(of, _)| of <= step);
-            self.last_step = self.unwritten.last().map_or(self.last_step, |&(of, _)| of);
-            self.file = Some(self.open_at_end().with_context(|| self.unwritable())?);
+            (self.measure_up_to(step).and_then(|()| self.trim().map(drop)))
+                .with_context(|| self.unwritable())?;
         }
         Ok(())
     }
@@ -50,10 +65,13 @@ impl Log {
     pub fn append(&mut self, step: u64, line: &impl Serialize) {
         let line = serde_json::to_string(line).expect("a line's keys are strings") + "\n";
         self.unwritten.push((step, line.into()));
-        self.last_step = step;
+        (self.last_step, self.lines) = (step, self.lines + 1);
     }
 
     pub fn flush(&mut self) -> Result<()> {
+        if self.unwritten.is_empty() {
+            return Ok(());
+        }
         let mut written = 0;
         let result = self.write_lines(&mut written);
         self.unwritten.drain(..written);
@@ -61,49 +79,89 @@ impl Log {
     }
 
     fn write_lines(&mut self, written: &mut usize) -> io::Result<()> {
+        let mut file = self.trim()?;
         for (_, line) in &self.unwritten {
-            let mut file = self.file.take().map_or_else(|| self.open_at_end(), Ok)?;
             file.write_all(line).inspect_err(|_| drop(truncate(&file, self.whole_bytes)))?;
-            self.whole_bytes += line.len() as u64;
-            (self.file, *written) = (Some(file), *written + 1);
+            (self.whole_bytes, *written) = (self.whole_bytes + line.len() as u64, *written + 1);
         }
         Ok(())
     }
 
-    fn open_at_end(&self) -> io::Result<File> {
-        let file = OpenOptions::new().append(true).create(true).open(&self.path)?;
-        truncate(&file, self.whole_bytes).map(|()| file)
+    /// The file, made if need be, with nothing after its whole lines.
+    fn trim(&mut self) -> io::Result<File> {
+        let file = match &self.file {
+            Some(file) => file.try_clone()?,
+            None => self.file.insert(options().create(true).open(self.path())?).try_clone()?,
+        };
+        let length = file.metadata()?.len();
+        // Somebody has cut it short, and the old length would fill it with zeros.
+        if length < self.whole_bytes {
+            self.measure_up_to(u64::MAX)?;
+        }
+        if length > self.whole_bytes {
+            truncate(&file, self.whole_bytes)?;
+        }
+        Ok(file)
+    }
+
+    /// Whether the file has been deleted, or another put in its place.
+    pub fn is_displaced(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| !leads_to(&self.path(), file))
+    }
+
+    /// Gives a file that is displaced its name again.
+    pub fn restore(&mut self) -> Result<()> {
+        let Some(mut file) = self.file.as_ref().filter(|_| self.is_displaced()) else {
+            return Ok(());
+        };
+        let (draft, path) = (self.folder.scratch().join(self.name), self.path());
+        let mut copy = || {
+            let mut copy = File::create(&draft)?;
+            file.rewind()?;
+            io::copy(&mut file.take(self.whole_bytes), &mut copy)?;
+            copy.sync_all()?;
+            fs::rename(&draft, &path)?;
+            options().open(&path)
+        };
+        self.file = Some(copy().with_context(|| self.unwritable())?);
+        Ok(())
     }
 
     fn unwritable(&self) -> String {
-        format!("cannot write {}", self.path.display())
+        format!("cannot write {}", self.path().display())
     }
 
-    fn measure_up_to(&mut self, step: u64) -> Result<()> {
+    /// Takes the log to end at `step`.
+    fn measure_up_to(&mut self, step: u64) -> io::Result<()> {
         #[derive(Deserialize)]
         struct Line {
             step: u64,
         }
-        (self.whole_bytes, self.last_step) = (0, 0);
-        let unreadable = || format!("cannot read {}", self.path.display());
-        let mut reader = match File::open(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            other => BufReader::new(other.with_context(unreadable)?),
-        };
-        let mut line = Vec::new();
-        while reader.read_until(b'\n', &mut line).with_context(unreadable)? > 0
-            && line.ends_with(b"\n")
-        {
-            match serde_json::from_slice::<Line>(&line) {
-                Ok(line) if line.step > step => break,
-                Ok(line) => self.last_step = line.step,
-                Err(_) => {}
+        (self.whole_bytes, self.last_step, self.lines) = (0, 0, 0);
+        if let Some(file) = &self.file {
+            let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+            reader.rewind()?;
+            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                match serde_json::from_slice::<Line>(&line) {
+                    Ok(line) if line.step > step => break,
+                    Ok(line) => (self.last_step, self.lines) = (line.step, self.lines + 1),
+                    Err(_) => {}
+                }
+                self.whole_bytes += line.len() as u64;
+                line.clear();
             }
-            self.whole_bytes += line.len() as u64;
-            line.clear();
         }
+        self.unwritten.retain(|&(of, _)| of <= step);
+        self.last_step = self.unwritten.last().map_or(self.last_step, |&(of, _)| of);
+        self.lines += self.unwritten.len() as u64;
         Ok(())
     }
+}
+
+fn options() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).append(true);
+    options
 }
 
 #[cfg(test)]
@@ -117,7 +175,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("log");
             std::fs::write(&path, format!("{whole}{{\"step\":3,\"lo")).unwrap();
-            let mut log = Log::open(path.clone()).unwrap();
+            let mut log = Log::open(Location::claim(folder.path()).unwrap(), "log").unwrap();
             assert_eq!(log.last_step(), 2);
             log.forget_after(step).unwrap();
             log.append(9, &"next");

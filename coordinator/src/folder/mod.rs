@@ -2,29 +2,35 @@
 
 mod cluster_record;
 mod identity;
+mod location;
 mod logs;
 pub mod output;
 mod settings;
 pub mod status;
 mod tail;
+mod upkeep;
 
-use std::fs::{self, File, TryLockError};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use coord_os::files;
 use coord_telemetry::http::Server;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
+pub(crate) use coord_checkpoint::JOB_FILE;
 pub(crate) use files::sync;
-pub(crate) use identity::{JOB_FILE, recipe_in};
+pub(crate) use identity::recipe_in;
+pub use location::Location;
 pub(crate) use logs::Log;
 pub use settings::SETTINGS_FILE;
 pub(crate) use tail::Tail;
+pub(crate) use upkeep::{Change, Upkeep};
 
 pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
 pub(crate) const EVALUATIONS_FILE: &str = "evaluations.jsonl";
@@ -37,56 +43,36 @@ pub(crate) const SCRATCH_FOLDER: &str = ".coord-scratch";
 
 /// An output folder that no other coordinator is using.
 pub struct JobFolder {
-    path: PathBuf,
+    location: Location,
     was_created: bool,
-    /// Tells this launch's status from that of an earlier one.
-    launch: String,
     page: Option<Server>,
-    _lock: File,
+    /// The files that say what job this is, to be written again if they are deleted.
+    kept: Mutex<BTreeMap<&'static str, Vec<u8>>>,
 }
 
 impl JobFolder {
     pub fn claim(path: &Path) -> Result<Self> {
-        let unusable = || {
-            format!(
-                "cannot use {} as --output_dir. Name a folder that you may write",
-                path.display()
-            )
-        };
         let was_created = !path.exists();
-        fs::create_dir_all(path).with_context(unusable)?;
-        let mut lock = files::open_lock(&path.join(LOCK_FILE)).with_context(unusable)?;
-        // `coord status` holds the lock for an instant, to see whether anyone else does.
-        let mut attempts = 0..20;
-        while let Err(error) = files::try_lock(&lock) {
-            match error {
-                TryLockError::Error(error) => return Err(error).with_context(unusable),
-                TryLockError::WouldBlock if attempts.next().is_some() => {
-                    std::thread::sleep(Duration::from_millis(10))
-                }
-                TryLockError::WouldBlock => bail!(
-                    "another coordinator is using {0}. End its job with `coord stop {0}`, or choose another --output_dir",
-                    path.display()
-                ),
-            }
-        }
-        let launch = uuid::Uuid::new_v4().to_string();
-        files::truncate(&lock, 0)
-            .and_then(|()| lock.write_all(launch.as_bytes()))
-            .with_context(unusable)?;
-        let folder = Self { path: path.into(), was_created, launch, page: None, _lock: lock };
-        folder.clear_leftovers();
-        fs::create_dir_all(folder.scratch()).with_context(unusable)?;
-        Ok(folder)
+        Ok(Self {
+            location: Location::claim(path)?,
+            was_created,
+            page: None,
+            kept: Mutex::default(),
+        })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Where the folder is now. To keep it for later, keep its [`location`](Self::location).
+    pub fn path(&self) -> PathBuf {
+        self.location.path()
+    }
+
+    pub fn location(&self) -> Location {
+        self.location.clone()
     }
 
     /// Serves the job's page and metrics for as long as the folder is held.
     pub fn serve_page(&mut self, listen: SocketAddr) -> Result<()> {
-        let server = crate::watching::serve(&self.path, listen)
+        let server = crate::watching::serve(self.location(), listen)
             .with_context(|| format!("cannot serve the job's page on {listen}"))?;
         self.page = Some(server);
         Ok(())
@@ -101,17 +87,13 @@ impl JobFolder {
 
     /// A folder that is emptied when the job starts and removed when it ends.
     pub fn scratch(&self) -> PathBuf {
-        self.path.join(SCRATCH_FOLDER)
+        self.location.scratch()
     }
 
-    /// The file that `coord stop` creates.
-    pub(crate) fn stop_request(&self) -> PathBuf {
-        self.path.join(STOP_FILE)
-    }
-
-    fn clear_leftovers(&self) {
-        let _ = fs::remove_dir_all(self.scratch());
-        let _ = fs::remove_file(self.stop_request());
+    /// Replaces a file that must come back if it is deleted.
+    fn keep_file(&self, name: &'static str, contents: Vec<u8>) -> Result<()> {
+        self.kept.lock().unwrap().insert(name, contents.clone());
+        self.replace_file(name, &contents, Durability::Synced)
     }
 
     /// Readers see the old contents or the new, never a part.
@@ -121,7 +103,8 @@ impl JobFolder {
         contents: &[u8],
         durability: Durability,
     ) -> Result<()> {
-        let (draft, path) = (self.scratch().join(name), self.path.join(name));
+        let folder = self.path();
+        let (draft, path) = (self.scratch().join(name), folder.join(name));
         let write = || {
             let mut file = File::create(&draft)?;
             file.write_all(contents)?;
@@ -129,7 +112,7 @@ impl JobFolder {
                 file.sync_all()?;
             }
             fs::rename(&draft, &path)?;
-            if durability == Durability::Synced { sync(&self.path) } else { Ok(()) }
+            if durability == Durability::Synced { sync(&folder) } else { Ok(()) }
         };
         write().with_context(|| format!("cannot write {}", path.display()))
     }
@@ -137,13 +120,15 @@ impl JobFolder {
 
 impl Drop for JobFolder {
     fn drop(&mut self) {
-        self.clear_leftovers();
         // A launch that was refused leaves no folder of its own making.
-        if self.was_created && fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) {
-            let _ = fs::remove_file(self.path.join(LOCK_FILE));
-            let _ = fs::remove_dir(&self.path);
-        }
+        self.location.release(self.was_created);
     }
+}
+
+/// Whether `path` is still the name of an open file.
+fn leads_to(path: &Path, file: &File) -> bool {
+    let identity = |file: std::io::Result<fs::Metadata>| files::identity(path, &file.ok()?).ok();
+    identity(path.metadata()).is_some_and(|found| Some(found) == identity(file.metadata()))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -152,13 +137,27 @@ pub(crate) enum Durability {
     Cached,
 }
 
+#[derive(Debug)]
+struct Damaged(PathBuf);
+
+impl std::fmt::Display for Damaged {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} is damaged, or was not written by coord", self.0.display())
+    }
+}
+
+/// Says what to do about a file that is [`Damaged`].
+fn with_remedy(error: anyhow::Error, remedy: &str) -> anyhow::Error {
+    if error.is::<Damaged>() { anyhow::anyhow!("{error:#}. {remedy}") } else { error }
+}
+
 /// `None` if there is no such file.
 fn read_versioned<T: DeserializeOwned>(path: &Path, newest_version: u32) -> Result<Option<T>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         other => other.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    let foreign = || format!("{} is damaged, or was not written by coord", path.display());
+    let foreign = || Damaged(path.into());
     let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(foreign)?;
     let version = value["format_version"].as_u64().with_context(foreign)?;
     ensure!(

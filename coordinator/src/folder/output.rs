@@ -10,6 +10,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use coord_telemetry::timestamp;
 
+use super::Location;
+
 pub(crate) const LOGS_FOLDER: &str = "logs";
 /// What may wait in memory for a disk that is full. Further lines are only counted.
 const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
@@ -50,7 +52,7 @@ pub(crate) fn sources(job_folder: &Path) -> Result<Vec<Source>> {
 
 /// It keeps no file open, since a job may have more ranks than a process has descriptors.
 pub struct OutputLog {
-    folder: PathBuf,
+    job_folder: Location,
     unwritten: BTreeMap<Source, Vec<u8>>,
     unwritten_bytes: usize,
     lines_dropped: u64,
@@ -58,9 +60,9 @@ pub struct OutputLog {
 }
 
 impl OutputLog {
-    pub fn new(job_folder: &Path) -> Self {
+    pub fn new(job_folder: Location) -> Self {
         Self {
-            folder: job_folder.join(LOGS_FOLDER),
+            job_folder,
             unwritten: BTreeMap::new(),
             unwritten_bytes: 0,
             lines_dropped: 0,
@@ -84,11 +86,19 @@ impl OutputLog {
     }
 
     pub fn flush(&mut self) -> Result<()> {
+        if self.unwritten.is_empty() && self.lines_dropped == 0 {
+            return Ok(());
+        }
         self.is_failing = true;
+        // A folder that was deleted is about to be made again.
+        if !self.job_folder.is_held() {
+            return Ok(());
+        }
+        let folder = self.job_folder.path().join(LOGS_FOLDER);
+        let _ = fs::create_dir(&folder);
         while let Some(mut entry) = self.unwritten.first_entry() {
-            let (path, before) = (self.folder.join(entry.key().file_name()), entry.get().len());
-            let written =
-                fs::create_dir_all(&self.folder).and_then(|()| drain_into(&path, entry.get_mut()));
+            let (path, before) = (folder.join(entry.key().file_name()), entry.get().len());
+            let written = drain_into(&path, entry.get_mut());
             self.unwritten_bytes -= before - entry.get().len();
             written.with_context(|| format!("cannot write {}", path.display()))?;
             entry.remove();

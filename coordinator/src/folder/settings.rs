@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use coord_job::Job;
 
-use super::{Durability, JobFolder};
+use super::JobFolder;
 
 pub const SETTINGS_FILE: &str = "coord.toml";
 /// Tells our file from one that the user keeps in the folder.
@@ -15,12 +15,11 @@ impl JobFolder {
     /// Refuses a folder that holds another job, and leaves a file of the user's alone.
     pub fn save_settings(&self, job: &Job, settings: &str) -> Result<()> {
         self.check_job(job)?;
-        let path = self.path.join(SETTINGS_FILE);
+        let path = self.path().join(SETTINGS_FILE);
         if fs::read(&path).is_ok_and(|found| !found.starts_with(HEADING.as_bytes())) {
             tracing::warn!("{} is yours, so the job's settings are not saved", path.display());
             return Ok(());
         }
-        let text = format!("{HEADING}{settings}");
-        self.replace_file(SETTINGS_FILE, text.as_bytes(), Durability::Synced)
+        self.keep_file(SETTINGS_FILE, format!("{HEADING}{settings}").into())
     }
 }

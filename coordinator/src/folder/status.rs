@@ -9,7 +9,7 @@ use coord_job::{OrRefuse, refuse};
 use coord_os::files;
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned};
+use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned, with_remedy};
 
 pub(crate) const STATUS_FILE: &str = "status.json";
 /// Version 2 adds the state `waiting`.
@@ -93,6 +93,9 @@ struct Stored {
     format_version: u32,
     /// Also in the lock file while the coordinator that wrote this holds it.
     launch: String,
+    /// A second copy of what `cluster.json` cannot be made again without.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    name_on_workers: Option<String>,
     #[serde(flatten)]
     status: Status,
 }
@@ -100,12 +103,18 @@ struct Stored {
 impl JobFolder {
     /// What the last launch here left.
     pub(crate) fn earlier_status(&self) -> Result<Option<Status>> {
-        let path = self.path.join(STATUS_FILE);
+        let path = self.path().join(STATUS_FILE);
         // A power cut may empty a file that was not synced.
         if path.metadata().is_ok_and(|file| file.len() == 0) {
             return Ok(None);
         }
         Ok(read_versioned::<Stored>(&path, FORMAT_VERSION)?.map(|stored| stored.status))
+    }
+
+    /// What the last launch here called the job to its workers.
+    pub(super) fn earlier_name(&self) -> Option<String> {
+        let path = self.path().join(STATUS_FILE);
+        read_versioned::<Stored>(&path, FORMAT_VERSION).ok()??.name_on_workers
     }
 
     /// For a launch that was stopped before it had ranks. An earlier status still holds.
@@ -134,7 +143,8 @@ impl JobFolder {
         let page = self.page.as_ref().filter(|_| status.state.is_under_way());
         let stored = Stored {
             format_version: FORMAT_VERSION,
-            launch: self.launch.clone(),
+            launch: self.location.launch().into(),
+            name_on_workers: self.written_name().or_else(|| self.earlier_name()),
             status: Status { page: page.map(|server| server.url()), ..status.clone() },
         };
         self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)
@@ -155,7 +165,9 @@ pub(crate) fn has_coordinator(folder: &Path) -> bool {
 pub fn read(folder: &Path) -> Result<Status> {
     // Looking on both sides of the read tells a job that just began or ended from one that died.
     let launch_before = current_launch(folder);
-    let stored = read_versioned::<Stored>(&folder.join(STATUS_FILE), FORMAT_VERSION).or_refuse()?;
+    let stored = read_versioned::<Stored>(&folder.join(STATUS_FILE), FORMAT_VERSION)
+        .map_err(|error| with_remedy(error, "The job's next launch writes it again"))
+        .or_refuse()?;
     Ok(match (stored, current_launch(folder).or(launch_before)) {
         (Some(stored), Some(launch)) if stored.launch == launch => stored.status,
         (stored, Some(_)) => {

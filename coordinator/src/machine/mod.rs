@@ -114,7 +114,11 @@ impl Machine {
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
             Event::SaveRequested => self.request_save(),
             // The state is saved by then, and an evaluation may not look up for a long time.
-            Event::StopRequested if self.steps.is_evaluating_last && self.verdict.is_none() => {
+            Event::StopRequested
+                if self.steps.is_evaluating_last
+                    && self.verdict.is_none()
+                    && self.saves.saved >= self.rules.last_step =>
+            {
                 self.end(Outcome::Stopped);
             }
             Event::StopRequested => {

@@ -16,13 +16,13 @@ impl Place {
     pub(super) fn pull(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
         let is_new = folder.recipe()?.is_none();
         self.check_is_same_job(contents, folder)?;
-        let checkpoints = Checkpoints::new(folder, vec![], None);
-        let mut step = checkpoints.newest_whole()?;
+        let mut step = Checkpoints::new(folder, vec![], None)?.newest_whole()?;
         let mut newer = contents.whole_steps();
         newer.retain(|&theirs| Some(theirs) > step);
         if is_new || !newer.is_empty() {
             self.pull_files(contents.records(), folder)?;
         }
+        let checkpoints = Checkpoints::new(folder, vec![], None)?;
         for theirs in newer.into_iter().rev() {
             if self.pull_checkpoint(contents, &checkpoints, theirs)? {
                 // It is older than the bucket's, and must not replace that.

@@ -61,7 +61,7 @@ impl Collection {
         if !folders[0].exists() {
             let _ = fs::rename(&folders[1], &folders[0]);
         }
-        let (job_folder, scratch) = (job.path().into(), job.scratch());
+        let (job_folder, scratch) = (job.path(), job.scratch());
         let (seen, writers) = Default::default();
         Ok(Self { job_folder, scratch, remarks, seen, writers, starts: 0, has_met_rivals: false })
     }

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -41,7 +40,7 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn open(job_folder: &Path) -> Self {
+    pub fn open(job_folder: crate::folder::Location) -> Self {
         let ((items, queued), (shown, receipts)) = (mpsc::channel(), unbounded_channel());
         std::thread::spawn(move || show(queued, &shown));
         let log = OutputLog::new(job_folder);

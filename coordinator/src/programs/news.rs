@@ -79,7 +79,7 @@ impl<'a> Desk<'a> {
         Ok(Self {
             crew,
             group: Group::new(rules),
-            console: Console::open(folder.path()),
+            console: Console::open(folder.location()),
             seats: vec![],
             written: status.clone(),
             status,

@@ -43,6 +43,13 @@ impl History {
         }
     }
 
+    /// Starts again if the job's folder has moved.
+    pub fn follow(&mut self, folder: &Path) {
+        if self.folder != folder {
+            *self = Self::new(folder);
+        }
+    }
+
     pub fn view(&mut self) -> Result<View<'_>> {
         let status = status::read(&self.folder)?;
         let is_live = status::has_coordinator(&self.folder);

@@ -15,6 +15,7 @@ use anyhow::Result;
 use coord_job::OrRefuse;
 use coord_telemetry::http::{Document, Server};
 
+use crate::folder::Location;
 use history::History;
 pub use logs::{LogView, show_logs};
 pub use page::is_report;
@@ -28,9 +29,10 @@ pub fn report(folder: &Path) -> Result<String> {
 }
 
 /// Nothing is read until somebody asks.
-pub(crate) fn serve(folder: &Path, listen: SocketAddr) -> Result<Server> {
-    let mut history = History::new(folder);
+pub(crate) fn serve(folder: Location, listen: SocketAddr) -> Result<Server> {
+    let mut history = History::new(&folder.path());
     Server::start(listen, move |path| {
+        history.follow(&folder.path());
         Ok(Some(match path {
             "/" => page::render(&history.view()?, page::Mode::Live)?,
             "/data.json" => {

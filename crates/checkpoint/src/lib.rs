@@ -1,14 +1,18 @@
 //! Named tensors on disk.
 //!
 //! A checkpoint is a Hugging Face model folder, plus the optimizer's state and a manifest.
-//! The manifest is written last, and gives the step and each file's size and checksum.
+//! The manifest is written last, and gives the job, the step and each file's size and checksum.
 
 mod checksum;
+mod identity;
 mod manifest;
 mod read;
 mod write;
 
-pub use manifest::{Counters, FORMAT_VERSION, NewerFormat, Progress, counters, progress, verify};
+pub use identity::{JOB_FILE, JobIdentity};
+pub use manifest::{
+    Counters, FORMAT_VERSION, NewerFormat, Progress, counters, files, progress, seal, verify,
+};
 pub use read::TensorFile;
 pub use write::{Checkpoint, Tensor, Values, transpose};
 
@@ -20,7 +24,7 @@ pub const MANIFEST_FILE: &str = "checkpoint.json";
 /// The files of a checkpoint that Hugging Face's `from_pretrained` reads.
 pub const MODEL_FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
 
-/// Every file of a checkpoint.
+/// The files that a rank writes. [`seal`] adds the others.
 pub const FILES: [&str; 4] = [CONFIG_FILE, WEIGHTS_FILE, OPTIMIZER_FILE, MANIFEST_FILE];
 
 // Tensors go to and from disk as they lie in memory, and safetensors is little-endian.

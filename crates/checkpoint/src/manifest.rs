@@ -10,9 +10,11 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::checksum::FileSum;
+use crate::write::{write_file, write_json};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
-pub const FORMAT_VERSION: u32 = 2;
+/// Version 3 names the job, and lists the tokenizer's files too.
+pub const FORMAT_VERSION: u32 = 3;
 
 /// A real manifest has a few hundred bytes.
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
@@ -61,6 +63,9 @@ impl std::error::Error for NewerFormat {}
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {
     pub format_version: u32,
+    /// `None` until the checkpoint is sealed, and before version 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
     #[serde(flatten)]
     pub progress: Progress,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,7 +80,7 @@ struct Versioned {
 }
 
 impl Manifest {
-    fn read(dir: &Path) -> Result<Self> {
+    pub fn read(dir: &Path) -> Result<Self> {
         let path = dir.join(MANIFEST_FILE);
         let mut text = Vec::new();
         File::open(&path)
@@ -114,6 +119,23 @@ pub fn progress(dir: &Path) -> Result<Progress> {
 /// Likewise.
 pub fn counters(dir: &Path) -> Result<Option<Counters>> {
     Ok(Manifest::read(dir)?.optimizer)
+}
+
+/// The paths of the checkpoint's files, with the manifest last.
+pub fn files(dir: &Path) -> Result<Vec<PathBuf>> {
+    let names = Manifest::read(dir)?.files.into_keys().chain([MANIFEST_FILE.into()]);
+    Ok(names.map(|name| dir.join(name)).collect())
+}
+
+/// Makes a rank's checkpoint that of `job`, and adds files by name and contents. Syncing is the
+/// caller's.
+pub fn seal(dir: &Path, job: &str, companions: &[(String, Vec<u8>)]) -> Result<()> {
+    let mut manifest =
+        Manifest { format_version: FORMAT_VERSION, job: Some(job.into()), ..Manifest::read(dir)? };
+    for (name, contents) in companions {
+        manifest.files.extend([write_file(dir, name, |file| Ok(file.write_all(contents)?))?]);
+    }
+    write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest)).map(drop)
 }
 
 /// Checks every file that the manifest lists, and returns the step. Other files are ignored.

@@ -73,14 +73,19 @@ impl<V: Values> Checkpoint<'_, V> {
             write_file(dir, WEIGHTS_FILE, |file| write_tensors(file, &self.weights))?,
             write_file(dir, OPTIMIZER_FILE, |file| write_tensors(file, &self.optimizer))?,
         ]);
-        let manifest =
-            Manifest { format_version: FORMAT_VERSION, progress: self.progress, optimizer, files };
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            job: None,
+            progress: self.progress,
+            optimizer,
+            files,
+        };
         write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest))?;
         Ok(())
     }
 }
 
-fn write_file(
+pub(crate) fn write_file(
     dir: &Path,
     name: &str,
     fill: impl FnOnce(&mut dyn Write) -> Result<()>,
@@ -92,7 +97,7 @@ fn write_file(
     Ok((name.to_owned(), file.sum))
 }
 
-fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
+pub(crate) fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
     let text = serde_json::to_string_pretty(value)? + "\n";
     Ok(file.write_all(text.as_bytes())?)
 }

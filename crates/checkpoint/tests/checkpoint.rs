@@ -2,8 +2,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use coord_checkpoint::{
-    Checkpoint, Counters, MANIFEST_FILE, NewerFormat, OPTIMIZER_FILE, Progress, Tensor, TensorFile,
-    WEIGHTS_FILE, counters, progress, verify,
+    Checkpoint, Counters, JobIdentity, MANIFEST_FILE, NewerFormat, OPTIMIZER_FILE, Progress,
+    Tensor, TensorFile, WEIGHTS_FILE, counters, progress, seal, verify,
 };
 use safetensors::SafeTensors;
 use serde_json::json;
@@ -90,6 +90,27 @@ fn version_2_holds_the_optimizers_counters() {
 }
 
 #[test]
+fn version_3_names_its_job_and_guards_its_tokenizer() {
+    let job = |id: &str| JobIdentity { id: id.into(), anonymous_up_to: Some(7) };
+    let sealed = written();
+    seal(sealed.path(), "a-job", &[("vocab.txt".into(), b"[PAD]\n".into())]).unwrap();
+    for dir in [&fixture("version-3"), sealed.path()] {
+        assert_eq!(verify(dir).unwrap(), 7);
+        assert!(!job("a-job").is_foreign(dir) && job("another").is_foreign(dir));
+    }
+    edit(&sealed.path().join("vocab.txt"), |bytes| bytes[1] = b'B');
+    assert_says(verify(sealed.path()).unwrap_err(), &["vocab.txt", "checksum"]);
+}
+
+#[test]
+fn a_checkpoint_that_names_no_job_is_of_one_that_had_come_as_far() {
+    for (anonymous_up_to, is_foreign) in [(None, true), (Some(6), true), (Some(7), false)] {
+        let job = JobIdentity { id: "a-job".into(), anonymous_up_to };
+        assert_eq!(job.is_foreign(&fixture("version-2")), is_foreign);
+    }
+}
+
+#[test]
 fn floats_saved_by_pytorch_are_widened_and_integers_refused() {
     let path = fixture("pytorch.safetensors");
     for name in ["float32", "float16", "bfloat16"] {
@@ -129,8 +150,8 @@ fn a_tensor_file_cut_anywhere_does_not_open() {
 
 #[test]
 fn a_newer_format_is_told_apart_from_damage() {
-    let newer = with_manifest_edit("\"format_version\": 2", "\"format_version\": 3");
-    assert_eq!(newer.downcast_ref::<NewerFormat>().unwrap().version, 3);
+    let newer = with_manifest_edit("\"format_version\": 3", "\"format_version\": 4");
+    assert_eq!(newer.downcast_ref::<NewerFormat>().unwrap().version, 4);
     assert!(!with_manifest_edit("\"step\"", "\"stop\"").is::<NewerFormat>());
 }
 

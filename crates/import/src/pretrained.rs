@@ -136,7 +136,10 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
 /// Of a job's folder.
 fn newest_checkpoint(job: &Path) -> Option<PathBuf> {
     let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse().ok();
-    let checkpoints = entries(job).filter(|path| path.join(SAFETENSORS_FILE).is_file());
+    let identity = coord_checkpoint::JobIdentity::of_folder(job);
+    let is_own = |path: &Path| identity.as_ref().is_none_or(|job| !job.is_foreign(path));
+    let checkpoints =
+        entries(job).filter(|path| path.join(SAFETENSORS_FILE).is_file() && is_own(path));
     let newest: Option<(u64, _)> = checkpoints.filter_map(|path| Some((step(&path)?, path))).max();
     let finished = Some(job.join("final")).filter(|path| path.join(SAFETENSORS_FILE).is_file());
     newest.map(|(_, path)| path).or(finished)

@@ -28,6 +28,11 @@ pub enum EventKind {
     Skipped,
     Checkpoint,
     CheckpointFailed,
+    FolderMoved,
+    /// The job's folder, or part of it, was deleted and has been made again.
+    FolderRestored,
+    /// `metrics.jsonl` has lost steps that will not be trained again.
+    MetricsMissing,
     Stopped,
     Finished,
     Failed,

@@ -12,6 +12,7 @@ use coord_job::{
 use rayon::prelude::*;
 
 use crate::frame::{FRAME_BYTES, records_in};
+use crate::held::Held;
 use crate::index::ShardIndex;
 use crate::manifest::{Manifest, TokenizerEntry, TokenizerInfo};
 use crate::reader::place;
@@ -22,6 +23,8 @@ use crate::unpacked::Unpacked;
 #[derive(Debug)]
 pub struct Dataset {
     shards: Vec<Shard>,
+    /// Holds the unpacked copies.
+    disk: Arc<dyn Storage>,
     features: Features,
     tokenizer: Option<TokenizerInfo>,
 }
@@ -65,7 +68,19 @@ impl Dataset {
             summary::of_files(shards.iter().map(|shard| (&*shard.path, shard.index.features())))?;
         check_one_format(&shards)?;
         let tokenizer = shared_tokenizer(&shards)?;
-        Ok(Self { shards, features, tokenizer })
+        Ok(Self { shards, disk: Arc::new(Disk), features, tokenizer })
+    }
+
+    /// For a job that runs long: its shards are still found after a folder above them is renamed.
+    pub fn hold_open(&mut self) {
+        let is_here =
+            |shard: &Shard| shard.unpacked.path().is_some() || !shard.storage.is_distant();
+        let here = self.shards.iter().filter(|shard| is_here(shard));
+        let paths: Vec<_> = here.map(|shard| shard.unpacked.path_or(&shard.path)).collect();
+        self.disk = Arc::new(Held::open(&paths));
+        for shard in self.shards.iter_mut().filter(|shard| !shard.storage.is_distant()) {
+            shard.storage = self.disk.clone();
+        }
     }
 
     pub fn spec(&self) -> DataSpec {
@@ -95,7 +110,7 @@ impl Dataset {
         let shard = (self.shards.get(id.shard as usize))
             .with_context(|| format!("there is no shard {}", id.shard))?;
         match shard.unpacked.path() {
-            Some(copy) => shard.index.read_block(&Disk, copy, id.block as usize),
+            Some(copy) => shard.index.read_block(&*self.disk, copy, id.block as usize),
             None => shard.index.read_block(&*shard.storage, &shard.path, id.block as usize),
         }
     }

@@ -4,6 +4,7 @@ mod dataset;
 pub mod example;
 mod familiar;
 mod frame;
+mod held;
 mod index;
 mod manifest;
 mod outline;

@@ -107,6 +107,10 @@ impl Job {
         self.link.as_ref().map(|link| link.attachment.as_str())
     }
 
+    pub fn coordinator_heard_at(&self) -> Option<Duration> {
+        self.link.as_ref().map(|link| link.last_heard)
+    }
+
     pub fn attach(&mut self, open: wire::Open, replies: Replies, now: Duration) {
         self.detach("it has connected again", now);
         tracing::info!("attached to {}", open.owner);
