@@ -21,7 +21,8 @@ impl NcclSettings {
         let mut settings = Self { sent, files: String::new() };
         let named = settings.variable(NCCL_FILE).filter(|path| !path.is_empty());
         let users = named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-        for file in users.into_iter().chain(["/etc/nccl.conf".into()]) {
+        // Reading a pipe or a device might never end.
+        for file in users.into_iter().chain(["/etc/nccl.conf".into()]).filter(|it| it.is_file()) {
             settings.files += &String::from_utf8_lossy(&fs::read(file).unwrap_or_default());
             settings.files.push('\n');
         }
@@ -72,4 +73,10 @@ fn a_file_is_read_as_nccl_reads_it() {
     let settings = NcclSettings { sent: HashMap::new(), files };
     assert_eq!(settings.on_file("NCCL_A").unwrap(), "=c,d");
     assert_eq!(settings.on_file("NCCL_B"), None);
+}
+
+#[test]
+fn a_device_is_not_read_as_a_file_of_settings() {
+    let settings = NcclSettings::read([(NCCL_FILE.into(), "/dev/urandom".into())].into());
+    assert!(!settings.files.contains(char::REPLACEMENT_CHARACTER));
 }
