@@ -49,6 +49,14 @@ pub enum EvalSteps {
     Batches(u64),
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EvalOrder {
+    Auto,
+    Sample,
+    Sequential,
+}
+
 #[derive(Args, Clone, Serialize)]
 pub struct LaunchFlags {
     /// Shards (files, globs, commas, a folder), or raw text to make them from
@@ -137,9 +145,12 @@ pub struct LaunchFlags {
     /// Records in an evaluation batch
     #[arg(long, help_heading = "Evaluation", value_name = "N", default_value_t = 8, value_parser = batch())]
     pub eval_batch_size: u32,
-    /// Batches to evaluate, or all for every record once
+    /// The most batches to evaluate, or all for every record once
     #[arg(long, alias = "max_valid_steps", help_heading = "Evaluation", value_name = "N", default_value = "100", value_parser = eval_steps)]
     pub max_eval_steps: EvalSteps,
+    /// An even sample or the first records; auto samples, except of one file in Google's dialect
+    #[arg(long, help_heading = "Evaluation", value_enum, default_value_t = EvalOrder::Auto)]
+    pub eval_order: EvalOrder,
 
     /// Tokens in a record; shards must agree [default: 128]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
@@ -197,6 +208,9 @@ pub struct LaunchFlags {
     #[arg(skip)]
     #[serde(skip)]
     pub names_dialect: bool,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub is_googles_dialect: bool,
 }
 
 /// What a dialect states in terms of the devices or the data, which launch learns later.

@@ -3,6 +3,7 @@
 
 mod data;
 mod dry_run;
+mod evaluation;
 mod lmdb;
 mod model;
 mod output;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
-use coord_job::{DataSpec, DeviceKind, Evaluation, Job, Precision, Recipe};
+use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
 use coord_store::Url;
 
@@ -14,9 +14,9 @@ use super::dry_run::Outline;
 use super::model::{self, ModelSource};
 use super::own_shards::Places;
 use super::saved::{self, Earlier};
-use super::{Ranks, counted, settle};
+use super::{Ranks, counted, evaluation, settle};
 use crate::cli::dialects::notice;
-use crate::cli::launch_flags::{AllreducePrecision, EvalSteps, LaunchFlags};
+use crate::cli::launch_flags::{AllreducePrecision, LaunchFlags};
 use crate::workers::Source;
 
 /// What is known before any host is asked or any data read.
@@ -103,6 +103,7 @@ impl Request {
         let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
         let initial_weights = model.weight_files(&places.folder.scratch())?;
 
+        let eval_files = evaluation::Files::of(&inputs, held_out.as_ref());
         let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
         let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
         let data = Data::open(inputs, &flags, &model, &own, ranks)?;
@@ -124,7 +125,9 @@ impl Request {
             optimizer: flags.optimizer.spec(),
             model: spec,
         };
-        let job = job(recipe, &flags, held_out.as_ref().map(|dataset| dataset.spec()), precision);
+        let evaluation =
+            evaluation::settle(&mut flags, &eval_files, &data.dataset, held_out.as_ref(), earlier)?;
+        let job = job(recipe, &flags, evaluation, precision);
         if !flags.names_dialect {
             tracing::info!("dialect: google (Google's BERT), the default");
         }
@@ -197,25 +200,16 @@ fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
 fn job(
     recipe: Recipe,
     flags: &LaunchFlags,
-    held_out: Option<DataSpec>,
+    evaluation: Option<Evaluation>,
     precision: Precision,
 ) -> Job {
-    let evaluation = Evaluation {
-        batch: flags.eval_batch_size,
-        steps: match flags.max_eval_steps {
-            EvalSteps::All => None,
-            EvalSteps::Batches(batches) => Some(batches),
-        },
-        held_out,
-        interval: flags.eval_every_steps,
-    };
     Job {
         recipe,
         steps: flags.steps(),
         train: flags.trains(),
         checkpoint_interval: flags.save_checkpoints_steps,
         micro_batch: flags.micro_batch_size,
-        evaluation: flags.evaluates().then_some(evaluation),
+        evaluation,
         precision,
         loss_scaling: flags.optimizer.loss_scaling(),
         recompute_activations: flags.recompute_activations,

@@ -5,11 +5,12 @@ use std::path::{Path, absolute};
 
 use anyhow::{Context, Result};
 use coord_coordinator::folder::{JobFolder, SETTINGS_FILE};
-use coord_job::Precision;
+use coord_job::{DataSpec, Precision};
 use coord_store::Url;
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
+use super::evaluation::Precedent;
 use crate::cli::config_file::{FIRST_RANKS_KEY, FORMAT_VERSION, VERSION_KEY, check_version};
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
@@ -19,6 +20,8 @@ pub struct Earlier {
     pub global_batch: u32,
     pub first_ranks: Option<u32>,
     pub precision: Option<Precision>,
+    pub data: DataSpec,
+    pub evaluation: Option<Precedent>,
 }
 
 impl Earlier {
@@ -35,6 +38,8 @@ impl Earlier {
             global_batch: recipe.global_batch,
             first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
             precision: get("precision").and_then(|name| name.try_into().ok()),
+            data: recipe.data,
+            evaluation: Precedent::read(folder, &settings),
         }))
     }
 }
@@ -60,17 +65,22 @@ fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
         *path = absolute(&path)?;
     }
     for list in [&mut flags.input_file, &mut flags.eval_file] {
-        let patterns = list.iter().flat_map(|patterns| match Path::new(patterns).exists() {
-            true => vec![patterns.as_str()],
-            false => patterns.split(',').filter(|pattern| !pattern.is_empty()).collect(),
-        });
-        let anchored = patterns.map(|pattern| match pattern {
-            _ if pattern == "-" || Url::is_one(pattern) => Ok(pattern.into()),
-            _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
-        });
-        *list = anchored.collect::<Result<_>>()?;
+        *list = anchored(list)?;
     }
     Ok(())
+}
+
+/// The patterns of `--input_file` or `--eval_file`, one by one, from the root.
+pub fn anchored(list: &[String]) -> Result<Vec<String>> {
+    let patterns = list.iter().flat_map(|patterns| match Path::new(patterns).exists() {
+        true => vec![patterns.as_str()],
+        false => patterns.split(',').filter(|pattern| !pattern.is_empty()).collect(),
+    });
+    let anchored = patterns.map(|pattern| match pattern {
+        _ if pattern == "-" || Url::is_one(pattern) => Ok(pattern.into()),
+        _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
+    });
+    anchored.collect()
 }
 
 /// `None` for what is not set.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use coord_checkpoint::JobIdentity;
-use coord_job::{EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
+use coord_job::{Coverage, EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
 use serde::Serialize;
 
 use super::voice::{About, Voice};
@@ -220,13 +220,16 @@ impl<'a> Journal<'a> {
             step: u64,
             #[serde(flatten)]
             results: &'a BTreeMap<String, f64>,
+            coverage: Option<Coverage>,
         }
+        let coverage = self.job.evaluation.as_ref().map(|it| it.coverage(&self.job.recipe.data));
+        coverage.inspect(|coverage| self.say(&format!("evaluated step {step} on {coverage}:")));
         let text: String =
             results.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
         self.say(text.trim_end());
         self.unwritten_results = Some(text);
         self.tensorboard.iter_mut().for_each(|charts| charts.record_evaluation(step, results));
-        self.evaluations.append(step, &timed(Line { step, results }));
+        self.evaluations.append(step, &timed(Line { step, results, coverage }));
     }
 
     /// Writes out the logs. A disk that is full does not stop the job: what it has no room for is

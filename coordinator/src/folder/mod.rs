@@ -33,7 +33,7 @@ pub(crate) use tail::Tail;
 pub(crate) use upkeep::{Change, Upkeep};
 
 pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
-pub(crate) const EVALUATIONS_FILE: &str = "evaluations.jsonl";
+pub const EVALUATIONS_FILE: &str = "evaluations.jsonl";
 pub(crate) const EVENTS_FILE: &str = "events.jsonl";
 pub(crate) const RESULTS_FILE: &str = "eval_results.txt";
 const LOCK_FILE: &str = ".coord-lock";

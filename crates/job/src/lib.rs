@@ -3,6 +3,7 @@
 mod clock;
 mod data;
 mod device;
+mod evaluation;
 mod events;
 mod messages;
 mod metrics;
@@ -19,6 +20,7 @@ pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
 };
 pub use device::{DeviceKind, Gpu, Inventory};
+pub use evaluation::{Coverage, EvalOrder, Evaluation};
 pub use events::{EventKind, JobEvent};
 pub use messages::{
     Activity, Assignment, Command, Form, Origin, Report, SaveReason, Seat, Stamp,
@@ -28,6 +30,6 @@ pub use metrics::StepMetrics;
 pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
 pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
-pub use spec::{Evaluation, Job, ModelSpec, Recipe};
+pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
 pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DataSpec, LossScaling, OptimizerSpec, Precision, ShardSummary};
+use crate::{DataSpec, Evaluation, LossScaling, OptimizerSpec, Precision, ShardSummary};
 
 /// A recipe, and the settings that may change when it resumes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,26 +58,4 @@ pub struct ModelSpec {
     pub task: String,
     /// The task's own configuration, with every default filled in.
     pub config: serde_json::Value,
-}
-
-/// An evaluation after training, and perhaps during it. It reads the shards in order.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Evaluation {
-    /// Records in a batch. The reported `loss` is the mean over batches.
-    pub batch: u32,
-    /// Batches, wrapping at the end of the shards. `None` reads every record once.
-    pub steps: Option<u64>,
-    /// `None` evaluates on the training shards.
-    #[serde(default)]
-    pub held_out: Option<DataSpec>,
-    /// Training steps between evaluations. `None` evaluates only at the end.
-    #[serde(default)]
-    pub interval: Option<u64>,
-}
-
-impl Evaluation {
-    /// Google's: `steps` batches of the training shards, after training.
-    pub fn new(batch: u32, steps: u64) -> Self {
-        Self { batch, steps: Some(steps), held_out: None, interval: None }
-    }
 }

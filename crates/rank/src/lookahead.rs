@@ -4,13 +4,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{Assignment, BLOCK_RECORDS, BlockId};
+use coord_job::{Assignment, BLOCK_RECORDS, BlockId, Job, Seat};
+use coord_trainer::evaluation_records;
 use coord_trainer::order::DataOrder;
 
 use crate::blocks::Hinter;
 
 /// Future steps looked at after each step, which keeps the cost of a step level.
 const STEPS_AT_ONCE: u64 = 16;
+/// The blocks of no more than this many of an evaluation's records are fetched ahead.
+const EVALUATED_AHEAD: usize = 1 << 16;
 
 pub struct Lookahead {
     order: DataOrder,
@@ -23,6 +26,9 @@ pub struct Lookahead {
     horizon: u64,
     /// The block that each slot reads at the horizon.
     blocks: Vec<Option<BlockId>>,
+    evaluation_interval: Option<u64>,
+    /// What this rank reads in an evaluation between steps.
+    evaluation_blocks: Vec<BlockId>,
 }
 
 impl Lookahead {
@@ -37,21 +43,32 @@ impl Lookahead {
             slots: 0..0,
             horizon: 0,
             blocks: vec![],
+            evaluation_interval: assignment.job.evaluation.as_ref().and_then(|it| it.interval),
+            evaluation_blocks: vec![],
         })
     }
 
-    pub fn restart(&mut self, slots: Range<u32>) {
+    pub fn restart(&mut self, slots: Range<u32>, job: &Job, seat: Seat) -> Result<()> {
         if slots != self.slots {
             (self.blocks, self.horizon) = (vec![None; slots.len()], 0);
             self.slots = slots;
         }
+        if let Some(evaluation) = job.evaluation.as_ref().filter(|it| it.interval.is_some()) {
+            let records =
+                evaluation_records(job, evaluation, seat.rank as usize, seat.world_size as usize)?;
+            self.evaluation_blocks = records.take(EVALUATED_AHEAD).map(|it| it.block()).collect();
+            self.evaluation_blocks.dedup();
+        }
+        Ok(())
     }
 
     /// It looks as far as the lease lasts, or as the cache holds.
     pub fn advance(&mut self, completed: u64, step_time: Duration) {
         let in_lease = self.orphan_timeout.div_duration_f64(step_time) as u64;
-        let blocks_per_slot =
-            self.cache_bytes / (self.hinter.largest_block() * self.slots.len() as u64).max(1);
+        let room = self.cache_bytes / self.hinter.largest_block().max(1);
+        // An evaluation's blocks may take half of the room from the steps'.
+        let for_evaluation = (self.evaluation_blocks.len() as u64).min(room / 2);
+        let blocks_per_slot = (room - for_evaluation) / (self.slots.len() as u64).max(1);
         let in_cache = blocks_per_slot.saturating_sub(1).saturating_mul(BLOCK_RECORDS);
         let start = self.horizon.max(completed);
         let end = completed.saturating_add(in_lease.min(in_cache)).min(start + STEPS_AT_ONCE);
@@ -63,6 +80,10 @@ impl Lookahead {
                 }
             }
             self.horizon = step + 1;
+        }
+        if self.evaluation_interval.is_some_and(|every| self.horizon / every > start / every) {
+            let blocks = &self.evaluation_blocks[..for_evaluation as usize];
+            blocks.iter().for_each(|&block| self.hinter.hint(block));
         }
     }
 }

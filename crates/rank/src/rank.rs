@@ -176,7 +176,7 @@ impl<'a> Rank<'a> {
         let share = slots.len().max(1) as u32;
         self.pulse.begin_generation(f64::from(share) / f64::from(self.share));
         (self.share, self.has_stepped) = (share, false);
-        self.lookahead.restart(slots);
+        self.lookahead.restart(slots, &self.assignment.job, seat)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
 

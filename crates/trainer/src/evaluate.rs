@@ -1,19 +1,20 @@
-//! Evaluation over the shards in order. Each rank takes a run of whole batches, so the ranks meet
-//! only once, at the end.
+//! Evaluation. Each rank takes a run of whole batches, so the ranks meet only once, at the end.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
 use anyhow::{Context as _, Result, ensure};
-use coord_job::{Evaluation, Job, OrRefuse, RecordId, refuse};
+use coord_job::{Evaluation, Job, OrRefuse, refuse};
 use coord_model::{Context, Loss, Task};
 
-use crate::order::{DataOrder, share};
+use crate::eval_plan::Plan;
 use crate::trainer::Joined;
-use crate::workspace::{all_features, micro_batches};
+use crate::workspace::all_features;
 
 /// Micro-batches whose blocks are requested ahead.
 const LOOKAHEAD: usize = 16;
+/// Each record of a sample may lie in a block of its own, so the look-ahead also ends at this many.
+const LOOKAHEAD_BLOCKS: usize = 64;
 
 /// Refuses an evaluation that could not run.
 pub(crate) fn check(job: &Job, task: &dyn Task, evaluation: &Evaluation) -> Result<()> {
@@ -30,45 +31,6 @@ pub(crate) fn check(job: &Job, task: &dyn Task, evaluation: &Evaluation) -> Resu
     task.check_data(&all_features(job))
         .context("the held-out and training shards differ; make both with the same settings")
         .or_refuse()
-}
-
-/// The records that an evaluation reads, and their batches.
-struct Plan {
-    order: DataOrder,
-    /// The job's number for the first shard of `order`.
-    first_shard: u32,
-    batch: u128,
-    batches: u64,
-    /// Cuts the last batch short where every record is read once.
-    records: u128,
-}
-
-impl Plan {
-    fn new(job: &Job, evaluation: &Evaluation) -> Result<Self> {
-        let training = &job.recipe.data;
-        let held_out = evaluation.held_out.as_ref().map(|data| (data, training.shards.len()));
-        let (data, first_shard) = held_out.unwrap_or((training, 0));
-        let batch = u128::from(evaluation.batch);
-        let records = evaluation.steps.map_or(data.records().into(), |it| u128::from(it) * batch);
-        Ok(Self {
-            order: DataOrder::new(0, &data.shards, 1)?,
-            first_shard: first_shard as u32,
-            batch,
-            batches: records.div_ceil(batch) as u64,
-            records,
-        })
-    }
-
-    fn micro_batches(&self, batch: u64, capacity: usize) -> impl Iterator<Item = Range<u128>> {
-        let first = u128::from(batch) * self.batch;
-        let len = self.batch.min(self.records - first) as usize;
-        micro_batches(len, capacity).map(move |it| first + it.start as u128..first + it.end as u128)
-    }
-
-    fn record(&self, index: u128) -> RecordId {
-        let record = self.order.unshuffled(index);
-        RecordId { shard: self.first_shard + record.shard, ..record }
-    }
 }
 
 struct Sums {
@@ -99,8 +61,7 @@ impl Joined<'_> {
         let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
         let plan = Plan::new(self.job, evaluation)?;
         self.forget_batches();
-        let own =
-            self.evaluate_batches(&plan, share(rank as u64, world_size as u64, plan.batches))?;
+        let own = self.evaluate_batches(&plan, plan.batches_of(rank, world_size))?;
         let sums = self.sum_over_ranks(own)?;
         let mut results = self.task.loss().scores(&sums.totals, &sums.counts);
         results.push(("loss", sums.loss / plan.batches as f64));
@@ -119,7 +80,10 @@ impl Joined<'_> {
         for batch in batches {
             let mut counts = vec![0; loss.count_len()];
             for records in plan.micro_batches(batch, capacity) {
-                for queued in upcoming.by_ref().take(LOOKAHEAD - self.feed.queued()) {
+                while self.feed.queued() < LOOKAHEAD
+                    && self.feed.queued_blocks() < LOOKAHEAD_BLOCKS
+                    && let Some(queued) = upcoming.next()
+                {
                     self.feed.enqueue(queued)?;
                 }
                 model.clear();

@@ -55,6 +55,11 @@ impl Feed {
         self.queue.len()
     }
 
+    /// How many blocks the queued batches read.
+    pub fn queued_blocks(&self) -> usize {
+        self.blocks.values().filter(|wanted| wanted.readers > 0).count()
+    }
+
     /// Empties the queue. Blocks stay until the next read, as the next batches may need them too.
     pub fn clear(&mut self) {
         self.queue.clear();

@@ -5,6 +5,7 @@
 
 mod batch;
 mod buckets;
+mod eval_plan;
 mod evaluate;
 mod feed;
 mod loan;
@@ -20,6 +21,7 @@ mod step;
 mod trainer;
 mod workspace;
 
+pub use eval_plan::evaluation_records;
 pub use feed::{BadRecord, BlockSource};
 pub use order::ORDER_VERSION;
 pub use snapshot::Snapshot;

@@ -58,6 +58,7 @@ impl LaunchCommand {
         let dialect = self.dialect()?;
         let Self { given, mut flags, nvidia, unicore, .. } = self;
         flags.names_dialect = dialect.is_some();
+        flags.is_googles_dialect = matches!(dialect, None | Some(Dialect::Google));
         unused::review(&given.0)?;
         nvidia.translate(&mut flags, &given, dialect == Some(Dialect::Nvidia))?;
         unicore.translate(&mut flags, &given, dialect == Some(Dialect::Unicore), registry)?;

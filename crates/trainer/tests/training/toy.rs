@@ -65,7 +65,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
 /// Has the job evaluate on all records of further shards, in batches of 4.
 pub fn hold_out(of: &mut Job, shard_records: &[u64]) {
     let held_out = Some(job(shard_records, 1).recipe.data);
-    of.evaluation = Some(Evaluation { batch: 4, steps: None, held_out, interval: None });
+    of.evaluation = Some(Evaluation { steps: None, held_out, ..Evaluation::new(4, 1) });
 }
 
 /// One word repeated, so that a masked token can only be told from the others, through attention.
