@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use coord_job::StepMetrics;
-use coord_telemetry::logging::shows_bars;
+use coord_telemetry::bar;
 use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
@@ -25,9 +25,8 @@ impl Progress {
     pub fn new(last_step: u64, log_interval: Option<u64>) -> Self {
         let style =
             ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
-        let bar = if shows_bars() { ProgressBar::new(last_step) } else { ProgressBar::hidden() };
         Self {
-            bar: bar.with_style(style),
+            bar: bar::new(last_step).with_style(style),
             last_step,
             recent: VecDeque::new(),
             log_interval,
@@ -71,7 +70,7 @@ impl Progress {
         }
         self.last_line = Some(now);
         if self.bar.is_hidden() || self.log_interval.is_some() {
-            self.above(|| tracing::info!(step, loss, learning_rate, tokens_per_second, "{line}"));
+            tracing::info!(step, loss, learning_rate, tokens_per_second, "{line}");
         }
         Some(line)
     }
@@ -85,16 +84,10 @@ impl Progress {
         (tokens as f64 / seconds, Duration::try_from_secs_f64(left).unwrap_or(Duration::MAX))
     }
 
-    /// Logs without tearing the bar.
-    pub fn above(&self, log: impl FnOnce()) {
-        self.bar.suspend(log);
-    }
-
     /// Leaves the bar's last state on the terminal.
     pub fn end(&self) {
         if self.bar.position() > 0 {
-            self.bar.abandon();
-            self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+            bar::keep(&self.bar);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use coord_corpus::Progress;
-use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{DecimalBytes, ProgressFinish, ProgressStyle};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -18,7 +18,7 @@ pub fn with_bar<T>(task: &'static str, total: u64, work: impl FnOnce(Progress<'_
     let template =
         if total > 0 { "{msg} {wide_bar} {percent}%, {eta} left" } else { "{msg} {decimal_bytes}" };
     let style = ProgressStyle::with_template(template).expect("the template is well formed");
-    let bar = ProgressBar::new(total)
+    let bar = coord_telemetry::bar::new(total)
         .with_style(style)
         .with_message(task)
         .with_finish(ProgressFinish::AndClear);

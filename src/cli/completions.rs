@@ -33,7 +33,7 @@ pub fn print(program: &Command, shell: Shell) -> io::Result<()> {
         Shell::Bash => script.replace(&spelled("__subcmd__"), &spelled("__")),
         _ => script.into(),
     };
-    io::stdout().write_all(script.as_bytes())
+    coord_telemetry::output::Stdout.write_all(script.as_bytes())
 }
 
 /// The generator would also offer hidden flags, most of which are only there to be refused.

@@ -10,6 +10,7 @@ use coord_coordinator::folder::status::{self, State, Status};
 use coord_coordinator::mirror::folder_to_read;
 use coord_job::OrRefuse;
 use coord_model::Registry;
+use coord_telemetry::output;
 
 use super::dialects::LaunchCommand;
 use super::gpu_check::CheckFlags;
@@ -65,6 +66,9 @@ pub fn main(registry: &Registry) -> ExitCode {
         if let Some(result) = internal::run_if_asked(registry) {
             return result;
         }
+        if std::env::args_os().nth(1).is_some_and(|word| word == "launch" || word == "run") {
+            output::write_in_background()?;
+        }
         let args =
             config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
         let args = super::run_flags::set_command_apart::<Cli>(args);
@@ -109,5 +113,5 @@ fn stop(output_dir: &Path) -> Result<()> {
         "the job failed{place}: {}",
         error.unwrap_or_default()
     );
-    Ok(writeln!(std::io::stdout(), "{state}{place}")?)
+    Ok(writeln!(output::Stdout, "{state}{place}")?)
 }

@@ -111,7 +111,7 @@ async fn this_machine(patience: Duration) -> Report {
 /// Fails if the report has a problem.
 pub fn print(report: &Report, json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
-    std::io::stdout().write_all(text.as_bytes())?;
+    coord_telemetry::output::Stdout.write_all(text.as_bytes())?;
     ensure!(report.problems() == 0, "fix the problems before a launch");
     Ok(())
 }

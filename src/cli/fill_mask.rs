@@ -33,7 +33,7 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let folder = file.parent().context("the weights lie in no folder")?;
     let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder)?;
-    let mut out = std::io::stdout().lock();
+    let mut out = coord_telemetry::output::Stdout;
     for (mask, logits) in logits.iter().enumerate() {
         if mask > 0 {
             writeln!(out)?;

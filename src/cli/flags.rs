@@ -98,7 +98,10 @@ pub fn respell(mut command: &Command, args: impl IntoIterator<Item = OsString>) 
 /// Parses `args`; on a mistake, prints it and exits with status 2. It also answers a request for
 /// completions, and sets the log's format.
 pub fn parse<T: clap::Parser>(args: impl IntoIterator<Item = OsString>) -> T {
-    try_parse(args).unwrap_or_else(|error| error.exit())
+    try_parse(args).unwrap_or_else(|error| {
+        coord_telemetry::output::drain();
+        error.exit()
+    })
 }
 
 pub fn try_parse<T: clap::Parser>(

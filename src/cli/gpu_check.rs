@@ -1,7 +1,7 @@
 //! `coord check-gpu`: holds every operation on each visible GPU, or on the CPU, to the reference.
 
 use std::env;
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +11,7 @@ use coord_compute::conformance::{self, Depth, Outcome, Progress};
 use coord_compute::cpu::{CpuBackend, InstructionSet};
 use coord_compute::cuda::CudaBackend;
 use coord_job::{DeviceKind, Gpu, OrRefuse, Precision, PrecisionRequest, refuse};
+use coord_telemetry::output::Stdout;
 
 /// Set in the process that checks one GPU, to its UUID.
 const CHILD_VARIABLE: &str = "COORD_CHECKED_GPU";
@@ -119,7 +120,7 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
 }
 
 fn check_only_gpu(gpu: &Gpu, flags: &CheckFlags) -> Result<()> {
-    writeln!(io::stdout(), "{}: {} (sm_{})", gpu.uuid, gpu.name, gpu.architecture)?;
+    writeln!(Stdout, "{}: {} (sm_{})", gpu.uuid, gpu.name, gpu.architecture)?;
     let mut outcomes = Vec::new();
     for precision in flags.precision.on(gpu)? {
         let open = || CudaBackend::with_precision(0, precision);
@@ -147,13 +148,13 @@ fn run_cases<B: Backend>(
     open: impl FnOnce() -> Result<B>,
     extent: Extent,
 ) -> Vec<Outcome> {
-    // A closed output is reported with the summary.
+    // An output that fails is reported with the summary.
     let mut print = |progress: Progress<'_>| {
         let _ = match progress {
-            Progress::Started(case) => writeln!(io::stdout(), "running {label} {case}"),
+            Progress::Started(case) => writeln!(Stdout, "running {label} {case}"),
             Progress::Ended(Outcome { case, result }) => match result {
-                Ok(()) => writeln!(io::stdout(), "ok      {label} {case}"),
-                Err(error) => writeln!(io::stdout(), "FAILED  {label} {case}: {error:#}"),
+                Ok(()) => writeln!(Stdout, "ok      {label} {case}"),
+                Err(error) => writeln!(Stdout, "FAILED  {label} {case}: {error:#}"),
             },
         };
     };
@@ -173,7 +174,7 @@ fn run_cases<B: Backend>(
 
 fn summarise(device: &str, outcomes: &[Outcome]) -> Result<()> {
     let (passed, cases) = (outcomes.iter().filter(|it| it.result.is_ok()).count(), outcomes.len());
-    writeln!(io::stdout(), "{device}: {passed} of {cases} cases passed")?;
+    writeln!(Stdout, "{device}: {passed} of {cases} cases passed")?;
     ensure!(passed == cases, "{device} fails {} cases", cases - passed);
     Ok(())
 }

@@ -71,7 +71,7 @@ pub struct Flags {
 
 pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
     let text = if flags.table { flags.table(registry) } else { flags.one_plan(registry) };
-    Ok(write!(std::io::stdout(), "{}", text.or_refuse()?)?)
+    Ok(write!(coord_telemetry::output::Stdout, "{}", text.or_refuse()?)?)
 }
 
 #[derive(Serialize)]

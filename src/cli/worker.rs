@@ -1,6 +1,5 @@
 //! The command line of `coord-worker`.
 
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,6 +11,7 @@ use coord_coordinator::hosts::DEFAULT_PORT;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_os::signals::{SignalKind, signal};
+use coord_telemetry::output;
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings, Shutdown, Worker};
 use futures_util::FutureExt;
@@ -66,6 +66,7 @@ pub fn main(registry: &Registry) -> ExitCode {
             return result;
         }
         let cli: Cli = flags::parse(std::env::args_os());
+        output::write_in_background()?;
         let _metrics =
             cli.metrics_listen.map(coord_worker::serve_metrics).transpose().or_refuse()?;
         let settings = Settings {
@@ -104,15 +105,16 @@ pub fn serve(
     health_listen: Option<SocketAddr>,
     dismissal: Option<LocalBoxFuture<Shutdown>>,
 ) -> Result<()> {
+    output::write_in_background()?;
     crate::runtime::block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(watch_expiry(settings.keys.clone()));
         let worker = Worker::bind(settings).await.or_refuse()?;
         let probes = listen_for_probes(health_listen).await.or_refuse()?;
-        writeln!(std::io::stdout(), "{LISTENING}{}", worker.address()?)?;
+        output::print(format!("{LISTENING}{}\n", worker.address()?));
         if let Some(listener) = probes {
-            writeln!(std::io::stdout(), "health on {}", listener.local_addr()?)?;
+            output::print(format!("health on {}\n", listener.local_addr()?));
             tokio::spawn(worker.health().serve_plainly(listener));
         }
         systemd::note_ready(worker.address()?);

@@ -110,7 +110,7 @@ impl<'a> Deployment<'a> {
         let mut failures = vec![];
         while let Some((host, outcome)) = visits.next().await {
             match outcome {
-                Ok(outcome) => writeln!(std::io::stdout(), "{host}: {outcome}")?,
+                Ok(outcome) => writeln!(coord_telemetry::output::Stdout, "{host}: {outcome}")?,
                 Err(error) => failures.push(format!("{host}: {error:#}")),
             }
         }

@@ -14,8 +14,6 @@ mod saved;
 mod settle;
 mod tokenizer;
 
-use std::io::Write;
-
 use anyhow::Result;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::placement::Wishes;
@@ -82,7 +80,7 @@ async fn train(
     if request.flags.dry_run {
         return tokio::select! {
             outline = rehearse(request, site, folder, registry) => {
-                Ok(write!(std::io::stdout(), "{}", outline.or_refuse()?)?)
+                outline.or_refuse().map(coord_telemetry::output::print)
             }
             () = interruptions.stop() => Ok(()),
         };

@@ -1,6 +1,5 @@
 //! `--output_dir`: the job's folder, and the bucket that it may stand for.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -50,6 +49,7 @@ impl Output {
         let Some(model) = self.model else { return Ok(()) };
         tracing::info!("finished; the model's folder is:");
         let name = self.mirror.map_or(model.display().to_string(), |mirror| mirror.url_of(&model));
-        Ok(writeln!(std::io::stdout(), "{name}")?)
+        coord_telemetry::output::print(format!("{name}\n"));
+        Ok(())
     }
 }

@@ -33,18 +33,18 @@ impl Voice {
     }
 
     pub fn say(&mut self, About { event, step, rank }: About, line: &str) {
-        self.progress.above(|| tracing::info!(event, step, rank, "{line}"));
+        tracing::info!(event, step, rank, "{line}");
         self.files.append(rank.map_or(Source::Coordinator, Source::Rank), line);
     }
 
     pub fn warn(&mut self, About { event, step, rank }: About, line: &str) {
-        self.progress.above(|| tracing::warn!(event, step, rank, "{line}"));
+        tracing::warn!(event, step, rank, "{line}");
         let source = rank.map_or(Source::Coordinator, Source::Rank);
         self.files.append(source, &format!("warning: {line}"));
     }
 
     pub fn relay(&mut self, rank: u32, line: &str) {
-        self.progress.above(|| tracing::info!(rank, "[rank {rank}] {line}"));
+        tracing::info!(rank, "[rank {rank}] {line}");
         self.files.append(Source::Rank(rank), line);
     }
 
@@ -62,7 +62,7 @@ impl Voice {
         let failure = self.files.flush().err();
         let was_failing = std::mem::replace(&mut self.is_failing, failure.is_some());
         if let Some(error) = failure.filter(|_| !was_failing) {
-            self.progress.above(|| tracing::warn!("{error:#}. Its lines wait in memory"));
+            tracing::warn!("{error:#}. Its lines wait in memory");
         }
     }
 }

@@ -109,6 +109,7 @@ fn show(items: mpsc::Receiver<(Item, Receipt)>, shown: &UnboundedSender<Receipt>
                 stream.take_if(|file| write_all(file, prefixed(rank, &text).as_bytes()).is_err());
             }
         }
+        coord_telemetry::output::flush_log();
         let _ = shown.send(receipt);
     }
 }

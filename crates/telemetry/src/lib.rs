@@ -1,8 +1,11 @@
 //! How the programs are watched: logging, a small HTTP server and Prometheus's text format.
 
+pub mod bar;
 pub mod http;
 pub mod logging;
+pub mod output;
 pub mod prometheus;
+mod stream;
 mod text;
 
 pub use text::{printable, timestamp};

@@ -1,7 +1,7 @@
 //! Writes `tracing`'s events to standard error, as text or as JSON Lines.
 
 use std::fmt;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::sync::RwLock;
 use std::time::SystemTime;
 
@@ -12,7 +12,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::{printable, timestamp};
+use crate::{output, printable, timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -52,12 +52,21 @@ impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let (mut fields, level) = (Fields::default(), *event.metadata().level());
         event.record(&mut fields);
-        let line = match format() {
-            Format::Json => json(level, fields.0),
-            Format::Text | Format::Plain => text(level, &fields.0),
-        };
-        // One write keeps the line whole among those of other threads and processes.
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        output::STDERR.push(line(level, fields.0));
+    }
+}
+
+/// Stands where lines are missing from the log.
+pub(crate) fn gap(lines: u64) -> String {
+    let message = format!("lines dropped here, because nothing was reading this output: {lines}");
+    let fields = [("message".into(), message.into()), ("dropped_lines".into(), lines.into())];
+    line(Level::WARN, fields.into_iter().collect())
+}
+
+fn line(level: Level, fields: Map<String, Value>) -> String {
+    match format() {
+        Format::Json => json(level, fields),
+        Format::Text | Format::Plain => text(level, &fields),
     }
 }
 

@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
 }
 
 fn print(result: String) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{result}")?)
+    Ok(writeln!(coord_telemetry::output::Stdout, "{result}")?)
 }
 
 impl Vocab {

@@ -137,7 +137,7 @@ impl Download {
         if size >= ANNOUNCED_FROM_BYTES {
             tracing::info!("downloading {} MiB into {}", size >> 20, path.display());
             let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?;
-            bar = ProgressBar::new(size).with_style(style);
+            bar = coord_telemetry::bar::new(size).with_style(style);
         }
         let mut draft = coord_os::files::temporary(0o666)
             .tempfile_in(path.parent().context("the cache has no folder")?)?;
