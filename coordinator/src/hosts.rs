@@ -20,6 +20,8 @@ pub struct Host {
     pub name: String,
     pub port: u16,
     pub devices: Devices,
+    /// What the user calls a host that no hosts file names: this machine, or a node of Slurm's.
+    pub label: Option<String>,
 }
 
 /// Which of a worker's devices to use.
@@ -40,7 +42,11 @@ impl Host {
 
 impl fmt::Display for Host {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&if self.port == DEFAULT_PORT { self.name.clone() } else { self.address() })
+        match &self.label {
+            Some(label) => formatter.pad(label),
+            None if self.port == DEFAULT_PORT => formatter.pad(&self.name),
+            None => formatter.pad(&self.address()),
+        }
     }
 }
 
@@ -132,7 +138,12 @@ fn parse_line(line: &str) -> Result<Vec<Host>> {
         }
         (_, Some(gpus)) => Devices::Listed(gpus),
     };
-    let host = |name| Host { name, port: port.unwrap_or(DEFAULT_PORT), devices: devices.clone() };
+    let host = |name| Host {
+        name,
+        port: port.unwrap_or(DEFAULT_PORT),
+        devices: devices.clone(),
+        label: None,
+    };
     Ok(names.into_iter().map(host).collect())
 }
 

@@ -160,7 +160,7 @@ mod tests {
             worker_address: [127, 0, 0, 1].into(),
             coordinator_address: [127, 0, 0, 1].into(),
         };
-        (Host { name: name.into(), port: 7070, devices }, inventory)
+        (Host { name: name.into(), port: 7070, devices, label: None }, inventory)
     }
 
     fn placed(hosts: &[(Host, Inventory)], device: Option<DeviceKind>) -> Result<Vec<Member>> {

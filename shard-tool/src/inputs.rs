@@ -57,6 +57,7 @@ pub fn store_streams(paths: &mut [PathBuf], scratch: &Path) -> Result<()> {
             false => io::copy(&mut File::open(&*path)?, &mut output),
         });
         copied.with_context(|| format!("cannot copy {} to {}", path.display(), copy.display()))?;
+        coord_corpus::text::note_copy(path, &copy);
         *path = copy;
     }
     Ok(())

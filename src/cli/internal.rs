@@ -21,7 +21,9 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
             coord_rank::run(Path::new(job_folder), cache_bytes.to_str()?.parse().ok()?, registry)
         }
         (REAPER_SUBCOMMAND, []) => crate::runtime::block_on(coord_worker::reap()),
-        (PROBE_SUBCOMMAND, []) => coord_worker::print_visible_gpus(),
+        (PROBE_SUBCOMMAND, required @ ([] | [_])) => {
+            coord_worker::print_visible_gpus(!required.is_empty())
+        }
         (guest::SUBCOMMAND, [state_dir]) => guest::serve(Path::new(state_dir), registry),
         (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),
         (gather::SUBCOMMAND, [question]) => gather::print_answer(question.to_str()?),

@@ -110,7 +110,12 @@ pub fn serve(
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(watch_expiry(settings.keys.clone()));
-        let worker = Worker::bind(settings).await.or_refuse()?;
+        let (listen, state_dir) = (settings.listen, settings.state_dir.clone());
+        let worker = Worker::bind(settings).await.map_err(|error| match dismissal {
+            Some(_) => crate::workers::guest::without_flags(error, listen, &state_dir),
+            None => error,
+        });
+        let worker = worker.or_refuse()?;
         let probes = listen_for_probes(health_listen).await.or_refuse()?;
         output::print(format!("{LISTENING}{}\n", worker.address()?));
         if let Some(listener) = probes {

@@ -149,7 +149,10 @@ async fn translate<T: Send + 'static>(
     };
     let (earlier, places, registry) =
         (Earlier::read(folder)?, Places::of(folder)?, registry.clone());
-    let work = move || translation(request, &ranks, earlier.as_ref(), &places, &registry);
+    let work = move || {
+        translation(request, &ranks, earlier.as_ref(), &places, &registry)
+            .map_err(|error| places.without_scratch(error))
+    };
     tokio::task::spawn_blocking(work).await?
 }
 

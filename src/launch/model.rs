@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use coord_checkpoint::CONFIG_FILE;
 use coord_import::{Hub, Pretrained};
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
 pub use coord_model::positions;
-use coord_model::{Catalogue, Choices, Registry};
+use coord_model::{Catalogue, Choices, Registry, Task};
 
 use crate::cli::launch_flags::LaunchFlags;
 use crate::objects::download_weights;
@@ -66,6 +66,18 @@ impl ModelSource {
     /// The token shards that the task wants of raw text, or `None` for records with stored masks.
     pub fn text_layout(&self) -> Result<Option<TokenLayout>> {
         Ok(Catalogue(&self.registry).text_layout(&self.spec(None, None)?))
+    }
+
+    /// A rank would find the same faults, but in its own copy. `files` are those of
+    /// [`Self::weight_files`].
+    pub fn check_importable(&self, files: &[PathBuf], task: &dyn Task) -> Result<()> {
+        self.weights.iter().zip(files).try_for_each(|(weights, file)| {
+            coord_model::check_importable(task, file).map_err(|error| {
+                // The file may be a conversion, which the user has never seen.
+                let [own, read] = [weights.path(), file].map(|path| path.display().to_string());
+                anyhow!("--init_checkpoint: {}", format!("{error:#}").replace(&read, &own))
+            })
+        })
     }
 
     /// Weights of the right shapes may still have been trained for other arithmetic.

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use coord_coordinator::folder::{JobFolder, Location};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
@@ -34,6 +34,15 @@ impl Places {
     /// For shards that are only evaluated on, which may change while the job stays the same.
     pub fn held_out(&self) -> Self {
         Self { name: "eval-shards", has_trained: false, ..self.clone() }
+    }
+
+    /// Has an error name the job's folder in place of a file in its scratch folder.
+    pub fn without_scratch(&self, error: anyhow::Error) -> anyhow::Error {
+        let (message, scratch) =
+            (format!("{error:#}"), self.folder.scratch().display().to_string());
+        let Some((before, after)) = message.split_once(&scratch) else { return error };
+        let rest = after.trim_start_matches(|c| ![' ', ':', ';', ','].contains(&c));
+        anyhow!("{before}a temporary file in {}{rest}", self.folder.path().display())
     }
 
     /// The folder that shards are written into, before they are whole.

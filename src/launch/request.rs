@@ -110,6 +110,10 @@ impl Request {
         let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
         model.check_against_weights(&spec)?;
         let task = registry.task(&spec)?;
+        // A job that has begun has loaded them before, or has a checkpoint of its own.
+        if earlier.is_none() {
+            model.check_importable(&initial_weights, &*task)?;
+        }
         data.check_fits(&data.dataset, &*task, &spec)?;
         let held_out = held_out.map(|inputs| {
             let dataset = data.open_held_out(inputs, &flags, &model, places)?;

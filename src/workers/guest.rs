@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use coord_model::Registry;
 use coord_transport::{Keys, Role};
 use coord_worker::{Offer, Settings, Shutdown};
@@ -59,13 +59,27 @@ pub fn serve(state_dir: &Path, registry: &Registry) -> Result<()> {
         keys,
         offer: match device {
             Device::Cpu => Offer::CpuSlots(cpu_slots),
-            Device::Cuda => Offer::Gpus,
+            Device::Cuda => Offer::RequiredGpus,
             Device::Auto => Offer::GpusElseCpuSlots(cpu_slots),
         },
         cache_bytes: u64::from(cache_gib) << 30,
         tasks: registry.names(),
     };
     crate::cli::worker::serve(settings, None, Some(Box::pin(launch.end())))
+}
+
+/// Says why the worker could not start, to a user who never gave it `--listen` or `--state_dir`.
+pub fn without_flags(error: anyhow::Error, listen: SocketAddr, state_dir: &Path) -> anyhow::Error {
+    let Some(cause) = error.root_cause().downcast_ref::<std::io::Error>() else { return error };
+    if std::net::TcpListener::bind(listen).is_err() {
+        return anyhow!(
+            "cannot listen on port {} ({cause}). If a coord-worker runs there already, leave out \
+             --ssh. Otherwise give the host another port= in the hosts file",
+            listen.port()
+        );
+    }
+    let folder = state_dir.parent().unwrap_or(state_dir).display();
+    anyhow!("cannot make the worker's folder in {folder} ({cause}). Check that you may write there")
 }
 
 /// The worker of an earlier launch may still keep orphans at this address. It then serves this

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, bail};
 use coord_coordinator::hosts::{self, Devices, Host};
+use coord_transport::{Keys, Role};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
@@ -64,6 +65,9 @@ struct Crew {
 impl Workers {
     pub async fn start(source: Source, wanted: Wanted<'_>) -> Result<Self> {
         let mut workers = Self::default();
+        if matches!(source, Source::Local | Source::Slurm { .. } | Source::Ssh { .. }) {
+            wanted.check_keys()?;
+        }
         match source {
             Source::Listed { file, hosts } => {
                 (workers.hosts_file, workers.hosts) = (Some(file), hosts)
@@ -157,15 +161,28 @@ impl Crew {
 }
 
 impl Wanted<'_> {
+    fn check_keys(&self) -> Result<()> {
+        if !self.keys.join("worker").is_dir() && Keys::load(self.keys, Role::Worker).is_err() {
+            bail!(
+                "--keys {} holds no worker key, which the workers that this job starts need. Name \
+                 the whole folder that `coord keys DIR` made, or leave --keys out",
+                self.keys.display()
+            );
+        }
+        Ok(())
+    }
+
     fn local(&self) -> Result<Started> {
         let devices = self.local_ranks.map_or(Devices::All, Devices::First);
-        let host = Host { name: Ipv4Addr::LOCALHOST.to_string(), port: 0, devices };
+        let label = Some(coord_coordinator::machine_name());
+        let host = Host { name: Ipv4Addr::LOCALHOST.to_string(), port: 0, devices, label };
         let way = Way::Child { state_dir: self.folder.join(STATE_FOLDER) };
         Ok(Started::new(host, way, self.near((Ipv4Addr::LOCALHOST, 0).into())?))
     }
 
     async fn on_node(&self, index: usize, node: slurm::Node) -> Result<Started> {
-        let host = Host { name: node.address.clone(), port: 0, devices: Devices::All };
+        let (name, label) = (node.address.clone(), Some(node.name.clone()));
+        let host = Host { name, port: 0, devices: Devices::All, label };
         let listen = crate::remote::listen_address(&host).await.context(node.name.clone())?;
         let name = if index == 0 { STATE_FOLDER.into() } else { format!("{STATE_FOLDER}-{index}") };
         let way = Way::Srun { node, state_dir: absolute(self.folder.join(name))? };

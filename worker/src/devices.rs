@@ -17,6 +17,8 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(40);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offer {
     Gpus,
+    /// For a job's own worker under `--device cuda`: a host without GPUs says why it has none.
+    RequiredGpus,
     CpuSlots(u32),
     /// The GPUs, or these CPU slots on a host that has none.
     GpusElseCpuSlots(u32),
@@ -45,8 +47,9 @@ impl Offer {
     pub(crate) async fn resolve(self) -> Result<(Devices, u32)> {
         Ok(match self {
             Self::CpuSlots(slots) => (Devices::default(), slots),
-            Self::Gpus => (probe().await?, 0),
-            Self::GpusElseCpuSlots(slots) => match probe().await? {
+            Self::Gpus => (probe(&[]).await?, 0),
+            Self::RequiredGpus => (probe(&["required"]).await?, 0),
+            Self::GpusElseCpuSlots(slots) => match probe(&[]).await? {
                 devices if devices.gpus.is_empty() => (devices, slots),
                 devices => (devices, 0),
             },
@@ -56,9 +59,10 @@ impl Offer {
 
 /// Asks in a child process, so that a stuck driver cannot hang the worker, and an idle worker holds
 /// neither NVIDIA's libraries nor a card.
-async fn probe() -> Result<Devices> {
-    let probing =
-        own_program().arg(PROBE_SUBCOMMAND).stdin(Stdio::null()).kill_on_drop(true).output();
+async fn probe(arguments: &[&str]) -> Result<Devices> {
+    let mut program = own_program();
+    program.arg(PROBE_SUBCOMMAND).args(arguments);
+    let probing = program.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROBE_DEADLINE, probing)
         .await
         .map_err(|_| anyhow!("the NVIDIA driver did not answer within {PROBE_DEADLINE:?}. See whether nvidia-smi hangs too"))?
@@ -75,12 +79,36 @@ async fn probe() -> Result<Devices> {
 }
 
 /// The child's side of the probe.
-pub fn print_visible_gpus() -> Result<()> {
+pub fn print_visible_gpus(are_required: bool) -> Result<()> {
     let gpus = coord_cuda::visible_gpus()?;
+    ensure!(
+        !gpus.is_empty() || !are_required,
+        "--device cuda finds no GPU, because {}. To train on the processors, give --device cpu",
+        why_there_is_no_gpu()
+    );
     let libraries = (!gpus.is_empty()).then(|| -> Libraries {
         let files = coord_cuda::rank_libraries().map_err(|error| format!("{error:#}"))?;
         Ok(files.into_iter().map(OsString::from).collect())
     });
     println!("{}", serde_json::to_string(&(gpus, libraries))?);
     Ok(())
+}
+
+/// The cause, and its fix.
+fn why_there_is_no_gpu() -> String {
+    let cards = coord_cuda::survey::all_gpus().map(|cards| cards.len());
+    let chosen = std::env::var_os("CUDA_VISIBLE_DEVICES");
+    match (cards, chosen) {
+        (Err(_), _) => "no NVIDIA driver is loaded on this machine. If it has an NVIDIA card, \
+            `coord doctor` there says how to install the driver; a container also needs --gpus all"
+            .into(),
+        (Ok(cards @ 1..), Some(chosen)) => format!(
+            "CUDA_VISIBLE_DEVICES={chosen:?} selects none of the {cards} on this machine. Unset it, \
+             or name cards that `nvidia-smi -L` lists"
+        ),
+        _ if std::env::var_os("SLURM_JOB_ID").is_some() => {
+            "the Slurm allocation has none on this node. Ask for some with --gpus-per-node".into()
+        }
+        _ => "NVIDIA's driver sees no card that it can use. `coord doctor` there says more".into(),
+    }
 }

@@ -190,6 +190,15 @@ pub fn explain(status: &Status, host: &Host, keys: &Keys) -> anyhow::Error {
              coordinator part of the keys that the worker has",
             keys.folder.display()
         ),
+        _ if host.label.is_some() => Unanswered {
+            message: format!(
+                "the worker that this job started there does not answer ({cause}). Check that no \
+                 firewall blocks connections to {}, on any TCP port",
+                host.name
+            ),
+            is_gone: coord_transport::is_refused(status),
+        }
+        .into(),
         _ => Unanswered {
             message: format!(
                 "the host does not answer on port {} ({cause}). Check its name, that coord-worker \

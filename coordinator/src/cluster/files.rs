@@ -20,7 +20,7 @@ pub struct RemoteFiles {
 }
 
 pub(super) fn call_failed(status: Status) -> anyhow::Error {
-    anyhow!(root_cause(&status))
+    anyhow!(super::wording::of_paths(&root_cause(&status)))
 }
 
 async fn unless_lost(

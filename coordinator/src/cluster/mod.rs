@@ -5,6 +5,7 @@ pub(crate) mod dial;
 mod files;
 pub(crate) mod keeper;
 mod orphans;
+pub(crate) mod wording;
 
 use std::path::PathBuf;
 
@@ -126,6 +127,6 @@ pub(crate) fn all_or_every_failure<T>(
     Ok(values)
 }
 
-pub(crate) fn machine_name() -> String {
+pub fn machine_name() -> String {
     sysinfo::System::host_name().unwrap_or_else(|_| "another machine".into())
 }

@@ -7,6 +7,7 @@ use coord_proto::wire::{self, BlockKey, FromWorker, to_worker};
 
 use super::{Done, Driver};
 use crate::cluster::keeper::News;
+use crate::cluster::wording;
 use crate::hosts::Host;
 use crate::machine::{Event, MemberId};
 
@@ -69,7 +70,9 @@ impl Driver<'_> {
             Message::Started(pid) => _ = station.pids.insert(slot, pid),
             Message::Output(line) => match self.seats.binary_search(&member) {
                 Ok(rank) => self.journal.relay(rank as u32, &line),
-                Err(_) => self.journal.say(&format!("[slot {slot} on {}] {line}", station.host)),
+                Err(_) => {
+                    self.journal.say(&format!("[local rank {slot} on {}] {line}", station.host))
+                }
             },
             Message::BlockWanted(key) => self.read_block(host, key, true),
             Message::BlockWantedLater(key) => self.read_block(host, key, false),
@@ -96,7 +99,7 @@ impl Driver<'_> {
                         );
                         Report::BadRecord { record, reason }
                     }
-                    report => report,
+                    report => wording::of_report(report),
                 };
                 return Ok(Some(Event::Report { member, report }));
             }

@@ -107,7 +107,12 @@ impl ClusterRecord {
     pub fn hosts(&self) -> Vec<Host> {
         self.hosts
             .iter()
-            .map(|(name, port)| Host { name: name.clone(), port: *port, devices: Devices::All })
+            .map(|(name, port)| Host {
+                name: name.clone(),
+                port: *port,
+                devices: Devices::All,
+                label: None,
+            })
             .collect()
     }
 

@@ -206,7 +206,7 @@ impl Machine {
         let host = self.roster.host_name(id.host);
         match self.rank_of(id) {
             Some(rank) => format!("rank {rank} on {host}"),
-            None => format!("slot {} on {host}", id.slot),
+            None => format!("local rank {} on {host}", id.slot),
         }
     }
 

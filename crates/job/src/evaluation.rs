@@ -55,7 +55,12 @@ impl Evaluation {
             EvalOrder::Sample => asked.unwrap_or(total_records).min(total_records),
             EvalOrder::Sequential => asked.unwrap_or(total_records),
         };
-        Coverage { records, total_records, order: self.order, training_data: self.has_training_data }
+        Coverage {
+            records,
+            total_records,
+            order: self.order,
+            training_data: self.has_training_data,
+        }
     }
 }
 

@@ -28,7 +28,8 @@ pub fn initialize(
     seed: u64,
     folder: Option<&Path>,
 ) -> Result<ImportReport> {
-    let mut import = folder.map(|folder| Import::open(folder, task)).transpose().or_refuse()?;
+    let open = |folder| Import::open(&weights_file(folder)?, task);
+    let mut import = folder.map(open).transpose().or_refuse()?;
     let mut staging = Vec::new();
     for (tensor, index) in task.layout().tensors().iter().zip(0..) {
         staging.resize(tensor.range.len(), 0.0);
@@ -55,9 +56,8 @@ struct Import {
 }
 
 impl Import {
-    fn open(folder: &Path, task: &dyn Task) -> Result<Self> {
-        let path = weights_file(folder)?;
-        let file = TensorFile::open(&path)?;
+    fn open(path: &Path, task: &dyn Task) -> Result<Self> {
+        let file = TensorFile::open(path)?;
         let ours = task.layout().tensors();
         let mut stored_names = BTreeMap::new();
         let mut report = ImportReport::default();
@@ -81,6 +81,18 @@ impl Import {
         report.missing = names.filter(|name| !stored_names.contains_key(*name)).cloned().collect();
         Ok(Self { file, stored_names, report })
     }
+}
+
+/// Refuses a safetensors file as [`initialize`] would, without a device.
+pub fn check_importable(task: &dyn Task, file: &Path) -> Result<()> {
+    let (mut import, mut staging) = (Import::open(file, task)?, Vec::new());
+    for tensor in task.layout().tensors() {
+        if let Some(stored) = import.stored_names.get(&tensor.name) {
+            staging.resize(tensor.range.len(), 0.0);
+            import.file.read(stored, &tensor.shape, &mut staging)?;
+        }
+    }
+    Ok(())
 }
 
 fn weights_file(folder: &Path) -> Result<PathBuf> {

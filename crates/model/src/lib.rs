@@ -30,7 +30,7 @@ pub use arena::{Arena, ArenaLen};
 pub use blueprint::{Blueprint, DropoutSite, Matrix};
 pub use catalogue::{Catalogue, Choices, positions};
 pub use context::{Context, Rows};
-pub use import::{ImportReport, initialize};
+pub use import::{ImportReport, check_importable, initialize};
 pub use inference::Query;
 pub use init::Init;
 pub use layout::{Layout, Parameter, StoredTensor};

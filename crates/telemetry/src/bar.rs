@@ -13,7 +13,9 @@ const FRAMES_PER_SECOND: u8 = 20;
 /// A bar of one line, which is hidden unless [`shows_bars`].
 pub fn new(length: u64) -> ProgressBar {
     let target = match shows_bars() {
-        true => ProgressDrawTarget::term_like_with_hz(Box::new(Frame::default()), FRAMES_PER_SECOND),
+        true => {
+            ProgressDrawTarget::term_like_with_hz(Box::new(Frame::default()), FRAMES_PER_SECOND)
+        }
         false => ProgressDrawTarget::hidden(),
     };
     ProgressBar::with_draw_target(Some(length), target)

@@ -140,10 +140,12 @@ impl Stream {
             let is_stuck = |queue: &mut Queue| queue.writes == writes && !queue.is_idle();
             queue = match patience.filter(|_| !queue.holds_result) {
                 None => self.changed.wait_while(queue, is_stuck).unwrap(),
-                Some(limit) => match self.changed.wait_timeout_while(queue, limit, is_stuck).unwrap() {
-                    (_, wait) if wait.timed_out() => return,
-                    (queue, _) => queue,
-                },
+                Some(limit) => {
+                    match self.changed.wait_timeout_while(queue, limit, is_stuck).unwrap() {
+                        (_, wait) if wait.timed_out() => return,
+                        (queue, _) => queue,
+                    }
+                }
             };
         }
     }
@@ -203,7 +205,9 @@ fn write_whole(file: &mut impl Write, mut bytes: &[u8]) -> io::Result<()> {
 fn blocking<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
                 std::thread::sleep(FULL_PIPE_PAUSE);
             }
             result => return result,

@@ -12,8 +12,10 @@ mod parquet;
 mod running;
 mod wiki;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
@@ -79,7 +81,19 @@ pub fn is_stream(path: &Path) -> bool {
     path == STANDARD_INPUT || path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir())
 }
 
+/// The names of the pipes that were copied to files, by the paths of the copies.
+static COPIES: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
+
+/// Has messages about `copy` name the `stream` that the user gave.
+pub fn note_copy(stream: &Path, copy: &Path) {
+    let name = name_of(stream);
+    COPIES.lock().unwrap().insert(copy.into(), name);
+}
+
 fn name_of(path: &Path) -> String {
+    if let Some(name) = COPIES.lock().unwrap().get(path) {
+        return name.clone();
+    }
     if path == STANDARD_INPUT { "standard input".into() } else { path.display().to_string() }
 }
 
