@@ -80,7 +80,8 @@ fn training_masks_differ_between_epochs_and_evaluation_masks_never() {
     let changes = r#"{"hidden_dropout_prob":0,"attention_probs_dropout_prob":0}"#;
     let job = format!(
         "launch --input_file shards --arch roberta_tiny --model_changes {changes} --ranks 1 \
-         --train_batch_size 1 --learning_rate 1e-30 --num_train_steps 4 --do_eval"
+         --train_batch_size 1 --learning_rate 1e-30 --num_train_steps 4 --do_eval \
+         --eval_order sequential"
     );
     let scores = [(1, 4), (3, 1)].map(|(batch, steps)| {
         let flags =

@@ -213,7 +213,8 @@ fn a_stop_waits_neither_for_a_host_nor_for_an_evaluation() {
     assert_eq!(sandbox.status("early")["state"], "stopped");
 
     let launch = sandbox.start_launch(
-        "--output_dir late --ranks 2 --num_train_steps 2 --do_eval --max_eval_steps 1000000000",
+        "--output_dir late --ranks 2 --num_train_steps 2 --do_eval --max_eval_steps 1000000000 \
+         --eval_order sequential",
     );
     wait_until("the last checkpoint", || sandbox.path("late/checkpoint-2").exists());
     assert_eq!(sandbox.coord("stop late").succeeds().stdout, "stopped at step 2\n");

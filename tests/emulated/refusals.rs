@@ -91,6 +91,12 @@ fn rounded_gradients_between_gpus() {
 }
 
 #[test]
+fn cards_that_are_hidden() {
+    let machine = Machine::with(&[(0, 80), (1, 80)]).set("CUDA_VISIBLE_DEVICES", "-1");
+    machine.refuses("--device cuda", &[r#"CUDA_VISIBLE_DEVICES="-1" selects none of the 2"#]);
+}
+
+#[test]
 fn a_card_named_twice() {
     Machine::with(&[(0, 80)]).set("CUDA_VISIBLE_DEVICES", "0,0").refuses("", &["name each once"]);
 }

@@ -1,11 +1,13 @@
 //! Failures, through the real programs. After each, the run must be that of an undisturbed job.
 //! Those that need privileges are in `tests/rigs`, and those of GPUs in `tests/emulated`.
 
+mod blocked_output;
 mod coordinator;
 mod disks;
 mod folders;
 mod hosts;
 mod identity;
+mod messages;
 mod ranks;
 mod strangers;
 #[path = "../support/mod.rs"]

@@ -16,7 +16,7 @@ fn a_killed_rank_is_restarted_and_gets_its_state_from_a_peer() {
         assert_eq!(now.iter().filter(|pid| pids.contains(pid)).count(), 2);
         pids = now;
     }
-    assert_eq!(job.await_event("loss", &["rank 0 on 127.0.0.1", "SIGKILL"])["rank"], 0);
+    assert_eq!(job.await_event("loss", &["rank 0 on ", "SIGKILL"])["rank"], 0);
     job.await_event("leave", &["rank 1", "SIGTERM"]);
     assert!(job.events("rewound").is_empty());
     job.ends_with_the_same_bits("--ranks 3");

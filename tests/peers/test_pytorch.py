@@ -142,6 +142,7 @@ def test_books_train_through_two_workers_into_a_model_that_loads(tmp_path):
             learning_rate=2e-3,
             do_eval=True,
             max_eval_steps=2,
+            eval_order="sequential",
         )
     assert [step["world_size"] for step in metrics] == [2] * 40
     assert metrics[-1]["masked_lm_loss"] < metrics[0]["masked_lm_loss"] - 2

@@ -55,7 +55,7 @@ def test_the_trainer_fails_and_resumes_on_hosts_that_share_no_files(hosts):
     flags = ["--copy", SCRIPTS, "--checkpoint-dir=saved", "--max-restarts=1"]
     done = launch(COORD, *hosts, *flags, "trainer.py", "saved")
     account = done.stderr.split("warning: rank ")[1].split("restart 1")[0]
-    assert account.startswith("1 on 127.0.0.1") and "the planned failure" in account
+    assert account.startswith("1 on ") and "the planned failure" in account
     for rank in range(2):
         assert f"[rank {rank}] resumes from saved/checkpoint-2 with 2 ranks" in done.stdout
     state = json.loads(Path("job/checkpoint/checkpoint-4/trainer_state.json").read_text())

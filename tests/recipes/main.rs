@@ -1,5 +1,6 @@
 //! The commands of Google's, NVIDIA's and Uni-Core's scripts, with only the program's name changed.
 
+mod coverage;
 mod google;
 mod nvidia;
 mod settings;

@@ -91,6 +91,8 @@ def test_a_job_saves_when_pre_empted_or_out_of_time_and_resumes(site, job):
     submit(site, job)
     pids = job.trains_on(2)
     assert [visible_gpus(host) for host in site.hosts] == ["0,1,2,3"] * 2
+    status = programs.run(programs.command("coord", "status", job.output_dir))
+    assert "rank 0  gpu1 " in status and "rank 1  gpu2 " in status
 
     site.head.run("srun --partition=urgent --nodes=2 --exclusive true")
     pids = resume_now(site, job, pids)

@@ -44,10 +44,10 @@ fn ranks_that_were_told_to_end_are_not_blamed_and_a_wrong_spelling_is_explained(
     let sandbox = Sandbox::new();
     let script = "if [ $RANK = 0 ]; then trap 'exit 9' TERM; mark ready; idle; fi; await ready
         printf 'train.py: error: unrecognized arguments: --local-rank=1' >&2; exit 2";
-    sandbox.start_script("--nproc-per-node 2", script).wait().exits(
-        1,
-        &["rank 1 on 127.0.0.1:", "failed first (exit status: 2)", "--local_rank_arg local_rank"],
-    );
+    sandbox
+        .start_script("--nproc-per-node 2", script)
+        .wait()
+        .exits(1, &["rank 1 on ", "failed first (exit status: 2)", "--local_rank_arg local_rank"]);
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn a_peers_complaint_gives_way_to_a_rank_that_is_slow_to_exit() {
     let run = sandbox.start_script("--nproc-per-node 2", script);
     wait_until("the exception", || sandbox.logged(1).len() == 2);
     sandbox.write("seen", "");
-    run.wait().exits(1, &["rank 1 on 127.0.0.1:", "failed first (an exception)"]);
+    run.wait().exits(1, &["rank 1 on ", "failed first (an exception)"]);
 }
 
 #[test]

@@ -4,5 +4,6 @@ mod failures;
 mod invariance;
 mod recovery;
 mod rig;
+mod sampling;
 mod threads;
 mod toy;
