@@ -89,8 +89,9 @@ pub struct ReportFlags {
 }
 
 pub fn logs(LogsFlags { dir, rank, follow, timestamps }: LogsFlags) -> Result<()> {
-    let (dir, view) = (folder_to_read(&dir).or_refuse()?, LogView { rank, follow, timestamps });
-    unless_reader_left(watching::show_logs(&dir, &view, &mut BufWriter::new(io::stdout())))
+    let (locate, view) =
+        (|| folder_to_read(&dir).or_refuse(), LogView { rank, follow, timestamps });
+    unless_reader_left(watching::show_logs(locate, &view, &mut BufWriter::new(io::stdout())))
 }
 
 pub fn report(ReportFlags { dir, output_file }: ReportFlags) -> Result<()> {

@@ -112,7 +112,7 @@ async fn prepare(
     if launch.job.train {
         folder.save_settings(&launch.job, &settings)?;
     }
-    output.begin(&launch).await?;
+    output.begin(&launch, registry).await?;
     Ok((launch, cluster))
 }
 

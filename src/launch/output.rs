@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use coord_coordinator::Launch;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::mirror::Mirror;
+use coord_model::Registry;
 
 use crate::cli::launch_flags::LaunchFlags;
 
@@ -27,14 +28,22 @@ impl Output {
     pub fn claim(&mut self, is_dry_run: bool) -> Result<JobFolder> {
         let Some(mirror) = &mut self.mirror else { return JobFolder::claim(&self.path) };
         let folder = JobFolder::claim(mirror.folder())?;
-        let pulled = if is_dry_run { mirror.pull_settings(&folder) } else { mirror.pull(&folder) };
+        let pulled = match is_dry_run {
+            true => mirror.pull_settings(&folder),
+            false => mirror.pull(&folder).and_then(|()| mirror.probe()),
+        };
         pulled.inspect_err(|_| mirror.abandon()).map(|()| folder)
     }
 
     /// For a launch that has passed its checks.
-    pub async fn begin(&mut self, launch: &Launch) -> Result<()> {
+    pub async fn begin(&mut self, launch: &Launch, registry: &Registry) -> Result<()> {
         let (trains, kept) = (launch.job.train, launch.tolerance.checkpoints_kept);
         let Some(mirror) = &mut self.mirror else { return Ok(()) };
+        if trains {
+            // The optimizer's file is the largest, with two moments of each parameter.
+            let parameters = registry.task(&launch.job.recipe.model)?.parameter_count();
+            mirror.check_takes(parameters * 2 * size_of::<f32>() as u64)?;
+        }
         mirror.start(trains, kept).await
     }
 

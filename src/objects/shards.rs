@@ -12,7 +12,7 @@ use coord_records::{
 use coord_store::{Bucket, Object, Url};
 use glob::{MatchOptions, Pattern};
 
-use super::upload::INCOMPLETE_MARK;
+use super::upload::marks_incomplete;
 
 const COMPANIONS: [&str; 3] =
     [MANIFEST_FILE, TokenizerKind::WordPiece.file_name(), TokenizerKind::ByteLevelBpe.file_name()];
@@ -120,7 +120,7 @@ impl Folder {
         let objects = bucket.list(url)?;
         let named: BTreeMap<_, _> = objects.iter().map(|it| (it.url.file_name(), it)).collect();
         ensure!(
-            !named.contains_key(INCOMPLETE_MARK),
+            !objects.iter().any(marks_incomplete),
             "{url} is still being uploaded, or that was cut short. Wait, or run shard-tool again"
         );
         let present = COMPANIONS.into_iter().filter_map(|name| Some((name, *named.get(name)?)));

@@ -18,7 +18,7 @@ pub fn download_weights(name: &Path) -> Result<PathBuf> {
     let is_weights =
         |name: &str| [".safetensors", ".bin", ".index"].iter().any(|end| name.ends_with(end));
     ensure!(
-        named.iter().any(|(name, _)| is_weights(name)),
+        named.iter().any(|(name, object)| is_weights(name) && object.bytes > 0),
         "there are no weights there. Name the folder of a model or of a job, not a file in it"
     );
     bucket.cached(&named)

@@ -11,6 +11,7 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 const LANDMARK_BYTES: u64 = 512;
 
 /// A file that does not exist is one with no lines yet. It is open only during a call.
+#[derive(Clone)]
 pub(crate) struct Tail {
     path: PathBuf,
     offset: u64,
@@ -25,6 +26,11 @@ impl Tail {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Goes on from the same place in a copy of the file.
+    pub fn move_to(&mut self, path: PathBuf) {
+        self.path = path;
     }
 
     /// After a read to the end, this means a line that is not whole.
@@ -50,7 +56,10 @@ impl Tail {
         if self.offset >= end {
             return Ok(());
         }
-        self.read_to(end, each).with_context(|| format!("cannot read {}", self.path.display()))
+        match self.read_to(end, each) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            read => read.with_context(|| format!("cannot read {}", self.path.display())),
+        }
     }
 
     fn read_to(&mut self, end: u64, mut each: impl FnMut(&[u8])) -> io::Result<()> {

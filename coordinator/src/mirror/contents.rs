@@ -8,7 +8,7 @@ use coord_job::checkpoint_folder;
 use coord_store::Object;
 
 use super::Place;
-use crate::checkpoints::step_of;
+use crate::checkpoints::{FINAL_FOLDER, step_of};
 use crate::folder::output::LOGS_FOLDER;
 use crate::folder::status::STATUS_FILE;
 use crate::folder::{
@@ -61,10 +61,20 @@ impl Contents {
         self.0.keys().filter_map(|name| step_of(name.split_once('/')?.0)).collect()
     }
 
-    /// Those whose last part is there, oldest first.
+    /// Those whose last part is there, oldest first. One that may not be deleted is emptied.
     pub fn whole_steps(&self) -> Vec<u64> {
-        let is_whole = |&step: &u64| self.get(&manifest_of(step)).is_some();
+        let is_whole = |&step: &u64| self.get(&manifest_of(step)).is_some_and(|it| it.bytes > 0);
         self.steps().into_iter().filter(is_whole).collect()
+    }
+}
+
+/// Whether a launch uploads an object of this name. Another job may lie in a folder of this one.
+pub fn is_of_job(name: &str) -> bool {
+    match name.rsplit_once('/') {
+        Some((folder, _)) => {
+            [FINAL_FOLDER, LOGS_FOLDER].contains(&folder) || step_of(folder).is_some()
+        }
+        None => LOGS.contains(&name) || name == coord_store::PROBE_FILE,
     }
 }
 

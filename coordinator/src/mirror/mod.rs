@@ -3,13 +3,13 @@
 //! So an outage of the bucket never holds up training or a checkpoint.
 
 mod contents;
+mod leftovers;
 mod owner;
 mod pull;
 mod push;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -19,6 +19,7 @@ use crate::checkpoints::steps_in;
 use crate::folder::status::current_launch;
 use crate::folder::{JOB_FILE, JobFolder};
 use contents::{Contents, Version};
+pub use leftovers::remove_abandoned;
 use owner::{Owner, TakenOver};
 use push::{Pusher, Uploads};
 
@@ -42,6 +43,7 @@ impl Mirror {
     pub fn of(output_dir: &Path) -> Result<Option<Self>> {
         let Some(url) = Url::parse(output_dir)? else { return Ok(None) };
         let (bucket, folder) = (Bucket::of(&url)?, coord_store::own_folder(&url)?);
+        remove_abandoned(&folder);
         Ok(Some(Self::at(Place { bucket, url, folder })))
     }
 
@@ -61,6 +63,19 @@ impl Mirror {
     /// Brings the folder up to the bucket's newest whole checkpoint.
     pub fn pull(&mut self, folder: &JobFolder) -> Result<()> {
         self.look().and_then(|contents| self.place.pull(&contents, folder))
+    }
+
+    /// Tries the calls that uploads will need, and finds out which to do without.
+    pub fn probe(&mut self) -> Result<()> {
+        let Place { bucket, url, .. } = &mut self.place;
+        if !bucket.probe(url)? {
+            tracing::warn!("deleting is not allowed in {url}, so every checkpoint stays there");
+        }
+        Ok(())
+    }
+
+    pub fn check_takes(&self, file_bytes: u64) -> Result<()> {
+        self.place.bucket.check_takes(&self.place.url, file_bytes)
     }
 
     /// Brings only what says which job it is.
@@ -86,7 +101,7 @@ impl Mirror {
         Ok(())
     }
 
-    /// Uploads the rest. The folder then goes, unless the job has failed and may need what is left.
+    /// Uploads the rest. The folder then goes, but a job that has failed keeps what the bucket lacks.
     pub async fn finish(&mut self, has_failed: bool) -> Result<()> {
         let Some(uploads) = self.uploads.take() else {
             self.abandon();
@@ -106,8 +121,10 @@ impl Mirror {
             };
             error.context(outcome)
         })?;
-        if !has_failed {
-            let _ = fs::remove_dir_all(folder);
+        if has_failed {
+            leftovers::remove_uploaded(folder)
+        } else {
+            leftovers::remove(folder)
         }
         Ok(())
     }
@@ -115,7 +132,7 @@ impl Mirror {
     /// For a launch that holds the folder and never started. It removes a folder of its own making.
     pub fn abandon(&self) {
         if self.was_empty {
-            let _ = fs::remove_dir_all(self.folder());
+            leftovers::remove(self.folder());
         }
     }
 }

@@ -11,14 +11,17 @@ use super::Place;
 use crate::cluster::machine_name;
 
 const OWNER_FILE: &str = "owner.json";
-/// Later versions may add keys, and keep these.
-const FORMAT_VERSION: u32 = 1;
+/// Later versions may add keys, and keep these. Version 2 adds `has_ended`.
+const FORMAT_VERSION: u32 = 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Owner {
     format_version: u32,
     launch: String,
     pub machine: String,
+    /// Set where the object may not be deleted.
+    #[serde(default)]
+    has_ended: bool,
 }
 
 #[derive(Debug)]
@@ -38,10 +41,15 @@ impl std::error::Error for TakenOver {}
 impl Owner {
     pub fn new() -> Self {
         let launch = uuid::Uuid::new_v4().to_string();
-        Self { format_version: FORMAT_VERSION, launch, machine: machine_name() }
+        Self { format_version: FORMAT_VERSION, launch, machine: machine_name(), has_ended: false }
     }
 
+    /// The launch that has not ended, if there is one.
     pub fn read(place: &Place) -> Result<Option<Self>> {
+        Ok(Self::newest(place)?.filter(|owner| !owner.has_ended))
+    }
+
+    fn newest(place: &Place) -> Result<Option<Self>> {
         let url = url(place)?;
         let stored = place.bucket.get(&url)?.map(|json| serde_json::from_slice::<Self>(&json));
         let owner = stored.transpose().with_context(|| format!("{url} is damaged. Delete it"))?;
@@ -57,7 +65,7 @@ impl Owner {
     }
 
     pub fn check(&self, place: &Place) -> Result<()> {
-        match Self::read(place)? {
+        match Self::newest(place)? {
             Some(owner) if owner.launch == self.launch => Ok(()),
             Some(owner) => Err(TakenOver { url: place.url.clone(), machine: owner.machine }.into()),
             None => bail!("{} is gone, so the job may have been deleted", url(place)?),
@@ -65,7 +73,10 @@ impl Owner {
     }
 
     pub fn release(&self, place: &Place) -> Result<()> {
-        place.bucket.delete(&url(place)?)
+        if place.bucket.try_delete(&url(place)?)? {
+            return Ok(());
+        }
+        Self { has_ended: true, ..self.clone() }.claim(place)
     }
 }
 

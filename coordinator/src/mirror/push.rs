@@ -1,5 +1,6 @@
 //! From the folder to the bucket. A checkpoint's manifest goes last, after the logs of its steps,
-//! and is the first thing to be deleted, so whatever counts as whole in the bucket is.
+//! and is the first thing to be withdrawn, so whatever counts as whole in the bucket is. Nothing
+//! depends on being allowed to delete.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -10,11 +11,11 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use coord_checkpoint::{MANIFEST_FILE, WEIGHTS_FILE};
 use coord_job::checkpoint_folder;
-use coord_store::Unavailable;
+use coord_store::{Object, Unavailable};
 use tokio::sync::oneshot;
 
-use super::contents::{Contents, LOGS, SETTINGS, manifest_of};
-use super::{Owner, Place, TakenOver};
+use super::contents::{Contents, LOGS, SETTINGS, is_of_job, manifest_of};
+use super::{Owner, Place, TakenOver, leftovers};
 use crate::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
 use crate::folder::STOP_FILE;
 use crate::folder::output::LOGS_FOLDER;
@@ -29,6 +30,10 @@ const LAST_OUTAGE: Duration = Duration::from_secs(600);
 const LAST_TRIES: u32 = 3;
 /// Uploaded checkpoints that stay in the folder: one to go back to, and one in case it is damaged.
 const KEPT_IN_FOLDER: usize = 2;
+/// A larger file is not downloaded to see whether it has changed.
+const MAX_COMPARED_BYTES: u64 = 32 << 20;
+/// How the files of a tokenizer are named.
+const TOKENIZER_PREFIXES: [&str; 4] = ["vocab.", "merges.", "tokenizer.", "tokenizer_config."];
 
 pub struct Pusher {
     place: Place,
@@ -55,9 +60,10 @@ impl Uploads {
 }
 
 impl Pusher {
-    /// Takes the bucket over, which also shows that it can be written.
+    /// Takes the bucket over.
     pub fn new(place: Place, owner: Owner, kept: Option<usize>) -> Result<Self> {
         owner.claim(&place)?;
+        place.bucket.abort_uploads(&place.url, is_of_job);
         let (contents, mut sent_contents) = (Contents::list(&place)?, HashMap::new());
         let own = steps_in(&place.folder)?;
         let damaged =
@@ -68,7 +74,9 @@ impl Pusher {
             }
         }
         let (sent_logs, logs_sent_at) = (HashMap::new(), Instant::now());
-        Ok(Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at, damaged })
+        let pusher = Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at, damaged };
+        pusher.note_uploaded();
+        Ok(pusher)
     }
 
     pub fn in_background(mut self) -> Result<Uploads> {
@@ -141,6 +149,8 @@ impl Pusher {
         if self.place.folder.join(STATUS_FILE).exists() {
             self.push_file(STATUS_FILE)?;
         }
+        // An outage may have kept a failed upload from being aborted.
+        self.place.bucket.abort_uploads(&self.place.url, is_of_job);
         self.owner.release(&self.place)
     }
 
@@ -180,15 +190,54 @@ impl Pusher {
         self.sent_contents.insert(manifest_of(step), manifest);
         tracing::info!("uploaded {}/{name}", self.place.url);
         self.damaged.remove(&step);
+        self.note_uploaded();
         self.prune()
     }
 
-    /// `last` is the file without which the folder is of no use.
+    fn note_uploaded(&self) {
+        let mut steps = steps_in(&self.place.folder).unwrap_or_default();
+        steps.retain(|&step| {
+            let manifest = manifest_of(step);
+            self.sent_contents.contains_key(&manifest) && self.changed(manifest).is_none()
+        });
+        leftovers::note_uploaded(&self.place.folder, &steps);
+    }
+
+    /// `last` is the file without which the folder is of no use. The bucket never has it beside
+    /// the files of another upload, and keeps the earlier one meanwhile if nothing else differs.
     fn push_folder(&self, folder: &str, last: &str) -> Result<()> {
-        let mut files = files_in(&self.place.folder.join(folder))?;
-        files.sort_by_key(|name| name == last);
-        self.place.bucket.delete(&self.place.url.join(folder)?.join(last)?)?;
-        files.iter().try_for_each(|name| self.push_file(&format!("{folder}/{name}")))
+        let (bucket, path) = (&self.place.bucket, self.place.folder.join(folder));
+        let stored = bucket.list(&self.place.url.join(folder)?)?;
+        let find = |name: &str| stored.iter().find(|object| object.url.file_name() == name);
+        let mut changed = vec![];
+        for name in files_in(&path)?.into_iter().filter(|name| name != last) {
+            if !find(&name).map_or(Ok(false), |object| self.is_same(object, &path.join(&name)))? {
+                changed.push(name);
+            }
+        }
+        if let Some(Object { url, .. }) = find(last).filter(|_| !changed.is_empty())
+            && !bucket.try_delete(url)?
+        {
+            bucket.put(url, vec![])?;
+        }
+        for Object { url, .. } in &stored {
+            let is_ours = TOKENIZER_PREFIXES.iter().any(|it| url.file_name().starts_with(it));
+            if is_ours && path.exists() && !path.join(url.file_name()).exists() {
+                bucket.try_delete(url)?;
+            }
+        }
+        for name in changed.iter().map(String::as_str).chain([last]) {
+            // A large file takes long enough for another launch to begin.
+            self.owner.check(&self.place)?;
+            self.push_file(&format!("{folder}/{name}"))?;
+        }
+        Ok(())
+    }
+
+    fn is_same(&self, object: &Object, path: &Path) -> Result<bool> {
+        Ok(object.bytes == path.metadata()?.len()
+            && object.bytes <= MAX_COMPARED_BYTES
+            && self.place.bucket.get(&object.url)? == Some(fs::read(path)?))
     }
 
     fn push_file(&self, name: &str) -> Result<()> {
@@ -207,16 +256,25 @@ impl Pusher {
             }
         }
         let contents = Contents::list(&self.place)?;
+        for step in self.spare_in_bucket(&contents, newest) {
+            let mut files: Vec<_> = contents.in_folder(&checkpoint_folder(step)).collect();
+            files.sort_by_key(|(name, _)| *name != MANIFEST_FILE);
+            for (_, object) in files {
+                if !self.place.bucket.try_delete(&object.url)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The checkpoints, whole or not, that the bucket can do without now that it has `newest`.
+    fn spare_in_bucket(&self, contents: &Contents, newest: u64) -> Vec<u64> {
         let mut kept = contents.whole_steps();
         kept.retain(|step| *step <= newest && !self.damaged.contains(step));
         kept.drain(..kept.len().saturating_sub(self.kept.unwrap_or(usize::MAX)));
         kept.extend(&self.damaged);
-        for step in contents.steps().range(..newest).filter(|step| !kept.contains(step)) {
-            let mut files: Vec<_> = contents.in_folder(&checkpoint_folder(*step)).collect();
-            files.sort_by_key(|(name, _)| *name != MANIFEST_FILE);
-            files.iter().try_for_each(|(_, object)| self.place.bucket.delete(&object.url))?;
-        }
-        Ok(())
+        contents.steps().range(..newest).filter(|step| !kept.contains(step)).copied().collect()
     }
 }
 

@@ -90,7 +90,7 @@ fn another_machine_resumes_from_the_newest_checkpoint_that_is_whole_and_sound() 
         pusher.push_news().unwrap();
     }
     assert_eq!(first.in_bucket(), [3, 4, 5]);
-    bucket.delete(&first.object(5, MANIFEST_FILE)).unwrap();
+    bucket.try_delete(&first.object(5, MANIFEST_FILE)).unwrap();
     bucket.put(&first.object(4, WEIGHTS_FILE), b"damaged".into()).unwrap();
 
     let second = Machine::new(&bucket);
@@ -120,7 +120,7 @@ fn results_that_cannot_be_resumed_are_not_trained_over() {
     assert!(refusal(&other).contains("different job than its working folder"));
     bucket.put(&first.object(2, WEIGHTS_FILE), vec![]).unwrap();
     assert!(refusal(&Machine::new(&bucket)).contains("no whole checkpoint"));
-    bucket.delete(&first.place.url.join("job.json").unwrap()).unwrap();
+    bucket.try_delete(&first.place.url.join("job.json").unwrap()).unwrap();
     assert!(refusal(&Machine::new(&bucket)).contains("has results but no job.json"));
 }
 
@@ -158,9 +158,25 @@ async fn a_folder_that_was_not_uploaded_stays_and_a_late_launch_is_refused() {
 }
 
 #[test]
-fn an_owner_of_format_version_1_is_read() {
+fn an_owner_of_either_format_version_is_read() {
     let place = Machine::new(&Bucket::in_memory()).place;
     let stored = include_str!("../../../tests/fixtures/owner-version-1.json");
     place.bucket.put(&place.url.join("owner.json").unwrap(), stored.into()).unwrap();
     assert_eq!(Owner::read(&place).unwrap().unwrap().machine, "gpu1");
+    let ended = include_str!("../../../tests/fixtures/owner-version-2.json");
+    place.bucket.put(&place.url.join("owner.json").unwrap(), ended.into()).unwrap();
+    assert!(Owner::read(&place).unwrap().is_none());
+}
+
+#[tokio::test]
+async fn a_failed_job_keeps_only_what_the_bucket_lacks() {
+    let machine = Machine::new(&Bucket::in_memory());
+    let (mut mirror, with_worker) =
+        (Mirror::at(machine.place.clone()), machine.place.folder.join(".coord-worker"));
+    mirror.start(true, None).await.unwrap();
+    machine.save(2);
+    write_checkpoint(&with_worker, 3);
+    mirror.finish(true).await.unwrap();
+    assert_eq!((machine.in_bucket(), steps_in(&machine.place.folder).unwrap()), (vec![2], vec![]));
+    assert!(with_worker.join(WEIGHTS_FILE).exists());
 }

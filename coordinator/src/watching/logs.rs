@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -24,10 +24,17 @@ pub struct LogView {
     pub timestamps: bool,
 }
 
-pub fn show_logs(folder: &Path, view: &LogView, out: &mut impl Write) -> Result<()> {
-    let mut readers = BTreeMap::new();
-    status::read(folder)?;
+/// `locate` gives the job's folder. That of a job in S3 goes when the job ends, and the rest of the
+/// logs is then read from a copy.
+pub fn show_logs(
+    locate: impl Fn() -> Result<PathBuf>,
+    view: &LogView,
+    out: &mut impl Write,
+) -> Result<()> {
+    let (mut readers, mut place) = (BTreeMap::new(), locate()?);
+    status::read(&place)?;
     loop {
+        let folder = &place;
         // Looking before the read leaves no line behind when the job ends.
         let goes_on = view.follow && status::has_coordinator(folder);
         let is_wanted = |source: &Source| view.rank.is_none_or(|it| *source == Source::Rank(it));
@@ -36,6 +43,13 @@ pub fn show_logs(folder: &Path, view: &LogView, out: &mut impl Write) -> Result<
         }
         merge(&mut readers, view, out)?;
         out.flush()?;
+        if !folder.exists()
+            && let Some(copy) = Some(locate()?).filter(|copy| copy != folder)
+        {
+            readers.iter_mut().for_each(|(source, it)| it.tail.move_to(source.path(&copy)));
+            place = copy;
+            continue;
+        }
         if !goes_on {
             return if readers.is_empty() { explain_silence(folder, view.rank) } else { Ok(()) };
         }
@@ -63,7 +77,11 @@ fn merge(
 ) -> Result<()> {
     let mut heads = BinaryHeap::new();
     for (&source, reader) in readers.iter_mut() {
-        reader.tail.restart_if_rewritten();
+        let mut tail = reader.tail.clone();
+        // A file that is gone may turn up elsewhere.
+        if tail.restart_if_rewritten() && tail.path().exists() {
+            reader.tail = tail;
+        }
         heads.extend(reader.next()?.map(|(time, text)| Reverse((time, source, text))));
     }
     while let Some(Reverse((time, source, text))) = heads.pop() {

@@ -8,17 +8,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
-use object_store::{Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::multipart::MultipartStore;
+use object_store::{Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
 
 use crate::Url;
-use crate::connect::{Patience, connect};
-use crate::failure::{Unavailable, explain};
+use crate::connect::Server;
+use crate::credentials::Source;
+use crate::failure::{Answer, Refused, Unavailable, explain};
 use crate::runtime::{Pending, start};
 
 const MAX_LISTED: usize = 1_000_000;
 /// For a server that has answered before. One that never has is more likely misnamed than down.
 const OUTAGE: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_secs(1);
+/// How long a read may go without a sign of life.
+pub(crate) const SILENCE: Duration = Duration::from_secs(15);
+/// Of a request that the server has asked to be sent again.
+const TRIES: u32 = 4;
+
+pub(crate) trait Store: ObjectStore + MultipartStore {}
+impl<T: ObjectStore + MultipartStore> Store for T {}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Object {
@@ -31,28 +40,31 @@ pub struct Object {
 
 #[derive(Clone, Debug)]
 pub struct Bucket {
-    /// It gives up almost at once, and leaves the waiting to its callers.
-    reader: Arc<dyn ObjectStore>,
-    pub(crate) writer: Arc<dyn ObjectStore>,
+    reader: Arc<dyn Store>,
+    /// It waits longer for an answer, which comes only once the request has been sent whole.
+    pub(crate) writer: Arc<dyn Store>,
+    pub(crate) server: Option<Arc<Server>>,
     has_answered: Arc<AtomicBool>,
+    /// Found by [`Bucket::probe`].
+    pub(crate) lacks_multipart: bool,
 }
 
 impl Bucket {
     /// That of `url`. Nothing is sent yet.
     pub fn of(url: &Url) -> Result<Self> {
-        let reading = Patience { silence: Duration::from_secs(15), retries: PAUSE / 4 };
-        let writing = Patience { silence: OUTAGE, retries: OUTAGE };
-        Ok(Self {
-            reader: Arc::new(connect(&url.bucket, reading)?),
-            writer: Arc::new(connect(&url.bucket, writing)?),
-            has_answered: Arc::default(),
-        })
+        let server = Server::of(&url.bucket)?;
+        let (reader, writer) = (server.client(SILENCE)?, server.client(OUTAGE)?);
+        Ok(Self::new(Arc::new(reader), Arc::new(writer), Some(Arc::new(server))))
     }
 
     /// An empty one in this process, for tests.
     pub fn in_memory() -> Self {
         let store = Arc::new(InMemory::new());
-        Self { reader: store.clone(), writer: store, has_answered: Arc::default() }
+        Self::new(store.clone(), store, None)
+    }
+
+    fn new(reader: Arc<dyn Store>, writer: Arc<dyn Store>, server: Option<Arc<Server>>) -> Self {
+        Self { reader, writer, server, has_answered: Arc::default(), lacks_multipart: false }
     }
 
     /// Everything below `folder`, in the order of the keys.
@@ -100,32 +112,92 @@ impl Bucket {
         part: Range<u64>,
         tag: Option<String>,
     ) -> Pending<Result<Vec<u8>>> {
-        let (store, url) = (self.reader.clone(), url.clone());
-        start(async move {
-            let options =
-                GetOptions { range: Some(part.into()), if_match: tag, ..Default::default() };
-            let bytes = async { store.get_opts(&url.key, options).await?.bytes().await }.await;
-            bytes.map(Vec::from).map_err(|error| explain(&url, &error))
+        let options = GetOptions { range: Some(part.into()), if_match: tag, ..Default::default() };
+        self.send(&self.reader, url, move |store, url| {
+            let options = options.clone();
+            async move { Ok(store.get_opts(&url.key, options).await?.bytes().await?.into()) }
         })
     }
 
     pub fn put(&self, url: &Url, contents: Vec<u8>) -> Result<()> {
-        let (store, key) = (self.writer.clone(), url.key.clone());
-        finish(url, start(async move { store.put(&key, contents.into()).await.map(drop) }))
+        self.put_through(&self.writer, url, contents.into())
     }
 
-    /// It need not exist.
-    pub fn delete(&self, url: &Url) -> Result<()> {
-        let (store, key) = (self.writer.clone(), url.key.clone());
-        finish(url, start(async move { optional(store.delete(&key).await).map(drop) }))
+    pub(crate) fn put_through(
+        &self,
+        store: &Arc<dyn Store>,
+        url: &Url,
+        contents: PutPayload,
+    ) -> Result<()> {
+        self.call(store, url, move |store, url| {
+            let contents = contents.clone();
+            async move { store.put(&url.key, contents).await.map(drop) }
+        })
     }
 
-    fn ask<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+    /// It need not exist. False if the server does not allow it, which every caller must get by.
+    pub fn try_delete(&self, url: &Url) -> Result<bool> {
+        allowed(self.call(&self.writer, url, |store, url| async move {
+            optional(store.delete(&url.key).await).map(drop)
+        }))
+    }
+
+    pub(crate) fn ask<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
         &self,
         url: &Url,
-        request: impl Fn(Arc<dyn ObjectStore>, Url) -> F,
+        request: impl Fn(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
     ) -> Result<T> {
-        self.outlast_outage(|| finish(url, start(request(self.reader.clone(), url.clone()))))
+        self.call(&self.reader, url, request)
+    }
+
+    /// Sends a request until it is answered, through an outage too.
+    pub(crate) fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
+        &self,
+        store: &Arc<dyn Store>,
+        url: &Url,
+        request: impl Fn(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
+    ) -> Result<T> {
+        self.outlast_outage(|| self.send(store, url, request.clone()).wait())
+    }
+
+    /// Sends a request, and again at once if the server asks for that or there are newer keys.
+    pub(crate) fn send<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
+        &self,
+        store: &Arc<dyn Store>,
+        url: &Url,
+        request: impl Fn(Arc<dyn Store>, Url) -> F + Send + 'static,
+    ) -> Pending<Result<T>> {
+        let (store, url) = (store.clone(), url.clone());
+        let is_renewable = self.server.as_ref().is_some_and(|it| it.source != Source::Variables);
+        let mut profile = self.server.as_ref().and_then(|server| server.profile_keys.clone());
+        start(async move {
+            let mut tries = 1..TRIES;
+            loop {
+                let keys = match &profile {
+                    Some(profile) => Some(profile.current().await),
+                    None => None,
+                };
+                let attempt = request(store.clone(), url.clone());
+                let error = match attempt.await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error,
+                };
+                let (answer, error) = (Answer::of(&error), explain(&url, &error, is_renewable));
+                if answer.asks_for_retry() && tries.next().is_some() {
+                    continue;
+                }
+                match profile.take().zip(keys).filter(|_| answer.may_be_about_keys()) {
+                    None => return Err(error),
+                    Some((profile, refused)) => match profile.renew(&refused).await {
+                        Ok(true) => {}
+                        Ok(false) => return Err(error),
+                        Err(why) => {
+                            return Err(error.context(format!("{why:#}")));
+                        }
+                    },
+                }
+            }
+        })
     }
 
     pub(crate) fn outlast_outage<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
@@ -135,7 +207,7 @@ impl Bucket {
             match attempt() {
                 Err(error) if may_wait && error.is::<Unavailable>() => {
                     if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("{error}. Trying again for {OUTAGE:?}");
+                        tracing::warn!("{error:#}. Trying again for {OUTAGE:?}");
                     }
                     std::thread::sleep(PAUSE);
                 }
@@ -147,8 +219,12 @@ impl Bucket {
     }
 }
 
-pub(crate) fn finish<T>(url: &Url, request: Pending<Result<T, Error>>) -> Result<T> {
-    request.wait().map_err(|error| explain(url, &error))
+/// False for a call that the server lacks or denies.
+pub(crate) fn allowed(outcome: Result<()>) -> Result<bool> {
+    match outcome {
+        Err(error) if error.is::<Refused>() => Ok(false),
+        other => other.map(|()| true),
+    }
 }
 
 fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {

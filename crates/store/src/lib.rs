@@ -3,12 +3,18 @@
 mod bucket;
 mod cache;
 mod connect;
+mod credentials;
 mod failure;
+mod folders;
+mod multipart;
+mod probe;
 mod runtime;
+mod settings;
 mod transfer;
 mod url;
 
 pub use bucket::{Bucket, Object};
-pub use cache::own_folder;
 pub use failure::Unavailable;
+pub use folders::{own_folder, own_folders};
+pub use probe::PROBE_FILE;
 pub use url::Url;

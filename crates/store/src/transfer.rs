@@ -5,18 +5,23 @@ use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use object_store::{MultipartUpload, ObjectStoreExt};
 
-use crate::bucket::finish;
-use crate::runtime::{Pending, start};
+use crate::bucket::Store;
+use crate::runtime::Pending;
 use crate::{Bucket, Object, Url};
 
 const PART_BYTES: u64 = 8 << 20;
-const PARTS_AT_ONCE: usize = 4;
+pub(crate) const PARTS_AT_ONCE: usize = 4;
 /// S3 takes no more.
 const MAX_PARTS: u64 = 10_000;
+/// Nor more than this in one request.
+const MAX_PUT_BYTES: u64 = 5 << 30;
+/// How long a request of that size may take.
+const MAX_PUT_TIME: Duration = Duration::from_secs(3600);
 
 type Part = (Range<u64>, Pending<Result<Vec<u8>>>);
 
@@ -75,39 +80,36 @@ impl Bucket {
         let unreadable = || format!("cannot read {}", path.display());
         let file = File::open(path).with_context(unreadable)?;
         let length = file.metadata().with_context(unreadable)?.len();
-        let (mut file, part_bytes) =
-            (file.take(length), PART_BYTES.max(length.div_ceil(MAX_PARTS)));
+        self.check_takes(url, length)?;
+        let part_bytes = match self.lacks_multipart {
+            true => length,
+            false => PART_BYTES.max(length.div_ceil(MAX_PARTS)),
+        };
+        let mut file = file.take(length);
         let mut read_part = || {
             let mut part = Vec::with_capacity(part_bytes.min(length) as usize);
             let read = file.by_ref().take(part_bytes).read_to_end(&mut part);
             read.map(|_| part).with_context(unreadable)
         };
-        if length <= part_bytes {
-            return self.put(url, read_part()?);
+        match &self.server {
+            _ if length <= PART_BYTES => self.put(url, read_part()?),
+            Some(server) if self.lacks_multipart => {
+                let patient: Arc<dyn Store> = Arc::new(server.client(MAX_PUT_TIME)?);
+                self.put_through(&patient, url, read_part()?.into())
+            }
+            _ => self.put_in_parts(url, read_part),
         }
-        let (store, key) = (self.writer.clone(), url.key.clone());
-        let mut upload = finish(url, start(async move { store.put_multipart(&key).await }))?;
-        let sent = send_parts(&mut *upload, url, read_part);
-        let is_whole = sent.is_ok();
-        let ending = start(async move {
-            if is_whole { upload.complete().await.map(drop) } else { upload.abort().await }
-        });
-        sent.and_then(|()| finish(url, ending))
     }
-}
 
-fn send_parts(
-    upload: &mut dyn MultipartUpload,
-    url: &Url,
-    mut read_part: impl FnMut() -> Result<Vec<u8>>,
-) -> Result<()> {
-    let mut on_their_way = VecDeque::new();
-    while let Some(part) = Some(read_part()?).filter(|part| !part.is_empty()) {
-        on_their_way.push_back(start(upload.put_part(part.into())));
-        let oldest = on_their_way.len().saturating_sub(PARTS_AT_ONCE - 1);
-        on_their_way.drain(..oldest).try_for_each(|part| finish(url, part))?;
+    /// Whether a file of this size can be uploaded.
+    pub fn check_takes(&self, url: &Url, bytes: u64) -> Result<()> {
+        ensure!(
+            !self.lacks_multipart || bytes <= MAX_PUT_BYTES,
+            "{url} refuses multipart uploads, which a file of {:.1} GB needs. Allow them for these credentials, or choose another --output_dir",
+            bytes as f64 / 1e9
+        );
+        Ok(())
     }
-    on_their_way.into_iter().try_for_each(|part| finish(url, part))
 }
 
 #[cfg(test)]
@@ -130,5 +132,14 @@ mod tests {
         let earlier = bucket.find(&url).unwrap().unwrap();
         bucket.upload(&path, &url).unwrap();
         assert!(format!("{:#}", bucket.download(&earlier, &path).unwrap_err()).contains("changed"));
+    }
+
+    #[test]
+    fn without_multipart_uploads_no_file_may_exceed_five_gibibytes() {
+        let (mut bucket, url) = (Bucket::in_memory(), Url::parse("s3://b").unwrap().unwrap());
+        bucket.check_takes(&url, 6 << 30).unwrap();
+        bucket.lacks_multipart = true;
+        bucket.check_takes(&url, 5 << 30).unwrap();
+        assert!(bucket.check_takes(&url, 6 << 30).unwrap_err().to_string().contains("6.4 GB"));
     }
 }

@@ -55,6 +55,14 @@ pub fn create_private(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
 }
 
+/// Closes a folder, and so all that lies in it, to other users.
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    if folder.metadata()?.mode() & 0o077 == 0 {
+        return Ok(());
+    }
+    std::fs::set_permissions(folder, Permissions::from_mode(0o700))
+}
+
 /// Gives `file` another name.
 pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(file, name)

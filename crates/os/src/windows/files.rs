@@ -92,6 +92,10 @@ pub fn create_private(path: &Path) -> io::Result<File> {
     File::create_new(path)
 }
 
+pub fn make_private(_folder: &Path) -> io::Result<()> {
+    Ok(())
+}
+
 /// A symbolic link needs a privilege and a hard one the same disk, so it may have to be a copy.
 pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     if name.exists() {
