@@ -141,11 +141,15 @@ def test_large_files_long_listings_and_shards_without_a_manifest(server, run, tm
     # Its weights take two parts, and its optimizer three.
     recipe |= {"model_changes": '{"vocab_size": 70000}', "vocab_file": tmp_path / "vocab.txt"}
     run("coord", "launch", **recipe | {"output_dir": tmp_path / "local"})
+    # As a launch that was killed would leave it.
+    server.call("lab/big/checkpoint-1/model.safetensors?uploads=", "-XPOST")
+    assert b"checkpoint-1" in server.call("lab?uploads=")
     run(
         "coord", "launch", **recipe | {"input_file": "s3://lab/pl*/*", "output_dir": "s3://lab/big"}
     )
     for name in ["final/model.safetensors", "checkpoint-2/optimizer.safetensors"]:
         assert server.call(f"lab/big/{name}") == (tmp_path / "local" / name).read_bytes()
+    assert b"checkpoint-1" not in server.call("lab?uploads=")
     answers = [
         run("coord", "fill-mask", it, "a [MASK]") for it in ["s3://lab/big", tmp_path / "local"]
     ]
