@@ -167,6 +167,10 @@ class LiveJob:
         path = self.output_dir / "status.json"
         return dict(json.loads(path.read_text())) if path.exists() else {"ranks": []}
 
+    def page(self) -> str:
+        shown = programs.run(programs.command("coord", "status", self.output_dir, "--json"))
+        return str(json.loads(shown)["page"])
+
     def pids(self) -> list[int]:
         return [rank["pid"] for rank in self.status()["ranks"]]
 

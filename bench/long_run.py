@@ -56,7 +56,7 @@ def drawing_seconds(report: Path) -> float:
 
 def measure(job: LiveJob, steps: int) -> None:
     assert job.coordinator is not None
-    metrics, data = job.output_dir / "metrics.jsonl", job.status()["page"] + "data.json"
+    metrics, data = job.output_dir / "metrics.jsonl", job.page() + "data.json"
     metrics.write_text("")
     append_steps(metrics, range(1, steps + 1), spike_at=steps // 3)
     peer = seconds(lambda: parse_in_python(metrics))

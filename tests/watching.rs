@@ -16,12 +16,13 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 const HOSTILE: &str = "</script><img src=x>\u{1b}[2J";
 
 fn address_of(page: &str) -> &str {
-    page.trim_start_matches("http://").trim_end_matches('/')
+    page.trim_start_matches("http://").split('/').next().unwrap()
 }
 
 fn get(page: &str, path: &str) -> String {
     let mut stream = TcpStream::connect(address_of(page)).unwrap();
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    let root = page.split_once(address_of(page)).unwrap().1.trim_end_matches('/');
+    write!(stream, "GET {root}{path} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
     let answer = std::io::read_to_string(stream).unwrap();
     assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
     answer.split_once("\r\n\r\n").unwrap().1.into()

@@ -1,6 +1,7 @@
 //! Output that is written under a hidden name, and appears only once it is whole.
 //!
-//! What replaces earlier output is synced first, so that a power cut cannot take both.
+//! What replaces earlier output is synced first, so that a power cut cannot take both. Beginning
+//! an output narrows the process's umask, so that it is no more readable than its inputs.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
-use coord_os::files;
+use coord_os::{files, privacy, temporary};
 use coord_records::{MANIFEST_FILE, TokenizerEntry};
 use rayon::prelude::*;
-use tempfile::TempPath;
+use tempfile::NamedTempFile;
 
 use crate::inputs::{entries, is_same_file, name_of};
 
@@ -72,7 +73,7 @@ fn check_free(path: &Path, overwrite: bool) -> Result<()> {
 }
 
 pub struct NewFile {
-    partial: TempPath,
+    partial: NamedTempFile,
     target: PathBuf,
 }
 
@@ -86,23 +87,26 @@ impl NewFile {
             refuse!("{} names a folder; add a file's name to it", target.display());
         }
         check_free(target, overwrite).or_refuse()?;
-        let partial = fs::create_dir_all(parent_of(target)).and_then(|()| {
-            files::temporary(0o666).prefix(".partial-").tempfile_in(parent_of(target))
-        });
-        let partial = partial.with_context(|| cannot_write(target)).or_refuse()?.into_temp_path();
+        privacy::inherit_from(inputs, target);
+        let partial =
+            fs::create_dir_all(parent_of(target)).and_then(|()| temporary::draft_of(target));
+        let partial = partial.with_context(|| cannot_write(target)).or_refuse()?;
         Ok(Self { partial, target: target.to_owned() })
     }
 
     /// Where to write.
     pub fn path(&self) -> &Path {
-        &self.partial
+        self.partial.path()
     }
 
     pub fn publish(self) -> Result<()> {
         if self.target.exists() {
-            sync(&self.partial)?;
+            sync(self.path())?;
         }
-        self.partial.persist(&self.target).with_context(|| cannot_write(&self.target))
+        self.partial
+            .into_temp_path()
+            .persist(&self.target)
+            .with_context(|| cannot_write(&self.target))
     }
 }
 
@@ -151,6 +155,7 @@ impl NewFolder {
         } else {
             parent_of(target).join(format!(".{}.partial", name_of(target)))
         };
+        privacy::inherit_from(inputs, target);
         let lock = (fs::create_dir_all(&partial).and_then(|()| files::hold_folder(&partial)))
             .with_context(|| cannot_write(target))?;
         let Some(lock) = lock else {
@@ -207,6 +212,7 @@ impl NewFolder {
                 fs::rename(&file, self.target.join(name_of(&file)))?;
             }
         } else {
+            files::reveal_folder(&self.partial);
             fs::rename(&self.partial, &self.target)?;
         }
         Ok(())

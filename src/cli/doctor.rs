@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use coord_coordinator::Examination;
+use coord_coordinator::folder::JobFolder;
 use coord_doctor::gather::{self, Processes};
 use coord_doctor::{HostReport, Report};
 use coord_job::OrRefuse;
 use coord_os::signals::{SignalKind, signal};
+use coord_os::temporary::Folder;
 
 use super::launch_flags::Device;
 use crate::workers::{Source, Wanted, WorkerFlags, Workers};
@@ -85,15 +87,16 @@ async fn cluster(
     let keys = keys.map_or_else(coord_transport::ensure_default_keys, Ok)?;
     // Slurm's nodes share the current folder as a rule, and each has a /tmp that we cannot clear.
     let folder = match source {
-        Source::Slurm { .. } => tempfile::tempdir_in(".").or_else(|_| tempfile::tempdir())?,
-        _ => tempfile::tempdir()?,
+        Source::Slurm { .. } => Folder::within(Path::new(".")).or_else(|_| Folder::new())?,
+        _ => Folder::new()?,
     };
+    let job = JobFolder::claim(folder.path())?;
     let wanted = Wanted {
         keys: &keys,
         device: Device::Auto,
         local_ranks: None,
         cpu_slots: 1,
-        folder: folder.path(),
+        folder: job.location(),
     };
     let workers = Workers::start(source, wanted).await?;
     let hosts = workers.hosts.clone();

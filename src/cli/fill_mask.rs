@@ -28,7 +28,7 @@ pub struct Flags {
 pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
     let (weights, spec, tokenizer) = open(&flags.dir, registry).or_refuse()?;
     let query = query(&flags.text, &tokenizer).or_refuse()?;
-    let scratch = tempfile::tempdir()?;
+    let scratch = coord_os::temporary::Folder::new().context("cannot make a temporary folder")?;
     let file = weights.to_safetensors(scratch.path()).or_refuse()?;
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let folder = file.parent().context("the weights lie in no folder")?;

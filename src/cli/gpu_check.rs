@@ -100,7 +100,7 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
         return check_only_gpu(first, flags);
     }
     gpus.iter().try_for_each(|gpu| flags.precision.on(gpu).map(drop))?;
-    let state = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let state = coord_os::temporary::Folder::new().context("cannot make a temporary folder")?;
     let libraries = coord_cuda::rank_libraries().or_refuse()?;
     let environment = coord_cuda::rank_environment(&libraries, state.path()).or_refuse()?;
     let mut failed = Vec::new();

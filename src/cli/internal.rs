@@ -17,8 +17,8 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let (subcommand, args) = args.split_first()?;
     Some(match (subcommand.to_str()?, args) {
-        (RANK_SUBCOMMAND, [job_folder, cache_bytes]) => {
-            coord_rank::run(Path::new(job_folder), cache_bytes.to_str()?.parse().ok()?, registry)
+        (RANK_SUBCOMMAND, [cache_bytes]) => {
+            coord_rank::run(cache_bytes.to_str()?.parse().ok()?, registry)
         }
         (REAPER_SUBCOMMAND, []) => crate::runtime::block_on(coord_worker::reap()),
         (PROBE_SUBCOMMAND, required @ ([] | [_])) => {

@@ -22,7 +22,7 @@ const REPORT_FILE: &str = "report.html";
 
 #[derive(Args, Clone, Serialize)]
 pub struct PageFlags {
-    /// Where to serve the live page and /metrics, or off [default: a free port on 127.0.0.1]
+    /// Where to serve the live page and /metrics, or off [default: a random address on 127.0.0.1]
     #[arg(long, help_heading = "Watching", value_name = "ADDR:PORT", value_parser = page_listen)]
     page_listen: Option<PageListen>,
 }
@@ -52,8 +52,8 @@ impl PageFlags {
     pub fn serve(&self, folder: &mut JobFolder) -> Result<()> {
         let served = match self.page_listen {
             Some(PageListen::Off) => return Ok(()),
-            Some(PageListen::At(listen)) => folder.serve_page(listen),
-            None => folder.serve_page((Ipv4Addr::LOCALHOST, 0).into()),
+            Some(PageListen::At(listen)) => folder.serve_page(Some(listen)),
+            None => folder.serve_page(None),
         };
         match served {
             Ok(()) => {}

@@ -73,8 +73,10 @@ pub fn main(registry: &Registry) -> ExitCode {
             listen: cli.listen,
             keys: load_keys(&cli).or_refuse()?,
             state_dir: cli.state_dir,
+            state_moves: None,
             offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
             cache_bytes: u64::from(cli.cache_gib) << 30,
+            keeps_cache: true,
             tasks: registry.names(),
         };
         serve(settings, cli.health_listen, None)

@@ -65,6 +65,13 @@ impl Inputs {
         }
     }
 
+    pub fn paths(&self) -> &[PathBuf] {
+        match self {
+            Self::Shards(shards) => &shards.paths,
+            Self::Text(files) | Self::Lmdb(files) => files,
+        }
+    }
+
     fn into_shards(
         self,
         flags: &LaunchFlags,

@@ -34,6 +34,7 @@ use saved::Earlier;
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let mut output = Output::named(&flags).or_refuse()?;
     let request = Request::new(flags, registry).or_refuse()?;
+    request.keep_private_as_inputs();
     let mut folder = output.claim(request.flags.dry_run).or_refuse()?;
     let launched = (request.flags.page.serve(&mut folder))
         .and_then(|()| run_in(&folder, request, registry, &mut output));
@@ -53,7 +54,7 @@ fn run_in(
             device: request.flags.device,
             local_ranks: request.flags.ranks,
             cpu_slots: request.flags.ranks.unwrap_or(1),
-            folder: &folder.path(),
+            folder: folder.location(),
         };
         let workers = tokio::select! {
             workers = Workers::start(request.source.clone(), wanted) => workers.or_refuse()?,

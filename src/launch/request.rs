@@ -60,6 +60,14 @@ impl Request {
         Ok(request)
     }
 
+    /// Shards, the vocabulary and the weights all tell of the corpus.
+    pub fn keep_private_as_inputs(&self) {
+        let output_dir = self.flags.output_dir.clone().unwrap_or_default();
+        for inputs in self.held_out.iter().chain([&self.inputs]) {
+            coord_os::privacy::inherit_from(inputs.paths(), &output_dir);
+        }
+    }
+
     fn mention_idle_flags(&self) {
         let flags = &self.flags;
         if !self.held_out.iter().chain([&self.inputs]).any(|data| matches!(data, Inputs::Text(_))) {

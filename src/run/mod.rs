@@ -52,7 +52,7 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
         let mut interruptions = Interruptions::listen(&folder)?;
         let (device, cpu_slots) = (device(flags), cpu_slots(flags));
         let wanted =
-            Wanted { keys: &keys, device, local_ranks: None, cpu_slots, folder: &folder.path() };
+            Wanted { keys: &keys, device, local_ranks: None, cpu_slots, folder: folder.location() };
         let workers = tokio::select! {
             workers = Workers::start(source, wanted) => workers.or_refuse()?,
             () = interruptions.stop() => return folder.note_early_stop(),

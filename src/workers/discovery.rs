@@ -3,15 +3,16 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::hosts::DEFAULT_PORT;
+use coord_os::temporary;
 use serde::Serialize;
 
-const HOSTS_FILE: &str = ".discovered-hosts";
+const HOSTS_FILE: &str = "discovered-hosts";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
 /// Pods may have to wait for a node and an image.
 const GATHERING_DEADLINE: Duration = Duration::from_secs(30 * 60);
@@ -60,12 +61,17 @@ impl ServiceName {
 pub struct Discovery {
     service: ServiceName,
     pub hosts_file: PathBuf,
+    /// Holds that file. The job's folder would not do, since it may move.
+    _folder: temporary::Folder,
 }
 
 impl Discovery {
     /// Waits until the name has `fewest` addresses.
-    pub async fn gather(service: ServiceName, fewest: u32, folder: &Path) -> Result<Self> {
-        let discovery = Self { service, hosts_file: folder.join(HOSTS_FILE) };
+    pub async fn gather(service: ServiceName, fewest: u32) -> Result<Self> {
+        let folder =
+            temporary::Folder::new().context("cannot make a temporary folder. Set TMPDIR")?;
+        let discovery =
+            Self { service, hosts_file: folder.path().join(HOSTS_FILE), _folder: folder };
         let (name, started, mut said) = (&discovery.service.name, Instant::now(), String::new());
         loop {
             let state = match discovery.service.look_up().await {
@@ -108,11 +114,5 @@ impl Discovery {
         std::fs::write(&draft, lines)
             .and_then(|()| std::fs::rename(&draft, &self.hosts_file))
             .with_context(|| format!("cannot write {}", self.hosts_file.display()))
-    }
-}
-
-impl Drop for Discovery {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.hosts_file);
     }
 }

@@ -7,13 +7,16 @@ mod over_ssh;
 mod slurm;
 mod source;
 mod started;
+mod state_in_job;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, bail};
+use coord_coordinator::folder::Location;
 use coord_coordinator::hosts::{self, Devices, Host};
+use coord_os::folder::OpenFolder;
 use coord_transport::{Keys, Role};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
@@ -26,6 +29,7 @@ use guest::{Kind, Order};
 use over_ssh::OverSsh;
 pub use source::{Source, WorkerFlags};
 use started::{Dismissal, Started, Way};
+use state_in_job::StateInJob;
 
 /// In the job's folder. Slurm's nodes after the first add their place in the allocation, so that
 /// a checkpoint left there is found again on other nodes.
@@ -41,7 +45,7 @@ pub struct Wanted<'a> {
     /// What a host without GPUs offers, unless its line has `slots=`.
     pub cpu_slots: u32,
     /// The job's folder.
-    pub folder: &'a Path,
+    pub folder: Location,
 }
 
 #[derive(Default)]
@@ -86,7 +90,7 @@ impl Workers {
                 workers.start_all(planned).await?;
             }
             Source::Discovered { service, fewest } => {
-                let discovery = Discovery::gather(service, fewest, wanted.folder).await?;
+                let discovery = Discovery::gather(service, fewest).await?;
                 workers.hosts = hosts::read(&discovery.hosts_file)?;
                 workers.hosts_file = Some(discovery.hosts_file.clone());
                 workers.discovery.spawn(discovery.follow());
@@ -176,8 +180,9 @@ impl Wanted<'_> {
         let devices = self.local_ranks.map_or(Devices::All, Devices::First);
         let label = Some(coord_coordinator::machine_name());
         let host = Host { name: Ipv4Addr::LOCALHOST.to_string(), port: 0, devices, label };
-        let way = Way::Child { state_dir: self.folder.join(STATE_FOLDER) };
-        Ok(Started::new(host, way, self.near((Ipv4Addr::LOCALHOST, 0).into())?))
+        let way = Way::Child { state: StateInJob::new(self.folder.clone(), STATE_FOLDER.into()) };
+        let kind = Kind::Child { keys: Keys::load(self.keys, Role::Worker)? };
+        Ok(Started::new(host, way, self.order((Ipv4Addr::LOCALHOST, 0).into(), kind)))
     }
 
     async fn on_node(&self, index: usize, node: slurm::Node) -> Result<Started> {
@@ -185,12 +190,14 @@ impl Wanted<'_> {
         let host = Host { name, port: 0, devices: Devices::All, label };
         let listen = crate::remote::listen_address(&host).await.context(node.name.clone())?;
         let name = if index == 0 { STATE_FOLDER.into() } else { format!("{STATE_FOLDER}-{index}") };
-        let way = Way::Srun { node, state_dir: absolute(self.folder.join(name))? };
-        Ok(Started::new(host, way, self.near(listen)?))
+        let (state, keys) = (StateInJob::new(self.folder.clone(), name), absolute(self.keys)?);
+        let keys_folder = OpenFolder::open(&keys)
+            .with_context(|| format!("cannot open {}, which --keys names", self.keys.display()))?;
+        let order = self.order(listen, Kind::Node { keys, is_restart: false });
+        Ok(Started::new(host, Way::Srun { node, state, keys_folder }, order))
     }
 
-    fn near(&self, listen: std::net::SocketAddr) -> Result<Order> {
-        let kind = Kind::Near { keys: absolute(self.keys)? };
-        Ok(Order { listen, device: self.device, cpu_slots: self.cpu_slots, kind })
+    fn order(&self, listen: std::net::SocketAddr, kind: Kind) -> Order {
+        Order { listen, device: self.device, cpu_slots: self.cpu_slots, kind }
     }
 }

@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coord_coordinator::hosts::Host;
 use coord_cuda::KERNEL_CACHE_VARIABLE;
+use coord_os::folder::OpenFolder;
 use tokio::process::Command;
 use tokio::sync::oneshot;
 
-use super::guest::{DISMISSED, Order, PING_INTERVAL, SUBCOMMAND};
+use super::guest::{DISMISSED, Kind, MOVED, Order, PING_INTERVAL, SUBCOMMAND};
 use super::slurm;
+use super::state_in_job::{POLL_INTERVAL, StateInJob};
 use crate::cli::worker::LISTENING;
 use crate::remote::{Script, Session, Ssh, USERS_SHELL};
 
@@ -26,9 +28,18 @@ const RESTART_DELAY: Duration = Duration::from_millis(200);
 const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(30);
 
 pub enum Way {
-    Child { state_dir: PathBuf },
-    Srun { node: slurm::Node, state_dir: PathBuf },
+    Child { state: StateInJob },
+    Srun { node: slurm::Node, state: StateInJob, keys_folder: OpenFolder },
     Ssh { ssh: Ssh, script: Script },
+}
+
+impl Way {
+    fn state(&mut self) -> Option<&mut StateInJob> {
+        match self {
+            Self::Child { state } | Self::Srun { state, .. } => Some(state),
+            Self::Ssh { .. } => None,
+        }
+    }
 }
 
 /// The worker leaves when this is sent. If it is dropped, the worker finds its launch gone.
@@ -48,8 +59,8 @@ impl Started {
     }
 
     pub async fn start(&mut self) -> Result<()> {
-        if let Some(state_dir) = self.state_dir() {
-            await_predecessor(state_dir).await;
+        if let Some(state) = self.way.state() {
+            await_predecessor(&state.prepare().await?).await;
         }
         let started = tokio::time::timeout(START_DEADLINE, self.open()).await;
         let (session, address) =
@@ -57,27 +68,30 @@ impl Started {
         // A port that was left to the worker's choice stays the same over its restarts.
         self.host.port = address.port();
         self.order.listen = address;
+        if let Kind::Node { is_restart, .. } = &mut self.order.kind {
+            *is_restart = true;
+        }
         self.session = Some(session);
         Ok(())
     }
 
-    async fn open(&self) -> Result<(Session, SocketAddr)> {
-        let mut session = match &self.way {
-            Way::Child { state_dir } => run_near(coord_worker::own_program(), state_dir)?,
-            Way::Srun { node, state_dir } => run_near(slurm::srun(node)?, state_dir)?,
+    async fn open(&mut self) -> Result<(Session, SocketAddr)> {
+        let mut session = match &mut self.way {
+            Way::Child { state } => run_near(coord_worker::own_program(), &state.prepare().await?)?,
+            Way::Srun { node, state, keys_folder } => {
+                if let (Kind::Node { keys, .. }, Some(path)) =
+                    (&mut self.order.kind, keys_folder.path())
+                {
+                    *keys = path;
+                }
+                run_near(slurm::srun(node)?, &state.prepare().await?)?
+            }
             Way::Ssh { ssh, script } => ssh.run(&self.host.name, USERS_SHELL, script).await?.1,
         };
         let order = serde_json::to_string(&self.order).context("a path is not UTF-8")?;
         session.send(format!("{order}\n").as_bytes()).await;
         let address = session.expect(LISTENING).await?.parse()?;
         Ok((session, address))
-    }
-
-    fn state_dir(&self) -> Option<&Path> {
-        match &self.way {
-            Way::Child { state_dir } | Way::Srun { state_dir, .. } => Some(state_dir),
-            Way::Ssh { .. } => None,
-        }
     }
 
     /// Does for this worker what systemd does for the others, until it is dismissed.
@@ -93,10 +107,7 @@ impl Started {
             session.close_input();
             let _ = tokio::time::timeout(EXIT_DEADLINE, session.wait()).await;
         }
-        // It outlasts a launch only while it holds a checkpoint.
-        if let Some(folder) = self.state_dir().filter(|it| !coord_worker::holds_checkpoints(it)) {
-            let _ = std::fs::remove_dir_all(folder);
-        }
+        self.way.state().inspect(|state| state.remove_unless_needed());
         Ok(())
     }
 
@@ -104,11 +115,9 @@ impl Started {
     async fn restart_forever(&mut self) -> anyhow::Error {
         let mut delay = RESTART_DELAY;
         loop {
-            while let Some(session) = &mut self.session {
-                match tokio::time::timeout(PING_INTERVAL, session.wait()).await {
-                    Ok(()) => (self.session, delay) = (None, RESTART_DELAY),
-                    Err(_) => session.send(b"\n").await,
-                }
+            if self.session.is_some() {
+                self.attend().await;
+                (self.session, delay) = (None, RESTART_DELAY);
             }
             tokio::time::sleep(delay).await;
             match self.start().await {
@@ -118,6 +127,21 @@ impl Started {
                 Err(_) => {}
             }
             delay = LONGEST_RESTART_DELAY.min(2 * delay);
+        }
+    }
+
+    /// Keeps the worker informed until it exits.
+    async fn attend(&mut self) {
+        let Some(session) = &mut self.session else { return };
+        let mut last_ping = Instant::now();
+        while tokio::time::timeout(POLL_INTERVAL, session.wait()).await.is_err() {
+            if let Some(path) = self.way.state().and_then(StateInJob::change) {
+                let path = serde_json::json!(path.as_os_str());
+                session.send(format!("{MOVED}{path}\n").as_bytes()).await;
+            } else if last_ping.elapsed() >= PING_INTERVAL {
+                last_ping = Instant::now();
+                session.send(b"\n").await;
+            }
         }
     }
 

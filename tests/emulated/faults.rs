@@ -1,11 +1,14 @@
 //! Ranks and GPUs that fail while a job runs over NCCL.
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
 use rustix::process::Signal;
 
 use crate::cluster::Cluster;
 use crate::emulator::Fault;
 use crate::support::job::Job;
-use crate::support::send_signal;
+use crate::support::{Sandbox, send_signal};
 
 const ON_GPUS: &str = "--nodes hosts.txt --precision f32";
 
@@ -47,6 +50,28 @@ fn a_rank_whose_gpu_is_lost_or_hangs_is_named_and_replaced() {
         assert_eq!(job.trains_on(2, &[]), pids);
     }
     job.ends_with_the_same_bits(ON_GPUS);
+}
+
+#[test]
+fn a_lone_rank_can_be_joined_after_its_links_to_nvidias_libraries_are_removed() {
+    // Only the driver is where the loader looks by itself.
+    let (sandbox, libraries) = (Sandbox::with_shards(4), crate::emulator::libraries(13));
+    let [driver, toolkit] = ["driver", "toolkit"].map(|name| sandbox.path(name));
+    for folder in [&driver, &toolkit] {
+        fs::create_dir(folder).unwrap();
+    }
+    symlink(libraries.join("libcuda.so.1"), driver.join("libcuda.so.1")).unwrap();
+    symlink(&libraries, toolkit.join("lib64")).unwrap();
+    let cluster = Cluster::start_in(sandbox, &[&[(0, 80)], &[(1, 80)]], |worker| {
+        worker.env("LD_LIBRARY_PATH", &driver).env("CUDA_HOME", &toolkit);
+    });
+    cluster.sandbox.write_hosts(&[&cluster.workers[0]]);
+    let mut job = Job::start(&cluster.sandbox, ON_GPUS);
+    let first = job.trains_on(1, &[]);
+    fs::remove_dir_all(cluster.sandbox.path("host-0/cuda")).unwrap();
+    cluster.sandbox.write_hosts(&cluster.workers.iter().collect::<Vec<_>>());
+    assert_eq!(job.trains_on(2, &[])[0], first[0]);
+    job.stop();
 }
 
 #[test]

@@ -130,6 +130,21 @@ fn a_cluster_job_keeps_out_of_its_successors_folder() {
 }
 
 #[test]
+fn a_local_job_follows_its_folder() {
+    a_renamed_folder_is_followed(true);
+}
+
+#[test]
+fn a_local_job_makes_its_folder_again() {
+    a_deleted_folder_is_made_again(true);
+}
+
+#[test]
+fn a_local_job_keeps_out_of_its_successors_folder() {
+    a_deleted_folders_name_is_left_to_the_next_job(true);
+}
+
+#[test]
 fn files_that_are_deleted_from_a_live_folder_come_back() {
     let sandbox = Sandbox::new();
     let mut live = start(&sandbox, "job", true);

@@ -8,7 +8,9 @@ mod folders;
 mod hosts;
 mod identity;
 mod messages;
+mod privacy;
 mod ranks;
+mod state_folders;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;

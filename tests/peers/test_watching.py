@@ -79,7 +79,7 @@ def test_a_job_with_a_hostile_host_is_watched_through_a_failure(browser, recipe,
         hostile = job.add_host(prefix=UNDER_HOSTILE_NAME, metrics_listen=0)
         job.launch(min_ranks=2)
         pids = job.trains_on(2)
-        url = job.status()["page"]
+        url = job.page()
         with visit(browser, url) as page:
             expect(page.locator("#state")).to_have_text("running")
             assert page.locator(".host h3 span").last.text_content() == HOSTILE
@@ -126,7 +126,7 @@ def test_the_live_page_forgets_the_steps_that_a_job_goes_back_on(browser, recipe
         host = job.add_host()
         job.launch()
         job.trains_on(1)
-        url = job.status()["page"]
+        url = job.page()
         fetch(url)
         host.kill()
         job.await_event("waiting")

@@ -1,5 +1,8 @@
 """The example batch script under a real Slurm, whose GPUs are only numbers."""
 
+import os
+import shutil
+import signal
 from pathlib import Path
 
 import programs
@@ -104,6 +107,21 @@ def test_a_job_saves_when_pre_empted_or_out_of_time_and_resumes(site, job):
     assert not job.events("rewound")
     assert not list(job.output_dir.glob(".coord-worker*"))
     job.check_same_run()
+
+
+def test_workers_follow_the_jobs_folder_and_start_there_again(site, job):
+    submit(site, job)
+    pids = job.trains_on(2)
+    old, job.output_dir = job.output_dir, job.output_dir.rename(job.folder / "moved")
+    os.kill(*site.hosts[0].pids("__worker"), signal.SIGKILL)
+    job.trains_on(2, without=pids[:1])
+    shutil.rmtree(job.output_dir / ".coord-worker", ignore_errors=True)
+    programs.run(programs.command("coord", "stop", job.output_dir))
+    wait_until("the job's end", lambda: state(site) == "COMPLETED", 0.1)
+    assert (job.output_dir / f"checkpoint-{job.last_step()['step']}").is_dir()
+    assert not job.events("checkpoint_failed")
+    assert not old.exists()
+    assert not list(job.output_dir.glob(".coord-worker*"))
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,17 @@ def stop(job):
 def test_workers_last_for_one_job_and_follow_its_hosts_file(site, job):
     one, two = site.hosts
     list_hosts(job, "one slots=2\n")
+    cache = f"{HOME}/.cache/coord/ssh"
+    earlier = f"""mkdir -p {cache}/in-use {cache}/workers/killed/block-cache && cd {cache}
+        touch -d '8 days ago' workers/killed/block-cache && echo old5 > in-use/elsewhere
+        for age in 1 2 3 4 5; do
+            mkdir -p programs/old$age && touch -d "$age days ago" programs/old$age
+        done"""
+    assert one.call("runuser", "-u", "trainer", "--", "sh", "-ec", earlier).returncode == 0
     job.launch(ssh=True, device="cpu")
     job.trains_on(2)
+    assert one.run(f"ls {cache}/programs").split()[1:] == ["old1", "old2", "old5"]
+    assert one.run(f"ls {cache}/workers/killed") == ""
     list_hosts(job, "one slots=2\ntwo port=7071\n")
     pids = job.trains_on(3)
 
@@ -113,6 +122,7 @@ def test_workers_last_for_one_job_and_follow_its_hosts_file(site, job):
     wait_until("the unlisted worker's end", lambda: not one.pids("__worker"))
     stop(job)
     assert not guests(site)
+    assert one.run(f"find {cache} -name '*.block1'") == ""
     job.check_same_run()
 
 

@@ -1,19 +1,31 @@
 //! Blocks of shards on disk, kept across jobs. Those least recently asked for go first once the
 //! cache is full. It is only ever a short cut: a block that is missing, damaged or not storable is
-//! fetched again.
+//! fetched again. So it leaves at least as much of its disk free as it takes, and gives way to
+//! whatever else needs the room.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coord_os::files;
 use coord_proto::wire::BlockKey;
 
+use crate::state::StateFolder;
+
 const EXTENSION: &str = "block1";
+/// One is the worker's. The job's folder may be on the same disk, and needs another.
+const CHECKPOINT_COPIES: u64 = 2;
 
 pub struct BlockCache {
-    folder: PathBuf,
+    state: Arc<StateFolder>,
     capacity: u64,
+    /// Room that is kept free for the job's checkpoints.
+    reserved: u64,
+    /// A limit that the job has run into, such as a quota, which the free space does not show.
+    ceiling: u64,
     used: u64,
     entries: HashMap<BlockKey, Entry>,
     by_turn: BTreeMap<u64, BlockKey>,
@@ -27,9 +39,9 @@ struct Entry {
 }
 
 impl BlockCache {
-    pub fn open(folder: PathBuf, capacity: u64) -> Result<Self> {
+    pub fn open(state: Arc<StateFolder>, capacity: u64) -> Result<Self> {
+        let (folder, _) = state.cache()?;
         let unusable = || format!("cannot use {}", folder.display());
-        fs::create_dir_all(&folder).with_context(unusable)?;
         let mut found: Vec<_> = fs::read_dir(&folder)
             .with_context(unusable)?
             .filter_map(|entry| {
@@ -44,14 +56,17 @@ impl BlockCache {
             .collect();
         found.sort_by_key(|&(modified, ..)| modified);
         let (entries, by_turn) = Default::default();
-        let mut cache = Self { folder, capacity, used: 0, entries, by_turn, turns: 0 };
+        let (reserved, ceiling) = (0, u64::MAX);
+        let mut cache =
+            Self { state, capacity, reserved, ceiling, used: 0, entries, by_turn, turns: 0 };
         found.into_iter().for_each(|(_, key, size)| cache.list(key, size));
-        cache.make_room(0);
+        cache.make_way(0);
         Ok(cache)
     }
 
-    pub fn capacity(&self) -> u64 {
-        self.capacity
+    /// The most that it may hold as things stand.
+    pub fn capacity(&mut self) -> u64 {
+        self.folder().map_or(0, |folder| self.limit(&folder, 0))
     }
 
     pub fn used(&self) -> u64 {
@@ -65,7 +80,8 @@ impl BlockCache {
 
     pub fn get(&mut self, key: BlockKey) -> Option<Vec<u8>> {
         self.entries.get(&key)?;
-        let mut records = fs::read(self.path(key)).unwrap_or_default();
+        let folder = self.folder()?;
+        let mut records = fs::read(folder.join(name_of(key))).unwrap_or_default();
         if let Some((body, stored)) = records.split_last_chunk()
             && u32::from_le_bytes(*stored) == checksum(key, body)
         {
@@ -73,7 +89,7 @@ impl BlockCache {
             self.refresh(key);
             return Some(records);
         }
-        self.remove(key);
+        self.remove(&folder, key);
         None
     }
 
@@ -82,26 +98,79 @@ impl BlockCache {
         if size > self.capacity || self.refresh(key) {
             return;
         }
-        self.make_room(size);
+        let Some(folder) = self.folder() else { return };
+        let Some(room) = self.limit(&folder, 0).checked_sub(size) else { return };
+        self.shrink_to(&folder, room);
         self.list(key, size);
-        if fs::write(self.path(key), [records, &checksum(key, records).to_le_bytes()].concat())
-            .is_err()
-        {
-            self.remove(key);
+        let contents = [records, &checksum(key, records).to_le_bytes()].concat();
+        let file = files::create_private(&folder.join(name_of(key)));
+        if let Err(error) = file.and_then(|mut file| file.write_all(&contents)) {
+            self.remove(&folder, key);
+            if is_lack_of_room(&error) {
+                self.give_up();
+            }
         }
     }
 
-    fn make_room(&mut self, size: u64) {
-        while self.used + size > self.capacity
+    /// Shrinks as the disk requires, once `bytes` more have been written to it.
+    pub fn make_way(&mut self, bytes: u64) {
+        if let Some(folder) = self.folder() {
+            self.shrink_to(&folder, self.limit(&folder, bytes));
+        }
+    }
+
+    /// Keeps room for checkpoints of this size until the job ends.
+    pub fn reserve(&mut self, checkpoint_bytes: u64) {
+        self.reserved = self.reserved.max(checkpoint_bytes.saturating_mul(CHECKPOINT_COPIES));
+        self.make_way(0);
+    }
+
+    /// For a write that found no room after all. Everything goes, and only half comes back.
+    pub fn give_up(&mut self) {
+        if self.used > 0 {
+            self.ceiling = self.used / 2;
+        }
+        self.clear();
+    }
+
+    pub fn clear(&mut self) {
+        if let Some(folder) = self.folder() {
+            self.shrink_to(&folder, 0);
+        }
+    }
+
+    pub fn note_job_ended(&mut self) {
+        (self.reserved, self.ceiling) = (0, u64::MAX);
+    }
+
+    fn limit(&self, folder: &Path, coming: u64) -> u64 {
+        // Some file systems give no size.
+        let space = files::space(folder).ok().filter(|&(_, total)| total > 0);
+        let room = space.map_or(u64::MAX, |(free, _)| free.saturating_add(self.used));
+        let share = room.saturating_sub(self.reserved).saturating_sub(coming) / 2;
+        share.min(self.capacity).min(self.ceiling)
+    }
+
+    /// Forgets its blocks if they have gone with their folder.
+    fn folder(&mut self) -> Option<PathBuf> {
+        let (folder, is_new) = self.state.cache().ok()?;
+        if is_new {
+            (self.entries, self.by_turn, self.used) = Default::default();
+        }
+        Some(folder)
+    }
+
+    fn shrink_to(&mut self, folder: &Path, bytes: u64) {
+        while self.used > bytes
             && let Some(&oldest) = self.by_turn.values().next()
         {
-            self.remove(oldest);
+            self.remove(folder, oldest);
         }
     }
 
-    fn remove(&mut self, key: BlockKey) {
+    fn remove(&mut self, folder: &Path, key: BlockKey) {
         self.unlist(key);
-        let _ = fs::remove_file(self.path(key));
+        let _ = fs::remove_file(folder.join(name_of(key)));
     }
 
     fn list(&mut self, key: BlockKey, size: u64) {
@@ -118,10 +187,14 @@ impl BlockCache {
         self.used -= size;
         Some(size)
     }
+}
 
-    fn path(&self, key: BlockKey) -> PathBuf {
-        self.folder.join(format!("{:016x}-{}.{EXTENSION}", key.fingerprint, key.block))
-    }
+pub fn is_lack_of_room(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+fn name_of(key: BlockKey) -> String {
+    format!("{:016x}-{}.{EXTENSION}", key.fingerprint, key.block)
 }
 
 fn parse_name(name: &str) -> Option<BlockKey> {
@@ -146,27 +219,51 @@ mod tests {
         BlockKey { fingerprint: 0xfeed, block }
     }
 
+    fn state() -> (tempfile::TempDir, Arc<StateFolder>, PathBuf) {
+        let root = tempfile::tempdir().unwrap();
+        let state = StateFolder::claim(root.path(), None).unwrap();
+        let (folder, _) = state.cache().unwrap();
+        (root, Arc::new(state), folder)
+    }
+
+    #[test]
+    fn it_gives_way_to_a_checkpoint_for_the_length_of_a_job() {
+        let (_root, state, folder) = state();
+        let mut cache = BlockCache::open(state, 1000).unwrap();
+        let fill = |cache: &mut BlockCache| {
+            (0..8).for_each(|block| cache.put(key(block), &[0; 96]));
+            fs::read_dir(&folder).unwrap().count()
+        };
+        assert_eq!(fill(&mut cache), 8);
+        cache.reserve(files::space(&folder).unwrap().1);
+        assert_eq!(fill(&mut cache), 0);
+        cache.note_job_ended();
+        assert_eq!(fill(&mut cache), 8);
+        cache.give_up();
+        assert_eq!((cache.used(), fill(&mut cache)), (0, 4));
+    }
+
     #[test]
     fn keeps_the_newest_blocks_within_its_size_and_across_restarts() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut cache = BlockCache::open(folder.path().into(), 250).unwrap();
+        let (_root, state, folder) = state();
+        let mut cache = BlockCache::open(state.clone(), 250).unwrap();
         for block in 0..3 {
             cache.put(key(block), &[block as u8; 100]);
         }
         cache.put(key(3), &[3; 300]);
-        let mut cache = BlockCache::open(folder.path().into(), 250).unwrap();
+        let mut cache = BlockCache::open(state.clone(), 250).unwrap();
         let held = [0, 1, 2, 3].map(|block| cache.get(key(block)));
         assert_eq!(held, [None, Some(vec![1; 100]), Some(vec![2; 100]), None]);
-        BlockCache::open(folder.path().into(), 0).unwrap();
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        BlockCache::open(state.clone(), 0).unwrap();
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
     }
 
     #[test]
     fn a_damaged_block_is_a_miss() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut cache = BlockCache::open(folder.path().into(), 1000).unwrap();
+        let (_root, state, folder) = state();
+        let mut cache = BlockCache::open(state.clone(), 1000).unwrap();
         cache.put(key(0), &[1; 100]);
-        fs::write(cache.path(key(0)), [0; 4]).unwrap();
+        fs::write(folder.join(name_of(key(0))), [0; 4]).unwrap();
         assert_eq!(cache.get(key(0)), None);
         assert_eq!(cache.used, 0);
     }

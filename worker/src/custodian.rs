@@ -1,4 +1,4 @@
-//! The task that owns the worker's job and cache. The gRPC calls reach them through it alone.
+//! The task that owns the worker's job. The gRPC calls reach it through it alone.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +7,12 @@ use coord_job::StallFreeClock;
 use coord_proto::wire::{FromWorker, Open, ToWorker};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::cache::BlockCache;
 use crate::job::{Job, Replies};
 use crate::service::Host;
 
 const TICK: Duration = Duration::from_millis(50);
+/// How soon a state folder that was emptied is locked again, and the cache notices a fuller disk.
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 /// Long enough for the last answers to leave, before a worker that retires exits.
 const RETIREMENT_DELAY: Duration = Duration::from_secs(1);
 
@@ -58,7 +59,6 @@ pub struct Denial {
 
 pub struct Custodian {
     host: Arc<Host>,
-    cache: BlockCache,
     job: Option<Job>,
     stream: u64,
     /// With the time at which each was asked for, while the job may still have a coordinator.
@@ -69,10 +69,9 @@ pub struct Custodian {
 }
 
 impl Custodian {
-    pub fn new(host: Arc<Host>, cache: BlockCache) -> Self {
+    pub fn new(host: Arc<Host>) -> Self {
         Self {
             host,
-            cache,
             job: None,
             stream: 0,
             doubtful_dismissals: vec![],
@@ -87,15 +86,22 @@ impl Custodian {
         let (events, mut from_processes) = mpsc::channel(64);
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut upkeep = tokio::time::interval(UPKEEP_INTERVAL);
+        upkeep.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut clock = StallFreeClock::start();
         self.note_metrics();
         while !(self.stopping && self.job.is_none()) {
             tokio::select! {
                 Some(call) = calls.recv() => self.on_call(call, &events, clock.now()),
                 Some(event) = from_processes.recv() => if let Some(job) = &mut self.job {
-                    job.on_process_event(event, &mut self.cache, clock.now());
+                    job.on_process_event(event, &mut self.host.cache(), clock.now());
                 },
                 _ = ticks.tick(), if self.job.is_some() => {}
+                // It would keep the delay below from ever passing.
+                _ = upkeep.tick(), if !self.retiring || self.job.is_some() => {
+                    self.host.cache().make_way(0);
+                    self.job.iter_mut().for_each(Job::restore_files);
+                }
                 () = tokio::time::sleep(RETIREMENT_DELAY), if self.retiring && self.job.is_none() => return,
             }
             self.job.iter_mut().for_each(|job| job.advance(clock.now()));
@@ -103,6 +109,7 @@ impl Custodian {
             if let Some(job) = self.job.take_if(|job| job.is_over()) {
                 job.close();
                 self.doubtful_dismissals.clear();
+                self.host.cache().note_job_ended();
             }
             self.note_metrics();
         }
@@ -134,7 +141,7 @@ impl Custodian {
         crate::metrics::note(|it| {
             it.has_job = self.job.is_some();
             it.has_coordinator = self.job.as_ref().is_some_and(|job| job.attachment().is_some());
-            it.cache_bytes = self.cache.used();
+            it.cache_bytes = self.host.cache().used();
         });
     }
 
@@ -149,7 +156,7 @@ impl Custodian {
                 let _ = answer.send(admitted);
             }
             (Call::Request { stream, request }, Some(job)) if stream == self.stream => {
-                if let Err(error) = job.on_request(request, &mut self.cache, now) {
+                if let Err(error) = job.on_request(request, &mut self.host.cache(), now) {
                     job.detach(&format!("{error:#}"), now);
                 }
             }

@@ -12,12 +12,14 @@ mod process;
 mod programs;
 mod service;
 mod state;
+mod uncollected;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coord_os::folder::OpenFolder;
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::doctor_server::DoctorServer;
 #[cfg(unix)]
@@ -53,9 +55,14 @@ pub const REAPER_SUBCOMMAND: &str = "__reap";
 pub struct Settings {
     pub listen: SocketAddr,
     pub state_dir: PathBuf,
+    /// A state folder within a job's folder is made again by that job's launch, and not by the
+    /// worker. It arrives here whenever that has happened, or it has moved.
+    pub state_moves: Option<std::sync::mpsc::Receiver<OpenFolder>>,
     pub keys: Keys,
     pub offer: Offer,
     pub cache_bytes: u64,
+    /// Whether the cache outlasts the worker.
+    pub keeps_cache: bool,
     /// The names in the task registry of this executable's ranks.
     pub tasks: Vec<String>,
 }
@@ -75,14 +82,14 @@ pub struct Worker {
     listener: TcpListener,
     server: Server,
     host: Arc<Host>,
-    cache: BlockCache,
+    keeps_cache: bool,
     health: Health,
 }
 
 impl Worker {
-    pub async fn bind(settings: Settings) -> Result<Self> {
+    pub async fn bind(mut settings: Settings) -> Result<Self> {
         let server = coord_transport::server(&settings.keys, settings.listen.ip())?;
-        let state = StateFolder::claim(&settings.state_dir)?;
+        let state = Arc::new(StateFolder::claim(&settings.state_dir, settings.state_moves.take())?);
         let listener = TcpListener::bind(settings.listen).await.with_context(|| {
             format!(
                 "cannot listen on {}. Choose another address or port with --listen",
@@ -90,9 +97,11 @@ impl Worker {
             )
         })?;
         state.tidy();
-        let cache = BlockCache::open(state.cache(), settings.cache_bytes)?;
-        let host = Arc::new(Host::new(settings, state));
-        Ok(Self { listener, server, host, cache, health: Health::default() })
+        uncollected::warn(&state);
+        let cache = BlockCache::open(state.clone(), settings.cache_bytes)?;
+        let keeps_cache = settings.keeps_cache;
+        let host = Arc::new(Host::new(settings, state, cache));
+        Ok(Self { listener, server, host, keeps_cache, health: Health::default() })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -131,8 +140,11 @@ impl Worker {
         };
         tokio::select! {
             result = self.server.serve_with_incoming(api, incoming) => result?,
-            () = Custodian::new(self.host, self.cache).run(queued) => {}
+            () = Custodian::new(self.host.clone()).run(queued) => {}
             () = signals => {}
+        }
+        if !self.keeps_cache {
+            self.host.cache().clear();
         }
         Ok(())
     }

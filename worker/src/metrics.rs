@@ -17,6 +17,7 @@ pub(crate) struct Readings {
     pub ranks_ended: u64,
     pub steps: u64,
     pub cache_bytes: u64,
+    pub uncollected_bytes: u64,
     pub cache_hits: u64,
     pub cache_misses: u64,
     /// As last described, since listing them takes a process and wakes the driver.
@@ -30,6 +31,7 @@ static READINGS: Mutex<Readings> = Mutex::new(Readings {
     ranks_ended: 0,
     steps: 0,
     cache_bytes: 0,
+    uncollected_bytes: 0,
     cache_hits: 0,
     cache_misses: 0,
     gpus: Vec::new(),
@@ -60,6 +62,8 @@ fn describe() -> Document {
     let running = now.ranks_started - now.ranks_ended;
     out.gauge("worker_ranks", "Rank processes that are running.", running as f64);
     out.gauge("worker_cache_bytes", "Cached blocks of shards.", now.cache_bytes as f64);
+    let uncollected = now.uncollected_bytes as f64;
+    out.gauge("worker_uncollected_bytes", "Checkpoints that earlier jobs have left.", uncollected);
     for (name, help, count) in [
         ("worker_ranks_started", "Rank processes started.", now.ranks_started),
         ("worker_steps", "Steps that this host took part in.", now.steps),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -16,9 +16,11 @@ use coord_proto::wire::{
 };
 use coord_transport::files::{self, plain_name};
 use tokio::sync::{mpsc, oneshot};
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::cache::{BlockCache, is_lack_of_room};
 use crate::custodian::Call;
 use crate::devices::Devices;
 use crate::job::{Replies, store};
@@ -33,26 +35,32 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 /// What the calls and the job share.
 pub struct Host {
-    pub state: StateFolder,
+    pub state: Arc<StateFolder>,
+    cache: Mutex<BlockCache>,
     pub worker_id: String,
     pub offer: Offer,
     tasks: Vec<String>,
     /// As last described: the only GPUs that a process may be given.
     devices: Mutex<Devices>,
-    /// The secret of the attached coordinator, and its job's folder.
-    attachment: Mutex<Option<(String, PathBuf)>>,
+    /// The secret of the attached coordinator, and its job's id.
+    attachment: Mutex<Option<(String, String)>>,
 }
 
 impl Host {
-    pub fn new(settings: Settings, state: StateFolder) -> Self {
+    pub fn new(settings: Settings, state: Arc<StateFolder>, cache: BlockCache) -> Self {
         Self {
             state,
+            cache: Mutex::new(cache),
             worker_id: uuid::Uuid::new_v4().to_string(),
             offer: settings.offer,
             tasks: settings.tasks,
             devices: Mutex::default(),
             attachment: Mutex::default(),
         }
+    }
+
+    pub fn cache(&self) -> MutexGuard<'_, BlockCache> {
+        self.cache.lock().unwrap()
     }
 
     pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
@@ -68,16 +76,16 @@ impl Host {
         self.devices.lock().unwrap().libraries()
     }
 
-    pub fn set_attachment(&self, attachment: Option<(String, PathBuf)>) {
+    pub fn set_attachment(&self, attachment: Option<(String, String)>) {
         *self.attachment.lock().unwrap() = attachment;
     }
 
     pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
         let attached = self.attachment.lock().unwrap().clone();
-        let (_, job_folder) = attached
+        let (_, job) = attached
             .filter(|(secret, _)| secret == attachment)
             .context("that job is not attached to this worker")?;
-        Ok(job_folder)
+        self.state.job(&job)
     }
 
     /// The folder and the path of a file.
@@ -205,9 +213,10 @@ impl Worker for Service {
 
     async fn dismiss(&self, request: Request<JobId>) -> tonic::Result<Response<Dismissal>> {
         let (job, (done, ended)) = (request.into_inner().id, oneshot::channel());
-        let folder = self.host.state.jobs().join(plain_name(&job).map_err(refusal)?);
-        self.calls.send(Call::Dismiss { job, done }).await.map_err(refusal)?;
+        plain_name(&job).map_err(refusal)?;
+        self.calls.send(Call::Dismiss { job: job.clone(), done }).await.map_err(refusal)?;
         let error = ended.await.unwrap_or(Ok(None)).map_err(refusal)?;
+        let folder = self.host.state.jobs().map_err(refusal)?.join(job);
         let saved_step = store::checkpoints_in(&folder).last().map(|stamp| stamp.step);
         Ok(Response::new(Dismissal { saved_step, error }))
     }
@@ -225,7 +234,18 @@ impl Worker for Service {
         folder.parent().into_iter().for_each(|job| store::remove_incoming(job, &file.folder));
         let _ = tokio::fs::create_dir(&folder).await;
         // Without this file the rest is of no use, and a full disk needs the room.
-        let discard = |_: &_| _ = std::fs::remove_dir_all(&folder);
+        let discard = |error: &anyhow::Error| {
+            let _ = std::fs::remove_dir_all(&folder);
+            if error.downcast_ref().is_some_and(is_lack_of_room) {
+                self.host.cache().give_up();
+            }
+        };
+        let chunks = chunks.map(|chunk| {
+            if let Ok(FileChunk { part: Some(file_chunk::Part::Data(data)) }) = &chunk {
+                self.host.cache().make_way(data.len() as u64);
+            }
+            chunk
+        });
         files::receive(chunks, &path).await.inspect_err(discard).map_err(refusal)?;
         Ok(Response::new(Empty {}))
     }

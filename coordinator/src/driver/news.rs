@@ -118,6 +118,9 @@ impl Driver<'_> {
     fn on_holdings(&mut self, index: usize, holdings: wire::Holdings) -> Event {
         let station = &mut self.fleet.stations[index];
         station.pids = holdings.processes.into_iter().collect();
+        for left in holdings.uncollected {
+            self.journal.warn(&format!("{}: {left}", station.host));
+        }
         if !station.pids.is_empty() {
             self.journal
                 .say(&format!("taking over the ranks that are running on {}", station.host));

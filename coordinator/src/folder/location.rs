@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use coord_os::files;
 use coord_os::folder::OpenFolder;
 
-use super::{LOCK_FILE, SCRATCH_FOLDER, STOP_FILE, leads_to};
+use super::{LOCK_FILE, SCRATCH_FOLDER, STOP_FILE, leads_to, presence};
 
 /// Longer than a folder takes to be made again.
 const RETURN_DEADLINE: Duration = Duration::from_secs(10);
@@ -30,6 +30,7 @@ struct Claim {
     folder: OpenFolder,
     /// `None` once the launch has ended.
     lock: Option<File>,
+    public_lock: Option<File>,
     /// Absolute, since the working folder may be deleted too.
     last_seen: PathBuf,
 }
@@ -64,7 +65,8 @@ impl Claim {
             .with_context(unusable)?;
         clear_leftovers(path);
         fs::create_dir_all(path.join(SCRATCH_FOLDER).join(launch)).with_context(unusable)?;
-        Ok(Self { folder, lock: Some(lock), last_seen: absolute(path)? })
+        let public_lock = presence::show(path, launch).ok();
+        Ok(Self { folder, lock: Some(lock), public_lock, last_seen: absolute(path)? })
     }
 
     /// A folder that has lost its lock file is open to any other launch, so it is no longer ours.
@@ -123,7 +125,9 @@ impl Location {
     pub(super) fn reclaim(&self, is_free: impl FnOnce(&Path, bool) -> bool) -> Result<()> {
         let mut claim = self.claim.lock().unwrap();
         if let Some(path) = claim.find() {
-            return Ok(fs::create_dir_all(path.join(SCRATCH_FOLDER).join(&*self.launch))?);
+            fs::create_dir_all(path.join(SCRATCH_FOLDER).join(&*self.launch))?;
+            claim.public_lock = presence::show(&path, &self.launch).ok();
+            return Ok(());
         }
         let (name, is_the_same) = (claim.last_seen.clone(), claim.folder.path().is_some());
         let again = is_free(&name, is_the_same).then(|| Claim::take(&name, &self.launch).ok());
@@ -147,7 +151,7 @@ impl Location {
                 let _ = fs::remove_dir(&path);
             }
         }
-        claim.lock = None;
+        (claim.lock, claim.public_lock) = (None, None);
     }
 }
 

@@ -2,9 +2,11 @@
 
 mod cluster_record;
 mod identity;
+mod live_page;
 mod location;
 mod logs;
 pub mod output;
+mod presence;
 mod settings;
 pub mod status;
 mod tail;
@@ -13,13 +15,11 @@ mod upkeep;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use coord_os::files;
-use coord_telemetry::http::Server;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
@@ -45,7 +45,7 @@ pub(crate) const SCRATCH_FOLDER: &str = ".coord-scratch";
 pub struct JobFolder {
     location: Location,
     was_created: bool,
-    page: Option<Server>,
+    page: Option<live_page::LivePage>,
     /// The files that say what job this is, to be written again if they are deleted.
     kept: Mutex<BTreeMap<&'static str, Vec<u8>>>,
 }
@@ -68,21 +68,6 @@ impl JobFolder {
 
     pub fn location(&self) -> Location {
         self.location.clone()
-    }
-
-    /// Serves the job's page and metrics for as long as the folder is held.
-    pub fn serve_page(&mut self, listen: SocketAddr) -> Result<()> {
-        let server = crate::watching::serve(self.location(), listen)
-            .with_context(|| format!("cannot serve the job's page on {listen}"))?;
-        self.page = Some(server);
-        Ok(())
-    }
-
-    /// To be called once the job is accepted, so that a refusal stands alone.
-    pub(crate) fn announce_page(&self) {
-        if let Some(page) = self.page.as_ref().map(Server::url) {
-            tracing::info!(page, "watch the job at {page}");
-        }
     }
 
     /// A folder that is emptied when the job starts and removed when it ends.

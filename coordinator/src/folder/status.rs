@@ -9,6 +9,8 @@ use coord_job::{OrRefuse, refuse};
 use coord_os::files;
 use serde::{Deserialize, Serialize};
 
+use super::live_page::secret_address;
+pub(crate) use super::presence::current_launch;
 use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned, with_remedy};
 
 pub(crate) const STATUS_FILE: &str = "status.json";
@@ -140,22 +142,15 @@ impl JobFolder {
     }
 
     pub(crate) fn write_status(&self, status: &Status, durability: Durability) -> Result<()> {
-        let page = self.page.as_ref().filter(|_| status.state.is_under_way());
+        let page = self.publish_page().filter(|_| status.state.is_under_way());
         let stored = Stored {
             format_version: FORMAT_VERSION,
             launch: self.location.launch().into(),
             name_on_workers: self.written_name().or_else(|| self.earlier_name()),
-            status: Status { page: page.map(|server| server.url()), ..status.clone() },
+            status: Status { page, ..status.clone() },
         };
         self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)
     }
-}
-
-/// The id of the launch whose coordinator holds the folder now.
-pub(crate) fn current_launch(folder: &Path) -> Option<String> {
-    let lock = File::open(folder.join(LOCK_FILE)).ok()?;
-    files::try_lock_shared(&lock).err()?;
-    std::io::read_to_string(lock).ok()
 }
 
 pub(crate) fn has_coordinator(folder: &Path) -> bool {
@@ -169,7 +164,11 @@ pub fn read(folder: &Path) -> Result<Status> {
         .map_err(|error| with_remedy(error, "The job's next launch writes it again"))
         .or_refuse()?;
     Ok(match (stored, current_launch(folder).or(launch_before)) {
-        (Some(stored), Some(launch)) if stored.launch == launch => stored.status,
+        (Some(stored), Some(launch)) if stored.launch == launch => {
+            let secret =
+                secret_address(folder, &launch).filter(|_| stored.status.state.is_under_way());
+            Status { page: secret.or(stored.status.page), ..stored.status }
+        }
         (stored, Some(_)) => {
             Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }
         }
@@ -196,11 +195,11 @@ pub fn stop(folder: &Path) -> Result<bool> {
     if !has_coordinator(folder) {
         return Ok(false);
     }
-    let lock = File::open(folder.join(LOCK_FILE))?;
-    let request = folder.join(STOP_FILE);
-    File::create(&request).with_context(|| {
-        format!("cannot write {}. Run this as the job's user", request.display())
-    })?;
+    let (lock, request) = (folder.join(LOCK_FILE), folder.join(STOP_FILE));
+    let forbidden =
+        |path: &Path| format!("cannot write {}. Run this as the job's user", path.display());
+    let lock = File::open(&lock).with_context(|| forbidden(&lock))?;
+    File::create(&request).with_context(|| forbidden(&request))?;
     files::lock_shared(&lock)?;
     let _ = std::fs::remove_file(request);
     Ok(true)

@@ -51,7 +51,8 @@ impl History {
     }
 
     pub fn view(&mut self) -> Result<View<'_>> {
-        let status = status::read(&self.folder)?;
+        // A report may be read by those who may not know the page's address.
+        let status = Status { page: None, ..status::read(&self.folder)? };
         let is_live = status::has_coordinator(&self.folder);
         self.steps.catch_up(Series::push)?;
         self.evaluations.catch_up(Series::push)?;

@@ -28,18 +28,26 @@ pub fn report(folder: &Path) -> Result<String> {
     Ok(page::render(&view, page::Mode::Report)?.body)
 }
 
-/// Nothing is read until somebody asks.
-pub(crate) fn serve(folder: Location, listen: SocketAddr) -> Result<Server> {
+/// Nothing is read until somebody asks for a path that begins with `root`.
+pub(crate) fn serve(folder: Location, listen: SocketAddr, root: String) -> Result<Server> {
     let mut history = History::new(&folder.path());
     Server::start(listen, move |path| {
+        let Some(path) = below(&root, path) else { return Ok(None) };
         history.follow(&folder.path());
         Ok(Some(match path {
-            "/" => page::render(&history.view()?, page::Mode::Live)?,
-            "/data.json" => {
+            "" => page::render(&history.view()?, page::Mode::Live)?,
+            "data.json" => {
                 Document::new("application/json", serde_json::to_string(&history.view()?)?)
             }
-            "/metrics" => exporter::metrics(&history.view()?),
+            "metrics" => exporter::metrics(&history.view()?),
             _ => return Ok(None),
         }))
     })
+}
+
+/// `root` may be a secret, so the time that this takes does not tell how much of it was right.
+fn below<'a>(root: &str, path: &'a str) -> Option<&'a str> {
+    let (start, rest) = path.split_at_checked(root.len())?;
+    let difference = start.bytes().zip(root.bytes()).fold(0, |all, (a, b)| all | (a ^ b));
+    (std::hint::black_box(difference) == 0).then_some(rest)
 }

@@ -4,5 +4,6 @@
 #[cfg_attr(unix, path = "unix/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;
+pub mod temporary;
 
-pub use system::{channel, files, folder, process, signals};
+pub use system::{channel, files, folder, privacy, process, signals};

@@ -32,6 +32,8 @@ pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
         DeviceKind::Cuda => {
             let ordinal = assignment.local_rank as usize;
             let mut gpu = CudaBackend::with_precision(ordinal, assignment.job.precision)?;
+            // The links that lead to NCCL lie in the worker's state folder, which may not stay.
+            nccl::preload();
             (gpu.check(), Box::new(gpu))
         }
     };

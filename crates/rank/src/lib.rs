@@ -2,6 +2,7 @@
 
 mod blocks;
 mod devices;
+mod job_folder;
 mod link;
 mod lookahead;
 pub mod machine;
@@ -10,8 +11,6 @@ mod rank;
 mod ring_timing;
 mod saving;
 mod watched;
-
-use std::path::Path;
 
 use anyhow::Result;
 use coord_job::{Refusal, Report};
@@ -22,13 +21,12 @@ use rank::Rank;
 pub use ring_timing::time_ring;
 
 /// Trains as the worker on standard input directs, until that worker ends the process.
-/// `job_folder` is where state arrives and checkpoints wait to be collected, and `cache_bytes` is
-/// how much of the worker's cache the rank may fill ahead of need.
-pub fn run(job_folder: &Path, cache_bytes: u64, registry: &Registry) -> Result<()> {
+/// `cache_bytes` is how much of the worker's cache the rank may fill ahead of need.
+pub fn run(cache_bytes: u64, registry: &Registry) -> Result<()> {
     let (link, assignment) = Link::open()?;
     let reporter = link.reporter.clone();
     // Nothing is dropped after a failure, since freeing a lost GPU's memory may never return.
-    let mut rank = Rank::new(link, assignment, job_folder, cache_bytes, registry);
+    let mut rank = Rank::new(link, assignment, cache_bytes, registry);
     let failure = |error: &anyhow::Error| Report::Failed {
         message: format!("{error:#}"),
         refused: error.is::<Refusal>(),

@@ -10,10 +10,11 @@ use coord_collective::Abort;
 use coord_job::{Assignment, Command, Report};
 use coord_os::channel::{self, ToParent};
 use coord_proto::RankInput;
-use coord_proto::wire::{BlockKey, FromRank, ToRank, from_rank};
+use coord_proto::wire::{BlockKey, Folder, FromRank, ToRank, from_rank};
 use prost::Message;
 
 use crate::blocks::WorkerBlocks;
+use crate::job_folder::JobFolder;
 use crate::pulse::Pulse;
 
 pub struct Link {
@@ -21,6 +22,7 @@ pub struct Link {
     pub reporter: Reporter,
     pub pulse: Arc<Pulse>,
     pub blocks: WorkerBlocks,
+    pub job_folder: JobFolder,
 }
 
 /// A command, which may wait for a step to end before it is read.
@@ -47,14 +49,16 @@ impl Link {
         let pulse = Pulse::start(&assignment, reporter.clone())?;
         let (order_sender, orders) = mpsc::channel();
         let (block_sender, arriving) = mpsc::channel();
+        let (folder_sender, folders) = mpsc::channel();
         let listener_pulse = pulse.clone();
         std::thread::Builder::new().name("link".into()).spawn(move || {
-            listen(socket, &listener_pulse, &order_sender, &block_sender);
+            listen(socket, &listener_pulse, &order_sender, &block_sender, &folder_sender);
             // Exit handlers could wait for a stuck GPU.
             coord_os::process::kill_self();
         })?;
         let blocks = WorkerBlocks::new(&assignment.job, reporter.clone(), pulse.clone(), arriving);
-        Ok((Self { orders, reporter, pulse, blocks }, *assignment))
+        let job_folder = JobFolder::new(reporter.clone(), folders);
+        Ok((Self { orders, reporter, pulse, blocks, job_folder }, *assignment))
     }
 }
 
@@ -72,6 +76,7 @@ fn listen(
     pulse: &Pulse,
     orders: &Sender<Order>,
     blocks: &Sender<(BlockKey, Vec<u8>)>,
+    folders: &Sender<Folder>,
 ) {
     while let Ok(input) = read(&mut socket) {
         match input {
@@ -86,6 +91,7 @@ fn listen(
                     orders.send(Order { command, abort: pulse.abort(), arrived: Instant::now() });
             }
             RankInput::Block { key, records } => drop(blocks.send((key, records))),
+            RankInput::Folder(folder) => drop(folders.send(folder)),
             RankInput::Assignment(_) => {}
         }
     }

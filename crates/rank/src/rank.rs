@@ -1,7 +1,6 @@
 //! Carries out the state machine's actions with a trainer.
 
 use std::convert::Infallible;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
@@ -15,6 +14,7 @@ use coord_trainer::order::slots_of;
 use coord_trainer::{BadRecord, Requests, Trainer};
 
 use crate::devices::{self, Rendezvous};
+use crate::job_folder::{JobFolder, Removed};
 use crate::link::{Link, Order, Reporter};
 use crate::lookahead::Lookahead;
 use crate::machine::{Action, Event, Machine, Plan};
@@ -25,12 +25,12 @@ use crate::watched::{Interrupted, Watched};
 /// Of a skipped step's records, no more than this many are named.
 const RECORDS_NAMED: usize = 256;
 
-pub struct Rank<'a> {
+pub struct Rank {
     orders: Receiver<Order>,
     reporter: Reporter,
     pulse: Arc<Pulse>,
     assignment: Assignment,
-    job_folder: &'a Path,
+    job_folder: JobFolder,
     trainer: Trainer,
     lookahead: Lookahead,
     rendezvous: Option<Rendezvous>,
@@ -41,15 +41,14 @@ pub struct Rank<'a> {
     has_stepped: bool,
 }
 
-impl<'a> Rank<'a> {
+impl Rank {
     pub fn new(
         link: Link,
         assignment: Assignment,
-        job_folder: &'a Path,
         cache_bytes: u64,
         registry: &Registry,
     ) -> Result<Self> {
-        let Link { orders, reporter, pulse, blocks } = link;
+        let Link { orders, reporter, pulse, blocks, job_folder } = link;
         let opening = pulse.excuse(Excuse::OwnWork);
         let backend = devices::open_backend(&assignment).or_refuse()?;
         let lookahead = Lookahead::new(&assignment, cache_bytes, blocks.hinter())?;
@@ -146,7 +145,8 @@ impl<'a> Rank<'a> {
             Action::Save(stamp, reason) => {
                 let _excuse = self.pulse.excuse(Excuse::OwnWork);
                 let (snapshot, reporter) = (self.trainer.snapshot(), self.reporter.clone());
-                saving::write_in_background(snapshot, self.job_folder, stamp, reason, reporter);
+                let folder = self.job_folder.clone();
+                saving::write_in_background(snapshot, folder, stamp, reason, reporter);
             }
             Action::Report(report) => self.reporter.report(report),
         }
@@ -167,7 +167,11 @@ impl<'a> Rank<'a> {
         };
         let collective = Watched::new(collective.context(Interrupted)?, self.pulse.clone());
         if seat.rank == form.source {
-            self.load(form).or_refuse()?;
+            match self.load(form) {
+                // That is no mistake in the job, and the next rank is sent it again.
+                Err(error) if error.is::<Removed>() => return Err(error),
+                loaded => loaded.or_refuse()?,
+            }
         }
         self.trainer.join(Box::new(collective), form.source as usize)?;
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
@@ -182,18 +186,15 @@ impl<'a> Rank<'a> {
 
     fn load(&mut self, form: &Form) -> Result<()> {
         let _excuse = self.pulse.excuse(Excuse::OwnWork);
-        let incoming = self.job_folder.join(incoming_folder(form.generation));
-        let loaded = match form.origin {
-            Origin::Memory => return Ok(()),
+        match form.origin {
+            Origin::Memory => Ok(()),
             Origin::Seed => self.trainer.initialize(None),
-            Origin::Weights => self
-                .trainer
-                .initialize(Some(&incoming))
+            Origin::Weights => (self.job_folder)
+                .consume(&incoming_folder(form.generation), |it| self.trainer.initialize(Some(it)))
                 .context("cannot start from --init_checkpoint"),
-            Origin::Checkpoint => self.trainer.restore(&incoming),
-        };
-        let _ = std::fs::remove_dir_all(incoming);
-        loaded
+            Origin::Checkpoint => (self.job_folder)
+                .consume(&incoming_folder(form.generation), |it| self.trainer.restore(it)),
+        }
     }
 
     fn step(&mut self, requests: Requests) -> Result<Event> {

@@ -114,6 +114,11 @@ impl Snapshot {
         self.standing.steps
     }
 
+    /// Of the tensors, which are nearly all of a checkpoint.
+    pub fn bytes(&self) -> u64 {
+        (FLAT_BUFFERS * self.layout.buffer_len() * size_of::<f32>()) as u64
+    }
+
     /// Writes a checkpoint into `dir`, which is made if need be. Once training has gone on, a
     /// snapshot that has been written may fail to be written again.
     pub fn write(&self, dir: &Path) -> Result<()> {

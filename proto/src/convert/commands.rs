@@ -12,6 +12,7 @@ pub enum RankInput {
     Assignment(Box<Assignment>),
     Command(Command),
     Block { key: wire::BlockKey, records: Vec<u8> },
+    Folder(wire::Folder),
 }
 
 impl From<RankInput> for wire::ToRank {
@@ -25,6 +26,7 @@ impl From<RankInput> for wire::ToRank {
                 threads: assignment.threads,
                 address: assignment.address.to_string(),
             }),
+            RankInput::Folder(folder) => Message::Folder(folder),
             RankInput::Command(command) => return command.into(),
             RankInput::Block { key, records } => {
                 Message::Block(wire::Block { key: Some(key), records })
@@ -77,6 +79,7 @@ impl TryFrom<wire::ToRank> for RankInput {
             Message::Block(wire::Block { key, records }) => {
                 return Ok(Self::Block { key: key.context("a block has no key")?, records });
             }
+            Message::Folder(folder) => return Ok(Self::Folder(folder)),
             Message::Prepare(seat) => Command::Prepare(seat.into()),
             Message::Form(form) => Command::Form(Form {
                 generation: form.generation,

@@ -102,8 +102,8 @@ impl TryFrom<wire::FromRank> for Report {
                 Self::BadRecord { record: record.context("no record is named")?.into(), reason }
             }
             Message::Failed(wire::Failed { message, refused }) => Self::Failed { message, refused },
-            Message::BlockWanted(_) | Message::BlockWantedLater(_) => {
-                bail!("a request for a block is not a report")
+            Message::BlockWanted(_) | Message::BlockWantedLater(_) | Message::FolderWanted(_) => {
+                bail!("a request to the worker is not a report")
             }
         })
     }

@@ -46,7 +46,8 @@ pub fn create(creation: Creation) -> Result<usize> {
         }
         Destination::Folder { path, shards } => {
             check_shard_count(shards).or_refuse()?;
-            let mut folder = NewFolder::begin(&path, Kind::Records, overwrite, &texts.paths)?;
+            let inputs = [&texts.paths[..], &[vocab_file]].concat();
+            let mut folder = NewFolder::begin(&path, Kind::Records, overwrite, &inputs)?;
             let records = folder::write(source, &mut folder, shards)?;
             check_enough(records, shards)?;
             folder.publish().map(|()| records)

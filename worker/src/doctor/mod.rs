@@ -43,9 +43,10 @@ impl Doctor for DoctorService {
         let ExamineRequest { patience_milliseconds, quick } = request.into_inner();
         let prober =
             Processes::new(own_program, Duration::from_millis(patience_milliseconds.into()));
+        let state = self.0.state.root().map_err(crate::service::refusal)?;
         let mut facts = match quick {
-            true => gather::quick_facts(&prober, self.0.state.root()).await,
-            false => gather::facts(&prober, self.0.state.root()).await,
+            true => gather::quick_facts(&prober, &state).await,
+            false => gather::facts(&prober, &state).await,
         };
         facts.service = system_service();
         let cpu_slots = match self.0.offer {

@@ -7,6 +7,7 @@ mod relay;
 pub mod store;
 mod wind_down;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +15,11 @@ use anyhow::Result;
 use coord_job::{Command, Report, Supervision};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty, FromWorker};
-use coord_transport::files::plain_name;
 use tokio::sync::mpsc;
 
 use crate::programs::Programs;
 use crate::service::Host;
+use crate::uncollected;
 use blocks::Fetches;
 use ranks::Ranks;
 use store::Store;
@@ -43,6 +44,8 @@ pub struct Job {
     /// In place of `ranks`, for `coord run`.
     programs: Programs,
     fetches: Fetches,
+    /// The last lines that ranks printed without a coordinator, by slot.
+    unsent_output: VecDeque<(u32, String)>,
     /// What the ranks were started with.
     terms: Option<Terms>,
     link: Option<Link>,
@@ -89,11 +92,12 @@ impl Job {
             id: open.job.clone(),
             owner: open.owner.clone(),
             save_error: None,
-            store: Store::open(host.state.jobs().join(plain_name(&open.job)?))?,
+            store: Store::open(host.state.clone(), &open.job)?,
             host,
             ranks: Ranks::new(events),
             programs: Programs::default(),
             fetches: Fetches::default(),
+            unsent_output: VecDeque::new(),
             terms: None,
             link: None,
             orphaned_since: None,
@@ -114,10 +118,15 @@ impl Job {
     pub fn attach(&mut self, open: wire::Open, replies: Replies, now: Duration) {
         self.detach("it has connected again", now);
         tracing::info!("attached to {}", open.owner);
-        self.host.set_attachment(Some((open.attachment.clone(), self.store.folder().into())));
+        self.host.set_attachment(Some((open.attachment.clone(), self.id.clone())));
         let stage = Stage::Holding;
         self.link = Some(Link { attachment: open.attachment, replies, last_heard: now, stage });
         self.owner = open.owner;
+        self.restore_files();
+    }
+
+    pub fn restore_files(&mut self) {
+        self.store.restore(&self.owner);
     }
 
     pub fn detach(&mut self, why: &str, now: Duration) {
@@ -216,8 +225,12 @@ impl Job {
         let holdings = wire::Holdings {
             processes: self.ranks.pids().collect(),
             checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
+            uncollected: uncollected::describe(&self.host.state, Some(&self.id)),
         };
         link.send(0, Message::Holdings(holdings));
+        for (slot, line) in self.unsent_output.drain(..) {
+            link.send(slot, Message::Output(line));
+        }
         self.report_dying();
         self.ranks.send_to_all(&Command::Renew);
         self.fetches.ask_again();
@@ -243,20 +256,15 @@ impl Job {
     }
 
     /// The coordinator's stream ends only now, when the worker is free.
-    pub fn close(self) {
+    pub fn close(mut self) {
         self.host.set_attachment(None);
         if matches!(self.stage(), Some(Stage::Ending { discard: true })) {
             self.store.keep_newest_checkpoints(0);
         }
-        if store::tidy(self.store.folder()) {
-            let folder = self.store.folder().display();
-            tracing::info!(
-                "{} has left a checkpoint in {folder}, which its next launch collects",
-                self.owner
-            );
-        } else {
-            tracing::info!("{} has ended", self.owner);
-        }
+        self.restore_files();
+        let _ = self.store.folder().map(|folder| store::tidy(&folder));
+        tracing::info!("{} has ended", self.owner);
+        uncollected::warn(&self.host.state);
     }
 
     fn stage(&self) -> Option<Stage> {

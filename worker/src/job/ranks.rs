@@ -1,7 +1,6 @@
 //! A job's rank processes on this host, and what the worker must know of each.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,6 +8,7 @@ use coord_job::{Command, Stamp, draft_folder};
 use coord_proto::wire::{self, FromWorker, ToRank};
 use tokio::sync::mpsc;
 
+use super::store::Store;
 use crate::RANK_SUBCOMMAND;
 use crate::nccl_settings::NcclSettings;
 use crate::process::{Outlet, Process, own_program};
@@ -65,7 +65,6 @@ impl Ranks {
         &mut self,
         start: wire::Start,
         host: &Host,
-        folder: &Path,
         cache_bytes: u64,
         now: Duration,
     ) -> Result<u32> {
@@ -73,12 +72,13 @@ impl Ranks {
         ensure!(!self.by_slot.contains_key(&slot), "slot {slot} has a process already");
         host.check_gpus(&gpus)?;
         let mut command = own_program();
-        command.arg(RANK_SUBCOMMAND).arg(folder).arg(cache_bytes.to_string());
+        command.arg(RANK_SUBCOMMAND).arg(cache_bytes.to_string());
         command.env("CUDA_VISIBLE_DEVICES", gpus.join(","));
         if !gpus.is_empty() {
             let nccl = NcclSettings::read(environment);
             command.envs(nccl.variables());
-            command.envs(coord_cuda::rank_environment(&host.gpu_libraries()?, host.state.root())?);
+            command
+                .envs(coord_cuda::rank_environment(&host.gpu_libraries()?, &host.state.root()?)?);
             for line in nccl.overridden() {
                 let message = Some(wire::from_worker::Message::Output(line));
                 let _ = self.events.try_send(FromWorker { slot, message });
@@ -130,9 +130,9 @@ impl Ranks {
     }
 
     /// Forgets a process that has ended, and adds what the worker knows of why.
-    pub fn bury(&mut self, slot: u32, how: String, folder: &Path) -> Option<wire::Exited> {
+    pub fn bury(&mut self, slot: u32, how: String, store: &Store) -> Option<wire::Exited> {
         let rank = self.by_slot.remove(&slot)?;
-        let _ = std::fs::remove_dir_all(folder.join(draft_folder(rank.process.pid)));
+        store.remove(&draft_folder(rank.process.pid));
         let how = rank.killed_for.unwrap_or_else(|| format!("its process ended with {how}"));
         Some(wire::Exited { how, last_output: rank.last_output.into() })
     }

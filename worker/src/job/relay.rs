@@ -12,6 +12,8 @@ use super::{Job, Stage, Terms};
 use crate::cache::BlockCache;
 use crate::metrics;
 
+const UNSENT_LINES_KEPT: usize = 10_000;
+
 impl Job {
     pub fn on_request(
         &mut self,
@@ -44,7 +46,7 @@ impl Job {
                 self.programs.on_request(
                     request,
                     &self.host,
-                    self.store.folder(),
+                    &self.store.folder()?,
                     &link.replies,
                 )?;
             }
@@ -78,16 +80,15 @@ impl Job {
         Ok(())
     }
 
-    fn start(&mut self, start: wire::Start, cache: &BlockCache, now: Duration) {
+    fn start(&mut self, start: wire::Start, cache: &mut BlockCache, now: Duration) {
         // Half is left for the blocks in use, and for those read before.
         let cache_share =
             cache.capacity() / 2 / u64::from(self.terms.map_or(1, |terms| terms.slots.max(1)));
         let slot = start.slot;
-        let answer =
-            match self.ranks.start(start, &self.host, self.store.folder(), cache_share, now) {
-                Ok(pid) => Message::Started(pid),
-                Err(error) => Message::NotStarted(format!("{error:#}")),
-            };
+        let answer = match self.ranks.start(start, &self.host, cache_share, now) {
+            Ok(pid) => Message::Started(pid),
+            Err(error) => Message::NotStarted(format!("{error:#}")),
+        };
         self.reply(slot, answer);
     }
 
@@ -121,10 +122,16 @@ impl Job {
             }
             Some(Message::Output(line)) => {
                 rank.note_output(&line);
-                self.reply(slot, Message::Output(line));
+                if self.is_commanded() {
+                    return self.reply(slot, Message::Output(line));
+                }
+                if self.unsent_output.len() == UNSENT_LINES_KEPT {
+                    self.unsent_output.pop_front();
+                }
+                self.unsent_output.push_back((slot, line));
             }
             Some(Message::Exited(exited)) => {
-                if let Some(exited) = self.ranks.bury(slot, exited.how, self.store.folder()) {
+                if let Some(exited) = self.ranks.bury(slot, exited.how, &self.store) {
                     self.reply(slot, Message::Exited(exited));
                 }
             }
@@ -149,6 +156,9 @@ impl Job {
                     self.fetches.want_later(key);
                 }
             }
+            Some(from_rank::Message::FolderWanted(wanted)) => {
+                self.ranks.send(slot, RankInput::Folder(self.folder_with_room(wanted, cache)));
+            }
             Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
                 if self.store.keep(&message) {
                     let is_step = matches!(message.message, Some(from_rank::Message::Stepped(_)));
@@ -164,6 +174,19 @@ impl Job {
             }
         }
         self.fetch();
+    }
+
+    fn folder_with_room(&self, wanted: wire::FolderWanted, cache: &mut BlockCache) -> wire::Folder {
+        if wanted.was_full {
+            cache.give_up();
+        }
+        cache.reserve(wanted.checkpoint_bytes);
+        match self.store.folder() {
+            Ok(path) => {
+                wire::Folder { path: path.into_os_string().into_encoded_bytes(), error: None }
+            }
+            Err(error) => wire::Folder { path: vec![], error: Some(format!("{error:#}")) },
+        }
     }
 
     /// Without a coordinator, the worker stands in for it.

@@ -5,17 +5,24 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use coord_job::Stamp;
 use coord_proto::wire::{FromRank, from_rank};
+use coord_transport::files::plain_name;
 use prost::Message;
+
+use crate::state::StateFolder;
 
 /// Framed [`FromRank`] messages, of which the last may be torn.
 const REPORTS_FILE: &str = "reports";
+/// Says in words whose job it is. It may be missing.
+pub const OWNER_FILE: &str = "owner";
 
 pub struct Store {
-    folder: PathBuf,
+    state: Arc<StateFolder>,
+    job: String,
     /// By step, and then an evaluation after its step.
     reports: BTreeMap<(u64, bool), (Stamp, FromRank)>,
     /// `None` after a write has failed, until the file is next written whole.
@@ -23,11 +30,10 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        fs::create_dir_all(&folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
-        let mut store = Self { folder, reports: BTreeMap::new(), file: None };
-        let bytes = fs::read(store.folder.join(REPORTS_FILE)).unwrap_or_default();
+    pub fn open(state: Arc<StateFolder>, job: &str) -> Result<Self> {
+        let folder = state.job(plain_name(job)?)?;
+        let mut store = Self { state, job: job.into(), reports: BTreeMap::new(), file: None };
+        let bytes = fs::read(folder.join(REPORTS_FILE)).unwrap_or_default();
         let mut rest = &bytes[..];
         while let Some((length, tail)) = rest.split_first_chunk()
             && let Some((body, tail)) = tail.split_at_checked(u32::from_le_bytes(*length) as usize)
@@ -36,13 +42,25 @@ impl Store {
             store.keep(&report);
             rest = tail;
         }
-        remove_partial_files(&store.folder);
+        remove_partial_files(&folder);
         store.rewrite();
         Ok(store)
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// Where it is now. It is made again if it has been removed.
+    pub fn folder(&self) -> Result<PathBuf> {
+        self.state.job(&self.job)
+    }
+
+    /// Writes what the folder lacks, as after it has been emptied.
+    pub fn restore(&mut self, owner: &str) {
+        let Ok(folder) = self.folder() else { return };
+        if !folder.join(REPORTS_FILE).exists() {
+            self.rewrite();
+        }
+        if !fs::read(folder.join(OWNER_FILE)).is_ok_and(|stored| stored == owner.as_bytes()) {
+            let _ = fs::write(folder.join(OWNER_FILE), owner);
+        }
     }
 
     /// Every rank reports each step and evaluation. Returns whether this is news.
@@ -72,25 +90,31 @@ impl Store {
     }
 
     fn rewrite(&mut self) {
-        let draft = self.folder.join("draft-reports");
         let bytes: Vec<u8> = self.reports().flat_map(coord_proto::frame).collect();
-        let write = || {
+        let write = |folder: PathBuf| {
+            let draft = folder.join("draft-reports");
             let mut file = File::create(&draft)?;
             file.write_all(&bytes)?;
-            fs::rename(&draft, self.folder.join(REPORTS_FILE)).map(|()| file)
+            fs::rename(&draft, folder.join(REPORTS_FILE))?;
+            Ok(file)
         };
-        self.file = write().ok();
+        self.file = self.folder().and_then(write).ok();
     }
 
     /// Oldest first.
     pub fn checkpoints(&self) -> Vec<Stamp> {
-        checkpoints_in(&self.folder)
+        self.folder().map(|folder| checkpoints_in(&folder)).unwrap_or_default()
     }
 
     pub fn remove_checkpoints(&self, mut is_unwanted: impl FnMut(Stamp) -> bool) {
         for stamp in self.checkpoints().into_iter().filter(|&stamp| is_unwanted(stamp)) {
-            let _ = fs::remove_dir_all(self.folder.join(stamp.folder()));
+            self.remove(&stamp.folder());
         }
+    }
+
+    /// Removes a folder within the job's.
+    pub fn remove(&self, name: &str) {
+        let _ = self.folder().map(|folder| fs::remove_dir_all(folder.join(name)));
     }
 
     pub fn keep_newest_checkpoints(&self, count: usize) {
@@ -114,9 +138,9 @@ pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
 }
 
 fn remove_partial_files(folder: &Path) {
-    for name in
-        names_in(folder).filter(|name| name != REPORTS_FILE && Stamp::of_folder(name).is_none())
-    {
+    let is_whole =
+        |name: &str| [REPORTS_FILE, OWNER_FILE].contains(&name) || Stamp::of_folder(name).is_some();
+    for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
     }
@@ -158,13 +182,18 @@ mod tests {
     #[test]
     fn reports_of_version_1_open_up_to_a_torn_end_and_go_once_acknowledged() {
         let folder = tempfile::tempdir().unwrap();
+        let state = Arc::new(StateFolder::claim(folder.path(), None).unwrap());
         let stored = include_bytes!("../../tests/fixtures/jobs-1/reports");
-        fs::write(folder.path().join(REPORTS_FILE), [&stored[..], &stored[..9]].concat()).unwrap();
-        let mut store = Store::open(folder.path().into()).unwrap();
+        fs::write(
+            state.job("id").unwrap().join(REPORTS_FILE),
+            [&stored[..], &stored[..9]].concat(),
+        )
+        .unwrap();
+        let mut store = Store::open(state.clone(), "id").unwrap();
         assert_eq!(steps(&store), [(1, 1), (1, 2), (2, 3)]);
         let again = store.reports().last().unwrap().clone();
         assert!(!store.keep(&again));
         store.forget_reports_to(2);
-        assert_eq!(steps(&Store::open(folder.path().into()).unwrap()), [(2, 3)]);
+        assert_eq!(steps(&Store::open(state, "id").unwrap()), [(2, 3)]);
     }
 }

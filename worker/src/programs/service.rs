@@ -91,6 +91,7 @@ impl Programs for ProgramService {
             return Err(refusal("a transfer must begin by naming its file"));
         };
         let (root, entry) = self.root_and_entry(file).map_err(refusal)?;
+        self.host.cache().make_way(entry.size);
         let chunks = parts.map(|part| match part?.part {
             Some(upload::Part::Chunk(chunk)) => Ok(chunk),
             _ => Err(refusal("a transfer holds one file")),

@@ -39,6 +39,11 @@ fn load() -> Result<()> {
     Ok(())
 }
 
+/// Whatever is wrong with the library is reported when it is first needed.
+pub fn preload() {
+    let _ = load();
+}
+
 fn check(call: &str, result: ncclResult_t) -> Result<()> {
     let is_well = matches!(result, ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress);
     ensure!(is_well, "{}", failure(call, result));

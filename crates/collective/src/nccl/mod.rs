@@ -15,7 +15,7 @@ use coord_cuda::{Event, Stream};
 use crate::{Abort, Collective};
 use counters::{COUNTERS_AT_ONCE, Counters};
 use library::Operation;
-pub use library::unique_id;
+pub use library::{preload, unique_id};
 use session::Session;
 
 pub struct Nccl {

@@ -139,8 +139,7 @@ impl Download {
             let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?;
             bar = coord_telemetry::bar::new(size).with_style(style);
         }
-        let mut draft = coord_os::files::temporary(0o666)
-            .tempfile_in(path.parent().context("the cache has no folder")?)?;
+        let mut draft = coord_os::temporary::draft_of(path)?;
         let (mut reader, mut buffer) = (bar.wrap_read(self.body.into_reader()), vec![0; 1 << 16]);
         let mut hasher = digest::Context::new(&digest::SHA256);
         while let count @ 1.. = reader.read(&mut buffer)? {

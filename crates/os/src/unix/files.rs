@@ -68,9 +68,16 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(file, name)
 }
 
-/// Opens or creates a file to be locked and appended to. A lock keeps nobody from reading it.
+/// Opens or creates a file to be locked and appended to. Whoever can read a file can lock it, so it
+/// is open only to this user, and to the group of a folder that the group may write.
 pub fn open_lock(path: &Path) -> io::Result<File> {
-    File::options().append(true).create(true).open(path)
+    let file = File::options().append(true).create(true).mode(0o600).open(path)?;
+    let group = file.metadata()?.gid();
+    let folder = path.parent().and_then(|folder| folder.metadata().ok());
+    let is_shared = folder.is_some_and(|it| it.gid() == group && it.mode() & 0o022 == 0o020);
+    // It may be another member's, or on a file system without modes.
+    let _ = set_mode(&file, if is_shared { 0o660 } else { 0o600 });
+    Ok(file)
 }
 
 pub fn try_lock(file: &File) -> Result<(), TryLockError> {
@@ -86,11 +93,20 @@ pub fn lock_shared(file: &File) -> io::Result<()> {
 }
 
 /// Holds a folder, which may still be renamed, until the file is dropped. `None` if another does.
+/// Other users cannot open it, and so cannot hold it, until [`reveal_folder`].
 pub fn hold_folder(path: &Path) -> io::Result<Option<File>> {
     let folder = File::open(path)?;
+    let _ = set_mode(&folder, folder.metadata()?.mode() & !0o044);
     // Other errors mean a file system without locks, which is no reason to stop.
     let is_held = matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
     Ok((!is_held).then_some(folder))
+}
+
+/// Lets those who may enter a folder that was held list it again.
+pub fn reveal_folder(path: &Path) {
+    if let Ok(mode) = path.metadata().map(|folder| folder.mode()) {
+        let _ = std::fs::set_permissions(path, Permissions::from_mode(mode | (mode & 0o011) << 2));
+    }
 }
 
 /// The bytes that are free for this user, and all bytes, of the disk under `path`.

@@ -1,5 +1,6 @@
 pub mod channel;
 pub mod files;
 pub mod folder;
+pub mod privacy;
 pub mod process;
 pub mod signals;

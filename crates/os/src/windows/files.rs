@@ -147,6 +147,8 @@ pub fn hold_folder(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
+pub fn reveal_folder(_path: &Path) {}
+
 fn is(error: &io::Error, code: u32) -> bool {
     error.raw_os_error() == Some(code as i32)
 }
