@@ -16,6 +16,19 @@ spec:
   # A new pod takes over the ranks, or resumes from the newest checkpoint.
   backoffLimit: 20
   podReplacementPolicy: Failed
+  # The first rule that fits decides. Any other failure counts towards backoffLimit.
+  podFailurePolicy:
+    rules:
+      # A drain, a pre-emption, or a node that is lost or short of resources.
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # The launch was told to end, as when its pod is deleted, which sets no condition.
+      - action: Ignore
+        onExitCodes: {containerName: launch, operator: In, values: [143]}
+      # The launch was refused, and would be again.
+      - action: FailJob
+        onExitCodes: {containerName: launch, operator: In, values: [2]}
   template:
     spec:
       restartPolicy: Never
@@ -30,14 +43,15 @@ spec:
       containers:
         - name: launch
           image: coord
-          # An evicted launch saves and exits with 0, which must not complete the Job.
+          # An evicted launch saves and exits with 0, which would complete the Job. So this shell
+          # waits for it, through any further signal, and exits with 143.
           command:
             - sh
             - -c
             - |
-              trap 'kill "$launch"; wait; exit 143' TERM
-              "$@" & launch=$!
-              wait "$launch"
+              trap 'trap "" TERM; [ -z "$!" ] || kill "$!"; wait; exit 143' TERM
+              "$@" &
+              wait "$!"
             - sh
           args:
             - coord

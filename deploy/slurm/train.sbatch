@@ -7,6 +7,8 @@
 #SBATCH --cpus-per-task=16
 #SBATCH --time=24:00:00
 #SBATCH --requeue
+# Without this, Slurm ends the whole job when one node fails.
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
 set -u
@@ -17,7 +19,8 @@ shift
 out_of_time=false
 trap 'out_of_time=true; kill -TERM "$launch"' USR1
 # On pre-emption, Slurm requeues the job itself. This script must outlast the checkpoint.
-trap 'kill -TERM "$launch"' TERM
+terminated=false
+trap 'terminated=true; kill -TERM "$launch"' TERM
 
 # No srun here: coord starts a worker on each node.
 coord launch --output_dir "$job" "$@" &
@@ -26,7 +29,10 @@ while kill -0 "$launch" 2>/dev/null; do wait "$launch"; done
 wait "$launch"
 status=$?
 
-if $out_of_time && [ "$status" = 0 ]; then
+[ "$status" = 0 ] || exit "$status"
+if $out_of_time; then
     scontrol requeue "$SLURM_JOB_ID"
+elif $terminated; then
+    # The launch has saved, but a job that waits for this one's success must not start.
+    exit 143
 fi
-exit "$status"

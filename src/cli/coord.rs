@@ -71,7 +71,7 @@ pub fn main(registry: &Registry) -> ExitCode {
         }
         let args =
             config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
-        let args = super::run_flags::set_command_apart::<Cli>(args);
+        let args = super::run_flags::complete::<Cli>(args).or_refuse()?;
         match flags::parse::<Cli>(args).command {
             Command::Launch(command) => {
                 crate::launch::run(command.translate(registry).or_refuse()?, registry)

@@ -21,5 +21,6 @@ pub mod run_flags;
 pub mod shard_tool;
 #[cfg_attr(windows, path = "no_systemd.rs")]
 mod systemd;
+mod torchrun_variables;
 pub mod watching;
 pub mod worker;

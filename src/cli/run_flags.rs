@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use anyhow::Result;
+use clap::{ArgAction, Args, ValueEnum};
 
 use super::fault_flags::{heartbeat_timeout, time};
-use super::flags;
 use super::launch_flags::{Device, MAX_PROCESSORS};
+use super::{flags, torchrun_variables};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum RanksPerHost {
@@ -37,13 +38,25 @@ pub struct RunFlags {
     /// Run a .py file directly
     #[arg(long)]
     pub no_python: bool,
+    /// Run the command with Python, whatever its name
+    #[arg(long, hide = true, conflicts_with = "module")]
+    pub run_path: bool,
+    /// Show each rank only its own GPU, and give it 0 for LOCAL_RANK
+    #[arg(long)]
+    pub virtual_local_rank: bool,
+    /// Show the output of only these local ranks; the logs keep all
+    #[arg(long, value_name = "N,N", value_delimiter = ',', action = ArgAction::Set)]
+    pub local_ranks_filter: Vec<u32>,
+    /// What goes before each line; it may hold ${rank}, ${local_rank}, ${role_name} and ${hostname}
+    #[arg(long, value_name = "TEXT", default_value = "[rank ${rank}] ")]
+    pub log_line_prefix_template: String,
     /// Also give the local rank as an argument, in this spelling
     #[arg(long, value_name = "NAME")]
     pub local_rank_arg: Option<LocalRankArgument>,
     /// A variable to pass on: NAME, NAME=VALUE or 'PREFIX*'; may be repeated
     #[arg(long, short = 'x', value_name = "NAME")]
     pub env: Vec<OsString>,
-    /// For the logs, the status and collected checkpoints [default: a new temporary folder]
+    /// For the logs, the status and collected files [default: a new folder, temporary unless --copy is given]
     #[arg(long, alias = "log_dir", value_name = "DIR")]
     pub output_dir: Option<PathBuf>,
 
@@ -83,7 +96,7 @@ pub struct RunFlags {
     /// The ranks' working folder [default: this one, or the copy that --copy makes]
     #[arg(long, help_heading = "Files", value_name = "DIR")]
     pub workdir: Option<PathBuf>,
-    /// A folder of code to copy to every host, for as long as the run lasts
+    /// A folder of code to copy to every host; what the ranks write in it comes back to --output_dir
     #[arg(long, help_heading = "Files", value_name = "DIR")]
     pub copy: Option<PathBuf>,
     /// Shards (files, globs, commas, a folder); each rank finds its own in COORD_SHARDS
@@ -105,6 +118,9 @@ pub struct RunFlags {
     /// From the signal that ends a rank to SIGKILL
     #[arg(long, alias = "shutdown_timeout", help_heading = "Failures", value_name = "TIME", default_value = "30s", value_parser = time)]
     pub grace_period: Duration,
+    /// The signals that stop the run; add SIGUSR1 or SIGUSR2, which are otherwise only passed on
+    #[arg(long, help_heading = "Failures", value_name = "NAMES", value_delimiter = ',', action = ArgAction::Set, default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", value_parser = signal_name)]
+    pub signals_to_handle: Vec<String>,
     /// How long a restart waits for the fewest hosts that --nnodes allows
     #[arg(long, help_heading = "Failures", value_name = "TIME", default_value = "60s", value_parser = time)]
     pub join_timeout: Duration,
@@ -118,15 +134,15 @@ pub struct RunFlags {
     pub unused: Unused,
 }
 
-/// Flags of torchrun's that have nothing left to do.
+/// Flags of torchrun's that have nothing left to do, or that are refused.
 #[derive(Args)]
 pub struct Unused {
-    #[arg(long, hide = true, value_parser = node_rank)]
+    #[arg(long, hide = true, value_parser = only(&["0"], "`coord run` is typed once, not on every host. List the hosts in --nodes"))]
     node_rank: Option<String>,
     #[arg(long, hide = true)]
     rdzv_backend: Option<String>,
     #[arg(long, hide = true)]
-    rdzv_endpoint: Option<String>,
+    pub rdzv_endpoint: Option<String>,
     #[arg(long, hide = true)]
     rdzv_conf: Option<String>,
     #[arg(long, hide = true)]
@@ -139,7 +155,23 @@ pub struct Unused {
     redirects: Option<String>,
     #[arg(long, short, hide = true)]
     tee: Option<String>,
+    #[arg(long, hide = true)]
+    exit_barrier_timeout: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&["null"], "coord has no event handlers. Its events are in logs/coordinator.log"))]
+    event_log_handler: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&["default"], "coord loads no plug-ins. Each rank's output is kept in logs/"))]
+    logs_specs: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&[""], NO_DUPLICATES))]
+    duplicate_stdout_filters: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&[""], NO_DUPLICATES))]
+    duplicate_stderr_filters: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&[], "coord binds no rank to processors. Start your program with numactl"))]
+    numa_binding: Option<String>,
+    #[arg(long, hide = true, value_parser = only(&[], "use `coord completions SHELL`"))]
+    print_completion: Option<String>,
 }
+
+const NO_DUPLICATES: &str = "coord writes no filtered logs. Search the files in logs/ with grep";
 
 impl Unused {
     /// Those that were given, each with the reason.
@@ -155,14 +187,26 @@ impl Unused {
             (&self.start_method, "--start_method", "each rank is a program of its own"),
             (&self.redirects, "--redirects", output),
             (&self.tee, "--tee", output),
+            (&self.exit_barrier_timeout, "--exit_barrier_timeout", "a run waits for all its ranks"),
         ];
         all.into_iter().filter_map(|(value, flag, why)| value.as_ref().map(|_| (flag, why)))
     }
 }
 
-fn node_rank(text: &str) -> Result<String, &'static str> {
-    let why = "`coord run` is typed once, not on every host. List the hosts in --nodes";
-    if text == "0" { Ok(text.into()) } else { Err(why) }
+/// Refuses any value but those that ask for what we do anyway.
+fn only(
+    values: &'static [&str],
+    why: &'static str,
+) -> impl Fn(&str) -> Result<String, &'static str> + Clone {
+    move |text| if values.contains(&text) { Ok(text.into()) } else { Err(why) }
+}
+
+fn signal_name(text: &str) -> Result<String, String> {
+    let known = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"];
+    match known.contains(&text.trim()) {
+        true => Ok(text.trim().into()),
+        false => Err(format!("expected some of {}", known.join(","))),
+    }
 }
 
 fn host_counts(text: &str) -> Result<(usize, usize), &'static str> {
@@ -188,22 +232,26 @@ fn positive_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// Puts `--` before the user's command, which torchrun does not ask for, so that its arguments are
-/// not respelled as our flags are.
-pub fn set_command_apart<Cli: clap::Parser>(mut args: Vec<OsString>) -> Vec<OsString> {
+/// not respelled as our flags are. Adds the flags that torchrun's variables stand for.
+pub fn complete<Cli: clap::Parser>(mut args: Vec<OsString>) -> Result<Vec<OsString>> {
     if !args.iter().any(|word| word == "run") {
-        return args;
+        return Ok(args);
     }
     let mut program = flags::adapt(Cli::command());
     program.build();
     let (mut command, mut at) = (&program, 1);
+    let (mut first_flag, mut given) = (1, vec![]);
     let word = |at: usize| args.get(at).map(|word| word.to_string_lossy());
     while let Some(current) = word(at).filter(|word| word != "--") {
         at += 1;
-        let flag = command.get_arguments().find(|arg| match current.strip_prefix("--") {
+        let (name, has_value) =
+            current.split_once('=').map_or((&*current, false), |it| (it.0, true));
+        let flag = command.get_arguments().find(|arg| match name.strip_prefix("--") {
             Some(name) => flags::is_named(arg, &name.replace('-', "_")),
-            None => arg.get_short().is_some_and(|short| current == format!("-{short}")),
+            None => arg.get_short().is_some_and(|short| name == format!("-{short}")),
         });
-        match flag {
+        given.extend(flag.map(clap::Arg::get_id));
+        match flag.filter(|_| !has_value) {
             Some(flag) if flag.is_require_equals_set() => {
                 let is_spelled_out = word(at).is_some_and(|next| next == "True" || next == "False");
                 at += usize::from(is_spelled_out);
@@ -222,10 +270,13 @@ pub fn set_command_apart<Cli: clap::Parser>(mut args: Vec<OsString>) -> Vec<OsSt
                 break;
             }
             _ => match command.find_subcommand(&*current) {
-                Some(subcommand) => command = subcommand,
+                Some(subcommand) => (command, first_flag) = (subcommand, at),
                 None => break,
             },
         }
     }
-    args
+    if command.get_name() == "run" {
+        args.splice(first_flag..first_flag, torchrun_variables::flags(command, &given)?);
+    }
+    Ok(args)
 }

@@ -13,7 +13,9 @@ use crate::cli::run_flags::{LocalRankArgument, RunFlags};
 const USUAL_VARIABLES: [&str; 5] = ["PATH", "PYTHONPATH", "OMP_NUM_THREADS", "TORCH_*", "GLOO_*"];
 
 fn is_run_by_python(flags: &RunFlags) -> bool {
-    flags.module || !flags.no_python && flags.command[0].as_encoded_bytes().ends_with(b".py")
+    flags.module
+        || flags.run_path
+        || !flags.no_python && flags.command[0].as_encoded_bytes().ends_with(b".py")
 }
 
 pub fn program(flags: &RunFlags) -> Program {

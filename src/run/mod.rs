@@ -1,6 +1,7 @@
 //! `coord run`: turns flags into a plan, refuses what cannot work, and hands over to the coordinator.
 
 mod command;
+mod default_folder;
 
 use std::path::{Path, PathBuf};
 
@@ -27,18 +28,13 @@ pub fn run(flags: &RunFlags) -> Result<()> {
     if let Some(output_dir) = &flags.output_dir {
         return run_in(flags, output_dir);
     }
-    let output_dir = temporary_folder().or_refuse()?;
+    let output_dir = default_folder::make(flags.copy.is_some()).or_refuse()?;
     let result = run_in(flags, &output_dir);
     // Only a run that was refused leaves nothing in it.
     if std::fs::read_dir(&output_dir).is_ok_and(|entries| entries.count() <= 1) {
         let _ = std::fs::remove_dir_all(&output_dir);
     }
     result
-}
-
-fn temporary_folder() -> Result<PathBuf> {
-    let folder = coord_os::files::temporary(0o700).prefix("coord-run-").tempdir();
-    Ok(folder.context("cannot make a temporary folder. Give --output_dir")?.keep())
 }
 
 fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
@@ -55,7 +51,7 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
             Wanted { keys: &keys, device, local_ranks: None, cpu_slots, folder: folder.location() };
         let workers = tokio::select! {
             workers = Workers::start(source, wanted) => workers.or_refuse()?,
-            () = interruptions.stop() => return folder.note_early_stop(),
+            () = interruptions.stop() => return folder.note_early_stop().and(Err(programs::stopped())),
         };
         let hosts = workers.hosts.clone();
         workers.attend(start(flags, plan, hosts, keys, &folder, interruptions)).await
@@ -64,7 +60,15 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
 
 fn source(flags: &RunFlags) -> Result<Source> {
     if !flags.standalone {
-        return flags.workers.source(flags.nodes.as_deref(), None);
+        let source = flags.workers.source(flags.nodes.as_deref(), None)?;
+        // Started on every host, as torchrun is, each would train alone.
+        let awaits_others =
+            flags.unused.rdzv_endpoint.is_some() && flags.nnodes.is_some_and(|(_, most)| most > 1);
+        ensure!(
+            !awaits_others || !matches!(source, Source::Local),
+            "no other host can join through --rdzv_endpoint: `coord run` is typed once, not on every host. List the hosts in --nodes"
+        );
+        return Ok(source);
     }
     ensure!(
         flags.nodes.is_none(),
@@ -167,6 +171,10 @@ fn plan(flags: &RunFlags, is_local: bool, folder: &JobFolder) -> Result<Plan> {
             join_timeout: flags.join_timeout,
         },
         heartbeat_timeout: flags.heartbeat_timeout,
+        virtual_local_rank: flags.virtual_local_rank,
+        signals_to_handle: flags.signals_to_handle.clone(),
+        shown_local_ranks: flags.local_ranks_filter.clone(),
+        line_prefix: flags.log_line_prefix_template.clone(),
     })
 }
 

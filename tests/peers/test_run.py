@@ -2,12 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import programs
 import pytest
+import safetensors.torch
+import torch
+from live_job import wait_until
+from torch.distributed.argparse_util import check_env, env
+from torch.distributed.run import get_args_parser
 
 SCRIPTS = Path(__file__).with_name("run_scripts")
 # The peers' Python comes first, as in an activated virtual environment.
@@ -99,3 +105,93 @@ def test_the_environment_is_torchruns_variable_by_variable(tmp_path, monkeypatch
         assert len({int(rank["variables"].pop("MASTER_PORT")) for rank in side}) == 1
         assert len({rank["variables"].pop("TORCHELASTIC_ERROR_FILE") for rank in side}) == 4
     assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+def test_a_signal_ends_a_run_with_torchruns_status(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, name: str
+) -> None:
+    monkeypatch.chdir(tmp_path)
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
+    rank = f"trap 'touch told; exit 0' {name[3:]}; touch up; while :; do sleep 0.05; done"
+    statuses = []
+    for launcher in [TORCHRUN, COORD]:
+        words = [*launcher, *flags, "--no-python", "sh", "-c", rank]
+        with subprocess.Popen(words, env=ENVIRONMENT) as process:
+            try:
+                wait_until("the rank", Path("up").exists)
+            finally:
+                process.send_signal(signal.Signals[name])
+            statuses.append(process.wait(600))
+        Path("up").unlink()
+        Path("told").unlink()
+    assert statuses[0] == statuses[1] != 0
+
+
+def test_torchruns_variables_give_the_same_ranks_and_lines(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.chdir(tmp_path)
+    variables = {
+        "PET_STANDALONE": "1",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "PET_NPROC_PER_NODE": "3",
+        "PET_MAX_RESTARTS": "5",
+        "PET_ROLE": "trainer",
+        "PET_NO_PYTHON": "1",
+        "PET_TEE": "3",
+        "PET_LOCAL_RANKS_FILTER": "0,2",
+        "PET_LOG_LINE_PREFIX_TEMPLATE": "${hostname} ${role_name} $rank/${local_rank} ${other}: ",
+        "PET_VIRTUAL_LOCAL_RANK": "1",
+    }
+    rank = ["sh", "-c", "echo $RANK $LOCAL_RANK $WORLD_SIZE $TORCHELASTIC_MAX_RESTARTS"]
+    # torchrun deals these out without asking a driver.
+    cards = {"CUDA_VISIBLE_DEVICES": "0,1,2"}
+    theirs = launch(
+        TORCHRUN, "--max-restarts=2", *rank, environment=ENVIRONMENT | variables | cards
+    )
+    ours = launch(COORD, "--max-restarts=2", *rank, environment=ENVIRONMENT | variables)
+    assert sorted(ours.stdout.splitlines()) == sorted(theirs.stdout.splitlines())
+    assert len(ours.stdout.splitlines()) == 2
+
+
+def test_every_flag_and_variable_of_torchruns_is_known(tmp_path: Path) -> None:
+    def complaint(*flags: str, **variables: str) -> str:
+        words = [*COORD, *flags, "--nodes=missing", "--", "true"]
+        done = subprocess.run(
+            words, env=ENVIRONMENT | variables, cwd=tmp_path, capture_output=True, check=False
+        )
+        assert done.returncode == 2
+        return done.stderr.decode(errors="replace")
+
+    assert "unexpected argument" in complaint("--no-such-flag")
+    for action in get_args_parser()._actions:
+        for flag in set(action.option_strings) - {"-h", "--help"}:
+            value = [] if action.nargs == 0 else ["1"]
+            assert "unexpected argument" not in complaint(flag, *value)
+        # No flag but a path takes what is not UTF-8, so this shows that the variable is read.
+        if isinstance(action, env | check_env) and action.dest != "log_dir":
+            variable = f"PET_{action.dest.upper()}"
+            assert f"{variable}=" in complaint(**{variable: os.fsdecode(b"\xff")})
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_a_real_checkpoint_is_taken_after_a_kill_only_if_it_is_whole(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, name: str
+) -> None:
+    monkeypatch.chdir(tmp_path)
+    save = torch.save if name.endswith(".pt") else safetensors.torch.save_file
+
+    def after_writing(size: int, missing_bytes: int) -> int:
+        save({"weights": torch.ones(size)}, "source")
+        whole = Path("source").read_bytes()
+        Path("source").write_bytes(whole[: len(whole) - missing_bytes])
+        rank = ["sh", "-c", f"cp source saved/{name}; kill -9 $$"]
+        words = [*COORD, "--checkpoint-dir=saved", "--collect_interval=1h", *rank]
+        assert subprocess.run(words, env=ENVIRONMENT, check=False).returncode == 1
+        load = torch.load if name.endswith(".pt") else safetensors.torch.load_file
+        return len(load(f"job/checkpoint/{name}")["weights"])
+
+    assert after_writing(1000, 0) == 1000
+    assert after_writing(2000, 0) == 2000
+    assert after_writing(3000, 1) == 2000

@@ -124,6 +124,21 @@ def test_workers_follow_the_jobs_folder_and_start_there_again(site, job):
     assert not list(job.output_dir.glob(".coord-worker*"))
 
 
+def test_a_job_outlives_a_node_and_is_no_success_when_told_to_end(site, job):
+    submit(site, job)
+    pids = job.trains_on(2)
+    site.head.run("scontrol update NodeName=gpu2 State=DOWN Reason=test")
+    wait_until("the node's end", lambda: not site.hosts[1].pids("__worker"), 0.1)
+    assert "Restarts=0" in site.head.run("scontrol show job 1")
+    assert job.trains_on(1) == pids[:1]
+    assert state(site) == "RUNNING"
+
+    site.head.run("scancel --batch --signal=TERM 1")
+    wait_until("the job's end", lambda: state(site) not in ["RUNNING", "COMPLETING"], 0.1)
+    assert state(site) == "FAILED"
+    assert (job.output_dir / f"checkpoint-{job.last_step()['step']}").is_dir()
+
+
 @pytest.mark.parametrize(
     ("wishes", "gpus"),
     [("--ntasks-per-node=3 --gpus-per-task=1 --cpus-per-task=2", [3, 3]), ("--gpus=7", [3, 4])],

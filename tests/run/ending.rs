@@ -2,6 +2,7 @@
 
 use rustix::process::Signal;
 
+use crate::STOPPED;
 use crate::support::{Sandbox, is_gone, send_signal, wait_until};
 
 /// Leaves a child, and a daemon in a session of its own without our variables. Both ignore SIGTERM.
@@ -77,7 +78,7 @@ fn signals_are_passed_on_as_they_came() {
             sandbox.await_mark(mark);
         }
         run.signal(signal);
-        assert_eq!(run.wait().succeeds().stdout, "[rank 0] saved\n");
+        assert_eq!(run.wait().exits(1, &[STOPPED]).stdout, "[rank 0] saved\n");
         assert_eq!(sandbox.status("out")["state"], "stopped");
     }
 }
@@ -89,7 +90,7 @@ fn the_child_of_a_shell_that_dies_at_once_keeps_its_grace() {
     let run = sandbox.start_script("--grace_period 5m", script);
     sandbox.await_mark("up");
     sandbox.coord("stop out").succeeds();
-    assert_eq!(run.wait().succeeds().stdout, "[rank 0] saved\n");
+    assert_eq!(run.wait().exits(1, &[STOPPED]).stdout, "[rank 0] saved\n");
 }
 
 #[test]
@@ -101,7 +102,7 @@ fn status_shows_the_ranks_and_stop_kills_them_after_the_grace() {
     assert_eq!(sandbox.status("out")["state"], "running");
     assert!(sandbox.coord("stop out").succeeds().stdout.starts_with("stopped"));
     assert!(is_gone(pid));
-    run.wait().exits(0, &["killing the ranks"]);
+    run.wait().exits(1, &["killing the ranks"]);
 }
 
 #[test]
@@ -112,6 +113,6 @@ fn a_second_ctrl_c_does_not_wait_for_the_grace() {
     run.signal(Signal::INT);
     sandbox.await_mark("told");
     run.signal(Signal::INT);
-    run.wait().succeeds();
+    run.wait().exits(1, &[STOPPED]);
     assert!(is_gone(pid));
 }

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use crate::sorted_lines;
 use crate::support::{Sandbox, wait_until};
 
-const APART: &str = "--nodes hosts.txt --nproc-per-node 1 --copy code";
+pub const APART: &str = "--nodes hosts.txt --nproc-per-node 1 --copy code";
 
-fn with_code() -> Sandbox {
+pub fn with_code() -> Sandbox {
     let sandbox = Sandbox::new();
     for name in ["code/sub dir", "code/.git"] {
         fs::create_dir_all(sandbox.path(name)).unwrap();

@@ -4,14 +4,19 @@ mod ending;
 mod failures;
 mod files;
 mod output;
+mod results;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;
+mod torchrun;
+mod torn;
 
 use std::fs;
 use std::process::Command;
 
 use support::{Running, Sandbox, Worker, wait_until};
+
+const STOPPED: &str = "stopped before the program had finished";
 
 /// What every script may call. `mark` writes a file whole, in the sandbox wherever the rank works.
 const HELPERS: &str = r#"

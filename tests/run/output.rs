@@ -3,7 +3,9 @@
 use std::io::Read;
 use std::process::Stdio;
 
-use crate::support::{Sandbox, wait_until};
+use rustix::process::Signal;
+
+use crate::support::{Sandbox, send_signal, wait_until};
 
 #[test]
 fn lines_stay_whole_and_on_their_own_stream() {
@@ -54,4 +56,26 @@ fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
     child.stdout.take().unwrap().read_to_string(&mut shown).unwrap();
     assert!(shown.contains("\n[rank 1] still here\n") && shown.len() < 5_000_000);
     assert_eq!(child.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn ranks_that_wait_for_unread_output_can_still_act_on_signals_and_save() {
+    let sandbox = Sandbox::new();
+    // A shell acts on a signal only once its command has ended, and these fill every pipe.
+    let script = "flood() { head -c 4000000 /dev/zero | tr '\\0' x; echo; }
+        trap 'flood; mark asked' USR1; trap 'flood; echo last words; mark saved; exit' TERM
+        flood; idle";
+    let mut command = sandbox.script_command("--grace_period 1h", script);
+    let (unread, both) = std::io::pipe().unwrap();
+    let mut child = command.stdout(both.try_clone().unwrap()).stderr(both).spawn().unwrap();
+    wait_until("the flood", || !sandbox.logged(0).is_empty());
+    send_signal(child.id(), Signal::USR1);
+    sandbox.await_mark("asked");
+    assert_eq!(sandbox.coord("stop out").succeeds().stdout, "stopped\n");
+    drop(unread);
+    wait_until("the run's end", || child.try_wait().unwrap().is_some());
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert!(sandbox.path("saved").exists());
+    assert_eq!(sandbox.logged(0).concat().matches('x').count(), 12_000_000);
+    assert_eq!(sandbox.logged(0).last().unwrap(), "last words");
 }

@@ -47,9 +47,9 @@ impl Offer {
     pub(crate) async fn resolve(self) -> Result<(Devices, u32)> {
         Ok(match self {
             Self::CpuSlots(slots) => (Devices::default(), slots),
-            Self::Gpus => (probe(&[]).await?, 0),
-            Self::RequiredGpus => (probe(&["required"]).await?, 0),
-            Self::GpusElseCpuSlots(slots) => match probe(&[]).await? {
+            Self::Gpus => (probe(&[], &[]).await?, 0),
+            Self::RequiredGpus => (probe(&["required"], &[]).await?, 0),
+            Self::GpusElseCpuSlots(slots) => match probe(&[], &[]).await? {
                 devices if devices.gpus.is_empty() => (devices, slots),
                 devices => (devices, 0),
             },
@@ -59,9 +59,9 @@ impl Offer {
 
 /// Asks in a child process, so that a stuck driver cannot hang the worker, and an idle worker holds
 /// neither NVIDIA's libraries nor a card.
-async fn probe(arguments: &[&str]) -> Result<Devices> {
+pub(crate) async fn probe(arguments: &[&str], variables: &[(&str, &str)]) -> Result<Devices> {
     let mut program = own_program();
-    program.arg(PROBE_SUBCOMMAND).args(arguments);
+    program.arg(PROBE_SUBCOMMAND).args(arguments).envs(variables.iter().copied());
     let probing = program.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROBE_DEADLINE, probing)
         .await

@@ -1,9 +1,10 @@
-//! Checkpoints that orphans have left. Each may be the only copy of its job's weights, so none is
-//! removed unasked. They are named wherever a user will see it, so that none is forgotten.
+//! Checkpoints that orphans have left, and what users' programs wrote. Each may be the only copy,
+//! so none is removed unasked. They are named wherever a user will see it, and so not forgotten.
 
 use std::fs;
 use std::path::Path;
 
+use crate::job::code_copy;
 use crate::job::store::{OWNER_FILE, checkpoints_in};
 use crate::state::StateFolder;
 
@@ -13,21 +14,32 @@ pub fn describe(state: &StateFolder, except: Option<&str>) -> Vec<String> {
     let others = jobs.filter(|job| except.is_none_or(|id| job.file_name() != id));
     let (mut sentences, mut total) = (vec![], 0);
     for folder in others.map(|job| job.path()) {
-        let checkpoints = checkpoints_in(&folder);
-        let Some(newest) = checkpoints.last() else { continue };
-        let bytes: u64 = checkpoints.iter().map(|it| bytes_in(&folder.join(it.folder()))).sum();
+        let Some((what, bytes)) = checkpoint(&folder).or_else(|| written(&folder)) else {
+            continue;
+        };
         let owner = fs::read_to_string(folder.join(OWNER_FILE)).ok().filter(|it| !it.is_empty());
         total += bytes;
         sentences.push(format!(
-            "{} has left its checkpoint of step {} ({:.1} MiB). Launch that job again to collect it, or remove {}",
+            "{} has left {what} ({:.1} MiB). Launch that job again to collect it, or remove {}",
             owner.as_deref().unwrap_or("an earlier job"),
-            newest.step,
             bytes as f64 / f64::from(1 << 20),
             folder.display()
         ));
     }
     crate::metrics::note(|it| it.uncollected_bytes = total);
     sentences
+}
+
+fn checkpoint(folder: &Path) -> Option<(String, u64)> {
+    let checkpoints = checkpoints_in(folder);
+    let bytes = checkpoints.iter().map(|it| bytes_in(&folder.join(it.folder()))).sum();
+    Some((format!("its checkpoint of step {}", checkpoints.last()?.step), bytes))
+}
+
+fn written(folder: &Path) -> Option<(String, u64)> {
+    let (_, written) = code_copy::sent_and_written(folder).ok()?;
+    let bytes = written.iter().map(|entry| entry.size).sum();
+    (!written.is_empty()).then(|| ("what its program wrote".into(), bytes))
 }
 
 /// In the worker's own log.

@@ -30,7 +30,7 @@ pub enum State {
 }
 
 impl State {
-    fn is_under_way(self) -> bool {
+    pub fn is_under_way(self) -> bool {
         matches!(self, Self::Starting | Self::Running | Self::Waiting)
     }
 }

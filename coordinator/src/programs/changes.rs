@@ -25,6 +25,46 @@ pub fn is_log(path: &str) -> bool {
         || name.contains("log") && name.ends_with(".txt")
 }
 
+/// Whether a changed file is part of the same save as one of the `torn`: it lies in the same
+/// subfolder, or it would replace a file of the last whole save.
+pub fn belongs_with(path: &str, torn: &[String], held: &Files) -> bool {
+    let is_beside = |torn: &String| match torn.rfind('/') {
+        Some(slash) => path.starts_with(&torn[..=slash]),
+        None => path == torn,
+    };
+    !is_log(path) && (held.contains_key(path) || torn.iter().any(is_beside))
+}
+
+/// The files that stay open from one save to another, as logs do under any name.
+#[derive(Default)]
+pub struct LongOpen {
+    /// For each open file, the time of the newest closed one when it was first seen open.
+    opened_at: BTreeMap<String, Option<u64>>,
+    found: BTreeSet<String>,
+}
+
+impl LongOpen {
+    pub fn note(&mut self, listed: &[Files], open: &[String]) {
+        let files = listed.iter().flat_map(Files::values);
+        let closed = files.filter(|it| !is_log(&it.path) && !open.contains(&it.path));
+        let newest = closed.map(|it| it.modified_nanos).max();
+        self.opened_at.retain(|path, _| open.contains(path));
+        for path in open {
+            if *self.opened_at.entry(path.clone()).or_insert(newest) != newest {
+                self.found.insert(path.clone());
+            }
+        }
+    }
+
+    pub fn contains(&self, path: &str) -> bool {
+        self.found.contains(path)
+    }
+
+    pub fn has_any(&self) -> bool {
+        !self.found.is_empty()
+    }
+}
+
 /// Files are given with the index of their host.
 #[derive(Default)]
 pub struct Changes<'a> {
@@ -40,7 +80,10 @@ pub struct Changes<'a> {
 impl<'a> Changes<'a> {
     /// A view is what a host had before and has now. Times are compared only for a host that is new
     /// to us, because clocks differ. Where two hosts have written one path, the first wins.
-    pub fn find(held: &Files, views: impl Iterator<Item = (Option<&'a Files>, &'a Files)>) -> Self {
+    pub fn find<'b>(
+        held: &'a Files,
+        views: impl Iterator<Item = (Option<&'b Files>, &'a Files)>,
+    ) -> Self {
         let mut changes = Self::default();
         for (host, (before, now)) in views.enumerate() {
             for (path, entry) in now {
@@ -59,10 +102,8 @@ impl<'a> Changes<'a> {
                 }
                 changes.rivals.extend((!is_same(entry, ours)).then_some((host, entry)));
             }
-            let paths = before.into_iter().flat_map(Files::keys).map(String::as_str);
-            changes
-                .removed
-                .extend(paths.filter(|&it| !now.contains_key(it) && held.contains_key(it)));
+            let gone = before.into_iter().flat_map(Files::keys).filter(|it| !now.contains_key(*it));
+            changes.removed.extend(gone.filter_map(|it| Some(held.get(it)?.path.as_str())));
         }
         let fresh = &changes.fresh;
         changes.rivals.retain(|(_, entry)| !is_same(entry, fresh.get(&*entry.path).map(|it| it.1)));

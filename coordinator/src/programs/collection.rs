@@ -7,21 +7,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coord_proto::wire::tree::Kind;
-use coord_proto::wire::{Listing, TreeEntry};
+use coord_proto::wire::{Prepared, TreeEntry};
 use coord_transport::tree;
 use futures_util::future::try_join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::changes::{Changes, Files, by_path, is_log, is_same};
+use super::changes::{Changes, Files, LongOpen, belongs_with, by_path, is_log, is_same};
 use super::console::Remark;
-use super::remote::{Remote, TRANSFERS_AT_ONCE, Unreachable};
-use crate::folder::{JobFolder, sync};
+use super::files;
+use super::remote::{Remote, Unreachable};
+use super::staging::{Found, Staging};
+use super::torn::{Ending, Exit};
+use crate::folder::{Durability, JobFolder, sync};
 
-/// In the job's folder: the newest copy, the one before, and files that lost their path to another.
-pub const COLLECTION_FOLDERS: [&str; 3] = ["checkpoint", "checkpoint.previous", "checkpoint.hosts"];
+/// In the job's folder: the newest copy, the one before, files that lost their path to another,
+/// and saves that were not completed.
+pub const COLLECTION_FOLDERS: [&str; 4] =
+    ["checkpoint", "checkpoint.previous", "checkpoint.hosts", "checkpoint.torn"];
 /// Says that those folders are ours to replace.
 const MARKER_FILE: &str = ".coord-collection";
+/// In the marker from a start of the ranks until all their hosts have been collected from.
+const UNCOLLECTED: &[u8] = b"uncollected";
 /// Longer than the pause between two files of one checkpoint is likely to be.
 const CALM: Duration = Duration::from_secs(1);
 const PUT_OFF_WARNING: u32 = 12;
@@ -30,27 +36,32 @@ enum Round {
     Done,
     /// This file is open for writing.
     Busy(String),
-    /// The folder changed while it was copied.
+    /// The folder changed, or the run's own was moved, while it was copied.
     Overtaken,
 }
 
-pub struct Collection {
-    job_folder: PathBuf,
-    scratch: PathBuf,
+pub struct Collection<'a> {
+    job: &'a JobFolder,
     remarks: UnboundedSender<Remark>,
     /// What each remote had when it was last collected from, or offered to.
     seen: HashMap<u64, Files>,
     /// For each path, the last start in which it was written, and the remotes that wrote it then.
     writers: HashMap<String, (u32, HashSet<u64>)>,
+    /// The checkpoint folder's full path on each remote.
+    roots: HashMap<u64, Vec<u8>>,
+    long_open: LongOpen,
+    /// How the ranks that last wrote in the hosts' folders ended.
+    pub ending: Ending,
     starts: u32,
     has_met_rivals: bool,
 }
 
-impl Collection {
-    pub fn open(job: &JobFolder, remarks: UnboundedSender<Remark>) -> Result<Self> {
+impl<'a> Collection<'a> {
+    pub fn open(job: &'a JobFolder, remarks: UnboundedSender<Remark>) -> Result<Self> {
         let folders = COLLECTION_FOLDERS.map(|name| job.path().join(name));
+        let marker = fs::read(job.path().join(MARKER_FILE)).ok();
         if let Some(found) = folders.iter().find(|it| it.exists())
-            && !job.path().join(MARKER_FILE).exists()
+            && marker.is_none()
         {
             bail!(
                 "{} was not made by `coord run`, and collecting would replace it. Choose another --output_dir",
@@ -61,13 +72,41 @@ impl Collection {
         if !folders[0].exists() {
             let _ = fs::rename(&folders[1], &folders[0]);
         }
-        let (job_folder, scratch) = (job.path(), job.scratch());
-        let (seen, writers) = Default::default();
-        Ok(Self { job_folder, scratch, remarks, seen, writers, starts: 0, has_met_rivals: false })
+        let is_uncollected = marker.as_deref() == Some(UNCOLLECTED);
+        let exit = if is_uncollected { Exit::Failed } else { Exit::Finished };
+        Ok(Self {
+            job,
+            remarks,
+            seen: HashMap::new(),
+            writers: HashMap::new(),
+            roots: HashMap::new(),
+            long_open: LongOpen::default(),
+            ending: Ending { exit, ..Ending::default() },
+            starts: 0,
+            has_met_rivals: false,
+        })
     }
 
-    fn folders(&self) -> [PathBuf; 3] {
-        COLLECTION_FOLDERS.map(|name| self.job_folder.join(name))
+    fn folders(&self) -> [PathBuf; 4] {
+        COLLECTION_FOLDERS.map(|name| self.job.path().join(name))
+    }
+
+    /// To be called before ranks start on these hosts.
+    pub fn expect_from(&mut self, hosts: &[Remote], prepared: &[Prepared]) -> Result<()> {
+        let roots = prepared.iter().map(|it| it.checkpoint_folder.clone());
+        self.roots = hosts.iter().map(|host| host.id).zip(roots).collect();
+        self.job.replace_file(MARKER_FILE, UNCOLLECTED, Durability::Synced)
+    }
+
+    /// Every host of the last start has been collected from since its ranks ended.
+    pub fn note_complete(&self) {
+        // If this fails, the next run only looks more closely.
+        let _ = self.job.replace_file(MARKER_FILE, b"", Durability::Synced);
+    }
+
+    /// Whether the host's file at `path` has been collected in this state.
+    pub fn has(&self, host: &Remote, path: &str, entry: &TreeEntry) -> bool {
+        is_same(entry, self.seen.get(&host.id).and_then(|seen| seen.get(path)))
     }
 
     /// Read anew each time, since the user may take files out.
@@ -79,7 +118,8 @@ impl Collection {
 
     /// For when no rank is running.
     pub async fn collect(&mut self, hosts: &[Remote]) -> Result<()> {
-        self.round(hosts, None).await.map(drop)
+        while !matches!(self.round(hosts, None).await?, Round::Done) {}
+        Ok(())
     }
 
     /// For while the ranks run. It may be cancelled at any point.
@@ -111,49 +151,171 @@ impl Collection {
     /// Brings the copy up to date, wholly or not at all. With `calm`, the ranks are running, and
     /// the copy counts only if their folders stay as they are for that long after it.
     async fn round(&mut self, hosts: &[Remote], calm: Option<Duration>) -> Result<Round> {
-        let (held, (listed, busy)) = (self.held().await?, list(hosts).await?);
+        let (home, marker) = (self.job.path(), self.job.path().join(MARKER_FILE));
+        if !marker.exists() {
+            // All that we had collected has gone with the run's folder.
+            self.seen.values_mut().for_each(Files::clear);
+        }
+        let (held, (listed, open)) = (self.held().await?, list(hosts).await?);
+        self.long_open.note(&listed, &open);
         let views = hosts.iter().zip(&listed).map(|(host, now)| (self.seen.get(&host.id), now));
-        let Changes { fresh, rivals, written, removed } = Changes::find(&held, views);
-        let has_checkpoint = !fresh.keys().all(|path| is_log(path));
+        let Changes { mut fresh, mut rivals, mut written, mut removed } =
+            Changes::find(&held, views);
         let is_unchanged = fresh.is_empty() && rivals.is_empty() && removed.is_empty();
-        if is_unchanged || calm.is_some() && !has_checkpoint {
+        if calm.is_none() && is_unchanged {
+            self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
             return Ok(Round::Done);
-        } else if let Some(path) = busy.filter(|_| calm.is_some()) {
+        } else if calm.is_some() && fresh.keys().all(|path| is_log(path)) {
+            return Ok(Round::Done);
+        } else if let Some(path) = open.into_iter().next().filter(|_| calm.is_some()) {
             return Ok(Round::Busy(path));
         }
-        let [folder, _, rivals_folder] = self.folders();
+        rivals.extend(fresh.values().flat_map(|&winner| self.displaced_by(winner, hosts, &listed)));
+        let [folder, _, rivals_folder, torn_folder] = self.folders();
         let unwritable = || format!("cannot write {}", folder.display());
-        fs::write(self.job_folder.join(MARKER_FILE), "").with_context(unwritable)?;
-        let scratch = tempfile::tempdir_in(&self.scratch).with_context(unwritable)?;
-        let draft = scratch.path().join("new");
-        let fetched = fetch(hosts, fresh.values(), |_| draft.clone()).await;
-        let apart = |host: &Remote| rivals_folder.join(host.name.replace(':', "_"));
-        let fetched = fetched.and(fetch(hosts, rivals.iter(), apart).await);
+        let mut staging = Staging::new(&self.job.scratch()).with_context(unwritable)?;
+        fs::File::options().append(true).create(true).open(marker).with_context(unwritable)?;
+        let changed: Vec<_> = fresh.values().chain(&rivals).copied().collect();
+        let fetched = staging.fetch(hosts, Kind::Checkpoints, &changed).await;
         if let Some(calm) = calm {
             tokio::time::sleep(calm).await;
-            let (again, busy) = list(hosts).await?;
-            if busy.is_some() || !without_logs(&again).eq(without_logs(&listed)) {
+            let (again, open) = list(hosts).await?;
+            if !open.is_empty() || !without_logs(&again).eq(without_logs(&listed)) {
                 return Ok(Round::Overtaken);
             }
         }
+        if self.job.path() != home {
+            return Ok(Round::Overtaken);
+        }
         fetched?;
+        if calm.is_some() {
+            self.long_open = LongOpen::default();
+        }
+
+        let (mut torn, mut withheld) = (vec![], vec![]);
+        if calm.is_none() {
+            torn = self.find_torn(hosts, &held, &changed, &staging)?;
+        }
+        if !torn.is_empty() {
+            let is_withheld = |(_, entry): &Found<'_>| belongs_with(&entry.path, &torn, &held);
+            withheld = changed.into_iter().filter(is_withheld).collect();
+            for &file in &withheld {
+                staging
+                    .place(file, &hosts[file.0].folder_in(&torn_folder))
+                    .with_context(unwritable)?;
+            }
+            fresh.retain(|_, file| !is_withheld(file));
+            rivals.retain(|file| !is_withheld(file));
+            written.retain(|file| !is_withheld(file));
+            removed.clear();
+        }
+        for &file in &rivals {
+            staging
+                .place(file, &hosts[file.0].folder_in(&rivals_folder))
+                .with_context(unwritable)?;
+        }
+        let draft = staging.spare("new");
+        fresh.values().try_for_each(|&it| staging.place(it, &draft)).with_context(unwritable)?;
         let mut kept = held.clone();
         kept.retain(|path, _| !fresh.contains_key(&**path) && !removed.contains(&**path));
-        let (from, to) = (folder.clone(), draft.clone());
-        let linking = tokio::task::spawn_blocking(move || link_all(&kept, &from, &to));
-        linking.await?.with_context(unwritable)?;
+        let (from, to, bin) = (folder.clone(), draft.clone(), staging.spare("old"));
+        let linking = move || {
+            link_all(&kept, &from, &to)?;
+            staging.sync()?;
+            anyhow::Ok(staging)
+        };
+        let staging = tokio::task::spawn_blocking(linking).await?.with_context(unwritable)?;
         // A line in a log must not push the last good checkpoint out.
-        let keeps_old = has_checkpoint || !removed.iter().all(|path| is_log(path));
-        self.swap_in(&draft, &scratch.path().join("old"), keeps_old).with_context(unwritable)?;
-        tokio::task::spawn_blocking(move || drop(scratch));
+        let keeps_old = !fresh.keys().chain(&removed).all(|path| is_log(path));
+        self.swap_in(&draft, &bin, keeps_old).with_context(unwritable)?;
+        tokio::task::spawn_blocking(move || drop(staging));
 
-        let written: Vec<_> =
-            written.iter().map(|&(host, it)| (hosts[host].id, it.path.clone())).collect();
-        let (count, rival) = (fresh.len(), rivals.first().map(|(_, entry)| entry.path.clone()));
-        written.into_iter().for_each(|(host, path)| self.note_writer(host, path));
+        for (host, entry) in written {
+            self.note_writer(hosts[host].id, entry.path.clone());
+        }
+        self.announce(fresh.len(), rivals.first().map(|(_, entry)| entry.path.clone()));
+        let listed = match torn.first() {
+            None => listed,
+            Some(path) => {
+                let warning = format!(
+                    "a rank may have ended while it wrote {path}. That save is set aside in {}, and the last whole one stays",
+                    torn_folder.display()
+                );
+                let _ = self.remarks.send(Remark::Warning(warning));
+                self.take_back(hosts, &held, &withheld).await?;
+                list(hosts).await?.0
+            }
+        };
         self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
-        self.announce(count, rival);
         Ok(Round::Done)
+    }
+
+    /// The files that other hosts wrote at the winner's path, earlier in this start.
+    fn displaced_by<'b>(
+        &self,
+        (winner, entry): Found<'_>,
+        hosts: &[Remote],
+        listed: &'b [Files],
+    ) -> Vec<Found<'b>> {
+        let writers = self.writers.get(&entry.path).filter(|(start, _)| *start == self.starts);
+        let displaced = |(index, host): (usize, &Remote)| {
+            let own = listed[index].get(&entry.path)?;
+            let has_written = index != winner && writers?.1.contains(&host.id);
+            (has_written && self.has(host, &own.path, own) && !is_same(own, Some(entry)))
+                .then_some((index, own))
+        };
+        hosts.iter().enumerate().filter_map(displaced).collect()
+    }
+
+    fn find_torn(
+        &self,
+        hosts: &[Remote],
+        held: &Files,
+        changed: &[Found<'_>],
+        staging: &Staging,
+    ) -> Result<Vec<String>> {
+        let (mut torn, mut ending) = (vec![], self.ending.clone());
+        // Such a file has kept us from collecting, so mere doubt would cost all of the start's work.
+        if self.long_open.has_any() {
+            ending.killed_on.clear();
+        }
+        for &(index, entry) in changed {
+            let (host, path) = (&hosts[index], &entry.path);
+            let seen = self.seen.get(&host.id);
+            let before = seen.and_then(|it| it.get(path)).or(held.get(path));
+            let is_old = match seen {
+                Some(_) => self.has(host, path, entry),
+                None => before.is_some_and(|it| it.modified_nanos > entry.modified_nanos),
+            };
+            let full_path = self.roots.get(&host.id).map(|it| [it, path.as_bytes()].join(&b'/'));
+            let was_open = full_path.is_some_and(|it| ending.left_open.contains(&it));
+            let (copy, size_before) = (staging.path((index, entry)), before.map(|it| it.size));
+            if !is_old
+                && !self.long_open.contains(path)
+                && ending.has_torn(&host.name, path, &copy, size_before, was_open)?
+            {
+                torn.push(path.clone());
+            }
+        }
+        Ok(torn)
+    }
+
+    /// Gives the hosts what they had before a torn save, so that the program does not resume from it.
+    async fn take_back(&self, hosts: &[Remote], held: &Files, files: &[Found<'_>]) -> Result<()> {
+        let [folder, _, rivals_folder, _] = self.folders();
+        for &(index, TreeEntry { path, .. }) in files {
+            let host = &hosts[index];
+            let own = host.folder_in(&rivals_folder).join(path);
+            let own = own.metadata().ok().map(|file| (own, tree::entry(path.clone(), &file)));
+            let shared = held.get(path).map(|entry| (folder.join(path), entry.clone()));
+            match own.filter(|(_, entry)| self.has(host, path, entry)).or(shared) {
+                Some((file, entry)) => {
+                    host.put(Kind::Checkpoints, [(file, &entry)].into_iter()).await?;
+                }
+                None => host.remove(Kind::Checkpoints, std::slice::from_ref(path)).await?,
+            }
+        }
+        Ok(())
     }
 
     fn note_writer(&mut self, host: u64, path: String) {
@@ -165,7 +327,7 @@ impl Collection {
     }
 
     fn announce(&mut self, count: usize, rival: Option<String>) {
-        let [folder, _, apart] = self.folders().map(|it| it.display().to_string());
+        let [folder, _, apart, _] = self.folders().map(|it| it.display().to_string());
         if count > 0 {
             let notice = format!("collected {} in {folder}", files(count));
             let _ = self.remarks.send(Remark::Notice(notice));
@@ -180,7 +342,7 @@ impl Collection {
     }
 
     fn swap_in(&self, draft: &Path, bin: &Path, keeps_old: bool) -> std::io::Result<()> {
-        let [folder, previous, _] = self.folders();
+        let [folder, previous, ..] = self.folders();
         if folder.exists() && keeps_old {
             let _ = fs::rename(&previous, bin);
             fs::rename(&folder, &previous)?;
@@ -188,7 +350,7 @@ impl Collection {
             fs::rename(&folder, bin)?;
         }
         fs::rename(draft, &folder)?;
-        sync(&self.job_folder)
+        sync(&self.job.path())
     }
 
     /// Gives each host the files that it lacks or has in another state, but for those that it
@@ -222,26 +384,12 @@ impl Collection {
     }
 }
 
-fn files(count: usize) -> String {
-    format!("{count} file{}", if count == 1 { "" } else { "s" })
-}
-
-/// Each host's files, and one that is open for writing and no log.
-async fn list(hosts: &[Remote]) -> Result<(Vec<Files>, Option<String>)> {
-    let listings: Vec<Listing> = try_join_all(hosts.iter().map(Remote::list_checkpoints)).await?;
-    let busy = listings.iter().flat_map(|it| &it.being_written).find(|path| !is_log(path)).cloned();
-    Ok((listings.into_iter().map(|it| by_path(it.entries)).collect(), busy))
-}
-
-async fn fetch<'a>(
-    hosts: &[Remote],
-    files: impl Iterator<Item = &'a (usize, &'a TreeEntry)>,
-    root: impl Fn(&Remote) -> PathBuf,
-) -> Result<()> {
-    let one = async |&(host, entry): &(usize, &TreeEntry)| {
-        hosts[host].get_checkpoint(entry, &root(&hosts[host])).await
-    };
-    stream::iter(files.map(one)).buffer_unordered(TRANSFERS_AT_ONCE).try_collect().await
+/// Each host's files, and those that are open for writing and no logs.
+async fn list(hosts: &[Remote]) -> Result<(Vec<Files>, Vec<String>)> {
+    let listings = try_join_all(hosts.iter().map(|host| host.list(Kind::Checkpoints))).await?;
+    let open = listings.iter().flat_map(|it| &it.being_written).filter(|path| !is_log(path));
+    let open = open.cloned().collect();
+    Ok((listings.into_iter().map(|it| by_path(it.entries)).collect(), open))
 }
 
 fn without_logs(listed: &[Files]) -> impl Iterator<Item = &TreeEntry> {

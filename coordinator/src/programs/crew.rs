@@ -50,6 +50,8 @@ impl Held {
 pub struct Node {
     pub station: usize,
     pub remote: Remote,
+    /// What the host calls itself.
+    pub machine: String,
     pub ranks: Range<u32>,
     /// The place of its first rank, which has the address and the GPUs of all.
     pub place: Member,
@@ -69,8 +71,12 @@ pub struct Crew {
 
 impl Crew {
     /// Holds every host that answers, if those are enough. The others are dialled from then on.
-    pub async fn assemble(site: Site, plan: &Plan, folder: &JobFolder) -> Result<Self> {
-        let job = uuid::Uuid::new_v4().to_string();
+    pub async fn assemble(
+        site: Site,
+        plan: &Plan,
+        job: String,
+        folder: &JobFolder,
+    ) -> Result<Self> {
         let dialer = Arc::new(Dialer::new(&site.keys_folder, job, folder)?);
         let Plan { ranks_per_host, is_local, heartbeat_timeout, .. } = *plan;
         let seating = Seating { ranks_per_host, is_local, wishes: site.wishes };
@@ -150,7 +156,8 @@ impl Crew {
         let node = |((station, _, held), (place, count)): ((_, _, &Held), _)| {
             next += count;
             let (remote, network_variables) = (held.remote.clone(), network_variables(&held.link));
-            Node { station, remote, ranks: next - count..next, place, network_variables }
+            let machine = held.link.inventory.machine.clone();
+            Node { station, remote, machine, ranks: next - count..next, place, network_variables }
         };
         Ok(self.ready().zip(seats?).map(node).collect())
     }

@@ -1,6 +1,6 @@
 //! Gets the hosts ready for a start: the code, the checks, the shards and the checkpoints.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -42,8 +42,13 @@ impl<'a> Delivery<'a> {
         })
     }
 
-    /// Sends the code, and has every host check what it is to run.
-    pub async fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Prepared>> {
+    /// Sends the code, and has every host check what it is to run. `kept` has the paths on each
+    /// remote that the code must not overwrite.
+    pub async fn prepare(
+        &mut self,
+        nodes: &[Node],
+        kept: &HashMap<u64, HashSet<String>>,
+    ) -> Result<Vec<Prepared>> {
         let one = async |node: &Node| {
             if let Some(code) = &self.plan.code
                 && !self.code_sent.contains(&node.remote.id)
@@ -51,7 +56,9 @@ impl<'a> Delivery<'a> {
                 if !self.code_sent.is_empty() {
                     code.check_unchanged()?;
                 }
-                let files = code.files.iter().map(|entry| (code.folder.join(&entry.path), entry));
+                let files =
+                    code.files.iter().filter(|it| !kept[&node.remote.id].contains(&it.path));
+                let files = files.map(|entry| (code.folder.join(&entry.path), entry));
                 node.remote.put(Kind::Code, files).await?;
             }
             node.remote.prepare(self.preparation(node)).await
@@ -78,6 +85,7 @@ impl<'a> Delivery<'a> {
             mentioned: program.mentioned.iter().map(bytes_of).collect(),
             checkpoint_folder: checkpoints.as_ref().map(|it| bytes_of(&it.folder)),
             master_port: node.ranks.contains(&0).then_some(master_port.unwrap_or(0).into()),
+            gpus: node.place.visible_gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
         }
     }
 

@@ -9,21 +9,20 @@ use coord_proto::wire::{Prepared, StartProgram};
 use tokio::sync::mpsc;
 
 use super::collection::Collection;
-use super::crew::{Crew, Node};
+use super::crew::{Crew, Held, Node};
 use super::delivery::Delivery;
 use super::environment::Start;
 use super::group::{Failure, Muster, Verdict};
 use super::news::{Desk, Seat};
+use super::outputs::Outputs;
 use super::remote::{Remote, Unreachable};
-use super::{Plan, blame};
+use super::torn::Ending;
+use super::{Plan, blame, stopped};
 use crate::folder::status::{RankStatus, State};
 use crate::folder::{Durability, JobFolder};
 use crate::placement::Member;
 use crate::{Interruptions, Site};
 
-/// While a copy of the code holds the only checkpoints, as when our own disk is full.
-const COLLECTION_RETRIES: u32 = 60;
-const COLLECTION_PAUSE: Duration = Duration::from_secs(10);
 /// For the news of a host whose call has failed.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// For the workers to hang up, and after a stop for our output to be read.
@@ -39,18 +38,20 @@ pub async fn run(
 ) -> Result<()> {
     let delivery = Delivery::new(plan).or_refuse()?;
     let (remarker, remarks) = mpsc::unbounded_channel();
+    let outputs = Outputs::open(plan, folder, remarker.clone()).or_refuse()?;
     let collection = plan.checkpoints.as_ref().map(|_| Collection::open(folder, remarker));
     let collection = collection.transpose().or_refuse()?;
     let crew = tokio::select! {
-        crew = Crew::assemble(site, plan, folder) => crew.or_refuse()?,
-        () = interruptions.stop() => return folder.note_early_stop(),
+        crew = Crew::assemble(site, plan, outputs.job_id.clone(), folder) => crew.or_refuse()?,
+        () = interruptions.stop() => return folder.note_early_stop().and(Err(stopped())),
     };
     let places = crew.nodes()?.into_iter().flat_map(|node| vec![node.place; node.ranks.len()]);
     approve(&places.collect::<Vec<_>>()).or_refuse()?;
-    let desk = Desk::new(crew, plan.rules, folder, interruptions, remarks)?;
+    let desk = Desk::new(crew, plan, folder, interruptions, remarks)?;
     let run_id = plan.run_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-    let mut run = Run { plan, run_id, folder, desk, delivery, collection };
+    let mut run = Run { plan, run_id, folder, desk, delivery, collection, outputs };
     let ending = run.until_the_end().await;
+    let ending = run.collect_last_outputs(ending).await;
     run.close(ending).await
 }
 
@@ -60,7 +61,8 @@ struct Run<'a> {
     folder: &'a JobFolder,
     desk: Desk<'a>,
     delivery: Delivery<'a>,
-    collection: Option<Collection>,
+    collection: Option<Collection<'a>>,
+    outputs: Outputs<'a>,
 }
 
 impl Desk<'_> {
@@ -79,6 +81,15 @@ impl Desk<'_> {
         }
         None
     }
+
+    /// Only a further Ctrl-C cuts this short.
+    async fn while_collecting<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.look_after_folder(true);
+        let aborts = self.aborts;
+        let result = self.during(work, |desk| desk.aborts > aborts).await;
+        self.pass_on_remarks();
+        result.context("it was interrupted").flatten()
+    }
 }
 
 impl Run<'_> {
@@ -87,9 +98,12 @@ impl Run<'_> {
             let Some((nodes, prepared)) = self.get_ready().await? else {
                 return Ok(State::Stopped);
             };
-            self.start(&nodes, &prepared);
+            self.start(&nodes, &prepared)?;
             self.desk.crew.set_unfit(&[]);
             let verdict = self.watch(&nodes).await;
+            if verdict == Verdict::Finished {
+                self.desk.ending = Ending::default();
+            }
             let collected = self.collect_at_rest(&nodes).await;
             if let (Verdict::Restart(_) | Verdict::Failed(_), Err(error)) = (&verdict, &collected) {
                 self.desk.console.warn(format!("{error:#}"));
@@ -124,7 +138,8 @@ impl Run<'_> {
         let (mut troubled_since, mut left_out) = (None, vec![]);
         while self.muster().await? {
             let (nodes, plan) = (self.desk.crew.nodes()?, self.plan);
-            let preparing = prepare(&nodes, &mut self.delivery, self.collection.as_mut());
+            let preparing =
+                prepare(&nodes, &mut self.delivery, &mut self.outputs, self.collection.as_mut());
             let Some(result) = self.desk.during(preparing, |it| it.group.is_stopping()).await
             else {
                 break;
@@ -162,6 +177,9 @@ impl Run<'_> {
 
     /// Waits for enough hosts. Returns false if the run was stopped meanwhile.
     async fn muster(&mut self) -> Result<bool> {
+        if let Err(error) = self.collect_outputs(|held| held.is_leaving).await {
+            self.desk.console.warn(format!("{error:#}"));
+        }
         let (desk, rules) = (&mut self.desk, self.plan.rules);
         let since = desk.now();
         desk.crew.release(|held| held.is_leaving);
@@ -193,9 +211,17 @@ impl Run<'_> {
         Ok(false)
     }
 
-    fn start(&mut self, nodes: &[Node], prepared: &[Prepared]) {
+    fn start(&mut self, nodes: &[Node], prepared: &[Prepared]) -> Result<()> {
         let desk = &mut self.desk;
-        let restarts = desk.group.starts();
+        let (restarts, hosts) = (desk.group.starts(), remotes(nodes.iter()));
+        let outputs =
+            self.plan.code.as_ref().map(|_| self.outputs.expect_from(&hosts, restarts + 1));
+        let checkpoints = self.collection.as_mut().map(|it| it.expect_from(&hosts, prepared));
+        // A disk that has filled since the first start is no reason to end the run.
+        if restarts == 0 {
+            outputs.into_iter().chain(checkpoints).collect::<Result<()>>()?;
+        }
+        desk.ending = Ending::default();
         desk.pass_on_remarks();
         if restarts == 0 {
             self.folder.announce_page();
@@ -203,16 +229,19 @@ impl Run<'_> {
         let start = Start { plan: self.plan, run_id: &self.run_id, restarts, nodes, prepared };
         let (world, mut statuses) = (start.world(), vec![]);
         desk.seats.clear();
+        desk.console.prefixes.clear();
         for (index, node) in nodes.iter().enumerate() {
-            let gpus: Vec<_> = node.place.visible_gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
             for (local_rank, rank) in node.ranks.clone().enumerate() {
                 let invocation = Some(start.invocation(index, rank));
                 let shards = self.delivery.shards_of(rank, world, &prepared[index]);
-                let request = StartProgram { rank, invocation, gpus: gpus.clone(), shards };
+                let gpus = start.gpus(index, rank).map(|(_, uuid)| uuid).collect();
+                let request = StartProgram { rank, invocation, gpus, shards };
+                desk.console.prefixes.push(start.line_prefix(index, rank));
                 desk.crew.send(node.station, Request::Start(request));
                 desk.seats.push(Seat::on(node.station));
                 let host = desk.crew.stations[node.station].host.to_string();
-                let gpu = node.place.visible_gpus.get(local_rank % gpus.len().max(1));
+                let gpus = &node.place.visible_gpus;
+                let gpu = gpus.get(local_rank % gpus.len().max(1));
                 let device = gpu.map_or("cpu", |gpu| &gpu.uuid).into();
                 let device_name = gpu.map(|gpu| gpu.name.clone());
                 statuses.push(RankStatus {
@@ -241,6 +270,7 @@ impl Run<'_> {
             prepared[0].master_port,
             self.folder.path().display()
         ));
+        Ok(())
     }
 
     /// Until no process of this start is left.
@@ -263,24 +293,62 @@ impl Run<'_> {
 
     async fn collect_at_rest(&mut self, nodes: &[Node]) -> Result<()> {
         let Some(collection) = &mut self.collection else { return Ok(()) };
-        let (desk, mut retries) = (&mut self.desk, 0);
-        loop {
-            let hosts = remotes(nodes.iter().filter(|node| desk.crew.still_has(node)));
-            let result = desk.during(collection.collect(&hosts), |desk| desk.is_aborted).await;
-            desk.pass_on_remarks();
-            let result = result.context("it was interrupted").flatten();
-            let Err(error) = result.context("the checkpoints were not collected") else {
-                return Ok(());
-            };
-            let is_hopeless = desk.is_aborted || error.is::<Unreachable>();
-            if is_hopeless || self.plan.code.is_none() || retries == COLLECTION_RETRIES {
-                return Err(error);
-            } else if retries == 0 {
-                desk.console.warn(format!("{error:#}. Trying again for ten minutes, since the hosts' copies go with the run"));
-            }
-            retries += 1;
-            desk.during(tokio::time::sleep(COLLECTION_PAUSE), |desk| desk.is_aborted).await;
+        let desk = &mut self.desk;
+        let hosts = remotes(nodes.iter().filter(|node| desk.crew.still_has(node)));
+        collection.ending = desk.ending.clone();
+        desk.while_collecting(collection.collect(&hosts)).await.context(
+            "the checkpoints stay on the hosts until the next run with this --output_dir, since they could not be collected",
+        )?;
+        if hosts.len() == nodes.len() {
+            collection.note_complete();
         }
+        Ok(())
+    }
+
+    /// From each of the chosen hosts, even if another fails.
+    async fn collect_outputs(&mut self, is_chosen: fn(&Held) -> bool) -> Result<()> {
+        let held = self.desk.crew.stations.iter().flat_map(|station| &station.held);
+        let hosts: Vec<_> = held.filter(|it| is_chosen(it)).map(|it| it.remote.clone()).collect();
+        let (ending, collection) = (self.desk.ending.clone(), self.collection.as_ref());
+        let collecting = async {
+            let mut result = Ok(());
+            for host in &hosts {
+                result =
+                    result.and(self.outputs.collect(host, &ending, collection).await.map(drop));
+            }
+            result
+        };
+        self.desk
+            .while_collecting(collecting)
+            .await
+            .context("the program's files were not collected")
+    }
+
+    /// A run has not succeeded while the files of its last start are not home.
+    async fn collect_last_outputs(&mut self, ending: Result<State>) -> Result<State> {
+        let starts = self.desk.group.starts();
+        if starts == 0 || self.plan.code.is_none() {
+            return ending;
+        }
+        if let Err(error) = self.collect_outputs(|_| true).await {
+            self.desk.console.warn(format!("{error:#}"));
+        }
+        let Outputs { owed, job_id, .. } = &self.outputs;
+        if owed.is_empty() {
+            return ending;
+        }
+        // The folder may have been deleted and made again.
+        let _ = self.outputs.store_id();
+        let hosts = Vec::from_iter(owed.keys().cloned()).join(", ");
+        let account = format!(
+            "what the program wrote on {hosts} is still in the worker's state folder, under jobs-1/{job_id}/code. The next run there with --output_dir {} collects it, even one of the command `true`",
+            self.folder.path().display()
+        );
+        if ending.is_ok() && owed.values().any(|&start| start == starts) {
+            bail!(account);
+        }
+        self.desk.console.warn(account);
+        ending
     }
 
     /// Frees the workers, completes the job's folder, and lets the output be read.
@@ -297,7 +365,10 @@ impl Run<'_> {
         match &ending {
             Ok(state) => {
                 desk.status.state = *state;
-                desk.console.say(state.to_string());
+                match state {
+                    State::Stopped => desk.console.record(&stopped().to_string()),
+                    _ => desk.console.say(state.to_string()),
+                }
             }
             Err(error) => {
                 let error = format!("{error:#}");
@@ -305,12 +376,14 @@ impl Run<'_> {
                 (desk.status.state, desk.status.error) = (State::Failed, Some(error));
             }
         }
+        desk.look_after_folder(true);
         desk.publish(Durability::Synced);
-        let is_shown = |desk: &Desk| !desk.console.is_behind() || desk.is_aborted;
+        let is_shown = |desk: &Desk| !desk.console.is_behind() || desk.aborts > 0;
         desk.during(std::future::pending::<()>(), |it| is_shown(it) || it.group.is_stopping())
             .await;
-        desk.during(tokio::time::sleep(CLOSING_DEADLINE), is_shown).await;
-        ending.map(drop)
+        let is_over = |desk: &Desk| is_shown(desk) || desk.console.is_stalled();
+        desk.during(tokio::time::sleep(CLOSING_DEADLINE), is_over).await;
+        if ending? == State::Stopped { Err(stopped()) } else { Ok(()) }
     }
 }
 
@@ -321,9 +394,13 @@ fn remotes<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<Remote> {
 async fn prepare(
     nodes: &[Node],
     delivery: &mut Delivery<'_>,
-    collection: Option<&mut Collection>,
+    outputs: &mut Outputs<'_>,
+    collection: Option<&mut Collection<'_>>,
 ) -> Result<Vec<Prepared>> {
-    let prepared = delivery.prepare(nodes).await?;
+    for node in nodes {
+        outputs.clear(&node.remote).await.context("an earlier run's files were not collected")?;
+    }
+    let prepared = delivery.prepare(nodes, &outputs.cleared).await?;
     let has_sent_shards = delivery.send_shards(nodes).await?;
     if let Some(collection) = collection {
         let hosts = remotes(nodes.iter());
@@ -334,5 +411,5 @@ async fn prepare(
         return Ok(prepared);
     }
     // The port was free, but that may be long ago by now.
-    delivery.prepare(nodes).await
+    delivery.prepare(nodes, &outputs.cleared).await
 }

@@ -60,12 +60,39 @@ impl Start<'_> {
         }
     }
 
-    /// The worker adds what depends on its own files and devices.
+    /// The UUIDs of the GPUs that a rank sees, each with its place among the node's.
+    pub fn gpus(&self, node: usize, rank: u32) -> impl Iterator<Item = (usize, String)> {
+        let Node { place, ranks, .. } = &self.nodes[node];
+        let own = (rank - ranks.start) as usize % place.visible_gpus.len().max(1);
+        let uuids = place.visible_gpus.iter().map(|gpu| gpu.uuid.clone()).enumerate();
+        uuids.filter(move |(index, _)| !self.plan.virtual_local_rank || *index == own)
+    }
+
+    /// What goes before each of a rank's lines. `None` if they are only logged.
+    pub fn line_prefix(&self, node: usize, rank: u32) -> Option<String> {
+        let (Node { machine, ranks, .. }, plan) = (&self.nodes[node], self.plan);
+        let local_rank = rank - ranks.start;
+        let macros = [
+            ("role_name", plan.role.clone()),
+            ("local_rank", local_rank.to_string()),
+            ("rank", rank.to_string()),
+            ("hostname", machine.clone()),
+        ];
+        let fill = |text: String, (name, value): &(&str, String)| {
+            text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
+        };
+        let is_shown =
+            plan.shown_local_ranks.is_empty() || plan.shown_local_ranks.contains(&local_rank);
+        is_shown.then(|| macros.iter().fold(plan.line_prefix.clone(), fill))
+    }
+
+    /// The worker adds what depends on its own files.
     fn environment(&self, node: usize, rank: u32) -> Environment {
         let (ranks, plan) = (&self.nodes[node].ranks, self.plan);
+        let local_rank = if plan.virtual_local_rank { 0 } else { rank - ranks.start };
         let torchruns = [
             ("RANK", rank.to_string()),
-            ("LOCAL_RANK", (rank - ranks.start).to_string()),
+            ("LOCAL_RANK", local_rank.to_string()),
             ("GROUP_RANK", node.to_string()),
             ("ROLE_RANK", rank.to_string()),
             ("ROLE_NAME", plan.role.clone()),
@@ -78,12 +105,20 @@ impl Start<'_> {
             ("TORCHELASTIC_RESTART_COUNT", self.restarts.to_string()),
             ("TORCHELASTIC_MAX_RESTARTS", plan.rules.max_restarts.to_string()),
             ("TORCHELASTIC_RUN_ID", self.run_id.into()),
-            ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT".into()),
+            ("TORCHELASTIC_SIGNALS_TO_HANDLE", plan.signals_to_handle.join(",")),
             // We host no store, so rank 0 must.
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
         let Environment { mut fixed, mut defaults } = chosen(&plan.environment);
         fixed.extend(torchruns.map(|(name, value)| (name.into(), value.into())));
+        let numbers = &self.prepared[node].gpu_numbers;
+        let name = |(index, uuid)| numbers.get(index).map_or(uuid, u32::to_string);
+        let gpus: Vec<_> = self.gpus(node, rank).map(name).collect();
+        fixed.insert("CUDA_VISIBLE_DEVICES".into(), gpus.join(",").into());
+        if !numbers.is_empty() {
+            // NVML counts in this order too, and many a program sets it for itself.
+            fixed.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
+        }
         if plan.checkpoints.is_some() {
             let folder = self.prepared[node].checkpoint_folder.clone();
             fixed.insert("COORD_CHECKPOINT_DIR".into(), folder);

@@ -12,7 +12,10 @@ mod environment;
 mod group;
 mod lines;
 mod news;
+mod outputs;
 mod remote;
+mod staging;
+mod torn;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -27,6 +30,9 @@ pub use collection::COLLECTION_FOLDERS;
 pub use driver::run;
 pub use environment::is_reserved;
 pub use group::Rules;
+
+/// Begins the name of a run's folder, if the user has named none.
+pub const FOLDER_PREFIX: &str = "coord-run-";
 
 /// All that the user has asked for.
 pub struct Plan {
@@ -47,6 +53,14 @@ pub struct Plan {
     pub run_id: Option<String>,
     pub rules: Rules,
     pub heartbeat_timeout: Duration,
+    /// Each rank sees only its own GPU, and has 0 for `LOCAL_RANK`.
+    pub virtual_local_rank: bool,
+    /// The names of the signals that stop the run, as torchrun passes them on.
+    pub signals_to_handle: Vec<String>,
+    /// The local ranks whose output is shown. Empty for all.
+    pub shown_local_ranks: Vec<u32>,
+    /// torchrun's template for what goes before each line.
+    pub line_prefix: String,
 }
 
 pub struct Program {
@@ -83,11 +97,17 @@ impl Code {
     /// Code is far smaller. A folder over this holds data or weights by mistake.
     const MAX_BYTES: u64 = 4 << 30;
 
-    /// Leaves out version control, Python's caches and virtual environments, and `output_dir`.
+    /// Leaves out version control, Python's caches and virtual environments, `output_dir`, and the
+    /// folders of earlier runs that were given none.
     pub fn list(folder: &std::path::Path, output_dir: &std::path::Path) -> Result<Self> {
         let output_dir = output_dir.canonicalize().ok();
+        let is_of_a_run = |path: &std::path::Path| {
+            path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
+                && path.join(crate::folder::status::STATUS_FILE).exists()
+        };
         let skip = |path: &std::path::Path| {
             [".git", ".hg", "__pycache__"].iter().any(|name| path.ends_with(name))
+                || is_of_a_run(path)
                 || path.is_dir()
                     && (path.join("pyvenv.cfg").exists() || path.canonicalize().ok() == output_dir)
         };
@@ -117,6 +137,15 @@ impl Code {
         }
         Ok(())
     }
+}
+
+/// The error of a run that was stopped. As under torchrun, status 0 is only for one that finished.
+pub fn stopped() -> anyhow::Error {
+    anyhow::anyhow!("stopped before the program had finished")
+}
+
+fn files(count: usize) -> String {
+    format!("{count} file{}", if count == 1 { "" } else { "s" })
 }
 
 fn bytes_of(text: impl AsRef<std::ffi::OsStr>) -> Vec<u8> {

@@ -11,15 +11,17 @@ use coord_proto::wire::{FromPrograms, ProgramExit, ProgramSignal, from_worker};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Interval, MissedTickBehavior};
 
+use super::Plan;
 use super::blame::LastLines;
 use super::console::{Console, Remark};
 use super::crew::Crew;
-use super::group::{Action, Cause, Event, Group, Rules};
+use super::group::{Action, Cause, Event, Group};
 use super::lines::Lines;
+use super::torn::{Ending, Exit};
 use crate::Interruptions;
 use crate::cluster::keeper::News;
 use crate::folder::status::Status;
-use crate::folder::{Durability, JobFolder};
+use crate::folder::{Durability, JobFolder, Upkeep};
 use crate::interruptions::Interruption;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -50,9 +52,15 @@ pub struct Desk<'a> {
     pub status: Status,
     /// Once this is set, a worker that hangs up has only done as it was asked.
     pub is_closing: bool,
-    /// The user waits for nothing more.
-    pub is_aborted: bool,
+    /// How often the user has cut a wait short with Ctrl-C.
+    pub aborts: u32,
+    /// Of the latest start.
+    pub ending: Ending,
+    plan: &'a Plan,
+    /// Until when the ranks may be acting on a signal.
+    signalled_until: Duration,
     folder: &'a JobFolder,
+    upkeep: Upkeep,
     written: Status,
     remarks: UnboundedReceiver<Remark>,
     interruptions: Interruptions,
@@ -68,7 +76,7 @@ pub struct Desk<'a> {
 impl<'a> Desk<'a> {
     pub fn new(
         crew: Crew,
-        rules: Rules,
+        plan: &'a Plan,
         folder: &'a JobFolder,
         interruptions: Interruptions,
         remarks: UnboundedReceiver<Remark>,
@@ -78,14 +86,18 @@ impl<'a> Desk<'a> {
         let status = Status { restarts: Some(0), ..Status::default() };
         Ok(Self {
             crew,
-            group: Group::new(rules),
+            group: Group::new(plan.rules),
             console: Console::open(folder.location()),
             seats: vec![],
+            upkeep: Upkeep::new(folder),
             written: status.clone(),
             status,
             remarks,
             is_closing: false,
-            is_aborted: false,
+            aborts: 0,
+            ending: Ending::default(),
+            plan,
+            signalled_until: Duration::ZERO,
             folder,
             interruptions,
             quit: signal(SignalKind::quit())?,
@@ -109,18 +121,16 @@ impl<'a> Desk<'a> {
                 self.crew.send(station, Request::Shown(rank));
             },
             interruption = self.interruptions.next() => match interruption {
-                Interruption::Save => self.signal(SignalKind::user_defined1().as_raw_value(), false),
+                Interruption::Save => self.on_user_signal("SIGUSR1", SignalKind::user_defined1()),
                 Interruption::Stop => self.stop(self.interruptions.stop_signal()),
                 Interruption::Abort => {
-                    self.is_aborted = true;
+                    self.aborts += 1;
                     self.handle(Event::Abort);
                 }
             },
             Some(remark) = self.remarks.recv() => self.pass_on(remark),
             _ = self.quit.recv() => self.stop(SignalKind::quit()),
-            _ = self.user_signal.recv() => {
-                self.signal(SignalKind::user_defined2().as_raw_value(), false);
-            }
+            _ = self.user_signal.recv() => self.on_user_signal("SIGUSR2", SignalKind::user_defined2()),
             _ = self.ticks.tick() => self.on_tick(),
         }
     }
@@ -153,7 +163,15 @@ impl<'a> Desk<'a> {
         self.handle(Event::Stop { signal: signal.as_raw_value() });
     }
 
-    fn signal(&self, number: i32, ends: bool) {
+    fn on_user_signal(&mut self, name: &str, signal: SignalKind) {
+        match self.plan.signals_to_handle.iter().any(|it| it == name) {
+            true => self.stop(signal),
+            false => self.signal(signal.as_raw_value(), false),
+        }
+    }
+
+    fn signal(&mut self, number: i32, ends: bool) {
+        self.signalled_until = self.now() + self.plan.rules.grace;
         self.crew.send_to_all(&Request::Signal(ProgramSignal { number, ends }));
     }
 
@@ -179,13 +197,24 @@ impl<'a> Desk<'a> {
             // This is also the heartbeat by which the workers know that we live.
             self.crew.send_to_all(&self.clock_request());
         }
+        self.console.set_urgent(now < self.signalled_until);
         // Ranks that wait for our own output to be read are not silent.
         if self.console.is_behind() && !self.seats.is_empty() {
             self.handle(Event::Printed { rank: 0 });
         }
         self.handle(Event::Tick);
         if self.group.starts() > 0 {
+            self.look_after_folder(false);
             self.publish(Durability::Cached);
+        }
+    }
+
+    /// Makes the run's folder again if it was deleted: at once if it `is_needed`, and otherwise soon.
+    /// If that fails, whoever next writes in it says why.
+    pub fn look_after_folder(&mut self, is_needed: bool) {
+        if let Ok(Some(change)) = self.upkeep.look(self.folder, false, is_needed) {
+            self.console.say(change.to_string());
+            self.written = Status::default();
         }
     }
 
@@ -240,6 +269,8 @@ impl<'a> Desk<'a> {
         for rank in 0..self.seats.len() {
             if self.seats[rank].station == index {
                 self.finish_lines(rank);
+                self.ending.note(Exit::Failed);
+                self.ending.killed_on.insert(self.status.ranks[rank].host.clone());
             }
         }
         self.handle(Event::HostLost { host: index, reason });
@@ -264,6 +295,7 @@ impl<'a> Desk<'a> {
                 self.handle(Event::Printed { rank });
             }
             (Some(Message::Exited(exit)), Some(_)) => self.on_exit(rank, exit),
+            (Some(Message::LeftOpen(path)), Some(_)) => _ = self.ending.left_open.insert(path),
             (Some(Message::Gone(_)), Some(_)) => {
                 self.finish_lines(rank);
                 self.handle(Event::Gone { rank });
@@ -272,7 +304,14 @@ impl<'a> Desk<'a> {
         }
     }
 
-    fn on_exit(&mut self, rank: usize, ProgramExit { failure, at, was_told }: ProgramExit) {
+    fn on_exit(&mut self, rank: usize, exit: ProgramExit) {
+        let ProgramExit { failure, at, was_told, was_killed } = exit;
+        self.ending.killed_on.extend(was_killed.then(|| self.status.ranks[rank].host.clone()));
+        self.ending.note(match (&failure, was_told) {
+            (Some(_), _) => Exit::Failed,
+            (None, true) => Exit::Stopped,
+            (None, false) => Exit::Finished,
+        });
         self.finish_lines(rank);
         let (seat, arrived) = (&self.seats[rank], self.began.elapsed());
         let how = failure.as_deref().unwrap_or("exit status: 0");

@@ -2,14 +2,14 @@
 //! that no heartbeat waits behind a checkpoint.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use coord_proto::MAX_MESSAGE_BYTES;
 use coord_proto::wire::programs_client::ProgramsClient;
 use coord_proto::wire::tree::Kind;
 use coord_proto::wire::{
-    Listing, Preparation, Prepared, Tree, TreeEntry, TreeFile, Upload, upload,
+    Listing, Preparation, Prepared, Removal, Tree, TreeEntry, TreeFile, Upload, upload,
 };
 use coord_transport::{Keys, files, root_cause, tree};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -23,6 +23,8 @@ use crate::hosts::Host;
 
 /// Enough to hide the round trips of many small files.
 pub const TRANSFERS_AT_ONCE: usize = 4;
+/// With the longest paths, these still fit in one message.
+const REMOVALS_AT_ONCE: usize = 1000;
 
 /// A call broke off because its host did, and not because the worker refused it.
 #[derive(Debug)]
@@ -92,8 +94,21 @@ impl Remote {
         Ok(self.call(call).await?.into_inner())
     }
 
-    pub async fn list_checkpoints(&self) -> Result<Listing> {
-        let tree = self.tree(Kind::Checkpoints);
+    /// The folder under `root` for files that are this host's alone.
+    pub fn folder_in(&self, root: &Path) -> PathBuf {
+        root.join(self.name.replace(':', "_"))
+    }
+
+    pub async fn remove(&self, kind: Kind, paths: &[String]) -> Result<()> {
+        for paths in paths.chunks(REMOVALS_AT_ONCE) {
+            let removal = Removal { tree: Some(self.tree(kind)), paths: paths.into() };
+            self.call(async { self.client.clone().remove(removal).await.map_err(explain) }).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn list(&self, kind: Kind) -> Result<Listing> {
+        let tree = self.tree(kind);
         let call = async { self.client.clone().list(tree).await.map_err(explain) };
         Ok(self.call(call).await?.into_inner())
     }
@@ -121,13 +136,13 @@ impl Remote {
         sent.and(stored.map(drop).map_err(explain))
     }
 
-    /// Copies a file of the checkpoint folder to its place under `root`, and syncs it.
-    pub async fn get_checkpoint(&self, entry: &TreeEntry, root: &Path) -> Result<()> {
+    /// Copies a file to its place under `root`, and syncs it.
+    pub async fn get(&self, kind: Kind, entry: &TreeEntry, root: &Path) -> Result<()> {
         if let Some(target) = &entry.link {
             return tree::store_link(root, &entry.path, target);
         }
         self.call(async {
-            let file = self.file(Kind::Checkpoints, entry);
+            let file = self.file(kind, entry);
             let chunks = self.client.clone().get(file).await.map_err(explain)?.into_inner();
             let copy = tree::store(chunks, root, entry).await?;
             copy.sync_all().await.with_context(|| format!("cannot write in {}", root.display()))

@@ -119,6 +119,16 @@ pub fn store_link(root: &Path, path: &str, target: &str) -> Result<()> {
     store().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Removes a file under `root`, if it is there, and the folders that this empties.
+pub fn remove(root: &Path, path: &str) -> Result<()> {
+    let path = locate(root, path)?;
+    if let Err(error) = fs::remove_file(&path) {
+        ensure!(error.kind() == ErrorKind::NotFound, "cannot remove {}: {error}", path.display());
+    }
+    let _ = path.ancestors().skip(1).take_while(|it| *it != root).try_for_each(fs::remove_dir);
+    Ok(())
+}
+
 fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -2,6 +2,7 @@
 //! that may come and go.
 
 mod blocks;
+pub mod code_copy;
 mod ranks;
 mod relay;
 pub mod store;

@@ -13,6 +13,7 @@ use coord_proto::wire::{FromRank, from_rank};
 use coord_transport::files::plain_name;
 use prost::Message;
 
+use super::code_copy;
 use crate::state::StateFolder;
 
 /// Framed [`FromRank`] messages, of which the last may be torn.
@@ -138,8 +139,8 @@ pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
 }
 
 fn remove_partial_files(folder: &Path) {
-    let is_whole =
-        |name: &str| [REPORTS_FILE, OWNER_FILE].contains(&name) || Stamp::of_folder(name).is_some();
+    let kept = [REPORTS_FILE, OWNER_FILE, code_copy::FOLDER, code_copy::SENT_FILE];
+    let is_whole = |name: &str| kept.contains(&name) || Stamp::of_folder(name).is_some();
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
@@ -153,10 +154,10 @@ pub fn remove_incoming(folder: &Path, kept: &str) {
     }
 }
 
-/// For a job with no process left. Its folder stays only if it holds a checkpoint, and then this
-/// returns true.
+/// For a job with no process left. Its folder stays only if it holds a checkpoint or what a user's
+/// program wrote, and then this returns true.
 pub fn tidy(folder: &Path) -> bool {
-    let is_needed = !checkpoints_in(folder).is_empty();
+    let is_needed = code_copy::prune(folder) || !checkpoints_in(folder).is_empty();
     if is_needed {
         remove_partial_files(folder);
     } else {

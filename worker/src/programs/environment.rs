@@ -39,7 +39,6 @@ pub fn of_rank(
     fs::create_dir(&folder).with_context(unwritable)?;
     let (mut variables, error_file) = (resolve(sent), folder.join("error.json"));
     variables.insert(ERROR_FILE_VARIABLE.into(), bytes_of(&error_file));
-    variables.insert("CUDA_VISIBLE_DEVICES".into(), start.gpus.join(",").into());
     if !start.shards.is_empty() {
         let list = folder.join("shards.txt");
         fs::write(&list, [start.shards.join(&b'\n'), vec![b'\n']].concat())

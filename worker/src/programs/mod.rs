@@ -2,6 +2,7 @@
 
 mod descendants;
 mod environment;
+mod numbering;
 mod prepare;
 mod rank;
 mod reaper;

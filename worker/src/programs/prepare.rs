@@ -42,6 +42,7 @@ pub fn prepare(wanted: Preparation, code: &Path, shards: &Path) -> Result<Prepar
         working_folder: bytes_of(folder),
         shards_folder: bytes_of(shards),
         master_port: wanted.master_port.map(free_port).transpose()?.unwrap_or_default(),
+        gpu_numbers: vec![],
     })
 }
 

@@ -81,7 +81,8 @@ impl Rank {
 }
 
 fn failure(how: String) -> Message {
-    Message::Exited(ProgramExit { failure: Some(how), at: clock(), was_told: false })
+    let exit = ProgramExit { failure: Some(how), at: clock(), was_told: false, was_killed: true };
+    Message::Exited(exit)
 }
 
 struct Reaper {

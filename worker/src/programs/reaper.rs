@@ -1,9 +1,11 @@
 //! The small process between a worker and a user's program. Linux hands it every orphan below it,
 //! so it can end them all, also those in sessions of their own, and also when the worker is killed.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{clock, descendants, path_from};
+use super::{bytes_of, clock, descendants, path_from};
 use crate::process::read_frame;
 
 /// Not `coord…`, so that killing the workers by name leaves it to clear up.
@@ -44,13 +46,13 @@ pub async fn reap() -> Result<()> {
         Ok(pid) => pid,
         Err(error) => {
             let failure = Some(format!("it could not be started: {error}"));
-            let exit = ProgramExit { failure, at: clock(), was_told: false };
+            let exit = ProgramExit { failure, at: clock(), ..ProgramExit::default() };
             report(&mut reports, Message::Exited(exit)).await;
             return Ok(());
         }
     };
     report(&mut reports, Message::Started(pid.as_raw_nonzero().get() as u32)).await;
-    let mut family = Family { program: Some(pid), was_told: false, kill_at: None };
+    let mut family = Family { program: Some(pid), ..Family::default() };
     let mut signals = receive(orders);
     let mut order = None;
     // A death that came before an order is always seen before it.
@@ -62,6 +64,9 @@ pub async fn reap() -> Result<()> {
             () = tokio::time::sleep_until(family.kill_at.unwrap_or_else(Instant::now)),
                 if family.kill_at.is_some() => family.kill_all(),
         }
+    }
+    for path in family.left_open {
+        report(&mut reports, Message::LeftOpen(bytes_of(path))).await;
     }
     Ok(())
 }
@@ -94,11 +99,16 @@ fn spawn(invocation: Invocation) -> io::Result<Pid> {
     Ok(Pid::from_child(&command.spawn()?))
 }
 
+#[derive(Default)]
 struct Family {
     /// Until it has exited. It leads a process group.
     program: Option<Pid>,
     was_told: bool,
     kill_at: Option<Instant>,
+    /// What was open for writing when the program was told to end.
+    open_when_told: BTreeSet<PathBuf>,
+    /// Files whose writers our signals have ended.
+    left_open: BTreeSet<PathBuf>,
 }
 
 impl Family {
@@ -110,7 +120,13 @@ impl Family {
                 Ok(Some((pid, status))) if Some(pid) == self.program => {
                     let status = ExitStatus::from_raw(status.as_raw());
                     let failure = (!status.success()).then(|| status.to_string());
-                    let exit = ProgramExit { failure, at: clock(), was_told: self.was_told };
+                    if !status.success() {
+                        self.left_open.append(&mut self.open_when_told);
+                    }
+                    // A shell passes on its child's death as 128 plus the signal.
+                    let has_died = status.code().is_none_or(|code| code > 128);
+                    let (was_told, was_killed) = (self.was_told, has_died && !self.was_told);
+                    let exit = ProgramExit { failure, at: clock(), was_told, was_killed };
                     report(reports, Message::Exited(exit)).await;
                     exited = self.program.take();
                 }
@@ -140,6 +156,7 @@ impl Family {
         match (Signal::from_named_raw(number), self.program) {
             (Some(Signal::KILL), _) => self.kill_all(),
             (Some(signal), Some(pid)) if ends => {
+                self.open_when_told = descendants::files_being_written();
                 let _ = process::kill_process_group(pid, signal);
                 // A process that is stopped would not act on it.
                 let _ = process::kill_process_group(pid, Signal::CONT);
@@ -150,6 +167,7 @@ impl Family {
     }
 
     fn kill_all(&mut self) {
+        self.left_open.extend(descendants::files_being_written());
         for pid in descendants::own() {
             let _ = process::kill_process(pid, Signal::KILL);
         }

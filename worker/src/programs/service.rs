@@ -7,17 +7,18 @@ use anyhow::{Context, Result, bail};
 use coord_proto::wire::programs_server::Programs;
 use coord_proto::wire::tree::Kind;
 use coord_proto::wire::{
-    Empty, FileChunk, Listing, Preparation, Prepared, Tree, TreeEntry, TreeFile, Upload, upload,
+    Empty, FileChunk, Listing, Preparation, Prepared, Removal, Tree, TreeEntry, TreeFile, Upload,
+    upload,
 };
 use coord_transport::tree;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
-use super::{descendants, path_from, prepare};
+use super::{descendants, numbering, path_from, prepare};
+use crate::job::code_copy;
 use crate::service::{Host, refusal, stream_file};
 
-const CODE_FOLDER: &str = "code";
 const SHARDS_FOLDER: &str = "shards";
 
 pub struct ProgramService {
@@ -34,7 +35,7 @@ impl ProgramService {
     fn root(&self, tree: &Tree) -> Result<PathBuf> {
         let job_folder = self.host.job_folder(&tree.attachment)?;
         match (tree.kind(), &*self.checkpoints.lock().unwrap()) {
-            (Kind::Code, _) => Ok(job_folder.join(CODE_FOLDER)),
+            (Kind::Code | Kind::Outputs, _) => Ok(job_folder.join(code_copy::FOLDER)),
             (Kind::Shards, _) => Ok(job_folder.join(SHARDS_FOLDER)),
             (Kind::Checkpoints, Some((owner, folder))) if *owner == tree.attachment => {
                 Ok(folder.clone())
@@ -73,15 +74,22 @@ impl Programs for ProgramService {
         let wanted = request.into_inner();
         let job_folder = self.host.job_folder(&wanted.attachment).map_err(refusal)?;
         let owner = wanted.checkpoint_folder.as_ref().map(|_| wanted.attachment.clone());
-        let (code, shards) = (job_folder.join(CODE_FOLDER), job_folder.join(SHARDS_FOLDER));
+        let (code, shards) = (job_folder.join(code_copy::FOLDER), job_folder.join(SHARDS_FOLDER));
+        let gpu_numbers = numbering::numbers_of(&wanted.gpus).await.map_err(refusal)?;
         let prepared = aside(move || prepare::prepare(wanted, &code, &shards)).await?;
         *self.checkpoints.lock().unwrap() =
             owner.map(|owner| (owner, path_from(&prepared.checkpoint_folder)));
-        Ok(Response::new(prepared))
+        Ok(Response::new(Prepared { gpu_numbers, ..prepared }))
     }
 
     async fn list(&self, request: Request<Tree>) -> tonic::Result<Response<Listing>> {
-        let root = self.root(request.get_ref()).map_err(refusal)?;
+        let tree = request.into_inner();
+        if tree.kind() == Kind::Outputs {
+            let job_folder = self.host.job_folder(&tree.attachment).map_err(refusal)?;
+            let (_, entries) = aside(move || code_copy::sent_and_written(&job_folder)).await?;
+            return Ok(Response::new(Listing { entries, being_written: vec![] }));
+        }
+        let root = self.root(&tree).map_err(refusal)?;
         aside(move || listing(&root)).await.map(Response::new)
     }
 
@@ -90,6 +98,8 @@ impl Programs for ProgramService {
         let Some(Upload { part: Some(upload::Part::File(file)) }) = parts.message().await? else {
             return Err(refusal("a transfer must begin by naming its file"));
         };
+        let attachment = file.tree.as_ref().map_or("", |tree| &tree.attachment);
+        let job_folder = self.host.job_folder(attachment).map_err(refusal)?;
         let (root, entry) = self.root_and_entry(file).map_err(refusal)?;
         self.host.cache().make_way(entry.size);
         let chunks = parts.map(|part| match part?.part {
@@ -101,6 +111,14 @@ impl Programs for ProgramService {
             None => tree::store(chunks, &root, &entry).await.map(drop),
         };
         stored.map_err(refusal)?;
+        code_copy::note_sent(&job_folder, &root.join(&entry.path)).map_err(refusal)?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn remove(&self, request: Request<Removal>) -> tonic::Result<Response<Empty>> {
+        let Removal { tree, paths } = request.into_inner();
+        let root = self.root(&tree.unwrap_or_default()).map_err(refusal)?;
+        aside(move || paths.iter().try_for_each(|path| tree::remove(&root, path))).await?;
         Ok(Response::new(Empty {}))
     }
 

@@ -35,6 +35,10 @@ pub fn full_path(path: &Path) -> io::Result<PathBuf> {
     path.canonicalize()
 }
 
+pub fn owner(file: &Metadata) -> u32 {
+    file.uid()
+}
+
 pub fn mode(file: &Metadata) -> u32 {
     file.mode()
 }

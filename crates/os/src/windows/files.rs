@@ -75,6 +75,10 @@ pub fn full_path(path: &Path) -> io::Result<PathBuf> {
     std::path::absolute(path)
 }
 
+pub fn owner(_file: &Metadata) -> u32 {
+    0
+}
+
 pub fn mode(_file: &Metadata) -> u32 {
     0o755
 }

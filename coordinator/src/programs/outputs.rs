@@ -1,0 +1,207 @@
+//! Brings home what a program wrote in the hosts' copies of its code. A worker keeps such a file
+//! until we remove it, so what one run could not collect, the next in the same folder does.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use coord_proto::wire::TreeEntry;
+use coord_proto::wire::tree::Kind;
+use coord_transport::tree;
+use tokio::sync::mpsc::UnboundedSender;
+use uuid::Uuid;
+
+use super::collection::Collection;
+use super::console::Remark;
+use super::remote::Remote;
+use super::staging::{Staging, move_file};
+use super::torn::{Ending, Exit};
+use super::{Plan, files};
+use crate::folder::{Durability, JobFolder};
+
+/// In the job's folder: the files, those that they replaced, those that lost their path to
+/// another host's, and torn ones.
+const FOLDERS: [&str; 4] = ["output", "output.previous", "output.hosts", "output.torn"];
+/// Holds the id under which the workers keep the files of the runs in this folder.
+const ID_FILE: &str = ".coord-run-id";
+
+pub struct Outputs<'a> {
+    folder: &'a JobFolder,
+    remarks: UnboundedSender<Remark>,
+    pub job_id: String,
+    /// This run or an earlier one in its folder has worked in a copy.
+    has_copies: bool,
+    /// The checkpoint folder, if it lies in the copy. Its files are not ours to collect.
+    checkpoints: Option<PathBuf>,
+    /// The host whose file has each path, among those collected since the first start.
+    owners: HashMap<String, String>,
+    /// The remotes that were cleared of earlier files, and the checkpoint files left on each.
+    pub cleared: HashMap<u64, HashSet<String>>,
+    /// The hosts that have run ranks since they were last collected from, and in which start.
+    pub owed: BTreeMap<String, u32>,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn open(
+        plan: &Plan,
+        folder: &'a JobFolder,
+        remarks: UnboundedSender<Remark>,
+    ) -> Result<Self> {
+        let path = folder.path().join(ID_FILE);
+        let earlier = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            other => {
+                let bytes = other.with_context(|| format!("cannot read {}", path.display()))?;
+                Some(Uuid::try_parse_ascii(bytes.trim_ascii()).ok().with_context(|| {
+                    format!(
+                        "{} is damaged. Remove it, and look in jobs-1 in the workers' state folders for files of earlier runs",
+                        path.display()
+                    )
+                })?)
+            }
+        };
+        let checkpoints = plan.checkpoints.as_ref().filter(|_| plan.code.is_some());
+        Ok(Self {
+            folder,
+            remarks,
+            job_id: earlier.unwrap_or_else(Uuid::new_v4).to_string(),
+            has_copies: earlier.is_some() || plan.code.is_some(),
+            checkpoints: checkpoints.and_then(|it| within(&plan.working_folder.join(&it.folder))),
+            owners: HashMap::new(),
+            cleared: HashMap::new(),
+            owed: BTreeMap::new(),
+        })
+    }
+
+    /// To be called before ranks start in a copy on these hosts.
+    pub fn expect_from(&mut self, hosts: &[Remote], start: u32) -> Result<()> {
+        if start == 1 {
+            self.owners.clear();
+        }
+        self.owed.extend(hosts.iter().map(|host| (host.name.clone(), start)));
+        self.store_id()
+    }
+
+    pub fn store_id(&self) -> Result<()> {
+        self.folder.replace_file(ID_FILE, self.job_id.as_bytes(), Durability::Synced)
+    }
+
+    /// Collects what a host still has from before it was held, which new code could overwrite.
+    pub async fn clear(&mut self, host: &Remote) -> Result<()> {
+        if !self.cleared.contains_key(&host.id) {
+            let left = self.collect(host, &Ending::default(), None).await?;
+            self.cleared.insert(host.id, left);
+        }
+        Ok(())
+    }
+
+    /// For when no rank is running. Returns the paths that stay, as `collection` lacks them.
+    pub async fn collect(
+        &mut self,
+        host: &Remote,
+        ending: &Ending,
+        collection: Option<&Collection<'_>>,
+    ) -> Result<HashSet<String>> {
+        if !self.has_copies {
+            return Ok(HashSet::new());
+        }
+        let listed = host.list(Kind::Outputs).await?.entries;
+        let in_checkpoints = |entry: &TreeEntry| {
+            Path::new(&entry.path)
+                .strip_prefix(self.checkpoints.as_ref()?)
+                .ok()?
+                .to_str()
+                .map(String::from)
+        };
+        let (mut ours, mut home, mut left) = (vec![], vec![], HashSet::new());
+        for entry in &listed {
+            match in_checkpoints(entry) {
+                None => ours.push((0, entry)),
+                Some(path) if collection.is_some_and(|it| it.has(host, &path, entry)) => {
+                    home.push(entry.path.clone());
+                }
+                Some(_) => _ = left.insert(entry.path.clone()),
+            }
+        }
+        if !ours.is_empty() {
+            let unwritable = || format!("cannot write {}", self.folders()[0].display());
+            let mut staging = loop {
+                let scratch = self.folder.scratch();
+                let staging = Staging::new(&scratch).with_context(unwritable)?;
+                let fetched = staging.fetch(std::slice::from_ref(host), Kind::Outputs, &ours).await;
+                // The run's folder may have been moved meanwhile.
+                if scratch == self.folder.scratch() {
+                    break fetched.map(|()| staging)?;
+                }
+            };
+            let mut counts = BTreeMap::<PathBuf, usize>::new();
+            for &(_, entry) in &ours {
+                let root = self.place(&mut staging, host, entry, ending);
+                let root = root.with_context(|| format!("cannot put {} in place", entry.path))?;
+                *counts.entry(root).or_default() += 1;
+                home.push(entry.path.clone());
+            }
+            staging.sync().context("cannot write the collected files")?;
+            for (root, count) in counts {
+                let (files, root) = (files(count), root.display());
+                let notice = format!("collected {files} from {} in {root}", host.name);
+                let _ = self.remarks.send(Remark::Notice(notice));
+            }
+        }
+        self.owed.remove(&host.name);
+        host.remove(Kind::Outputs, &home).await?;
+        Ok(left)
+    }
+
+    fn folders(&self) -> [PathBuf; 4] {
+        FOLDERS.map(|name| self.folder.path().join(name))
+    }
+
+    /// Returns the folder that has taken the file.
+    fn place(
+        &mut self,
+        staging: &mut Staging,
+        host: &Remote,
+        entry: &TreeEntry,
+        ending: &Ending,
+    ) -> io::Result<PathBuf> {
+        let ([output, previous, rivals, torn], path) = (self.folders(), &entry.path);
+        // How the ranks that left a file behind came to end is not known.
+        let is_leftover = !self.cleared.contains_key(&host.id);
+        let unknown = Ending { exit: Exit::Failed, ..Ending::default() };
+        let ending = if is_leftover { &unknown } else { ending };
+        let is_taken = self.owners.get(path).is_some_and(|owner| *owner != host.name);
+        let root = match output.join(path).symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => output,
+            Ok(there) if !there.is_dir() && !is_taken => {
+                let (there, copy) = (tree::entry(path.clone(), &there), staging.path((0, entry)));
+                let suffix = format!("/{path}");
+                let was_open = ending.left_open.iter().any(|it| it.ends_with(suffix.as_bytes()));
+                if is_leftover && there.modified_nanos > entry.modified_nanos {
+                    host.folder_in(&rivals)
+                } else if ending.has_torn(&host.name, path, &copy, Some(there.size), was_open)? {
+                    torn
+                } else {
+                    move_file(&output.join(path), &previous.join(path))?;
+                    output
+                }
+            }
+            _ => host.folder_in(&rivals),
+        };
+        staging.place((0, entry), &root)?;
+        self.owners.entry(path.clone()).or_insert_with(|| host.name.clone());
+        Ok(root)
+    }
+}
+
+/// A path from the top of the copy, without `.` and `..`. `None` if it leads out.
+fn within(path: &Path) -> Option<PathBuf> {
+    path.components().try_fold(PathBuf::new(), |mut plain, component| match component {
+        Component::Normal(name) => Some(plain.join(name)),
+        Component::CurDir => Some(plain),
+        Component::ParentDir => plain.pop().then_some(plain),
+        Component::RootDir | Component::Prefix(_) => None,
+    })
+}

@@ -1,0 +1,88 @@
+//! A save that a rank did not complete never takes the place of the last whole one.
+
+use crate::files::{APART, with_code};
+use crate::support::{Sandbox, wait_until};
+
+const AT_REST: &str = "--checkpoint_dir saved --collect_interval 1h";
+
+#[test]
+fn a_restart_gets_the_last_whole_save_and_the_torn_one_is_set_aside() {
+    let sandbox = with_code();
+    let workers = sandbox.two_workers();
+    let flags = format!("{APART} --checkpoint_dir saved --collect_interval 20ms --max-restarts 1");
+    let script = "cd saved; [ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec echo $(cat model step)
+        [ $RANK = 1 ] && idle; echo whole > model; echo 1 > step; await collected
+        exec 4> model; echo 2 > step; echo longer but torn >&4; kill -9 $$";
+    let run = sandbox.start_script(&flags, script);
+    wait_until("the collection", || sandbox.path("out/checkpoint/step").exists());
+    sandbox.write("collected", "");
+    let ended = run.wait().exits(0, &["may have ended while it wrote"]);
+    assert_eq!(crate::sorted_lines(&ended.stdout), ["[rank 0] whole 1", "[rank 1] whole 1"]);
+    assert_eq!(sandbox.text("out/checkpoint/model"), "whole\n");
+    let torn = format!("out/checkpoint.torn/127.0.0.1_{}/model", workers[0].port);
+    assert_eq!(sandbox.text(&torn), "longer but torn\n");
+}
+
+#[test]
+fn each_sign_of_a_torn_file_is_seen_and_a_whole_save_before_a_failure_counts() {
+    let sandbox = Sandbox::new();
+    let run = |script: &str| {
+        sandbox.start_script(&format!("--nproc-per-node 2 {AT_REST}"), script).wait()
+    };
+    run("[ $RANK = 1 ] || { echo whole > saved/model; echo '[1, 2]' > saved/state.json; }")
+        .succeeds();
+    let first_only = "[ $RANK = 1 ] && idle; cd saved;";
+    for script in [
+        format!("{first_only} echo half > model; exit 1"),
+        format!("{first_only} echo '[1, 2, 3,' > state.json; exit 1"),
+        format!("{first_only} mkdir 2; echo {{}} > 2/a.json; printf 'PK\\3\\4..' > 2/b.pt; exit 1"),
+        "[ $RANK = 1 ] && await open && exit 1; exec 4> saved/new; echo x >&4; mark open; idle"
+            .into(),
+    ] {
+        run(&script).exits(1, &["checkpoint.torn"]);
+        for folder in ["saved", "out/checkpoint"] {
+            assert_eq!(sandbox.list(folder), ["model", "state.json"], "{script}");
+            let texts = ["model", "state.json"].map(|it| sandbox.text(&format!("{folder}/{it}")));
+            assert_eq!(texts.concat(), "whole\n[1, 2]\n", "{script}");
+        }
+    }
+    run(&format!("{first_only} echo newer > model; echo [] > state.json; exit 1")).exits(1, &[]);
+    run(&format!("{first_only} echo 7 > state.json; kill -9 $$")).exits(1, &[]);
+    let texts = ["model", "state.json"].map(|it| sandbox.text(&format!("out/checkpoint/{it}")));
+    assert_eq!(texts.concat(), "newer\n7\n");
+}
+
+#[test]
+fn a_save_that_the_coordinators_death_cut_short_is_not_taken_by_the_next_run() {
+    let sandbox = with_code();
+    let flags = format!("--copy code {AT_REST}");
+    sandbox.start_script(&flags, "echo whole > saved/model").wait().succeeds();
+    let run = sandbox.start_script(&flags, "echo half > saved/model; mark up; idle");
+    sandbox.await_mark("up");
+    drop(run);
+    let ended = sandbox.start_script(&flags, "cat saved/model").wait();
+    assert_eq!(ended.exits(0, &["checkpoint.torn"]).stdout, "[rank 0] whole\n");
+}
+
+#[test]
+fn a_torn_file_does_not_replace_the_result_of_an_earlier_run() {
+    let sandbox = with_code();
+    sandbox.start_script("--copy code", "echo whole > model").wait().succeeds();
+    sandbox.start_script("--copy code", "echo half > model; kill -9 $$").wait().exits(1, &[]);
+    assert_eq!(sandbox.text("out/output/model"), "whole\n");
+    assert_eq!(sandbox.text("out/output.torn/model"), "half\n");
+}
+
+#[test]
+fn a_hosts_file_is_kept_when_another_host_later_writes_its_path() {
+    let sandbox = with_code();
+    let workers = sandbox.two_workers();
+    let flags = format!("{APART} --checkpoint_dir saved --collect_interval 20ms");
+    let script = "[ $RANK = 0 ] && await collected; echo of $RANK > saved/state";
+    let run = sandbox.start_script(&flags, script);
+    wait_until("the collection", || sandbox.path("out/checkpoint/state").exists());
+    sandbox.write("collected", "");
+    run.wait().succeeds();
+    let rival = format!("out/checkpoint.hosts/127.0.0.1_{}/state", workers[1].port);
+    assert_eq!(["out/checkpoint/state", &rival].map(|it| sandbox.text(it)), ["of 0\n", "of 1\n"]);
+}
