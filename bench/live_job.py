@@ -44,6 +44,10 @@ def small_recipe(folder: Path, shards: int) -> dict[str, object]:
         "bert_config_file": folder / "bert.json",
         "train_batch_size": max(shards, 16),
         "threads": 1,
+        # A rate that rose for ever would make a long job diverge.
+        "lr_scheduler": "fixed",
+        "num_warmup_steps": 100,
+        "learning_rate": 1e-4,
     }
 
 

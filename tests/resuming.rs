@@ -8,10 +8,10 @@ use rustix::process::Signal;
 use serde_json::Value;
 use support::{Sandbox, assert_same_run, is_gone, wait_until};
 
-/// No test lets this finish. Until the warm-up ends, the rate does not depend on the step count,
-/// so a job can be stopped at any step and then given an end just after it.
+/// No test lets this finish. The rate does not depend on the step count, so a job can be stopped at
+/// any step and then given an end just after it.
 const ENDLESS: &str =
-    "--num_train_steps 100000000 --num_warmup_steps 100000000 --learning_rate 1000";
+    "--num_train_steps 100000000 --lr_scheduler fixed --num_warmup_steps 100 --learning_rate 1e-3";
 
 fn last_step(sandbox: &Sandbox, job: &str) -> usize {
     sandbox.status(job)["step"].as_u64().unwrap() as usize

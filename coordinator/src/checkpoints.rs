@@ -6,14 +6,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail, ensure};
-use coord_checkpoint::{FILES, JobIdentity, MODEL_FILES, NewerFormat};
+use anyhow::{Context, Result, anyhow, ensure};
+use coord_checkpoint::{FILES, JobIdentity, MODEL_FILES, NewerFormat, TensorFile, WEIGHTS_FILE};
 use coord_job::{Stamp, checkpoint_folder};
 
 use crate::cluster::RemoteFiles;
 use crate::folder::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER, sync};
 
 pub const FINAL_FOLDER: &str = "final";
+const PASSED_OVER: &str = "passed-over-";
 /// Attempts to collect a checkpoint into a folder that keeps moving.
 const MAX_ATTEMPTS: u32 = 5;
 
@@ -23,23 +24,16 @@ pub struct Checkpoints {
     identity: JobIdentity,
     /// Names and contents of files to put beside every model, such as its vocabulary.
     companions: Arc<[(String, Vec<u8>)]>,
-    /// `None` keeps them all.
-    kept: Option<usize>,
     /// Steps that were passed over, which do not count among those kept.
     damaged: Arc<Mutex<BTreeSet<u64>>>,
 }
 
 impl Checkpoints {
-    pub fn new(
-        folder: &JobFolder,
-        companions: Vec<(String, Vec<u8>)>,
-        kept: Option<usize>,
-    ) -> Result<Self> {
+    pub fn new(folder: &JobFolder, companions: Vec<(String, Vec<u8>)>) -> Result<Self> {
         Ok(Self {
             folder: folder.location(),
             identity: folder.identity()?,
             companions: companions.into(),
-            kept,
             damaged: Arc::default(),
         })
     }
@@ -62,13 +56,8 @@ impl Checkpoints {
     /// Whoever put another job's checkpoint at the head of this one's meant to resume from it.
     pub fn check_none_is_foreign(&self) -> Result<()> {
         let newest = steps_in(&self.folder.path())?.pop().map(|step| self.path(step));
-        match newest.filter(|path| self.identity.is_foreign(path)) {
-            None => Ok(()),
-            Some(path) => bail!(
-                "{0} was saved by another job. Move it out of the folder to resume this one, or start from its weights with --init_checkpoint {0} and another --output_dir",
-                path.display()
-            ),
-        }
+        let newest = newest.filter(|path| self.identity.is_foreign(path));
+        newest.map_or(Ok(()), |path| Err(foreign(&path.display().to_string())))
     }
 
     /// The step of the newest checkpoint that passes its checksums.
@@ -144,7 +133,7 @@ impl Checkpoints {
                 sync(&metrics)?;
             }
             self.adopt(&draft, stamp.step)?;
-            self.prune(stamp.step);
+            self.damaged.lock().unwrap().remove(&stamp.step);
             Ok(())
         })
         .await?
@@ -171,25 +160,42 @@ impl Checkpoints {
 
     /// A free name. A checkpoint that was passed over may still be of use to someone.
     fn aside(&self, step: u64) -> PathBuf {
-        let first = self.folder.path().join(format!("passed-over-{}", checkpoint_folder(step)));
+        let first = self.folder.path().join(format!("{PASSED_OVER}{}", checkpoint_folder(step)));
         let later = (2..).map(|number: u64| first.with_added_extension(number.to_string()));
         let mut names = [first.clone()].into_iter().chain(later);
         names.find(|path| path.symlink_metadata().is_err()).expect("the numbers do not end")
     }
 
-    /// Removes the oldest checkpoints, now that `newest` is whole. Damaged ones stay.
-    fn prune(&self, newest: u64) {
-        let mut damaged = self.damaged.lock().unwrap();
-        damaged.remove(&newest);
-        let is_whole = |step: &u64| *step <= newest && !damaged.contains(step);
-        let steps = self.own_steps().unwrap_or_default().into_iter().rev().filter(is_whole);
-        for step in steps.skip(self.kept.unwrap_or(usize::MAX)) {
-            remove_unseen(&self.folder.path(), step);
-        }
+    pub fn folder(&self) -> PathBuf {
+        self.folder.path()
+    }
+
+    /// The job's own up to `newest`, oldest first, less those that were found damaged.
+    pub fn whole_steps(&self, newest: Option<u64>) -> Vec<u64> {
+        let damaged = self.damaged.lock().unwrap().clone();
+        let mut steps = self.own_steps().unwrap_or_default();
+        steps.retain(|step| Some(*step) <= newest && !damaged.contains(step));
+        steps
+    }
+
+    /// The names of those that were passed over and are sure to be this job's.
+    pub fn own_passed_over(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
+        let is_own = |path: &Path| {
+            coord_checkpoint::progress(path).is_ok() && !self.identity.is_foreign(path)
+        };
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        names
+            .filter(|name| name.starts_with(PASSED_OVER) && is_own(&self.folder().join(name)))
+            .collect()
     }
 
     /// Copies the model of a checkpoint to `final/`.
     pub fn export_final(&self, step: u64) -> Result<PathBuf> {
+        // A rank checks the weights that it saves, but one of an earlier release did not.
+        let weights = self.path(step).join(WEIGHTS_FILE);
+        let checked = TensorFile::open(&weights).and_then(|mut file| file.check_finite());
+        checked.with_context(|| format!("cannot export {}", weights.display()))?;
         let draft = self.draft(FINAL_FOLDER)?;
         for name in MODEL_FILES {
             let from = self.path(step).join(name);
@@ -229,6 +235,12 @@ impl Checkpoints {
     }
 }
 
+pub fn foreign(checkpoint: &str) -> anyhow::Error {
+    anyhow!(
+        "{checkpoint} was saved by another job. Move it out of the folder to resume this one, or start from its weights with --init_checkpoint {checkpoint} and another --output_dir"
+    )
+}
+
 pub fn step_of(name: &str) -> Option<u64> {
     name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
 }
@@ -241,11 +253,16 @@ pub fn steps_in(folder: &Path) -> Result<Vec<u64>> {
     Ok(steps)
 }
 
-/// Moves a checkpoint out of sight first, so that no part of one is ever seen.
 pub fn remove_unseen(folder: &Path, step: u64) {
-    let removed = folder.join(SCRATCH_FOLDER).join(format!("pruned-{step}"));
-    let _ = fs::rename(folder.join(checkpoint_folder(step)), &removed);
+    remove_named(folder, &checkpoint_folder(step));
+}
+
+/// Moves a checkpoint out of sight first, so that no part of one is ever seen. Returns whether it went.
+pub fn remove_named(folder: &Path, name: &str) -> bool {
+    let removed = folder.join(SCRATCH_FOLDER).join(format!("pruned-{name}"));
+    let has_gone = fs::rename(folder.join(name), &removed).is_ok();
     let _ = fs::remove_dir_all(removed);
+    has_gone
 }
 
 /// A folder that is removed unless it has been renamed, so that a full disk gets its space back.

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod cluster;
+mod divergence;
 mod doctor;
 mod driver;
 pub mod folder;
@@ -13,6 +14,7 @@ pub mod placement;
 mod profile;
 pub mod programs;
 mod progress;
+mod retention;
 mod tensorboard;
 pub mod watching;
 
@@ -20,4 +22,5 @@ pub use cluster::{Cluster, Site, dismiss_orphans, is_shared_nccl_variable, machi
 pub use doctor::{Examination, examine};
 pub use driver::{Launch, Tolerance, run};
 pub use interruptions::Interruptions;
+pub use retention::Retention;
 pub use tensorboard::TensorBoard;

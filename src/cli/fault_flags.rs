@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use coord_coordinator::Tolerance;
+use coord_coordinator::{Retention, Tolerance};
 use coord_job::Supervision;
 use serde::{Serialize, Serializer};
 
@@ -26,7 +26,7 @@ pub struct FaultFlags {
     /// Steps between comparisons of the ranks' weights
     #[arg(long, help_heading = "Failures", value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(1..))]
     pub checksum_steps: u64,
-    /// How many of the newest checkpoints to keep; 0 keeps all
+    /// How many of the newest checkpoints to keep; 0 keeps all that the disk has room for
     #[arg(long, help_heading = "Failures", value_name = "N", default_value_t = 0)]
     pub keep_checkpoint_max: u64,
 }
@@ -41,8 +41,12 @@ impl FaultFlags {
                 orphan_timeout,
                 checksum_interval: checksum_steps,
             },
-            checkpoints_kept: Some(self.keep_checkpoint_max as usize).filter(|&count| count > 0),
         }
+    }
+
+    /// `url` is the `--output_dir`, if that is in a bucket.
+    pub fn retention(&self, url: Option<String>) -> Retention {
+        Retention::new(Some(self.keep_checkpoint_max as usize).filter(|&count| count > 0), url)
     }
 }
 

@@ -32,7 +32,8 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
     let file = weights.to_safetensors(scratch.path()).or_refuse()?;
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let folder = file.parent().context("the weights lie in no folder")?;
-    let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder)?;
+    let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder);
+    let logits = logits.with_context(|| flags.dir.display().to_string())?;
     let mut out = coord_telemetry::output::Stdout;
     for (mask, logits) in logits.iter().enumerate() {
         if mask > 0 {

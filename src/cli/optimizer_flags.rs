@@ -33,7 +33,7 @@ pub enum Scheduler {
 #[derive(Args, Clone, Serialize)]
 pub struct OptimizerFlags {
     /// The rate at its peak
-    #[arg(long, alias = "lr", help_heading = "Optimizer", value_name = "RATE", default_value = "5e-5", value_parser = from_zero)]
+    #[arg(long, alias = "lr", help_heading = "Optimizer", value_name = "RATE", default_value = "5e-5", value_parser = rate)]
     pub learning_rate: f64,
     /// Steps over which the learning rate rises from zero
     #[arg(
@@ -54,7 +54,7 @@ pub struct OptimizerFlags {
     #[arg(long, help_heading = "Optimizer", value_name = "N", value_parser = interval())]
     pub total_num_update: Option<u64>,
     /// The rate at which polynomial_decay ends [default: 0]
-    #[arg(long, help_heading = "Optimizer", value_name = "RATE", value_parser = from_zero)]
+    #[arg(long, help_heading = "Optimizer", value_name = "RATE", value_parser = rate)]
     pub end_learning_rate: Option<f64>,
     /// The exponent of polynomial_decay [default: 1]
     #[arg(long, help_heading = "Optimizer", value_name = "X", value_parser = from_zero)]
@@ -66,7 +66,7 @@ pub struct OptimizerFlags {
     #[arg(long, help_heading = "Optimizer", value_name = "X", default_value = "1e-6", value_parser = positive)]
     pub adam_eps: f64,
     /// It spares biases and gains
-    #[arg(long, alias = "wd", help_heading = "Optimizer", value_name = "X", default_value_t = 0.01, value_parser = from_zero)]
+    #[arg(long, alias = "wd", help_heading = "Optimizer", value_name = "X", default_value_t = 0.01, value_parser = rate)]
     pub weight_decay: f64,
     /// Weight decay also spares the tensors whose names contain one of these
     #[arg(long, help_heading = "Optimizer", value_name = "A,B", value_delimiter = ',')]
@@ -140,8 +140,19 @@ fn from_zero(text: &str) -> Result<f64, &'static str> {
     number(text, |number| number >= 0.0).ok_or("expected a number from 0, such as 1e-4")
 }
 
+/// The update is computed in f32, where a number beyond its range would become infinity or 0.
+pub fn fits_f32(number: f64) -> bool {
+    (number as f32).is_finite() && (number as f32 != 0.0 || number == 0.0)
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let rate = Some(from_zero(text)?).filter(|&rate| fits_f32(rate));
+    rate.ok_or("expected a number that f32 can hold, such as 1e-4")
+}
+
 fn positive(text: &str) -> Result<f64, &'static str> {
-    number(text, |number| number as f32 > 0.0).ok_or("expected a number above 0, such as 1e-6")
+    let number = number(text, |number| number > 0.0 && fits_f32(number));
+    number.ok_or("expected a number above 0 that f32 can hold, such as 1e-6")
 }
 
 fn loss_scale(text: &str) -> Result<f64, &'static str> {

@@ -37,14 +37,14 @@ impl Output {
 
     /// For a launch that has passed its checks.
     pub async fn begin(&mut self, launch: &Launch, registry: &Registry) -> Result<()> {
-        let (trains, kept) = (launch.job.train, launch.tolerance.checkpoints_kept);
+        let (trains, retention) = (launch.job.train, launch.retention.clone());
         let Some(mirror) = &mut self.mirror else { return Ok(()) };
         if trains {
             // The optimizer's file is the largest, with two moments of each parameter.
             let parameters = registry.task(&launch.job.recipe.model)?.parameter_count();
             mirror.check_takes(parameters * 2 * size_of::<f32>() as u64)?;
         }
-        mirror.start(trains, kept).await
+        mirror.start(trains, retention).await
     }
 
     /// Completes the bucket, however the launch went, and names the model.

@@ -153,6 +153,7 @@ impl Request {
         let tensorboard =
             flags.tensorboard_logdir.as_deref().map(TensorBoard::create).transpose()?;
         let (log_interval, tolerance) = (flags.log_interval, flags.faults.tolerance());
+        let url = flags.output_dir.as_ref().map(Url::parse).transpose()?.flatten();
         let launch = Launch {
             job,
             dataset,
@@ -161,6 +162,8 @@ impl Request {
             tensorboard,
             log_interval,
             tolerance,
+            retention: flags.faults.retention(url.map(|url| url.to_string())),
+            parameters: task.parameter_count(),
         };
         if let Some(name) = flags.init_checkpoint.as_mut().filter(|name| Pretrained::is_local(name))
         {

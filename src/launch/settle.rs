@@ -7,7 +7,7 @@ use super::counted;
 use super::saved::Earlier;
 use crate::cli::dialects::multiplied;
 use crate::cli::launch_flags::{LaunchFlags, MAX_STEPS, Precision};
-use crate::cli::optimizer_flags::Scheduler;
+use crate::cli::optimizer_flags::{Scheduler, fits_f32};
 
 /// Makes batches and rates global. Returns the number of ranks that they are made for, which a job
 /// keeps from its first launch.
@@ -29,6 +29,10 @@ pub fn for_ranks(flags: &mut LaunchFlags, ranks: u32, earlier: Option<&Earlier>)
     }
     if flags.relative.rate_per_rank {
         flags.optimizer.learning_rate *= f64::from(factor);
+        ensure!(
+            fits_f32(flags.optimizer.learning_rate),
+            "--learning_rate times {factor} ranks is more than f32 can hold. Lower it"
+        );
     }
     tracing::info!(
         "the global batch is {} ({per_rank} for each of {}{}), and the learning rate {:e}",

@@ -4,6 +4,7 @@
 mod blocked_output;
 mod coordinator;
 mod disks;
+mod divergence;
 mod folders;
 mod hosts;
 mod identity;

@@ -266,7 +266,7 @@ impl World {
                 ];
                 self.check(explained.iter().any(|phrase| why.contains(phrase)), || why.clone());
             }
-            Outcome::Refused(_) | Outcome::Diverged { .. } => {
+            Outcome::Refused(_) | Outcome::Diverged { .. } | Outcome::NotFinite { .. } => {
                 self.check(false, || format!("{outcome:?}"))
             }
         }

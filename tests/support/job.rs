@@ -6,10 +6,10 @@ use serde_json::Value;
 
 use super::{Running, Sandbox, assert_same_run, is_gone, wait_until};
 
-/// No test lets this finish. Until the warm-up ends, the rate does not depend on the step count,
-/// so a job can be stopped at any step and then given an end just after it.
-pub const ENDLESS: &str = "--num_train_steps 100000000 --num_warmup_steps 100000000 \
-    --learning_rate 1000 --save_checkpoints_steps 100000000";
+/// No test lets this finish. The rate does not depend on the step count, so a job can be stopped at
+/// any step and then given an end just after it.
+pub const ENDLESS: &str = "--num_train_steps 100000000 --lr_scheduler fixed --num_warmup_steps 100 \
+    --learning_rate 1e-3 --save_checkpoints_steps 100000000";
 
 /// Its folder is `out`.
 pub struct Job<'a> {

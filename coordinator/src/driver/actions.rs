@@ -23,6 +23,9 @@ impl Driver<'_> {
                 self.send_state(host, generation, checkpoint)
             }
             Action::Begin { step, rewound } => {
+                if rewound {
+                    self.forget_losses_after(step)?;
+                }
                 self.journal.begin(self.checkpoints.identity(), step, rewound)?
             }
             Action::Wait(reason) => self.journal.wait(&reason),
@@ -33,9 +36,11 @@ impl Driver<'_> {
                     self.journal.record_skip(metrics.step, &records);
                 }
                 self.journal.record_step(&metrics);
+                self.follow_loss(&metrics);
             }
             Action::RecordEvent(event) => self.journal.record_event(&event),
             Action::RecordEvaluation { step, results } => {
+                self.soundness.note_evaluation(&results);
                 self.journal.record_evaluation(step, &results)
             }
             Action::Collect { host, stamp, reason } => self.collect(host, stamp, reason),

@@ -196,9 +196,10 @@ impl<'a> Journal<'a> {
         let (about, reason) = (About::event(event), &event.reason);
         let checkpoint = checkpoint.display();
         match event.event {
-            Join | Leave | FolderMoved => self.voice.say(about, reason),
+            Join | Leave | Recovered | FolderMoved => self.voice.say(about, reason),
             Loss | SetAside | Slow | Disconnected | Waiting | Rewound | FolderRestored
             | MetricsMissing => self.voice.warn(about, reason),
+            Diverged | Thinned | LowDisk => self.voice.warn(about, reason),
             Checkpoint => self.voice.say(about, &format!("saved {checkpoint}")),
             CheckpointFailed => self.voice.warn(
                 about,
@@ -304,7 +305,9 @@ impl<'a> Journal<'a> {
             Outcome::Refused(why) | Outcome::Failed(why) => {
                 (State::Failed, EventKind::Failed, why.as_str())
             }
-            Outcome::Diverged { .. } => (State::Failed, EventKind::Failed, "the job has diverged"),
+            Outcome::Diverged { .. } | Outcome::NotFinite { .. } => {
+                (State::Failed, EventKind::Failed, "the job has diverged")
+            }
         };
         if let Some(step) = saved_step.filter(|_| state != State::Failed) {
             self.status.step = step;

@@ -9,6 +9,8 @@ mod journal;
 mod news;
 mod overview;
 mod past;
+mod room;
+mod soundness;
 mod start;
 mod upkeep;
 mod voice;
@@ -28,19 +30,19 @@ use crate::checkpoints::Checkpoints;
 use crate::folder::{ClusterRecord, JobFolder, Upkeep};
 use crate::interruptions::{Interruption, Interruptions};
 use crate::machine::{Event, Machine, MemberId, Outcome};
-use crate::{Cluster, TensorBoard};
+use crate::retention::{Pruner, Room};
+use crate::{Cluster, Retention, TensorBoard};
 use blocks::Shards;
 use fleet::Fleet;
 use hosts_file::HostsFile;
 use journal::Journal;
+use soundness::Soundness;
 
 /// How often deadlines and the status file are seen to.
 const TICK: Duration = Duration::from_millis(50);
 /// How often the hosts file and the job's folder are looked at.
 const READING_INTERVAL: Duration = Duration::from_millis(500);
 const ACKNOWLEDGE_INTERVAL: Duration = Duration::from_secs(5);
-/// Of a diverged step's records, this many are named in the error.
-const RECORDS_SHOWN: usize = 8;
 
 pub struct Launch {
     pub job: Job,
@@ -54,6 +56,9 @@ pub struct Launch {
     /// Steps between lines of progress. `None` goes by time.
     pub log_interval: Option<u64>,
     pub tolerance: Tolerance,
+    pub retention: Retention,
+    /// How many the model has.
+    pub parameters: u64,
 }
 
 /// How the job meets failures.
@@ -61,8 +66,6 @@ pub struct Launch {
 pub struct Tolerance {
     pub min_ranks: u32,
     pub supervision: Supervision,
-    /// `None` keeps them all.
-    pub checkpoints_kept: Option<usize>,
 }
 
 /// Trains until the job is finished or stopped. Returns the folder of a model that it finished.
@@ -83,6 +86,9 @@ enum Done {
     Event(Event),
     /// To one host, or to all.
     Send(Option<u32>, to_worker::Message),
+    /// With the event that waited for it.
+    Room(Room, Event),
+    Nothing,
 }
 
 struct Driver<'a> {
@@ -94,6 +100,11 @@ struct Driver<'a> {
     journal: Journal<'a>,
     record: ClusterRecord,
     checkpoints: Checkpoints,
+    pruner: Pruner,
+    is_short_of_room: bool,
+    soundness: Soundness,
+    /// The newest checkpoint, until a loss has shown it to be sound.
+    unproven_checkpoint: Option<u64>,
     shards: Arc<Shards>,
     initial_weights: Vec<PathBuf>,
     hosts_file: Option<HostsFile>,
@@ -130,6 +141,8 @@ impl Driver<'_> {
                     Ok(Done::Event(event)) => self.handle(Some(event)),
                     Ok(Done::Send(Some(host), message)) => self.fleet.send(host, message),
                     Ok(Done::Send(None, message)) => self.fleet.send_to_all(&message),
+                    Ok(Done::Room(room, event)) => self.on_room(room, event),
+                    Ok(Done::Nothing) => {}
                     Err(error) if error.is_cancelled() => {}
                     Err(error) => return Err(error.into()),
                 },
@@ -171,6 +184,7 @@ impl Driver<'_> {
         if may_end {
             self.has_lost_checkpoint();
         }
+        let event = event.and_then(|event| self.make_room_before(event));
         event.into_iter().for_each(|event| self.machine.handle(event, self.clock.now()));
     }
 
@@ -195,20 +209,14 @@ impl Driver<'_> {
         self.tend_folder(true);
         // After a failure, a checkpoint that is still on a worker may be the newest.
         self.fleet.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
+        outcome = self.judge(outcome, job);
         let mut model = None;
         if outcome == Outcome::Finished && job.train {
+            self.make_room_now();
             match self.checkpoints.export_final(job.steps) {
                 Ok(path) => model = Some(path),
                 Err(error) => outcome = Outcome::Failed(format!("{error:#}")),
             }
-        }
-        if let Outcome::Diverged { step, records } = &outcome {
-            let records: Vec<_> =
-                records.iter().take(RECORDS_SHOWN).map(|&id| self.shards.locate(id)).collect();
-            outcome = Outcome::Failed(format!(
-                "the gradient has not been finite since step {step}, whose records begin with these (events.jsonl has more):\n  {}\nIf they are sound, start again in another --output_dir, with a lower --learning_rate or a longer warm-up",
-                records.join("\n  ")
-            ));
         }
         let noted = self.journal.end(&outcome, self.saved_step).and_then(|()| self.write_record());
         match outcome {

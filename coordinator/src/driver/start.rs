@@ -10,11 +10,14 @@ use super::blocks::Shards;
 use super::fleet::Fleet;
 use super::hosts_file::HostsFile;
 use super::journal::Journal;
+use super::soundness::Soundness;
 use super::{Driver, Launch, Tolerance, past};
 use crate::Cluster;
 use crate::checkpoints::Checkpoints;
 use crate::folder::{JobFolder, Upkeep};
 use crate::machine::{Event, Machine, Past, Rules};
+use crate::retention::Pruner;
+use crate::retention::rules::Sizes;
 
 impl<'a> Driver<'a> {
     pub(super) fn start(
@@ -30,12 +33,15 @@ impl<'a> Driver<'a> {
             tensorboard,
             log_interval,
             tolerance,
+            retention,
+            parameters,
             ..
         } = launch;
         let Cluster { site, dialer, mut record, held, members } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
-        let checkpoints = Checkpoints::new(folder, companions, tolerance.checkpoints_kept)?;
+        let sizes = Sizes::of(parameters, companions.iter().map(|(_, it)| it.len() as u64).sum());
+        let checkpoints = Checkpoints::new(folder, companions)?;
         checkpoints.check_none_is_foreign()?;
         let saved_step = checkpoints.newest_whole()?;
         if let Some(step) = saved_step {
@@ -68,6 +74,10 @@ impl<'a> Driver<'a> {
             upkeep: Upkeep::new(folder),
             journal,
             record,
+            pruner: Pruner::new(retention, checkpoints.clone(), sizes, job),
+            is_short_of_room: false,
+            soundness: Soundness::new(job),
+            unproven_checkpoint: None,
             checkpoints,
             shards: Arc::new(Shards::new(job, dataset)),
             initial_weights,
@@ -81,6 +91,10 @@ impl<'a> Driver<'a> {
             upload: None,
             tasks: JoinSet::new(),
         };
+        driver.replay_losses(u64::MAX)?;
+        if job.train {
+            driver.plan_room(job);
+        }
         let mut members = members.into_iter().peekable();
         for (index, (host, held)) in site.hosts.into_iter().zip(held).enumerate() {
             if held.is_none() {

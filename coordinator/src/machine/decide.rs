@@ -56,7 +56,13 @@ impl Machine {
     }
 
     fn reason_to_save(&self, newest: Option<Stamp>, step: u64) -> Option<SaveReason> {
-        if step <= self.saves.saved.unwrap_or(0) || self.rules.last_step.is_none() {
+        let is_worthless = match self.verdict {
+            Some(Outcome::NotFinite { .. }) => true,
+            // Asking for this checkpoint is the way to wait for an earlier one, which may be sound.
+            Some(Outcome::Diverged { .. }) => !self.saves.is_on_its_way,
+            _ => false,
+        };
+        if step <= self.saves.saved.unwrap_or(0) || self.rules.last_step.is_none() || is_worthless {
             None
         } else if self.rules.last_step == Some(step) {
             Some(SaveReason::LastStep)

@@ -112,6 +112,7 @@ impl Machine {
             }
             Event::Collected { stamp, result } => self.on_collected(stamp, result),
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
+            Event::RoomMade => self.on_room_made(),
             Event::SaveRequested => self.request_save(),
             // The state is saved by then, and an evaluation may not look up for a long time.
             Event::StopRequested
@@ -166,6 +167,7 @@ impl Machine {
             }
             Report::Evaluated { stamp, results } => self.on_evaluation(stamp, results),
             Report::Saved { stamp, reason, error } => self.on_saved(id, stamp, reason, error),
+            Report::NotFinite { stamp, tensor } => self.on_not_finite(stamp, tensor),
             Report::Joined { stamp, backend } => self.on_joined(id, stamp, &backend),
             _ if !is_heard => {}
             Report::Idle { generation, holding, saving } => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use coord_job::{Command, EventKind, SaveReason, Stamp};
 
 use super::roster::Presence;
-use super::{Action, Machine, MemberId, Phase, Unsaved, timers};
+use super::{Action, Machine, MemberId, Outcome, Phase, Unsaved, timers};
 
 /// Hosts that are asked in turn for the same checkpoint.
 const HOSTS_TRIED: usize = 2;
@@ -139,6 +139,19 @@ impl Machine {
                 self.settle(stamp, offer, Some(Err(format!("{}: {error}", self.name(id)))))
             }
             None => self.offer(stamp, offer),
+        }
+    }
+
+    pub(super) fn on_not_finite(&mut self, stamp: Stamp, tensor: String) {
+        if self.is_in_line(stamp) {
+            self.conclude(Outcome::NotFinite { step: stamp.step, tensor });
+        }
+    }
+
+    /// The retry comes before the next decision, which might be to give the checkpoint up.
+    pub(super) fn on_room_made(&mut self) {
+        if let Some(retry_at) = &mut self.saves.retry_at {
+            (*retry_at, self.next_check) = (self.now, self.now);
         }
     }
 

@@ -56,7 +56,7 @@ impl Machine {
             && self.steps.recorded + 1 >= step + MAX_SKIPS_IN_A_ROW
             && self.has_begun
         {
-            self.end(Outcome::Diverged { step: *step, records: records.clone() });
+            self.conclude(Outcome::Diverged { step: *step, records: records.clone() });
         }
     }
 

@@ -95,6 +95,8 @@ pub enum Event {
     },
     /// The job cannot go on, as when a shard is damaged.
     Fault(String),
+    /// Checkpoints were removed from a full disk, so one that failed may succeed now.
+    RoomMade,
     SaveRequested,
     StopRequested,
 }
@@ -157,6 +159,11 @@ pub enum Outcome {
     Diverged {
         step: u64,
         records: Vec<RecordId>,
+    },
+    /// The weights after this step hold NaN or infinity, which no later step can undo.
+    NotFinite {
+        step: u64,
+        tensor: String,
     },
 }
 

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use coord_store::{Bucket, Url};
 
+use crate::Retention;
 use crate::checkpoints::steps_in;
 use crate::folder::status::current_launch;
 use crate::folder::{JOB_FILE, JobFolder};
@@ -88,12 +89,12 @@ impl Mirror {
         Contents::list(&self.place).inspect(|contents| self.pulled = contents.version())
     }
 
-    /// From now on the bucket follows the folder, and keeps `kept` checkpoints or all.
-    pub async fn start(&mut self, trains: bool, kept: Option<usize>) -> Result<()> {
+    /// From now on the bucket follows the folder, and keeps the checkpoints that `retention` asks for.
+    pub async fn start(&mut self, trains: bool, retention: Retention) -> Result<()> {
         let (place, pulled) = (self.place.clone(), self.pulled.clone());
         let take_over = move || {
             place.check_may_take_over(&pulled, trains)?;
-            Pusher::new(place, Owner::new(), kept)
+            Pusher::new(place, Owner::new(), retention)
         };
         self.uploads = Some(tokio::task::spawn_blocking(take_over).await??.in_background()?);
         let Place { url, folder, .. } = &self.place;

@@ -3,26 +3,26 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use coord_checkpoint::{NewerFormat, WEIGHTS_FILE};
+use coord_checkpoint::{JobIdentity, NewerFormat, WEIGHTS_FILE};
 use coord_job::checkpoint_folder;
 use coord_store::Object;
 
 use super::Place;
 use super::contents::{Contents, LOGS, SETTINGS};
-use crate::checkpoints::{Checkpoints, FINAL_FOLDER};
+use crate::checkpoints::{Checkpoints, FINAL_FOLDER, foreign};
 use crate::folder::{JOB_FILE, JobFolder, recipe_in};
 
 impl Place {
     pub(super) fn pull(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
         let is_new = folder.recipe()?.is_none();
         self.check_is_same_job(contents, folder)?;
-        let mut step = Checkpoints::new(folder, vec![], None)?.newest_whole()?;
+        let mut step = Checkpoints::new(folder, vec![])?.newest_whole()?;
         let mut newer = contents.whole_steps();
         newer.retain(|&theirs| Some(theirs) > step);
         if is_new || !newer.is_empty() {
             self.pull_files(contents.records(), folder)?;
         }
-        let checkpoints = Checkpoints::new(folder, vec![], None)?;
+        let checkpoints = Checkpoints::new(folder, vec![])?;
         for theirs in newer.into_iter().rev() {
             if self.pull_checkpoint(contents, &checkpoints, theirs)? {
                 // It is older than the bucket's, and must not replace that.
@@ -53,7 +53,7 @@ impl Place {
         let (url, path, is_new) = (&self.url, self.folder.display(), folder.recipe()?.is_none());
         if let Some(job) = contents.get(JOB_FILE) {
             ensure!(
-                is_new || self.has_same_recipe(job, folder)?,
+                is_new || self.is_same_job(job, folder)?,
                 "{url} holds a different job than its working folder on this machine. Remove {path}, or choose another --output_dir"
             );
             return Ok(());
@@ -70,10 +70,13 @@ impl Place {
         Ok(())
     }
 
-    fn has_same_recipe(&self, job: &Object, folder: &JobFolder) -> Result<bool> {
+    /// Two jobs may share a recipe. One of an earlier release has no id.
+    fn is_same_job(&self, job: &Object, folder: &JobFolder) -> Result<bool> {
         self.bucket.download(job, &folder.scratch().join(JOB_FILE))?;
-        let theirs = recipe_in(&folder.scratch());
-        Ok(theirs.with_context(|| format!("in {}", self.url))? == folder.recipe()?)
+        let theirs = recipe_in(&folder.scratch()).with_context(|| format!("in {}", self.url))?;
+        let ids =
+            JobIdentity::of_folder(&folder.scratch()).zip(JobIdentity::of_folder(&self.folder));
+        Ok(theirs == folder.recipe()? && ids.is_none_or(|(theirs, own)| theirs.id == own.id))
     }
 
     fn pull_files<'a>(
@@ -99,6 +102,9 @@ impl Place {
         let draft = into.draft(&name)?;
         for (file, object) in contents.in_folder(&name) {
             self.bucket.download(object, &draft.path().join(file))?;
+        }
+        if into.identity().is_foreign(&draft.path()) {
+            return Err(foreign(&format!("{}/{name}", self.url)));
         }
         match Checkpoints::check(&draft, step) {
             Ok(()) => into.adopt(&draft, step).map(|()| true),

@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 
 use super::contents::{Contents, LOGS, SETTINGS, is_of_job, manifest_of};
 use super::{Owner, Place, TakenOver, leftovers};
+use crate::Retention;
 use crate::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
 use crate::folder::STOP_FILE;
 use crate::folder::output::LOGS_FOLDER;
@@ -38,7 +39,8 @@ const TOKENIZER_PREFIXES: [&str; 4] = ["vocab.", "merges.", "tokenizer.", "token
 pub struct Pusher {
     place: Place,
     owner: Owner,
-    kept: Option<usize>,
+    retention: Retention,
+    has_sent_checkpoint: bool,
     /// What the settings and the checkpoints' manifests held when they were sent.
     sent_contents: HashMap<String, Vec<u8>>,
     sent_logs: HashMap<String, (u64, SystemTime)>,
@@ -61,10 +63,11 @@ impl Uploads {
 
 impl Pusher {
     /// Takes the bucket over.
-    pub fn new(place: Place, owner: Owner, kept: Option<usize>) -> Result<Self> {
+    pub fn new(place: Place, owner: Owner, retention: Retention) -> Result<Self> {
         owner.claim(&place)?;
         place.bucket.abort_uploads(&place.url, is_of_job);
         let (contents, mut sent_contents) = (Contents::list(&place)?, HashMap::new());
+        retention.note_uploaded(contents.whole_steps());
         let own = steps_in(&place.folder)?;
         let damaged =
             contents.whole_steps().into_iter().filter(|it| Some(it) > own.last()).collect();
@@ -74,7 +77,16 @@ impl Pusher {
             }
         }
         let (sent_logs, logs_sent_at) = (HashMap::new(), Instant::now());
-        let pusher = Self { place, owner, kept, sent_contents, sent_logs, logs_sent_at, damaged };
+        let pusher = Self {
+            place,
+            owner,
+            retention,
+            has_sent_checkpoint: false,
+            sent_contents,
+            sent_logs,
+            logs_sent_at,
+            damaged,
+        };
         pusher.note_uploaded();
         Ok(pusher)
     }
@@ -142,6 +154,10 @@ impl Pusher {
         }
         self.owner.check(&self.place)?;
         self.push_logs()?;
+        // The last checkpoint may have been judged sound only after it was sent.
+        if self.has_sent_checkpoint {
+            self.prune()?;
+        }
         if self.place.folder.join(FINAL_FOLDER).exists() {
             self.push_folder(FINAL_FOLDER, WEIGHTS_FILE)?;
         }
@@ -191,6 +207,7 @@ impl Pusher {
         tracing::info!("uploaded {}/{name}", self.place.url);
         self.damaged.remove(&step);
         self.note_uploaded();
+        self.has_sent_checkpoint = true;
         self.prune()
     }
 
@@ -272,7 +289,9 @@ impl Pusher {
     fn spare_in_bucket(&self, contents: &Contents, newest: u64) -> Vec<u64> {
         let mut kept = contents.whole_steps();
         kept.retain(|step| *step <= newest && !self.damaged.contains(step));
-        kept.drain(..kept.len().saturating_sub(self.kept.unwrap_or(usize::MAX)));
+        let beyond_max = self.retention.beyond_max(&kept);
+        kept.retain(|step| !beyond_max.contains(step));
+        self.retention.note_uploaded(kept.clone());
         kept.extend(&self.damaged);
         contents.steps().range(..newest).filter(|step| !kept.contains(step)).copied().collect()
     }

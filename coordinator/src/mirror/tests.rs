@@ -8,7 +8,9 @@ use tempfile::TempDir;
 
 use super::contents::Contents;
 use super::{Mirror, Owner, Place, Pusher};
+use crate::Retention;
 use crate::checkpoints::steps_in;
+use crate::divergence::SoundSteps;
 use crate::folder::JobFolder;
 
 const JOB: &str = include_str!("../../../tests/fixtures/job-version-2/job/job.json");
@@ -29,8 +31,14 @@ impl Machine {
     }
 
     fn start(&self, kept: Option<usize>) -> Pusher {
+        let retention = Retention::new(kept, None);
+        retention.note_sound(SoundSteps { last: u64::MAX, before_divergences: vec![] });
+        self.start_with(retention)
+    }
+
+    fn start_with(&self, retention: Retention) -> Pusher {
         fs::write(self.place.folder.join("job.json"), JOB).unwrap();
-        Pusher::new(self.place.clone(), Owner::new(), kept).unwrap()
+        Pusher::new(self.place.clone(), Owner::new(), retention).unwrap()
     }
 
     fn save(&self, step: u64) {
@@ -107,6 +115,48 @@ fn another_machine_resumes_from_the_newest_checkpoint_that_is_whole_and_sound() 
 }
 
 #[test]
+fn the_bucket_keeps_the_last_sound_checkpoint_whichever_machine_goes_on() {
+    let bucket = Bucket::in_memory();
+    let diverged = SoundSteps { last: 3, before_divergences: vec![3] };
+    for (steps, sound, expected) in [
+        (2..=6, Some(&diverged), vec![3, 6]),
+        (7..=7, None, vec![3, 6, 7]),
+        (8..=8, Some(&diverged), vec![3, 8]),
+    ] {
+        let (machine, retention) = (Machine::new(&bucket), Retention::new(Some(1), None));
+        sound.into_iter().for_each(|sound| retention.note_sound(sound.clone()));
+        machine.pull().unwrap();
+        let mut pusher = machine.start_with(retention);
+        steps.for_each(|step| machine.save(step));
+        pusher.push_the_rest().unwrap();
+        assert_eq!(machine.in_bucket(), expected);
+    }
+}
+
+#[test]
+fn a_bucket_is_not_mixed_up_with_another_job_of_the_same_recipe() {
+    let bucket = Bucket::in_memory();
+    let name = |machine: &Machine, id: &str| {
+        let mut job: serde_json::Value = serde_json::from_str(JOB).unwrap();
+        (job["id"], job["anonymous_up_to"]) = (id.into(), 2.into());
+        fs::write(machine.place.folder.join("job.json"), job.to_string()).unwrap();
+    };
+    let refusal = |machine: &Machine| format!("{:#}", machine.pull().unwrap_err());
+    let (first, other) = (Machine::new(&bucket), Machine::new(&bucket));
+    let mut pusher = first.start(None);
+    name(&first, "first");
+    first.save(2);
+    pusher.push_news().unwrap();
+    assert_eq!(Machine::new(&bucket).pull().unwrap(), [2]);
+
+    name(&other, "other");
+    assert!(refusal(&other).contains("different job than its working folder"));
+    first.save(3);
+    pusher.push_news().unwrap();
+    assert!(refusal(&Machine::new(&bucket)).starts_with("s3://b/job/checkpoint-3 was saved by"));
+}
+
+#[test]
 fn results_that_cannot_be_resumed_are_not_trained_over() {
     let bucket = Bucket::in_memory();
     let first = Machine::new(&bucket);
@@ -144,17 +194,24 @@ async fn a_folder_that_was_not_uploaded_stays_and_a_late_launch_is_refused() {
         let mut mirror = Mirror::at(machine.place.clone());
         mirror.pull(&machine.folder).map(|()| mirror).unwrap()
     });
-    mirror.start(true, None).await.unwrap();
+    mirror.start(true, Retention::default()).await.unwrap();
     drop(first.start(None));
     first.save(2);
     assert!(format!("{:#}", mirror.finish(false).await.unwrap_err()).contains("work stays in"));
     assert_eq!((first.in_bucket(), steps_in(&first.place.folder).unwrap()), (vec![], vec![2]));
 
     mirror.pull(&first.folder).unwrap();
-    mirror.start(true, None).await.unwrap();
+    mirror.start(true, Retention::default()).await.unwrap();
     mirror.finish(false).await.unwrap();
     assert_eq!((first.in_bucket(), first.place.folder.exists()), (vec![2], false));
-    assert!(too_late.start(true, None).await.unwrap_err().to_string().contains("another launch"));
+    assert!(
+        too_late
+            .start(true, Retention::default())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("another launch")
+    );
 }
 
 #[test]
@@ -173,7 +230,7 @@ async fn a_failed_job_keeps_only_what_the_bucket_lacks() {
     let machine = Machine::new(&Bucket::in_memory());
     let (mut mirror, with_worker) =
         (Mirror::at(machine.place.clone()), machine.place.folder.join(".coord-worker"));
-    mirror.start(true, None).await.unwrap();
+    mirror.start(true, Retention::default()).await.unwrap();
     machine.save(2);
     write_checkpoint(&with_worker, 3);
     mirror.finish(true).await.unwrap();

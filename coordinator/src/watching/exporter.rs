@@ -9,8 +9,19 @@ use super::history::View;
 use crate::folder::status::{RankStatus, State, Status};
 
 /// These are counted from zero, so that an alert sees the first one as an increase.
-const EXPECTED_EVENTS: [&str; 7] =
-    ["checkpoint", "checkpoint_failed", "loss", "rewound", "set_aside", "skipped", "slow"];
+const EXPECTED_EVENTS: [&str; 11] = [
+    "checkpoint",
+    "checkpoint_failed",
+    "diverged",
+    "loss",
+    "low_disk",
+    "recovered",
+    "rewound",
+    "set_aside",
+    "skipped",
+    "slow",
+    "thinned",
+];
 
 pub fn metrics(view: &View<'_>) -> Document {
     let mut out = Exposition::new("coord");

@@ -4,11 +4,13 @@
 //! The manifest is written last, and gives the job, the step and each file's size and checksum.
 
 mod checksum;
+mod finite;
 mod identity;
 mod manifest;
 mod read;
 mod write;
 
+pub use finite::{NotFinite, check_finite};
 pub use identity::{JOB_FILE, JobIdentity};
 pub use manifest::{
     Counters, FORMAT_VERSION, NewerFormat, Progress, counters, files, progress, seal, verify,

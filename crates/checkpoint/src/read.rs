@@ -41,6 +41,18 @@ impl TensorFile {
             .with_context(|| format!("cannot read tensor {name} of {}", self.path.display()))
     }
 
+    /// Gives a [`NotFinite`](crate::NotFinite) for the first tensor that is used and is not finite.
+    pub fn check_finite(&mut self) -> Result<()> {
+        let mut values = Vec::new();
+        for name in self.names() {
+            let shape = self.header.info(&name).map(|info| info.shape.clone()).unwrap_or_default();
+            values.resize(shape.iter().product(), 0.0);
+            self.read(&name, &shape, &mut values)?;
+            crate::check_finite(&name, &values)?;
+        }
+        Ok(())
+    }
+
     fn read_tensor(&mut self, name: &str, shape: &[usize], values: &mut [f32]) -> Result<()> {
         assert_eq!(values.len(), shape.iter().product::<usize>());
         let info = self.header.info(name).context("the file has no such tensor")?;

@@ -26,6 +26,10 @@ pub enum EventKind {
     /// No rank had the newest state, so steps are trained again.
     Rewound,
     Skipped,
+    /// The loss stays far above its earlier level.
+    Diverged,
+    /// It has come back.
+    Recovered,
     Checkpoint,
     CheckpointFailed,
     FolderMoved,
@@ -33,6 +37,10 @@ pub enum EventKind {
     FolderRestored,
     /// `metrics.jsonl` has lost steps that will not be trained again.
     MetricsMissing,
+    /// Old checkpoints were removed to make room.
+    Thinned,
+    /// The disk is short of room, and no checkpoint can be spared.
+    LowDisk,
     Stopped,
     Finished,
     Failed,

@@ -151,6 +151,11 @@ pub enum Report {
         reason: SaveReason,
         error: Option<String>,
     },
+    /// Weights that were to be saved hold NaN or infinity. A failed [`Report::Saved`] follows.
+    NotFinite {
+        stamp: Stamp,
+        tensor: String,
+    },
     /// `pace` is how long it has lately computed for each record.
     Beat {
         activity: Activity,

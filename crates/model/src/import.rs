@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use coord_checkpoint::{TensorFile, WEIGHTS_FILE};
+use anyhow::{Result, bail, ensure};
+use coord_checkpoint::{TensorFile, WEIGHTS_FILE, check_finite};
 use coord_compute::Backend;
 use coord_job::OrRefuse;
 use coord_job::random::derive;
@@ -83,13 +83,17 @@ impl Import {
     }
 }
 
-/// Refuses a safetensors file as [`initialize`] would, without a device.
+/// Refuses a safetensors file as [`initialize`] would, without a device, and one in which a tensor
+/// that the model uses holds NaN or infinity.
 pub fn check_importable(task: &dyn Task, file: &Path) -> Result<()> {
     let (mut import, mut staging) = (Import::open(file, task)?, Vec::new());
     for tensor in task.layout().tensors() {
         if let Some(stored) = import.stored_names.get(&tensor.name) {
             staging.resize(tensor.range.len(), 0.0);
             import.file.read(stored, &tensor.shape, &mut staging)?;
+            if let Err(error) = check_finite(stored, &staging) {
+                bail!("{}: {error}. Name weights from before their job diverged", file.display());
+            }
         }
     }
     Ok(())

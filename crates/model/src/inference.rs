@@ -10,7 +10,7 @@ use coord_job::{FeatureKind, FeatureSummary, ModelSpec, OrRefuse, refuse};
 use crate::api::{self, Example, Record, Settings};
 use crate::assembly::{Assembly, Parts};
 use crate::tasks::features::IDS;
-use crate::{Arena, Context, Features, Registry, Task, Weights, initialize};
+use crate::{Arena, Context, Features, Registry, Task, Weights, check_importable, initialize};
 
 /// A text, and the indices of the tokens at which to predict.
 #[derive(Clone)]
@@ -62,6 +62,7 @@ impl Query {
         backend.reserve(&model.limits())?;
         let weights = Weights::allocate(backend, &task)?;
         let missing = initialize(backend, &task, &weights, 0, Some(folder))?.missing;
+        check_importable(&task, &folder.join(coord_checkpoint::WEIGHTS_FILE)).or_refuse()?;
         let is_for_pairs =
             |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
         if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
@@ -69,7 +70,11 @@ impl Query {
         }
         let arena = Arena::allocate(backend, model.arena_len())?;
         model.compute(&mut Context::new(backend, &weights, &arena), 0..1, None)?;
-        Ok(std::mem::take(&mut logits.0.lock().unwrap_or_else(PoisonError::into_inner)))
+        let logits = std::mem::take(&mut *logits.0.lock().unwrap_or_else(PoisonError::into_inner));
+        if logits.iter().flatten().any(|logit| !logit.is_finite()) {
+            refuse!("its predictions are not finite. Name weights from before their job diverged");
+        }
+        Ok(logits)
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use coord_job::{Report, SaveReason, Stamp, draft_folder};
 use coord_proto::wire::FolderWanted;
-use coord_trainer::Snapshot;
+use coord_trainer::{NotFinite, Snapshot};
 
 use crate::job_folder::JobFolder;
 use crate::link::Reporter;
@@ -26,6 +26,9 @@ pub fn write_in_background(
         // Any other checkpoint is synced where it is collected.
         let is_only_copy = reason == SaveReason::Orphaned;
         let result = snapshot.and_then(|it| persist(&it, &job_folder, stamp, is_only_copy));
+        if let Some(NotFinite(tensor)) = result.as_ref().err().and_then(|it| it.downcast_ref()) {
+            reporter.report(Report::NotFinite { stamp, tensor: tensor.clone() });
+        }
         let error = result.err().map(|error| format!("{error:#}"));
         reporter.report(Report::Saved { stamp, reason, error });
     });

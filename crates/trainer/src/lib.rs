@@ -21,6 +21,7 @@ mod step;
 mod trainer;
 mod workspace;
 
+pub use coord_checkpoint::NotFinite;
 pub use eval_plan::evaluation_records;
 pub use feed::{BadRecord, BlockSource};
 pub use order::ORDER_VERSION;

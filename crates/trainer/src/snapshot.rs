@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use bytemuck::allocation::try_zeroed_vec;
-use coord_checkpoint::{Checkpoint, Progress, Tensor, Values};
+use coord_checkpoint::{Checkpoint, Progress, Tensor, Values, check_finite};
 use coord_compute::{Backend, Buffer};
 use coord_model::{Layout, Task};
 
@@ -92,6 +92,21 @@ impl Values for Source<'_> {
     }
 }
 
+/// A tensor whose values are checked on their way to the disk, if they are weights.
+struct Checked<'a> {
+    source: Source<'a>,
+    weights_name: Option<&'a str>,
+}
+
+impl Values for Checked<'_> {
+    fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        self.source.each_run(&mut |run| {
+            self.weights_name.map_or(Ok(()), |name| check_finite(name, run))?;
+            take(run)
+        })
+    }
+}
+
 impl Snapshot {
     pub(crate) fn take(
         replica: &mut Replica,
@@ -120,7 +135,8 @@ impl Snapshot {
     }
 
     /// Writes a checkpoint into `dir`, which is made if need be. Once training has gone on, a
-    /// snapshot that has been written may fail to be written again.
+    /// snapshot that has been written may fail to be written again. Weights that are not finite give
+    /// a [`NotFinite`](coord_checkpoint::NotFinite).
     pub fn write(&self, dir: &Path) -> Result<()> {
         let moments = self.moment_prefixes.into_iter().zip(1..);
         let checkpoint = Checkpoint {
@@ -132,16 +148,19 @@ impl Snapshot {
         checkpoint.write_with(dir, Some(self.standing.counters()))
     }
 
-    fn tensors(&self, prefix: &str, flat: usize) -> impl Iterator<Item = Tensor<'_, Source<'_>>> {
+    fn tensors(&self, prefix: &str, flat: usize) -> impl Iterator<Item = Tensor<'_, Checked<'_>>> {
         let tensors = self.layout.tensors();
         tensors.iter().enumerate().map(move |(index, tensor)| Tensor {
             name: format!("{prefix}{}", tensor.name),
             shape: &tensor.shape,
-            values: match &self.held {
-                Held::Copied { values, .. } => {
-                    Source::Copied(&values[flat * self.layout.buffer_len()..][tensor.range.clone()])
-                }
-                Held::Lent(loans) => Source::Lent(&loans[flat * tensors.len() + index]),
+            values: Checked {
+                weights_name: (flat == 0).then_some(&tensor.name),
+                source: match &self.held {
+                    Held::Copied { values, .. } => Source::Copied(
+                        &values[flat * self.layout.buffer_len()..][tensor.range.clone()],
+                    ),
+                    Held::Lent(loans) => Source::Lent(&loans[flat * tensors.len() + index]),
+                },
             },
             transposed: tensor.transposed,
         })

@@ -37,6 +37,9 @@ impl From<Report> for wire::FromRank {
                 reason: wire::SaveReason::from(reason).into(),
                 error,
             }),
+            Report::NotFinite { stamp, tensor } => {
+                Message::NotFinite(wire::NotFinite { stamp: Some(stamp.into()), tensor })
+            }
             Report::Beat { activity, pace } => Message::Beat(wire::Beat {
                 activity: wire::Activity::from(activity).into(),
                 nanoseconds_per_record: pace.map(|pace| pace.as_nanos() as u64),
@@ -90,6 +93,9 @@ impl TryFrom<wire::FromRank> for Report {
                 reason: wire::SaveReason::try_from(reason)?.into(),
                 error,
             },
+            Message::NotFinite(wire::NotFinite { stamp, tensor }) => {
+                Self::NotFinite { stamp: required(stamp)?, tensor }
+            }
             Message::Beat(wire::Beat { activity, nanoseconds_per_record }) => Self::Beat {
                 activity: wire::Activity::try_from(activity)?.into(),
                 pace: nanoseconds_per_record.map(Duration::from_nanos),

@@ -47,6 +47,9 @@ const EVENTS = new Map([
   ["stopped", ["neutral", "Stopped"]],
   ["finished", ["neutral", "Finished"]],
   ["checkpoint", ["good", "Checkpoint"]],
+  ["recovered", ["neutral", "Loss came back"]],
+  ["thinned", ["warning", "Checkpoints thinned"]],
+  ["low_disk", ["warning", "Disk nearly full"]],
   ["slow", ["warning", "Straggler"]],
   ["waiting", ["warning", "Waiting"]],
   ["skipped", ["warning", "Step skipped"]],
@@ -58,6 +61,7 @@ const EVENTS = new Map([
   ["set_aside", ["failure", "Set aside"]],
   ["disconnected", ["failure", "Disconnected"]],
   ["checkpoint_failed", ["failure", "Not saved"]],
+  ["diverged", ["failure", "Diverged"]],
   ["failed", ["failure", "Failed"]],
 ]);
 const SHAPES = {

@@ -1,0 +1,165 @@
+//! Follows the job's loss, and fails a job that ends diverged.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use coord_job::{EventKind, Job, StepMetrics};
+use serde::Deserialize;
+
+use super::{Done, Driver};
+use crate::divergence::{Change, Detector, Divergence, SoundSteps};
+use crate::folder::Tail;
+use crate::machine::Outcome;
+
+/// Of a diverged step's records, this many are named in the error.
+const RECORDS_SHOWN: usize = 8;
+
+pub struct Soundness {
+    detector: Detector,
+    global_batch: u32,
+    /// The last step that the detector has seen.
+    step: u64,
+    is_evaluation_finite: bool,
+}
+
+impl Soundness {
+    pub fn new(job: &Job) -> Self {
+        let global_batch = job.recipe.global_batch;
+        Self {
+            detector: Detector::new(global_batch),
+            global_batch,
+            step: 0,
+            is_evaluation_finite: true,
+        }
+    }
+
+    pub fn note_evaluation(&mut self, results: &BTreeMap<String, f64>) {
+        self.is_evaluation_finite = results.get("loss").is_none_or(|loss| loss.is_finite());
+    }
+}
+
+impl Driver<'_> {
+    /// Has the detector stand where it stood after step `last`.
+    pub(super) fn replay_losses(&mut self, last: u64) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Line {
+            step: u64,
+            loss: Option<f64>,
+            #[serde(default)]
+            skipped: bool,
+        }
+        self.journal.flush();
+        let Soundness { detector, global_batch, step, .. } = &mut self.soundness;
+        (*detector, *step) = (Detector::new(*global_batch), 0);
+        Tail::new(self.journal.metrics.path()).read(u64::MAX, |line| {
+            if let Ok(line) = serde_json::from_slice::<Line>(line)
+                && line.step <= last
+            {
+                detector.push(line.step, line.loss, line.skipped);
+                *step = line.step;
+            }
+        })?;
+        self.pruner.retention.note_sound(detector.sound_steps().clone());
+        Ok(())
+    }
+
+    pub(super) fn forget_losses_after(&mut self, step: u64) -> Result<()> {
+        if self.soundness.step > step { self.replay_losses(step) } else { Ok(()) }
+    }
+
+    pub(super) fn follow_loss(&mut self, metrics: &StepMetrics) {
+        let change = self.soundness.detector.push(metrics.step, metrics.loss, metrics.skipped);
+        self.soundness.step = metrics.step;
+        let sound = self.soundness.detector.sound_steps();
+        self.pruner.retention.note_sound(sound.clone());
+        // The checkpoint before it was kept in case this one turned out bad.
+        if self.unproven_checkpoint.take_if(|step| *step <= sound.last).is_some() {
+            let (pruner, newest) = (self.pruner.clone(), self.saved_step);
+            self.tasks.spawn_blocking(move || {
+                pruner.prune(newest);
+                Done::Nothing
+            });
+        }
+        match change {
+            Some(Change::Diverged(divergence)) => {
+                let reason = format!(
+                    "{divergence}. Unless it comes back, the job will fail. {}",
+                    self.last_sound_weights()
+                );
+                self.journal.record_now(EventKind::Diverged, reason);
+            }
+            Some(Change::Recovered { loss }) => {
+                let reason = format!("the loss has come back to {loss:.2}");
+                self.journal.record_now(EventKind::Recovered, reason);
+            }
+            None => {}
+        }
+    }
+
+    /// Turns the end of a job that has diverged into a failure.
+    pub(super) fn judge(&mut self, outcome: Outcome, job: &Job) -> Outcome {
+        let mut records = String::new();
+        let cause = match &outcome {
+            Outcome::Diverged { step, records: ids } => {
+                let shown = ids.iter().take(RECORDS_SHOWN).map(|&id| self.shards.locate(id));
+                records = format!(
+                    "\nStep {step}'s records begin with these, in case they are the cause (events.jsonl has more):\n  {}",
+                    shown.collect::<Vec<_>>().join("\n  ")
+                );
+                Divergence::Skipped { since: *step }.to_string()
+            }
+            Outcome::NotFinite { step, tensor } => {
+                format!(
+                    "after step {step}, tensor {tensor} is not finite, so that step is not saved"
+                )
+            }
+            Outcome::Finished if !job.train && !self.soundness.is_evaluation_finite => {
+                return Outcome::Failed("the evaluation's loss is not finite. Name weights from before their job diverged".into());
+            }
+            Outcome::Finished | Outcome::Stopped if job.train => match self.verdict_at_saved_step()
+            {
+                Err(error) => return Outcome::Failed(format!("{error:#}")),
+                Ok(None) => return self.end_soundly(outcome),
+                Ok(Some(cause)) if outcome == Outcome::Finished => cause,
+                Ok(Some(cause)) => {
+                    self.journal.warn(&format!("{cause}. {}", self.last_sound_weights()));
+                    return outcome;
+                }
+            },
+            _ => return outcome,
+        };
+        Outcome::Failed(format!(
+            "the job has diverged, and exports no model: {cause}. {}. Start again in another --output_dir, with a lower --learning_rate or a longer warm-up{records}",
+            self.last_sound_weights()
+        ))
+    }
+
+    /// The metrics may go further than the checkpoint that the job ends with.
+    fn verdict_at_saved_step(&mut self) -> Result<Option<String>> {
+        self.saved_step.into_iter().try_for_each(|step| self.forget_losses_after(step))?;
+        let Soundness { detector, is_evaluation_finite, .. } = &self.soundness;
+        let evaluation =
+            (!is_evaluation_finite).then(|| "the evaluation's loss is not finite".into());
+        Ok(detector.verdict().map(|divergence| divergence.to_string()).or(evaluation))
+    }
+
+    /// No later loss will vouch for the last checkpoint, so it is taken for sound if nothing is in doubt.
+    fn end_soundly(&mut self, outcome: Outcome) -> Outcome {
+        let sound = self.soundness.detector.sound_steps().clone();
+        let is_beyond_doubt = |&step: &u64| outcome == Outcome::Finished || step <= sound.last + 1;
+        if let Some(last) = self.saved_step.filter(is_beyond_doubt) {
+            self.pruner.retention.note_sound(SoundSteps { last, ..sound });
+            self.pruner.prune(self.saved_step);
+        }
+        outcome
+    }
+
+    fn last_sound_weights(&self) -> String {
+        match self.pruner.last_sound(self.saved_step) {
+            Some(name) => {
+                format!("The last sound checkpoint, {name}, is kept for --init_checkpoint")
+            }
+            None => "No checkpoint is from before that".into(),
+        }
+    }
+}

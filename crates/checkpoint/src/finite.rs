@@ -1,0 +1,21 @@
+//! Weights that hold a NaN or an infinity are of no use, so they are neither saved nor loaded.
+
+use std::fmt;
+
+/// With the name of the tensor.
+#[derive(Debug)]
+pub struct NotFinite(pub String);
+
+impl fmt::Display for NotFinite {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "tensor {} is not finite: it holds NaN or infinity", self.0)
+    }
+}
+
+impl std::error::Error for NotFinite {}
+
+pub fn check_finite(name: &str, values: &[f32]) -> Result<(), NotFinite> {
+    // Unlike `all`, a loop with no early exit is vectorised.
+    let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
+    if is_finite { Ok(()) } else { Err(NotFinite(name.into())) }
+}
