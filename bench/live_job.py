@@ -120,6 +120,8 @@ class LiveJob:
         self.output_dir, self.keys, self.log = folder / "out", folder / "keys", folder / "log"
         self.hosts: list[Host] = []
         self.flags: dict[str, object] = {}
+        # A descriptor for the launch to write to, in place of the log.
+        self.output: int | None = None
         self.coordinator: subprocess.Popen[bytes] | None = None
         programs.run(programs.command("coord", "keys", self.keys))
 
@@ -150,7 +152,8 @@ class LiveJob:
         flags = self.recipe | where | {"output_dir": self.output_dir} | self.flags
         with self.log.open("ab") as log:
             words = [*self.prefix, *programs.command("coord", "launch", **flags)]
-            self.coordinator = subprocess.Popen(words, stdout=log, stderr=log)
+            output = self.output or log
+            self.coordinator = subprocess.Popen(words, stdout=output, stderr=output)
 
     def kill_coordinator(self) -> None:
         if self.coordinator:

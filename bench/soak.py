@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from live_job import LiveJob, footprint, small_recipe
+from accidents import Accidents, enter_own_mounts, small_disk
+from live_job import Host, LiveJob, footprint, small_recipe
 
 HOSTS = 4
 # A rank that has trained this long starts with a clean record, so none is set aside.
@@ -77,14 +78,16 @@ class Faults:
         }
 
 
-def soak(job: LiveJob, count: int, dice: random.Random) -> dict[str, list[tuple[float, int]]]:
+def soak(
+    job: LiveJob, accidents: Accidents, count: int, dice: random.Random
+) -> dict[str, list[tuple[float, int]]]:
     """The coordinator is killed only in the first fifth, so that the last one can show a leak.
     Returns the footprints after each later fault."""
     faults, struck = Faults(job, dice), Counter[str]()
     footprints: dict[str, list[tuple[float, int]]] = {"coordinator": [], "worker": [], "rank": []}
     survivor = job.trains_on(HOSTS, steps=STEPS_BETWEEN_FAULTS)[0]
     for number in range(count):
-        choices = faults.of_ranks_and_hosts()
+        choices = faults.of_ranks_and_hosts() | accidents.all()
         is_early = number < count // 5
         name = dice.choice([*choices, *["coordinator killed"] * (3 * is_early)])
         struck[name] += 1
@@ -116,21 +119,27 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--heartbeat_timeout", default="1s")
     flags = parser.parse_args()
+    enter_own_mounts()
     with (
         tempfile.TemporaryDirectory() as folder,
+        small_disk(Path(folder) / "jobs-disk") as jobs_disk,
+        small_disk(Path(folder) / "workers-disk") as workers_disk,
         LiveJob(Path(folder), small_recipe(Path(folder), shards=8)) as job,
     ):
-        for _ in range(HOSTS):
+        job.output_dir = jobs_disk / "runs" / "out"
+        accidents = Accidents(job, jobs_disk, workers_disk)
+        job.list_host(Host(workers_disk / "host-0", job.keys))
+        for _ in range(1, HOSTS):
             job.add_host()
         job.launch(
             heartbeat_timeout=flags.heartbeat_timeout,
             save_checkpoints_steps=100,
             keep_checkpoint_max=2,
         )
-        footprints = soak(job, flags.faults, random.Random(flags.seed))
+        footprints = soak(job, accidents, flags.faults, random.Random(flags.seed))
         job.stop()
         flat = [is_flat(name, samples) for name, samples in footprints.items()]
-        left = [path for host in job.hosts for path in (host.state_dir / "jobs-1").iterdir()]
+        left = [path for host in job.hosts for path in host.state_dir.glob("jobs-1/*")]
         rewinds, worst = job.events("rewound"), job.check_same_run()
         print(
             f"{len(job.metrics())} steps with an undisturbed run's batches; losses within {worst:.0e}"

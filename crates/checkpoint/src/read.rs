@@ -41,7 +41,7 @@ impl TensorFile {
             .with_context(|| format!("cannot read tensor {name} of {}", self.path.display()))
     }
 
-    /// Gives a [`NotFinite`](crate::NotFinite) for the first tensor that is used and is not finite.
+    /// Gives a [`NotFinite`](crate::NotFinite) for the first tensor that is not finite.
     pub fn check_finite(&mut self) -> Result<()> {
         let mut values = Vec::new();
         for name in self.names() {
