@@ -155,24 +155,28 @@ fn stored_job(version: u32) -> Sandbox {
 }
 
 #[test]
-fn a_job_folder_of_format_version_2_resumes() {
-    let sandbox = stored_job(2);
-    let id = || {
-        serde_json::from_slice::<Value>(&sandbox.read("job/cluster.json")).unwrap()["job"].take()
-    };
-    let stored_id = id();
-    sandbox
-        .coord("launch --config job/coord.toml --num_train_steps 4")
-        .exits(0, &["resuming from job/checkpoint-2"]);
-    assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
-    assert_eq!(id(), stored_id);
+fn job_folders_of_format_versions_2_and_3_resume() {
+    // The release that stored version 2 evaluated the first records.
+    for (version, flags) in [(2, "--eval_order sequential"), (3, "")] {
+        let sandbox = stored_job(version);
+        let field = |file: &str, key: &str| {
+            serde_json::from_slice::<Value>(&sandbox.read(file)).unwrap()[key].take()
+        };
+        let (name, id) = (field("job/cluster.json", "job"), field("job/job.json", "id"));
+        sandbox
+            .coord(&format!("launch --config job/coord.toml --num_train_steps 4 {flags}"))
+            .exits(0, &["resuming from job/checkpoint-2"]);
+        assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
+        assert_eq!(field("job/cluster.json", "job"), name);
+        assert_eq!(field("job/checkpoint-4/checkpoint.json", "job") == id, version == 3);
 
-    let [ours, stored] =
-        ["job", "continued"].map(|job| sandbox.json_lines(&format!("{job}/evaluations.jsonl")));
-    assert_eq!((ours.len(), stored.len()), (2, 2));
-    for (ours, stored) in ours.iter().zip(&stored) {
-        let ratio = ours["loss"].as_f64().unwrap() / stored["loss"].as_f64().unwrap();
-        assert!((ratio - 1.0).abs() < 1e-4, "{ours} against {stored}");
+        let [ours, stored] =
+            ["job", "continued"].map(|job| sandbox.json_lines(&format!("{job}/evaluations.jsonl")));
+        assert_eq!((ours.len(), stored.len()), (2, 2));
+        for (ours, stored) in ours.iter().zip(&stored) {
+            let ratio = ours["loss"].as_f64().unwrap() / stored["loss"].as_f64().unwrap();
+            assert!((ratio - 1.0).abs() < 1e-4, "{ours} against {stored}");
+        }
     }
 }
 

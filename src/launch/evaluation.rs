@@ -17,7 +17,8 @@ use crate::cli::launch_flags::{EvalOrder, EvalSteps, LaunchFlags};
 /// How a stored job has evaluated so far. It goes on so, to keep its scores comparable.
 pub struct Precedent {
     eval_file: Vec<String>,
-    order: EvalOrder,
+    /// `None` for the releases that stored none, and read the first records.
+    order: Option<EvalOrder>,
 }
 
 impl Precedent {
@@ -31,8 +32,7 @@ impl Precedent {
         let get = |key| settings.get(key).cloned();
         Some(Self {
             eval_file: get("eval_file").and_then(|list| list.try_into().ok()).unwrap_or_default(),
-            // The releases that stored no order had only this one.
-            order: get("eval_order").map_or(Ok(EvalOrder::Sequential), |it| it.try_into()).ok()?,
+            order: get("eval_order").map(|it| it.try_into()).transpose().ok()?,
         })
     }
 }
@@ -69,7 +69,17 @@ pub fn settle(
     let precedent = earlier.and_then(|earlier| earlier.evaluation.as_ref()).filter(|precedent| {
         flags.eval_order == EvalOrder::Auto && flags.trains() && precedent.eval_file == eval_file
     });
-    flags.eval_order = precedent.map_or(flags.eval_order, |precedent| precedent.order);
+    let dataset = held_out.unwrap_or(data);
+    let evaluated = dataset.spec();
+    let steps = match flags.max_eval_steps {
+        EvalSteps::All => None,
+        EvalSteps::Batches(batches) => Some(batches),
+    };
+    // The first records may all be of one file, and such a score is not worth continuing.
+    let asked = steps.map(|steps| steps.saturating_mul(flags.eval_batch_size.into()));
+    let reads_all = asked.is_none_or(|asked| asked >= evaluated.records());
+    let unnamed = reads_all.then_some(EvalOrder::Sequential);
+    flags.eval_order = precedent.and_then(|it| it.order.or(unnamed)).unwrap_or(flags.eval_order);
     if flags.eval_order == EvalOrder::Auto && !flags.is_googles_dialect {
         flags.eval_order = EvalOrder::Sample;
     }
@@ -77,8 +87,6 @@ pub fn settle(
         return Ok(None);
     }
 
-    let dataset = held_out.unwrap_or(data);
-    let evaluated = dataset.spec();
     let is_googles_file =
         files.are_shards && evaluated.shards.len() == 1 && dataset.token_format().is_none();
     let order = match flags.eval_order {
@@ -86,24 +94,13 @@ pub fn settle(
         EvalOrder::Auto if is_googles_file => Order::Sequential,
         EvalOrder::Auto | EvalOrder::Sample => Order::Sample,
     };
-    let steps = match flags.max_eval_steps {
-        EvalSteps::All => None,
-        EvalSteps::Batches(batches) => Some(batches),
-    };
-    if precedent.is_some() && order == Order::Sequential && steps.is_some() && !is_googles_file {
-        tracing::warn!(
-            "this job has so far evaluated the first records of its input, and goes on so, to keep \
-             its scores comparable. Give --eval_order sample to score all of the input evenly"
-        );
-    }
 
     let has_training_data = match earlier {
         _ if files.share_text_with_training => Some(true),
         _ if flags.trains() => Some(share_a_shard(&evaluated, &data.spec())),
         Some(earlier) if share_a_shard(&evaluated, &earlier.data) => Some(true),
-        // Google's script takes held-out records as --input_file too.
-        _ if flags.eval_file.is_empty() => None,
-        _ => Some(false),
+        // The model may have been trained on anything, and text makes other shards each time.
+        _ => None,
     };
     Ok(Some(Evaluation {
         batch: flags.eval_batch_size,

@@ -66,6 +66,10 @@ impl Request {
         for inputs in self.held_out.iter().chain([&self.inputs]) {
             coord_os::privacy::inherit_from(inputs.paths(), &output_dir);
         }
+        // So do those of an earlier job. A name that is no path is the hub's.
+        let given = [&self.flags.init_checkpoint, &self.flags.vocab_file].into_iter().flatten();
+        let given: Vec<_> = given.filter(|path| path.exists() || Url::is_one(path)).collect();
+        coord_os::privacy::inherit_from(&given, &output_dir);
     }
 
     fn mention_idle_flags(&self) {

@@ -64,10 +64,10 @@ impl StateInJob {
         Ok(path)
     }
 
-    /// It outlasts a launch only while it holds a checkpoint.
+    /// It outlasts a launch only while it holds what was not collected.
     pub fn remove_unless_needed(&self) {
         let path = self.path();
-        if !coord_worker::holds_checkpoints(&path) {
+        if !coord_worker::holds_uncollected(&path) {
             let _ = std::fs::remove_dir_all(path);
         }
     }

@@ -24,21 +24,28 @@ fn a_job_that_ends_diverged_fails_and_exports_nothing_however_often_it_is_launch
         ("high", "--learning_rate 10 --num_train_steps 20", "far above its earlier 6."),
         ("short", "--learning_rate 10 --num_train_steps 3", "far above its earlier 6."),
         ("skipped", "--learning_rate 1e30 --num_train_steps 8", "not been finite since step 3"),
-        ("evaluated", "--learning_rate 1e30 --num_train_steps 2 --do_eval", "evaluation's loss"),
+        // The first update is zero, so only the last one spoils these.
+        ("last", "--learning_rate 10 --num_train_steps 2", "far above its earlier 6."),
+        ("overflowed", "--learning_rate 1e30 --num_train_steps 2", "loss is not finite"),
         (
             "infinite",
             "--learning_rate 3e38 --num_warmup_steps 0 --num_train_steps 1",
             "tensor bert.",
         ),
     ] {
-        for _ in 0..2 {
+        for has_lost_metrics in [false, false, true] {
+            if has_lost_metrics {
+                sandbox.write(&format!("{job}/metrics.jsonl"), "");
+            }
             let ended = sandbox.launch(&format!("--output_dir {job} {flags}"));
+            let cause = if has_lost_metrics { "exports no model" } else { cause };
             assert_eq!(ended.exits(1, &["has diverged", cause]).stdout, "");
             assert!(!sandbox.path(job).join("final").exists());
             assert_eq!(sandbox.status(job)["state"], "failed");
         }
     }
     assert!(!sandbox.list("infinite").iter().any(|name| name.contains("checkpoint")));
+    sandbox.launch("--output_dir next --init_checkpoint high").refused(&["job has diverged"]);
 }
 
 #[test]
@@ -58,8 +65,8 @@ fn the_last_checkpoint_before_the_loss_rose_outlasts_any_retention_and_a_stop() 
     let flags = format!("{RISING_RATE} --save_checkpoints_steps 2 --keep_checkpoint_max 1");
     let mut job = Job::start(&sandbox, &flags);
     let event = job.await_event("diverged", &["far above", "out/checkpoint-"]);
-    sandbox.coord("stop out").succeeds();
-    job.take_launch().wait().exits(0, &["stopped at step"]);
+    job.launch().signal(rustix::process::Signal::TERM);
+    job.take_launch().wait().exits(1, &["has saved and stopped, but it has diverged"]);
     let [sound, stopped] = checkpoints(&sandbox)[..] else { panic!("{:?}", sandbox.list("out")) };
     assert!(event["reason"].as_str().unwrap().contains(&format!("out/checkpoint-{sound},")));
     // An untrained model's loss is ln 300 + ln 2 = 6.4.
@@ -75,8 +82,10 @@ fn the_last_checkpoint_before_the_loss_rose_outlasts_any_retention_and_a_stop() 
     assert!(!sandbox.path("out/final").exists());
     assert_eq!(job.events("diverged").len(), 1);
 
-    let again = format!("--output_dir again --init_checkpoint out/checkpoint-{sound}");
-    sandbox.launch(&format!("{again} --num_train_steps 30")).succeeds();
+    let weights = |name: &str| sandbox.read(&format!("{name}/model.safetensors"));
+    // The first update is zero.
+    sandbox.launch("--output_dir again --init_checkpoint out --num_train_steps 1").succeeds();
+    assert!(weights("again/final") == weights(&format!("out/checkpoint-{sound}")));
 }
 
 #[test]

@@ -68,7 +68,14 @@ fn a_copy_of_a_folder_leaves_the_originals_ranks_alone() {
     let mut job = Job::start(&sandbox, "--nodes hosts.txt");
     let pids = job.trains_on(2, &[]);
     copy(&sandbox, "out", "copy");
+    copy(&sandbox, "out", "second");
     sandbox.coord("stop copy").exits(0, &["copy is a copy of", "left alone"]);
+    // As `cp -al` makes one.
+    fs::create_dir(sandbox.path("linked")).unwrap();
+    for name in [".coord-lock", "cluster.json", "job.json", "status.json"] {
+        fs::hard_link(sandbox.path("out").join(name), sandbox.path("linked").join(name)).unwrap();
+    }
+    sandbox.coord("stop linked").refused(&["linked is a copy of", "left alone"]);
 
     // As on another machine under the same path, where only the workers can tell.
     copy(&sandbox, "out", "far");
@@ -85,12 +92,14 @@ fn a_copy_of_a_folder_leaves_the_originals_ranks_alone() {
     // The original is the same folder under any name.
     fs::rename(sandbox.path("out"), sandbox.path("renamed")).unwrap();
     sandbox.coord("stop copy").exits(0, &["left alone"]);
+    sandbox.coord("stop second").exits(0, &["left alone"]);
+    sandbox.launch(&flags.replace("copy", "second")).refused(&["the worker is busy"]);
     sandbox.coord("stop renamed").exits(0, &["is saved on its hosts"]);
     assert!(pids.into_iter().all(is_gone));
 }
 
 #[test]
-fn a_damaged_cluster_record_is_made_again_and_costs_no_step() {
+fn a_damaged_or_deleted_cluster_record_is_made_again_and_costs_no_step() {
     let sandbox = Sandbox::with_shards(2);
     let worker = sandbox.worker("one", "--cpu_slots 2");
     sandbox.write_hosts(&[&worker]);
@@ -99,6 +108,10 @@ fn a_damaged_cluster_record_is_made_again_and_costs_no_step() {
     job.kill_coordinator();
     sandbox.write("out/cluster.json", &sandbox.read("out/cluster.json")[..20]);
     sandbox.coord("stop out").exits(1, &["out/cluster.json is damaged", "`coord launch` again"]);
+    job.launch_again("");
+    assert_eq!(job.trains_on(2, &[]), pids);
+    job.kill_coordinator();
+    fs::remove_file(sandbox.path("out/cluster.json")).unwrap();
     job.launch_again("");
     assert_eq!(job.trains_on(2, &[]), pids);
     assert!(job.events("rewound").is_empty());

@@ -97,6 +97,20 @@ fn what_is_made_from_a_corpus_is_as_private_as_that_corpus() {
             run(env!("CARGO_BIN_EXE_shard-tool"), &line);
         }
     }
+    set_mode(&sandbox.path("sample.txt"), 0o644);
+    let mut piped = command(
+        &sandbox,
+        env!("CARGO_BIN_EXE_shard-tool"),
+        "vocab - --size 300 --output_file private/piped.txt",
+    );
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    piped.stdin(reader);
+    let piped = sandbox.spawn(piped);
+    writer.write_all(&sandbox.read("sample.txt")).unwrap();
+    drop(writer);
+    piped.wait().succeeds();
+    let flags = "--output_dir private/next --init_checkpoint private/job --num_train_steps 1";
+    run(env!("CARGO_BIN_EXE_coord"), &format!("launch {launch} {flags} --dupe_factor 1"));
     assert_eq!(open_to_others(&sandbox.path("private")), [] as [PathBuf; 0]);
     let open = open_to_others(&sandbox.path("public"));
     for name in ["job/final/vocab.txt", "job/shards/vocab.txt", "vocab.txt", "shards/vocab.txt"] {

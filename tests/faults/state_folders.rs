@@ -88,7 +88,8 @@ fn a_worker_goes_on_after_its_state_is_emptied_removed_or_renamed() {
         pids = job.trains_on(1, &pids);
         assert!(!sandbox.list(&format!("{state}/block-cache")).is_empty());
         let jobs = sandbox.path(state).join("jobs-1");
-        assert!(jobs.join(&sandbox.list(jobs.to_str().unwrap())[0]).join("reports").exists());
+        let own = jobs.join(&sandbox.list(jobs.to_str().unwrap())[0]);
+        job.wait_for("its reports", |_| own.join("reports").exists());
     }
     assert!(job.events("checkpoint_failed").is_empty() && !sandbox.path("disk").exists());
     remove(&sandbox.path("other"));

@@ -43,10 +43,11 @@ fn a_partial_evaluation_scores_all_its_input() {
         let flags = format!("--eval_file {input} --max_eval_steps 12");
         let (found, ended) = score(&sandbox, &flags);
         assert!((found - expected).abs() < 0.12 * gap, "{input}: {found} against {expected}");
-        ended.exits(0, &[&format!("an even sample of 96 of the {total} records"), "held-out data"]);
+        let sample = format!("an even sample of 96 of the {total} records");
+        ended.exits(0, &[&sample, "may be training data"]);
         assert_eq!(
             coverage(&sandbox, "scores"),
-            json!({"records": 96, "total_records": total, "order": "sample", "training_data": false})
+            json!({"records": 96, "total_records": total, "order": "sample", "training_data": null})
         );
         let on_three_ranks = score(&sandbox, &format!("{flags} --ranks 3")).0;
         assert!((on_three_ranks - found).abs() < 1e-5 * found);
@@ -92,23 +93,26 @@ fn training_data_is_called_so_under_any_name() {
 }
 
 #[test]
-fn a_stored_job_keeps_its_order_until_it_is_given_another() {
-    let sandbox = Sandbox::new();
-    let mut copy = sandbox.command("cp", "-r");
-    copy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-version-2/.")).arg(".");
-    sandbox.spawn(copy).wait().succeeds();
-    // As the same command would, these settings name no order at any launch.
-    sandbox.write("coord.toml", sandbox.read("job/coord.toml"));
-    for (steps, flags, order) in [
+fn a_stored_job_keeps_its_order_only_if_that_has_scored_all_its_input() {
+    let whole = [
         (3, "", "sequential"),
         (4, "", "sequential"),
         (4, "--do_train=False", "sample"),
         (5, "--eval_order sample", "sample"),
         (6, "", "sample"),
-    ] {
-        let ended = sandbox.coord(&format!("launch --num_train_steps {steps} {flags}")).succeeds();
-        assert_eq!(coverage(&sandbox, "job")["order"], order, "{steps} {flags}");
-        assert_eq!(ended.stderr.contains("Give --eval_order sample"), order == "sequential");
+    ];
+    for (batches, launches) in [(100, &whole[..]), (1, &[(3, "", "sample")])] {
+        let sandbox = Sandbox::new();
+        let mut copy = sandbox.command("cp", "-r");
+        copy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-version-2/.")).arg(".");
+        sandbox.spawn(copy).wait().succeeds();
+        // As the same command would, these settings name no order at any launch.
+        sandbox.write("coord.toml", sandbox.read("job/coord.toml"));
+        for &(steps, flags, order) in launches {
+            let flags = format!("--num_train_steps {steps} --max_eval_steps {batches} {flags}");
+            sandbox.coord(&format!("launch {flags}")).succeeds();
+            assert_eq!(coverage(&sandbox, "job")["order"], order, "{flags}");
+        }
     }
 }
 

@@ -86,7 +86,8 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
 #[test]
 fn without_a_valid_subset_only_a_flag_asks_for_evaluation() {
     let sandbox = Sandbox::with_shards(1);
-    let job = "--dialect unicore --input_file shards --bert_config_file bert.json --threads 1";
+    let job =
+        "--dialect unicore --input_file shards --bert_config_file bert.json --threads 1 --lr 1e-3";
     start(&sandbox, &format!("{job} --max-update 1 --save-dir plain")).wait().succeeds();
     assert!(!sandbox.path("plain/eval_results.txt").exists());
 

@@ -15,7 +15,7 @@ impl Sandbox {
             self.command("find", &format!("{worker}/jobs-1 -type f -printf %P\\n")).output();
         let found = String::from_utf8(found.unwrap().stdout).unwrap();
         let paths = found.lines().filter_map(|path| Some(path.split_once('/')?.1.to_owned()));
-        let mut paths: Vec<_> = paths.filter(|path| path != "reports").collect();
+        let mut paths: Vec<_> = paths.filter(|path| path != "reports" && path != "owner").collect();
         paths.sort();
         paths
     }

@@ -43,7 +43,7 @@ use programs::ProgramService;
 pub use programs::reap;
 use service::{Host, Service};
 use state::StateFolder;
-pub use state::{holds_checkpoints, is_in_use};
+pub use state::{holds_uncollected, is_in_use};
 
 /// The hidden subcommands by which a worker runs its own executable: as a rank, and to call
 /// [`print_visible_gpus`].

@@ -177,10 +177,10 @@ pub fn is_in_use(root: &Path) -> bool {
         .is_ok_and(|lock| matches!(files::try_lock_shared(&lock), Err(TryLockError::WouldBlock)))
 }
 
-/// Whether the state folder holds a checkpoint that no coordinator has collected.
-pub fn holds_checkpoints(root: &Path) -> bool {
+/// Whether the state folder holds what no coordinator has collected.
+pub fn holds_uncollected(root: &Path) -> bool {
     let mut jobs = fs::read_dir(root.join(JOBS_FOLDER)).into_iter().flatten().flatten();
-    jobs.any(|job| !crate::job::store::checkpoints_in(&job.path()).is_empty())
+    jobs.any(|job| crate::job::store::is_needed(&job.path()))
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
-//! Tells from a job's losses whether it has diverged. It is a function of the metrics alone, so a
-//! resumed job comes to the same result by reading them again.
+//! Tells from a job's losses whether it has diverged. It is a function of the metrics, so a resumed
+//! job comes to the same result by reading them again.
 
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::fmt;
+
+use serde::{Deserialize, Serialize};
 
 /// The loss is judged by its median over this many steps, so a short spike counts for nothing.
 const WINDOW: usize = 20;
@@ -25,6 +27,15 @@ pub struct SoundSteps {
     pub before_divergences: Vec<u64>,
 }
 
+/// What `status.json` says of a job that has diverged, which outlasts the loss of its metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Diverged {
+    pub last_sound_step: u64,
+    /// Each is `None` if it is not finite.
+    level: Option<f64>,
+    loss: Option<f64>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Divergence {
     /// The gradient has not been finite since this step.
@@ -39,7 +50,7 @@ impl fmt::Display for Divergence {
             Self::Skipped { since } => {
                 write!(formatter, "the gradient has not been finite since step {since}")
             }
-            Self::Loss { level, loss } if loss.is_finite() => {
+            Self::Loss { level, loss } if loss < f32::MAX.into() => {
                 write!(formatter, "the loss is {loss:.2}, far above its earlier {level:.2}")
             }
             Self::Loss { .. } => formatter.write_str("the loss is not finite"),
@@ -62,6 +73,8 @@ pub struct Detector {
     level: f64,
     has_diverged: bool,
     skipped_since: Option<u64>,
+    /// The loss of the newest weights, if no step has followed and their update raised it much.
+    loss_after_update: Option<f64>,
     sound: SoundSteps,
 }
 
@@ -74,13 +87,14 @@ impl Detector {
             level: f64::INFINITY,
             has_diverged: false,
             skipped_since: None,
+            loss_after_update: None,
             sound: SoundSteps::default(),
         }
     }
 
     pub fn push(&mut self, step: u64, loss: Option<f64>, is_skipped: bool) -> Option<Change> {
         self.skipped_since = is_skipped.then(|| self.skipped_since.unwrap_or(step));
-        self.first_loss = self.first_loss.or(loss);
+        (self.first_loss, self.loss_after_update) = (self.first_loss.or(loss), None);
         if self.recent.len() == WINDOW {
             self.recent.pop_front();
         }
@@ -105,6 +119,29 @@ impl Detector {
         Some(Change::Diverged(Divergence::Loss { level: self.level, loss: median }))
     }
 
+    /// Takes the `loss_rise` of the step that was pushed last.
+    pub fn note_rise(&mut self, rise: Option<f64>) {
+        self.loss_after_update = self.recent.back().zip(rise).map(|((_, loss), rise)| loss + rise);
+    }
+
+    /// While the loss is far above its level, or with `is_at_end` whenever there is a verdict.
+    pub fn diverged(&self, is_at_end: bool) -> Option<Diverged> {
+        let loss = match self.verdict().filter(|_| is_at_end || self.has_diverged)? {
+            Divergence::Loss { loss, .. } => loss,
+            Divergence::Skipped { .. } => f64::INFINITY,
+        };
+        let [level, loss] = [self.level, loss].map(|it| it.is_finite().then_some(it));
+        Some(Diverged { last_sound_step: self.sound.last, level, loss })
+    }
+
+    /// In place of the losses up to `step` that showed it.
+    pub fn recall(&mut self, step: u64, Diverged { last_sound_step, level, loss }: Diverged) {
+        self.level = self.level.min(level.unwrap_or(f64::INFINITY));
+        self.recent = [(step, loss.unwrap_or(f64::INFINITY))].into();
+        (self.has_diverged, self.sound.last) = (true, last_sound_step);
+        self.sound.before_divergences.push(last_sound_step);
+    }
+
     /// What is wrong with the job, were it to end here.
     pub fn verdict(&self) -> Option<Divergence> {
         let &(step, last) = self.recent.back()?;
@@ -119,7 +156,9 @@ impl Detector {
             true => mean > self.limit(NORMAL),
             false => mean.min(last) > self.limit(FAR_AT_THE_END),
         };
-        is_high.then_some(Divergence::Loss { level: self.level, loss: mean })
+        let after_update = self.loss_after_update.filter(|&loss| loss > self.limit(FAR_AT_THE_END));
+        let loss = is_high.then_some(mean).or(after_update)?;
+        Some(Divergence::Loss { level: self.level, loss })
     }
 
     pub fn sound_steps(&self) -> &SoundSteps {

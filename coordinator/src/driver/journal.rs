@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::voice::{About, Voice};
 use crate::TensorBoard;
+use crate::divergence::Diverged;
 use crate::folder::status::{IdleHost, RankStatus, State, Status};
 use crate::folder::{Durability, EVALUATIONS_FILE, EVENTS_FILE, JobFolder, Log, METRICS_FILE};
 use crate::machine::{Outcome, WaitReason};
@@ -60,6 +61,7 @@ impl<'a> Journal<'a> {
         // A damaged status must not keep a job from resuming.
         let earlier = folder.earlier_status().ok().flatten();
         let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
+        let diverged = earlier.as_ref().and_then(|earlier| earlier.diverged);
         let log = |name| Log::open(folder.location(), name);
         Ok(Self {
             folder,
@@ -69,7 +71,13 @@ impl<'a> Journal<'a> {
             events: log(EVENTS_FILE)?,
             tensorboard,
             voice: Voice::new(folder.location(), Progress::new(job.steps, log_interval)),
-            status: Status { step, last_step: job.steps, generation, ..Status::default() },
+            status: Status {
+                step,
+                last_step: job.steps,
+                generation,
+                diverged,
+                ..Status::default()
+            },
             profile: Profile::default(),
             published: Status::default(),
             earlier,
@@ -95,6 +103,14 @@ impl<'a> Journal<'a> {
 
     pub fn generation(&self) -> u64 {
         self.status.generation
+    }
+
+    pub fn diverged(&self) -> Option<Diverged> {
+        self.status.diverged
+    }
+
+    pub fn note_diverged(&mut self, diverged: Option<Diverged>) {
+        self.status.diverged = diverged;
     }
 
     pub fn note_generation(&mut self, generation: u64, ranks: Vec<RankStatus>) {

@@ -47,18 +47,27 @@ impl Driver<'_> {
             loss: Option<f64>,
             #[serde(default)]
             skipped: bool,
+            loss_rise: Option<f64>,
         }
         self.journal.flush();
         let Soundness { detector, global_batch, step, .. } = &mut self.soundness;
         (*detector, *step) = (Detector::new(*global_batch), 0);
+        let mut count = 0;
         Tail::new(self.journal.metrics.path()).read(u64::MAX, |line| {
             if let Ok(line) = serde_json::from_slice::<Line>(line)
                 && line.step <= last
             {
                 detector.push(line.step, line.loss, line.skipped);
-                *step = line.step;
+                detector.note_rise(line.loss_rise);
+                (*step, count) = (line.step, count + 1);
             }
         })?;
+        let reached = self.saved_step.unwrap_or(0).min(last).max(*step);
+        let earlier = self.journal.diverged().filter(|it| it.last_sound_step < reached);
+        if let Some(diverged) = earlier.filter(|_| count < reached) {
+            detector.recall(reached, diverged);
+            *step = reached;
+        }
         self.pruner.retention.note_sound(detector.sound_steps().clone());
         Ok(())
     }
@@ -69,6 +78,8 @@ impl Driver<'_> {
 
     pub(super) fn follow_loss(&mut self, metrics: &StepMetrics) {
         let change = self.soundness.detector.push(metrics.step, metrics.loss, metrics.skipped);
+        self.soundness.detector.note_rise(metrics.loss_rise);
+        self.journal.note_diverged(self.soundness.detector.diverged(false));
         self.soundness.step = metrics.step;
         let sound = self.soundness.detector.sound_steps();
         self.pruner.retention.note_sound(sound.clone());
@@ -122,12 +133,15 @@ impl Driver<'_> {
                 Ok(None) => return self.end_soundly(outcome),
                 Ok(Some(cause)) if outcome == Outcome::Finished => cause,
                 Ok(Some(cause)) => {
-                    self.journal.warn(&format!("{cause}. {}", self.last_sound_weights()));
-                    return outcome;
+                    let sound = self.last_sound_weights();
+                    return Outcome::Failed(format!(
+                        "the job has saved and stopped, but it has diverged: {cause}. {sound}. The same command goes on, in case the loss comes back"
+                    ));
                 }
             },
             _ => return outcome,
         };
+        self.journal.note_diverged(self.soundness.detector.diverged(true));
         Outcome::Failed(format!(
             "the job has diverged, and exports no model: {cause}. {}. Start again in another --output_dir, with a lower --learning_rate or a longer warm-up{records}",
             self.last_sound_weights()
@@ -138,6 +152,7 @@ impl Driver<'_> {
     fn verdict_at_saved_step(&mut self) -> Result<Option<String>> {
         self.saved_step.into_iter().try_for_each(|step| self.forget_losses_after(step))?;
         let Soundness { detector, is_evaluation_finite, .. } = &self.soundness;
+        self.journal.note_diverged(detector.diverged(true));
         let evaluation =
             (!is_evaluation_finite).then(|| "the evaluation's loss is not finite".into());
         Ok(detector.verdict().map(|divergence| divergence.to_string()).or(evaluation))

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Damaged, JobFolder, read_versioned, with_remedy};
+use super::{Damaged, JobFolder, LOCK_FILE, read_versioned, with_remedy};
 use crate::hosts::{Devices, Host};
 
 pub(crate) const RECORD_FILE: &str = "cluster.json";
@@ -53,6 +53,7 @@ pub(crate) struct ClusterRecord {
 struct FolderId {
     /// Only to be shown and looked at, so what is not Unicode is replaced.
     path: String,
+    device: u64,
     inode: u64,
 }
 
@@ -83,7 +84,7 @@ impl ClusterRecord {
     }
 
     fn kinship(&self, folder: &JobFolder) -> Kinship {
-        let Some(FolderId { path, inode }) = &self.written_in else { return Kinship::Same };
+        let Some(FolderId { path, device, inode }) = &self.written_in else { return Kinship::Same };
         let (original, here) = (Path::new(path), identity(&folder.path()));
         let has_this_job = |it: Self| it.job == self.job;
         let is_elsewhere = identity(original) != here
@@ -93,6 +94,8 @@ impl ClusterRecord {
         // Some network file systems number their inodes anew at each mount.
         } else if here.is_some_and(|(_, here)| here == *inode) || original == folder.full_path() {
             Kinship::Same
+        } else if here.is_some_and(|(here, _)| here == *device) {
+            Kinship::Copy
         } else {
             Kinship::Unknown
         }
@@ -102,6 +105,14 @@ impl ClusterRecord {
     pub fn original(&self, folder: &JobFolder) -> Option<&str> {
         let written_in = self.written_in.as_ref();
         written_in.filter(|_| !matches!(self.kinship(folder), Kinship::Same)).map(|it| &*it.path)
+    }
+
+    /// The original, if `folder` is a copy that shares its lock, as `cp -al` makes one.
+    pub(super) fn linked_original(folder: &Path) -> Option<String> {
+        let path = Self::read(folder).ok()??.written_in?.path;
+        let (original, lock) = (Path::new(&path), |of: &Path| identity(&of.join(LOCK_FILE)));
+        let shares_lock = lock(folder).is_some() && lock(folder) == lock(original);
+        (shares_lock && identity(original) != identity(folder)).then_some(path)
     }
 
     pub fn hosts(&self) -> Vec<Host> {
@@ -151,7 +162,7 @@ impl JobFolder {
                 tracing::warn!("{error:#}. It is made again, from what the job's hosts hold");
                 self.earlier_name().map(named)
             }
-            other => other?,
+            other => other?.or_else(|| self.earlier_name().map(named)),
         };
         let Some(stored) = stored.filter(|_| has_trained) else { return Ok(named(new_name())) };
         Ok(match stored.kinship(self) {
@@ -171,7 +182,8 @@ impl JobFolder {
 
     pub(crate) fn write_cluster_record(&self, record: &ClusterRecord) -> Result<()> {
         let path = self.full_path().to_string_lossy().into_owned();
-        let written_in = identity(&self.path()).map(|(_, inode)| FolderId { path, inode });
+        let written_in =
+            identity(&self.path()).map(|(device, inode)| FolderId { path, device, inode });
         let record = ClusterRecord { format_version: FORMAT_VERSION, written_in, ..record.clone() };
         self.keep_file(RECORD_FILE, serde_json::to_vec(&record)?)
     }

@@ -9,9 +9,11 @@ use coord_job::{OrRefuse, refuse};
 use coord_os::files;
 use serde::{Deserialize, Serialize};
 
+use super::cluster_record::ClusterRecord;
 use super::live_page::secret_address;
 pub(crate) use super::presence::current_launch;
 use super::{Durability, JobFolder, LOCK_FILE, STOP_FILE, read_versioned, with_remedy};
+use crate::divergence::Diverged;
 
 pub(crate) const STATUS_FILE: &str = "status.json";
 /// Version 2 adds the state `waiting`.
@@ -51,6 +53,8 @@ pub struct Status {
     pub ranks: Vec<RankStatus>,
     /// Why the job failed.
     pub error: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub diverged: Option<Diverged>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<String>,
     /// Only a job of `coord run` has this, and it has no steps.
@@ -194,6 +198,12 @@ pub fn read(folder: &Path) -> Result<Status> {
 pub fn stop(folder: &Path) -> Result<bool> {
     if !has_coordinator(folder) {
         return Ok(false);
+    }
+    if let Some(original) = ClusterRecord::linked_original(folder) {
+        refuse!(
+            "{} is a copy of {original}, whose job is left alone. Name that folder to stop it",
+            folder.display()
+        );
     }
     let (lock, request) = (folder.join(LOCK_FILE), folder.join(STOP_FILE));
     let forbidden =

@@ -17,7 +17,7 @@ use coord_store::{Bucket, Url};
 
 use crate::Retention;
 use crate::checkpoints::steps_in;
-use crate::folder::status::current_launch;
+use crate::folder::status::{STATUS_FILE, Status, current_launch};
 use crate::folder::{JOB_FILE, JobFolder};
 use contents::{Contents, Version};
 pub use leftovers::remove_abandoned;
@@ -186,9 +186,17 @@ pub fn folder_to_read(output_dir: &Path) -> Result<PathBuf> {
     place.bucket.cached(&contents.records().collect::<Vec<_>>())
 }
 
-/// The folder of the newest whole checkpoint, if `url` is a job's.
+/// If `url` is a job's, the folder of its newest whole checkpoint from before it diverged.
 pub fn newest_checkpoint(bucket: &Bucket, url: &Url) -> Result<Option<Url>> {
     let place = Place { bucket: bucket.clone(), url: url.clone(), folder: PathBuf::new() };
-    let newest = Contents::list(&place)?.whole_steps().pop();
+    let contents = Contents::list(&place)?;
+    let status = contents.get(STATUS_FILE).map(|it| bucket.get(&it.url)).transpose()?.flatten();
+    let diverged = status.and_then(|it| serde_json::from_slice::<Status>(&it).ok()?.diverged);
+    let last = diverged.map_or(u64::MAX, |it| it.last_sound_step);
+    let newest = contents.whole_steps().into_iter().rfind(|&step| step <= last);
+    ensure!(
+        newest.is_some() || diverged.is_none(),
+        "that job has diverged, and has no checkpoint from before that"
+    );
     newest.map(|step| url.join(&coord_job::checkpoint_folder(step))).transpose()
 }

@@ -134,6 +134,23 @@ fn the_bucket_keeps_the_last_sound_checkpoint_whichever_machine_goes_on() {
 }
 
 #[test]
+fn a_diverged_jobs_bucket_gives_its_last_sound_weights() {
+    let machine = Machine::new(&Bucket::in_memory());
+    (2..=4).for_each(|step| machine.save(step));
+    machine.start(None).push_the_rest().unwrap();
+    let Place { bucket, url, .. } = &machine.place;
+    let newest = || Ok(super::newest_checkpoint(bucket, url)?.unwrap().file_name().to_owned());
+    assert_eq!(newest().unwrap(), "checkpoint-4");
+    for (last_sound_step, expected) in [(3, Some("checkpoint-3")), (1, None)] {
+        let mut status = serde_json::to_value(crate::folder::status::Status::default()).unwrap();
+        status["diverged"] = serde_json::json!({ "last_sound_step": last_sound_step });
+        bucket.put(&url.join("status.json").unwrap(), status.to_string().into()).unwrap();
+        let found: anyhow::Result<_> = newest();
+        assert_eq!(found.ok().as_deref(), expected);
+    }
+}
+
+#[test]
 fn a_bucket_is_not_mixed_up_with_another_job_of_the_same_recipe() {
     let bucket = Bucket::in_memory();
     let name = |machine: &Machine, id: &str| {

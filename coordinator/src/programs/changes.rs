@@ -21,8 +21,16 @@ pub fn is_log(path: &str) -> bool {
     const EXTENSIONS: [&str; 9] =
         ["log", "jsonl", "csv", "out", "err", "wandb", "lock", "db", "sqlite"];
     let name = path.rsplit('/').next().unwrap_or(path);
-    name.split(['.', '-']).skip(1).any(|extension| EXTENSIONS.contains(&extension))
-        || name.contains("log") && name.ends_with(".txt")
+    // Such as `train.log.1`, `state.db-wal` and TensorBoard's `events.out.tfevents.…`.
+    let has_extension = name.split(['.', '-']).skip(1).any(|it| EXTENSIONS.contains(&it));
+    has_extension && !holds_tensors(path) || name.contains("log") && name.ends_with(".txt")
+}
+
+/// Files of these kinds are never empty, and never a log.
+pub fn holds_tensors(path: &str) -> bool {
+    const EXTENSIONS: [&str; 8] =
+        ["pt", "pth", "bin", "ckpt", "distcp", "npz", "pkl", "safetensors"];
+    path.rsplit_once('.').is_some_and(|(_, extension)| EXTENSIONS.contains(&extension))
 }
 
 /// Whether a changed file is part of the same save as one of the `torn`: it lies in the same
@@ -35,7 +43,8 @@ pub fn belongs_with(path: &str, torn: &[String], held: &Files) -> bool {
     !is_log(path) && (held.contains_key(path) || torn.iter().any(is_beside))
 }
 
-/// The files that stay open from one save to another, as logs do under any name.
+/// The files that stay open from one save to another, as logs do under any name. Tensors that do so
+/// are a slow rank's part of one save.
 #[derive(Default)]
 pub struct LongOpen {
     /// For each open file, the time of the newest closed one when it was first seen open.
@@ -49,7 +58,7 @@ impl LongOpen {
         let closed = files.filter(|it| !is_log(&it.path) && !open.contains(&it.path));
         let newest = closed.map(|it| it.modified_nanos).max();
         self.opened_at.retain(|path, _| open.contains(path));
-        for path in open {
+        for path in open.iter().filter(|path| !holds_tensors(path)) {
             if *self.opened_at.entry(path.clone()).or_insert(newest) != newest {
                 self.found.insert(path.clone());
             }
@@ -140,6 +149,19 @@ mod tests {
         assert_eq!(sources(changes.fresh.into_values()), [("both", 0), ("last", 1), ("own", 1)]);
         assert_eq!(sources(changes.rivals), [("both", 1)]);
         assert_eq!(changes.removed, ["old"].into());
+    }
+
+    #[test]
+    fn tensors_are_no_log_whatever_their_name_and_however_long_they_are_open() {
+        assert!(
+            ["a/train.log.1", "state.db-wal", "events.out.tfevents.1.gpu1"].map(is_log)
+                == [true; 3]
+        );
+        assert!(["model-out.pt", "ckpt-db.safetensors"].map(is_log) == [false; 2]);
+        let (mut long_open, open) = (LongOpen::default(), ["rank1.pt".into(), "history".into()]);
+        long_open.note(&[files(&[("rank0.pt", 1)])], &open);
+        long_open.note(&[files(&[("rank0.pt", 2)])], &open);
+        assert_eq!(open.map(|path| long_open.contains(&path)), [false, true]);
     }
 
     #[test]

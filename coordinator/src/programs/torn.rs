@@ -8,10 +8,8 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::changes::is_log;
+use super::changes::{holds_tensors, is_log};
 
-/// Files of these kinds are never empty.
-const CHECKPOINT_EXTENSIONS: [&str; 7] = ["pt", "pth", "bin", "ckpt", "distcp", "npz", "pkl"];
 /// A ZIP archive ends with a record of 22 bytes, and a comment of up to 65,535.
 const ZIP_TAIL_BYTES: u64 = 22 + 65_535;
 /// The limit of the safetensors format.
@@ -99,7 +97,7 @@ fn inspect(path: &Path, size: u64) -> io::Result<Form> {
             let is_closed = tail.windows(22).any(|record| record.starts_with(b"PK\x05\x06"));
             if is_closed { Form::ClosedArchive } else { Form::CutShort }
         }
-        extension if size == 0 && CHECKPOINT_EXTENSIONS.contains(&extension) => Form::CutShort,
+        _ if size == 0 && holds_tensors(&path.to_string_lossy()) => Form::CutShort,
         _ => Form::Unknown,
     })
 }

@@ -46,14 +46,15 @@ pub fn newest_up_to(steps: &[u64], step: u64) -> Option<u64> {
     steps.iter().copied().rfind(|&it| it <= step)
 }
 
-fn before_divergences(steps: &[u64], sound: &SoundSteps) -> Vec<u64> {
-    sound.before_divergences.iter().filter_map(|&last| newest_up_to(steps, last)).collect()
+/// The last sound one, and the last before each divergence.
+fn spared(steps: &[u64], sound: &SoundSteps) -> Vec<u64> {
+    let lasts = sound.before_divergences.iter().chain([&sound.last]);
+    lasts.filter_map(|&last| newest_up_to(steps, last)).collect()
 }
 
 /// Those that `--keep_checkpoint_max` removes.
 pub fn beyond_max(steps: &[u64], keep_max: usize, sound: &SoundSteps) -> Vec<u64> {
-    let mut spared = before_divergences(steps, sound);
-    spared.extend(newest_up_to(steps, sound.last));
+    let spared = spared(steps, sound);
     let older = steps[..steps.len().saturating_sub(keep_max)].iter().copied();
     older.filter(|step| !spared.contains(step)).collect()
 }
@@ -74,19 +75,17 @@ pub fn excess(disk: Disk, needed: u64, checkpoint_bytes: u64, stored: usize) -> 
     (0..stored).find(is_enough).unwrap_or(stored)
 }
 
-/// Up to `count` checkpoints, each the one whose removal leaves the smallest gap. Those before
-/// divergences that the job has recovered from go last.
+/// Up to `count` checkpoints, each the one whose removal leaves the smallest gap.
 pub fn thin(steps: &[u64], count: usize, sound: &SoundSteps) -> Vec<u64> {
-    let last_sound = newest_up_to(steps, sound.last);
-    let before_divergences = before_divergences(steps, sound);
+    let spared = spared(steps, sound);
     let (mut left, mut removed) = (steps.to_vec(), Vec::new());
     while removed.len() < count {
         let cost = |&index: &usize| {
             let before = index.checked_sub(1).map_or(0, |before| left[before]);
-            (before_divergences.contains(&left[index]), left[index + 1] - before)
+            left[index + 1] - before
         };
         let older = 0..left.len().saturating_sub(NEWEST_NEVER_THINNED);
-        let cheapest = older.filter(|&index| Some(left[index]) != last_sound).min_by_key(cost);
+        let cheapest = older.filter(|&index| !spared.contains(&left[index])).min_by_key(cost);
         let Some(index) = cheapest else { break };
         removed.push(left.remove(index));
     }
@@ -141,8 +140,8 @@ mod tests {
     #[test]
     fn thinning_never_takes_the_newest_two_or_the_last_sound_one() {
         let steps = [10, 20, 30, 40, 50, 60];
-        assert_eq!(thin(&steps, 99, &sound(35, &[15, 35])), [10, 20, 40]);
-        assert_eq!(thin(&steps, 2, &sound(35, &[15, 35])), [20, 40]);
+        assert_eq!(thin(&steps, 99, &sound(35, &[])), [10, 20, 40]);
+        assert_eq!(thin(&steps, 99, &sound(35, &[15, 35])), [20, 40]);
         assert!(thin(&steps[..1], 99, &sound(0, &[])).is_empty());
     }
 

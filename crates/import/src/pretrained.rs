@@ -42,6 +42,9 @@ impl Pretrained {
         if let Some(found) = Self::on_disk(&Path::new(if is_bare { "." } else { "" }).join(name)) {
             return Ok(found);
         }
+        if last_sound_step(name).is_some() {
+            bail!("that job has diverged, and has no checkpoint from before that");
+        }
         if name.is_dir() {
             bail!("there is no {SAFETENSORS_FILE} there, nor one other checkpoint. {KINDS}");
         }
@@ -133,14 +136,23 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Of a job's folder.
+/// `None` unless the folder is that of a job that has diverged.
+fn last_sound_step(job: &Path) -> Option<u64> {
+    let status: serde_json::Value =
+        serde_json::from_slice(&fs::read(job.join("status.json")).ok()?).ok()?;
+    status["diverged"]["last_sound_step"].as_u64()
+}
+
+/// Of a job's folder, and from before the job diverged.
 fn newest_checkpoint(job: &Path) -> Option<PathBuf> {
     let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse().ok();
     let identity = coord_checkpoint::JobIdentity::of_folder(job);
     let is_own = |path: &Path| identity.as_ref().is_none_or(|job| !job.is_foreign(path));
     let checkpoints =
         entries(job).filter(|path| path.join(SAFETENSORS_FILE).is_file() && is_own(path));
-    let newest: Option<(u64, _)> = checkpoints.filter_map(|path| Some((step(&path)?, path))).max();
+    let last = last_sound_step(job).unwrap_or(u64::MAX);
+    let numbered = checkpoints.filter_map(|path| Some((step(&path)?, path)));
+    let newest: Option<(u64, _)> = numbered.filter(|&(step, _)| step <= last).max();
     let finished = Some(job.join("final")).filter(|path| path.join(SAFETENSORS_FILE).is_file());
     newest.map(|(_, path)| path).or(finished)
 }

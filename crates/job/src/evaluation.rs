@@ -93,7 +93,7 @@ impl fmt::Display for Coverage {
         formatter.write_str(match training_data {
             Some(true) => " of input that holds training data",
             Some(false) => " of held-out data",
-            None => " of --input_file, which may be training data",
+            None => " of input that may be training data",
         })
     }
 }

@@ -27,6 +27,9 @@ pub struct StepMetrics {
     /// The gradient was not finite, whatever the loss scale, so nothing was updated.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
+    /// By how much a job's last update raised the loss of the records that it came from, if by much.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_rise: Option<f64>,
     /// What `fp16` multiplied this step's gradients by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,

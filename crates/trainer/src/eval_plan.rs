@@ -67,6 +67,11 @@ impl Plan {
         batch.saturating_mul(self.batch).min(self.records)
     }
 
+    /// In full batches, so that a short last one counts for no more than its records.
+    pub fn weight_of(&self, batches: Range<u64>) -> f64 {
+        (self.first_of(batches.end) - self.first_of(batches.start)) as f64 / self.batch as f64
+    }
+
     pub fn micro_batches(&self, batch: u64, capacity: usize) -> impl Iterator<Item = Range<u64>> {
         let first = self.first_of(batch);
         let len = (self.first_of(batch + 1) - first) as usize;

@@ -34,7 +34,7 @@ pub(crate) fn check(job: &Job, task: &dyn Task, evaluation: &Evaluation) -> Resu
 }
 
 struct Sums {
-    /// Of each batch's own loss.
+    /// Of each batch's own loss, times its weight.
     loss: f64,
     totals: Vec<f64>,
     counts: Vec<u64>,
@@ -45,8 +45,8 @@ impl Sums {
         Self { loss: 0.0, totals: vec![0.0; loss.total_len()], counts: vec![0; loss.count_len()] }
     }
 
-    fn add_batch(&mut self, loss: &dyn Loss, totals: &[f64], counts: &[u64]) {
-        self.loss += loss.parts(totals, counts).iter().map(|(_, part)| part).sum::<f64>();
+    fn add_batch(&mut self, loss: &dyn Loss, totals: &[f64], counts: &[u64], weight: f64) {
+        self.loss += weight * loss.parts(totals, counts).iter().map(|(_, part)| part).sum::<f64>();
         add_to(&mut self.totals, totals);
         add_to(&mut self.counts, counts);
     }
@@ -64,7 +64,7 @@ impl Joined<'_> {
         let own = self.evaluate_batches(&plan, plan.batches_of(rank, world_size))?;
         let sums = self.sum_over_ranks(own)?;
         let mut results = self.task.loss().scores(&sums.totals, &sums.counts);
-        results.push(("loss", sums.loss / plan.batches as f64));
+        results.push(("loss", sums.loss / plan.weight_of(0..plan.batches)));
         results.push(("global_step", self.replica.steps()? as f64));
         Ok(results.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
@@ -91,7 +91,8 @@ impl Joined<'_> {
                 self.feed.read(|record| model.push(0, record, &mut counts).map(drop))?;
                 model.compute(&mut context, 0..records.count(), None)?;
             }
-            sums.add_batch(loss, &weights.take_totals(context.backend)?, &counts);
+            let totals = weights.take_totals(context.backend)?;
+            sums.add_batch(loss, &totals, &counts, plan.weight_of(batch..batch + 1));
         }
         Ok(sums)
     }

@@ -15,6 +15,9 @@ use crate::profile::mean_seconds;
 use crate::trainer::Joined;
 use crate::workspace::micro_batches;
 
+/// A rise of the loss that is not worth reporting. Each rank measures it on other records.
+const SMALL_RISE: f64 = 1.0;
+
 /// What to do after a step. If any rank asks for a thing, all agree to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Requests {
@@ -76,8 +79,13 @@ impl Joined<'_> {
         let recalled = Instant::now();
         self.replica.recall_loans();
         waited += recalled.elapsed();
+        // No later step will show what the last update has done to the weights.
+        let is_last = completed + 1 == self.job.steps;
+        let before = is_last.then(|| self.loss_of_first_records(&pass.tally)).transpose()?;
         self.update(pass.grad_norm, rate, loss_scale)?;
         self.lap(Work::Optimizer)?;
+        let after = is_last.then(|| self.loss_of_first_records(&pass.tally)).transpose()?;
+        let loss_rise = before.zip(after).map(|(before, after)| after - before);
 
         let parts = self.task.loss().parts(&pass.totals, pass.tally.counts());
         let metrics = StepMetrics {
@@ -91,6 +99,9 @@ impl Joined<'_> {
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             batch_digest: format!("{:016x}", pass.tally.digest()),
             skipped: !pass.grad_norm.is_finite(),
+            loss_rise: loss_rise
+                .map(|rise| rise.min(f32::MAX.into()))
+                .filter(|&it| it > SMALL_RISE),
             loss_scale: loss_scale.map(|scale| scale.factor),
             overflows,
             profile: mean_seconds(&laps, self.collective.world_size()),
@@ -179,6 +190,20 @@ impl Joined<'_> {
         }
         reduction.start_the_rest()?;
         self.lap(Work::AllReduceWait)
+    }
+
+    /// Of this rank's first micro-batch, without dropout, and scaled up as if it were the whole batch.
+    fn loss_of_first_records(&mut self, tally: &Tally) -> Result<f64> {
+        let (workspace, weights) = (&mut *self.workspace, &self.replica.weights);
+        let Some(records) = micro_batches(self.slots.len(), workspace.capacity).next() else {
+            return Ok(0.0);
+        };
+        let scale = f64::from(self.job.recipe.global_batch) / records.len() as f64;
+        let mut context = Context::new(&mut *self.replica.backend, weights, &workspace.arena);
+        context.backend.zero(&weights.totals())?;
+        workspace.model.compute(&mut context, records, None)?;
+        let parts = self.task.loss().parts(&weights.take_totals(context.backend)?, tally.counts());
+        Ok(scale * parts.iter().map(|(_, part)| part).sum::<f64>())
     }
 
     /// Moves the state on by a step, and leaves the gradients and totals zero.

@@ -42,12 +42,10 @@ pub fn sent_and_written(job_folder: &Path) -> Result<(Vec<TreeEntry>, Vec<TreeEn
     Ok(entries.into_iter().partition(|entry| sent.contains(line(entry).as_bytes())))
 }
 
-/// Removes what was sent. Returns whether anything may be left that exists nowhere else.
-pub fn prune(job_folder: &Path) -> bool {
-    let Ok((sent, written)) = sent_and_written(job_folder) else { return true };
-    if !written.is_empty() {
+/// Removes what was sent.
+pub fn prune(job_folder: &Path) {
+    if let Ok((sent, _)) = sent_and_written(job_folder) {
         sent.iter().for_each(|entry| _ = tree::remove(&job_folder.join(FOLDER), &entry.path));
         let _ = fs::remove_file(job_folder.join(SENT_FILE));
     }
-    !written.is_empty()
 }

@@ -154,16 +154,20 @@ pub fn remove_incoming(folder: &Path, kept: &str) {
     }
 }
 
-/// For a job with no process left. Its folder stays only if it holds a checkpoint or what a user's
-/// program wrote, and then this returns true.
-pub fn tidy(folder: &Path) -> bool {
-    let is_needed = code_copy::prune(folder) || !checkpoints_in(folder).is_empty();
-    if is_needed {
+/// Whether a job's folder holds a checkpoint, or may hold what a user's program wrote.
+pub fn is_needed(folder: &Path) -> bool {
+    !checkpoints_in(folder).is_empty()
+        || !code_copy::sent_and_written(folder).is_ok_and(|(_, written)| written.is_empty())
+}
+
+/// For a job with no process left. Its folder stays only if it [`is_needed`].
+pub fn tidy(folder: &Path) {
+    if is_needed(folder) {
+        code_copy::prune(folder);
         remove_partial_files(folder);
     } else {
         let _ = fs::remove_dir_all(folder);
     }
-    is_needed
 }
 
 #[cfg(test)]

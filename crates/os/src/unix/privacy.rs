@@ -35,7 +35,8 @@ pub fn close_folder(path: &Path) {
 }
 
 /// Narrows the umask of this process, so that what it writes in `output` can be read only by those
-/// who can read all of `inputs`. A pipe says nothing of where its data came from.
+/// who can read all of `inputs`. A pipe or an object in S3 has no mode to follow, and so counts as
+/// private. `-` is standard input.
 pub fn inherit_from(inputs: &[impl AsRef<Path>], output: &Path) {
     let mask = mask_for(inputs, output);
     if mask != 0 {
@@ -58,9 +59,11 @@ fn mask_for(inputs: &[impl AsRef<Path>], output: &Path) -> u32 {
         }
     };
     let mut mask = 0;
-    for input in inputs.iter().filter_map(|input| input.as_ref().canonicalize().ok()) {
-        let Some(file) = input.metadata().ok().filter(|it| it.is_file() || it.is_dir()) else {
-            continue;
+    for input in inputs.iter().map(AsRef::as_ref) {
+        let input = if input == "-" { Path::new("/dev/stdin") } else { input };
+        let found = input.canonicalize().and_then(|path| Ok((path.metadata()?, path)));
+        let Some((file, input)) = found.ok().filter(|(it, _)| it.is_file() || it.is_dir()) else {
+            return GROUP | OTHERS;
         };
         mask |= kept_out(file, READ);
         // A folder that also holds the output guards both alike.
@@ -94,6 +97,11 @@ mod tests {
             fs::set_permissions(&file, Permissions::from_mode(file_mode)).unwrap();
             let found = mask_for(&[&file], &root.path().join(output));
             assert_eq!(found, mask, "{folder_mode:o} {file_mode:o} {output}");
+        }
+        let (pipe, _writer) = std::io::pipe().unwrap();
+        let pipe = format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pipe));
+        for unknown in [&pipe, "s3://bucket/text"] {
+            assert_eq!(mask_for(&[unknown], root.path()), 0o077, "{unknown}");
         }
     }
 }

@@ -69,6 +69,17 @@ fn held_out_shards_are_read_once_each_over_any_ranks() {
 }
 
 #[test]
+fn a_short_last_batch_counts_for_its_records_alone() {
+    let job = job(&[17], 4);
+    let loss =
+        |evaluation| alone(Blocks::new(&job).feed(&job)).evaluate(&evaluation).unwrap()["loss"];
+    let singly = |count| loss(Evaluation::new(1, count)) * count as f64;
+    let (first, last) = (loss(Evaluation::new(16, 1)), singly(17) - singly(16));
+    let both = loss(Evaluation { steps: None, ..Evaluation::new(16, 1) });
+    assert_close(both, (16.0 * first + last) / 17.0);
+}
+
+#[test]
 fn ranks_that_evaluate_after_every_step_end_with_the_same_bits() {
     let (mut plain, mut held) = (trainers(&job(&[300], 5), 2), job(&[300], 5));
     hold_out(&mut held, &[9]);
