@@ -75,6 +75,16 @@ fn flags_that_disagree_about_where_the_workers_are() {
 }
 
 #[test]
+fn discovered_workers_that_are_away_are_no_refusal_since_kubernetes_would_not_retry_one() {
+    let sandbox = Sandbox::with_shards(1);
+    let worker = sandbox.worker("state", "--cpu-slots 2");
+    let flags = format!("--output_dir out --discover 127.0.0.1:{}", worker.port);
+    sandbox.launch(&flags).refused(&["shard"]);
+    drop(worker);
+    sandbox.launch(&flags).exits(1, &["are not ready", "does not answer"]);
+}
+
+#[test]
 fn one_worker_under_two_names() {
     let sandbox = Sandbox::with_shards(2);
     let worker = sandbox.worker("state", "--cpu-slots 2");

@@ -6,6 +6,7 @@ mod dry_run;
 mod evaluation;
 mod lmdb;
 mod model;
+mod outage;
 mod output;
 mod own_shards;
 mod raw_text;
@@ -26,6 +27,7 @@ use crate::workers::{Wanted, Workers};
 pub use data::check_shard_count;
 use dry_run::Outline;
 pub use model::{DEFAULT_VOCAB_SIZE, read_config};
+use outage::Outages;
 use output::Output;
 use own_shards::Places;
 use request::Request;
@@ -33,9 +35,10 @@ use saved::Earlier;
 
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let mut output = Output::named(&flags).or_refuse()?;
-    let request = Request::new(flags, registry).or_refuse()?;
+    let outages = Outages::of(&flags);
+    let request = outages.refuse_the_rest(Request::new(flags, registry))?;
     request.keep_private_as_inputs();
-    let mut folder = output.claim(request.flags.dry_run).or_refuse()?;
+    let mut folder = outages.refuse_the_rest(output.claim(request.flags.dry_run))?;
     let launched = (request.flags.page.serve(&mut folder))
         .and_then(|()| run_in(&folder, request, registry, &mut output));
     output.end(launched)
@@ -56,8 +59,11 @@ fn run_in(
             cpu_slots: request.flags.ranks.unwrap_or(1),
             folder: folder.location(),
         };
+        let outages = Outages::of(&request.flags);
         let workers = tokio::select! {
-            workers = Workers::start(request.source.clone(), wanted) => workers.or_refuse()?,
+            workers = Workers::start(request.source.clone(), wanted) => {
+                outages.refuse_the_rest(outages.of_workers(workers))?
+            }
             () = interruptions.stop() => return stop_early(folder),
         };
         let site = request.site(&workers);
@@ -86,8 +92,11 @@ async fn train(
             () = interruptions.stop() => Ok(()),
         };
     }
+    let outages = Outages::of(&request.flags);
     let (launch, cluster) = tokio::select! {
-        prepared = prepare(request, site, folder, registry, output) => prepared.or_refuse()?,
+        prepared = prepare(request, site, folder, registry, output) => {
+            outages.refuse_the_rest(prepared)?
+        }
         () = interruptions.stop() => return stop_early(folder),
     };
     output.model = coord_coordinator::run(launch, cluster, folder, interruptions).await?;
@@ -102,7 +111,7 @@ async fn prepare(
     output: &mut Output,
 ) -> Result<(Launch, Cluster)> {
     let lacks_nccl = cfg!(windows) && site.hosts_file.is_none();
-    let cluster = Cluster::attach(site, folder).await?;
+    let cluster = Outages::of(&request.flags).of_workers(Cluster::attach(site, folder).await)?;
     if lacks_nccl && cluster.members().iter().filter_map(|member| member.gpu()).count() > 1 {
         coord_job::refuse!(
             "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"

@@ -18,7 +18,7 @@ pub struct WorkerFlags {
     ssh: Option<bool>,
     /// Use the workers at the addresses of this DNS name, such as a headless service's
     #[arg(long, help_heading = "Where", value_name = "NAME[:PORT]", conflicts_with = "nodes")]
-    discover: Option<ServiceName>,
+    pub discover: Option<ServiceName>,
     /// With --discover, wait for this many hosts before the start [default: 1]
     #[arg(long, help_heading = "Where", value_name = "N", value_parser = value_parser!(u32).range(1..))]
     min_hosts: Option<u32>,

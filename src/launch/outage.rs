@@ -1,0 +1,44 @@
+//! Which failures before step 1 are refusals. Kubernetes never retries a refusal, and there the
+//! workers or the store may be away for a while, as during a drain.
+
+use std::fmt;
+
+use anyhow::Result;
+use coord_job::OrRefuse;
+use coord_store::Unavailable;
+
+use crate::cli::launch_flags::LaunchFlags;
+
+#[derive(Debug)]
+struct WorkersAway;
+
+impl fmt::Display for WorkersAway {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the workers of --discover are not ready")
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Outages {
+    are_retried: bool,
+}
+
+impl Outages {
+    pub fn of(flags: &LaunchFlags) -> Self {
+        Self { are_retried: flags.workers.discover.is_some() }
+    }
+
+    /// For a failure to find or hold the workers.
+    pub fn of_workers<T>(self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| if self.are_retried { error.context(WorkersAway) } else { error })
+    }
+
+    pub fn refuse_the_rest<T>(self, result: Result<T>) -> Result<T> {
+        let is_outage =
+            |error: &anyhow::Error| error.is::<WorkersAway>() || error.is::<Unavailable>();
+        match result {
+            Err(error) if self.are_retried && is_outage(&error) => Err(error),
+            other => other.or_refuse(),
+        }
+    }
+}
