@@ -1,12 +1,12 @@
 //! Takes the place of `programs` on Windows, where a worker does not serve `coord run`.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use coord_proto::wire::ToPrograms;
 
 use crate::job::Replies;
+use crate::job::store::Store;
 use crate::service::Host;
 
 const REFUSAL: &str = "a worker on Windows cannot serve `coord run`. Start it under WSL2";
@@ -15,7 +15,7 @@ const REFUSAL: &str = "a worker on Windows cannot serve `coord run`. Start it un
 pub struct Programs {}
 
 impl Programs {
-    pub fn on_request(&mut self, _: ToPrograms, _: &Host, _: &Path, _: &Replies) -> Result<()> {
+    pub fn on_request(&mut self, _: ToPrograms, _: &Host, _: &Store, _: &Replies) -> Result<()> {
         bail!(REFUSAL)
     }
 

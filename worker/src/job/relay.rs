@@ -43,12 +43,7 @@ impl Job {
             (Request::Ping(_), Stage::InCommand) => self.ranks.send_to_all(&Command::Renew),
             (Request::Ping(_) | Request::End(_), _) | (_, Stage::Ending { .. }) => {}
             (Request::Programs(request), Stage::InCommand) => {
-                self.programs.on_request(
-                    request,
-                    &self.host,
-                    &self.store.folder()?,
-                    &link.replies,
-                )?;
+                self.programs.on_request(request, &self.host, &self.store, &link.replies)?;
             }
             (Request::Start(start), Stage::InCommand) => self.start(start, cache, now),
             (

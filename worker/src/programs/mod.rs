@@ -20,6 +20,7 @@ use coord_transport::tree;
 use rustix::process::Signal;
 
 use crate::job::Replies;
+use crate::job::store::Store;
 use crate::service::Host;
 use rank::Rank;
 pub use reaper::reap;
@@ -40,13 +41,13 @@ impl Programs {
         &mut self,
         request: ToPrograms,
         host: &Host,
-        job_folder: &Path,
+        store: &Store,
         replies: &Replies,
     ) -> Result<()> {
         match request.message.context("the coordinator's message is of an unknown kind")? {
             to_programs::Message::Start(start) => {
                 let reporter = Reporter { rank: start.rank, replies: replies.clone() };
-                self.ranks.extend(Rank::start(start, host, job_folder, reporter));
+                self.ranks.extend(Rank::start(start, host, store, reporter));
             }
             to_programs::Message::Signal(signal) => self.signal(signal),
             to_programs::Message::Shown(rank) => {

@@ -22,6 +22,7 @@ use tokio::task::JoinHandle;
 use super::environment::{self, ERROR_FILE_VARIABLE};
 use super::{Reporter, bytes_of, clock, descendants, reaper};
 use crate::REAPER_SUBCOMMAND;
+use crate::job::store::Store;
 use crate::process::{own_program, read_frame, spawn_connected};
 use crate::service::Host;
 
@@ -44,12 +45,12 @@ impl Rank {
     pub fn start(
         start: StartProgram,
         host: &Host,
-        job_folder: &Path,
+        store: &Store,
         reporter: Reporter,
     ) -> Option<Self> {
         let (signals, queued) = mpsc::unbounded_channel();
         let (number, window) = (start.rank, Arc::new(Semaphore::new(WINDOW)));
-        match Reaper::spawn(start, host, job_folder) {
+        match store.folder().and_then(|folder| Reaper::spawn(start, host, &folder)) {
             Ok(reaper) => {
                 let task = tokio::spawn(reaper.attend(queued, window.clone(), reporter));
                 Some(Self { number, signals, window, task })
