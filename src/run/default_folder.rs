@@ -9,6 +9,8 @@ use coord_coordinator::folder::status;
 use coord_coordinator::programs::FOLDER_PREFIX;
 use coord_os::files;
 
+use crate::workers::STATE_FOLDER;
+
 /// How many earlier runs keep their logs.
 const KEPT: usize = 20;
 
@@ -38,8 +40,12 @@ fn remove_old_logs(parent: &Path, user: u32) {
 }
 
 fn holds_only_old_logs(folder: &Path) -> bool {
-    let ours = [".coord-lock", ".coord-scratch", "logs", "status.json"];
+    let ours = [".coord-lock", ".coord-scratch", "logs", "status.json", STATE_FOLDER];
+    // A run that was killed leaves its worker's state behind.
+    let state = folder.join(STATE_FOLDER);
     let is_ours = |entry: fs::DirEntry| ours.iter().any(|name| entry.file_name() == *name);
     fs::read_dir(folder).is_ok_and(|entries| entries.flatten().all(is_ours))
         && status::read(folder).is_ok_and(|it| it.restarts.is_some() && !it.state.is_under_way())
+        && !coord_worker::is_in_use(&state)
+        && !coord_worker::holds_uncollected(&state)
 }

@@ -33,7 +33,7 @@ use state_in_job::StateInJob;
 
 /// In the job's folder. Slurm's nodes after the first add their place in the allocation, so that
 /// a checkpoint left there is found again on other nodes.
-const STATE_FOLDER: &str = ".coord-worker";
+pub const STATE_FOLDER: &str = ".coord-worker";
 const STARTS_AT_ONCE: usize = 32;
 
 /// What workers that are started for a job should be like.

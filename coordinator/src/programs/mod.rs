@@ -26,6 +26,7 @@ use anyhow::Result;
 use coord_proto::wire::TreeEntry;
 use coord_transport::tree;
 
+use crate::folder::status;
 pub use collection::COLLECTION_FOLDERS;
 pub use driver::run;
 pub use environment::is_reserved;
@@ -98,12 +99,14 @@ impl Code {
     const MAX_BYTES: u64 = 4 << 30;
 
     /// Leaves out version control, Python's caches and virtual environments, `output_dir`, and the
-    /// folders of earlier runs that were given none.
+    /// folders of earlier runs.
     pub fn list(folder: &std::path::Path, output_dir: &std::path::Path) -> Result<Self> {
         let output_dir = output_dir.canonicalize().ok();
         let is_of_a_run = |path: &std::path::Path| {
-            path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
-                && path.join(crate::folder::status::STATUS_FILE).exists()
+            // Only a run that has worked in a copy has an id.
+            path.join(outputs::ID_FILE).exists()
+                || path.join(status::STATUS_FILE).is_file()
+                    && status::read(path).is_ok_and(|it| it.restarts.is_some())
         };
         let skip = |path: &std::path::Path| {
             [".git", ".hg", "__pycache__"].iter().any(|name| path.ends_with(name))

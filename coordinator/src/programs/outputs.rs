@@ -25,7 +25,7 @@ use crate::folder::{Durability, JobFolder};
 /// another host's, and torn ones.
 const FOLDERS: [&str; 4] = ["output", "output.previous", "output.hosts", "output.torn"];
 /// Holds the id under which the workers keep the files of the runs in this folder.
-const ID_FILE: &str = ".coord-run-id";
+pub const ID_FILE: &str = ".coord-run-id";
 
 pub struct Outputs<'a> {
     folder: &'a JobFolder,
