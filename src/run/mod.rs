@@ -12,6 +12,7 @@ use coord_coordinator::placement::{Member, Wishes};
 use coord_coordinator::programs::{self, COLLECTION_FOLDERS, Checkpoints, Code, Plan, Rules};
 use coord_coordinator::{Interruptions, Site};
 use coord_job::{DeviceKind, OrRefuse, refuse};
+use coord_os::privacy;
 use coord_shard_tool::{expand_inputs, without_vocabulary};
 
 use crate::cli::dialects::notice;
@@ -38,10 +39,12 @@ pub fn run(flags: &RunFlags) -> Result<()> {
 }
 
 fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
+    let shards = shards(&flags.input_file).or_refuse()?;
+    let users_umask = keep_private_as(&shards, output_dir);
     let mut folder = JobFolder::claim(output_dir).or_refuse()?;
     flags.page.serve(&mut folder)?;
     let source = source(flags).or_refuse()?;
-    let plan = plan(flags, matches!(source, Source::Local), &folder).or_refuse()?;
+    let plan = plan(flags, &source, shards, users_umask, &folder).or_refuse()?;
     let keys = flags.keys.clone().map_or_else(coord_transport::ensure_default_keys, Ok);
     let keys = keys.or_refuse()?;
     crate::runtime::block_on(async {
@@ -56,6 +59,18 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
         let hosts = workers.hosts.clone();
         workers.attend(start(flags, plan, hosts, keys, &folder, interruptions)).await
     })
+}
+
+/// Returns the user's umask, if ours is now narrower.
+fn keep_private_as(shards: &[PathBuf], output_dir: &Path) -> Option<u32> {
+    let users = privacy::current_mask();
+    privacy::inherit_from(shards, output_dir);
+    let is_narrower = privacy::current_mask() != users;
+    if is_narrower {
+        // The logs of an earlier run are added to, and so keep their modes.
+        privacy::close_folder(&output_dir.join("logs"));
+    }
+    is_narrower.then_some(users)
 }
 
 fn source(flags: &RunFlags) -> Result<Source> {
@@ -136,7 +151,7 @@ fn cpu_slots(flags: &RunFlags) -> u32 {
     }
 }
 
-fn plan(flags: &RunFlags, is_local: bool, folder: &JobFolder) -> Result<Plan> {
+fn plan(flags: &RunFlags, source: &Source, shards: Vec<PathBuf>, users_umask: Option<u32>, folder: &JobFolder) -> Result<Plan> {
     ensure!(
         folder.recipe()?.is_none(),
         "{} holds a job of `coord launch`. Choose another --output_dir",
@@ -154,11 +169,12 @@ fn plan(flags: &RunFlags, is_local: bool, folder: &JobFolder) -> Result<Plan> {
             Some(RanksPerHost::Count(count)) => Some(count),
             _ => None,
         },
-        is_local,
+        is_local: matches!(source, Source::Local),
+        umask: users_umask.filter(|_| matches!(source, Source::Local | Source::Slurm { .. })),
         checkpoints: checkpoints(flags, &working_folder, &folder.path())?,
         working_folder,
         code: code.transpose()?,
-        shards: shards(&flags.input_file)?,
+        shards,
         master_address: flags.master_addr.clone(),
         master_port: flags.master_port,
         role: flags.role.clone(),

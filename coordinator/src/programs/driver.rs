@@ -228,6 +228,7 @@ impl Run<'_> {
         }
         let start = Start { plan: self.plan, run_id: &self.run_id, restarts, nodes, prepared };
         let (world, mut statuses) = (start.world(), vec![]);
+        let orphan_grace_ms = desk.group.orphan_grace(desk.crew.stations.len()).as_millis() as u64;
         desk.seats.clear();
         desk.console.prefixes.clear();
         for (index, node) in nodes.iter().enumerate() {
@@ -235,7 +236,7 @@ impl Run<'_> {
                 let invocation = Some(start.invocation(index, rank));
                 let shards = self.delivery.shards_of(rank, world, &prepared[index]);
                 let gpus = start.gpus(index, rank).map(|(_, uuid)| uuid).collect();
-                let request = StartProgram { rank, invocation, gpus, shards };
+                let request = StartProgram { rank, invocation, gpus, shards, orphan_grace_ms };
                 desk.console.prefixes.push(start.line_prefix(index, rank));
                 desk.crew.send(node.station, Request::Start(request));
                 desk.seats.push(Seat::on(node.station));

@@ -57,6 +57,7 @@ impl Start<'_> {
             arguments: self.plan.program.arguments.iter().map(argument).collect(),
             working_folder: prepared.working_folder.clone(),
             environment: Some(self.environment(node, rank)),
+            umask: self.plan.umask,
         }
     }
 

@@ -43,6 +43,8 @@ pub struct Plan {
     pub ranks_per_host: Option<u32>,
     /// The one worker is this run's own, and sees its files.
     pub is_local: bool,
+    /// The user's own, for programs whose workers have inherited a narrower one from us.
+    pub umask: Option<u32>,
     /// A relative one starts from the copy of `code`.
     pub working_folder: PathBuf,
     pub code: Option<Code>,

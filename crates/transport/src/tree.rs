@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use coord_os::files::{identity, mode, set_mode};
+use coord_os::files::{identity, mode, temporary};
 use coord_proto::wire::{FileChunk, TreeEntry};
 use tokio_stream::Stream;
 
@@ -136,7 +136,8 @@ fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> 
     }
 }
 
-/// Puts a file in its place under `root` once it is whole. It is not yet synced.
+/// Puts a file in its place under `root` once it is whole, with the permissions of its original
+/// less our umask. It is not yet synced.
 pub async fn store(
     chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
     root: &Path,
@@ -146,7 +147,7 @@ pub async fn store(
     let unwritable = || format!("cannot write {}", path.display());
     let folder = path.parent().unwrap_or(root);
     fs::create_dir_all(folder).with_context(unwritable)?;
-    let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder);
+    let draft = temporary(entry.mode & 0o777 | 0o600).prefix(DRAFT_PREFIX).tempfile_in(folder);
     let draft = draft.with_context(unwritable)?;
     let file = files::receive(chunks, draft.path()).await?;
     stamp(draft.as_file(), entry).with_context(unwritable)?;
@@ -154,9 +155,8 @@ pub async fn store(
     Ok(file)
 }
 
-/// Gives a copy the time and permissions of its original.
+/// Gives a copy the time of its original.
 pub fn stamp(file: &fs::File, entry: &TreeEntry) -> std::io::Result<()> {
-    set_mode(file, entry.mode & 0o777 | 0o600)?;
     file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanos))
 }
 

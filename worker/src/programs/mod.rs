@@ -26,13 +26,11 @@ use rank::Rank;
 pub use reaper::reap;
 pub use service::ProgramService;
 
-/// Short, because the coordinator may be starting the ranks' successors elsewhere.
-const ORPHAN_GRACE: Duration = Duration::from_secs(3);
-
 #[derive(Default)]
 pub struct Programs {
     /// Until their last descendant has gone.
     ranks: Vec<Rank>,
+    orphan_grace: Duration,
     kill_at: Option<Duration>,
 }
 
@@ -46,6 +44,7 @@ impl Programs {
     ) -> Result<()> {
         match request.message.context("the coordinator's message is of an unknown kind")? {
             to_programs::Message::Start(start) => {
+                self.orphan_grace = Duration::from_millis(start.orphan_grace_ms);
                 let reporter = Reporter { rank: start.rank, replies: replies.clone() };
                 self.ranks.extend(Rank::start(start, host, store, reporter));
             }
@@ -68,7 +67,7 @@ impl Programs {
     /// The coordinator is gone or done, and a user's program cannot be taken over by another.
     pub fn abandon(&mut self, now: Duration) {
         if !self.is_empty() && self.kill_at.is_none() {
-            self.kill_at = Some(now + ORPHAN_GRACE);
+            self.kill_at = Some(now + self.orphan_grace);
             self.ranks.iter().for_each(Rank::stop_holding_output);
             self.signal(ProgramSignal { number: Signal::TERM.as_raw(), ends: true });
         }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use coord_proto::wire::from_programs::Message;
 use coord_proto::wire::{FromPrograms, Invocation, ProgramExit, ProgramSignal};
+use rustix::fs::Mode;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -96,6 +97,9 @@ fn spawn(invocation: Invocation) -> io::Result<Pid> {
     let variables = invocation.environment.unwrap_or_default().fixed;
     command.envs(variables.iter().map(|(name, value)| (name, path_from(value))));
     session::detach(&mut command);
+    if let Some(mask) = invocation.umask {
+        process::umask(Mode::from_raw_mode(mask as _));
+    }
     Ok(Pid::from_child(&command.spawn()?))
 }
 

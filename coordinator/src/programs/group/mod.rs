@@ -12,6 +12,8 @@ const DOUBT: Duration = Duration::from_secs(3);
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 /// A scheduler signals every process at once, and a rank may die of it before we hear of it.
 const SAME_SIGNAL: Duration = Duration::from_secs(1);
+/// For ranks that have lost us while their successors may start elsewhere, and save in the same place.
+const SHORT_GRACE: Duration = Duration::from_secs(3);
 const SIGTERM: i32 = 15;
 
 #[derive(Clone, Copy)]
@@ -166,6 +168,20 @@ impl Group {
             true => Muster::Start,
             false if waited < self.rules.join_timeout => Muster::Wait,
             false => Muster::TooFew,
+        }
+    }
+
+    /// The grace that the next start's ranks get from a worker that has lost us. `hosts` counts
+    /// those that do not answer too.
+    pub fn orphan_grace(&self, hosts: usize) -> Duration {
+        let Rules { min_hosts, max_restarts, grace, join_timeout, .. } = self.rules;
+        if self.starts >= max_restarts {
+            grace
+        } else if hosts <= min_hosts {
+            // A restart waits for their worker, which lets nobody in until they have ended.
+            grace.min(join_timeout / 2)
+        } else {
+            grace.min(SHORT_GRACE)
         }
     }
 

@@ -45,6 +45,13 @@ pub fn inherit_from(inputs: &[impl AsRef<Path>], output: &Path) {
     }
 }
 
+/// The umask of this process. Reading it changes it for an instant, so do it before other threads start.
+pub fn current_mask() -> u32 {
+    let mask = umask(Mode::RWXG | Mode::RWXO);
+    umask(mask);
+    mask.bits() as _
+}
+
 fn mask_for(inputs: &[impl AsRef<Path>], output: &Path) -> u32 {
     let output = std::path::absolute(output).unwrap_or_default();
     let place = output.ancestors().find_map(|it| it.canonicalize().ok()).unwrap_or_default();

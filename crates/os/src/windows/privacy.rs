@@ -13,3 +13,7 @@ pub fn create_folder(path: &Path) -> io::Result<bool> {
 pub fn close_folder(_path: &Path) {}
 
 pub fn inherit_from(_inputs: &[impl AsRef<Path>], _output: &Path) {}
+
+pub fn current_mask() -> u32 {
+    0
+}
