@@ -151,7 +151,13 @@ fn cpu_slots(flags: &RunFlags) -> u32 {
     }
 }
 
-fn plan(flags: &RunFlags, source: &Source, shards: Vec<PathBuf>, users_umask: Option<u32>, folder: &JobFolder) -> Result<Plan> {
+fn plan(
+    flags: &RunFlags,
+    source: &Source,
+    shards: Vec<PathBuf>,
+    users_umask: Option<u32>,
+    folder: &JobFolder,
+) -> Result<Plan> {
     ensure!(
         folder.recipe()?.is_none(),
         "{} holds a job of `coord launch`. Choose another --output_dir",

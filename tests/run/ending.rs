@@ -42,8 +42,8 @@ fn nothing_outlives_a_killed_coordinator_and_the_worker_is_free_again() {
         let sandbox = Sandbox::new();
         let worker = sandbox.worker("a", "--cpu-slots 1");
         sandbox.write_hosts(&[&worker]);
-        let run = sandbox
-            .start_script(flags, &format!("CLEAN=-i{FAMILY}trap 'mark told' TERM; mark up; idle"));
+        let script = format!("CLEAN=-i{FAMILY}trap 'mark told' TERM; mark up; idle");
+        let run = sandbox.start_script(&format!("{flags} --grace_period 2s"), &script);
         let family = family(&sandbox);
         sandbox.await_mark("up");
         drop(run);
@@ -51,6 +51,17 @@ fn nothing_outlives_a_killed_coordinator_and_the_worker_is_free_again() {
         sandbox.start_script(flags, "true").wait().succeeds();
         assert!(family.into_iter().all(is_gone));
     }
+}
+
+#[test]
+fn a_rank_has_its_grace_to_save_after_the_coordinators_death() {
+    let sandbox = Sandbox::new();
+    let script = "trap 'sleep 4; touch saved; exit' TERM; mark rank; idle";
+    let run = sandbox.start_script("--max-restarts 1", script);
+    let pid = sandbox.await_pid("rank");
+    drop(run);
+    sandbox.start_script("", "test -e saved").wait().succeeds();
+    assert!(is_gone(pid));
 }
 
 #[test]

@@ -137,3 +137,25 @@ fn neither_a_log_nor_a_users_own_folder_costs_a_checkpoint() {
     run("mv out/checkpoint/m best; touch saved/next").wait().succeeds();
     assert_eq!(sandbox.list("out/checkpoint"), ["next", "train.log"]);
 }
+
+#[test]
+fn what_comes_of_a_private_input_is_private_and_the_program_keeps_its_umask() {
+    let sandbox = with_code();
+    let _workers = sandbox.two_workers();
+    let umask = sandbox.command("sh", "-c umask").output().unwrap().stdout;
+    let umask = String::from_utf8(umask).unwrap();
+    sandbox.write("secret", "words");
+    fs::set_permissions(sandbox.path("secret"), fs::Permissions::from_mode(0o600)).unwrap();
+    for hosts in ["", "--nodes hosts.txt --nnodes 1 --nproc-per-node 1"] {
+        let flags = format!("{hosts} --copy code --input_file secret --checkpoint_dir saved");
+        let script = "touch vocab saved/model; chmod 755 vocab saved/model; umask";
+        let ended = sandbox.start_script(&flags, script).wait().succeeds();
+        assert_eq!(ended.stdout, format!("[rank 0] {umask}"));
+        let mode = |name| {
+            sandbox.path(format!("out/{name}")).metadata().unwrap().permissions().mode() & 0o777
+        };
+        let modes = ["", "output/vocab", "checkpoint/model", "logs/rank-0.log"].map(mode);
+        assert_eq!(modes, [0o700, 0o700, 0o700, 0o600]);
+        fs::remove_dir_all(sandbox.path("out")).unwrap();
+    }
+}

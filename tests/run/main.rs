@@ -1,5 +1,6 @@
 //! `coord run` through the real programs, with shell scripts as the ranks.
 
+mod accidents;
 mod ending;
 mod failures;
 mod files;

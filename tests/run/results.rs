@@ -196,3 +196,73 @@ fn they_follow_a_folder_that_is_moved_and_one_that_is_deleted_is_made_again() {
         assert_eq!(sandbox.status(folder)["state"], "finished");
     }
 }
+
+#[test]
+fn files_beside_the_copy_come_back_too() {
+    let sandbox = with_code();
+    let _workers = sandbox.two_workers();
+    let flags = format!("{APART} --checkpoint_dir ../saved --collect_interval 1h");
+    let script = "mkdir ../results; echo $RANK | tee ../results/$RANK > ../saved/$RANK";
+    sandbox.start_script(&flags, script).wait().succeeds();
+    assert_eq!(sandbox.list("out/output/_parent"), ["results"]);
+    assert_eq!(sandbox.list("out/output/_parent/results"), ["0", "1"]);
+    assert_eq!(sandbox.list("out/checkpoint"), ["0", "1"]);
+    assert!(sandbox.list("a/jobs-1").is_empty() && sandbox.list("b/jobs-1").is_empty());
+
+    let run = sandbox.start_script(APART, "echo late > ../late; mark up-$RANK; idle");
+    _ = ["up-0", "up-1"].map(|name| sandbox.await_mark(name));
+    drop(run);
+    wait_until("the code to go", || sandbox.left_on("a") == ["late"]);
+    sandbox.collect_leftovers();
+    assert_eq!(sandbox.text("out/output/_parent/late"), "late\n");
+}
+
+#[test]
+fn a_name_that_cannot_travel_stays_on_its_host_and_holds_no_other_back() {
+    for folder in [".", "saved"] {
+        let sandbox = with_code();
+        let _workers = sandbox.two_workers();
+        let script =
+            format!("[ $RANK = 1 ] || touch result saved/model {folder}/$(printf 'caf\\351')");
+        let run = sandbox.start_script(&format!("{APART} --checkpoint_dir saved"), &script);
+        run.wait().exits(1, &["caf\u{fffd} is not UTF-8"]);
+        assert_eq!(sandbox.list("out/output"), ["result"]);
+        assert_eq!(sandbox.list("out/checkpoint"), ["model"]);
+        let left = sandbox.command("find", "a/jobs-1 -name caf* -printf found").output();
+        assert_eq!(left.unwrap().stdout, b"found");
+    }
+}
+
+#[test]
+fn the_folders_of_earlier_runs_are_not_copied() {
+    let sandbox = with_code();
+    sandbox.coord("run --copy code --output_dir code/first touch weights").succeeds();
+    sandbox.coord("run --output_dir code/second true").succeeds();
+    let ended = sandbox.start_script("--copy code", "ls").wait().succeeds();
+    assert_eq!(ended.stdout, "[rank 0] go\n[rank 0] sub dir\n");
+}
+
+#[test]
+fn the_temporary_folder_of_a_killed_run_goes_like_any_other() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.coord_command("run -- sh -c");
+    command.arg("while [ -e sample.txt ]; do sleep 0.05; done");
+    let run = sandbox.spawn(command);
+    let find = || sandbox.list("").into_iter().find(|name| name.starts_with("coord-run-"));
+    wait_until("the start", || {
+        find().is_some_and(|it| sandbox.path(format!("{it}/status.json")).exists())
+    });
+    let killed = find().unwrap();
+    drop(run);
+    let state = sandbox.path(format!("{killed}/.coord-worker"));
+    wait_until("the worker's end", || !coord_worker::is_in_use(&state));
+    for number in 0..20 {
+        let folder = format!("coord-run-new{number}");
+        fs::create_dir(sandbox.path(&folder)).unwrap();
+        let status = sandbox.read(&format!("{killed}/status.json"));
+        sandbox.write(&format!("{folder}/status.json"), status);
+    }
+    fs::File::open(sandbox.path(&killed)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    sandbox.spawn(sandbox.coord_command("run true")).wait().succeeds();
+    assert!(!sandbox.path(killed).exists());
+}

@@ -86,3 +86,33 @@ fn a_hosts_file_is_kept_when_another_host_later_writes_its_path() {
     let rival = format!("out/checkpoint.hosts/127.0.0.1_{}/state", workers[1].port);
     assert_eq!(["out/checkpoint/state", &rival].map(|it| sandbox.text(it)), ["of 0\n", "of 1\n"]);
 }
+
+#[test]
+fn a_torn_file_is_not_collected_while_its_rank_lives_on() {
+    let sandbox = Sandbox::new();
+    let script = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec cat saved/s.json
+        echo [1] > saved/s.json; await collected; echo [1, > saved/s.json; await seen; exit 1";
+    let flags = "--checkpoint_dir saved --collect_interval 20ms --max-restarts 1";
+    let run = sandbox.start_script(flags, script);
+    wait_until("the collection", || sandbox.path("out/checkpoint/s.json").exists());
+    sandbox.write("collected", "");
+    wait_until("a verdict", || {
+        run.stderr().contains("s.json looks torn")
+            || run.stderr().matches("collected 1").count() > 1
+    });
+    sandbox.write("seen", "");
+    assert_eq!(run.wait().succeeds().stdout, "[rank 0] [1]\n");
+}
+
+#[test]
+fn a_file_that_only_looks_torn_does_not_stop_the_collection_for_good() {
+    let sandbox = Sandbox::new();
+    let script = "n=0; until [ -e out/checkpoint/1 ]; do
+            n=$((n + 1)); mkdir saved/$n; touch saved/$n/empty.json
+            for _ in $(seq 30); do [ -e out/checkpoint/1 ] || sleep 0.05; done
+        done
+        mkdir saved/last; touch saved/last/empty.json; exit 1";
+    let run = sandbox.start_script("--checkpoint_dir saved --collect_interval 20ms", script);
+    run.wait().exits(1, &["exit status: 1"]);
+    assert!(sandbox.path("out/checkpoint/last/empty.json").exists());
+}

@@ -80,12 +80,17 @@ impl Host {
         *self.attachment.lock().unwrap() = attachment;
     }
 
-    pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
+    /// The id of the job that is attached under this secret.
+    pub fn job_id(&self, attachment: &str) -> Result<String> {
         let attached = self.attachment.lock().unwrap().clone();
         let (_, job) = attached
             .filter(|(secret, _)| secret == attachment)
             .context("that job is not attached to this worker")?;
-        self.state.job(&job)
+        Ok(job)
+    }
+
+    pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
+        self.state.job(&self.job_id(attachment)?)
     }
 
     /// The folder and the path of a file.

@@ -37,9 +37,7 @@ fn checkpoint(folder: &Path) -> Option<(String, u64)> {
 }
 
 fn written(folder: &Path) -> Option<(String, u64)> {
-    let (_, written) = code_copy::sent_and_written(folder).ok()?;
-    let bytes = written.iter().map(|entry| entry.size).sum();
-    (!written.is_empty()).then(|| ("what its program wrote".into(), bytes))
+    Some(("what its program wrote".into(), code_copy::bytes_written(folder).ok()??))
 }
 
 /// In the worker's own log.

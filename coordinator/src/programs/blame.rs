@@ -63,11 +63,16 @@ impl LastLines {
     }
 }
 
+pub fn lost_copy(host: &str) -> String {
+    format!("the copy of the code on {host} was deleted, with what the program had written in it")
+}
+
 pub fn account(failure: &Failure, host: &str, last_lines: &LastLines) -> String {
     let rank = failure.rank;
     let mut text = match &failure.cause {
         Cause::Exit { how, .. } => format!("rank {rank} on {host} failed first ({how})"),
         Cause::HostLost(reason) => format!("rank {rank} was lost with {host}: {reason}"),
+        Cause::CopyLost => return lost_copy(host),
         Cause::Silence(timeout) => format!(
             "no rank has printed for {timeout:?} (--silence_timeout), and rank {rank} on {host} has been silent the longest"
         ),

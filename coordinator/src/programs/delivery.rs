@@ -9,6 +9,7 @@ use coord_proto::wire::{Preparation, Prepared, TreeEntry};
 use coord_transport::tree;
 use futures_util::future::{join_all, try_join_all};
 
+use super::changes::by_path;
 use super::crew::Node;
 use super::remote::Unreachable;
 use super::{Plan, bytes_of, environment};
@@ -17,8 +18,9 @@ pub struct Delivery<'a> {
     plan: &'a Plan,
     /// Each lies in a folder named by its number, since two may have the same name.
     shards: Vec<(PathBuf, TreeEntry)>,
-    /// The remotes that have the code, and the shards that each has.
-    code_sent: HashSet<u64>,
+    /// The remotes that were sent the code, and whether each still has it.
+    code_sent: HashMap<u64, bool>,
+    /// The shards that each was sent.
     shards_sent: HashSet<(u64, usize)>,
     /// The stations that stood in the way of the last preparation, and why.
     pub unfit: Vec<(usize, String)>,
@@ -36,10 +38,14 @@ impl<'a> Delivery<'a> {
         Ok(Self {
             plan,
             shards,
-            code_sent: HashSet::new(),
+            code_sent: HashMap::new(),
             shards_sent: HashSet::new(),
             unfit: vec![],
         })
+    }
+
+    pub fn note_lost_copy(&mut self, remote: u64) {
+        self.code_sent.insert(remote, false);
     }
 
     /// Sends the code, and has every host check what it is to run. `kept` has the paths on each
@@ -51,7 +57,7 @@ impl<'a> Delivery<'a> {
     ) -> Result<Vec<Prepared>> {
         let one = async |node: &Node| {
             if let Some(code) = &self.plan.code
-                && !self.code_sent.contains(&node.remote.id)
+                && self.code_sent.get(&node.remote.id) != Some(&true)
             {
                 if !self.code_sent.is_empty() {
                     code.check_unchanged()?;
@@ -66,7 +72,7 @@ impl<'a> Delivery<'a> {
         let results = join_all(nodes.iter().map(one)).await;
         for (node, result) in nodes.iter().zip(&results) {
             match result {
-                Ok(_) => _ = self.code_sent.insert(node.remote.id),
+                Ok(_) => _ = self.code_sent.insert(node.remote.id, true),
                 Err(error) if error.is::<Unreachable>() => {}
                 Err(error) => self.unfit.push((node.station, error.root_cause().to_string())),
             }
@@ -108,7 +114,14 @@ impl<'a> Delivery<'a> {
         let one = async |node: &Node| {
             let own = node.ranks.clone().flat_map(|rank| self.numbers_of(rank, world));
             let mut due: Vec<_> = own.map(|number| (node.remote.id, number)).collect();
-            due.retain(|sent| !self.plan.is_local && !self.shards_sent.contains(sent));
+            if self.plan.is_local || due.is_empty() {
+                return Ok(vec![]);
+            }
+            // The worker's state folder may have been emptied.
+            let there = by_path(node.remote.list(Kind::Shards).await?.entries);
+            due.retain(|it| {
+                !self.shards_sent.contains(it) || !there.contains_key(&self.shards[it.1].1.path)
+            });
             let files = due.iter().map(|&(_, number)| &self.shards[number]);
             node.remote.put(Kind::Shards, files.map(|(path, entry)| (path, entry))).await?;
             anyhow::Ok(due)

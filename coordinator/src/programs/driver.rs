@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail};
 use coord_job::OrRefuse;
 use coord_proto::wire::to_programs::Message as Request;
 use coord_proto::wire::{Prepared, StartProgram};
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use tokio::sync::mpsc;
 
 use super::collection::Collection;
@@ -104,6 +106,7 @@ impl Run<'_> {
             if verdict == Verdict::Finished {
                 self.desk.ending = Ending::default();
             }
+            let verdict = self.check_copies(&nodes, verdict).await;
             let collected = self.collect_at_rest(&nodes).await;
             if let (Verdict::Restart(_) | Verdict::Failed(_), Err(error)) = (&verdict, &collected) {
                 self.desk.console.warn(format!("{error:#}"));
@@ -292,6 +295,25 @@ impl Run<'_> {
         }
     }
 
+    /// Ranks that exit with 0 have not finished if their results are gone.
+    async fn check_copies(&mut self, nodes: &[Node], mut verdict: Verdict) -> Verdict {
+        if self.plan.code.is_none() {
+            return verdict;
+        }
+        let checks = join_all(nodes.iter().map(|node| node.remote.has_lost_copy()));
+        // A host that does not answer is found out when its files are collected.
+        let checks = self.desk.while_collecting(checks.map(Ok)).await.unwrap_or_default();
+        for (node, _) in nodes.iter().zip(checks).filter(|(_, lost)| matches!(lost, Ok(true))) {
+            if verdict == Verdict::Finished {
+                let now = self.desk.now();
+                verdict = self.desk.group.note_lost_copy(node.ranks.start as usize, now);
+            } else {
+                self.desk.console.warn(blame::lost_copy(&node.remote.name));
+            }
+        }
+        verdict
+    }
+
     async fn collect_at_rest(&mut self, nodes: &[Node]) -> Result<()> {
         let Some(collection) = &mut self.collection else { return Ok(()) };
         let desk = &mut self.desk;
@@ -302,6 +324,9 @@ impl Run<'_> {
         )?;
         if hosts.len() == nodes.len() {
             collection.note_complete();
+        }
+        if let Some(why) = &collection.left_out {
+            bail!("not all of the checkpoint folder was collected: {why}");
         }
         Ok(())
     }
@@ -342,7 +367,7 @@ impl Run<'_> {
         let _ = self.outputs.store_id();
         let hosts = Vec::from_iter(owed.keys().cloned()).join(", ");
         let account = format!(
-            "what the program wrote on {hosts} is still in the worker's state folder, under jobs-1/{job_id}/code. The next run there with --output_dir {} collects it, even one of the command `true`",
+            "what the program wrote on {hosts} is still in the worker's state folder, under jobs-1/{job_id}. The next run there with --output_dir {} collects it, even one of the command `true`",
             self.folder.path().display()
         );
         if ending.is_ok() && owed.values().any(|&start| start == starts) {
@@ -400,6 +425,9 @@ async fn prepare(
 ) -> Result<Vec<Prepared>> {
     for node in nodes {
         outputs.clear(&node.remote).await.context("an earlier run's files were not collected")?;
+        if node.remote.has_lost_copy().await? {
+            delivery.note_lost_copy(node.remote.id);
+        }
     }
     let prepared = delivery.prepare(nodes, &outputs.cleared).await?;
     let has_sent_shards = delivery.send_shards(nodes).await?;

@@ -16,14 +16,18 @@ use uuid::Uuid;
 use super::collection::Collection;
 use super::console::Remark;
 use super::remote::Remote;
-use super::staging::{Staging, move_file};
+use super::staging::{Found, Staging, move_file};
 use super::torn::{Ending, Exit};
 use super::{Plan, files};
-use crate::folder::{Durability, JobFolder};
+use crate::folder::{Durability, JobFolder, sync};
 
 /// In the job's folder: the files, those that they replaced, those that lost their path to
 /// another host's, and torn ones.
 const FOLDERS: [&str; 4] = ["output", "output.previous", "output.hosts", "output.torn"];
+/// In each of those, for the files that were written beside the copy.
+const BESIDE: &str = "_parent";
+/// The copy, in the job's folder on a worker.
+const COPY: &str = "code";
 /// Holds the id under which the workers keep the files of the runs in this folder.
 pub const ID_FILE: &str = ".coord-run-id";
 
@@ -33,10 +37,10 @@ pub struct Outputs<'a> {
     pub job_id: String,
     /// This run or an earlier one in its folder has worked in a copy.
     has_copies: bool,
-    /// The checkpoint folder, if it lies in the copy. Its files are not ours to collect.
+    /// The checkpoint folder, from the copy's parent if it lies in that. Its files are not ours to collect.
     checkpoints: Option<PathBuf>,
     /// The host whose file has each path, among those collected since the first start.
-    owners: HashMap<String, String>,
+    owners: HashMap<PathBuf, String>,
     /// The remotes that were cleared of earlier files, and the checkpoint files left on each.
     pub cleared: HashMap<u64, HashSet<String>>,
     /// The hosts that have run ranks since they were last collected from, and in which start.
@@ -68,7 +72,9 @@ impl<'a> Outputs<'a> {
             remarks,
             job_id: earlier.unwrap_or_else(Uuid::new_v4).to_string(),
             has_copies: earlier.is_some() || plan.code.is_some(),
-            checkpoints: checkpoints.and_then(|it| within(&plan.working_folder.join(&it.folder))),
+            checkpoints: checkpoints.and_then(|it| {
+                within(&Path::new(COPY).join(&plan.working_folder).join(&it.folder))
+            }),
             owners: HashMap::new(),
             cleared: HashMap::new(),
             owed: BTreeMap::new(),
@@ -97,7 +103,7 @@ impl<'a> Outputs<'a> {
         Ok(())
     }
 
-    /// For when no rank is running. Returns the paths that stay, as `collection` lacks them.
+    /// For when no rank is running. Returns the paths from the copy that stay, as `collection` lacks them.
     pub async fn collect(
         &mut self,
         host: &Remote,
@@ -107,56 +113,83 @@ impl<'a> Outputs<'a> {
         if !self.has_copies {
             return Ok(HashSet::new());
         }
-        let listed = host.list(Kind::Outputs).await?.entries;
-        let in_checkpoints = |entry: &TreeEntry| {
-            Path::new(&entry.path)
-                .strip_prefix(self.checkpoints.as_ref()?)
-                .ok()?
-                .to_str()
-                .map(String::from)
-        };
-        let (mut ours, mut home, mut left) = (vec![], vec![], HashSet::new());
-        for entry in &listed {
-            match in_checkpoints(entry) {
-                None => ours.push((0, entry)),
-                Some(path) if collection.is_some_and(|it| it.has(host, &path, entry)) => {
-                    home.push(entry.path.clone());
+        let (mut left, mut is_complete) = (HashSet::new(), true);
+        for kind in [Kind::Outputs, Kind::OutputsBeside] {
+            let left_out = loop {
+                let listing = host.list(kind).await?;
+                let (mut ours, mut home) = (vec![], vec![]);
+                for entry in &listing.entries {
+                    match self.in_checkpoints(kind, entry) {
+                        None => ours.push((0, entry)),
+                        Some(path) if collection.is_some_and(|it| it.has(host, &path, entry)) => {
+                            home.push(entry.path.clone());
+                        }
+                        Some(_) if kind == Kind::Outputs => _ = left.insert(entry.path.clone()),
+                        Some(_) => _ = left.insert(format!("../{}", entry.path)),
+                    }
                 }
-                Some(_) => _ = left.insert(entry.path.clone()),
-            }
-        }
-        if !ours.is_empty() {
-            let unwritable = || format!("cannot write {}", self.folders()[0].display());
-            let mut staging = loop {
-                let scratch = self.folder.scratch();
-                let staging = Staging::new(&scratch).with_context(unwritable)?;
-                let fetched = staging.fetch(std::slice::from_ref(host), Kind::Outputs, &ours).await;
-                // The run's folder may have been moved meanwhile.
-                if scratch == self.folder.scratch() {
-                    break fetched.map(|()| staging)?;
+                self.bring_home(host, kind, &ours, ending).await?;
+                home.extend(ours.iter().map(|(_, entry)| entry.path.clone()));
+                host.remove(kind, &home).await?;
+                // What has gone makes room in the next listing.
+                if !listing.has_more || home.is_empty() {
+                    break listing.left_out;
                 }
             };
-            let mut counts = BTreeMap::<PathBuf, usize>::new();
-            for &(_, entry) in &ours {
-                let root = self.place(&mut staging, host, entry, ending);
-                let root = root.with_context(|| format!("cannot put {} in place", entry.path))?;
-                *counts.entry(root).or_default() += 1;
-                home.push(entry.path.clone());
-            }
-            staging.sync().context("cannot write the collected files")?;
-            for (root, count) in counts {
-                let (files, root) = (files(count), root.display());
-                let notice = format!("collected {files} from {} in {root}", host.name);
-                let _ = self.remarks.send(Remark::Notice(notice));
+            if let Some(why) = left_out {
+                is_complete = false;
+                let warning = format!("not all files were collected from {}: {why}", host.name);
+                let _ = self.remarks.send(Remark::Warning(warning));
             }
         }
-        self.owed.remove(&host.name);
-        host.remove(Kind::Outputs, &home).await?;
+        if is_complete && left.is_empty() {
+            self.owed.remove(&host.name);
+        }
         Ok(left)
     }
 
-    fn folders(&self) -> [PathBuf; 4] {
-        FOLDERS.map(|name| self.folder.path().join(name))
+    /// The file's path from the checkpoint folder, if it lies in that.
+    fn in_checkpoints(&self, kind: Kind, entry: &TreeEntry) -> Option<String> {
+        let path = Path::new(if kind == Kind::Outputs { COPY } else { "" }).join(&entry.path);
+        let path = path.strip_prefix(self.checkpoints.as_ref()?).ok()?.to_str()?;
+        (!path.is_empty()).then(|| path.into())
+    }
+
+    async fn bring_home(
+        &mut self,
+        host: &Remote,
+        kind: Kind,
+        found: &[Found<'_>],
+        ending: &Ending,
+    ) -> Result<()> {
+        if found.is_empty() {
+            return Ok(());
+        }
+        let unwritable =
+            || format!("cannot write {}", self.folder.path().join(FOLDERS[0]).display());
+        let mut staging = loop {
+            let scratch = self.folder.scratch();
+            let staging = Staging::new(&scratch).with_context(unwritable)?;
+            let fetched = staging.fetch(std::slice::from_ref(host), kind, found).await;
+            // The run's folder may have been moved meanwhile.
+            if scratch == self.folder.scratch() {
+                break fetched.map(|()| staging)?;
+            }
+        };
+        let mut counts = BTreeMap::<PathBuf, usize>::new();
+        for &(_, entry) in found {
+            let root = self.place(&mut staging, host, kind, entry, ending);
+            let root = root.with_context(|| format!("cannot put {} in place", entry.path))?;
+            *counts.entry(root).or_default() += 1;
+        }
+        let synced = staging.sync().and_then(|()| sync(&self.folder.path()));
+        synced.context("cannot write the collected files")?;
+        for (root, count) in counts {
+            let (files, root) = (files(count), root.display());
+            let notice = format!("collected {files} from {} in {root}", host.name);
+            let _ = self.remarks.send(Remark::Notice(notice));
+        }
+        Ok(())
     }
 
     /// Returns the folder that has taken the file.
@@ -164,15 +197,21 @@ impl<'a> Outputs<'a> {
         &mut self,
         staging: &mut Staging,
         host: &Remote,
+        kind: Kind,
         entry: &TreeEntry,
         ending: &Ending,
     ) -> io::Result<PathBuf> {
-        let ([output, previous, rivals, torn], path) = (self.folders(), &entry.path);
+        let [output, previous, rivals, torn] = FOLDERS.map(|name| self.folder.path().join(name));
+        let of_kind =
+            |folder: PathBuf| if kind == Kind::Outputs { folder } else { folder.join(BESIDE) };
+        let [output, previous, rivals, torn] =
+            [output, previous, host.folder_in(&rivals), torn].map(of_kind);
+        let (path, key) = (&entry.path, of_kind(PathBuf::new()).join(&entry.path));
         // How the ranks that left a file behind came to end is not known.
         let is_leftover = !self.cleared.contains_key(&host.id);
         let unknown = Ending { exit: Exit::Failed, ..Ending::default() };
         let ending = if is_leftover { &unknown } else { ending };
-        let is_taken = self.owners.get(path).is_some_and(|owner| *owner != host.name);
+        let is_taken = self.owners.get(&key).is_some_and(|owner| *owner != host.name);
         let root = match output.join(path).symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => output,
             Ok(there) if !there.is_dir() && !is_taken => {
@@ -180,7 +219,7 @@ impl<'a> Outputs<'a> {
                 let suffix = format!("/{path}");
                 let was_open = ending.left_open.iter().any(|it| it.ends_with(suffix.as_bytes()));
                 if is_leftover && there.modified_nanos > entry.modified_nanos {
-                    host.folder_in(&rivals)
+                    rivals
                 } else if ending.has_torn(&host.name, path, &copy, Some(there.size), was_open)? {
                     torn
                 } else {
@@ -188,15 +227,15 @@ impl<'a> Outputs<'a> {
                     output
                 }
             }
-            _ => host.folder_in(&rivals),
+            _ => rivals,
         };
         staging.place((0, entry), &root)?;
-        self.owners.entry(path.clone()).or_insert_with(|| host.name.clone());
+        self.owners.entry(key).or_insert_with(|| host.name.clone());
         Ok(root)
     }
 }
 
-/// A path from the top of the copy, without `.` and `..`. `None` if it leads out.
+/// A relative path without `.` and `..`. `None` if it leads out.
 fn within(path: &Path) -> Option<PathBuf> {
     path.components().try_fold(PathBuf::new(), |mut plain, component| match component {
         Component::Normal(name) => Some(plain.join(name)),

@@ -94,6 +94,13 @@ impl Remote {
         Ok(self.call(call).await?.into_inner())
     }
 
+    /// For when no rank is running. Whether the copy of the code was deleted since it was prepared.
+    pub async fn has_lost_copy(&self) -> Result<bool> {
+        let tree = self.tree(Kind::Code);
+        let call = async { self.client.clone().check_copy(tree).await.map_err(explain) };
+        Ok(self.call(call).await?.into_inner().was_deleted)
+    }
+
     /// The folder under `root` for files that are this host's alone.
     pub fn folder_in(&self, root: &Path) -> PathBuf {
         root.join(self.name.replace(':', "_"))

@@ -5,14 +5,15 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coord_os::files::{identity, mode, temporary};
-use coord_proto::wire::{FileChunk, TreeEntry};
+use coord_proto::wire::{FileChunk, Listing, TreeEntry};
 use tokio_stream::Stream;
 
 use crate::files;
 
-const MAX_FILES: usize = 200_000;
+/// Of one listing.
+pub const MAX_FILES: usize = 200_000;
 const MAX_DEPTH: usize = 64;
 const MAX_PATH_BYTES: usize = 2048;
 /// Of a file that is still arriving.
@@ -51,22 +52,36 @@ pub enum Links {
     Keep,
 }
 
-/// The files under `root`, less what `skip` rules out. What vanishes while it is listed is left
-/// out, since a running program may be at work there.
+/// All the files under `root`, less what `skip` rules out.
 pub fn list(root: &Path, links: Links, skip: &dyn Fn(&Path) -> bool) -> Result<Vec<TreeEntry>> {
-    let mut walk = Walk { root, links, skip, ancestors: vec![], entries: vec![] };
+    match survey(root, links, MAX_FILES, skip)? {
+        Listing { left_out: Some(why), .. } => bail!(why),
+        whole => Ok(whole.entries),
+    }
+}
+
+/// Up to `most` of those files, and only such as can travel. What vanishes while it is listed is
+/// left out unsaid, since a running program may be at work there.
+pub fn survey(
+    root: &Path,
+    links: Links,
+    most: usize,
+    skip: &dyn Fn(&Path) -> bool,
+) -> Result<Listing> {
+    let mut walk = Walk { root, links, most, skip, ancestors: vec![], found: Listing::default() };
     walk.visit(root)?;
-    walk.entries.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(walk.entries)
+    walk.found.entries.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(walk.found)
 }
 
 struct Walk<'a> {
     root: &'a Path,
     links: Links,
+    most: usize,
     skip: &'a dyn Fn(&Path) -> bool,
     /// Devices and inodes, by which a link that leads round in a circle is known.
     ancestors: Vec<(u64, u64)>,
-    entries: Vec<TreeEntry>,
+    found: Listing,
 }
 
 impl Walk<'_> {
@@ -77,24 +92,40 @@ impl Walk<'_> {
         let (root, identity) = (self.root.display(), identity(path, &found)?);
         let link = found.is_symlink().then(|| inward_target(path)).flatten();
         if found.is_file() || link.is_some() {
-            ensure!(self.entries.len() < MAX_FILES, "{root} holds over {MAX_FILES} files");
-            let name = path.strip_prefix(self.root)?.to_str().with_context(|| {
-                format!("the name of {} is not UTF-8. Rename it", path.display())
-            })?;
-            self.entries.push(TreeEntry { link, ..entry(name.into(), &found) });
+            match path.strip_prefix(self.root)?.to_str() {
+                None => self
+                    .leave_out(format!("the name of {} is not UTF-8. Rename it", path.display())),
+                Some(name) if name.len() > MAX_PATH_BYTES => {
+                    self.leave_out(format!("the path {} is too long. Rename it", path.display()));
+                }
+                Some(_) if self.found.entries.len() == self.most => {
+                    self.found.has_more = true;
+                    self.found.left_out = Some(format!("{root} holds over {} files", self.most));
+                }
+                Some(name) => {
+                    self.found.entries.push(TreeEntry { link, ..entry(name.into(), &found) })
+                }
+            }
+        } else if found.is_dir() && self.ancestors.len() == MAX_DEPTH {
+            self.leave_out(format!("{root} is over {MAX_DEPTH} folders deep"));
         } else if found.is_dir() && !self.ancestors.contains(&identity) {
-            ensure!(self.ancestors.len() < MAX_DEPTH, "{root} is over {MAX_DEPTH} folders deep");
             self.ancestors.push(identity);
             for child in unless_gone(fs::read_dir(path), path)?.into_iter().flatten() {
                 let Some(child) = unless_gone(child, path)? else { break };
                 let is_draft = child.file_name().to_string_lossy().starts_with(DRAFT_PREFIX);
-                if !is_draft && !(self.skip)(&child.path()) {
+                if self.found.has_more {
+                    break;
+                } else if !is_draft && !(self.skip)(&child.path()) {
                     self.visit(&child.path())?;
                 }
             }
             self.ancestors.pop();
         }
         Ok(())
+    }
+
+    fn leave_out(&mut self, why: String) {
+        self.found.left_out.get_or_insert(why);
     }
 }
 
@@ -193,5 +224,14 @@ mod tests {
         let kept = list(root, Links::Keep, &|_| false).unwrap();
         let targets: Vec<_> = kept.iter().filter_map(|it| it.link.as_deref()).collect();
         assert_eq!(targets, ["nowhere", "a/file"]);
+    }
+
+    #[test]
+    fn a_survey_of_too_many_files_gives_some_and_says_that_there_are_more() {
+        let folder = tempfile::tempdir().unwrap();
+        ["a", "b", "c"].iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
+        let found =
+            [2, 3].map(|most| survey(folder.path(), Links::Keep, most, &|_| false).unwrap());
+        assert_eq!(found.map(|it| (it.entries.len(), it.has_more)), [(2, true), (3, false)]);
     }
 }

@@ -7,13 +7,18 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_proto::wire::TreeEntry;
-use coord_transport::tree;
+use coord_proto::wire::{Listing, TreeEntry};
+use coord_transport::tree::{self, Links, MAX_FILES};
+
+use super::store::{OWNER_FILE, REPORTS_DRAFT, REPORTS_FILE};
 
 /// In the job's folder.
 pub const FOLDER: &str = "code";
 /// Beside it: a line for each file that was sent.
 pub const SENT_FILE: &str = "code.sent";
+/// Beside it too, as is a folder for each rank, whose name ends in its number.
+pub const SHARDS_FOLDER: &str = "shards";
+pub const RANK_PREFIX: &str = "rank-";
 
 fn line(entry: &TreeEntry) -> String {
     serde_json::json!([entry.path, entry.size, entry.modified_nanos]).to_string()
@@ -33,19 +38,58 @@ pub fn note_sent(job_folder: &Path, file: &Path) -> Result<()> {
     note().with_context(|| format!("cannot write {}", record.display()))
 }
 
-/// The files that are as they were sent, and those that are new or changed.
-pub fn sent_and_written(job_folder: &Path) -> Result<(Vec<TreeEntry>, Vec<TreeEntry>)> {
+/// The lines of the record.
+fn sent(job_folder: &Path) -> HashSet<String> {
     let record = fs::read(job_folder.join(SENT_FILE)).unwrap_or_default();
-    let sent: HashSet<_> = record.split(|&byte| byte == b'\n').collect();
-    let is_cache = |path: &Path| path.ends_with("__pycache__");
-    let entries = tree::list(&job_folder.join(FOLDER), tree::Links::Keep, &is_cache)?;
-    Ok(entries.into_iter().partition(|entry| sent.contains(line(entry).as_bytes())))
+    String::from_utf8_lossy(&record).lines().map(String::from).collect()
+}
+
+fn is_as_sent(sent: &HashSet<String>, copy: &Path, file: &Path) -> bool {
+    let path = file.strip_prefix(copy).ok().and_then(Path::to_str);
+    let found = path.zip(file.symlink_metadata().ok());
+    found.is_some_and(|(path, found)| sent.contains(&line(&tree::entry(path.into(), &found))))
+}
+
+fn is_cache(path: &Path) -> bool {
+    path.ends_with("__pycache__")
+}
+
+/// The files in the copy that are new or changed.
+pub fn written(job_folder: &Path) -> Result<Listing> {
+    let (sent, copy) = (sent(job_folder), job_folder.join(FOLDER));
+    let skip = |path: &Path| is_cache(path) || is_as_sent(&sent, &copy, path);
+    tree::survey(&copy, Links::Keep, MAX_FILES, &skip)
+}
+
+/// Whether an entry of the job's folder is the program's, written through a path such as `../results`.
+pub fn is_programs(job_folder: &Path, name: &str) -> bool {
+    let is_ranks = name.strip_prefix(RANK_PREFIX).is_some_and(|it| it.parse::<u32>().is_ok());
+    let ours = [FOLDER, SENT_FILE, SHARDS_FOLDER, REPORTS_FILE, REPORTS_DRAFT, OWNER_FILE];
+    !is_ranks && !ours.contains(&name) && job_folder.join(FOLDER).exists()
+}
+
+/// The files in such entries.
+pub fn written_beside(job_folder: &Path) -> Result<Listing> {
+    let is_ours = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        path.parent() == Some(job_folder) && !is_programs(job_folder, &name)
+    };
+    tree::survey(job_folder, Links::Keep, MAX_FILES, &|path| is_cache(path) || is_ours(path))
+}
+
+/// The size of all that the program wrote, or `None` if there is nothing.
+pub fn bytes_written(job_folder: &Path) -> Result<Option<u64>> {
+    let listings = [written(job_folder)?, written_beside(job_folder)?];
+    let has_any = listings.iter().any(|it| !it.entries.is_empty() || it.left_out.is_some());
+    Ok(has_any.then(|| listings.iter().flat_map(|it| &it.entries).map(|it| it.size).sum()))
 }
 
 /// Removes what was sent.
 pub fn prune(job_folder: &Path) {
-    if let Ok((sent, _)) = sent_and_written(job_folder) {
-        sent.iter().for_each(|entry| _ = tree::remove(&job_folder.join(FOLDER), &entry.path));
-        let _ = fs::remove_file(job_folder.join(SENT_FILE));
+    let (sent, copy) = (sent(job_folder), job_folder.join(FOLDER));
+    let lines = sent.iter().filter_map(|it| serde_json::from_str::<(String, u64, u64)>(it).ok());
+    for (path, ..) in lines.filter(|(path, ..)| is_as_sent(&sent, &copy, &copy.join(path))) {
+        let _ = tree::remove(&copy, &path);
     }
+    let _ = fs::remove_file(job_folder.join(SENT_FILE));
 }

@@ -17,7 +17,8 @@ use super::code_copy;
 use crate::state::StateFolder;
 
 /// Framed [`FromRank`] messages, of which the last may be torn.
-const REPORTS_FILE: &str = "reports";
+pub const REPORTS_FILE: &str = "reports";
+pub const REPORTS_DRAFT: &str = "draft-reports";
 /// Says in words whose job it is. It may be missing.
 pub const OWNER_FILE: &str = "owner";
 
@@ -93,7 +94,7 @@ impl Store {
     fn rewrite(&mut self) {
         let bytes: Vec<u8> = self.reports().flat_map(coord_proto::frame).collect();
         let write = |folder: PathBuf| {
-            let draft = folder.join("draft-reports");
+            let draft = folder.join(REPORTS_DRAFT);
             let mut file = File::create(&draft)?;
             file.write_all(&bytes)?;
             fs::rename(&draft, folder.join(REPORTS_FILE))?;
@@ -140,7 +141,11 @@ pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
 
 fn remove_partial_files(folder: &Path) {
     let kept = [REPORTS_FILE, OWNER_FILE, code_copy::FOLDER, code_copy::SENT_FILE];
-    let is_whole = |name: &str| kept.contains(&name) || Stamp::of_folder(name).is_some();
+    let is_whole = |name: &str| {
+        kept.contains(&name)
+            || Stamp::of_folder(name).is_some()
+            || code_copy::is_programs(folder, name)
+    };
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
@@ -156,8 +161,7 @@ pub fn remove_incoming(folder: &Path, kept: &str) {
 
 /// Whether a job's folder holds a checkpoint, or may hold what a user's program wrote.
 pub fn is_needed(folder: &Path) -> bool {
-    !checkpoints_in(folder).is_empty()
-        || !code_copy::sent_and_written(folder).is_ok_and(|(_, written)| written.is_empty())
+    !checkpoints_in(folder).is_empty() || !matches!(code_copy::bytes_written(folder), Ok(None))
 }
 
 /// For a job with no process left. Its folder stays only if it [`is_needed`].

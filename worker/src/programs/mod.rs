@@ -3,6 +3,7 @@
 mod descendants;
 mod environment;
 mod numbering;
+mod places;
 mod prepare;
 mod rank;
 mod reaper;

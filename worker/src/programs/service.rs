@@ -1,52 +1,96 @@
 //! The gRPC calls that prepare a host for a user's program, and move its files.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use coord_proto::wire::programs_server::Programs;
 use coord_proto::wire::tree::Kind;
 use coord_proto::wire::{
-    Empty, FileChunk, Listing, Preparation, Prepared, Removal, Tree, TreeEntry, TreeFile, Upload,
-    upload,
+    CopyState, Empty, FileChunk, Listing, Preparation, Prepared, Removal, Tree, TreeEntry,
+    TreeFile, Upload, upload,
 };
-use coord_transport::tree;
+use coord_transport::tree::{self, Links, MAX_FILES};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
-use super::{descendants, numbering, path_from, prepare};
-use crate::job::code_copy;
+use super::places::Places;
+use super::{numbering, prepare};
+use crate::job::code_copy::{self, SHARDS_FOLDER};
 use crate::service::{Host, refusal, stream_file};
 
-const SHARDS_FOLDER: &str = "shards";
-
+#[derive(Clone)]
 pub struct ProgramService {
     host: Arc<Host>,
-    /// The attachment that was last prepared for, and its checkpoint folder.
-    checkpoints: Mutex<Option<(String, PathBuf)>>,
+    /// Of the attachment that was last prepared for.
+    places: Arc<Mutex<Option<Arc<Places>>>>,
 }
 
 impl ProgramService {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, checkpoints: Mutex::default() }
+        Self { host, places: Arc::default() }
+    }
+
+    fn places(&self, attachment: &str) -> Result<Option<Arc<Places>>> {
+        self.host.job_id(attachment)?;
+        Ok(self.places.lock().unwrap().clone().filter(|it| it.attachment == attachment))
     }
 
     fn root(&self, tree: &Tree) -> Result<PathBuf> {
-        let job_folder = self.host.job_folder(&tree.attachment)?;
-        match (tree.kind(), &*self.checkpoints.lock().unwrap()) {
-            (Kind::Code | Kind::Outputs, _) => Ok(job_folder.join(code_copy::FOLDER)),
-            (Kind::Shards, _) => Ok(job_folder.join(SHARDS_FOLDER)),
-            (Kind::Checkpoints, Some((owner, folder))) if *owner == tree.attachment => {
-                Ok(folder.clone())
-            }
+        let job_folder = || self.host.job_folder(&tree.attachment);
+        match (tree.kind(), self.places(&tree.attachment)?) {
+            (Kind::Code | Kind::Outputs, _) => Ok(job_folder()?.join(code_copy::FOLDER)),
+            (Kind::OutputsBeside, _) => job_folder(),
+            (Kind::Shards, _) => Ok(job_folder()?.join(SHARDS_FOLDER)),
+            (Kind::Checkpoints, Some(places)) => places.checkpoint_folder(),
             _ => bail!("the job has no such folder"),
         }
     }
 
-    fn root_and_entry(&self, file: TreeFile) -> Result<(PathBuf, TreeEntry)> {
-        let (tree, entry) = file.tree.zip(file.entry).context("no file is named")?;
-        Ok((self.root(&tree)?, entry))
+    fn listing(&self, tree: &Tree) -> Result<Listing> {
+        let places = self.places(&tree.attachment)?;
+        match (tree.kind(), self.host.job_folder(&tree.attachment), places) {
+            (Kind::Checkpoints, _, Some(places)) => places.list_checkpoints(),
+            // The state folder has yet to be made again.
+            (_, Err(_), Some(places)) if places.has_lost_copy() => Ok(Listing::default()),
+            (Kind::Outputs, job_folder, _) => code_copy::written(&job_folder?),
+            (Kind::OutputsBeside, job_folder, places) => {
+                let job_folder = job_folder?;
+                let listing = code_copy::written_beside(&job_folder)?;
+                let left_out = listing.left_out.or_else(|| places?.strays_of_copy(&job_folder));
+                Ok(Listing { left_out, ..listing })
+            }
+            _ => tree::survey(&self.root(tree)?, Links::Keep, MAX_FILES, &|_| false),
+        }
+    }
+
+    fn prepare_folders(&self, mut wanted: Preparation) -> Result<Prepared> {
+        let job_folder = self.host.job_folder(&wanted.attachment)?;
+        if let Some(last) = self.places(&wanted.attachment)? {
+            last.redirect(&mut wanted);
+        }
+        let (code, shards) = (job_folder.join(code_copy::FOLDER), job_folder.join(SHARDS_FOLDER));
+        let prepared = prepare::prepare(wanted.clone(), &code, &shards)?;
+        let places = Places::hold(&wanted, &prepared, &job_folder)?;
+        *self.places.lock().unwrap() = Some(places.into());
+        Ok(prepared)
+    }
+
+    fn copy_state(&self, attachment: &str) -> Result<CopyState> {
+        let Some(places) = self.places(attachment)? else { return Ok(CopyState::default()) };
+        let _ = self.host.job_folder(attachment).map(|folder| places.gather_strays(&folder));
+        Ok(CopyState { was_deleted: places.has_lost_copy() })
+    }
+
+    async fn root_aside(&self, tree: Tree) -> tonic::Result<PathBuf> {
+        let service = self.clone();
+        aside(move || service.root(&tree)).await
+    }
+
+    async fn root_and_entry(&self, file: TreeFile) -> tonic::Result<(PathBuf, TreeEntry)> {
+        let (tree, entry) = file.tree.zip(file.entry).ok_or_else(|| refusal("no file is named"))?;
+        Ok((self.root_aside(tree).await?, entry))
     }
 }
 
@@ -57,40 +101,26 @@ async fn aside<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(refusal)?.map_err(refusal)
 }
 
-fn listing(root: &Path) -> Result<Listing> {
-    let entries = tree::list(root, tree::Links::Keep, &|_| false)?;
-    let open = descendants::files_being_written();
-    let within = open.iter().filter_map(|path| path.strip_prefix(root).ok()?.to_str());
-    let is_listed = |path: &&str| entries.binary_search_by(|it| it.path.as_str().cmp(path)).is_ok();
-    let being_written = within.filter(is_listed).map(Into::into).collect();
-    Ok(Listing { entries, being_written })
-}
-
 #[tonic::async_trait]
 impl Programs for ProgramService {
     type GetStream = ReceiverStream<tonic::Result<FileChunk>>;
 
     async fn prepare(&self, request: Request<Preparation>) -> tonic::Result<Response<Prepared>> {
-        let wanted = request.into_inner();
-        let job_folder = self.host.job_folder(&wanted.attachment).map_err(refusal)?;
-        let owner = wanted.checkpoint_folder.as_ref().map(|_| wanted.attachment.clone());
-        let (code, shards) = (job_folder.join(code_copy::FOLDER), job_folder.join(SHARDS_FOLDER));
+        let (service, wanted) = (self.clone(), request.into_inner());
+        self.host.job_id(&wanted.attachment).map_err(refusal)?;
         let gpu_numbers = numbering::numbers_of(&wanted.gpus).await.map_err(refusal)?;
-        let prepared = aside(move || prepare::prepare(wanted, &code, &shards)).await?;
-        *self.checkpoints.lock().unwrap() =
-            owner.map(|owner| (owner, path_from(&prepared.checkpoint_folder)));
+        let prepared = aside(move || service.prepare_folders(wanted)).await?;
         Ok(Response::new(Prepared { gpu_numbers, ..prepared }))
     }
 
+    async fn check_copy(&self, request: Request<Tree>) -> tonic::Result<Response<CopyState>> {
+        let service = self.clone();
+        aside(move || service.copy_state(&request.get_ref().attachment)).await.map(Response::new)
+    }
+
     async fn list(&self, request: Request<Tree>) -> tonic::Result<Response<Listing>> {
-        let tree = request.into_inner();
-        if tree.kind() == Kind::Outputs {
-            let job_folder = self.host.job_folder(&tree.attachment).map_err(refusal)?;
-            let (_, entries) = aside(move || code_copy::sent_and_written(&job_folder)).await?;
-            return Ok(Response::new(Listing { entries, being_written: vec![] }));
-        }
-        let root = self.root(&tree).map_err(refusal)?;
-        aside(move || listing(&root)).await.map(Response::new)
+        let service = self.clone();
+        aside(move || service.listing(request.get_ref())).await.map(Response::new)
     }
 
     async fn put(&self, request: Request<Streaming<Upload>>) -> tonic::Result<Response<Empty>> {
@@ -100,7 +130,7 @@ impl Programs for ProgramService {
         };
         let attachment = file.tree.as_ref().map_or("", |tree| &tree.attachment);
         let job_folder = self.host.job_folder(attachment).map_err(refusal)?;
-        let (root, entry) = self.root_and_entry(file).map_err(refusal)?;
+        let (root, entry) = self.root_and_entry(file).await?;
         self.host.cache().make_way(entry.size);
         let chunks = parts.map(|part| match part?.part {
             Some(upload::Part::Chunk(chunk)) => Ok(chunk),
@@ -117,13 +147,13 @@ impl Programs for ProgramService {
 
     async fn remove(&self, request: Request<Removal>) -> tonic::Result<Response<Empty>> {
         let Removal { tree, paths } = request.into_inner();
-        let root = self.root(&tree.unwrap_or_default()).map_err(refusal)?;
+        let root = self.root_aside(tree.unwrap_or_default()).await?;
         aside(move || paths.iter().try_for_each(|path| tree::remove(&root, path))).await?;
         Ok(Response::new(Empty {}))
     }
 
     async fn get(&self, request: Request<TreeFile>) -> tonic::Result<Response<Self::GetStream>> {
-        let (root, entry) = self.root_and_entry(request.into_inner()).map_err(refusal)?;
+        let (root, entry) = self.root_and_entry(request.into_inner()).await?;
         Ok(Response::new(stream_file(tree::locate(&root, &entry.path).map_err(refusal)?)))
     }
 }

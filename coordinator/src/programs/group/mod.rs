@@ -76,6 +76,8 @@ pub enum Cause {
         is_echo: bool,
     },
     HostLost(String),
+    /// The copy of the code in which it worked was deleted.
+    CopyLost,
     Silence(Duration),
 }
 
@@ -227,8 +229,18 @@ impl Group {
             return None;
         }
         self.phase = Phase::Idle;
+        Some(self.verdict())
+    }
+
+    /// Replaces the verdict on a start that has finished, but whose results were lost with this rank's.
+    pub fn note_lost_copy(&mut self, rank: usize, now: Duration) -> Verdict {
+        self.note(rank, Cause::CopyLost, now);
+        self.verdict()
+    }
+
+    fn verdict(&mut self) -> Verdict {
         let may_restart = self.starts <= self.rules.max_restarts;
-        Some(match (self.first.take(), self.stopped_at) {
+        match (self.first.take(), self.stopped_at) {
             (None, None) => Verdict::Finished,
             (Some(first), None) if may_restart => Verdict::Restart(first),
             (Some(first), None) => Verdict::Failed(first),
@@ -236,7 +248,7 @@ impl Group {
                 Verdict::Failed(first)
             }
             (_, Some(_)) => Verdict::Stopped,
-        })
+        }
     }
 
     fn note(&mut self, rank: usize, cause: Cause, at: Duration) {

@@ -1,5 +1,9 @@
 //! The copy of a program's checkpoint folder: the union of what its hosts have written.
 
+mod doubt;
+mod listings;
+mod restore;
+
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +13,6 @@ use anyhow::{Context, Result, bail};
 use coord_proto::wire::tree::Kind;
 use coord_proto::wire::{Prepared, TreeEntry};
 use coord_transport::tree;
-use futures_util::future::try_join_all;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::changes::{Changes, Files, LongOpen, belongs_with, by_path, is_log, is_same};
@@ -19,6 +22,8 @@ use super::remote::{Remote, Unreachable};
 use super::staging::{Found, Staging};
 use super::torn::{Ending, Exit};
 use crate::folder::{Durability, JobFolder, sync};
+use doubt::Doubt;
+use listings::{Listings, without_logs};
 
 /// In the job's folder: the newest copy, the one before, files that lost their path to another,
 /// and saves that were not completed.
@@ -34,10 +39,16 @@ const PUT_OFF_WARNING: u32 = 12;
 
 enum Round {
     Done,
-    /// This file is open for writing.
+    /// Says which file is open for writing, or looks torn.
     Busy(String),
     /// The folder changed, or the run's own was moved, while it was copied.
     Overtaken,
+}
+
+impl Round {
+    fn in_doubt(path: &str) -> Self {
+        Self::Busy(format!("{path} looks torn"))
+    }
 }
 
 pub struct Collection<'a> {
@@ -47,11 +58,16 @@ pub struct Collection<'a> {
     seen: HashMap<u64, Files>,
     /// For each path, the last start in which it was written, and the remotes that wrote it then.
     writers: HashMap<String, (u32, HashSet<u64>)>,
-    /// The checkpoint folder's full path on each remote.
-    roots: HashMap<u64, Vec<u8>>,
+    /// The full paths that the checkpoint folder has had on each remote in this start.
+    roots: HashMap<u64, HashSet<Vec<u8>>>,
     long_open: LongOpen,
+    doubt: Doubt,
+    /// Names a file that the last round could not take.
+    pub left_out: Option<String>,
     /// How the ranks that last wrote in the hosts' folders ended.
     pub ending: Ending,
+    /// Since the last collection at rest. If not, no file that a host lacks was removed by them.
+    have_ranks_run: bool,
     starts: u32,
     has_met_rivals: bool,
 }
@@ -81,7 +97,10 @@ impl<'a> Collection<'a> {
             writers: HashMap::new(),
             roots: HashMap::new(),
             long_open: LongOpen::default(),
+            doubt: Doubt::default(),
+            left_out: None,
             ending: Ending { exit, ..Ending::default() },
+            have_ranks_run: false,
             starts: 0,
             has_met_rivals: false,
         })
@@ -93,8 +112,10 @@ impl<'a> Collection<'a> {
 
     /// To be called before ranks start on these hosts.
     pub fn expect_from(&mut self, hosts: &[Remote], prepared: &[Prepared]) -> Result<()> {
-        let roots = prepared.iter().map(|it| it.checkpoint_folder.clone());
+        let roots = prepared.iter().map(|it| [it.checkpoint_folder.clone()].into());
         self.roots = hosts.iter().map(|host| host.id).zip(roots).collect();
+        self.doubt.forget_pending();
+        self.have_ranks_run = true;
         self.job.replace_file(MARKER_FILE, UNCOLLECTED, Durability::Synced)
     }
 
@@ -112,14 +133,18 @@ impl<'a> Collection<'a> {
     /// Read anew each time, since the user may take files out.
     async fn held(&self) -> Result<Files> {
         let [folder, ..] = self.folders();
-        let list = move || tree::list(&folder, tree::Links::Keep, &|_| false);
-        Ok(by_path(tokio::task::spawn_blocking(list).await??))
+        let list = move || tree::survey(&folder, tree::Links::Keep, usize::MAX, &|_| false);
+        Ok(by_path(tokio::task::spawn_blocking(list).await??.entries))
     }
 
     /// For when no rank is running.
     pub async fn collect(&mut self, hosts: &[Remote]) -> Result<()> {
-        while !matches!(self.round(hosts, None).await?, Round::Done) {}
-        Ok(())
+        let mut round = Ok(Round::Overtaken);
+        while matches!(round, Ok(Round::Overtaken)) {
+            round = self.round(hosts, None).await;
+        }
+        self.have_ranks_run = false;
+        round.map(drop)
     }
 
     /// For while the ranks run. It may be cancelled at any point.
@@ -136,9 +161,7 @@ impl<'a> Collection<'a> {
             };
             let had_failed = std::mem::replace(&mut has_failed, round.is_err());
             let why = match round {
-                Ok(Round::Busy(path)) if put_off == PUT_OFF_WARNING => {
-                    format!("{path} is open for writing")
-                }
+                Ok(Round::Busy(why)) if put_off == PUT_OFF_WARNING => why,
                 Ok(Round::Overtaken) if put_off == PUT_OFF_WARNING => "it keeps changing".into(),
                 Err(error) if !had_failed && !error.is::<Unreachable>() => format!("{error:#}"),
                 _ => continue,
@@ -156,11 +179,17 @@ impl<'a> Collection<'a> {
             // All that we had collected has gone with the run's folder.
             self.seen.values_mut().for_each(Files::clear);
         }
-        let (held, (listed, open)) = (self.held().await?, list(hosts).await?);
+        let (held, listings) = (self.held().await?, Listings::of(hosts).await?);
+        self.take_note(hosts, &listings, calm.is_some());
+        let Listings { listed, open, is_partial, was_deleted, .. } = listings;
         self.long_open.note(&listed, &open);
         let views = hosts.iter().zip(&listed).map(|(host, now)| (self.seen.get(&host.id), now));
         let Changes { mut fresh, mut rivals, mut written, mut removed } =
             Changes::find(&held, views);
+        // Only a whole listing shows what the program has removed.
+        if !self.have_ranks_run || is_partial.contains(&true) || was_deleted.contains(&true) {
+            removed.clear();
+        }
         let is_unchanged = fresh.is_empty() && rivals.is_empty() && removed.is_empty();
         if calm.is_none() && is_unchanged {
             self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
@@ -168,7 +197,9 @@ impl<'a> Collection<'a> {
         } else if calm.is_some() && fresh.keys().all(|path| is_log(path)) {
             return Ok(Round::Done);
         } else if let Some(path) = open.into_iter().next().filter(|_| calm.is_some()) {
-            return Ok(Round::Busy(path));
+            return Ok(Round::Busy(format!("{path} is open for writing")));
+        } else if let Some(path) = calm.and_then(|_| self.doubt.standing(&listed)) {
+            return Ok(Round::in_doubt(&path));
         }
         rivals.extend(fresh.values().flat_map(|&winner| self.displaced_by(winner, hosts, &listed)));
         let [folder, _, rivals_folder, torn_folder] = self.folders();
@@ -179,8 +210,8 @@ impl<'a> Collection<'a> {
         let fetched = staging.fetch(hosts, Kind::Checkpoints, &changed).await;
         if let Some(calm) = calm {
             tokio::time::sleep(calm).await;
-            let (again, open) = list(hosts).await?;
-            if !open.is_empty() || !without_logs(&again).eq(without_logs(&listed)) {
+            let again = Listings::of(hosts).await?;
+            if !again.open.is_empty() || !without_logs(&again.listed).eq(without_logs(&listed)) {
                 return Ok(Round::Overtaken);
             }
         }
@@ -188,13 +219,19 @@ impl<'a> Collection<'a> {
             return Ok(Round::Overtaken);
         }
         fetched?;
-        if calm.is_some() {
-            self.long_open = LongOpen::default();
-        }
 
         let (mut torn, mut withheld) = (vec![], vec![]);
-        if calm.is_none() {
-            torn = self.find_torn(hosts, &held, &changed, &staging)?;
+        if calm.is_some() {
+            self.long_open = LongOpen::default();
+            // No rank has failed yet, so only a file's own form speaks against it.
+            let running = Ending { exit: Exit::Stopped, ..Ending::default() };
+            let found = self.find_torn(running, hosts, &held, &changed, &staging)?;
+            if let Some(path) = self.doubt.judge(&found, &listed) {
+                return Ok(Round::in_doubt(&path));
+            }
+        } else {
+            let found = self.find_torn(self.ending.clone(), hosts, &held, &changed, &staging)?;
+            torn.extend(found.iter().map(|entry| entry.path.clone()));
         }
         if !torn.is_empty() {
             let is_withheld = |(_, entry): &Found<'_>| belongs_with(&entry.path, &torn, &held);
@@ -243,11 +280,33 @@ impl<'a> Collection<'a> {
                 );
                 let _ = self.remarks.send(Remark::Warning(warning));
                 self.take_back(hosts, &held, &withheld).await?;
-                list(hosts).await?.0
+                Listings::of(hosts).await?.listed
             }
         };
         self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
         Ok(Round::Done)
+    }
+
+    /// Keeps what the listings say of the folders themselves, and warns of what is new in that.
+    fn take_note(&mut self, hosts: &[Remote], listings: &Listings, is_running: bool) {
+        let warn = |warning| _ = self.remarks.send(Remark::Warning(warning));
+        for (index, host) in hosts.iter().enumerate() {
+            self.roots.entry(host.id).or_default().insert(listings.roots[index].clone());
+            let mut seen = self.seen.get(&host.id).into_iter().flat_map(Files::keys);
+            if !is_running
+                && listings.was_deleted[index]
+                && seen.any(|path| !listings.listed[index].contains_key(path))
+            {
+                warn(format!(
+                    "the checkpoint folder on {} is gone. What was collected from it stays",
+                    host.name
+                ));
+            }
+        }
+        let before = std::mem::replace(&mut self.left_out, listings.left_out.clone());
+        if let Some(why) = self.left_out.as_ref().filter(|_| is_running && before.is_none()) {
+            warn(format!("not all of the checkpoint folder is being collected: {why}"));
+        }
     }
 
     /// The files that other hosts wrote at the winner's path, earlier in this start.
@@ -265,57 +324,6 @@ impl<'a> Collection<'a> {
                 .then_some((index, own))
         };
         hosts.iter().enumerate().filter_map(displaced).collect()
-    }
-
-    fn find_torn(
-        &self,
-        hosts: &[Remote],
-        held: &Files,
-        changed: &[Found<'_>],
-        staging: &Staging,
-    ) -> Result<Vec<String>> {
-        let (mut torn, mut ending) = (vec![], self.ending.clone());
-        // Such a file has kept us from collecting, so mere doubt would cost all of the start's work.
-        if self.long_open.has_any() {
-            ending.killed_on.clear();
-        }
-        for &(index, entry) in changed {
-            let (host, path) = (&hosts[index], &entry.path);
-            let seen = self.seen.get(&host.id);
-            let before = seen.and_then(|it| it.get(path)).or(held.get(path));
-            let is_old = match seen {
-                Some(_) => self.has(host, path, entry),
-                None => before.is_some_and(|it| it.modified_nanos > entry.modified_nanos),
-            };
-            let full_path = self.roots.get(&host.id).map(|it| [it, path.as_bytes()].join(&b'/'));
-            let was_open = full_path.is_some_and(|it| ending.left_open.contains(&it));
-            let (copy, size_before) = (staging.path((index, entry)), before.map(|it| it.size));
-            if !is_old
-                && !self.long_open.contains(path)
-                && ending.has_torn(&host.name, path, &copy, size_before, was_open)?
-            {
-                torn.push(path.clone());
-            }
-        }
-        Ok(torn)
-    }
-
-    /// Gives the hosts what they had before a torn save, so that the program does not resume from it.
-    async fn take_back(&self, hosts: &[Remote], held: &Files, files: &[Found<'_>]) -> Result<()> {
-        let [folder, _, rivals_folder, _] = self.folders();
-        for &(index, TreeEntry { path, .. }) in files {
-            let host = &hosts[index];
-            let own = host.folder_in(&rivals_folder).join(path);
-            let own = own.metadata().ok().map(|file| (own, tree::entry(path.clone(), &file)));
-            let shared = held.get(path).map(|entry| (folder.join(path), entry.clone()));
-            match own.filter(|(_, entry)| self.has(host, path, entry)).or(shared) {
-                Some((file, entry)) => {
-                    host.put(Kind::Checkpoints, [(file, &entry)].into_iter()).await?;
-                }
-                None => host.remove(Kind::Checkpoints, std::slice::from_ref(path)).await?,
-            }
-        }
-        Ok(())
     }
 
     fn note_writer(&mut self, host: u64, path: String) {
@@ -352,48 +360,6 @@ impl<'a> Collection<'a> {
         fs::rename(draft, &folder)?;
         sync(&self.job.path())
     }
-
-    /// Gives each host the files that it lacks or has in another state, but for those that it
-    /// wrote itself. It removes nothing.
-    pub async fn offer(&mut self, hosts: &[Remote]) -> Result<()> {
-        let ([folder, ..], held, (listed, _)) =
-            (self.folders(), self.held().await?, list(hosts).await?);
-        let offer = async |(host, has): (&Remote, &Files)| {
-            let is_own = |path: &String| {
-                has.contains_key(path)
-                    && self.writers.get(path).is_some_and(|it| it.1.contains(&host.id))
-            };
-            let lacking =
-                held.values().filter(|it| !is_same(it, has.get(&it.path)) && !is_own(&it.path));
-            let lacking: Vec<_> = lacking.map(|entry| (folder.join(&entry.path), entry)).collect();
-            if !lacking.is_empty() {
-                let notice = format!(
-                    "restoring {} to {} from {}",
-                    files(lacking.len()),
-                    host.name,
-                    folder.display()
-                );
-                let _ = self.remarks.send(Remark::Notice(notice));
-            }
-            host.put(Kind::Checkpoints, lacking.into_iter()).await
-        };
-        try_join_all(hosts.iter().zip(&listed).map(offer)).await?;
-        self.seen = hosts.iter().map(|host| host.id).zip(list(hosts).await?.0).collect();
-        self.starts += 1;
-        Ok(())
-    }
-}
-
-/// Each host's files, and those that are open for writing and no logs.
-async fn list(hosts: &[Remote]) -> Result<(Vec<Files>, Vec<String>)> {
-    let listings = try_join_all(hosts.iter().map(|host| host.list(Kind::Checkpoints))).await?;
-    let open = listings.iter().flat_map(|it| &it.being_written).filter(|path| !is_log(path));
-    let open = open.cloned().collect();
-    Ok((listings.into_iter().map(|it| by_path(it.entries)).collect(), open))
-}
-
-fn without_logs(listed: &[Files]) -> impl Iterator<Item = &TreeEntry> {
-    listed.iter().flat_map(Files::values).filter(|entry| !is_log(&entry.path))
 }
 
 /// Files that have not changed take no more room, where the file system has hard links.
