@@ -50,22 +50,43 @@ def test_a_job_that_would_fill_its_disk_thins_out_its_checkpoints(
     assert usage.free > usage.total / 20
 
 
-def test_a_stop_is_saved_on_a_disk_that_something_else_has_filled(
-    job: LiveJob, namespace: Callable[..., Namespace]
-) -> None:
+def start_on_small_disk(job: LiveJob, namespace: Callable[..., Namespace]) -> Path:
     mounts, disk = small_disk(namespace, job.output_dir)
     job.add_host()
     job.prefix = mounts.enter
     job.launch()
     job.output_dir = disk
     job.trains_on(1)
-    assert job.coordinator is not None
-    for count in range(1, 6):
-        job.coordinator.send_signal(signal.SIGUSR1)
-        job.wait_for("a checkpoint", lambda count=count: len(job.events("checkpoint")) == count)
+    return disk
+
+
+def save(job: LiveJob) -> None:
+    count = len(job.events("checkpoint"))
+    job.coordinator.send_signal(signal.SIGUSR1)
+    job.wait_for("a checkpoint", lambda: len(job.events("checkpoint")) > count)
+
+
+def test_a_stop_is_saved_on_a_disk_that_something_else_has_filled(
+    job: LiveJob, namespace: Callable[..., Namespace]
+) -> None:
+    disk = start_on_small_disk(job, namespace)
+    for _ in range(5):
+        save(job)
     before = checkpoints(disk)
     fill(disk)
     job.stop()
     after = checkpoints(disk)
     assert after[-1] == job.metrics()[-1]["step"] > before[-1] == after[-2]
-    assert job.events("thinned") and job.events("low_disk")
+    assert job.events("thinned")
+
+
+def test_a_job_with_no_checkpoint_to_spare_says_that_room_is_short(
+    job: LiveJob, namespace: Callable[..., Namespace]
+) -> None:
+    disk = start_on_small_disk(job, namespace)
+    save(job)
+    size = sum(path.stat().st_size for path in disk.glob("checkpoint-*/*"))
+    (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - 2 * size))
+    save(job)
+    job.wait_for("the warning", lambda: job.events("low_disk"))
+    assert len(checkpoints(disk)) == 2 and not job.events("thinned")

@@ -96,7 +96,7 @@ def stop(job):
 def test_workers_last_for_one_job_and_follow_its_hosts_file(site, job):
     one, two = site.hosts
     list_hosts(job, "one slots=2\n")
-    cache = f"{HOME}/.cache/coord/ssh"
+    cache = shlex.quote(f"{HOME}/.cache/coord/ssh")
     earlier = f"""mkdir -p {cache}/in-use {cache}/workers/killed/block-cache && cd {cache}
         touch -d '8 days ago' workers/killed/block-cache && echo old5 > in-use/elsewhere
         for age in 1 2 3 4 5; do
