@@ -127,8 +127,13 @@ class Accidents:
 
     def fill(self, disk: Path) -> list[int]:
         job, ballast = self.job, disk / "ballast"
-        with ballast.open("wb") as file:
-            os.posix_fallocate(file.fileno(), 0, max(1, shutil.disk_usage(disk).free - (64 << 10)))
+        with ballast.open("wb", buffering=0) as file:
+            try:
+                while True:
+                    file.write(bytes(1 << 20))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
         assert job.coordinator is not None
         job.coordinator.send_signal(signal.SIGUSR1)
         # The job's own disk has no room for an event that would say how that went.
