@@ -122,3 +122,48 @@ fn a_program_outlives_the_folder_of_its_run() {
     run.wait().succeeds();
     assert_eq!(sandbox.list("out/checkpoint"), ["1", "2"]);
 }
+
+#[test]
+fn of_two_files_under_the_old_and_the_new_name_the_newer_counts_and_the_other_is_kept() {
+    let sandbox = with_code();
+    let rest = "mkdir -p $COORD_CHECKPOINT_DIR
+        echo old | tee $COORD_CHECKPOINT_DIR/1 > result; touch -d 2020-01-01 $COORD_CHECKPOINT_DIR/1 result
+        echo new | tee saved/1 > $PWD/result";
+    sandbox.run_through("--copy code", "mv out moved", rest).wait().succeeds();
+    for (newer, older) in [("checkpoint/1", "saved/1"), ("output/result", "result")] {
+        assert_eq!(sandbox.text(&format!("moved/{newer}")), "new\n");
+        assert_eq!(sandbox.text(&format!("moved/output/_parent/_displaced/{older}")), "old\n");
+    }
+}
+
+#[test]
+fn a_checkpoint_is_collected_again_after_the_runs_folder_was_emptied() {
+    for accident in ["rm -r out/*", "rm out/checkpoint/*"] {
+        let sandbox = with_code();
+        let _worker = sandbox.one_worker();
+        sandbox.run_through(LISTED, accident, "true").wait().succeeds();
+        assert_eq!(sandbox.text("out/checkpoint/1"), "one\n", "{accident}");
+    }
+}
+
+#[test]
+fn a_checkpoint_folder_beside_the_working_folder_does_not_move_with_it() {
+    let sandbox = with_code();
+    fs::create_dir_all(sandbox.path("archive/saved")).unwrap();
+    sandbox.write("archive/saved/foreign", "");
+    let flags = "--workdir code --checkpoint_dir ../saved --collect_interval 20ms";
+    let script = "mv ../code ../archive; touch $COORD_CHECKPOINT_DIR/model";
+    sandbox.start_script(flags, script).wait().succeeds();
+    assert_eq!(sandbox.list("out/checkpoint"), ["model"]);
+}
+
+#[test]
+fn a_worker_lets_go_of_the_working_folder_after_the_run() {
+    let sandbox = with_code();
+    let worker = sandbox.one_worker();
+    sandbox.start_script("--nodes hosts.txt --workdir code", "true").wait().succeeds();
+    wait_until("the folder to be closed", || {
+        let open = fs::read_dir(format!("/proc/{}/fd", worker.pid())).unwrap().flatten();
+        !open.filter_map(|it| it.path().read_link().ok()).any(|it| it.ends_with("code"))
+    });
+}

@@ -42,7 +42,8 @@ fn each_rank_gets_its_own_shards_and_they_are_dealt_again_without_a_host() {
     fs::create_dir(sandbox.path("data")).unwrap();
     (0..5).for_each(|number| sandbox.write(&format!("data/{number}.txt"), number.to_string()));
     let script = r#"[ "$COORD_SHARDS" = "$(paste -sd, "$COORD_SHARDS_FILE")" ] || exit 1
-        mark $RANK-of-$WORLD_SIZE "$(cat $(cat "$COORD_SHARDS_FILE")), $(ls ../shards | wc -l) here"
+        here=$(ls "$(dirname "${COORD_SHARDS%%,*}")/.." | wc -l)
+        mark $RANK-of-$WORLD_SIZE "$(cat $(cat "$COORD_SHARDS_FILE")), $here here"
         [ $WORLD_SIZE = 1 ] || idle"#;
     let flags = format!("{APART} --input_file data --nnodes 1:2 --max-restarts 1");
     let run = sandbox.start_script(&flags, script);

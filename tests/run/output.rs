@@ -54,7 +54,9 @@ fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
     assert!(!sandbox.path("flooded").exists());
     let mut shown = String::new();
     child.stdout.take().unwrap().read_to_string(&mut shown).unwrap();
-    assert!(shown.contains("\n[rank 1] still here\n") && shown.len() < 5_000_000);
+    assert!(shown.contains("\n[rank 1] still here\n"), "{} bytes", shown.len());
+    // While a rank is being ended, up to 16 MiB more may queue up.
+    assert!(shown.len() < 22_000_000, "{} bytes", shown.len());
     assert_eq!(child.wait().unwrap().code(), Some(1));
 }
 

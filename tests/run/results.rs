@@ -14,7 +14,8 @@ impl Sandbox {
         let found =
             self.command("find", &format!("{worker}/jobs-1 -type f -printf %P\\n")).output();
         let found = String::from_utf8(found.unwrap().stdout).unwrap();
-        let paths = found.lines().filter_map(|path| Some(path.split_once('/')?.1.to_owned()));
+        let paths =
+            found.lines().filter_map(|path| Some(path.split_once('/')?.1.replace("copy/_/_/", "")));
         let mut paths: Vec<_> = paths.filter(|path| path != "reports" && path != "owner").collect();
         paths.sort();
         paths
@@ -215,6 +216,21 @@ fn files_beside_the_copy_come_back_too() {
     wait_until("the code to go", || sandbox.left_on("a") == ["late"]);
     sandbox.collect_leftovers();
     assert_eq!(sandbox.text("out/output/_parent/late"), "late\n");
+}
+
+#[test]
+fn no_name_is_the_workers_in_the_three_folders_above_the_copy() {
+    let sandbox = with_code();
+    let script = "for up in .. ../.. ../../..; do for name in owner rank-0 reports shards; do
+            mkdir $up/$name && echo $up > $up/$name/file
+        done; done";
+    sandbox.start_script("--copy code", script).wait().succeeds();
+    for up in ["..", "../..", "../../.."] {
+        for name in ["owner", "rank-0", "reports", "shards"] {
+            let path = format!("out/output/{}/{name}/file", up.replace("..", "_parent"));
+            assert_eq!(sandbox.text(&path).trim(), up);
+        }
+    }
 }
 
 #[test]

@@ -1,7 +1,12 @@
 //! A save that a rank did not complete never takes the place of the last whole one.
 
+use std::io::{Cursor, Write};
+
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
+
 use crate::files::{APART, with_code};
-use crate::support::{Sandbox, wait_until};
+use crate::support::{Running, Sandbox, wait_until};
 
 const AT_REST: &str = "--checkpoint_dir saved --collect_interval 1h";
 
@@ -108,11 +113,85 @@ fn a_torn_file_is_not_collected_while_its_rank_lives_on() {
 fn a_file_that_only_looks_torn_does_not_stop_the_collection_for_good() {
     let sandbox = Sandbox::new();
     let script = "n=0; until [ -e out/checkpoint/1 ]; do
-            n=$((n + 1)); mkdir saved/$n; touch saved/$n/empty.json
+            n=$((n + 1)); mkdir saved/$n; echo [ > saved/$n/open.json
             for _ in $(seq 30); do [ -e out/checkpoint/1 ] || sleep 0.05; done
         done
-        mkdir saved/last; touch saved/last/empty.json; exit 1";
+        mkdir saved/last; echo [ > saved/last/open.json; exit 1";
     let run = sandbox.start_script("--checkpoint_dir saved --collect_interval 20ms", script);
     run.wait().exits(1, &["exit status: 1"]);
-    assert!(sandbox.path("out/checkpoint/last/empty.json").exists());
+    assert!(sandbox.path("out/checkpoint/last/open.json").exists());
+}
+
+/// The comment stands for what compression adds or saves.
+fn archive(content: usize, comment: usize) -> Vec<u8> {
+    let mut writer = ZipWriter::new(Cursor::new(vec![]));
+    writer.start_file("data", SimpleFileOptions::default()).unwrap();
+    writer.write_all(&vec![1; content]).unwrap();
+    writer.set_comment("x".repeat(comment)).unwrap();
+    writer.finish().unwrap().into_inner()
+}
+
+impl Sandbox {
+    /// The test saves in its place, and ends it with `over`.
+    fn start_failing_program(&self) -> Running {
+        let flags = "--checkpoint_dir saved --collect_interval 20ms";
+        let run = self.start_script(flags, "mark up; await over; exit 1");
+        self.await_mark("up");
+        run
+    }
+
+    fn save(&self, name: &str, bytes: &[u8]) {
+        self.write("draft", bytes);
+        std::fs::rename(self.path("draft"), self.path(format!("saved/{name}"))).unwrap();
+    }
+
+    fn has_collected(&self, name: &str, bytes: &[u8]) -> bool {
+        std::fs::read(self.path(format!("out/checkpoint/{name}"))).is_ok_and(|it| it == bytes)
+    }
+
+    fn save_and_await(&self, name: &str, bytes: &[u8]) {
+        self.save(name, bytes);
+        wait_until(name, || self.has_collected(name, bytes));
+    }
+}
+
+#[test]
+fn an_empty_marker_and_an_archive_that_compresses_better_are_collected_at_once() {
+    let sandbox = Sandbox::new();
+    let _run = sandbox.start_failing_program();
+    sandbox.save_and_await("model.npz", &archive(10_000, 2_000));
+    sandbox.save_and_await("model.npz", &archive(10_000, 0));
+    sandbox.save_and_await("done.json", b"");
+}
+
+#[test]
+fn an_archive_that_stays_smaller_is_meant_so() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.start_failing_program();
+    sandbox.save_and_await("model.pt", &archive(10_000, 0));
+    sandbox.save("model.pt", &archive(9_000, 0));
+    wait_until("the doubt", || run.stderr().contains("model.pt looks torn"));
+    sandbox.save_and_await("model.pt", &archive(9_001, 0));
+}
+
+#[test]
+fn later_saves_of_other_files_do_not_make_a_torn_one_whole() {
+    let whole = archive(10_000, 0);
+    for torn in [&whole[..3_000], &archive(3_000, 0)] {
+        let sandbox = Sandbox::new();
+        let run = sandbox.start_failing_program();
+        sandbox.save_and_await("model.pt", &whole);
+        sandbox.save("model.pt", torn);
+        // A heartbeat that is too quick would overtake every round.
+        let mut beats = (0..).map(|tick: u32| tick.is_multiple_of(100).then(|| tick.to_string()));
+        wait_until("the collection to go on", || {
+            beats.next().flatten().inspect(|beat| sandbox.save("beat", beat.as_bytes()));
+            sandbox.path("out/checkpoint/beat").exists()
+        });
+        sandbox.save_and_await("beat", b"last");
+        sandbox.write("over", "");
+        run.wait().exits(1, &["goes on without it", "checkpoint.torn"]);
+        assert!(sandbox.has_collected("model.pt", &whole));
+        assert_eq!(sandbox.read("saved/model.pt"), whole);
+    }
 }

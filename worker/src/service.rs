@@ -44,6 +44,9 @@ pub struct Host {
     devices: Mutex<Devices>,
     /// The secret of the attached coordinator, and its job's id.
     attachment: Mutex<Option<(String, String)>>,
+    /// A program's folders. They go with the attachment, so that their disk can be unmounted.
+    #[cfg(unix)]
+    pub places: Mutex<Option<Arc<crate::programs::Places>>>,
 }
 
 impl Host {
@@ -56,6 +59,8 @@ impl Host {
             tasks: settings.tasks,
             devices: Mutex::default(),
             attachment: Mutex::default(),
+            #[cfg(unix)]
+            places: Mutex::default(),
         }
     }
 
@@ -78,6 +83,8 @@ impl Host {
 
     pub fn set_attachment(&self, attachment: Option<(String, String)>) {
         *self.attachment.lock().unwrap() = attachment;
+        #[cfg(unix)]
+        self.places.lock().unwrap().take();
     }
 
     /// The id of the job that is attached under this secret.

@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_proto::wire::TreeEntry;
 use coord_proto::wire::tree::Kind;
+use coord_transport::copy_layout::{COPY, result_path};
 use coord_transport::tree;
 use tokio::sync::mpsc::UnboundedSender;
 use uuid::Uuid;
@@ -17,17 +18,13 @@ use super::collection::Collection;
 use super::console::Remark;
 use super::remote::Remote;
 use super::staging::{Found, Staging, move_file};
-use super::torn::{Ending, Exit};
+use super::torn::{Before, Ending, Exit};
 use super::{Plan, files};
 use crate::folder::{Durability, JobFolder, sync};
 
 /// In the job's folder: the files, those that they replaced, those that lost their path to
 /// another host's, and torn ones.
 const FOLDERS: [&str; 4] = ["output", "output.previous", "output.hosts", "output.torn"];
-/// In each of those, for the files that were written beside the copy.
-const BESIDE: &str = "_parent";
-/// The copy, in the job's folder on a worker.
-const COPY: &str = "code";
 /// Holds the id under which the workers keep the files of the runs in this folder.
 pub const ID_FILE: &str = ".coord-run-id";
 
@@ -37,10 +34,10 @@ pub struct Outputs<'a> {
     pub job_id: String,
     /// This run or an earlier one in its folder has worked in a copy.
     has_copies: bool,
-    /// The checkpoint folder, from the copy's parent if it lies in that. Its files are not ours to collect.
+    /// The checkpoint folder, from the root of the copy's layout if it lies in that. Its files are not ours to collect.
     checkpoints: Option<PathBuf>,
     /// The host whose file has each path, among those collected since the first start.
-    owners: HashMap<PathBuf, String>,
+    owners: HashMap<String, String>,
     /// The remotes that were cleared of earlier files, and the checkpoint files left on each.
     pub cleared: HashMap<u64, HashSet<String>>,
     /// The hosts that have run ranks since they were last collected from, and in which start.
@@ -202,25 +199,24 @@ impl<'a> Outputs<'a> {
         ending: &Ending,
     ) -> io::Result<PathBuf> {
         let [output, previous, rivals, torn] = FOLDERS.map(|name| self.folder.path().join(name));
-        let of_kind =
-            |folder: PathBuf| if kind == Kind::Outputs { folder } else { folder.join(BESIDE) };
-        let [output, previous, rivals, torn] =
-            [output, previous, host.folder_in(&rivals), torn].map(of_kind);
-        let (path, key) = (&entry.path, of_kind(PathBuf::new()).join(&entry.path));
+        let rivals = host.folder_in(&rivals);
+        let path =
+            &if kind == Kind::Outputs { entry.path.clone() } else { result_path(&entry.path) };
         // How the ranks that left a file behind came to end is not known.
         let is_leftover = !self.cleared.contains_key(&host.id);
         let unknown = Ending { exit: Exit::Failed, ..Ending::default() };
         let ending = if is_leftover { &unknown } else { ending };
-        let is_taken = self.owners.get(&key).is_some_and(|owner| *owner != host.name);
+        let is_taken = self.owners.get(path).is_some_and(|owner| *owner != host.name);
         let root = match output.join(path).symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => output,
             Ok(there) if !there.is_dir() && !is_taken => {
                 let (there, copy) = (tree::entry(path.clone(), &there), staging.path((0, entry)));
-                let suffix = format!("/{path}");
+                let suffix = format!("/{}", entry.path);
                 let was_open = ending.left_open.iter().any(|it| it.ends_with(suffix.as_bytes()));
+                let before = Before { size: there.size, file: &output.join(path) };
                 if is_leftover && there.modified_nanos > entry.modified_nanos {
                     rivals
-                } else if ending.has_torn(&host.name, path, &copy, Some(there.size), was_open)? {
+                } else if ending.has_torn(&host.name, path, &copy, Some(before), was_open)? {
                     torn
                 } else {
                     move_file(&output.join(path), &previous.join(path))?;
@@ -229,8 +225,8 @@ impl<'a> Outputs<'a> {
             }
             _ => rivals,
         };
-        staging.place((0, entry), &root)?;
-        self.owners.entry(key).or_insert_with(|| host.name.clone());
+        staging.place_at((0, entry), &root, path)?;
+        self.owners.entry(path.clone()).or_insert_with(|| host.name.clone());
         Ok(root)
     }
 }

@@ -51,7 +51,11 @@ impl Staging {
 
     /// Moves a fetched file to its path under `root`, which lies in the job's folder.
     pub fn place(&mut self, file: Found<'_>, root: &Path) -> io::Result<()> {
-        let target = root.join(&file.1.path);
+        self.place_at(file, root, &file.1.path)
+    }
+
+    pub fn place_at(&mut self, file: Found<'_>, root: &Path, path: &str) -> io::Result<()> {
+        let target = root.join(path);
         move_file(&self.path(file), &target)?;
         let folders = target.ancestors().skip(1).take_while(|it| it.starts_with(root));
         self.unsynced.extend(folders.chain(root.parent()).map(PathBuf::from));

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use zip::ZipArchive;
 
 use super::changes::{holds_tensors, is_log};
 
@@ -20,6 +21,8 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub enum Exit {
     #[default]
     Finished,
+    /// They have not ended, and have closed the file.
+    Running,
     /// They were told to end, and all exited with 0.
     Stopped,
     Failed,
@@ -34,18 +37,48 @@ pub struct Ending {
     pub left_open: HashSet<Vec<u8>>,
 }
 
+/// The state of a file that a new one replaces.
+#[derive(Clone, Copy)]
+pub struct Before<'a> {
+    pub size: u64,
+    /// Our copy, which is of another state if its size differs.
+    pub file: &'a Path,
+}
+
+impl<'a> Before<'a> {
+    fn copy(self) -> Option<&'a Path> {
+        self.file.metadata().is_ok_and(|it| it.len() == self.size).then_some(self.file)
+    }
+
+    fn was_cut_short(self) -> bool {
+        self.copy().is_some_and(|it| matches!(inspect(it, self.size), Ok(Form::CutShort)))
+    }
+
+    /// By their contents where we have both, since compression varies from save to save.
+    fn outweighs(self, archive: &Path, size: u64) -> bool {
+        let contents = self.copy().and_then(unpacked_size).zip(unpacked_size(archive));
+        let (before, now) = contents.unwrap_or((self.size, size));
+        now < before - before / 100
+    }
+}
+
+fn unpacked_size(archive: &Path) -> Option<u64> {
+    let mut archive = ZipArchive::new(BufReader::new(File::open(archive).ok()?)).ok()?;
+    (0..archive.len()).map(|index| Some(archive.by_index_raw(index).ok()?.size())).sum()
+}
+
 impl Ending {
     pub fn note(&mut self, exit: Exit) {
         self.exit = self.exit.max(exit);
     }
 
-    /// `copy` is our copy of the host's file at `path`, and `size_before` the size of its last whole state.
+    /// `copy` is our copy of the host's file at `path`.
     pub fn has_torn(
         &self,
         host: &str,
         path: &str,
         copy: &Path,
-        size_before: Option<u64>,
+        before: Option<Before<'_>>,
         was_open: bool,
     ) -> io::Result<bool> {
         let found = copy.symlink_metadata()?;
@@ -55,13 +88,19 @@ impl Ending {
         let size = found.len();
         Ok(match inspect(copy, size)? {
             Form::Whole => false,
+            // A file that was never whole, such as a trace, is meant so.
+            Form::CutShort if before.is_some_and(Before::was_cut_short) => holds_tensors(path),
+            // A new, empty file may mark a save as complete.
+            Form::CutShort if self.exit == Exit::Running && size == 0 && before.is_none() => {
+                holds_tensors(path)
+            }
             Form::CutShort => true,
             // After an exception, `torch.save` closes its archive over the tensors written so far.
-            Form::ClosedArchive => size_before.is_some_and(|before| size < before - before / 100),
+            Form::ClosedArchive => before.is_some_and(|it| it.outweighs(copy, size)),
             Form::Unknown => {
                 let has_shrunk = |before| self.exit == Exit::Failed && size < before;
                 let is_in_doubt = |before| has_shrunk(before) || self.killed_on.contains(host);
-                was_open || size_before.is_some_and(is_in_doubt)
+                was_open || before.map(|it| it.size).is_some_and(is_in_doubt)
             }
         })
     }

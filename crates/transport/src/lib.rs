@@ -1,5 +1,6 @@
 //! Keys, mutual TLS, checksummed transfers, and the services that every port has.
 
+pub mod copy_layout;
 mod expiry;
 pub mod files;
 mod keys;

@@ -4,21 +4,19 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_proto::wire::{Listing, TreeEntry};
+use coord_transport::copy_layout::{COPY, ROOT};
 use coord_transport::tree::{self, Links, MAX_FILES};
 
-use super::store::{OWNER_FILE, REPORTS_DRAFT, REPORTS_FILE};
-
-/// In the job's folder.
-pub const FOLDER: &str = "code";
-/// Beside it: a line for each file that was sent.
+/// In the job's folder: a line for each file that was sent.
 pub const SENT_FILE: &str = "code.sent";
-/// Beside it too, as is a folder for each rank, whose name ends in its number.
-pub const SHARDS_FOLDER: &str = "shards";
-pub const RANK_PREFIX: &str = "rank-";
+
+pub fn folder(job_folder: &Path) -> PathBuf {
+    job_folder.join(ROOT).join(COPY)
+}
 
 fn line(entry: &TreeEntry) -> String {
     serde_json::json!([entry.path, entry.size, entry.modified_nanos]).to_string()
@@ -27,7 +25,7 @@ fn line(entry: &TreeEntry) -> String {
 /// Notes that the coordinator has this file too, if it lies in the copy.
 #[cfg_attr(windows, allow(dead_code))]
 pub fn note_sent(job_folder: &Path, file: &Path) -> Result<()> {
-    let Some(path) = file.strip_prefix(job_folder.join(FOLDER)).ok().and_then(Path::to_str) else {
+    let Some(path) = file.strip_prefix(folder(job_folder)).ok().and_then(Path::to_str) else {
         return Ok(());
     };
     let record = job_folder.join(SENT_FILE);
@@ -56,25 +54,15 @@ fn is_cache(path: &Path) -> bool {
 
 /// The files in the copy that are new or changed.
 pub fn written(job_folder: &Path) -> Result<Listing> {
-    let (sent, copy) = (sent(job_folder), job_folder.join(FOLDER));
+    let (sent, copy) = (sent(job_folder), folder(job_folder));
     let skip = |path: &Path| is_cache(path) || is_as_sent(&sent, &copy, path);
     tree::survey(&copy, Links::Keep, MAX_FILES, &skip)
 }
 
-/// Whether an entry of the job's folder is the program's, written through a path such as `../results`.
-pub fn is_programs(job_folder: &Path, name: &str) -> bool {
-    let is_ranks = name.strip_prefix(RANK_PREFIX).is_some_and(|it| it.parse::<u32>().is_ok());
-    let ours = [FOLDER, SENT_FILE, SHARDS_FOLDER, REPORTS_FILE, REPORTS_DRAFT, OWNER_FILE];
-    !is_ranks && !ours.contains(&name) && job_folder.join(FOLDER).exists()
-}
-
-/// The files in such entries.
+/// The files that the program wrote through a path such as `../results`.
 pub fn written_beside(job_folder: &Path) -> Result<Listing> {
-    let is_ours = |path: &Path| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        path.parent() == Some(job_folder) && !is_programs(job_folder, &name)
-    };
-    tree::survey(job_folder, Links::Keep, MAX_FILES, &|path| is_cache(path) || is_ours(path))
+    let (root, copy) = (job_folder.join(ROOT), folder(job_folder));
+    tree::survey(&root, Links::Keep, MAX_FILES, &|path| is_cache(path) || path == copy)
 }
 
 /// The size of all that the program wrote, or `None` if there is nothing.
@@ -86,7 +74,7 @@ pub fn bytes_written(job_folder: &Path) -> Result<Option<u64>> {
 
 /// Removes what was sent.
 pub fn prune(job_folder: &Path) {
-    let (sent, copy) = (sent(job_folder), job_folder.join(FOLDER));
+    let (sent, copy) = (sent(job_folder), folder(job_folder));
     let lines = sent.iter().filter_map(|it| serde_json::from_str::<(String, u64, u64)>(it).ok());
     for (path, ..) in lines.filter(|(path, ..)| is_as_sent(&sent, &copy, &copy.join(path))) {
         let _ = tree::remove(&copy, &path);

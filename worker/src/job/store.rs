@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use coord_job::Stamp;
 use coord_proto::wire::{FromRank, from_rank};
+use coord_transport::copy_layout;
 use coord_transport::files::plain_name;
 use prost::Message;
 
@@ -17,8 +18,8 @@ use super::code_copy;
 use crate::state::StateFolder;
 
 /// Framed [`FromRank`] messages, of which the last may be torn.
-pub const REPORTS_FILE: &str = "reports";
-pub const REPORTS_DRAFT: &str = "draft-reports";
+const REPORTS_FILE: &str = "reports";
+const REPORTS_DRAFT: &str = "draft-reports";
 /// Says in words whose job it is. It may be missing.
 pub const OWNER_FILE: &str = "owner";
 
@@ -140,12 +141,8 @@ pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
 }
 
 fn remove_partial_files(folder: &Path) {
-    let kept = [REPORTS_FILE, OWNER_FILE, code_copy::FOLDER, code_copy::SENT_FILE];
-    let is_whole = |name: &str| {
-        kept.contains(&name)
-            || Stamp::of_folder(name).is_some()
-            || code_copy::is_programs(folder, name)
-    };
+    let kept = [REPORTS_FILE, OWNER_FILE, copy_layout::ROOT, code_copy::SENT_FILE];
+    let is_whole = |name: &str| kept.contains(&name) || Stamp::of_folder(name).is_some();
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));

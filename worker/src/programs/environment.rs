@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use coord_proto::wire::{Environment, StartProgram};
 
 use super::bytes_of;
-use crate::job::code_copy::RANK_PREFIX;
 
 pub const ERROR_FILE_VARIABLE: &str = "TORCHELASTIC_ERROR_FILE";
 /// Linux refuses to start a program with a variable of 128 KiB.
@@ -34,7 +33,7 @@ pub fn of_rank(
     start: &StartProgram,
     job_folder: &Path,
 ) -> Result<(Variables, PathBuf)> {
-    let folder = job_folder.join(format!("{RANK_PREFIX}{}", start.rank));
+    let folder = job_folder.join(format!("rank-{}", start.rank));
     let unwritable = || format!("cannot write in {}", folder.display());
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir(&folder).with_context(unwritable)?;

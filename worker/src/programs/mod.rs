@@ -23,6 +23,7 @@ use rustix::process::Signal;
 use crate::job::Replies;
 use crate::job::store::Store;
 use crate::service::Host;
+pub use places::Places;
 use rank::Rank;
 pub use reaper::reap;
 pub use service::ProgramService;

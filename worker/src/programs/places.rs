@@ -1,68 +1,110 @@
 //! Where a program's folders are now. Any of them may be renamed or deleted while it runs.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_os::folder::OpenFolder;
 use coord_proto::wire::{Listing, Preparation, Prepared};
+use coord_transport::copy_layout::{PARENT, ROOT, result_path};
 use coord_transport::tree::{self, Links, MAX_FILES};
 
 use super::{bytes_of, descendants, path_from};
 use crate::job::code_copy::{self, SENT_FILE};
 
+/// Beside the copy, for the older of two files that were written under its two names.
+const DISPLACED: &str = "_displaced";
+
 /// As they were prepared for one start.
 pub struct Places {
     pub attachment: String,
     working: OpenFolder,
-    first_working: PathBuf,
-    /// The job's folder as it was named then, and the copy of the code in it.
-    copy: Option<(PathBuf, OpenFolder)>,
-    /// The checkpoint folder as it was named then, and the way to it from the working folder. It is
-    /// not held open, since a program may put another in its place.
-    checkpoints: Option<(PathBuf, PathBuf)>,
+    copy: Option<Copy>,
+    checkpoints: Option<Checkpoints>,
+}
+
+struct Copy {
+    /// As it was named then.
+    first_job_folder: PathBuf,
+    job_folder: OpenFolder,
+    code: OpenFolder,
+}
+
+/// The folder itself is not held open, since a program may put another in its place.
+struct Checkpoints {
+    /// As it was named then.
+    first: PathBuf,
+    /// The working folder, or the one above it to which a path such as `../saved` leads.
+    base: OpenFolder,
+    first_base: PathBuf,
+    /// From there, unless it is a full path.
+    way: PathBuf,
+}
+
+fn open(path: &Path) -> Result<OpenFolder> {
+    OpenFolder::open(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+impl Checkpoints {
+    fn hold(given: &Path, first: PathBuf, working: &Path) -> Result<Self> {
+        let given = given.strip_prefix(working).unwrap_or(given);
+        let leads_up = |it: &Component<'_>| matches!(it, Component::ParentDir | Component::CurDir);
+        let up: PathBuf = given.components().take_while(leads_up).collect();
+        let first_base = working.join(up).canonicalize()?;
+        let way = given.components().skip_while(leads_up).collect();
+        Ok(Self { first, base: open(&first_base)?, first_base, way })
+    }
+
+    fn folder(&self) -> PathBuf {
+        let folder = self.base.path().map_or_else(|| self.first.clone(), |it| it.join(&self.way));
+        folder.canonicalize().unwrap_or(folder)
+    }
 }
 
 impl Places {
     pub fn hold(wanted: &Preparation, prepared: &Prepared, job_folder: &Path) -> Result<Self> {
-        let open = |path: &Path| {
-            OpenFolder::open(path).with_context(|| format!("cannot read {}", path.display()))
-        };
         let working = path_from(&prepared.working_folder);
         let checkpoints = wanted.checkpoint_folder.as_ref().map(|given| {
-            let given = path_from(given);
-            let way = given.strip_prefix(&working).unwrap_or(&given).into();
-            (path_from(&prepared.checkpoint_folder), way)
+            Checkpoints::hold(&path_from(given), path_from(&prepared.checkpoint_folder), &working)
         });
-        let has_copy = job_folder.join(SENT_FILE).exists();
-        let copy = has_copy.then(|| open(&job_folder.join(code_copy::FOLDER))).transpose()?;
+        let copy = job_folder.join(SENT_FILE).exists().then(|| {
+            anyhow::Ok(Copy {
+                first_job_folder: job_folder.into(),
+                job_folder: open(job_folder)?,
+                code: open(&code_copy::folder(job_folder))?,
+            })
+        });
         Ok(Self {
             attachment: wanted.attachment.clone(),
             working: open(&working)?,
-            first_working: working,
-            copy: copy.map(|copy| (job_folder.into(), copy)),
-            checkpoints,
+            copy: copy.transpose()?,
+            checkpoints: checkpoints.transpose()?,
         })
     }
 
     /// Has a restart follow a user's folder that has moved, since its name may be another's by now.
     pub fn redirect(&self, wanted: &mut Preparation) {
-        let is_users = path_from(&wanted.working_folder).is_absolute();
-        if let Some(now) = self.working.path().filter(|_| is_users) {
+        let asked = path_from(&wanted.working_folder);
+        if let Some(now) = self.working.path().filter(|now| asked.is_absolute() && *now != asked) {
             wanted.working_folder = bytes_of(now);
-            wanted.checkpoint_folder = self.checkpoints.as_ref().map(|(_, way)| bytes_of(way));
+            wanted.checkpoint_folder = self.checkpoints.as_ref().map(|it| bytes_of(it.folder()));
         }
     }
 
     pub fn has_lost_copy(&self) -> bool {
-        let is_whole = |copy: PathBuf| copy.with_file_name(SENT_FILE).exists();
-        self.copy.as_ref().is_some_and(|(_, copy)| !copy.path().is_some_and(is_whole))
+        self.copy.as_ref().is_some_and(|copy| {
+            let has_record = copy.job_folder.path().is_some_and(|it| it.join(SENT_FILE).exists());
+            !has_record || copy.code.path().is_none()
+        })
+    }
+
+    fn checkpoints(&self) -> Result<&Checkpoints> {
+        self.checkpoints.as_ref().context("the job has no such folder")
     }
 
     pub fn checkpoint_folder(&self) -> Result<PathBuf> {
-        let (first, way) = self.checkpoints.as_ref().context("the job has no such folder")?;
-        let folder = self.working.path().map_or_else(|| first.clone(), |it| it.join(way));
-        Ok(folder.canonicalize().unwrap_or(folder))
+        Ok(self.checkpoints()?.folder())
     }
 
     pub fn list_checkpoints(&self) -> Result<Listing> {
@@ -75,11 +117,10 @@ impl Places {
                 break (root, Listing { was_deleted: !was_there, ..listing });
             }
         };
-        let (first, way) = self.checkpoints.as_ref().context("the job has no such folder")?;
-        listing.was_deleted |= !root.is_dir()
-            || self.has_lost_copy()
-            || way.is_relative() && self.working.path().is_none();
-        let has_moved = self.working.path().is_some_and(|it| it != self.first_working);
+        let Checkpoints { first, base, first_base, way } = self.checkpoints()?;
+        listing.was_deleted |=
+            !root.is_dir() || self.has_lost_copy() || way.is_relative() && base.path().is_none();
+        let has_moved = base.path().is_some_and(|it| it != *first_base);
         listing.left_out = listing.left_out.or_else(|| strays(first, &root).filter(|_| has_moved));
         let (open, entries) = (descendants::files_being_written(), &listing.entries);
         let within = open.iter().filter_map(|path| path.strip_prefix(&root).ok()?.to_str());
@@ -94,21 +135,37 @@ impl Places {
     pub fn gather_strays(&self, job_folder: &Path) {
         // A folder with a record of its own is somebody's copy of ours.
         let is_remade = |old: &&PathBuf| !is_same(old, job_folder) && !old.join(SENT_FILE).exists();
-        let Some(old) = self.copy.as_ref().map(|(old, _)| old).filter(is_remade) else { return };
-        let found = tree::survey(old, Links::Keep, usize::MAX, &|_| false).unwrap_or_default();
+        let old = self.copy.as_ref().map(|it| &it.first_job_folder).filter(is_remade);
+        let Some(old) = old.map(|it| it.join(ROOT)) else { return };
+        let found = tree::survey(&old, Links::Keep, usize::MAX, &|_| false).unwrap_or_default();
         for entry in found.entries {
-            let (from, to) = (old.join(&entry.path), job_folder.join(&entry.path));
-            let _ = fs::create_dir_all(to.parent().unwrap_or(job_folder));
-            if fs::rename(from, to).is_ok() {
-                let _ = tree::remove(old, &entry.path);
+            if gather(&old, &job_folder.join(ROOT), &entry.path).is_ok() {
+                let _ = tree::remove(&old, &entry.path);
             }
         }
     }
 
     /// Names those that could not be moved.
     pub fn strays_of_copy(&self, job_folder: &Path) -> Option<String> {
-        strays(&self.copy.as_ref()?.0, job_folder)
+        strays(&self.copy.as_ref()?.first_job_folder.join(ROOT), &job_folder.join(ROOT))
     }
+}
+
+/// Where both roots have the file, the newer one gets its path and the other is kept apart.
+fn gather(old_root: &Path, root: &Path, path: &str) -> io::Result<()> {
+    let (stray, place) = (old_root.join(path), root.join(path));
+    let apart = root.join(PARENT).join(DISPLACED).join(result_path(path));
+    let move_file = |from: &Path, to: &Path| {
+        fs::create_dir_all(to.parent().unwrap_or(root))?;
+        fs::rename(from, to)
+    };
+    if let Ok(there) = place.symlink_metadata() {
+        if there.is_dir() || there.modified()? > stray.symlink_metadata()?.modified()? {
+            return move_file(&stray, &apart);
+        }
+        move_file(&place, &apart)?;
+    }
+    move_file(&stray, &place)
 }
 
 fn is_same(one: &Path, other: &Path) -> bool {

@@ -1,7 +1,7 @@
 //! The gRPC calls that prepare a host for a user's program, and move its files.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use coord_proto::wire::programs_server::Programs;
@@ -10,6 +10,7 @@ use coord_proto::wire::{
     CopyState, Empty, FileChunk, Listing, Preparation, Prepared, Removal, Tree, TreeEntry,
     TreeFile, Upload, upload,
 };
+use coord_transport::copy_layout;
 use coord_transport::tree::{self, Links, MAX_FILES};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,31 +18,32 @@ use tonic::{Request, Response, Streaming};
 
 use super::places::Places;
 use super::{numbering, prepare};
-use crate::job::code_copy::{self, SHARDS_FOLDER};
+use crate::job::code_copy;
 use crate::service::{Host, refusal, stream_file};
+
+/// In the job's folder.
+const SHARDS_FOLDER: &str = "shards";
 
 #[derive(Clone)]
 pub struct ProgramService {
     host: Arc<Host>,
-    /// Of the attachment that was last prepared for.
-    places: Arc<Mutex<Option<Arc<Places>>>>,
 }
 
 impl ProgramService {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, places: Arc::default() }
+        Self { host }
     }
 
     fn places(&self, attachment: &str) -> Result<Option<Arc<Places>>> {
         self.host.job_id(attachment)?;
-        Ok(self.places.lock().unwrap().clone().filter(|it| it.attachment == attachment))
+        Ok(self.host.places.lock().unwrap().clone().filter(|it| it.attachment == attachment))
     }
 
     fn root(&self, tree: &Tree) -> Result<PathBuf> {
         let job_folder = || self.host.job_folder(&tree.attachment);
         match (tree.kind(), self.places(&tree.attachment)?) {
-            (Kind::Code | Kind::Outputs, _) => Ok(job_folder()?.join(code_copy::FOLDER)),
-            (Kind::OutputsBeside, _) => job_folder(),
+            (Kind::Code | Kind::Outputs, _) => Ok(code_copy::folder(&job_folder()?)),
+            (Kind::OutputsBeside, _) => Ok(job_folder()?.join(copy_layout::ROOT)),
             (Kind::Shards, _) => Ok(job_folder()?.join(SHARDS_FOLDER)),
             (Kind::Checkpoints, Some(places)) => places.checkpoint_folder(),
             _ => bail!("the job has no such folder"),
@@ -70,10 +72,10 @@ impl ProgramService {
         if let Some(last) = self.places(&wanted.attachment)? {
             last.redirect(&mut wanted);
         }
-        let (code, shards) = (job_folder.join(code_copy::FOLDER), job_folder.join(SHARDS_FOLDER));
+        let (code, shards) = (code_copy::folder(&job_folder), job_folder.join(SHARDS_FOLDER));
         let prepared = prepare::prepare(wanted.clone(), &code, &shards)?;
         let places = Places::hold(&wanted, &prepared, &job_folder)?;
-        *self.places.lock().unwrap() = Some(places.into());
+        *self.host.places.lock().unwrap() = Some(places.into());
         Ok(prepared)
     }
 

@@ -1,19 +1,19 @@
 //! Which of a round's files look torn, and for how long they put the rounds off.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use coord_proto::wire::TreeEntry;
 
 use super::Collection;
 use super::listings::without_logs;
-use crate::programs::changes::Files;
+use crate::programs::changes::{Files, holds_tensors, is_same};
 use crate::programs::remote::Remote;
 use crate::programs::staging::{Found, Staging};
-use crate::programs::torn::Ending;
+use crate::programs::torn::{Before, Ending};
 
-/// A program that saves this often after a file that looks torn has meant it so. Once is too few,
-/// since that may be a slow rank's part of the same save.
+/// The rounds go on after this many saves. One is too few, since that may be a slow rank's part of
+/// the same save.
 const LATER_SAVES: u32 = 2;
 
 /// Time cannot clear a file, since a rank that has failed may hang for hours.
@@ -22,6 +22,10 @@ pub struct Doubt {
     pending: Option<Pending>,
     /// Names and sizes, since such a file tends to come again in the folder of each save.
     cleared: HashSet<(String, u64)>,
+    /// The rounds go on without these, since later saves of other files do not make them whole.
+    passed_over: Vec<TreeEntry>,
+    /// The last state of each file that looked torn. An archive that stays that small is meant so.
+    doubted: HashMap<String, TreeEntry>,
 }
 
 struct Pending {
@@ -44,15 +48,23 @@ impl Doubt {
         Some(pending.latest.clone())
     }
 
+    pub fn note(&mut self, changed: &[Found<'_>], torn: &[&TreeEntry]) {
+        changed.iter().for_each(|(_, entry)| _ = self.doubted.remove(&entry.path));
+        self.doubted.extend(torn.iter().map(|&it| (it.path.clone(), it.clone())));
+    }
+
     /// Takes what looks torn in a new save. Returns the file that puts the round off, if any does.
-    pub fn judge(&mut self, torn: &[&TreeEntry], listed: &[Files]) -> Option<String> {
+    pub fn judge(&mut self, torn: &[&TreeEntry], listed: &[Files], held: &Files) -> Option<String> {
         let (pending, latest) = (self.pending.take(), torn.first()?.path.clone());
         let (first, later_saves) = match pending {
             Some(pending) => (pending.first, pending.later_saves + 1),
             None => (torn.iter().copied().cloned().collect(), 0),
         };
         if later_saves == LATER_SAVES {
-            let still: HashSet<_> = torn.iter().copied().map(name_and_size).collect();
+            let is_grave = |it: &&TreeEntry| held.contains_key(&it.path) || holds_tensors(&it.path);
+            let (grave, slight): (Vec<_>, Vec<_>) = torn.iter().copied().partition(is_grave);
+            self.passed_over.extend(grave.into_iter().cloned());
+            let still: HashSet<_> = slight.into_iter().map(name_and_size).collect();
             self.cleared.extend(first.iter().map(name_and_size).filter(|it| still.contains(it)));
             return None;
         }
@@ -62,8 +74,12 @@ impl Doubt {
     }
 
     /// For a new start, whose saves say nothing of an earlier one's.
-    pub fn forget_pending(&mut self) {
-        self.pending = None;
+    pub fn forget_start(&mut self) {
+        *self = Self { cleared: std::mem::take(&mut self.cleared), ..Self::default() };
+    }
+
+    pub fn passed_over(&self) -> &[TreeEntry] {
+        &self.passed_over
     }
 
     fn has_cleared(&self, entry: &TreeEntry) -> bool {
@@ -80,7 +96,7 @@ impl Collection<'_> {
         changed: &[Found<'b>],
         staging: &Staging,
     ) -> Result<Vec<&'b TreeEntry>> {
-        let mut torn = vec![];
+        let ([folder, ..], mut torn) = (self.folders(), vec![]);
         // Such a file has kept us from collecting, so mere doubt would cost all of the start's work.
         if self.long_open.has_any() {
             ending.killed_on.clear();
@@ -96,11 +112,14 @@ impl Collection<'_> {
             let mut roots = self.roots.get(&host.id).into_iter().flatten();
             let was_open =
                 roots.any(|it| ending.left_open.contains(&[it, path.as_bytes()].join(&b'/')));
-            let (copy, size_before) = (staging.path((index, entry)), before.map(|it| it.size));
+            let (copy, file) = (staging.path((index, entry)), &folder.join(path));
+            let doubted = self.doubt.doubted.get(path).filter(|&it| !is_same(entry, Some(it)));
+            let size_before = before.into_iter().chain(doubted).map(|it| it.size).min();
+            let before = size_before.map(|size| Before { size, file });
             if !is_old
                 && !self.long_open.contains(path)
-                && !self.doubt.has_cleared(entry)
-                && ending.has_torn(&host.name, path, &copy, size_before, was_open)?
+                && (held.contains_key(path) || !self.doubt.has_cleared(entry))
+                && ending.has_torn(&host.name, path, &copy, before, was_open)?
             {
                 torn.push(entry);
             }

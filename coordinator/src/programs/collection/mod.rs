@@ -4,7 +4,7 @@ mod doubt;
 mod listings;
 mod restore;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,7 +15,9 @@ use coord_proto::wire::{Prepared, TreeEntry};
 use coord_transport::tree;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::changes::{Changes, Files, LongOpen, belongs_with, by_path, is_log, is_same};
+use super::changes::{
+    Changes, Files, LongOpen, belongs_with, by_path, holds_tensors, is_log, is_same,
+};
 use super::console::Remark;
 use super::files;
 use super::remote::{Remote, Unreachable};
@@ -114,7 +116,7 @@ impl<'a> Collection<'a> {
     pub fn expect_from(&mut self, hosts: &[Remote], prepared: &[Prepared]) -> Result<()> {
         let roots = prepared.iter().map(|it| [it.checkpoint_folder.clone()].into());
         self.roots = hosts.iter().map(|host| host.id).zip(roots).collect();
-        self.doubt.forget_pending();
+        self.doubt.forget_start();
         self.have_ranks_run = true;
         self.job.replace_file(MARKER_FILE, UNCOLLECTED, Durability::Synced)
     }
@@ -175,11 +177,11 @@ impl<'a> Collection<'a> {
     /// the copy counts only if their folders stay as they are for that long after it.
     async fn round(&mut self, hosts: &[Remote], calm: Option<Duration>) -> Result<Round> {
         let (home, marker) = (self.job.path(), self.job.path().join(MARKER_FILE));
-        if !marker.exists() {
-            // All that we had collected has gone with the run's folder.
+        let (held, listings) = (self.held().await?, Listings::of(hosts).await?);
+        if held.is_empty() {
+            // Whatever we had collected has been deleted.
             self.seen.values_mut().for_each(Files::clear);
         }
-        let (held, listings) = (self.held().await?, Listings::of(hosts).await?);
         self.take_note(hosts, &listings, calm.is_some());
         let Listings { listed, open, is_partial, was_deleted, .. } = listings;
         self.long_open.note(&listed, &open);
@@ -189,6 +191,9 @@ impl<'a> Collection<'a> {
         // Only a whole listing shows what the program has removed.
         if !self.have_ranks_run || is_partial.contains(&true) || was_deleted.contains(&true) {
             removed.clear();
+        }
+        if calm.is_some() {
+            self.pass_over(&mut fresh, [&mut rivals, &mut written]);
         }
         let is_unchanged = fresh.is_empty() && rivals.is_empty() && removed.is_empty();
         if calm.is_none() && is_unchanged {
@@ -224,10 +229,21 @@ impl<'a> Collection<'a> {
         if calm.is_some() {
             self.long_open = LongOpen::default();
             // No rank has failed yet, so only a file's own form speaks against it.
-            let running = Ending { exit: Exit::Stopped, ..Ending::default() };
+            let running = Ending { exit: Exit::Running, ..Ending::default() };
             let found = self.find_torn(running, hosts, &held, &changed, &staging)?;
-            if let Some(path) = self.doubt.judge(&found, &listed) {
+            self.doubt.note(&changed, &found);
+            let known = self.doubt.passed_over().len();
+            if let Some(path) = self.doubt.judge(&found, &listed, &held) {
                 return Ok(Round::in_doubt(&path));
+            }
+            for TreeEntry { path, .. } in &self.doubt.passed_over()[known..] {
+                let warning = format!("{path} looks torn, so the collection goes on without it");
+                let _ = self.remarks.send(Remark::Warning(warning));
+            }
+            self.pass_over(&mut fresh, [&mut rivals, &mut written]);
+            // The program may have removed the last whole save in favour of a torn one.
+            if !self.doubt.passed_over().is_empty() && !fresh.keys().any(|it| holds_tensors(it)) {
+                removed.clear();
             }
         } else {
             let found = self.find_torn(self.ending.clone(), hosts, &held, &changed, &staging)?;
@@ -271,7 +287,7 @@ impl<'a> Collection<'a> {
             self.note_writer(hosts[host].id, entry.path.clone());
         }
         self.announce(fresh.len(), rivals.first().map(|(_, entry)| entry.path.clone()));
-        let listed = match torn.first() {
+        let mut listed = match torn.first() {
             None => listed,
             Some(path) => {
                 let warning = format!(
@@ -283,8 +299,19 @@ impl<'a> Collection<'a> {
                 Listings::of(hosts).await?.listed
             }
         };
+        if calm.is_some() {
+            // They are judged again once the ranks have ended.
+            let passed_over = self.doubt.passed_over();
+            listed.iter_mut().for_each(|files| files.retain(|_, it| !passed_over.contains(it)));
+        }
         self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
         Ok(Round::Done)
+    }
+
+    fn pass_over(&self, fresh: &mut BTreeMap<&str, Found<'_>>, others: [&mut Vec<Found<'_>>; 2]) {
+        let is_wanted = |(_, entry): &Found<'_>| !self.doubt.passed_over().contains(entry);
+        fresh.retain(|_, file| is_wanted(file));
+        others.into_iter().for_each(|files| files.retain(is_wanted));
     }
 
     /// Keeps what the listings say of the folders themselves, and warns of what is new in that.
