@@ -49,6 +49,8 @@ fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
     wait_until("the flood", || !sandbox.logged(0).is_empty());
     sandbox.write("stalled", "");
     wait_until("the quiet rank's line", || sandbox.logged(1) == ["still here"]);
+    let taken = sandbox.logged(0).concat().len();
+    assert!(taken < 5_000_000, "{taken} bytes");
     sandbox.write("end", "");
     wait_until("the failure", || sandbox.status("out")["state"] == "failed");
     assert!(!sandbox.path("flooded").exists());
