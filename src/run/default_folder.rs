@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_coordinator::folder::status;
-use coord_coordinator::programs::FOLDER_PREFIX;
 use coord_os::files;
 
 use crate::workers::STATE_FOLDER;
 
+const FOLDER_PREFIX: &str = "coord-run-";
 /// How many earlier runs keep their logs.
 const KEPT: usize = 20;
 

@@ -194,7 +194,7 @@ impl World {
                 rank.machine.handle(Event::Left { step: rank.state.map(|it| it.0.step) }, now)
             }
             Action::ReportStep { generation, metrics } => {
-                self.report(id, Report::Stepped { generation, metrics: *metrics, records: vec![] });
+                self.report(id, Report::Stepped { generation, metrics, records: vec![] });
             }
             Action::Checksum(stamp) => {
                 let sum = rank.state.unwrap().1 ^ if rank.has_drifted { rank.process } else { 0 };

@@ -92,6 +92,15 @@ impl Detector {
         }
     }
 
+    pub fn reset(&mut self) {
+        *self = Self::new(self.global_batch);
+    }
+
+    /// The last that it has seen, or 0.
+    pub fn step(&self) -> u64 {
+        self.recent.back().map_or(0, |&(step, _)| step)
+    }
+
     pub fn push(&mut self, step: u64, loss: Option<f64>, is_skipped: bool) -> Option<Change> {
         self.skipped_since = is_skipped.then(|| self.skipped_since.unwrap_or(step));
         (self.first_loss, self.loss_after_update) = (self.first_loss.or(loss), None);

@@ -16,21 +16,12 @@ const RECORDS_SHOWN: usize = 8;
 
 pub struct Soundness {
     detector: Detector,
-    global_batch: u32,
-    /// The last step that the detector has seen.
-    step: u64,
     is_evaluation_finite: bool,
 }
 
 impl Soundness {
     pub fn new(job: &Job) -> Self {
-        let global_batch = job.recipe.global_batch;
-        Self {
-            detector: Detector::new(global_batch),
-            global_batch,
-            step: 0,
-            is_evaluation_finite: true,
-        }
+        Self { detector: Detector::new(job.recipe.global_batch), is_evaluation_finite: true }
     }
 
     pub fn note_evaluation(&mut self, results: &BTreeMap<String, f64>) {
@@ -50,8 +41,8 @@ impl Driver<'_> {
             loss_rise: Option<f64>,
         }
         self.journal.flush();
-        let Soundness { detector, global_batch, step, .. } = &mut self.soundness;
-        (*detector, *step) = (Detector::new(*global_batch), 0);
+        let detector = &mut self.soundness.detector;
+        detector.reset();
         let mut count = 0;
         Tail::new(self.journal.metrics.path()).read(u64::MAX, |line| {
             if let Ok(line) = serde_json::from_slice::<Line>(line)
@@ -59,28 +50,26 @@ impl Driver<'_> {
             {
                 detector.push(line.step, line.loss, line.skipped);
                 detector.note_rise(line.loss_rise);
-                (*step, count) = (line.step, count + 1);
+                count += 1;
             }
         })?;
-        let reached = self.saved_step.unwrap_or(0).min(last).max(*step);
+        let reached = self.saved_step.unwrap_or(0).min(last).max(detector.step());
         let earlier = self.journal.diverged().filter(|it| it.last_sound_step < reached);
         if let Some(diverged) = earlier.filter(|_| count < reached) {
             detector.recall(reached, diverged);
-            *step = reached;
         }
         self.pruner.retention.note_sound(detector.sound_steps().clone());
         Ok(())
     }
 
     pub(super) fn forget_losses_after(&mut self, step: u64) -> Result<()> {
-        if self.soundness.step > step { self.replay_losses(step) } else { Ok(()) }
+        if self.soundness.detector.step() > step { self.replay_losses(step) } else { Ok(()) }
     }
 
     pub(super) fn follow_loss(&mut self, metrics: &StepMetrics) {
         let change = self.soundness.detector.push(metrics.step, metrics.loss, metrics.skipped);
         self.soundness.detector.note_rise(metrics.loss_rise);
         self.journal.note_diverged(self.soundness.detector.diverged(false));
-        self.soundness.step = metrics.step;
         let sound = self.soundness.detector.sound_steps();
         self.pruner.retention.note_sound(sound.clone());
         // The checkpoint before it was kept in case this one turned out bad.
@@ -151,7 +140,7 @@ impl Driver<'_> {
     /// The metrics may go further than the checkpoint that the job ends with.
     fn verdict_at_saved_step(&mut self) -> Result<Option<String>> {
         self.saved_step.into_iter().try_for_each(|step| self.forget_losses_after(step))?;
-        let Soundness { detector, is_evaluation_finite, .. } = &self.soundness;
+        let Soundness { detector, is_evaluation_finite } = &self.soundness;
         self.journal.note_diverged(detector.diverged(true));
         let evaluation =
             (!is_evaluation_finite).then(|| "the evaluation's loss is not finite".into());

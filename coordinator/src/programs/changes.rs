@@ -118,6 +118,13 @@ impl<'a> Changes<'a> {
         changes.rivals.retain(|(_, entry)| !is_same(entry, fresh.get(&*entry.path).map(|it| it.1)));
         changes
     }
+
+    /// Leaves those files out of what is fetched, and of what counts as written.
+    pub fn leave_out(&mut self, is_left_out: impl Fn(&TreeEntry) -> bool) {
+        self.fresh.retain(|_, (_, entry)| !is_left_out(entry));
+        self.rivals.retain(|(_, entry)| !is_left_out(entry));
+        self.written.retain(|(_, entry)| !is_left_out(entry));
+    }
 }
 
 #[cfg(test)]

@@ -44,8 +44,12 @@ impl<'a> Delivery<'a> {
         })
     }
 
-    pub fn note_lost_copy(&mut self, remote: u64) {
-        self.code_sent.insert(remote, false);
+    /// Has the code sent again to a host whose copy was deleted.
+    pub async fn check_copy(&mut self, node: &Node) -> Result<()> {
+        if self.plan.code.is_some() && node.remote.has_lost_copy().await? {
+            self.code_sent.insert(node.remote.id, false);
+        }
+        Ok(())
     }
 
     /// Sends the code, and has every host check what it is to run. `kept` has the paths on each

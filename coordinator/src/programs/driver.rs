@@ -425,9 +425,7 @@ async fn prepare(
 ) -> Result<Vec<Prepared>> {
     for node in nodes {
         outputs.clear(&node.remote).await.context("an earlier run's files were not collected")?;
-        if node.remote.has_lost_copy().await? {
-            delivery.note_lost_copy(node.remote.id);
-        }
+        delivery.check_copy(node).await?;
     }
     let prepared = delivery.prepare(nodes, &outputs.cleared).await?;
     let has_sent_shards = delivery.send_shards(nodes).await?;

@@ -32,9 +32,6 @@ pub use driver::run;
 pub use environment::is_reserved;
 pub use group::Rules;
 
-/// Begins the name of a run's folder, if the user has named none.
-pub const FOLDER_PREFIX: &str = "coord-run-";
-
 /// All that the user has asked for.
 pub struct Plan {
     pub program: Program,

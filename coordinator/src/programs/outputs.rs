@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::collection::Collection;
 use super::console::Remark;
 use super::remote::Remote;
-use super::staging::{Found, Staging, move_file};
+use super::staging::{Found, Staging};
 use super::torn::{Before, Ending, Exit};
 use super::{Plan, files};
 use crate::folder::{Durability, JobFolder, sync};
@@ -147,7 +147,7 @@ impl<'a> Outputs<'a> {
 
     /// The file's path from the checkpoint folder, if it lies in that.
     fn in_checkpoints(&self, kind: Kind, entry: &TreeEntry) -> Option<String> {
-        let path = Path::new(if kind == Kind::Outputs { COPY } else { "" }).join(&entry.path);
+        let path = PathBuf::from(path_from_root(kind, entry));
         let path = path.strip_prefix(self.checkpoints.as_ref()?).ok()?.to_str()?;
         (!path.is_empty()).then(|| path.into())
     }
@@ -200,8 +200,7 @@ impl<'a> Outputs<'a> {
     ) -> io::Result<PathBuf> {
         let [output, previous, rivals, torn] = FOLDERS.map(|name| self.folder.path().join(name));
         let rivals = host.folder_in(&rivals);
-        let path =
-            &if kind == Kind::Outputs { entry.path.clone() } else { result_path(&entry.path) };
+        let path = &result_path(&path_from_root(kind, entry));
         // How the ranks that left a file behind came to end is not known.
         let is_leftover = !self.cleared.contains_key(&host.id);
         let unknown = Ending { exit: Exit::Failed, ..Ending::default() };
@@ -219,7 +218,7 @@ impl<'a> Outputs<'a> {
                 } else if ending.has_torn(&host.name, path, &copy, Some(before), was_open)? {
                     torn
                 } else {
-                    move_file(&output.join(path), &previous.join(path))?;
+                    tree::move_file(&output.join(path), &previous.join(path))?;
                     output
                 }
             }
@@ -229,6 +228,10 @@ impl<'a> Outputs<'a> {
         self.owners.entry(path.clone()).or_insert_with(|| host.name.clone());
         Ok(root)
     }
+}
+
+fn path_from_root(kind: Kind, entry: &TreeEntry) -> String {
+    if kind == Kind::Outputs { format!("{COPY}/{}", entry.path) } else { entry.path.clone() }
 }
 
 /// A relative path without `.` and `..`. `None` if it leads out.

@@ -1,13 +1,13 @@
 //! Files on their way from the hosts. They reach their places only once they have been judged.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use coord_proto::wire::TreeEntry;
 use coord_proto::wire::tree::Kind;
+use coord_transport::tree::move_file;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::remote::{Remote, TRANSFERS_AT_ONCE};
@@ -66,9 +66,4 @@ impl Staging {
     pub fn sync(&mut self) -> io::Result<()> {
         std::mem::take(&mut self.unsynced).iter().try_for_each(|folder| sync(folder))
     }
-}
-
-pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
-    to.parent().map(fs::create_dir_all).transpose()?;
-    fs::rename(from, to)
 }

@@ -67,7 +67,7 @@ pub enum Action {
     /// Send [`Report::Stepped`], with the records of a skipped step.
     ReportStep {
         generation: u64,
-        metrics: Box<StepMetrics>,
+        metrics: StepMetrics,
     },
     /// Send [`Report::Checksum`].
     Checksum(Stamp),
@@ -218,7 +218,7 @@ impl Machine {
         let stamp = Stamp { generation: self.generation, step };
         self.holding = Some(stamp);
         self.requests.checkpoint &= !agreed.checkpoint;
-        self.queue(Action::ReportStep { generation: self.generation, metrics: metrics.into() });
+        self.queue(Action::ReportStep { generation: self.generation, metrics });
         let has_peers = self.seat.is_some_and(|seat| seat.world_size > 1);
         if has_peers
             && (step == last_step || step.is_multiple_of(self.plan.supervision.checksum_interval))

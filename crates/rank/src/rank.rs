@@ -137,7 +137,7 @@ impl Rank {
                     records = self.trainer.records_of(metrics.step);
                     records.truncate(RECORDS_NAMED);
                 }
-                self.reporter.report(Report::Stepped { generation, metrics: *metrics, records });
+                self.reporter.report(Report::Stepped { generation, metrics, records });
             }
             Action::Checksum(stamp) => {
                 self.reporter.report(Report::Checksum { stamp, sum: self.trainer.checksum()? });

@@ -150,6 +150,12 @@ pub fn store_link(root: &Path, path: &str, target: &str) -> Result<()> {
     store().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Renames a file, and makes the folders that its new path needs.
+pub fn move_file(from: &Path, to: &Path) -> std::io::Result<()> {
+    to.parent().map(fs::create_dir_all).transpose()?;
+    fs::rename(from, to)
+}
+
 /// Removes a file under `root`, if it is there, and the folders that this empties.
 pub fn remove(root: &Path, path: &str) -> Result<()> {
     let path = locate(root, path)?;

@@ -1,6 +1,5 @@
 //! Where a program's folders are now. Any of them may be renamed or deleted while it runs.
 
-use std::fs;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
@@ -8,7 +7,7 @@ use anyhow::{Context, Result};
 use coord_os::folder::OpenFolder;
 use coord_proto::wire::{Listing, Preparation, Prepared};
 use coord_transport::copy_layout::{PARENT, ROOT, result_path};
-use coord_transport::tree::{self, Links, MAX_FILES};
+use coord_transport::tree::{self, Links, MAX_FILES, move_file};
 
 use super::{bytes_of, descendants, path_from};
 use crate::job::code_copy::{self, SENT_FILE};
@@ -155,10 +154,6 @@ impl Places {
 fn gather(old_root: &Path, root: &Path, path: &str) -> io::Result<()> {
     let (stray, place) = (old_root.join(path), root.join(path));
     let apart = root.join(PARENT).join(DISPLACED).join(result_path(path));
-    let move_file = |from: &Path, to: &Path| {
-        fs::create_dir_all(to.parent().unwrap_or(root))?;
-        fs::rename(from, to)
-    };
     if let Ok(there) = place.symlink_metadata() {
         if there.is_dir() || there.modified()? > stray.symlink_metadata()?.modified()? {
             return move_file(&stray, &apart);

@@ -7,10 +7,11 @@ use coord_proto::wire::TreeEntry;
 
 use super::Collection;
 use super::listings::without_logs;
-use crate::programs::changes::{Files, holds_tensors, is_same};
+use crate::programs::changes::{Changes, Files, LongOpen, holds_tensors, is_same};
+use crate::programs::console::Remark;
 use crate::programs::remote::Remote;
 use crate::programs::staging::{Found, Staging};
-use crate::programs::torn::{Before, Ending};
+use crate::programs::torn::{Before, Ending, Exit};
 
 /// The rounds go on after this many saves. One is too few, since that may be a slow rank's part of
 /// the same save.
@@ -48,13 +49,13 @@ impl Doubt {
         Some(pending.latest.clone())
     }
 
-    pub fn note(&mut self, changed: &[Found<'_>], torn: &[&TreeEntry]) {
+    fn note(&mut self, changed: &[Found<'_>], torn: &[&TreeEntry]) {
         changed.iter().for_each(|(_, entry)| _ = self.doubted.remove(&entry.path));
         self.doubted.extend(torn.iter().map(|&it| (it.path.clone(), it.clone())));
     }
 
     /// Takes what looks torn in a new save. Returns the file that puts the round off, if any does.
-    pub fn judge(&mut self, torn: &[&TreeEntry], listed: &[Files], held: &Files) -> Option<String> {
+    fn judge(&mut self, torn: &[&TreeEntry], listed: &[Files], held: &Files) -> Option<String> {
         let (pending, latest) = (self.pending.take(), torn.first()?.path.clone());
         let (first, later_saves) = match pending {
             Some(pending) => (pending.first, pending.later_saves + 1),
@@ -78,8 +79,8 @@ impl Doubt {
         *self = Self { cleared: std::mem::take(&mut self.cleared), ..Self::default() };
     }
 
-    pub fn passed_over(&self) -> &[TreeEntry] {
-        &self.passed_over
+    pub fn has_passed_over(&self, entry: &TreeEntry) -> bool {
+        self.passed_over.contains(entry)
     }
 
     fn has_cleared(&self, entry: &TreeEntry) -> bool {
@@ -88,6 +89,38 @@ impl Doubt {
 }
 
 impl Collection<'_> {
+    /// For while the ranks run. Returns the file that puts the round off, or else takes those that
+    /// are passed over out of `changes`.
+    pub(super) fn judge_running(
+        &mut self,
+        changes: &mut Changes<'_>,
+        changed: &[Found<'_>],
+        hosts: &[Remote],
+        listed: &[Files],
+        held: &Files,
+        staging: &Staging,
+    ) -> Result<Option<String>> {
+        self.long_open = LongOpen::default();
+        // No rank has failed yet, so only a file's own form speaks against it.
+        let running = Ending { exit: Exit::Running, ..Ending::default() };
+        let torn = self.find_torn(running, hosts, held, changed, staging)?;
+        self.doubt.note(changed, &torn);
+        let known = self.doubt.passed_over.len();
+        if let Some(path) = self.doubt.judge(&torn, listed, held) {
+            return Ok(Some(path));
+        }
+        for TreeEntry { path, .. } in &self.doubt.passed_over[known..] {
+            let warning = format!("{path} looks torn, so the collection goes on without it");
+            let _ = self.remarks.send(Remark::Warning(warning));
+        }
+        changes.leave_out(|it| self.doubt.has_passed_over(it));
+        // The program may have removed the last whole save in favour of a torn one.
+        if !self.doubt.passed_over.is_empty() && !changes.fresh.keys().any(|it| holds_tensors(it)) {
+            changes.removed.clear();
+        }
+        Ok(None)
+    }
+
     pub(super) fn find_torn<'b>(
         &self,
         mut ending: Ending,

@@ -10,11 +10,12 @@ use crate::programs::remote::Remote;
 
 #[derive(Default)]
 pub struct Listings {
-    /// These four have an item for each host.
+    /// These three have an item for each host.
     pub listed: Vec<Files>,
     pub roots: Vec<Vec<u8>>,
-    pub is_partial: Vec<bool>,
     pub was_deleted: Vec<bool>,
+    /// A host has more files than it has listed.
+    pub is_partial: bool,
     /// The files that are open for writing and no logs.
     pub open: Vec<String>,
     /// Names a file that is not listed.
@@ -28,7 +29,7 @@ impl Listings {
         for (host, listing) in hosts.iter().zip(listings) {
             all.listed.push(by_path(listing.entries));
             all.roots.push(listing.root);
-            all.is_partial.push(listing.has_more);
+            all.is_partial |= listing.has_more;
             all.was_deleted.push(listing.was_deleted);
             all.open.extend(listing.being_written.into_iter().filter(|path| !is_log(path)));
             let left_out = listing.left_out.map(|why| format!("{}: {why}", host.name));

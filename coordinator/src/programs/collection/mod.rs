@@ -4,7 +4,7 @@ mod doubt;
 mod listings;
 mod restore;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,9 +15,7 @@ use coord_proto::wire::{Prepared, TreeEntry};
 use coord_transport::tree;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::changes::{
-    Changes, Files, LongOpen, belongs_with, by_path, holds_tensors, is_log, is_same,
-};
+use super::changes::{Changes, Files, LongOpen, belongs_with, by_path, is_log, is_same};
 use super::console::Remark;
 use super::files;
 use super::remote::{Remote, Unreachable};
@@ -186,15 +184,15 @@ impl<'a> Collection<'a> {
         let Listings { listed, open, is_partial, was_deleted, .. } = listings;
         self.long_open.note(&listed, &open);
         let views = hosts.iter().zip(&listed).map(|(host, now)| (self.seen.get(&host.id), now));
-        let Changes { mut fresh, mut rivals, mut written, mut removed } =
-            Changes::find(&held, views);
+        let mut changes = Changes::find(&held, views);
         // Only a whole listing shows what the program has removed.
-        if !self.have_ranks_run || is_partial.contains(&true) || was_deleted.contains(&true) {
-            removed.clear();
+        if !self.have_ranks_run || is_partial || was_deleted.contains(&true) {
+            changes.removed.clear();
         }
         if calm.is_some() {
-            self.pass_over(&mut fresh, [&mut rivals, &mut written]);
+            changes.leave_out(|it| self.doubt.has_passed_over(it));
         }
+        let Changes { fresh, rivals, removed, .. } = &mut changes;
         let is_unchanged = fresh.is_empty() && rivals.is_empty() && removed.is_empty();
         if calm.is_none() && is_unchanged {
             self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
@@ -211,7 +209,7 @@ impl<'a> Collection<'a> {
         let unwritable = || format!("cannot write {}", folder.display());
         let mut staging = Staging::new(&self.job.scratch()).with_context(unwritable)?;
         fs::File::options().append(true).create(true).open(marker).with_context(unwritable)?;
-        let changed: Vec<_> = fresh.values().chain(&rivals).copied().collect();
+        let changed: Vec<_> = fresh.values().chain(&*rivals).copied().collect();
         let fetched = staging.fetch(hosts, Kind::Checkpoints, &changed).await;
         if let Some(calm) = calm {
             tokio::time::sleep(calm).await;
@@ -227,41 +225,27 @@ impl<'a> Collection<'a> {
 
         let (mut torn, mut withheld) = (vec![], vec![]);
         if calm.is_some() {
-            self.long_open = LongOpen::default();
-            // No rank has failed yet, so only a file's own form speaks against it.
-            let running = Ending { exit: Exit::Running, ..Ending::default() };
-            let found = self.find_torn(running, hosts, &held, &changed, &staging)?;
-            self.doubt.note(&changed, &found);
-            let known = self.doubt.passed_over().len();
-            if let Some(path) = self.doubt.judge(&found, &listed, &held) {
+            let doubted =
+                self.judge_running(&mut changes, &changed, hosts, &listed, &held, &staging)?;
+            if let Some(path) = doubted {
                 return Ok(Round::in_doubt(&path));
-            }
-            for TreeEntry { path, .. } in &self.doubt.passed_over()[known..] {
-                let warning = format!("{path} looks torn, so the collection goes on without it");
-                let _ = self.remarks.send(Remark::Warning(warning));
-            }
-            self.pass_over(&mut fresh, [&mut rivals, &mut written]);
-            // The program may have removed the last whole save in favour of a torn one.
-            if !self.doubt.passed_over().is_empty() && !fresh.keys().any(|it| holds_tensors(it)) {
-                removed.clear();
             }
         } else {
             let found = self.find_torn(self.ending.clone(), hosts, &held, &changed, &staging)?;
             torn.extend(found.iter().map(|entry| entry.path.clone()));
         }
         if !torn.is_empty() {
-            let is_withheld = |(_, entry): &Found<'_>| belongs_with(&entry.path, &torn, &held);
-            withheld = changed.into_iter().filter(is_withheld).collect();
+            let is_withheld = |entry: &TreeEntry| belongs_with(&entry.path, &torn, &held);
+            withheld = changed.into_iter().filter(|(_, entry)| is_withheld(entry)).collect();
             for &file in &withheld {
                 staging
                     .place(file, &hosts[file.0].folder_in(&torn_folder))
                     .with_context(unwritable)?;
             }
-            fresh.retain(|_, file| !is_withheld(file));
-            rivals.retain(|file| !is_withheld(file));
-            written.retain(|file| !is_withheld(file));
-            removed.clear();
+            changes.leave_out(is_withheld);
+            changes.removed.clear();
         }
+        let Changes { fresh, rivals, written, removed } = changes;
         for &file in &rivals {
             staging
                 .place(file, &hosts[file.0].folder_in(&rivals_folder))
@@ -301,17 +285,12 @@ impl<'a> Collection<'a> {
         };
         if calm.is_some() {
             // They are judged again once the ranks have ended.
-            let passed_over = self.doubt.passed_over();
-            listed.iter_mut().for_each(|files| files.retain(|_, it| !passed_over.contains(it)));
+            listed
+                .iter_mut()
+                .for_each(|files| files.retain(|_, it| !self.doubt.has_passed_over(it)));
         }
         self.seen.extend(hosts.iter().map(|host| host.id).zip(listed));
         Ok(Round::Done)
-    }
-
-    fn pass_over(&self, fresh: &mut BTreeMap<&str, Found<'_>>, others: [&mut Vec<Found<'_>>; 2]) {
-        let is_wanted = |(_, entry): &Found<'_>| !self.doubt.passed_over().contains(entry);
-        fresh.retain(|_, file| is_wanted(file));
-        others.into_iter().for_each(|files| files.retain(is_wanted));
     }
 
     /// Keeps what the listings say of the folders themselves, and warns of what is new in that.

@@ -21,7 +21,7 @@ impl Collection<'_> {
         let ([folder, ..], held, Listings { listed, is_partial, left_out, .. }) =
             (self.folders(), self.held().await?, Listings::of(hosts).await?);
         // A file that is not listed may be newer than ours.
-        ensure!(!is_partial.contains(&true), "{}", left_out.unwrap_or_default());
+        ensure!(!is_partial, "{}", left_out.unwrap_or_default());
         let offer = async |(host, has): (&Remote, &Files)| {
             let is_own = |path: &String| {
                 has.contains_key(path)
