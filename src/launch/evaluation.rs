@@ -9,7 +9,7 @@ use coord_job::{DataSpec, EvalOrder as Order, Evaluation};
 use coord_records::Dataset;
 use toml::Table;
 
-use super::data::Inputs;
+use super::inputs::Inputs;
 use super::saved::{self, Earlier};
 use crate::cli::config_file::FIRST_RANKS_KEY;
 use crate::cli::launch_flags::{EvalOrder, EvalSteps, LaunchFlags};

@@ -4,6 +4,7 @@
 mod data;
 mod dry_run;
 mod evaluation;
+mod inputs;
 mod lmdb;
 mod model;
 mod outage;

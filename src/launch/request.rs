@@ -9,8 +9,9 @@ use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
 use coord_store::Url;
 
-use super::data::{Data, Inputs};
+use super::data::Data;
 use super::dry_run::Outline;
+use super::inputs::Inputs;
 use super::model::{self, ModelSource};
 use super::own_shards::Places;
 use super::saved::{self, Earlier};
