@@ -3,7 +3,7 @@
 use std::io::Cursor;
 use std::path::Path;
 
-use coord_corpus::text::{InputFormat, Text, TextOptions};
+use coord_corpus::text::{FlatText, InputFormat, Text, TextOptions};
 
 pub fn in_format(format: InputFormat) -> TextOptions {
     TextOptions { format: Some(format), ..TextOptions::default() }
@@ -11,7 +11,8 @@ pub fn in_format(format: InputFormat) -> TextOptions {
 
 /// The text, or `None` if it is refused. Whatever is accepted must come in whole, plain lines.
 pub fn read(bytes: &[u8], options: &TextOptions) -> Option<String> {
-    let mut file = Text::new(Cursor::new(bytes.to_vec()), Path::new("input"), options).ok()?;
+    let file = Text::new(Cursor::new(bytes.to_vec()), Path::new("input"), options).ok()?;
+    let mut file = FlatText::new(file, options.split_sentences);
     let mut whole = String::new();
     // A few compressed bytes can unpack to gigabytes.
     while whole.len() < 1 << 20

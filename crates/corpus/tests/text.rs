@@ -4,7 +4,7 @@ use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_corpus::text::{InputFormat, Text, TextOptions};
+use coord_corpus::text::{Contents, FlatText, InputFormat, Text, TextOptions};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -15,7 +15,12 @@ const LONG: usize = 300_000;
 /// What every file among the fixtures holds.
 const FIXTURE_TEXT: &str = "First sentence.\nSecond, café.\n\n第三句。\n\n";
 
-fn drain(mut text: Text) -> Result<String> {
+fn drain(text: Text) -> Result<String> {
+    flatten(text, false)
+}
+
+fn flatten(text: Text, split_sentences: bool) -> Result<String> {
+    let mut text = FlatText::new(text, split_sentences);
     let mut whole = String::new();
     while let Some(chunk) = text.read()? {
         whole += chunk.text;
@@ -24,7 +29,41 @@ fn drain(mut text: Text) -> Result<String> {
 }
 
 fn read_with(bytes: impl AsRef<[u8]>, options: &TextOptions) -> Result<String> {
-    drain(Text::new(Cursor::new(bytes.as_ref().to_vec()), Path::new("file"), options)?)
+    flatten(
+        Text::new(Cursor::new(bytes.as_ref().to_vec()), Path::new("file"), options)?,
+        options.split_sentences,
+    )
+}
+
+fn documents(bytes: impl AsRef<[u8]>) -> Vec<String> {
+    let input = Cursor::new(bytes.as_ref().to_vec());
+    let mut file = Text::new(input, Path::new("file"), &TextOptions::default()).unwrap();
+    let mut documents = vec![String::new()];
+    while let Some(chunk) = file.read().unwrap() {
+        let Contents::Text(text) = chunk.contents else { panic!("ids") };
+        for part in chunk.parts {
+            documents.last_mut().unwrap().push_str(&text[part.range.clone()]);
+            documents.extend(part.ends_document.then(String::new));
+        }
+    }
+    documents.retain(|text| !text.is_empty());
+    documents
+}
+
+#[test]
+fn documents_come_untouched_wherever_chunks_end() {
+    for shift in 0..24 {
+        for (document, separator) in [(" a \nb ", "\n \n\n"), (" a \n\n \nb ", "\n\n</s>\n\n")] {
+            let mut expected = vec![document.to_owned(); LONG / 8];
+            expected[0].insert_str(0, &"x".repeat(shift));
+            let saved = expected.join(separator) + "\n";
+            assert!(documents(&saved) == expected, "{shift} {separator:?}");
+            assert!(documents(saved.replace('\n', "\r\n")) == expected, "{shift} {separator:?}");
+        }
+    }
+    let field = " a \r\n\n\tb\n";
+    assert_eq!(documents(json!({ "text": field }).to_string()), [field]);
+    assert_eq!(documents(r#"{"text": ["a ", "", "b"]}"#), ["a \n\nb"]);
 }
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<String> {
@@ -132,10 +171,7 @@ fn compressed_files_may_be_joined_and_may_not_be_cut_short() {
 fn parquet_gives_a_document_for_each_row() {
     let path = fixture("text.parquet");
     for name in ["text", "sentences", "page.body", "plain"] {
-        assert_eq!(
-            drain(Text::open(&path, &field(name)).unwrap()).unwrap(),
-            format!("{FIXTURE_TEXT}\n")
-        );
+        assert_eq!(drain(Text::open(&path, &field(name)).unwrap()).unwrap(), FIXTURE_TEXT);
     }
     assert_refused(Text::open(&path, &field("id")).and_then(drain), "(the file has text, ");
     assert_refused(read(std::fs::read(path).unwrap()), "cannot be piped");
@@ -146,7 +182,7 @@ fn json_lines_hold_strings_lists_and_nulls() {
     let lines = r#"{"text": "a\r\n\nb", "x": {"text": 1}}
         {"text": null}
         {"text": ["c", "half \ud800"]}"#;
-    assert_eq!(read(lines).unwrap().replace('\u{fffd}', ""), "a\nb\n\n\nc\nhalf \n\n");
+    assert_eq!(read(lines).unwrap().replace('\u{fffd}', ""), "a\nb\n\nc\nhalf \n\n");
     assert_eq!(read_with(r#"{"page": {"body": "a"}}"#, &field("page.body")).unwrap(), "a\n\n");
     for (second, message) in [
         (
@@ -167,7 +203,7 @@ fn json_lines_hold_strings_lists_and_nulls() {
 #[test]
 fn wikiextractors_articles_lose_their_tags_titles_and_escapes() {
     let article = "<doc id=\"1\" url=\"u\" title=\"A &amp; B\">\nA &amp; B\n\nOne &lt;.\n\nA &amp; B\n</doc>\n";
-    assert_eq!(read(article).unwrap(), "\nOne <.\nA & B\n\n");
+    assert_eq!(read(article).unwrap(), "One <.\nA & B\n\n");
     assert_refused(read(format!("{article}stray\n")), "line 8: the text is outside any <doc>");
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 
-use coord_corpus::text::strip;
+use coord_corpus::text::{Separator, for_each_separator};
 use coord_os::files::FileExt;
 use memchr::memchr;
 
@@ -11,36 +11,8 @@ use memchr::memchr;
 const STEP_BYTES: usize = 2 << 10;
 const MAX_OVERHANG_BYTES: usize = 1 << 20;
 
-/// Visits each blank line, with its line end.
-pub fn for_each(text: &str, mut visit: impl FnMut(Range<usize>)) {
-    const WINDOW: usize = 32;
-    let mut look_at = |start: usize| {
-        if let Some(length) = memchr(b'\n', &text.as_bytes()[start..])
-            && strip(&text[start..start + length]).is_empty()
-        {
-            visit(start..start + length + 1);
-        }
-    };
-    // Only a line that starts with a space, a control or more than ASCII may be blank.
-    let may_be_blank = |before: u8, first: u8| (before == b'\n') & (first as i8 <= b' ' as i8);
-    // This test vectorizes, and spares looking at most lines.
-    let is_dull = |bytes: &[u8; WINDOW + 1]| {
-        (0..WINDOW).fold(0, |any, at| any | u8::from(may_be_blank(bytes[at], bytes[at + 1]))) == 0
-    };
-    look_at(0);
-    for offset in (0..text.len()).step_by(WINDOW) {
-        let rest = &text.as_bytes()[offset..];
-        if !rest.first_chunk().is_some_and(is_dull) {
-            let pairs = rest.array_windows::<2>().take(WINDOW).zip(offset + 1..);
-            for (_, start) in pairs.filter(|(pair, _)| may_be_blank(pair[0], pair[1])) {
-                look_at(start);
-            }
-        }
-    }
-}
-
 /// The blank lines among those that start in `part` of a file of `size` bytes. `None` unless those
-/// lines are readable UTF-8 without a CR, and of moderate length.
+/// lines are readable UTF-8 without a CR or an end-of-text line, and of moderate length.
 pub fn in_part(
     (file, size): (&File, u64),
     part: Range<u64>,
@@ -61,11 +33,13 @@ pub fn in_part(
     };
     finish_line((file, size), part.end, buffer)?;
     let text = simdutf8::basic::from_utf8(&buffer[first..]).ok()?;
-    memchr(b'\r', text.as_bytes()).is_none().then(|| {
-        let (mut blanks, offset) = (Vec::new(), from + first as u64);
-        for_each(text, |line| blanks.push(offset + line.start as u64..offset + line.end as u64));
-        blanks
-    })
+    let (mut blanks, offset) = (Vec::new(), from + first as u64);
+    let mut is_simple = memchr(b'\r', text.as_bytes()).is_none();
+    for_each_separator(text, |line, separator| {
+        is_simple &= separator == Separator::Blank;
+        blanks.push(offset + line.start as u64..offset + line.end as u64);
+    });
+    is_simple.then_some(blanks)
 }
 
 /// Reads on from `start` until `buffer` ends in a line end, and adds one if the file lacks it.

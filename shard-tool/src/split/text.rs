@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::Progress;
-use coord_corpus::text::{Chunk, Text, Texts};
+use coord_corpus::text::{FlatText, Run, Text, Texts, for_each_separator};
 use coord_job::{OrRefuse, refuse};
 use coord_os::files::FileExt;
 use rayon::prelude::*;
@@ -82,7 +82,8 @@ impl<'a> Whole<'a> {
     }
 
     fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
-        let (mut file, mut reported) = (Text::open(path, &texts.options).or_refuse()?, 0);
+        let file = Text::open(path, &texts.options).or_refuse()?;
+        let (mut file, mut reported) = (FlatText::new(file, texts.options.split_sentences), 0);
         // The first chunk shows whether the file is plain text. `--encoding` may apply only later.
         let mut may_be_plain = texts.options.encoding.is_none();
         while let Some(chunk) = file.read().or_refuse()? {
@@ -99,19 +100,20 @@ impl<'a> Whole<'a> {
         }
         // Google's script would otherwise join this document to the first of the next file.
         if self.blank_end != self.bytes {
-            self.add(Chunk { text: "\n", stored_at: None }, path)
+            self.add(Run { text: "\n", stored_at: None }, path)
         } else {
             Ok(())
         }
     }
 
     /// Looks through a file on all cores. It gives up, and returns false, where the file is not
-    /// what a piece must hold. The blank lines before that place stay noted.
+    /// what a piece must hold.
     fn add_plain(&mut self, path: &Path, progress: Progress<'_>, done: &mut u64) -> Result<bool> {
         let cannot_read = || format!("cannot read {}", path.display());
         let file = File::open(path).with_context(cannot_read)?;
         let size = file.metadata().with_context(cannot_read)?.len();
         let mut buffers = vec![Vec::new(); rayon::current_num_threads()];
+        let blank_end = self.blank_end;
         while *done < size {
             let end = size.min(*done + PARTS * PART_BYTES);
             let starts: Vec<_> = (*done..end).step_by(PART_BYTES as usize).collect();
@@ -120,7 +122,11 @@ impl<'a> Whole<'a> {
                 let parts = starts.iter().map(|&start| start..end.min(start + PART_BYTES));
                 parts.map(|part| blanks::in_part((&file, size), part, buffer))
             });
-            let Some(found) = found.collect::<Option<Vec<_>>>() else { return Ok(false) };
+            let Some(found) = found.collect::<Option<Vec<_>>>() else {
+                self.cuts.retain(|&cut| cut <= self.bytes);
+                self.blank_end = blank_end;
+                return Ok(false);
+            };
             found.into_iter().flatten().for_each(|line| self.note_blank(line));
             progress(end - std::mem::replace(done, end));
         }
@@ -133,8 +139,8 @@ impl<'a> Whole<'a> {
         Ok(true)
     }
 
-    fn add(&mut self, Chunk { text, stored_at }: Chunk<'_>, path: &Path) -> Result<()> {
-        blanks::for_each(text, |line| self.note_blank(line.start as u64..line.end as u64));
+    fn add(&mut self, Run { text, stored_at }: Run<'_>, path: &Path) -> Result<()> {
+        for_each_separator(text, |line, _| self.note_blank(line.start as u64..line.end as u64));
         let Some(offset) = stored_at else { return self.add_to_scratch(text) };
         self.add_stretch(path, offset..offset + text.len() as u64);
         Ok(())
@@ -159,10 +165,10 @@ impl<'a> Whole<'a> {
         }
     }
 
-    /// `line` counts from the end of the text so far. One that was noted before is passed over.
+    /// `line` counts from the end of the text so far.
     fn note_blank(&mut self, line: Range<u64>) {
         let (start, end) = (self.bytes + line.start, self.bytes + line.end);
-        if end > self.blank_end && std::mem::replace(&mut self.blank_end, end) != start {
+        if std::mem::replace(&mut self.blank_end, end) != start {
             self.add_cut(end);
         }
     }

@@ -6,13 +6,13 @@ use anyhow::{Result, bail, ensure};
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::push_lines;
+use super::documents::Documents;
 
 const ONE_A_LINE: &str = "each line must hold one whole JSON object. `jq -c` rewrites other JSON so \
                           (`jq -c '.[]'` for an array), and --input_format text reads plain text";
 
-/// Appends the line's document to `text`. Dots in `field` lead into nested objects.
-pub fn extract(line: &str, field: &str, text: &mut String) -> Result<()> {
+/// Adds the line's document. Dots in `field` lead into nested objects.
+pub fn extract(line: &str, field: &str, documents: &mut Documents) -> Result<()> {
     // Files joined with `cat` keep their marks, and DOS ends a file with Ctrl-Z.
     let line = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\x1a');
     if line.is_empty() {
@@ -20,9 +20,9 @@ pub fn extract(line: &str, field: &str, text: &mut String) -> Result<()> {
     }
     ensure!(line.starts_with('{'), ONE_A_LINE);
     let mut json = serde_json::Deserializer::from_str(line);
-    let found = Search { field, text }.deserialize(&mut json);
+    let found = Search { field, text: &mut documents.text }.deserialize(&mut json);
     match found.and_then(|found| json.end().map(|()| found)) {
-        Ok(true) => text.push('\n'),
+        Ok(true) => documents.end(),
         Ok(false) => bail!(
             "there is no field `{field}`; name one with --text_field (this line has {})",
             names_in(line)
@@ -111,14 +111,18 @@ impl<'de> Visitor<'de> for Contents<'_> {
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<(), E> {
         match simdutf8::basic::from_utf8(bytes) {
-            Ok(field) => push_lines(field, self.0),
-            Err(_) => push_lines(&String::from_utf8_lossy(bytes), self.0),
+            Ok(field) => self.0.push_str(field),
+            Err(_) => self.0.push_str(&String::from_utf8_lossy(bytes)),
         }
         Ok(())
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
-        while list.next_element_seed(Contents(self.0))?.is_some() {}
+        let start = self.0.len();
+        while list.next_element_seed(Contents(self.0))?.is_some() {
+            self.0.push('\n');
+        }
+        self.0.truncate(start.max(self.0.len().saturating_sub(1)));
         Ok(())
     }
 }

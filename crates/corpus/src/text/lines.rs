@@ -5,7 +5,14 @@ use memchr::{memchr, memchr_iter, memrchr, memrchr2};
 
 use super::bytes::Bytes;
 use super::encoding::Decoding;
-use super::{Chunk, MAX_LINE_BYTES};
+use super::{CHUNK_BYTES, MAX_LINE_BYTES};
+
+/// Whole lines, perhaps none, each ending in `\n`.
+pub struct Run<'a> {
+    pub text: &'a str,
+    /// Where the file holds these very bytes, if it does.
+    pub stored_at: Option<u64>,
+}
 
 pub struct Lines {
     bytes: Bytes,
@@ -15,8 +22,8 @@ pub struct Lines {
     used: usize,
     /// Where `buffer[used]` lies in a plain UTF-8 file.
     offset: u64,
-    /// The last chunk, if its line endings had to be changed.
-    rewritten: Vec<u8>,
+    /// Whether what was handed out so far is what the file holds.
+    is_stored: bool,
     lines_read: usize,
     at_end: bool,
     /// Old Macs end lines with CR. In other files a CR is dropped, as TensorFlow drops it.
@@ -45,101 +52,121 @@ impl Lines {
             buffer,
             used: 0,
             offset: mark as u64,
-            rewritten: Vec::new(),
+            is_stored: true,
             lines_read: 0,
             at_end,
             cr_ends_lines,
         })
     }
 
-    /// The first bytes, until something is read.
-    pub fn start(&self) -> &[u8] {
-        &self.buffer
+    /// The first `wanted` bytes or more, if the file has them, until something is read.
+    pub fn look_ahead(&mut self, wanted: usize) -> Result<&[u8]> {
+        while self.buffer.len() < wanted && !self.at_end {
+            self.read_more()?;
+        }
+        Ok(&self.buffer)
     }
 
     pub fn bytes_read(&self) -> u64 {
         self.bytes.stored_bytes()
     }
 
-    pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
-        self.buffer.drain(..self.used);
-        self.used = self.fill().with_context(|| format!("line {}", self.lines_read + 1))?;
-        let mut lines = &self.buffer[..self.used];
-        if lines.is_empty() {
+    /// The next lines, after the last `again` bytes of those before.
+    pub fn read(&mut self, again: usize) -> Result<Option<Run<'_>>> {
+        let end = self.fill(again).with_context(|| format!("line {}", self.lines_read + 1))?;
+        if end == self.used {
             return Ok(None);
         }
-        let is_stored = self.bytes.is_plain_file() && !matches!(self.decoding, Decoding::From(_));
-        let mut stored_at = is_stored.then_some(self.offset);
-        self.offset += lines.len() as u64;
-        if memchr(b'\r', lines).is_some() || !lines.ends_with(b"\n") {
-            with_plain_endings(lines, self.cr_ends_lines, &mut self.rewritten);
-            (lines, stored_at) = (&self.rewritten, None);
+        let (mut start, offset) = (self.used - again, self.offset.saturating_sub(again as u64));
+        self.offset += (end - self.used) as u64;
+        if memchr(b'\r', &self.buffer[self.used..end]).is_some() {
+            start += make_endings_plain(&mut self.buffer[start..end], self.cr_ends_lines);
+            self.is_stored = false;
         }
+        self.used = end;
+        if !self.buffer[start + again..end].ends_with(b"\n") {
+            self.buffer.push(b'\n');
+            (self.used, self.is_stored) = (end + 1, false);
+        }
+        let lines = &self.buffer[start..self.used];
+        let lines_in = |end| memchr_iter(b'\n', &lines[again..end]).count();
         let text = simdutf8::compat::from_utf8(lines).map_err(|error| {
-            let line = self.lines_read + memchr_iter(b'\n', &lines[..error.valid_up_to()]).count();
+            let line = self.lines_read + lines_in(error.valid_up_to());
             anyhow!("line {}: {}", line + 1, self.decoding.explain(lines))
         })?;
-        self.lines_read += memchr_iter(b'\n', lines).count();
-        Ok(Some(Chunk { text, stored_at }))
+        self.lines_read += lines_in(lines.len());
+        let is_stored = self.bytes.is_plain_file() && !matches!(self.decoding, Decoding::From(_));
+        Ok(Some(Run { text, stored_at: (is_stored && self.is_stored).then_some(offset) }))
     }
 
     /// Visits the lines of the next chunk, and returns false at the end. Errors gain their line.
     pub fn for_each(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<bool> {
         let first = self.lines_read + 1;
-        let Some(chunk) = self.read()? else { return Ok(false) };
-        for (line, number) in chunk.text.lines().zip(first..) {
+        let Some(run) = self.read(0)? else { return Ok(false) };
+        for (line, number) in run.text.lines().zip(first..) {
             visit(line).with_context(|| format!("line {number}"))?;
         }
         Ok(true)
     }
 
-    /// Reads until the buffer holds a whole line, and returns where its last one ends.
-    fn fill(&mut self) -> Result<usize> {
+    /// Reads until the buffer holds a whole line, and returns where a chunk's last one ends.
+    fn fill(&mut self, again: usize) -> Result<usize> {
         let mut searched = 0;
         loop {
-            if let Some(end) = self.end_of_last_line(searched) {
-                return Ok(end);
+            let from = self.used + searched;
+            let to = self.buffer.len().min(from + CHUNK_BYTES + CHUNK_BYTES / 4);
+            if let Some(end) = end_of_last_line(&self.buffer[from..to], self.cr_ends_lines) {
+                return Ok(from + end);
             }
-            if self.at_end {
-                return Ok(self.buffer.len());
-            }
+            searched = (to - self.used).saturating_sub(1);
             ensure!(
-                self.buffer.len() <= MAX_LINE_BYTES,
+                searched < MAX_LINE_BYTES,
                 "the line is longer than {} MiB; break it up, as with `fold -s -w 10000`",
                 MAX_LINE_BYTES >> 20
             );
-            let start = self.buffer.len();
-            self.at_end = !self.bytes.read_into(&mut self.buffer)?;
-            self.decoding.decode(&mut self.buffer, start);
-            searched = start.saturating_sub(1);
+            if to == self.buffer.len() {
+                if self.at_end {
+                    return Ok(to);
+                }
+                self.buffer.drain(..self.used - again);
+                self.used = again;
+                self.read_more()?;
+            }
         }
     }
 
-    fn end_of_last_line(&self, from: usize) -> Option<usize> {
-        let rest = &self.buffer[from..];
-        // A CR in the last place may be the first half of a CRLF.
-        let place = match self.cr_ends_lines {
-            true => memrchr2(b'\n', b'\r', rest.strip_suffix(b"\r").unwrap_or(rest)),
-            false => memrchr(b'\n', rest),
-        };
-        place.map(|place| from + place + 1)
+    fn read_more(&mut self) -> Result<()> {
+        let start = self.buffer.len();
+        self.at_end = !self.bytes.read_into(&mut self.buffer)?;
+        self.decoding.decode(&mut self.buffer, start);
+        Ok(())
     }
 }
 
-fn with_plain_endings(lines: &[u8], cr_ends_lines: bool, output: &mut Vec<u8>) {
-    output.clear();
-    let mut start = 0;
-    for place in memchr_iter(b'\r', lines) {
-        output.extend_from_slice(&lines[start..place]);
-        start = place + 1;
-        if cr_ends_lines && lines.get(start) != Some(&b'\n') {
-            output.push(b'\n');
+fn end_of_last_line(bytes: &[u8], cr_ends_lines: bool) -> Option<usize> {
+    // A CR in the last place may be the first half of a CRLF.
+    let place = match cr_ends_lines {
+        true => memrchr2(b'\n', b'\r', bytes.strip_suffix(b"\r").unwrap_or(bytes)),
+        false => memrchr(b'\n', bytes),
+    };
+    place.map(|place| place + 1)
+}
+
+/// Leaves the lines at the end of `lines`, without CRs, and returns where they start.
+fn make_endings_plain(lines: &mut [u8], cr_ends_lines: bool) -> usize {
+    let (mut end, mut start) = (lines.len(), lines.len());
+    while let Some(place) = memrchr(b'\r', &lines[..end]) {
+        let before_lf = place + 1 < end && lines[place + 1] == b'\n';
+        start -= end - (place + 1);
+        lines.copy_within(place + 1..end, start);
+        if cr_ends_lines && !before_lf {
+            start -= 1;
+            lines[start] = b'\n';
         }
+        end = place;
     }
-    output.extend_from_slice(&lines[start..]);
-    if !output.ends_with(b"\n") {
-        output.push(b'\n');
-    }
+    lines.copy_within(..end, start - end);
+    start - end
 }
 
 fn refuse_archives(start: &[u8]) -> Result<()> {

@@ -1,14 +1,17 @@
-//! The one place where files become text: sentences on lines, and blank lines between documents.
+//! The one place where files become documents.
 //!
 //! Bytes are unpacked (`bytes`), decoded (`encoding`) and cut at line ends (`lines`). Documents are
-//! then taken out of their format (`json_lines`, `wiki`, `parquet`), and perhaps cut into sentences.
+//! then taken out of their format (`plain`, `json_lines`, `wiki`, `parquet`), untouched.
 
 mod bytes;
+mod documents;
 mod encoding;
+mod flat;
 mod json_lines;
 mod lines;
 mod parallel;
 mod parquet;
+mod plain;
 mod running;
 mod wiki;
 
@@ -21,9 +24,14 @@ use anyhow::{Context, Result, ensure};
 
 use self::parquet::Column;
 use bytes::Bytes;
+use documents::Documents;
+pub use documents::{Chunk, Contents, Part};
+pub use flat::FlatText;
 use lines::Lines;
+pub use lines::Run;
 pub(crate) use parallel::map_chunks;
-use running::SentenceSplitter;
+use plain::Plain;
+pub use plain::{Separator, for_each_separator};
 use wiki::Articles;
 
 /// The path that stands for standard input.
@@ -102,23 +110,15 @@ pub fn strip(line: &str) -> &str {
     line.trim_matches(|c: char| c.is_whitespace() || ('\x1c'..='\x1f').contains(&c))
 }
 
-/// Whole lines, perhaps none, each ending in `\n`.
-pub struct Chunk<'a> {
-    pub text: &'a str,
-    /// Where the file holds these very bytes, if it does.
-    pub stored_at: Option<u64>,
-}
-
-/// One file's text.
+/// One file's documents.
 pub struct Text {
     name: String,
     source: Source,
-    extracted: String,
-    splitter: Option<SentenceSplitter>,
+    extracted: Documents,
 }
 
 enum Source {
-    Plain(Lines),
+    Plain(Plain),
     JsonLines(Lines, String),
     Wiki(Lines, Articles),
     Parquet(Box<Column>),
@@ -138,26 +138,24 @@ impl Text {
     fn of_bytes(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<Self> {
         let name = name_of(path);
         let source = Source::new(bytes, path, options).with_context(|| name.clone())?;
-        let splitter = options.split_sentences.then(SentenceSplitter::default);
-        Ok(Self { name, source, extracted: String::new(), splitter })
+        Ok(Self { name, source, extracted: Documents::default() })
     }
 
+    /// What messages call the file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The end of a plain text or token file may leave its last document open.
     pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
-        let chunk = self.source.read(&mut self.extracted).with_context(|| self.name.clone())?;
-        let Some(splitter) = &mut self.splitter else { return Ok(chunk) };
-        let text = match chunk {
-            Some(chunk) => Some(splitter.split(chunk.text)),
-            None => splitter.finish(),
-        };
-        Ok(text.map(|text| Chunk { text, stored_at: None }))
+        self.source.read(&mut self.extracted).with_context(|| self.name.clone())
     }
 
     /// How much of the stored file has been read.
     pub fn bytes_read(&self) -> u64 {
         match &self.source {
-            Source::Plain(lines) | Source::JsonLines(lines, _) | Source::Wiki(lines, _) => {
-                lines.bytes_read()
-            }
+            Source::Plain(plain) => plain.lines.bytes_read(),
+            Source::JsonLines(lines, _) | Source::Wiki(lines, _) => lines.bytes_read(),
             Source::Parquet(column) => column.bytes_read(),
         }
     }
@@ -172,18 +170,18 @@ impl Source {
             );
             return Ok(Self::Parquet(Box::new(Column::open(path, options.field())?)));
         }
-        let lines = Lines::new(bytes, options.encoding.as_deref()).context("line 1")?;
-        Ok(match options.format.unwrap_or_else(|| format_of(path, lines.start())) {
+        let mut lines = Lines::new(bytes, options.encoding.as_deref()).context("line 1")?;
+        Ok(match options.format.unwrap_or(format_of(path, lines.look_ahead(1)?)) {
             InputFormat::JsonLines => Self::JsonLines(lines, options.field().into()),
             InputFormat::WikiExtractor => Self::Wiki(lines, Articles::default()),
-            _ => Self::Plain(lines),
+            _ => Self::Plain(Plain::new(lines)?),
         })
     }
 
-    fn read<'a>(&'a mut self, extracted: &'a mut String) -> Result<Option<Chunk<'a>>> {
+    fn read<'a>(&'a mut self, extracted: &'a mut Documents) -> Result<Option<Chunk<'a>>> {
         extracted.clear();
         let more = match self {
-            Self::Plain(lines) => return lines.read(),
+            Self::Plain(plain) => return plain.read(),
             Self::JsonLines(lines, field) => {
                 lines.for_each(|line| json_lines::extract(line, field, extracted))?
             }
@@ -192,7 +190,7 @@ impl Source {
             }
             Self::Parquet(column) => column.extract(extracted)?,
         };
-        Ok(more.then_some(Chunk { text: extracted, stored_at: None }))
+        Ok(more.then(|| extracted.chunk()))
     }
 }
 
@@ -214,24 +212,13 @@ fn format_of(path: &Path, start: &[u8]) -> InputFormat {
     }
 }
 
-/// Appends the lines of a field that are not blank: a blank line there ends no document.
-fn push_lines(field: &str, text: &mut String) {
-    let mut start = 0;
-    for end in memchr::memchr2_iter(b'\n', b'\r', field.as_bytes()).chain([field.len()]) {
-        if !strip(&field[start..end]).is_empty() {
-            text.push_str(&field[start..end]);
-            text.push('\n');
-        }
-        start = end + 1;
-    }
-}
-
 /// A small file's text, with plain line endings.
 pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
-    let options = TextOptions { format: Some(InputFormat::Text), ..TextOptions::default() };
-    let (mut file, mut whole) = (Text::open(path, &options)?, String::new());
-    while let Some(chunk) = file.read()? {
-        whole += chunk.text;
+    let name = || name_of(path);
+    let bytes = Bytes::open(path).with_context(|| format!("cannot read {}", name()))?;
+    let (mut lines, mut whole) = (Lines::new(bytes, None).with_context(name)?, String::new());
+    while let Some(run) = lines.read(0).with_context(name)? {
+        whole += run.text;
         ensure!(whole.len() <= max_bytes, "{} is over {} MiB", path.display(), max_bytes >> 20);
     }
     Ok(whole)

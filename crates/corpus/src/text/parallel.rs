@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Text, Texts};
+use super::{FlatText, Text, Texts};
 use crate::Progress;
 
 const BATCH_BYTES_PER_THREAD: usize = 1 << 20;
@@ -37,7 +37,7 @@ struct Chunks<'a> {
     texts: &'a Texts,
     next_file: usize,
     /// The file being read, and how much of it has been reported.
-    open: Option<(Text, u64)>,
+    open: Option<(FlatText, u64)>,
     skip: u64,
     progress: Progress<'a>,
 }
@@ -49,7 +49,9 @@ impl Chunks<'_> {
         while bytes < wanted {
             let is_first = self.open.is_none();
             if is_first && let Some(path) = self.texts.paths.get(self.next_file) {
-                self.open = Some((Text::open(path, &self.texts.options)?, 0));
+                let options = &self.texts.options;
+                self.open =
+                    Some((FlatText::new(Text::open(path, options)?, options.split_sentences), 0));
                 self.next_file += 1;
             }
             let Some((file, reported)) = &mut self.open else { break };

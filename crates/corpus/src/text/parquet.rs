@@ -11,7 +11,8 @@ use parquet::data_type::ByteArrayType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::SchemaDescriptor;
 
-use super::{CHUNK_BYTES, MAX_LINE_BYTES, push_lines};
+use super::documents::Documents;
+use super::{CHUNK_BYTES, MAX_LINE_BYTES};
 
 const DAMAGED: &str =
     "the Parquet file is damaged, or uses a codec other than Snappy, gzip, zstd and LZ4";
@@ -47,15 +48,15 @@ impl Column {
     }
 
     /// Appends some documents, and returns false if there were no more.
-    pub fn extract(&mut self, text: &mut String) -> Result<bool> {
-        while text.len() < CHUNK_BYTES
-            && guarded(|| self.extract_row(text))
+    pub fn extract(&mut self, documents: &mut Documents) -> Result<bool> {
+        while documents.text.len() < CHUNK_BYTES
+            && guarded(|| self.extract_row(documents))
                 .with_context(|| format!("row {}", self.rows_read + 1))?
         {}
-        Ok(!text.is_empty())
+        Ok(!documents.text.is_empty())
     }
 
-    fn extract_row(&mut self, text: &mut String) -> Result<bool> {
+    fn extract_row(&mut self, documents: &mut Documents) -> Result<bool> {
         let Some(reader) = &mut self.reader else { return self.open_next_group() };
         let (mut definitions, mut repetitions, mut values) = (Vec::new(), Vec::new(), Vec::new());
         let (rows, ..) = reader
@@ -69,10 +70,11 @@ impl Column {
             "the text is longer than {} MiB; spread it over several rows",
             MAX_LINE_BYTES >> 20
         );
-        for value in &values {
-            push_lines(str::from_utf8(value.data()).context("the text is not UTF-8")?, text);
+        for (index, value) in values.iter().enumerate() {
+            let text = str::from_utf8(value.data()).context("the text is not UTF-8")?;
+            documents.text.extend([if index > 0 { "\n" } else { "" }, text]);
         }
-        text.push('\n');
+        documents.end();
         self.rows_read += 1;
         Ok(true)
     }

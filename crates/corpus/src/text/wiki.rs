@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::documents::Documents;
 use super::strip;
 
 /// `&amp;` comes last, or what it leaves would be read again.
@@ -16,13 +17,13 @@ pub struct Articles {
 
 impl Articles {
     /// Appends what the line adds to its article. Blank lines end no article.
-    pub fn extract(&mut self, line: &str, text: &mut String) -> Result<()> {
+    pub fn extract(&mut self, line: &str, documents: &mut Documents) -> Result<()> {
         let line = strip(line.trim_start_matches('\u{feff}'));
         if line.starts_with("<doc id=") || line == "</doc>" {
             self.is_inside = line != "</doc>";
             let title = line.split_once(" title=\"").and_then(|(_, rest)| rest.rsplit_once('"'));
             self.title = title.map(|(title, _)| unescape(title));
-            text.push('\n');
+            documents.end();
         } else if !line.is_empty() {
             ensure!(
                 self.is_inside,
@@ -30,8 +31,8 @@ impl Articles {
             );
             let line = unescape(line);
             if self.title.take().is_none_or(|title| title != line) {
-                text.push_str(&line);
-                text.push('\n');
+                let joint = if documents.is_open() { "\n" } else { "" };
+                documents.text.extend([joint, &line]);
             }
         }
         Ok(())
