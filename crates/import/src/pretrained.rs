@@ -48,10 +48,10 @@ impl Pretrained {
         if name.is_dir() {
             bail!("there is no {SAFETENSORS_FILE} there, nor one other checkpoint. {KINDS}");
         }
-        let Some(model) = hub::ModelName::parse(name).filter(|_| !is_meant_as_a_path(name)) else {
+        let Some(model) = hub::ModelName::parse(name) else {
             bail!("there is no such file or folder, nor an index of that name. {KINDS}");
         };
-        let folder = hub.fetch(&model).with_context(|| {
+        let folder = hub.model(&model, &|_| Ok(())).with_context(|| {
             format!("no folder here has that name and a {SAFETENSORS_FILE}, so the hub was tried")
         })?;
         Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
@@ -167,13 +167,4 @@ fn checkpoint_of_ours(path: &Path) -> Option<PathBuf> {
     let unicore = || name.strip_prefix("checkpoint_")?.strip_suffix(".pt")?.split('_').nth(1);
     let step = name.strip_prefix("model.ckpt-").or_else(unicore)?;
     Some(path.with_file_name(format!("checkpoint-{step}")))
-}
-
-/// A mistyped path is not sent to the hub.
-fn is_meant_as_a_path(name: &Path) -> bool {
-    let text = name.to_string_lossy();
-    let endings = [".safetensors", ".bin", ".pt", ".pth", ".json", "/final"];
-    name.parent().is_some_and(Path::is_dir)
-        || ["ckpt", "checkpoint-"].iter().any(|part| text.contains(part))
-        || endings.iter().any(|ending| text.ends_with(ending))
 }

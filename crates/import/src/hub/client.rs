@@ -1,20 +1,25 @@
-//! Downloads over HTTP. Proxies come from `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`.
+//! Downloads over HTTP.
 
 use std::fs;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ring::digest;
-use ureq::http::{Method, Request, Uri};
+use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, Body};
 
 use super::Hub;
+use super::proxy::Proxies;
 
 const MAX_REDIRECTS: usize = 10;
+const MAX_RETRIES: u32 = 4;
+/// The hub counts requests in windows of five minutes.
+const MAX_WAIT_SECONDS: u64 = 300;
 const ANNOUNCED_FROM_BYTES: u64 = 10 << 20;
 /// Where Debian, Red Hat, SUSE and Alpine keep their authorities.
 const SYSTEM_BUNDLES: [&str; 4] = [
@@ -29,11 +34,17 @@ pub struct Client {
     /// The only one that is shown the token.
     origin: String,
     token: Option<String>,
+    sends_token: bool,
+    proxies: Proxies,
 }
 
 pub enum Answer {
     File(Box<Download>),
-    Absent,
+    /// With the commit only if the hub itself says that this commit lacks the file. A mirror or a
+    /// proxy may answer 404 for any reason.
+    Absent {
+        commit: Option<String>,
+    },
     Forbidden,
 }
 
@@ -74,7 +85,18 @@ impl Client {
             origin: origin(&hub.endpoint)
                 .with_context(|| format!("HF_ENDPOINT is {}, not a URL", hub.endpoint))?,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            sends_token: hub.sends_token,
+            proxies: hub.proxies.clone(),
         })
+    }
+
+    pub fn token_advice(&self) -> &'static str {
+        match self.sends_token {
+            true => "A private or gated model needs HF_TOKEN",
+            false => {
+                "A private or gated model needs HF_TOKEN, with HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
+            }
+        }
     }
 
     /// Follows redirects itself, because the hub describes a file in the answer that redirects.
@@ -82,20 +104,17 @@ impl Client {
         let (mut url, mut commit, mut sha256) = (url.to_owned(), None, None);
         for _ in 0..MAX_REDIRECTS {
             let origin = origin(&url).with_context(|| format!("{url} is not a URL"))?;
-            let mut request = Request::builder().method(method.clone()).uri(&url);
-            if let Some(token) = self.token.as_ref().filter(|_| origin == self.origin) {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            let response = self.agent.run(request.body(())?).with_context(|| {
-                format!(
-                    "{origin} cannot be reached (check HF_ENDPOINT, HTTPS_PROXY and SSL_CERT_FILE)"
-                )
-            })?;
-            let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
+            let response = self.send_until_served(&method, &url, &origin)?;
+            let header = |name| header(&response, name).map(String::from);
             commit = commit.or(header("x-repo-commit"));
             let tag = header("x-linked-etag").map(|tag| tag.trim_matches('"').to_owned());
             sha256 = sha256.or(tag.filter(|tag| is_sha256(tag)));
             match (response.status().as_u16(), header("location")) {
+                (200, _) if header("content-type").is_some_and(|it| it.contains("text/html")) => {
+                    bail!(
+                        "{origin} answered with a web page in place of the file. Check HF_ENDPOINT, and whether the network wants a login"
+                    )
+                }
                 (200, _) => {
                     let body = response.into_body();
                     return Ok(Answer::File(Box::new(Download { commit, sha256, body })));
@@ -103,13 +122,63 @@ impl Client {
                 (301..=308, Some(path)) if path.starts_with('/') => url = origin + &path,
                 (301..=308, Some(location)) => url = location,
                 (405 | 501, _) if method == Method::HEAD => return self.ask(Method::GET, &url),
-                (404, _) => return Ok(Answer::Absent),
+                (404, _) => {
+                    let is_certain = header("x-error-code").is_some_and(|it| it == "EntryNotFound");
+                    let commit = header("x-repo-commit").filter(|_| is_certain);
+                    return Ok(Answer::Absent { commit });
+                }
                 (401 | 403, _) => return Ok(Answer::Forbidden),
                 _ => bail!("{origin} answered {}. Try again later", response.status()),
             }
         }
         bail!("{url} redirects more than {MAX_REDIRECTS} times")
     }
+
+    /// Waits and asks again while the server is busy.
+    fn send_until_served(
+        &self,
+        method: &Method,
+        url: &str,
+        origin: &str,
+    ) -> Result<Response<Body>> {
+        for retry in 0..MAX_RETRIES {
+            let response = self.send(method, url, origin)?;
+            let (status, seconds) =
+                (response.status(), wait_asked(&response).unwrap_or(1 << retry));
+            if !matches!(status.as_u16(), 429 | 500 | 502..=504) || seconds > MAX_WAIT_SECONDS {
+                return Ok(response);
+            }
+            tracing::info!("{origin} answered {status}; trying again in {seconds} s");
+            std::thread::sleep(Duration::from_secs(seconds));
+        }
+        self.send(method, url, origin)
+    }
+
+    fn send(&self, method: &Method, url: &str, origin: &str) -> Result<Response<Body>> {
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some(token) =
+            self.token.as_ref().filter(|_| self.sends_token && origin == self.origin)
+        {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let request = request.body(())?;
+        let (variable, proxy) = self.proxies.choose(request.uri())?.unzip();
+        let request = self.agent.configure_request(request).proxy(proxy).build();
+        self.agent.run(request).with_context(|| match variable {
+            Some(name) => format!("{origin} cannot be reached through the proxy in {name} (check that, HF_ENDPOINT and SSL_CERT_FILE)"),
+            None => format!("{origin} cannot be reached (check HF_ENDPOINT, HTTPS_PROXY and SSL_CERT_FILE)"),
+        })
+    }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// In seconds. The hub's own header reads `"resolvers";r=0;t=55` once no requests remain.
+fn wait_asked(response: &Response<Body>) -> Option<u64> {
+    let until_reset = || header(response, "ratelimit")?.split_once(";r=0;t=").map(|(_, it)| it);
+    header(response, "retry-after").or_else(until_reset)?.parse().ok()
 }
 
 fn authorities(named: &[PathBuf]) -> RootCerts {

@@ -1,40 +1,50 @@
 //! Models on the Hugging Face hub, kept in the cache that its own clients use.
+//!
+//! The `hf-hub` crate is not used: version 1.0 cannot be built without aws-lc and BLAKE3's C code.
 
 mod client;
+mod name;
+mod proxy;
+mod snapshot;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_checkpoint::CONFIG_FILE;
 use ureq::http::Method;
 
-use crate::pretrained::WEIGHT_FILES;
-use crate::sharded;
-use client::{Answer, Client, Download};
+use client::{Answer, Client};
+pub use name::ModelName;
+use proxy::Proxies;
+use snapshot::{Snapshot, has_weights, write_with_folders};
 
-const CONFIG_FILE: &str = "config.json";
-const TOKENIZER_FILES: [&str; 5] =
-    ["tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"];
+/// A tokenizer's files, but for its vocabulary.
+const TOKENIZER_SETTINGS: [&str; 6] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+];
+const VOCABULARIES: [&str; 6] = [
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+];
 
-/// `name` or `owner/name`, perhaps with `@revision`.
-pub struct ModelName {
-    repository: String,
-    revision: String,
-}
+/// Is shown a model's `config.json` before its weights are downloaded, and may refuse it.
+pub type ConfigCheck<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
-fn is_plain(part: &str) -> bool {
-    part.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
-impl ModelName {
-    pub fn parse(name: &Path) -> Option<Self> {
-        let name = name.to_str()?;
-        let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));
-        (repository.splitn(2, '/').all(is_plain) && is_plain(revision))
-            .then(|| Self { repository: repository.into(), revision: revision.into() })
-    }
+#[derive(Clone, Copy)]
+enum Wanted<'a> {
+    Tokenizer,
+    Model(ConfigCheck<'a>),
 }
 
 /// Where the hub and its cache are, and how to reach it.
@@ -43,7 +53,9 @@ pub struct Hub {
     cache: PathBuf,
     token: Option<String>,
     token_file: PathBuf,
+    sends_token: bool,
     is_offline: bool,
+    proxies: Proxies,
     /// Files and folders of the authorities to trust; the system's if there are none.
     certificates: Vec<PathBuf>,
     patience: Duration,
@@ -64,7 +76,9 @@ impl Hub {
         let caches = path(&["XDG_CACHE_HOME"]).unwrap_or(user.join(".cache"));
         let home = path(&["HF_HOME"]).unwrap_or(caches.join("huggingface"));
         let endpoint = any(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
-        let offline = any(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default();
+        let is_set = |names: &[&str]| {
+            any(names).is_some_and(|it| ["1", "true", "yes", "on"].contains(&&*it.to_lowercase()))
+        };
         let bundles = ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
         let bundles = bundles.iter().filter_map(|name| any(&[name]));
         let seconds = any(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse::<u32>().ok());
@@ -73,7 +87,9 @@ impl Hub {
             cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or(home.join("hub")),
             token: any(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]),
             token_file: path(&["HF_TOKEN_PATH"]).unwrap_or(home.join("token")),
-            is_offline: ["1", "true", "yes", "on"].contains(&offline.to_lowercase().as_str()),
+            sends_token: !is_set(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]),
+            is_offline: is_set(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
+            proxies: Proxies::new(|name| any(&[name])),
             certificates: bundles
                 .flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>())
                 .collect(),
@@ -81,143 +97,110 @@ impl Hub {
         }
     }
 
+    /// `name` if it is a path. For a model on the hub, the folder in the cache that holds its
+    /// tokenizer and any `config.json`; no weights are downloaded.
+    pub fn tokenizer(&self, name: &Path) -> Result<PathBuf> {
+        if name.exists() {
+            return Ok(name.into());
+        }
+        let model = ModelName::parse(name).context("there is no such file or folder")?;
+        self.fetch(&model, Wanted::Tokenizer)
+            .context("no file or folder here has that name, so the hub was tried")
+    }
+
     /// The folder in the cache that holds the model's configuration, weights and tokenizer.
-    pub(crate) fn fetch(&self, model: &ModelName) -> Result<PathBuf> {
+    pub(crate) fn model(&self, model: &ModelName, check: ConfigCheck<'_>) -> Result<PathBuf> {
+        self.fetch(model, Wanted::Model(check))
+    }
+
+    fn fetch(&self, model: &ModelName, wanted: Wanted<'_>) -> Result<PathBuf> {
         let root = self.cache.join(format!("models--{}", model.repository.replace('/', "--")));
-        let reference = root.join("refs").join(&model.revision);
-        let known = fs::read_to_string(&reference).unwrap_or(model.revision.clone());
-        let cached = Some(root.join("snapshots").join(known.trim())).filter(|path| is_whole(path));
+        let (reference, revision) =
+            (root.join("refs").join(&model.revision), model.quoted_revision());
+        let known = fs::read_to_string(&reference).map_or(revision.clone(), |it| it.trim().into());
+        let cached = Some(root.join("snapshots").join(&known)).filter(|path| wanted.is_in(path));
         if self.is_offline {
             return cached.with_context(|| {
                 format!("the hub is set to offline, and {} has no whole copy of that model. Unset HF_HUB_OFFLINE", self.cache.display())
             });
         }
         let client = Client::new(self)?;
-        let commit = match (self.commit(&client, model), cached) {
+        let commit = match (self.commit(&client, model, wanted), cached) {
             (Ok(Some(commit)), _) => commit,
             // A mirror may not say. Nothing then shows that the cached copy is stale.
-            (Ok(None), Some(_)) => known.trim().into(),
-            (Ok(None), None) => model.revision.clone(),
+            (Ok(None), Some(_)) => known.clone(),
+            (Ok(None), None) => revision.clone(),
             (Err(error), None) => return Err(error),
             (Err(error), Some(cached)) => {
                 tracing::warn!("using the cached {}, because {error:#}", model.repository);
                 return Ok(cached);
             }
         };
-        let snapshot = Snapshot {
-            url: format!("{}/{}/resolve/{commit}", self.endpoint, model.repository),
-            folder: root.join("snapshots").join(&commit),
-            absent: root.join(".no_exist").join(&commit),
-            blobs: root.join("blobs"),
-            client,
-        };
-        snapshot.complete()?;
-        if commit != known && commit != model.revision {
-            write_with_folders(&reference, &commit)?;
+        let url = format!("{}/{}", self.endpoint, model.repository);
+        let snapshot = Snapshot { client, url, root, commit };
+        wanted.complete(&snapshot)?;
+        if snapshot.commit != known && snapshot.commit != revision {
+            write_with_folders(&reference, &snapshot.commit)?;
         }
-        Ok(snapshot.folder)
+        Ok(snapshot.folder())
     }
 
     /// What the revision stands for now, if the hub says.
-    fn commit(&self, client: &Client, model: &ModelName) -> Result<Option<String>> {
-        let ModelName { repository, revision } = model;
-        let endpoint = &self.endpoint;
-        match client.ask(
-            Method::HEAD,
-            &format!("{endpoint}/{repository}/resolve/{revision}/{CONFIG_FILE}"),
-        )? {
-            Answer::File(file) => Ok(file.commit.filter(|commit| is_plain(commit))),
-            Answer::Absent | Answer::Forbidden => bail!(
-                "{endpoint} has no model {repository} at {revision} that you may read. Check the name; a private or gated one needs HF_TOKEN"
-            ),
-        }
-    }
-}
-
-fn is_whole(folder: &Path) -> bool {
-    let has = |name: &str| folder.join(name).is_file();
-    let has_parts = |index: &str| {
-        sharded::file_names(&folder.join(index))
-            .is_ok_and(|names| names.iter().all(|name| has(name)))
-    };
-    let weights = WEIGHT_FILES.into_iter().find(|name| has(name));
-    has(CONFIG_FILE) && weights.is_some_and(|name| !name.ends_with(".json") || has_parts(name))
-}
-
-fn write_with_folders(path: &Path, text: &str) -> Result<()> {
-    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-    made.and_then(|()| fs::write(path, text)).with_context(|| unwritable(path))
-}
-
-fn unwritable(path: &Path) -> String {
-    format!("cannot write {}. Set HF_HUB_CACHE to a folder with room", path.display())
-}
-
-/// The files of one commit.
-struct Snapshot {
-    client: Client,
-    url: String,
-    folder: PathBuf,
-    /// An empty file here stands for each one that the commit is known to lack.
-    absent: PathBuf,
-    /// The large files of every commit, named by their hashes.
-    blobs: PathBuf,
-}
-
-impl Snapshot {
-    /// The weights come last, so that a folder with weights lacks nothing.
-    fn complete(&self) -> Result<()> {
-        for name in [CONFIG_FILE].iter().chain(&TOKENIZER_FILES) {
-            self.fetch(name)?;
-        }
-        if is_whole(&self.folder) {
-            return Ok(());
-        }
-        for name in WEIGHT_FILES {
-            if !self.fetch(name)? {
-                continue;
-            }
-            if name.ends_with(".json") {
-                for part in sharded::file_names(&self.folder.join(name))? {
-                    ensure!(self.fetch(&part)?, "{} lacks {part}, which its index lists", self.url);
+    fn commit(
+        &self,
+        client: &Client,
+        model: &ModelName,
+        wanted: Wanted<'_>,
+    ) -> Result<Option<String>> {
+        let (ModelName { repository, revision }, endpoint) = (model, &self.endpoint);
+        let url = format!("{endpoint}/{repository}/resolve/{}", model.quoted_revision());
+        // A tokenizer may be published without a model.
+        let others = if let Wanted::Tokenizer = wanted { &VOCABULARIES[..] } else { &[] };
+        for file in [CONFIG_FILE].iter().chain(others) {
+            match client.ask(Method::HEAD, &format!("{url}/{file}"))? {
+                Answer::File(file) => return Ok(file.commit.filter(|it| name::is_plain(it))),
+                Answer::Absent { commit: Some(commit) } if name::is_plain(&commit) => {
+                    return Ok(Some(commit));
                 }
+                Answer::Absent { .. } => {}
+                Answer::Forbidden => break,
             }
-            break;
         }
-        Ok(())
+        bail!(
+            "{endpoint} has no model {repository} at {revision} that you may read. Check the name. {}",
+            client.token_advice()
+        )
+    }
+}
+
+impl Wanted<'_> {
+    fn is_in(self, folder: &Path) -> bool {
+        let has = |name: &str| folder.join(name).is_file();
+        match self {
+            Self::Tokenizer => VOCABULARIES.into_iter().any(has),
+            Self::Model(_) => has(CONFIG_FILE) && has_weights(folder),
+        }
     }
 
-    /// Most commits leave the weights as they were, and those are not downloaded again.
-    fn keep(&self, file: Download, path: &Path) -> Result<()> {
-        let Some(blob) = file.sha256.as_ref().map(|hash| self.blobs.join(hash)) else {
-            return file.save(path);
-        };
-        if fs::hard_link(&blob, path).is_err() {
-            file.save(path)?;
-            let _ = fs::create_dir_all(&self.blobs).and_then(|()| fs::hard_link(path, blob));
+    /// What [`Self::is_in`] looks for comes last, so that a folder which has it lacks nothing.
+    fn complete(self, snapshot: &Snapshot) -> Result<()> {
+        let (folder, url) = (snapshot.folder(), &snapshot.url);
+        let has_config = snapshot.fetch(CONFIG_FILE)?;
+        let needs_weights = matches!(self, Self::Model(_)) && !self.is_in(&folder);
+        if needs_weights && let Self::Model(check) = self {
+            ensure!(
+                has_config,
+                "{url} has no {CONFIG_FILE}, as happens with an adapter or a GGUF file. Name the model that it was made from"
+            );
+            check(&folder.join(CONFIG_FILE))?;
         }
+        for name in TOKENIZER_SETTINGS.into_iter().chain(VOCABULARIES) {
+            snapshot.fetch(name)?;
+        }
+        if needs_weights {
+            return snapshot.fetch_weights();
+        }
+        ensure!(self.is_in(&folder), "{url} has no tokenizer");
         Ok(())
-    }
-
-    /// False if there is no such file.
-    fn fetch(&self, name: &str) -> Result<bool> {
-        let (path, url) = (self.folder.join(name), format!("{}/{name}", self.url));
-        if path.is_file() || self.absent.join(name).exists() {
-            return Ok(path.is_file());
-        }
-        match self.client.ask(Method::GET, &url)? {
-            Answer::File(file) => {
-                fs::create_dir_all(&self.folder).with_context(|| unwritable(&self.folder))?;
-                self.keep(*file, &path)
-                    .with_context(|| format!("cannot download {url}. Try again"))?;
-                Ok(true)
-            }
-            Answer::Absent => {
-                // A cache that may only be read still serves.
-                let _ = write_with_folders(&self.absent.join(name), "");
-                Ok(false)
-            }
-            Answer::Forbidden => bail!("you may not read {url}. A gated model needs HF_TOKEN"),
-        }
     }
 }

@@ -96,11 +96,15 @@ impl Rig {
         Self { hub, storage, home: tempfile::tempdir().unwrap() }
     }
 
-    fn fetch(&self, name: &str, more: &[(&str, &str)]) -> Result<Weights> {
+    fn client(&self, more: &[(&str, &str)]) -> Hub {
         let own =
             [("HF_ENDPOINT", &*self.hub.url), ("HF_HOME", self.home.path().to_str().unwrap())];
         let variables: HashMap<_, _> = own.iter().chain(more).copied().collect();
-        convert_with(Path::new(name), &Hub::new(|name| variables.get(name).map(|v| v.to_string())))
+        Hub::new(|name| variables.get(name).map(|v| v.to_string()))
+    }
+
+    fn fetch(&self, name: &str, more: &[(&str, &str)]) -> Result<Weights> {
+        convert_with(Path::new(name), &self.client(more))
     }
 }
 
@@ -115,10 +119,13 @@ fn a_model_is_downloaded_once_into_the_shared_cache_and_only_the_hub_sees_the_to
     assert!(cache.join("snapshots").join(COMMIT).join(PART).is_file());
 
     assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
-    assert!(rig.hub.take_requests().iter().all(|request| request.contains("/config.json ")));
+    assert!(rig.hub.take_requests().iter().all(|request| !request.contains(".safetensors")));
     assert_eq!(rig.fetch("owner/model", &[("HF_HUB_OFFLINE", "1")]).unwrap(), expected);
     assert!(rig.hub.take_requests().is_empty());
-    rig.hub.serve("/owner/model/resolve/main/config.json", answer("503 Busy", "", b""));
+    rig.hub.serve(
+        "/owner/model/resolve/main/config.json",
+        answer("503 Busy", "retry-after: 0\r\n", b""),
+    );
     assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
 }
 
@@ -165,8 +172,39 @@ fn weights_in_the_cache_are_not_downloaded_again() {
 
     // A mirror that names no commit, and has the weights in a better format than the cache.
     rig.hub.serve(main, answer("200 OK", "", b"{}"));
-    fs::remove_dir_all(cache.join(".no_exist")).unwrap();
     rig.hub.take_requests();
     assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
     assert!(rig.hub.take_requests().iter().all(|request| !request.contains(".safetensors")));
+}
+
+#[test]
+fn a_tokenizer_comes_without_the_weights() {
+    let rig = Rig::new();
+    let find = |name: &str, more: &[_]| rig.client(more).tokenizer(Path::new(name));
+    assert_eq!(find("src", &[]).unwrap(), Path::new("src"));
+    for path in ["out/vocab.txt", "tokenizer.json", "spiece.model", "src/tokenizer", "./bert"] {
+        assert_fails(find(path, &[]), &["no such file or folder"]);
+    }
+    assert!(rig.hub.take_requests().is_empty());
+    assert_fails(find("owner/model", &[]), &["has no tokenizer"]);
+
+    for name in ["vocab.txt", "added_tokens.json"] {
+        let path = format!("/owner/model/resolve/{COMMIT}/{name}");
+        rig.hub.serve(&path, answer("200 OK", "", name.as_bytes()));
+    }
+    let folder = find("owner/model", &[]).unwrap();
+    let mut names: Vec<_> =
+        fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name()).collect();
+    names.sort();
+    assert_eq!(names, ["added_tokens.json", "config.json", "vocab.txt"]);
+    assert_eq!(find("owner/model", &[("HF_HUB_OFFLINE", "1")]).unwrap(), folder);
+    assert_fails(rig.fetch("owner/model", &[("HF_HUB_OFFLINE", "1")]), &["no whole copy"]);
+
+    // One that is published without a model.
+    let commit = format!("x-repo-commit: {COMMIT}\r\n");
+    for revision in ["main", COMMIT] {
+        let path = format!("/owner/words/resolve/{revision}/tokenizer.json");
+        rig.hub.serve(&path, answer("200 OK", &commit, b"{}"));
+    }
+    assert!(find("owner/words", &[]).unwrap().join("tokenizer.json").is_file());
 }
