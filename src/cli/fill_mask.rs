@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coord_checkpoint::CONFIG_FILE;
 use coord_compute::cpu::CpuBackend;
-use coord_import::{Hub, Pretrained};
-use coord_job::{ModelSpec, OrRefuse, TokenLayout};
+use coord_import::Pretrained;
+use coord_job::{ModelSpec, OrRefuse, Refusal, TokenLayout};
 use coord_model::{Catalogue, Query, Registry};
 use coord_shard_tool::Tokenizer;
 
 use crate::launch::read_config;
-use crate::objects::download_weights;
+use crate::objects::find_weights;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -33,6 +33,14 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let folder = file.parent().context("the weights lie in no folder")?;
     let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder);
+    let logits = logits.map_err(|error| match error.downcast() {
+        // The file may be a conversion, which the user has never seen.
+        Ok(Refusal(message)) => {
+            let [own, read] = [weights.path(), &file].map(|path| path.display().to_string());
+            Refusal(message.replace(&read, &own)).into()
+        }
+        Err(error) => error,
+    });
     let logits = logits.with_context(|| flags.dir.display().to_string())?;
     let mut out = coord_telemetry::output::Stdout;
     for (mask, logits) in logits.iter().enumerate() {
@@ -47,19 +55,24 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
 }
 
 fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Tokenizer)> {
-    let hub = Hub::new(|variable| std::env::var(variable).ok());
-    let weights = download_weights(dir).and_then(|path| Pretrained::find(&path, &hub));
+    let weights = find_weights(dir, &|config| masked_model(dir, config, registry).map(drop));
     let weights = weights.with_context(|| dir.display().to_string())?;
+    weights.check_files()?;
     let config = weights.beside(CONFIG_FILE);
     let config = config.with_context(|| format!("{} holds no {CONFIG_FILE}", dir.display()))?;
-    let (catalogue, spec) = (Catalogue(registry), read_config(&config, registry)?);
+    let spec = masked_model(dir, &config, registry)?;
+    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(dir), None)?))
+}
+
+fn masked_model(dir: &Path, config: &Path, registry: &Registry) -> Result<ModelSpec> {
+    let (catalogue, spec) = (Catalogue(registry), read_config(config, registry)?);
     ensure!(
         catalogue.text_layout(&spec) != Some(TokenLayout::Packed),
         "{} holds a {} model, which predicts the next token and knows no masks",
         dir.display(),
         spec.task
     );
-    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(dir), None)?))
+    Ok(spec)
 }
 
 fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {

@@ -4,17 +4,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use coord_checkpoint::CONFIG_FILE;
-use coord_import::{Hub, Pretrained};
+use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
 pub use coord_model::positions;
 use coord_model::{Catalogue, Choices, Registry, Task};
 
 use crate::cli::launch_flags::LaunchFlags;
-use crate::objects::download_weights;
+use crate::objects::find_weights;
 use crate::small_file;
 
 /// That of Google's English models.
 pub const DEFAULT_VOCAB_SIZE: usize = 30_522;
+
+/// Settings that change what weights compute, though not their shapes.
+const ARITHMETIC_KEYS: [&str; 3] = ["model_type", "num_attention_heads", "post_ln"];
 
 pub struct ModelSource {
     registry: Registry,
@@ -31,9 +34,23 @@ enum Shape {
 
 impl ModelSource {
     pub fn find(flags: &LaunchFlags, registry: &Registry) -> Result<Self> {
-        let weights = flags.init_checkpoint.as_deref().map(find_weights).transpose()?;
+        let check = |config: &Path| {
+            let spec = Self::new(flags, registry, Some(config))?.spec(None, None)?;
+            let keys = [&ARITHMETIC_KEYS[..], &["hidden_size", "intermediate_size"]].concat();
+            check_agreement(&spec, &read_config(config, registry)?, config, &keys)
+        };
+        let find = |name: &Path| {
+            find_weights(name, &check)
+                .with_context(|| format!("--init_checkpoint {}", name.display()))
+        };
+        let weights = flags.init_checkpoint.as_deref().map(find).transpose()?;
         let own_config = weights.as_ref().and_then(|weights| weights.beside(CONFIG_FILE));
-        let shape = match (&flags.arch, &flags.bert_config_file, &own_config) {
+        Ok(Self { weights, ..Self::new(flags, registry, own_config.as_deref())? })
+    }
+
+    /// Without the weights, whose configuration is `own_config`.
+    fn new(flags: &LaunchFlags, registry: &Registry, own_config: Option<&Path>) -> Result<Self> {
+        let shape = match (&flags.arch, flags.bert_config_file.as_deref(), own_config) {
             (Some(arch), ..) => Shape::Preset(arch.clone()),
             (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path, registry)?),
             _ => bail!(
@@ -42,7 +59,7 @@ impl ModelSource {
         };
         let (task, loss) = (flags.task.clone(), flags.loss.clone());
         let choices = Choices { task, loss, changes: flags.model_changes.clone(), tokens: None };
-        let source = Self { registry: registry.clone(), shape, choices, weights };
+        let source = Self { registry: registry.clone(), shape, choices, weights: None };
         source.spec(None, None).map(|_| source)
     }
 
@@ -68,8 +85,12 @@ impl ModelSource {
         Ok(Catalogue(&self.registry).text_layout(&self.spec(None, None)?))
     }
 
-    /// A rank would find the same faults, but in its own copy. `files` are those of
-    /// [`Self::weight_files`].
+    /// Refuses files that are something else than weights.
+    pub fn check_files(&self) -> Result<()> {
+        self.weights.iter().try_for_each(Pretrained::check_files).context("--init_checkpoint")
+    }
+
+    /// `files` are those of [`Self::weight_files`].
     pub fn check_importable(&self, files: &[PathBuf], task: &dyn Task) -> Result<()> {
         self.weights.iter().zip(files).try_for_each(|(weights, file)| {
             coord_model::check_importable(task, file).map_err(|error| {
@@ -84,17 +105,8 @@ impl ModelSource {
     pub fn check_against_weights(&self, spec: &ModelSpec) -> Result<()> {
         let Some(path) = self.beside_weights(CONFIG_FILE) else { return Ok(()) };
         let theirs = read_config(&path, &self.registry)?;
-        let difference = |key: &str| {
-            let (ours, theirs) = (&spec.config[key], &theirs.config[key]);
-            (ours != theirs).then(|| {
-                format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
-            })
-        };
-        let decisive = ["model_type", "num_attention_heads", "post_ln", "pad_token_id"];
-        if let Some(difference) = decisive.into_iter().find_map(difference) {
-            bail!(difference);
-        }
-        for difference in ["hidden_act", "layer_norm_eps"].into_iter().filter_map(difference) {
+        check_agreement(spec, &theirs, &path, &[&ARITHMETIC_KEYS[..], &["pad_token_id"]].concat())?;
+        for difference in differences(spec, &theirs, &path, &["hidden_act", "layer_norm_eps"]) {
             tracing::warn!("{difference}");
         }
         Ok(())
@@ -115,10 +127,19 @@ impl ModelSource {
     }
 }
 
-fn find_weights(name: &Path) -> Result<Pretrained> {
-    let hub = Hub::new(|variable| std::env::var(variable).ok());
-    let found = download_weights(name).and_then(|path| Pretrained::find(&path, &hub));
-    found.with_context(|| format!("--init_checkpoint {}", name.display()))
+/// `theirs` was read from `path`.
+fn differences(ours: &ModelSpec, theirs: &ModelSpec, path: &Path, keys: &[&str]) -> Vec<String> {
+    let difference = |key: &&str| {
+        let (ours, theirs) = (&ours.config[key], &theirs.config[key]);
+        (ours != theirs).then(|| {
+            format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
+        })
+    };
+    keys.iter().filter_map(difference).collect()
+}
+
+fn check_agreement(ours: &ModelSpec, theirs: &ModelSpec, path: &Path, keys: &[&str]) -> Result<()> {
+    differences(ours, theirs, path, keys).into_iter().next().map_or(Ok(()), |first| bail!(first))
 }
 
 pub fn read_config(path: &Path, registry: &Registry) -> Result<ModelSpec> {

@@ -114,6 +114,11 @@ impl Request {
     ) -> Result<(Launch, String)> {
         let Self { mut flags, inputs, held_out, model, .. } = self;
         let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
+        // A job that has a checkpoint of its own goes on from that, whatever it started from.
+        let needs_weights = !earlier.is_some_and(|earlier| earlier.has_checkpoint);
+        if needs_weights {
+            model.check_files()?;
+        }
         let initial_weights = model.weight_files(&places.folder.scratch())?;
 
         let eval_files = evaluation::Files::of(&inputs, held_out.as_ref());
@@ -121,10 +126,9 @@ impl Request {
         let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
         let data = Data::open(inputs, &flags, &model, &own, ranks)?;
         let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
-        model.check_against_weights(&spec)?;
         let task = registry.task(&spec)?;
-        // A job that has begun has loaded them before, or has a checkpoint of its own.
-        if earlier.is_none() {
+        if needs_weights {
+            model.check_against_weights(&spec)?;
             model.check_importable(&initial_weights, &*task)?;
         }
         data.check_fits(&data.dataset, &*task, &spec)?;

@@ -21,6 +21,7 @@ pub struct Earlier {
     pub first_ranks: Option<u32>,
     pub precision: Option<Precision>,
     pub data: DataSpec,
+    pub has_checkpoint: bool,
     pub evaluation: Option<Precedent>,
 }
 
@@ -39,6 +40,7 @@ impl Earlier {
             first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
             precision: get("precision").and_then(|name| name.try_into().ok()),
             data: recipe.data,
+            has_checkpoint: folder.has_checkpoint()?,
             evaluation: Precedent::read(folder, &settings),
         }))
     }

@@ -6,4 +6,4 @@ mod weights;
 
 pub use shards::ShardList;
 pub use upload::write_shards;
-pub use weights::download_weights;
+pub use weights::find_weights;

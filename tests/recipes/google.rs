@@ -29,16 +29,21 @@ fn googles_command_runs_as_written() {
 }
 
 #[test]
-fn weights_that_are_not_found_or_not_used_are_reported_and_tpu_flags_get_a_notice() {
+fn weights_of_another_depth_are_refused_and_tpu_flags_get_a_notice() {
     let sandbox = googles_folder();
     let short = "--num_train_steps=1 --do_eval=False --use_tpu=False --tpu_name none";
     let deeper = format!("{COMMAND} {short} --model_changes '{{\"num_hidden_layers\": 2}}'");
-    start(&sandbox, &deeper)
+    start(&sandbox, &deeper).wait().refused(&["lacks tensors of the model's body", "layer.1."]);
+    start(&sandbox, &deeper.replace("--init_checkpoint=bert_model.ckpt", ""))
         .wait()
-        .exits(0, &["lacks these tensors", "layer.1.", "notice: --use_tpu", "notice: --tpu_name"]);
+        .exits(0, &["notice: --use_tpu", "notice: --tpu_name"]);
     start(&sandbox, &format!("{COMMAND} {short} --output_dir back --init_checkpoint out"))
         .wait()
-        .exits(0, &["the model does not use", "layer.1."]);
+        .refused(&["the model would leave out", "layer.1."]);
+
+    // A job that has a checkpoint goes on from that, whatever it started from.
+    start(&sandbox, &format!("{deeper} --num_train_steps=2")).wait().succeeds();
+    assert_eq!(sandbox.metrics("out").len(), 2);
 }
 
 #[test]

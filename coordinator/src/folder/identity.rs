@@ -44,6 +44,10 @@ impl JobFolder {
         recipe_in(&self.path())
     }
 
+    pub fn has_checkpoint(&self) -> Result<bool> {
+        Ok(!steps_in(&self.path())?.is_empty())
+    }
+
     /// A job that has no id yet gets that of this launch.
     pub(crate) fn identity(&self) -> Result<JobIdentity> {
         let anonymous_up_to = match stored_in(&self.path())? {

@@ -34,6 +34,10 @@ impl TensorFile {
         self.header.offset_keys()
     }
 
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.header.info(name).map(|info| &info.shape[..])
+    }
+
     /// Fills `values`, which has the size of `shape`, from a tensor of f32, f16 or bf16.
     /// A tensor of another shape is an error.
     pub fn read(&mut self, name: &str, shape: &[usize], values: &mut [f32]) -> Result<()> {

@@ -1,6 +1,8 @@
 //! Other tools' weights and data, read as data: nothing in a file is ever run.
 
+mod folder;
 mod hub;
+mod identify;
 mod lmdb;
 mod pickle;
 mod pretrained;
@@ -9,6 +11,6 @@ mod sharded;
 mod tensorflow;
 mod tensors;
 
-pub use hub::Hub;
+pub use hub::{ConfigCheck, Hub};
 pub use lmdb::LmdbTexts;
 pub use pretrained::Pretrained;

@@ -12,7 +12,7 @@ const MAX_LINE_BYTES: u64 = 64 << 20;
 const CUT_SHORT: &str = "the pickle is cut short";
 const MALFORMED: &str = "the pickle is malformed";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Id(usize);
 
 pub enum Value {
@@ -90,6 +90,14 @@ impl Pickle {
     pub fn persistent(&self) -> impl Iterator<Item = Id> {
         self.values.iter().filter_map(|value| match value {
             Value::Persistent(description) => Some(*description),
+            _ => None,
+        })
+    }
+
+    /// The classes and functions that it names.
+    pub fn globals(&self) -> impl Iterator<Item = &str> {
+        self.values.iter().filter_map(|value| match value {
+            Value::Global(name) => Some(name.as_str()),
             _ => None,
         })
     }

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use coord_checkpoint::CONFIG_FILE;
 
 use crate::tensorflow::{self, with_suffix};
-use crate::{Hub, hub, pytorch, sharded, tensors};
+use crate::{ConfigCheck, Hub, folder, hub, identify, pytorch, sharded, tensors};
 
-const SAFETENSORS_FILE: &str = "model.safetensors";
+pub const SAFETENSORS_FILE: &str = "model.safetensors";
 /// What may hold the weights in a Hugging Face folder, best first.
 pub const WEIGHT_FILES: [&str; 4] = [
     SAFETENSORS_FILE,
@@ -35,23 +36,25 @@ pub struct Pretrained {
 }
 
 impl Pretrained {
-    /// `name` is a path if there is one, and otherwise a model on the hub, which is downloaded.
-    pub fn find(name: &Path, hub: &Hub) -> Result<Self> {
+    /// `name` is a path if there is one, and otherwise a model on the hub, which is downloaded
+    /// if its configuration passes `check`.
+    pub fn find(name: &Path, hub: &Hub, check: ConfigCheck<'_>) -> Result<Self> {
         // A bare file name has no folder for the files beside it to be in.
         let is_bare = name.parent() == Some(Path::new("")) && !name.is_dir();
         if let Some(found) = Self::on_disk(&Path::new(if is_bare { "." } else { "" }).join(name)) {
             return Ok(found);
         }
-        if last_sound_step(name).is_some() {
-            bail!("that job has diverged, and has no checkpoint from before that");
+        if name.is_symlink() && !name.exists() {
+            identify::check_file(name)?;
         }
         if name.is_dir() {
+            folder::explain(name)?;
             bail!("there is no {SAFETENSORS_FILE} there, nor one other checkpoint. {KINDS}");
         }
         let Some(model) = hub::ModelName::parse(name) else {
             bail!("there is no such file or folder, nor an index of that name. {KINDS}");
         };
-        let folder = hub.model(&model, &|_| Ok(())).with_context(|| {
+        let folder = hub.model(&model, check).with_context(|| {
             format!("no folder here has that name and a {SAFETENSORS_FILE}, so the hub was tried")
         })?;
         Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
@@ -66,30 +69,26 @@ impl Pretrained {
             return Self::in_folder(path);
         }
         if !path.is_file() {
-            return Self::in_folder(&checkpoint_of_ours(path)?);
+            return Self::in_folder(&folder::checkpoint_of_ours(path)?);
         }
         let format = match path.extension().unwrap_or_default().to_string_lossy().as_ref() {
-            "safetensors" => Format::Safetensors,
             "json" => Format::Sharded,
             part if matches!(part, "index" | "meta") || part.starts_with("data-") => {
                 return Some(checkpoint(&path.with_extension("")));
             }
-            _ => Format::PyTorch,
+            extension => match identify::head(path).unwrap_or_default() {
+                head if identify::is_safetensors(&head) => Format::Safetensors,
+                head if extension == "safetensors" && !pytorch::starts(&head) => {
+                    Format::Safetensors
+                }
+                _ => Format::PyTorch,
+            },
         };
         Some(Self { format, path: path.into() })
     }
 
     fn in_folder(folder: &Path) -> Option<Self> {
-        let only_index = || {
-            let mut indexes =
-                entries(folder).filter(|path| path.extension() == Some("index".as_ref()));
-            indexes.next().filter(|_| indexes.next().is_none())
-        };
-        let path = (WEIGHT_FILES.iter().map(|name| folder.join(name)).find(|path| path.is_file()))
-            .or_else(|| tensorflow::latest_in(folder))
-            .or_else(only_index)
-            .or_else(|| newest_checkpoint(folder))?;
-        Self::on_disk(&path)
+        Self::on_disk(&folder::checkpoint_in(folder)?)
     }
 
     /// Whether `name` means weights on this machine, and not a model on the hub.
@@ -104,15 +103,42 @@ impl Pretrained {
 
     /// The file beside the weights that a Hugging Face folder would hold under this name.
     pub fn beside(&self, name: &str) -> Option<PathBuf> {
-        // A `config.json` that happens to lie beside another tool's checkpoint is not its own.
+        let find = |name: &str| {
+            let folders = self.path.parent().into_iter().chain(folder::deepspeeds_root(&self.path));
+            folders.map(|folder| folder.join(name)).find(|path| path.is_file())
+        };
         let is_hugging_faces = (self.path.extension())
             .is_some_and(|end| end == "safetensors" || end == "bin" || end == "json");
-        let names = match name {
-            "config.json" if is_hugging_faces => vec![name, "bert_config.json"],
-            "config.json" => vec!["bert_config.json"],
-            _ => vec![name],
-        };
-        names.iter().map(|name| self.path.with_file_name(name)).find(|path| path.is_file())
+        match name {
+            CONFIG_FILE if is_hugging_faces => find(name).or_else(|| find("bert_config.json")),
+            CONFIG_FILE => {
+                find("bert_config.json").or_else(|| find(name).filter(|it| describes_a_model(it)))
+            }
+            _ => find(name),
+        }
+    }
+
+    /// Refuses files that are something else than weights, by what they are.
+    pub fn check_files(&self) -> Result<()> {
+        match self.format {
+            Format::Safetensors => {
+                identify::check_file(&self.path)?;
+                sharded::safetensors(&self.path).map(drop)
+            }
+            Format::PyTorch => identify::check_file(&self.path),
+            Format::Sharded => {
+                let names = sharded::file_names(&self.path)
+                    .or_else(|error| identify::check_not_a_pointer(&self.path).and(Err(error)))?;
+                let parts = names.iter().map(|name| self.path.with_file_name(name));
+                let mut parts = parts.filter(|path| path.symlink_metadata().is_ok());
+                parts.try_for_each(|path| identify::check_file(&path))
+            }
+            Format::TensorFlow => {
+                let index = with_suffix(&self.path, ".index");
+                let data = with_suffix(&self.path, ".data-00000-of-00001");
+                [index, data].iter().try_for_each(|path| identify::check_not_a_pointer(path))
+            }
+        }
     }
 
     /// The weights as one `model.safetensors`, which is written into `scratch` if they are not that.
@@ -132,39 +158,9 @@ impl Pretrained {
     }
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// `None` unless the folder is that of a job that has diverged.
-fn last_sound_step(job: &Path) -> Option<u64> {
-    let status: serde_json::Value =
-        serde_json::from_slice(&fs::read(job.join("status.json")).ok()?).ok()?;
-    status["diverged"]["last_sound_step"].as_u64()
-}
-
-/// Of a job's folder, and from before the job diverged.
-fn newest_checkpoint(job: &Path) -> Option<PathBuf> {
-    let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse().ok();
-    let identity = coord_checkpoint::JobIdentity::of_folder(job);
-    let is_own = |path: &Path| identity.as_ref().is_none_or(|job| !job.is_foreign(path));
-    let checkpoints =
-        entries(job).filter(|path| path.join(SAFETENSORS_FILE).is_file() && is_own(path));
-    let last = last_sound_step(job).unwrap_or(u64::MAX);
-    let numbered = checkpoints.filter_map(|path| Some((step(&path)?, path)));
-    let newest: Option<(u64, _)> = numbered.filter(|&(step, _)| step <= last).max();
-    let finished = Some(job.join("final")).filter(|path| path.join(SAFETENSORS_FILE).is_file());
-    newest.map(|(_, path)| path).or(finished)
-}
-
-/// What a job of ours saved where another tool would have written `path`, so that a script which
-/// chains two runs needs no change.
-fn checkpoint_of_ours(path: &Path) -> Option<PathBuf> {
-    let name = path.file_name()?.to_str()?;
-    if name == "checkpoint_last.pt" {
-        return newest_checkpoint(&path.with_file_name("."));
-    }
-    let unicore = || name.strip_prefix("checkpoint_")?.strip_suffix(".pt")?.split('_').nth(1);
-    let step = name.strip_prefix("model.ckpt-").or_else(unicore)?;
-    Some(path.with_file_name(format!("checkpoint-{step}")))
+/// Another tool's checkpoint may lie beside a `config.json` that holds its training settings.
+fn describes_a_model(config: &Path) -> bool {
+    let config = fs::read(config).unwrap_or_default();
+    let keys = ["\"model_type\"", "\"num_hidden_layers\""];
+    keys.iter().any(|key| String::from_utf8_lossy(&config).contains(key))
 }

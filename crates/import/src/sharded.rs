@@ -48,7 +48,9 @@ pub fn tensors(index: &Path) -> Result<Vec<Tensor>> {
 }
 
 pub fn safetensors(path: &Path) -> Result<Vec<Tensor>> {
-    open(path).with_context(|| format!("{} is not a whole safetensors file", path.display()))
+    open(path).with_context(|| {
+        format!("{} is not a whole safetensors file. Download or copy it again", path.display())
+    })
 }
 
 fn open(path: &Path) -> Result<Vec<Tensor>> {

@@ -79,6 +79,10 @@ impl Task for Assembly {
         self.parts.model.imported_name(name)
     }
 
+    fn is_head(&self, name: &str) -> bool {
+        self.parts.model.is_head(name)
+    }
+
     fn loss(&self) -> &dyn Loss {
         &self.scores
     }

@@ -9,8 +9,9 @@ use coord_job::{FeatureKind, FeatureSummary, ModelSpec, OrRefuse, refuse};
 
 use crate::api::{self, Example, Record, Settings};
 use crate::assembly::{Assembly, Parts};
+use crate::import::initialize_checked;
 use crate::tasks::features::IDS;
-use crate::{Arena, Context, Features, Registry, Task, Weights, check_importable, initialize};
+use crate::{Arena, Context, Features, Registry, Task, Weights};
 
 /// A text, and the indices of the tokens at which to predict.
 #[derive(Clone)]
@@ -61,12 +62,11 @@ impl Query {
 
         backend.reserve(&model.limits())?;
         let weights = Weights::allocate(backend, &task)?;
-        let missing = initialize(backend, &task, &weights, 0, Some(folder))?.missing;
-        check_importable(&task, &folder.join(coord_checkpoint::WEIGHTS_FILE)).or_refuse()?;
+        let missing = initialize_checked(backend, &task, &weights, folder)?.missing;
         let is_for_pairs =
             |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
         if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
-            refuse!("{} lacks the tensor {name}, which predicting tokens needs", folder.display());
+            refuse!("its weights lack the tensor {name}, which predicting tokens needs");
         }
         let arena = Arena::allocate(backend, model.arena_len())?;
         model.compute(&mut Context::new(backend, &weights, &arena), 0..1, None)?;

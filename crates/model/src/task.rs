@@ -34,6 +34,11 @@ pub trait Task: Send + Sync {
         Some(name.to_owned())
     }
 
+    /// Whether someone else's file may lack this tensor of ours.
+    fn is_head(&self, name: &str) -> bool {
+        crate::import::is_named_as_a_head(name)
+    }
+
     fn loss(&self) -> &dyn Loss;
 
     /// A model that computes up to `capacity` records at once. It takes no device memory, so it

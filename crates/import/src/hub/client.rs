@@ -101,11 +101,13 @@ impl Client {
 
     /// Follows redirects itself, because the hub describes a file in the answer that redirects.
     pub fn ask(&self, method: Method, url: &str) -> Result<Answer> {
+        let name = url.rsplit('/').next().unwrap_or(url);
         let (mut url, mut commit, mut sha256) = (url.to_owned(), None, None);
         for _ in 0..MAX_REDIRECTS {
             let origin = origin(&url).with_context(|| format!("{url} is not a URL"))?;
             let response = self.send_until_served(&method, &url, &origin)?;
             let header = |name| header(&response, name).map(String::from);
+            let is_described = commit.is_some() || sha256.is_some();
             commit = commit.or(header("x-repo-commit"));
             let tag = header("x-linked-etag").map(|tag| tag.trim_matches('"').to_owned());
             sha256 = sha256.or(tag.filter(|tag| is_sha256(tag)));
@@ -122,13 +124,14 @@ impl Client {
                 (301..=308, Some(path)) if path.starts_with('/') => url = origin + &path,
                 (301..=308, Some(location)) => url = location,
                 (405 | 501, _) if method == Method::HEAD => return self.ask(Method::GET, &url),
-                (404, _) => {
+                // Once the hub has described the file, it exists, whatever its storage says.
+                (404, _) if !is_described || origin == self.origin => {
                     let is_certain = header("x-error-code").is_some_and(|it| it == "EntryNotFound");
                     let commit = header("x-repo-commit").filter(|_| is_certain);
                     return Ok(Answer::Absent { commit });
                 }
                 (401 | 403, _) => return Ok(Answer::Forbidden),
-                _ => bail!("{origin} answered {}. Try again later", response.status()),
+                _ => bail!("{origin} answered {} for {name}. Try again later", response.status()),
             }
         }
         bail!("{url} redirects more than {MAX_REDIRECTS} times")

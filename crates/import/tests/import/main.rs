@@ -2,6 +2,7 @@
 
 mod damage;
 mod hub;
+mod identify;
 mod lmdb;
 mod weights;
 
@@ -31,7 +32,9 @@ fn copy_of(folder: &str) -> tempfile::TempDir {
 
 fn convert_with(name: &Path, hub: &Hub) -> Result<Weights> {
     let scratch = tempfile::tempdir()?;
-    let bytes = fs::read(Pretrained::find(name, hub)?.to_safetensors(scratch.path())?)?;
+    let weights = Pretrained::find(name, hub, &|_| Ok(()))?;
+    weights.check_files()?;
+    let bytes = fs::read(weights.to_safetensors(scratch.path())?)?;
     let file = SafeTensors::deserialize(&bytes).expect("what is converted is whole");
     let tensors = file.iter().map(|(name, tensor)| {
         (name.into(), (tensor.dtype(), tensor.shape().into(), tensor.data().into()))

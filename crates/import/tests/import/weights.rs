@@ -1,5 +1,6 @@
 use std::fs;
 
+use coord_import::{Hub, Pretrained};
 use safetensors::Dtype;
 
 use crate::{assert_fails, convert, copy_of, fixture};
@@ -92,4 +93,40 @@ fn the_names_that_other_tools_give_checkpoints_find_ours() {
         assert_eq!(weights(name).unwrap(), weights(&format!("checkpoint-{step}")).unwrap());
     }
     assert_fails(weights("model.ckpt-11"), &["no such file or folder"]);
+}
+
+#[test]
+fn a_format_is_known_by_its_bytes() {
+    let folder = tempfile::tempdir().unwrap();
+    for (real, name) in [("zipped.bin", "a.safetensors"), ("sharded/model-1.safetensors", "b.bin")]
+    {
+        fs::copy(fixture(real), folder.path().join(name)).unwrap();
+        assert_eq!(convert(&folder.path().join(name)).unwrap(), convert(&fixture(real)).unwrap());
+    }
+}
+
+#[test]
+fn a_trainers_folder_gives_its_one_checkpoint_and_the_models_configuration() {
+    for file in ["ckpt_1.pt", "last.ckpt", "global_step7/mp_rank_00_model_states.pt"] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name);
+        if let Some((tag, _)) = file.split_once('/') {
+            fs::create_dir(path(tag)).unwrap();
+            fs::write(path("latest"), tag).unwrap();
+        }
+        fs::copy(fixture("zipped.bin"), path(file)).unwrap();
+        for other in ["optimizer.pt", "training_args.bin", "rng_state_0.pth"] {
+            fs::write(path(file).with_file_name(other), "").unwrap();
+        }
+        let weights = Pretrained::find(folder.path(), &Hub::new(|_| None), &|_| Ok(())).unwrap();
+        assert_eq!(weights.path(), path(file));
+        for (name, text, expected) in [
+            ("config.json", r#"{"train_batch_size": 8}"#, None),
+            ("config.json", r#"{"model_type": "bert"}"#, Some("config.json")),
+            ("bert_config.json", "{}", Some("bert_config.json")),
+        ] {
+            fs::write(path(name), text).unwrap();
+            assert_eq!(weights.beside("config.json"), expected.map(path), "{file}");
+        }
+    }
 }

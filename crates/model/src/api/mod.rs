@@ -72,6 +72,13 @@ pub trait Model: Send + Sync + 'static {
         Some(name.to_owned())
     }
 
+    /// Whether this tensor of the model may be missing from `--init_checkpoint`, and then starts
+    /// from the seed. By default it may if its name starts with a module such as `head`, `lm_head`,
+    /// `cls` or `classifier`, or if it is a pooler's.
+    fn is_head(&self, name: &str) -> bool {
+        crate::import::is_named_as_a_head(name)
+    }
+
     /// What an exported `config.json` holds, if not the job's settings.
     #[doc(hidden)]
     fn exported_config(&self) -> Option<serde_json::Value> {

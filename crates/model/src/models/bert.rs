@@ -94,7 +94,9 @@ impl Model for Bert {
 pub(super) fn imported_name(name: &str, body: &str, head: &str) -> Option<String> {
     let name = name
         .replace("LayerNorm.gamma", "LayerNorm.weight")
-        .replace("LayerNorm.beta", "LayerNorm.bias");
+        .replace("LayerNorm.beta", "LayerNorm.bias")
+        // NVIDIA's name for a dense layer with an activation.
+        .replace(".dense_act.", ".dense.");
     let name = name.strip_prefix(&format!("{body}.")).unwrap_or(&name);
     Some(match (name.strip_prefix(head), name.split('.').next()) {
         _ if ["embeddings.position_ids", "embeddings.token_type_ids"].contains(&name) => {

@@ -1,10 +1,13 @@
 //! Against a stand-in for the hub, on loopback.
 
+mod cache;
+mod network;
+
 use std::collections::HashMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -20,6 +23,8 @@ const PART: &str = "model-1.safetensors";
 struct Site {
     /// Whole answers, by path.
     answers: HashMap<String, Vec<u8>>,
+    /// Given first, one to a request, whatever it asks for.
+    interruptions: Vec<Vec<u8>>,
     requests: Vec<String>,
 }
 
@@ -48,8 +53,10 @@ impl Server {
                 let request =
                     lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
                 let mut site = served.lock().unwrap();
-                let found = site.answers.get(request.split(' ').nth(1).unwrap_or_default());
-                let mut reply = found.cloned().unwrap_or(answer("404 Not Found", "", b""));
+                let found = site.interruptions.pop().or_else(|| {
+                    site.answers.get(request.split(' ').nth(1).unwrap_or_default()).cloned()
+                });
+                let mut reply = found.unwrap_or(answer("404 Not Found", "", b""));
                 if request.starts_with("HEAD") {
                     reply
                         .truncate(reply.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
@@ -96,6 +103,10 @@ impl Rig {
         Self { hub, storage, home: tempfile::tempdir().unwrap() }
     }
 
+    fn cache(&self) -> PathBuf {
+        self.home.path().join("hub/models--owner--model")
+    }
+
     fn client(&self, more: &[(&str, &str)]) -> Hub {
         let own =
             [("HF_ENDPOINT", &*self.hub.url), ("HF_HOME", self.home.path().to_str().unwrap())];
@@ -114,7 +125,7 @@ fn a_model_is_downloaded_once_into_the_shared_cache_and_only_the_hub_sees_the_to
     assert_eq!(rig.fetch("owner/model", &[("HF_TOKEN", "word")]).unwrap(), expected);
     assert!(rig.hub.take_requests().iter().all(|request| request.contains("Bearer word")));
     assert!(!rig.storage.take_requests()[0].contains("word"));
-    let cache = rig.home.path().join("hub/models--owner--model");
+    let cache = rig.cache();
     assert_eq!(fs::read_to_string(cache.join("refs/main")).unwrap(), COMMIT);
     assert!(cache.join("snapshots").join(COMMIT).join(PART).is_file());
 
@@ -167,7 +178,7 @@ fn weights_in_the_cache_are_not_downloaded_again() {
     let main = "/owner/model/resolve/main/config.json";
     rig.hub.serve(main, answer("200 OK", &format!("x-repo-commit: {later}\r\n"), b"{}"));
     assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
-    let cache = rig.home.path().join("hub/models--owner--model");
+    let cache = rig.cache();
     assert_eq!(fs::read_to_string(cache.join("refs/main")).unwrap(), later);
 
     // A mirror that names no commit, and has the weights in a better format than the cache.

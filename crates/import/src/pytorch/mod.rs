@@ -1,6 +1,8 @@
 //! What `torch.save` writes: a pickle that describes tensors, and their storages. These are members
 //! of a zip file or, before PyTorch 1.6, follow the pickle.
 
+mod layout;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,8 +19,6 @@ use crate::tensors::{MAX_DIMENSIONS, Tensor, View, read_range};
 
 /// How the older format starts: a pickle of its magic number.
 const OLD_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-/// Where training scripts put the weights within a checkpoint.
-const WRAPPERS: [&str; 3] = ["model", "state_dict", "model_state_dict"];
 
 enum Storages {
     Zipped {
@@ -46,40 +46,59 @@ impl Storages {
     }
 }
 
+/// Whether a file that starts so may be one.
+pub fn starts(head: &[u8]) -> bool {
+    head.starts_with(OLD_MAGIC) || head.starts_with(b"PK\x03\x04")
+}
+
 pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
-    let (pickle, storages) = open(path).with_context(|| {
-        format!("{} is damaged, or torch.save did not write it. Copy it again", path.display())
-    })?;
+    let (pickle, storages) = open(path)?;
     let (mut tensors, storages) = (Vec::new(), Rc::new(storages));
-    let wrapped = pickle.items(pickle.root).find(|(key, _)| WRAPPERS.contains(key));
-    for (name, id) in pickle.items(wrapped.map_or(pickle.root, |(_, weights)| weights)) {
+    for (name, id) in layout::weights(&pickle) {
         let Some((Storage { class, key }, view)) = tensor(&pickle, id) else { continue };
         let dtype = match class {
             "torch.FloatStorage" => Dtype::F32,
             "torch.HalfStorage" => Dtype::F16,
             "torch.BFloat16Storage" => Dtype::BF16,
-            "torch.DoubleStorage" => bail!("{name} holds float64. Save it as float32"),
+            "torch.DoubleStorage" if !view.shape.is_empty() => {
+                bail!("{name} holds float64. Save it as float32")
+            }
             _ => continue,
         };
         let (shape, key, storages) = (view.shape.clone(), key.to_owned(), storages.clone());
         let load = Box::new(move || view.gather(&storages.read(&key)?, dtype));
-        // DistributedDataParallel adds this prefix.
-        let name = name.strip_prefix("module.").unwrap_or(name).into();
         tensors.push(Tensor { name, dtype, shape, load });
     }
-    ensure!(!tensors.is_empty(), "{} holds no weights. Save the state_dict()", path.display());
+    layout::check_whole(&pickle, &tensors, &path.display().to_string())?;
     Ok(tensors)
 }
 
 fn open(path: &Path) -> Result<(Pickle, Storages)> {
-    let file = File::open(path)?;
-    if read_range(&file, 0, OLD_MAGIC.len() as u64)? == OLD_MAGIC {
-        return open_old(BufReader::new(file));
+    let shown = path.display();
+    let damaged = || {
+        format!(
+            "{shown} is cut short or damaged, or torch.save did not write it. Download or copy it again"
+        )
+    };
+    let file = File::open(path).with_context(|| format!("cannot read {shown}"))?;
+    if read_range(&file, 0, OLD_MAGIC.len() as u64).with_context(damaged)? == OLD_MAGIC {
+        return open_old(BufReader::new(file)).with_context(damaged);
     }
-    let mut archive = ZipArchive::new(BufReader::new(file))?;
+    let archive = ZipArchive::new(BufReader::new(file)).with_context(damaged)?;
     let names = (0..archive.len()).filter_map(|index| archive.name_for_index(index));
-    let folder = names.filter_map(|name| name.strip_suffix("/data.pkl")).next();
-    let folder = folder.context("it has no data.pkl")?.to_owned();
+    let Some(folder) = names.filter_map(|name| name.strip_suffix("/data.pkl")).next() else {
+        bail!(
+            "{shown} is a zip archive that torch.save did not write. Unpack it, and name the weights in it"
+        );
+    };
+    let folder = folder.to_owned();
+    open_zipped(archive, folder).with_context(damaged)
+}
+
+fn open_zipped(
+    mut archive: ZipArchive<BufReader<File>>,
+    folder: String,
+) -> Result<(Pickle, Storages)> {
     let order = member(&mut archive, &format!("{folder}/byteorder"));
     ensure!(!order.is_ok_and(|order| order == b"big"), "it is big-endian");
     let pickle = Pickle::read(&member(&mut archive, &format!("{folder}/data.pkl"))?[..])?;

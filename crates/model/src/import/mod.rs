@@ -1,0 +1,159 @@
+//! The weights that a job starts from: a Hugging Face folder's where it has them, else the seed's.
+
+mod names;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use coord_checkpoint::{TensorFile, WEIGHTS_FILE, check_finite};
+use coord_compute::Backend;
+use coord_job::OrRefuse;
+use coord_job::random::derive;
+
+use self::names::Mapping;
+pub(crate) use self::names::is_named_as_a_head;
+use crate::layout::StoredTensor;
+use crate::{Stream, Task, Weights};
+
+/// Where a folder of weights and the model disagree.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct ImportReport {
+    /// The model's tensors that the folder lacks, which come from the seed.
+    pub missing: Vec<String>,
+    /// The folder's tensors that the model has no place for.
+    pub unused: Vec<String>,
+}
+
+/// Fills `weights`. A `folder` with a wrong shape or with no matching tensor is refused; the rest
+/// is for [`check_importable`] to judge, once, before a job begins.
+pub fn initialize(
+    backend: &mut dyn Backend,
+    task: &dyn Task,
+    weights: &Weights,
+    seed: u64,
+    folder: Option<&Path>,
+) -> Result<ImportReport> {
+    let open = |folder| Import::open(&weights_file(folder)?, task, false);
+    fill(backend, task, weights, seed, folder.map(open).transpose().or_refuse()?)
+}
+
+/// [`initialize`] and [`check_importable`] in one reading of the file.
+pub(crate) fn initialize_checked(
+    backend: &mut dyn Backend,
+    task: &dyn Task,
+    weights: &Weights,
+    folder: &Path,
+) -> Result<ImportReport> {
+    let import = weights_file(folder).and_then(|file| Import::open(&file, task, true));
+    fill(backend, task, weights, 0, Some(import.or_refuse()?))
+}
+
+/// Refuses a safetensors file unless the model, given its tensors, computes what the file's own
+/// model did. Heads may be missing or left over. It needs no device.
+pub fn check_importable(task: &dyn Task, file: &Path) -> Result<()> {
+    let (mut import, mut staging) = (Import::open(file, task, true)?, Vec::new());
+    for tensor in task.layout().tensors() {
+        staging.resize(tensor.range.len(), 0.0);
+        import.read(tensor, &mut staging)?;
+    }
+    Ok(())
+}
+
+fn fill(
+    backend: &mut dyn Backend,
+    task: &dyn Task,
+    weights: &Weights,
+    seed: u64,
+    mut import: Option<Import>,
+) -> Result<ImportReport> {
+    let mut staging = Vec::new();
+    for (tensor, index) in task.layout().tensors().iter().zip(0..) {
+        staging.resize(tensor.range.len(), 0.0);
+        if let Some(import) = &mut import
+            && import.read(tensor, &mut staging).or_refuse()?
+        {
+            tensor.arrange(&mut staging);
+        } else {
+            tensor.init.fill(derive(Stream::Weights.key(seed), index), &mut staging);
+        }
+        let place = weights.values().slice(tensor.range.clone());
+        backend.upload(bytemuck::cast_slice(&staging), &place)?;
+    }
+    weights.refresh_working(backend)?;
+    Ok(import.map(|import| import.mapping.report).unwrap_or_default())
+}
+
+struct Import {
+    file: TensorFile,
+    /// The file, for messages.
+    shown: String,
+    mapping: Mapping,
+    is_checked: bool,
+}
+
+impl Import {
+    fn open(path: &Path, task: &dyn Task, is_checked: bool) -> Result<Self> {
+        let (file, shown) = (TensorFile::open(path)?, path.display().to_string());
+        let mapping = Mapping::new(&file.names(), task);
+        if is_checked || mapping.stored_names.is_empty() {
+            mapping.check(&shown)?;
+        }
+        let import = Self { file, shown, mapping, is_checked };
+        import.check_vocabulary_size(task).map(|()| import)
+    }
+
+    /// NVIDIA's and other scripts pad the vocabulary, and leave their configuration as it was.
+    fn check_vocabulary_size(&self, task: &dyn Task) -> Result<()> {
+        if let Some(words) = task.layout().tensors().first()
+            && let Some(stored) = self.mapping.stored_names.get(&words.name).map(|names| &names[0])
+            && let (&[rows, width], Some(&[stored_rows, stored_width])) =
+                (&words.shape[..], self.file.shape(stored))
+            && task.exported_config()["vocab_size"] == rows
+            && stored_width == width
+            && (rows + 1..=rows.next_multiple_of(128)).contains(&stored_rows)
+            && stored_rows.is_multiple_of(8)
+        {
+            bail!(
+                "{stored} of {} has {stored_rows} rows, and the model's vocab_size is {rows}. If the vocabulary is the same and was padded, change that in its configuration, or launch with --model_changes '{{\"vocab_size\": {stored_rows}}}'",
+                self.shown
+            );
+        }
+        Ok(())
+    }
+
+    /// False if the file lacks the tensor.
+    fn read(&mut self, tensor: &StoredTensor, values: &mut [f32]) -> Result<bool> {
+        let names = self.mapping.stored_names.get(&tensor.name);
+        let Some((stored, twins)) = names.and_then(|names| names.split_first()) else {
+            return Ok(false);
+        };
+        self.file.read(stored, &tensor.shape, values)?;
+        if !self.is_checked {
+            return Ok(true);
+        }
+        if let Err(error) = check_finite(stored, values) {
+            bail!("{}: {error}. Name weights from before their job diverged", self.shown);
+        }
+        for twin in twins {
+            let mut others = vec![0.0; values.len()];
+            self.file.read(twin, &tensor.shape, &mut others)?;
+            ensure!(
+                others == values,
+                "{twin} differs from {stored} in {}, and the model has one tensor for both. Name weights that were trained with the two tied",
+                self.shown
+            );
+        }
+        Ok(true)
+    }
+}
+
+fn weights_file(folder: &Path) -> Result<PathBuf> {
+    let path = folder.join(WEIGHTS_FILE);
+    ensure!(
+        path.is_file(),
+        "{} does not exist; give --init_checkpoint a folder that Hugging Face's save_pretrained \
+         wrote as one safetensors file",
+        path.display()
+    );
+    Ok(path)
+}
