@@ -155,6 +155,7 @@ fn two_workers_train_with_no_shared_files() {
         "evaluations.jsonl",
         "events.jsonl",
         "final",
+        "input-files.json",
         "job.json",
         "logs",
         "metrics.jsonl",

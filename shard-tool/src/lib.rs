@@ -13,10 +13,14 @@ mod texts;
 mod verify;
 mod vocab;
 
+pub use coord_corpus::text::is_stream;
 pub use coord_corpus::text::{InputFormat, TextOptions, Texts};
 pub use coord_corpus::{Settings, Tokenizer};
 pub use create::{Creation, Destination, Preparation, create, prepare};
-pub use inputs::{expand_inputs, is_shard, store_streams, without_vocabulary};
+pub use inputs::{
+    Pattern, Purpose, Rules, Selection, expand_inputs, first_of, is_metadata, is_shard,
+    megatron_index, store_streams, training_inputs, without_vocabulary,
+};
 pub use inspect::{Format, inspect};
 pub use split::split;
 pub use stats::{Stats, stats};

@@ -8,7 +8,7 @@ use coord_job::OrRefuse;
 use coord_records::{Manifest, ShardIndex};
 use rayon::prelude::*;
 
-use crate::inputs::{expand_inputs, folder_of, matches, open_records};
+use crate::inputs::{Pattern, expand_inputs, folder_of, open_records};
 use crate::progress::{total_bytes, with_bar};
 
 /// Returns the numbers of shards and of records. An error lists every fault, one a line.
@@ -21,7 +21,7 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
             Manifest::load(folder).map_err(|fault| faults.push(fault)).ok().flatten()
         });
     }
-    for folder in matches(patterns).or_refuse()? {
+    for folder in Pattern::all(patterns).or_refuse()?.into_iter().flat_map(|it| it.matches) {
         if let Some(Some(manifest)) = manifests.get(folder.as_path()) {
             faults.extend(manifest.missing_from(&folder).map(|path| {
                 anyhow!("{} is in the manifest but is missing; restore it", path.display())

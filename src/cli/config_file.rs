@@ -18,7 +18,8 @@ pub const FORMAT_VERSION: i64 = 1;
 pub const VERSION_KEY: &str = "format_version";
 pub const FIRST_RANKS_KEY: &str = "first_ranks";
 
-/// Adds the settings of `--config`, or else of the working folder, if `args` call `subcommand`.
+/// Adds the settings of `--config`, or else of the working folder or of a stored job, if `args`
+/// call `subcommand`.
 pub fn complete<Cli: clap::Parser>(
     mut args: Vec<OsString>,
     subcommand: &str,
@@ -37,10 +38,11 @@ pub fn complete<Cli: clap::Parser>(
     let Some(matches) = glance(&args) else { return Ok(args) };
     let Some(given) = matches.subcommand_matches(subcommand) else { return Ok(args) };
     let path = match given.get_one::<PathBuf>("config") {
-        Some(path) => path,
-        None if Path::new(SETTINGS_FILE).exists() => Path::new(SETTINGS_FILE),
-        None => return Ok(args),
+        Some(path) => Some(path.clone()),
+        None if Path::new(SETTINGS_FILE).exists() => Some(SETTINGS_FILE.into()),
+        None => of_stored_job(given),
     };
+    let Some(path) = &path else { return Ok(args) };
     let command = program.find_subcommand(subcommand).context("no subcommand")?;
     let settings = read(path, command)?.into_iter();
     let wanted = settings.filter(|(arg, _)| !is_overridden(arg, command, given));
@@ -48,6 +50,14 @@ pub fn complete<Cli: clap::Parser>(
     glance(&args);
     tracing::info!("using the settings in {}", path.display());
     Ok(args)
+}
+
+/// A command that names a job's folder and no data can only mean to resume that job.
+fn of_stored_job(given: &ArgMatches) -> Option<PathBuf> {
+    let data = ["input_file", "eval_file", "input_files_dir", "eval_files_dir", "data"];
+    let names_data = data.iter().any(|flag| given.try_contains_id(flag).unwrap_or(false));
+    let folder = given.try_get_one::<PathBuf>("output_dir").ok()??;
+    Some(folder.join(SETTINGS_FILE)).filter(|path| !names_data && path.exists())
 }
 
 /// Whether the command line has this flag, or one that excludes it.

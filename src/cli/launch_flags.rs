@@ -133,10 +133,10 @@ pub struct LaunchFlags {
     #[serde(flatten)]
     pub optimizer: OptimizerFlags,
 
-    /// Evaluate at the end, into eval_results.txt [default: if either of the next two is given]
+    /// Evaluate at the end, into eval_results.txt [default: if there is a validation split, or either of the next two is given]
     #[arg(long, help_heading = "Evaluation")]
     pub do_eval: Option<bool>,
-    /// Held-out shards or text [default: the training shards]
+    /// Held-out shards or text [default: the input's validation split, or else the training shards]
     #[arg(long, help_heading = "Evaluation", num_args = 1.., value_name = "FILES")]
     pub eval_file: Vec<String>,
     /// Also evaluate during training, every so many steps

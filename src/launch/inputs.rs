@@ -3,64 +3,123 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_shard_tool::{expand_inputs, is_shard, without_vocabulary};
+use coord_shard_tool::{Pattern, Purpose, Rules, Selection, is_shard, without_vocabulary};
 use coord_store::Url;
 
 use super::lmdb::is_lmdb;
 use crate::cli::launch_flags::LaunchFlags;
 use crate::objects::ShardList;
 
+#[derive(Clone)]
 pub enum Inputs {
     Shards(ShardList),
     Text(Vec<PathBuf>),
     Lmdb(Vec<PathBuf>),
 }
 
+/// All that the values of one flag match.
+pub struct Matches {
+    flag: &'static str,
+    pub patterns: Vec<Pattern>,
+    /// Of the same files, if they are in S3.
+    objects: Option<ShardList>,
+}
+
+/// What a new job reads of some [`Matches`].
+pub struct Choice {
+    pub inputs: Inputs,
+    pub selection: Selection,
+}
+
 impl Inputs {
-    /// What `patterns`, the values of `flag`, name.
-    pub fn find(flag: &str, patterns: &[String], flags: &LaunchFlags) -> Result<Self> {
+    pub fn paths(&self) -> &[PathBuf] {
+        match self {
+            Self::Shards(shards) => &shards.paths,
+            Self::Text(files) | Self::Lmdb(files) => files,
+        }
+    }
+}
+
+impl Matches {
+    /// `words` are the values of `flag`.
+    pub fn find(flag: &'static str, words: &[String], flags: &LaunchFlags) -> Result<Self> {
         ensure!(
-            !patterns.is_empty(),
+            !words.is_empty(),
             "{flag} is missing. Name shards or raw text, there or in coord.toml"
         );
         let real = |path: &Path| path.canonicalize().ok();
         let output_dir = flags.output_dir.as_deref().and_then(real);
         ensure!(
-            output_dir.is_none()
-                || patterns.iter().all(|input| real(Path::new(input)) != output_dir),
+            output_dir.is_none() || words.iter().all(|input| real(Path::new(input)) != output_dir),
             "{flag} and --output_dir are the same folder, so the job's files would become input. Choose another --output_dir"
         );
-        let listed = patterns.iter().flat_map(|list| match Path::new(list).exists() {
-            true => vec![PathBuf::from(list)],
-            false => list.split(',').map(PathBuf::from).collect(),
+        let listed = words.iter().flat_map(|list| match Path::new(list).exists() {
+            true => vec![list.as_str()],
+            false => list.split(',').filter(|it| !it.is_empty()).collect(),
         });
         let listed: Vec<_> = listed.collect();
         if listed.iter().any(Url::is_one) {
-            let patterns = listed.iter().filter_map(|it| it.to_str()).filter(|it| !it.is_empty());
-            return ShardList::in_s3(patterns).map(Self::Shards).context(flag.to_owned());
+            let (objects, patterns) = ShardList::in_s3(listed.into_iter()).context(flag)?;
+            return Ok(Self { flag, patterns, objects: Some(objects) });
         }
-        if listed.iter().all(|path| is_lmdb(path)) {
-            return Ok(Self::Lmdb(listed));
+        // An LMDB may be a folder, and its reader has more to say of a missing one.
+        let patterns = match !listed.is_empty() && listed.iter().all(|it| is_lmdb(Path::new(it))) {
+            true => listed.into_iter().map(Pattern::literal).collect(),
+            false => Pattern::all(words)?,
+        };
+        Ok(Self { flag, patterns, objects: None })
+    }
+
+    /// Folders and globs do not give the files that are `held_out`.
+    pub fn choose(
+        &self,
+        purpose: Purpose,
+        held_out: &[PathBuf],
+        flags: &LaunchFlags,
+    ) -> Result<Choice> {
+        if self.are_lmdb() {
+            let files = self.patterns.iter().map(|pattern| pattern.text.clone().into()).collect();
+            return Ok(Choice { inputs: Inputs::Lmdb(files), selection: Selection::default() });
         }
+        let LaunchFlags { output_dir, vocab_file, bert_config_file, init_checkpoint, .. } = flags;
+        let own = [output_dir, vocab_file, bert_config_file, init_checkpoint, &flags.nodes];
+        let own = own.into_iter().flatten().cloned().collect();
+        let rules = Rules { purpose, own, held_out: held_out.to_vec() };
+        let selection = Selection::of(&self.patterns, &rules)?;
+        let files = without_vocabulary(selection.files.clone(), vocab_file.as_deref());
+        Ok(Choice { inputs: self.inputs(files)?, selection })
+    }
+
+    pub fn are_lmdb(&self) -> bool {
+        self.patterns.iter().all(|pattern| is_lmdb(Path::new(&pattern.text)))
+    }
+
+    /// `files` are some of these.
+    pub fn inputs(&self, files: Vec<PathBuf>) -> Result<Inputs> {
         let (mut shards, mut texts) = (Vec::new(), Vec::new());
-        for path in without_vocabulary(expand_inputs(patterns)?, flags.vocab_file.as_deref()) {
-            if is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
+        for path in files {
+            if self.is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
         }
         match (shards.first(), texts.first()) {
             (Some(shard), Some(text)) => bail!(
-                "{flag}: {} is a TFRecord file and {} is not. Name only shards, or only raw text",
+                "{}: {} is a TFRecord file and {} is not. Name only shards, or only raw text",
+                self.flag,
                 shard.display(),
                 text.display()
             ),
-            (Some(_), None) => Ok(Self::Shards(shards.into())),
-            (None, _) => Ok(Self::Text(texts)),
+            (Some(_), None) => Ok(Inputs::Shards(self.shards(shards))),
+            (None, _) => Ok(Inputs::Text(texts)),
         }
     }
 
-    pub fn paths(&self) -> &[PathBuf] {
-        match self {
-            Self::Shards(shards) => &shards.paths,
-            Self::Text(files) | Self::Lmdb(files) => files,
+    pub fn is_shard(&self, path: &Path) -> Result<bool> {
+        Ok(self.objects.is_some() || is_shard(path)?)
+    }
+
+    pub fn shards(&self, paths: Vec<PathBuf>) -> ShardList {
+        match &self.objects {
+            Some(objects) => objects.with_paths(paths),
+            None => paths.into(),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! `coord launch`: turns flags into a typed job, refuses what cannot work, and hands over to the
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
 
+mod corpus;
 mod data;
 mod dry_run;
 mod evaluation;
 mod inputs;
+mod job_files;
 mod lmdb;
 mod model;
 mod outage;
@@ -32,7 +34,7 @@ use outage::Outages;
 use output::Output;
 use own_shards::Places;
 use request::Request;
-use saved::Earlier;
+use saved::{Earlier, Saved};
 
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let mut output = Output::named(&flags).or_refuse()?;
@@ -118,10 +120,11 @@ async fn prepare(
             "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
         );
     }
-    let (launch, settings) =
+    let (launch, Saved { settings, inputs }) =
         translate(request, &cluster, folder, registry, Request::into_launch).await?;
     if launch.job.train {
         folder.save_settings(&launch.job, &settings)?;
+        inputs.map(|listing| folder.save_inputs(listing)).transpose()?;
     }
     output.begin(&launch, registry).await?;
     Ok((launch, cluster))

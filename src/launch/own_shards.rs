@@ -1,10 +1,13 @@
 //! Shards that launch makes in the job's folder, once.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_coordinator::folder::{JobFolder, Location};
+use coord_shard_tool::megatron_index;
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -98,10 +101,26 @@ impl Places {
     }
 }
 
-/// Files count by their contents, not their names.
+/// The hashes of the texts that the job in `folder` made its shards of.
+pub fn stored_hashes(folder: &Path) -> Option<Vec<u64>> {
+    let source = fs::read(folder.join("shards").join(SOURCE_FILE)).ok()?;
+    serde_json::from_value(serde_json::from_slice::<Value>(&source).ok()?.get("text")?.clone()).ok()
+}
+
+/// Files count by their contents, not their names. A launch reads each only once for this.
 pub fn hash(path: &Path) -> Result<u64> {
+    static KNOWN: Mutex<BTreeMap<(PathBuf, [i64; 4]), u64>> = Mutex::new(BTreeMap::new());
+    let cannot_read = |path: &Path| format!("cannot read {}", path.display());
+    let metadata = path.metadata().with_context(|| cannot_read(path))?;
+    let key = (path.to_owned(), coord_os::files::change_times(&metadata));
+    if let Some(&known) = KNOWN.lock().unwrap().get(&key) {
+        return Ok(known);
+    }
     let mut hasher = Xxh3::new();
-    let copied = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hasher));
-    copied.with_context(|| format!("cannot read {}", path.display()))?;
+    for part in [path.to_owned()].into_iter().chain(megatron_index(path)) {
+        let copied = File::open(&part).and_then(|mut file| std::io::copy(&mut file, &mut hasher));
+        copied.with_context(|| cannot_read(&part))?;
+    }
+    KNOWN.lock().unwrap().insert(key, hasher.digest());
     Ok(hasher.digest())
 }

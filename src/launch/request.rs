@@ -9,13 +9,14 @@ use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe};
 use coord_model::Registry;
 use coord_store::Url;
 
+use super::corpus::{Corpus, Division};
 use super::data::Data;
 use super::dry_run::Outline;
 use super::inputs::Inputs;
 use super::model::{self, ModelSource};
 use super::own_shards::Places;
-use super::saved::{self, Earlier};
-use super::{Ranks, counted, evaluation, settle};
+use super::saved::{self, Earlier, Saved};
+use super::{Ranks, counted, evaluation, job_files, settle};
 use crate::cli::dialects::notice;
 use crate::cli::launch_flags::{AllreducePrecision, LaunchFlags};
 use crate::workers::Source;
@@ -25,13 +26,19 @@ pub struct Request {
     pub flags: LaunchFlags,
     pub source: Source,
     pub keys_folder: PathBuf,
-    inputs: Inputs,
-    held_out: Option<Inputs>,
+    corpus: Corpus,
+    model: ModelSource,
+}
+
+/// A request whose files are chosen.
+struct Divided {
+    flags: LaunchFlags,
+    files: Division,
     model: ModelSource,
 }
 
 impl Request {
-    pub fn new(flags: LaunchFlags, registry: &Registry) -> Result<Self> {
+    pub fn new(mut flags: LaunchFlags, registry: &Registry) -> Result<Self> {
         ensure!(
             flags.trains() || flags.evaluates(),
             "At least one of --do_train and --do_eval must be True"
@@ -40,42 +47,34 @@ impl Request {
             !flags.tensorboard_logdir.as_ref().is_some_and(Url::is_one),
             "--tensorboard_logdir cannot be in S3. Name a folder of this machine"
         );
-        let is_held_out = flags.evaluates() && !flags.eval_file.is_empty();
-        // A launch that only evaluates needs no training data.
-        let held_out_only = is_held_out && !flags.trains();
-        let input = ("--input_file", &flags.input_file);
-        let eval = ("--eval_file", &flags.eval_file);
-        let find = |(flag, patterns): (_, &Vec<_>)| Inputs::find(flag, patterns, &flags);
-        let request = Self {
+        Ok(Self {
             source: flags.workers.source(flags.nodes.as_deref(), flags.ranks)?,
-            inputs: find(if held_out_only { eval } else { input })?,
-            held_out: (is_held_out && !held_out_only).then(|| find(eval)).transpose()?,
+            corpus: Corpus::find(&mut flags)?,
             model: ModelSource::find(&flags, registry)?,
             keys_folder: flags
                 .keys
                 .clone()
                 .map_or_else(coord_transport::ensure_default_keys, Ok)?,
             flags,
-        };
-        request.mention_idle_flags();
-        Ok(request)
+        })
     }
 
     /// Shards, the vocabulary and the weights all tell of the corpus.
     pub fn keep_private_as_inputs(&self) {
         let output_dir = self.flags.output_dir.clone().unwrap_or_default();
-        for inputs in self.held_out.iter().chain([&self.inputs]) {
-            coord_os::privacy::inherit_from(inputs.paths(), &output_dir);
-        }
+        coord_os::privacy::inherit_from(&self.corpus.paths(), &output_dir);
         // So do those of an earlier job. A name that is no path is the hub's.
         let given = [&self.flags.init_checkpoint, &self.flags.vocab_file].into_iter().flatten();
         let given: Vec<_> = given.filter(|path| path.exists() || Url::is_one(path)).collect();
         coord_os::privacy::inherit_from(&given, &output_dir);
     }
 
-    fn mention_idle_flags(&self) {
-        let flags = &self.flags;
-        if !self.held_out.iter().chain([&self.inputs]).any(|data| matches!(data, Inputs::Text(_))) {
+    /// Settles which files are read, and so whether the launch evaluates.
+    fn divide(self, earlier: Option<&Earlier>) -> Result<Divided> {
+        let Self { mut flags, corpus, model, .. } = self;
+        let files = corpus.divide(&mut flags, earlier.map(|earlier| &earlier.files))?;
+        let is_text = |inputs: &Inputs| matches!(inputs, Inputs::Text(_));
+        if !is_text(&files.inputs) && !files.held_out.as_ref().is_some_and(is_text) {
             flags.text.given().for_each(|flag| notice(flag, "no raw text is read"));
         }
         if !flags.evaluates() && !flags.eval_file.is_empty() {
@@ -84,35 +83,49 @@ impl Request {
         if !flags.evaluates() && flags.eval_every_steps.is_some() {
             notice("--eval_every_steps", "evaluation is turned off");
         }
+        Ok(Divided { flags, files, model })
     }
 
     /// The checks of [`Self::into_launch`] that leave nothing behind.
     pub fn into_outline(
-        mut self,
+        self,
         ranks: &Ranks,
         earlier: Option<&Earlier>,
         places: &Places,
         registry: &Registry,
     ) -> Result<Outline> {
-        if let Inputs::Text(files) | Inputs::Lmdb(files) = self.inputs {
-            settle_for_ranks(&mut self.flags, ranks, earlier)?;
-            return Ok(Outline::Unprepared { files, global_batch: self.flags.train_batch_size });
+        let mut request = self.divide(earlier)?;
+        if let Inputs::Text(files) | Inputs::Lmdb(files) = request.files.inputs {
+            settle_for_ranks(&mut request.flags, ranks, earlier)?;
+            return Ok(Outline::Unprepared { files, global_batch: request.flags.train_batch_size });
         }
-        self.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
-        self.flags.tensorboard_logdir = None;
-        let (launch, _) = self.into_launch(ranks, earlier, places, registry)?;
+        request.files.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
+        request.flags.tensorboard_logdir = None;
+        let (launch, _) = request.into_launch(ranks, earlier, places, registry)?;
         Ok(Outline::Checked(Box::new(launch.job), launch.dataset))
     }
 
-    /// With the text of the job's `coord.toml`.
     pub fn into_launch(
         self,
         ranks: &Ranks,
         earlier: Option<&Earlier>,
         places: &Places,
         registry: &Registry,
-    ) -> Result<(Launch, String)> {
-        let Self { mut flags, inputs, held_out, model, .. } = self;
+    ) -> Result<(Launch, Saved)> {
+        self.divide(earlier)?.into_launch(ranks, earlier, places, registry)
+    }
+}
+
+impl Divided {
+    fn into_launch(
+        self,
+        ranks: &Ranks,
+        earlier: Option<&Earlier>,
+        places: &Places,
+        registry: &Registry,
+    ) -> Result<(Launch, Saved)> {
+        let Self { mut flags, files, model } = self;
+        let (inputs, held_out) = (files.inputs.clone(), files.held_out.clone());
         let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
         // A job that has a checkpoint of its own goes on from that, whatever it started from.
         let needs_weights = !earlier.is_some_and(|earlier| earlier.has_checkpoint);
@@ -125,6 +138,9 @@ impl Request {
         let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
         let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
         let data = Data::open(inputs, &flags, &model, &own, ranks)?;
+        if let Some(earlier) = earlier.filter(|_| flags.trains()) {
+            earlier.files.check_shards(&data.dataset.paths(), &data.dataset.spec())?;
+        }
         let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
         let task = registry.task(&spec)?;
         if needs_weights {
@@ -178,7 +194,8 @@ impl Request {
         {
             *name = std::path::absolute::<&Path>(name)?;
         }
-        Ok((launch, saved::describe(flags, first_ranks)?))
+        let inputs = job_files::describe(&files)?;
+        Ok((launch, Saved { settings: saved::describe(flags, first_ranks)?, inputs }))
     }
 }
 

@@ -11,9 +11,16 @@ use serde_json::Value as Json;
 use toml::{Table, Value};
 
 use super::evaluation::Precedent;
+use super::job_files::JobFiles;
 use crate::cli::config_file::{FIRST_RANKS_KEY, FORMAT_VERSION, VERSION_KEY, check_version};
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
+
+/// The texts that a launch leaves in the job's folder, if it trains.
+pub struct Saved {
+    pub settings: String,
+    pub inputs: Option<String>,
+}
 
 /// What the earlier launches of a job have decided.
 pub struct Earlier {
@@ -22,6 +29,7 @@ pub struct Earlier {
     pub precision: Option<Precision>,
     pub data: DataSpec,
     pub has_checkpoint: bool,
+    pub files: JobFiles,
     pub evaluation: Option<Precedent>,
 }
 
@@ -39,6 +47,7 @@ impl Earlier {
             global_batch: recipe.global_batch,
             first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
             precision: get("precision").and_then(|name| name.try_into().ok()),
+            files: JobFiles::read(folder, &recipe.data),
             data: recipe.data,
             has_checkpoint: folder.has_checkpoint()?,
             evaluation: Precedent::read(folder, &settings),
@@ -80,6 +89,11 @@ pub fn anchored(list: &[String]) -> Result<Vec<String>> {
     });
     let anchored = patterns.map(|pattern| match pattern {
         _ if pattern == "-" || Url::is_one(pattern) => Ok(pattern.into()),
+        // The working folder's name is no part of the glob.
+        _ if pattern.contains(['*', '?', '[']) && !Path::new(pattern).exists() => {
+            let here = glob::Pattern::escape(&std::env::current_dir()?.to_string_lossy());
+            Ok(absolute(Path::new(&here).join(pattern))?.to_string_lossy().into_owned())
+        }
         _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
     });
     anchored.collect()

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coord_records::{
     Dataset, Disk, MANIFEST_FILE, Manifest, Reader, Storage, TokenizerKind, starts_as_tfrecord,
 };
+use coord_shard_tool::{Pattern as Matched, is_metadata};
 use coord_store::{Bucket, Object, Url};
 use glob::{MatchOptions, Pattern};
 
@@ -20,6 +21,7 @@ const COMPANIONS: [&str; 3] =
 const SNIFFED_BYTES: u64 = 64 << 10;
 
 /// Files, or objects by their URLs.
+#[derive(Clone)]
 pub struct ShardList {
     pub paths: Vec<PathBuf>,
     storage: Arc<dyn Storage>,
@@ -43,8 +45,9 @@ impl From<Vec<PathBuf>> for ShardList {
 
 impl ShardList {
     /// Each pattern is the URL of an object or a folder, or a glob.
-    pub fn in_s3<'a>(patterns: impl Iterator<Item = &'a str>) -> Result<Self> {
+    pub fn in_s3<'a>(patterns: impl Iterator<Item = &'a str>) -> Result<(Self, Vec<Matched>)> {
         let (mut paths, mut found, mut folders) = (vec![], Objects::default(), BTreeMap::new());
+        let mut matched = Vec::new();
         for pattern in patterns {
             let url = Url::parse(pattern)?
                 .with_context(|| format!("{pattern} is not in S3, as others are. Name one kind"))?;
@@ -52,6 +55,7 @@ impl ShardList {
             let objects = matches(&bucket, &url)?;
             ensure!(!objects.is_empty(), "{pattern} matches no shard. Check the name");
             check_is_shard(&bucket, &objects[0])?;
+            let first = paths.len();
             for object in objects {
                 let (parent, path) = (object.url.parent(), PathBuf::from(object.url.to_string()));
                 if !folders.contains_key(&parent) {
@@ -60,8 +64,18 @@ impl ShardList {
                 paths.push(path.clone());
                 found.0.insert(path, (folders[&parent].clone(), object));
             }
+            matched.push(Matched { text: pattern.into(), matches: paths[first..].to_vec() });
         }
-        Ok(Self { paths, storage: Arc::new(found) })
+        Ok((Self { paths, storage: Arc::new(found) }, matched))
+    }
+
+    /// `paths` are some of these.
+    pub fn with_paths(&self, paths: Vec<PathBuf>) -> Self {
+        Self { paths, storage: self.storage.clone() }
+    }
+
+    pub fn fingerprints(&self, scratch: &Path) -> Result<Vec<Option<u64>>> {
+        Dataset::fingerprints(&self.storage, &self.paths, scratch)
     }
 
     pub fn open(self, scratch: &Path) -> Result<Dataset> {
@@ -89,7 +103,7 @@ fn matches(bucket: &Bucket, url: &Url) -> Result<Vec<Object>> {
     };
     objects.retain(|object| {
         let name = object.url.file_name();
-        !COMPANIONS.contains(&name) && !name.starts_with(['.', '_'])
+        !is_metadata(name) && !name.starts_with(['.', '_'])
     });
     let is_named_so = |it: &Object| it.url.file_name().replace('_', "").contains("tfrecord");
     if objects.iter().any(is_named_so) {

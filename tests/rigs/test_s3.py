@@ -131,6 +131,29 @@ def test_a_job_outlives_a_restart_of_the_server_and_resumes_on_another_machine(
         job.check_same_run()
 
 
+def test_a_job_goes_on_with_its_own_objects_and_evaluates_their_validation_split(
+    server, run, tmp_path
+):
+    recipe = small_recipe(tmp_path, shards=4)
+    shards = sorted(recipe["input_file"].glob("*.tfrecord"))
+
+    def upload(shard, name):
+        assert server.call(f"lab/splits/{name}.tfrecord", "-T", shards[shard]) is not None
+
+    for shard, name in enumerate(["train-1", "train-2", "valid-1"]):
+        upload(shard, name)
+    flags = recipe | {"input_file": "s3://lab/splits/*", "output_dir": "s3://lab/split-job"}
+    flags |= {"vocab_file": tmp_path / "vocab.txt"}
+    shown = run("coord", "launch", **flags | {"num_train_steps": 1})
+    assert "evaluating on validation" in shown and "in 2 shards" in shown
+    upload(3, "train-0")
+    shown = run("coord", "launch", **flags | {"num_train_steps": 2})
+    assert "does not use s3://lab/splits/train-0" in shown and "resuming" in shown
+    assert len(server.lines("split-job/evaluations.jsonl")) == 2
+    upload(3, "train-2")
+    assert "train-2.tfrecord has changed" in run("coord", "launch", **flags, status=2)
+
+
 def test_large_files_long_listings_and_shards_without_a_manifest(server, run, tmp_path):
     recipe = small_recipe(tmp_path, shards=2) | {"num_train_steps": 2, "learning_rate": 0}
     # More than one page of a listing comes before the shards.

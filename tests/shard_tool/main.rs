@@ -1,5 +1,6 @@
 //! `shard-tool`, run as a user runs it.
 
+mod data_sets;
 mod inputs;
 mod resuming;
 mod rig;

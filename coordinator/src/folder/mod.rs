@@ -23,12 +23,12 @@ use coord_os::files;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
-pub(crate) use coord_checkpoint::JOB_FILE;
+pub use coord_checkpoint::JOB_FILE;
 pub(crate) use files::sync;
 pub(crate) use identity::recipe_in;
 pub use location::Location;
 pub(crate) use logs::Log;
-pub use settings::SETTINGS_FILE;
+pub use settings::{INPUTS_FILE, SETTINGS_FILE};
 pub(crate) use tail::Tail;
 pub(crate) use upkeep::{Change, Upkeep};
 

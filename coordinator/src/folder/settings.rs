@@ -8,6 +8,8 @@ use coord_job::Job;
 use super::JobFolder;
 
 pub const SETTINGS_FILE: &str = "coord.toml";
+/// Names the files that the job trains on.
+pub const INPUTS_FILE: &str = "input-files.json";
 /// Tells our file from one that the user keeps in the folder.
 const HEADING: &str = "# Written by coord launch, and again at each launch that trains here.\n";
 
@@ -21,5 +23,10 @@ impl JobFolder {
             return Ok(());
         }
         self.keep_file(SETTINGS_FILE, format!("{HEADING}{settings}").into())
+    }
+
+    /// Call it once [`Self::save_settings`] has accepted the job.
+    pub fn save_inputs(&self, listing: String) -> Result<()> {
+        self.keep_file(INPUTS_FILE, listing.into())
     }
 }

@@ -12,11 +12,12 @@ use crate::checkpoints::{FINAL_FOLDER, step_of};
 use crate::folder::output::LOGS_FOLDER;
 use crate::folder::status::STATUS_FILE;
 use crate::folder::{
-    EVALUATIONS_FILE, EVENTS_FILE, JOB_FILE, METRICS_FILE, RECORD_FILE, RESULTS_FILE, SETTINGS_FILE,
+    EVALUATIONS_FILE, EVENTS_FILE, INPUTS_FILE, JOB_FILE, METRICS_FILE, RECORD_FILE, RESULTS_FILE,
+    SETTINGS_FILE,
 };
 
 /// Small, and sent as soon as they change.
-pub const SETTINGS: [&str; 3] = [SETTINGS_FILE, RECORD_FILE, JOB_FILE];
+pub const SETTINGS: [&str; 4] = [SETTINGS_FILE, INPUTS_FILE, RECORD_FILE, JOB_FILE];
 /// They grow, and are sent whole, so only now and then.
 pub const LOGS: [&str; 4] = [METRICS_FILE, EVALUATIONS_FILE, EVENTS_FILE, RESULTS_FILE];
 

@@ -53,7 +53,18 @@ impl Dataset {
 
     /// Likewise, of shards that may lie anywhere.
     pub fn open_in(storage: Arc<dyn Storage>, paths: &[PathBuf], scratch: &Path) -> Result<Self> {
-        open_shards(&storage, paths, scratch).and_then(Self::of_shards).or_refuse()
+        let shards = open_each(&storage, paths, scratch).and_then(Result::from_iter);
+        shards.and_then(Self::of_shards).or_refuse()
+    }
+
+    /// Of each shard that can be read, whether or not they fit together.
+    pub fn fingerprints(
+        storage: &Arc<dyn Storage>,
+        paths: &[PathBuf],
+        scratch: &Path,
+    ) -> Result<Vec<Option<u64>>> {
+        let shards = open_each(storage, paths, scratch)?.into_iter();
+        Ok(shards.map(|shard| Some(shard.ok()?.index.summary().fingerprint)).collect())
     }
 
     /// These shards, and then those of `other`, which must be of the same kind.
@@ -129,11 +140,11 @@ impl Dataset {
     }
 }
 
-fn open_shards(
+fn open_each(
     storage: &Arc<dyn Storage>,
     paths: &[PathBuf],
     scratch: &Path,
-) -> Result<Vec<Shard>> {
+) -> Result<Vec<Result<Shard>>> {
     let mut manifests = BTreeMap::new();
     for folder in paths.iter().map(|path| storage.companions(path)) {
         if let Entry::Vacant(place) = manifests.entry(folder) {
@@ -142,9 +153,7 @@ fn open_shards(
         }
     }
     let manifest = |path| manifests[&storage.companions(path)].as_ref();
-    let shards: Vec<_> =
-        paths.par_iter().map(|path| open_shard(storage, path, manifest(path), scratch)).collect();
-    shards.into_iter().collect()
+    Ok(paths.par_iter().map(|path| open_shard(storage, path, manifest(path), scratch)).collect())
 }
 
 fn open_shard(

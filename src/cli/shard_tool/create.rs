@@ -1,11 +1,11 @@
 //! The flags of `shard-tool create`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coord_job::{TokenLayout, refuse};
-use coord_shard_tool::{Creation, Destination, Settings, create, expand_inputs};
+use coord_shard_tool::{Creation, Destination, Settings, create, training_inputs};
 
 use super::{TextFlags, print};
 use crate::objects::write_shards;
@@ -75,8 +75,11 @@ pub struct Create {
 
 impl Create {
     pub fn run(self) -> Result<()> {
+        let outputs = self.output_file.iter().flat_map(|list| list.split(',')).map(Path::new);
+        let own: Vec<_> =
+            outputs.chain(self.output_dir.as_deref()).chain([&*self.vocab_file]).collect();
         let (texts, settings) =
-            (self.text.texts(expand_inputs(&self.input_file)?), self.settings());
+            (self.text.texts(training_inputs(&self.input_file, &own)?), self.settings());
         let (vocab_file, lower_case) = (self.vocab_file.clone(), self.do_lower_case);
         let create = |destination, overwrite| {
             create(Creation { destination, texts, settings, vocab_file, lower_case, overwrite })

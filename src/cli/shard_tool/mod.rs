@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser};
-use coord_shard_tool::{self as tool, Format, expand_inputs};
+use coord_shard_tool::{self as tool, Format, expand_inputs, training_inputs};
 
 use super::{exit, flags};
 use crate::objects::write_shards;
@@ -133,7 +133,7 @@ fn print(result: String) -> Result<()> {
 impl Vocab {
     fn run(self) -> Result<()> {
         let Self { files, size, output_file, do_lower_case, overwrite, text } = self;
-        let inputs = text.texts(expand_inputs(&files)?);
+        let inputs = text.texts(training_inputs(&files, &[&output_file])?);
         let tokens = tool::vocab(&inputs, size, do_lower_case, &output_file, overwrite)?;
         print(format!("wrote {tokens} tokens to {}", output_file.display()))
     }
@@ -141,7 +141,7 @@ impl Vocab {
 
 impl Split {
     fn run(self) -> Result<()> {
-        let inputs = self.text.texts(expand_inputs(&self.files)?);
+        let inputs = self.text.texts(training_inputs(&self.files, &[&self.output_dir])?);
         write_shards(&self.output_dir, self.overwrite, |folder, overwrite| {
             tool::split(&inputs, self.shards, folder, overwrite)
         })?;
