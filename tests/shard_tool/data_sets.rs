@@ -78,6 +78,15 @@ fn splits_are_told_from_the_names_of_files_and_folders() {
 }
 
 #[test]
+fn a_data_folder_is_read_as_its_data_set_is() {
+    let folder = folder_with("README.md data/corpus.txt data/validation.txt");
+    assert_reads(&folder, "d/data", "data/corpus.txt");
+    add(&folder, "data/train-00001-of-00003.txt");
+    let said = assert_reads(&folder, "d/data", "data/train-00001-of-00003.txt");
+    assert!(said.contains("only 1 of the 3 files"), "{said}");
+}
+
+#[test]
 fn a_users_own_texts_are_all_read() {
     for files in [
         "chapter-1.txt test-results.txt",
@@ -154,7 +163,7 @@ fn the_hubs_cache_is_read_through_its_links() {
 
 #[test]
 fn a_folder_whose_data_has_not_arrived_is_refused() {
-    let folder = folder_with("README.md .gitattributes");
+    let folder = folder_with("README.md .gitattributes build.py");
     assert_refused(&folder, "d", "only README.md. Download");
     folder.write("d/d.py", "import datasets\nclass D(datasets.GeneratorBasedBuilder): pass\n");
     assert_refused(&folder, "d/*", "refs/convert/parquet");
@@ -171,11 +180,8 @@ fn a_folder_whose_data_has_not_arrived_is_refused() {
 fn megatrons_two_files_are_one_input() {
     let folder = folder_with("x.bin x.idx");
     for inputs in ["d", "d/*", "d/x", "d/x.idx", "d/x.bin,d/x.idx"] {
-        let words = [folder
-            .path(inputs)
-            .display()
-            .to_string()
-            .replace(",d", &format!(",{}", folder.path("d").display()))];
+        let full = |name| folder.path(name).display().to_string();
+        let words = [inputs.split(',').map(full).collect::<Vec<_>>().join(",")];
         assert_eq!(coord_shard_tool::expand_inputs(&words).unwrap(), [folder.path("d/x.bin")]);
     }
 }

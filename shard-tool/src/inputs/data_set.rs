@@ -65,10 +65,10 @@ impl Download {
     /// of which the card says nothing, or that holds only held-out files: it is read as any other.
     pub fn splits(&self, folder: &Path, files: Vec<PathBuf>) -> Result<Option<Splits>> {
         let listed = self.card.as_ref().map(|card| card.splits(folder, &self.inner, &files));
-        match listed.transpose()?.flatten() {
-            Some(splits) => Ok(Some(splits).filter(|it| self.is_whole() || !it.train.is_empty())),
-            None => Ok(self.is_whole().then(|| by_file_names(files))),
-        }
+        let has_all_data = self.is_whole() || self.inner == Path::new("data");
+        let splits = listed.transpose()?.flatten();
+        let splits = splits.or_else(|| has_all_data.then(|| by_file_names(files)));
+        Ok(splits.filter(|it| self.is_whole() || !it.train.is_empty()))
     }
 }
 
@@ -90,7 +90,9 @@ fn by_file_names(files: Vec<PathBuf>) -> Splits {
         counts[0] = 0;
     }
     let best = (0..FORMATS.len()).filter(|&it| counts[it] > 0).max_by_key(|&it| counts[it]);
-    let (data, other): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| format(file) == best);
+    let is_script = |file: &Path| file.extension().is_some_and(|it| it == "py" || it == "sh");
+    let is_data = |file: &PathBuf| format(file) == best && !is_script(file);
+    let (data, other): (Vec<_>, Vec<_>) = files.into_iter().partition(is_data);
     let mut splits =
         Splits::by_file_names(&data, true).unwrap_or(Splits { train: data, ..Splits::default() });
     splits.other.extend(other);

@@ -22,7 +22,7 @@ const TOKENIZER_FILES: [&str; 11] = [
     "spiece.model",
     "chat_template.jinja",
 ];
-const METADATA_FILES: [&str; 14] = [
+const METADATA_FILES: [&str; 15] = [
     "dataset_info.json",
     "dataset_infos.json",
     "dataset_dict.json",
@@ -31,6 +31,7 @@ const METADATA_FILES: [&str; 14] = [
     "generation_config.json",
     "croissant.json",
     "dummy_data.zip",
+    "requirements.txt",
     "coord.toml",
     "_success",
     "_metadata",

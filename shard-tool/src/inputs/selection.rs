@@ -9,7 +9,7 @@ use coord_corpus::text::is_stream;
 
 use super::metadata::megatron_tokens;
 use super::pattern::Pattern;
-use super::splits::{Splits, stray_held_out};
+use super::splits::{Splits, larger_total, stray_held_out};
 use super::walk::{Found, walk};
 
 const NAMES_SHOWN: usize = 3;
@@ -153,6 +153,13 @@ impl Report {
     }
 
     fn announce(&self, evaluates_validation: bool) {
+        if let Some(total) = larger_total(&self.read)
+            && self.pattern.is_literal()
+            && self.held_out.is_empty()
+        {
+            let (folder, count) = (&self.pattern.text, self.read.len());
+            tracing::warn!("{folder} has only {count} of the {total} files that their names count");
+        }
         let part = |title: &str, files: &[PathBuf]| {
             (!files.is_empty()).then(|| format!("{title} ({})", self.names(files)))
         };

@@ -32,8 +32,8 @@ impl Splits {
     /// `None` if the files are not divided into splits. Names that are known to be a data set's
     /// are believed; `test-results.txt` among a user's own texts is not.
     pub fn by_file_names(files: &[PathBuf], is_data_set: bool) -> Option<Self> {
-        if files.iter().any(|file| numbered_split(&name_of(file)) == Some("train")) {
-            let name = |file: &Path| numbered_split(&name_of(file)).map(String::from);
+        if files.iter().any(|file| matches!(numbered(&name_of(file)), Some(("train", _)))) {
+            let name = |file: &Path| numbered(&name_of(file)).map(|(split, _)| split.to_owned());
             let named = files.iter().map(|file| (name(file).unwrap_or_default(), file.clone()));
             return Some(Self::by_split_names(named.collect()));
         }
@@ -97,6 +97,12 @@ pub fn stray_held_out(files: &[PathBuf]) -> Option<&PathBuf> {
     (!labels.iter().all(is_held_out)).then_some(&files[first])
 }
 
+/// How many files the split has by their names, if that is more than `files`.
+pub fn larger_total(files: &[PathBuf]) -> Option<usize> {
+    let totals = files.iter().filter_map(|file| Some(numbered(&name_of(file))?.1));
+    totals.max().filter(|&total| total > files.len())
+}
+
 /// A folder's name counts before the file's, but not one that all the files share.
 fn labels(files: &[PathBuf]) -> Vec<Option<Label>> {
     let shared = common_folder(files).components().count();
@@ -129,12 +135,13 @@ fn keyword(word: &str) -> Option<Split> {
     }
 }
 
-/// The split in a name such as `train-00000-of-00004.parquet`.
-fn numbered_split(name: &str) -> Option<&str> {
+/// The split and its number of files, in a name such as `train-00000-of-00004.parquet`.
+fn numbered(name: &str) -> Option<(&str, usize)> {
     let (split, rest) = name.split_once('-')?;
     let (number, rest) = rest.split_once("-of-")?;
     let is_number = |it: &str| it.len() == 5 && it.bytes().all(|byte| byte.is_ascii_digit());
-    (is_number(number) && is_number(rest.get(..5)?)).then_some(split)
+    let total = rest.get(..5).filter(|total| is_number(number) && is_number(total))?;
+    Some((split, total.parse().ok()?))
 }
 
 /// Whether a training file and a held-out one differ only in their keywords and numbers.
