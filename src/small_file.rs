@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 
 const MAX_BYTES: u64 = 16 << 20;
 
-/// UTF-8 text, less any byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let name = path.display();
     let mut bytes = Vec::new();
@@ -19,7 +18,5 @@ pub fn read_text(path: &Path) -> Result<String> {
         bytes.len() as u64 <= MAX_BYTES,
         "{name} is over 16 MiB, too large for settings. Check that it is the right file"
     );
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("{name} is not UTF-8 text. Save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    coord_os::text::decode(&bytes).with_context(|| name.to_string())
 }

@@ -151,3 +151,18 @@ fn a_listing_of_format_version_1_names_the_jobs_files() {
     fs::remove_file(sandbox.path("shards/shard-00001.tfrecord")).unwrap();
     resume(&sandbox, "job", 2).refused(&["/moved/second.tfrecord is missing"]);
 }
+
+#[test]
+fn text_flags_need_one_file_to_apply_to_and_skipping_is_said_once() {
+    let sandbox = sandbox_with(&["a.txt"]);
+    launch(&sandbox, "a.txt --text_field body", "job", 1).refused(&["--text_field", "a.txt"]);
+    let row = serde_json::json!({ "body": String::from_utf8(sandbox.read("a.txt")).unwrap() });
+    sandbox.write("b.jsonl", format!("{row}\n{{\"body\n{row}\n"));
+    let ended = sandbox.coord(
+        "launch --arch bert_tiny --input_file b.jsonl --eval_file a.txt --text_field body \
+         --skip_bad_lines --output_dir job --num_train_steps 1 --train_batch_size 4 --threads 1",
+    );
+    let log = ended.succeeds().stderr;
+    assert_eq!(log.matches("skipped 1 bad line: b.jsonl: line 2").count(), 1, "{log}");
+    resume(&sandbox, "job", 2).succeeds();
+}

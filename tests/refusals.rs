@@ -37,7 +37,9 @@ fn a_hosts_file_that_is_missing_or_does_not_parse() {
     launch().refused(&["cannot read the hosts file hosts.txt", "--nodes"]);
     sandbox.write("hosts.txt", "# ours\n127.0.0.1 slots=four\n");
     launch().refused(&["hosts.txt:2", "\"four\"", "slots=4"]);
-    sandbox.write("hosts.txt", b"\xff\xfe1\x002\x007\x00");
+    sandbox.write("hosts.txt", b"\xff\xfe\n\0a\0 \0b\0");
+    launch().refused(&["hosts.txt:2", "\"b\""]);
+    sandbox.write("hosts.txt", b"1\x002\x007\x00");
     launch().refused(&["hosts.txt", "UTF-16"]);
 }
 

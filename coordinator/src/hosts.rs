@@ -63,15 +63,16 @@ pub fn read(path: &Path) -> Result<Vec<Host>> {
         bytes.len() as u64 <= MAX_FILE_BYTES,
         "{name} is over 4 MiB, too large for a hosts file"
     );
-    ensure!(!bytes.contains(&0), "{name} is not UTF-8 text; it may be UTF-16. Save it as UTF-8");
     // Bytes that are not UTF-8 do no harm in a comment, and are refused in a name.
-    parse(&String::from_utf8_lossy(&bytes), &name.to_string())
+    let text = coord_os::text::decode_lossy(&bytes);
+    ensure!(!text.contains('\0'), "{name} is not UTF-8 text; it may be UTF-16. Save it as UTF-8");
+    parse(&text, &name.to_string())
 }
 
 fn parse(text: &str, file: &str) -> Result<Vec<Host>> {
     let mut hosts: Vec<Host> = Vec::new();
     let mut places = HashMap::new();
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.replace("\r\n", "\n");
     for (index, line) in text.split(['\n', '\r']).enumerate() {
         let mut add_line = || {
             for host in parse_line(line.split('#').next().unwrap_or_default())? {
@@ -246,7 +247,7 @@ mod tests {
 
     #[test]
     fn reads_every_form() {
-        let text = "\u{feff}# cluster\r\nGPU1\r\n\tgpu2 slots = 4 # fast\ngpu3:4\rgpu4 gpus=2,0\n\n\
+        let text = "# cluster\r\nGPU1\r\n\tgpu2 slots = 4 # fast\ngpu3:4\rgpu4 gpus=2,0\n\n\
                     127.0.0.1 port=7071\n[::1] port=7071\n[fe80::2]:2\n::3\nr[1-2]n[09-10,7] port=9";
         let expected = [
             "gpu1:7070 All",

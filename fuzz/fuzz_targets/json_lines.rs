@@ -1,4 +1,4 @@
-//! Finding a field in JSON Lines.
+//! Finding a field in JSON Lines and JSON arrays.
 #![no_main]
 
 use coord_corpus::text::{InputFormat, TextOptions};

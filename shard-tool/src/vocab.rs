@@ -20,6 +20,7 @@ pub fn vocab(
     overwrite: bool,
 ) -> Result<usize> {
     require_text(texts)?;
+    texts.check_flags().or_refuse()?;
     let file = NewFile::begin(output_file, overwrite, &texts.paths)?;
     let vocabulary = train(texts, size, lower_case)?;
     let tokens = vocabulary.tokens().len();

@@ -59,7 +59,7 @@ fn settings(
 /// it is used, so that its shards still match.
 fn describe(preparation: &Preparation<'_>) -> Result<Value> {
     let Preparation { texts, tokenizer, settings, .. } = preparation;
-    let TextOptions { format, encoding, field, split_sentences } = &texts.options;
+    let TextOptions { format, encoding, field, split_sentences, skip_bad_lines } = &texts.options;
     let vocabulary = tokenizer.map(|tokenizer| xxh3_64(tokenizer.stored().0.as_bytes()));
     Ok(json!({
         "format_version": 1,
@@ -75,5 +75,6 @@ fn describe(preparation: &Preparation<'_>) -> Result<Value> {
         "--encoding": encoding,
         "--text_field": field,
         "--split_sentences": split_sentences.then_some(true),
+        "--skip_bad_lines": skip_bad_lines.then_some(true),
     }))
 }

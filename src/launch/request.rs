@@ -76,6 +76,9 @@ impl Request {
         let is_text = |inputs: &Inputs| matches!(inputs, Inputs::Text(_));
         if !is_text(&files.inputs) && !files.held_out.as_ref().is_some_and(is_text) {
             flags.text.given().for_each(|flag| notice(flag, "no raw text is read"));
+        } else if earlier.is_none() {
+            let texts = files.held_out.iter().chain([&files.inputs]).filter(|it| is_text(it));
+            flags.text.texts(texts.flat_map(Inputs::paths).cloned().collect()).check_flags()?;
         }
         if !flags.evaluates() && !flags.eval_file.is_empty() {
             notice("--eval_file", "evaluation is turned off");

@@ -46,6 +46,39 @@ fn json_lines_give_googles_records_however_they_are_saved() {
 }
 
 #[test]
+fn skipped_lines_are_reported_once_for_all_files() {
+    let folder = Folder::new();
+    let lines = json_lines(&folder, "text");
+    let (first, rest) = lines.split_once('\n').unwrap();
+    folder.write("a.jsonl", format!("{first}\n{{\"text\": \"cut\n"));
+    folder.write("b.jsonl", format!("junk\n{rest}"));
+    folder.expect("vocab a.jsonl b.jsonl --output_file v", 2, "a.jsonl: line 2: ");
+    assert_googles(&folder, "a.jsonl,b.jsonl --skip_bad_lines");
+    for command in ["vocab --output_file v", "split --shards 2 --output_dir out"] {
+        let said = folder.run(&format!("{command} a.jsonl b.jsonl --skip_bad_lines"), 2).stderr;
+        let said = String::from_utf8(said).unwrap();
+        assert!(said.contains("skipped 2 bad lines: a.jsonl: line 2; b.jsonl: line 1"), "{said}");
+        assert_eq!(said.matches("skipped").count(), 1);
+    }
+}
+
+#[test]
+fn a_flag_that_has_no_use_is_refused() {
+    let folder = Folder::new();
+    let message = "--text_field does not apply to text.txt, which is plain text";
+    folder.expect(&format!("{CREATE} --output_file ours --text_field a"), 2, message);
+    folder.expect("vocab text.txt --output_file ours --text_field a", 2, message);
+    let piped = folder.shell("$0 split - --shards 1 --output_dir out --text_field a < text.txt");
+    assert_eq!(piped.status.code(), Some(2));
+    folder.write("ids.bin", [5, 0].repeat(10));
+    folder.expect(
+        "split ids.bin --input_format uint16 --shards 1 --output_dir out",
+        2,
+        "token ids",
+    );
+}
+
+#[test]
 fn wikiextractors_nested_folders_give_googles_records() {
     let folder = Folder::new();
     for (number, text) in documents(&folder).iter().enumerate() {
@@ -102,7 +135,7 @@ fn a_large_text_splits_the_same_from_a_file_as_from_a_pipe() {
     let folder = Folder::new();
     // More than is looked through at once, so that the last line is met in a second round.
     let body = format!("{}\n\n", "中文 and text. ".repeat(50)).repeat(10_000);
-    for end in ["", "no line end", "last\n ", "crlf\r\n\r\nmore\r\n"] {
+    for end in ["", "no line end", "last\n ", "crlf\r\n\r\nmore\r\n", "a\n</s>\nb\n\nc"] {
         folder.write("large.txt", body.clone() + end);
         folder.ok("split text.txt large.txt text.txt --shards 7 --output_dir file --overwrite");
         let split = "$0 split text.txt - text.txt --shards 7 --output_dir pipe --overwrite";

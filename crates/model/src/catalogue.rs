@@ -59,8 +59,7 @@ impl Catalogue<'_> {
     /// Reads Hugging Face's `config.json`, or Google's `bert_config.json`, which has no
     /// `model_type`.
     pub fn parse(&self, text: &str) -> Result<ModelSpec> {
-        let parsed = serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text));
-        let parsed = parsed.context("the configuration is not JSON");
+        let parsed = serde_json::from_str(text).context("the configuration is not JSON");
         parsed.and_then(|config| self.complete(&config)).or_refuse()
     }
 

@@ -5,5 +5,6 @@
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;
 pub mod temporary;
+pub mod text;
 
 pub use system::{channel, files, folder, privacy, process, signals};

@@ -71,15 +71,15 @@ pub struct TokenizerInfo {
 
 impl TokenizerEntry {
     pub fn new(vocab_file: &Path, lower_case: bool) -> Result<Self> {
-        let text = fs::read_to_string(vocab_file)
+        let text = coord_os::text::read(vocab_file)
             .with_context(|| format!("cannot read {}", vocab_file.display()))?;
         Ok(Self::of_text(&text, lower_case))
     }
 
     /// The entry for a vocabulary with these contents.
     pub fn of_text(text: &str, lower_case: bool) -> Self {
-        // A vocabulary that an editor saved with a BOM or CRLF is still the same vocabulary.
-        let plain = text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n");
+        // A vocabulary that an editor saved with CRLF is still the same vocabulary.
+        let plain = text.trim_end().replace("\r\n", "\n");
         let vocab_checksum = xxh3_64(plain.as_bytes());
         Self { kind: TokenizerKind::WordPiece, vocab_checksum, lower_case, strip_accents: None }
     }
@@ -117,17 +117,16 @@ impl Manifest {
     pub fn load(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(MANIFEST_FILE);
         match fs::read(&path) {
-            Ok(json) => Self::parse(&json),
+            Ok(json) => Self::parse(&coord_os::text::decode_lossy(&json)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error.into()),
         }
         .with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn parse(json: &[u8]) -> Result<Option<Self>> {
+    fn parse(json: &str) -> Result<Option<Self>> {
         const DAMAGED: &str = "the manifest is damaged; restore it, or delete it to do without";
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let version = match serde_json::from_slice::<Header>(json) {
+        let version = match serde_json::from_str::<Header>(json) {
             Ok(header) if header.format == FORMAT => header.version,
             Err(error) if !error.is_data() => bail!("{DAMAGED} ({error})"),
             _ => return Ok(None),
@@ -136,7 +135,7 @@ impl Manifest {
             version <= VERSION,
             "it has format version {version}, and this program reads up to {VERSION}; upgrade it"
         );
-        let manifest: Self = serde_json::from_slice(json).context(DAMAGED)?;
+        let manifest: Self = serde_json::from_str(json).context(DAMAGED)?;
         ensure!(manifest.shards.values().all(ShardIndex::is_consistent), DAMAGED);
         Ok(Some(manifest))
     }

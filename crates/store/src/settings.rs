@@ -25,7 +25,7 @@ impl Settings {
             let named = std::env::var_os(named_by).filter(|it| !it.is_empty()).map(PathBuf::from);
             let path = named.or_else(|| Some(std::env::home_dir()?.join(".aws").join(usual)));
             let bytes = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-            String::from_utf8_lossy(&bytes).into_owned()
+            coord_os::text::decode_lossy(&bytes)
         });
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
@@ -81,7 +81,7 @@ fn section(text: &str, kind: &str, name: &str) -> Option<Section> {
     let (mut found, mut is_inside) = (None, false);
     // A key with no value, and how far it is indented.
     let mut parent: Option<(String, usize)> = None;
-    for line in text.trim_start_matches('\u{feff}').lines() {
+    for line in text.lines() {
         let (indent, line) = (line.len() - line.trim_start().len(), line.trim());
         if let Some((heading, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             let heading = heading.trim();
@@ -121,7 +121,7 @@ pub mod tests {
 
     #[test]
     fn a_profile_is_found_under_either_heading_and_either_variable() {
-        let text = "\u{feff}[default]\r\nregion=a\r\n[profile lab] # ours\n#region = b\nRegion = c\n[other]\nregion=d";
+        let text = "[default]\r\nregion=a\r\n[profile lab] # ours\n#region = b\nRegion = c\n[other]\nregion=d";
         for (variables, region) in [
             ("AWS_PROFILE=", "a"),
             ("AWS_DEFAULT_PROFILE=lab", "c"),

@@ -38,6 +38,7 @@ pub fn create(creation: Creation) -> Result<usize> {
     settings.check().or_refuse()?;
     texts.paths = without_vocabulary(texts.paths, Some(&vocab_file));
     require_text(&texts)?;
+    texts.check_flags().or_refuse()?;
     let tokenizer = Tokenizer::load(&vocab_file, lower_case).or_refuse()?;
     let source = Source::new(&texts, &tokenizer, &settings)?;
     match destination {

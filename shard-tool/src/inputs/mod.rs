@@ -56,13 +56,12 @@ pub(crate) fn open_records(path: &Path) -> Result<Reader> {
 
 /// Refuses what cannot be read as text.
 pub(crate) fn require_text(texts: &Texts) -> Result<()> {
-    texts.options.check().or_refuse()?;
     for path in &texts.paths {
         if is_shard(path).or_refuse()? {
             refuse!("{} is a TFRecord file, and text is expected here", path.display());
         }
     }
-    Ok(())
+    texts.check().or_refuse()
 }
 
 /// Replaces standard input and pipes with copies in `scratch`, which can be read again.

@@ -7,7 +7,7 @@ mod text;
 use std::path::Path;
 
 use anyhow::Result;
-use coord_corpus::text::Texts;
+use coord_corpus::text::{TextOptions, Texts};
 use coord_job::{OrRefuse, refuse};
 
 use crate::inputs::{is_shard, require_text};
@@ -27,6 +27,9 @@ pub fn split(inputs: &Texts, shards: usize, output_dir: &Path, overwrite: bool) 
     let kind = if records.is_some() { Kind::Records } else { Kind::Text };
     if kind == Kind::Text {
         require_text(inputs)?;
+        inputs.check_flags().or_refuse()?;
+    } else if inputs.options != TextOptions::default() {
+        refuse!("the flags for raw text do not apply to TFRecord files; leave them out");
     }
     let folder = NewFolder::begin(output_dir, kind, overwrite, &inputs.paths)?;
     folder.clear()?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::Progress;
-use coord_corpus::text::{FlatText, Run, Text, Texts, for_each_separator};
+use coord_corpus::text::{FlatText, Run, Texts, for_each_separator};
 use coord_job::{OrRefuse, refuse};
 use coord_os::files::FileExt;
 use rayon::prelude::*;
@@ -82,10 +82,10 @@ impl<'a> Whole<'a> {
     }
 
     fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
-        let file = Text::open(path, &texts.options).or_refuse()?;
+        let file = texts.open(path).or_refuse()?;
         let (mut file, mut reported) = (FlatText::new(file, texts.options.split_sentences), 0);
-        // The first chunk shows whether the file is plain text. `--encoding` may apply only later.
-        let mut may_be_plain = texts.options.encoding.is_none();
+        // The first chunk shows whether the file is plain text.
+        let mut may_be_plain = !texts.options.skip_bad_lines;
         while let Some(chunk) = file.read().or_refuse()? {
             if std::mem::take(&mut may_be_plain)
                 && chunk.stored_at == Some(0)

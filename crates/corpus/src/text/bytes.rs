@@ -6,17 +6,18 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 use super::{CHUNK_BYTES, STANDARD_INPUT, is_stream};
 
 const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
+const START_BYTES: u64 = 64 << 10;
 
 pub struct Bytes {
     input: Box<dyn Read>,
     compression: Option<&'static str>,
     is_stream: bool,
-    is_parquet: bool,
+    start: Vec<u8>,
     stored_bytes: Rc<Cell<u64>>,
 }
 
@@ -33,6 +34,13 @@ impl Bytes {
         if path == STANDARD_INPUT {
             return Self::of_stream(Box::new(io::stdin()));
         }
+        if !path.exists()
+            && let Ok(target) = path.read_link()
+        {
+            let is_annexed = target.components().any(|part| part.as_os_str() == "annex");
+            let step = if is_annexed { "run `git annex get`" } else { "download it again" };
+            bail!("it is a link to {}, which is not there; {step}", target.display());
+        }
         Ok(Self { is_stream: is_stream(path), ..Self::of_stream(Box::new(File::open(path)?))? })
     }
 
@@ -42,8 +50,8 @@ impl Bytes {
         let stored_bytes = Rc::new(Cell::new(0));
         let whole = Box::new(Cursor::new(start.clone()).chain(input));
         let counted = |whole| Counted(whole, stored_bytes.clone());
-        let (compression, input): (_, Box<dyn Read>) = match start[..] {
-            [0x1f, 0x8b, ..] => {
+        let (compression, mut input): (_, Box<dyn Read>) = match start[..] {
+            [0x1f, 0x8b, 8, ..] => {
                 (Some("gzip"), Box::new(flate2::read::MultiGzDecoder::new(counted(whole))))
             }
             // The second is a skippable frame, with which `pzstd` starts.
@@ -60,13 +68,16 @@ impl Bytes {
             }
             _ => (None, whole),
         };
-        // Text may start with these letters too, but not with a control character after them.
-        let is_parquet = matches!(start[..], [b'P', b'A', b'R', b'1', 0x15 | 0x19, ..]);
-        Ok(Self { input, compression, is_stream: true, is_parquet, stored_bytes })
+        let mut start = Vec::new();
+        let read = input.by_ref().take(START_BYTES).read_to_end(&mut start);
+        read.map_err(|error| explain(error, compression))?;
+        let input = Box::new(Cursor::new(start.clone()).chain(input));
+        Ok(Self { input, compression, is_stream: true, start, stored_bytes })
     }
 
-    pub fn is_parquet(&self) -> bool {
-        self.is_parquet
+    /// The first bytes, unpacked. Reading gives them too.
+    pub fn start(&self) -> &[u8] {
+        &self.start
     }
 
     pub fn is_plain_file(&self) -> bool {
@@ -81,13 +92,30 @@ impl Bytes {
     pub fn read_into(&mut self, output: &mut Vec<u8>) -> Result<bool> {
         output.reserve(CHUNK_BYTES);
         let count = (&mut self.input).take(CHUNK_BYTES as u64).read_to_end(output);
-        let count = count.with_context(|| match self.compression {
-            Some(name) => format!("cannot unpack the {name} data; if it is damaged, copy it again"),
-            None => "cannot read on".into(),
-        })?;
+        Ok(self.note(count)? > 0)
+    }
+
+    fn note(&self, count: io::Result<usize>) -> io::Result<usize> {
+        let count = count.map_err(|error| explain(error, self.compression))?;
         if self.compression.is_none() {
             self.stored_bytes.update(|total| total + count as u64);
         }
-        Ok(count > 0)
+        Ok(count)
     }
+}
+
+impl Read for Bytes {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(buffer);
+        self.note(count)
+    }
+}
+
+fn explain(error: io::Error, compression: Option<&str>) -> io::Error {
+    let Some(name) = compression.filter(|_| error.kind() != io::ErrorKind::Interrupted) else {
+        return error;
+    };
+    io::Error::other(format!(
+        "cannot unpack the {name} data ({error}); if it is damaged, copy it again"
+    ))
 }

@@ -1,11 +1,13 @@
-//! Bytes to runs of whole lines of UTF-8, each ending in `\n` alone.
+//! Runs of whole lines, each ending in `\n` alone.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::ops::Range;
+
+use anyhow::{Result, anyhow};
 use memchr::{memchr, memchr_iter, memrchr, memrchr2};
 
-use super::bytes::Bytes;
-use super::encoding::Decoding;
-use super::{CHUNK_BYTES, MAX_LINE_BYTES};
+use super::bad_lines::{BadLines, Place};
+use super::decoded::Decoded;
+use super::{CHUNK_BYTES, MAX_LINE_BYTES, strip};
 
 /// Whole lines, perhaps none, each ending in `\n`.
 pub struct Run<'a> {
@@ -15,131 +17,131 @@ pub struct Run<'a> {
 }
 
 pub struct Lines {
-    bytes: Bytes,
-    decoding: Decoding,
-    /// Decoded, and handed out up to `used`.
-    buffer: Vec<u8>,
-    used: usize,
-    /// Where `buffer[used]` lies in a plain UTF-8 file.
-    offset: u64,
-    /// Whether what was handed out so far is what the file holds.
-    is_stored: bool,
-    lines_read: usize,
-    at_end: bool,
-    /// Old Macs end lines with CR. In other files a CR is dropped, as TensorFlow drops it.
-    cr_ends_lines: bool,
+    pub input: Decoded,
+    /// Where the next line lies in the file, while all before it were handed out as stored.
+    offset: Option<u64>,
+    lines_read: u64,
 }
 
 impl Lines {
-    pub fn new(mut bytes: Bytes, encoding: Option<&str>) -> Result<Self> {
-        let mut buffer = Vec::new();
-        bytes.read_into(&mut buffer)?;
-        refuse_archives(&buffer)?;
-        let (mut decoding, mark) = Decoding::choose(&buffer, encoding)?;
-        buffer.drain(..mark);
-        let at_end = buffer.is_empty();
-        decoding.decode(&mut buffer, 0);
-        ensure!(
-            memchr_iter(0, &buffer).count() <= 1 + buffer.len() / 10,
-            "the file is binary, not text"
-        );
-        let after_text = |&place: &usize| place > 0 && buffer[place - 1] != b'\r';
-        let cr_ends_lines = memchr_iter(b'\r', &buffer).filter(after_text).count()
-            > 2 * memchr_iter(b'\n', &buffer).count();
-        Ok(Self {
-            bytes,
-            decoding,
-            buffer,
-            used: 0,
-            offset: mark as u64,
-            is_stored: true,
-            lines_read: 0,
-            at_end,
-            cr_ends_lines,
-        })
-    }
-
-    /// The first `wanted` bytes or more, if the file has them, until something is read.
-    pub fn look_ahead(&mut self, wanted: usize) -> Result<&[u8]> {
-        while self.buffer.len() < wanted && !self.at_end {
-            self.read_more()?;
-        }
-        Ok(&self.buffer)
-    }
-
-    pub fn bytes_read(&self) -> u64 {
-        self.bytes.stored_bytes()
+    pub fn new(input: Decoded) -> Self {
+        let is_stored = input.bytes.is_plain_file() && input.decoder.is_utf8();
+        Self { offset: is_stored.then_some(input.mark as u64), input, lines_read: 0 }
     }
 
     /// The next lines, after the last `again` bytes of those before.
-    pub fn read(&mut self, again: usize) -> Result<Option<Run<'_>>> {
-        let end = self.fill(again).with_context(|| format!("line {}", self.lines_read + 1))?;
-        if end == self.used {
-            return Ok(None);
+    pub fn read(&mut self, again: usize, bad: &mut BadLines) -> Result<Option<Run<'_>>> {
+        let Some(mut range) = self.next_lines(again, bad)? else { return Ok(None) };
+        let (first, fresh) = (self.lines_read + 1, range.start + again..range.end);
+        self.lines_read += memchr_iter(b'\n', &self.input.buffer[fresh.clone()]).count() as u64;
+        if bad.are_skipped() {
+            range.start += self.drop_bad_lines(range.clone(), again, first, bad)?;
         }
-        let (mut start, offset) = (self.used - again, self.offset.saturating_sub(again as u64));
-        self.offset += (end - self.used) as u64;
-        if memchr(b'\r', &self.buffer[self.used..end]).is_some() {
-            start += make_endings_plain(&mut self.buffer[start..end], self.cr_ends_lines);
-            self.is_stored = false;
-        }
-        self.used = end;
-        if !self.buffer[start + again..end].ends_with(b"\n") {
-            self.buffer.push(b'\n');
-            (self.used, self.is_stored) = (end + 1, false);
-        }
-        let lines = &self.buffer[start..self.used];
-        let lines_in = |end| memchr_iter(b'\n', &lines[again..end]).count();
-        let text = simdutf8::compat::from_utf8(lines).map_err(|error| {
-            let line = self.lines_read + lines_in(error.valid_up_to());
-            anyhow!("line {}: {}", line + 1, self.decoding.explain(lines))
+        let lines = &self.input.buffer[range];
+        let text = simdutf8::basic::from_utf8(lines).or_else(|_| {
+            for (line, number) in lines[again..].split(|&byte| byte == b'\n').zip(first..) {
+                bad.judge(Place::Line(number), self.input.check(line).map(drop))?;
+            }
+            self.input.check(lines)
         })?;
-        self.lines_read += lines_in(lines.len());
-        let is_stored = self.bytes.is_plain_file() && !matches!(self.decoding, Decoding::From(_));
-        Ok(Some(Run { text, stored_at: (is_stored && self.is_stored).then_some(offset) }))
+        let stored_at = self.offset.map(|offset| offset - again as u64);
+        self.offset = self.offset.map(|offset| offset + fresh.len() as u64);
+        Ok(Some(Run { text, stored_at }))
     }
 
-    /// Visits the lines of the next chunk, and returns false at the end. Errors gain their line.
-    pub fn for_each(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<bool> {
-        let first = self.lines_read + 1;
-        let Some(run) = self.read(0)? else { return Ok(false) };
-        for (line, number) in run.text.lines().zip(first..) {
-            visit(line).with_context(|| format!("line {number}"))?;
+    /// Visits those of the next lines that are not blank, and returns false at the end.
+    pub fn for_each(
+        &mut self,
+        bad: &mut BadLines,
+        mut visit: impl FnMut(&str) -> Result<()>,
+    ) -> Result<bool> {
+        let Some(range) = self.next_lines(0, bad)? else { return Ok(false) };
+        let (lines, mut start) = (&self.input.buffer[range], 0);
+        for end in memchr_iter(b'\n', lines) {
+            self.lines_read += 1;
+            match self.input.check(&lines[std::mem::replace(&mut start, end + 1)..end]) {
+                Ok(line) if strip(line).is_empty() => {}
+                line => bad.judge(Place::Line(self.lines_read), line.and_then(&mut visit))?,
+            }
         }
         Ok(true)
     }
 
+    /// Where the buffer holds the next lines, with plain endings.
+    fn next_lines(&mut self, again: usize, bad: &mut BadLines) -> Result<Option<Range<usize>>> {
+        let mut end = self.fill(again, bad)?;
+        let Decoded { buffer, used, cr_ends_lines, .. } = &mut self.input;
+        if end == *used {
+            return Ok(None);
+        }
+        let mut start = *used - again;
+        if memchr(b'\r', &buffer[*used..end]).is_some() {
+            start += make_endings_plain(&mut buffer[start..end], *cr_ends_lines);
+            self.offset = None;
+        }
+        if !buffer[start + again..end].ends_with(b"\n") {
+            buffer.push(b'\n');
+            (end, self.offset) = (end + 1, None);
+        }
+        *used = end;
+        Ok(Some(start..end))
+    }
+
+    /// Leaves the good lines at the end of `range`, and returns how much shorter they are.
+    fn drop_bad_lines(
+        &mut self,
+        range: Range<usize>,
+        again: usize,
+        first: u64,
+        bad: &mut BadLines,
+    ) -> Result<usize> {
+        let (earlier, fresh) = self.input.buffer[range.clone()].split_at(again);
+        let mut kept = earlier.to_vec();
+        for (line, number) in fresh.split_inclusive(|&byte| byte == b'\n').zip(first..) {
+            let text = self.input.check(line);
+            kept.extend_from_slice(if text.is_ok() { line } else { &[] });
+            if !text.as_ref().is_ok_and(|text| strip(text).is_empty()) {
+                bad.judge(Place::Line(number), text.map(drop))?;
+            }
+        }
+        self.input.buffer[range.end - kept.len()..range.end].copy_from_slice(&kept);
+        self.offset = self.offset.filter(|_| kept.len() == range.len());
+        Ok(range.len() - kept.len())
+    }
+
     /// Reads until the buffer holds a whole line, and returns where a chunk's last one ends.
-    fn fill(&mut self, again: usize) -> Result<usize> {
+    fn fill(&mut self, again: usize, bad: &mut BadLines) -> Result<usize> {
         let mut searched = 0;
         loop {
-            let from = self.used + searched;
-            let to = self.buffer.len().min(from + CHUNK_BYTES + CHUNK_BYTES / 4);
-            if let Some(end) = end_of_last_line(&self.buffer[from..to], self.cr_ends_lines) {
-                return Ok(from + end);
+            let rest = self.input.rest();
+            let to = rest.len().min(searched + CHUNK_BYTES + CHUNK_BYTES / 4);
+            if let Some(end) = end_of_last_line(&rest[searched..to], self.input.cr_ends_lines) {
+                return Ok(self.input.used + searched + end);
             }
-            searched = (to - self.used).saturating_sub(1);
-            ensure!(
-                searched < MAX_LINE_BYTES,
-                "the line is longer than {} MiB; break it up, as with `fold -s -w 10000`",
-                MAX_LINE_BYTES >> 20
-            );
-            if to == self.buffer.len() {
-                if self.at_end {
-                    return Ok(to);
-                }
-                self.buffer.drain(..self.used - again);
-                self.used = again;
-                self.read_more()?;
+            searched = to.saturating_sub(1);
+            if searched >= MAX_LINE_BYTES {
+                self.lines_read += 1;
+                let size = MAX_LINE_BYTES >> 20;
+                let error = anyhow!("the line is longer than {size} MiB; break its text up");
+                bad.judge(Place::Line(self.lines_read), Err(error))?;
+                self.drop_line(again)?;
+                (searched, self.offset) = (0, None);
+            } else if to == rest.len() && !self.input.read_more(again)? {
+                return Ok(self.input.buffer.len());
             }
         }
     }
 
-    fn read_more(&mut self) -> Result<()> {
-        let start = self.buffer.len();
-        self.at_end = !self.bytes.read_into(&mut self.buffer)?;
-        self.decoding.decode(&mut self.buffer, start);
-        Ok(())
+    fn drop_line(&mut self, again: usize) -> Result<()> {
+        let input = &mut self.input;
+        loop {
+            let end = memchr(if input.cr_ends_lines { b'\r' } else { b'\n' }, input.rest());
+            let length = end.map_or(input.rest().len(), |end| end + 1);
+            input.buffer.drain(input.used..input.used + length);
+            if end.is_some() || !input.read_more(again)? {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -152,7 +154,8 @@ fn end_of_last_line(bytes: &[u8], cr_ends_lines: bool) -> Option<usize> {
     place.map(|place| place + 1)
 }
 
-/// Leaves the lines at the end of `lines`, without CRs, and returns where they start.
+/// Leaves the lines at the end of `lines`, and returns where they start. A CR that ends no line is
+/// dropped, as TensorFlow drops it.
 fn make_endings_plain(lines: &mut [u8], cr_ends_lines: bool) -> usize {
     let (mut end, mut start) = (lines.len(), lines.len());
     while let Some(place) = memrchr(b'\r', &lines[..end]) {
@@ -167,19 +170,4 @@ fn make_endings_plain(lines: &mut [u8], cr_ends_lines: bool) -> usize {
     }
     lines.copy_within(..end, start - end);
     start - end
-}
-
-fn refuse_archives(start: &[u8]) -> Result<()> {
-    let kind = match start {
-        [b'P', b'K', 3, 4, ..] => "a zip archive",
-        [b'7', b'z', 0xbc, 0xaf, ..] => "a 7z archive",
-        [0x04, 0x22, 0x4d, 0x18, ..] => "compressed with lz4",
-        [0x1f, 0x8b, ..] => "compressed twice",
-        [b'P', b'A', b'R', b'1', 0x15, ..] => "compressed Parquet",
-        _ if matches!(start.get(257..263), Some(b"ustar\0" | b"ustar ")) && start.contains(&0) => {
-            "a tar archive"
-        }
-        _ => return Ok(()),
-    };
-    bail!("the file is {kind}; unpack it first")
 }

@@ -1,18 +1,29 @@
 //! The one place where files become documents.
 //!
-//! Bytes are unpacked (`bytes`), decoded (`encoding`) and cut at line ends (`lines`). Documents are
-//! then taken out of their format (`plain`, `json_lines`, `wiki`, `parquet`), untouched.
+//! Bytes are unpacked (`bytes`), and their format is told (`format`, `foreign`). Text is decoded
+//! (`decoded`). A reader for each format then takes the documents out, untouched.
 
+mod arrow;
+mod bad_lines;
 mod bytes;
+mod columns;
+mod decoded;
+mod dialect;
 mod documents;
-mod encoding;
+mod flags;
 mod flat;
-mod json_lines;
+mod foreign;
+mod format;
+mod json;
+mod json_row;
 mod lines;
+mod megatron;
 mod parallel;
 mod parquet;
 mod plain;
 mod running;
+mod table;
+mod tokens;
 mod wiki;
 
 use std::collections::BTreeMap;
@@ -22,49 +33,45 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
-use self::parquet::Column;
+use self::parquet::Parquet;
+use arrow::Arrow;
+use bad_lines::BadLines;
 use bytes::Bytes;
 use documents::Documents;
 pub use documents::{Chunk, Contents, Part};
 pub use flat::FlatText;
+use format::Input;
+pub use format::InputFormat;
 use lines::Lines;
 pub use lines::Run;
+use megatron::Megatron;
 pub(crate) use parallel::map_chunks;
 use plain::Plain;
 pub use plain::{Separator, for_each_separator};
-use wiki::Articles;
+use table::Table;
+use tokens::{IdType, Tokens};
+use wiki::{Articles, Wiki};
 
 /// The path that stands for standard input.
 pub const STANDARD_INPUT: &str = "-";
 const CHUNK_BYTES: usize = 256 << 10;
 const MAX_LINE_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InputFormat {
-    Text,
-    JsonLines,
-    Parquet,
-    WikiExtractor,
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TextOptions {
-    /// Without it, each file's start decides.
+    /// Without it, each file's start and name decide.
     pub format: Option<InputFormat>,
-    /// The encoding of files that are neither UTF-8 nor UTF-16.
+    /// The encoding of files that have no byte-order mark; UTF-8 without it.
     pub encoding: Option<String>,
-    /// Where JSON Lines and Parquet hold the text; `text` without it.
+    /// Where rows hold their documents; `text`, or else `input_ids`, without it.
     pub field: Option<String>,
     pub split_sentences: bool,
+    pub skip_bad_lines: bool,
 }
 
 impl TextOptions {
-    pub fn check(&self) -> Result<()> {
-        self.encoding.as_deref().map(encoding::by_name).transpose().map(|_| ())
-    }
-
     fn field(&self) -> &str {
-        self.field.as_deref().unwrap_or("text")
+        self.field.as_deref().unwrap_or(columns::TEXT_FIELD)
     }
 }
 
@@ -113,21 +120,33 @@ pub fn strip(line: &str) -> &str {
 /// One file's documents.
 pub struct Text {
     name: String,
+    format: InputFormat,
     source: Source,
-    extracted: Documents,
+    bad_lines: BadLines,
+    /// Whether no other file is read after it.
+    is_last: bool,
 }
 
 enum Source {
-    Plain(Plain),
-    JsonLines(Lines, String),
-    Wiki(Lines, Articles),
-    Parquet(Box<Column>),
+    Plain(Box<Plain>),
+    Other(Box<dyn Extract>, Documents),
+}
+
+/// A format whose documents must be copied out of it.
+trait Extract {
+    /// Adds about a chunk's worth, and returns false if there was no more.
+    fn extract(&mut self, documents: &mut Documents, bad: &mut BadLines) -> Result<bool>;
+
+    fn bytes_read(&self) -> u64;
+}
+
+fn open_bytes(path: &Path) -> Result<Bytes> {
+    Bytes::open(path).with_context(|| format!("cannot read {}", name_of(path)))
 }
 
 impl Text {
     pub fn open(path: &Path, options: &TextOptions) -> Result<Self> {
-        let bytes = Bytes::open(path).with_context(|| format!("cannot read {}", name_of(path)))?;
-        Self::of_bytes(bytes, path, options)
+        Self::of_bytes(open_bytes(path)?, path, options)
     }
 
     /// Reads `input` as if it were a pipe called `path`.
@@ -137,8 +156,11 @@ impl Text {
 
     fn of_bytes(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<Self> {
         let name = name_of(path);
-        let source = Source::new(bytes, path, options).with_context(|| name.clone())?;
-        Ok(Self { name, source, extracted: Documents::default() })
+        let (format, input) =
+            format::identify(bytes, path, options).with_context(|| name.clone())?;
+        let source = Source::new(format, input, path, options).with_context(|| name.clone())?;
+        let bad_lines = BadLines::new(options.skip_bad_lines);
+        Ok(Self { name, format, source, bad_lines, is_last: true })
     }
 
     /// What messages call the file.
@@ -148,78 +170,79 @@ impl Text {
 
     /// The end of a plain text or token file may leave its last document open.
     pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
-        self.source.read(&mut self.extracted).with_context(|| self.name.clone())
+        let chunk = self.source.read(&mut self.bad_lines).with_context(|| self.name.clone())?;
+        if chunk.is_none() {
+            self.bad_lines.finish(&self.name).with_context(|| self.name.clone())?;
+            if self.is_last {
+                bad_lines::report();
+            }
+        }
+        Ok(chunk)
     }
 
     /// How much of the stored file has been read.
     pub fn bytes_read(&self) -> u64 {
         match &self.source {
-            Source::Plain(plain) => plain.lines.bytes_read(),
-            Source::JsonLines(lines, _) | Source::Wiki(lines, _) => lines.bytes_read(),
-            Source::Parquet(column) => column.bytes_read(),
+            Source::Plain(plain) => plain.lines.input.bytes.stored_bytes(),
+            Source::Other(reader, _) => reader.bytes_read(),
         }
     }
 }
 
 impl Source {
-    fn new(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<Self> {
-        if bytes.is_parquet() || options.format == Some(InputFormat::Parquet) {
-            ensure!(
-                bytes.is_plain_file(),
-                "Parquet is read from its end, so it cannot be piped or compressed as a whole; name the plain file"
-            );
-            return Ok(Self::Parquet(Box::new(Column::open(path, options.field())?)));
-        }
-        let mut lines = Lines::new(bytes, options.encoding.as_deref()).context("line 1")?;
-        Ok(match options.format.unwrap_or(format_of(path, lines.look_ahead(1)?)) {
-            InputFormat::JsonLines => Self::JsonLines(lines, options.field().into()),
-            InputFormat::WikiExtractor => Self::Wiki(lines, Articles::default()),
-            _ => Self::Plain(Plain::new(lines)?),
-        })
-    }
-
-    fn read<'a>(&'a mut self, extracted: &'a mut Documents) -> Result<Option<Chunk<'a>>> {
-        extracted.clear();
-        let more = match self {
-            Self::Plain(plain) => return plain.read(),
-            Self::JsonLines(lines, field) => {
-                lines.for_each(|line| json_lines::extract(line, field, extracted))?
-            }
-            Self::Wiki(lines, articles) => {
-                lines.for_each(|line| articles.extract(line, extracted))?
-            }
-            Self::Parquet(column) => column.extract(extracted)?,
+    fn new(format: InputFormat, input: Input, path: &Path, options: &TextOptions) -> Result<Self> {
+        use InputFormat as Format;
+        let field = options.field.as_deref();
+        let reader: Box<dyn Extract> = match input {
+            Input::Text(input) => match format {
+                Format::Json | Format::JsonLines => json::open(input, field),
+                Format::Csv | Format::Tsv if !input.rest().trim_ascii().is_empty() => {
+                    let delimiter = if format == Format::Csv { b',' } else { b'\t' };
+                    Box::new(Table::open(input, options.field(), delimiter)?)
+                }
+                Format::WikiExtractor => {
+                    Box::new(Wiki { lines: Lines::new(input), articles: Articles::default() })
+                }
+                _ => return Ok(Self::Plain(Box::new(Plain::new(Lines::new(input))?))),
+            },
+            Input::Binary(bytes) => match format {
+                Format::Parquet => {
+                    ensure!(
+                        bytes.is_plain_file(),
+                        "Parquet is read from its end, so it cannot be piped or compressed as a whole; name the plain file"
+                    );
+                    Box::new(Parquet::open(path, field)?)
+                }
+                Format::Arrow => Box::new(Arrow::open(bytes, path, field)?),
+                Format::Megatron => Box::new(Megatron::open(path)?),
+                Format::Llmc => Box::new(Tokens::llmc(bytes)?),
+                Format::Uint16 => Box::new(Tokens::headerless(bytes, IdType::U16)?),
+                _ => Box::new(Tokens::headerless(bytes, IdType::U32)?),
+            },
         };
-        Ok(more.then(|| extracted.chunk()))
+        Ok(Self::Other(reader, Documents::default()))
     }
-}
 
-fn format_of(path: &Path, start: &[u8]) -> InputFormat {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let is_named_json = name.split('.').skip(1).any(|end| ["jsonl", "ndjson"].contains(&end));
-    let marks: Vec<u8> =
-        start.iter().copied().filter(|b| !b.is_ascii_whitespace()).take(8).collect();
-    if marks.starts_with(b"<docid=") {
-        InputFormat::WikiExtractor
-    } else if marks.starts_with(b"{\"")
-        || marks.starts_with(b"[{\"")
-        || is_named_json && !name.ends_with(".txt")
-        || name.ends_with(".json")
-    {
-        InputFormat::JsonLines
-    } else {
-        InputFormat::Text
+    fn read(&mut self, bad: &mut BadLines) -> Result<Option<Chunk<'_>>> {
+        match self {
+            Self::Plain(plain) => plain.read(bad),
+            Self::Other(reader, documents) => {
+                documents.clear();
+                Ok(reader.extract(documents, bad)?.then(|| documents.chunk()))
+            }
+        }
     }
 }
 
 /// A small file's text, with plain line endings.
 pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
-    let name = || name_of(path);
-    let bytes = Bytes::open(path).with_context(|| format!("cannot read {}", name()))?;
-    let (mut lines, mut whole) = (Lines::new(bytes, None).with_context(name)?, String::new());
-    while let Some(run) = lines.read(0).with_context(name)? {
-        whole += run.text;
-        ensure!(whole.len() <= max_bytes, "{} is over {} MiB", path.display(), max_bytes >> 20);
-    }
-    Ok(whole)
+    let (name, mut bytes) = (name_of(path), Vec::new());
+    let read = open_bytes(path)?.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
+    read.with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() <= max_bytes, "{name} is over {} MiB", max_bytes >> 20);
+    foreign::refuse_by_magic(&bytes)
+        .and_then(|()| foreign::refuse_placeholder(&bytes))
+        .context(name.clone())?;
+    let text = coord_os::text::decode(&bytes).context(name)?;
+    Ok(text.replace('\r', if decoded::cr_ends_lines(text.as_bytes()) { "\n" } else { "" }))
 }

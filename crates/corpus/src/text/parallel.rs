@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{FlatText, Text, Texts};
+use super::{FlatText, Texts};
 use crate::Progress;
 
 const BATCH_BYTES_PER_THREAD: usize = 1 << 20;
@@ -51,7 +51,7 @@ impl Chunks<'_> {
             if is_first && let Some(path) = self.texts.paths.get(self.next_file) {
                 let options = &self.texts.options;
                 self.open =
-                    Some((FlatText::new(Text::open(path, options)?, options.split_sentences), 0));
+                    Some((FlatText::new(self.texts.open(path)?, options.split_sentences), 0));
                 self.next_file += 1;
             }
             let Some((file, reported)) = &mut self.open else { break };

@@ -1,110 +1,121 @@
-//! Parquet: each row is a document, held in a column of strings or of lists of strings.
+//! Parquet: each row is a document, held in one column.
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use parquet::basic::Type;
-use parquet::column::reader::{ColumnReaderImpl, get_typed_column_reader};
-use parquet::data_type::ByteArrayType;
+use anyhow::{Result, ensure};
+use parquet::basic::{Compression, Type};
+use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
+use parquet::data_type::{ByteArray, DataType};
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::schema::types::SchemaDescriptor;
 
-use super::documents::Documents;
-use super::{CHUNK_BYTES, MAX_LINE_BYTES};
+use super::Extract;
+use super::bad_lines::{BadLines, Place};
+use super::columns::{Leaf, choose, guarded, push_strings};
+use super::documents::{Documents, IdRow};
 
-const DAMAGED: &str =
-    "the Parquet file is damaged, or uses a codec other than Snappy, gzip, zstd and LZ4";
+const FORMAT: &str = "Parquet";
 
-pub struct Column {
+pub struct Parquet {
     file: SerializedFileReader<File>,
     file_bytes: u64,
-    index: usize,
+    /// The documents' column, and perhaps that of their attention mask.
+    columns: Vec<usize>,
+    readers: Vec<ColumnReader>,
     next_group: usize,
-    reader: Option<ColumnReaderImpl<ByteArrayType>>,
     rows_read: u64,
+    strings: Vec<ByteArray>,
+    ids: IdRow,
 }
 
-/// The library panics on some damaged files.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!(DAMAGED)))
-}
-
-impl Column {
-    pub fn open(path: &Path, field: &str) -> Result<Self> {
+impl Parquet {
+    pub fn open(path: &Path, field: Option<&str>) -> Result<Self> {
         let file = File::open(path)?;
         let file_bytes = file.metadata()?.len();
-        let file = guarded(|| SerializedFileReader::new(file).context(DAMAGED))?;
+        let file = guarded(FORMAT, || SerializedFileReader::new(file))?;
         let schema = file.metadata().file_metadata().schema_descr();
-        let index = find(schema, field)?;
-        Ok(Self { file, file_bytes, index, next_group: 0, reader: None, rows_read: 0 })
+        let leaves = schema.columns().iter().enumerate().filter_map(|(address, column)| {
+            let holds_ids = match column.physical_type() {
+                Type::BYTE_ARRAY => false,
+                Type::INT32 | Type::INT64 if column.max_rep_level() > 0 => true,
+                _ => return None,
+            };
+            Some(Leaf { name: column.path().string(), holds_ids, address })
+        });
+        let leaves = Vec::from_iter(leaves);
+        let (column, mask) = choose(&leaves, field)?;
+        let columns = [column].into_iter().chain(mask).map(|leaf| leaf.address).collect();
+        let (readers, next_group, rows_read, strings, ids) = Default::default();
+        Ok(Self { file, file_bytes, columns, readers, next_group, rows_read, strings, ids })
     }
 
-    /// An estimate, from the share of the rows.
-    pub fn bytes_read(&self) -> u64 {
-        let rows = self.file.metadata().file_metadata().num_rows().max(1) as f64;
-        (self.file_bytes as f64 * (self.rows_read as f64 / rows).min(1.0)) as u64
-    }
-
-    /// Appends some documents, and returns false if there were no more.
-    pub fn extract(&mut self, documents: &mut Documents) -> Result<bool> {
-        while documents.text.len() < CHUNK_BYTES
-            && guarded(|| self.extract_row(documents))
-                .with_context(|| format!("row {}", self.rows_read + 1))?
-        {}
-        Ok(!documents.text.is_empty())
-    }
-
-    fn extract_row(&mut self, documents: &mut Documents) -> Result<bool> {
-        let Some(reader) = &mut self.reader else { return self.open_next_group() };
-        let (mut definitions, mut repetitions, mut values) = (Vec::new(), Vec::new(), Vec::new());
-        let (rows, ..) = reader
-            .read_records(1, Some(&mut definitions), Some(&mut repetitions), &mut values)
-            .context(DAMAGED)?;
-        if rows == 0 {
-            return self.open_next_group();
+    /// Fills `strings` or `ids`, and returns false at the end of a group of rows.
+    fn read_row(&mut self) -> Result<bool> {
+        self.strings.clear();
+        self.ids.clear();
+        let mut has_row = false;
+        for (reader, ids) in self.readers.iter_mut().zip([&mut self.ids.ids, &mut self.ids.mask]) {
+            has_row |= match reader {
+                ColumnReader::ByteArrayColumnReader(reader) => read(reader, &mut self.strings)?,
+                ColumnReader::Int64ColumnReader(reader) => read(reader, ids)?,
+                ColumnReader::Int32ColumnReader(reader) => {
+                    let mut narrow = Vec::new();
+                    let has_row = read(reader, &mut narrow)?;
+                    ids.extend(narrow.into_iter().map(i64::from));
+                    has_row
+                }
+                _ => false,
+            };
         }
-        ensure!(
-            values.iter().map(|value| value.len()).sum::<usize>() <= MAX_LINE_BYTES,
-            "the text is longer than {} MiB; spread it over several rows",
-            MAX_LINE_BYTES >> 20
-        );
-        for (index, value) in values.iter().enumerate() {
-            let text = str::from_utf8(value.data()).context("the text is not UTF-8")?;
-            documents.text.extend([if index > 0 { "\n" } else { "" }, text]);
-        }
-        documents.end();
-        self.rows_read += 1;
-        Ok(true)
+        Ok(has_row)
     }
 
     fn open_next_group(&mut self) -> Result<bool> {
-        self.reader = None;
-        if self.next_group == self.file.num_row_groups() {
+        self.readers.clear();
+        let Some(group) = self.file.metadata().row_groups().get(self.next_group) else {
             return Ok(false);
-        }
-        let group = self.file.get_row_group(self.next_group).context(DAMAGED)?;
-        let reader = group.get_column_reader(self.index).context(DAMAGED)?;
-        self.reader = Some(get_typed_column_reader(reader));
+        };
+        ensure!(
+            group
+                .columns()
+                .get(self.columns[0])
+                .is_none_or(|it| it.compression() != Compression::LZO),
+            "the file is compressed with LZO, which PyArrow cannot read either; write it with zstd"
+        );
+        self.readers = guarded(FORMAT, || {
+            let group = self.file.get_row_group(self.next_group)?;
+            self.columns.iter().map(|&index| group.get_column_reader(index)).collect()
+        })?;
         self.next_group += 1;
         Ok(true)
     }
 }
 
-/// The one column of strings that is `field`, or lies inside it as the items of a list do.
-fn find(schema: &SchemaDescriptor, field: &str) -> Result<usize> {
-    let strings = (schema.columns().iter().enumerate())
-        .filter(|(_, column)| column.physical_type() == Type::BYTE_ARRAY);
-    let strings: Vec<_> = strings.map(|(index, column)| (index, column.path().string())).collect();
-    let inside = format!("{field}.");
-    let mut matches = strings.iter().filter(|(_, name)| name == field || name.starts_with(&inside));
-    if let (Some((index, _)), None) = (matches.next(), matches.next()) {
-        return Ok(*index);
+fn read<T: DataType>(reader: &mut ColumnReaderImpl<T>, values: &mut Vec<T::T>) -> Result<bool> {
+    let (mut definitions, mut repetitions) = (Vec::new(), Vec::new());
+    let work = || reader.read_records(1, Some(&mut definitions), Some(&mut repetitions), values);
+    Ok(guarded(FORMAT, work)?.0 > 0)
+}
+
+impl Extract for Parquet {
+    fn extract(&mut self, documents: &mut Documents, bad: &mut BadLines) -> Result<bool> {
+        while !documents.is_full() {
+            if self.read_row()? {
+                self.rows_read += 1;
+                let read =
+                    push_strings(self.strings.iter().map(ByteArray::data), &mut documents.text)
+                        .and_then(|()| documents.add_ids(&self.ids));
+                bad.judge(Place::Row(self.rows_read), documents.end_row(read))?;
+            } else if !self.open_next_group()? {
+                break;
+            }
+        }
+        Ok(!documents.is_empty())
     }
-    let names: Vec<_> = strings.iter().take(20).map(|(_, name)| name.as_str()).collect();
-    bail!(
-        "there is no column of text called `{field}`; name one with --text_field (the file has {})",
-        if names.is_empty() { "none".into() } else { names.join(", ") }
-    )
+
+    /// An estimate, from the share of the rows.
+    fn bytes_read(&self) -> u64 {
+        let rows = self.file.metadata().file_metadata().num_rows().max(1) as f64;
+        (self.file_bytes as f64 * (self.rows_read as f64 / rows).min(1.0)) as u64
+    }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use memchr::{memchr, memchr_iter};
 
+use super::bad_lines::BadLines;
 use super::lines::Lines;
 use super::{Chunk, Contents, Part, strip};
 
@@ -47,7 +48,7 @@ pub(super) struct Plain {
 
 impl Plain {
     pub fn new(mut lines: Lines) -> Result<Self> {
-        let start = lines.look_ahead(LOOK_AHEAD_BYTES)?;
+        let start = lines.input.look_ahead(LOOK_AHEAD_BYTES)?;
         let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
         let has_end_of_text = memchr_iter(b'<', start)
             .filter(|&place| start[..place].last().is_none_or(is_line_end))
@@ -58,9 +59,9 @@ impl Plain {
         Ok(Self { lines, parts, undecided, bytes, blanks_count_from, simple_from })
     }
 
-    pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
+    pub fn read(&mut self, bad: &mut BadLines) -> Result<Option<Chunk<'_>>> {
         let fresh = self.undecided;
-        let Some(run) = self.lines.read(fresh)? else { return Ok(None) };
+        let Some(run) = self.lines.read(fresh, bad)? else { return Ok(None) };
         self.parts.clear();
         let (mut start, mut end, mut next) = ((fresh > 0).then_some(0), 0, fresh);
         for_each_separator(&run.text[fresh..], |line, separator| {

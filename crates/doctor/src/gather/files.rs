@@ -32,7 +32,7 @@ pub struct Files {
 pub fn text(path: impl AsRef<Path>) -> String {
     let mut bytes = Vec::new();
     let _ = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().into()
+    coord_os::text::decode_lossy(&bytes).trim().into()
 }
 
 /// Keeps the first of the paths that lead to one place.

@@ -18,7 +18,7 @@ fn presets_have_as_many_parameters_as_hugging_face_counts() {
 
 #[test]
 fn each_format_keeps_its_own_gelu_and_defaults() {
-    let google = from_json("\u{feff}{\"vocab_size\": 99, \"hidden_act\": \"gelu\", \"x\": 1}");
+    let google = from_json("{\"vocab_size\": 99, \"hidden_act\": \"gelu\", \"x\": 1}");
     let (google, hugging_face) = (google.unwrap(), from_json(r#"{"model_type": "bert"}"#).unwrap());
     let telling = |spec: &ModelSpec| {
         json!(["hidden_act", "type_vocab_size", "vocab_size"].map(|key| &spec.config[key]))

@@ -1,13 +1,19 @@
 //! Reading text: encodings, line endings, compression, formats and sentences.
 
+mod refusals;
+mod rig;
+mod rows;
+mod token_files;
+
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_corpus::text::{Contents, FlatText, InputFormat, Text, TextOptions};
+use coord_corpus::text::{FlatText, InputFormat, Text, TextOptions};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rig::{assert_refused, documents, encoding, field};
 use serde_json::json;
 
 /// More than is read at once.
@@ -35,21 +41,6 @@ fn read_with(bytes: impl AsRef<[u8]>, options: &TextOptions) -> Result<String> {
     )
 }
 
-fn documents(bytes: impl AsRef<[u8]>) -> Vec<String> {
-    let input = Cursor::new(bytes.as_ref().to_vec());
-    let mut file = Text::new(input, Path::new("file"), &TextOptions::default()).unwrap();
-    let mut documents = vec![String::new()];
-    while let Some(chunk) = file.read().unwrap() {
-        let Contents::Text(text) = chunk.contents else { panic!("ids") };
-        for part in chunk.parts {
-            documents.last_mut().unwrap().push_str(&text[part.range.clone()]);
-            documents.extend(part.ends_document.then(String::new));
-        }
-    }
-    documents.retain(|text| !text.is_empty());
-    documents
-}
-
 #[test]
 fn documents_come_untouched_wherever_chunks_end() {
     for shift in 0..24 {
@@ -57,31 +48,34 @@ fn documents_come_untouched_wherever_chunks_end() {
             let mut expected = vec![document.to_owned(); LONG / 8];
             expected[0].insert_str(0, &"x".repeat(shift));
             let saved = expected.join(separator) + "\n";
-            assert!(documents(&saved) == expected, "{shift} {separator:?}");
-            assert!(documents(saved.replace('\n', "\r\n")) == expected, "{shift} {separator:?}");
+            assert!(documents("file", &saved).unwrap() == expected, "{shift} {separator:?}");
+            assert!(
+                documents("file", saved.replace('\n', "\r\n")).unwrap() == expected,
+                "{shift} {separator:?}"
+            );
         }
     }
     let field = " a \r\n\n\tb\n";
-    assert_eq!(documents(json!({ "text": field }).to_string()), [field]);
-    assert_eq!(documents(r#"{"text": ["a ", "", "b"]}"#), ["a \n\nb"]);
+    assert_eq!(documents("file", json!({ "text": field }).to_string()).unwrap(), [field]);
+    assert_eq!(documents("file", r#"{"text": ["a ", "", "b"]}"#).unwrap(), ["a \n\nb"]);
+}
+
+#[test]
+fn an_end_of_text_line_ends_a_document_wherever_it_first_occurs() {
+    let book = "A paragraph.\n\n".repeat(LONG / 10) + "The end.";
+    let found =
+        documents("file", format!("{book}\n<|endoftext|>\na <|endoftext|>\n\nb\n")).unwrap();
+    assert!(found == [&book, "a <|endoftext|>\n\nb"]);
+    let line = "a".repeat(1 << 20);
+    let lines = |count| format!("{line}\n\n").repeat(count);
+    let found = documents("file", format!("{}b\n</s>\n{}", lines(5), lines(20))).unwrap();
+    // The sixteenth blank line after a stray one counts again.
+    let megabytes = Vec::from_iter(found.iter().map(|text| text.len() >> 20));
+    assert_eq!(megabytes, [1, 1, 1, 1, 1, 0, 16, 1, 1, 1, 1]);
 }
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<String> {
     read_with(bytes, &TextOptions::default())
-}
-
-#[track_caller]
-fn assert_refused(outcome: Result<String>, message: &str) {
-    let error = format!("{:#}", outcome.unwrap_err());
-    assert!(error.contains(message), "{error}");
-}
-
-fn field(name: &str) -> TextOptions {
-    TextOptions { field: Some(name.into()), ..TextOptions::default() }
-}
-
-fn encoding(name: &str) -> TextOptions {
-    TextOptions { encoding: Some(name.into()), ..TextOptions::default() }
 }
 
 fn sentences(text: &str) -> String {
@@ -103,7 +97,10 @@ fn line_endings_and_characters_survive_the_edges_of_chunks() {
             let plain = "x".repeat(shift) + &"é😀\n".repeat(LONG / 7);
             let saved = plain.replace('\n', ending);
             assert!(read(&saved).unwrap() == plain, "{ending:?} {shift}");
-            assert!(read(utf16(&saved, u16::to_le_bytes)).unwrap() == plain, "{ending:?} {shift}");
+            assert!(
+                read_with(utf16(&saved, u16::to_le_bytes), &encoding("utf-16le")).unwrap() == plain,
+                "{ending:?} {shift}"
+            );
         }
     }
 }
@@ -121,11 +118,14 @@ fn other_encodings_are_named_with_their_line_and_read_when_asked() {
         ("windows-1252", "Le café était fermé, déjà très tôt – dommage."),
     ] {
         let text = format!("{}{line}\n", "fine\n".repeat(LONG / 5));
-        let bytes = encoding_rs::Encoding::for_label(name.as_bytes()).unwrap().encode(&text).0;
-        let advice = format!("file: line 60001: the text is not UTF-8, and looks like {name};");
-        assert_refused(read(&bytes), &advice);
+        let bytes = coord_os::text::Encoding::for_label(name.as_bytes()).unwrap().encode(&text).0;
+        assert_refused(read(&bytes), "file: line 60001: the text is not UTF-8; ");
+        assert_refused(read(&bytes), "--encoding");
         assert!(read_with(&bytes, &encoding(name)).unwrap() == text);
-        assert!(read_with(&text, &encoding(name)).unwrap() == text, "UTF-8 stays UTF-8");
+        assert!(
+            read_with(format!("\u{feff}{text}"), &encoding(name)).unwrap() == text,
+            "a mark wins"
+        );
     }
     assert_refused(
         read_with(b"ok\n\xa4\x20\n", &encoding("big5")),
@@ -133,29 +133,9 @@ fn other_encodings_are_named_with_their_line_and_read_when_asked() {
     );
     assert_refused(
         read(["ééééé\n".as_bytes(), b"a\xffb\n"].concat()),
-        "line 2: the text is not UTF-8 here",
+        "line 2: the text is not UTF-8",
     );
     assert_refused(read(b"\xff\xfea\0\n\0b"), "line 2: the text is not valid UTF-16LE");
-}
-
-#[test]
-fn english_in_utf8_stays_utf8_among_files_in_a_chinese_encoding() {
-    for text in ["It’s late.\n", "A café.\n"] {
-        assert_eq!(read_with(text, &encoding("gb18030")).unwrap(), text);
-    }
-    // These bytes are also UTF-8.
-    assert_eq!(read_with(b"\xd2\xbb\xc2\xa5\n", &encoding("gb18030")).unwrap(), "一楼\n");
-}
-
-#[test]
-fn what_is_not_text_is_refused() {
-    assert_refused(read(b"\xff\xfe\0\0a\0\0\0"), "UTF-32");
-    assert_refused(read(b"PK\x03\x04abc"), "zip archive");
-    assert_refused(read([0; 100]), "binary");
-    assert_refused(
-        read(format!("short\n{}", "a".repeat(17 << 20))),
-        "line 2: the line is longer than 16 MiB",
-    );
 }
 
 #[test]
@@ -195,7 +175,6 @@ fn json_lines_hold_strings_lists_and_nulls() {
     ] {
         assert_refused(read(format!("{{\"text\": \"\"}}\n{second}")), message);
     }
-    assert_refused(read("[\n  {\"text\": \"a\"}\n]"), "jq -c '.[]'");
     let as_text = TextOptions { format: Some(InputFormat::Text), ..TextOptions::default() };
     assert_eq!(read_with("{\"a\"} is a set\n", &as_text).unwrap(), "{\"a\"} is a set\n");
 }
@@ -237,7 +216,8 @@ proptest! {
     ) {
         let lines = [vec!["first".to_owned()], lines, vec![last]].concat();
         let saved = bom + &lines.join(&ending) + if ends_last_line { &ending } else { "" };
-        for bytes in [utf16(&saved, u16::to_le_bytes), utf16(&saved, u16::to_be_bytes), saved.into()] {
+        let marked = format!("\u{feff}{}", saved.trim_start_matches('\u{feff}'));
+        for bytes in [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), saved.into()] {
             prop_assert_eq!(read(bytes).unwrap(), lines.join("\n") + "\n");
         }
     }
@@ -256,10 +236,11 @@ proptest! {
 
     #[test]
     fn any_bytes_give_whole_lines_or_an_error(
-        start in "|\\{\"text\":|<doc id=\"1\" title=\"",
-        rest in vec(prop_oneof![any::<u8>(), prop::sample::select(&b"\"\\\n\r\0[]{}>"[..])], 0..20),
+        start in "|id,text\n|id\ttext\n|\\[\\{\"text\":|\\{\"text\":|<doc id=\"1\" title=\"",
+        rest in vec(prop_oneof![any::<u8>(), prop::sample::select(&b"\"\\\n\r\0[]{}>,\t"[..])], 0..20),
+        skip_bad_lines: bool,
     ) {
-        if let Ok(text) = read([start.as_bytes(), &rest].concat()) {
+        if let Ok(text) = read_with([start.as_bytes(), &rest].concat(), &TextOptions { skip_bad_lines, ..TextOptions::default() }) {
             prop_assert!(!text.contains('\r') && (text.is_empty() || text.ends_with('\n')));
         }
     }
