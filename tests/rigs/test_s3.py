@@ -177,6 +177,10 @@ def test_large_files_long_listings_and_shards_without_a_manifest(server, run, tm
         run("coord", "fill-mask", it, "a [MASK]") for it in ["s3://lab/big", tmp_path / "local"]
     ]
     assert answers[0] == answers[1]
+    server.call("lab/t5/config.json", "-XPUT", "-Hcontent-type:text/plain", '-d{"model_type":"t5"}')
+    server.call("lab/t5/pytorch_model.bin", "-XPUT", "-dx")
+    assert 'model_type named "t5"' in run("coord", "fill-mask", "s3://lab/t5", "[MASK]", status=2)
+    assert not list(tmp_path.rglob("pytorch_model.bin"))
     other = recipe | {"output_dir": "s3://lab/big", "seed": 1}
     assert "different job" in run("coord", "launch", **other, status=2)
     assert not list((tmp_path / "XDG_STATE_HOME/coord/jobs").iterdir())

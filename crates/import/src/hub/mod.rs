@@ -125,20 +125,24 @@ impl Hub {
             });
         }
         let client = Client::new(self)?;
-        let commit = match (self.commit(&client, model, wanted), cached) {
-            (Ok(Some(commit)), _) => commit,
+        let fall_back = |error: anyhow::Error| {
+            let Some(cached) = cached.clone() else { return Err(error) };
+            tracing::warn!("using the cached {}, because {error:#}", model.repository);
+            Ok(cached)
+        };
+        let commit = match self.commit(&client, model, wanted) {
+            Ok(Some(commit)) => commit,
             // A mirror may not say. Nothing then shows that the cached copy is stale.
-            (Ok(None), Some(_)) => known.clone(),
-            (Ok(None), None) => revision.clone(),
-            (Err(error), None) => return Err(error),
-            (Err(error), Some(cached)) => {
-                tracing::warn!("using the cached {}, because {error:#}", model.repository);
-                return Ok(cached);
-            }
+            Ok(None) if cached.is_some() => known.clone(),
+            Ok(None) => revision.clone(),
+            Err(error) => return fall_back(error),
         };
         let url = format!("{}/{}", self.endpoint, model.repository);
         let snapshot = Snapshot { client, url, root, commit };
-        wanted.complete(&snapshot)?;
+        match wanted.complete(&snapshot) {
+            Err(error) if snapshot.commit == known => return fall_back(error),
+            completed => completed?,
+        }
         if snapshot.commit != known && snapshot.commit != revision {
             write_with_folders(&reference, &snapshot.commit)?;
         }

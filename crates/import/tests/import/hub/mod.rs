@@ -133,6 +133,9 @@ fn a_model_is_downloaded_once_into_the_shared_cache_and_only_the_hub_sees_the_to
     assert!(rig.hub.take_requests().iter().all(|request| !request.contains(".safetensors")));
     assert_eq!(rig.fetch("owner/model", &[("HF_HUB_OFFLINE", "1")]).unwrap(), expected);
     assert!(rig.hub.take_requests().is_empty());
+    let vocabulary = format!("/owner/model/resolve/{COMMIT}/vocab.txt");
+    rig.hub.serve(&vocabulary, answer("503 Busy", "retry-after: 0\r\n", b""));
+    assert_eq!(rig.fetch("owner/model", &[]).unwrap(), expected);
     rig.hub.serve(
         "/owner/model/resolve/main/config.json",
         answer("503 Busy", "retry-after: 0\r\n", b""),
