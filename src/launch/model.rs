@@ -104,7 +104,17 @@ impl ModelSource {
     /// Weights of the right shapes may still have been trained for other arithmetic.
     pub fn check_against_weights(&self, spec: &ModelSpec) -> Result<()> {
         let Some(path) = self.beside_weights(CONFIG_FILE) else { return Ok(()) };
-        let theirs = read_config(&path, &self.registry)?;
+        let theirs = read_config(&path, &self.registry);
+        // Beside another tool's checkpoint, a `config.json` may be some other model's. If it has
+        // other tensors than ours, the weights themselves show which of the two they fit.
+        let keys = ["model_type", "hidden_size", "intermediate_size", "num_hidden_layers"];
+        if path.ends_with(CONFIG_FILE)
+            && !self.weights.as_ref().is_some_and(Pretrained::is_hugging_faces)
+            && !theirs.as_ref().is_ok_and(|it| differences(spec, it, &path, &keys).is_empty())
+        {
+            return Ok(());
+        }
+        let theirs = theirs?;
         check_agreement(spec, &theirs, &path, &[&ARITHMETIC_KEYS[..], &["pad_token_id"]].concat())?;
         for difference in differences(spec, &theirs, &path, &["hidden_act", "layer_norm_eps"]) {
             tracing::warn!("{difference}");

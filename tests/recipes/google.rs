@@ -47,6 +47,18 @@ fn weights_of_another_depth_are_refused_and_tpu_flags_get_a_notice() {
 }
 
 #[test]
+fn a_config_json_beside_the_checkpoint_counts_unless_it_is_another_models() {
+    let sandbox = googles_folder();
+    let own = String::from_utf8(sandbox.read("bert_config.json")).unwrap();
+    std::fs::rename(sandbox.path("bert_config.json"), sandbox.path("given.json")).unwrap();
+    let line = COMMAND.replace("bert_config.json", "given.json") + " --num_train_steps=1";
+    sandbox.write("config.json", own.replace("heads\": 2", "heads\": 4"));
+    start(&sandbox, &line).wait().refused(&["num_attention_heads is 2, but 4"]);
+    sandbox.write("config.json", r#"{"model_type": "gpt2"}"#);
+    start(&sandbox, &line).wait().succeeds();
+}
+
+#[test]
 fn lengths_that_disagree_and_a_damaged_checkpoint_are_refused() {
     let sandbox = googles_folder();
     let launch = |more: &str| start(&sandbox, &format!("{COMMAND} {more}")).wait();

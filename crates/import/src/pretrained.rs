@@ -101,16 +101,23 @@ impl Pretrained {
         &self.path
     }
 
+    /// Whether they are in a file that `save_pretrained` writes together with its `config.json`.
+    pub fn is_hugging_faces(&self) -> bool {
+        self.path
+            .extension()
+            .is_some_and(|end| end == "safetensors" || end == "bin" || end == "json")
+    }
+
     /// The file beside the weights that a Hugging Face folder would hold under this name.
     pub fn beside(&self, name: &str) -> Option<PathBuf> {
         let find = |name: &str| {
             let folders = self.path.parent().into_iter().chain(folder::deepspeeds_root(&self.path));
             folders.map(|folder| folder.join(name)).find(|path| path.is_file())
         };
-        let is_hugging_faces = (self.path.extension())
-            .is_some_and(|end| end == "safetensors" || end == "bin" || end == "json");
         match name {
-            CONFIG_FILE if is_hugging_faces => find(name).or_else(|| find("bert_config.json")),
+            CONFIG_FILE if self.is_hugging_faces() => {
+                find(name).or_else(|| find("bert_config.json"))
+            }
             CONFIG_FILE => {
                 find("bert_config.json").or_else(|| find(name).filter(|it| describes_a_model(it)))
             }
