@@ -19,7 +19,7 @@ const MAX_JSON_BYTES: u64 = 100_000_000;
 pub fn file_names(index: &Path) -> Result<BTreeSet<String>> {
     let names = || {
         ensure!(fs::metadata(index)?.len() <= MAX_JSON_BYTES, "it is over {MAX_JSON_BYTES} bytes");
-        let json: Value = serde_json::from_slice(&fs::read(index)?)?;
+        let json: Value = serde_json::from_str(&coord_os::text::read(index)?)?;
         let names = json["weight_map"].as_object().context("it has no weight_map")?.values();
         let plain = |name: &Value| {
             let is_plain = |name: &&str| {

@@ -95,9 +95,9 @@ pub fn report() {
         .iter()
         .flat_map(|(name, file)| file.places.iter().map(move |place| format!("{name}: {place}")));
     let places = Vec::from_iter(places.take(PLACES_SHOWN)).join("; ");
-    if count > 0 {
+    if let Some((_, first)) = files.first() {
         let lines = if count == 1 { "line" } else { "lines" };
         let more = if count > PLACES_SHOWN as u64 { "; and more" } else { "" };
-        tracing::warn!("skipped {count} bad {lines}: {places}{more}");
+        tracing::warn!("skipped {count} bad {lines}: {places}{more}\n{}", first.first_cause);
     }
 }

@@ -95,15 +95,16 @@ impl Dialect {
             [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', named, ..] => vec![*named],
             _ => vec![usual, b',', b';', b'\t', b'|'],
         };
-        let mut tables: Vec<_> = delimiters.iter().map(|&it| (it, rows(start, it))).collect();
+        let mut tables: Vec<_> = delimiters.iter().map(|&it| (it, rows(start, it), 0)).collect();
         let mut widest = ByteRecord::new();
         for _ in 0..=MAX_ROWS_ABOVE {
             let may_be_header = widest.len() <= 1;
-            for (delimiter, rows) in &mut tables {
+            for (delimiter, rows, width_above) in &mut tables {
                 let Some((header, first_row)) = rows.next() else { continue };
-                // A lone word far down is a cell's line, not a header.
-                if let Some(column) = find(&header, field)?
+                // Below a full row, a cell that spells the name is data.
+                if header.len() > *width_above
                     && (header.len() > 1 || may_be_header)
+                    && let Some(column) = find(&header, field)?
                 {
                     let delimiter = if header.len() > 1 { *delimiter } else { NO_DELIMITER };
                     let quotes = Quotes::Enclose;
@@ -112,6 +113,9 @@ impl Dialect {
                         dialect.quotes = dialect.quotes_in(start);
                     }
                     return Ok(dialect);
+                }
+                if header.iter().filter(|cell| !cell.is_empty()).count() > 1 {
+                    *width_above = header.len().max(*width_above);
                 }
                 if may_be_header && header.len() > widest.len() && !header[0].starts_with(b"sep=") {
                     widest = header;

@@ -98,7 +98,7 @@ pub fn refuse_placeholder(start: &[u8]) -> Result<()> {
             "Access to dataset ",
             "Found. Redirecting to",
             "Temporary Redirect. Redirecting to",
-            "{\"error\":",
+            "{\"error\":\"",
         ])
     {
         bail!("the file is a server's answer ({text}), not the data; {DOWNLOAD}");

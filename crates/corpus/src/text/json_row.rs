@@ -70,7 +70,14 @@ impl Rows {
             Err(error) => {
                 let message = error.to_string();
                 let cause = message.split(" at line ").next().unwrap_or_default();
-                ensure!(!error.is_data(), "{cause}; check --text_field");
+                let is_nested = ["type: map", "type: sequence"].iter().any(|it| cause.contains(it));
+                let hint = is_nested
+                    .then_some(", or take rows out of an inner array as with `jq -c '.data[]'`");
+                ensure!(
+                    !error.is_data(),
+                    "{cause}; check --text_field{}",
+                    hint.unwrap_or_default()
+                );
                 let column = (error.line() == 1).then(|| format!("column {}: ", error.column()));
                 bail!("{}{cause}; this is not one whole JSON object", column.unwrap_or_default());
             }

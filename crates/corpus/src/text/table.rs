@@ -117,7 +117,15 @@ fn cell<'a>(row: &'a ByteRecord, dialect: &Dialect) -> Result<Option<&'a [u8]>> 
         "the row has {cells} cells, and the header {width}; a cell that holds a delimiter or a line \
          break must stand in quotes"
     );
-    Ok(Some(&row[dialect.column]))
+    // A space after each delimiter shows in the header, and hides quotes from the reader.
+    let cell = &row[dialect.column];
+    let Some(cell) =
+        cell.strip_prefix(b" ").filter(|_| dialect.header[dialect.column].starts_with(b" "))
+    else {
+        return Ok(Some(cell));
+    };
+    let inner = cell.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
+    Ok(Some(inner.filter(|inner| !inner.contains(&b'"')).unwrap_or(cell)))
 }
 
 impl Extract for Table {

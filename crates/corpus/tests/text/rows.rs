@@ -32,6 +32,8 @@ fn tables_are_read_as_spreadsheets_save_them() {
     assert_eq!(documents("f.csv", "A title,\n\nid, Text \r1,a\r").unwrap(), ["a"]);
     assert_eq!(documents("f.csv", "text\na, b\n\"c\nd\"\n").unwrap(), ["a, b", "c\nd"]);
     assert_refused(documents_with("f.csv", "id;body\n1;a\n", &field("x")), "(it has id, body)");
+    assert_eq!(documents("f.csv", "id, text\n1, a\n2, \"b\"\n").unwrap(), ["a", "b"]);
+    assert_refused(documents("f.csv", ",kind,body\n0,text,a\n"), "(it has , kind, body)");
     assert_refused(documents("f.csv", "text,text\na,b\n"), "two columns");
 }
 

@@ -79,7 +79,7 @@ impl Client {
             .timeout_resolve(Some(hub.patience))
             .timeout_connect(Some(hub.patience))
             .timeout_per_read(Some(hub.patience));
-        let token = hub.token.clone().or_else(|| fs::read_to_string(&hub.token_file).ok());
+        let token = hub.token.clone().or_else(|| coord_os::text::read(&hub.token_file).ok());
         Ok(Self {
             agent: config.build().new_agent(),
             origin: origin(&hub.endpoint)

@@ -134,7 +134,7 @@ impl Variable {
 
 /// The checkpoint that a folder's `checkpoint` file calls the latest.
 pub fn latest_in(folder: &Path) -> Option<PathBuf> {
-    let state = std::fs::read_to_string(folder.join("checkpoint")).ok()?;
+    let state = coord_os::text::read(folder.join("checkpoint")).ok()?;
     let named = state.lines().find_map(|line| line.strip_prefix("model_checkpoint_path:"))?;
     let named = Path::new(named.trim().trim_matches('"'));
     // The path is often absolute, and the folder may have been copied since.
