@@ -138,7 +138,7 @@ fn a_job_of_an_earlier_release_keeps_files_that_a_new_one_leaves_out() {
     sandbox.write("d/valid.txt", "Another text.\n");
     launch(&sandbox, "d", "job", 2).refused(&["file 3 of its 3", "like d/valid.txt"]);
     sandbox.write("d/valid.txt", valid);
-    launch(&sandbox, "d", "job", 2).exits(0, &["resuming"]);
+    launch(&sandbox, "d", "job", 2).exits(0, &["resuming", "training on d/README.md, d/valid.txt"]);
     assert_same_job(&sandbox, "job", "straight");
     assert!(!sandbox.path("job/evaluations.jsonl").exists());
 }

@@ -103,10 +103,16 @@ impl JobFiles {
             return Ok(None);
         } else if !new.is_empty() {
             tracing::warn!(
-                "the job goes on with the {} that it began with, and does not use {}. To train on more, give it as --init_checkpoint to a new job",
+                "the job goes on with the {} that it began with, and does not use {}. To train on more, start a new job with this one as --init_checkpoint",
                 counted(own.len(), "file"),
                 first_of(new.into_iter().map(PathBuf::as_path))
             );
+        }
+        let chosen: HashSet<_> = chosen.iter().collect();
+        let mut kept = inputs.paths().iter().filter(|file| !chosen.contains(file)).peekable();
+        if choice.is_some() && kept.peek().is_some() {
+            let kept = first_of(kept.map(PathBuf::as_path));
+            tracing::warn!("the job goes on training on {kept}, which a new job would leave out");
         }
         let validation = self.validation(&groups.concat(), choice, inputs.paths());
         Ok(Some((inputs, validation)))
