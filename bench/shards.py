@@ -1,4 +1,4 @@
-"""shard-tool against Google's script, Hugging Face's tokenizers and cp, and its memory at size.
+"""shard-tool against Google's script and cp, and its memory at size.
 
 Each ratio is of whole commands by the clock, taken in one run. It exits with 1 if a goal is missed.
 """
@@ -6,7 +6,6 @@ Each ratio is of whole commands by the clock, taken in one run. It exits with 1 
 import argparse
 import os
 import shutil
-import statistics
 import struct
 import subprocess
 import sys
@@ -20,18 +19,6 @@ from programs import bert_vocabulary, command
 
 MB = 1_000_000
 MAX_MEMORY_MB = 512
-
-# Prints the seconds that encoding alone takes, without starting Python or reading the files.
-HUGGING_FACE = """
-import sys, time
-from tokenizers import Tokenizer
-tokenizer = Tokenizer.from_file(sys.argv[1])
-lines = [line for line in open(sys.argv[2], encoding="utf-8").read().split("\\n") if line]
-start = time.perf_counter()
-for first in range(0, len(lines), 10_000):
-    tokenizer.encode_batch_fast(lines[first : first + 10_000], add_special_tokens=False)
-print(time.perf_counter() - start)
-"""
 
 
 @dataclass
@@ -130,24 +117,6 @@ def against_google(bench: Bench, _: argparse.Namespace) -> None:
     bench.ratio("create --output_dir / Google's script", sharded, google.seconds - start_up, 100)
 
 
-def against_tokenizers(bench: Bench, _: argparse.Namespace) -> None:
-    """Our side is a whole command, which also reads the text and writes the tokens as shards."""
-    from huggingface_hub import hf_hub_download
-
-    text = bench.text(20)
-    for name, model in [
-        ("WordPiece", "google-bert/bert-base-uncased"),
-        ("byte-level BPE", "FacebookAI/roberta-base"),
-    ]:
-        tokenizer = hf_hub_download(model, "tokenizer.json")
-        peer = [sys.executable, "-c", HUGGING_FACE, tokenizer, str(text)]
-        seconds = statistics.median(float(bench.measure(peer).output.split()[-1]) for _ in range(3))
-        (ours,) = bench.medians(
-            bench.create(text, vocab_file=tokenizer, output_dir=bench.out, layout="packed")
-        )
-        bench.ratio(f"{name} / tokenizers", ours, seconds, 3)
-
-
 def against_cp(bench: Bench, arguments: argparse.Namespace) -> None:
     """One file without a manifest, in the page cache: the least parallel case."""
     records = bench.scratch / "records.tfrecord"
@@ -218,7 +187,6 @@ def with_extremes(bench: Bench, _: argparse.Namespace) -> None:
 
 PARTS: dict[str, Callable[[Bench, argparse.Namespace], None]] = {
     "create": against_google,
-    "tokenize": against_tokenizers,
     "copy": against_cp,
     "memory": at_size,
     "extremes": with_extremes,

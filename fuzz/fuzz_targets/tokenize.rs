@@ -14,6 +14,8 @@ static TOKENIZERS: LazyLock<[Tokenizer; 2]> = LazyLock::new(|| {
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [byte_level, word_piece] = &*TOKENIZERS;
-    assert_eq!(byte_level.decode(&byte_level.encode(text)), text);
-    word_piece.decode(&word_piece.encode_marked(text));
+    // The mask token takes the space before it.
+    let text = &text.replace("<mask>", "");
+    assert_eq!(byte_level.decode(&byte_level.encode(text).unwrap()), text);
+    word_piece.decode(&word_piece.encode(text).unwrap());
 });

@@ -15,7 +15,7 @@ mod vocab;
 
 pub use coord_corpus::text::is_stream;
 pub use coord_corpus::text::{InputFormat, TextOptions, Texts};
-pub use coord_corpus::{Settings, Tokenizer};
+pub use coord_corpus::{Export, Settings, Tokenizer, VocabularyKind};
 pub use create::{Creation, Destination, Preparation, create, prepare};
 pub use inputs::{
     Pattern, Purpose, Rules, Selection, expand_inputs, first_of, is_metadata, is_shard,
@@ -26,4 +26,4 @@ pub use split::split;
 pub use stats::{Stats, stats};
 pub use texts::{TextShards, write_token_shards};
 pub use verify::verify;
-pub use vocab::{read_vocabulary, vocab};
+pub use vocab::vocab;

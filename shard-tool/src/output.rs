@@ -51,8 +51,8 @@ pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-pub fn write(path: &Path, text: &str) -> Result<()> {
-    fs::write(path, text).with_context(|| cannot_write(path))
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(path, contents).with_context(|| cannot_write(path))
 }
 
 fn sync(path: &Path) -> Result<()> {
@@ -186,14 +186,17 @@ impl NewFolder {
         sync(&self.partial)
     }
 
-    /// Adds the tokenizer's file, refusing to replace a different one unasked.
+    /// Adds the tokenizer's files, refusing to replace different ones unasked.
     pub fn add_tokenizer(&self, tokenizer: &Tokenizer) -> Result<TokenizerEntry> {
-        let (text, entry) = tokenizer.stored();
-        let existing = self.target.join(entry.kind.file_name());
-        if !Tokenizer::load(&existing, None).is_ok_and(|known| known.stored().0 == text) {
-            check_free(&existing, self.overwrite).or_refuse()?;
+        for (name, contents) in tokenizer.stored_files() {
+            let existing = self.target.join(name);
+            let is_source = tokenizer.paths().any(|path| is_same_file(path, &existing));
+            if !is_source && !fs::read(&existing).is_ok_and(|known| known == contents) {
+                check_free(&existing, self.overwrite).or_refuse()?;
+            }
+            write(&self.partial.join(name), contents)?;
         }
-        write(&self.partial.join(entry.kind.file_name()), &text).map(|()| entry)
+        Ok(tokenizer.entry())
     }
 
     pub fn publish(self) -> Result<()> {

@@ -41,7 +41,7 @@ fn warn<T>(error: anyhow::Error) -> Option<T> {
 }
 
 fn tokenizer_in(folder: &Path, manifest: &Manifest) -> Result<Option<Tokenizer>> {
-    if let Some(entry) = manifest.tokenizer {
+    if let Some(entry) = &manifest.tokenizer {
         return Tokenizer::of_shards(&entry.find_in(folder)?).map(Some);
     }
     let path = folder.join(VOCAB_FILE);

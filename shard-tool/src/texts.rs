@@ -46,7 +46,8 @@ pub fn write_token_shards(
     let encoder = TextRecords { tokenizer, format };
     let mut texts = texts.fuse();
     while let Some(batch) = next_batch(&mut texts)? {
-        let batches: Vec<_> = batch.par_chunks(256).map(|texts| encoder.encode(texts)).collect();
+        let batches = batch.par_chunks(256).map(|texts| encoder.encode(texts));
+        let batches = batches.collect::<Result<Vec<_>>>()?;
         dealer.deal(&batches.iter().flat_map(Batch::records).collect::<Vec<_>>())?;
     }
     if dealer.dealt() == 0 {

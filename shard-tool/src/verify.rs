@@ -26,7 +26,8 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
             faults.extend(manifest.missing_from(&folder).map(|path| {
                 anyhow!("{} is in the manifest but is missing; restore it", path.display())
             }));
-            faults.extend(manifest.tokenizer.and_then(|entry| entry.find_in(&folder).err()));
+            faults
+                .extend(manifest.tokenizer.as_ref().and_then(|entry| entry.find_in(&folder).err()));
         }
     }
     let outcomes: Vec<_> = with_bar("verifying", total_bytes(&paths), |bar| {

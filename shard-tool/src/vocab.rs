@@ -1,11 +1,11 @@
-//! `shard-tool vocab`: text to a WordPiece vocabulary.
+//! `shard-tool vocab`: text to a WordPiece vocabulary or a byte-level BPE.
 
 use std::path::Path;
 
 use anyhow::Result;
 use coord_corpus::text::Texts;
-use coord_corpus::{Tokenizer, train_vocabulary};
-use coord_job::OrRefuse;
+use coord_corpus::{Tokenizer, VocabularyKind, train_vocabulary};
+use coord_job::{OrRefuse, refuse};
 
 use crate::inputs::require_text;
 use crate::output::{NewFile, write};
@@ -15,29 +15,34 @@ use crate::progress::{total_bytes, with_bar};
 pub fn vocab(
     texts: &Texts,
     size: usize,
-    lower_case: bool,
+    kind: VocabularyKind,
     output_file: &Path,
     overwrite: bool,
 ) -> Result<usize> {
     require_text(texts)?;
     texts.check_flags().or_refuse()?;
+    let (name, ends_in) = (output_file.display(), |end| output_file.extension() == Some(end));
+    match kind {
+        VocabularyKind::ByteLevelBpe if ends_in("txt".as_ref()) => {
+            refuse!("--kind bpe writes JSON, not {name}; call the file tokenizer.json")
+        }
+        VocabularyKind::WordPiece { .. } if ends_in("json".as_ref()) => {
+            refuse!("{name} would hold lines, not JSON; call it vocab.txt, or add --kind bpe")
+        }
+        _ => {}
+    }
     let file = NewFile::begin(output_file, overwrite, &texts.paths)?;
-    let vocabulary = train(texts, size, lower_case)?;
-    let tokens = vocabulary.tokens().len();
+    let vocabulary = train(texts, size, kind)?;
+    let tokens = vocabulary.size();
     if tokens < size {
         tracing::warn!("the text is too small for {size} tokens: {tokens} hold all of its words");
     }
-    write(file.path(), &vocabulary.stored().0)?;
+    vocabulary.stored_files().try_for_each(|(_, contents)| write(file.path(), contents))?;
     file.publish().map(|()| tokens)
 }
 
-/// The tokens of a `vocab.txt`, by id. Every error is a `Refusal`.
-pub fn read_vocabulary(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    Ok(Tokenizer::load(path.as_ref(), None).or_refuse()?.tokens().to_vec())
-}
-
-pub(crate) fn train(texts: &Texts, size: usize, lower_case: bool) -> Result<Tokenizer> {
+pub(crate) fn train(texts: &Texts, size: usize, kind: VocabularyKind) -> Result<Tokenizer> {
     with_bar("counting words", total_bytes(&texts.paths), |bar| {
-        train_vocabulary(texts, size, lower_case, bar).or_refuse()
+        train_vocabulary(texts, size, kind, bar).or_refuse()
     })
 }

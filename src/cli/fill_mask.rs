@@ -79,7 +79,7 @@ fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {
     let specials = tokenizer.specials();
     let mask = specials.mask.context("the model's vocabulary has no [MASK] or <mask>")?;
     let own = tokenizer.token(mask).unwrap_or_default();
-    let ids = tokenizer.encode_marked(&text.replace("[MASK]", own).replace("<mask>", own));
+    let ids = tokenizer.encode(&text.replace("[MASK]", own).replace("<mask>", own))?;
     let tokens = [&[specials.start], &ids[..], &[specials.end]].concat();
     let indices: Vec<_> = (0..tokens.len()).filter(|&index| tokens[index] == mask).collect();
     ensure!(!indices.is_empty(), "the text holds no {own}. Put one in place of a word");
@@ -99,7 +99,7 @@ fn ranked(logits: &[f32]) -> Vec<(u32, f64)> {
 /// On one line: a byte-level token may be white space or a control character.
 fn spelling(tokenizer: &Tokenizer, id: u32) -> String {
     let text = match tokenizer.token(id) {
-        Some(token) if !tokenizer.is_byte_level() => token.to_owned(),
+        Some(token) if tokenizer.is_word_piece() => token.to_owned(),
         _ => tokenizer.decode(&[id]),
     };
     let word = text.strip_prefix(' ').unwrap_or(&text);

@@ -87,8 +87,8 @@ pub struct LaunchFlags {
     /// A registered loss [default: the task's]
     #[arg(long, help_heading = "Model", value_name = "NAME")]
     pub loss: Option<String>,
-    /// A vocabulary or tokenizer [default: that of the shards, or one trained on the raw text]
-    #[arg(long, help_heading = "Model", value_name = "FILE")]
+    /// A tokenizer's file, folder or hub name [default: the shards', or one trained on the raw text]
+    #[arg(long, visible_alias = "tokenizer", help_heading = "Model", value_name = "FILE")]
     pub vocab_file: Option<PathBuf>,
     /// Weights to start from: a Hugging Face folder or hub name, or a TensorFlow checkpoint
     #[arg(long, alias = "finetune_from_model", help_heading = "Model", value_name = "PATH")]
@@ -152,15 +152,18 @@ pub struct LaunchFlags {
     #[arg(long, help_heading = "Evaluation", value_enum, default_value_t = EvalOrder::Auto)]
     pub eval_order: EvalOrder,
 
-    /// Tokens in a record; shards must agree [default: 128]
+    /// Tokens in a record; shards must agree [default: 128, or a causal model's context up to 2048]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
     pub max_seq_length: Option<usize>,
     /// Masked tokens in a record; shards must agree [default: 15% of the length]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
     pub max_predictions_per_seq: Option<usize>,
-    /// Lower-case the text and strip its accents; shards must agree [default: True]
+    /// Lower-case the text and strip its accents; shards must agree [default: True for WordPiece]
     #[arg(long, help_heading = "Raw text")]
     pub do_lower_case: Option<bool>,
+    /// Mask all the pieces of a word together, and all the characters of a Chinese one
+    #[arg(long, help_heading = "Raw text")]
+    pub do_whole_word_mask: bool,
     /// How many times the text is used, with different masks [default: 10]
     #[arg(long, help_heading = "Raw text", value_name = "N")]
     pub dupe_factor: Option<usize>,

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::launch_flags::{Precision, batch, object};
-use crate::launch::{DEFAULT_VOCAB_SIZE, read_config};
+use crate::launch::{DEFAULT_VOCAB_SIZE, default_length, read_config};
 use crate::plan::{Question, mebibytes};
 
 const MAX_LENGTH: i64 = 1 << 20;
@@ -43,9 +43,9 @@ pub struct Flags {
     /// A registered loss [default: the task's]
     #[arg(long, value_name = "NAME")]
     loss: Option<String>,
-    /// Tokens in a record
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
-    max_seq_length: u32,
+    /// Tokens in a record [default: 128, or a causal model's context up to 2048]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
+    max_seq_length: Option<u32>,
     /// Masked tokens in a record [default: 15% of the length]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
     max_predictions_per_seq: Option<u32>,
@@ -84,7 +84,7 @@ struct Cell {
 impl Flags {
     fn one_plan(&self, registry: &Registry) -> Result<String> {
         let model = self.model(self.arch.as_deref(), registry)?;
-        let plan = self.question(&model, registry).answer()?;
+        let plan = self.question(&model, registry)?.answer()?;
         Ok(if self.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() })
     }
 
@@ -93,7 +93,7 @@ impl Flags {
         for arch in TABLE_MODELS {
             let model = self.model(Some(arch), registry)?;
             for length in TABLE_LENGTHS {
-                let plan = Question { length, ..self.question(&model, registry) }.answer()?;
+                let plan = Question { length, ..self.question(&model, registry)? }.answer()?;
                 cells.push(Cell {
                     arch,
                     max_seq_length: length,
@@ -137,18 +137,19 @@ impl Flags {
         }
     }
 
-    fn question<'a>(&self, model: &'a ModelSpec, registry: &'a Registry) -> Question<'a> {
-        Question {
+    fn question<'a>(&self, model: &'a ModelSpec, registry: &'a Registry) -> Result<Question<'a>> {
+        let usual = default_length(model, Catalogue(registry).text_layout(model))?;
+        Ok(Question {
             registry,
             model,
-            length: self.max_seq_length as usize,
+            length: self.max_seq_length.map_or(usual, |length| length as usize),
             predictions: self.max_predictions_per_seq.map(|count| count as usize),
             precision: self.precision(),
             recomputes: self.recompute_activations,
             memory: self.memory,
             gpus: self.gpus as usize,
             global_batch: self.train_batch_size.map(|batch| batch as usize),
-        }
+        })
     }
 }
 

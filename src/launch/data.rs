@@ -13,8 +13,9 @@ use super::lmdb;
 use super::model::{ModelSource, dimension};
 use super::own_shards::Places;
 use super::raw_text;
-use super::tokenizer::{Tokenizer, Vocabulary};
+use super::tokenizer::Tokenizer;
 use super::{Ranks, counted};
+use crate::cli::dialects::notice;
 use crate::cli::launch_flags::LaunchFlags;
 use crate::objects::ShardList;
 
@@ -50,9 +51,16 @@ impl Data {
         places: &Places,
         ranks: &Ranks,
     ) -> Result<Self> {
-        let tokenizer = Tokenizer::named(flags, model)?;
+        let (tokenizer, unread) = match Tokenizer::named(flags, model) {
+            // A job that has trained needs only the one beside its shards.
+            Err(error) if places.has_trained && !matches!(inputs, Inputs::Lmdb(_)) => {
+                (Tokenizer::default(), Some(error))
+            }
+            named => (named?, None),
+        };
         let weights_lack_vocabulary =
-            flags.init_checkpoint.is_some() && tokenizer.vocabulary.is_none();
+            flags.init_checkpoint.is_some() && tokenizer.loaded().is_none() && unread.is_none();
+        let are_shards = matches!(inputs, Inputs::Shards(_));
         let shards = match inputs {
             Inputs::Shards(_) | Inputs::Lmdb(_) if flags.dupe_factor.is_some() => bail!(
                 "--dupe_factor applies to raw text, and --input_file names shards. Leave it out"
@@ -66,13 +74,23 @@ impl Data {
             check_shard_count(&shards.paths, ranks, &places.folder.path())?;
         }
         let dataset = shards.open(&places.folder.scratch())?;
-        check_length_flags(&dataset, flags)?;
+        match unread {
+            Some(error) if dataset.tokenizer().is_none() => return Err(error),
+            Some(error) => {
+                tracing::warn!("the job goes on with the tokenizer of its shards: {error:#}")
+            }
+            None => {}
+        }
+        check_record_flags(&dataset, flags)?;
+        if flags.do_whole_word_mask && are_shards && dataset.token_format().is_none() {
+            notice("--do_whole_word_mask", "the shards hold their masks already");
+        }
         if weights_lack_vocabulary {
             tracing::warn!(
                 "--init_checkpoint holds no vocabulary, so nothing shows that the shards were made with its own"
             );
         }
-        Ok(Self { tokenizer: tokenizer.reconcile(&dataset)?, dataset })
+        Ok(Self { tokenizer: tokenizer.reconcile(&dataset, places.has_trained)?, dataset })
     }
 
     /// More data, under the same tokenizer.
@@ -84,7 +102,7 @@ impl Data {
         places: &Places,
     ) -> Result<Dataset> {
         ensure!(
-            matches!(inputs, Inputs::Shards(_)) || self.tokenizer.vocabulary.is_some(),
+            matches!(inputs, Inputs::Shards(_)) || self.tokenizer.loaded().is_some(),
             "it is text, and the training shards name no vocabulary. Give theirs as --vocab_file"
         );
         // Text is cut as the training data was.
@@ -95,6 +113,9 @@ impl Data {
             max_seq_length: format.map(|format| format.max_seq_length).or(length("input_ids")),
             max_predictions_per_seq: length("masked_lm_positions")
                 .or(flags.max_predictions_per_seq),
+            do_whole_word_mask: format.map_or(flags.do_whole_word_mask, |format| {
+                format.masking.is_some_and(|masking| masking.whole_word)
+            }),
             ..flags.clone()
         };
         let layout = format.map(|format| format.layout);
@@ -106,12 +127,12 @@ impl Data {
             &places.held_out(),
         )?;
         let dataset = shards.open(&places.folder.scratch())?;
-        check_length_flags(&dataset, flags)?;
+        check_record_flags(&dataset, flags)?;
         Ok(dataset)
     }
 
     pub fn vocabulary_size(&self) -> Option<usize> {
-        self.tokenizer.vocabulary.as_ref().map(|vocabulary| vocabulary.tokens.len())
+        self.tokenizer.loaded().map(|tokenizer| tokenizer.size())
     }
 
     /// `dataset` is the training data, or the held-out data.
@@ -121,13 +142,13 @@ impl Data {
                 .with_context(|| path.display().to_string())?;
         }
         let rows = dimension(spec, "vocab_size")?;
-        let Some(Vocabulary { path, tokens }) = &self.tokenizer.vocabulary else {
+        let Some(tokenizer) = self.tokenizer.loaded() else {
             tracing::warn!(
                 "the shards name no vocabulary, so the model (vocab_size {rows}) is saved without a tokenizer. Give --vocab_file"
             );
             return Ok(());
         };
-        let (path, size) = (path.display(), tokens.len());
+        let (path, size) = (tokenizer.name(), tokenizer.size());
         ensure!(
             size <= rows,
             "{path} has {size} tokens, more than the model's vocab_size of {rows}. Set vocab_size to {size}"
@@ -164,13 +185,18 @@ pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -
     )
 }
 
-fn check_length_flags(dataset: &Dataset, flags: &LaunchFlags) -> Result<()> {
+fn check_record_flags(dataset: &Dataset, flags: &LaunchFlags) -> Result<()> {
     let (features, format) = (dataset.spec().features, dataset.token_format());
     let longest = |feature| features.get(feature).map(|feature| feature.max_length as usize);
     let (length, predictions) = match format {
         Some(format) => (Some(format.max_seq_length), format.masking.map(|m| m.max_predictions)),
         None => (longest("input_ids"), longest("masked_lm_positions")),
     };
+    ensure!(
+        !flags.do_whole_word_mask
+            || format.is_none_or(|format| format.masking.is_some_and(|it| it.whole_word)),
+        "the shards were made without --do_whole_word_mask. Leave the flag out, or make them again"
+    );
     let lengths = [
         ("--max_seq_length", flags.max_seq_length, length),
         ("--max_predictions_per_seq", flags.max_predictions_per_seq, predictions),

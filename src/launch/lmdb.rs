@@ -38,7 +38,7 @@ pub fn shards(
         max_predictions: flags
             .max_predictions_per_seq
             .unwrap_or((max_seq_length as f64 * MASKED_SHARE).ceil() as usize),
-        whole_word: false,
+        whole_word: flags.do_whole_word_mask,
     };
     let databases = files.iter().map(|path| LmdbTexts::open(path)).collect::<Result<Vec<_>>>()?;
     let source = json!({
@@ -46,6 +46,7 @@ pub fn shards(
         "text": databases.iter().map(|texts| hash(texts.path())).collect::<Result<Vec<_>>>()?,
         "vocabulary": xxh3_64(tokenizer.tokens().join("\n").as_bytes()),
         "--do_lower_case": tokenizer.lower_case(),
+        "--do_whole_word_mask": masking.whole_word.then_some(true),
         "--max_seq_length": max_seq_length,
         "--max_predictions_per_seq": masking.max_predictions,
     });

@@ -29,12 +29,13 @@ use crate::cli::launch_flags::{Device, LaunchFlags};
 use crate::workers::{Wanted, Workers};
 pub use data::check_shard_count;
 use dry_run::Outline;
-pub use model::{DEFAULT_VOCAB_SIZE, read_config};
+pub use model::{DEFAULT_VOCAB_SIZE, default_length, read_config};
 use outage::Outages;
 use output::Output;
 use own_shards::Places;
 use request::Request;
 use saved::{Earlier, Saved};
+pub use tokenizer::find_tokenizer;
 
 pub fn run(flags: LaunchFlags, registry: &Registry) -> Result<()> {
     let mut output = Output::named(&flags).or_refuse()?;

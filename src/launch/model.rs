@@ -165,3 +165,9 @@ pub fn dimension(spec: &ModelSpec, name: &str) -> Result<usize> {
         .map(|size| size as usize)
         .with_context(|| format!("the model has no {name}"))
 }
+
+/// The tokens in a record of raw text. Google's BERT starts at 128, and a causal model is no use
+/// beyond the length that it was trained on.
+pub fn default_length(spec: &ModelSpec, layout: Option<TokenLayout>) -> Result<usize> {
+    Ok(positions(spec)?.min(if layout == Some(TokenLayout::Packed) { 2048 } else { 128 }))
+}

@@ -15,6 +15,8 @@ use xxhash_rust::xxh3::Xxh3;
 pub const SHARDS: usize = 64;
 /// Says what the shards beside it were made from.
 const SOURCE_FILE: &str = ".source.json";
+/// Once a job has trained, these are checked against the tokenizer that lies beside its shards.
+const TOKENIZER_KEYS: [&str; 2] = ["vocabulary", "--do_lower_case"];
 
 /// What this needs to know of the job's folder.
 #[derive(Clone)]
@@ -22,7 +24,7 @@ pub struct Places {
     pub folder: Location,
     /// Of the shards' folder.
     name: &'static str,
-    has_trained: bool,
+    pub has_trained: bool,
 }
 
 impl Places {
@@ -77,20 +79,23 @@ impl Places {
         Ok(shards)
     }
 
+    /// What the shards were made from, if the job has trained on them.
+    pub fn trained_source(&self) -> Option<Value> {
+        source_in(&self.folder.path().join(self.name)).filter(|_| self.has_trained)
+    }
+
     /// False if there are no shards yet, or only ones of ours on which nothing was trained.
     fn can_reuse(&self, folder: &Path, source: &Value) -> Result<bool> {
         if !folder.exists() {
             return Ok(false);
         }
-        let stored: Option<Value> = fs::read(folder.join(SOURCE_FILE))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let stored = stored.with_context(|| {
+        let stored = source_in(folder).with_context(|| {
             format!("{} is in the way of the shards for this text. Give it as --input_file, or choose another --output_dir", folder.display())
         })?;
         let changed =
             source.as_object().into_iter().flatten().filter(|(key, value)| stored[key] != **value);
-        let changed: Vec<_> = changed.map(|(key, _)| key.as_str()).collect();
+        let mut changed: Vec<_> = changed.map(|(key, _)| key.as_str()).collect();
+        changed.retain(|key| !(self.has_trained && TOKENIZER_KEYS.contains(key)));
         ensure!(
             changed.is_empty() || !self.has_trained,
             "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir, where --init_checkpoint can name its model",
@@ -103,8 +108,11 @@ impl Places {
 
 /// The hashes of the texts that the job in `folder` made its shards of.
 pub fn stored_hashes(folder: &Path) -> Option<Vec<u64>> {
-    let source = fs::read(folder.join("shards").join(SOURCE_FILE)).ok()?;
-    serde_json::from_value(serde_json::from_slice::<Value>(&source).ok()?.get("text")?.clone()).ok()
+    serde_json::from_value(source_in(&folder.join("shards"))?.get("text")?.clone()).ok()
+}
+
+fn source_in(folder: &Path) -> Option<Value> {
+    serde_json::from_slice(&fs::read(folder.join(SOURCE_FILE)).ok()?).ok()
 }
 
 /// Files count by their contents, not their names. A launch reads each only once for this.

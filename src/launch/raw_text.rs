@@ -8,10 +8,12 @@ use coord_shard_tool::{Preparation, Settings, TextOptions, prepare, store_stream
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::model::{dimension, positions};
+use super::model::{default_length, dimension, positions};
 use super::own_shards::{Places, SHARDS, hash};
 use super::tokenizer::Tokenizer;
 use crate::cli::launch_flags::LaunchFlags;
+
+const LENGTH_KEY: &str = "--max_seq_length";
 
 /// `layout` is that of token shards, or `None` for BERT's masked records.
 pub fn shards(
@@ -22,7 +24,7 @@ pub fn shards(
     layout: Option<TokenLayout>,
     places: &Places,
 ) -> Result<Vec<PathBuf>> {
-    let settings = settings(flags, model, layout)?;
+    let settings = settings(flags, model, layout, places)?;
     store_streams(&mut inputs, &places.folder.scratch())?;
     let preparation = Preparation {
         texts: flags.text.texts(inputs),
@@ -40,9 +42,12 @@ fn settings(
     flags: &LaunchFlags,
     model: &ModelSpec,
     layout: Option<TokenLayout>,
+    places: &Places,
 ) -> Result<Settings> {
     let positions = positions(model)?;
-    let max_seq_length = flags.max_seq_length.unwrap_or(positions.min(128));
+    let stored = places.trained_source().and_then(|source| source[LENGTH_KEY].as_u64());
+    let max_seq_length = flags.max_seq_length.or(stored.map(|length| length as usize));
+    let max_seq_length = max_seq_length.unwrap_or(default_length(model, layout)?);
     ensure!(
         max_seq_length <= positions,
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
@@ -51,6 +56,7 @@ fn settings(
         Settings { layout, max_seq_length, random_seed: flags.seed, ..Settings::default() };
     settings.max_predictions_per_seq =
         flags.max_predictions_per_seq.unwrap_or(settings.ample_predictions());
+    settings.do_whole_word_mask = flags.do_whole_word_mask;
     settings.dupe_factor = flags.dupe_factor.unwrap_or(if layout.is_some() { 1 } else { 10 });
     Ok(settings)
 }
@@ -60,14 +66,19 @@ fn settings(
 fn describe(preparation: &Preparation<'_>) -> Result<Value> {
     let Preparation { texts, tokenizer, settings, .. } = preparation;
     let TextOptions { format, encoding, field, split_sentences, skip_bad_lines } = &texts.options;
-    let vocabulary = tokenizer.map(|tokenizer| xxh3_64(tokenizer.stored().0.as_bytes()));
+    let vocabulary = tokenizer.map(|tokenizer| {
+        xxh3_64(
+            &tokenizer.stored_files().map(|(_, contents)| contents).collect::<Vec<_>>().concat(),
+        )
+    });
     Ok(json!({
         "format_version": 1,
         "text": texts.paths.iter().map(|path| hash(path)).collect::<Result<Vec<_>>>()?,
         "vocabulary": vocabulary.unwrap_or(preparation.vocab_size as u64),
         "layout": settings.layout,
-        "--do_lower_case": preparation.lower_case,
-        "--max_seq_length": settings.max_seq_length,
+        "--do_lower_case": preparation.lower_case.unwrap_or(settings.is_masked()),
+        "--do_whole_word_mask": settings.do_whole_word_mask.then_some(true),
+        LENGTH_KEY: settings.max_seq_length,
         "--max_predictions_per_seq": settings.max_predictions_per_seq,
         "--dupe_factor": settings.dupe_factor,
         "--seed": settings.random_seed,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
-use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe};
+use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe, TokenLayout};
 use coord_model::Registry;
 use coord_store::Url;
 
@@ -13,7 +13,7 @@ use super::corpus::{Corpus, Division};
 use super::data::Data;
 use super::dry_run::Outline;
 use super::inputs::Inputs;
-use super::model::{self, ModelSource};
+use super::model::ModelSource;
 use super::own_shards::Places;
 use super::saved::{self, Earlier, Saved};
 use super::{Ranks, counted, evaluation, job_files, settle};
@@ -172,8 +172,9 @@ impl Divided {
             tracing::info!("dialect: google (Google's BERT), the default");
         }
         announce(&job, task.parameter_count(), ranks, flags.dry_run);
-        let positions = model::positions(&job.recipe.model)?;
-        let companions = data.tokenizer.files(positions);
+        let is_causal = model.text_layout()? == Some(TokenLayout::Packed);
+        let companions =
+            data.tokenizer.files(&flags, (&job.recipe.model, is_causal), &data.dataset)?;
         let dataset = match held_out {
             Some(held_out) => data.dataset.chain(held_out)?,
             None => data.dataset,

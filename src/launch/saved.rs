@@ -70,8 +70,11 @@ pub fn describe(mut flags: LaunchFlags, first_ranks: u32) -> Result<String> {
 
 fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
     let LaunchFlags { output_dir, bert_config_file, vocab_file, nodes, keys, .. } = flags;
-    let paths =
-        [output_dir, bert_config_file, vocab_file, nodes, keys, &mut flags.tensorboard_logdir];
+    // A tokenizer that is no path is on the hub.
+    if let Some(path) = vocab_file.as_mut().filter(|path| path.exists()) {
+        *path = absolute(&path)?;
+    }
+    let paths = [output_dir, bert_config_file, nodes, keys, &mut flags.tensorboard_logdir];
     for path in paths.into_iter().flatten().filter(|path| !Url::is_one(path)) {
         *path = absolute(&path)?;
     }

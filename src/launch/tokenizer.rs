@@ -3,25 +3,30 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use coord_import::Hub;
+use coord_job::ModelSpec;
 use coord_records::Dataset;
-use coord_shard_tool::Tokenizer as Loaded;
+use coord_shard_tool::{Export, Tokenizer as Loaded};
 use serde_json::Value;
 
-use super::model::ModelSource;
+use super::model::{ModelSource, positions};
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
 
 const CONFIG_FILE: &str = "tokenizer_config.json";
 
-pub struct Vocabulary {
-    pub path: PathBuf,
-    pub tokens: Vec<String>,
+/// The file or folder that `--tokenizer` names, which may have to be fetched from the hub.
+pub fn find_tokenizer(name: &Path) -> Result<PathBuf> {
+    let hub = Hub::new(|variable| std::env::var(variable).ok());
+    hub.tokenizer(name).with_context(|| format!("the tokenizer {}", name.display()))
 }
 
+#[derive(Default)]
 pub struct Tokenizer {
-    pub vocabulary: Option<Vocabulary>,
-    loaded: Option<Loaded>,
+    /// That of the flags or the first weights, with where it lies.
+    named: Option<(Loaded, PathBuf)>,
+    of_shards: Option<Loaded>,
     /// Whether text is lower-cased, and what says so.
     casing: Option<(bool, String)>,
 }
@@ -29,62 +34,90 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// From the flags, or else from the `--init_checkpoint` folder.
     pub fn named(flags: &LaunchFlags, model: &ModelSource) -> Result<Self> {
-        let casing = match (flags.do_lower_case, model.beside_weights(CONFIG_FILE)) {
-            (Some(lower_case), _) => Some((lower_case, "the flag".into())),
-            (None, Some(path)) => casing_in(&path)?,
-            (None, None) => None,
+        let of_weights = Loaded::FILE_NAMES.iter().find_map(|name| model.beside_weights(name));
+        let path = match &flags.vocab_file {
+            Some(name) => Some(find_tokenizer(name)?),
+            None => of_weights.and_then(|file| Some(file.parent()?.into())),
         };
-        let lower_case = casing.as_ref().map(|(lower_case, _)| *lower_case);
-        if let Some(path) = &flags.vocab_file {
-            return Ok(Self::new(path, Loaded::load(path, lower_case)?, casing));
-        }
-        match Loaded::FILE_NAMES.iter().find_map(|name| model.beside_weights(name)) {
-            Some(path) => {
-                let folder = path.parent().unwrap_or(&path);
-                Ok(Self::new(&path, Loaded::load(folder, lower_case)?, casing))
+        let load = |path: PathBuf| Loaded::load(&path, flags.do_lower_case).map(|it| (it, path));
+        let mut tokenizer = Self { named: path.map(load).transpose()?, ..Self::default() };
+        tokenizer.casing = match (flags.do_lower_case, model.beside_weights(CONFIG_FILE)) {
+            (Some(lower_case), _) => Some((lower_case, "the flag".into())),
+            (None, Some(path)) if tokenizer.loaded().is_none_or(Loaded::is_word_piece) => {
+                casing_in(&path)?
             }
-            None => Ok(Self { vocabulary: None, loaded: None, casing }),
+            (None, _) => None,
+        };
+        if let Some((lower_case, _)) = tokenizer.casing {
+            tokenizer.set_casing(lower_case)?;
         }
+        Ok(tokenizer)
     }
 
-    fn new(path: &Path, loaded: Loaded, casing: Option<(bool, String)>) -> Self {
-        let vocabulary = Vocabulary { path: path.into(), tokens: loaded.tokens().to_vec() };
-        Self { vocabulary: Some(vocabulary), loaded: Some(loaded), casing }
+    /// A `vocab.txt` does not say whether it is meant for lower-cased text.
+    fn set_casing(&mut self, lower_case: bool) -> Result<()> {
+        if let Some((named, path)) = &mut self.named
+            && named.is_word_piece()
+            && named.lower_case() != lower_case
+        {
+            *named = Loaded::load(path, Some(lower_case))?;
+        }
+        Ok(())
     }
 
     /// The tokenizer itself, if anything has named one yet.
     pub fn loaded(&self) -> Option<&Loaded> {
-        self.loaded.as_ref()
+        self.of_shards.as_ref().or(self.named.as_ref().map(|(named, _)| named))
     }
 
-    pub fn lower_case(&self) -> bool {
-        let named = self.casing.as_ref().is_none_or(|(lower_case, _)| *lower_case);
-        self.loaded().map_or(named, Loaded::lower_case)
+    pub fn lower_case(&self) -> Option<bool> {
+        self.loaded().map(Loaded::lower_case).or(self.casing.as_ref().map(|casing| casing.0))
     }
 
     /// Takes on what the shards say that they were made with.
-    pub fn reconcile(self, dataset: &Dataset) -> Result<Self> {
+    pub fn reconcile(mut self, dataset: &Dataset, has_trained: bool) -> Result<Self> {
         let Some(made_with) = dataset.tokenizer() else { return Ok(self) };
-        let (own, lower_case) = (Loaded::of_shards(made_with)?, made_with.lower_case);
-        if let Some(named) = self.vocabulary.filter(|named| named.tokens != own.tokens()) {
-            bail!(
+        let (own, lower_case) = (Loaded::of_shards(made_with)?, made_with.entry.lower_case);
+        self.set_casing(lower_case)?;
+        if let Some((named, _)) = self.named.take_if(|(named, _)| !named.agrees_with(&own)) {
+            // A stored job goes on with its own, which may lack added tokens and options.
+            ensure!(
+                has_trained
+                    && made_with.entry.fingerprint.is_none()
+                    && named.starts_with(own.tokens()),
                 "the shards were made with {}, which differs from {}. Make them again with that vocabulary, or pass theirs as --vocab_file",
-                made_with.vocab_file.display(),
-                named.path.display()
+                own.name(),
+                named.name()
             );
         }
-        if let Some((named, source)) = self.casing {
+        if let Some((named, source)) = &self.casing {
             ensure!(
-                named == lower_case,
+                *named == lower_case,
                 "the shards were made with --do_lower_case={lower_case}, but {source} says {named}. Make them again, or pass --do_lower_case={lower_case}"
             );
         }
-        Ok(Self::new(&made_with.vocab_file, own, Some((lower_case, "the manifest".into()))))
+        Ok(Self { of_shards: Some(own), ..self })
     }
 
     /// What Hugging Face needs beside a model in order to load its tokenizer.
-    pub fn files(&self, positions: usize) -> Vec<(String, Vec<u8>)> {
-        self.loaded().map(|loaded| loaded.export_files(positions)).unwrap_or_default()
+    pub fn files(
+        &self,
+        flags: &LaunchFlags,
+        (model, is_causal): (&ModelSpec, bool),
+        dataset: &Dataset,
+    ) -> Result<Vec<(String, Vec<u8>)>> {
+        let named = self.named.as_ref().map(|(named, _)| named);
+        let Some(tokenizer) = named.or(self.loaded()) else { return Ok(Vec::new()) };
+        let (model_type, positions) = (model.config["model_type"].as_str(), positions(model)?);
+        let longest = dataset.spec().features.get("input_ids").map(|ids| ids.max_length as usize);
+        tokenizer.export_files(&Export {
+            model_type: model_type.unwrap_or_default(),
+            is_causal,
+            has_token_types: model_type != Some("roberta")
+                && model.config["type_vocab_size"].as_u64() > Some(1),
+            trained_length: longest.unwrap_or(positions),
+            earlier_positions: flags.init_checkpoint.as_ref().map(|_| positions),
+        })
     }
 }
 

@@ -6,17 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_records::{
-    Dataset, Disk, MANIFEST_FILE, Manifest, Reader, Storage, TokenizerKind, starts_as_tfrecord,
-};
+use coord_records::{Dataset, Disk, MANIFEST_FILE, Manifest, Reader, Storage, starts_as_tfrecord};
 use coord_shard_tool::{Pattern as Matched, is_metadata};
 use coord_store::{Bucket, Object, Url};
 use glob::{MatchOptions, Pattern};
 
 use super::upload::marks_incomplete;
 
-const COMPANIONS: [&str; 3] =
-    [MANIFEST_FILE, TokenizerKind::WordPiece.file_name(), TokenizerKind::ByteLevelBpe.file_name()];
 /// Enough of an object to tell shards from text, even if it is compressed.
 const SNIFFED_BYTES: u64 = 64 << 10;
 
@@ -137,7 +133,8 @@ impl Folder {
             !objects.iter().any(marks_incomplete),
             "{url} is still being uploaded, or that was cut short. Wait, or run shard-tool again"
         );
-        let present = COMPANIONS.into_iter().filter_map(|name| Some((name, *named.get(name)?)));
+        let names = coord_job::TOKENIZER_FILES.into_iter().chain([MANIFEST_FILE]);
+        let present = names.filter_map(|name| Some((name, *named.get(name)?)));
         let companions = bucket.cached(&present.collect::<Vec<_>>())?;
         let manifest = Manifest::load(&companions).with_context(|| format!("in {url}"))?;
         let is_there =

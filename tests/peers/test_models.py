@@ -310,9 +310,12 @@ def split_mix(state):
 def evaluation_mask(payload, ids, tokenizer):
     """Repeats coord's draws for one record, and returns what the model reads, and the labels."""
     draws = itertools.islice(split_mix(xxhash.xxh3_64_intdigest(payload)), 1, None)
-    ordinary = range(4, tokenizer.mask_token_id)
+    specials = set(tokenizer.all_special_ids)
+    ordinary = [id for id in range(len(tokenizer)) if id not in specials]
     shown, labels = list(ids), [IGNORED] * len(ids)
-    places = [place for place, id in enumerate(ids) if id in ordinary]
+    places = [
+        place for place, id in enumerate(ids) if id not in specials or id == tokenizer.unk_token_id
+    ]
     for _ in range(max(1, round(0.15 * len(ids)))):
         chosen = next(draws) * len(places) >> 64
         place, places[chosen] = places[chosen], places[-1]

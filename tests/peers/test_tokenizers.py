@@ -4,14 +4,17 @@ import json
 import os
 import random
 import subprocess
+import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import hf_hub_download
+import tokenizer_families
+from huggingface_hub import snapshot_download
 from programs import BIN_DIR, ROOT
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 SHARD_TOOL = BIN_DIR / "shard-tool"
 CORPUS = Path(os.environ.get("COORD_CORPUS_DIR", ROOT.parent / "shared/corpus"))
@@ -22,6 +25,13 @@ EDGE_CASES = [
     "ΟΔΟΣ İstanbul ǅ ẞ ﬁn Ａｂｃ e\u0301 é private\ue000use x\U0002b820y かなカナ 한국어 👩‍👩‍👧",
     "form\x0cfeed zero\u200bwidth soft\xadhyphen next\x85line line\u2028separator",
     "a" * 100 + " " + "a" * 101 + " " + "ab" * 700,
+]
+AWKWARD_SPACES = [
+    "\n\n  starts with blank lines\n\n\n\nand ends with spaces  \n \n",
+    "def f(x):\r\n        return x  +   12345\r\n\t\tdone\rlone" + " " * 30 + "1\n\n2",
+    " 中文。\n\n\u3000\u3000第二段，2024年 ！\n",
+    "spelled [MASK] [unused7] <mask> <unk> <|im_start|>user |||IP_ADDRESS||| tokens",
+    "control\x04\x1d\x00 bytes, it'S I'LL 'ſ",
 ]
 
 
@@ -42,19 +52,72 @@ def documents():
     return chosen + EDGE_CASES
 
 
-def packed_documents(source, vocabulary, folder):
-    """Each document's ids, sorted, since shards are shuffled."""
-    shard_tool(
-        *("create", "--input_file", source, "--vocab_file", vocabulary, "--output_dir", folder),
-        *("--layout=packed", "--shards=1", "--max_seq_length=32768"),
+@pytest.fixture(scope="module")
+def corpora():
+    """Both of them whole, awkward text, and documents that are tokenized in passages."""
+    books, languages = (
+        (CORPUS / name).read_text(encoding="utf-8").strip().split("\n\n")
+        for name in ("books.txt", "languages.txt")
     )
-    (record,) = shard_tool("inspect", "--json", folder).splitlines()
-    end = json.loads((folder / "manifest.json").read_text())["tokens"]["specials"]["end"]
-    found = [[]]
-    for token in json.loads(record)["input_ids"]:
-        found.append([]) if token == end else found[-1].append(token)
-    assert found.pop() == []
-    return sorted(found)
+    long = "\n\n".join(books[:40])[:72_000]
+    return [*books, *languages, *EDGE_CASES, *AWKWARD_SPACES, long, long.replace("\n", " ")]
+
+
+def assert_same_ids(texts, tokenizer, peer, folder, starts_documents=False):
+    source = folder / "text.jsonl"
+    source.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    shard_tool(
+        *("create", "--input_file", source, "--tokenizer", tokenizer),
+        *("--output_dir", folder / "out", "--layout=packed", "--shards=1"),
+        "--max_seq_length=32768",
+    )
+    end = peer.sep_token_id if peer.eos_token_id is None else peer.eos_token_id
+    ids = peer(texts, add_special_tokens=starts_documents, verbose=False).input_ids
+    missing = Counter(map(tuple, ids))
+    # Records are shuffled, and a document may reach from the end of one to the start of another.
+    heads, tails = Counter(), Counter()
+    for line in shard_tool("inspect", "--json", folder / "out").splitlines():
+        runs = [[]]
+        for token in json.loads(line)["input_ids"]:
+            runs.append([]) if token == end else runs[-1].append(token)
+        head, *whole, tail = map(tuple, runs)
+        missing.subtract(whole)
+        heads[head] += 1
+        tails[tail] += 1
+    assert not -missing, [peer.decode(ids)[:300] for ids in -missing][:3]
+    for ids in missing.elements():
+        cuts = (len(tail) for tail in +tails if ids[: len(tail)] == tail)
+        cut = next((cut for cut in cuts if heads[ids[cut:]]), None)
+        assert cut is not None, peer.decode(ids)[:300]
+        tails[ids[:cut]] -= 1
+        heads[ids[cut:]] -= 1
+    assert not any(+heads) and not any(+tails)
+
+
+def published(model):
+    files = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
+    return Path(snapshot_download(model, allow_patterns=files, ignore_patterns="*/*"))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M",
+        "answerdotai/ModernBERT-base",
+        "FacebookAI/xlm-roberta-base",
+        "google-bert/bert-base-chinese",
+    ],
+)
+def test_a_hub_name_gives_the_ids_of_auto_tokenizer(corpora, tmp_path, model):
+    assert_same_ids(corpora, model, AutoTokenizer.from_pretrained(published(model)), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen", "llama_3", "llama_2", "llama_2_class"])
+def test_todays_pipelines_give_the_ids_of_auto_tokenizer(corpora, tmp_path, family):
+    folder = tokenizer_families.build(family, corpora[1500:], tmp_path / "tokenizer")
+    peer = AutoTokenizer.from_pretrained(folder)
+    assert_same_ids(corpora, folder, peer, tmp_path, starts_documents=True)
 
 
 @pytest.mark.parametrize(
@@ -62,30 +125,31 @@ def packed_documents(source, vocabulary, folder):
     [
         ("FacebookAI/roberta-base", "tokenizer.json"),
         ("FacebookAI/roberta-base", "vocab.json"),
-        ("distilbert/distilgpt2", "tokenizer.json"),
-        ("google-bert/bert-base-uncased", "tokenizer.json"),
-        ("google-bert/bert-base-cased", "tokenizer.json"),
+        ("google-bert/bert-base-uncased", "vocab.txt"),
+        ("google-bert/bert-base-cased", "vocab.txt"),
+        ("google-t5/t5-small", "tokenizer.json"),
     ],
 )
-def test_ids_are_hugging_faces(documents, tmp_path, model, name):
-    peer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
-    expected = sorted(peer.encode(text, add_special_tokens=False).ids for text in documents)
-    if name == "vocab.json":
-        hf_hub_download(model, "merges.txt")
-    source = tmp_path / "text.txt"
-    source.write_text("\n\n".join(documents), encoding="utf-8")
-    assert packed_documents(source, hf_hub_download(model, name), tmp_path / "out") == expected
-
-    if "bert-base" not in model:
-        stored = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
-        for text in [*documents, "a <mask> and <|endoftext|>"]:
-            assert stored.encode(text).ids == peer.encode(text).ids
+def test_one_file_of_a_model_stands_for_all(documents, tmp_path, model, name):
+    folder = published(model)
+    peer = AutoTokenizer.from_pretrained(folder)
+    assert_same_ids(documents + AWKWARD_SPACES, folder / name, peer, tmp_path)
 
 
-def test_a_sentencepiece_tokenizer_is_refused_by_name(tmp_path):
-    vocabulary = hf_hub_download("google-t5/t5-small", "tokenizer.json")
-    with pytest.raises(AssertionError, match="the model `Unigram` is not supported"):
-        packed_documents(ROOT / "samples/sample.txt", vocabulary, tmp_path / "out")
+@pytest.mark.parametrize("family", ["gpt2", "qwen", "bert"])
+def test_the_fast_paths_treat_every_character_as_hugging_face_does(tmp_path, family):
+    """Of the ideographs, syllables and private characters, every 97th stands for the rest."""
+    alike = ("CJK UNIFIED", "HANGUL SYLLABLE")
+    characters = [
+        c
+        for c in map(chr, [*range(0xD800), *range(0xE000, 0x33500), *range(0xE0000, 0xE0200)])
+        if ord(c) % 97 == 0
+        or not (unicodedata.name(c, "").startswith(alike) or unicodedata.category(c) == "Co")
+    ]
+    probes = [f"a{c}1{c}!{c}'{c}" for c in characters]
+    texts = [" ".join(probes[start : start + 100]) for start in range(0, len(probes), 100)]
+    folder = tokenizer_families.sensitive(family, characters, tmp_path / "tokenizer")
+    assert_same_ids(texts, folder, AutoTokenizer.from_pretrained(folder), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,14 @@ fn a_wordpiece_tokenizer_json_gives_googles_records() {
     let ids: serde_json::Map<_, _> =
         vocabulary.lines().zip(0..).map(|(t, id)| (t.into(), json!(id))).collect();
     let file = json!({
-        "normalizer": { "type": "BertNormalizer", "lowercase": true },
-        "model": { "type": "WordPiece", "vocab": ids },
+        "normalizer": {
+            "type": "BertNormalizer", "lowercase": true, "clean_text": true, "handle_chinese_chars": true,
+        },
+        "pre_tokenizer": { "type": "BertPreTokenizer" },
+        "model": {
+            "type": "WordPiece", "vocab": ids, "unk_token": "[UNK]", "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
     });
     folder.write("tokenizer.json", format!("\u{feff}{file:#}").replace('\n', "\r\n"));
     folder.ok(&format!("{CREATE} {GOOGLES_FLAGS} --vocab_file tokenizer.json --output_file ours"));

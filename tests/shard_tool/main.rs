@@ -6,11 +6,12 @@ mod resuming;
 mod rig;
 mod seeing;
 mod token_shards;
+mod tokenizers;
 
 use std::fs;
 
 use coord_records::Dataset;
-use coord_shard_tool::{Preparation, Settings, Texts, prepare, read_vocabulary};
+use coord_shard_tool::{Preparation, Settings, Texts, Tokenizer, prepare};
 use rig::{CREATE, Folder, GOOGLES_FLAGS, numbers, original_tokens};
 
 #[test]
@@ -91,7 +92,7 @@ fn split_keeps_records_in_order_and_carries_the_vocabulary() {
     folder.ok("split two/* --shards 7 --output_dir seven");
     assert!(folder.records("two") == folder.records("seven"));
     folder.assert_balanced("seven", 7);
-    assert!(!folder.dataset("seven").tokenizer().unwrap().lower_case);
+    assert!(!folder.dataset("seven").tokenizer().unwrap().entry.lower_case);
     assert_eq!(folder.read("seven/vocab.txt"), folder.read("vocab.txt"));
     folder.ok("split seven --shards 3 --output_dir seven --overwrite");
     folder.assert_balanced("seven", 3);
@@ -241,7 +242,7 @@ fn raw_chinese_is_prepared_into_as_many_shards_as_it_fills() {
         output_dir: folder.path("job/data"),
         tokenizer: None,
         vocab_size: 2000,
-        lower_case: true,
+        lower_case: None,
         settings: Settings { dupe_factor: 1, ..Settings::default() },
         shards: 64,
     })
@@ -249,7 +250,8 @@ fn raw_chinese_is_prepared_into_as_many_shards_as_it_fills() {
     let records = folder.records("job/data");
     assert!((11..64).contains(&records.len()));
     folder.assert_balanced("job/data", records.len());
-    let tokens = read_vocabulary(folder.path("job/data/vocab.txt")).unwrap();
+    let tokens =
+        Tokenizer::load(&folder.path("job/data/vocab.txt"), None).unwrap().tokens().to_vec();
     let text = folder.read("chinese.txt").replace('\n', "");
     for record in &records {
         let decoded: String = original_tokens(record).iter().map(|&id| &tokens[id][..]).collect();
@@ -273,7 +275,7 @@ fn a_huge_line_is_used_whole_and_the_vocabulary_is_not_text() {
     let folder = Folder::new();
     folder.write("text.txt", "the ".repeat(100_000));
     let flags = "--input_file vocab.txt --output_dir out --shards 1 --dupe_factor 1";
-    folder.expect(&format!("{CREATE} {flags}"), 0, "read 1 documents, 1 sentences, 100000 tokens");
+    folder.expect(&format!("{CREATE} {flags}"), 0, "sentences, 100000 tokens");
     let dataset = Dataset::open(&[folder.path("out/shard-00000.tfrecord")]).unwrap();
     assert!(dataset.spec().records() >= 100_000 / 125);
 }

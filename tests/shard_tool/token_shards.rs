@@ -94,6 +94,7 @@ fn pairs_are_labelled_truly_and_keep_their_format_when_split() {
 #[test]
 fn whole_word_masking_marks_where_words_start() {
     let folder = Folder::new();
+    folder.write("text.txt", folder.read("sample.txt"));
     folder.ok(&format!(
         "{CREATE} --output_dir out --shards 1 --layout sentences --do_whole_word_mask"
     ));
@@ -132,7 +133,18 @@ fn token_shards_with_a_version_2_manifest_still_open() {
     let specials = SpecialIds { start: 0, pad: Some(1), end: 2, unknown: Some(3), mask: Some(4) };
     assert_eq!((format.layout, format.specials), (TokenLayout::Sentences, specials));
     assert!(format.masking.unwrap().whole_word);
-    assert!(Tokenizer::of_shards(dataset.tokenizer().unwrap()).unwrap().is_byte_level());
+    assert!(!Tokenizer::of_shards(dataset.tokenizer().unwrap()).unwrap().is_word_piece());
     let shown = Folder::new().ok(&format!("inspect {}", fixture.display()));
     assert!(shown.contains(r"text: <s>The café is shut.\nThe shop is not.</s>"), "{shown}");
+}
+
+#[test]
+fn a_version_3_manifest_still_describes_all_of_its_tokenizer() {
+    let fixture =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/records/tests/fixtures/version-3");
+    let dataset = Dataset::open(&[fixture.join("shard-00000.tfrecord")]).unwrap();
+    let stored = dataset.tokenizer().unwrap();
+    let tokenizer = Tokenizer::of_shards(stored).unwrap();
+    assert_eq!(tokenizer.encode("The Watermill").unwrap(), [5, 8]);
+    assert_eq!(tokenizer.entry(), stored.entry);
 }

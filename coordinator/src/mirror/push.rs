@@ -33,8 +33,6 @@ const LAST_TRIES: u32 = 3;
 const KEPT_IN_FOLDER: usize = 2;
 /// A larger file is not downloaded to see whether it has changed.
 const MAX_COMPARED_BYTES: u64 = 32 << 20;
-/// How the files of a tokenizer are named.
-const TOKENIZER_PREFIXES: [&str; 4] = ["vocab.", "merges.", "tokenizer.", "tokenizer_config."];
 
 pub struct Pusher {
     place: Place,
@@ -238,7 +236,7 @@ impl Pusher {
             bucket.put(url, vec![])?;
         }
         for Object { url, .. } in &stored {
-            let is_ours = TOKENIZER_PREFIXES.iter().any(|it| url.file_name().starts_with(it));
+            let is_ours = coord_job::TOKENIZER_FILES.contains(&url.file_name());
             if is_ours && path.exists() && !path.join(url.file_name()).exists() {
                 bucket.try_delete(url)?;
             }

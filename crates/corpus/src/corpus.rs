@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use crate::sentences::Sentences;
-use crate::text::{Texts, map_chunks};
+use crate::sentences::{Sentences, Tokenizing};
+use crate::text::{Borders, Texts, map_work};
 use crate::{Progress, Settings, Statistics, Tokenizer};
 
 /// No document and no sentence is empty.
@@ -31,17 +31,16 @@ impl Corpus {
                 None => documents.push(std::mem::take(&mut open)),
             }
         };
-        map_chunks(
-            texts,
-            0,
-            progress,
-            |text| Sentences::of(text, tokenizer),
-            |batch| {
-                batch.iter().for_each(|(sentences, _)| sentences.iter().for_each(&mut add));
-                Ok(())
-            },
-        )?;
+        let tokenizing = Tokenizing { texts, tokenizer, settings, borders: Borders::Googles };
+        let mut lacks_chinese_words = false;
+        let consume = |batch: Vec<Sentences>| {
+            lacks_chinese_words |= batch.iter().any(|sentences| sentences.lacks_chinese_words);
+            batch.iter().flat_map(Sentences::iter).for_each(&mut add);
+            Ok(())
+        };
+        map_work((texts, tokenizing.borders), 0, progress, |it| tokenizing.sentences(it), consume)?;
         add(None);
+        statistics.lacks_chinese_words = lacks_chinese_words;
         ensure!(!documents.is_empty(), texts.no_text());
         Ok((Self { documents }, statistics))
     }

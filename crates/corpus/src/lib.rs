@@ -1,7 +1,7 @@
 //! Text to documents, tokens and training records. Nothing here knows the cluster.
 
+mod chinese;
 mod corpus;
-mod merges;
 mod random;
 mod records;
 mod sentences;
@@ -11,14 +11,15 @@ mod statistics;
 pub mod text;
 mod tokenizer;
 mod training;
+mod whole_words;
 
 pub use corpus::Corpus;
 pub use records::{StreamedOrder, TextRecords, in_googles_order};
 pub use settings::Settings;
 pub use spill::{Spill, SpillState};
 pub use statistics::Statistics;
-pub use tokenizer::Tokenizer;
-pub use training::train_vocabulary;
+pub use tokenizer::{Export, Tokenizer};
+pub use training::{VocabularyKind, train_vocabulary};
 
 /// Is told how much more of some work is done.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);

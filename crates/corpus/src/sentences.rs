@@ -1,36 +1,21 @@
-//! A chunk of text as tokenized sentences.
+//! Documents as tokenized sentences. A document is tokenized whole, and then cut between tokens.
 
-use crate::Tokenizer;
-use crate::text::strip;
+use anyhow::{Result, bail};
 
-/// The tokens of some lines, and where each line ends among them; `None` is a blank line.
+use crate::text::{Borders, Part, Passage, Texts, Work, sentence_starts, strip};
+use crate::whole_words::{ChineseWords, mark_pieces};
+use crate::{Settings, Tokenizer, chinese};
+
+/// The tokens of some sentences, and where each ends among them; `None` ends a document.
 #[derive(Default)]
 pub struct Sentences {
     tokens: Vec<u32>,
     ends: Vec<Option<u32>>,
+    /// Whether whole words were asked for, and Chinese ones not looked for.
+    pub lacks_chinese_words: bool,
 }
 
 impl Sentences {
-    /// Lines without tokens vanish. A byte-level tokenizer keeps indentation and line breaks.
-    pub fn of(text: &str, tokenizer: &Tokenizer) -> Self {
-        let (mut encoder, line_break) = (tokenizer.encoder(), tokenizer.line_break());
-        let mut lines = Self { tokens: Vec::with_capacity(text.len() / 3), ends: Vec::new() };
-        for line in text.lines() {
-            if strip(line).is_empty() {
-                // One blank line ends a document as well as many.
-                lines.ends.extend((lines.ends.last() != Some(&None)).then_some(None));
-                continue;
-            }
-            let start = lines.tokens.len();
-            encoder.push(line.trim_end(), &mut lines.tokens);
-            lines.tokens.extend(line_break);
-            if lines.tokens.len() > start {
-                lines.ends.push(Some(lines.tokens.len() as u32));
-            }
-        }
-        lines
-    }
-
     /// Each sentence's tokens, or `None` where a document ends, which may be an empty one.
     pub fn iter(&self) -> impl Iterator<Item = Option<&[u32]>> {
         let mut start = 0;
@@ -39,17 +24,130 @@ impl Sentences {
             Some(&self.tokens[std::mem::replace(&mut start, end)..end])
         })
     }
+
+    /// Ends a sentence at each of `ends` that leaves it some tokens.
+    fn end_sentences(&mut self, mut start: usize, ends: impl IntoIterator<Item = usize>) {
+        for end in ends {
+            if end > start {
+                self.ends.push(Some(end as u32));
+                start = end;
+            }
+        }
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+#[derive(Clone, Copy)]
+pub struct Tokenizing<'a> {
+    pub texts: &'a Texts,
+    pub tokenizer: &'a Tokenizer,
+    pub settings: &'a Settings,
+    pub borders: Borders,
+}
 
-    #[test]
-    fn a_line_without_tokens_is_not_a_blank_line() {
-        let tokens = "[UNK] [CLS] [SEP] [MASK] a".split(' ').map(String::from).collect();
-        let tokenizer = Tokenizer::from_tokens(tokens, true).unwrap();
-        let lines = Sentences::of("a\n\u{200b}\na\n \u{1c}\u{3000}\na\n", &tokenizer);
-        assert_eq!(lines.ends, [Some(1), Some(2), None, Some(3)]);
+impl Tokenizing<'_> {
+    pub fn sentences(&self, work: &Work) -> Result<Sentences> {
+        match work {
+            Work::Text(text, passages) => self.of_text(text, passages),
+            Work::Ids { file, ids, parts } => self.of_ids(file, ids, parts),
+        }
+    }
+
+    fn of_text(&self, all: &str, passages: &[Passage]) -> Result<Sentences> {
+        let mut found =
+            Sentences { tokens: Vec::with_capacity(all.len() / 3), ..Default::default() };
+        let marks_words = self.settings.do_whole_word_mask;
+        let finds_chinese = marks_words && self.borders != Borders::Googles;
+        found.lacks_chinese_words =
+            marks_words && !finds_chinese && chinese::runs(all).next().is_some();
+        let mut encoder = self.tokenizer.encoder();
+        let (mut starts, mut cuts, mut counts) = (Vec::new(), Vec::new(), Vec::new());
+        for Passage { window, own, ends_document } in passages {
+            let (text, first) = (&all[window.clone()], found.tokens.len());
+            self.list_sentences(text, &mut starts);
+            starts.retain(|start| own.contains(start));
+            starts.extend(Some(own.end).filter(|&end| end < text.len()));
+            let words = if finds_chinese { ChineseWords::find(text) } else { Default::default() };
+            cuts.clear();
+            cuts.extend(Some(own.start).filter(|&start| start > 0));
+            cuts.extend(starts.iter().copied().chain(words.cuts()));
+            cuts.sort();
+            counts.clear();
+            encoder.push(text, &cuts, &mut counts, &mut found.tokens)?;
+
+            let last = found.tokens.len();
+            let index_at = |place: usize| match cuts.binary_search(&place) {
+                Ok(cut) => counts[cut],
+                Err(_) if place == 0 => first,
+                Err(_) => last,
+            };
+            if marks_words {
+                words.mark(&mut found.tokens, index_at);
+                mark_pieces(&mut found.tokens[first..], self.tokenizer);
+            }
+            let (start, end) = (index_at(own.start), index_at(own.end));
+            found.tokens.truncate(end);
+            found.tokens.drain(first..start);
+            let ends = starts.iter().map(|&place| index_at(place)).chain([end]);
+            found.end_sentences(first, ends.map(|end| end - (start - first)));
+            found.ends.extend(ends_document.then_some(None));
+        }
+        Ok(found)
+    }
+
+    /// Lists where the sentences after the first start, if records are made of sentences.
+    fn list_sentences(&self, text: &str, starts: &mut Vec<usize>) {
+        starts.clear();
+        if !self.settings.is_masked() {
+            return;
+        }
+        if self.texts.options.split_sentences {
+            return starts.extend(sentence_starts(text));
+        }
+        let mut start = 0;
+        for end in memchr::memchr2_iter(b'\n', b'\r', text.as_bytes()).chain([text.len()]) {
+            let line = &text[start..end];
+            // Blank lines stay with the sentence before them.
+            if start > 0
+                && (line.starts_with(|c: char| c.is_ascii_graphic()) || !strip(line).is_empty())
+            {
+                starts.push(start);
+            }
+            start = end + 1;
+        }
+    }
+
+    /// The tokens that stand around documents, or pad them, are put back as the layout needs them.
+    fn of_ids(&self, file: &str, ids: &[u32], parts: &[Part]) -> Result<Sentences> {
+        let (tokenizer, mut found) = (self.tokenizer, Sentences::default());
+        let size = tokenizer.size();
+        let (masked, causal) = (tokenizer.specials(), tokenizer.causal_specials());
+        let is_border = |id: &u32| {
+            [masked.start, masked.end, causal.end].contains(id) || Some(*id) == masked.pad
+        };
+        for Part { range, ends_document } in parts {
+            let ids = &ids[range.clone()];
+            if let Some(id) = ids.iter().max().filter(|&&id| id as usize >= size) {
+                bail!(
+                    "{file} holds the token id {id}, but {} has {size} tokens. Give the tokenizer \
+                     that it was made with as --tokenizer, and check any --input_format",
+                    tokenizer.name()
+                );
+            }
+            for (number, document) in ids.split(is_border).enumerate() {
+                if number > 0 && found.ends.last() != Some(&None) {
+                    found.ends.push(None);
+                }
+                let start = found.tokens.len();
+                found.tokens.extend_from_slice(document);
+                if self.settings.do_whole_word_mask {
+                    mark_pieces(&mut found.tokens[start..], tokenizer);
+                    found.lacks_chinese_words |=
+                        tokenizer.decode(document).contains(chinese::is_han);
+                }
+                found.end_sentences(start, [found.tokens.len()]);
+            }
+            found.ends.extend(ends_document.then_some(None));
+        }
+        Ok(found)
     }
 }

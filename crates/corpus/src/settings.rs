@@ -77,7 +77,10 @@ impl Settings {
             layout: self.layout?,
             max_seq_length: self.max_seq_length,
             vocab_size: tokenizer.size(),
-            specials: tokenizer.specials(),
+            specials: match self.is_masked() {
+                true => tokenizer.specials(),
+                false => tokenizer.causal_specials(),
+            },
             masking: self.is_masked().then_some(MaskingSettings {
                 probability: self.masked_lm_prob,
                 max_predictions: self.max_predictions_per_seq,
@@ -97,7 +100,7 @@ impl Settings {
     }
 
     /// Whether records are masked, here or in training.
-    pub(crate) fn is_masked(&self) -> bool {
+    pub fn is_masked(&self) -> bool {
         self.layout != Some(TokenLayout::Packed)
     }
 

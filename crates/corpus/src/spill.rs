@@ -15,8 +15,8 @@ use coord_records::{FRAME_BYTES, Reader, Writer, records_in};
 use serde::{Deserialize, Serialize};
 
 use crate::corpus::Document;
-use crate::sentences::Sentences;
-use crate::text::{Texts, map_chunks};
+use crate::sentences::{Sentences, Tokenizing};
+use crate::text::{Borders, Texts, map_work};
 use crate::{Progress, Settings, Statistics, Tokenizer};
 
 /// Small documents share a unit, which bounds the memory that lists the units.
@@ -33,6 +33,8 @@ pub struct SpillState {
     /// The unit that is not yet in the file.
     open: Vec<u32>,
     in_document: bool,
+    /// How many tokens a packed document has so far, with its start token.
+    packed: u64,
     is_complete: bool,
     pub statistics: Statistics,
 }
@@ -78,7 +80,9 @@ impl Spill {
             (filler.add_batch(batch).and_then(|()| note(filler.state)))
                 .inspect_err(|_| has_failed = true)
         };
-        match map_chunks(texts, skip, progress, |text| Sentences::of(text, tokenizer), consume) {
+        let tokenizing = Tokenizing { texts, tokenizer, settings, borders: Borders::Own };
+        let map = |work: &_| tokenizing.sentences(work);
+        match map_work((texts, tokenizing.borders), skip, progress, map, consume) {
             Err(error) if !has_failed && !error.is::<Refusal>() => return Err(error).or_refuse(),
             outcome => outcome?,
         }
@@ -139,12 +143,10 @@ struct Filler<'a> {
 }
 
 impl Filler<'_> {
-    fn add_batch(&mut self, batch: Vec<(Sentences, bool)>) -> Result<()> {
-        for (sentences, starts_a_file) in batch {
-            if starts_a_file {
-                self.add(None)?;
-            }
+    fn add_batch(&mut self, batch: Vec<Sentences>) -> Result<()> {
+        for sentences in batch {
             sentences.iter().try_for_each(|line| self.add(line))?;
+            self.state.statistics.lacks_chinese_words |= sentences.lacks_chinese_words;
             self.state.chunks += 1;
         }
         self.output.flush().context(CANNOT_WRITE)
@@ -152,16 +154,49 @@ impl Filler<'_> {
 
     fn add(&mut self, line: Option<&[u32]>) -> Result<()> {
         self.state.statistics.count(line, self.tokenizer, self.settings);
+        if !self.settings.is_masked() {
+            return self.add_packed(line);
+        }
         let Some(line) = line else { return self.end_document(MIN_UNIT_WORDS) };
         for tokens in line.chunks(self.sentence_length(line.len())) {
-            self.state.open.push(tokens.len() as u32);
-            self.state.open.extend_from_slice(tokens);
-            self.state.in_document = true;
+            self.push(tokens);
             if self.state.open.len() >= MAX_UNIT_WORDS {
                 self.end_document(0)?;
             }
         }
         Ok(())
+    }
+
+    /// A document gets its start and end tokens here. A long one is cut only where a record is
+    /// full, so that the part before the cut needs no end token.
+    fn add_packed(&mut self, tokens: Option<&[u32]>) -> Result<()> {
+        let Some(mut tokens) = tokens else {
+            if std::mem::take(&mut self.state.packed) > 0 {
+                self.push(&[self.tokenizer.causal_specials().end]);
+            }
+            return self.end_document(MIN_UNIT_WORDS);
+        };
+        if let Some(start) = self.tokenizer.document_start().filter(|_| self.state.packed == 0) {
+            self.push(&[start]);
+            self.state.packed = 1;
+        }
+        let record = self.settings.max_seq_length as u64;
+        while !tokens.is_empty() {
+            if self.state.open.len() >= MAX_UNIT_WORDS && self.state.packed.is_multiple_of(record) {
+                self.end_document(0)?;
+            }
+            let room = (record - self.state.packed % record) as usize;
+            let part = tokens.split_off(..room.min(tokens.len())).unwrap_or_default();
+            self.push(part);
+            self.state.packed += part.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, sentence: &[u32]) {
+        self.state.open.push(sentence.len() as u32);
+        self.state.open.extend_from_slice(sentence);
+        self.state.in_document = true;
     }
 
     /// A pair keeps only what fits of a sentence. A line that would lose over half of itself that

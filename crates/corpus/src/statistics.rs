@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::whole_words::CONTINUES;
 use crate::{Settings, Tokenizer};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -13,6 +14,7 @@ pub struct Statistics {
     /// The tokens in lines that no record can hold.
     overlong_tokens: u64,
     in_document: bool,
+    pub(crate) lacks_chinese_words: bool,
 }
 
 impl Statistics {
@@ -30,7 +32,7 @@ impl Statistics {
         self.sentences += 1;
         self.tokens += tokens.len() as u64;
         self.unknown_tokens +=
-            u64::from(tokens.iter().map(|&id| u32::from(id == unknown)).sum::<u32>());
+            u64::from(tokens.iter().map(|&id| u32::from(id & !CONTINUES == unknown)).sum::<u32>());
         if tokens.len() >= settings.max_seq_length {
             self.overlong_tokens += tokens.len() as u64;
         }
@@ -40,6 +42,13 @@ impl Statistics {
         let mut warnings = Vec::new();
         if settings.has_pairs() {
             warnings.extend(self.warning_about_pairs().map(String::from));
+        }
+        if self.lacks_chinese_words {
+            warnings.push(
+                "--do_whole_word_mask does nothing for the Chinese here: with --output_file, as in Google's script, \
+                 and in token files, each character counts as a word. Give text, and --output_dir, to mask its words"
+                    .to_owned(),
+            );
         }
         let percent = |tokens: u64| 100 * tokens / self.tokens.max(1);
         if settings.is_masked() && percent(self.overlong_tokens) >= 25 {

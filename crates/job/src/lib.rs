@@ -32,4 +32,4 @@ pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
-pub use tokens::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};
+pub use tokens::{MaskingSettings, SpecialIds, TOKENIZER_FILES, TokenFormat, TokenLayout};

@@ -2,6 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The files that may make up a Hugging Face tokenizer.
+pub const TOKENIZER_FILES: [&str; 11] = [
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "chat_template.jinja",
+];
+
 /// How text is arranged in the `input_ids` of token shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -11,7 +26,8 @@ pub enum TokenLayout {
     /// RoBERTa's `start sentences end`, with another `end` between documents. A text that was cut
     /// to fit may lack its last `end`.
     Sentences,
-    /// GPT-2's: documents, each followed by `end`, cut into records wherever one is full.
+    /// GPT-2's: documents, each followed by `end`, cut into records wherever one is full. Some
+    /// tokenizers also put `start` before each.
     Packed,
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::api::{self, Graph, TOKENS_KEY};
+use crate::api::{self, Graph, Settings, TOKENS_KEY};
 use crate::graph::{Bounds, Capacity, Network, Scores};
 use crate::tasks::features::{self, IDS};
 use crate::{Features, Layout, Loss, Model, Task};
@@ -42,9 +42,17 @@ impl Assembly {
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;
         let scores =
             Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
+        let specials = Settings::new(config)?.tokens()?.map(|format| format.specials);
         let mut config = parts.model.exported_config().unwrap_or_else(|| config.clone());
         if let Some(keys) = config.as_object_mut() {
             keys.remove(TOKENS_KEY);
+            // Generation must stop at the token that ended the documents, whatever a file said.
+            for (key, id) in specials
+                .iter()
+                .flat_map(|it| [("bos_token_id", it.start), ("eos_token_id", it.end)])
+            {
+                keys.entry(key).and_modify(|named| *named = id.into());
+            }
         }
         Ok(Self { parts, config, layout, bounds, scores })
     }

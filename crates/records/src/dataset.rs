@@ -14,10 +14,11 @@ use rayon::prelude::*;
 use crate::frame::{FRAME_BYTES, records_in};
 use crate::held::Held;
 use crate::index::ShardIndex;
-use crate::manifest::{Manifest, TokenizerEntry, TokenizerInfo};
+use crate::manifest::Manifest;
 use crate::reader::place;
 use crate::storage::{Disk, Storage};
 use crate::summary::{self, Features};
+use crate::tokenizer::{TokenizerEntry, TokenizerInfo};
 use crate::unpacked::Unpacked;
 
 #[derive(Debug)]
@@ -182,7 +183,7 @@ fn open_shard(
         );
     }
     let manifest = manifest.filter(|_| listed == Some(&index));
-    let tokenizer = manifest.and_then(|manifest| manifest.tokenizer);
+    let tokenizer = manifest.and_then(|manifest| manifest.tokenizer.clone());
     let tokens = manifest.and_then(|manifest| manifest.tokens);
     Ok(Shard {
         storage: storage.clone(),
@@ -195,11 +196,11 @@ fn open_shard(
 }
 
 fn shared_tokenizer(shards: &[Shard]) -> Result<Option<TokenizerInfo>> {
-    let mut known = shards.iter().filter_map(|shard| Some((shard, shard.tokenizer?)));
+    let mut known = shards.iter().filter_map(|shard| Some((shard, shard.tokenizer.as_ref()?)));
     let Some((first, entry)) = known.next() else { return Ok(None) };
     for (other, other_entry) in known {
         ensure!(
-            other_entry == entry,
+            other_entry.agrees_with(entry),
             "{} and {} were made with different vocabularies or casing; create both with the same",
             first.path.display(),
             other.path.display()

@@ -13,6 +13,7 @@ mod prefetch;
 mod reader;
 mod storage;
 mod summary;
+mod tokenizer;
 mod unpacked;
 mod wire;
 mod writer;
@@ -20,11 +21,10 @@ mod writer;
 pub use dataset::Dataset;
 pub use frame::{Batch, FRAME_BYTES, Framed, MAX_RECORD_BYTES, Writer, records_in};
 pub use index::ShardIndex;
-pub use manifest::{
-    MANIFEST_FILE, Manifest, TokenizerEntry, TokenizerInfo, TokenizerKind, VOCAB_FILE,
-};
+pub use manifest::{MANIFEST_FILE, Manifest};
 pub use outline::Outline;
 pub use prefetch::prefetch;
 pub use reader::{Reader, is_tfrecord, place, starts_as_tfrecord};
 pub use storage::{Disk, Storage};
+pub use tokenizer::{TokenizerEntry, TokenizerInfo, TokenizerKind, VOCAB_FILE};
 pub use writer::ShardWriter;

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::TokenFormat;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::index::ShardIndex;
+use crate::tokenizer::TokenizerEntry;
 use crate::writer::cannot_write;
 
 pub const MANIFEST_FILE: &str = "manifest.json";
-pub const VOCAB_FILE: &str = "vocab.txt";
 
 const FORMAT: &str = "coord-shards";
-const VERSION: u32 = 2;
+/// Version 3 keeps all of a tokenizer's files.
+const VERSION: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -29,73 +29,6 @@ pub struct Manifest {
     pub settings: BTreeMap<String, serde_json::Value>,
     /// By file name.
     pub shards: BTreeMap<String, ShardIndex>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TokenizerKind {
-    #[default]
-    WordPiece,
-    ByteLevelBpe,
-}
-
-impl TokenizerKind {
-    /// The file beside the shards that holds such a tokenizer.
-    pub const fn file_name(self) -> &'static str {
-        match self {
-            Self::WordPiece => VOCAB_FILE,
-            Self::ByteLevelBpe => "tokenizer.json",
-        }
-    }
-}
-
-/// The tokenizer that made the records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TokenizerEntry {
-    #[serde(default)]
-    pub kind: TokenizerKind,
-    vocab_checksum: u64,
-    pub lower_case: bool,
-    /// Present where it differs from `lower_case`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub strip_accents: Option<bool>,
-}
-
-/// The tokenizer that shards were made with.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TokenizerInfo {
-    pub vocab_file: PathBuf,
-    pub lower_case: bool,
-    pub strip_accents: Option<bool>,
-}
-
-impl TokenizerEntry {
-    pub fn new(vocab_file: &Path, lower_case: bool) -> Result<Self> {
-        let text = coord_os::text::read(vocab_file)
-            .with_context(|| format!("cannot read {}", vocab_file.display()))?;
-        Ok(Self::of_text(&text, lower_case))
-    }
-
-    /// The entry for a vocabulary with these contents.
-    pub fn of_text(text: &str, lower_case: bool) -> Self {
-        // A vocabulary that an editor saved with CRLF is still the same vocabulary.
-        let plain = text.trim_end().replace("\r\n", "\n");
-        let vocab_checksum = xxh3_64(plain.as_bytes());
-        Self { kind: TokenizerKind::WordPiece, vocab_checksum, lower_case, strip_accents: None }
-    }
-
-    /// The tokenizer in the shards' folder, once it is seen to be this one.
-    pub fn find_in(&self, folder: &Path) -> Result<TokenizerInfo> {
-        let Self { lower_case, strip_accents, .. } = *self;
-        let vocab_file = folder.join(self.kind.file_name());
-        let name = vocab_file.display();
-        ensure!(vocab_file.exists(), "{name}, the shards' vocabulary, is missing; copy it there");
-        ensure!(
-            Self::new(&vocab_file, lower_case)?.vocab_checksum == self.vocab_checksum,
-            "{name} is not the vocabulary that the shards were made with; restore it, or create the shards again"
-        );
-        Ok(TokenizerInfo { vocab_file, lower_case, strip_accents })
-    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -34,7 +34,11 @@ fn write_listed(folder: &Path, numbers: Range<i64>, vocabulary: &str) -> PathBuf
     numbers.for_each(|number| writer.write(&record(number)).unwrap());
     fs::write(folder.join(VOCAB_FILE), vocabulary).unwrap();
     let manifest = Manifest {
-        tokenizer: Some(TokenizerEntry::new(&folder.join(VOCAB_FILE), true).unwrap()),
+        tokenizer: Some(TokenizerEntry::of_files(
+            Default::default(),
+            [(VOCAB_FILE, &fs::read(folder.join(VOCAB_FILE)).unwrap()[..])].into_iter(),
+            true,
+        )),
         shards: [("shard".to_owned(), writer.finish().unwrap())].into(),
         ..Manifest::default()
     };
@@ -166,8 +170,8 @@ fn a_version_1_manifest_still_describes_its_shard() {
 
     let json = fs::read_to_string(fixture.join(MANIFEST_FILE)).unwrap();
     let save = |json: &str| fs::write(folder.path().join(MANIFEST_FILE), json).unwrap();
-    save(&json.replace("\"version\":1", "\"version\":3"));
-    assert!(refusal(&[&copy]).contains("format version 3"));
+    save(&json.replace("\"version\":1", "\"version\":4"));
+    assert!(refusal(&[&copy]).contains("format version 4"));
     for damaged in [&json[..100], &json.replace("\"records\":", "\"records\":999")] {
         save(damaged);
         assert!(refusal(&[&copy]).contains("the manifest is damaged"));

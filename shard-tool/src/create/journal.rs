@@ -16,7 +16,7 @@ use crate::output::cannot_write;
 
 const JOURNAL_FILE: &str = ".journal.json";
 /// Raised whenever the same flags would give other records. Work of any other version is redone.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Entry {
@@ -79,6 +79,6 @@ fn identify(source: Source<'_>, shards: usize) -> Option<u64> {
     });
     let files = files.collect::<Option<Vec<_>>>()?;
     let version = (VERSION, env!("CARGO_PKG_VERSION"));
-    let work = (version, files, &texts.options, tokenizer.stored().1, settings, shards);
+    let work = (version, files, &texts.options, tokenizer.entry(), settings, shards);
     Some(xxh3_64(format!("{work:?}").as_bytes()))
 }

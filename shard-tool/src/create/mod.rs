@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use coord_corpus::text::Texts;
-use coord_corpus::{Settings, Statistics, Tokenizer};
+use coord_corpus::{Settings, Statistics, Tokenizer, VocabularyKind};
 use coord_job::{OrRefuse, refuse};
 
 use crate::inputs::{require_text, without_vocabulary};
@@ -39,15 +39,17 @@ pub fn create(creation: Creation) -> Result<usize> {
     texts.paths = without_vocabulary(texts.paths, Some(&vocab_file));
     require_text(&texts)?;
     texts.check_flags().or_refuse()?;
-    let tokenizer = Tokenizer::load(&vocab_file, lower_case).or_refuse()?;
+    let mut tokenizer = Tokenizer::load(&vocab_file, lower_case).or_refuse()?;
+    if matches!(destination, Destination::Files(_)) {
+        tokenizer = tokenizer.by_googles_rules();
+    }
+    let inputs: Vec<_> =
+        texts.paths.iter().cloned().chain(tokenizer.paths().map(PathBuf::from)).collect();
     let source = Source::new(&texts, &tokenizer, &settings)?;
     match destination {
-        Destination::Files(paths) => {
-            files::write(source, &paths, overwrite, &[&texts.paths[..], &[vocab_file]].concat())
-        }
+        Destination::Files(paths) => files::write(source, &paths, overwrite, &inputs),
         Destination::Folder { path, shards } => {
             check_shard_count(shards).or_refuse()?;
-            let inputs = [&texts.paths[..], &[vocab_file]].concat();
             let mut folder = NewFolder::begin(&path, Kind::Records, overwrite, &inputs)?;
             let records = folder::write(source, &mut folder, shards)?;
             check_enough(records, shards)?;
@@ -61,10 +63,11 @@ pub struct Preparation<'a> {
     /// Files, since they are read more than once.
     pub texts: Texts,
     pub output_dir: PathBuf,
-    /// Without it, a vocabulary of at most `vocab_size` tokens is trained, as `lower_case` says.
+    /// Without it, a vocabulary of at most `vocab_size` tokens is trained: a byte-level BPE
+    /// for packed documents, and else WordPiece, which lower-cases unless told otherwise.
     pub tokenizer: Option<&'a Tokenizer>,
     pub vocab_size: usize,
-    pub lower_case: bool,
+    pub lower_case: Option<bool>,
     pub settings: Settings,
     /// There are fewer if the text gives fewer records.
     pub shards: usize,
@@ -80,7 +83,14 @@ pub fn prepare(preparation: Preparation<'_>) -> Result<()> {
     let tokenizer = match tokenizer {
         Some(given) => given,
         None => {
-            trained = train(texts, preparation.vocab_size, preparation.lower_case)?;
+            let kind = match (settings.is_masked(), preparation.lower_case) {
+                (true, wish) => VocabularyKind::WordPiece { lower_case: wish.unwrap_or(true) },
+                (false, Some(true)) => refuse!(
+                    "a causal model gets a byte-level BPE, which keeps case. Leave out --do_lower_case"
+                ),
+                (false, _) => VocabularyKind::ByteLevelBpe,
+            };
+            trained = train(texts, preparation.vocab_size, kind)?;
             &trained
         }
     };
@@ -112,12 +122,19 @@ impl<'a> Source<'a> {
     fn new(texts: &'a Texts, tokenizer: &'a Tokenizer, settings: &'a Settings) -> Result<Self> {
         settings.check_against(tokenizer).or_refuse()?;
         settings.warnings(tokenizer).iter().for_each(|warning| tracing::warn!("{warning}"));
+        if texts.options.split_sentences && !settings.is_masked() {
+            tracing::info!("notice: --split_sentences is ignored: packed documents stay whole");
+        }
         Ok(Self { texts, tokenizer, settings })
     }
 
     fn report(&self, statistics: &Statistics) {
         let Statistics { documents, sentences, tokens, .. } = statistics;
-        tracing::info!("read {documents} documents, {sentences} sentences, {tokens} tokens");
+        let sentences = self.settings.is_masked().then(|| format!(" {sentences} sentences,"));
+        tracing::info!(
+            "read {documents} documents,{} {tokens} tokens",
+            sentences.unwrap_or_default()
+        );
         statistics.warnings(self.settings).iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 }

@@ -7,21 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use coord_records::MANIFEST_FILE;
 
+use coord_job::TOKENIZER_FILES;
+
 use super::name_of;
 
-const TOKENIZER_FILES: [&str; 11] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "sentencepiece.bpe.model",
-    "spiece.model",
-    "chat_template.jinja",
-];
 const METADATA_FILES: [&str; 15] = [
     "dataset_info.json",
     "dataset_infos.json",

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use coord_job::{TokenLayout, refuse};
+use coord_job::{OrRefuse, TokenLayout, refuse};
 use coord_shard_tool::{Creation, Destination, Settings, create, training_inputs};
 
 use super::{TextFlags, print};
+use crate::launch::find_tokenizer;
 use crate::objects::write_shards;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -27,8 +28,8 @@ pub struct Create {
     /// Text files, globs or folders, separated by commas or spaces; - is standard input
     #[arg(long, required = true, num_args = 1..)]
     input_file: Vec<String>,
-    /// A vocab.txt, dict.txt, tokenizer.json or vocab.json, or a model's folder
-    #[arg(long)]
+    /// A vocab.txt, dict.txt, tokenizer.json or vocab.json, or a model's folder or hub name
+    #[arg(long, visible_alias = "tokenizer")]
     vocab_file: PathBuf,
     /// Files, separated by commas, for the exact records of Google's script
     #[arg(long)]
@@ -45,7 +46,7 @@ pub struct Create {
     /// Lower-case the text and remove its accents [default: as the tokenizer says, or True]
     #[arg(long)]
     do_lower_case: Option<bool>,
-    /// Mask all the pieces of a word together
+    /// Mask all the pieces of a word together, and all the characters of a Chinese one
     #[arg(long)]
     do_whole_word_mask: bool,
     /// Tokens in a record
@@ -80,7 +81,8 @@ impl Create {
             outputs.chain(self.output_dir.as_deref()).chain([&*self.vocab_file]).collect();
         let (texts, settings) =
             (self.text.texts(training_inputs(&self.input_file, &own)?), self.settings());
-        let (vocab_file, lower_case) = (self.vocab_file.clone(), self.do_lower_case);
+        let (vocab_file, lower_case) =
+            (find_tokenizer(&self.vocab_file).or_refuse()?, self.do_lower_case);
         let create = |destination, overwrite| {
             create(Creation { destination, texts, settings, vocab_file, lower_case, overwrite })
         };

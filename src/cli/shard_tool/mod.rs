@@ -8,10 +8,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser};
-use coord_shard_tool::{self as tool, Format, expand_inputs, training_inputs};
+use clap::{Args, Parser, ValueEnum};
+use coord_job::{OrRefuse, refuse};
+use coord_shard_tool::{self as tool, Format, VocabularyKind, expand_inputs, training_inputs};
 
 use super::{exit, flags};
+use crate::launch::find_tokenizer;
 use crate::objects::write_shards;
 use create::Create;
 pub use text_flags::TextFlags;
@@ -20,7 +22,7 @@ pub use text_flags::TextFlags;
 #[derive(Parser)]
 #[command(name = "shard-tool", version)]
 enum Command {
-    /// Trains a WordPiece vocabulary on text
+    /// Trains a WordPiece vocabulary or a byte-level BPE on text
     Vocab(Vocab),
     /// Makes training records from text with one sentence a line and blank lines between
     /// documents
@@ -35,20 +37,31 @@ enum Command {
     Verify(Verify),
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    /// A vocab.txt, as BERT has
+    Wordpiece,
+    /// A tokenizer.json that loses nothing of the text, as GPT-2 has
+    Bpe,
+}
+
 #[derive(Args)]
 struct Vocab {
     /// Text files, globs or folders; - is standard input
     #[arg(required = true)]
     files: Vec<String>,
+    /// The kind of tokenizer
+    #[arg(long, value_enum, default_value_t = Kind::Wordpiece)]
+    kind: Kind,
     /// The number of tokens
     #[arg(long, default_value_t = 30_522)]
     size: usize,
     /// Where to write the vocabulary
     #[arg(long)]
     output_file: PathBuf,
-    /// Lower-case the text and remove its accents
-    #[arg(long, default_value_t = true)]
-    do_lower_case: bool,
+    /// Lower-case the text and remove its accents [default: True for wordpiece]
+    #[arg(long)]
+    do_lower_case: Option<bool>,
     /// Replace existing output
     #[arg(long)]
     overwrite: bool,
@@ -86,7 +99,7 @@ struct Inspect {
     #[arg(long)]
     limit: Option<u64>,
     /// The tokenizer to decode with [default: the one beside the shards]
-    #[arg(long)]
+    #[arg(long, visible_alias = "tokenizer")]
     vocab_file: Option<PathBuf>,
 }
 
@@ -99,7 +112,7 @@ struct Stats {
     #[arg(long)]
     json: bool,
     /// The tokenizer that made the shards [default: the one beside them]
-    #[arg(long)]
+    #[arg(long, visible_alias = "tokenizer")]
     vocab_file: Option<PathBuf>,
 }
 
@@ -126,15 +139,26 @@ pub fn main() -> ExitCode {
     })
 }
 
+fn fetched(tokenizer: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    tokenizer.as_deref().map(find_tokenizer).transpose().or_refuse()
+}
+
 fn print(result: String) -> Result<()> {
     Ok(writeln!(coord_telemetry::output::Stdout, "{result}")?)
 }
 
 impl Vocab {
     fn run(self) -> Result<()> {
-        let Self { files, size, output_file, do_lower_case, overwrite, text } = self;
+        let Self { files, kind, size, output_file, do_lower_case, overwrite, text } = self;
+        let kind = match (kind, do_lower_case) {
+            (Kind::Wordpiece, wish) => {
+                VocabularyKind::WordPiece { lower_case: wish.unwrap_or(true) }
+            }
+            (Kind::Bpe, Some(true)) => refuse!("--kind bpe keeps case; leave out --do_lower_case"),
+            (Kind::Bpe, _) => VocabularyKind::ByteLevelBpe,
+        };
         let inputs = text.texts(training_inputs(&files, &[&output_file])?);
-        let tokens = tool::vocab(&inputs, size, do_lower_case, &output_file, overwrite)?;
+        let tokens = tool::vocab(&inputs, size, kind, &output_file, overwrite)?;
         print(format!("wrote {tokens} tokens to {}", output_file.display()))
     }
 }
@@ -154,13 +178,14 @@ impl Inspect {
         let (format, limit) = if self.json { (Format::Json, u64::MAX) } else { (Format::Text, 3) };
         let output = BufWriter::new(io::stdout().lock());
         let (paths, limit) = (expand_inputs(&self.files)?, self.limit.unwrap_or(limit));
-        tool::inspect(&paths, format, limit, self.vocab_file.as_deref(), output)
+        tool::inspect(&paths, format, limit, fetched(self.vocab_file)?.as_deref(), output)
     }
 }
 
 impl Stats {
     fn run(self) -> Result<()> {
-        let stats = tool::stats(&expand_inputs(&self.files)?, self.vocab_file.as_deref())?;
+        let stats =
+            tool::stats(&expand_inputs(&self.files)?, fetched(self.vocab_file)?.as_deref())?;
         print(if self.json { stats.to_json().to_string() } else { stats.to_string() })
     }
 }

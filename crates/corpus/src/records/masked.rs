@@ -5,6 +5,7 @@ use coord_records::example::Builder;
 
 use super::pairs::Pair;
 use crate::random::Random;
+use crate::whole_words::CONTINUES;
 use crate::{Settings, Tokenizer};
 
 /// A masked position, and the token that is shown there.
@@ -88,14 +89,13 @@ impl<'a> Masker<'a> {
 
     /// As in Google's script, a word may reach across the first `[SEP]`, which is no part of it.
     fn list_words(&mut self, separator: u16) {
-        let Self { tokenizer, tokens, candidates, .. } = self;
+        let Self { tokens, candidates, .. } = self;
         let segments = [1..separator, separator + 1..tokens.len() as u16 - 1];
         candidates.clear();
         for position in segments.into_iter().flatten() {
-            let (before, token) =
-                (tokens[usize::from(position) - 1], tokens[usize::from(position)]);
+            let continues = tokens[usize::from(position)] & CONTINUES != 0;
             match candidates.last_mut() {
-                Some(word) if tokenizer.continues_a_word(before, token) => word[1] = position + 1,
+                Some(word) if continues => word[1] = position + 1,
                 _ => candidates.push([position, position + 1]),
             }
         }
@@ -119,6 +119,9 @@ impl<'a> Masker<'a> {
         let Self { tokens, positions, originals, weights, .. } = self;
         let (length, slots) = (self.settings.max_seq_length, self.settings.max_predictions_per_seq);
         pair.spell(self.tokenizer.specials(), tokens);
+        if self.settings.do_whole_word_mask {
+            tokens.iter_mut().for_each(|id| *id &= !CONTINUES);
+        }
         originals.clear();
         originals.extend(masks.iter().map(|mask| u32::from(mask.position)));
         sort_distinct(originals, positions);
@@ -161,15 +164,17 @@ mod tests {
 
     #[test]
     fn whole_words_are_masked_together_even_across_the_separator() {
-        let tokens = "[UNK] [CLS] [SEP] [MASK] a ##b".split(' ').map(String::from).collect();
-        let tokenizer = Tokenizer::from_tokens(tokens, true).unwrap();
+        let tokens =
+            "[UNK] [CLS] [SEP] [MASK] a ##b".split(' ').map(String::from).collect::<Vec<_>>();
+        let tokenizer = Tokenizer::from_tokens(&tokens, true).unwrap();
         let settings =
             Settings { do_whole_word_mask: true, masked_lm_prob: 0.25, ..Settings::default() };
         let mut seen = std::collections::BTreeSet::new();
         for key in 0..100 {
             // Three of these 12 tokens are wanted, so the last word, of four, never fits.
+            let b = 5 | CONTINUES;
             let pair =
-                Pair { first: &[5, 4, 5, 4], second: &[5, 4, 5, 5, 5], second_is_random: true };
+                Pair { first: &[b, 4, b, 4], second: &[b, 4, b, b, b], second_is_random: true };
             let mut masks = Vec::new();
             Masker::new(&tokenizer, &settings).choose(pair, &mut Keyed::new(key), &mut masks);
             masks.sort();

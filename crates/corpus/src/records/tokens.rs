@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use coord_job::TokenFormat;
 use coord_records::Batch;
 use coord_records::example::Builder;
@@ -9,6 +10,7 @@ use coord_records::example::Builder;
 use super::pairs::Pair;
 use crate::Tokenizer;
 use crate::corpus::Document;
+use crate::whole_words::{CONTINUES, encode_words};
 
 /// Many records' ids, and where each record lies among them.
 type Runs = (Vec<u32>, Vec<Range<usize>>);
@@ -16,14 +18,11 @@ type Runs = (Vec<u32>, Vec<Range<usize>>);
 /// RoBERTa's: as many whole sentences as fit, with an end token between documents and at the end.
 /// A sentence that is longer than a record is spread over several.
 pub fn full_sentences(documents: &[Document], tokenizer: &Tokenizer, length: usize) -> Runs {
-    let (specials, line_break) = (tokenizer.specials(), tokenizer.line_break());
+    let specials = tokenizer.specials();
     let (mut ids, mut records, mut start) = (Vec::new(), Vec::new(), 0);
     // The open record always ends in an end token, which more of the same document replaces.
     for document in documents {
-        let sentences = (0..document.sentences()).map(|at| match at + 1 == document.sentences() {
-            true => without(line_break, document.tokens(at..at + 1)),
-            false => document.tokens(at..at + 1),
-        });
+        let sentences = (0..document.sentences()).map(|at| document.tokens(at..at + 1));
         for (number, piece) in sentences.flat_map(|tokens| tokens.chunks(length - 2)).enumerate() {
             let kept = ids.len() - usize::from(number > 0);
             if ids.is_empty() || kept - start + piece.len() >= length {
@@ -41,23 +40,17 @@ pub fn full_sentences(documents: &[Document], tokenizer: &Tokenizer, length: usi
     (ids, records)
 }
 
-/// GPT-2's: each document and an end token, cut wherever a record is full.
+/// GPT-2's: documents, which have their end tokens already, cut wherever a record is full.
 pub fn packed(documents: &[Document], tokenizer: &Tokenizer, length: usize) -> Runs {
-    let mut ids = Vec::new();
-    for document in documents {
-        let tokens = document.tokens(0..document.sentences());
-        ids.extend_from_slice(without(tokenizer.line_break(), tokens));
-        ids.push(tokenizer.specials().end);
-    }
+    let all = documents.iter().map(|document| document.tokens(0..document.sentences()));
+    // What was cut from a long document fills whole records, in which no other text may follow it.
+    let end = tokenizer.causal_specials().end;
+    let (whole, cut): (Vec<_>, Vec<_>) = all.partition(|tokens| tokens.ends_with(&[end]));
+    let ids = [cut, whole].concat().concat();
     // The last end token, if it were left alone in a record, would have nothing to predict.
     let starts = (0..ids.len() - 1).step_by(length);
     let records = starts.map(|start| start..ids.len().min(start + length)).collect();
     (ids, records)
-}
-
-/// Line breaks stand between a document's lines, and not after its last.
-fn without(line_break: Option<u32>, tokens: &[u32]) -> &[u32] {
-    tokens.strip_suffix(line_break.as_slice()).unwrap_or(tokens)
 }
 
 pub struct TokenEncoder<'a> {
@@ -65,27 +58,35 @@ pub struct TokenEncoder<'a> {
     marks_words: bool,
     builder: Builder,
     ids: Vec<u32>,
+    unmarked: Vec<u32>,
     word_starts: Vec<u32>,
 }
 
 impl<'a> TokenEncoder<'a> {
     pub fn new(tokenizer: &'a Tokenizer, marks_words: bool) -> Self {
-        let (builder, ids, word_starts) = Default::default();
-        Self { tokenizer, marks_words, builder, ids, word_starts }
+        let (builder, ids, unmarked, word_starts) = Default::default();
+        Self { tokenizer, marks_words, builder, ids, unmarked, word_starts }
     }
 
     pub fn encode(&mut self, ids: &[u32], batch: &mut Batch) {
-        self.builder.ids("input_ids", ids, 0);
         if self.marks_words {
+            self.unmarked.clear();
+            self.unmarked.extend(ids.iter().map(|id| id & !CONTINUES));
             let specials = self.tokenizer.specials();
             // What is left of a word whose start was cut off is a word of its own.
             let starts = ids.array_windows().map(|&[before, id]| {
                 let is_first = before == specials.start || before == specials.end;
-                u32::from(is_first || !self.tokenizer.continues_a_word(before, id))
+                u32::from(is_first || id & CONTINUES == 0)
             });
             self.word_starts.clear();
             self.word_starts.extend([1].into_iter().chain(starts));
-            self.builder.ids("word_starts", &self.word_starts, 0);
+            self.builder.ids("input_ids", &self.unmarked, 0).ids(
+                "word_starts",
+                &self.word_starts,
+                0,
+            );
+        } else {
+            self.builder.ids("input_ids", ids, 0);
         }
         self.builder.finish_into(batch);
     }
@@ -108,7 +109,7 @@ pub struct TextRecords<'a> {
 }
 
 impl TextRecords<'_> {
-    pub fn encode(&self, texts: &[String]) -> Batch {
+    pub fn encode(&self, texts: &[String]) -> Result<Batch> {
         let Self { tokenizer, format } = *self;
         let specials = format.specials;
         let unknown = specials.unknown.and_then(|id| tokenizer.token(id)).unwrap_or("<unk>");
@@ -117,10 +118,11 @@ impl TextRecords<'_> {
             (TokenEncoder::new(tokenizer, marks_words), Batch::default());
         for text in texts {
             let text = text.replace("<unk>", unknown);
-            let body = tokenizer.encode_with(&text, specials.unknown.as_slice());
+            let body =
+                if marks_words { encode_words(&text, tokenizer) } else { tokenizer.encode(&text) }?;
             let ids = [&[specials.start], &body[..], &[specials.end]].concat();
             encoder.encode(&ids[..ids.len().min(format.max_seq_length)], &mut batch);
         }
-        batch
+        Ok(batch)
     }
 }

@@ -20,6 +20,7 @@ mod lines;
 mod megatron;
 mod parallel;
 mod parquet;
+mod passages;
 mod plain;
 mod running;
 mod table;
@@ -45,9 +46,11 @@ pub use format::InputFormat;
 use lines::Lines;
 pub use lines::Run;
 use megatron::Megatron;
-pub(crate) use parallel::map_chunks;
+pub(crate) use parallel::map_work;
+pub(crate) use passages::{Borders, Passage, Work};
 use plain::Plain;
 pub use plain::{Separator, for_each_separator};
+pub(crate) use running::sentence_starts;
 use table::Table;
 use tokens::{IdType, Tokens};
 use wiki::{Articles, Wiki};
@@ -234,7 +237,7 @@ impl Source {
     }
 }
 
-/// A small file's text, with plain line endings.
+/// A small file's text. Lines that end in CR alone end in LF instead.
 pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
     let (name, mut bytes) = (name_of(path), Vec::new());
     let read = open_bytes(path)?.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
@@ -244,5 +247,5 @@ pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
         .and_then(|()| foreign::refuse_placeholder(&bytes))
         .context(name.clone())?;
     let text = coord_os::text::decode(&bytes).context(name)?;
-    Ok(text.replace('\r', if decoded::cr_ends_lines(text.as_bytes()) { "\n" } else { "" }))
+    Ok(if decoded::cr_ends_lines(text.as_bytes()) { text.replace('\r', "\n") } else { text })
 }

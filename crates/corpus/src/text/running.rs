@@ -66,6 +66,22 @@ impl SentenceSplitter {
     }
 }
 
+/// Where the splitter starts each sentence of `text` but the first, for those who must not change
+/// the text. Line breaks go with the sentence before them, and spaces with the one after.
+pub fn sentence_starts(text: &str) -> Vec<usize> {
+    let mut splitter = SentenceSplitter::default();
+    let sentences = splitter.split(&text.replace('\r', " ")).to_owned();
+    let is_visible = |c: char| !strip(c.encode_utf8(&mut [0; 4])).is_empty();
+    let mut visible = text.char_indices().filter(|&(_, c)| is_visible(c)).peekable();
+    let starts = sentences.lines().filter_map(|sentence| {
+        let count = sentence.chars().filter(|&c| is_visible(c)).count();
+        let end = visible.nth(count.checked_sub(1)?).map(|(place, c)| place + c.len_utf8())?;
+        let gap = &text[end..visible.peek()?.0];
+        Some(end + gap.rfind('\n').map_or(0, |place| place + 1))
+    });
+    starts.collect()
+}
+
 /// Chinese and Japanese characters and their punctuation, which no spaces separate.
 fn is_unspaced(c: char) -> bool {
     matches!(c as u32, 0x3000..=0x30ff | 0x3400..=0x9fff | 0xf900..=0xfaff | 0xff00..=0xffef | 0x20000..=0x3ffff)

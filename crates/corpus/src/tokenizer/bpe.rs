@@ -2,22 +2,23 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
-use coord_job::SpecialIds;
 use rustc_hash::FxHashMap;
-use unicode_general_category::{GeneralCategory as Category, get_general_category};
+use serde_json::{Value, json};
 
-use super::cache::WordCache;
+use super::cuts::Cuts;
+use super::engine;
+use super::patterns::Pattern;
+use super::steps::{Steps, byte_level};
 use super::vocabulary::Vocabulary;
 
-/// A longer word is merged in parts, which bounds the memory.
-const MAX_WORD_BYTES: usize = 1 << 16;
 /// Stands for a piece that was joined to the one before it.
 const GONE: u32 = u32::MAX;
 
 /// The printable character that stands for each byte in a token.
-const CHARACTERS: [char; 256] = {
+pub const CHARACTERS: [char; 256] = {
     let (mut characters, mut byte, mut spare) = (['\0'; 256], 0, 256);
     while byte < 256 {
         let is_printable = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
@@ -28,18 +29,20 @@ const CHARACTERS: [char; 256] = {
     characters
 };
 
-fn byte_of(c: char) -> Option<u8> {
-    CHARACTERS.iter().position(|&known| known == c).map(|byte| byte as u8)
+pub fn byte_of(c: char) -> Option<u8> {
+    let same = u8::try_from(c).ok().filter(|&byte| CHARACTERS[usize::from(byte)] == c);
+    same.or_else(|| CHARACTERS.iter().position(|&known| known == c).map(|byte| byte as u8))
 }
 
 pub struct Bpe {
-    pub merges: Vec<[u32; 2]>,
-    /// Special tokens, which no merge makes.
-    pub added: Vec<u32>,
-    pub add_prefix_space: bool,
+    pattern: Pattern,
+    add_prefix_space: bool,
+    /// Whether a word that is a token is taken whole.
+    ignore_merges: bool,
     /// A pair's place among the merges, and what it becomes.
     ranks: FxHashMap<[u32; 2], (u32, u32)>,
-    byte_ids: Vec<u32>,
+    /// A byte that has no token is dropped, as Hugging Face drops it.
+    byte_ids: [Option<u32>; 256],
 }
 
 #[derive(Default)]
@@ -57,74 +60,80 @@ struct Piece {
 }
 
 impl Bpe {
-    pub fn new(
-        vocabulary: &Vocabulary,
-        pairs: &[(&str, &str)],
-        mut added: Vec<u32>,
-        add_prefix_space: bool,
-    ) -> Result<(Self, SpecialIds)> {
+    /// `None` unless the model and the pre-tokenizer are just what is built here.
+    pub fn new(steps: &Steps, vocabulary: &Vocabulary) -> Result<Option<Self>> {
+        let model = &steps.model;
+        let is_unset = |key: &str| [json!(null), json!(false), json!("")].contains(&model[key]);
+        let byte_ids = CHARACTERS.map(|c| vocabulary.id(&c.to_string()));
+        let is_plain = model["type"] == "BPE"
+            && ["continuing_subword_prefix", "end_of_word_suffix"].into_iter().all(is_unset)
+            && (!byte_ids.contains(&None) || is_unset("unk_token") && is_unset("byte_fallback"));
+        let Some(pattern) = pattern_of(&steps.pre_tokenizer).filter(|_| is_plain) else {
+            return Ok(None);
+        };
         let id = |token: &str| {
-            vocabulary.id(token).with_context(|| {
-                format!("the vocabulary lacks `{token}`, which its byte-level BPE needs")
-            })
+            let lacks = || format!("the vocabulary lacks `{token}`, which its merges need");
+            vocabulary.id(token).with_context(lacks)
         };
-        let byte_ids = CHARACTERS.iter().map(|c| id(&c.to_string())).collect::<Result<_>>()?;
-        let (mut merges, mut ranks) = (Vec::new(), FxHashMap::default());
-        for (&(left, right), rank) in pairs.iter().zip(0..) {
-            let pair = [id(left)?, id(right)?];
-            ranks.insert(pair, (rank, id(&[left, right].concat())?));
-            merges.push(pair);
+        let mut ranks = FxHashMap::default();
+        for ((left, right), rank) in steps.merges()?.into_iter().zip(0..) {
+            ranks.insert([id(left)?, id(right)?], (rank, id(&[left, right].concat())?));
         }
-        let any = |names: &[&str]| names.iter().find_map(|name| vocabulary.id(name));
-        let end = any(&["</s>", "<|endoftext|>", "[SEP]"])
-            .context("the vocabulary has neither `</s>` nor `<|endoftext|>` to end a document")?;
-        let specials = SpecialIds {
-            start: any(&["<s>", "[CLS]"]).unwrap_or(end),
-            end,
-            pad: any(&["<pad>", "<|pad|>", "[PAD]"]),
-            unknown: any(&["<unk>", "[UNK]"]),
-            mask: any(&["<mask>", "[MASK]"]),
-        };
-        added.extend([specials.start, end]);
-        added.extend([specials.pad, specials.unknown, specials.mask].into_iter().flatten());
-        added.sort_unstable();
-        added.dedup();
-        Ok((Self { merges, added, add_prefix_space, ranks, byte_ids }, specials))
+        let add_prefix_space = steps.pre_tokenizer["add_prefix_space"] == true;
+        let ignore_merges = model["ignore_merges"] == true;
+        Ok(Some(Self { pattern, add_prefix_space, ignore_merges, ranks, byte_ids }))
     }
 
-    pub fn id_of_byte(&self, byte: u8) -> u32 {
-        self.byte_ids[usize::from(byte)]
-    }
-
+    /// Appends the ids of `text[run]`.
     pub fn push(
         &self,
+        vocabulary: &Vocabulary,
         text: &str,
-        cache: &mut WordCache,
-        scratch: &mut Scratch,
+        run: Range<usize>,
+        cuts: &mut Cuts<'_>,
+        scratch: &mut engine::Scratch,
         ids: &mut Vec<u32>,
     ) {
-        if self.add_prefix_space && !text.is_empty() && !text.starts_with(' ') {
-            return self.push(&format!(" {text}"), cache, scratch, ids);
+        let mut rest = &text[run.clone()];
+        if self.add_prefix_space && !rest.starts_with(' ') {
+            cuts.pass(run.start, ids.len());
+            let places = cuts.take_before(run.end).iter().map(|place| place - run.start + 1);
+            let (places, text) = (places.collect::<Vec<_>>(), format!(" {rest}"));
+            let mut cuts = Cuts { ahead: &places, counts: cuts.counts };
+            self.push(vocabulary, &text, 0..text.len(), &mut cuts, scratch, ids);
+            return cuts.pass(usize::MAX, ids.len());
         }
-        let mut rest = text;
+        let engine::Scratch { cache, word: spelled, merging } = scratch;
         while !rest.is_empty() {
-            let (word, after) = rest.split_at(first_word(rest));
+            let (word, after) = rest.split_at(self.pattern.first_word(rest));
+            let first = ids.len();
             cache.push(rest.as_bytes(), word.len(), ids, |ids| {
-                for part in word.as_bytes().chunks(MAX_WORD_BYTES) {
-                    self.merge(part, scratch);
-                    ids.extend(
-                        scratch.pieces.iter().map(|piece| piece.id).filter(|&id| id != GONE),
-                    );
+                if self.ignore_merges {
+                    spelled.clear();
+                    spelled.extend(word.bytes().map(|byte| CHARACTERS[usize::from(byte)]));
+                    if let Some(id) = vocabulary.id(spelled) {
+                        return ids.push(id);
+                    }
                 }
+                self.merge(word.as_bytes(), merging);
+                ids.extend(merging.pieces.iter().map(|piece| piece.id).filter(|&id| id != GONE));
             });
+            if cuts.next() < run.end - after.len() {
+                let mut offset = run.end - rest.len();
+                for (index, &id) in ids.iter().enumerate().skip(first) {
+                    cuts.pass(offset, index);
+                    offset += vocabulary.tokens()[id as usize].chars().count();
+                }
+            }
             rest = after;
         }
     }
 
     fn merge(&self, word: &[u8], Scratch { pieces, queue }: &mut Scratch) {
+        let known = word.iter().filter_map(|&byte| self.byte_ids[usize::from(byte)]);
         pieces.clear();
-        pieces.extend(word.iter().zip(0u32..).map(|(&byte, place)| Piece {
-            id: self.id_of_byte(byte),
+        pieces.extend(known.zip(0u32..).map(|(id, place)| Piece {
+            id,
             before: place.wrapping_sub(1),
             after: place + 1,
         }));
@@ -133,7 +142,7 @@ impl Bpe {
             self.ranks.get(&[left.id, pieces.get(left.after as usize)?.id]).copied()
         };
         let entry = |pieces: &[Piece], place| Some(Reverse((merge_at(pieces, place)?.0, place)));
-        queue.extend((0..word.len() as u32).filter_map(|place| entry(pieces, place)));
+        queue.extend((0..pieces.len() as u32).filter_map(|place| entry(pieces, place)));
         while let Some(Reverse((rank, place))) = queue.pop() {
             // The pair may have changed since it was queued.
             let Some((_, id)) = merge_at(pieces, place).filter(|now| now.0 == rank) else {
@@ -151,76 +160,12 @@ impl Bpe {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Class {
-    Letter,
-    Number,
-    Space,
-    Other,
-}
-
-#[inline]
-fn class_of(c: char) -> Class {
-    match c {
-        'a'..='z' | 'A'..='Z' => Class::Letter,
-        _ if c.is_whitespace() => Class::Space,
-        _ => match get_general_category(c) {
-            Category::UppercaseLetter
-            | Category::LowercaseLetter
-            | Category::TitlecaseLetter
-            | Category::ModifierLetter
-            | Category::OtherLetter => Class::Letter,
-            Category::DecimalNumber | Category::LetterNumber | Category::OtherNumber => {
-                Class::Number
-            }
-            _ => Class::Other,
-        },
+fn pattern_of(pre_tokenizer: &Value) -> Option<Pattern> {
+    if pre_tokenizer["type"] == "ByteLevel" {
+        return (pre_tokenizer["use_regex"] == true).then_some(Pattern::Gpt2);
     }
-}
-
-/// The length of the first word by GPT-2's rule: an English contraction, or a run of one class
-/// with the space before it, or spaces but for the last before a word.
-fn first_word(text: &str) -> usize {
-    if let Some(rest) = text.strip_prefix('\'')
-        && let Some(end) =
-            ["s", "t", "re", "ve", "m", "ll", "d"].into_iter().find(|end| rest.starts_with(end))
-    {
-        return 1 + end.len();
-    }
-    let body = text.strip_prefix(' ').unwrap_or(text);
-    let class = body.chars().next().map_or(Class::Space, class_of);
-    let rest = body.trim_start_matches(|c| class_of(c) == class);
-    let run = &text[..text.len() - rest.len()];
-    match run.char_indices().next_back() {
-        Some((last, _)) if class == Class::Space && last > 0 && !rest.is_empty() => last,
-        _ => run.len(),
-    }
-}
-
-pub fn push_text(token: &str, text: &mut Vec<u8>) {
-    let bytes: Option<Vec<u8>> = token.chars().map(byte_of).collect();
-    text.extend_from_slice(bytes.as_deref().unwrap_or(token.as_bytes()));
-}
-
-/// Whether `token` finishes a character, or adds letters to letters in a script that has spaces.
-pub fn continues_a_word(before: &str, token: &str) -> bool {
-    let is_letter = |byte: u8| byte.is_ascii_alphanumeric() || (0x80..0xe0).contains(&byte);
-    let last = before.chars().next_back().and_then(byte_of);
-    token.chars().next().and_then(byte_of).is_some_and(|first| {
-        (0x80..0xc0).contains(&first) || is_letter(first) && last.is_some_and(is_letter)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn words_follow_the_published_pattern() {
-        let (mut rest, mut words) = ("We'll pay  20€, 'Tis\t\tné \n x  ", Vec::new());
-        while !rest.is_empty() {
-            let word;
-            (word, rest) = rest.split_at(super::first_word(rest));
-            words.push(word);
-        }
-        assert_eq!(words.join("|"), "We|'ll| pay| | 20|€,| '|Tis|\t|\t|né| \n| x|  ");
-    }
+    let [split, bytes] = pre_tokenizer["pretokenizers"].as_array()?.as_slice() else { return None };
+    let isolates = split["behavior"] == "Isolated" && split["invert"] == false;
+    Pattern::of(split["pattern"]["Regex"].as_str()?)
+        .filter(|_| isolates && *bytes == byte_level(false, false))
 }

@@ -77,13 +77,17 @@ fn first_bytes(text: &[u8]) -> u128 {
     }))
 }
 
-/// Where the first space is, or else the end. Short words are measured without a branch.
+/// Where the first space or line break is, or else the end. Short words are measured without a branch.
 #[inline]
 pub fn first_space(text: &[u8]) -> usize {
     const ONES: u128 = u128::MAX / 255;
-    let others = first_bytes(text) ^ (ONES * u128::from(b' '));
-    match others.wrapping_sub(ONES) & !others & (ONES << 7) {
-        0 => memchr::memchr(b' ', text).unwrap_or(text.len()),
+    let bytes = first_bytes(text);
+    let find = |byte: u8| {
+        let others = bytes ^ (ONES * u128::from(byte));
+        others.wrapping_sub(ONES) & !others & (ONES << 7)
+    };
+    match find(b' ') | find(b'\n') {
+        0 => memchr::memchr2(b' ', b'\n', text).unwrap_or(text.len()),
         spaces => spaces.trailing_zeros() as usize / 8,
     }
 }

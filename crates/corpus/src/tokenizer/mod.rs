@@ -1,53 +1,112 @@
-//! Text to token ids and back: WordPiece, or the byte-level BPE of RoBERTa and GPT-2.
+//! Text to token ids and back. The ids are those that Hugging Face's `AutoTokenizer` gives.
+//!
+//! A tokenizer's `files` describe a `pipeline`, which an `engine` runs.
 
-mod bpe;
+mod added;
+pub(crate) mod bpe;
 mod cache;
+mod classes;
+mod cuts;
+mod engine;
+mod export;
 mod files;
-mod json;
+mod loading;
+pub(crate) mod patterns;
 mod pieces;
+mod pipeline;
+mod specials;
+mod spelling;
+pub(crate) mod steps;
+mod template;
+#[cfg(test)]
+mod tests;
 pub(crate) mod vocabulary;
 mod wordpiece;
 pub(crate) mod words;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coord_job::SpecialIds;
+use coord_records::TokenizerKind;
 
-use bpe::Bpe;
-use cache::WordCache;
+use cuts::Cuts;
+use engine::{Engine, Scratch};
+pub use export::Export;
+use files::Files;
+use pipeline::{Casing, Pipeline};
+use specials::Specials;
+use spelling::{Edges, Spelling};
 use vocabulary::Vocabulary;
-use wordpiece::WordPiece;
-use words::{Rules, WordSplitter};
 
 pub struct Tokenizer {
-    vocabulary: Vocabulary,
-    specials: SpecialIds,
-    model: Model,
+    files: Files,
+    kind: TokenizerKind,
+    pipeline: Pipeline,
+    specials: Specials,
+    spelling: Spelling,
+    engine: Engine,
+    fingerprint: OnceLock<u64>,
+    /// By id.
+    edges: OnceLock<Vec<Edges>>,
     /// Those that no thread is using.
-    caches: Mutex<Vec<WordCache>>,
-}
-
-enum Model {
-    WordPiece(WordPiece),
-    Bpe(Box<Bpe>),
+    scratches: Mutex<Vec<Scratch>>,
 }
 
 impl Tokenizer {
-    /// Google's tokenizer for these WordPiece tokens.
-    pub fn from_tokens(tokens: Vec<String>, lower_case: bool) -> Result<Self> {
-        Self::word_piece(tokens, Rules::google(lower_case))
+    fn new(files: Files, casing: Casing) -> Result<Self> {
+        let kind = files.kind().context("there is no file of tokens")?;
+        let mut pipeline = Pipeline::new(&files, kind, casing)?;
+        let mut build = || {
+            if kind == TokenizerKind::WordPiece {
+                specials::require_berts(&pipeline)?;
+            }
+            let specials = Specials::choose(&mut pipeline, &files.model_config)?;
+            Engine::new(&pipeline).map(|engine| (specials, engine))
+        };
+        let (specials, engine) = build().with_context(|| files.shown(kind.file_name()))?;
+        let (fingerprint, edges, scratches) = Default::default();
+        let spelling = Spelling::of(&pipeline.steps);
+        Ok(Self {
+            files,
+            kind,
+            pipeline,
+            specials,
+            spelling,
+            engine,
+            fingerprint,
+            edges,
+            scratches,
+        })
     }
 
-    fn word_piece(tokens: Vec<String>, rules: Rules) -> Result<Self> {
-        let vocabulary = Vocabulary::new(tokens);
-        let (model, specials) = WordPiece::new(&vocabulary, rules)?;
-        Ok(Self { vocabulary, specials, model: Model::WordPiece(model), caches: Mutex::default() })
+    /// BERT's tokenizer for these WordPiece tokens.
+    pub fn from_tokens(tokens: &[String], lower_case: bool) -> Result<Self> {
+        let casing = Casing { lower_case: Some(lower_case), strip_accents: None };
+        Self::new(Files::of_tokens(tokens), casing)
+    }
+
+    /// Has a plain `vocab.txt` follow Google's `tokenization.py`, which differs in rare cases.
+    pub fn by_googles_rules(mut self) -> Self {
+        let is_plain = self.files.contents.contains_key(files::LINES)
+            && self.pipeline.added.values().all(|token| token.special)
+            && self.vocabulary().own_tokens().len() == self.size()
+            && !self
+                .files
+                .paths
+                .values()
+                .any(|it| it.to_string_lossy().ends_with(files::DICTIONARY));
+        if is_plain && let Engine::WordPiece(model, added) = &mut self.engine {
+            model.rules = model.rules.googles();
+            *added = Default::default();
+            self.scratches = Mutex::default();
+        }
+        self
     }
 
     /// The tokens by id.
     pub fn tokens(&self) -> &[String] {
-        self.vocabulary.tokens()
+        self.vocabulary().tokens()
     }
 
     pub fn size(&self) -> usize {
@@ -59,44 +118,42 @@ impl Tokenizer {
         self.tokens().get(id as usize).map(String::as_str)
     }
 
+    /// Those of masked models.
     pub fn specials(&self) -> SpecialIds {
-        self.specials
+        self.specials.masked
+    }
+
+    pub fn causal_specials(&self) -> SpecialIds {
+        self.specials.causal
+    }
+
+    /// The token that a causal model reads before each document, if it has one.
+    pub fn document_start(&self) -> Option<u32> {
+        self.specials.starts_documents.then_some(self.specials.causal.start)
     }
 
     pub fn lower_case(&self) -> bool {
-        matches!(&self.model, Model::WordPiece(model) if model.rules.lower_case)
+        self.pipeline.steps.lower_cases()
     }
 
-    pub fn is_byte_level(&self) -> bool {
-        matches!(self.model, Model::Bpe(_))
+    pub fn is_word_piece(&self) -> bool {
+        self.spelling == Spelling::WordPiece
     }
 
-    /// Adds no special tokens, and takes the name of one for ordinary text.
-    pub fn encode(&self, text: &str) -> Vec<u32> {
-        self.encode_with(text, &[])
+    /// Whether a model that was trained with one can be used with the other.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let marks = |it: &Self| (it.specials().end, it.causal_specials().end, it.document_start());
+        self.fingerprint() == other.fingerprint() && marks(self) == marks(other)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        *self.fingerprint.get_or_init(|| self.pipeline.fingerprint())
     }
 
     /// Adds no special tokens, but gives one that `text` spells out its id.
-    pub fn encode_marked(&self, text: &str) -> Vec<u32> {
-        let SpecialIds { start, end, pad, unknown, mask } = self.specials;
-        let marks = [Some(start), Some(end), pad, unknown, mask];
-        self.encode_with(text, &marks.into_iter().flatten().collect::<Vec<_>>())
-    }
-
-    pub(crate) fn encode_with(&self, mut text: &str, marks: &[u32]) -> Vec<u32> {
-        let (mut encoder, mut ids) = (self.encoder(), Vec::new());
-        let spelling = |id: u32| &self.tokens()[id as usize];
-        while let Some((place, id)) =
-            marks.iter().filter_map(|&id| Some((text.find(spelling(id))?, id))).min()
-        {
-            // A mask stands for a word together with the space before it.
-            let is_mask = Some(id) == self.specials.mask;
-            encoder.push(if is_mask { text[..place].trim_end() } else { &text[..place] }, &mut ids);
-            ids.push(id);
-            text = &text[place + spelling(id).len()..];
-        }
-        encoder.push(text, &mut ids);
-        ids
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.encoder().push(text, &[], &mut Vec::new(), &mut ids).map(|()| ids)
     }
 
     /// Special tokens are spelled out, and an id beyond the vocabulary reads `<id N>`.
@@ -106,92 +163,61 @@ impl Tokenizer {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// Appends the token to decoded text. A byte-level token may be part of a character.
+    /// Appends the token to decoded text. It may be part of a character.
     pub fn push_text(&self, id: u32, text: &mut Vec<u8>) {
-        match (self.token(id), &self.model) {
-            (None, _) => text.extend(format!("<id {id}>").bytes()),
-            (Some(token), Model::WordPiece(_)) => wordpiece::push_text(token, text),
-            (Some(token), Model::Bpe(_)) => bpe::push_text(token, text),
+        match self.token(id) {
+            None => text.extend(format!("<id {id}>").bytes()),
+            Some(token) if !self.is_word_piece() && self.pipeline.added.contains_key(&id) => {
+                text.extend(token.bytes());
+            }
+            Some(token) => self.spelling.push_text(token, text),
         }
     }
 
-    /// Whether the token `id` belongs to the same word as the token before it.
-    pub(crate) fn continues_a_word(&self, before: u32, id: u32) -> bool {
-        let token = |id: u32| &self.tokens()[id as usize];
-        match self.model {
-            Model::WordPiece(_) => token(id).starts_with(vocabulary::CONTINUATION),
-            Model::Bpe(_) => bpe::continues_a_word(token(before), token(id)),
-        }
-    }
-
-    /// The token that stands between lines, where line breaks are kept.
-    pub(crate) fn line_break(&self) -> Option<u32> {
-        match &self.model {
-            Model::WordPiece(_) => None,
-            Model::Bpe(model) => Some(model.id_of_byte(b'\n')),
-        }
+    /// Tells whether a token, by its spelling, belongs to the same word as the token before it.
+    pub(crate) fn word_rule(&self) -> impl Fn(u32, u32) -> bool {
+        let of_all = || self.tokens().iter().map(|token| self.spelling.edges(token)).collect();
+        let edges = self.edges.get_or_init(of_all);
+        |before, id| edges[id as usize].continues(edges[before as usize])
     }
 
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
-        &self.vocabulary
+        &self.pipeline.vocabulary
     }
 
     pub(crate) fn encoder(&self) -> Encoder<'_> {
-        let state = match &self.model {
-            Model::WordPiece(model) => State::WordPiece(model, WordSplitter::new(model.rules)),
-            Model::Bpe(model) => State::Bpe(model, bpe::Scratch::default()),
-        };
-        let cache = self.caches.lock().ok().and_then(|mut caches| caches.pop());
-        Encoder { tokenizer: self, state, cache: Some(cache.unwrap_or_default()) }
+        let scratch = self.scratches.lock().ok().and_then(|mut spare| spare.pop());
+        Encoder { tokenizer: self, scratch }
     }
 }
 
 /// Keeps one thread's buffers from text to text.
 pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
-    state: State<'a>,
     /// Borrowed from the tokenizer until this is dropped.
-    cache: Option<WordCache>,
-}
-
-enum State<'a> {
-    WordPiece(&'a WordPiece, WordSplitter),
-    Bpe(&'a Bpe, bpe::Scratch),
+    scratch: Option<Scratch>,
 }
 
 impl Encoder<'_> {
-    pub fn push(&mut self, mut text: &str, ids: &mut Vec<u32>) {
-        let cache = self.cache.get_or_insert_default();
-        let (model, splitter) = match &mut self.state {
-            State::Bpe(model, scratch) => return model.push(text, cache, scratch, ids),
-            State::WordPiece(model, splitter) => (model, splitter),
-        };
-        // No rule of WordPiece looks across a space.
-        let mut words = [("", 0); 32];
-        while !text.is_empty() {
-            // The slots of several words are fetched side by side, before any is needed.
-            let mut count = 0;
-            while count < words.len() && !text.is_empty() {
-                let length = cache::first_space(text.as_bytes());
-                cache.prefetch(text.as_bytes(), length);
-                words[count] = (text, length);
-                count += 1;
-                text = text.get(length + 1..).unwrap_or_default();
-            }
-            for &(text, length) in words[..count].iter().filter(|(_, length)| *length > 0) {
-                cache.push(text.as_bytes(), length, ids, |ids| {
-                    let vocabulary = &self.tokenizer.vocabulary;
-                    splitter.split(&text[..length], |word| model.push_word(word, vocabulary, ids));
-                });
-            }
-        }
+    /// Appends the ids of `text`. For each of `cuts`, which are ascending byte offsets, `counts`
+    /// gets the index in `ids` of the first token that does not start before it.
+    pub fn push(
+        &mut self,
+        text: &str,
+        cuts: &[usize],
+        counts: &mut Vec<usize>,
+        ids: &mut Vec<u32>,
+    ) -> Result<()> {
+        let (tokenizer, scratch) = (self.tokenizer, self.scratch.get_or_insert_default());
+        let mut cuts = Cuts { ahead: cuts, counts };
+        tokenizer.engine.push(tokenizer.vocabulary(), text, &mut cuts, scratch, ids)
     }
 }
 
 impl Drop for Encoder<'_> {
     fn drop(&mut self) {
-        if let Ok(mut caches) = self.tokenizer.caches.lock() {
-            caches.extend(self.cache.take());
+        if let Ok(mut spare) = self.tokenizer.scratches.lock() {
+            spare.extend(self.scratch.take());
         }
     }
 }

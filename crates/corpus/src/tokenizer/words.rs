@@ -1,26 +1,47 @@
 //! BERT's basic tokenizer: text to words and punctuation marks.
 
+use std::sync::OnceLock;
+
+use unicode_categories::UnicodeCategories;
 use unicode_general_category::{GeneralCategory as Category, get_general_category};
-use unicode_normalization::UnicodeNormalization;
+
+use crate::chinese::is_han;
 
 /// How text is cleaned and cut into words.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub lower_case: bool,
     pub strip_accents: bool,
+    pub isolates_chinese: bool,
     /// A longer word becomes `[UNK]`.
     pub max_word_chars: usize,
-    /// It has no final sigma, drops private-use characters, and misses 256 ideographs.
-    is_hugging_faces: bool,
+    /// Unlike Hugging Face's they have a final sigma, keep private-use characters, know 256 more
+    /// ideographs, and go by a current Unicode.
+    are_googles: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Dropped,
+    Punctuation,
+    Accent,
+    Other,
 }
 
 impl Rules {
-    pub fn google(lower_case: bool) -> Self {
-        Self { lower_case, strip_accents: lower_case, max_word_chars: 200, is_hugging_faces: false }
+    /// Hugging Face's.
+    pub fn new(lower_case: bool) -> Self {
+        Self {
+            lower_case,
+            strip_accents: lower_case,
+            isolates_chinese: true,
+            max_word_chars: 100,
+            are_googles: false,
+        }
     }
 
-    pub fn hugging_face(lower_case: bool) -> Self {
-        Self { max_word_chars: 100, is_hugging_faces: true, ..Self::google(lower_case) }
+    pub fn googles(self) -> Self {
+        Self { max_word_chars: 200, are_googles: true, ..self }
     }
 
     pub fn is_too_long(&self, word: &str) -> bool {
@@ -28,111 +49,127 @@ impl Rules {
     }
 
     fn isolates(&self, c: char) -> bool {
-        is_cjk(c) && !(self.is_hugging_faces && matches!(c as u32, 0x2b820..=0x2b91f))
+        let is_missed = !self.are_googles && matches!(c as u32, 0x2b820..=0x2b91f);
+        is_han(c) && self.isolates_chinese && !is_missed
     }
 
-    fn drops(&self, c: char) -> bool {
-        match get_general_category(c) {
-            Category::Control | Category::Format => true,
-            Category::PrivateUse => self.is_hugging_faces,
-            _ => c == '\u{fffd}',
+    #[inline]
+    fn kind_of(&self, c: char) -> Kind {
+        match c {
+            '!'..='~' if c.is_ascii_punctuation() => Kind::Punctuation,
+            ' '..='~' | '\t' | '\n' | '\r' => Kind::Other,
+            '\u{fffd}' => Kind::Dropped,
+            _ if self.are_googles => googles_kind(c),
+            _ => hugging_faces_kind(c),
         }
     }
-}
 
-/// Whether the character is always a word by itself.
-pub fn stands_alone(c: char) -> bool {
-    is_cjk(c) || is_punctuation(c)
-}
-
-fn is_cjk(c: char) -> bool {
-    matches!(c as u32, 0x3400..=0x4dbf | 0x4e00..=0x9fff | 0xf900..=0xfaff
-        | 0x20000..=0x2a6df | 0x2a700..=0x2ceaf | 0x2f800..=0x2fa1f)
-}
-
-#[inline]
-fn is_punctuation(c: char) -> bool {
-    if c.is_ascii() {
-        return c.is_ascii_punctuation();
-    }
-    matches!(
-        get_general_category(c),
-        Category::ConnectorPunctuation
-            | Category::DashPunctuation
-            | Category::OpenPunctuation
-            | Category::ClosePunctuation
-            | Category::InitialPunctuation
-            | Category::FinalPunctuation
-            | Category::OtherPunctuation
-    )
-}
-
-pub struct WordSplitter {
-    rules: Rules,
-    /// The characters since the last space.
-    run: String,
-}
-
-impl WordSplitter {
-    pub fn new(rules: Rules) -> Self {
-        Self { rules, run: String::new() }
+    /// Whether the character is always a word by itself.
+    pub fn stands_alone(&self, c: char) -> bool {
+        self.isolates(c) || self.kind_of(c) == Kind::Punctuation
     }
 
-    pub fn split(&mut self, text: &str, mut visit: impl FnMut(&str)) {
+    /// The first place from `offset` on that no word reaches across.
+    pub fn next_border(&self, text: &str, offset: usize) -> usize {
+        let start = text.ceil_char_boundary(offset);
+        let parts =
+            |c: char| self.stands_alone(c) || c.is_whitespace() && self.kind_of(c) != Kind::Dropped;
+        match text[..start].ends_with(parts) {
+            true => start,
+            false => text[start..].find(parts).map_or(text.len(), |length| start + length),
+        }
+    }
+
+    /// `run` is an empty buffer for the characters since the last space.
+    pub fn split(&self, text: &str, run: &mut String, mut visit: impl FnMut(&str)) {
         for c in text.chars() {
             match c {
-                '!'..='~' => self.run.push(c),
-                ' ' | '\t' | '\n' | '\r' => self.end_run(&mut visit),
-                _ if self.rules.isolates(c) => {
-                    self.end_run(&mut visit);
-                    self.run.push(c);
-                    self.end_run(&mut visit);
+                '!'..='~' => run.push(c),
+                _ if self.isolates(c) => {
+                    self.end_run(run, &mut visit);
+                    run.push(c);
+                    self.end_run(run, &mut visit);
                 }
-                _ if self.rules.drops(c) => {}
-                _ if c.is_whitespace() => self.end_run(&mut visit),
-                _ => self.run.push(c),
+                _ if self.kind_of(c) == Kind::Dropped => {}
+                _ if c.is_whitespace() => self.end_run(run, &mut visit),
+                _ => run.push(c),
             }
         }
-        self.end_run(&mut visit);
+        self.end_run(run, &mut visit);
     }
 
-    fn end_run(&mut self, visit: &mut impl FnMut(&str)) {
-        self.fold_run();
+    fn end_run(&self, run: &mut String, visit: &mut impl FnMut(&str)) {
+        self.fold(run);
         let mut start = 0;
-        for (place, c) in self.run.char_indices() {
-            if is_punctuation(c) {
+        for (place, c) in run.char_indices() {
+            if self.kind_of(c) == Kind::Punctuation {
                 if start < place {
-                    visit(&self.run[start..place]);
+                    visit(&run[start..place]);
                 }
                 start = place + c.len_utf8();
-                visit(&self.run[place..start]);
+                visit(&run[place..start]);
             }
         }
-        if start < self.run.len() {
-            visit(&self.run[start..]);
+        if start < run.len() {
+            visit(&run[start..]);
         }
-        self.run.clear();
+        run.clear();
     }
 
-    /// Lower-cases the run as a whole, since a final sigma depends on it, and removes accents.
-    fn fold_run(&mut self) {
-        if self.run.is_ascii() {
-            if self.rules.lower_case {
-                self.run.make_ascii_lowercase();
+    /// Lower-cases the run and removes its accents, in the order that the rules have.
+    fn fold(&self, run: &mut String) {
+        if run.is_ascii() {
+            if self.lower_case {
+                run.make_ascii_lowercase();
             }
             return;
         }
-        if self.rules.lower_case {
-            self.run = match self.rules.is_hugging_faces {
-                true => self.run.chars().flat_map(char::to_lowercase).collect(),
-                false => self.run.to_lowercase(),
-            };
+        let is_kept = |c: &char| self.kind_of(*c) != Kind::Accent;
+        if self.are_googles {
+            if self.lower_case {
+                *run = run.to_lowercase();
+            }
+            if self.strip_accents {
+                let parts = unicode_normalization::UnicodeNormalization::nfd(run.as_str());
+                *run = parts.filter(is_kept).collect();
+            }
+            return;
         }
-        if self.rules.strip_accents {
-            let is_accent = |c: char| get_general_category(c) == Category::NonspacingMark;
-            self.run = self.run.nfd().filter(|&c| !is_accent(c)).collect();
+        if self.strip_accents {
+            let parts = unicode_normalization_alignments::UnicodeNormalization::nfd(run.as_str());
+            *run = parts.map(|(c, _)| c).filter(is_kept).collect();
+        }
+        if self.lower_case {
+            *run = run.chars().flat_map(char::to_lowercase).collect();
         }
     }
+}
+
+fn googles_kind(c: char) -> Kind {
+    match get_general_category(c) {
+        Category::Control | Category::Format => Kind::Dropped,
+        Category::NonspacingMark => Kind::Accent,
+        Category::ConnectorPunctuation
+        | Category::DashPunctuation
+        | Category::OpenPunctuation
+        | Category::ClosePunctuation
+        | Category::InitialPunctuation
+        | Category::FinalPunctuation
+        | Category::OtherPunctuation => Kind::Punctuation,
+        _ => Kind::Other,
+    }
+}
+
+/// By the tables that `tokenizers` has. They are slow to search, so each page is searched once.
+fn hugging_faces_kind(c: char) -> Kind {
+    static PAGES: [OnceLock<Box<[Kind; 256]>>; 0x1100] = [const { OnceLock::new() }; 0x1100];
+    let kind = |place: usize| match char::from_u32(c as u32 & !0xff | place as u32) {
+        Some(c) if c.is_other() => Kind::Dropped,
+        Some(c) if c.is_punctuation() => Kind::Punctuation,
+        Some(c) if c.is_mark_nonspacing() => Kind::Accent,
+        _ => Kind::Other,
+    };
+    PAGES[c as usize >> 8].get_or_init(|| Box::new(std::array::from_fn(kind)))[c as usize & 0xff]
 }
 
 #[cfg(test)]
@@ -141,8 +178,8 @@ mod tests {
 
     fn words(text: &str, lower_case: bool) -> String {
         let mut words = Vec::new();
-        WordSplitter::new(Rules::google(lower_case))
-            .split(text, |word| words.push(word.to_owned()));
+        let rules = Rules::new(lower_case).googles();
+        rules.split(text, &mut String::new(), |word| words.push(word.to_owned()));
         words.join(" ")
     }
 

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use rustc_hash::FxHashMap;
-
-use crate::tokenizer::vocabulary::CONTINUATION;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 type Pair = [u32; 2];
+/// The token that two pieces make, if they may be joined.
+type Join = fn(&str, &str) -> Option<String>;
 
 #[derive(Default)]
 struct Occurrences {
@@ -17,6 +17,7 @@ struct Occurrences {
 }
 
 pub struct Merger {
+    join: Join,
     tokens: Vec<String>,
     ids: FxHashMap<String, u32>,
     /// Each word's pieces, and how often it occurs.
@@ -28,7 +29,7 @@ pub struct Merger {
 }
 
 impl Merger {
-    pub fn new(tokens: Vec<String>, words: Vec<(Vec<u32>, u64)>) -> Self {
+    pub fn new(tokens: Vec<String>, words: Vec<(Vec<u32>, u64)>, join: Join) -> Self {
         let mut pairs = FxHashMap::<Pair, Occurrences>::default();
         for (index, (pieces, count)) in (0..).zip(&words) {
             for &pair in pieces.array_windows() {
@@ -36,24 +37,29 @@ impl Merger {
             }
         }
         let queue = pairs.iter().map(|(&pair, found)| (found.count, Reverse(pair))).collect();
-        Self { ids: tokens.iter().cloned().zip(0..).collect(), tokens, words, pairs, queue }
+        Self { ids: tokens.iter().cloned().zip(0..).collect(), join, tokens, words, pairs, queue }
     }
 
-    pub fn grow_to(mut self, size: usize) -> Vec<String> {
+    /// Returns the tokens, and the pairs that were joined, in order.
+    pub fn grow_to(mut self, size: usize) -> (Vec<String>, Vec<Pair>) {
+        let mut merges = Vec::new();
         while self.tokens.len() < size
             && let Some((queued, Reverse(pair))) = self.queue.pop()
         {
             match self.pairs[&pair].count {
                 0 => {}
-                count if count == queued => self.merge(pair),
+                count if count == queued => merges.extend(self.merge(pair).map(|()| pair)),
                 count => self.queue.push((count, Reverse(pair))),
             }
         }
-        self.tokens
+        // A pair comes back if one of its tokens is later made in another way.
+        let mut seen = FxHashSet::default();
+        merges.retain(|&pair| seen.insert(pair));
+        (self.tokens, merges)
     }
 
-    fn merge(&mut self, pair: Pair) {
-        let merged = self.id_of_merged(pair);
+    fn merge(&mut self, pair: Pair) -> Option<()> {
+        let merged = self.id_of_merged(pair)?;
         let mut grown = Vec::new();
         for word in std::mem::take(&mut self.pairs.entry(pair).or_default().words) {
             self.merge_in_word(word, pair, merged, &mut grown);
@@ -61,15 +67,15 @@ impl Merger {
         grown.sort_unstable();
         grown.dedup();
         self.queue.extend(grown.into_iter().map(|pair| (self.pairs[&pair].count, Reverse(pair))));
+        Some(())
     }
 
-    fn id_of_merged(&mut self, [left, right]: Pair) -> u32 {
-        let token =
-            self.tokens[left as usize].clone() + &self.tokens[right as usize][CONTINUATION.len()..];
-        *self.ids.entry(token).or_insert_with_key(|token| {
+    fn id_of_merged(&mut self, [left, right]: Pair) -> Option<u32> {
+        let token = (self.join)(&self.tokens[left as usize], &self.tokens[right as usize])?;
+        Some(*self.ids.entry(token).or_insert_with_key(|token| {
             self.tokens.push(token.clone());
             self.tokens.len() as u32 - 1
-        })
+        }))
     }
 
     fn merge_in_word(&mut self, word: u32, pair: Pair, merged: u32, grown: &mut Vec<Pair>) {
@@ -135,7 +141,8 @@ mod tests {
             words in prop::collection::vec((prop::collection::vec(0..3u32, 1..9), 1..5u64), 1..12),
         ) {
             let tokens = ["##a", "##b", "##c"].map(String::from).to_vec();
-            let merged = Merger::new(tokens.clone(), words.clone()).grow_to(usize::MAX);
+            let join = super::super::wordpiece::join;
+            let (merged, _) = Merger::new(tokens.clone(), words.clone(), join).grow_to(usize::MAX);
             prop_assert_eq!(merged, reference(tokens, words));
         }
     }
