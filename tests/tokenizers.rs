@@ -81,6 +81,26 @@ fn a_launch_masks_whole_words_in_training_and_held_out_text() {
     sandbox.coord(&format!("{job} --input_file plain --output_dir other")).refused(&refusal);
 }
 
+#[test]
+fn a_launch_that_only_evaluates_uses_the_tokenizer_that_the_job_trained_with() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other.txt", "Zebras graze by quiet jungles.\nOxen vex them.\n");
+    sandbox.shard_tool("vocab sample.txt --kind bpe --size 300 --output_file bpe.json").succeeds();
+    let create = "create --input_file sample.txt --tokenizer bpe.json --layout packed --shards 1";
+    sandbox.shard_tool(&format!("{create} --output_dir shards")).succeeds();
+    for (input, job) in [("sample.txt", "of-text"), ("shards", "of-shards")] {
+        let common = format!(
+            "launch --input_file {input} --eval_file other.txt --output_dir {job} --arch gpt2_tiny \
+             {NARROW} {BRIEFLY} --max_seq_length 128"
+        );
+        sandbox.coord(&common).succeeds();
+        let scores = sandbox.read(&format!("{job}/eval_results.txt"));
+        std::fs::remove_dir_all(sandbox.path(format!("{job}/eval-shards"))).unwrap();
+        sandbox.coord(&format!("{common} --do_train=False")).succeeds();
+        assert_eq!(sandbox.read(&format!("{job}/eval_results.txt")), scores);
+    }
+}
+
 /// The release that stored it gave every model WordPiece and 128 tokens, and BERT's tokenizer class.
 #[test]
 fn a_stored_causal_job_keeps_its_vocabulary_and_length_and_gets_a_mended_export() {

@@ -245,6 +245,14 @@ pub fn step_of(name: &str) -> Option<u64> {
     name.rsplit_once('-')?.1.parse().ok().filter(|&step| checkpoint_folder(step) == name)
 }
 
+impl Location {
+    /// Whether or not it is whole.
+    pub fn newest_checkpoint(&self) -> Result<Option<PathBuf>> {
+        let folder = self.path();
+        Ok(steps_in(&folder)?.pop().map(|step| folder.join(checkpoint_folder(step))))
+    }
+}
+
 /// Of the checkpoints in a job's folder, oldest first.
 pub fn steps_in(folder: &Path) -> Result<Vec<u64>> {
     let entries = fs::read_dir(folder)?.flatten();

@@ -53,10 +53,11 @@ impl Data {
     ) -> Result<Self> {
         let (tokenizer, unread) = match Tokenizer::named(flags, model) {
             // A job that has trained needs only the one beside its shards.
-            Err(error) if places.has_trained && !matches!(inputs, Inputs::Lmdb(_)) => {
+            Err(error) if places.are_settled() && !matches!(inputs, Inputs::Lmdb(_)) => {
                 (Tokenizer::default(), Some(error))
             }
-            named => (named?, None),
+            named if places.are_settled() => (named?, None),
+            named => (Tokenizer::of_job(named, places)?, None),
         };
         let weights_lack_vocabulary =
             flags.init_checkpoint.is_some() && tokenizer.loaded().is_none() && unread.is_none();
@@ -90,7 +91,7 @@ impl Data {
                 "--init_checkpoint holds no vocabulary, so nothing shows that the shards were made with its own"
             );
         }
-        Ok(Self { tokenizer: tokenizer.reconcile(&dataset, places.has_trained)?, dataset })
+        Ok(Self { tokenizer: tokenizer.reconcile(&dataset, places.are_settled())?, dataset })
     }
 
     /// More data, under the same tokenizer.

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 /// The same for any number of ranks, so that the run is too.
 pub const SHARDS: usize = 64;
+const TRAINING_SHARDS: &str = "shards";
 /// Says what the shards beside it were made from.
 const SOURCE_FILE: &str = ".source.json";
 /// Once a job has trained, these are checked against the tokenizer that lies beside its shards.
@@ -24,21 +25,32 @@ pub struct Places {
     pub folder: Location,
     /// Of the shards' folder.
     name: &'static str,
-    pub has_trained: bool,
+    has_trained: bool,
 }
 
 impl Places {
     pub fn of(folder: &JobFolder) -> Result<Self> {
         Ok(Self {
             folder: folder.location(),
-            name: "shards",
+            name: TRAINING_SHARDS,
             has_trained: folder.recipe()?.is_some(),
         })
     }
 
     /// For shards that are only evaluated on, which may change while the job stays the same.
     pub fn held_out(&self) -> Self {
-        Self { name: "eval-shards", has_trained: false, ..self.clone() }
+        Self { name: "eval-shards", ..self.clone() }
+    }
+
+    /// Whether these are for the data that the job has trained on, which may not change.
+    pub fn are_settled(&self) -> bool {
+        self.has_trained && self.name == TRAINING_SHARDS
+    }
+
+    /// The folders that may hold the tokenizer that the job has trained with, the most exact first.
+    pub fn tokenizer_folders(&self) -> Result<Vec<PathBuf>> {
+        let own = self.trained_source().map(|_| self.folder.path().join(TRAINING_SHARDS));
+        Ok(own.into_iter().chain(self.folder.newest_checkpoint()?).collect())
     }
 
     /// Has an error name the job's folder in place of a file in its scratch folder.
@@ -79,9 +91,9 @@ impl Places {
         Ok(shards)
     }
 
-    /// What the shards were made from, if the job has trained on them.
+    /// What the shards that the job has trained on were made from.
     pub fn trained_source(&self) -> Option<Value> {
-        source_in(&self.folder.path().join(self.name)).filter(|_| self.has_trained)
+        source_in(&self.folder.path().join(TRAINING_SHARDS)).filter(|_| self.has_trained)
     }
 
     /// False if there are no shards yet, or only ones of ours on which nothing was trained.
@@ -95,9 +107,9 @@ impl Places {
         let changed =
             source.as_object().into_iter().flatten().filter(|(key, value)| stored[key] != **value);
         let mut changed: Vec<_> = changed.map(|(key, _)| key.as_str()).collect();
-        changed.retain(|key| !(self.has_trained && TOKENIZER_KEYS.contains(key)));
+        changed.retain(|key| !(self.are_settled() && TOKENIZER_KEYS.contains(key)));
         ensure!(
-            changed.is_empty() || !self.has_trained,
+            changed.is_empty() || !self.are_settled(),
             "{} holds a different job: its shards were made with another {}. Resume it with its own settings, or choose another --output_dir, where --init_checkpoint can name its model",
             self.folder.path().display(),
             changed.join(" and ")
@@ -108,7 +120,7 @@ impl Places {
 
 /// The hashes of the texts that the job in `folder` made its shards of.
 pub fn stored_hashes(folder: &Path) -> Option<Vec<u64>> {
-    serde_json::from_value(source_in(&folder.join("shards"))?.get("text")?.clone()).ok()
+    serde_json::from_value(source_in(&folder.join(TRAINING_SHARDS))?.get("text")?.clone()).ok()
 }
 
 fn source_in(folder: &Path) -> Option<Value> {

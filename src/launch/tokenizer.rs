@@ -11,6 +11,7 @@ use coord_shard_tool::{Export, Tokenizer as Loaded};
 use serde_json::Value;
 
 use super::model::{ModelSource, positions};
+use super::own_shards::Places;
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
 
@@ -52,6 +53,26 @@ impl Tokenizer {
             tokenizer.set_casing(lower_case)?;
         }
         Ok(tokenizer)
+    }
+
+    /// For other data than its own, a job that has trained names the tokenizer that it used.
+    pub fn of_job(named: Result<Self>, places: &Places) -> Result<Self> {
+        let has_one =
+            |folder: &PathBuf| Loaded::FILE_NAMES.iter().any(|it| folder.join(it).is_file());
+        let Some(folder) = places.tokenizer_folders()?.into_iter().find(has_one) else {
+            return named;
+        };
+        let own = Loaded::load(&folder, None)?;
+        if let Some(named) = named.as_ref().ok().and_then(Self::loaded) {
+            ensure!(
+                named.starts_with(own.tokens()),
+                "the job was trained with {}, which differs from {}. Leave out --tokenizer",
+                own.name(),
+                named.name()
+            );
+        }
+        let casing = Some((own.lower_case(), folder.display().to_string()));
+        Ok(Self { named: Some((own, folder)), of_shards: None, casing })
     }
 
     /// A `vocab.txt` does not say whether it is meant for lower-cased text.

@@ -23,24 +23,24 @@ impl Corpus {
     ) -> Result<(Self, Statistics)> {
         let (mut documents, mut open) = (Vec::new(), Document::default());
         let mut statistics = Statistics::default();
-        let mut add = |line: Option<&[u32]>| {
-            statistics.count(line, tokenizer, settings);
-            match line {
-                Some(tokens) => open.push(tokens),
-                None if open.sentences() == 0 => {}
-                None => documents.push(std::mem::take(&mut open)),
-            }
+        let mut add = |line: Option<&[u32]>| match line {
+            Some(tokens) => open.push(tokens),
+            None if open.sentences() == 0 => {}
+            None => documents.push(std::mem::take(&mut open)),
         };
-        let tokenizing = Tokenizing { texts, tokenizer, settings, borders: Borders::Googles };
-        let mut lacks_chinese_words = false;
         let consume = |batch: Vec<Sentences>| {
-            lacks_chinese_words |= batch.iter().any(|sentences| sentences.lacks_chinese_words);
-            batch.iter().flat_map(Sentences::iter).for_each(&mut add);
+            for sentences in batch {
+                statistics.note(&sentences);
+                for line in sentences.iter() {
+                    statistics.count(line, tokenizer, settings);
+                    add(line);
+                }
+            }
             Ok(())
         };
+        let tokenizing = Tokenizing { texts, tokenizer, settings, borders: Borders::Googles };
         map_work((texts, tokenizing.borders), 0, progress, |it| tokenizing.sentences(it), consume)?;
         add(None);
-        statistics.lacks_chinese_words = lacks_chinese_words;
         ensure!(!documents.is_empty(), texts.no_text());
         Ok((Self { documents }, statistics))
     }

@@ -13,6 +13,8 @@ pub struct Sentences {
     ends: Vec<Option<u32>>,
     /// Whether whole words were asked for, and Chinese ones not looked for.
     pub lacks_chinese_words: bool,
+    /// Token files show where documents end, but not where sentences do.
+    pub are_of_token_file: bool,
 }
 
 impl Sentences {
@@ -119,6 +121,7 @@ impl Tokenizing<'_> {
     /// The tokens that stand around documents, or pad them, are put back as the layout needs them.
     fn of_ids(&self, file: &str, ids: &[u32], parts: &[Part]) -> Result<Sentences> {
         let (tokenizer, mut found) = (self.tokenizer, Sentences::default());
+        found.are_of_token_file = true;
         let size = tokenizer.size();
         let (masked, causal) = (tokenizer.specials(), tokenizer.causal_specials());
         let is_border = |id: &u32| {

@@ -146,7 +146,7 @@ impl Filler<'_> {
     fn add_batch(&mut self, batch: Vec<Sentences>) -> Result<()> {
         for sentences in batch {
             sentences.iter().try_for_each(|line| self.add(line))?;
-            self.state.statistics.lacks_chinese_words |= sentences.lacks_chinese_words;
+            self.state.statistics.note(&sentences);
             self.state.chunks += 1;
         }
         self.output.flush().context(CANNOT_WRITE)

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::sentences::Sentences;
 use crate::whole_words::CONTINUES;
 use crate::{Settings, Tokenizer};
 
@@ -14,10 +15,16 @@ pub struct Statistics {
     /// The tokens in lines that no record can hold.
     overlong_tokens: u64,
     in_document: bool,
-    pub(crate) lacks_chinese_words: bool,
+    lacks_chinese_words: bool,
+    has_token_files: bool,
 }
 
 impl Statistics {
+    pub(crate) fn note(&mut self, sentences: &Sentences) {
+        self.lacks_chinese_words |= sentences.lacks_chinese_words;
+        self.has_token_files |= sentences.are_of_token_file;
+    }
+
     /// Counts a sentence, or the end of a document.
     pub(crate) fn count(
         &mut self,
@@ -40,7 +47,13 @@ impl Statistics {
 
     pub fn warnings(&self, settings: &Settings) -> Vec<String> {
         let mut warnings = Vec::new();
-        if settings.has_pairs() {
+        let has_sentences = settings.is_masked() && !self.has_token_files;
+        if settings.is_masked() && self.has_token_files {
+            warnings.push(
+                "token files do not show where sentences end, so records are cut anywhere".into(),
+            );
+        }
+        if has_sentences && settings.has_pairs() {
             warnings.extend(self.warning_about_pairs().map(String::from));
         }
         if self.lacks_chinese_words {
@@ -51,7 +64,7 @@ impl Statistics {
             );
         }
         let percent = |tokens: u64| 100 * tokens / self.tokens.max(1);
-        if settings.is_masked() && percent(self.overlong_tokens) >= 25 {
+        if has_sentences && percent(self.overlong_tokens) >= 25 {
             warnings.push(format!(
                 "{}% of the text is in lines longer than --max_seq_length {}, which are cut in mid-sentence; \
                  put one sentence on each line, or add --split_sentences",
