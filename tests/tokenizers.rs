@@ -63,6 +63,23 @@ fn shards_are_refused_under_a_tokenizer_with_other_options() {
 }
 
 #[test]
+fn weights_are_refused_under_another_vocabulary_but_not_under_an_edited_one() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.launch("--output_dir first --num_train_steps 1").succeeds();
+    let vocabulary = String::from_utf8(sandbox.read("vocab.txt")).unwrap();
+    let mut tokens: Vec<_> = vocabulary.lines().collect();
+    let launch = |tokens: &[&str], job: &str| {
+        sandbox.write("own.txt", tokens.join("\n"));
+        let flags = "--input_file sample.txt --init_checkpoint first --tokenizer own.txt";
+        sandbox.coord(&format!("launch {flags} {BRIEFLY} --output_dir {job}"))
+    };
+    tokens[299] = "watermill";
+    launch(&tokens, "edited").succeeds();
+    tokens[5..].reverse();
+    launch(&tokens, "other").refused(&["own.txt is another vocabulary"]);
+}
+
+#[test]
 fn a_launch_masks_whole_words_in_training_and_held_out_text() {
     let sandbox = Sandbox::new();
     sandbox.write("zh.txt", "图书馆\n\n".repeat(50));

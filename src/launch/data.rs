@@ -10,7 +10,7 @@ use coord_store::Url;
 
 use super::inputs::Inputs;
 use super::lmdb;
-use super::model::{ModelSource, dimension};
+use super::model::{ModelSource, default_length, dimension};
 use super::own_shards::Places;
 use super::raw_text;
 use super::tokenizer::Tokenizer;
@@ -83,6 +83,9 @@ impl Data {
             None => {}
         }
         check_record_flags(&dataset, flags)?;
+        if are_shards && flags.trains() && flags.max_seq_length.is_none() && !places.are_settled() {
+            warn_of_short_records(&dataset, model)?;
+        }
         if flags.do_whole_word_mask && are_shards && dataset.token_format().is_none() {
             notice("--do_whole_word_mask", "the shards hold their masks already");
         }
@@ -184,6 +187,18 @@ pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -
         counted(shards.len(), "shard"),
         ranks.count,
     )
+}
+
+fn warn_of_short_records(dataset: &Dataset, model: &ModelSource) -> Result<()> {
+    let Some(format) = dataset.token_format() else { return Ok(()) };
+    let usual = default_length(&model.spec(None, None)?, Some(format.layout))?;
+    if format.layout == TokenLayout::Packed && format.max_seq_length < usual {
+        tracing::warn!(
+            "the shards' records have {} tokens, so the model learns no longer context. To use all of it, make them with --max_seq_length {usual}",
+            format.max_seq_length
+        );
+    }
+    Ok(())
 }
 
 fn check_record_flags(dataset: &Dataset, flags: &LaunchFlags) -> Result<()> {

@@ -36,12 +36,15 @@ impl Tokenizer {
     /// From the flags, or else from the `--init_checkpoint` folder.
     pub fn named(flags: &LaunchFlags, model: &ModelSource) -> Result<Self> {
         let of_weights = Loaded::FILE_NAMES.iter().find_map(|name| model.beside_weights(name));
-        let path = match &flags.vocab_file {
-            Some(name) => Some(find_tokenizer(name)?),
-            None => of_weights.and_then(|file| Some(file.parent()?.into())),
-        };
+        let of_weights = of_weights.and_then(|file| Some(file.parent()?.to_owned()));
+        let of_flag = flags.vocab_file.as_deref().map(find_tokenizer).transpose()?;
+        let overruled = of_weights.clone().filter(|_| of_flag.is_some());
+        let path = of_flag.or(of_weights);
         let load = |path: PathBuf| Loaded::load(&path, flags.do_lower_case).map(|it| (it, path));
         let mut tokenizer = Self { named: path.map(load).transpose()?, ..Self::default() };
+        if let (Some(named), Some(folder)) = (tokenizer.loaded(), overruled) {
+            check_suits_weights(named, &folder)?;
+        }
         tokenizer.casing = match (flags.do_lower_case, model.beside_weights(CONFIG_FILE)) {
             (Some(lower_case), _) => Some((lower_case, "the flag".into())),
             (None, Some(path)) if tokenizer.loaded().is_none_or(Loaded::is_word_piece) => {
@@ -140,6 +143,20 @@ impl Tokenizer {
             earlier_positions: flags.init_checkpoint.as_ref().map(|_| positions),
         })
     }
+}
+
+/// Users add tokens, and give the unused ones a meaning. Another vocabulary has few ids in common.
+fn check_suits_weights(named: &Loaded, folder: &Path) -> Result<()> {
+    let Ok(own) = Loaded::load(folder, None) else { return Ok(()) };
+    let pairs = named.tokens().iter().zip(own.tokens());
+    ensure!(
+        2 * pairs.clone().filter(|(ours, theirs)| ours == theirs).count() > pairs.len(),
+        "{} is another vocabulary than {}, which --init_checkpoint was trained with. Leave out --tokenizer; \
+         or, to change the vocabulary on purpose, copy the weights and config.json to a folder of their own",
+        named.name(),
+        own.name()
+    );
+    Ok(())
 }
 
 fn casing_in(path: &Path) -> Result<Option<(bool, String)>> {

@@ -86,6 +86,46 @@ fn a_tokenizer_that_starts_its_texts_starts_each_document() {
     assert_eq!(records(&folder), [[1, 100, 0, 1, 100, 0]]);
 }
 
+#[test]
+fn token_ids_are_packed_as_they_are() {
+    let (folder, _) = with_bpe("sample.txt");
+    let rows = |rows: Vec<&[u32]>| {
+        rows.iter().map(|ids| format!("{}\n", json!({"input_ids": ids}))).collect::<String>()
+    };
+    let packed = |input: &str| {
+        folder.ok(&format!("{BPE} --input_file {input} --layout packed --max_seq_length 500"));
+        records(&folder).concat()
+    };
+    // A stream whose documents start with token 2 and end with token 0, and that stops in one.
+    let stream: Vec<u32> =
+        (0..330).map(|place| [0, 2].get(place % 50).copied().unwrap_or(place as u32 + 3)).collect();
+    folder.write(
+        "flat.bin",
+        stream.iter().flat_map(|&id| (id as u16).to_le_bytes()).collect::<Vec<_>>(),
+    );
+    assert_eq!(packed("flat.bin --input_format uint16"), stream);
+    folder.write("blocks.jsonl", rows(stream.chunks(32).collect()));
+    assert_eq!(packed("blocks.jsonl"), stream);
+    for (row, expected) in [
+        (&[2, 7, 0, 2, 8][..], &[2, 7, 0, 2, 8, 0][..]),
+        (&[7, 0, 0, 0], &[7, 0]),
+        (&[7, 8, 1, 1], &[7, 8, 0]),
+    ] {
+        folder.write("rows.jsonl", rows(vec![row; 3]));
+        assert_eq!(packed("rows.jsonl"), expected.repeat(3));
+    }
+}
+
+#[test]
+fn whole_words_of_any_script_with_spaces_stay_together_under_a_bpe() {
+    let (folder, tokenizer) = with_bpe("sample.txt");
+    let words = ["대한민국에서는", "अंतरराष्ट्रीय", "nghiễm", "Zyzzyvas"];
+    folder.write("a.txt", words.join(" "));
+    folder.ok(&format!("{BPE} --input_file a.txt --layout sentences --do_whole_word_mask"));
+    let found = words_of(&folder, &tokenizer);
+    assert_eq!(found, words.map(String::from).into());
+}
+
 /// Sentences of [`CHINESE_WORDS`] in every order, with `gap` between the words.
 fn chinese(words: &[&str], gap: &str) -> String {
     let sentence = |number: usize| {

@@ -13,8 +13,17 @@ pub struct Sentences {
     ends: Vec<Option<u32>>,
     /// Whether whole words were asked for, and Chinese ones not looked for.
     pub lacks_chinese_words: bool,
-    /// Token files show where documents end, but not where sentences do.
-    pub are_of_token_file: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Origin {
+    #[default]
+    Text,
+    /// They show no sentences, and have any start tokens already.
+    Ids,
+    /// No document is known to end here, so it gets no end token.
+    EndOfIds,
 }
 
 impl Sentences {
@@ -51,6 +60,9 @@ impl Tokenizing<'_> {
         match work {
             Work::Text(text, passages) => self.of_text(text, passages),
             Work::Ids { file, ids, parts } => self.of_ids(file, ids, parts),
+            Work::EndOfIds => {
+                Ok(Sentences { ends: vec![None], origin: Origin::EndOfIds, ..Default::default() })
+            }
         }
     }
 
@@ -118,17 +130,25 @@ impl Tokenizing<'_> {
         }
     }
 
-    /// The tokens that stand around documents, or pad them, are put back as the layout needs them.
+    /// Packed ids stay as they are, but for padding. The other layouts bring their own special tokens.
     fn of_ids(&self, file: &str, ids: &[u32], parts: &[Part]) -> Result<Sentences> {
         let (tokenizer, mut found) = (self.tokenizer, Sentences::default());
-        found.are_of_token_file = true;
+        found.origin = Origin::Ids;
         let size = tokenizer.size();
         let (masked, causal) = (tokenizer.specials(), tokenizer.causal_specials());
         let is_border = |id: &u32| {
-            [masked.start, masked.end, causal.end].contains(id) || Some(*id) == masked.pad
+            let is_special =
+                [masked.start, masked.end, causal.end].contains(id) || Some(*id) == masked.pad;
+            is_special && self.settings.is_masked()
         };
         for Part { range, ends_document } in parts {
-            let ids = &ids[range.clone()];
+            let mut ids = &ids[range.clone()];
+            while let [.., before, last] = *ids
+                && *ends_document
+                && if last == causal.end { before == last } else { Some(last) == causal.pad }
+            {
+                ids.split_off_last();
+            }
             if let Some(id) = ids.iter().max().filter(|&&id| id as usize >= size) {
                 bail!(
                     "{file} holds the token id {id}, but {} has {size} tokens. Give the tokenizer \

@@ -15,7 +15,7 @@ use coord_records::{FRAME_BYTES, Reader, Writer, records_in};
 use serde::{Deserialize, Serialize};
 
 use crate::corpus::Document;
-use crate::sentences::{Sentences, Tokenizing};
+use crate::sentences::{Origin, Sentences, Tokenizing};
 use crate::text::{Borders, Texts, map_work};
 use crate::{Progress, Settings, Statistics, Tokenizer};
 
@@ -145,7 +145,13 @@ struct Filler<'a> {
 impl Filler<'_> {
     fn add_batch(&mut self, batch: Vec<Sentences>) -> Result<()> {
         for sentences in batch {
-            sentences.iter().try_for_each(|line| self.add(line))?;
+            for line in sentences.iter() {
+                self.state.statistics.count(line, self.tokenizer, self.settings);
+                match self.settings.is_masked() {
+                    true => self.add(line)?,
+                    false => self.add_packed(line, sentences.origin)?,
+                }
+            }
             self.state.statistics.note(&sentences);
             self.state.chunks += 1;
         }
@@ -153,10 +159,6 @@ impl Filler<'_> {
     }
 
     fn add(&mut self, line: Option<&[u32]>) -> Result<()> {
-        self.state.statistics.count(line, self.tokenizer, self.settings);
-        if !self.settings.is_masked() {
-            return self.add_packed(line);
-        }
         let Some(line) = line else { return self.end_document(MIN_UNIT_WORDS) };
         for tokens in line.chunks(self.sentence_length(line.len())) {
             self.push(tokens);
@@ -169,14 +171,20 @@ impl Filler<'_> {
 
     /// A document gets its start and end tokens here. A long one is cut only where a record is
     /// full, so that the part before the cut needs no end token.
-    fn add_packed(&mut self, tokens: Option<&[u32]>) -> Result<()> {
+    fn add_packed(&mut self, tokens: Option<&[u32]>, origin: Origin) -> Result<()> {
         let Some(mut tokens) = tokens else {
-            if std::mem::take(&mut self.state.packed) > 0 {
-                self.push(&[self.tokenizer.causal_specials().end]);
+            let end = self.tokenizer.causal_specials().end;
+            let is_open = std::mem::take(&mut self.state.packed) > 0;
+            if is_open && origin != Origin::EndOfIds && self.state.open.last() != Some(&end) {
+                self.push(&[end]);
             }
             return self.end_document(MIN_UNIT_WORDS);
         };
-        if let Some(start) = self.tokenizer.document_start().filter(|_| self.state.packed == 0) {
+        if let Some(start) = self.tokenizer.document_start()
+            && origin == Origin::Text
+            && self.state.packed == 0
+            && tokens.first() != Some(&start)
+        {
             self.push(&[start]);
             self.state.packed = 1;
         }

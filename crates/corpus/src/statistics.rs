@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::sentences::Sentences;
+use crate::sentences::{Origin, Sentences};
 use crate::whole_words::CONTINUES;
 use crate::{Settings, Tokenizer};
 
@@ -16,13 +16,13 @@ pub struct Statistics {
     overlong_tokens: u64,
     in_document: bool,
     lacks_chinese_words: bool,
-    has_token_files: bool,
+    pub has_token_files: bool,
 }
 
 impl Statistics {
     pub(crate) fn note(&mut self, sentences: &Sentences) {
         self.lacks_chinese_words |= sentences.lacks_chinese_words;
-        self.has_token_files |= sentences.are_of_token_file;
+        self.has_token_files |= sentences.origin != Origin::Text;
     }
 
     /// Counts a sentence, or the end of a document.

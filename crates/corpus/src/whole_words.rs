@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use unicode_normalization::char::is_combining_mark;
 
+use crate::tokenizer::vocabulary::CONTINUATION;
 use crate::{Tokenizer, chinese};
 
 /// Set in a token's id until it is written to a record.
@@ -22,13 +24,34 @@ pub fn encode_words(text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
 
 /// Marks what the spelling of the tokens shows.
 pub fn mark_pieces(ids: &mut [u32], tokenizer: &Tokenizer) {
-    let (continues, mut before) = (tokenizer.word_rule(), tokenizer.specials().start);
-    for token in ids {
-        let id = *token & !CONTINUES;
-        if continues(std::mem::replace(&mut before, id), id) {
-            *token |= CONTINUES;
-        }
+    let index = |id: u32| (id & !CONTINUES) as usize;
+    if tokenizer.is_word_piece() {
+        let continues = |id: &&mut u32| tokenizer.tokens()[index(**id)].starts_with(CONTINUATION);
+        return ids.iter_mut().filter(continues).for_each(|id| *id |= CONTINUES);
     }
+    let texts = tokenizer.texts();
+    let bytes: Vec<u8> = ids.iter().flat_map(|&id| &texts[index(id)]).copied().collect();
+    let is_inner = |byte: &u8| (0x80..0xc0).contains(byte);
+    let is_letter_at = |place: usize| {
+        let first = bytes[place..bytes.len().min(place + 4)].utf8_chunks().next();
+        first.and_then(|it| it.valid().chars().next()).is_some_and(is_letter_of_spaced_script)
+    };
+    let mut start = 0;
+    for id in ids {
+        let before = bytes[..start].iter().rposition(|byte| !is_inner(byte));
+        if bytes.get(start).is_some_and(is_inner)
+            || is_letter_at(start) && before.is_some_and(is_letter_at)
+        {
+            *id |= CONTINUES;
+        }
+        start += texts[index(*id)].len();
+    }
+}
+
+fn is_letter_of_spaced_script(c: char) -> bool {
+    // Thai, Lao, Tibetan, Burmese, Khmer and kana.
+    let is_unspaced = matches!(c as u32, 0xe00..=0x109f | 0x1780..=0x17ff | 0x3000..=0x30ff);
+    (c.is_alphanumeric() || is_combining_mark(c)) && !is_unspaced && !chinese::is_han(c)
 }
 
 /// The Chinese words of a text, which the spelling of its tokens does not show.

@@ -77,6 +77,38 @@ fn a_models_vocabulary_stands_for_all_its_files() {
 }
 
 #[test]
+fn an_edited_vocabulary_keeps_its_models_options_and_a_bare_config_changes_none() {
+    let cased = json!({"do_lower_case": false}).to_string();
+    let folder = folder_with(&[("vocab.txt", WORDS.into()), ("tokenizer_config.json", cased)]);
+    let path = |name: &str| folder.path().join(name);
+    let causal = Export {
+        model_type: "gpt2",
+        is_causal: true,
+        has_token_types: false,
+        trained_length: 8,
+        earlier_positions: None,
+    };
+    let files = Tokenizer::load(folder.path(), None).unwrap().export_files(&causal).unwrap();
+    fs::write(path("tokenizer.json"), &BTreeMap::from_iter(files)["tokenizer.json"]).unwrap();
+    fs::write(path("vocab.txt"), WORDS.replace("water", "Water")).unwrap();
+    let ids = |name| Tokenizer::load(&path(name), None).unwrap().encode("Water water").unwrap();
+    assert_eq!((ids("vocab.txt"), ids("tokenizer_config.json")), (vec![5, 1], vec![1, 5]));
+
+    fs::remove_file(path("tokenizer_config.json")).unwrap();
+    fs::write(path("config.json"), json!({"model_type": "bert"}).to_string()).unwrap();
+    assert_eq!((ids("tokenizer.json"), ids("")), (vec![1, 5], vec![1, 5]));
+}
+
+#[test]
+fn merges_that_were_cut_off_are_refused() {
+    let ids: serde_json::Map<_, _> = (0..1000).map(|id| (format!("t{id}"), json!(id))).collect();
+    let folder =
+        folder_with(&[("vocab.json", json!(ids).to_string()), ("merges.txt", String::new())]);
+    let error = Tokenizer::load(&folder.path().join("merges.txt"), None).err().unwrap();
+    assert!(error.to_string().contains("merges.txt has 0 merges"), "{error}");
+}
+
+#[test]
 fn the_configuration_names_the_end_token_whatever_is_spelled_like_one() {
     let file = ("tokenizer.json", read_json("bpe.json").to_string());
     let config = json!({"eos_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"});

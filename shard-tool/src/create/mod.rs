@@ -130,11 +130,13 @@ impl<'a> Source<'a> {
 
     fn report(&self, statistics: &Statistics) {
         let Statistics { documents, sentences, tokens, .. } = statistics;
-        let sentences = self.settings.is_masked().then(|| format!(" {sentences} sentences,"));
-        tracing::info!(
-            "read {documents} documents,{} {tokens} tokens",
-            sentences.unwrap_or_default()
-        );
+        match (statistics.has_token_files, self.settings.is_masked()) {
+            (true, _) => tracing::info!("read {tokens} tokens"),
+            (_, true) => {
+                tracing::info!("read {documents} documents, {sentences} sentences, {tokens} tokens")
+            }
+            (_, false) => tracing::info!("read {documents} documents, {tokens} tokens"),
+        }
         statistics.warnings(self.settings).iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 }

@@ -42,11 +42,16 @@ pub fn full_sentences(documents: &[Document], tokenizer: &Tokenizer, length: usi
 
 /// GPT-2's: documents, which have their end tokens already, cut wherever a record is full.
 pub fn packed(documents: &[Document], tokenizer: &Tokenizer, length: usize) -> Runs {
-    let all = documents.iter().map(|document| document.tokens(0..document.sentences()));
-    // What was cut from a long document fills whole records, in which no other text may follow it.
+    let mut all: Vec<_> = documents.iter().map(|it| it.tokens(0..it.sentences())).collect();
+    // No other text may follow what has no end token. What was cut from a long document fills whole
+    // records, and comes first; the end of a token file comes last.
     let end = tokenizer.causal_specials().end;
-    let (whole, cut): (Vec<_>, Vec<_>) = all.partition(|tokens| tokens.ends_with(&[end]));
-    let ids = [cut, whole].concat().concat();
+    all.sort_by_key(|tokens| match tokens.ends_with(&[end]) {
+        false if tokens.len().is_multiple_of(length) => 0,
+        true => 1,
+        false => 2,
+    });
+    let ids = all.concat();
     // The last end token, if it were left alone in a record, would have nothing to predict.
     let starts = (0..ids.len() - 1).step_by(length);
     let records = starts.map(|start| start..ids.len().min(start + length)).collect();

@@ -8,6 +8,7 @@ use super::{CHUNK_BYTES, Chunk, Contents, Part};
 const PASSAGE_BYTES: usize = 64 << 10;
 /// How much of the text on either side of a cut is tokenized with a passage.
 const CONTEXT_BYTES: usize = 2 << 10;
+const MIN_BLOCK_IDS: usize = 16;
 
 /// A document, or a piece of a long one.
 pub struct Passage {
@@ -21,7 +22,13 @@ pub struct Passage {
 /// What one thread tokenizes at a time.
 pub enum Work {
     Text(String, Vec<Passage>),
-    Ids { file: String, ids: Vec<u32>, parts: Vec<Part> },
+    Ids {
+        file: String,
+        ids: Vec<u32>,
+        parts: Vec<Part>,
+    },
+    /// A file of ids has ended, perhaps in the middle of a document.
+    EndOfIds,
 }
 
 impl Work {
@@ -29,6 +36,7 @@ impl Work {
         match self {
             Self::Text(text, passages) => text.len() + size_of_val(&passages[..]),
             Self::Ids { ids, parts, .. } => size_of_val(&ids[..]) + size_of_val(&parts[..]),
+            Self::EndOfIds => 0,
         }
     }
 }
@@ -46,8 +54,8 @@ pub struct Cutter {
     /// The end of the document that is still open, of which `done` bytes have been handed on.
     open: String,
     done: usize,
-    /// Whether the last ids left a document open.
-    has_open_ids: bool,
+    /// For a file of ids, whether its rows are blocks that were cut from one stream.
+    has_blocks: Option<bool>,
     text: String,
     passages: Vec<Passage>,
     pub ready: Vec<Work>,
@@ -55,8 +63,8 @@ pub struct Cutter {
 
 impl Cutter {
     pub fn new(borders: Borders) -> Self {
-        let (open, done, has_open_ids, text, passages, ready) = Default::default();
-        Self { borders, open, done, has_open_ids, text, passages, ready }
+        let (open, done, has_blocks, text, passages, ready) = Default::default();
+        Self { borders, open, done, has_blocks, text, passages, ready }
     }
 
     pub fn add(&mut self, Chunk { contents, parts, .. }: Chunk<'_>, file: &str) {
@@ -66,23 +74,19 @@ impl Cutter {
                     self.add_text(&text[range.clone()], *ends_document);
                 }
             }
+            Contents::Ids(_) if parts.is_empty() => {}
             Contents::Ids(ids) => {
                 self.finish();
-                self.has_open_ids = parts.last().is_some_and(|part| !part.ends_document);
-                self.ready.push(Work::Ids {
-                    file: file.into(),
-                    ids: ids.into(),
-                    parts: parts.into(),
-                });
+                let has_blocks = *self.has_blocks.get_or_insert_with(|| are_blocks(ids, parts));
+                let mut parts = parts.to_vec();
+                parts.iter_mut().for_each(|part| part.ends_document &= !has_blocks);
+                self.ready.push(Work::Ids { file: file.into(), ids: ids.into(), parts });
             }
         }
     }
 
     pub fn end_file(&mut self) {
-        if std::mem::take(&mut self.has_open_ids) {
-            let parts = vec![Part { range: 0..0, ends_document: true }];
-            self.ready.push(Work::Ids { file: String::new(), ids: Vec::new(), parts });
-        }
+        self.ready.extend(self.has_blocks.take().map(|_| Work::EndOfIds));
         if !self.open.is_empty() {
             let goes_on = self.borders == Borders::Googles;
             self.add_text(if goes_on { "\n" } else { "" }, !goes_on);
@@ -157,4 +161,16 @@ impl Cutter {
             self.ready.push(Work::Text(text, passages));
         }
     }
+}
+
+/// Documents differ in length, unless they are padded. The last block may be short.
+fn are_blocks(ids: &[u32], parts: &[Part]) -> bool {
+    let [rows @ .., last] = parts else { return false };
+    let length = parts[0].range.len();
+    let is_padded = |row: &&Part| matches!(ids[row.range.clone()], [.., a, b] if a == b);
+    length >= MIN_BLOCK_IDS
+        && rows.len() + usize::from(last.range.len() == length) > 1
+        && last.range.len() <= length
+        && rows.iter().all(|row| row.range.len() == length)
+        && 2 * parts.iter().filter(is_padded).count() < parts.len()
 }

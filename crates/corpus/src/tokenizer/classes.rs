@@ -70,6 +70,8 @@ impl Class {
             Some("qwen2") => Some(Self::Qwen2),
             Some("mistral" | "modernbert") => Some(Self::Generic),
             _ if declared.is_some() => known.map(|(_, class)| class),
+            // With no options to go by, a class would undo the file's own, such as its casing.
+            _ if !lacks_json && !files.contents.contains_key(CONFIG) => None,
             Some("bert" | "distilbert" | "electra") => Some(Self::Bert),
             Some("gpt2") => Some(Self::Gpt2),
             Some("roberta" | "bart") => Some(Self::Roberta),

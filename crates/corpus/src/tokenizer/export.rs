@@ -83,8 +83,12 @@ impl Tokenizer {
             false => role("mask_token") == specials.mask,
         };
         let gives_types = match theirs.config.get(INPUTS_KEY).and_then(Value::as_array) {
-            Some(names) => names.contains(&TYPES.into()),
-            None => theirs.class == Some(Class::Bert),
+            Some(names) => Some(names.contains(&TYPES.into())),
+            // It gives them in transformers 4, and not in 5.
+            None if theirs.class == Some(Class::Generic) && model.earlier_positions.is_none() => {
+                None
+            }
+            None => Some(theirs.class == Some(Class::Bert)),
         };
         let claimed = theirs.config.get(LENGTH_KEY);
         let is_published_without = claimed.is_none() && model.earlier_positions.is_some();
@@ -93,7 +97,7 @@ impl Tokenizer {
             && names_what_it_needs
             && theirs.template.single == wanted.single
             && (!model.has_token_types || theirs.template.pair == wanted.pair)
-            && gives_types == model.has_token_types
+            && gives_types == Some(model.has_token_types)
             && (is_published_without || claimed == Some(&Self::length(model, claimed))))
     }
 

@@ -35,6 +35,10 @@ pub struct Files {
 }
 
 impl Files {
+    /// In Hugging Face's order of preference.
+    pub const KINDS: [TokenizerKind; 3] =
+        [TokenizerKind::Json, TokenizerKind::WordPiece, TokenizerKind::IdsAndMerges];
+
     pub fn of_text(name: &'static str, text: String) -> Self {
         Self { contents: [(name, text.into())].into(), ..Self::default() }
     }
@@ -79,10 +83,17 @@ impl Files {
 
     /// Whether the file is one of a model's, whose other files lie beside it.
     pub fn has_companions(path: &Path) -> bool {
-        [JSON, LINES, IDS].iter().any(|name| path.ends_with(name))
-            && [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, MODEL_CONFIG]
+        TOKENIZER_FILES.iter().any(|name| path.ends_with(name))
+            && [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS]
                 .iter()
                 .any(|name| path.with_file_name(name).is_file())
+    }
+
+    /// Leaves out the files that Hugging Face would take the tokens from in place of this kind's.
+    pub fn prefer(&mut self, kind: TokenizerKind) {
+        while let Some(first) = self.kind().filter(|first| *first != kind) {
+            self.contents.remove(first.file_name());
+        }
     }
 
     /// One file, whatever its name, with the `merges.txt` that a `vocab.json` needs.
@@ -122,11 +133,9 @@ impl Files {
         Ok(files)
     }
 
-    /// The file that holds the tokens, in Hugging Face's order of preference.
+    /// Which file holds the tokens.
     pub fn kind(&self) -> Option<TokenizerKind> {
-        [TokenizerKind::Json, TokenizerKind::WordPiece, TokenizerKind::IdsAndMerges]
-            .into_iter()
-            .find(|kind| self.contents.contains_key(kind.file_name()))
+        Self::KINDS.into_iter().find(|kind| self.contents.contains_key(kind.file_name()))
     }
 
     /// What the user calls the file that has this part.

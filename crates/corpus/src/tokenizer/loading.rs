@@ -30,16 +30,26 @@ impl Tokenizer {
         if path.is_dir() {
             return Self::in_folder(path, casing);
         }
-        let alone = Files::alone(path)?;
-        if let Some(kind) = alone.kind().filter(|_| Files::has_companions(path)) {
-            let all = Files::in_folder(path.parent().unwrap_or(path))?;
-            let is_main_file = all.kind() == Some(kind);
-            let whole = Self::new(all, casing)?;
-            if is_main_file || whole.starts_with(&Steps::read(&alone, kind)?.1) {
+        let folder = path.parent().unwrap_or(path);
+        if path.ends_with(files::MERGES) {
+            return Self::load(&folder.join(files::IDS), lower_case);
+        }
+        if !(path.is_file() && Files::has_companions(path)) {
+            return Self::new(Files::alone(path)?, casing);
+        }
+        let Some(kind) = Files::KINDS.into_iter().find(|it| path.ends_with(it.file_name())) else {
+            return Self::in_folder(folder, casing);
+        };
+        let mut files = Files::in_folder(folder)?;
+        if files.kind() != Some(kind) {
+            let whole = Self::new(files.clone(), casing)?;
+            if whole.starts_with(&Steps::read(&files, kind)?.1) {
                 return Ok(whole);
             }
+            // The user has edited the file that they name.
+            files.prefer(kind);
         }
-        Self::new(alone, casing)
+        Self::new(files, casing)
     }
 
     fn in_folder(folder: &Path, casing: Casing) -> Result<Self> {

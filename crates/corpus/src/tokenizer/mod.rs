@@ -36,7 +36,7 @@ pub use export::Export;
 use files::Files;
 use pipeline::{Casing, Pipeline};
 use specials::Specials;
-use spelling::{Edges, Spelling};
+use spelling::Spelling;
 use vocabulary::Vocabulary;
 
 pub struct Tokenizer {
@@ -48,7 +48,7 @@ pub struct Tokenizer {
     engine: Engine,
     fingerprint: OnceLock<u64>,
     /// By id.
-    edges: OnceLock<Vec<Edges>>,
+    texts: OnceLock<Vec<Vec<u8>>>,
     /// Those that no thread is using.
     scratches: Mutex<Vec<Scratch>>,
 }
@@ -65,7 +65,7 @@ impl Tokenizer {
             Engine::new(&pipeline).map(|engine| (specials, engine))
         };
         let (specials, engine) = build().with_context(|| files.shown(kind.file_name()))?;
-        let (fingerprint, edges, scratches) = Default::default();
+        let (fingerprint, texts, scratches) = Default::default();
         let spelling = Spelling::of(&pipeline.steps);
         Ok(Self {
             files,
@@ -75,7 +75,7 @@ impl Tokenizer {
             spelling,
             engine,
             fingerprint,
-            edges,
+            texts,
             scratches,
         })
     }
@@ -174,11 +174,14 @@ impl Tokenizer {
         }
     }
 
-    /// Tells whether a token, by its spelling, belongs to the same word as the token before it.
-    pub(crate) fn word_rule(&self) -> impl Fn(u32, u32) -> bool {
-        let of_all = || self.tokens().iter().map(|token| self.spelling.edges(token)).collect();
-        let edges = self.edges.get_or_init(of_all);
-        |before, id| edges[id as usize].continues(edges[before as usize])
+    /// The text of each token, by id.
+    pub(crate) fn texts(&self) -> &[Vec<u8>] {
+        let text_of = |id| {
+            let mut text = Vec::new();
+            self.push_text(id, &mut text);
+            text
+        };
+        self.texts.get_or_init(|| (0..self.size() as u32).map(text_of).collect())
     }
 
     pub(crate) fn vocabulary(&self) -> &Vocabulary {

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use coord_job::SpecialIds;
 use serde_json::{Map, Value};
 
+use super::classes::Class;
 use super::pipeline::Pipeline;
 
 const STARTS: [&str; 2] = ["<s>", "[CLS]"];
@@ -59,7 +60,11 @@ impl Specials {
         for id in ids.into_iter().chain([Some(masked.end)]).flatten() {
             pipeline.special(&pipeline.vocabulary.tokens()[id as usize].clone().into())?;
         }
-        Ok(Self { masked, causal, starts_documents: before.is_some() && after.is_none() })
+        // One that also ends its texts is an encoder's, unless it says otherwise.
+        let is_decoders = after.is_none()
+            || pipeline.class == Some(Class::Llama)
+            || pipeline.config.get("add_bos_token") == Some(&Value::Bool(true));
+        Ok(Self { masked, causal, starts_documents: before.is_some() && is_decoders })
     }
 }
 

@@ -45,38 +45,4 @@ impl Spelling {
             }
         }
     }
-
-    pub fn edges(self, token: &str) -> Edges {
-        if self == Self::WordPiece {
-            return Edges { always_continues: token.starts_with(CONTINUATION), ..Edges::default() };
-        }
-        let mut bytes = Vec::new();
-        self.push_text(token, &mut bytes);
-        // Characters of up to two bytes are those of the scripts that have spaces.
-        let is_letter = |byte: &u8| byte.is_ascii_alphanumeric() || (0x80..0xe0).contains(byte);
-        let last_character = bytes.iter().rfind(|&&byte| !is_inner(byte)).or(bytes.last());
-        Edges {
-            always_continues: bytes.first().is_some_and(|&byte| is_inner(byte)),
-            starts_with_letter: bytes.first().is_some_and(is_letter),
-            ends_with_letter: last_character.is_some_and(is_letter),
-        }
-    }
-}
-
-fn is_inner(byte: u8) -> bool {
-    (0x80..0xc0).contains(&byte)
-}
-
-/// What of a token tells where words start.
-#[derive(Clone, Copy, Default)]
-pub struct Edges {
-    always_continues: bool,
-    starts_with_letter: bool,
-    ends_with_letter: bool,
-}
-
-impl Edges {
-    pub fn continues(self, before: Self) -> bool {
-        self.always_continues || self.starts_with_letter && before.ends_with_letter
-    }
 }

@@ -73,8 +73,17 @@ impl Steps {
         let merges = merges.with_context(|| format!("{} needs {MERGES}", files.shown(IDS)))?;
         let is_merge = |line: &&str| !line.is_empty() && !line.starts_with("#version");
         let merges: Vec<_> = merges.lines().map(str::trim_ascii).filter(is_merge).collect();
+        let ids = files.object(IDS)?;
+        // All tokens but the bytes and the special ones are made by merges.
+        ensure!(
+            2 * merges.len() + 512 >= ids.len(),
+            "{} has {} merges, too few for {} tokens; copy or download it again",
+            files.shown(MERGES),
+            merges.len(),
+            ids.len()
+        );
         let mut model = json!({"type": "BPE", "merges": merges});
-        model["vocab"] = files.object(IDS)?.into();
+        model["vocab"] = ids.into();
         let bytes = byte_level(false, true);
         Ok(Self { model, pre_tokenizer: bytes.clone(), decoder: bytes, ..Self::default() })
     }

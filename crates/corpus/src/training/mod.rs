@@ -57,6 +57,7 @@ fn count_words(
     let count = |work: &Work| {
         let (text, passages) = match work {
             Work::Text(text, passages) => (text, passages),
+            Work::EndOfIds => return Ok(Counts::default()),
             Work::Ids { file, .. } => bail!(
                 "{file} holds token ids, from which no vocabulary can be trained. Give the tokenizer \
                  that it was made with as --tokenizer"
