@@ -69,7 +69,11 @@ fn the_held_out_file_and_the_jobs_folder_are_not_trained_on() {
     let sandbox = sandbox_with(&["d/a/1.txt", "d/a/2.txt", "d/a/3.txt"]);
     std::os::unix::fs::symlink("d/a/2.txt", sandbox.path("link.txt")).unwrap();
     launch(&sandbox, "d/a/1.txt,d/a/3.txt", "named", 1).succeeds();
-    for (number, inputs) in ["d", "d/**/*", "d/a/1.txt d/a/2.txt d/a/3.txt"].iter().enumerate() {
+    for (number, inputs) in
+        ["d", "d/**/*", "d/a/1.txt d/a/2.txt d/a/3.txt", "d/a/[1].txt d/a/2.txt,d/a/3.txt"]
+            .iter()
+            .enumerate()
+    {
         let job = format!("d/job-{number}");
         fs::create_dir(sandbox.path(&job)).unwrap();
         sandbox.write(&format!("{job}/launch.log"), "Its own log.\n");
@@ -105,6 +109,17 @@ fn a_job_on_text_goes_on_with_the_files_that_it_began_with() {
     resume(&sandbox, "job", 5).refused(&["d/c.txt has changed"]);
     fs::remove_file(sandbox.path("d/c.txt")).unwrap();
     resume(&sandbox, "job", 5).refused(&["d/c.txt is missing"]);
+}
+
+#[test]
+fn a_jobs_saved_settings_name_the_files_that_were_typed() {
+    let sandbox = sandbox_with(&["p/a1.txt", "p/a2.txt", "p/README.md", "new.txt"]);
+    for (job, inputs) in [("words", "p/a1.txt p/a2.txt"), ("list", "p/a1.txt,p/README.md")] {
+        launch(&sandbox, inputs, job, 1).succeeds();
+        sandbox.write("p/a3.txt", sandbox.read("new.txt"));
+        sandbox.coord(&format!("launch --config {job}/coord.toml --output_dir {job}-2")).succeeds();
+        assert_same_job(&sandbox, &format!("{job}-2"), job);
+    }
 }
 
 #[test]

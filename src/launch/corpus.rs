@@ -30,7 +30,7 @@ pub struct Division {
 }
 
 impl Corpus {
-    pub fn find(flags: &mut LaunchFlags) -> Result<Self> {
+    pub fn find(flags: &LaunchFlags) -> Result<Self> {
         let evaluated = (!flags.eval_file.is_empty()).then(|| {
             let matches = Matches::find("--eval_file", &flags.eval_file, flags)?;
             matches.choose(Purpose::Evaluation, &[], flags).map(|choice| (matches, choice))
@@ -53,15 +53,6 @@ impl Corpus {
             true => choice,
             false => Ok(choice?),
         };
-        // A glob that the shell expanded is saved as the glob.
-        flags.input_file = matches.patterns.iter().map(|it| it.text.clone()).collect();
-        if let Some((matches, choice)) = &evaluated
-            && let [glob] = &matches.patterns[..]
-            && flags.eval_file.len() > 1
-            && choice.inputs.paths() != glob.matches
-        {
-            flags.eval_file = vec![glob.text.clone()];
-        }
         let held_out = evaluated.map(|(_, choice)| choice).filter(|_| flags.evaluates());
         Ok(Self { matches, choice, held_out })
     }

@@ -70,7 +70,7 @@ impl Matches {
         Ok(Self { flag, patterns, objects: None })
     }
 
-    /// Folders and globs do not give the files that are `held_out`.
+    /// The files that are `held_out` are left out, unless one is all that is named.
     pub fn choose(
         &self,
         purpose: Purpose,
@@ -86,7 +86,8 @@ impl Matches {
         let own = own.into_iter().flatten().cloned().collect();
         let rules = Rules { purpose, own, held_out: held_out.to_vec() };
         let selection = Selection::of(&self.patterns, &rules)?;
-        let files = without_vocabulary(selection.files.clone(), vocab_file.as_deref());
+        let settings = [vocab_file, bert_config_file, &flags.nodes].map(Option::as_deref);
+        let files = settings.into_iter().fold(selection.files.clone(), without_vocabulary);
         Ok(Choice { inputs: self.inputs(files)?, selection })
     }
 

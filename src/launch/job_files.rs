@@ -97,7 +97,11 @@ impl JobFiles {
 
         let own: HashSet<_> = inputs.paths().iter().collect();
         let near = groups.iter().filter(|group| group.iter().any(|file| own.contains(file)));
-        let near: HashSet<_> = near.flatten().collect();
+        // A glob without quotes gives its new matches as further words.
+        let folders: HashSet<_> = own.iter().map(|file| file.parent()).collect();
+        let words = matches.patterns.iter().filter(|it| it.is_word).flat_map(|it| &it.matches);
+        let beside = words.filter(|file| folders.contains(&file.parent()));
+        let near: HashSet<_> = near.flatten().chain(beside).collect();
         let new: Vec<_> = chosen.iter().filter(|file| !own.contains(file)).collect();
         if !new.iter().all(|file| near.contains(file)) {
             return Ok(None);

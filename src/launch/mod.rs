@@ -1,6 +1,7 @@
 //! `coord launch`: turns flags into a typed job, refuses what cannot work, and hands over to the
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
 
+mod assembly;
 mod corpus;
 mod data;
 mod dry_run;

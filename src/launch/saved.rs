@@ -84,13 +84,10 @@ fn anchor_paths(flags: &mut LaunchFlags) -> Result<()> {
     Ok(())
 }
 
-/// The patterns of `--input_file` or `--eval_file`, one by one, from the root.
-pub fn anchored(list: &[String]) -> Result<Vec<String>> {
-    let patterns = list.iter().flat_map(|patterns| match Path::new(patterns).exists() {
-        true => vec![patterns.as_str()],
-        false => patterns.split(',').filter(|pattern| !pattern.is_empty()).collect(),
-    });
-    let anchored = patterns.map(|pattern| match pattern {
+/// The words of `--input_file` or `--eval_file`, from the root. A list stays one word, since its
+/// files are then read whatever they are called.
+pub fn anchored(words: &[String]) -> Result<Vec<String>> {
+    let anchor = |pattern: &str| match pattern {
         _ if pattern == "-" || Url::is_one(pattern) => Ok(pattern.into()),
         // The working folder's name is no part of the glob.
         _ if pattern.contains(['*', '?', '[']) && !Path::new(pattern).exists() => {
@@ -98,8 +95,20 @@ pub fn anchored(list: &[String]) -> Result<Vec<String>> {
             Ok(absolute(Path::new(&here).join(pattern))?.to_string_lossy().into_owned())
         }
         _ => Ok(absolute(pattern)?.to_string_lossy().into_owned()),
-    });
-    anchored.collect()
+    };
+    let mut anchored = Vec::new();
+    for word in words {
+        let list = match Path::new(word).exists() {
+            true => vec![word.as_str()],
+            false => word.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
+        };
+        let list = list.into_iter().map(anchor).collect::<Result<Vec<String>>>()?;
+        match list.iter().any(|pattern| pattern.contains(',')) {
+            true => anchored.extend(list),
+            false => anchored.push(list.join(",")),
+        }
+    }
+    Ok(anchored)
 }
 
 /// `None` for what is not set.

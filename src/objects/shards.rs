@@ -60,7 +60,11 @@ impl ShardList {
                 paths.push(path.clone());
                 found.0.insert(path, (folders[&parent].clone(), object));
             }
-            matched.push(Matched { text: pattern.into(), matches: paths[first..].to_vec() });
+            matched.push(Matched {
+                text: pattern.into(),
+                matches: paths[first..].to_vec(),
+                is_word: false,
+            });
         }
         Ok((Self { paths, storage: Arc::new(found) }, matched))
     }

@@ -64,13 +64,9 @@ fn splits_are_told_from_the_names_of_files_and_folders() {
         ("wiki.train.raw wiki.valid.raw wiki.test.raw", "wiki.train.raw"),
         ("corpus.train corpus.dev", "corpus.train"),
         ("training/a.txt training/test.txt val/a.txt", "training/a.txt training/test.txt"),
-        ("train0.txt train1.txt test0.txt stats.json", "train0.txt train1.txt"),
-        ("README.md corpus.txt validation.txt NOTES.md plot.png", "corpus.txt"),
-        ("README.md my_train_set.txt extra.txt", "my_train_set.txt"),
-        (
-            "train-00000-of-00001.txt train_extra-00000-of-00001.txt raw-00000-of-00001.txt",
-            "train-00000-of-00001.txt",
-        ),
+        ("train0.txt train1.txt test0.txt make.py", "train0.txt train1.txt"),
+        ("README.md corpus.txt validation.txt plot.png", "corpus.txt"),
+        ("prepare.py CHANGELOG.md data/train-1.txt data/test-1.txt", "data/train-1.txt"),
     ] {
         let said = assert_reads(&folder_with(files), "d", train);
         assert!(said.contains("leaving out"), "{said}");
@@ -78,9 +74,55 @@ fn splits_are_told_from_the_names_of_files_and_folders() {
 }
 
 #[test]
-fn a_data_folder_is_read_as_its_data_set_is() {
+fn names_alone_leave_out_only_a_small_share_of_other_files() {
+    for (files, other) in [
+        ("train.txt val.txt", "books.txt"),
+        ("README.md train.txt", "big.jsonl"),
+        ("train-00000-of-00001.txt", "train_extra-00000-of-00001.txt"),
+    ] {
+        let folder = folder_with(&format!("{files} {other}"));
+        let train = files.split(' ').find(|name| name.starts_with("train")).unwrap();
+        folder.write(&format!("d/{train}"), format!("{train}{}", " ".repeat(100)));
+        folder.write(&format!("d/{other}"), "x".repeat(50));
+        assert_refused(&folder, "d", "may or may not be training data");
+        folder.write(&format!("d/{other}"), "x");
+        assert!(
+            folder
+                .run("split d --shards 1 --output_dir out --input_format text", 0)
+                .stderr
+                .starts_with(b"d: reading train")
+        );
+    }
+}
+
+#[test]
+fn several_words_are_read_but_for_metadata_and_held_out_splits() {
+    let folder =
+        folder_with("books/a.txt books/b.txt wiki/README.md wiki/w.train.txt wiki/w.test.txt");
+    for inputs in ["d/books d/wiki", "d/*", "d/books/*.txt d/wiki/*", "d/*/*"] {
+        let said = assert_reads(&folder, inputs, "books/a.txt books/b.txt wiki/w.train.txt");
+        assert!(said.contains("w.test.txt") && said.contains("README.md"), "{said}");
+    }
+    assert_reads(&folder_with("train/a.txt val/a.txt"), "d/*/*", "train/a.txt");
+    assert_refused(&folder_with("README.md LICENSE"), "d/*", "only cards and metadata");
+}
+
+#[test]
+fn a_small_file_does_not_hide_the_folders_beside_it() {
+    let folder = folder_with("extract.log AA/wiki_00 AB/wiki_00");
+    assert_refused(&folder, "d", "Name 'd/*/' for the folders, or 'd/*' for both");
+    assert_reads(&folder, "'d/*/'", "AA/wiki_00 AB/wiki_00");
+    assert_reads(&folder, "'d/*'", "AA/wiki_00 AB/wiki_00 extract.log");
+}
+
+#[test]
+fn a_data_folder_is_a_data_sets_only_if_the_card_or_its_names_say_so() {
     let folder = folder_with("README.md data/corpus.txt data/validation.txt");
+    assert_reads(&folder, "d/data", "data/corpus.txt data/validation.txt");
+    let card = "\u{feff}---\ndataset_info:\n---\n".encode_utf16().flat_map(u16::to_le_bytes);
+    fs::write(folder.path("d/README.md"), Vec::from_iter(card)).unwrap();
     assert_reads(&folder, "d/data", "data/corpus.txt");
+    let folder = folder_with("README.md");
     add(&folder, "data/train-00001-of-00003.txt");
     let said = assert_reads(&folder, "d/data", "data/train-00001-of-00003.txt");
     assert!(said.contains("only 1 of the 3 files"), "{said}");
@@ -100,7 +142,7 @@ fn a_users_own_texts_are_all_read() {
         assert_reads(&folder_with(files), "d", files);
     }
     let folder = folder_with("README.md a.md b.md x.txt");
-    assert_reads(&folder, "d", "a.md b.md");
+    assert_refused(&folder, "d", "and also d/x.txt");
     folder.write("d/README.md", "---\ntitle: Notes\n---\n");
     assert!(assert_reads(&folder, "d", "a.md b.md x.txt").contains("README.md"));
 }
@@ -166,7 +208,7 @@ fn a_folder_whose_data_has_not_arrived_is_refused() {
     let folder = folder_with("README.md .gitattributes build.py");
     assert_refused(&folder, "d", "only README.md. Download");
     folder.write("d/d.py", "import datasets\nclass D(datasets.GeneratorBasedBuilder): pass\n");
-    assert_refused(&folder, "d/*", "refs/convert/parquet");
+    assert_refused(&folder, "d", "refs/convert/parquet");
     for files in [
         "a.txt b.txt.part",
         "a.txt.crdownload",
@@ -190,7 +232,8 @@ fn megatrons_two_files_are_one_input() {
 fn a_tokenizers_files_and_the_commands_output_are_not_text() {
     let folder =
         folder_with("a.txt merges.txt vocab.json tokenizer_config.json chat_template.jinja");
-    assert_eq!(assert_reads(&folder, "d", "a.txt") + &assert_reads(&folder, "d/*", "a.txt"), "");
+    assert_eq!(assert_reads(&folder, "d", "a.txt") + &assert_reads(&folder, "'d/*'", "a.txt"), "");
+    assert_reads(&folder, "d/*", "a.txt");
 
     let folder = folder_with("model/notes.txt texts/README.md");
     fs::copy(folder.path("text.txt"), folder.path("d/texts/text.txt")).unwrap();

@@ -70,6 +70,9 @@ fn a_flag_that_has_no_use_is_refused() {
     folder.expect("vocab text.txt --output_file ours --text_field a", 2, message);
     let piped = folder.shell("$0 split - --shards 1 --output_dir out --text_field a < text.txt");
     assert_eq!(piped.status.code(), Some(2));
+    folder.write("ids.jsonl", "{\"input_ids\": [5, 6]}\n");
+    let create = "create --input_file ids.jsonl --vocab_file vocab.txt --output_dir out";
+    folder.expect(&format!("{create} --split_sentences"), 2, "which is a column of token ids");
     folder.write("ids.bin", [5, 0].repeat(10));
     folder.expect(
         "split ids.bin --input_format uint16 --shards 1 --output_dir out",

@@ -8,7 +8,8 @@ use anyhow::{Result, bail, ensure};
 use crate::pretrained::{SAFETENSORS_FILE, WEIGHT_FILES};
 use crate::{identify, tensorflow};
 
-const EXTENSIONS: [&str; 6] = ["safetensors", "pt", "pth", "ckpt", "bin", "index"];
+const EXTENSIONS: [&str; 9] =
+    [".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".index", ".pt.tar", ".pth.tar", ".ckpt.tar"];
 /// Parts of the names of the files that trainers save beside the weights, or in place of them.
 const NOT_A_MODEL: [&str; 10] = [
     "optim",
@@ -65,7 +66,7 @@ fn deepspeeds_latest(folder: &Path) -> Option<PathBuf> {
 fn candidates(folder: &Path) -> Vec<PathBuf> {
     let is_candidate = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        path.extension().is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known))
+        EXTENSIONS.iter().any(|end| name.ends_with(end))
             && !name.starts_with('.')
             && !NOT_A_MODEL.iter().any(|part| name.contains(part))
             && path.is_file()

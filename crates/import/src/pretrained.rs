@@ -167,7 +167,7 @@ impl Pretrained {
 
 /// Another tool's checkpoint may lie beside a `config.json` that holds its training settings.
 fn describes_a_model(config: &Path) -> bool {
-    let config = fs::read(config).unwrap_or_default();
+    let config = coord_os::text::decode_lossy(&fs::read(config).unwrap_or_default());
     let keys = ["\"model_type\"", "\"num_hidden_layers\""];
-    keys.iter().any(|key| String::from_utf8_lossy(&config).contains(key))
+    keys.iter().any(|key| config.contains(key))
 }

@@ -44,7 +44,7 @@ impl Card {
     pub fn of(folder: &Path) -> Option<Self> {
         let (path, mut text) = (folder.join(CARD_FILE), Vec::new());
         File::open(&path).ok()?.take(MAX_BYTES).read_to_end(&mut text).ok()?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&text);
+        let text = coord_os::text::decode_lossy(&text);
         let mut lines = text.trim_start().lines();
         let is_fence = |line: &str| line.trim_end() == "---";
         lines.next().filter(|line| is_fence(line))?;
@@ -53,10 +53,19 @@ impl Card {
         keys.any(|key| KEYS.contains(&key)).then(|| Self { path, header: header.join("\n") })
     }
 
+    /// A project's own `README.md` may name a licence too, but has neither of these.
+    pub fn describes_files(&self) -> bool {
+        self.has("configs:") || self.has("dataset_info:")
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.header.lines().any(|line| line.starts_with(key))
+    }
+
     /// The splits of the one config that is meant, or `None` if no config has any of `files`.
     /// They lie in `folder`, which is at `inner` within the data set.
     pub fn splits(&self, folder: &Path, inner: &Path, files: &[PathBuf]) -> Result<Option<Splits>> {
-        if !self.header.lines().any(|line| line.starts_with("configs:")) {
+        if !self.has("configs:") {
             return Ok(None);
         }
         let within = |file: &PathBuf| inner.join(file.strip_prefix(folder).unwrap_or(file));

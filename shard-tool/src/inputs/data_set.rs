@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use super::card::Card;
 use super::metadata::check_finished;
+use super::selection::Purpose;
 use super::splits::Splits;
 use super::walk::files_below;
-use super::{entries, name_of};
+use super::{entries, name_of, total_bytes};
 
 /// How far above a folder its data set's card may lie, as for `sample/10BT`.
 const MAX_CARD_HEIGHT: usize = 3;
@@ -39,8 +40,9 @@ impl Download {
     pub fn around(folder: &Path) -> Option<Self> {
         let real = folder.canonicalize().ok()?;
         real.ancestors().take(MAX_CARD_HEIGHT + 1).find_map(|root| {
-            let card = Card::of(root);
+            let card = Card::of(root).filter(|card| root == real || card.describes_files());
             let is_one = card.is_some()
+                || has_train_files(&root.join("data"))
                 || root.join("dataset_infos.json").exists()
                 || root.join(DOWNLOADS).exists()
                 || cache_of(root).is_some();
@@ -63,13 +65,29 @@ impl Download {
 
     /// `files` are those below `folder`, without metadata. `None` for a folder within the data set
     /// of which the card says nothing, or that holds only held-out files: it is read as any other.
-    pub fn splits(&self, folder: &Path, files: Vec<PathBuf>) -> Result<Option<Splits>> {
+    pub fn splits(
+        &self,
+        folder: &Path,
+        files: Vec<PathBuf>,
+        purpose: Purpose,
+    ) -> Result<Option<Splits>> {
         let listed = self.card.as_ref().map(|card| card.splits(folder, &self.inner, &files));
         let has_all_data = self.is_whole() || self.inner == Path::new("data");
-        let splits = listed.transpose()?.flatten();
-        let splits = splits.or_else(|| has_all_data.then(|| by_file_names(files)));
+        let mut splits = listed.transpose()?.flatten();
+        if splits.is_none() && has_all_data {
+            let guessed = splits.insert(by_file_names(files));
+            if purpose == Purpose::Training && !guessed.train.is_empty() {
+                guessed.check_others(&folder.to_string_lossy())?;
+            }
+        }
         Ok(splits.filter(|it| self.is_whole() || !it.train.is_empty()))
     }
+}
+
+/// As `push_to_hub` names them.
+fn has_train_files(folder: &Path) -> bool {
+    let mut entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().to_string_lossy().starts_with("train-"))
 }
 
 /// As in `datasets`, only the files of the most common format are data.
@@ -79,9 +97,8 @@ fn by_file_names(files: Vec<PathBuf>) -> Splits {
         let mut extensions = name.split('.').skip(1).collect::<Vec<_>>().into_iter().rev();
         extensions.find_map(|it| FORMATS.iter().position(|format| format.contains(&it)))
     };
-    let bytes = |is_markdown: bool| -> u64 {
-        let files = files.iter().filter(|file| (format(file) == Some(0)) == is_markdown);
-        files.flat_map(|file| file.metadata()).map(|it| it.len()).sum()
+    let bytes = |is_markdown: bool| {
+        total_bytes(files.iter().filter(|file| (format(file) == Some(0)) == is_markdown))
     };
     let mut counts = [0; FORMATS.len()];
     files.iter().filter_map(format).for_each(|format| counts[format] += 1);
@@ -162,7 +179,6 @@ pub fn is_saved_cache(file: &Path) -> bool {
 
 /// `None` for another program's file of that name.
 fn list_in(path: &Path, key: &str) -> Option<Vec<Value>> {
-    let bytes = fs::read(path).ok()?;
-    let mut json: Value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).ok()?;
+    let mut json: Value = serde_json::from_str(&coord_os::text::read(path).ok()?).ok()?;
     json.get_mut(key)?.as_array_mut().map(std::mem::take)
 }

@@ -9,6 +9,7 @@ use coord_records::MANIFEST_FILE;
 
 use coord_job::TOKENIZER_FILES;
 
+use super::data_set::is_saved_cache;
 use super::name_of;
 
 const METADATA_FILES: [&str; 15] = [
@@ -39,7 +40,8 @@ const NOTICES: [&str; 8] = [
     "sha512sums",
 ];
 /// In lower case, these may well be a text's title.
-const CAPITAL_NOTICES: [&str; 4] = ["COPYING", "NOTICE", "CITATION", "CHECKSUM"];
+const CAPITAL_NOTICES: [&str; 6] =
+    ["COPYING", "NOTICE", "CITATION", "CHECKSUM", "CHANGELOG", "DATASHEET"];
 const METADATA_ENDS: [&str; 6] = [".md5", ".sha1", ".sha256", ".sha512", ".crc", ".safetensors"];
 const METADATA_STARTS: [&str; 4] = ["_committed_", "_started_", "events.out.tfevents.", "LICENSE-"];
 const UNFINISHED_ENDS: [&str; 4] = [".incomplete", ".part", ".crdownload", ".aria2"];
@@ -65,8 +67,12 @@ pub fn is_metadata(name: &str) -> bool {
         || METADATA_STARTS.iter().any(|start| name.starts_with(start))
 }
 
+pub(super) fn tells_of_data(file: &Path) -> bool {
+    is_metadata(&name_of(file)) || is_loading_script(file) || is_saved_cache(file)
+}
+
 /// Told by its contents, since other Python files may be a corpus of code.
-pub(super) fn is_loading_script(path: &Path) -> bool {
+fn is_loading_script(path: &Path) -> bool {
     let mut code = String::new();
     path.extension().is_some_and(|extension| extension == "py")
         && File::open(path).and_then(|it| it.take(SCRIPT_BYTES).read_to_string(&mut code)).is_ok()

@@ -3,6 +3,7 @@
 mod card;
 mod data_set;
 mod metadata;
+mod named;
 mod pattern;
 mod selection;
 mod splits;
@@ -115,4 +116,8 @@ pub fn without_vocabulary(mut inputs: Vec<PathBuf>, vocab_file: Option<&Path>) -
         inputs.retain(|input| !is_same_file(input, vocab_file));
     }
     inputs
+}
+
+fn total_bytes<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> u64 {
+    files.into_iter().flat_map(|file| file.metadata()).map(|it| it.len()).sum()
 }

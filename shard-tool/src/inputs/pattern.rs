@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coord_corpus::text::{STANDARD_INPUT, is_stream};
+use coord_corpus::text::STANDARD_INPUT;
 use glob::MatchOptions;
 
 use super::metadata::{is_job_folder, megatron_index, megatron_tokens};
@@ -15,19 +15,25 @@ use super::walk::files_below;
 pub struct Pattern {
     pub text: String,
     pub matches: Vec<PathBuf>,
+    /// A file or folder that is one of several words, as a shell makes of a glob without quotes.
+    pub is_word: bool,
 }
 
 impl Pattern {
     /// Each word is a pattern, or a list of them with commas.
     pub fn all(words: &[String]) -> Result<Vec<Self>> {
-        if let Some(glob) = Self::expanded_by_shell(words) {
-            return Ok(vec![glob]);
+        let mut patterns = Vec::new();
+        for word in words {
+            let texts = match Path::new(word).exists() {
+                true => vec![word.as_str()],
+                false => word.split(',').map(str::trim).filter(|text| !text.is_empty()).collect(),
+            };
+            for text in &texts {
+                let pattern = Self::new(text)?;
+                let is_word = words.len() > 1 && texts.len() == 1 && pattern.is_literal();
+                patterns.push(Self { is_word, ..pattern });
+            }
         }
-        let texts = words.iter().flat_map(|list| match Path::new(list).exists() {
-            true => vec![list.as_str()],
-            false => list.split(',').map(str::trim).filter(|text| !text.is_empty()).collect(),
-        });
-        let mut patterns = texts.map(Self::new).collect::<Result<Vec<_>>>()?;
         ensure!(!patterns.is_empty(), "no input file was given");
         let tokens: BTreeSet<_> = patterns.iter().flat_map(|it| it.matches.clone()).collect();
         let is_second_half =
@@ -37,7 +43,7 @@ impl Pattern {
     }
 
     pub fn literal(text: &str) -> Self {
-        Self { text: text.into(), matches: vec![text.into()] }
+        Self { text: text.into(), matches: vec![text.into()], is_word: false }
     }
 
     fn new(text: &str) -> Result<Self> {
@@ -53,30 +59,7 @@ impl Pattern {
             .collect::<Result<Vec<_>, _>>()?;
         ensure!(!matches.is_empty(), "no file matches `{text}`; check the path");
         matches.sort();
-        Ok(Self { text: text.into(), matches })
-    }
-
-    /// A glob without quotes arrives as its matches, and must mean what it does within them.
-    fn expanded_by_shell(words: &[String]) -> Option<Self> {
-        let parts: Vec<Vec<_>> = words.iter().map(|word| word.split('/').collect()).collect();
-        let depth = parts.first().filter(|_| words.len() > 1)?.len();
-        let level = |level: usize| {
-            let names = parts.iter().map(|it| (it.len() == depth).then(|| it[level]));
-            names.collect::<Option<Vec<_>>>().map(|names| narrowest_glob(&names))
-        };
-        let text = (0..depth).map(level).collect::<Option<Vec<_>>>()?.join("/");
-        let glob = Self::new(&text).ok().filter(|_| !text.contains(','))?;
-
-        let given: Vec<_> = words.iter().map(PathBuf::from).collect();
-        let sorted = |paths: &[PathBuf]| {
-            let mut paths: Vec<_> = paths.iter().flat_map(std::path::absolute).collect();
-            paths.sort();
-            paths
-        };
-        let is_same = sorted(&given) == sorted(&glob.matches);
-        // The shell's order stands, since it decides the records.
-        (is_same && !given.iter().any(|it| is_stream(it)))
-            .then_some(Self { matches: given, ..glob })
+        Ok(Self { text: text.into(), matches, is_word: false })
     }
 
     /// Whether it names one file or folder, and is no glob.
@@ -102,18 +85,4 @@ impl Pattern {
         });
         files.collect()
     }
-}
-
-/// What all `names` start and end with, around one `*`.
-fn narrowest_glob(names: &[&str]) -> String {
-    let (first, escape) = (names[0], glob::Pattern::escape);
-    let cuts = || first.char_indices().map(|(at, _)| at).chain([first.len()]);
-    if names.iter().all(|name| *name == first) {
-        return escape(first);
-    }
-    let start = cuts().rfind(|&at| names.iter().all(|name| name.starts_with(&first[..at])));
-    let start = start.unwrap_or_default();
-    let is_shared = |end: &&str| names.iter().all(|name| name[start..].ends_with(end));
-    let end = cuts().filter(|&at| at >= start).map(|at| &first[at..]).find(is_shared);
-    format!("{}*{}", escape(&first[..start]), escape(end.unwrap_or_default()))
 }

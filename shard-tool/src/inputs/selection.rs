@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use coord_corpus::text::is_stream;
 
 use super::metadata::megatron_tokens;
+use super::named::LeftOut;
 use super::pattern::Pattern;
 use super::splits::{Splits, larger_total, stray_held_out};
 use super::walk::{Found, walk};
@@ -25,7 +26,7 @@ pub enum Purpose {
     Listing,
 }
 
-/// They hold for folders and globs. A file that is named is read.
+/// A file that is named alone is read in spite of them.
 #[derive(Default)]
 pub struct Rules {
     pub purpose: Purpose,
@@ -42,6 +43,7 @@ pub struct Selection {
     pub validation: Vec<PathBuf>,
     purpose: Purpose,
     reports: Vec<Report>,
+    left_out: LeftOut,
 }
 
 /// What became of one folder or glob.
@@ -58,18 +60,29 @@ struct Report {
 impl Selection {
     pub fn of(patterns: &[Pattern], rules: &Rules) -> Result<Self> {
         let mut selection = Self { purpose: rules.purpose, ..Self::default() };
+        let mut given = Vec::new();
         for pattern in patterns {
             let first = &pattern.matches[0];
             if pattern.is_literal() && (!first.is_dir() || is_stream(first)) {
-                selection.files.push(megatron_tokens(first).unwrap_or_else(|| first.clone()));
+                given
+                    .push((pattern, vec![megatron_tokens(first).unwrap_or_else(|| first.clone())]));
                 continue;
             }
             let report = Report::of(pattern, walk(pattern, rules)?, rules.purpose)?;
-            selection.files.extend(report.read.iter().cloned());
+            given.push((pattern, report.read.clone()));
             selection.validation.extend(report.unread.validation.iter().cloned());
             selection.reports.push(report);
         }
-        if selection.files.is_empty() {
+        selection.left_out = LeftOut::take(&mut given, rules)?;
+        selection.files = given.into_iter().flat_map(|(_, files)| files).collect();
+        let LeftOut { splits, metadata, held_out } = &selection.left_out;
+        selection.validation.extend(splits.validation.iter().cloned());
+        if selection.files.is_empty() && held_out.is_empty() && !metadata.is_empty() {
+            bail!(
+                "only cards and metadata are named ({}). Name the data, or join these with commas to have them read",
+                first_of(metadata.iter().map(PathBuf::as_path))
+            );
+        } else if selection.files.is_empty() {
             let patterns: Vec<_> = patterns.iter().map(|pattern| &*pattern.text).collect();
             bail!(
                 "--eval_file names every file of {}, so none is left to train on. Name fewer there, or give --do_eval in its place to evaluate on the training data",
@@ -85,6 +98,7 @@ impl Selection {
     /// Says what is read and what is not, wherever that is less than all.
     pub fn announce(&self, evaluates_validation: bool) {
         self.reports.iter().for_each(|report| report.announce(evaluates_validation));
+        self.left_out.announce(evaluates_validation);
         let mut seen = BTreeSet::new();
         if let Some(repeated) = self.files.iter().find(|&file| !seen.insert(file)) {
             tracing::warn!("{} is named more than once, and is read each time", repeated.display());
@@ -108,6 +122,9 @@ impl Report {
         if purpose != Purpose::Listing
             && let Some(splits) = Splits::by_file_names(&files, false)
         {
+            if purpose == Purpose::Training {
+                splits.check_others(&pattern.text)?;
+            }
             data_sets.push(splits);
             files.clear();
         }

@@ -3,7 +3,15 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::{common_folder, name_of};
+use anyhow::{Result, ensure};
+
+use super::selection::first_of;
+use super::{common_folder, name_of, total_bytes};
+
+/// Files of no split may be left out while they hold less than one part in this many.
+const SMALL_SHARE: u64 = 20;
+/// The extensions of scripts and pictures, which come with a data set.
+const NO_DATA: [&str; 9] = ["py", "sh", "ipynb", "png", "jpg", "jpeg", "gif", "svg", "pdf"];
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Split {
@@ -77,6 +85,21 @@ impl Splits {
             splits.train = std::mem::take(&mut splits.other);
         }
         splits
+    }
+
+    /// For splits that only names tell: they are too weak a reason to leave out much of `place`.
+    pub fn check_others(&self, place: &str) -> Result<()> {
+        let may_be_data = |file: &&PathBuf| {
+            !file.extension().is_some_and(|end| NO_DATA.iter().any(|it| end == *it))
+        };
+        let others: Vec<_> = self.other.iter().filter(may_be_data).collect();
+        ensure!(
+            total_bytes(others.iter().copied()) * SMALL_SHARE <= total_bytes(&self.train),
+            "{place} holds {}, and also {}, which may or may not be training data. Name the files to train on, as globs or in a list with commas, and any held-out ones as --eval_file",
+            first_of(self.train.iter().map(PathBuf::as_path)),
+            first_of(others.into_iter().map(PathBuf::as_path))
+        );
+        Ok(())
     }
 
     pub fn parts(&mut self) -> [&mut Vec<PathBuf>; 4] {

@@ -5,17 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::text::is_stream;
-use coord_records::Manifest;
+use coord_records::{MANIFEST_FILE, Manifest};
 
-use super::data_set::{Download, is_saved_cache, saved_files, saved_splits, snapshot_in};
+use super::data_set::{Download, saved_files, saved_splits, snapshot_in};
 use super::metadata::{
-    check_finished, is_companion, is_hidden, is_job_folder, is_loading_script, is_metadata,
-    megatron_tokens,
+    check_finished, is_companion, is_hidden, is_job_folder, megatron_tokens, tells_of_data,
 };
 use super::pattern::Pattern;
-use super::selection::{Purpose, Rules};
+use super::selection::{Purpose, Rules, first_of};
 use super::splits::Splits;
-use super::{entries, folder_of, identity, is_same_file, is_shard, name_of};
+use super::{entries, folder_of, identity, is_same_file, is_shard, name_of, total_bytes};
 
 /// Links can lead round in a circle.
 const MAX_FOLDER_DEPTH: usize = 16;
@@ -115,18 +114,37 @@ impl Walk<'_> {
         if !shards.is_empty() {
             warn_of_lost_shards(folder, &texts);
         }
-        let files = if shards.is_empty() { texts } else { shards };
+        let are_texts = shards.is_empty();
+        let files = if are_texts { texts } else { shards };
         if files.is_empty() {
             return folders.iter().try_for_each(|inner| self.folder(inner, depth + 1));
         } else if !folders.is_empty() {
-            let folder = folder.display();
+            let (shown, glob) = (folder.display(), folder.join("*"));
+            let advice = format!("Name '{0}/' for the folders, or '{0}' for both", glob.display());
+            ensure!(
+                !are_texts || self.bytes_below(&folders) <= total_bytes(&files),
+                "{shown} has files of its own ({}), and more in the folders inside it ({}). {advice}, or name the files",
+                first_of(files.iter().map(PathBuf::as_path)),
+                first_of(folders.iter().map(PathBuf::as_path))
+            );
             tracing::warn!(
-                "the folders inside {folder} are not read, since it has files of its own; \
-                 name them too if they should be, as with '{folder}/**/*.txt'"
+                "the folders inside {shown} are not read, since it has files of its own. {advice}"
             );
         }
         self.found.files.extend(files);
         Ok(())
+    }
+
+    /// Of what could be read in place of the text beside `folders`. Shards were made of that text.
+    fn bytes_below(&self, folders: &[PathBuf]) -> u64 {
+        let is_skipped = |it: &Path| self.is_own(it) || it.join(MANIFEST_FILE).exists();
+        let folders = folders.iter().filter(|folder| !is_skipped(folder));
+        let mut files: Vec<_> =
+            folders.flat_map(|it| files_below(it, &is_skipped)).flatten().collect();
+        files.retain(|file| {
+            !tells_of_data(file) && !identity(file).is_some_and(|it| self.held_out.contains(&it))
+        });
+        total_bytes(&files)
     }
 
     fn data_set(&mut self, folder: &Path, depth: usize) -> Result<Option<Splits>> {
@@ -147,7 +165,7 @@ impl Walk<'_> {
                 files.push(file);
             }
         }
-        let splits = download.splits(folder, files)?;
+        let splits = download.splits(folder, files, self.rules.purpose)?;
         if splits.is_none() {
             self.found.metadata.truncate(noted);
         }
@@ -173,7 +191,7 @@ impl Walk<'_> {
             && self.rules.own.iter().any(|own| is_same_file(own, &folder_of(file).join(".")));
         if is_companion(&name) || is_dictionary {
             return Ok(false);
-        } else if is_metadata(&name) || is_loading_script(file) || is_saved_cache(file) {
+        } else if tells_of_data(file) {
             self.found.metadata.push(file.into());
             return Ok(false);
         }

@@ -31,6 +31,16 @@ impl fmt::Display for Place {
     }
 }
 
+/// A row that is sound, and does not hold its text where that is looked for.
+#[derive(Debug)]
+pub struct WrongField(pub String);
+
+impl fmt::Display for WrongField {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct BadLines {
     skip: bool,
@@ -55,6 +65,8 @@ impl BadLines {
             self.good += 1;
             return Ok(());
         };
+        // The other rows are then likely to be the same.
+        ensure!(self.skip || self.good > 0 || !error.is::<WrongField>(), "{place}: {error:#}");
         ensure!(self.skip, "{place}: {error:#}. --skip_bad_lines leaves out a few such lines");
         self.bad += 1;
         if self.bad == 1 {

@@ -56,9 +56,33 @@ pub fn is_table(start: &[u8], field: &str, delimiter: u8) -> bool {
     let mut rows = rows(start, delimiter).map(|(row, _)| row);
     rows.next().is_some_and(|header| {
         header.len() > 1
-            && header.iter().any(|name| name == field.as_bytes())
+            && (header.iter().any(|name| name == field.as_bytes())
+                || has_only_names(&header) && !matches!(find(&header, field), Ok(None)))
             && rows.next().is_some_and(|row| row.len() == header.len())
     })
+}
+
+/// The columns of a file that clearly starts as a table with tabs. Prose has commas, but no such rows.
+pub fn tabbed_header(start: &[u8]) -> Option<String> {
+    let first_line = start.split(|byte| b"\r\n".contains(byte)).next()?;
+    memchr(b'\t', first_line)?;
+    let mut rows = rows(start, b'\t').map(|(row, _)| row);
+    let header = rows.next().filter(has_only_names)?;
+    let widths: Vec<_> = rows.take(3).map(|row| row.len()).collect();
+    (!widths.is_empty() && widths.iter().all(|&width| width == header.len()))
+        .then(|| listed(header.iter().map(String::from_utf8_lossy)))
+}
+
+/// Whether its cells look like the names of columns. pandas gives its index none.
+fn has_only_names(header: &ByteRecord) -> bool {
+    let is_name = |name: &str| {
+        name.len() <= 32
+            && name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+            && name.split(' ').count() <= 3
+            && name.chars().all(|c| c.is_alphanumeric() || " _-".contains(c))
+    };
+    let mut names = header.iter().skip(usize::from(header.get(0) == Some(b"")));
+    names.clone().count() > 1 && names.all(|name| str::from_utf8(name).is_ok_and(is_name))
 }
 
 /// A row as stored, without the line ends around it.

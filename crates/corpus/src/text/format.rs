@@ -76,12 +76,24 @@ pub fn identify(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<(Inp
                 bail!("the file is binary, not UTF-8 text; {UTF_16}")
             }
             "" => bail!("the file is binary, not UTF-8 text; {TOKENS}; {UTF_16}"),
-            _ => bail!("the file is binary, not text; {TOKENS}"),
+            "bin" | "dat" | "ids" | "tok" | "tokens" | "u16" | "u32" | "uint16" | "uint32" => {
+                bail!("the file is binary, not text; {TOKENS}")
+            }
+            _ => bail!("the file is binary, not text; leave it out of the input"),
         }
     }
     foreign::refuse_placeholder(input.rest())?;
     let named = options.format.filter(|format| format.has_encoding());
     let format = named.unwrap_or_else(|| text_format(input.rest(), &ending, options.field()));
+    if (named, format) == (None, InputFormat::Text)
+        && let Some(columns) = dialect::tabbed_header(input.rest())
+    {
+        bail!(
+            "the file is a table with no column called `{}`; name one with --text_field (it has \
+             {columns}), or add --input_format text if it is prose",
+            options.field()
+        );
+    }
     if named != Some(InputFormat::Text) && format != InputFormat::WikiExtractor {
         foreign::refuse_markup(input.rest(), &ending)?;
     }
@@ -97,7 +109,7 @@ pub fn identify(bytes: Bytes, path: &Path, options: &TextOptions) -> Result<(Inp
 }
 
 /// The end of the file's name, apart from that of compression or a piece's number.
-fn ending_of(path: &Path) -> String {
+pub fn ending_of(path: &Path) -> String {
     let name = name_of(path).to_lowercase();
     let name = name.rsplit(['/', '\\']).next().unwrap_or_default();
     let is_added = |end: &&str| {

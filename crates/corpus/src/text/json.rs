@@ -11,8 +11,9 @@ use super::lines::Lines;
 use super::{Extract, MAX_LINE_BYTES};
 
 /// Whichever of the two the user or the name said, the file's start tells how it is laid out.
-pub fn open(input: Decoded, field: Option<&str>) -> Box<dyn Extract> {
-    let (start, rows) = (input.rest().trim_ascii_start(), Rows::new(field));
+pub fn open(input: Decoded, field: Option<&str>, may_be_columns: bool) -> Box<dyn Extract> {
+    let (start, mut rows) = (input.rest().trim_ascii_start(), Rows::new(field));
+    rows.may_be_columns = may_be_columns && start.starts_with(b"{");
     let first_line = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
     match start.starts_with(b"[") || first_line.trim_ascii() == b"{" {
         true => Box::new(Values { input, rows, line: 1, items: 0, is_in_array: false }),
@@ -27,13 +28,14 @@ struct JsonLines {
 
 impl Extract for JsonLines {
     fn extract(&mut self, documents: &mut Documents, bad: &mut BadLines) -> Result<bool> {
-        self.lines.for_each(bad, |line| {
+        let is_more = self.lines.for_each(bad, |line| {
             // Files joined with `cat` have their marks between rows, and DOS ends a file with Ctrl-Z.
             match line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\x1a') {
                 "" => Ok(()),
                 row => self.rows.add(row, documents),
             }
-        })
+        })?;
+        self.rows.go_on(is_more)
     }
 
     fn bytes_read(&self) -> u64 {
@@ -59,7 +61,7 @@ impl Extract for Values {
             bad.judge(place, row.and_then(|row| self.rows.add_item(row, documents)))?;
             self.line += self.input.advance(length);
         }
-        Ok(!documents.is_empty())
+        self.rows.go_on(!documents.is_empty())
     }
 
     fn bytes_read(&self) -> u64 {
@@ -107,7 +109,8 @@ impl Values {
             ensure!(
                 at <= MAX_LINE_BYTES,
                 "{place}: the item is longer than {} MiB, or lacks a quote or a bracket. If the rows \
-                 are in an array inside it, take that out, as with `jq -c '.data[]'`",
+                 are in an array inside it, take that out, as with `jq -c '.data[]'`. From pandas, save with \
+                 `orient=\"records\", lines=True`",
                 MAX_LINE_BYTES >> 20
             );
             if !self.input.read_more(0)? {

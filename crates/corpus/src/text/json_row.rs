@@ -5,7 +5,9 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
 
+use super::bad_lines::WrongField;
 use super::columns::{IDS_FIELD, MASK_FIELD, TEXT_FIELD, listed};
 use super::documents::{Documents, IdRow};
 
@@ -14,11 +16,30 @@ pub struct Rows {
     /// The first row with a document decides.
     holds_ids: Option<bool>,
     ids: IdRow,
+    /// Until a second row comes, the file may be one object that holds a table by its columns.
+    pub may_be_columns: bool,
+    is_one_list: bool,
 }
 
 impl Rows {
     pub fn new(field: Option<&str>) -> Self {
-        Self { named: field.map(String::from), holds_ids: None, ids: IdRow::default() }
+        let (holds_ids, ids, may_be_columns, is_one_list) = Default::default();
+        Self { named: field.map(String::from), holds_ids, ids, may_be_columns, is_one_list }
+    }
+
+    fn text_field(&self) -> &str {
+        self.named.as_deref().unwrap_or(TEXT_FIELD)
+    }
+
+    /// Passes on whether there `is_more` to read, and judges the whole file if not.
+    pub fn go_on(&self, is_more: bool) -> Result<bool> {
+        let field = self.text_field();
+        ensure!(
+            is_more || !self.is_one_list,
+            "the file is one object, whose `{field}` is a list. If those are documents, take the list out, \
+             as with `jq .{field}`, and name no field. If they are one document's sentences, add --input_format jsonl"
+        );
+        Ok(is_more)
     }
 
     /// An array's item may also be the text itself.
@@ -34,6 +55,9 @@ impl Rows {
 
     pub fn add(&mut self, row: &str, documents: &mut Documents) -> Result<()> {
         ensure!(row.starts_with('{'), "this is not a JSON object");
+        let is_texts = |list: &Vec<Value>| list.len() > 1 && list.iter().any(Value::is_string);
+        self.is_one_list = std::mem::take(&mut self.may_be_columns)
+            && value_of(row, self.text_field()).as_array().is_some_and(is_texts);
         let mut holds_ids = self.holds_ids.unwrap_or(false);
         let mut read = self.parse(row, holds_ids, documents);
         if read.is_err() && self.holds_ids.is_none() && self.parse(row, true, documents).is_ok() {
@@ -63,26 +87,44 @@ impl Rows {
         });
         match found {
             Ok(true) => Ok(()),
-            Ok(false) => bail!(
+            Ok(false) => bail!(WrongField(format!(
                 "there is no field `{field}`; name one with --text_field (this line has {})",
                 names_in(row)
-            ),
+            ))),
             Err(error) => {
                 let message = error.to_string();
                 let cause = message.split(" at line ").next().unwrap_or_default();
-                let is_nested = ["type: map", "type: sequence"].iter().any(|it| cause.contains(it));
-                let hint = is_nested
-                    .then_some(", or take rows out of an inner array as with `jq -c '.data[]'`");
-                ensure!(
-                    !error.is_data(),
-                    "{cause}; check --text_field{}",
-                    hint.unwrap_or_default()
-                );
+                ensure!(!error.is_data(), WrongField(advice(row, field, cause)));
                 let column = (error.line() == 1).then(|| format!("column {}: ", error.column()));
                 bail!("{}{cause}; this is not one whole JSON object", column.unwrap_or_default());
             }
         }
     }
+}
+
+/// For a row whose `field` holds something else than text, as `cause` says.
+fn advice(row: &str, field: &str, cause: &str) -> String {
+    let is_nested = |it: &Value| it.is_object() || it.is_array();
+    match value_of(row, field) {
+        Value::Object(cells) if cells.keys().all(|key| key.parse::<i64>().is_ok()) => format!(
+            "`{field}` holds a whole column, as pandas writes it; save the table with `to_json(…, orient=\"records\", lines=True)`"
+        ),
+        Value::Object(inner) => format!(
+            "`{field}` holds an object (with {}); check --text_field, which names a field inside it as `{field}.NAME`",
+            listed(inner.keys())
+        ),
+        Value::Array(items) if items.iter().any(is_nested) => format!(
+            "{cause}; check --text_field, or take rows out of an inner array as with `jq -c '.{field}[]'`"
+        ),
+        _ => format!("{cause}; check --text_field"),
+    }
+}
+
+/// Null if there is none. It builds the whole row, which is too slow for every one.
+fn value_of(row: &str, field: &str) -> Value {
+    let mut row: Value =
+        serde_json::from_str(without_nan(row).as_deref().unwrap_or(row)).unwrap_or_default();
+    row.pointer_mut(&format!("/{}", field.replace('.', "/"))).map(Value::take).unwrap_or_default()
 }
 
 /// The row with null for each `NaN` and `Infinity`, which Python writes and JSON lacks, if it has any.

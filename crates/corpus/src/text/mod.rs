@@ -162,6 +162,9 @@ impl Text {
         let (format, input) =
             format::identify(bytes, path, options).with_context(|| name.clone())?;
         let source = Source::new(format, input, path, options).with_context(|| name.clone())?;
+        if let Source::Plain(plain) = &source {
+            plain.announce(&name);
+        }
         let bad_lines = BadLines::new(options.skip_bad_lines);
         Ok(Self { name, format, source, bad_lines, is_last: true })
     }
@@ -198,7 +201,11 @@ impl Source {
         let field = options.field.as_deref();
         let reader: Box<dyn Extract> = match input {
             Input::Text(input) => match format {
-                Format::Json | Format::JsonLines => json::open(input, field),
+                Format::Json | Format::JsonLines => {
+                    let may_be_columns =
+                        format == Format::Json && format::ending_of(path) == "json";
+                    json::open(input, field, may_be_columns)
+                }
                 Format::Csv | Format::Tsv if !input.rest().trim_ascii().is_empty() => {
                     let delimiter = if format == Format::Csv { b',' } else { b'\t' };
                     Box::new(Table::open(input, options.field(), delimiter)?)

@@ -1,6 +1,7 @@
 //! Plain text: documents lie between blank lines, or else between end-of-text lines.
 
 use std::ops::Range;
+use std::sync::Once;
 
 use anyhow::Result;
 use memchr::{memchr, memchr_iter};
@@ -20,9 +21,12 @@ const END_OF_TEXT: [&str; 9] = [
     "<eod>",
     "<EOD>",
 ];
-/// How far into a file its first end-of-text line is looked for: past the end of a long book.
+/// How far into a file its end-of-text lines are counted: past the ends of a few books.
 const LOOK_AHEAD_BYTES: usize = 4 << 20;
-/// This long after the last end-of-text line, that was a stray one, and blank lines count again.
+/// Fewer end-of-text lines may be stray ones, unless the file has few paragraphs for each.
+const ENOUGH_LINES: usize = 3;
+const FEW_PARAGRAPHS: usize = 10;
+/// This long after the last end-of-text line, another kind of text has begun, and blank lines count.
 const REACH_BYTES: u64 = 16 << 20;
 
 /// A line that may lie between documents.
@@ -39,6 +43,8 @@ pub(super) struct Plain {
     /// since only then is it known whether they belong to it.
     undecided: usize,
     bytes: u64,
+    /// What lies between its documents. `None` if its start has no end-of-text line.
+    separator: Option<Separator>,
     /// Until this many bytes are read, blank lines end no document.
     blanks_count_from: u64,
     /// Where the lines that no earlier chunk held start in the last one, if only blank lines
@@ -48,15 +54,24 @@ pub(super) struct Plain {
 
 impl Plain {
     pub fn new(mut lines: Lines) -> Result<Self> {
-        let start = lines.input.look_ahead(LOOK_AHEAD_BYTES)?;
-        let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
-        let has_end_of_text = memchr_iter(b'<', start)
-            .filter(|&place| start[..place].last().is_none_or(is_line_end))
-            .filter_map(|place| str::from_utf8(start[place..].split(is_line_end).next()?).ok())
-            .any(is_end_of_text);
-        let blanks_count_from = if has_end_of_text { REACH_BYTES } else { 0 };
+        let separator = separator_of(lines.input.look_ahead(LOOK_AHEAD_BYTES)?);
+        let blanks_count_from =
+            if separator == Some(Separator::EndOfText) { REACH_BYTES } else { 0 };
         let (parts, undecided, bytes, simple_from) = Default::default();
-        Ok(Self { lines, parts, undecided, bytes, blanks_count_from, simple_from })
+        Ok(Self { lines, parts, undecided, bytes, separator, blanks_count_from, simple_from })
+    }
+
+    /// Tells of the first file of each kind, since there may be thousands.
+    pub fn announce(&self, name: &str) {
+        static SAID: [Once; 2] = [Once::new(), Once::new()];
+        let Some(separator) = self.separator else { return };
+        let decision = match separator {
+            Separator::EndOfText => "end-of-text lines end its documents, and blank lines do not",
+            Separator::Blank => {
+                "it has few end-of-text lines, so blank lines end its documents too"
+            }
+        };
+        SAID[separator as usize].call_once(|| tracing::info!("{name}: {decision}"));
     }
 
     pub fn read(&mut self, bad: &mut BadLines) -> Result<Option<Chunk<'_>>> {
@@ -64,6 +79,7 @@ impl Plain {
         let Some(run) = self.lines.read(fresh, bad)? else { return Ok(None) };
         self.parts.clear();
         let (mut start, mut end, mut next) = ((fresh > 0).then_some(0), 0, fresh);
+        let mut has_end_of_text = false;
         for_each_separator(&run.text[fresh..], |line, separator| {
             let place = self.bytes + line.start as u64;
             if fresh + line.start > next {
@@ -72,7 +88,10 @@ impl Plain {
             }
             next = fresh + line.end;
             if separator == Separator::EndOfText {
-                self.blanks_count_from = place + REACH_BYTES;
+                has_end_of_text = true;
+                if self.separator == Some(Separator::EndOfText) {
+                    self.blanks_count_from = place + REACH_BYTES;
+                }
             } else if place < self.blanks_count_from {
                 return;
             }
@@ -87,11 +106,35 @@ impl Plain {
         }
         self.parts.extend(start.map(|start| Part { range: start..end, ends_document: false }));
         self.undecided = start.map_or(0, |_| run.text.len() - end);
-        self.simple_from = (self.bytes >= self.blanks_count_from).then_some(fresh);
+        self.simple_from =
+            (!has_end_of_text && self.bytes >= self.blanks_count_from).then_some(fresh);
         self.bytes += (run.text.len() - fresh) as u64;
         let contents = Contents::Text(run.text);
         Ok(Some(Chunk { contents, parts: &self.parts, stored_at: run.stored_at }))
     }
+}
+
+fn separator_of(start: &[u8]) -> Option<Separator> {
+    let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
+    let ends = memchr_iter(b'<', start)
+        .filter(|&place| start[..place].last().is_none_or(is_line_end))
+        .filter_map(|place| str::from_utf8(start[place..].split(is_line_end).next()?).ok())
+        .filter(|line| is_end_of_text(line))
+        .take(ENOUGH_LINES)
+        .count();
+    let has_no_strays = || {
+        let text = String::from_utf8_lossy(start);
+        let lines = text.trim_end().split(if text.contains('\n') { '\n' } else { '\r' });
+        let lines: Vec<_> = lines.map(strip).collect();
+        let breaks = lines.array_windows().filter(|[a, b]| a.is_empty() && !b.is_empty()).count();
+        let ends_file =
+            start.len() < LOOK_AHEAD_BYTES && lines.last().is_some_and(|it| is_end_of_text(it));
+        ends_file || breaks <= ends * FEW_PARAGRAPHS
+    };
+    (ends > 0).then(|| match ends == ENOUGH_LINES || has_no_strays() {
+        true => Separator::EndOfText,
+        false => Separator::Blank,
+    })
 }
 
 pub(super) fn is_end_of_text(line: &str) -> bool {

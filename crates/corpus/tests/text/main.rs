@@ -61,17 +61,22 @@ fn documents_come_untouched_wherever_chunks_end() {
 }
 
 #[test]
-fn an_end_of_text_line_ends_a_document_wherever_it_first_occurs() {
+fn blank_lines_end_documents_unless_end_of_text_lines_separate_them() {
     let book = "A paragraph.\n\n".repeat(LONG / 10) + "The end.";
-    let found =
-        documents("file", format!("{book}\n<|endoftext|>\na <|endoftext|>\n\nb\n")).unwrap();
-    assert!(found == [&book, "a <|endoftext|>\n\nb"]);
-    let line = "a".repeat(1 << 20);
-    let lines = |count| format!("{line}\n\n").repeat(count);
-    let found = documents("file", format!("{}b\n</s>\n{}", lines(5), lines(20))).unwrap();
-    // The sixteenth blank line after a stray one counts again.
+    let found = documents("file", format!("{book}\n<|endoftext|>\n").repeat(3) + "a </s>\n\nb\n");
+    assert!(found.unwrap() == [&book, &book, &book, "a </s>\n\nb"]);
+    assert!(documents("file", format!("{book}\n</s>\n\n")).unwrap() == [book.as_str()]);
+    assert_eq!(documents("file", "a\n\nb\n</s>\nc\n\nd\n").unwrap(), ["a\n\nb", "c\n\nd"]);
+
+    let (stray, clean) = (format!("{book}\n</s>\n{book}\n"), format!("{book}\n\n{book}\n"));
+    assert!(documents("file", &stray).unwrap() == documents("file", &clean).unwrap());
+    assert!(read(&stray).unwrap() == clean);
+
+    let lines = format!("{}\n\n", "a".repeat(1 << 20)).repeat(20);
+    let found = documents("file", "b\n</s>\n".repeat(3) + &lines).unwrap();
+    // Blank lines count again from the sixteenth after the last end-of-text line.
     let megabytes = Vec::from_iter(found.iter().map(|text| text.len() >> 20));
-    assert_eq!(megabytes, [1, 1, 1, 1, 1, 0, 16, 1, 1, 1, 1]);
+    assert_eq!(megabytes, [0, 0, 0, 16, 1, 1, 1, 1]);
 }
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<String> {

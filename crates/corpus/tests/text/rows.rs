@@ -156,3 +156,34 @@ proptest! {
         prop_assert_eq!(documents(name, format!("id{delimiter}text{delimiter}x\r\n{rows}")).unwrap(), texts);
     }
 }
+
+#[test]
+fn a_table_that_is_named_as_text_is_not_read_as_prose() {
+    assert_eq!(documents("f.txt", "id\tText\n1\tOne.\n2\tTwo.\n").unwrap(), ["One.", "Two."]);
+    let other = "id\tcontent\n1\tOne.\n2\tTwo.";
+    assert_refused(
+        documents("f.txt", other),
+        "--text_field (it has id, content), or add --input_format text",
+    );
+    assert_eq!(documents_with("f.txt", other, &field("content")).unwrap(), ["One.", "Two."]);
+    for prose in ["Text, as we know\nis long, too", "Go.\tVa !\nRun.\tCours !", "\tOne\n\tTwo"] {
+        assert_eq!(documents("f.txt", prose).unwrap(), [prose]);
+    }
+}
+
+#[test]
+fn json_of_another_shape_gets_advice_that_fits_it() {
+    let pandas = r#"{"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}}"#;
+    for (saved, advice) in [
+        (pandas, r#"orient="records", lines=True"#),
+        (r#"{"text": ["a", "b"]}"#, "`jq .text`"),
+        ("{\n\"text\": [\"a\", \"b\"]\n}", "`jq .text`"),
+        (r#"{"text": [{"text": "a"}]}"#, "`jq -c '.text[]'`"),
+        (r#"{"body": "a"}"#, "name one with --text_field"),
+    ] {
+        let said = format!("{:#}", documents("f.json", saved).unwrap_err());
+        assert!(said.contains(advice) && !said.contains("--skip_bad_lines"), "{said}");
+    }
+    assert_eq!(documents("f.json", "{\"text\": [\"a\", \"b\"]}\n".repeat(2)).unwrap(), ["a\nb"; 2]);
+    assert_refused(documents("f.json", "{\"text\": \"a\"}\n{}"), "--skip_bad_lines");
+}

@@ -24,6 +24,7 @@ fn headerless_ids_need_their_width() {
     for name in ["f.bin", "f.dat", "f"] {
         assert_refused(documents(name, stored(&ids, 2)), "--input_format uint16");
     }
+    assert_refused(documents("song.mp3", stored(&ids, 2)), "not text; leave it out");
     assert_refused(documents_with("f.bin", stored(&ids, 2), &wide), "--input_format uint16");
     assert_refused(documents_with("f.bin", stored(&ids, 4), &narrow), "--input_format uint32");
     assert_refused(documents_with("f.bin", stored(&ids, 8), &wide), "64 bits");

@@ -1,6 +1,4 @@
 //! Models on the Hugging Face hub, kept in the cache that its own clients use.
-//!
-//! The `hf-hub` crate is not used: version 1.0 cannot be built without aws-lc and BLAKE3's C code.
 
 mod client;
 mod name;
@@ -13,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_checkpoint::CONFIG_FILE;
+use coord_job::TOKENIZER_FILES;
 use ureq::http::Method;
 
 use client::{Answer, Client};
@@ -20,23 +19,14 @@ pub use name::ModelName;
 use proxy::Proxies;
 use snapshot::{Snapshot, has_weights, write_with_folders};
 
-/// A tokenizer's files, but for its vocabulary.
-const TOKENIZER_SETTINGS: [&str; 6] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "merges.txt",
-];
-const VOCABULARIES: [&str; 6] = [
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "tokenizer.model",
-    "sentencepiece.bpe.model",
-    "spiece.model",
-];
+/// Those of a tokenizer's files that can stand for it. The others hold its settings.
+fn vocabularies() -> impl Iterator<Item = &'static str> {
+    TOKENIZER_FILES.into_iter().filter(|name| is_vocabulary(name))
+}
+
+fn is_vocabulary(name: &str) -> bool {
+    name == "tokenizer.json" || name.starts_with("vocab.") || name.ends_with(".model")
+}
 
 /// Is shown a model's `config.json` before its weights are downloaded, and may refuse it.
 pub type ConfigCheck<'a> = &'a dyn Fn(&Path) -> Result<()>;
@@ -159,8 +149,8 @@ impl Hub {
         let (ModelName { repository, revision }, endpoint) = (model, &self.endpoint);
         let url = format!("{endpoint}/{repository}/resolve/{}", model.quoted_revision());
         // A tokenizer may be published without a model.
-        let others = if let Wanted::Tokenizer = wanted { &VOCABULARIES[..] } else { &[] };
-        for file in [CONFIG_FILE].iter().chain(others) {
+        let others = vocabularies().filter(|_| matches!(wanted, Wanted::Tokenizer));
+        for file in [CONFIG_FILE].into_iter().chain(others) {
             match client.ask(Method::HEAD, &format!("{url}/{file}"))? {
                 Answer::File(file) => return Ok(file.commit.filter(|it| name::is_plain(it))),
                 Answer::Absent { commit: Some(commit) } if name::is_plain(&commit) => {
@@ -181,7 +171,7 @@ impl Wanted<'_> {
     fn is_in(self, folder: &Path) -> bool {
         let has = |name: &str| folder.join(name).is_file();
         match self {
-            Self::Tokenizer => VOCABULARIES.into_iter().any(has),
+            Self::Tokenizer => vocabularies().any(has),
             Self::Model(_) => has(CONFIG_FILE) && has_weights(folder),
         }
     }
@@ -198,7 +188,8 @@ impl Wanted<'_> {
             );
             check(&folder.join(CONFIG_FILE))?;
         }
-        for name in TOKENIZER_SETTINGS.into_iter().chain(VOCABULARIES) {
+        let settings = TOKENIZER_FILES.into_iter().filter(|name| !is_vocabulary(name));
+        for name in settings.chain(["generation_config.json"]).chain(vocabularies()) {
             snapshot.fetch(name)?;
         }
         if needs_weights {

@@ -107,7 +107,9 @@ fn a_format_is_known_by_its_bytes() {
 
 #[test]
 fn a_trainers_folder_gives_its_one_checkpoint_and_the_models_configuration() {
-    for file in ["ckpt_1.pt", "last.ckpt", "global_step7/mp_rank_00_model_states.pt"] {
+    for file in
+        ["ckpt_1.pt", "last.ckpt", "checkpoint.pth.tar", "global_step7/mp_rank_00_model_states.pt"]
+    {
         let folder = tempfile::tempdir().unwrap();
         let path = |name: &str| folder.path().join(name);
         if let Some((tag, _)) = file.split_once('/') {
@@ -120,6 +122,9 @@ fn a_trainers_folder_gives_its_one_checkpoint_and_the_models_configuration() {
         }
         let weights = Pretrained::find(folder.path(), &Hub::new(|_| None), &|_| Ok(())).unwrap();
         assert_eq!(weights.path(), path(file));
+        let utf16 = "\u{feff}{\"model_type\": \"bert\"}".encode_utf16().flat_map(u16::to_le_bytes);
+        fs::write(path("config.json"), Vec::from_iter(utf16)).unwrap();
+        assert_eq!(weights.beside("config.json"), Some(path("config.json")));
         for (name, text, expected) in [
             ("config.json", r#"{"train_batch_size": 8}"#, None),
             ("config.json", r#"{"model_type": "bert"}"#, Some("config.json")),

@@ -95,6 +95,7 @@ impl Import {
     fn open(path: &Path, task: &dyn Task, is_checked: bool) -> Result<Self> {
         let (file, shown) = (TensorFile::open(path)?, path.display().to_string());
         let mapping = Mapping::new(&file.names(), task);
+        check_not_transposed(&file, &mapping, task, &shown)?;
         if is_checked || mapping.stored_names.is_empty() {
             mapping.check(&shown)?;
         }
@@ -144,6 +145,27 @@ impl Import {
             );
         }
         Ok(true)
+    }
+}
+
+/// nanoGPT uses GPT-2's names for another model, so loading its matrices transposed is not enough.
+fn check_not_transposed(
+    file: &TensorFile,
+    mapping: &Mapping,
+    task: &dyn Task,
+    shown: &str,
+) -> Result<()> {
+    let fused = task.layout().tensors().iter().filter(|it| it.name.ends_with("attn.c_attn.weight"));
+    let mut transposed = fused.filter_map(|tensor| {
+        let name = mapping.stored_names.get(&tensor.name)?.first()?;
+        let shape = file.shape(name)?;
+        (shape != &tensor.shape[..] && shape.iter().rev().eq(&tensor.shape)).then_some(name)
+    });
+    match transposed.next() {
+        Some(name) => bail!(
+            "{name} of {shown} is transposed, as nanoGPT saves it. Convert the model to transformers' GPT2LMHeadModel: transpose each c_attn, c_proj and c_fc weight, give zeros for any missing bias, set activation_function to \"gelu\", and call save_pretrained"
+        ),
+        None => Ok(()),
     }
 }
 
