@@ -101,7 +101,7 @@ fn a_job_on_text_goes_on_with_the_files_that_it_began_with() {
     fs::remove_dir_all(sandbox.path("job/shards")).unwrap();
     launch(&sandbox, "d/a.txt d/b.txt d/c.txt", "job", 3).exits(0, &said);
     fs::rename(sandbox.path("d/b.txt"), sandbox.path("d/z.txt")).unwrap();
-    resume(&sandbox, "job", 4).exits(0, &["resuming", "d/a.txt"]);
+    launch(&sandbox, "d", "job", 4).exits(0, &["resuming", "d/a.txt"]);
     assert_same_job(&sandbox, "job", "straight");
 
     launch(&sandbox, "d,sample.txt", "job", 5).refused(&["different job", "another text"]);

@@ -49,7 +49,7 @@ fn a_download_gives_its_train_split_however_it_is_named() {
     for inputs in ["d", "d/data", "'d/*'", "d/*", "'d/**/*'", "'d/data/*.txt'", "d/data/*", "d/*/*"]
     {
         let said = assert_reads(&folder, inputs, &train);
-        assert!(said.lines().count() == 1 && said.contains("leaving out validation ("), "{said}");
+        assert!(said.matches("leaving out validation (").count() == 1, "{said}");
     }
     assert_reads(&folder, "'d/data/val*'", &validation);
     let said = assert_reads(&folder, &format!("d/{train},d/{test}"), &format!("{train} {test}"));
@@ -77,7 +77,7 @@ fn splits_are_told_from_the_names_of_files_and_folders() {
 fn names_alone_leave_out_only_a_small_share_of_other_files() {
     for (files, other) in [
         ("train.txt val.txt", "books.txt"),
-        ("README.md train.txt", "big.jsonl"),
+        ("README.md train.txt", "notes.md"),
         ("train-00000-of-00001.txt", "train_extra-00000-of-00001.txt"),
     ] {
         let folder = folder_with(&format!("{files} {other}"));
@@ -86,12 +86,7 @@ fn names_alone_leave_out_only_a_small_share_of_other_files() {
         folder.write(&format!("d/{other}"), "x".repeat(50));
         assert_refused(&folder, "d", "may or may not be training data");
         folder.write(&format!("d/{other}"), "x");
-        assert!(
-            folder
-                .run("split d --shards 1 --output_dir out --input_format text", 0)
-                .stderr
-                .starts_with(b"d: reading train")
-        );
+        assert!(assert_reads(&folder, "d", train).contains("other files"));
     }
 }
 
@@ -104,7 +99,11 @@ fn several_words_are_read_but_for_metadata_and_held_out_splits() {
         assert!(said.contains("w.test.txt") && said.contains("README.md"), "{said}");
     }
     assert_reads(&folder_with("train/a.txt val/a.txt"), "d/*/*", "train/a.txt");
-    assert_refused(&folder_with("README.md LICENSE"), "d/*", "only cards and metadata");
+    assert_refused(
+        &folder_with("README.md LICENSE"),
+        "d/LICENSE d/README.md",
+        "only cards and metadata",
+    );
 }
 
 #[test]

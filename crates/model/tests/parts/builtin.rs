@@ -1,5 +1,6 @@
-use coord_job::{SpecialIds, TokenFormat};
-use coord_model::{Catalogue, Choices, Registry, positions};
+use coord_checkpoint::{Checkpoint, Progress, Tensor};
+use coord_job::{OrRefuse, SpecialIds, TokenFormat};
+use coord_model::{Catalogue, Choices, Registry, check_importable, positions};
 use serde_json::{Value, json};
 
 use crate::rig::{Rig, SPECIALS, assert_refused, features, format, task};
@@ -102,4 +103,20 @@ fn settings_and_data_that_cannot_be_honoured_are_refused() {
         make(json!({"model_type": "gpt2"})).unwrap().check_data(&masked),
         &["masked for BERT"],
     );
+}
+
+#[test]
+fn nanogpts_transposed_weights_are_refused_by_their_cause() {
+    let task =
+        task(&Registry::builtin(), json!({"model_type": "gpt2"}), Choices::default()).unwrap();
+    let fused =
+        task.layout().tensors().iter().find(|it| it.name.ends_with("c_attn.weight")).unwrap();
+    let (shape, values) = (&[fused.shape[1], fused.shape[0]], &vec![0.0; fused.range.len()]);
+    let weights = vec![Tensor { name: fused.name.clone(), shape, values, transposed: false }];
+    let (progress, folder) = (Progress { step: 0, order_version: 1 }, tempfile::tempdir().unwrap());
+    Checkpoint { progress, config: &json!({}), weights, optimizer: vec![] }
+        .write(folder.path())
+        .unwrap();
+    let checked = check_importable(&*task, &folder.path().join("model.safetensors"));
+    assert_refused(checked.or_refuse(), &["c_attn.weight", "is transposed, as nanoGPT saves it"]);
 }
