@@ -90,16 +90,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="text with blank lines between documents")
     parser.add_argument("--against", type=Path, help="compare with this shard-tool instead")
-    parser.add_argument("--megabytes", type=float, default=20)
+    parser.add_argument("--megabytes", type=float, help="[default: 20, or 200 with --against]")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.corpus, Path(scratch), arguments.threads, arguments.rounds)
         if arguments.against:
-            against_other_build(bench, arguments.megabytes, arguments.against)
+            against_other_build(bench, arguments.megabytes or 200, arguments.against)
         else:
-            against_tokenizers(bench, arguments.megabytes)
+            against_tokenizers(bench, arguments.megabytes or 20)
     sys.exit(1 if bench.missed else 0)
 
 

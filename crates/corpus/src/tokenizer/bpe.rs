@@ -43,6 +43,8 @@ pub struct Bpe {
     ranks: FxHashMap<[u32; 2], (u32, u32)>,
     /// A byte that has no token is dropped, as Hugging Face drops it.
     byte_ids: [Option<u32>; 256],
+    /// Those of the pairs of bytes, which are most of the pairs that are looked up.
+    byte_ranks: Vec<[Option<u32>; 256]>,
 }
 
 #[derive(Default)]
@@ -79,9 +81,11 @@ impl Bpe {
         for ((left, right), rank) in steps.merges()?.into_iter().zip(0..) {
             ranks.insert([id(left)?, id(right)?], (rank, id(&[left, right].concat())?));
         }
+        let rank = |left: Option<u32>, right: Option<u32>| Some(ranks.get(&[left?, right?])?.0);
+        let byte_ranks = byte_ids.iter().map(|&left| byte_ids.map(|it| rank(left, it))).collect();
         let add_prefix_space = steps.pre_tokenizer["add_prefix_space"] == true;
         let ignore_merges = model["ignore_merges"] == true;
-        Ok(Some(Self { pattern, add_prefix_space, ignore_merges, ranks, byte_ids }))
+        Ok(Some(Self { pattern, add_prefix_space, ignore_merges, ranks, byte_ids, byte_ranks }))
     }
 
     /// Appends the ids of `text[run]`.
@@ -130,19 +134,19 @@ impl Bpe {
     }
 
     fn merge(&self, word: &[u8], Scratch { pieces, queue }: &mut Scratch) {
-        let known = word.iter().filter_map(|&byte| self.byte_ids[usize::from(byte)]);
+        let mut last: Option<usize> = None;
         pieces.clear();
-        pieces.extend(known.zip(0u32..).map(|(id, place)| Piece {
-            id,
-            before: place.wrapping_sub(1),
-            after: place + 1,
-        }));
+        for byte in word.iter().map(|&byte| usize::from(byte)) {
+            let (Some(id), place) = (self.byte_ids[byte], pieces.len() as u32) else { continue };
+            if let Some(rank) = last.replace(byte).and_then(|last| self.byte_ranks[last][byte]) {
+                queue.push(Reverse((rank, place - 1)));
+            }
+            pieces.push(Piece { id, before: place.wrapping_sub(1), after: place + 1 });
+        }
         let merge_at = |pieces: &[Piece], place: u32| {
             let left = pieces.get(place as usize)?;
             self.ranks.get(&[left.id, pieces.get(left.after as usize)?.id]).copied()
         };
-        let entry = |pieces: &[Piece], place| Some(Reverse((merge_at(pieces, place)?.0, place)));
-        queue.extend((0..pieces.len() as u32).filter_map(|place| entry(pieces, place)));
         while let Some(Reverse((rank, place))) = queue.pop() {
             // The pair may have changed since it was queued.
             let Some((_, id)) = merge_at(pieces, place).filter(|now| now.0 == rank) else {
@@ -155,7 +159,11 @@ impl Bpe {
             if let Some(next) = pieces.get_mut(after as usize) {
                 next.before = place;
             }
-            queue.extend([left.before, place].into_iter().filter_map(|at| entry(pieces, at)));
+            for place in [left.before, place] {
+                if let Some((rank, _)) = merge_at(pieces, place) {
+                    queue.push(Reverse((rank, place)));
+                }
+            }
         }
     }
 }

@@ -34,11 +34,19 @@ impl Pieces {
     }
 }
 
+/// Words that overlap cover the bytes without a loop.
+#[inline]
 fn short(piece: &str) -> Option<Short> {
-    (piece.len() < size_of::<Short>()).then(|| {
-        let bytes = piece.bytes().fold(0, |key, byte| key << 8 | u128::from(byte));
-        (bytes as u32, (bytes >> 32) as u32, (bytes >> 64) as u32 | (piece.len() as u32) << 24)
-    })
+    let (bytes, length) = (piece.as_bytes(), piece.len());
+    let word = |place: usize| u32::from_le_bytes(*bytes[place..].first_chunk().unwrap_or(&[0; 4]));
+    let (first, second, third) = match length {
+        0 => (0, 0, 0),
+        1..4 => (u32::from_le_bytes([bytes[0], bytes[length / 2], bytes[length - 1], 0]), 0, 0),
+        4..=8 => (word(0), word(length - 4), 0),
+        9..12 => (word(0), word(4), word(length - 4) >> 8),
+        _ => return None,
+    };
+    Some((first, second, third | (length as u32) << 24))
 }
 
 #[cfg(test)]
@@ -46,7 +54,9 @@ mod tests {
     #[test]
     fn tells_apart_pieces_that_differ_in_length_or_in_any_byte() {
         let runs = (0..14).map(|length| "\0".repeat(length));
-        let marked = (0..14).map(|length| format!("a{}", "\0".repeat(length)));
+        let marked = (0..14).flat_map(|length| {
+            (0..=length).map(move |at| format!("{}a{}", "\0".repeat(at), "\0".repeat(length - at)))
+        });
         let pieces: Vec<_> = runs.chain(marked).collect();
         let mut map = super::Pieces::default();
         assert!(pieces.iter().zip(0..).all(|(piece, id)| map.insert(piece, id).is_none()));

@@ -60,7 +60,7 @@ impl Rules {
             ' '..='~' | '\t' | '\n' | '\r' => Kind::Other,
             '\u{fffd}' => Kind::Dropped,
             _ if self.are_googles => googles_kind(c),
-            _ => hugging_faces_kind(c),
+            _ => Facts::of(c).kind,
         }
     }
 
@@ -135,14 +135,21 @@ impl Rules {
             }
             return;
         }
-        if self.strip_accents {
-            let parts = unicode_normalization_alignments::UnicodeNormalization::nfd(run.as_str());
-            *run = parts.map(|(c, _)| c).filter(is_kept).collect();
+        if self.strip_accents && run.chars().any(|c| Facts::of(c).may_be_stripped) {
+            let mut stripped = String::with_capacity(2 * run.len());
+            stripped.extend(decomposed(run.chars()).filter(is_kept));
+            *run = stripped;
         }
-        if self.lower_case {
-            *run = run.chars().flat_map(char::to_lowercase).collect();
+        if self.lower_case && run.chars().any(|c| Facts::of(c).has_lower_case) {
+            let mut lower = String::with_capacity(2 * run.len());
+            lower.extend(run.chars().flat_map(char::to_lowercase));
+            *run = lower;
         }
     }
+}
+
+fn decomposed(text: impl Iterator<Item = char>) -> impl Iterator<Item = char> {
+    unicode_normalization_alignments::UnicodeNormalization::nfd(text).map(|(c, _)| c)
 }
 
 fn googles_kind(c: char) -> Kind {
@@ -160,16 +167,40 @@ fn googles_kind(c: char) -> Kind {
     }
 }
 
-/// By the tables that `tokenizers` has. They are slow to search, so each page is searched once.
-fn hugging_faces_kind(c: char) -> Kind {
-    static PAGES: [OnceLock<Box<[Kind; 256]>>; 0x1100] = [const { OnceLock::new() }; 0x1100];
-    let kind = |place: usize| match char::from_u32(c as u32 & !0xff | place as u32) {
-        Some(c) if c.is_other() => Kind::Dropped,
-        Some(c) if c.is_punctuation() => Kind::Punctuation,
-        Some(c) if c.is_mark_nonspacing() => Kind::Accent,
-        _ => Kind::Other,
-    };
-    PAGES[c as usize >> 8].get_or_init(|| Box::new(std::array::from_fn(kind)))[c as usize & 0xff]
+/// What the tables that `tokenizers` has say of a character.
+#[derive(Clone, Copy)]
+struct Facts {
+    kind: Kind,
+    may_be_stripped: bool,
+    has_lower_case: bool,
+}
+
+impl Facts {
+    /// The tables are slow to search, so each page of them is searched once.
+    #[inline]
+    fn of(c: char) -> Self {
+        static PAGES: [OnceLock<Box<[Facts; 256]>>; 0x1100] = [const { OnceLock::new() }; 0x1100];
+        let in_page = |place| char::from_u32(c as u32 & !0xff | place as u32).unwrap_or_default();
+        let page = || Box::new(std::array::from_fn(|place| Self::search(in_page(place))));
+        PAGES[c as usize >> 8].get_or_init(page)[c as usize & 0xff]
+    }
+
+    fn search(c: char) -> Self {
+        let kind = match c {
+            _ if c.is_other() => Kind::Dropped,
+            _ if c.is_punctuation() => Kind::Punctuation,
+            _ if c.is_mark_nonspacing() => Kind::Accent,
+            _ => Kind::Other,
+        };
+        let may_move = unicode_normalization_alignments::char::canonical_combining_class(c) != 0;
+        Self {
+            kind,
+            may_be_stripped: kind == Kind::Accent
+                || may_move
+                || decomposed([c].into_iter()).ne([c]),
+            has_lower_case: c.to_lowercase().ne([c]),
+        }
+    }
 }
 
 #[cfg(test)]
