@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use serde_json::json;
 use unicode_normalization::{IsNormalized, is_nfc_quick};
 use unicode_normalization_alignments::UnicodeNormalization;
 
@@ -12,6 +12,7 @@ use super::added::AddedTokens;
 use super::bpe::{self, Bpe};
 use super::cache::WordCache;
 use super::cuts::Cuts;
+use super::general;
 use super::pipeline::Pipeline;
 use super::vocabulary::Vocabulary;
 use super::wordpiece::WordPiece;
@@ -71,14 +72,7 @@ impl Engine {
     }
 
     pub fn general(pipeline: &Pipeline) -> Result<Self> {
-        let file = pipeline.to_json(Value::Null).to_string();
-        // The crate panics at some damaged files.
-        let parsed = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(file));
-        let mut tokenizer = parsed
-            .unwrap_or_else(|_| Err("the file is damaged".into()))
-            .map_err(|it| anyhow!(it))?;
-        tokenizer.set_encode_special_tokens(pipeline.splits_special_tokens());
-        Ok(Self::General(Box::new(tokenizer)))
+        Ok(Self::General(Box::new(general::load(pipeline)?)))
     }
 
     /// Appends the ids of `text`, and passes all of `cuts`.

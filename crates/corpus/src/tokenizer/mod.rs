@@ -10,6 +10,7 @@ mod cuts;
 mod engine;
 mod export;
 mod files;
+mod general;
 mod loading;
 pub(crate) mod patterns;
 mod pieces;

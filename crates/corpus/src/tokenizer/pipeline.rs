@@ -1,5 +1,6 @@
 //! What `AutoTokenizer` makes of a tokenizer's files.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -191,9 +192,19 @@ impl Pipeline {
         self.config.get("split_special_tokens") == Some(&json!(true))
     }
 
+    /// The model with its vocabulary.
+    pub fn model(&self) -> Cow<'_, Value> {
+        let mut model = Cow::Borrowed(&self.steps.model);
+        if model.get("vocab").is_none() {
+            let tokens = self.vocabulary.own_tokens().iter().cloned();
+            model.to_mut()["vocab"] = tokens.zip(0..).collect();
+        }
+        model
+    }
+
     /// A `tokenizer.json` that needs no other file.
     pub fn to_json(&self, post_processor: Value) -> Value {
-        let Steps { normalizer, pre_tokenizer, model, decoder, .. } = &self.steps;
+        let Steps { normalizer, pre_tokenizer, decoder, .. } = &self.steps;
         let added = self.added.iter().map(|(id, token)| {
             let mut entry = json!(token);
             entry["id"] = json!(id);
@@ -203,12 +214,8 @@ impl Pipeline {
             "version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "normalizer": normalizer,
             "pre_tokenizer": pre_tokenizer, "post_processor": post_processor, "decoder": decoder,
         });
-        file["model"] = model.clone();
-        if model.get("vocab").is_none() {
-            let tokens = self.vocabulary.own_tokens().iter().cloned();
-            file["model"]["vocab"] = tokens.zip(0..).collect::<Value>();
-        }
-        // Dropping merges at random is for another kind of training.
+        file["model"] = self.model().into_owned();
+        // It was not applied in training.
         file["model"].as_object_mut().and_then(|model| model.remove("dropout"));
         file
     }
