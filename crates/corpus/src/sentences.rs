@@ -101,7 +101,9 @@ impl Tokenizing<'_> {
             let (start, end) = (index_at(own.start), index_at(own.end));
             found.tokens.truncate(end);
             found.tokens.drain(first..start);
-            let ends = starts.iter().map(|&place| index_at(place)).chain([end]);
+            let mut passed = cuts.iter().zip(&counts);
+            let count_at = |place| passed.find(|(cut, _)| *cut == place).map(|(_, count)| *count);
+            let ends = starts.iter().filter_map(count_at).chain([end]);
             found.end_sentences(first, ends.map(|end| end - (start - first)));
             found.ends.extend(ends_document.then_some(None));
         }

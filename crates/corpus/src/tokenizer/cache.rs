@@ -1,6 +1,6 @@
 //! The ids of recent short words. Most words are frequent ones, and here they cost one cache line.
 
-const SLOT_BITS: u32 = 15;
+const SLOT_BITS: u32 = 16;
 const MAX_IDS: usize = 3;
 
 /// A word's bytes, with their number in the last; all zero in a slot that is free.

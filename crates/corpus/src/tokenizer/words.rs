@@ -74,7 +74,7 @@ impl Rules {
         let start = text.ceil_char_boundary(offset);
         let parts =
             |c: char| self.stands_alone(c) || c.is_whitespace() && self.kind_of(c) != Kind::Dropped;
-        match text[..start].ends_with(parts) {
+        match text[..start].ends_with('\n') || text[..start].ends_with(parts) {
             true => start,
             false => text[start..].find(parts).map_or(text.len(), |length| start + length),
         }
