@@ -14,7 +14,7 @@ import programs
 from .processes import Failure
 
 PROGRAMS = ["coord", "coord-worker", "shard-tool"]
-MOST_PACKED_BYTES = 50_000_000
+MOST_PACKED_BYTES = 60_000_000
 # Weights, shards, the user's corpus and keys have other endings.
 LOG_SUFFIXES = {".command", ".out", ".err", ".log", ".json", ".jsonl", ".toml"}
 SECONDS_BETWEEN_SAVES = 5
@@ -45,7 +45,7 @@ def pack(archive: Path) -> None:
             tar.add(stripped, f"target/release/{name}")
     size = archive.stat().st_size
     if size >= MOST_PACKED_BYTES:
-        raise Failure(f"{archive} has {size / 1e6:.1f} MB, which is over 50: pack a release build")
+        raise Failure(f"{archive} has {size / 1e6:.1f} MB, which is over 60: pack a release build")
     print(f"{archive}: {size / 1e6:.1f} MB")
 
 

@@ -196,4 +196,8 @@ def test_a_folder_saved_by_hugging_face_brings_its_own_tokenizer(tmp_path):
         output_dir=tmp_path / "job",
         num_train_steps=1,
     )
-    assert (tmp_path / "job/final/vocab.txt").read_text() == programs.bert_vocabulary().read_text()
+    exported = AutoTokenizer.from_pretrained(tmp_path / "job/final")
+    assert exported.get_vocab() == tokenizer.get_vocab()
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        saved = (tmp_path / "start" / name).read_bytes()
+        assert (tmp_path / "job/final" / name).read_bytes() == saved
