@@ -101,6 +101,7 @@ impl Tokenizing<'_> {
             let (start, end) = (index_at(own.start), index_at(own.end));
             found.tokens.truncate(end);
             found.tokens.drain(first..start);
+            // `starts` ascends and all of it is in `cuts`, so one pass finds them.
             let mut passed = cuts.iter().zip(&counts);
             let count_at = |place| passed.find(|(cut, _)| *cut == place).map(|(_, count)| *count);
             let ends = starts.iter().filter_map(count_at).chain([end]);

@@ -141,6 +141,7 @@ fn a_tokenizer_that_needs_other_code_is_refused() {
 fn a_damaged_file_is_refused_by_name() {
     for (pointer, value, message) in [
         ("/pre_tokenizer/type", json!("NoSuch"), "cannot read its `pre_tokenizer`"),
+        ("/decoder", json!({"type": "NoSuch"}), "cannot read its `decoder`"),
         ("/model/vocab/a", json!(0), "both have the id 0"),
         ("/model/merges/0", json!("no such"), "lacks `no`"),
     ] {

@@ -43,7 +43,7 @@ pub struct Bpe {
     ranks: FxHashMap<[u32; 2], (u32, u32)>,
     /// A byte that has no token is dropped, as Hugging Face drops it.
     byte_ids: [Option<u32>; 256],
-    /// Those of the pairs of bytes, which are most of the pairs that are looked up.
+    /// The ranks of the pairs of bytes, which are most of the pairs that are looked up.
     byte_ranks: Vec<[Option<u32>; 256]>,
 }
 

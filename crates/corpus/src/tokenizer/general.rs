@@ -11,8 +11,9 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 use super::pipeline::Pipeline;
 use super::steps::Steps;
 
-/// The crate's own 10,000 are only the first words of a corpus.
-const CACHED_WORDS: usize = 100_000;
+/// The crate's own 10,000 are only the first words of a corpus. More would cost too much memory in
+/// Chinese, where a "word" is a line and takes up to 4 KB.
+const UNIGRAM_CACHED_WORDS: usize = 25_000;
 
 pub fn load(pipeline: &Pipeline) -> Result<tokenizers::Tokenizer> {
     // The crate panics at some damaged files.
@@ -29,7 +30,7 @@ fn build(pipeline: &Pipeline) -> tokenizers::Result<tokenizers::Tokenizer> {
         _ => serde_json::from_str(&model.to_string())?,
     };
     match &mut model {
-        ModelWrapper::Unigram(model) => model.resize_cache(CACHED_WORDS),
+        ModelWrapper::Unigram(model) => model.resize_cache(UNIGRAM_CACHED_WORDS),
         // Dropping merges at random is for another kind of training.
         ModelWrapper::BPE(model) => model.dropout = None,
         _ => {}

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-/// A piece's bytes, with their number in the last.
+/// A piece's bytes, some of them twice, with their number in the last.
 type Short = (u32, u32, u32);
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Pieces {
     }
 }
 
-/// Words that overlap cover the bytes without a loop.
+/// Loads that overlap cover the bytes without a loop.
 #[inline]
 fn short(piece: &str) -> Option<Short> {
     let (bytes, length) = (piece.as_bytes(), piece.len());

@@ -215,7 +215,7 @@ impl Pipeline {
             "pre_tokenizer": pre_tokenizer, "post_processor": post_processor, "decoder": decoder,
         });
         file["model"] = self.model().into_owned();
-        // It was not applied in training.
+        // Dropout of merges was not applied in training.
         file["model"].as_object_mut().and_then(|model| model.remove("dropout"));
         file
     }

@@ -5,7 +5,7 @@ use coord_records::TokenizerKind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::files::{Files, IDS, JSON, LINES, MERGES, token_lines};
 use super::vocabulary::MAX_TOKENS;
@@ -119,6 +119,9 @@ impl Steps {
 
     /// Fills in defaults and respells old settings, so that equal steps are equal JSON.
     pub fn tidy(&mut self) -> Result<()> {
+        // Training decodes nothing, but an export with a damaged decoder would not load.
+        respell::<DecoderWrapper>(&mut self.decoder.clone(), "decoders")
+            .context("cannot read its `decoder`")?;
         respell::<NormalizerWrapper>(&mut self.normalizer, "normalizers")
             .context("cannot read its `normalizer`")?;
         respell::<PreTokenizerWrapper>(&mut self.pre_tokenizer, "pretokenizers")

@@ -74,6 +74,7 @@ impl Rules {
         let start = text.ceil_char_boundary(offset);
         let parts =
             |c: char| self.stands_alone(c) || c.is_whitespace() && self.kind_of(c) != Kind::Dropped;
+        // Most offsets start a line, which needs no table.
         match text[..start].ends_with('\n') || text[..start].ends_with(parts) {
             true => start,
             false => text[start..].find(parts).map_or(text.len(), |length| start + length),
@@ -167,10 +168,11 @@ fn googles_kind(c: char) -> Kind {
     }
 }
 
-/// What the tables that `tokenizers` has say of a character.
+/// What `tokenizers` makes of a character, by the same tables.
 #[derive(Clone, Copy)]
 struct Facts {
     kind: Kind,
+    /// Whether stripping accents may drop, decompose or move it.
     may_be_stripped: bool,
     has_lower_case: bool,
 }
