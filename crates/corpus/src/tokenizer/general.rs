@@ -11,10 +11,6 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 use super::pipeline::Pipeline;
 use super::steps::Steps;
 
-/// The crate's own 10,000 are only the first words of a corpus. More would cost too much memory in
-/// Chinese, where a "word" is a line and takes up to 4 KB.
-const UNIGRAM_CACHED_WORDS: usize = 25_000;
-
 pub fn load(pipeline: &Pipeline) -> Result<tokenizers::Tokenizer> {
     // The crate panics at some damaged files.
     let built = catch_unwind(AssertUnwindSafe(|| build(pipeline)));
@@ -29,11 +25,9 @@ fn build(pipeline: &Pipeline) -> tokenizers::Result<tokenizers::Tokenizer> {
         Some("BPE") => BPE::deserialize(&*model)?.into(),
         _ => serde_json::from_str(&model.to_string())?,
     };
-    match &mut model {
-        ModelWrapper::Unigram(model) => model.resize_cache(UNIGRAM_CACHED_WORDS),
+    if let ModelWrapper::BPE(model) = &mut model {
         // Dropping merges at random is for another kind of training.
-        ModelWrapper::BPE(model) => model.dropout = None,
-        _ => {}
+        model.dropout = None;
     }
     let Steps { normalizer, pre_tokenizer, .. } = &pipeline.steps;
     let mut tokenizer = tokenizers::Tokenizer::new(model);
