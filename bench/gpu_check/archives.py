@@ -45,7 +45,10 @@ def pack(archive: Path) -> None:
             tar.add(stripped, f"target/release/{name}")
     size = archive.stat().st_size
     if size >= MOST_PACKED_BYTES:
-        raise Failure(f"{archive} has {size / 1e6:.1f} MB, which is over 60: pack a release build")
+        raise Failure(
+            f"{archive} has {size / 1e6:.1f} MB, which is over {MOST_PACKED_BYTES / 1e6:.0f}: "
+            "pack a release build"
+        )
     print(f"{archive}: {size / 1e6:.1f} MB")
 
 
