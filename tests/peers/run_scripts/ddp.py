@@ -1,6 +1,7 @@
 """An ordinary DistributedDataParallel script, which knows nothing of its launcher."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -25,3 +26,6 @@ weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
 Path(f"{sys.argv[1]}-{rank}.json").write_text(json.dumps({"losses": losses, "weights": weights}))
 distributed.barrier()
 distributed.destroy_process_group()
+# Gloo's threads outlive the group, and abort the process if they free a tensor while Python
+# shuts down. Leaving at once gives them no such moment.
+os._exit(0)

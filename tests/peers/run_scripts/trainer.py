@@ -1,5 +1,6 @@
 """Hugging Face's Trainer on a tiny random BERT. In its first life, rank 1 fails in step 3."""
 
+import os
 import sys
 
 import torch
@@ -29,3 +30,7 @@ trainer = Trainer(BertForMaskedLM(config), arguments, train_dataset=records, cal
 trainer.train(resume_from_checkpoint=checkpoint)
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
+sys.stdout.flush()
+# Gloo's threads outlive the group, and abort the process if they free a tensor while Python
+# shuts down. Leaving at once gives them no such moment.
+os._exit(0)
