@@ -49,6 +49,34 @@ fn the_export_ends_texts_with_the_token_that_ended_the_documents() {
 }
 
 #[test]
+fn berts_export_names_the_padding_token_and_its_recipe_does_not() {
+    let sandbox = Sandbox::new();
+    let tokens = "[MASK] [CLS] [SEP] [PAD] [UNK] the a of .";
+    sandbox.write("own.txt", tokens.replace(' ', "\n"));
+    let job = format!("launch --input_file sample.txt {BRIEFLY} --output_dir");
+    sandbox.coord(&format!("{job} first --arch bert_tiny {NARROW} --tokenizer own.txt")).succeeds();
+    sandbox.coord(&format!("{job} second --init_checkpoint first")).succeeds();
+    for model in ["first/checkpoint-1", "first/final", "second/final"] {
+        assert_eq!(read_json(&sandbox, &format!("{model}/config.json"))["pad_token_id"], 3);
+    }
+    // Stored jobs lack the key, and would be other jobs if their recipes gained it.
+    let recipe = &read_json(&sandbox, "first/job.json")["recipe"];
+    assert_eq!(recipe["model"]["config"].get("pad_token_id"), None);
+}
+
+#[test]
+fn a_new_roberta_may_not_take_another_token_for_padding() {
+    let sandbox = Sandbox::new();
+    sandbox.write("own.txt", "[MASK]\n[CLS]\n[SEP]\n[PAD]\n[UNK]\nthe\n");
+    let create = "create --input_file sample.txt --tokenizer own.txt --shards 1";
+    sandbox.shard_tool(&format!("{create} --output_dir shards")).succeeds();
+    let job = format!("launch --input_file shards --arch roberta_tiny {BRIEFLY} --output_dir job");
+    sandbox.coord(&job).refused(&["pad_token_id is 0, which is [MASK]", r#"{"pad_token_id": 3}"#]);
+    sandbox.coord(&format!(r#"{job} --model_changes {{"pad_token_id":3}}"#)).succeeds();
+    assert_eq!(read_json(&sandbox, "job/final/config.json")["pad_token_id"], 3);
+}
+
+#[test]
 fn shards_are_refused_under_a_tokenizer_with_other_options() {
     let sandbox = Sandbox::with_shards(1);
     std::fs::create_dir(sandbox.path("tok")).unwrap();

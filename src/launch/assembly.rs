@@ -8,6 +8,7 @@ use coord_import::Pretrained;
 use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe, TokenLayout};
 use coord_model::Registry;
 use coord_store::Url;
+use serde_json::{Map, Value};
 
 use super::corpus::Division;
 use super::data::Data;
@@ -56,6 +57,10 @@ impl Divided {
             model.check_importable(&initial_weights, &*task)?;
         }
         data.check_fits(&data.dataset, &*task, &spec)?;
+        // Weights that exist have learned their positions from the id that they have.
+        if earlier.is_none() && flags.init_checkpoint.is_none() {
+            data.tokenizer.check_padding(&spec, registry)?;
+        }
         let held_out = held_out.map(|inputs| {
             let dataset = data.open_held_out(inputs, &flags, &model, places)?;
             data.check_fits(&dataset, &*task, &spec).map(|()| dataset)
@@ -72,7 +77,8 @@ impl Divided {
         };
         let evaluation =
             evaluation::settle(&mut flags, &eval_files, &data.dataset, held_out.as_ref(), earlier)?;
-        let job = job(recipe, &flags, evaluation, precision);
+        let config_overrides = data.tokenizer.config_overrides(&recipe.model, registry);
+        let job = job(recipe, &flags, evaluation, precision, config_overrides);
         if !flags.names_dialect {
             tracing::info!("dialect: google (Google's BERT), the default");
         }
@@ -152,6 +158,7 @@ fn job(
     flags: &LaunchFlags,
     evaluation: Option<Evaluation>,
     precision: Precision,
+    config_overrides: Map<String, Value>,
 ) -> Job {
     Job {
         recipe,
@@ -168,6 +175,7 @@ fn job(
             AllreducePrecision::F32 => Precision::F32,
             AllreducePrecision::Bf16 => Precision::Bf16,
         },
+        config_overrides,
     }
 }
 

@@ -3,14 +3,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coord_import::Hub;
 use coord_job::ModelSpec;
+use coord_model::{Catalogue, Registry};
 use coord_records::Dataset;
 use coord_shard_tool::{Export, Tokenizer as Loaded};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::model::{ModelSource, positions};
+use super::model::{ModelSource, dimension, positions};
 use super::own_shards::Places;
 use crate::cli::launch_flags::LaunchFlags;
 use crate::small_file;
@@ -94,6 +95,10 @@ impl Tokenizer {
         self.of_shards.as_ref().or(self.named.as_ref().map(|(named, _)| named))
     }
 
+    fn exported(&self) -> Option<&Loaded> {
+        self.named.as_ref().map(|(named, _)| named).or(self.of_shards.as_ref())
+    }
+
     pub fn lower_case(&self) -> Option<bool> {
         self.loaded().map(Loaded::lower_case).or(self.casing.as_ref().map(|casing| casing.0))
     }
@@ -123,6 +128,27 @@ impl Tokenizer {
         Ok(Self { of_shards: Some(own), ..self })
     }
 
+    /// Unless it is told otherwise, Hugging Face's BERT takes token 0 for padding, and fine-tuning
+    /// then passes no gradient from an input to that token's embedding.
+    pub fn config_overrides(&self, model: &ModelSpec, registry: &Registry) -> Map<String, Value> {
+        let of_bert = self.exported().filter(|_| Catalogue(registry).is_built_in(model, "bert"));
+        Map::from_iter(of_bert.map(|it| ("pad_token_id".into(), it.specials().pad.into())))
+    }
+
+    /// Hugging Face's RoBERTa gives no position to its padding id, wherever that stands in a text.
+    pub fn check_padding(&self, model: &ModelSpec, registry: &Registry) -> Result<()> {
+        let is_roberta = Catalogue(registry).is_built_in(model, "roberta");
+        let Some(tokenizer) = self.exported().filter(|_| is_roberta) else { return Ok(()) };
+        let id = dimension(model, "pad_token_id")? as u32;
+        let Some(token) = tokenizer.token(id) else { return Ok(()) };
+        let remedy = match tokenizer.specials().pad {
+            Some(pad) if pad == id => return Ok(()),
+            Some(pad) => format!(r#"Give --model_changes '{{"pad_token_id": {pad}}}'"#),
+            None => format!("Name a padding token as `pad_token` in a {CONFIG_FILE} beside it"),
+        };
+        bail!("RoBERTa's pad_token_id is {id}, which is {token} in {}. {remedy}", tokenizer.name())
+    }
+
     /// What Hugging Face needs beside a model in order to load its tokenizer.
     pub fn files(
         &self,
@@ -130,8 +156,7 @@ impl Tokenizer {
         (model, is_causal): (&ModelSpec, bool),
         dataset: &Dataset,
     ) -> Result<Vec<(String, Vec<u8>)>> {
-        let named = self.named.as_ref().map(|(named, _)| named);
-        let Some(tokenizer) = named.or(self.loaded()) else { return Ok(Vec::new()) };
+        let Some(tokenizer) = self.exported() else { return Ok(Vec::new()) };
         let (model_type, positions) = (model.config["model_type"].as_str(), positions(model)?);
         let longest = dataset.spec().features.get("input_ids").map(|ids| ids.max_length as usize);
         tokenizer.export_files(&Export {

@@ -165,7 +165,10 @@ def test_any_model_can_have_any_tokenizer(tmp_path, arch, name):
     assert ours(AWKWARD).input_ids == theirs(AWKWARD).input_ids
     pair = ours("a", "b", return_tensors="pt")
     assert ("token_type_ids" in pair and pair.token_type_ids[0, -1] == 1) == (arch == "bert_tiny")
-    transformers.AutoModelForMaskedLM.from_pretrained(final)(**pair)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(final)
+    model(**pair)
+    # Fine-tuning never learns this row from an input, so it must not be a real token's.
+    assert model.get_input_embeddings().padding_idx == theirs.pad_token_id
 
 
 def test_a_published_models_tokenizer_is_copied_byte_for_byte(tmp_path):

@@ -31,6 +31,9 @@ pub struct Job {
     /// The form in which gradients travel between ranks: `f32`, or between CPU ranks `bf16`.
     #[serde(default)]
     pub allreduce_precision: Precision,
+    /// Keys for the saved `config.json` that play no part in training, and so none in the recipe.
+    #[serde(default)]
+    pub config_overrides: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Job {

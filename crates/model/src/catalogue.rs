@@ -113,6 +113,11 @@ impl Catalogue<'_> {
         }
     }
 
+    /// Whether it is the built-in model of that name, which a user's own model may have taken.
+    pub fn is_built_in(&self, spec: &ModelSpec, name: &str) -> bool {
+        spec.config["model_type"] == name && self.own_models().all(|own| own != name)
+    }
+
     fn complete(&self, config: &Value) -> Result<ModelSpec> {
         let settings = &Settings::new(config)?;
         let (name, entry) = self.0.model(settings)?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bytemuck::allocation::try_zeroed_vec;
 use coord_checkpoint::{Checkpoint, Progress, Tensor, Values, check_finite};
 use coord_compute::{Backend, Buffer};
-use coord_model::{Layout, Task};
+use coord_model::Layout;
 
 use crate::ORDER_VERSION;
 use crate::loan::Loan;
@@ -110,7 +110,7 @@ impl Values for Checked<'_> {
 impl Snapshot {
     pub(crate) fn take(
         replica: &mut Replica,
-        task: &dyn Task,
+        config: serde_json::Value,
         spare: &SpareMemory,
     ) -> Result<Self> {
         let (standing, layout) = (replica.standing()?, replica.weights.layout().clone());
@@ -122,7 +122,7 @@ impl Snapshot {
         } else {
             spare.fill(&mut *replica.backend, &buffers)?
         };
-        Ok(Self { standing, config: task.exported_config(), layout, moment_prefixes, held })
+        Ok(Self { standing, config, layout, moment_prefixes, held })
     }
 
     pub fn step(&self) -> u64 {

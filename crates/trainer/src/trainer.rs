@@ -193,7 +193,11 @@ impl Trainer {
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        Snapshot::take(&mut self.replica, &*self.task, &self.spare)
+        let mut config = self.task.exported_config();
+        for (key, value) in &self.job.config_overrides {
+            config[key] = value.clone();
+        }
+        Snapshot::take(&mut self.replica, config, &self.spare)
     }
 
     fn together<T>(&mut self, work: impl FnOnce(&mut Joined<'_>) -> Result<T>) -> Result<T> {

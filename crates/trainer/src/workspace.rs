@@ -155,6 +155,7 @@ mod tests {
                 recompute_activations: false,
                 profile: false,
                 allreduce_precision: Default::default(),
+                config_overrides: Default::default(),
             },
             task,
         )

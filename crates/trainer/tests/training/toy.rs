@@ -59,6 +59,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         recompute_activations: false,
         profile: false,
         allreduce_precision: Default::default(),
+        config_overrides: Default::default(),
     }
 }
 
