@@ -51,7 +51,7 @@ impl Catalogue<'_> {
             );
         }
         let preset = presets::config(arch, vocab_size, specials);
-        let preset = preset.filter(|_| self.own_models().all(|own| own != arch));
+        let preset = preset.filter(|_| !self.is_own_model(arch));
         let own = || json!({"model_type": arch, "vocab_size": vocab_size});
         self.complete(&preset.unwrap_or_else(own)).or_refuse()
     }
@@ -69,7 +69,7 @@ impl Catalogue<'_> {
         let mut spec = self.complete(&config).or_refuse()?;
         let loss = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss));
         let other_task = choices.task.as_ref().filter(|task| **task != spec.task);
-        let is_built_in = self.own_models().all(|own| own != spec.task);
+        let is_built_in = !self.is_own_model(&spec.task);
         if is_built_in && other_task.is_some_and(|task| task == Gpt2::NAME) {
             refuse!(
                 "--task gpt2 predicts each next token, which the model {} can see. Give a gpt2 --arch",
@@ -115,7 +115,7 @@ impl Catalogue<'_> {
 
     /// Whether it is the built-in model of that name, which a user's own model may have taken.
     pub fn is_built_in(&self, spec: &ModelSpec, name: &str) -> bool {
-        spec.config["model_type"] == name && self.own_models().all(|own| own != name)
+        spec.config["model_type"] == name && !self.is_own_model(name)
     }
 
     fn complete(&self, config: &Value) -> Result<ModelSpec> {
@@ -134,6 +134,10 @@ impl Catalogue<'_> {
     fn own_models(&self) -> impl Iterator<Item = &str> {
         let own = self.0.models.iter().filter(|(_, entry)| entry.complete.is_none());
         own.map(|(name, _)| name.as_str())
+    }
+
+    fn is_own_model(&self, name: &str) -> bool {
+        self.own_models().any(|own| own == name)
     }
 
     fn archs(&self) -> impl Iterator<Item = &str> {
