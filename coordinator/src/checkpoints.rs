@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_checkpoint::{FILES, JobIdentity, MODEL_FILES, NewerFormat, TensorFile, WEIGHTS_FILE};
-use coord_job::{Stamp, checkpoint_folder};
+use coord_job::{StateVersion, checkpoint_folder};
 
 use crate::cluster::RemoteFiles;
 use crate::folder::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER, sync};
@@ -106,34 +106,34 @@ impl Checkpoints {
     }
 
     /// Fetches a checkpoint from a worker, again if the job's folder is moved or deleted meanwhile.
-    pub async fn collect(self, mut remote: RemoteFiles, stamp: Stamp) -> Result<()> {
+    pub async fn collect(self, mut remote: RemoteFiles, version: StateVersion) -> Result<()> {
         let mut attempts = 1..MAX_ATTEMPTS;
         loop {
             self.folder.await_return().await;
             let scratch = self.folder.scratch();
             let was_there = scratch.is_dir();
-            match self.clone().fetch(&mut remote, stamp).await {
+            match self.clone().fetch(&mut remote, version).await {
                 Err(_) if was_there && !scratch.is_dir() && attempts.next().is_some() => {}
                 outcome => return outcome,
             }
         }
     }
 
-    async fn fetch(self, remote: &mut RemoteFiles, stamp: Stamp) -> Result<()> {
-        let draft = self.draft(&checkpoint_folder(stamp.step))?;
+    async fn fetch(self, remote: &mut RemoteFiles, version: StateVersion) -> Result<()> {
+        let draft = self.draft(&checkpoint_folder(version.step))?;
         for file in FILES {
-            remote.get(&stamp.folder(), file, &draft.path()).await?;
+            remote.get(&version.folder(), file, &draft.path()).await?;
         }
         tokio::task::spawn_blocking(move || {
-            Self::check(&draft, stamp.step)?;
+            Self::check(&draft, version.step)?;
             coord_checkpoint::seal(&draft.path(), &self.identity.id, &self.companions)?;
             // No resumed job may lack the lines of steps that it will not run again.
             let metrics = self.folder.path().join(METRICS_FILE);
             if metrics.exists() {
                 sync(&metrics)?;
             }
-            self.adopt(&draft, stamp.step)?;
-            self.damaged.lock().unwrap().remove(&stamp.step);
+            self.adopt(&draft, version.step)?;
+            self.damaged.lock().unwrap().remove(&version.step);
             Ok(())
         })
         .await?

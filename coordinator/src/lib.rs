@@ -18,7 +18,7 @@ mod retention;
 mod tensorboard;
 pub mod watching;
 
-pub use cluster::{Cluster, Site, dismiss_orphans, is_shared_nccl_variable, machine_name};
+pub use cluster::{Cluster, Site, dismiss_orphans, is_shared_nccl_variable};
 pub use doctor::{Examination, examine};
 pub use driver::{Launch, Tolerance, run};
 pub use interruptions::Interruptions;

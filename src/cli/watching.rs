@@ -11,12 +11,10 @@ use coord_coordinator::folder::JobFolder;
 use coord_coordinator::folder::status::{self, RankStatus, Status};
 use coord_coordinator::mirror::folder_to_read;
 use coord_coordinator::watching::{self, LogView};
-use coord_job::{OrRefuse, refuse};
+use coord_job::{OrRefuse, counted, refuse};
 use coord_store::Url;
 use coord_telemetry::printable;
 use serde::Serialize;
-
-use crate::launch::counted;
 
 const REPORT_FILE: &str = "report.html";
 
@@ -130,7 +128,7 @@ fn unless_reader_left(result: Result<()>) -> Result<()> {
 fn describe(status: &Status) -> Result<String> {
     let mut text = status.state.to_string();
     match status.restarts {
-        Some(restarts @ 1..) => write!(text, " after {}", counted(restarts as usize, "restart"))?,
+        Some(restarts @ 1..) => write!(text, " after {}", counted(restarts, "restart"))?,
         None if status.last_step > 0 || status.ranks.is_empty() => {
             write!(text, " at step {}", status.step)?;
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::{Launch, TensorBoard};
 use coord_import::Pretrained;
-use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe, TokenLayout};
+use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe, TokenLayout, counted};
 use coord_model::Registry;
 use coord_store::Url;
 use serde_json::{Map, Value};
@@ -15,7 +15,7 @@ use super::data::Data;
 use super::model::ModelSource;
 use super::own_shards::Places;
 use super::saved::{self, Earlier, Saved};
-use super::{Ranks, counted, evaluation, job_files, settle};
+use super::{Ranks, evaluation, job_files, settle};
 use crate::cli::launch_flags::{AllreducePrecision, LaunchFlags};
 
 /// A request whose files are chosen.

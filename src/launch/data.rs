@@ -3,18 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_job::{ModelSpec, TokenLayout};
+use coord_job::{ModelSpec, TokenLayout, counted};
 use coord_model::Task;
 use coord_records::Dataset;
 use coord_store::Url;
 
+use super::Ranks;
 use super::inputs::Inputs;
 use super::lmdb;
 use super::model::{ModelSource, default_length, dimension};
 use super::own_shards::Places;
 use super::raw_text;
 use super::tokenizer::Tokenizer;
-use super::{Ranks, counted};
 use crate::cli::dialects::notice;
 use crate::cli::launch_flags::LaunchFlags;
 use crate::objects::ShardList;

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::Member;
-use coord_job::Job;
+use coord_job::{Job, counted};
 use coord_records::Dataset;
 use coord_trainer::order::slots_of;
 
-use super::counted;
 use super::own_shards::SHARDS;
 use crate::plan::mebibytes;
 
@@ -55,7 +54,7 @@ fn write_ranks(text: &mut String, hosts: &[Host], members: &[Member], batch: u32
     for (rank, member) in members.iter().enumerate() {
         let device = match member.gpu() {
             Some(gpu) => format!("{}, {}, {}", gpu.name, mebibytes(gpu.memory_bytes), gpu.uuid),
-            None => format!("CPU, {}", counted(member.threads as usize, "thread")),
+            None => format!("CPU, {}", counted(member.threads, "thread")),
         };
         let records = slots_of(rank, members.len(), batch).len();
         writeln!(text, "{rank:>4}  {:width$}  {records:>5}  {device}", names[member.host])?;

@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Result, anyhow};
 use coord_coordinator::folder::{INPUTS_FILE, JobFolder};
-use coord_job::DataSpec;
+use coord_job::{DataSpec, counted};
 use coord_shard_tool::{Pattern, first_of, is_stream};
 use coord_store::Url;
 use serde::{Deserialize, Serialize};
 
 use super::corpus::Division;
-use super::counted;
 use super::inputs::{Choice, Inputs, Matches};
 use super::own_shards::{hash, stored_hashes};
 

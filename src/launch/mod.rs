@@ -23,7 +23,7 @@ use anyhow::Result;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::placement::Wishes;
 use coord_coordinator::{Cluster, Interruptions, Launch, Site};
-use coord_job::{DeviceKind, Gpu, OrRefuse};
+use coord_job::{DeviceKind, Gpu, OrRefuse, counted};
 use coord_model::Registry;
 
 use crate::cli::launch_flags::{Device, LaunchFlags};
@@ -185,10 +185,6 @@ impl std::fmt::Display for Ranks {
         let noun = if self.device == DeviceKind::Cuda { "GPU" } else { "CPU rank" };
         formatter.write_str(&counted(self.count, noun))
     }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 impl Request {

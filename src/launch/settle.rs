@@ -1,9 +1,8 @@
 //! Turns what a dialect stated per GPU or in epochs into the job's own numbers.
 
 use anyhow::{Result, ensure};
-use coord_job::{DeviceKind, Gpu, PrecisionRequest};
+use coord_job::{DeviceKind, Gpu, PrecisionRequest, counted};
 
-use super::counted;
 use super::saved::Earlier;
 use crate::cli::dialects::multiplied;
 use crate::cli::launch_flags::{LaunchFlags, MAX_STEPS, Precision};
@@ -37,7 +36,7 @@ pub fn for_ranks(flags: &mut LaunchFlags, ranks: u32, earlier: Option<&Earlier>)
     tracing::info!(
         "the global batch is {} ({per_rank} for each of {}{}), and the learning rate {:e}",
         flags.train_batch_size,
-        counted(factor as usize, "rank"),
+        counted(factor, "rank"),
         if factor == ranks { "" } else { ", as at the first launch" },
         flags.optimizer.learning_rate,
     );

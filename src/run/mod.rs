@@ -11,14 +11,14 @@ use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::{Member, Wishes};
 use coord_coordinator::programs::{self, COLLECTION_FOLDERS, Checkpoints, Code, Plan, Rules};
 use coord_coordinator::{Interruptions, Site};
-use coord_job::{DeviceKind, OrRefuse, refuse};
+use coord_job::{DeviceKind, OrRefuse, counted, refuse};
 use coord_os::privacy;
 use coord_shard_tool::{expand_inputs, without_vocabulary};
 
 use crate::cli::dialects::notice;
 use crate::cli::launch_flags::Device;
 use crate::cli::run_flags::{RanksPerHost, RunFlags};
-use crate::launch::{Ranks, check_shard_count, counted};
+use crate::launch::{Ranks, check_shard_count};
 use crate::workers::{Source, Wanted, Workers};
 
 pub fn run(flags: &RunFlags) -> Result<()> {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use coord_coordinator::hosts::DEFAULT_PORT;
+use coord_os::files::{self, Durability};
 use coord_os::temporary;
 use serde::Serialize;
 
@@ -110,9 +111,8 @@ impl Discovery {
     fn write(&self, found: &BTreeSet<SocketAddr>) -> Result<()> {
         let lines: String =
             found.iter().map(|it| format!("{} port={}\n", it.ip(), it.port())).collect();
-        let draft = self.hosts_file.with_extension("new");
-        std::fs::write(&draft, lines)
-            .and_then(|()| std::fs::rename(&draft, &self.hosts_file))
-            .with_context(|| format!("cannot write {}", self.hosts_file.display()))
+        files::replace(&self.hosts_file, lines.as_bytes(), Durability::Cached)
+            .with_context(|| format!("cannot write {}", self.hosts_file.display()))?;
+        Ok(())
     }
 }

@@ -178,7 +178,7 @@ impl Wanted<'_> {
 
     fn local(&self) -> Result<Started> {
         let devices = self.local_ranks.map_or(Devices::All, Devices::First);
-        let label = Some(coord_coordinator::machine_name());
+        let label = Some(coord_os::user::host_name());
         let host = Host { name: Ipv4Addr::LOCALHOST.to_string(), port: 0, devices, label };
         let way = Way::Child { state: StateInJob::new(self.folder.clone(), STATE_FOLDER.into()) };
         let kind = Kind::Child { keys: Keys::load(self.keys, Role::Worker)? };

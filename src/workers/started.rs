@@ -176,10 +176,6 @@ async fn await_predecessor(state_dir: &Path) {
 
 /// A state folder within the job's lasts for one launch, and compiled kernels should outlast it.
 fn kernel_cache() -> Option<PathBuf> {
-    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    set(KERNEL_CACHE_VARIABLE).or_else(|| {
-        let caches =
-            set("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-        Some(caches.join("coord/kernels"))
-    })
+    let named = std::env::var_os(KERNEL_CACHE_VARIABLE).filter(|value| !value.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(coord_os::user::cache_folder()?.join("coord/kernels")))
 }

@@ -20,7 +20,8 @@ fn job_folder(sandbox: &Sandbox, worker: &str) -> PathBuf {
 /// The newest checkpoint that a worker holds, and its step.
 fn held_by(sandbox: &Sandbox, worker: &str) -> Option<(u64, PathBuf)> {
     let entries = fs::read_dir(job_folder(sandbox, worker)).unwrap().flatten();
-    let step = |name: std::ffi::OsString| Some(coord_job::Stamp::of_folder(name.to_str()?)?.step);
+    let step =
+        |name: std::ffi::OsString| Some(coord_job::StateVersion::of_folder(name.to_str()?)?.step);
     entries.filter_map(|entry| Some((step(entry.file_name())?, entry.path()))).max()
 }
 

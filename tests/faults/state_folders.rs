@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use coord_job::Stamp;
+use coord_job::StateVersion;
 use rustix::process::Signal;
 
 use crate::support::job::{ENDLESS, Job};
@@ -178,7 +178,7 @@ fn what_orphans_print_reaches_the_launch_that_takes_them_over() {
     let (left_at, id) = (job.step(), sandbox.list("a/jobs-1").remove(0));
     wait_until("the orphan's checkpoint", || {
         let names = sandbox.list(&format!("a/jobs-1/{id}"));
-        names.iter().filter_map(|it| Stamp::of_folder(it)).any(|it| it.step > left_at + 60)
+        names.iter().filter_map(|it| StateVersion::of_folder(it)).any(|it| it.step > left_at + 60)
     });
     fs::write(format!("/proc/{rank}/fd/2"), "said while alone\n").unwrap();
     job.launch_again("");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use coord_coordinator::machine::{
     Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules, Unsaved,
 };
-use coord_job::{Command, Origin, Stamp};
+use coord_job::{Command, Origin, StateVersion};
 use coord_proto::wire::ToRank;
 
 use crate::faults::Fault;
@@ -158,13 +158,13 @@ impl World {
         };
         let is_linked =
             coordinator.links[host].is_some_and(|(link, _)| self.hosts[host].carries(link));
-        if let Event::Collected { stamp, result } = &mut event {
+        if let Event::Collected { version, result } = &mut event {
             match self.hosts[host]
                 .checkpoints
-                .get(stamp)
+                .get(version)
                 .filter(|_| is_linked && !self.disk.is_full)
             {
-                Some(&bits) => self.publish(*stamp, bits),
+                Some(&bits) => self.publish(*version, bits),
                 None => {
                     *result =
                         Err(Unsaved { error: String::new(), is_folders_fault: self.disk.is_full })
@@ -174,11 +174,11 @@ impl World {
         self.tell_coordinator(event);
     }
 
-    fn publish(&mut self, stamp: Stamp, bits: u64) {
-        self.check(Some(stamp.step) > self.disk.saved.map(|it| it.0), || {
-            format!("{stamp:?} is old")
+    fn publish(&mut self, version: StateVersion, bits: u64) {
+        self.check(Some(version.step) > self.disk.saved.map(|it| it.0), || {
+            format!("{version:?} is old")
         });
-        self.disk.saved = Some((stamp.step, bits));
+        self.disk.saved = Some((version.step, bits));
     }
 
     fn perform(&mut self, action: Action) {
@@ -229,8 +229,8 @@ impl World {
                 self.disk.recorded += 1;
             }
             Action::RecordEvaluation { step, .. } => self.disk.evaluated = step,
-            Action::Collect { host, stamp, .. } => {
-                self.transfer(host, Event::Collected { stamp, result: Ok(()) })
+            Action::Collect { host, version, .. } => {
+                self.transfer(host, Event::Collected { version, result: Ok(()) })
             }
             Action::AcknowledgeCheckpoint(step) => {
                 (0..self.hosts.len())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
-use coord_job::{Command, Report, Stamp};
+use coord_job::{Command, Report, StateVersion};
 
 use crate::coordinator::ToHost;
 use crate::faults::Fault;
@@ -22,7 +22,7 @@ enum Power {
 pub struct Host {
     pub ranks: Vec<Option<Rank>>,
     /// With their bits.
-    pub checkpoints: BTreeMap<Stamp, u64>,
+    pub checkpoints: BTreeMap<StateVersion, u64>,
     pub incoming: Option<(u64, u64)>,
     pub cuts_from_peers: u32,
     pub cuts_from_coordinator: u32,
@@ -140,7 +140,7 @@ impl World {
         self.hosts[host].link = None;
         for id in self.ids_on(host) {
             let last_saved = self.rank(id).unwrap().last_saved;
-            last_saved.into_iter().for_each(|stamp| self.command(id, Command::Release(stamp)));
+            last_saved.into_iter().for_each(|version| self.command(id, Command::Release(version)));
         }
     }
 
@@ -180,7 +180,7 @@ impl World {
                 self.command_all(index, &Command::Renew);
             }
             ToHost::AcknowledgeCheckpoint(step) => {
-                host.checkpoints.retain(|stamp, _| stamp.step > step)
+                host.checkpoints.retain(|version, _| version.step > step)
             }
             ToHost::End => {
                 host.link = None;
@@ -195,7 +195,7 @@ impl World {
             Report::Stepped { generation, metrics, .. } => {
                 Some(((metrics.step, false), *generation))
             }
-            Report::Evaluated { stamp, .. } => Some(((stamp.step, true), stamp.generation)),
+            Report::Evaluated { version, .. } => Some(((version.step, true), version.generation)),
             _ => None,
         };
         if let Some((key, generation)) = kept {
@@ -213,15 +213,15 @@ impl World {
     }
 
     pub fn on_written(&mut self, id: MemberId, process: u64, event: Event) {
-        let Event::Report { report: Report::Saved { stamp, .. }, .. } = event else {
+        let Event::Report { report: Report::Saved { version, .. }, .. } = event else {
             unreachable!()
         };
         let Some(rank) = self.rank(id).filter(|rank| rank.process == process) else { return };
-        rank.last_saved = Some(stamp);
+        rank.last_saved = Some(version);
         let (bits, index) = (rank.bits_being_saved, id.host as usize);
-        self.hosts[index].checkpoints.insert(stamp, bits);
+        self.hosts[index].checkpoints.insert(version, bits);
         if self.hosts[index].link.is_none() {
-            self.command(id, Command::Release(stamp));
+            self.command(id, Command::Release(version));
         }
         self.send(index, vec![event]);
     }
@@ -262,7 +262,8 @@ impl World {
     fn wind_down(&mut self, host: usize) {
         let ranks =
             self.hosts[host].ranks.iter().flatten().filter(|rank| rank.health == Health::Sound);
-        let newest = ranks.filter_map(|rank| rank.state).max().filter(|(stamp, _)| stamp.step > 0);
+        let newest =
+            ranks.filter_map(|rank| rank.state).max().filter(|(version, _)| version.step > 0);
         self.hosts[host].checkpoints.extend(newest);
         self.ids_on(host).into_iter().for_each(|id| self.end_process(id));
     }

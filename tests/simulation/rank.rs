@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use coord_coordinator::machine::{self as coordinator, MemberId};
 use coord_job::random::derive;
-use coord_job::{Activity, Command, Form, Origin, Report, Seat, Stamp, StepMetrics};
+use coord_job::{
+    Activity, Command, Form, Origin, RankAssignment, Report, StateVersion, StepMetrics,
+};
 use coord_rank::machine::{Action, Event, Machine, Plan, Requests};
 
 use crate::world::{CHECKPOINT_INTERVAL, EVALUATION_INTERVAL, Happening, SUPERVISION, World};
@@ -53,15 +55,15 @@ pub struct Rank {
     pub health: Health,
     pub sick_since: Duration,
     /// The bits are a hash of all that went into the weights.
-    pub state: Option<(Stamp, u64)>,
-    pub last_saved: Option<Stamp>,
+    pub state: Option<(StateVersion, u64)>,
+    pub last_saved: Option<StateVersion>,
     pub bits_being_saved: u64,
     machine: Machine,
     inbox: VecDeque<(Command, Duration)>,
     doing: Doing,
     turn: u64,
     purpose: Purpose,
-    seat: Seat,
+    assignment: RankAssignment,
     round: u64,
     is_aborted: bool,
     has_drifted: bool,
@@ -112,7 +114,7 @@ impl World {
             doing: Doing::Work,
             turn: 0,
             purpose: Purpose::Evaluate,
-            seat: Seat { generation: 0, rank: 0, world_size: 0 },
+            assignment: RankAssignment { generation: 0, rank: 0, world_size: 0 },
             round: 0,
             is_aborted: false,
             has_drifted: false,
@@ -180,14 +182,14 @@ impl World {
         let now = self.now;
         let rank = self.rank(id).unwrap();
         match action {
-            Action::Prepare(seat) => {
-                (rank.seat, rank.round) = (seat, 0);
+            Action::Prepare(assignment) => {
+                (rank.assignment, rank.round) = (assignment, 0);
                 self.report(
                     id,
-                    Report::Ready { generation: seat.generation, contact: vec![0; 20] },
+                    Report::Ready { generation: assignment.generation, contact: vec![0; 20] },
                 );
             }
-            Action::Join(seat, form) => self.begin_join(id, seat, &form),
+            Action::Join(assignment, form) => self.begin_join(id, assignment, &form),
             Action::Step(requests) => self.compute(id, Purpose::Step(requests), 600),
             Action::Evaluate => self.compute(id, Purpose::Evaluate, 600),
             Action::Leave => {
@@ -196,15 +198,15 @@ impl World {
             Action::ReportStep { generation, metrics } => {
                 self.report(id, Report::Stepped { generation, metrics, records: vec![] });
             }
-            Action::Checksum(stamp) => {
+            Action::Checksum(version) => {
                 let sum = rank.state.unwrap().1 ^ if rank.has_drifted { rank.process } else { 0 };
-                self.report(id, Report::Checksum { stamp, sum });
+                self.report(id, Report::Checksum { version, sum });
             }
-            Action::Save(stamp, reason) => {
+            Action::Save(version, reason) => {
                 let (process, (own, bits)) = (rank.process, rank.state.unwrap());
                 rank.bits_being_saved = bits;
-                self.check(own == stamp, || format!("{own:?} is saved as {stamp:?}"));
-                let report = Report::Saved { stamp, reason, error: None };
+                self.check(own == version, || format!("{own:?} is saved as {version:?}"));
+                let report = Report::Saved { version, reason, error: None };
                 let (event, delay) =
                     (coordinator::Event::Report { member: id, report }, self.dice.up_to(1500));
                 self.after(delay, Happening::Written { id, process, event });
@@ -213,16 +215,16 @@ impl World {
         }
     }
 
-    fn begin_join(&mut self, id: MemberId, seat: Seat, form: &Form) {
+    fn begin_join(&mut self, id: MemberId, assignment: RankAssignment, form: &Form) {
         let (is_source, incoming) =
-            (seat.rank == form.source, self.hosts[id.host as usize].incoming);
+            (assignment.rank == form.source, self.hosts[id.host as usize].incoming);
         let rank = self.rank(id).unwrap();
         let had_state = rank.state.is_some();
         rank.state = rank.state.filter(|_| !form.forget);
         if is_source && form.origin != Origin::Memory {
             let (step, bits) =
                 incoming.filter(|_| form.origin == Origin::Checkpoint).unwrap_or((0, 0));
-            rank.state = Some((Stamp { generation: 0, step }, bits));
+            rank.state = Some((StateVersion { generation: 0, step }, bits));
         }
         let has_state = rank.state.is_some();
         self.check(has_state || !is_source, || "the source has no state".into());
@@ -242,15 +244,16 @@ impl World {
         else {
             return;
         };
-        let (seat, round) = (rank.seat, rank.round);
+        let (assignment, round) = (rank.assignment, rank.round);
         let event = match (outcome, rank.purpose) {
             (Outcome::Started, _) => None,
-            (Outcome::Computed, _) if !rank.is_aborted || seat.world_size == 1 => {
+            (Outcome::Computed, _) if !rank.is_aborted || assignment.world_size == 1 => {
                 rank.doing = Doing::Collective;
-                let collective = self.collectives.entry((seat.generation, round)).or_default();
+                let collective =
+                    self.collectives.entry((assignment.generation, round)).or_default();
                 collective.arrived.push(id);
-                collective.world_size = seat.world_size as usize;
-                return self.try_to_complete((seat.generation, round));
+                collective.world_size = assignment.world_size as usize;
+                return self.try_to_complete((assignment.generation, round));
             }
             (Outcome::Computed | Outcome::Broken, purpose) => Some(Event::Broken {
                 message: String::new(),
@@ -261,7 +264,7 @@ impl World {
             }
             (Outcome::Completed { step, bits, agreed }, purpose) => {
                 rank.has_drifted &= rank.state.is_some();
-                rank.state = Some((Stamp { generation: seat.generation, step }, bits));
+                rank.state = Some((StateVersion { generation: assignment.generation, step }, bits));
                 Some(match purpose {
                     Purpose::Join { .. } => Event::Joined { step, backend: String::new() },
                     _ => Event::Stepped {
@@ -288,14 +291,15 @@ impl World {
     fn abandon_collective(&mut self, id: MemberId) {
         let rank = self.rank(id).unwrap();
         let (key, has_arrived) =
-            ((rank.seat.generation, rank.round), rank.doing == Doing::Collective);
+            ((rank.assignment.generation, rank.round), rank.doing == Doing::Collective);
         let Some(collective) = self.collectives.get_mut(&key).filter(|it| !it.is_abandoned) else {
             return;
         };
         collective.is_abandoned = has_arrived;
         let witness = collective.arrived[self.dice.below(collective.arrived.len())];
-        let waits =
-            |it: &&mut Rank| (it.seat.generation, it.round) == key && it.doing == Doing::Collective;
+        let waits = |it: &&mut Rank| {
+            (it.assignment.generation, it.round) == key && it.doing == Doing::Collective
+        };
         if witness != id && self.dice.one_in(2) && self.rank(witness).filter(waits).is_some() {
             self.collectives.entry(key).and_modify(|collective| collective.is_abandoned = true);
             self.finish_within(witness, 5, Outcome::Broken);

@@ -54,7 +54,7 @@ pub fn serve_metrics(listen: SocketAddr) -> Result<Server> {
 fn describe() -> Document {
     let now = READINGS.lock().unwrap().clone();
     let mut out = Exposition::new("coord-worker");
-    let machine = vec![("machine", sysinfo::System::host_name().unwrap_or_default())];
+    let machine = vec![("machine", coord_os::user::host_name())];
     out.gauges("worker_info", "What this host calls itself.", [(machine, 1.0)]);
     out.gauge("worker_busy", "1 while a job holds the worker.", f64::from(now.has_job));
     let attached = f64::from(now.has_coordinator);

@@ -182,7 +182,7 @@ impl Worker for Service {
         };
         let inventory = Inventory {
             worker_id: host.worker_id.clone(),
-            machine: sysinfo::System::host_name().unwrap_or_default(),
+            machine: coord_os::user::host_name(),
             processors: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
             gpus,
             cpu_slots,
@@ -229,7 +229,7 @@ impl Worker for Service {
         self.calls.send(Call::Dismiss { job: job.clone(), done }).await.map_err(refusal)?;
         let error = ended.await.unwrap_or(Ok(None)).map_err(refusal)?;
         let folder = self.host.state.jobs().map_err(refusal)?.join(job);
-        let saved_step = store::checkpoints_in(&folder).last().map(|stamp| stamp.step);
+        let saved_step = store::checkpoints_in(&folder).last().map(|version| version.step);
         Ok(Response::new(Dismissal { saved_step, error }))
     }
 

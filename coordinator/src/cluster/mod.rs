@@ -104,7 +104,7 @@ impl Dialer {
         Ok(Self {
             keys: Keys::load(keys_folder, Role::Coordinator)?,
             job,
-            owner: format!("the job in {} on {}", place.display(), machine_name()),
+            owner: format!("the job in {} on {}", place.display(), coord_os::user::host_name()),
             launch: uuid::Uuid::new_v4().to_string(),
             checks: Default::default(),
         })
@@ -125,8 +125,4 @@ pub(crate) fn all_or_every_failure<T>(
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(values)
-}
-
-pub fn machine_name() -> String {
-    sysinfo::System::host_name().unwrap_or_else(|_| "another machine".into())
 }

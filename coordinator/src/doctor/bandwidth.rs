@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use coord_doctor::HostReport;
 use coord_doctor::network::Bandwidth;
-use coord_proto::wire::ring_news::News;
+use coord_proto::wire::ring_event::Event;
 use coord_proto::wire::ring_order::Order;
-use coord_proto::wire::{RingNews, RingOrder, RingPlace};
+use coord_proto::wire::{RingEvent, RingOrder, RingPlace};
 use coord_transport::root_cause;
 use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
@@ -49,8 +49,8 @@ pub async fn measure(peers: &[&Peer], duration: Duration) -> Result<Bandwidth> {
         }))
     });
     let (mut bytes, mut seconds) = (0, 0.0);
-    for news in try_join_all(timings).await? {
-        let News::Timing(timing) = news else { bail!("a worker sent no timing") };
+    for event in try_join_all(timings).await? {
+        let Event::Timing(timing) = event else { bail!("a worker sent no timing") };
         (bytes, seconds) = (timing.bytes, timing.seconds.max(seconds));
     }
     Ok(Bandwidth::new(peers.iter().map(|peer| peer.name.clone()).collect(), bytes, seconds))
@@ -59,7 +59,7 @@ pub async fn measure(peers: &[&Peer], duration: Duration) -> Result<Bandwidth> {
 struct Member<'a> {
     name: &'a str,
     orders: mpsc::UnboundedSender<RingOrder>,
-    news: Streaming<RingNews>,
+    events: Streaming<RingEvent>,
 }
 
 impl<'a> Member<'a> {
@@ -67,21 +67,22 @@ impl<'a> Member<'a> {
     async fn enlist(peer: &'a Peer) -> Result<(Self, String)> {
         let (name, (orders, queued)) = (&*peer.name, mpsc::unbounded_channel());
         let call = peer.client.clone().time_ring(UnboundedReceiverStream::new(queued)).await;
-        let news = call.map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?.into_inner();
-        let mut member = Self { name, orders, news };
+        let events =
+            call.map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?.into_inner();
+        let mut member = Self { name, orders, events };
         match member.ask(Order::Address(peer.address().to_string())).await? {
-            News::Contact(contact) => Ok((member, contact)),
-            News::Timing(_) => bail!("{name} sent no contact"),
+            Event::Contact(contact) => Ok((member, contact)),
+            Event::Timing(_) => bail!("{name} sent no contact"),
         }
     }
 
-    async fn ask(&mut self, order: Order) -> Result<News> {
+    async fn ask(&mut self, order: Order) -> Result<Event> {
         let (name, _) = (self.name, self.orders.send(RingOrder { order: Some(order) }));
-        let news = self
-            .news
+        let event = self
+            .events
             .message()
             .await
             .map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?;
-        news.and_then(|news| news.news).with_context(|| format!("{name} hung up"))
+        event.and_then(|event| event.event).with_context(|| format!("{name} hung up"))
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use coord_job::{SaveReason, Stamp, incoming_folder};
+use coord_job::{SaveReason, StateVersion, incoming_folder};
 use coord_proto::wire::to_worker::Message;
 use coord_proto::wire::{Acknowledge, End};
 
@@ -43,7 +43,7 @@ impl Driver<'_> {
                 self.soundness.note_evaluation(&results);
                 self.journal.record_evaluation(step, &results)
             }
-            Action::Collect { host, stamp, reason } => self.collect(host, stamp, reason),
+            Action::Collect { host, version, reason } => self.collect(host, version, reason),
             Action::AcknowledgeCheckpoint(step) => {
                 self.saved_step = Some(step);
                 let acknowledge = Acknowledge { metrics_step: None, checkpoint_step: Some(step) };
@@ -108,13 +108,13 @@ impl Driver<'_> {
         }
     }
 
-    fn collect(&mut self, host: u32, stamp: Stamp, reason: SaveReason) {
+    fn collect(&mut self, host: u32, version: StateVersion, reason: SaveReason) {
         self.journal.flush();
         let (checkpoints, remote) = (self.checkpoints.clone(), self.fleet.files(host));
         let name = self.fleet.stations[host as usize].host.to_string();
         self.tasks.spawn(async move {
             let collecting =
-                async { checkpoints.collect(remote.context("its host was lost")?, stamp).await };
+                async { checkpoints.collect(remote.context("its host was lost")?, version).await };
             let result = collecting.await.map_err(|error| {
                 // What goes wrong on the worker arrives as text.
                 let is_folders_fault = error.chain().any(|cause| cause.is::<std::io::Error>());
@@ -124,7 +124,7 @@ impl Driver<'_> {
                 };
                 Unsaved { error, is_folders_fault }
             });
-            Done::Event(Event::Collected { stamp, result })
+            Done::Event(Event::Collected { version, result })
         });
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use coord_job::{Assignment, Command, Inventory, Job, Supervision};
+use coord_job::{Command, Inventory, Job, RankSpec, Supervision};
 use coord_proto::RankInput;
 use coord_proto::wire::to_worker::Message;
 use coord_proto::wire::{self, FromWorker};
@@ -191,8 +191,8 @@ impl<'a> Fleet<'a> {
         self.send(id.host, Message::Start(wire::Start { slot: id.slot, gpus, environment }));
         let &Member { local_rank, threads, address, .. } = member;
         let (job, supervision, device) = (self.job.clone(), self.supervision, member.device());
-        let assignment = Assignment { job, supervision, device, local_rank, threads, address };
-        self.deliver(id, RankInput::Assignment(assignment.into()));
+        let spec = RankSpec { job, supervision, device, local_rank, threads, address };
+        self.deliver(id, RankInput::Spec(spec.into()));
     }
 
     pub fn command(&self, id: MemberId, command: Command) {

@@ -176,8 +176,8 @@ impl Driver<'_> {
         }
         // Either may end the job on a checkpoint that was saved long ago.
         let may_end = match &event {
-            Some(Event::Report { report: Report::Evaluated { stamp, .. }, .. }) => {
-                self.saved_step == Some(stamp.step)
+            Some(Event::Report { report: Report::Evaluated { version, .. }, .. }) => {
+                self.saved_step == Some(version.step)
             }
             other => matches!(other, Some(Event::StopRequested)),
         };

@@ -24,7 +24,7 @@ impl Driver<'_> {
     /// never gives one up that there could be room for. Other events are handed back.
     pub(super) fn make_room_before(&mut self, event: Event) -> Option<Event> {
         let (saved, own_error) = match &event {
-            Event::Collected { stamp, result: Ok(()) } => (Some(stamp.step), None),
+            Event::Collected { version, result: Ok(()) } => (Some(version.step), None),
             Event::Collected { result: Err(unsaved), .. } if unsaved.is_folders_fault => {
                 (None, Some(&unsaved.error))
             }
@@ -44,8 +44,8 @@ impl Driver<'_> {
     }
 
     pub(super) fn on_room(&mut self, room: Room, event: Event) {
-        if let Event::Collected { stamp, result: Ok(()) } = event {
-            self.unproven_checkpoint = Some(stamp.step);
+        if let Event::Collected { version, result: Ok(()) } = event {
+            self.unproven_checkpoint = Some(version.step);
         }
         self.machine.handle(event, self.clock.now());
         if room.thinned.is_some() {

@@ -14,12 +14,12 @@ mod upkeep;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use coord_os::files;
+pub(crate) use coord_os::files::Durability;
 use serde::de::DeserializeOwned;
 
 pub(crate) use cluster_record::{ClusterRecord, RECORD_FILE, address};
@@ -88,18 +88,10 @@ impl JobFolder {
         contents: &[u8],
         durability: Durability,
     ) -> Result<()> {
-        let folder = self.path();
-        let (draft, path) = (self.scratch().join(name), folder.join(name));
-        let write = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(contents)?;
-            if durability == Durability::Synced {
-                file.sync_all()?;
-            }
-            fs::rename(&draft, &path)?;
-            if durability == Durability::Synced { sync(&folder) } else { Ok(()) }
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        let path = self.path().join(name);
+        coord_os::files::replace_through(&self.scratch().join(name), &path, contents, durability)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(())
     }
 }
 
@@ -114,12 +106,6 @@ impl Drop for JobFolder {
 fn leads_to(path: &Path, file: &File) -> bool {
     let identity = |file: std::io::Result<fs::Metadata>| files::identity(path, &file.ok()?).ok();
     identity(path.metadata()).is_some_and(|found| Some(found) == identity(file.metadata()))
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Durability {
-    Synced,
-    Cached,
 }
 
 #[derive(Debug)]

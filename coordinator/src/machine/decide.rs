@@ -1,6 +1,6 @@
 //! What to do once the ranks are at rest.
 
-use coord_job::{Origin, SaveReason, Stamp};
+use coord_job::{Origin, SaveReason, StateVersion};
 
 use super::generation::Formation;
 use super::roster::Life;
@@ -22,9 +22,9 @@ impl Machine {
             return;
         }
         let newest = self.newest_state();
-        let step = newest.map(|stamp| stamp.step).or(self.saves.saved).unwrap_or(0);
+        let step = newest.map(|version| version.step).or(self.saves.saved).unwrap_or(0);
         let saving = match newest.zip(self.reason_to_save(newest, step)) {
-            Some((stamp, reason)) => self.save(stamp, reason),
+            Some((version, reason)) => self.save(version, reason),
             None => Saving::Done,
         };
         let is_collecting = self.saves.is_collecting();
@@ -47,15 +47,16 @@ impl Machine {
     }
 
     /// The newest state in memory, unless the job's folder has a later one.
-    fn newest_state(&self) -> Option<Stamp> {
+    fn newest_state(&self) -> Option<StateVersion> {
         let states = self.roster.members.values().filter_map(|member| member.holding);
-        let is_of_use = |stamp: &Stamp| {
-            stamp.generation >= self.membership.oldest_valid && Some(stamp.step) >= self.saves.saved
+        let is_of_use = |version: &StateVersion| {
+            version.generation >= self.membership.oldest_valid
+                && Some(version.step) >= self.saves.saved
         };
         states.filter(is_of_use).max()
     }
 
-    fn reason_to_save(&self, newest: Option<Stamp>, step: u64) -> Option<SaveReason> {
+    fn reason_to_save(&self, newest: Option<StateVersion>, step: u64) -> Option<SaveReason> {
         let is_worthless = match self.verdict {
             Some(Outcome::NotFinite { .. }) => true,
             // Asking for this checkpoint is the way to wait for an earlier one, which may be sound.
@@ -74,12 +75,12 @@ impl Machine {
         }
     }
 
-    fn usable_holder(&self, newest: Option<Stamp>) -> Option<MemberId> {
+    fn usable_holder(&self, newest: Option<StateVersion>) -> Option<MemberId> {
         self.roster.holders(newest?).find(|(_, member)| member.is_usable()).map(|(id, _)| id)
     }
 
     /// Whether nothing depends on a checkpoint that is on its way.
-    fn can_train_from(&self, newest: Option<Stamp>, step: u64) -> bool {
+    fn can_train_from(&self, newest: Option<StateVersion>, step: u64) -> bool {
         self.verdict.is_none()
             && Some(step) < self.rules.last_step
             && self.usable_holder(newest).is_some()
@@ -105,7 +106,7 @@ impl Machine {
         }
     }
 
-    fn go_on(&mut self, newest: Option<Stamp>, step: u64) {
+    fn go_on(&mut self, newest: Option<StateVersion>, step: u64) {
         if let Some(last_step) = self.rules.last_step.filter(|&last_step| step > last_step) {
             return self.end(Outcome::Refused(format!(
                 "checkpoint-{step} is past --num_train_steps {last_step}. Raise that, or choose another --output_dir"
@@ -164,7 +165,7 @@ impl Machine {
         }
     }
 
-    fn choose_formation(&mut self, newest: Option<Stamp>, step: u64, is_trained: bool) {
+    fn choose_formation(&mut self, newest: Option<StateVersion>, step: u64, is_trained: bool) {
         let origin = match (newest, self.saves.saved, &self.first_origin) {
             (Some(_), ..) => Origin::Memory,
             (None, Some(_), _) => Origin::Checkpoint,
@@ -190,7 +191,7 @@ impl Machine {
         });
         self.steps.is_evaluating_last = is_trained;
         let formation =
-            Formation { source, origin, step, stamp: newest, evaluate: is_trained || was_missed };
+            Formation { source, origin, step, version: newest, evaluate: is_trained || was_missed };
         self.begin_generation(seats, formation);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coord_job::{Command, EventKind, Form, Origin, Seat, Stamp};
+use coord_job::{Command, EventKind, Form, Origin, RankAssignment, StateVersion};
 
 use super::{Action, Machine, MemberId, timers};
 
@@ -31,7 +31,7 @@ pub struct Formation {
     pub origin: Origin,
     pub step: u64,
     /// The source's state, if it is in memory.
-    pub stamp: Option<Stamp>,
+    pub version: Option<StateVersion>,
     pub evaluate: bool,
 }
 
@@ -49,7 +49,7 @@ impl Machine {
             let member = self.roster.members.get_mut(&id).expect("only members are seated");
             member.first_seated.get_or_insert((self.now, self.steps.trained));
             self.roster.unsettled.insert(id);
-            self.send(id, Command::Prepare(Seat { generation, rank, world_size }));
+            self.send(id, Command::Prepare(RankAssignment { generation, rank, world_size }));
         }
     }
 
@@ -94,7 +94,7 @@ impl Machine {
     fn form(&mut self, contacts: &[Vec<u8>], formation: Formation) {
         self.phase = Phase::Training { pausing: false };
         self.watch.last_progress = self.now;
-        let Formation { source, origin, stamp, evaluate, .. } = formation;
+        let Formation { source, origin, version, evaluate, .. } = formation;
         let generation = self.membership.generation;
         for (rank, id) in self.membership.seats.clone().into_iter().enumerate() {
             let holding = self.roster.members.get(&id).and_then(|member| member.holding);
@@ -105,7 +105,7 @@ impl Machine {
                 secret: [&self.rules.secret[..], &generation.to_le_bytes()].concat(),
                 source,
                 origin,
-                forget: holding != stamp && holding.is_some_and(|own| own.step == formation.step),
+                forget: holding != version && holding.is_some_and(|own| own.step == formation.step),
                 evaluate,
             };
             self.send(id, Command::Form(form));
@@ -116,27 +116,27 @@ impl Machine {
     }
 
     /// A rank that has joined starts to step, so the first one begins the generation.
-    pub(super) fn on_joined(&mut self, id: MemberId, stamp: Stamp, backend: &str) {
-        if stamp.generation != self.membership.generation {
+    pub(super) fn on_joined(&mut self, id: MemberId, version: StateVersion, backend: &str) {
+        if version.generation != self.membership.generation {
             return;
         }
         self.watch.last_progress = self.now;
         if let Some(Formation { origin, .. }) = self.formation.take() {
             // The one step that may be repeated has the same batch and weights, so its line stands.
-            let rewound = origin != Origin::Memory || self.steps.recorded > stamp.step + 1;
+            let rewound = origin != Origin::Memory || self.steps.recorded > version.step + 1;
             if rewound {
-                self.membership.oldest_valid = stamp.generation;
+                self.membership.oldest_valid = version.generation;
                 self.actions.push(Action::Note(self.membership.clone()));
             }
-            self.begin_steps(stamp.step, rewound);
+            self.begin_steps(version.step, rewound);
             self.has_begun = true;
         }
-        if self.steps.is_evaluating_last && self.membership.oldest_valid < stamp.generation {
+        if self.steps.is_evaluating_last && self.membership.oldest_valid < version.generation {
             return;
         }
         let reason =
-            format!("generation {}: {} trains on {backend}", stamp.generation, self.name(id));
-        self.record_at(stamp.step, EventKind::Join, Some(id), reason);
+            format!("generation {}: {} trains on {backend}", version.generation, self.name(id));
+        self.record_at(version.step, EventKind::Join, Some(id), reason);
     }
 
     /// Ends the generation at a step boundary, or now if it is not stepping.

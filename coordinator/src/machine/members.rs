@@ -1,6 +1,6 @@
 //! Hosts and processes that come, go and fail.
 
-use coord_job::{EventKind, Stamp};
+use coord_job::{EventKind, StateVersion};
 
 use super::roster::{Life, Member, Presence};
 use super::{Action, Machine, MemberId, Outcome, Phase, timers};
@@ -95,7 +95,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<Stamp>) {
+    pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<StateVersion>) {
         // It came to rest in an earlier generation, and has since been given a seat or a halt.
         if self.roster.unsettled.contains(&id)
             && generation < self.membership.generation

@@ -97,7 +97,7 @@ impl Machine {
         match event {
             Event::HostUp { host, name, slots, running, checkpoints } => {
                 self.on_host_up(host, name, slots, &running);
-                checkpoints.into_iter().for_each(|stamp| self.on_checkpoint_found(host, stamp));
+                checkpoints.into_iter().for_each(|version| self.on_checkpoint_found(host, version));
             }
             Event::HostDown { host, reason, ranks_ended } => {
                 self.on_host_down(host, &reason, ranks_ended);
@@ -110,7 +110,7 @@ impl Machine {
                 self.saves.saved = newest_whole;
                 self.halt();
             }
-            Event::Collected { stamp, result } => self.on_collected(stamp, result),
+            Event::Collected { version, result } => self.on_collected(version, result),
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
             Event::RoomMade => self.on_room_made(),
             Event::SaveRequested => self.request_save(),
@@ -165,17 +165,17 @@ impl Machine {
             Report::Stepped { generation, metrics, records } => {
                 self.on_step(generation, metrics, records);
             }
-            Report::Evaluated { stamp, results } => self.on_evaluation(stamp, results),
-            Report::Saved { stamp, reason, error } => self.on_saved(id, stamp, reason, error),
-            Report::NotFinite { stamp, tensor } => self.on_not_finite(stamp, tensor),
-            Report::Joined { stamp, backend } => self.on_joined(id, stamp, &backend),
+            Report::Evaluated { version, results } => self.on_evaluation(version, results),
+            Report::Saved { version, reason, error } => self.on_saved(id, version, reason, error),
+            Report::NotFinite { version, tensor } => self.on_not_finite(version, tensor),
+            Report::Joined { version, backend } => self.on_joined(id, version, &backend),
             _ if !is_heard => {}
             Report::Idle { generation, holding, saving } => {
                 self.saves.is_on_its_way |= saving;
                 self.on_idle(id, generation, holding);
             }
             Report::Ready { generation, contact } => self.on_ready(id, generation, contact),
-            Report::Checksum { stamp, sum } => self.on_checksum(id, stamp, sum),
+            Report::Checksum { version, sum } => self.on_checksum(id, version, sum),
             Report::Beat { activity, pace } => self.on_beat(id, activity, pace),
             Report::Broken { generation, message, suspect } => {
                 self.on_broken(id, generation, &message, suspect);

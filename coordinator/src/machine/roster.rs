@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coord_job::{Activity, Stamp};
+use coord_job::{Activity, StateVersion};
 
 use super::MemberId;
 
@@ -26,7 +26,7 @@ pub enum Life {
 pub struct Member {
     pub life: Life,
     /// As of its last [`Report::Idle`](coord_job::Report::Idle).
-    pub holding: Option<Stamp>,
+    pub holding: Option<StateVersion>,
     /// It wants to go at the next step boundary.
     pub leaving: bool,
     /// Why it was killed.
@@ -153,8 +153,9 @@ impl Roster {
             .map(|(&id, member)| (id, member))
     }
 
-    pub fn holders(&self, stamp: Stamp) -> impl Iterator<Item = (MemberId, &Member)> {
-        let holders = self.members.iter().filter(move |(_, member)| member.holding == Some(stamp));
+    pub fn holders(&self, version: StateVersion) -> impl Iterator<Item = (MemberId, &Member)> {
+        let holders =
+            self.members.iter().filter(move |(_, member)| member.holding == Some(version));
         holders.map(|(&id, member)| (id, member))
     }
 }

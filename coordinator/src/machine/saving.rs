@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coord_job::{Command, EventKind, SaveReason, Stamp};
+use coord_job::{Command, EventKind, SaveReason, StateVersion};
 
 use super::roster::Presence;
 use super::{Action, Machine, MemberId, Outcome, Phase, Unsaved, timers};
@@ -37,9 +37,9 @@ pub struct Saves {
     offers: BTreeMap<(u64, u64, u32), Offer>,
     /// Those that the job's folder had no room for.
     stranded: BTreeMap<(u64, u64, u32), Offer>,
-    collecting: Option<(Stamp, Offer)>,
+    collecting: Option<(StateVersion, Offer)>,
     /// A resting rank that was told to save, and its deadline.
-    writer: Option<(MemberId, Stamp, Duration)>,
+    writer: Option<(MemberId, StateVersion, Duration)>,
     failed_hosts: BTreeSet<u32>,
     last_error: String,
     failures_in_a_row: u32,
@@ -110,17 +110,17 @@ impl Machine {
     }
 
     /// Brings a resting rank's state to the job's folder.
-    pub(super) fn save(&mut self, stamp: Stamp, reason: SaveReason) -> Saving {
+    pub(super) fn save(&mut self, version: StateVersion, reason: SaveReason) -> Saving {
         let saves = &mut self.saves;
         if saves.is_collecting() {
             return Saving::UnderWay;
         }
         let is_untried = |id: &MemberId| !saves.failed_hosts.contains(&id.host);
-        let writer = self.roster.holders(stamp).map(|(id, _)| id).find(is_untried);
+        let writer = self.roster.holders(version).map(|(id, _)| id).find(is_untried);
         let Some(writer) = writer.filter(|_| saves.failed_hosts.len() < HOSTS_TRIED) else {
             return Saving::Failed(saves.last_error.clone());
         };
-        saves.writer = Some((writer, stamp, self.now + timers::WRITE));
+        saves.writer = Some((writer, version, self.now + timers::WRITE));
         self.send(writer, Command::SaveNow(reason));
         Saving::UnderWay
     }
@@ -128,23 +128,23 @@ impl Machine {
     pub(super) fn on_saved(
         &mut self,
         id: MemberId,
-        stamp: Stamp,
+        version: StateVersion,
         reason: SaveReason,
         error: Option<String>,
     ) {
-        self.saves.writer.take_if(|&mut (writer, wanted, _)| (writer, wanted) == (id, stamp));
+        self.saves.writer.take_if(|&mut (writer, wanted, _)| (writer, wanted) == (id, version));
         let offer = Offer { host: id.host, reason, writer: Some(id) };
         match error {
             Some(error) => {
-                self.settle(stamp, offer, Some(Err(format!("{}: {error}", self.name(id)))))
+                self.settle(version, offer, Some(Err(format!("{}: {error}", self.name(id)))))
             }
-            None => self.offer(stamp, offer),
+            None => self.offer(version, offer),
         }
     }
 
-    pub(super) fn on_not_finite(&mut self, stamp: Stamp, tensor: String) {
-        if self.is_in_line(stamp) {
-            self.conclude(Outcome::NotFinite { step: stamp.step, tensor });
+    pub(super) fn on_not_finite(&mut self, version: StateVersion, tensor: String) {
+        if self.is_in_line(version) {
+            self.conclude(Outcome::NotFinite { step: version.step, tensor });
         }
     }
 
@@ -155,15 +155,15 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_checkpoint_found(&mut self, host: u32, stamp: Stamp) {
-        self.offer(stamp, Offer { host, reason: SaveReason::Orphaned, writer: None });
+    pub(super) fn on_checkpoint_found(&mut self, host: u32, version: StateVersion) {
+        self.offer(version, Offer { host, reason: SaveReason::Orphaned, writer: None });
     }
 
-    fn offer(&mut self, stamp: Stamp, offer: Offer) {
+    fn offer(&mut self, version: StateVersion, offer: Offer) {
         if let Some(displaced) =
-            self.saves.offers.insert((stamp.step, stamp.generation, offer.host), offer)
+            self.saves.offers.insert((version.step, version.generation, offer.host), offer)
         {
-            self.settle(stamp, displaced, None);
+            self.settle(version, displaced, None);
         }
     }
 
@@ -173,12 +173,12 @@ impl Machine {
             && self.roster.awaited_hosts.is_empty()
             && let Some(((step, generation, _), offer)) = self.saves.offers.pop_last()
         {
-            let stamp = Stamp { generation, step };
-            if Some(step) > self.saves.saved && self.is_in_line(stamp) {
-                self.saves.collecting = Some((stamp, offer));
+            let version = StateVersion { generation, step };
+            if Some(step) > self.saves.saved && self.is_in_line(version) {
+                self.saves.collecting = Some((version, offer));
                 self.actions.push(Action::Collect {
                     host: offer.host,
-                    stamp,
+                    version,
                     reason: offer.reason,
                 });
             } else {
@@ -189,44 +189,45 @@ impl Machine {
                     );
                     self.record_at(step, EventKind::CheckpointFailed, None, reason);
                 }
-                self.settle(stamp, offer, None);
+                self.settle(version, offer, None);
             }
         }
     }
 
     /// False of a checkpoint from a stretch that was trained again, or is about to be.
-    fn is_in_line(&self, stamp: Stamp) -> bool {
+    fn is_in_line(&self, version: StateVersion) -> bool {
         let is_forming = self.phase != Phase::Resting;
-        let is_overtaken = self.formation.is_some_and(|it| is_forming && stamp.step > it.step + 1);
-        stamp.generation >= self.membership.oldest_valid && !is_overtaken
+        let is_overtaken =
+            self.formation.is_some_and(|it| is_forming && version.step > it.step + 1);
+        version.generation >= self.membership.oldest_valid && !is_overtaken
     }
 
-    pub(super) fn on_collected(&mut self, stamp: Stamp, result: Result<(), Unsaved>) {
+    pub(super) fn on_collected(&mut self, version: StateVersion, result: Result<(), Unsaved>) {
         let Some((_, offer)) = self.saves.collecting.take() else { return };
         let is_stranded = result.as_ref().is_err_and(|unsaved| unsaved.is_folders_fault);
         if is_stranded && self.roster.presence(offer.host) != Presence::Down {
             let (stranded, key) =
-                (&mut self.saves.stranded, (stamp.step, stamp.generation, offer.host));
+                (&mut self.saves.stranded, (version.step, version.generation, offer.host));
             stranded.insert(key, Offer { writer: None, ..offer });
-            stranded.retain(|&(step, ..), _| step >= stamp.step);
+            stranded.retain(|&(step, ..), _| step >= version.step);
             self.saves.retry_at.get_or_insert(self.now + timers::save_again(0));
         }
-        self.settle(stamp, offer, Some(result.map_err(|unsaved| unsaved.error)));
+        self.settle(version, offer, Some(result.map_err(|unsaved| unsaved.error)));
     }
 
     /// `None` is for a checkpoint that is not needed.
-    fn settle(&mut self, stamp: Stamp, offer: Offer, result: Option<Result<(), String>>) {
+    fn settle(&mut self, version: StateVersion, offer: Offer, result: Option<Result<(), String>>) {
         let saves = &mut self.saves;
         match result {
             Some(Ok(())) => {
                 (saves.saved, saves.retry_at, saves.failures_in_a_row) =
-                    (Some(stamp.step), None, 0);
+                    (Some(version.step), None, 0);
                 saves.is_requested &= offer.reason == SaveReason::Orphaned;
-                saves.stranded.retain(|&(step, ..), _| step > stamp.step);
+                saves.stranded.retain(|&(step, ..), _| step > version.step);
                 saves.forgive_failures();
-                self.actions.push(Action::AcknowledgeCheckpoint(stamp.step));
+                self.actions.push(Action::AcknowledgeCheckpoint(version.step));
                 self.record_at(
-                    stamp.step,
+                    version.step,
                     EventKind::Checkpoint,
                     None,
                     offer.reason.as_str().into(),
@@ -240,12 +241,12 @@ impl Machine {
                     saves.is_requested = false;
                 }
                 saves.last_error.clone_from(&error);
-                self.record_at(stamp.step, EventKind::CheckpointFailed, None, error);
+                self.record_at(version.step, EventKind::CheckpointFailed, None, error);
             }
             None => {}
         }
         if let Some(writer) = offer.writer {
-            self.send(writer, Command::Release(stamp));
+            self.send(writer, Command::Release(version));
         }
     }
 

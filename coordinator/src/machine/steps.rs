@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coord_job::{EventKind, RecordId, Stamp, StepMetrics};
+use coord_job::{EventKind, RecordId, StateVersion, StepMetrics};
 
 use super::{Action, Machine, Outcome};
 
@@ -97,18 +97,18 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_evaluation(&mut self, stamp: Stamp, results: BTreeMap<String, f64>) {
+    pub(super) fn on_evaluation(&mut self, version: StateVersion, results: BTreeMap<String, f64>) {
         let steps = &mut self.steps;
-        let is_last = steps.is_evaluating_last && stamp.generation == self.membership.generation;
+        let is_last = steps.is_evaluating_last && version.generation == self.membership.generation;
         let is_news = match is_last {
             true => !std::mem::replace(&mut steps.has_evaluated_last, true),
             false => {
-                stamp.generation >= self.membership.oldest_valid && stamp.step > steps.evaluated
+                version.generation >= self.membership.oldest_valid && version.step > steps.evaluated
             }
         };
         if is_news {
-            steps.evaluated = stamp.step;
-            self.actions.push(Action::RecordEvaluation { step: stamp.step, results });
+            steps.evaluated = version.step;
+            self.actions.push(Action::RecordEvaluation { step: version.step, results });
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use coord_job::{
-    Command, JobEvent, Origin, RecordId, Report, SaveReason, Stamp, StepMetrics, Supervision,
+    Command, JobEvent, Origin, RecordId, Report, SaveReason, StateVersion, StepMetrics, Supervision,
 };
 
 /// A device of the job. Its process may be replaced, and its rank changes with the generation.
@@ -59,7 +59,7 @@ pub enum Event {
         name: String,
         slots: u32,
         running: Vec<u32>,
-        checkpoints: Vec<Stamp>,
+        checkpoints: Vec<StateVersion>,
     },
     /// It may come again, with `ranks_ended` once that is known.
     HostDown {
@@ -90,7 +90,7 @@ pub enum Event {
         newest_whole: Option<u64>,
     },
     Collected {
-        stamp: Stamp,
+        version: StateVersion,
         result: Result<(), Unsaved>,
     },
     /// The job cannot go on, as when a shard is damaged.
@@ -138,7 +138,7 @@ pub enum Action {
     /// Answered by [`Event::Collected`].
     Collect {
         host: u32,
-        stamp: Stamp,
+        version: StateVersion,
         reason: SaveReason,
     },
     /// No worker need keep a checkpoint up to this step.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coord_job::{Activity, EventKind, Stamp};
+use coord_job::{Activity, EventKind, StateVersion};
 
 use super::roster::Life;
 use super::{Machine, MemberId, Outcome, Phase, timers};
@@ -127,7 +127,7 @@ impl Machine {
 
     /// Deals with a generation that broke although all its ranks are sound. Returns whether the
     /// next one must wait.
-    pub(super) fn find_fault(&mut self, newest: Option<Stamp>) -> bool {
+    pub(super) fn find_fault(&mut self, newest: Option<StateVersion>) -> bool {
         let is_sound =
             |id| self.roster.members.get(id).is_some_and(|member| member.life == Life::Up);
         let trouble =
@@ -161,11 +161,11 @@ impl Machine {
     }
 
     /// Never the only host, nor one without which more than a step would be lost.
-    fn most_suspect_host(&self, newest: Option<Stamp>) -> Option<u32> {
+    fn most_suspect_host(&self, newest: Option<StateVersion>) -> Option<u32> {
         let seated: BTreeSet<u32> = self.membership.seats.iter().map(|id| id.host).collect();
         let needed: BTreeSet<u32> = match newest {
             Some(newest) => {
-                let before = Stamp { step: newest.step.saturating_sub(1), ..newest };
+                let before = StateVersion { step: newest.step.saturating_sub(1), ..newest };
                 let will_do = self.steps.recorded <= newest.step;
                 let behind = self.roster.holders(before).filter(|_| will_do);
                 self.roster.holders(newest).chain(behind).map(|(id, _)| id.host).collect()
@@ -176,16 +176,16 @@ impl Machine {
         candidates.max_by_key(|host| self.watch.suspicions.get(host))
     }
 
-    pub(super) fn on_checksum(&mut self, id: MemberId, stamp: Stamp, sum: u64) {
-        if stamp.generation != self.membership.generation {
+    pub(super) fn on_checksum(&mut self, id: MemberId, version: StateVersion, sum: u64) {
+        if version.generation != self.membership.generation {
             return;
         }
-        let sums = self.watch.checksums.entry(stamp.step).or_default();
+        let sums = self.watch.checksums.entry(version.step).or_default();
         sums.push((id, sum));
         if sums.len() < self.membership.seats.len() {
             return;
         }
-        let mut sums = self.watch.checksums.remove(&stamp.step).unwrap_or_default();
+        let mut sums = self.watch.checksums.remove(&version.step).unwrap_or_default();
         sums.sort_unstable_by_key(|&(id, sum)| (sum, id));
         // A majority, if there is one, holds the middle.
         let usual = sums[sums.len() / 2].1;
@@ -194,14 +194,14 @@ impl Machine {
             let (one, other) = (self.name(odd[0]), self.name(sums[sums.len() / 2].0));
             return self.end(Outcome::Failed(format!(
                 "the weights of {one} and {other} differ at step {}, and no majority tells which are right. Test their devices; the same command resumes from the last checkpoint",
-                stamp.step
+                version.step
             )));
         }
         for id in odd {
             if self.roster.members.get(&id).is_some_and(|member| member.life == Life::Up) {
                 self.kill(
                     id,
-                    format!("its weights differ from the others' at step {}", stamp.step),
+                    format!("its weights differ from the others' at step {}", version.step),
                 );
             }
             // It is rank 0 that writes the checkpoints, so the newest may have the wrong weights.

@@ -8,7 +8,6 @@ use coord_store::Url;
 use serde::{Deserialize, Serialize};
 
 use super::Place;
-use crate::cluster::machine_name;
 
 const OWNER_FILE: &str = "owner.json";
 /// Later versions may add keys, and keep these. Version 2 adds `has_ended`.
@@ -41,7 +40,12 @@ impl std::error::Error for TakenOver {}
 impl Owner {
     pub fn new() -> Self {
         let launch = uuid::Uuid::new_v4().to_string();
-        Self { format_version: FORMAT_VERSION, launch, machine: machine_name(), has_ended: false }
+        Self {
+            format_version: FORMAT_VERSION,
+            launch,
+            machine: coord_os::user::host_name(),
+            has_ended: false,
+        }
     }
 
     /// The launch that has not ended, if there is one.
@@ -57,7 +61,7 @@ impl Owner {
     }
 
     pub fn is_on_this_machine(&self) -> bool {
-        self.machine == machine_name()
+        self.machine == coord_os::user::host_name()
     }
 
     pub fn claim(&self, place: &Place) -> Result<()> {

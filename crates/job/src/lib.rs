@@ -14,6 +14,7 @@ mod refusal;
 mod spec;
 mod supervision;
 mod tokens;
+mod wording;
 
 pub use clock::StallFreeClock;
 pub use data::{
@@ -23,7 +24,7 @@ pub use device::{DeviceKind, Gpu, Inventory};
 pub use evaluation::{Coverage, EvalOrder, Evaluation};
 pub use events::{EventKind, JobEvent};
 pub use messages::{
-    Activity, Assignment, Command, Form, Origin, Report, SaveReason, Seat, Stamp,
+    Activity, Command, Form, Origin, RankAssignment, RankSpec, Report, SaveReason, StateVersion,
     checkpoint_folder, draft_folder, incoming_folder,
 };
 pub use metrics::StepMetrics;
@@ -33,3 +34,4 @@ pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
 pub use tokens::{MaskingSettings, SpecialIds, TOKENIZER_FILES, TokenFormat, TokenLayout};
+pub use wording::counted;

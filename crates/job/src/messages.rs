@@ -8,7 +8,7 @@ use crate::{DeviceKind, Job, RecordId, StepMetrics, Supervision};
 
 /// What a rank process keeps for its whole life.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Assignment {
+pub struct RankSpec {
     pub job: Job,
     pub supervision: Supervision,
     pub device: DeviceKind,
@@ -21,20 +21,20 @@ pub struct Assignment {
 
 /// A rank's place in one membership of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct RankAssignment {
     pub generation: u64,
     pub rank: u32,
     pub world_size: u32,
 }
 
-/// Names a state of training. Equal stamps mean equal bits, and the greater stamp is the newer.
+/// Names a state of training. Equal versions mean equal bits, and the greater version is the newer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp {
+pub struct StateVersion {
     pub generation: u64,
     pub step: u64,
 }
 
-impl Stamp {
+impl StateVersion {
     /// Where a rank leaves a checkpoint of this state, within the job's folder on its worker.
     pub fn folder(self) -> String {
         format!("saved-{}-{}", self.generation, self.step)
@@ -42,8 +42,8 @@ impl Stamp {
 
     pub fn of_folder(name: &str) -> Option<Self> {
         let (generation, step) = name.strip_prefix("saved-")?.split_once('-')?;
-        let stamp = Self { generation: generation.parse().ok()?, step: step.parse().ok()? };
-        (stamp.folder() == name).then_some(stamp)
+        let version = Self { generation: generation.parse().ok()?, step: step.parse().ok()? };
+        (version.folder() == name).then_some(version)
     }
 }
 
@@ -77,13 +77,13 @@ pub fn checkpoint_folder(step: u64) -> String {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     /// Answered by [`Report::Ready`].
-    Prepare(Seat),
+    Prepare(RankAssignment),
     Form(Form),
     /// Have rank 0 save a checkpoint after the next step.
     Save,
     /// End this generation after the next step. Answered by [`Report::Idle`].
     Pause,
-    /// End the present generation now, and take no seat in any up to this one.
+    /// End the present generation now, and join none up to this one.
     /// Answered by [`Report::Idle`].
     Halt {
         generation: u64,
@@ -91,7 +91,7 @@ pub enum Command {
     /// To a rank that is idle. Answered by [`Report::Saved`].
     SaveNow(SaveReason),
     /// This checkpoint no longer holds up the next.
-    Release(Stamp),
+    Release(StateVersion),
     /// The coordinator was just heard from, so the lease starts anew.
     Renew,
 }
@@ -118,7 +118,7 @@ pub enum Report {
     /// It will apply no update in any generation up to this one. A new process says this first.
     Idle {
         generation: u64,
-        holding: Option<Stamp>,
+        holding: Option<StateVersion>,
         saving: bool,
     },
     /// `contact` is how its peers find it.
@@ -127,7 +127,7 @@ pub enum Report {
         contact: Vec<u8>,
     },
     Joined {
-        stamp: Stamp,
+        version: StateVersion,
         backend: String,
     },
     /// A step that was skipped brings its records.
@@ -138,22 +138,22 @@ pub enum Report {
     },
     /// A hash of the weights.
     Checksum {
-        stamp: Stamp,
+        version: StateVersion,
         sum: u64,
     },
     Evaluated {
-        stamp: Stamp,
+        version: StateVersion,
         results: BTreeMap<String, f64>,
     },
-    /// A checkpoint awaits collection in [`Stamp::folder`], or could not be written.
+    /// A checkpoint awaits collection in [`StateVersion::folder`], or could not be written.
     Saved {
-        stamp: Stamp,
+        version: StateVersion,
         reason: SaveReason,
         error: Option<String>,
     },
     /// Weights that were to be saved hold NaN or infinity. A failed [`Report::Saved`] follows.
     NotFinite {
-        stamp: Stamp,
+        version: StateVersion,
         tensor: String,
     },
     /// `pace` is how long it has lately computed for each record.

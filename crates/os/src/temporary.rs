@@ -42,7 +42,7 @@ impl Folder {
 
 /// A file beside `target`, which is to take that name once it is whole.
 pub fn draft_of(target: &Path) -> io::Result<NamedTempFile> {
-    let parent = target.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let parent = files::parent_of(target);
     // Short enough to leave room within a name's 255 bytes.
     let name: String =
         target.file_name().unwrap_or_default().to_string_lossy().chars().take(56).collect();

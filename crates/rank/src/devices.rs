@@ -13,25 +13,25 @@ use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_compute::cpu::CpuBackend;
 use coord_compute::cuda::CudaBackend;
-use coord_job::{Assignment, DeviceKind, Form, Seat};
+use coord_job::{DeviceKind, Form, RankAssignment, RankSpec};
 
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
 /// dies is noticed by the coordinator long before this.
 const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
 /// Opens the device, and checks every operation on it against the reference.
-pub fn open_backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
-    let (checked, backend): (_, Box<dyn Backend>) = match assignment.device {
+pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
+    let (checked, backend): (_, Box<dyn Backend>) = match spec.device {
         DeviceKind::Cpu => {
             // A mistake in the setting is refused now, not whenever a ring first forms.
             Sharing::from_environment()?;
-            let cpu = CpuBackend::new(assignment.threads as usize)?;
-            let mut cpu = cpu.in_precision(assignment.job.precision)?;
+            let cpu = CpuBackend::new(spec.threads as usize)?;
+            let mut cpu = cpu.in_precision(spec.job.precision)?;
             (conformance::check(&mut cpu, Depth::Quick), Box::new(cpu))
         }
         DeviceKind::Cuda => {
-            let ordinal = assignment.local_rank as usize;
-            let mut gpu = CudaBackend::with_precision(ordinal, assignment.job.precision)?;
+            let ordinal = spec.local_rank as usize;
+            let mut gpu = CudaBackend::with_precision(ordinal, spec.job.precision)?;
             // The links that lead to NCCL lie in the worker's state folder, which may not stay.
             nccl::preload();
             (gpu.check(), Box::new(gpu))
@@ -55,11 +55,11 @@ pub enum Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn open(assignment: &Assignment, seat: Seat) -> Result<Self> {
-        Ok(match assignment.device {
-            _ if seat.world_size == 1 => Self::Solo,
-            DeviceKind::Cpu => Self::Ring(RingListener::bind(assignment.address)?),
-            DeviceKind::Cuda if seat.rank == 0 => Self::Nccl(nccl::unique_id()?),
+    pub fn open(spec: &RankSpec, assignment: RankAssignment) -> Result<Self> {
+        Ok(match spec.device {
+            _ if assignment.world_size == 1 => Self::Solo,
+            DeviceKind::Cpu => Self::Ring(RingListener::bind(spec.address)?),
+            DeviceKind::Cuda if assignment.rank == 0 => Self::Nccl(nccl::unique_id()?),
             DeviceKind::Cuda => Self::Nccl(vec![]),
         })
     }
@@ -75,15 +75,15 @@ impl Rendezvous {
 
     pub fn connect(
         self,
-        assignment: &Assignment,
-        seat: Seat,
+        spec: &RankSpec,
+        assignment: RankAssignment,
         form: &Form,
         backend: &dyn Backend,
         abort: &Abort,
         bytes_moved: Arc<AtomicU64>,
     ) -> Result<Box<dyn Collective>> {
         let (rank, world_size, abort) =
-            (seat.rank as usize, seat.world_size as usize, abort.clone());
+            (assignment.rank as usize, assignment.world_size as usize, abort.clone());
         Ok(match self {
             Self::Solo => Box::new(Solo),
             Self::Ring(listener) => {
@@ -93,7 +93,7 @@ impl Rendezvous {
                     next: str::from_utf8(&form.next_contact)?.parse()?,
                     secret: &form.secret,
                     // In time to name the neighbour before the coordinator sees a stall.
-                    connect_deadline: assignment.supervision.heartbeat_timeout * 3 / 4,
+                    connect_deadline: spec.supervision.heartbeat_timeout * 3 / 4,
                     silence_deadline: COLLECTIVE_DEADLINE,
                     abort,
                     bytes_moved,

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use coord_collective::Abort;
-use coord_job::{Assignment, Command, Report};
+use coord_job::{Command, RankSpec, Report};
 use coord_os::channel::{self, ToParent};
 use coord_proto::RankInput;
 use coord_proto::wire::{BlockKey, Folder, FromRank, ToRank, from_rank};
@@ -35,18 +35,18 @@ pub struct Order {
 
 impl Link {
     /// From here on the process dies with its worker, whatever its other threads are stuck in.
-    pub fn open() -> Result<(Self, Assignment)> {
+    pub fn open() -> Result<(Self, RankSpec)> {
         let (socket, to_worker) = channel::open()?;
         let reporter = Reporter(Arc::new(Mutex::new(to_worker)));
         let mut socket = BufReader::new(socket);
-        let assignment = loop {
+        let spec = loop {
             match read(&mut socket).context("only a worker can start a rank")? {
-                RankInput::Assignment(assignment) => break assignment,
+                RankInput::Spec(spec) => break spec,
                 RankInput::Command(Command::Renew) => {}
-                _ => bail!("the worker sent no assignment"),
+                _ => bail!("the worker sent no spec"),
             }
         };
-        let pulse = Pulse::start(&assignment, reporter.clone())?;
+        let pulse = Pulse::start(&spec, reporter.clone())?;
         let (order_sender, orders) = mpsc::channel();
         let (block_sender, arriving) = mpsc::channel();
         let (folder_sender, folders) = mpsc::channel();
@@ -56,9 +56,9 @@ impl Link {
             // Exit handlers could wait for a stuck GPU.
             coord_os::process::kill_self();
         })?;
-        let blocks = WorkerBlocks::new(&assignment.job, reporter.clone(), pulse.clone(), arriving);
+        let blocks = WorkerBlocks::new(&spec.job, reporter.clone(), pulse.clone(), arriving);
         let job_folder = JobFolder::new(reporter.clone(), folders);
-        Ok((Self { orders, reporter, pulse, blocks, job_folder }, *assignment))
+        Ok((Self { orders, reporter, pulse, blocks, job_folder }, *spec))
     }
 }
 
@@ -92,7 +92,7 @@ fn listen(
             }
             RankInput::Block { key, records } => drop(blocks.send((key, records))),
             RankInput::Folder(folder) => drop(folders.send(folder)),
-            RankInput::Assignment(_) => {}
+            RankInput::Spec(_) => {}
         }
     }
 }

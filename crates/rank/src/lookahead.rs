@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{Assignment, BLOCK_RECORDS, BlockId, Job, Seat};
+use coord_job::{BLOCK_RECORDS, BlockId, Job, RankAssignment, RankSpec};
 use coord_trainer::evaluation_records;
 use coord_trainer::order::DataOrder;
 
@@ -32,30 +32,39 @@ pub struct Lookahead {
 }
 
 impl Lookahead {
-    pub fn new(assignment: &Assignment, cache_bytes: u64, hinter: Hinter) -> Result<Self> {
-        let recipe = &assignment.job.recipe;
+    pub fn new(spec: &RankSpec, cache_bytes: u64, hinter: Hinter) -> Result<Self> {
+        let recipe = &spec.job.recipe;
         Ok(Self {
             order: DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch)?,
             hinter,
             cache_bytes,
-            orphan_timeout: assignment.supervision.orphan_timeout,
-            last_step: assignment.job.steps,
+            orphan_timeout: spec.supervision.orphan_timeout,
+            last_step: spec.job.steps,
             slots: 0..0,
             horizon: 0,
             blocks: vec![],
-            evaluation_interval: assignment.job.evaluation.as_ref().and_then(|it| it.interval),
+            evaluation_interval: spec.job.evaluation.as_ref().and_then(|it| it.interval),
             evaluation_blocks: vec![],
         })
     }
 
-    pub fn restart(&mut self, slots: Range<u32>, job: &Job, seat: Seat) -> Result<()> {
+    pub fn restart(
+        &mut self,
+        slots: Range<u32>,
+        job: &Job,
+        assignment: RankAssignment,
+    ) -> Result<()> {
         if slots != self.slots {
             (self.blocks, self.horizon) = (vec![None; slots.len()], 0);
             self.slots = slots;
         }
         if let Some(evaluation) = job.evaluation.as_ref().filter(|it| it.interval.is_some()) {
-            let records =
-                evaluation_records(job, evaluation, seat.rank as usize, seat.world_size as usize)?;
+            let records = evaluation_records(
+                job,
+                evaluation,
+                assignment.rank as usize,
+                assignment.world_size as usize,
+            )?;
             self.evaluation_blocks = records.take(EVALUATED_AHEAD).map(|it| it.block()).collect();
             self.evaluation_blocks.dedup();
         }

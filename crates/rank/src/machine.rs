@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use coord_job::{
-    Command, Form, Job, Origin, Report, SaveReason, Seat, Stamp, StepMetrics, Supervision,
+    Command, Form, Job, Origin, RankAssignment, Report, SaveReason, StateVersion, StepMetrics,
+    Supervision,
 };
 pub use coord_trainer::Requests;
 
@@ -55,9 +56,9 @@ pub enum Event {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Drop any collective, open a new one's contact, and send [`Report::Ready`].
-    Prepare(Seat),
+    Prepare(RankAssignment),
     /// Answered by [`Event::Joined`].
-    Join(Seat, Form),
+    Join(RankAssignment, Form),
     /// Answered by [`Event::Stepped`].
     Step(Requests),
     /// Answered by [`Event::Evaluated`].
@@ -70,9 +71,9 @@ pub enum Action {
         metrics: StepMetrics,
     },
     /// Send [`Report::Checksum`].
-    Checksum(Stamp),
+    Checksum(StateVersion),
     /// Copy the state aside, write it in the background, and send [`Report::Saved`].
-    Save(Stamp, SaveReason),
+    Save(StateVersion, SaveReason),
     Report(Report),
 }
 
@@ -86,19 +87,19 @@ enum Entry {
 
 pub struct Machine {
     plan: Plan,
-    /// The newest generation heard of. No seat is taken in it, or in any before it, again.
+    /// The newest generation heard of. Neither it nor any before it is joined again.
     generation: u64,
     /// Until its generation ends.
-    seat: Option<Seat>,
+    assignment: Option<RankAssignment>,
     /// Whether to step once the agenda is empty.
     training: bool,
     evaluate_on_joining: bool,
-    holding: Option<Stamp>,
+    holding: Option<StateVersion>,
     agenda: VecDeque<Entry>,
     /// What the coordinator asked for, and the ranks have not yet agreed on.
     requests: Requests,
     /// One checkpoint at a time bounds the worker's memory and disk.
-    unreleased: Option<Stamp>,
+    unreleased: Option<StateVersion>,
     lease_end: Duration,
 }
 
@@ -107,7 +108,7 @@ impl Machine {
         Self {
             plan,
             generation: 0,
-            seat: None,
+            assignment: None,
             training: false,
             evaluate_on_joining: false,
             holding: None,
@@ -125,8 +126,8 @@ impl Machine {
             Event::Joined { step, backend } => self.on_joined(step, backend),
             Event::Stepped { metrics, agreed } => self.on_step(metrics, agreed),
             Event::Evaluated(results) => {
-                if let Some(stamp) = self.holding {
-                    let report = Report::Evaluated { stamp, results };
+                if let Some(version) = self.holding {
+                    let report = Report::Evaluated { version, results };
                     self.agenda.push_front(Entry::Do(Action::Report(report)));
                 }
             }
@@ -145,18 +146,18 @@ impl Machine {
                 return self.training.then_some(Action::Step(self.requests));
             };
             match (entry, self.holding) {
-                (Entry::Do(Action::Join(seat, form)), _) => {
+                (Entry::Do(Action::Join(assignment, form)), _) => {
                     self.holding = self.holding.filter(|_| !form.forget);
-                    return Some(Action::Join(seat, form));
+                    return Some(Action::Join(assignment, form));
                 }
                 (Entry::Do(action), _) => return Some(action),
                 (Entry::SayIdle, holding) => {
                     let (generation, saving) = (self.generation, self.unreleased.is_some());
                     return Some(Action::Report(Report::Idle { generation, holding, saving }));
                 }
-                (Entry::Save(reason), Some(stamp)) if self.unreleased.is_none() => {
-                    self.unreleased = Some(stamp);
-                    return Some(Action::Save(stamp, reason));
+                (Entry::Save(reason), Some(version)) if self.unreleased.is_none() => {
+                    self.unreleased = Some(version);
+                    return Some(Action::Save(version, reason));
                 }
                 (Entry::Save(_), holding) if holding.is_none() || holding == self.unreleased => {}
                 (entry @ Entry::Save(_), _) => {
@@ -174,10 +175,10 @@ impl Machine {
 
     fn on_command(&mut self, command: Command, now: Duration) {
         match command {
-            Command::Prepare(seat) if seat.generation > self.generation => {
+            Command::Prepare(assignment) if assignment.generation > self.generation => {
                 self.end_generation();
-                (self.generation, self.seat) = (seat.generation, Some(seat));
-                self.queue(Action::Prepare(seat));
+                (self.generation, self.assignment) = (assignment.generation, Some(assignment));
+                self.queue(Action::Prepare(assignment));
             }
             Command::Prepare(_) => {}
             Command::Form(form) => self.on_form(form),
@@ -189,24 +190,28 @@ impl Machine {
                 self.agenda.extend([Entry::Do(Action::Leave), Entry::SayIdle]);
             }
             Command::SaveNow(reason) => self.agenda.push_back(Entry::Save(reason)),
-            Command::Release(stamp) => self.unreleased = self.unreleased.filter(|&it| it != stamp),
+            Command::Release(version) => {
+                self.unreleased = self.unreleased.filter(|&it| it != version)
+            }
             Command::Renew => self.lease_end = now + self.plan.supervision.lease(),
         }
     }
 
     fn on_form(&mut self, mut form: Form) {
-        let Some(seat) = self.seat.filter(|seat| seat.generation == form.generation) else {
+        let Some(assignment) =
+            self.assignment.filter(|assignment| assignment.generation == form.generation)
+        else {
             return;
         };
         form.forget |= self.holding.is_none() || form.origin != Origin::Memory;
         self.evaluate_on_joining = form.evaluate;
-        self.queue(Action::Join(seat, form));
+        self.queue(Action::Join(assignment, form));
     }
 
     fn on_joined(&mut self, step: u64, backend: String) {
-        let stamp = Stamp { generation: self.generation, step };
-        self.holding = Some(stamp);
-        self.queue(Action::Report(Report::Joined { stamp, backend }));
+        let version = StateVersion { generation: self.generation, step };
+        self.holding = Some(version);
+        self.queue(Action::Report(Report::Joined { version, backend }));
         if self.evaluate_on_joining {
             self.queue(Action::Evaluate);
         }
@@ -215,20 +220,22 @@ impl Machine {
 
     fn on_step(&mut self, metrics: StepMetrics, agreed: Requests) {
         let (Plan { last_step, .. }, step) = (self.plan, metrics.step);
-        let stamp = Stamp { generation: self.generation, step };
-        self.holding = Some(stamp);
+        let version = StateVersion { generation: self.generation, step };
+        self.holding = Some(version);
         self.requests.checkpoint &= !agreed.checkpoint;
         self.queue(Action::ReportStep { generation: self.generation, metrics });
-        let has_peers = self.seat.is_some_and(|seat| seat.world_size > 1);
+        let has_peers = self.assignment.is_some_and(|assignment| assignment.world_size > 1);
         if has_peers
             && (step == last_step || step.is_multiple_of(self.plan.supervision.checksum_interval))
         {
-            self.queue(Action::Checksum(stamp));
+            self.queue(Action::Checksum(version));
         }
         // The coordinator asks for the last checkpoint and evaluation, once the ranks are idle.
         if step < last_step {
             let is_due = step.is_multiple_of(self.plan.checkpoint_interval);
-            if self.seat.is_some_and(|seat| seat.rank == 0) && (is_due || agreed.checkpoint) {
+            if self.assignment.is_some_and(|assignment| assignment.rank == 0)
+                && (is_due || agreed.checkpoint)
+            {
                 let reason =
                     if agreed.checkpoint { SaveReason::Requested } else { SaveReason::Interval };
                 self.agenda.push_back(Entry::Save(reason));
@@ -260,7 +267,7 @@ impl Machine {
 
     /// What the rank has done is still told; what it had yet to do is dropped.
     fn end_generation(&mut self) {
-        (self.seat, self.training, self.requests) = (None, false, Requests::default());
+        (self.assignment, self.training, self.requests) = (None, false, Requests::default());
         self.agenda.retain(|entry| {
             matches!(
                 entry,

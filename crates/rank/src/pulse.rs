@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coord_collective::Abort;
-use coord_job::{Activity, Assignment, DeviceKind, Report};
+use coord_job::{Activity, DeviceKind, RankSpec, Report};
 use coord_os::process::MainThread;
 
 use crate::link::Reporter;
@@ -62,8 +62,8 @@ impl Drop for Span {
 }
 
 impl Pulse {
-    pub fn start(assignment: &Assignment, reporter: Reporter) -> Result<Arc<Self>> {
-        let (device, interval) = (assignment.device, assignment.supervision.beat_interval());
+    pub fn start(spec: &RankSpec, reporter: Reporter) -> Result<Arc<Self>> {
+        let (device, interval) = (spec.device, spec.supervision.beat_interval());
         let pulse = Arc::new(Self {
             main_thread: MainThread::current(),
             device,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coord_collective::Abort;
 use coord_collective::ring::Unanswered;
-use coord_job::{Assignment, Form, OrRefuse, Origin, Report, Seat, incoming_folder};
+use coord_job::{Form, OrRefuse, Origin, RankAssignment, RankSpec, Report, incoming_folder};
 use coord_model::Registry;
 use coord_trainer::order::slots_of;
 use coord_trainer::{BadRecord, Requests, Trainer};
@@ -29,7 +29,7 @@ pub struct Rank {
     orders: Receiver<Order>,
     reporter: Reporter,
     pulse: Arc<Pulse>,
-    assignment: Assignment,
+    spec: RankSpec,
     job_folder: JobFolder,
     trainer: Trainer,
     lookahead: Lookahead,
@@ -42,24 +42,18 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(
-        link: Link,
-        assignment: Assignment,
-        cache_bytes: u64,
-        registry: &Registry,
-    ) -> Result<Self> {
+    pub fn new(link: Link, spec: RankSpec, cache_bytes: u64, registry: &Registry) -> Result<Self> {
         let Link { orders, reporter, pulse, blocks, job_folder } = link;
         let opening = pulse.excuse(Excuse::OwnWork);
-        let backend = devices::open_backend(&assignment).or_refuse()?;
-        let lookahead = Lookahead::new(&assignment, cache_bytes, blocks.hinter())?;
-        let trainer =
-            Trainer::new(&assignment.job, registry, backend, Box::new(blocks)).or_refuse()?;
+        let backend = devices::open_backend(&spec).or_refuse()?;
+        let lookahead = Lookahead::new(&spec, cache_bytes, blocks.hinter())?;
+        let trainer = Trainer::new(&spec.job, registry, backend, Box::new(blocks)).or_refuse()?;
         drop(opening);
         Ok(Self {
             orders,
             reporter,
             pulse,
-            assignment,
+            spec,
             job_folder,
             trainer,
             lookahead,
@@ -72,7 +66,7 @@ impl Rank {
 
     pub fn serve(&mut self) -> Result<Infallible> {
         let started = Instant::now();
-        let plan = Plan::new(&self.assignment.job, self.assignment.supervision);
+        let plan = Plan::new(&self.spec.job, self.spec.supervision);
         let mut machine = Machine::new(plan, Duration::ZERO);
         let mut order = None;
         loop {
@@ -110,11 +104,11 @@ impl Rank {
 
     fn perform(&mut self, action: Action) -> Result<Option<Event>> {
         match action {
-            Action::Join(seat, form) => return self.join(seat, &form).map(Some),
+            Action::Join(assignment, form) => return self.join(assignment, &form).map(Some),
             Action::Step(requests) => return self.step(requests).map(Some),
             Action::Evaluate => {
                 let _excuse = self.pulse.excuse(Excuse::Together);
-                let evaluation = self.assignment.job.evaluation.as_ref();
+                let evaluation = self.spec.job.evaluation.as_ref();
                 let results =
                     self.trainer.evaluate(evaluation.context("there is nothing to evaluate")?)?;
                 return Ok(Some(Event::Evaluated(results)));
@@ -125,11 +119,11 @@ impl Rank {
                 self.trainer.settle()?;
                 return Ok(Some(Event::Left { step: self.trainer.completed_steps() }));
             }
-            Action::Prepare(seat) => {
+            Action::Prepare(assignment) => {
                 self.trainer.leave();
-                let rendezvous = Rendezvous::open(&self.assignment, seat).or_refuse()?;
+                let rendezvous = Rendezvous::open(&self.spec, assignment).or_refuse()?;
                 let contact = self.rendezvous.insert(rendezvous).contact()?;
-                self.reporter.report(Report::Ready { generation: seat.generation, contact });
+                self.reporter.report(Report::Ready { generation: assignment.generation, contact });
             }
             Action::ReportStep { generation, metrics } => {
                 let mut records = vec![];
@@ -139,14 +133,14 @@ impl Rank {
                 }
                 self.reporter.report(Report::Stepped { generation, metrics, records });
             }
-            Action::Checksum(stamp) => {
-                self.reporter.report(Report::Checksum { stamp, sum: self.trainer.checksum()? });
+            Action::Checksum(version) => {
+                self.reporter.report(Report::Checksum { version, sum: self.trainer.checksum()? });
             }
-            Action::Save(stamp, reason) => {
+            Action::Save(version, reason) => {
                 let _excuse = self.pulse.excuse(Excuse::OwnWork);
                 let (snapshot, reporter) = (self.trainer.snapshot(), self.reporter.clone());
                 let folder = self.job_folder.clone();
-                saving::write_in_background(snapshot, folder, stamp, reason, reporter);
+                saving::write_in_background(snapshot, folder, version, reason, reporter);
             }
             Action::Report(report) => self.reporter.report(report),
         }
@@ -154,7 +148,7 @@ impl Rank {
     }
 
     /// Start, resume and recovery are this one path: connect, load the state on the source, share it.
-    fn join(&mut self, seat: Seat, form: &Form) -> Result<Event> {
+    fn join(&mut self, assignment: RankAssignment, form: &Form) -> Result<Event> {
         let _excuse = self.pulse.excuse(Excuse::Together);
         if form.forget {
             self.trainer.forget();
@@ -163,10 +157,10 @@ impl Rank {
         let (backend, moved) = (self.trainer.backend(), self.pulse.bytes_moved());
         let collective = {
             let _waiting = self.pulse.waiting();
-            rendezvous.connect(&self.assignment, seat, form, backend, &self.abort, moved)
+            rendezvous.connect(&self.spec, assignment, form, backend, &self.abort, moved)
         };
         let collective = Watched::new(collective.context(Interrupted)?, self.pulse.clone());
-        if seat.rank == form.source {
+        if assignment.rank == form.source {
             match self.load(form) {
                 // That is no mistake in the job, and the next rank is sent it again.
                 Err(error) if error.is::<Removed>() => return Err(error),
@@ -175,12 +169,12 @@ impl Rank {
         }
         self.trainer.join(Box::new(collective), form.source as usize)?;
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
-        let batch = self.assignment.job.recipe.global_batch;
-        let slots = slots_of(seat.rank as usize, seat.world_size as usize, batch);
+        let batch = self.spec.job.recipe.global_batch;
+        let slots = slots_of(assignment.rank as usize, assignment.world_size as usize, batch);
         let share = slots.len().max(1) as u32;
         self.pulse.begin_generation(f64::from(share) / f64::from(self.share));
         (self.share, self.has_stepped) = (share, false);
-        self.lookahead.restart(slots, &self.assignment.job, seat)?;
+        self.lookahead.restart(slots, &self.spec.job, assignment)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
 

@@ -7,9 +7,9 @@ use anyhow::{Result, bail};
 use coord_collective::ring::{Ring, RingListener, RingOptions};
 use coord_collective::{Abort, Collective};
 use coord_compute::HostStorage;
-use coord_proto::wire::ring_news::News;
+use coord_proto::wire::ring_event::Event;
 use coord_proto::wire::ring_order::Order;
-use coord_proto::wire::{RingNews, RingOrder, RingPlace, RingTiming};
+use coord_proto::wire::{RingEvent, RingOrder, RingPlace, RingTiming};
 use prost::Message;
 
 /// The size doubles from the first to the last, so that a slow link is done in time too.
@@ -21,7 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 pub fn time_ring() -> Result<()> {
     let Some(Order::Address(address)) = read_order()? else { bail!("expected an address") };
     let listener = RingListener::bind(address.parse()?)?;
-    tell(News::Contact(listener.address()?.to_string()))?;
+    tell(Event::Contact(listener.address()?.to_string()))?;
     let Some(Order::Place(place)) = read_order()? else { bail!("expected a place in the ring") };
     let RingPlace { rank, world_size, next, secret, milliseconds } = place;
     let options = RingOptions {
@@ -35,7 +35,7 @@ pub fn time_ring() -> Result<()> {
         bytes_moved: Default::default(),
     };
     let mut ring = Ring::connect(listener, &options)?;
-    tell(News::Timing(measure(&mut ring, Duration::from_millis(milliseconds.into()))?))
+    tell(Event::Timing(measure(&mut ring, Duration::from_millis(milliseconds.into()))?))
 }
 
 /// The quickest all-reduce of the largest size.
@@ -72,8 +72,8 @@ fn read_order() -> Result<Option<Order>> {
     Ok(RingOrder::decode(&body[..])?.order)
 }
 
-fn tell(news: News) -> Result<()> {
+fn tell(event: Event) -> Result<()> {
     let mut output = std::io::stdout();
-    output.write_all(&coord_proto::frame(&RingNews { news: Some(news) }))?;
+    output.write_all(&coord_proto::frame(&RingEvent { event: Some(event) }))?;
     Ok(output.flush()?)
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_job::{Report, SaveReason, Stamp, draft_folder};
+use coord_job::{Report, SaveReason, StateVersion, draft_folder};
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot};
 
@@ -18,24 +18,29 @@ const ATTEMPTS: usize = 3;
 pub fn write_in_background(
     snapshot: Result<Snapshot>,
     job_folder: JobFolder,
-    stamp: Stamp,
+    version: StateVersion,
     reason: SaveReason,
     reporter: Reporter,
 ) {
     std::thread::spawn(move || {
         // Any other checkpoint is synced where it is collected.
         let is_only_copy = reason == SaveReason::Orphaned;
-        let result = snapshot.and_then(|it| persist(&it, &job_folder, stamp, is_only_copy));
+        let result = snapshot.and_then(|it| persist(&it, &job_folder, version, is_only_copy));
         if let Some(NotFinite(tensor)) = result.as_ref().err().and_then(|it| it.downcast_ref()) {
-            reporter.report(Report::NotFinite { stamp, tensor: tensor.clone() });
+            reporter.report(Report::NotFinite { version, tensor: tensor.clone() });
         }
         let error = result.err().map(|error| format!("{error:#}"));
-        reporter.report(Report::Saved { stamp, reason, error });
+        reporter.report(Report::Saved { version, reason, error });
     });
 }
 
 /// Tries again if the folder went away during the write, or had no room: a stop has no second chance.
-fn persist(snapshot: &Snapshot, job_folder: &JobFolder, stamp: Stamp, sync: bool) -> Result<()> {
+fn persist(
+    snapshot: &Snapshot,
+    job_folder: &JobFolder,
+    version: StateVersion,
+    sync: bool,
+) -> Result<()> {
     use ErrorKind::{NotFound, QuotaExceeded, StaleNetworkFileHandle, StorageFull};
     let mut wanted = FolderWanted { checkpoint_bytes: snapshot.bytes(), was_full: false };
     let mut first_error = None;
@@ -44,7 +49,7 @@ fn persist(snapshot: &Snapshot, job_folder: &JobFolder, stamp: Stamp, sync: bool
         let draft = folder.join(draft_folder(std::process::id()));
         // The draft of the last attempt has moved with the folder.
         let _ = fs::remove_dir_all(&draft);
-        let Err(error) = write(snapshot, &draft, &folder.join(stamp.folder()), sync) else {
+        let Err(error) = write(snapshot, &draft, &folder.join(version.folder()), sync) else {
             return Ok(());
         };
         let _ = fs::remove_dir_all(draft);

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use coord_os::files;
+use coord_os::{files, user};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Url;
@@ -17,11 +17,11 @@ pub fn own_folder(url: &Url) -> Result<PathBuf> {
 
 /// The one that holds them all.
 pub fn own_folders() -> Result<PathBuf> {
-    private_folder("XDG_STATE_HOME", ".local/state", "jobs")
+    private_folder(user::state_folder(), "XDG_STATE_HOME", "jobs")
 }
 
 pub fn cache_folder() -> Result<PathBuf> {
-    private_folder("XDG_CACHE_HOME", ".cache", "objects")
+    private_folder(user::cache_folder(), "XDG_CACHE_HOME", "objects")
 }
 
 /// The same name on another server is another thing.
@@ -31,9 +31,7 @@ pub fn fingerprint(text: &str) -> Result<String> {
     Ok(format!("{:032x}", xxh3_128(format!("{server}\n{text}").as_bytes())))
 }
 
-fn private_folder(variable: &str, usual: &str, name: &str) -> Result<PathBuf> {
-    let named = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = named.or_else(|| Some(std::env::home_dir()?.join(usual)));
+fn private_folder(base: Option<PathBuf>, variable: &str, name: &str) -> Result<PathBuf> {
     let base = base.with_context(|| format!("there is no home folder. Set {variable}"))?;
     let folder = base.join("coord").join(name);
     (fs::create_dir_all(&folder).and_then(|()| files::make_private(&folder)))

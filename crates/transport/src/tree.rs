@@ -187,13 +187,13 @@ pub async fn store(
     let draft = temporary(entry.mode & 0o777 | 0o600).prefix(DRAFT_PREFIX).tempfile_in(folder);
     let draft = draft.with_context(unwritable)?;
     let file = files::receive(chunks, draft.path()).await?;
-    stamp(draft.as_file(), entry).with_context(unwritable)?;
+    copy_time(draft.as_file(), entry).with_context(unwritable)?;
     draft.persist(&path).with_context(unwritable)?;
     Ok(file)
 }
 
 /// Gives a copy the time of its original.
-pub fn stamp(file: &fs::File, entry: &TreeEntry) -> std::io::Result<()> {
+pub fn copy_time(file: &fs::File, entry: &TreeEntry) -> std::io::Result<()> {
     file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanos))
 }
 

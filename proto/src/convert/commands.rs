@@ -1,7 +1,7 @@
 //! What a rank is sent.
 
 use anyhow::{Context, Error, Result};
-use coord_job::{Assignment, Command, DeviceKind, Form};
+use coord_job::{Command, DeviceKind, Form, RankSpec};
 
 use crate::wire::to_rank::Message;
 use crate::wire::{self, Empty};
@@ -9,7 +9,7 @@ use crate::wire::{self, Empty};
 /// Anything that a rank can be sent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RankInput {
-    Assignment(Box<Assignment>),
+    Spec(Box<RankSpec>),
     Command(Command),
     Block { key: wire::BlockKey, records: Vec<u8> },
     Folder(wire::Folder),
@@ -18,13 +18,13 @@ pub enum RankInput {
 impl From<RankInput> for wire::ToRank {
     fn from(input: RankInput) -> Self {
         let message = match input {
-            RankInput::Assignment(assignment) => Message::Assignment(wire::Assignment {
-                job: serde_json::to_string(&assignment.job).expect("a job's keys are strings"),
-                supervision: Some(assignment.supervision.into()),
-                cuda: assignment.device == DeviceKind::Cuda,
-                local_rank: assignment.local_rank,
-                threads: assignment.threads,
-                address: assignment.address.to_string(),
+            RankInput::Spec(spec) => Message::Spec(wire::RankSpec {
+                job: serde_json::to_string(&spec.job).expect("a job's keys are strings"),
+                supervision: Some(spec.supervision.into()),
+                cuda: spec.device == DeviceKind::Cuda,
+                local_rank: spec.local_rank,
+                threads: spec.threads,
+                address: spec.address.to_string(),
             }),
             RankInput::Folder(folder) => Message::Folder(folder),
             RankInput::Command(command) => return command.into(),
@@ -39,7 +39,7 @@ impl From<RankInput> for wire::ToRank {
 impl From<Command> for wire::ToRank {
     fn from(command: Command) -> Self {
         let message = match command {
-            Command::Prepare(seat) => Message::Prepare(seat.into()),
+            Command::Prepare(assignment) => Message::Prepare(assignment.into()),
             Command::Form(form) => Message::Form(wire::Form {
                 generation: form.generation,
                 first_contact: form.first_contact,
@@ -54,7 +54,7 @@ impl From<Command> for wire::ToRank {
             Command::Pause => Message::Pause(Empty {}),
             Command::Halt { generation } => Message::Halt(generation),
             Command::SaveNow(reason) => Message::SaveNow(wire::SaveReason::from(reason).into()),
-            Command::Release(stamp) => Message::Release(stamp.into()),
+            Command::Release(version) => Message::Release(version.into()),
             Command::Renew => Message::Renew(Empty {}),
         };
         Self { message: Some(message) }
@@ -66,21 +66,21 @@ impl TryFrom<wire::ToRank> for RankInput {
 
     fn try_from(message: wire::ToRank) -> Result<Self> {
         let command = match message.message.context("a message to a rank is of an unknown kind")? {
-            Message::Assignment(assignment) => {
-                return Ok(Self::Assignment(Box::new(Assignment {
-                    job: serde_json::from_str(&assignment.job)?,
-                    supervision: assignment.supervision.context("no supervision is given")?.into(),
-                    device: if assignment.cuda { DeviceKind::Cuda } else { DeviceKind::Cpu },
-                    local_rank: assignment.local_rank,
-                    threads: assignment.threads,
-                    address: assignment.address.parse()?,
+            Message::Spec(spec) => {
+                return Ok(Self::Spec(Box::new(RankSpec {
+                    job: serde_json::from_str(&spec.job)?,
+                    supervision: spec.supervision.context("no supervision is given")?.into(),
+                    device: if spec.cuda { DeviceKind::Cuda } else { DeviceKind::Cpu },
+                    local_rank: spec.local_rank,
+                    threads: spec.threads,
+                    address: spec.address.parse()?,
                 })));
             }
             Message::Block(wire::Block { key, records }) => {
                 return Ok(Self::Block { key: key.context("a block has no key")?, records });
             }
             Message::Folder(folder) => return Ok(Self::Folder(folder)),
-            Message::Prepare(seat) => Command::Prepare(seat.into()),
+            Message::Prepare(assignment) => Command::Prepare(assignment.into()),
             Message::Form(form) => Command::Form(Form {
                 generation: form.generation,
                 first_contact: form.first_contact,
@@ -97,7 +97,7 @@ impl TryFrom<wire::ToRank> for RankInput {
             Message::SaveNow(reason) => {
                 Command::SaveNow(wire::SaveReason::try_from(reason)?.into())
             }
-            Message::Release(stamp) => Command::Release(stamp.into()),
+            Message::Release(version) => Command::Release(version.into()),
             Message::Renew(_) => Command::Renew,
         };
         Ok(Self::Command(command))

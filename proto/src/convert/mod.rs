@@ -6,7 +6,9 @@ mod reports;
 
 use std::time::Duration;
 
-use coord_job::{Activity, Origin, RecordId, SaveReason, Seat, Stamp, Supervision};
+use coord_job::{
+    Activity, Origin, RankAssignment, RecordId, SaveReason, StateVersion, Supervision,
+};
 
 use crate::wire;
 pub use commands::RankInput;
@@ -48,8 +50,8 @@ macro_rules! same_fields {
 same_variants!(Origin: Memory, Seed, Weights, Checkpoint);
 same_variants!(SaveReason: Interval, Requested, Stop, LastStep, Shortage, Orphaned);
 same_variants!(Activity: Working, Waiting, Stuck);
-same_fields!(Seat: generation, rank, world_size);
-same_fields!(Stamp: generation, step);
+same_fields!(RankAssignment: generation, rank, world_size);
+same_fields!(StateVersion: generation, step);
 same_fields!(RecordId: shard, record);
 
 impl From<Supervision> for wire::Supervision {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail};
-use coord_job::{Report, Stamp};
+use coord_job::{Report, StateVersion};
 
 use crate::wire::from_rank::Message;
 use crate::wire::{self, Empty};
@@ -17,28 +17,28 @@ impl From<Report> for wire::FromRank {
             Report::Ready { generation, contact } => {
                 Message::Ready(wire::Ready { generation, contact })
             }
-            Report::Joined { stamp, backend } => {
-                Message::Joined(wire::Joined { stamp: Some(stamp.into()), backend })
+            Report::Joined { version, backend } => {
+                Message::Joined(wire::Joined { version: Some(version.into()), backend })
             }
             Report::Stepped { generation, metrics, records } => Message::Stepped(wire::Stepped {
-                stamp: Some(wire::Stamp { generation, step: metrics.step }),
+                version: Some(wire::StateVersion { generation, step: metrics.step }),
                 metrics: serde_json::to_string(&metrics).expect("metrics' keys are strings"),
                 records: records.into_iter().map(Into::into).collect(),
             }),
-            Report::Checksum { stamp, sum } => {
-                Message::Checksum(wire::Checksum { stamp: Some(stamp.into()), sum })
+            Report::Checksum { version, sum } => {
+                Message::Checksum(wire::Checksum { version: Some(version.into()), sum })
             }
-            Report::Evaluated { stamp, results } => Message::Evaluated(wire::Evaluated {
-                stamp: Some(stamp.into()),
+            Report::Evaluated { version, results } => Message::Evaluated(wire::Evaluated {
+                version: Some(version.into()),
                 results: results.into_iter().collect(),
             }),
-            Report::Saved { stamp, reason, error } => Message::Saved(wire::Saved {
-                stamp: Some(stamp.into()),
+            Report::Saved { version, reason, error } => Message::Saved(wire::Saved {
+                version: Some(version.into()),
                 reason: wire::SaveReason::from(reason).into(),
                 error,
             }),
-            Report::NotFinite { stamp, tensor } => {
-                Message::NotFinite(wire::NotFinite { stamp: Some(stamp.into()), tensor })
+            Report::NotFinite { version, tensor } => {
+                Message::NotFinite(wire::NotFinite { version: Some(version.into()), tensor })
             }
             Report::Beat { activity, pace } => Message::Beat(wire::Beat {
                 activity: wire::Activity::from(activity).into(),
@@ -59,8 +59,8 @@ impl From<Report> for wire::FromRank {
     }
 }
 
-fn required(stamp: Option<wire::Stamp>) -> Result<Stamp> {
-    stamp.map(Into::into).context("a report names no step")
+fn required(version: Option<wire::StateVersion>) -> Result<StateVersion> {
+    version.map(Into::into).context("a report names no step")
 }
 
 impl TryFrom<wire::FromRank> for Report {
@@ -74,27 +74,28 @@ impl TryFrom<wire::FromRank> for Report {
             Message::Ready(wire::Ready { generation, contact }) => {
                 Self::Ready { generation, contact }
             }
-            Message::Joined(wire::Joined { stamp, backend }) => {
-                Self::Joined { stamp: required(stamp)?, backend }
+            Message::Joined(wire::Joined { version, backend }) => {
+                Self::Joined { version: required(version)?, backend }
             }
-            Message::Stepped(wire::Stepped { stamp, metrics, records }) => Self::Stepped {
-                generation: required(stamp)?.generation,
+            Message::Stepped(wire::Stepped { version, metrics, records }) => Self::Stepped {
+                generation: required(version)?.generation,
                 metrics: serde_json::from_str(&metrics)?,
                 records: records.into_iter().map(Into::into).collect(),
             },
-            Message::Checksum(wire::Checksum { stamp, sum }) => {
-                Self::Checksum { stamp: required(stamp)?, sum }
+            Message::Checksum(wire::Checksum { version, sum }) => {
+                Self::Checksum { version: required(version)?, sum }
             }
-            Message::Evaluated(wire::Evaluated { stamp, results }) => {
-                Self::Evaluated { stamp: required(stamp)?, results: results.into_iter().collect() }
-            }
-            Message::Saved(wire::Saved { stamp, reason, error }) => Self::Saved {
-                stamp: required(stamp)?,
+            Message::Evaluated(wire::Evaluated { version, results }) => Self::Evaluated {
+                version: required(version)?,
+                results: results.into_iter().collect(),
+            },
+            Message::Saved(wire::Saved { version, reason, error }) => Self::Saved {
+                version: required(version)?,
                 reason: wire::SaveReason::try_from(reason)?.into(),
                 error,
             },
-            Message::NotFinite(wire::NotFinite { stamp, tensor }) => {
-                Self::NotFinite { stamp: required(stamp)?, tensor }
+            Message::NotFinite(wire::NotFinite { version, tensor }) => {
+                Self::NotFinite { version: required(version)?, tensor }
             }
             Message::Beat(wire::Beat { activity, nanoseconds_per_record }) => Self::Beat {
                 activity: wire::Activity::try_from(activity)?.into(),

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_corpus::SpillState;
 use coord_corpus::text::is_stream;
+use coord_os::files::{self, Durability};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -58,10 +59,9 @@ impl Journal {
         if self.entry.work.is_none() {
             return Ok(());
         }
-        let draft = self.path.with_extension("new");
-        (fs::write(&draft, serde_json::to_vec(&self.entry)?))
-            .and_then(|()| fs::rename(&draft, &self.path))
-            .with_context(|| cannot_write(&self.path))
+        files::replace(&self.path, &serde_json::to_vec(&self.entry)?[..], Durability::Cached)
+            .with_context(|| cannot_write(&self.path))?;
+        Ok(())
     }
 
     pub fn remove(&self) -> Result<()> {

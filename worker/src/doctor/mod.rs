@@ -15,7 +15,7 @@ use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::doctor_server::Doctor;
 use coord_proto::wire::{
     BeaconRequest, Beacons, Empty, ExamineReply, ExamineRequest, ReachReply, ReachRequest,
-    RingNews, RingOrder, Whereabouts,
+    RingEvent, RingOrder, Whereabouts,
 };
 use if_addrs::IfAddr;
 use tokio::sync::mpsc;
@@ -34,7 +34,7 @@ pub struct DoctorService(pub Arc<Host>);
 #[tonic::async_trait]
 impl Doctor for DoctorService {
     type OpenBeaconsStream = Replies<Beacons>;
-    type TimeRingStream = Replies<RingNews>;
+    type TimeRingStream = Replies<RingEvent>;
 
     async fn examine(
         &self,
@@ -94,7 +94,7 @@ impl Doctor for DoctorService {
     async fn time_ring(
         &self,
         request: Request<Streaming<RingOrder>>,
-    ) -> tonic::Result<Response<Replies<RingNews>>> {
+    ) -> tonic::Result<Response<Replies<RingEvent>>> {
         let (reply, replies) = mpsc::channel(1);
         tokio::spawn(async move {
             tokio::select! {
@@ -127,8 +127,7 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
     };
     let interfaces = if_addrs::get_if_addrs().context("cannot list the network's interfaces")?;
     Ok(Network {
-        stack: coord_os::process::network_stack()
-            .unwrap_or_else(|| sysinfo::System::host_name().unwrap_or_default()),
+        stack: coord_os::process::network_stack().unwrap_or_else(coord_os::user::host_name),
         interfaces: interfaces
             .into_iter()
             .filter(|it| it.ip().is_ipv4() || !it.is_link_local())

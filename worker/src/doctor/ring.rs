@@ -1,9 +1,9 @@
-//! Passes a coordinator's orders to the process that times the ring, and its news back.
+//! Passes a coordinator's orders to the process that times the ring, and its events back.
 
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
-use coord_proto::wire::{RingNews, RingOrder};
+use coord_proto::wire::{RingEvent, RingOrder};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
@@ -17,7 +17,7 @@ pub const RING_SUBCOMMAND: &str = "__ring";
 
 pub async fn take_part(
     mut orders: Streaming<RingOrder>,
-    reply: &mpsc::Sender<tonic::Result<RingNews>>,
+    reply: &mpsc::Sender<tonic::Result<RingEvent>>,
 ) -> Result<()> {
     let mut command = own_program();
     command
@@ -35,14 +35,14 @@ pub async fn take_part(
             output.read_exact(&mut header).await?;
             let mut body = coord_proto::frame_body(header)?;
             output.read_exact(&mut body).await?;
-            anyhow::Ok(RingNews::decode(&body[..])?)
+            anyhow::Ok(RingEvent::decode(&body[..])?)
         };
-        let Ok(news) = answering.await else {
+        let Ok(event) = answering.await else {
             let ended = child.wait_with_output().await?;
             let complaint = String::from_utf8_lossy(&ended.stderr);
             bail!("{}", complaint.lines().last().map_or(ended.status.to_string(), String::from));
         };
-        let _ = reply.send(Ok(news)).await;
+        let _ = reply.send(Ok(event)).await;
     }
     Ok(())
 }

@@ -142,7 +142,9 @@ impl Job {
             tracing::warn!("lost the coordinator: {why}");
             self.orphaned_since = Some(now);
             for rank in self.ranks.by_slot.values() {
-                rank.last_saved.into_iter().for_each(|stamp| rank.send(Command::Release(stamp)));
+                rank.last_saved
+                    .into_iter()
+                    .for_each(|version| rank.send(Command::Release(version)));
             }
         }
     }

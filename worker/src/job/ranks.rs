@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use coord_job::{Command, Stamp, draft_folder};
+use coord_job::{Command, StateVersion, draft_folder};
 use coord_proto::wire::{self, FromWorker, ToRank};
 use tokio::sync::mpsc;
 
@@ -15,7 +15,7 @@ use crate::process::{Outlet, Process, own_program};
 use crate::service::Host;
 
 const LINES_KEPT: usize = 10;
-/// A new process has yet to be loaded and sent its assignment.
+/// A new process has yet to be loaded and sent its `RankSpec`.
 const START_ALLOWANCE: Duration = Duration::from_secs(20);
 
 pub struct Rank {
@@ -25,7 +25,7 @@ pub struct Rank {
     last_output: VecDeque<String>,
     /// Why the worker killed it.
     killed_for: Option<String>,
-    pub last_saved: Option<Stamp>,
+    pub last_saved: Option<StateVersion>,
 }
 
 impl Rank {

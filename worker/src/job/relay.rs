@@ -67,7 +67,7 @@ impl Job {
                     .into_iter()
                     .for_each(|step| self.store.forget_reports_to(step));
                 if let Some(step) = acknowledged.checkpoint_step {
-                    self.store.remove_checkpoints(|stamp| stamp.step <= step);
+                    self.store.remove_checkpoints(|version| version.step <= step);
                 }
             }
             _ => bail!("the coordinator sent a message out of turn"),
@@ -192,15 +192,15 @@ impl Job {
         }
         let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
         match report {
-            &Report::Saved { stamp, ref error, .. } => {
-                let failure = |error| format!("step {} could not be saved: {error}", stamp.step);
+            &Report::Saved { version, ref error, .. } => {
+                let failure = |error| format!("step {} could not be saved: {error}", version.step);
                 self.save_error = error.as_ref().filter(|_| is_orphan).map(failure);
                 self.save_error.iter().for_each(|error| tracing::warn!("{error}"));
-                rank.last_saved = Some(stamp);
+                rank.last_saved = Some(version);
                 // Another rank's checkpoint may still be on its way to the coordinator.
                 self.store.keep_newest_checkpoints(if is_orphan { 1 } else { 2 });
                 if is_orphan {
-                    rank.send(Command::Release(stamp));
+                    rank.send(Command::Release(version));
                 }
             }
             Report::Failed { message, .. } => rank.kill(message.clone()),

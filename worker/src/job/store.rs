@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use coord_job::Stamp;
+use coord_job::StateVersion;
+use coord_os::files::{self, Durability};
 use coord_proto::wire::{FromRank, from_rank};
 use coord_transport::copy_layout;
 use coord_transport::files::plain_name;
@@ -27,7 +28,7 @@ pub struct Store {
     state: Arc<StateFolder>,
     job: String,
     /// By step, and then an evaluation after its step.
-    reports: BTreeMap<(u64, bool), (Stamp, FromRank)>,
+    reports: BTreeMap<(u64, bool), (StateVersion, FromRank)>,
     /// `None` after a write has failed, until the file is next written whole.
     file: Option<File>,
 }
@@ -68,17 +69,17 @@ impl Store {
 
     /// Every rank reports each step and evaluation. Returns whether this is news.
     pub fn keep(&mut self, report: &FromRank) -> bool {
-        let (stamp, is_evaluation) = match &report.message {
-            Some(from_rank::Message::Stepped(stepped)) => (stepped.stamp, false),
-            Some(from_rank::Message::Evaluated(evaluated)) => (evaluated.stamp, true),
+        let (version, is_evaluation) = match &report.message {
+            Some(from_rank::Message::Stepped(stepped)) => (stepped.version, false),
+            Some(from_rank::Message::Evaluated(evaluated)) => (evaluated.version, true),
             _ => return false,
         };
-        let stamp = Stamp::from(stamp.unwrap_or_default());
-        let key = (stamp.step, is_evaluation);
-        if self.reports.get(&key).is_some_and(|(kept, _)| *kept >= stamp) {
+        let version = StateVersion::from(version.unwrap_or_default());
+        let key = (version.step, is_evaluation);
+        if self.reports.get(&key).is_some_and(|(kept, _)| *kept >= version) {
             return false;
         }
-        self.reports.insert(key, (stamp, report.clone()));
+        self.reports.insert(key, (version, report.clone()));
         self.file.take_if(|file| file.write_all(&coord_proto::frame(report)).is_err());
         true
     }
@@ -96,22 +97,24 @@ impl Store {
         let bytes: Vec<u8> = self.reports().flat_map(coord_proto::frame).collect();
         let write = |folder: PathBuf| {
             let draft = folder.join(REPORTS_DRAFT);
-            let mut file = File::create(&draft)?;
-            file.write_all(&bytes)?;
-            fs::rename(&draft, folder.join(REPORTS_FILE))?;
-            Ok(file)
+            files::replace_through(
+                &draft,
+                &folder.join(REPORTS_FILE),
+                &bytes[..],
+                Durability::Cached,
+            )
         };
-        self.file = self.folder().and_then(write).ok();
+        self.file = self.folder().ok().and_then(|folder| write(folder).ok());
     }
 
     /// Oldest first.
-    pub fn checkpoints(&self) -> Vec<Stamp> {
+    pub fn checkpoints(&self) -> Vec<StateVersion> {
         self.folder().map(|folder| checkpoints_in(&folder)).unwrap_or_default()
     }
 
-    pub fn remove_checkpoints(&self, mut is_unwanted: impl FnMut(Stamp) -> bool) {
-        for stamp in self.checkpoints().into_iter().filter(|&stamp| is_unwanted(stamp)) {
-            self.remove(&stamp.folder());
+    pub fn remove_checkpoints(&self, mut is_unwanted: impl FnMut(StateVersion) -> bool) {
+        for version in self.checkpoints().into_iter().filter(|&version| is_unwanted(version)) {
+            self.remove(&version.folder());
         }
     }
 
@@ -122,7 +125,7 @@ impl Store {
 
     pub fn keep_newest_checkpoints(&self, count: usize) {
         let oldest_kept = self.checkpoints().into_iter().rev().take(count).next_back();
-        self.remove_checkpoints(|stamp| oldest_kept.is_none_or(|kept| stamp < kept));
+        self.remove_checkpoints(|version| oldest_kept.is_none_or(|kept| version < kept));
     }
 }
 
@@ -134,15 +137,16 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> {
         .filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-pub fn checkpoints_in(folder: &Path) -> Vec<Stamp> {
-    let mut stamps: Vec<_> = names_in(folder).filter_map(|name| Stamp::of_folder(&name)).collect();
-    stamps.sort_unstable();
-    stamps
+pub fn checkpoints_in(folder: &Path) -> Vec<StateVersion> {
+    let mut versions: Vec<_> =
+        names_in(folder).filter_map(|name| StateVersion::of_folder(&name)).collect();
+    versions.sort_unstable();
+    versions
 }
 
 fn remove_partial_files(folder: &Path) {
     let kept = [REPORTS_FILE, OWNER_FILE, copy_layout::ROOT, code_copy::SENT_FILE];
-    let is_whole = |name: &str| kept.contains(&name) || Stamp::of_folder(name).is_some();
+    let is_whole = |name: &str| kept.contains(&name) || StateVersion::of_folder(name).is_some();
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
@@ -174,6 +178,7 @@ pub fn tidy(folder: &Path) {
 #[cfg(test)]
 mod tests {
     use coord_job::Report;
+    use coord_os::files::{self, Durability};
 
     use super::*;
 

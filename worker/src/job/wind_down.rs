@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use coord_job::{Command, Report, SaveReason, Stamp};
+use coord_job::{Command, Report, SaveReason, StateVersion};
 
 use super::ranks::Ranks;
 
@@ -15,8 +15,8 @@ pub struct WindDown {
     began: Duration,
     halting: BTreeSet<u32>,
     /// The ranks that could save, the best last.
-    holders: BTreeSet<(Stamp, u32)>,
-    saving: Option<(Stamp, u32)>,
+    holders: BTreeSet<(StateVersion, u32)>,
+    saving: Option<(StateVersion, u32)>,
 }
 
 impl WindDown {
@@ -29,9 +29,9 @@ impl WindDown {
     pub fn on_report(&mut self, slot: u32, report: &Report) {
         match *report {
             Report::Idle { holding, .. } if self.halting.remove(&slot) => {
-                self.holders.extend(holding.map(|stamp| (stamp, slot)));
+                self.holders.extend(holding.map(|version| (version, slot)));
             }
-            Report::Saved { stamp, .. } if self.saving == Some((stamp, slot)) => {
+            Report::Saved { version, .. } if self.saving == Some((version, slot)) => {
                 self.saving = None;
                 self.holders.clear();
                 self.halting.clear();
@@ -43,7 +43,7 @@ impl WindDown {
     pub fn advance(&mut self, ranks: &mut Ranks, now: Duration) {
         let is_alive = |slot: &u32| ranks.by_slot.contains_key(slot);
         self.halting.retain(is_alive);
-        self.holders.retain(|(stamp, slot)| stamp.step > 0 && is_alive(slot));
+        self.holders.retain(|(version, slot)| version.step > 0 && is_alive(slot));
         self.saving = self.saving.filter(|(_, slot)| is_alive(slot));
         let waits_for_halts = !self.halting.is_empty()
             && (self.holders.is_empty() || now < self.began + HALT_PATIENCE);
@@ -51,8 +51,8 @@ impl WindDown {
             if waits_for_halts || self.saving.is_some() {
                 return;
             }
-            if let Some((stamp, slot)) = self.holders.pop_last() {
-                self.saving = Some((stamp, slot));
+            if let Some((version, slot)) = self.holders.pop_last() {
+                self.saving = Some((version, slot));
                 return ranks.send(slot, Command::SaveNow(SaveReason::Orphaned));
             }
         }

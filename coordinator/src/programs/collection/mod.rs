@@ -378,7 +378,7 @@ fn link_all(files: &Files, from: &Path, to: &Path) -> Result<()> {
             tree::store_link(to, &entry.path, target)?;
         } else if fs::hard_link(&old, &new).is_err() && !new.exists() {
             fs::copy(&old, &new)?;
-            tree::stamp(&fs::File::open(&new)?, entry)?;
+            tree::copy_time(&fs::File::open(&new)?, entry)?;
         }
     }
     Ok(())

@@ -63,6 +63,7 @@ impl Hub {
                 path.strip_prefix("~/").map_or(path.clone().into(), |rest| user.join(rest))
             })
         };
+        // As `huggingface_hub` reads it, which takes relative paths and `~` too.
         let caches = path(&["XDG_CACHE_HOME"]).unwrap_or(user.join(".cache"));
         let home = path(&["HF_HOME"]).unwrap_or(caches.join("huggingface"));
         let endpoint = any(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());

@@ -1,0 +1,70 @@
+//! Files: their identity, permissions and locks, and replacing one whole.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+
+pub use crate::system::files::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    /// It survives a loss of power.
+    Synced,
+    /// It survives the end of this process.
+    Cached,
+}
+
+/// Gives `target` new contents, so that a reader finds all of the old ones or all of the new.
+/// Returns the file, open at its end. Only one writer may replace a file at a time.
+pub fn replace(target: &Path, contents: impl Read, durability: Durability) -> io::Result<File> {
+    replace_through(&target.with_added_extension("new"), target, contents, durability)
+}
+
+/// Like [`replace`], with the path at which the contents are written before they are renamed.
+pub fn replace_through(
+    draft: &Path,
+    target: &Path,
+    mut contents: impl Read,
+    durability: Durability,
+) -> io::Result<File> {
+    let mut file = File::create(draft)?;
+    io::copy(&mut contents, &mut file)?;
+    if durability == Durability::Synced {
+        file.sync_all()?;
+    }
+    fs::rename(draft, target)?;
+    if durability == Durability::Synced {
+        sync(parent_of(target))?;
+    }
+    Ok(file)
+}
+
+/// The folder that holds `path`, which is `.` for a bare name.
+pub fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Failing;
+
+    impl Read for Failing {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            Err(io::Error::other("cut off"))
+        }
+    }
+
+    #[test]
+    fn a_file_is_replaced_whole_or_not_at_all() {
+        let folder = tempfile::tempdir().unwrap();
+        let target = folder.path().join("status.json");
+        replace(&target, &b"first"[..], Durability::Synced).unwrap();
+        replace(&target, b"half".chain(Failing), Durability::Cached).unwrap_err();
+        assert_eq!(fs::read(&target).unwrap(), b"first");
+        replace(&target, &b"2nd"[..], Durability::Cached).unwrap();
+        assert_eq!(fs::read(&target).unwrap(), b"2nd");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
