@@ -92,7 +92,7 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
     if flags.device == Device::Cpu {
         return check_cpu(flags);
     }
-    let gpus = coord_cuda::visible_gpus().or_refuse()?;
+    let gpus = coord_nvidia::visible_gpus().or_refuse()?;
     let Some(first) = gpus.first() else {
         refuse!("no GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
     };
@@ -101,8 +101,8 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
     }
     gpus.iter().try_for_each(|gpu| flags.precision.on(gpu).map(drop))?;
     let state = coord_os::temporary::Folder::new().context("cannot make a temporary folder")?;
-    let libraries = coord_cuda::rank_libraries().or_refuse()?;
-    let environment = coord_cuda::rank_environment(&libraries, state.path()).or_refuse()?;
+    let libraries = coord_nvidia::rank_libraries().or_refuse()?;
+    let environment = coord_nvidia::rank_environment(&libraries, state.path()).or_refuse()?;
     let mut failed = Vec::new();
     for gpu in &gpus {
         let status = Command::new(env::current_exe()?)

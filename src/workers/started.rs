@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_coordinator::hosts::Host;
-use coord_cuda::KERNEL_CACHE_VARIABLE;
+use coord_nvidia::KERNEL_CACHE_VARIABLE;
 use coord_os::folder::OpenFolder;
 use tokio::process::Command;
 use tokio::sync::oneshot;

@@ -36,8 +36,8 @@ pub fn on_cards(
         let output = host.envs(variables.iter().copied()).output().unwrap();
         return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     };
-    let libraries = coord_cuda::rank_libraries().unwrap();
-    let environment = coord_cuda::rank_environment(&libraries, emulator.folder()).unwrap();
+    let libraries = coord_nvidia::rank_libraries().unwrap();
+    let environment = coord_nvidia::rank_environment(&libraries, emulator.folder()).unwrap();
     let start = |rank: usize| {
         let mut command = this_test();
         command.envs(environment.clone()).env("TEST_RANK", rank.to_string());

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use anyhow::Result;
-use coord_cuda::{Device, Memory, Module, Stream};
+use coord_nvidia::{Device, Memory, Module, Stream};
 
 use crate::emulator::Fault;
 use crate::ranks::{emulator, failure, on_cards, on_ranks};

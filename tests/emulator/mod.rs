@@ -103,7 +103,7 @@ impl Emulator {
     pub fn on_host(&self, mut command: Command, cards: &[Card]) -> Command {
         command.envs(self.host(cards));
         command.env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_DEVICE_ORDER");
-        command.env_remove(coord_cuda::KERNEL_CACHE_VARIABLE);
+        command.env_remove(coord_nvidia::KERNEL_CACHE_VARIABLE);
         command
     }
 

@@ -87,7 +87,7 @@ def compile_kernels(cuda, architecture, precision):
         assert getattr(nvrtc, f"nvrtcGet{name}")(program, buffer) == 0
         return buffer.raw
 
-    fixed = re.findall(rb'c"(--[^"]+)"', (ROOT / "crates/cuda/src/nvrtc.rs").read_bytes())
+    fixed = re.findall(rb'c"(--[^"]+)"', (ROOT / "crates/nvidia/src/nvrtc.rs").read_bytes())
     options = [b"--gpu-architecture=sm_%d" % architecture, *fixed, b"--ptxas-options=-v"]
     array = (ctypes.c_char_p * len(options))(*options)
     status = nvrtc.nvrtcCompileProgram(program, len(options), array)

@@ -80,14 +80,14 @@ pub(crate) async fn probe(arguments: &[&str], variables: &[(&str, &str)]) -> Res
 
 /// The child's side of the probe.
 pub fn print_visible_gpus(are_required: bool) -> Result<()> {
-    let gpus = coord_cuda::visible_gpus()?;
+    let gpus = coord_nvidia::visible_gpus()?;
     ensure!(
         !gpus.is_empty() || !are_required,
         "--device cuda finds no GPU, because {}. To train on the processors, give --device cpu",
         why_there_is_no_gpu()
     );
     let libraries = (!gpus.is_empty()).then(|| -> Libraries {
-        let files = coord_cuda::rank_libraries().map_err(|error| format!("{error:#}"))?;
+        let files = coord_nvidia::rank_libraries().map_err(|error| format!("{error:#}"))?;
         Ok(files.into_iter().map(OsString::from).collect())
     });
     println!("{}", serde_json::to_string(&(gpus, libraries))?);
@@ -96,7 +96,7 @@ pub fn print_visible_gpus(are_required: bool) -> Result<()> {
 
 /// The cause, and its fix.
 fn why_there_is_no_gpu() -> String {
-    let cards = coord_cuda::survey::all_gpus().map(|cards| cards.len());
+    let cards = coord_nvidia::survey::all_gpus().map(|cards| cards.len());
     let chosen = std::env::var_os("CUDA_VISIBLE_DEVICES");
     match (cards, chosen) {
         (Err(_), _) => "no NVIDIA driver is loaded on this machine. If it has an NVIDIA card, \

@@ -60,7 +60,7 @@ impl NcclSettings {
 
     /// A line for each of the user's values that a rank cannot have.
     pub fn overridden(&self) -> impl Iterator<Item = String> {
-        coord_cuda::FIXED_VARIABLES.into_iter().filter_map(|(name, fixed, why)| {
+        coord_nvidia::FIXED_VARIABLES.into_iter().filter_map(|(name, fixed, why)| {
             let value = self.chosen(name).filter(|value| value != fixed)?;
             Some(format!("{name}={value} is ignored, since {why}"))
         })

@@ -16,7 +16,7 @@ const LOCK_FILE: &str = "worker.lock";
 /// Holds a folder for each job. The number is the version of their format.
 const JOBS_FOLDER: &str = "jobs-1";
 const CACHE_FOLDER: &str = "block-cache";
-/// `coord_cuda` keeps links to libraries and compiled kernels here.
+/// `coord_nvidia` keeps links to libraries and compiled kernels here.
 const CUDA_FOLDER: &str = "cuda";
 
 pub struct StateFolder(Mutex<Held>);

@@ -5,10 +5,10 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use coord_cuda::survey::Surroundings;
 use coord_doctor::facts::Failure;
 use coord_doctor::gather::{self, Prober, Question};
 use coord_doctor::{HostReport, Report, Version};
+use coord_nvidia::survey::Surroundings;
 use serde_json::{Value, json};
 
 type Sections = Vec<(String, String)>;
@@ -150,7 +150,7 @@ async fn examine(root: &Path, sections: &Sections) -> Report {
 #[tokio::test]
 async fn each_setup_gets_its_verdicts_and_no_others() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/setups");
-    let files = coord_cuda::survey::matching(&folder, "*.txt");
+    let files = coord_nvidia::survey::matching(&folder, "*.txt");
     assert!(files.len() >= 12);
     let mut mistakes = vec![];
     for file in files {

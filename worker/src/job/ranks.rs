@@ -78,7 +78,7 @@ impl Ranks {
             let nccl = NcclSettings::read(environment);
             command.envs(nccl.variables());
             command
-                .envs(coord_cuda::rank_environment(&host.gpu_libraries()?, &host.state.root()?)?);
+                .envs(coord_nvidia::rank_environment(&host.gpu_libraries()?, &host.state.root()?)?);
             for line in nccl.overridden() {
                 let message = Some(wire::from_worker::Message::Output(line));
                 let _ = self.events.try_send(FromWorker { slot, message });

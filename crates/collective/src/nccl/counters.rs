@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
-use coord_cuda::{Flag, Mailbox, Memory, Stream};
+use coord_nvidia::{Flag, Mailbox, Memory, Stream};
 
 use super::library::Operation;
 use super::session::Session;

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Span, Stream};
+use coord_nvidia::{Span, Stream};
 use cudarc::nccl::sys::ncclDataType_t::{ncclFloat32, ncclUint32, ncclUint64};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
 use cudarc::nccl::sys::{self, ncclResult_t};
@@ -33,7 +33,7 @@ fn load() -> Result<()> {
     ensure!(version >= OLDEST_VERSION, "NCCL {version} is too old: install 2.19 or newer");
     static SUITS_DRIVER: OnceLock<()> = OnceLock::new();
     if SUITS_DRIVER.get().is_none() {
-        coord_cuda::check_nccl_suits_driver()?;
+        coord_nvidia::check_nccl_suits_driver()?;
         SUITS_DRIVER.get_or_init(|| ());
     }
     Ok(())

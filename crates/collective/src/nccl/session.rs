@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Flag, Span, Stream};
+use coord_nvidia::{Flag, Span, Stream};
 
 use super::library::{Communicator, Operation};
 use crate::Abort;

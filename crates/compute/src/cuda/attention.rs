@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use anyhow::Result;
-use coord_cuda::{Argument, Matrix, Span};
 use coord_job::Precision;
+use coord_nvidia::{Argument, Matrix, Span};
 
 use super::CudaBackend;
 use super::launch::{THREADS, WARPS, in_packs, warp_per_row, word_pair};

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coord_cuda::Matrix;
 use coord_job::Precision;
+use coord_nvidia::Matrix;
 
 use super::CudaBackend;
 use super::launch::WIDE;

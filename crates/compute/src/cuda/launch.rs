@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Argument, Matrix, Span};
 use coord_job::Precision;
+use coord_nvidia::{Argument, Matrix, Span};
 
 use super::scratch::Scratch;
 use super::{CudaBackend, locate};

@@ -1,8 +1,8 @@
 //! Linear layers.
 
 use anyhow::Result;
-use coord_cuda::{Epilogue, Matrix, Product, Span};
 use coord_job::Precision;
+use coord_nvidia::{Epilogue, Matrix, Product, Span};
 
 use super::CudaBackend;
 use super::launch::{WIDE, in_packs, warp_per_row};

@@ -19,8 +19,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coord_cuda::{Blas, Device, Mailbox, Memory, Module, Span, Staging, Stream};
 use coord_job::Precision;
+use coord_nvidia::{Blas, Device, Mailbox, Memory, Module, Span, Staging, Stream};
 
 use crate::ops::{
     AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
@@ -58,7 +58,7 @@ impl CudaBackend {
     }
 
     /// Opens the GPU at `ordinal` within CUDA_VISIBLE_DEVICES, and compiles the kernels for it.
-    /// The process must have been started with [`coord_cuda::rank_environment`].
+    /// The process must have been started with [`coord_nvidia::rank_environment`].
     pub fn with_precision(ordinal: usize, precision: Precision) -> Result<Self> {
         let device = Device::open(ordinal)?;
         let (name, architecture) = (&device.gpu().name, device.architecture() as u32);

@@ -1,7 +1,7 @@
 //! LayerNorm.
 
 use anyhow::Result;
-use coord_cuda::{Argument, Matrix};
+use coord_nvidia::{Argument, Matrix};
 
 use super::CudaBackend;
 use super::launch::{WARPS, warp_per_row};

@@ -1,7 +1,7 @@
 //! The gradient's norm and the update.
 
 use anyhow::{Context, Result};
-use coord_cuda::Span;
+use coord_nvidia::Span;
 
 use super::CudaBackend;
 use super::launch::{FLAT_BLOCKS, THREADS, WIDE};

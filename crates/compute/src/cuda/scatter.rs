@@ -1,7 +1,7 @@
 //! Adding rows to a table.
 
 use anyhow::Result;
-use coord_cuda::{Argument, Span};
+use coord_nvidia::{Argument, Span};
 
 use super::CudaBackend;
 use super::launch::{THREADS, WARP, WARPS, warp_columns, word_pair};

@@ -1,8 +1,8 @@
 //! The memory that operations work in. They run one after another, so they share it.
 
 use anyhow::{Context, Result};
-use coord_cuda::{Blas, Memory, Span};
 use coord_job::Precision;
+use coord_nvidia::{Blas, Memory, Span};
 
 use super::launch::FLAT_BLOCKS;
 use super::sums::FirstStage;

@@ -1,7 +1,7 @@
 //! Sums of columns, for the gradients of biases and gains.
 
 use anyhow::Result;
-use coord_cuda::{Matrix, Span};
+use coord_nvidia::{Matrix, Span};
 
 use super::CudaBackend;
 use super::launch::{WARP, WARPS, WIDE, warp_columns};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coord_cuda::{Event, Stream};
+use coord_nvidia::{Event, Stream};
 
 /// Names a file that receives a line of JSON for each kernel, with its calls and its total time.
 pub const KERNEL_TIMES_VARIABLE: &str = "COORD_KERNEL_TIMES";

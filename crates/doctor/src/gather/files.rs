@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use coord_cuda::survey::{Surroundings, matching, nccl_version_in_banner};
+use coord_nvidia::survey::{Surroundings, matching, nccl_version_in_banner};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;

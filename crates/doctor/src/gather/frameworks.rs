@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use coord_cuda::survey::{Surroundings, matching};
+use coord_nvidia::survey::{Surroundings, matching};
 
 use super::files::{distinct, text};
 use crate::Version;

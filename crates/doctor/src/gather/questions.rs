@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_cuda::survey::{self, Surroundings};
+use coord_nvidia::survey::{self, Surroundings};
 use serde::{Deserialize, Serialize};
 use serde_json::to_string as json;
 
@@ -44,7 +44,7 @@ impl Question {
             Self::Users(pids) => to_value(files::users(host, pids)),
             Self::Driver => to_value(driver()?),
             Self::Cards => to_value(survey::all_gpus()?),
-            Self::VisibleGpus => to_value(coord_cuda::visible_gpus()?),
+            Self::VisibleGpus => to_value(coord_nvidia::visible_gpus()?),
             Self::Libraries(cuda) => {
                 to_value(libraries(host, *cuda, survey::has_card_before_turing))
             }

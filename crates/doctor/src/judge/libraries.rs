@@ -1,6 +1,6 @@
 //! Whether a rank would find libraries that work.
 
-use coord_cuda::survey::{compilation_target, dll_stem_and_major};
+use coord_nvidia::survey::{compilation_target, dll_stem_and_major};
 
 use super::Case;
 use crate::Version;
