@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use coord_compute::{Limits, cuda};
+use coord_compute::Limits;
 use coord_job::{FeatureKind, FeatureSummary, ModelSpec, Precision};
 use coord_model::{Features, Registry, positions};
 use coord_shard_tool::Settings;
@@ -73,7 +73,7 @@ impl Question<'_> {
         let task = &*self.registry.task(self.model)?;
         let features = features(length, predictions);
         let workload = Workload { task, features, precision, recomputes };
-        let scratch_bytes = &|limits: &Limits| cuda::planned_scratch_bytes(precision, limits);
+        let scratch_bytes = &|limits: &Limits| coord_cuda::planned_scratch_bytes(precision, limits);
         let card = Card { bytes: self.memory, scratch_bytes };
         let largest = workload.most_records(&card, MAX_BATCH as usize)?;
         let accumulation = self.global_batch.filter(|_| largest > 0).map(|train_batch_size| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_checkpoint::CONFIG_FILE;
-use coord_compute::cpu::CpuBackend;
+use coord_cpu::CpuBackend;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, OrRefuse, Refusal, TokenLayout};
 use coord_model::{Catalogue, Query, Registry};

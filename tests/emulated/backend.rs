@@ -6,10 +6,10 @@ use anyhow::Result;
 use bytemuck::Pod;
 use coord_collective::Collective;
 use coord_collective::nccl::{self, Nccl};
-use coord_compute::cuda::CudaBackend;
 use coord_compute::ops::{Classify, ClassifyGrads, GatherRows, LinearShape, Store};
 use coord_compute::reference::Reference;
 use coord_compute::{Backend, Buffer, Limits};
+use coord_cuda::CudaBackend;
 
 use crate::ranks::{PATIENT, failure, from_rank_0, on_cards, on_ranks};
 

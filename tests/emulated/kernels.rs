@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use coord_compute::conformance::{self, Depth};
-use coord_compute::cuda::{CudaBackend, KERNEL_TIMES_VARIABLE, PLAIN_KERNELS_VARIABLE};
 use coord_compute::ops::{Linear, LinearShape};
 use coord_compute::{Backend, Buffer};
+use coord_cuda::{CudaBackend, KERNEL_TIMES_VARIABLE, PLAIN_KERNELS_VARIABLE};
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 
 use crate::ranks::{emulator, failure, on_cards, on_ranks};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coord_compute::conformance::{self, Depth};
-use coord_compute::cuda::CudaBackend;
+use coord_cuda::CudaBackend;
 use coord_job::Precision;
 
 use crate::cluster::Cluster;

@@ -1,9 +1,9 @@
 //! Faults that show only at some shapes: cuBLASLt's known one, and those that a job's own check finds.
 
 use anyhow::Result;
-use coord_compute::cuda::CudaBackend;
 use coord_compute::ops::{Activation, LinearBackward, LinearShape, Store};
 use coord_compute::{Backend, Buffer, LayerShape, Limits};
+use coord_cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 
 use crate::ranks::{emulator, on_cards};
@@ -146,7 +146,7 @@ fn a_fast_kernel_that_fails_beyond_its_first_head_gives_way_to_the_plain_one() {
 fn check_gpu_names_each_case_as_it_starts_and_checks_each_instruction_set() {
     let line = "check-gpu --device cpu --depth quick";
     let stdout = crate::support::Sandbox::new().coord(line).succeeds().stdout;
-    for set in coord_compute::cpu::InstructionSet::available() {
+    for set in coord_cpu::InstructionSet::available() {
         for precision in [F32, Bf16] {
             let case = format!("{set} {precision} memory len=7");
             assert!(stdout.contains(&format!("running {case}\nok      {case}\n")), "{stdout}");

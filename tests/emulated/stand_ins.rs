@@ -8,10 +8,8 @@ use coord_nvidia::{Device, Memory, Module, Stream};
 use crate::emulator::Fault;
 use crate::ranks::{emulator, failure, on_cards, on_ranks};
 
-const SOURCE: &str = concat!(
-    include_str!("../../crates/compute/src/cuda/kernels/ptx.cuh"),
-    include_str!("probes.cu")
-);
+const SOURCE: &str =
+    concat!(include_str!("../../crates/cuda/src/kernels/ptx.cuh"), include_str!("probes.cu"));
 
 /// What a kernel of probes.cu leaves of the numbers from 0 to 255.
 fn probe(card: usize, kernel: &'static CStr, threads: u32) -> Result<Vec<f32>> {

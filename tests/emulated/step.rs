@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use coord_collective::nccl::{self, Nccl};
 use coord_collective::{Abort, Solo};
-use coord_compute::cuda::CudaBackend;
+use coord_cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 use coord_job::{Job, LossScaling, OptimizerSpec, Schedule, StepMetrics};
 use coord_trainer::{Requests, Trainer};

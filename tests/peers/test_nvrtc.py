@@ -15,7 +15,7 @@ import nvidia
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-CUDA = ROOT / "crates/compute/src/cuda"
+CUDA = ROOT / "crates/cuda/src"
 EMULATOR = ROOT / "tests/emulator"
 # The list in docs/gpu.md. CUDA 13 starts at sm_75.
 ARCHITECTURES = [60, 61, 70, 75, 80, 86, 89, 90, 100, 120]

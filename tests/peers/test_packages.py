@@ -73,7 +73,7 @@ def test_the_crates_hold_the_kernels_the_protos_and_the_scripts(tmp_path):
     flags = ["--workspace", "--no-verify", "--allow-dirty", "--offline", "--target-dir", tmp_path]
     run("cargo", "package", "--manifest-path", programs.ROOT / "Cargo.toml", *flags)
     wanted = {
-        "coord-compute": ("crates/compute", "src/**/*.cu*"),
+        "coord-cuda": ("crates/cuda", "src/**/*.cu*"),
         "coord-proto": ("proto", "coord/**/*.proto"),
         "coord": (".", "src/**/*.sh"),
     }

@@ -51,7 +51,7 @@ pub trait Backend: Any + Send {
     }
 
     /// The format of the buffers that [`ops`](crate::ops) calls *real*.
-    fn real_element(&self) -> Element {
+    fn compute_type(&self) -> Element {
         self.precision().into()
     }
 

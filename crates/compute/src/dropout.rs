@@ -17,11 +17,13 @@ pub struct Dropout<'a> {
 
 impl Dropout<'_> {
     /// An element is kept when its random bits are at least this.
+    #[inline]
     pub fn threshold(&self) -> u32 {
         (f64::from(self.rate) * 4_294_967_296.0) as u32
     }
 
     /// What kept elements are multiplied by.
+    #[inline]
     pub fn scale(&self) -> f32 {
         1.0 / (1.0 - self.rate)
     }

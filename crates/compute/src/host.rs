@@ -45,13 +45,13 @@ impl HostStorage {
         Ok(Buffer::new(Self { _memory: memory, first, len, loans }, len))
     }
 
-    pub(crate) fn upload(from: &[u8], to: &Buffer) -> Result<()> {
+    pub fn upload(from: &[u8], to: &Buffer) -> Result<()> {
         to.validate_copy(from.len())?;
         bytemuck::cast_slice_mut(&mut to.host_write::<u32>()?).copy_from_slice(from);
         Ok(())
     }
 
-    pub(crate) fn download(from: &Buffer, to: &mut [u8]) -> Result<()> {
+    pub fn download(from: &Buffer, to: &mut [u8]) -> Result<()> {
         from.validate_copy(to.len())?;
         to.copy_from_slice(bytemuck::cast_slice(&from.host_read::<u32>()?));
         Ok(())

@@ -1,17 +1,15 @@
-//! The [`Backend`] trait, with CPU and CUDA implementations.
+//! The [`Backend`] trait, its operations, and the suite that holds a backend to them.
 
 mod backend;
 mod buffer;
 pub mod conformance;
-pub mod cpu;
-pub mod cuda;
 mod dropout;
 mod host;
 pub mod ops;
-mod pages;
+pub mod pages;
 pub mod reference;
 mod update;
-mod validate;
+pub mod validate;
 
 pub use backend::{Backend, LayerShape, Limits};
 pub use buffer::{Buffer, Element, Storage};

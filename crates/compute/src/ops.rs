@@ -2,7 +2,7 @@
 //! length of its stated shape. An output overlaps nothing else. Gradients of parameters are added
 //! to, so that micro-batches accumulate; other outputs are overwritten unless they say otherwise.
 //!
-//! A *real* buffer holds the backend's [`real_element`](crate::Backend::real_element): activations,
+//! A *real* buffer holds the backend's [`compute_type`](crate::Backend::compute_type): activations,
 //! their gradients, and the working copy of weight matrices and linear biases. Gradients of
 //! parameters, statistics and totals are `f32`, and so are all sums within an operation.
 

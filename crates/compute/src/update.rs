@@ -72,7 +72,7 @@ pub struct LambUpdate<'a> {
 
 impl LambUpdate<'_> {
     /// The learning rate times ‖p‖ / ‖u‖, or times 1 if either is zero.
-    pub(crate) fn rate(&self, parameter_squares: f64, direction_squares: f64) -> f32 {
+    pub fn rate(&self, parameter_squares: f64, direction_squares: f64) -> f32 {
         let has_both = parameter_squares > 0.0 && direction_squares > 0.0;
         let trust = if has_both { (parameter_squares / direction_squares).sqrt() } else { 1.0 };
         self.adam.learning_rate * trust as f32

@@ -200,7 +200,7 @@ impl Classify<'_> {
 }
 
 /// Checks indices or labels that lie in host memory.
-pub(crate) fn all_below(what: &str, indices: &[u32], count: usize) -> Result<()> {
+pub fn all_below(what: &str, indices: &[u32], count: usize) -> Result<()> {
     for (row, &index) in indices.iter().enumerate() {
         ensure!((index as usize) < count, "{what} {index} of row {row} is not below {count}");
     }

@@ -30,7 +30,7 @@ pub struct Arena {
 impl Arena {
     pub fn allocate(backend: &mut dyn Backend, len: ArenaLen) -> Result<Self> {
         let end = len.activations + len.shared;
-        let reals = backend.allocate_as(backend.real_element(), end)?;
+        let reals = backend.allocate_as(backend.compute_type(), end)?;
         let (activations, shared) =
             (reals.prefix(len.activations), reals.slice(len.activations..end));
         Ok(Self { activations, shared, words: backend.allocate(len.words)? })

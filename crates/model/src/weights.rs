@@ -19,7 +19,7 @@ impl Weights {
     pub fn allocate(backend: &mut dyn Backend, task: &dyn Task) -> Result<Self> {
         let layout = Arc::new(task.layout().clone());
         let values = backend.allocate(layout.buffer_len())?;
-        let real = Some(backend.real_element()).filter(|&real| real != Element::Word);
+        let real = Some(backend.compute_type()).filter(|&real| real != Element::Word);
         let working = real.map(|real| backend.allocate_as(real, values.len())).transpose()?;
         let sums = backend.allocate(layout.buffer_len() + task.loss().total_len())?;
         Ok(Self { layout, values, working, sums })

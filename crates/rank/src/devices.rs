@@ -11,8 +11,8 @@ use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
 use coord_collective::{Abort, Collective, Solo};
 use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
-use coord_compute::cpu::CpuBackend;
-use coord_compute::cuda::CudaBackend;
+use coord_cpu::CpuBackend;
+use coord_cuda::CudaBackend;
 use coord_job::{DeviceKind, Form, RankAssignment, RankSpec};
 
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that

@@ -1,6 +1,7 @@
 //! The rank process, which joins the trainer to its worker.
 
 mod blocks;
+mod device_check;
 mod devices;
 mod job_folder;
 mod link;
@@ -16,6 +17,7 @@ use anyhow::Result;
 use coord_job::{Refusal, Report};
 use coord_model::Registry;
 
+pub use device_check::DeviceCheck;
 use link::Link;
 use rank::Rank;
 pub use ring_timing::time_ring;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::Buffer;
-use coord_compute::cuda::{CudaBackend, locate};
+use coord_cuda::{CudaBackend, locate};
 use coord_nvidia::{Event, Stream};
 
 use crate::{Abort, Collective};

@@ -38,7 +38,7 @@ fn both_passes(
     let LinearShape { rows, inputs, outputs } = shape;
     let [x, w, b, dy] = [(1, inputs), (2, inputs), (3, outputs), (4, outputs)].map(Signs::new);
     let (input, weight) = (&x.repeated(backend, rows)?, &w.repeated(backend, outputs)?);
-    let real = backend.real_element();
+    let real = backend.compute_type();
     // A real result may be rounded before its bias is added, and again after.
     let rounding = 2.0 * rounding_error(backend.precision());
     {
@@ -106,7 +106,7 @@ impl Signs {
 
     /// The device makes the copies, which would take the host long to send.
     fn repeated(&self, backend: &mut dyn Backend, rows: usize) -> Result<Buffer> {
-        let (real, width) = (backend.real_element(), self.width);
+        let (real, width) = (backend.compute_type(), self.width);
         let (table, indices) =
             (&backend.allocate_as(real, PERIOD * width)?, &backend.allocate(rows)?);
         backend.upload(&encode(real, &self.values), table)?;

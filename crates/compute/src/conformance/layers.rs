@@ -9,21 +9,23 @@ use super::cases::{Case, Classifier, Heads, Norm};
 use super::formats::rounding_error;
 use super::trial::Expect;
 use super::{Depth, exact, production, run_case};
-use crate::cpu::CpuBackend;
 use crate::ops::LinearShape;
 use crate::{Backend, LayerShape, Limits};
 
 const FEW_ROWS: usize = 5;
-/// The ranks of a host all check at the same time.
-const MOST_THREADS: usize = 4;
 
-/// `backend` has reserved the `limits` of the layer's model.
-pub fn check(backend: &mut dyn Backend, limits: &Limits, layer: LayerShape) -> Result<()> {
+/// `backend` has reserved the `limits` of the layer's model. `oracle` is faster than the reference.
+pub fn check(
+    oracle: &mut dyn Backend,
+    backend: &mut dyn Backend,
+    limits: &Limits,
+    layer: LayerShape,
+) -> Result<()> {
     match layer {
         LayerShape::Linear(shape, activation) => exact::linear(backend, shape, activation),
         LayerShape::Norm { width } => {
             let norm = Norm::new(FEW_ROWS.min(limits.rows), width);
-            against_cpu(backend, limits, [norm.forward(Plain), norm.backward()])
+            against(oracle, backend, limits, [norm.forward(Plain), norm.backward()])
         }
         LayerShape::Attention { heads, head_size, length, causal, biased } => {
             let bias = biased.then_some((32, length));
@@ -31,13 +33,13 @@ pub fn check(backend: &mut dyn Backend, limits: &Limits, layer: LayerShape) -> R
             // A short sequence first, so that the long one starts within a tile.
             let lengths = [length.min(3) as u32, length as u32];
             let lengths = &lengths[usize::from(limits.sequences < 2)..];
-            against_cpu(backend, limits, [heads.attend(lengths, Plain)])
+            against(oracle, backend, limits, [heads.attend(lengths, Plain)])
         }
         LayerShape::Classifier(LinearShape { rows, inputs, outputs }) => {
             let classifier = Classifier::new(FEW_ROWS.min(rows), inputs.min(8), outputs);
             // At some sizes two logits nearly tie, and rounding decides whether a guess is right.
             let classifier = Classifier { totals: Expect::Scratch, ..classifier };
-            against_cpu(backend, limits, [classifier.classify(Plain)])
+            against(oracle, backend, limits, [classifier.classify(Plain)])
         }
     }
 }
@@ -52,18 +54,18 @@ pub fn operation(layer: LayerShape) -> &'static str {
     }
 }
 
-fn against_cpu(
+fn against(
+    oracle: &mut dyn Backend,
     backend: &mut dyn Backend,
     limits: &Limits,
     cases: impl IntoIterator<Item = Case>,
 ) -> Result<()> {
-    let mut cpu = CpuBackend::new(std::thread::available_parallelism()?.get().min(MOST_THREADS))?;
     let rows = (2 * limits.sequence_length).max(FEW_ROWS);
-    cpu.reserve(&Limits { rows, sequences: 2, classified_rows: FEW_ROWS, ..*limits })?;
+    oracle.reserve(&Limits { rows, sequences: 2, classified_rows: FEW_ROWS, ..*limits })?;
     // Among this many elements some are unlucky, and a fault of indexing is far larger.
     let tolerance = production::TOLERANCE + 8.0 * rounding_error(backend.precision());
     cases.into_iter().try_for_each(|case| {
         let case = Case { tolerance, ..case };
-        run_case(backend, &mut cpu, &case, Depth::Quick).context(case.name)
+        run_case(oracle, backend, &case, Depth::Quick).context(case.name)
     })
 }

@@ -100,7 +100,7 @@ impl Trial<'_> {
 
     /// A buffer in the backend's precision.
     pub fn real(&mut self, name: &'static str, expect: Expect, values: &[f32]) -> Result<Buffer> {
-        let element = self.backend.real_element();
+        let element = self.backend.compute_type();
         self.guarded(name, expect, element, &encode(element, &rounded(self.precision, values)))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use coord_collective::Collective;
-use coord_compute::cpu::CpuBackend;
+use coord_cpu::CpuBackend;
 use coord_job::Job;
 use coord_trainer::Requests;
 

@@ -1,0 +1,168 @@
+//! The conformance suite finds a backend that is wrong in any one way, and names the operation.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::Result;
+use coord_compute::conformance::{Depth, check, run};
+use coord_compute::ops::*;
+use coord_compute::reference::Reference;
+use coord_compute::{Backend, Buffer, Dropout, HostStorage};
+
+use crate::intercept::{Call, Hook, Intercepted};
+
+/// Every failure must be in `operation`, and the report must hold `symptom`.
+#[track_caller]
+fn assert_caught(depth: Depth, operation: &str, symptom: &str, hook: Hook) {
+    let mut backend = Intercepted(Reference::default(), hook);
+    for outcome in run(&mut backend, depth).iter().filter(|outcome| outcome.result.is_err()) {
+        assert!(outcome.case.starts_with(operation), "{outcome:?}");
+    }
+    let report = format!("{:#}", check(&mut backend, depth).unwrap_err());
+    assert!(report.contains(operation) && report.contains(symptom), "{report}");
+}
+
+/// A hook that runs `$wrong` in place of the calls that match.
+macro_rules! fault {
+    ($backend:ident, $pattern:pat $(if $guard:expr)? => $wrong:expr) => {
+        |call, $backend| match call {
+            $pattern $(if $guard)? => $wrong,
+            call => call.on($backend),
+        }
+    };
+}
+
+fn then_edit(
+    call: Call<'_>,
+    backend: &mut dyn Backend,
+    buffer: &Buffer,
+    edit: impl FnMut(&mut u32),
+) -> Result<f64> {
+    call.on(backend)?;
+    buffer.host_write::<u32>()?.iter_mut().for_each(edit);
+    Ok(0.0)
+}
+
+fn rekeyed(dropout: Dropout<'_>) -> Dropout<'_> {
+    Dropout { key: dropout.key as u32 as u64, ..dropout }
+}
+
+#[test]
+fn a_backend_without_faults_passes() {
+    check(&mut Intercepted(Reference::default(), |call, b| call.on(b)), Depth::Full).unwrap();
+}
+
+#[test]
+fn the_quick_check_catches_a_fault_in_each_operation() {
+    let faults: [(&str, &str, Hook); 14] = [
+        ("memory", "zeroed[0]", fault!(b, Call::Zero(_) => Ok(0.0))),
+        (
+            "gather_rows",
+            "store=Add",
+            fault!(b, Call::Gather(op) =>
+            Call::Gather(GatherRows { store: Store::Overwrite, ..op }).on(b)),
+        ),
+        (
+            "scatter_add_rows",
+            "table[",
+            fault!(b, call @ Call::Scatter(op) =>
+            b.zero(op.table).and_then(|()| call.on(b))),
+        ),
+        (
+            "dropout",
+            "values[",
+            fault!(b, Call::Dropout(values, width, dropout) =>
+            Call::Dropout(values, width, rekeyed(dropout)).on(b)),
+        ),
+        (
+            "linear rows=7",
+            "GeluErf",
+            fault!(b,
+            Call::Linear(op @ Linear { activation: Some((Activation::GeluErf, argument)), .. }) =>
+            Call::Linear(Linear { activation: Some((Activation::GeluTanh, argument)), ..op }).on(b)),
+        ),
+        (
+            "linear_backward",
+            "weight_grad[",
+            fault!(b, call @ Call::LinearBackward(op) =>
+            b.zero(op.weight_grad).and_then(|()| call.on(b))),
+        ),
+        (
+            "add_norm rows",
+            "input[",
+            fault!(b, Call::Norm(op) =>
+            Call::Norm(AddNorm { epsilon: 0.0, ..op }).on(b)),
+        ),
+        (
+            "add_norm_backward",
+            "input_grad[",
+            fault!(b, Call::NormBackward(op) =>
+            Call::NormBackward(AddNormBackward { dropout: None, ..op }).on(b)),
+        ),
+        (
+            "attention",
+            "output[",
+            fault!(b, Call::Attention(op) =>
+            Call::Attention(Attention { dropout: op.dropout.map(rekeyed), ..op }).on(b)),
+        ),
+        ("attention", "qkv_grad[0] is NaN", fault!(b, Call::AttentionBackward(_) => Ok(0.0))),
+        (
+            "classify",
+            "totals[1]",
+            fault!(b, call @ Call::Classify(op) =>
+            then_edit(call, b, &op.totals.slice(1..2), |bits| *bits = 2.5f32.to_bits())),
+        ),
+        (
+            "sum_of_squares",
+            "sum[0]",
+            fault!(b, Call::SumOfSquares(values) =>
+            b.sum_of_squares(&values.prefix(values.len() - 1))),
+        ),
+        (
+            "adam_update",
+            "parameters[0]",
+            fault!(b, call @ Call::Adam(op) =>
+            then_edit(call, b, op.parameters, |bits| *bits ^= 1)),
+        ),
+        ("lamb_update", "parameters[0]", fault!(b, Call::Lamb(op) => Call::Adam(op.adam).on(b))),
+    ];
+    for (operation, symptom, hook) in faults {
+        assert_caught(Depth::Quick, operation, symptom, hook);
+    }
+}
+
+#[test]
+fn the_precision_of_tf32_is_not_enough() {
+    let hook: Hook = fault!(b, call @ Call::Linear(op) =>
+        then_edit(call, b, op.output, |bits| *bits = (*bits + 0x1000) & !0x1fff));
+    assert_caught(Depth::Quick, "linear", "output[", hook);
+}
+
+#[test]
+fn a_changed_input_is_caught() {
+    let hook: Hook =
+        fault!(b, call @ Call::Norm(op) => then_edit(call, b, op.gain, |bits| *bits ^= 1));
+    assert_caught(Depth::Quick, "add_norm", "gain[0]", hook);
+}
+
+#[test]
+fn bits_that_change_from_run_to_run_are_caught() {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    let hook: Hook = fault!(b, call @ Call::Attention(op) => {
+        let noise = CALLS.fetch_add(1, Ordering::Relaxed) % 2;
+        then_edit(call, b, op.log_sum_exp, |bits| *bits ^= noise)
+    });
+    assert_caught(Depth::Full, "attention", "a second run", hook);
+}
+
+#[test]
+fn an_assumed_alignment_is_caught() {
+    let hook: Hook = fault!(b, Call::Zero(buffer)
+        if buffer.storage::<HostStorage>().unwrap().1.start % 4 != 0 => Ok(0.0));
+    assert_caught(Depth::Full, "memory", "unaligned", hook);
+}
+
+#[test]
+fn a_hidden_nan_is_caught() {
+    let hook: Hook = fault!(b, call @ Call::SumOfSquares(_) => Ok(call.on(b)?.max(0.0)));
+    assert_caught(Depth::Full, "sum_of_squares", "last=NaN", hook);
+}

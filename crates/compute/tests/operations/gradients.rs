@@ -1,0 +1,192 @@
+//! The reference's backward passes are the derivatives of its forward passes, by central
+//! differences.
+
+use coord_compute::ops::*;
+use coord_compute::reference::Reference;
+use coord_compute::{Backend, Buffer, Dropout, HostStorage};
+use coord_job::random::derive;
+
+fn buffer<T: bytemuck::Pod>(values: &[T]) -> Buffer {
+    let buffer = HostStorage::allocate(values.len()).unwrap();
+    buffer.host_write().unwrap().copy_from_slice(values);
+    buffer
+}
+
+fn values(buffer: &Buffer) -> Vec<f32> {
+    buffer.host_read().unwrap().to_vec()
+}
+
+fn zeros(len: usize) -> Buffer {
+    HostStorage::allocate(len).unwrap()
+}
+
+fn random(seed: u64, len: usize) -> Buffer {
+    let draw = |index| (derive(seed, index) % 2001) as f32 / 1000.0 - 1.0;
+    buffer(&(0..len as u64).map(draw).collect::<Vec<_>>())
+}
+
+fn origins(rows: u32) -> Buffer {
+    buffer(&(0..2 * rows).collect::<Vec<_>>())
+}
+
+/// A loss whose gradient with respect to `output` is `grad`.
+fn projection(output: &Buffer, grad: &Buffer) -> f64 {
+    values(output).into_iter().zip(values(grad)).map(|(a, b)| f64::from(a) * f64::from(b)).sum()
+}
+
+#[track_caller]
+fn assert_gradients(loss: impl Fn() -> f64, pairs: &[(&Buffer, &Buffer)]) {
+    const STEP: f32 = 1.0 / 256.0;
+    for (pair, (variable, grad)) in pairs.iter().enumerate() {
+        let grad = values(grad);
+        let largest = grad.iter().fold(0.0f32, |largest, grad| largest.max(grad.abs()));
+        for (index, original) in values(variable).into_iter().enumerate() {
+            let [above, below, _] = [STEP, -STEP, 0.0].map(|step| {
+                variable.host_write().unwrap()[index] = original + step;
+                loss()
+            });
+            let (slope, found) = ((above - below) as f32 / (2.0 * STEP), grad[index]);
+            assert!((slope - found).abs() < 5e-4 * largest, "{pair}[{index}]: {found} or {slope}");
+        }
+    }
+}
+
+#[test]
+fn linear_gradients() {
+    use Activation::*;
+    let shape = LinearShape { rows: 3, inputs: 4, outputs: 5 };
+    let (input, weight, bias) = (&random(1, 12), &random(2, 20), &random(3, 5));
+    let (argument, output, grad) = (&zeros(15), &zeros(15), &random(4, 15));
+    for activation in [None, Some(GeluErf), Some(GeluTanh), Some(Relu), Some(Tanh)] {
+        let activation = activation.map(|activation| (activation, argument));
+        let loss = || {
+            let op = Linear { shape, input, weight, bias, activation, output };
+            Reference::default().linear(op).unwrap();
+            projection(output, grad)
+        };
+        loss();
+        let op = LinearBackward {
+            shape,
+            input,
+            weight,
+            activation,
+            output_grad: &buffer(&values(grad)),
+            input_grad: &zeros(12),
+            input_grad_store: Store::Overwrite,
+            weight_grad: &zeros(20),
+            bias_grad: &zeros(5),
+        };
+        Reference::default().linear_backward(op).unwrap();
+        let pairs = [(input, op.input_grad), (weight, op.weight_grad), (bias, op.bias_grad)];
+        assert_gradients(loss, &pairs);
+    }
+}
+
+#[test]
+fn add_norm_gradients() {
+    let (width, origins) = (6, &origins(3));
+    let dropout = Some(Dropout { rate: 0.3, key: 9, origins });
+    let (input, residual) = (&random(1, 18), &random(2, 18));
+    let (gain, bias, grad) = (&random(3, 6), &random(4, 6), &random(5, 18));
+    let (normalised, inverse_deviation, output) = (&zeros(18), &zeros(3), &zeros(18));
+    let (sum, sum_grad) = (&zeros(18), &random(6, 18));
+    let loss = || {
+        normalised.host_write().unwrap().copy_from_slice(&values(input));
+        let op = AddNorm {
+            width,
+            epsilon: 0.01,
+            input: normalised,
+            dropout,
+            residual: Some(residual),
+            sum: Some(sum),
+            gain,
+            bias,
+            inverse_deviation,
+            output,
+        };
+        Reference::default().add_norm(op).unwrap();
+        projection(output, grad) + projection(sum, sum_grad)
+    };
+    loss();
+    let op = AddNormBackward {
+        width,
+        normalised,
+        inverse_deviation,
+        dropout,
+        gain,
+        grad: &buffer(&values(grad)),
+        sum_grad: Some(sum_grad),
+        input_grad: &zeros(18),
+        gain_grad: &zeros(6),
+        bias_grad: &zeros(6),
+    };
+    Reference::default().add_norm_backward(op).unwrap();
+    assert_gradients(loss, &[(input, op.input_grad), (residual, op.grad)]);
+    assert_gradients(loss, &[(gain, op.gain_grad), (bias, op.bias_grad)]);
+}
+
+#[test]
+fn attention_gradients() {
+    let bias = PositionBias { table: &random(3, 3 * 2), buckets: &buffer(&[2u32, 0, 1, 1, 0]) };
+    for causal in [false, true] {
+        check_attention(causal, None);
+        check_attention(causal, Some(bias));
+    }
+}
+
+fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
+    let starts = [0, 4, 5, 7];
+    let forward = Attention {
+        heads: 2,
+        head_size: 3,
+        sequences: Sequences { starts: &starts, device_starts: &buffer(&starts) },
+        causal,
+        position_bias,
+        qkv: &random(1, 7 * 18),
+        dropout: Some(Dropout { rate: 0.3, key: 9, origins: &origins(7) }),
+        log_sum_exp: &zeros(2 * 7),
+        output: &zeros(7 * 6),
+    };
+    let (output_grad, qkv_grad) = (&random(2, 7 * 6), &zeros(7 * 18));
+    let loss = || {
+        Reference::default().attention(forward).unwrap();
+        projection(forward.output, output_grad)
+    };
+    loss();
+    let table_grad = &zeros(3 * 2);
+    let position_bias_grad = position_bias.map(|_| table_grad);
+    let op = AttentionBackward { forward, output_grad, qkv_grad, position_bias_grad };
+    Reference::default().attention_backward(op).unwrap();
+    assert_gradients(loss, &[(forward.qkv, qkv_grad)]);
+    if let Some(bias) = position_bias {
+        assert_gradients(loss, &[(bias.table, table_grad)]);
+    }
+}
+
+#[test]
+fn classify_gradients() {
+    let (input_grad, weight_grad, bias_grad) = (&zeros(12), &zeros(20), &zeros(5));
+    let op = Classify {
+        shape: LinearShape { rows: 3, inputs: 4, outputs: 5 },
+        input: &random(1, 12),
+        weight: &random(2, 20),
+        bias: Some(&random(3, 5)),
+        labels: &buffer(&[4u32, 0, 4]),
+        row_weights: &buffer(&[1.0f32, 0.5, 2.0]),
+        totals: &zeros(2),
+        grads: Some(ClassifyGrads {
+            scale: 0.25,
+            input_grad,
+            weight_grad,
+            bias_grad: Some(bias_grad),
+        }),
+    };
+    Reference::default().classify(op).unwrap();
+    let loss = || {
+        let totals = &zeros(2);
+        Reference::default().classify(Classify { totals, grads: None, ..op }).unwrap();
+        0.25 * f64::from(values(totals)[0])
+    };
+    assert_gradients(loss, &[(op.input, input_grad), (op.weight, weight_grad)]);
+    assert_gradients(loss, &[(op.bias.unwrap(), bias_grad)]);
+}

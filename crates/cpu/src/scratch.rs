@@ -1,0 +1,45 @@
+//! Memory that is set aside once and lent to operations.
+
+use anyhow::{Result, ensure};
+use coord_compute::pages;
+
+use super::matmul::Panels;
+use super::pool::Pool;
+use super::simd::LINE;
+
+/// Starts on a cache line. Its pages take up memory only once they are written.
+#[derive(Default)]
+pub struct Scratch(Vec<f32>);
+
+impl Scratch {
+    pub fn bytes(len: usize) -> u64 {
+        (len + LINE) as u64 * size_of::<f32>() as u64
+    }
+
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
+        if self.0.len() != len + LINE {
+            self.0 = pages::zeroed(len + LINE)?;
+        }
+        Ok(())
+    }
+
+    pub fn require(&self, operation: &str, len: usize) -> Result<()> {
+        ensure!(len + LINE <= self.0.len(), "{operation}: the shape exceeds the reserved limits");
+        Ok(())
+    }
+
+    pub fn get(&mut self) -> &mut [f32] {
+        let skip = self.0.as_ptr().align_offset(LINE * size_of::<f32>());
+        &mut self.0[skip..]
+    }
+}
+
+/// What one thread works in.
+#[derive(Default)]
+pub struct Workspace {
+    pub panels: Panels,
+    /// A block of attention scores and their gradients.
+    pub scores: Scratch,
+}
+
+pub type Threads = Pool<Workspace>;

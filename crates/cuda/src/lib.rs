@@ -1,0 +1,247 @@
+//! The backend for NVIDIA GPUs: cuBLASLt for matrix products, and the kernels in
+//! `kernels/` for the rest. Each file here launches the kernels of its namesake.
+
+#[macro_use]
+mod launch;
+mod attention;
+mod classify;
+mod linear;
+mod norm;
+mod optimizer;
+mod paths;
+mod rows;
+mod scatter;
+mod scratch;
+mod sums;
+mod timer;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use coord_job::Precision;
+use coord_nvidia::{Blas, Device, Mailbox, Memory, Module, Span, Staging, Stream};
+
+use coord_compute::ops::{
+    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
+    LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
+};
+use coord_compute::{Backend, Buffer, Dropout, Element, LayerShape, Limits, Storage};
+pub use paths::PLAIN_KERNELS_VARIABLE;
+use paths::Paths;
+use scratch::Scratch;
+pub use scratch::planned_scratch_bytes;
+pub use timer::KERNEL_TIMES_VARIABLE;
+use timer::Timer;
+
+struct DeviceStorage(Memory);
+
+impl Storage for DeviceStorage {}
+
+pub struct CudaBackend {
+    stream: Arc<Stream>,
+    precision: Precision,
+    paths: Paths,
+    checked_layers: Vec<LayerShape>,
+    timer: Option<RefCell<Timer>>,
+    kernels: Module,
+    blas: Blas,
+    staging: RefCell<Staging>,
+    summary: Mailbox,
+    scratch: Option<Scratch>,
+    /// One element, which a kernel sets when it meets an index out of range.
+    fault: Memory,
+}
+
+impl CudaBackend {
+    /// As [`Self::with_precision`], in `f32`.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::with_precision(ordinal, Precision::F32)
+    }
+
+    /// Opens the GPU at `ordinal` within CUDA_VISIBLE_DEVICES, and compiles the kernels for it.
+    /// The process must have been started with [`coord_nvidia::rank_environment`].
+    pub fn with_precision(ordinal: usize, precision: Precision) -> Result<Self> {
+        let device = Device::open(ordinal)?;
+        let (name, architecture) = (&device.gpu().name, device.architecture() as u32);
+        ensure!(
+            architecture >= precision.first_architecture(),
+            "{name} (sm_{architecture}) is too old for {precision}: use --precision {}",
+            Precision::best_for(architecture)
+        );
+        let stream = Arc::new(Stream::new(&device)?);
+        let fault = Memory::allocate(&device, 1)?;
+        stream.zero(fault.span())?;
+        Ok(Self {
+            precision,
+            paths: Paths::asked_for(),
+            checked_layers: Vec::new(),
+            timer: Timer::if_asked_for(&stream).map(RefCell::new),
+            kernels: Module::compile(&device, &launch::source(precision))?,
+            blas: Blas::new(stream.clone())?,
+            staging: RefCell::new(Staging::new(stream.clone())?),
+            summary: Mailbox::new(stream.clone(), optimizer::SUMMARY_BYTES)?,
+            scratch: None,
+            fault,
+            stream,
+        })
+    }
+
+    /// The stream on which every operation runs.
+    pub fn stream(&self) -> &Arc<Stream> {
+        &self.stream
+    }
+
+    fn reset_timer(&mut self) {
+        if let Some(timer) = &mut self.timer {
+            timer.get_mut().reset();
+        }
+    }
+
+    /// Downloads, unless a kernel has met a bad index since the last download.
+    fn read(&self, from: Span, to: &mut [u8]) -> Result<()> {
+        let mut fault = [0; 4];
+        self.staging.borrow_mut().download(&mut [(self.fault.span(), &mut fault), (from, to)])?;
+        self.after_wait(fault)
+    }
+
+    /// `fault` is the word that was downloaded last.
+    fn after_wait(&self, fault: [u8; 4]) -> Result<()> {
+        if fault != [0; 4] {
+            self.stream.zero(self.fault.span())?;
+            anyhow::bail!("an index or label was beyond the rows of its table");
+        }
+        self.timer.as_ref().map_or(Ok(()), |timer| timer.borrow_mut().report())
+    }
+}
+
+/// Where `buffer` lies on `device`.
+pub fn locate(buffer: &Buffer, device: &Device) -> Result<Span> {
+    let (DeviceStorage(memory), range) = buffer.storage().context("the buffer is not on a GPU")?;
+    ensure!(memory.is_on(device), "the buffer is on another GPU");
+    let format = match buffer.element() {
+        Element::Word => Precision::F32,
+        Element::Bf16 => Precision::Bf16,
+        Element::F16 => Precision::Fp16,
+    };
+    memory.span().cast(format).slice(range)
+}
+
+impl Backend for CudaBackend {
+    fn description(&self) -> String {
+        let device = self.stream.device();
+        format!("{} (sm_{})", device.gpu().name, device.architecture())
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        Some(self.stream.device().gpu().memory_bytes)
+    }
+
+    fn scratch_bytes(&self, limits: &Limits) -> u64 {
+        Scratch::bytes(self, limits)
+    }
+
+    fn reserve(&mut self, limits: &Limits) -> Result<()> {
+        // The old memory goes first, so that both need never fit.
+        self.scratch = None;
+        self.scratch = Some(Scratch::allocate(self, limits)?);
+        self.reset_timer();
+        Ok(())
+    }
+
+    fn check_layers(&mut self, layers: &[LayerShape]) -> Result<()> {
+        layers.iter().try_for_each(|&layer| self.check_layer(layer))?;
+        self.reset_timer();
+        Ok(())
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        let memory = Memory::allocate(self.stream.device(), len)?;
+        self.stream.zero(memory.span())?;
+        Ok(Buffer::new(DeviceStorage(memory), len))
+    }
+
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        self.staging.borrow_mut().upload(from, self.span(to)?)
+    }
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        self.read(self.span(from)?, to)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.stream.wait()
+    }
+
+    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
+        self.stream.zero(self.span(buffer)?)
+    }
+
+    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()> {
+        rows::gather(self, op)
+    }
+
+    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
+        scatter::add(self, op)
+    }
+
+    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
+        rows::dropout(self, values, width, dropout)
+    }
+
+    fn linear(&mut self, op: Linear<'_>) -> Result<()> {
+        linear::forward(self, op)
+    }
+
+    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
+        linear::backward(self, op)
+    }
+
+    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()> {
+        norm::forward(self, op)
+    }
+
+    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
+        norm::backward(self, op)
+    }
+
+    fn attention(&mut self, op: Attention<'_>) -> Result<()> {
+        attention::forward(self, op)
+    }
+
+    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
+        attention::backward(self, op)
+    }
+
+    fn classify(&mut self, op: Classify<'_>) -> Result<()> {
+        classify::run(self, op)
+    }
+
+    fn narrow(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
+        rows::narrow(self, from, to)
+    }
+
+    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
+        optimizer::sum_of_squares(self, values)
+    }
+
+    fn start_summary(&mut self, grads: &Buffer, totals: &Buffer) -> Result<()> {
+        optimizer::start_summary(self, grads, totals)
+    }
+
+    fn summary(&mut self, _: &Buffer, totals: &Buffer) -> Result<Summary> {
+        optimizer::summary(self, totals)
+    }
+
+    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
+        optimizer::adam_update(self, op)
+    }
+
+    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
+        optimizer::lamb_update(self, op)
+    }
+}

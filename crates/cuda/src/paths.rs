@@ -1,0 +1,126 @@
+//! The fast paths, each of which has a plain twin, and the check that chooses between them.
+
+use anyhow::{Context, Result};
+use coord_compute::LayerShape;
+use coord_compute::conformance::{self, Depth, layers};
+use coord_cpu::CpuBackend;
+
+use super::{CudaBackend, classify};
+
+/// Set to anything but 0, it keeps a GPU to the plain paths.
+pub const PLAIN_KERNELS_VARIABLE: &str = "COORD_PLAIN_KERNELS";
+
+/// The threads of a check on the CPU. The ranks of a host all check at the same time.
+const MOST_THREADS: usize = 4;
+
+/// Which fast paths may be taken, where an operation's shapes allow.
+#[derive(Clone, Copy)]
+pub(super) struct Paths {
+    pub(super) packs: bool,
+    pub(super) fused_norm: bool,
+    pub(super) epilogues: bool,
+    pub(super) fused_attention: bool,
+}
+
+impl Paths {
+    fn all(on: bool) -> Self {
+        Self { packs: on, fused_norm: on, epilogues: on, fused_attention: on }
+    }
+
+    pub(super) fn asked_for() -> Self {
+        let setting = std::env::var_os(PLAIN_KERNELS_VARIABLE).unwrap_or_default();
+        Self::all(setting.is_empty() || setting == "0")
+    }
+}
+
+struct FastPath {
+    name: &'static str,
+    switch: fn(&mut Paths) -> &mut bool,
+    /// How the names of the cases that take it start.
+    operations: &'static [&'static str],
+}
+
+/// A path comes after those that it builds on.
+const FAST_PATHS: [FastPath; 4] = [
+    FastPath {
+        name: "16-byte loads",
+        switch: |paths| &mut paths.packs,
+        operations: &["gather", "scatter", "dropout", "linear", "add_norm", "classify"],
+    },
+    FastPath {
+        name: "fused LayerNorm",
+        switch: |paths| &mut paths.fused_norm,
+        operations: &["add_norm"],
+    },
+    FastPath {
+        name: "cuBLASLt's epilogues",
+        switch: |paths| &mut paths.epilogues,
+        operations: &["linear "],
+    },
+    FastPath {
+        name: "fused attention",
+        switch: |paths| &mut paths.fused_attention,
+        operations: &["attention"],
+    },
+];
+
+impl CudaBackend {
+    /// The check before a job's first step. It fails if a plain kernel disagrees with the
+    /// reference; a fast path that does is turned off, with a warning. As after
+    /// [`conformance::run`], a model must reserve afterwards.
+    pub fn check(&mut self) -> Result<()> {
+        let mut wanted = std::mem::replace(&mut self.paths, Paths::all(false));
+        conformance::check(self, Depth::Quick)?;
+        for FastPath { name, switch, operations } in FAST_PATHS {
+            if !*switch(&mut wanted) {
+                continue;
+            }
+            *switch(&mut self.paths) = true;
+            let Err(error) = conformance::check_some(self, operations) else { continue };
+            *switch(&mut self.paths) = false;
+            // A kernel that has crashed takes the whole context with it.
+            conformance::check_some(self, operations).with_context(|| {
+                format!("the GPU fails after {name} ({error:#}); set {PLAIN_KERNELS_VARIABLE}=1")
+            })?;
+            tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
+        }
+        Ok(())
+    }
+
+    /// Likewise for one of the job's own layers, unless it has passed before.
+    pub(super) fn check_layer(&mut self, layer: LayerShape) -> Result<()> {
+        if self.checked_layers.contains(&layer) {
+            return Ok(());
+        }
+        if let LayerShape::Classifier(shape) = layer {
+            for product in classify::products(self.precision, shape) {
+                self.check_layer(LayerShape::Linear(product, None))?;
+            }
+        }
+        if let Err(error) = self.check_against_cpu(layer) {
+            let Some(name) = self.turn_off_the_path_that_fails(layer)? else { return Err(error) };
+            tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
+        }
+        self.checked_layers.push(layer);
+        Ok(())
+    }
+
+    fn check_against_cpu(&mut self, layer: LayerShape) -> Result<()> {
+        let limits = self.scratch()?.limits;
+        let threads = std::thread::available_parallelism()?.get().min(MOST_THREADS);
+        layers::check(&mut CpuBackend::new(threads)?, self, &limits, layer)
+    }
+
+    fn turn_off_the_path_that_fails(&mut self, layer: LayerShape) -> Result<Option<&'static str>> {
+        for FastPath { name, switch, operations } in FAST_PATHS.into_iter().rev() {
+            let is_taken = operations.iter().any(|it| layers::operation(layer).starts_with(it));
+            if is_taken && std::mem::take(switch(&mut self.paths)) {
+                if self.check_against_cpu(layer).is_ok() {
+                    return Ok(Some(name));
+                }
+                *switch(&mut self.paths) = true;
+            }
+        }
+        Ok(None)
+    }
+}
