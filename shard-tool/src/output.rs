@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
-use coord_os::{files, privacy, temporary};
+use coord_os::files::{self, cannot_write, parent_of};
+use coord_os::{privacy, temporary};
 use coord_records::{MANIFEST_FILE, TokenizerEntry};
 use rayon::prelude::*;
 use tempfile::NamedTempFile;
@@ -47,20 +48,12 @@ impl Kind {
     }
 }
 
-pub fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
-}
-
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     fs::write(path, contents).with_context(|| cannot_write(path))
 }
 
 fn sync(path: &Path) -> Result<()> {
     files::sync(path).with_context(|| cannot_write(path))
-}
-
-fn parent_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn check_free(path: &Path, overwrite: bool) -> Result<()> {

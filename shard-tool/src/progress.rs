@@ -1,6 +1,5 @@
 //! Progress: a bar on a terminal, and in a log a line now and then.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -40,8 +39,4 @@ fn with_lines<T>(task: &'static str, total: u64, work: impl FnOnce(Progress<'_>)
         });
         work(&|more| _ = done.fetch_add(more, Ordering::Relaxed))
     })
-}
-
-pub fn total_bytes(paths: &[PathBuf]) -> u64 {
-    paths.iter().filter_map(|path| path.metadata().ok()).map(|metadata| metadata.len()).sum()
 }

@@ -9,8 +9,8 @@ use coord_records::place;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use crate::inputs::open_records;
-use crate::progress::{total_bytes, with_bar};
+use crate::inputs::{open_records, total_bytes};
+use crate::progress::with_bar;
 use crate::seeing::{Origin, Tokens, origins};
 
 const BINS: usize = 8;

@@ -8,8 +8,8 @@ use coord_job::OrRefuse;
 use coord_records::{Manifest, ShardIndex};
 use rayon::prelude::*;
 
-use crate::inputs::{Pattern, expand_inputs, folder_of, open_records};
-use crate::progress::{total_bytes, with_bar};
+use crate::inputs::{Pattern, expand_inputs, folder_of, open_records, total_bytes};
+use crate::progress::with_bar;
 
 /// Returns the numbers of shards and of records. An error lists every fault, one a line.
 pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {

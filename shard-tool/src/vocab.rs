@@ -7,9 +7,9 @@ use coord_corpus::text::Texts;
 use coord_corpus::{Tokenizer, VocabularyKind, train_vocabulary};
 use coord_job::{OrRefuse, refuse};
 
-use crate::inputs::require_text;
+use crate::inputs::{require_text, total_bytes};
 use crate::output::{NewFile, write};
-use crate::progress::{total_bytes, with_bar};
+use crate::progress::with_bar;
 
 /// Returns the number of tokens written.
 pub fn vocab(

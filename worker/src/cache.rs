@@ -1,7 +1,7 @@
 //! Blocks of shards on disk, kept across jobs. Those least recently asked for go first once the
 //! cache is full. It is only ever a short cut: a block that is missing, damaged or not storable is
 //! fetched again. So it leaves at least as much of its disk free as it takes, and gives way to
-//! whatever else needs the room.
+//! whatever else needs the space.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -60,7 +60,7 @@ impl BlockCache {
         let mut cache =
             Self { state, capacity, reserved, ceiling, used: 0, entries, by_turn, turns: 0 };
         found.into_iter().for_each(|(_, key, size)| cache.list(key, size));
-        cache.make_way(0);
+        cache.make_space(0);
         Ok(cache)
     }
 
@@ -99,33 +99,33 @@ impl BlockCache {
             return;
         }
         let Some(folder) = self.folder() else { return };
-        let Some(room) = self.limit(&folder, 0).checked_sub(size) else { return };
-        self.shrink_to(&folder, room);
+        let Some(allowed) = self.limit(&folder, 0).checked_sub(size) else { return };
+        self.shrink_to(&folder, allowed);
         self.list(key, size);
         let contents = [records, &checksum(key, records).to_le_bytes()].concat();
         let file = files::create_private(&folder.join(name_of(key)));
         if let Err(error) = file.and_then(|mut file| file.write_all(&contents)) {
             self.remove(&folder, key);
-            if is_lack_of_room(&error) {
+            if is_disk_full(&error) {
                 self.give_up();
             }
         }
     }
 
     /// Shrinks as the disk requires, once `bytes` more have been written to it.
-    pub fn make_way(&mut self, bytes: u64) {
+    pub fn make_space(&mut self, bytes: u64) {
         if let Some(folder) = self.folder() {
             self.shrink_to(&folder, self.limit(&folder, bytes));
         }
     }
 
-    /// Keeps room for checkpoints of this size until the job ends.
+    /// Keeps space for checkpoints of this size until the job ends.
     pub fn reserve(&mut self, checkpoint_bytes: u64) {
         self.reserved = self.reserved.max(checkpoint_bytes.saturating_mul(CHECKPOINT_COPIES));
-        self.make_way(0);
+        self.make_space(0);
     }
 
-    /// For a write that found no room after all. Everything goes, and only half comes back.
+    /// For a write that found no space after all. Everything goes, and only half comes back.
     pub fn give_up(&mut self) {
         if self.used > 0 {
             self.ceiling = self.used / 2;
@@ -146,8 +146,8 @@ impl BlockCache {
     fn limit(&self, folder: &Path, coming: u64) -> u64 {
         // Some file systems give no size.
         let space = files::space(folder).ok().filter(|&(_, total)| total > 0);
-        let room = space.map_or(u64::MAX, |(free, _)| free.saturating_add(self.used));
-        let share = room.saturating_sub(self.reserved).saturating_sub(coming) / 2;
+        let available = space.map_or(u64::MAX, |(free, _)| free.saturating_add(self.used));
+        let share = available.saturating_sub(self.reserved).saturating_sub(coming) / 2;
         share.min(self.capacity).min(self.ceiling)
     }
 
@@ -189,7 +189,7 @@ impl BlockCache {
     }
 }
 
-pub fn is_lack_of_room(error: &io::Error) -> bool {
+pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 

@@ -1,17 +1,21 @@
 //! The daemon that offers a host's devices and supervises its ranks.
 
 mod cache;
-mod custodian;
+mod code_copy;
 mod devices;
 mod doctor;
+mod host;
 mod job;
 mod metrics;
 mod nccl_settings;
 mod process;
 #[cfg_attr(windows, path = "no_programs.rs")]
 mod programs;
+mod replies;
 mod service;
 mod state;
+mod store;
+mod supervisor;
 mod uncollected;
 
 use std::net::SocketAddr;
@@ -32,18 +36,20 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 use cache::BlockCache;
-use custodian::{Call, Custodian};
 pub use devices::{Offer, print_visible_gpus};
 use doctor::DoctorService;
 pub use doctor::RING_SUBCOMMAND;
+use host::Host;
 pub use metrics::serve_metrics;
 pub use process::own_program;
 #[cfg(unix)]
 use programs::ProgramService;
 pub use programs::reap;
-use service::{Host, Service};
+use service::Service;
 use state::StateFolder;
-pub use state::{holds_uncollected, is_in_use};
+pub use state::is_in_use;
+use supervisor::{Call, Supervisor};
+pub use uncollected::holds_uncollected;
 
 /// The hidden subcommands by which a worker runs its own executable: as a rank, and to call
 /// [`print_visible_gpus`].
@@ -96,12 +102,17 @@ impl Worker {
                 settings.listen
             )
         })?;
-        state.tidy();
+        uncollected::tidy(&state);
         uncollected::warn(&state);
         let cache = BlockCache::open(state.clone(), settings.cache_bytes)?;
-        let keeps_cache = settings.keeps_cache;
-        let host = Arc::new(Host::new(settings, state, cache));
-        Ok(Self { listener, server, host, keeps_cache, health: Health::default() })
+        let host = Arc::new(Host::new(settings.offer, settings.tasks, state, cache));
+        Ok(Self {
+            listener,
+            server,
+            host,
+            keeps_cache: settings.keeps_cache,
+            health: Health::default(),
+        })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -140,7 +151,7 @@ impl Worker {
         };
         tokio::select! {
             result = self.server.serve_with_incoming(api, incoming) => result?,
-            () = Custodian::new(self.host.clone()).run(queued) => {}
+            () = Supervisor::new(self.host.clone()).run(queued) => {}
             () = signals => {}
         }
         if !self.keeps_cache {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use coord_proto::wire::ToPrograms;
 
-use crate::job::Replies;
-use crate::job::store::Store;
-use crate::service::Host;
+use crate::host::Host;
+use crate::replies::Replies;
+use crate::store::Store;
 
 const REFUSAL: &str = "a worker on Windows cannot serve `coord run`. Start it under WSL2";
 

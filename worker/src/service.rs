@@ -1,12 +1,10 @@
 //! The gRPC calls.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
 use coord_job::Inventory;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
@@ -18,95 +16,19 @@ use coord_transport::files::{self, plain_name};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
-use crate::cache::{BlockCache, is_lack_of_room};
-use crate::custodian::Call;
-use crate::devices::Devices;
-use crate::job::{Replies, store};
-use crate::state::StateFolder;
-use crate::{Offer, Settings};
+use crate::cache::is_disk_full;
+use crate::host::Host;
+use crate::replies::{Replies, refusal, stream_file};
+use crate::store;
+use crate::supervisor::Call;
 
 /// The end of a coordinator that was just killed takes a moment to be seen.
 const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 /// For ranks that are already saving and exiting. It is less than the coordinator waits.
 const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(40);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
-
-/// What the calls and the job share.
-pub struct Host {
-    pub state: Arc<StateFolder>,
-    cache: Mutex<BlockCache>,
-    pub worker_id: String,
-    pub offer: Offer,
-    tasks: Vec<String>,
-    /// As last described: the only GPUs that a process may be given.
-    devices: Mutex<Devices>,
-    /// The secret of the attached coordinator, and its job's id.
-    attachment: Mutex<Option<(String, String)>>,
-    /// A program's folders. They go with the attachment, so that their disk can be unmounted.
-    #[cfg(unix)]
-    pub places: Mutex<Option<Arc<crate::programs::Places>>>,
-}
-
-impl Host {
-    pub fn new(settings: Settings, state: Arc<StateFolder>, cache: BlockCache) -> Self {
-        Self {
-            state,
-            cache: Mutex::new(cache),
-            worker_id: uuid::Uuid::new_v4().to_string(),
-            offer: settings.offer,
-            tasks: settings.tasks,
-            devices: Mutex::default(),
-            attachment: Mutex::default(),
-            #[cfg(unix)]
-            places: Mutex::default(),
-        }
-    }
-
-    pub fn cache(&self) -> MutexGuard<'_, BlockCache> {
-        self.cache.lock().unwrap()
-    }
-
-    pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
-        let offered = &self.devices.lock().unwrap().gpus;
-        match uuids.iter().find(|&uuid| !offered.iter().any(|gpu| gpu.uuid == *uuid)) {
-            Some(foreign) => bail!("{foreign} is not among the GPUs that this worker offers"),
-            None => Ok(()),
-        }
-    }
-
-    /// NVIDIA's libraries, as they were found when the GPUs were last described.
-    pub fn gpu_libraries(&self) -> Result<Vec<PathBuf>> {
-        self.devices.lock().unwrap().libraries()
-    }
-
-    pub fn set_attachment(&self, attachment: Option<(String, String)>) {
-        *self.attachment.lock().unwrap() = attachment;
-        #[cfg(unix)]
-        self.places.lock().unwrap().take();
-    }
-
-    /// The id of the job that is attached under this secret.
-    pub fn job_id(&self, attachment: &str) -> Result<String> {
-        let attached = self.attachment.lock().unwrap().clone();
-        let (_, job) = attached
-            .filter(|(secret, _)| secret == attachment)
-            .context("that job is not attached to this worker")?;
-        Ok(job)
-    }
-
-    pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
-        self.state.job(&self.job_id(attachment)?)
-    }
-
-    /// The folder and the path of a file.
-    fn locate(&self, file: &JobFile) -> Result<(PathBuf, PathBuf)> {
-        let folder = self.job_folder(&file.attachment)?.join(plain_name(&file.folder)?);
-        let path = folder.join(plain_name(&file.name)?);
-        Ok((folder, path))
-    }
-}
 
 pub struct Service {
     host: Arc<Host>,
@@ -150,21 +72,6 @@ async fn forward(
     }
 }
 
-pub fn stream_file(path: PathBuf) -> ReceiverStream<tonic::Result<FileChunk>> {
-    let (chunks, stream) = mpsc::channel(2);
-    tokio::spawn(async move {
-        if let Err(error) = files::send(&path, &chunks, Ok).await {
-            let _ = chunks.send(Err(refusal(error))).await;
-        }
-    });
-    stream.into()
-}
-
-/// The coordinator shows messages under this code as they are.
-pub fn refusal(error: impl std::fmt::Display) -> Status {
-    Status::failed_precondition(format!("{error:#}"))
-}
-
 #[tonic::async_trait]
 impl Worker for Service {
     type AttachStream = UnboundedReceiverStream<tonic::Result<FromWorker>>;
@@ -174,7 +81,7 @@ impl Worker for Service {
         let host = &self.host;
         let (devices, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
         let gpus = devices.gpus.clone();
-        *host.devices.lock().unwrap() = devices;
+        host.set_devices(devices);
         crate::metrics::note(|it| it.gpus.clone_from(&gpus));
         let ip = |end: Option<SocketAddr>| {
             end.map(|end| end.ip().to_canonical())
@@ -248,13 +155,13 @@ impl Worker for Service {
         // Without this file the rest is of no use, and a full disk needs the room.
         let discard = |error: &anyhow::Error| {
             let _ = std::fs::remove_dir_all(&folder);
-            if error.downcast_ref().is_some_and(is_lack_of_room) {
+            if error.downcast_ref().is_some_and(is_disk_full) {
                 self.host.cache().give_up();
             }
         };
         let chunks = chunks.map(|chunk| {
             if let Ok(FileChunk { part: Some(file_chunk::Part::Data(data)) }) = &chunk {
-                self.host.cache().make_way(data.len() as u64);
+                self.host.cache().make_space(data.len() as u64);
             }
             chunk
         });

@@ -14,7 +14,7 @@ use coord_os::{files, privacy};
 
 const LOCK_FILE: &str = "worker.lock";
 /// Holds a folder for each job. The number is the version of their format.
-const JOBS_FOLDER: &str = "jobs-1";
+pub const JOBS_FOLDER: &str = "jobs-1";
 const CACHE_FOLDER: &str = "block-cache";
 /// `coord_nvidia` keeps links to libraries and compiled kernels here.
 const CUDA_FOLDER: &str = "cuda";
@@ -74,13 +74,6 @@ impl StateFolder {
     /// The folder of one job, which is made if need be.
     pub fn job(&self, id: &str) -> Result<PathBuf> {
         Ok(create_in(&self.jobs()?, id)?.0)
-    }
-
-    /// Removes what a worker that was killed left half done.
-    pub fn tidy(&self) {
-        for job in self.jobs().iter().flat_map(fs::read_dir).flatten().flatten() {
-            crate::job::store::tidy(&job.path());
-        }
     }
 }
 
@@ -175,12 +168,6 @@ fn close_to_others(root: &Path) {
 pub fn is_in_use(root: &Path) -> bool {
     File::open(root.join(LOCK_FILE))
         .is_ok_and(|lock| matches!(files::try_lock_shared(&lock), Err(TryLockError::WouldBlock)))
-}
-
-/// Whether the state folder holds what no coordinator has collected.
-pub fn holds_uncollected(root: &Path) -> bool {
-    let mut jobs = fs::read_dir(root.join(JOBS_FOLDER)).into_iter().flatten().flatten();
-    jobs.any(|job| crate::job::store::is_needed(&job.path()))
 }
 
 #[cfg(test)]

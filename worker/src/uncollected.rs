@@ -4,13 +4,15 @@
 use std::fs;
 use std::path::Path;
 
-use crate::job::code_copy;
-use crate::job::store::{OWNER_FILE, checkpoints_in};
-use crate::state::StateFolder;
+use coord_os::files::{bytes_below, entries};
+
+use crate::code_copy;
+use crate::state::{JOBS_FOLDER, StateFolder};
+use crate::store::{self, OWNER_FILE, checkpoints_in};
 
 /// A sentence for each job that has left one, but for the job with the id `except`.
 pub fn describe(state: &StateFolder, except: Option<&str>) -> Vec<String> {
-    let jobs = state.jobs().into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let jobs = state.jobs().into_iter().flat_map(|jobs| entries(&jobs));
     let others = jobs.filter(|job| except.is_none_or(|id| job.file_name() != id));
     let (mut sentences, mut total) = (vec![], 0);
     for folder in others.map(|job| job.path()) {
@@ -32,7 +34,7 @@ pub fn describe(state: &StateFolder, except: Option<&str>) -> Vec<String> {
 
 fn checkpoint(folder: &Path) -> Option<(String, u64)> {
     let checkpoints = checkpoints_in(folder);
-    let bytes = checkpoints.iter().map(|it| bytes_in(&folder.join(it.folder()))).sum();
+    let bytes = checkpoints.iter().map(|it| bytes_below(&folder.join(it.folder()))).sum();
     Some((format!("its checkpoint of step {}", checkpoints.last()?.step), bytes))
 }
 
@@ -45,7 +47,12 @@ pub fn warn(state: &StateFolder) {
     describe(state, None).iter().for_each(|sentence| tracing::warn!("{sentence}"));
 }
 
-fn bytes_in(folder: &Path) -> u64 {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten();
-    files.filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+/// Whether the state folder at `root` holds what no coordinator has collected.
+pub fn holds_uncollected(root: &Path) -> bool {
+    entries(&root.join(JOBS_FOLDER)).any(|job| store::is_needed(&job.path()))
+}
+
+/// Removes what a worker that was killed left half done.
+pub fn tidy(state: &StateFolder) {
+    state.jobs().iter().flat_map(|jobs| entries(jobs)).for_each(|job| store::tidy(&job.path()));
 }

@@ -193,8 +193,8 @@ impl Filler<'_> {
             if self.state.open.len() >= MAX_UNIT_WORDS && self.state.packed.is_multiple_of(record) {
                 self.end_document(0)?;
             }
-            let room = (record - self.state.packed % record) as usize;
-            let part = tokens.split_off(..room.min(tokens.len())).unwrap_or_default();
+            let remaining = (record - self.state.packed % record) as usize;
+            let part = tokens.split_off(..remaining.min(tokens.len())).unwrap_or_default();
             self.push(part);
             self.state.packed += part.len() as u64;
         }

@@ -5,12 +5,17 @@
 
 pub mod facts;
 pub mod gather;
+mod host;
 pub mod judge;
 pub mod network;
 mod report;
 mod rules;
 mod show;
+mod verdict;
 mod version;
+mod wording;
 
-pub use report::{HostReport, Level, Report, Verdict};
+pub use host::HostReport;
+pub use report::Report;
+pub use verdict::{Level, Verdict};
 pub use version::Version;

@@ -22,10 +22,8 @@ pub struct Network {
     /// The NCCL_SOCKET_IFNAME that its ranks get from the user.
     pub nccl_interfaces: Option<String>,
     /// The one in NCCL's own files, over which any variable wins.
-    #[serde(default)]
     pub nccl_interfaces_on_file: Option<String>,
     /// Likewise, its NCCL_SOCKET_FAMILY.
-    #[serde(default)]
     pub nccl_family_on_file: Option<String>,
 }
 

@@ -5,9 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::pretrained::{SAFETENSORS_FILE, WEIGHT_FILES};
 use crate::{identify, tensorflow};
 
+pub const SAFETENSORS_FILE: &str = "model.safetensors";
+/// What may hold the weights in a Hugging Face folder, best first.
+pub const WEIGHT_FILES: [&str; 4] = [
+    SAFETENSORS_FILE,
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
 const EXTENSIONS: [&str; 9] =
     [".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".index", ".pt.tar", ".pth.tar", ".ckpt.tar"];
 /// Parts of the names of the files that trainers save beside the weights, or in place of them.
@@ -76,8 +83,7 @@ fn candidates(folder: &Path) -> Vec<PathBuf> {
 
 /// In order of name.
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> = coord_os::files::entries(folder).map(|entry| entry.path()).collect();
     paths.sort();
     paths.into_iter()
 }

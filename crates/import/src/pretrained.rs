@@ -6,17 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use coord_checkpoint::CONFIG_FILE;
 
+use crate::folder::SAFETENSORS_FILE;
 use crate::tensorflow::{self, with_suffix};
 use crate::{ConfigCheck, Hub, folder, hub, identify, pytorch, sharded, tensors};
 
-pub const SAFETENSORS_FILE: &str = "model.safetensors";
-/// What may hold the weights in a Hugging Face folder, best first.
-pub const WEIGHT_FILES: [&str; 4] = [
-    SAFETENSORS_FILE,
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-];
 const KINDS: &str = "Name a Hugging Face folder (with model.safetensors) or hub model, a TensorFlow checkpoint such as bert_model.ckpt, a PyTorch file, or a job's folder";
 
 #[derive(Clone, Debug)]

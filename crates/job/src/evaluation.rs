@@ -15,12 +15,10 @@ pub struct Evaluation {
     pub steps: Option<u64>,
     pub order: EvalOrder,
     /// `None` evaluates on the recipe's shards.
-    #[serde(default)]
     pub held_out: Option<DataSpec>,
     /// Whether the model is trained on any of those records. `None` if that is not known.
     pub has_training_data: Option<bool>,
     /// Training steps between evaluations. `None` evaluates only at the end.
-    #[serde(default)]
     pub interval: Option<u64>,
 }
 

@@ -34,4 +34,4 @@ pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
 pub use tokens::{MaskingSettings, SpecialIds, TOKENIZER_FILES, TokenFormat, TokenLayout};
-pub use wording::counted;
+pub use wording::{counted, first_few};

@@ -28,10 +28,10 @@ pub struct StepMetrics {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
     /// By how much a job's last update raised the loss of the records that it came from, if by much.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_rise: Option<f64>,
     /// What `fp16` multiplied this step's gradients by.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,
     /// How often `fp16` overflowed, so that the step was computed again at half the scale.
     #[serde(default, skip_serializing_if = "is_zero")]

@@ -70,11 +70,6 @@ impl OptimizerSpec {
         }
     }
 
-    /// NVIDIA's `--optimizer_type=adam`.
-    pub fn nvidia_adam(learning_rate: f64, warmup_steps: u64) -> Self {
-        Self { schedule: Schedule::LinearFromPeak, ..Self::google(learning_rate, warmup_steps) }
-    }
-
     /// NVIDIA's `--optimizer_type=lamb`.
     pub fn nvidia_lamb(learning_rate: f64, warmup_steps: u64) -> Self {
         let (algorithm, schedule) = (Algorithm::Lamb, Schedule::SquareRoot);

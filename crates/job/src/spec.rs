@@ -17,26 +17,38 @@ pub struct Job {
     pub micro_batch: Option<u32>,
     pub evaluation: Option<Evaluation>,
     /// The same on every rank.
-    #[serde(default)]
     pub precision: Precision,
     /// Only `fp16` uses it.
-    #[serde(default)]
     pub loss_scaling: LossScaling,
     /// Trades arithmetic for memory.
-    #[serde(default)]
     pub recompute_activations: bool,
     /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).
-    #[serde(default)]
     pub profile: bool,
     /// The form in which gradients travel between ranks: `f32`, or between CPU ranks `bf16`.
-    #[serde(default)]
     pub allreduce_precision: Precision,
     /// Keys for the saved `config.json` that play no part in training, and so none in the recipe.
-    #[serde(default)]
     pub config_overrides: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Job {
+    /// Trains in `f32`, with no evaluation and a checkpoint at the end alone.
+    pub fn new(recipe: Recipe, steps: u64) -> Self {
+        Self {
+            recipe,
+            steps,
+            train: true,
+            checkpoint_interval: steps,
+            micro_batch: None,
+            evaluation: None,
+            precision: Precision::F32,
+            loss_scaling: LossScaling::default(),
+            recompute_activations: false,
+            profile: false,
+            allreduce_precision: Precision::F32,
+            config_overrides: serde_json::Map::new(),
+        }
+    }
+
     /// The training shards, then the held-out ones, as [`BlockId`](crate::BlockId) numbers them.
     pub fn shards(&self) -> Vec<ShardSummary> {
         let held_out = self.evaluation.iter().flat_map(|evaluation| &evaluation.held_out);

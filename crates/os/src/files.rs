@@ -1,6 +1,6 @@
 //! Files: their identity, permissions and locks, and replacing one whole.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -42,6 +42,25 @@ pub fn replace_through(
 /// The folder that holds `path`, which is `.` for a bare name.
 pub fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// What a folder holds, as far as it can be read. One that is missing holds nothing.
+pub fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+/// The size of all that lies below `folder`. Links are not followed.
+pub fn bytes_below(folder: &Path) -> u64 {
+    let size = |entry: DirEntry| match entry.metadata() {
+        Ok(found) if found.is_dir() => bytes_below(&entry.path()),
+        found => found.map_or(0, |file| file.len()),
+    };
+    entries(folder).map(size).sum()
+}
+
+/// The context of an error in writing.
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
 }
 
 #[cfg(test)]

@@ -61,8 +61,9 @@ fn remove_abandoned(parent: &Path, prefix: &str) {
                 .and_then(|lock| files::try_lock_shared(&lock))
                 .is_ok()
     };
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    for entry in entries.filter(|it| it.file_name().to_string_lossy().starts_with(prefix)) {
+    for entry in
+        files::entries(parent).filter(|it| it.file_name().to_string_lossy().starts_with(prefix))
+    {
         let path = entry.path();
         if is_free(&path) {
             let _ = fs::remove_file(path);

@@ -4,10 +4,11 @@
 //! decoded in full.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+
 use coord_job::{FeatureKind, FeatureSummary};
 
 use crate::example::field_of;
-use crate::summary::Features;
 
 const LANES: usize = 32;
 /// How many bytes before its last are looked at to see a whole number, and that it is whole.
@@ -23,7 +24,7 @@ pub struct Familiar {
 }
 
 impl Familiar {
-    pub fn learn(&mut self, features: &Features) {
+    pub fn learn(&mut self, features: &BTreeMap<String, FeatureSummary>) {
         self.features.clear();
         self.features.extend(features.iter().map(|(name, range)| (name.as_bytes().into(), *range)));
     }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::TokenFormat;
+use coord_os::files::cannot_write;
 use serde::{Deserialize, Serialize};
 
 use crate::index::ShardIndex;
 use crate::tokenizer::TokenizerEntry;
-use crate::writer::cannot_write;
 
 pub const MANIFEST_FILE: &str = "manifest.json";
 

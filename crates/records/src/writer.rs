@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::BLOCK_RECORDS;
+use coord_os::files::cannot_write;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::frame::{Framed, Writer, payload_of};
@@ -152,8 +153,4 @@ impl ShardWriter {
         self.index.push_block(records, self.bytes, self.hasher.digest());
         self.hasher.reset();
     }
-}
-
-pub(crate) fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

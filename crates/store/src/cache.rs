@@ -71,16 +71,16 @@ fn hold(cache: &Path, entry: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes abandoned drafts, old entries, and the least recently used until `room` holds the rest.
-fn evict(cache: &Path, room: u64) {
-    let names = fs::read_dir(cache).into_iter().flatten().flatten();
+/// Removes abandoned drafts, old entries, and the least recently used until `capacity` holds the rest.
+fn evict(cache: &Path, capacity: u64) {
+    let names = files::entries(cache);
     let names = names.filter_map(|entry| entry.file_name().into_string().ok());
     let describe = |name: String| {
         let folder = cache.join(&name);
         let used = folder.join(USED_FILE).metadata().or_else(|_| folder.metadata());
         (
             used.and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
-            bytes_in(&folder),
+            files::bytes_below(&folder),
             name,
         )
     };
@@ -89,7 +89,7 @@ fn evict(cache: &Path, room: u64) {
     let mut total: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
     for (used, bytes, name) in entries {
         let is_draft = name.contains('.');
-        if (is_draft || total > room || used.elapsed().is_ok_and(|age| age > MAX_AGE))
+        if (is_draft || total > capacity || used.elapsed().is_ok_and(|age| age > MAX_AGE))
             && let Ok(lock) = files::open_lock(&lock_of(cache, &name))
             && files::try_lock(&lock).is_ok()
         {
@@ -103,14 +103,6 @@ fn evict(cache: &Path, room: u64) {
             }
         }
     }
-}
-
-fn bytes_in(folder: &Path) -> u64 {
-    let size = |entry: fs::DirEntry| match entry.metadata() {
-        Ok(found) if found.is_dir() => bytes_in(&entry.path()),
-        found => found.map_or(0, |file| file.len()),
-    };
-    fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
 }
 
 #[cfg(test)]
@@ -128,8 +120,8 @@ mod tests {
             used.set_modified(SystemTime::now() - Duration::from_secs(days * 24 * 3600)).unwrap();
         }
         hold(cache.path(), "a0").unwrap();
-        let left_in = |room| {
-            evict(cache.path(), room);
+        let left_in = |capacity| {
+            evict(cache.path(), capacity);
             let names = ages.into_iter().map(|(name, _)| name);
             names.filter(|name| cache.path().join(name).exists()).collect::<Vec<_>>()
         };

@@ -1,6 +1,7 @@
 //! How the programs are watched: logging, a small HTTP server and Prometheus's text format.
 
 pub mod bar;
+mod format;
 pub mod http;
 pub mod logging;
 pub mod output;

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::logging;
+use crate::format;
 
 const FULL_PIPE_PAUSE: Duration = Duration::from_millis(5);
 
@@ -57,7 +57,7 @@ impl Queue {
         }
         if let Some(entry) = entry {
             lines = std::mem::take(&mut self.dropped);
-            text.extend((lines > 0).then(|| logging::gap(lines)));
+            text.extend((lines > 0).then(|| format::gap(lines)));
             text += &entry;
             lines += lines_in(&entry);
         }

@@ -9,11 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use coord_collective::Solo;
 use coord_compute::reference::Reference;
-use coord_job::BlockId;
+use coord_job::{BlockId, Job};
 use coord_model::{Registry, bert};
 use coord_records::Dataset;
 use coord_trainer::{BlockSource, Trainer};
-use serde_json::json;
 
 const BATCH: u64 = 32;
 const VOCABULARY: usize = 30_522;
@@ -43,10 +42,9 @@ fn main() -> Result<()> {
         optimizer: coord_job::OptimizerSpec::google(1e-4, 0),
     };
     let steps = records.div_ceil(BATCH);
-    let job = json!({ "recipe": recipe, "steps": steps, "train": false, "checkpoint_interval": 1 });
+    let job = Job::new(recipe, steps);
     let (backend, blocks) = (Box::new(Reference::default()), Box::new(Files(dataset)));
-    let mut trainer =
-        Trainer::new(&serde_json::from_value(job)?, &Registry::builtin(), backend, blocks)?;
+    let mut trainer = Trainer::new(&job, &Registry::builtin(), backend, blocks)?;
     trainer.initialize(None)?;
     trainer.join(Box::new(Solo), 0)?;
     let started = Instant::now();

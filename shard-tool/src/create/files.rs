@@ -8,12 +8,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use coord_corpus::{Corpus, in_googles_order};
 use coord_job::{OrRefuse, refuse};
+use coord_os::files::cannot_write;
 use coord_records::Batch;
 
 use super::{Source, check_enough};
 use crate::dealer::Dealer;
-use crate::output::{NewFile, cannot_write};
-use crate::progress::{total_bytes, with_bar};
+use crate::inputs::total_bytes;
+use crate::output::NewFile;
+use crate::progress::with_bar;
 
 const MEMORY_WORTH_A_WARNING: u64 = 2 << 30;
 

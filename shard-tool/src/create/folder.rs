@@ -10,8 +10,9 @@ use coord_records::Manifest;
 use super::Source;
 use super::journal::Journal;
 use crate::dealer::{Dealer, shard_paths};
+use crate::inputs::total_bytes;
 use crate::output::NewFolder;
-use crate::progress::{total_bytes, with_bar};
+use crate::progress::with_bar;
 
 const SPILL_FILE: &str = ".tokens";
 

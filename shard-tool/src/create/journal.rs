@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_corpus::SpillState;
 use coord_corpus::text::is_stream;
-use coord_os::files::{self, Durability};
+use coord_os::files::{self, Durability, cannot_write};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Source;
-use crate::output::cannot_write;
 
 const JOURNAL_FILE: &str = ".journal.json";
 /// Raised whenever the same flags would give other records. Work of any other version is redone.

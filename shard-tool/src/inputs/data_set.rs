@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::card::Card;
 use super::metadata::check_finished;
-use super::selection::Purpose;
+use super::rules::Purpose;
 use super::splits::Splits;
-use super::walk::files_below;
+use super::tree::files_below;
 use super::{entries, name_of, total_bytes};
 
 /// How far above a folder its data set's card may lie, as for `sample/10BT`.
@@ -86,8 +86,8 @@ impl Download {
 
 /// As `push_to_hub` names them.
 fn has_train_files(folder: &Path) -> bool {
-    let mut entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name().to_string_lossy().starts_with("train-"))
+    coord_os::files::entries(folder)
+        .any(|entry| entry.file_name().to_string_lossy().starts_with("train-"))
 }
 
 /// As in `datasets`, only the files of the most common format are data.
@@ -168,13 +168,6 @@ pub fn saved_splits(folder: &Path) -> Result<Option<Splits>> {
         files.extend(saved.into_iter().map(|file| (name.to_owned(), file)));
     }
     Ok(Some(Splits::by_split_names(files)))
-}
-
-pub fn is_saved_cache(file: &Path) -> bool {
-    let name = name_of(file);
-    name.starts_with("cache-")
-        && name.ends_with(".arrow")
-        && file.with_file_name("dataset_info.json").exists()
 }
 
 /// `None` for another program's file of that name.

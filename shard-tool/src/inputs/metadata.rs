@@ -5,11 +5,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use coord_job::TOKENIZER_FILES;
 use coord_records::MANIFEST_FILE;
 
-use coord_job::TOKENIZER_FILES;
-
-use super::data_set::is_saved_cache;
 use super::name_of;
 
 const METADATA_FILES: [&str; 15] = [
@@ -111,4 +109,12 @@ pub(super) fn megatron_tokens(index: &Path) -> Option<PathBuf> {
 
 fn sibling(path: &Path, own: &str, other: &str) -> Option<PathBuf> {
     (path.extension()? == own).then(|| path.with_extension(other)).filter(|it| it.is_file())
+}
+
+/// What `map` and `filter` leave beside a saved `Dataset`.
+fn is_saved_cache(file: &Path) -> bool {
+    let name = name_of(file);
+    name.starts_with("cache-")
+        && name.ends_with(".arrow")
+        && file.with_file_name("dataset_info.json").exists()
 }

@@ -5,8 +5,10 @@ mod data_set;
 mod metadata;
 mod named;
 mod pattern;
+mod rules;
 mod selection;
 mod splits;
+mod tree;
 mod walk;
 
 use std::fs::File;
@@ -15,12 +17,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_corpus::text::{STANDARD_INPUT, Texts, is_stream};
-use coord_job::{OrRefuse, refuse};
+use coord_job::{OrRefuse, first_few, refuse};
 use coord_records::{Reader, is_tfrecord};
 
 pub use metadata::{is_metadata, megatron_index};
 pub use pattern::Pattern;
-pub use selection::{Purpose, Rules, Selection, first_of};
+pub use rules::{Purpose, Rules};
+pub use selection::Selection;
 
 /// Every file that globs, lists with commas and folders give, of whatever split.
 /// `-` is standard input. Every error is a `Refusal`.
@@ -118,6 +121,11 @@ pub fn without_vocabulary(mut inputs: Vec<PathBuf>, vocab_file: Option<&Path>) -
     inputs
 }
 
-fn total_bytes<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> u64 {
+pub(crate) fn total_bytes<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> u64 {
     files.into_iter().flat_map(|file| file.metadata()).map(|it| it.len()).sum()
+}
+
+/// The first few of `files`, for a message.
+pub fn first_of(files: impl IntoIterator<Item = impl AsRef<Path>>) -> String {
+    first_few(files.into_iter().map(|file| file.as_ref().display().to_string()), 3)
 }

@@ -8,9 +8,9 @@ use anyhow::Result;
 
 use super::metadata::{check_finished, tells_of_data};
 use super::pattern::Pattern;
-use super::selection::{Purpose, Rules, first_of};
+use super::rules::{Purpose, Rules};
 use super::splits::Splits;
-use super::{folder_of, identity};
+use super::{first_of, folder_of, identity};
 
 #[derive(Default)]
 pub struct LeftOut {
@@ -73,8 +73,7 @@ impl LeftOut {
 
     pub fn announce(&self, evaluates_validation: bool) {
         let part = |title: &str, files: &[PathBuf]| {
-            let names = first_of(files.iter().map(PathBuf::as_path));
-            (!files.is_empty()).then(|| format!("{title} ({names})"))
+            (!files.is_empty()).then(|| format!("{title} ({})", first_of(files)))
         };
         let validation =
             if evaluates_validation { "validation, to evaluate it" } else { "validation" };

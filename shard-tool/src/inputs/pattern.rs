@@ -8,7 +8,7 @@ use coord_corpus::text::STANDARD_INPUT;
 use glob::MatchOptions;
 
 use super::metadata::{is_job_folder, megatron_index, megatron_tokens};
-use super::walk::files_below;
+use super::tree::files_below;
 
 /// A file, a folder or a glob.
 #[derive(Clone, Debug)]

@@ -2,39 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::mem::take;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use coord_corpus::text::is_stream;
 
+use super::first_of;
 use super::metadata::megatron_tokens;
 use super::named::LeftOut;
 use super::pattern::Pattern;
+use super::rules::{Purpose, Rules};
 use super::splits::{Splits, larger_total, stray_held_out};
 use super::walk::{Found, walk};
-
-const NAMES_SHOWN: usize = 3;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Purpose {
-    /// Takes the `train` split.
-    #[default]
-    Training,
-    /// Takes `validation`, or else `test`, or else all there is.
-    Evaluation,
-    /// Knows no splits.
-    Listing,
-}
-
-/// A file that is named alone is read in spite of them.
-#[derive(Default)]
-pub struct Rules {
-    pub purpose: Purpose,
-    /// The command's other files and folders, such as its vocabulary and its output.
-    pub own: Vec<PathBuf>,
-    /// The files of `--eval_file`.
-    pub held_out: Vec<PathBuf>,
-}
 
 #[derive(Default)]
 pub struct Selection {
@@ -80,7 +59,7 @@ impl Selection {
         if selection.files.is_empty() && held_out.is_empty() && !metadata.is_empty() {
             bail!(
                 "only cards and metadata are named ({}). Name the data, or join these with commas to have them read",
-                first_of(metadata.iter().map(PathBuf::as_path))
+                first_of(metadata)
             );
         } else if selection.files.is_empty() {
             let patterns: Vec<_> = patterns.iter().map(|pattern| &*pattern.text).collect();
@@ -211,14 +190,5 @@ impl Report {
     fn names(&self, files: &[PathBuf]) -> String {
         let base = self.pattern.base();
         first_of(files.iter().map(|file| file.strip_prefix(base).unwrap_or(file)))
-    }
-}
-
-/// The first few of `files`, for a message.
-pub fn first_of<'a>(mut files: impl Iterator<Item = &'a Path>) -> String {
-    let shown: Vec<_> = files.by_ref().take(NAMES_SHOWN).map(Path::to_string_lossy).collect();
-    match files.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
     }
 }

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::selection::first_of;
-use super::{common_folder, name_of, total_bytes};
+use super::{common_folder, first_of, name_of, total_bytes};
 
 /// Files of no split may be left out while they hold less than one part in this many.
 const SMALL_SHARE: u64 = 20;
@@ -96,8 +95,8 @@ impl Splits {
         ensure!(
             total_bytes(others.iter().copied()) * SMALL_SHARE <= total_bytes(&self.train),
             "{place} holds {}, and also {}, which may or may not be training data. Name the files to train on, as globs or in a list with commas, and any held-out ones as --eval_file",
-            first_of(self.train.iter().map(PathBuf::as_path)),
-            first_of(others.into_iter().map(PathBuf::as_path))
+            first_of(&self.train),
+            first_of(others)
         );
         Ok(())
     }

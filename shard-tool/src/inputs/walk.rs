@@ -12,12 +12,10 @@ use super::metadata::{
     check_finished, is_companion, is_hidden, is_job_folder, megatron_tokens, tells_of_data,
 };
 use super::pattern::Pattern;
-use super::selection::{Purpose, Rules, first_of};
+use super::rules::{Purpose, Rules};
 use super::splits::Splits;
-use super::{entries, folder_of, identity, is_same_file, is_shard, name_of, total_bytes};
-
-/// Links can lead round in a circle.
-const MAX_FOLDER_DEPTH: usize = 16;
+use super::tree::{check_depth, files_below};
+use super::{entries, first_of, folder_of, identity, is_same_file, is_shard, name_of, total_bytes};
 
 #[derive(Default)]
 pub struct Found {
@@ -124,8 +122,8 @@ impl Walk<'_> {
             ensure!(
                 !are_texts || self.bytes_below(&folders) <= total_bytes(&files),
                 "{shown} has files of its own ({}), and more in the folders inside it ({}). {advice}, or name the files",
-                first_of(files.iter().map(PathBuf::as_path)),
-                first_of(folders.iter().map(PathBuf::as_path))
+                first_of(&files),
+                first_of(&folders)
             );
             tracing::warn!(
                 "the folders inside {shown} are not read, since it has files of its own. {advice}"
@@ -207,28 +205,6 @@ impl Walk<'_> {
         self.found.held_out.extend(is_held_out.then(|| file.into()));
         is_held_out
     }
-}
-
-/// At any depth, but for hidden ones and those in a folder that `is_skipped`.
-pub fn files_below(folder: &Path, is_skipped: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![(folder.to_owned(), 0)]);
-    while let Some((folder, depth)) = folders.pop() {
-        check_depth(&folder, depth)?;
-        for path in entries(&folder)?.into_iter().filter(|path| !is_hidden(path)) {
-            match path.is_dir() {
-                true => folders.extend((!is_skipped(&path)).then_some((path, depth + 1))),
-                false => files.push(path),
-            }
-        }
-    }
-    files.sort();
-    Ok(files)
-}
-
-fn check_depth(folder: &Path, depth: usize) -> Result<()> {
-    let folder = folder.display();
-    ensure!(depth <= MAX_FOLDER_DEPTH, "{folder} lies over {MAX_FOLDER_DEPTH} folders deep");
-    Ok(())
 }
 
 /// A shard that was never copied, or is damaged past recognition, must not drop out unnoticed.

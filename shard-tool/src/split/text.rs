@@ -13,11 +13,13 @@ use coord_corpus::Progress;
 use coord_corpus::text::{FlatText, Run, Texts, for_each_separator};
 use coord_job::{OrRefuse, refuse};
 use coord_os::files::FileExt;
+use coord_os::files::cannot_write;
 use rayon::prelude::*;
 
 use super::blanks;
-use crate::output::{Kind, cannot_write};
-use crate::progress::{total_bytes, with_bar};
+use crate::inputs::total_bytes;
+use crate::output::Kind;
+use crate::progress::with_bar;
 
 /// Past this many places to cut, every other one is forgotten.
 const MAX_CUTS: usize = 1 << 21;

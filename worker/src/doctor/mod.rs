@@ -22,8 +22,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
+use crate::host::Host;
 use crate::nccl_settings::NcclSettings;
-use crate::service::{Host, refusal};
+use crate::replies::refusal;
 use crate::{Offer, own_program};
 pub use ring::RING_SUBCOMMAND;
 
@@ -43,7 +44,7 @@ impl Doctor for DoctorService {
         let ExamineRequest { patience_milliseconds, quick } = request.into_inner();
         let prober =
             Processes::new(own_program, Duration::from_millis(patience_milliseconds.into()));
-        let state = self.0.state.root().map_err(crate::service::refusal)?;
+        let state = self.0.state.root().map_err(refusal)?;
         let mut facts = match quick {
             true => gather::quick_facts(&prober, &state).await,
             false => gather::facts(&prober, &state).await,

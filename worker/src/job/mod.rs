@@ -2,10 +2,8 @@
 //! that may come and go.
 
 mod blocks;
-pub mod code_copy;
 mod ranks;
 mod relay;
-pub mod store;
 mod wind_down;
 
 use std::collections::VecDeque;
@@ -18,21 +16,18 @@ use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty, FromWorker};
 use tokio::sync::mpsc;
 
+use crate::host::Host;
 use crate::programs::Programs;
-use crate::service::Host;
+use crate::replies::Replies;
+use crate::store::{self, Store};
 use crate::uncollected;
 use blocks::Fetches;
 use ranks::Ranks;
-use store::Store;
 use wind_down::WindDown;
 
 /// How long a worker that is stopping lets the coordinator take its ranks out, which may include
 /// a step and the collection of a checkpoint.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(10 * 60);
-
-/// Unbounded, so that this side never waits for a coordinator that is waiting for it. What the
-/// ranks say is small, and a coordinator that stays silent is dropped.
-pub type Replies = mpsc::UnboundedSender<tonic::Result<FromWorker>>;
 
 pub struct Job {
     pub id: String,

@@ -8,11 +8,11 @@ use coord_job::{Command, StateVersion, draft_folder};
 use coord_proto::wire::{self, FromWorker, ToRank};
 use tokio::sync::mpsc;
 
-use super::store::Store;
 use crate::RANK_SUBCOMMAND;
+use crate::host::Host;
 use crate::nccl_settings::NcclSettings;
 use crate::process::{Outlet, Process, own_program};
-use crate::service::Host;
+use crate::store::Store;
 
 const LINES_KEPT: usize = 10;
 /// A new process has yet to be loaded and sent its `RankSpec`.
@@ -130,7 +130,7 @@ impl Ranks {
     }
 
     /// Forgets a process that has ended, and adds what the worker knows of why.
-    pub fn bury(&mut self, slot: u32, how: String, store: &Store) -> Option<wire::Exited> {
+    pub fn remove_exited(&mut self, slot: u32, how: String, store: &Store) -> Option<wire::Exited> {
         let rank = self.by_slot.remove(&slot)?;
         store.remove(&draft_folder(rank.process.pid));
         let how = rank.killed_for.unwrap_or_else(|| format!("its process ended with {how}"));

@@ -126,7 +126,7 @@ impl Job {
                 self.unsent_output.push_back((slot, line));
             }
             Some(Message::Exited(exited)) => {
-                if let Some(exited) = self.ranks.bury(slot, exited.how, &self.store) {
+                if let Some(exited) = self.ranks.remove_exited(slot, exited.how, &self.store) {
                     self.reply(slot, Message::Exited(exited));
                 }
             }
@@ -152,7 +152,7 @@ impl Job {
                 }
             }
             Some(from_rank::Message::FolderWanted(wanted)) => {
-                self.ranks.send(slot, RankInput::Folder(self.folder_with_room(wanted, cache)));
+                self.ranks.send(slot, RankInput::Folder(self.folder_with_space(wanted, cache)));
             }
             Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
                 if self.store.keep(&message) {
@@ -171,7 +171,11 @@ impl Job {
         self.fetch();
     }
 
-    fn folder_with_room(&self, wanted: wire::FolderWanted, cache: &mut BlockCache) -> wire::Folder {
+    fn folder_with_space(
+        &self,
+        wanted: wire::FolderWanted,
+        cache: &mut BlockCache,
+    ) -> wire::Folder {
         if wanted.was_full {
             cache.give_up();
         }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use rustix::process::Pid;
 
 fn processes() -> impl Iterator<Item = Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let entries = coord_os::files::entries("/proc".as_ref());
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 

@@ -20,9 +20,9 @@ use coord_proto::wire::{
 use coord_transport::tree;
 use rustix::process::Signal;
 
-use crate::job::Replies;
-use crate::job::store::Store;
-use crate::service::Host;
+use crate::host::Host;
+use crate::replies::Replies;
+use crate::store::Store;
 pub use places::Places;
 use rank::Rank;
 pub use reaper::reap;
@@ -87,7 +87,7 @@ impl Programs {
     }
 }
 
-/// Where one rank's news goes.
+/// Where one rank's events go.
 struct Reporter {
     rank: u32,
     replies: Replies,
@@ -95,8 +95,8 @@ struct Reporter {
 
 impl Reporter {
     fn send(&self, message: Message) {
-        let news = FromPrograms { rank: self.rank, message: Some(message) };
-        let message = Some(from_worker::Message::Programs(news));
+        let event = FromPrograms { rank: self.rank, message: Some(message) };
+        let message = Some(from_worker::Message::Programs(event));
         let _ = self.replies.send(Ok(FromWorker { slot: 0, message }));
     }
 }

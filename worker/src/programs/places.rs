@@ -10,7 +10,7 @@ use coord_transport::copy_layout::{PARENT, ROOT, result_path};
 use coord_transport::tree::{self, Links, MAX_FILES, move_file};
 
 use super::{bytes_of, descendants, path_from};
-use crate::job::code_copy::{self, SENT_FILE};
+use crate::code_copy::{self, SENT_FILE};
 
 /// Beside the copy, for the older of two files that were written under its two names.
 const DISPLACED: &str = "_displaced";

@@ -22,9 +22,9 @@ use tokio::task::JoinHandle;
 use super::environment::{self, ERROR_FILE_VARIABLE};
 use super::{Reporter, bytes_of, clock, descendants, reaper};
 use crate::REAPER_SUBCOMMAND;
-use crate::job::store::Store;
+use crate::host::Host;
 use crate::process::{own_program, read_frame, spawn_connected};
-use crate::service::Host;
+use crate::store::Store;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// Chunks that the coordinator has yet to show. Beyond them the rank waits, and no other does.

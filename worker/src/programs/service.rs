@@ -18,8 +18,9 @@ use tonic::{Request, Response, Streaming};
 
 use super::places::Places;
 use super::{numbering, prepare};
-use crate::job::code_copy;
-use crate::service::{Host, refusal, stream_file};
+use crate::code_copy;
+use crate::host::Host;
+use crate::replies::{refusal, stream_file};
 
 /// In the job's folder.
 const SHARDS_FOLDER: &str = "shards";
@@ -85,19 +86,19 @@ impl ProgramService {
         Ok(CopyState { was_deleted: places.has_lost_copy() })
     }
 
-    async fn root_aside(&self, tree: Tree) -> tonic::Result<PathBuf> {
+    async fn root_off_thread(&self, tree: Tree) -> tonic::Result<PathBuf> {
         let service = self.clone();
-        aside(move || service.root(&tree)).await
+        off_thread(move || service.root(&tree)).await
     }
 
     async fn root_and_entry(&self, file: TreeFile) -> tonic::Result<(PathBuf, TreeEntry)> {
         let (tree, entry) = file.tree.zip(file.entry).ok_or_else(|| refusal("no file is named"))?;
-        Ok((self.root_aside(tree).await?, entry))
+        Ok((self.root_off_thread(tree).await?, entry))
     }
 }
 
 /// A user's folder may lie on a file server that hangs, and heartbeats must go on.
-async fn aside<T: Send + 'static>(
+async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> tonic::Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(refusal)?.map_err(refusal)
@@ -111,18 +112,20 @@ impl Programs for ProgramService {
         let (service, wanted) = (self.clone(), request.into_inner());
         self.host.job_id(&wanted.attachment).map_err(refusal)?;
         let gpu_numbers = numbering::numbers_of(&wanted.gpus).await.map_err(refusal)?;
-        let prepared = aside(move || service.prepare_folders(wanted)).await?;
+        let prepared = off_thread(move || service.prepare_folders(wanted)).await?;
         Ok(Response::new(Prepared { gpu_numbers, ..prepared }))
     }
 
     async fn check_copy(&self, request: Request<Tree>) -> tonic::Result<Response<CopyState>> {
         let service = self.clone();
-        aside(move || service.copy_state(&request.get_ref().attachment)).await.map(Response::new)
+        off_thread(move || service.copy_state(&request.get_ref().attachment))
+            .await
+            .map(Response::new)
     }
 
     async fn list(&self, request: Request<Tree>) -> tonic::Result<Response<Listing>> {
         let service = self.clone();
-        aside(move || service.listing(request.get_ref())).await.map(Response::new)
+        off_thread(move || service.listing(request.get_ref())).await.map(Response::new)
     }
 
     async fn put(&self, request: Request<Streaming<Upload>>) -> tonic::Result<Response<Empty>> {
@@ -133,7 +136,7 @@ impl Programs for ProgramService {
         let attachment = file.tree.as_ref().map_or("", |tree| &tree.attachment);
         let job_folder = self.host.job_folder(attachment).map_err(refusal)?;
         let (root, entry) = self.root_and_entry(file).await?;
-        self.host.cache().make_way(entry.size);
+        self.host.cache().make_space(entry.size);
         let chunks = parts.map(|part| match part?.part {
             Some(upload::Part::Chunk(chunk)) => Ok(chunk),
             _ => Err(refusal("a transfer holds one file")),
@@ -149,8 +152,8 @@ impl Programs for ProgramService {
 
     async fn remove(&self, request: Request<Removal>) -> tonic::Result<Response<Empty>> {
         let Removal { tree, paths } = request.into_inner();
-        let root = self.root_aside(tree.unwrap_or_default()).await?;
-        aside(move || paths.iter().try_for_each(|path| tree::remove(&root, path))).await?;
+        let root = self.root_off_thread(tree.unwrap_or_default()).await?;
+        off_thread(move || paths.iter().try_for_each(|path| tree::remove(&root, path))).await?;
         Ok(Response::new(Empty {}))
     }
 

@@ -24,9 +24,9 @@ pub fn for_each_pair<'a, R: Random>(
 ) {
     let document = &documents[index];
     // The rest is for [CLS] and two [SEP].
-    let room = settings.max_seq_length - 3;
+    let max_tokens = settings.max_seq_length - 3;
     let is_short = random.unit() < settings.short_seq_prob;
-    let target = if is_short { random.between(2, room) } else { room };
+    let target = if is_short { random.between(2, max_tokens) } else { max_tokens };
     let mut next = 0;
     while next < document.sentences() {
         let run = document.gather(next, target);
@@ -42,7 +42,7 @@ pub fn for_each_pair<'a, R: Random>(
             document.tokens(cut..run.end)
         };
         let mut pair = Pair { first, second, second_is_random };
-        pair.trim(room, random);
+        pair.trim(max_tokens, random);
         visit(pair, random);
     }
 }
@@ -69,11 +69,11 @@ impl Pair<'_> {
         }
     }
 
-    fn trim(&mut self, room: usize, random: &mut impl Random) {
+    fn trim(&mut self, max_tokens: usize, random: &mut impl Random) {
         let (mut first, mut second) = (self.first.len(), self.second.len());
         let (mut first_start, mut second_start) = (0, 0);
         // Without branches, since the draws cannot be predicted.
-        for _ in room..first + second {
+        for _ in max_tokens..first + second {
             let (of_first, in_front) = (usize::from(first > second), usize::from(random.coin()));
             (first, first_start) = (first - of_first, first_start + (of_first & in_front));
             (second, second_start) = (second + of_first - 1, second_start + (!of_first & in_front));

@@ -1,7 +1,6 @@
 //! Byte-level BPE: a word's bytes are joined pair by pair, in the order of the merges.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -9,8 +8,8 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::cuts::Cuts;
-use super::engine;
 use super::patterns::Pattern;
+use super::scratch::{Merging, Piece, Scratch};
 use super::steps::{Steps, byte_level};
 use super::vocabulary::Vocabulary;
 
@@ -47,20 +46,6 @@ pub struct Bpe {
     byte_ranks: Vec<[Option<u32>; 256]>,
 }
 
-#[derive(Default)]
-pub struct Scratch {
-    pieces: Vec<Piece>,
-    /// Ranks of pairs, each with the place of its left piece.
-    queue: BinaryHeap<Reverse<(u32, u32)>>,
-}
-
-#[derive(Clone, Copy)]
-struct Piece {
-    id: u32,
-    before: u32,
-    after: u32,
-}
-
 impl Bpe {
     /// `None` unless the model and the pre-tokenizer are just what is built here.
     pub fn new(steps: &Steps, vocabulary: &Vocabulary) -> Result<Option<Self>> {
@@ -95,7 +80,7 @@ impl Bpe {
         text: &str,
         run: Range<usize>,
         cuts: &mut Cuts<'_>,
-        scratch: &mut engine::Scratch,
+        scratch: &mut Scratch,
         ids: &mut Vec<u32>,
     ) {
         let mut rest = &text[run.clone()];
@@ -107,7 +92,7 @@ impl Bpe {
             self.push(vocabulary, &text, 0..text.len(), &mut cuts, scratch, ids);
             return cuts.pass(usize::MAX, ids.len());
         }
-        let engine::Scratch { cache, word: spelled, merging } = scratch;
+        let Scratch { cache, word: spelled, merging } = scratch;
         while !rest.is_empty() {
             let (word, after) = rest.split_at(self.pattern.first_word(rest));
             let first = ids.len();
@@ -133,7 +118,7 @@ impl Bpe {
         }
     }
 
-    fn merge(&self, word: &[u8], Scratch { pieces, queue }: &mut Scratch) {
+    fn merge(&self, word: &[u8], Merging { pieces, queue }: &mut Merging) {
         let mut last: Option<usize> = None;
         pieces.clear();
         for byte in word.iter().map(|&byte| usize::from(byte)) {

@@ -9,11 +9,11 @@ use unicode_normalization::{IsNormalized, is_nfc_quick};
 use unicode_normalization_alignments::UnicodeNormalization;
 
 use super::added::AddedTokens;
-use super::bpe::{self, Bpe};
-use super::cache::WordCache;
+use super::bpe::Bpe;
 use super::cuts::Cuts;
 use super::general;
 use super::pipeline::Pipeline;
+use super::scratch::Scratch;
 use super::vocabulary::Vocabulary;
 use super::wordpiece::WordPiece;
 use crate::chinese::is_han;
@@ -29,14 +29,6 @@ pub struct ByteLevel {
     /// Those that are looked for before the text is normalized, and those after.
     added: [AddedTokens; 2],
     composes: bool,
-}
-
-/// One thread's buffers, which it keeps from text to text.
-#[derive(Default)]
-pub struct Scratch {
-    pub cache: WordCache,
-    pub word: String,
-    pub merging: bpe::Scratch,
 }
 
 impl Engine {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::cache;
 use super::cuts::Cuts;
-use super::engine::Scratch;
 use super::pieces::Pieces;
+use super::scratch::Scratch;
 use super::steps::Steps;
 use super::vocabulary::{CONTINUATION, Vocabulary};
 use super::words::Rules;

@@ -60,22 +60,22 @@ fn token_of(&(continues, c): &Letter) -> String {
 }
 
 /// Every letter that was seen, or else the most frequent that fit.
-fn choose_alphabet(letters: Counts<Letter>, room: usize) -> Vec<Letter> {
+fn choose_alphabet(letters: Counts<Letter>, capacity: usize) -> Vec<Letter> {
     let mut alphabet: Vec<Letter> = letters.keys().copied().collect();
-    if alphabet.len() > room {
+    if alphabet.len() > capacity {
         tracing::warn!(
             "the text's characters alone need a vocabulary of {}; the rarest will become [UNK]",
             alphabet.len() + SPECIAL_TOKENS.len()
         );
         alphabet.sort_unstable_by_key(|letter| (Reverse(letters[letter]), *letter));
-        alphabet.truncate(room);
+        alphabet.truncate(capacity);
     }
     // Other text may start a word with what this text only has inside words, or the reverse.
     let unseen_forms: Vec<Letter> = (alphabet.iter())
         .map(|&(continues, c)| (!continues, c))
         .filter(|form| !Rules::new(false).stands_alone(form.1) && !letters.contains_key(form))
         .collect();
-    if alphabet.len() + unseen_forms.len() <= room / 2 {
+    if alphabet.len() + unseen_forms.len() <= capacity / 2 {
         alphabet.extend(unseen_forms);
     }
     alphabet.sort_unstable();

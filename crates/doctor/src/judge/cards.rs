@@ -1,10 +1,10 @@
 //! Whether ranks can have the cards.
 
 use super::Case;
-use crate::report::Level::{Problem, Warning};
-use crate::report::Verdict;
 use crate::rules::RULES;
-use crate::show::process_in_words;
+use crate::verdict::Level::{Problem, Warning};
+use crate::verdict::Verdict;
+use crate::wording::process_in_words;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     [visibility(case), age(case), slices(case), users(case)].into_iter().flatten().collect()

@@ -3,9 +3,9 @@
 use super::Case;
 use crate::facts::{Facts, Failure, Probe};
 use crate::gather::WSL_FOLDER;
-use crate::report::Level::{Note, Problem, Warning};
-use crate::report::Verdict;
 use crate::rules::RULES;
+use crate::verdict::Level::{Note, Problem, Warning};
+use crate::verdict::Verdict;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     let trouble = silence(case.facts)

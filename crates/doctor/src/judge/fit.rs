@@ -2,8 +2,8 @@
 
 use super::Case;
 use crate::Version;
-use crate::report::Verdict;
 use crate::rules::{Packages, RULES};
+use crate::verdict::Verdict;
 
 pub enum Misfit {
     OldDriver,

@@ -6,9 +6,9 @@ use super::Case;
 use super::fit::Misfit;
 use crate::Version;
 use crate::facts::{Framework, FrameworkKind};
-use crate::report::Level::Warning;
-use crate::report::Verdict;
 use crate::rules::RULES;
+use crate::verdict::Level::Warning;
+use crate::verdict::Verdict;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     let frameworks = case.facts.frameworks.iter().filter(|_| case.has_gpus());

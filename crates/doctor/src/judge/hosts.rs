@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Version;
 use crate::facts::{Facts, Libraries, Library};
-use crate::report::Level::{self, Note, Problem, Warning};
-use crate::report::{HostReport, Verdict};
+use crate::host::HostReport;
 use crate::rules::RULES;
-use crate::show::some_of;
+use crate::verdict::Level::{self, Note, Problem, Warning};
+use crate::verdict::Verdict;
+use crate::wording::some_of;
 
 /// Something in which hosts may differ.
 struct Trait {

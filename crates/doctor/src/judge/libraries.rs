@@ -5,9 +5,9 @@ use coord_nvidia::survey::{compilation_target, dll_stem_and_major};
 use super::Case;
 use crate::Version;
 use crate::facts::{Libraries, Library};
-use crate::report::Level::{Note, Problem, Warning};
-use crate::report::Verdict;
 use crate::rules::RULES;
+use crate::verdict::Level::{Note, Problem, Warning};
+use crate::verdict::Verdict;
 
 const WHERE: &str = "in a Python that the worker's PATH leads to";
 

@@ -2,10 +2,10 @@
 
 use super::{Case, quoted};
 use crate::facts::{FailedProbe, Probe};
-use crate::report::Level::Warning;
-use crate::report::Verdict;
 use crate::rules::RULES;
-use crate::show::size;
+use crate::verdict::Level::Warning;
+use crate::verdict::Verdict;
+use crate::wording::size;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     let unfinished = case.facts.failed_probes.iter().filter_map(unfinished);

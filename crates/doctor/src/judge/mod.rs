@@ -13,7 +13,8 @@ mod toolkits;
 
 use crate::Version;
 use crate::facts::{Card, Facts};
-use crate::report::{HostReport, Level, Verdict, merged};
+use crate::host::HostReport;
+use crate::verdict::{Level, Verdict, merged};
 
 /// One host under judgement.
 struct Case<'a> {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use crate::host::HostReport;
 use crate::network::{NCCL_INTERFACES, Path, nccl_takes};
-use crate::report::Level::{Note, Problem, Warning};
-use crate::report::{HostReport, Verdict};
-use crate::show::some_of;
+use crate::verdict::Level::{Note, Problem, Warning};
+use crate::verdict::Verdict;
+use crate::wording::some_of;
 
 pub fn check(hosts: &[HostReport]) -> Vec<Verdict> {
     let paths = || hosts.iter().flat_map(|host| host.paths.iter().map(|path| (&*host.host, path)));

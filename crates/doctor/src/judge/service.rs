@@ -2,7 +2,7 @@
 
 use super::{Case, libraries, quoted};
 use crate::facts::Service;
-use crate::report::Verdict;
+use crate::verdict::Verdict;
 
 const VENV: &str = "/opt/coord-venv";
 

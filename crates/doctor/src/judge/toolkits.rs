@@ -4,9 +4,9 @@ use super::fit::Misfit;
 use super::{Case, quoted};
 use crate::Version;
 use crate::facts::{Facts, Toolkit};
-use crate::report::Level::{Note, Warning};
-use crate::report::Verdict;
 use crate::rules::RULES;
+use crate::verdict::Level::{Note, Warning};
+use crate::verdict::Verdict;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     let facts = case.facts;

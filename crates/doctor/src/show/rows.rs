@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use super::{counted, process_in_words, size, some_of};
+use coord_job::counted;
+
 use crate::facts::{Card, Facts, Framework, FrameworkKind, Library, Probe, Space};
-use crate::report::HostReport;
+use crate::host::HostReport;
+use crate::wording::{process_in_words, size, some_of};
 
 #[derive(Default)]
 struct Rows(Vec<(String, String)>);
@@ -29,11 +31,7 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
         Some(worker) if worker.cpu_slots > 0 => {
             rows.add(
                 "worker",
-                format!(
-                    "{}, offers {}",
-                    worker.release,
-                    counted(worker.cpu_slots as usize, "CPU slot")
-                ),
+                format!("{}, offers {}", worker.release, counted(worker.cpu_slots, "CPU slot")),
             );
         }
         Some(worker) => rows.add("worker", format!("{}, offers its GPUs", worker.release)),

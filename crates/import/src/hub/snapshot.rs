@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ureq::http::Method;
 
 use super::client::{Answer, Client, Download};
-use crate::pretrained::WEIGHT_FILES;
+use crate::folder::WEIGHT_FILES;
 use crate::sharded;
 
 pub struct Snapshot {

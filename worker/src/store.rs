@@ -15,12 +15,11 @@ use coord_transport::copy_layout;
 use coord_transport::files::plain_name;
 use prost::Message;
 
-use super::code_copy;
+use crate::code_copy;
 use crate::state::StateFolder;
 
 /// Framed [`FromRank`] messages, of which the last may be torn.
 const REPORTS_FILE: &str = "reports";
-const REPORTS_DRAFT: &str = "draft-reports";
 /// Says in words whose job it is. It may be missing.
 pub const OWNER_FILE: &str = "owner";
 
@@ -67,7 +66,7 @@ impl Store {
         }
     }
 
-    /// Every rank reports each step and evaluation. Returns whether this is news.
+    /// Every rank reports each step and evaluation. Returns whether this one is new.
     pub fn keep(&mut self, report: &FromRank) -> bool {
         let (version, is_evaluation) = match &report.message {
             Some(from_rank::Message::Stepped(stepped)) => (stepped.version, false),
@@ -96,13 +95,7 @@ impl Store {
     fn rewrite(&mut self) {
         let bytes: Vec<u8> = self.reports().flat_map(coord_proto::frame).collect();
         let write = |folder: PathBuf| {
-            let draft = folder.join(REPORTS_DRAFT);
-            files::replace_through(
-                &draft,
-                &folder.join(REPORTS_FILE),
-                &bytes[..],
-                Durability::Cached,
-            )
+            files::replace(&folder.join(REPORTS_FILE), &bytes[..], Durability::Cached)
         };
         self.file = self.folder().ok().and_then(|folder| write(folder).ok());
     }
@@ -130,11 +123,7 @@ impl Store {
 }
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
+    files::entries(folder).filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 pub fn checkpoints_in(folder: &Path) -> Vec<StateVersion> {
@@ -178,7 +167,6 @@ pub fn tidy(folder: &Path) {
 #[cfg(test)]
 mod tests {
     use coord_job::Report;
-    use coord_os::files::{self, Durability};
 
     use super::*;
 
@@ -194,7 +182,7 @@ mod tests {
     fn reports_of_version_1_open_up_to_a_torn_end_and_go_once_acknowledged() {
         let folder = tempfile::tempdir().unwrap();
         let state = Arc::new(StateFolder::claim(folder.path(), None).unwrap());
-        let stored = include_bytes!("../../tests/fixtures/jobs-1/reports");
+        let stored = include_bytes!("../tests/fixtures/jobs-1/reports");
         fs::write(
             state.job("id").unwrap().join(REPORTS_FILE),
             [&stored[..], &stored[..9]].concat(),

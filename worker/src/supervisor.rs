@@ -7,8 +7,9 @@ use coord_job::StallFreeClock;
 use coord_proto::wire::{FromWorker, Open, ToWorker};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::job::{Job, Replies};
-use crate::service::Host;
+use crate::host::Host;
+use crate::job::Job;
+use crate::replies::Replies;
 
 const TICK: Duration = Duration::from_millis(50);
 /// How soon a state folder that was emptied is locked again, and the cache notices a fuller disk.
@@ -57,7 +58,7 @@ pub struct Denial {
     pub will_pass: bool,
 }
 
-pub struct Custodian {
+pub struct Supervisor {
     host: Arc<Host>,
     job: Option<Job>,
     stream: u64,
@@ -68,7 +69,7 @@ pub struct Custodian {
     retiring: bool,
 }
 
-impl Custodian {
+impl Supervisor {
     pub fn new(host: Arc<Host>) -> Self {
         Self {
             host,
@@ -99,7 +100,7 @@ impl Custodian {
                 _ = ticks.tick(), if self.job.is_some() => {}
                 // It would keep the delay below from ever passing.
                 _ = upkeep.tick(), if !self.retiring || self.job.is_some() => {
-                    self.host.cache().make_way(0);
+                    self.host.cache().make_space(0);
                     self.job.iter_mut().for_each(Job::restore_files);
                 }
                 () = tokio::time::sleep(RETIREMENT_DELAY), if self.retiring && self.job.is_none() => return,

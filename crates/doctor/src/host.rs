@@ -1,0 +1,41 @@
+//! All that is known of one host.
+
+use serde::Serialize;
+
+use crate::facts::Facts;
+use crate::network::{Network, Path, Route};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct HostReport {
+    /// As in the hosts file.
+    pub host: String,
+    /// Why it has no facts.
+    pub error: Option<String>,
+    /// `None` for the machine that the doctor itself runs on.
+    pub worker: Option<WorkerFacts>,
+    #[serde(flatten)]
+    pub facts: Option<Facts>,
+    pub network: Option<Network>,
+    pub route: Option<Route>,
+    /// To the hosts that it dialled.
+    pub paths: Vec<Path>,
+    /// The hosts that were to dial it, and of whose attempt nothing is known.
+    pub unheard_callers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct WorkerFacts {
+    pub release: String,
+    /// What it offers instead of GPUs.
+    pub cpu_slots: u32,
+}
+
+impl HostReport {
+    pub fn new(host: String) -> Self {
+        Self { host, ..Self::default() }
+    }
+
+    pub fn offer(&mut self, release: String, cpu_slots: u32) {
+        self.worker = Some(WorkerFacts { release, cpu_slots });
+    }
+}
