@@ -10,7 +10,6 @@ mod cli;
 mod deploy;
 mod launch;
 mod objects;
-mod plan;
 mod remote;
 mod run;
 mod runtime;

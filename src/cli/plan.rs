@@ -5,14 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use coord_job::{ModelSpec, OrRefuse};
+use coord_job::{Algorithm, ModelSpec, OrRefuse};
 use coord_model::{Catalogue, Choices, Registry};
+use coord_shard_tool::Settings;
+use coord_trainer::plan::{Question, mebibytes};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::launch_flags::{Precision, batch, object};
+use super::launch_flags::{MAX_BATCH, Precision, batch, object};
 use crate::launch::{DEFAULT_VOCAB_SIZE, default_length, read_config};
-use crate::plan::{Question, mebibytes};
 
 const MAX_LENGTH: i64 = 1 << 20;
 const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
@@ -84,7 +85,9 @@ struct Cell {
 impl Flags {
     fn one_plan(&self, registry: &Registry) -> Result<String> {
         let model = self.model(self.arch.as_deref(), registry)?;
-        let plan = self.question(&model, registry)?.answer()?;
+        let usual = default_length(&model, Catalogue(registry).text_layout(&model))?;
+        let length = self.max_seq_length.map_or(usual, |length| length as usize);
+        let plan = self.question(&model, length, registry).answer()?;
         Ok(if self.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() })
     }
 
@@ -93,7 +96,7 @@ impl Flags {
         for arch in TABLE_MODELS {
             let model = self.model(Some(arch), registry)?;
             for length in TABLE_LENGTHS {
-                let plan = Question { length, ..self.question(&model, registry)? }.answer()?;
+                let plan = self.question(&model, length, registry).answer()?;
                 cells.push(Cell {
                     arch,
                     max_seq_length: length,
@@ -137,19 +140,27 @@ impl Flags {
         }
     }
 
-    fn question<'a>(&self, model: &'a ModelSpec, registry: &'a Registry) -> Result<Question<'a>> {
-        let usual = default_length(model, Catalogue(registry).text_layout(model))?;
-        Ok(Question {
+    fn question<'a>(
+        &self,
+        model: &'a ModelSpec,
+        length: usize,
+        registry: &'a Registry,
+    ) -> Question<'a> {
+        let ample = Settings { max_seq_length: length, ..Settings::default() }.ample_predictions();
+        Question {
             registry,
             model,
-            length: self.max_seq_length.map_or(usual, |length| length as usize),
-            predictions: self.max_predictions_per_seq.map(|count| count as usize),
+            length,
+            predictions: self.max_predictions_per_seq.map_or(ample, |count| count as usize),
+            optimizer: Algorithm::default(),
             precision: self.precision(),
             recomputes: self.recompute_activations,
             memory: self.memory,
+            scratch_bytes: coord_cuda::planned_scratch_bytes,
             gpus: self.gpus as usize,
             global_batch: self.train_batch_size.map(|batch| batch as usize),
-        })
+            max_batch: MAX_BATCH as usize,
+        }
     }
 }
 

@@ -51,19 +51,19 @@ impl Divided {
             earlier.files.check_shards(&data.dataset.paths(), &data.dataset.spec())?;
         }
         let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
-        let task = registry.task(&spec)?;
+        let task = registry.assemble(&spec)?;
         if needs_weights {
             model.check_against_weights(&spec)?;
-            model.check_importable(&initial_weights, &*task)?;
+            model.check_importable(&initial_weights, &task)?;
         }
-        data.check_fits(&data.dataset, &*task, &spec)?;
+        data.check_fits(&data.dataset, &task, &spec)?;
         // Weights that exist have learned their positions from the id that they have.
         if earlier.is_none() && flags.init_checkpoint.is_none() {
             data.tokenizer.check_padding(&spec, registry)?;
         }
         let held_out = held_out.map(|inputs| {
             let dataset = data.open_held_out(inputs, &flags, &model, places)?;
-            data.check_fits(&dataset, &*task, &spec).map(|()| dataset)
+            data.check_fits(&dataset, &task, &spec).map(|()| dataset)
         });
         let held_out = held_out.transpose().context("the evaluation data")?;
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::{ModelSpec, TokenLayout, counted};
-use coord_model::Task;
+use coord_model::Assembly;
 use coord_records::Dataset;
 use coord_store::Url;
 
@@ -140,7 +140,7 @@ impl Data {
     }
 
     /// `dataset` is the training data, or the held-out data.
-    pub fn check_fits(&self, dataset: &Dataset, task: &dyn Task, spec: &ModelSpec) -> Result<()> {
+    pub fn check_fits(&self, dataset: &Dataset, task: &Assembly, spec: &ModelSpec) -> Result<()> {
         for (shard, path) in dataset.paths().into_iter().enumerate() {
             task.check_data(dataset.shard_features(shard))
                 .with_context(|| path.display().to_string())?;

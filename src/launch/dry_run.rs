@@ -9,9 +9,9 @@ use coord_coordinator::placement::Member;
 use coord_job::{Job, counted};
 use coord_records::Dataset;
 use coord_trainer::order::slots_of;
+use coord_trainer::plan::mebibytes;
 
 use super::own_shards::SHARDS;
-use crate::plan::mebibytes;
 
 /// What a launch would read.
 pub enum Outline {

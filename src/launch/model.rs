@@ -7,7 +7,7 @@ use coord_checkpoint::CONFIG_FILE;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
 pub use coord_model::positions;
-use coord_model::{Catalogue, Choices, Registry, Task};
+use coord_model::{Assembly, Catalogue, Choices, Registry};
 
 use crate::cli::launch_flags::LaunchFlags;
 use crate::objects::find_weights;
@@ -91,7 +91,7 @@ impl ModelSource {
     }
 
     /// `files` are those of [`Self::weight_files`].
-    pub fn check_importable(&self, files: &[PathBuf], task: &dyn Task) -> Result<()> {
+    pub fn check_importable(&self, files: &[PathBuf], task: &Assembly) -> Result<()> {
         self.weights.iter().zip(files).try_for_each(|(weights, file)| {
             coord_model::check_importable(task, file).map_err(|error| {
                 // The file may be a conversion, which the user has never seen.

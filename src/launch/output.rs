@@ -41,7 +41,7 @@ impl Output {
         let Some(mirror) = &mut self.mirror else { return Ok(()) };
         if trains {
             // The optimizer's file is the largest, with two moments of each parameter.
-            let parameters = registry.task(&launch.job.recipe.model)?.parameter_count();
+            let parameters = registry.assemble(&launch.job.recipe.model)?.parameter_count();
             mirror.check_takes(parameters * 2 * size_of::<f32>() as u64)?;
         }
         mirror.start(trains, retention).await

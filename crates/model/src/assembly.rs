@@ -27,16 +27,24 @@ impl Parts {
     }
 }
 
-pub(crate) struct Assembly {
+pub struct Assembly {
     parts: Parts,
     config: Value,
     layout: Layout,
-    pub bounds: Bounds,
+    pub(crate) bounds: Bounds,
     scores: Scores,
 }
 
 impl Assembly {
-    pub fn new(parts: Parts, config: &Value) -> Result<Self> {
+    pub fn check_data(&self, features: &Features) -> Result<()> {
+        Task::check_data(self, features)
+    }
+
+    pub fn parameter_count(&self) -> u64 {
+        self.layout.parameter_count()
+    }
+
+    pub(crate) fn new(parts: Parts, config: &Value) -> Result<Self> {
         let Network { layout, bounds, .. } = parts
             .network(Capacity::default(), false)
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;

@@ -27,6 +27,7 @@ mod tasks;
 mod weights;
 
 pub use arena::{Arena, ArenaLen};
+pub use assembly::Assembly;
 pub use blueprint::{Blueprint, DropoutSite, Matrix};
 pub use catalogue::{Catalogue, Choices, positions};
 pub use context::{Context, Rows};

@@ -112,22 +112,33 @@ impl Registry {
         self.tasks.keys().cloned().collect()
     }
 
+    /// Joins the task, the model and the loss that `spec` names.
+    #[doc(hidden)]
+    pub fn assemble(&self, spec: &ModelSpec) -> Result<Assembly> {
+        match find("task", &self.tasks, &spec.task, &[])? {
+            TaskEntry::Whole(_) => refuse!("the task {} brings its own model", spec.task),
+            TaskEntry::Part(make, layout) => self.join(make, *layout, &spec.config).or_refuse(),
+        }
+    }
+
     /// What a trainer trains.
     #[doc(hidden)]
     pub fn task(&self, spec: &ModelSpec) -> Result<Box<dyn Task>> {
         match find("task", &self.tasks, &spec.task, &[])? {
             TaskEntry::Whole(make) => make(&spec.config),
-            TaskEntry::Part(make, layout) => self.assemble(make, *layout, &spec.config),
+            TaskEntry::Part(make, layout) => {
+                self.join(make, *layout, &spec.config).map(|it| Box::new(it) as _)
+            }
         }
         .or_refuse()
     }
 
-    fn assemble(
+    fn join(
         &self,
         make_task: &Factory<Arc<dyn api::Task>>,
         layout: TextLayout,
         config: &Value,
-    ) -> Result<Box<dyn Task>> {
+    ) -> Result<Assembly> {
         let settings = &Settings::new(config)?;
         let parts = Parts {
             task: make_task(settings)?,
@@ -135,7 +146,7 @@ impl Registry {
             loss: self.loss(settings)?.map(|make| make(settings)).transpose()?,
             reads_pairs: layout == TextLayout::MaskedPairs,
         };
-        Ok(Box::new(Assembly::new(parts, config)?))
+        Assembly::new(parts, config)
     }
 
     /// The model that `model_type` names. Google's configuration names none.

@@ -4,13 +4,11 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use coord_compute::Limits;
-use coord_job::{FeatureKind, FeatureSummary, ModelSpec, Precision};
+use coord_job::{Algorithm, FeatureKind, FeatureSummary, ModelSpec, Precision};
 use coord_model::{Features, Registry, positions};
-use coord_shard_tool::Settings;
-use coord_trainer::memory::{Card, Footprint, Workload, even_part};
 use serde::Serialize;
 
-use crate::cli::launch_flags::MAX_BATCH;
+use crate::memory::{Card, Footprint, Workload, even_part};
 
 /// A model on one kind of card.
 #[derive(Clone, Copy)]
@@ -18,13 +16,18 @@ pub struct Question<'a> {
     pub registry: &'a Registry,
     pub model: &'a ModelSpec,
     pub length: usize,
-    /// `None` for as many as `coord launch` would mask.
-    pub predictions: Option<usize>,
+    /// Masked tokens in a record.
+    pub predictions: usize,
+    pub optimizer: Algorithm,
     pub precision: Precision,
     pub recomputes: bool,
     pub memory: u64,
+    /// The scratch memory that the card's backend takes.
+    pub scratch_bytes: fn(Precision, &Limits) -> u64,
     pub gpus: usize,
     pub global_batch: Option<usize>,
+    /// The largest batch that a launch accepts, at which the search ends.
+    pub max_batch: usize,
 }
 
 #[derive(Serialize)]
@@ -68,14 +71,14 @@ struct Memory {
 
 impl Question<'_> {
     pub fn answer(self) -> Result<Plan> {
-        let Self { length, precision, recomputes, gpus, .. } = self;
-        let predictions = self.check()?;
-        let task = &*self.registry.task(self.model)?;
+        let Self { length, predictions, precision, recomputes, gpus, .. } = self;
+        self.check()?;
+        let task = &self.registry.assemble(self.model)?;
         let features = features(length, predictions);
         let workload = Workload { task, features, precision, recomputes };
-        let scratch_bytes = &|limits: &Limits| coord_cuda::planned_scratch_bytes(precision, limits);
+        let scratch_bytes = &|limits: &Limits| (self.scratch_bytes)(precision, limits);
         let card = Card { bytes: self.memory, scratch_bytes };
-        let largest = workload.most_records(&card, MAX_BATCH as usize)?;
+        let largest = workload.most_records(&card, self.max_batch)?;
         let accumulation = self.global_batch.filter(|_| largest > 0).map(|train_batch_size| {
             let share = train_batch_size.div_ceil(gpus);
             let micro_batch_size = even_part(share, largest.min(workload.ample_records()));
@@ -97,15 +100,13 @@ impl Question<'_> {
         })
     }
 
-    /// Returns the predictions in a record.
-    fn check(&self) -> Result<usize> {
-        let (max_seq_length, gpus, positions) = (self.length, self.gpus, positions(self.model)?);
+    fn check(&self) -> Result<()> {
+        let Self { length: max_seq_length, predictions, gpus, .. } = *self;
+        let positions = positions(self.model)?;
         ensure!(
             max_seq_length <= positions,
             "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings with --model_changes"
         );
-        let ample = Settings { max_seq_length, ..Settings::default() }.ample_predictions();
-        let predictions = self.predictions.unwrap_or(ample);
         ensure!(
             predictions <= max_seq_length,
             "--max_predictions_per_seq {predictions} is more than a record's {max_seq_length} tokens. Lower it"
@@ -114,7 +115,7 @@ impl Question<'_> {
             self.global_batch.is_none_or(|batch| batch >= gpus),
             "--train_batch_size is the batch of all ranks together, too small for {gpus} GPUs. Raise it to {gpus} or more"
         );
-        Ok(predictions)
+        Ok(())
     }
 }
 
