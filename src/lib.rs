@@ -9,11 +9,9 @@
 mod cli;
 mod deploy;
 mod launch;
-mod objects;
 mod remote;
 mod run;
 mod runtime;
-mod small_file;
 mod workers;
 
 use std::process::ExitCode;

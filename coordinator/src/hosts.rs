@@ -7,8 +7,8 @@ use std::net::Ipv6Addr;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use coord_job::DEFAULT_PORT;
 
-pub const DEFAULT_PORT: u16 = 7070;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_HOSTS: usize = 65_536;
 const MAX_SLOTS: u32 = 1024;

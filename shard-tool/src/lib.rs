@@ -18,10 +18,11 @@ pub use coord_corpus::text::{InputFormat, TextOptions, Texts};
 pub use coord_corpus::{Export, Settings, Tokenizer, VocabularyKind};
 pub use create::{Creation, Destination, Preparation, create, prepare};
 pub use inputs::{
-    Pattern, Purpose, Rules, Selection, expand_inputs, first_of, is_metadata, is_shard,
-    megatron_index, store_streams, training_inputs, without_vocabulary,
+    Pattern, Purpose, Rules, Selection, expand_inputs, first_of, is_companion, is_metadata,
+    is_shard, megatron_index, store_streams, training_inputs, without_vocabulary,
 };
 pub use inspect::{Format, inspect};
+pub use output::Kind;
 pub use split::split;
 pub use stats::{Stats, stats};
 pub use texts::{TextShards, write_token_shards};

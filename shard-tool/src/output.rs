@@ -36,14 +36,18 @@ impl Kind {
         format!("shard-{index:05}.{}", if self == Self::Records { "tfrecord" } else { "txt" })
     }
 
+    /// The kind of output that has a file of this name.
+    pub fn of(name: &str) -> Option<Self> {
+        if name == MANIFEST_FILE {
+            return Some(Self::Records);
+        }
+        let index = name.get(6..11)?.parse().ok()?;
+        [Self::Records, Self::Text].into_iter().find(|kind| name == kind.shard_name(index))
+    }
+
     fn earlier_output(self, folder: &Path) -> Result<Vec<PathBuf>> {
         let mut files = entries(folder)?;
-        files.retain(|file| {
-            let name = name_of(file);
-            let index = name.get(6..11).and_then(|digits| digits.parse().ok());
-            index.is_some_and(|index| name == self.shard_name(index))
-                || self == Self::Records && name == MANIFEST_FILE
-        });
+        files.retain(|file| Self::of(&name_of(file)) == Some(self));
         Ok(files)
     }
 }

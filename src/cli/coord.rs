@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use coord_config::LaunchCommand;
+use coord_config::spelling::adapt;
 use coord_coordinator::folder::status::{self, State, Status};
 use coord_coordinator::mirror::folder_to_read;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_telemetry::output;
 
-use super::dialects::LaunchCommand;
 use super::gpu_check::CheckFlags;
 use super::{config_file, exit, fill_mask, flags, internal, watching};
 
@@ -69,13 +70,10 @@ pub fn main(registry: &Registry) -> ExitCode {
         if std::env::args_os().nth(1).is_some_and(|word| word == "launch" || word == "run") {
             output::write_in_background()?;
         }
-        let args =
-            config_file::complete::<Cli>(std::env::args_os().collect(), "launch").or_refuse()?;
-        let args = super::run_flags::complete::<Cli>(args).or_refuse()?;
-        match flags::parse::<Cli>(args).command {
-            Command::Launch(command) => {
-                crate::launch::run(command.translate(registry).or_refuse()?, registry)
-            }
+        let args = super::run_flags::complete::<Cli>(std::env::args_os().collect()).or_refuse()?;
+        let program = config_file::merge(adapt(Cli::command()), &args).or_refuse()?;
+        match flags::parse_with::<Cli>(program, args).command {
+            Command::Launch(command) => crate::launch::run(&command, registry),
             Command::Run(flags) => crate::run::run(&flags),
             Command::Status { dir, json } => watching::status(&dir, json),
             Command::Logs(flags) => watching::logs(flags),

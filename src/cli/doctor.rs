@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use coord_config::flags::{Device, WorkerFlags};
 use coord_coordinator::Examination;
 use coord_coordinator::folder::JobFolder;
 use coord_doctor::gather::{self, Processes};
@@ -13,8 +14,7 @@ use coord_job::OrRefuse;
 use coord_os::signals::{SignalKind, signal};
 use coord_os::temporary::Folder;
 
-use super::launch_flags::Device;
-use crate::workers::{Source, Wanted, WorkerFlags, Workers};
+use crate::workers::{Source, Wanted, Workers};
 
 const LONGEST: Duration = Duration::from_secs(600);
 
@@ -40,7 +40,7 @@ pub struct Flags {
 }
 
 fn short_time(text: &str) -> Result<Duration, &'static str> {
-    let time = super::fault_flags::time(text).ok().filter(|&time| time <= LONGEST);
+    let time = coord_config::values::time(text).ok().filter(|&time| time <= LONGEST);
     time.ok_or("expected a time such as 30s or 500ms, of 10 minutes at most")
 }
 
@@ -54,7 +54,7 @@ pub fn run(flags: Flags) -> Result<()> {
         patience: flags.timeout.unwrap_or(usual.patience),
         all_reduce_time: flags.all_reduce_time.unwrap_or(usual.all_reduce_time),
     };
-    let source = flags.workers.source(flags.nodes.as_deref(), None).or_refuse()?;
+    let source = Source::of(&flags.workers, flags.nodes.as_deref(), None).or_refuse()?;
     crate::runtime::block_on(unless_interrupted(async {
         let report = match source {
             Source::Local => this_machine(examination.patience).await,

@@ -12,7 +12,7 @@ use coord_model::{Catalogue, Query, Registry};
 use coord_shard_tool::Tokenizer;
 
 use crate::launch::read_config;
-use crate::objects::find_weights;
+use coord_data::find_weights;
 
 #[derive(clap::Args)]
 pub struct Flags {

@@ -1,21 +1,16 @@
 //! The command lines of the three programs.
 
 mod completions;
-pub mod config_file;
+mod config_file;
 pub mod coord;
-pub mod dialects;
 pub mod doctor;
 pub mod exit;
-mod fault_flags;
 mod fill_mask;
 pub mod flags;
 pub mod gpu_check;
 mod internal;
 mod keys;
-pub mod launch_flags;
-mod log_format;
 mod man;
-pub mod optimizer_flags;
 mod plan;
 pub mod run_flags;
 pub mod shard_tool;

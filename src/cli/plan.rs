@@ -1,19 +1,19 @@
 //! The command line of `coord plan`.
 
 use std::io::Write;
-use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::value_parser;
+use coord_config::flags::{ModelFlags, Precision};
+use coord_config::values::{MAX_BATCH, batch};
+use coord_data::default_length;
 use coord_job::{Algorithm, ModelSpec, OrRefuse};
-use coord_model::{Catalogue, Choices, Registry};
+use coord_model::{Catalogue, Registry, positions};
 use coord_shard_tool::Settings;
 use coord_trainer::plan::{Question, mebibytes};
 use serde::Serialize;
-use serde_json::{Map, Value};
 
-use super::launch_flags::{MAX_BATCH, Precision, batch, object};
-use crate::launch::{DEFAULT_VOCAB_SIZE, default_length, read_config};
+use crate::launch::ModelSource;
 
 const MAX_LENGTH: i64 = 1 << 20;
 const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
@@ -22,28 +22,19 @@ const TABLE_MODELS: [&str; 2] = ["bert_base", "bert_large"];
 const TABLE_LENGTHS: [usize; 6] = [64, 128, 256, 320, 384, 512];
 
 #[derive(clap::Args)]
+#[command(mut_args = |flag| match flag.get_id().as_str() {
+    "arch" => flag.help("A preset, such as bert_base, or a registered model"),
+    _ => flag,
+})]
 pub struct Flags {
     /// One card's memory, such as 12GiB, 80GB or 24564MiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: u64,
-    /// A preset, such as bert_base, or a registered model
-    #[arg(long, short, value_name = "NAME", conflicts_with = "bert_config_file")]
-    arch: Option<String>,
-    /// Google's bert_config.json or Hugging Face's config.json
-    #[arg(long, value_name = "FILE")]
-    bert_config_file: Option<PathBuf>,
-    /// Keys of the model's configuration to change, such as '{"num_hidden_layers": 2}'
-    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = object)]
-    model_changes: Map<String, Value>,
+    #[command(flatten)]
+    model: ModelFlags,
     /// Tokens in the vocabulary of an --arch [default: 30522]
-    #[arg(long, value_name = "N", conflicts_with = "bert_config_file", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", display_order = 3, conflicts_with = "bert_config_file", value_parser = value_parser!(u32).range(1..))]
     vocab_size: Option<u32>,
-    /// A registered task [default: the model's]
-    #[arg(long, value_name = "NAME")]
-    task: Option<String>,
-    /// A registered loss [default: the task's]
-    #[arg(long, value_name = "NAME")]
-    loss: Option<String>,
     /// Tokens in a record [default: 128, or a causal model's context up to 2048]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
     max_seq_length: Option<u32>,
@@ -84,8 +75,8 @@ struct Cell {
 
 impl Flags {
     fn one_plan(&self, registry: &Registry) -> Result<String> {
-        let model = self.model(self.arch.as_deref(), registry)?;
-        let usual = default_length(&model, Catalogue(registry).text_layout(&model))?;
+        let model = self.model(self.model.arch.as_deref(), registry)?;
+        let usual = default_length(positions(&model)?, Catalogue(registry).text_layout(&model));
         let length = self.max_seq_length.map_or(usual, |length| length as usize);
         let plan = self.question(&model, length, registry).answer()?;
         Ok(if self.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() })
@@ -119,17 +110,13 @@ impl Flags {
     }
 
     fn model(&self, arch: Option<&str>, registry: &Registry) -> Result<ModelSpec> {
-        let vocab_size = self.vocab_size.map_or(DEFAULT_VOCAB_SIZE, |size| size as usize);
-        let base = match (arch, &self.bert_config_file) {
-            (Some(arch), _) => Catalogue(registry).preset(arch, vocab_size, None)?,
-            (_, Some(path)) => read_config(path, registry)?,
-            _ => bail!(
-                "no model is named. Give --arch (such as bert_base), --bert_config_file or --table"
-            ),
-        };
-        let (task, loss, changes) =
-            (self.task.clone(), self.loss.clone(), self.model_changes.clone());
-        Catalogue(registry).choose(&base, &Choices { task, loss, changes, tokens: None })
+        ensure!(
+            arch.is_some() || self.model.bert_config_file.is_some(),
+            "no model is named. Give --arch (such as bert_base), --bert_config_file or --table"
+        );
+        let flags = ModelFlags { arch: arch.map(String::from), ..self.model.clone() };
+        ModelSource::new(&flags, registry, None)?
+            .spec(self.vocab_size.map(|size| size as usize), None)
     }
 
     fn precision(&self) -> coord_job::Precision {

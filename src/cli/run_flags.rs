@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgAction, Args, ValueEnum};
+use coord_config::flags::{Device, PageFlags, WorkerFlags};
+use coord_config::spelling::{adapt, is_named};
+use coord_config::values::{MAX_PROCESSORS, heartbeat_timeout, time};
 
-use super::fault_flags::{heartbeat_timeout, time};
-use super::launch_flags::{Device, MAX_PROCESSORS};
-use super::{flags, torchrun_variables};
+use super::torchrun_variables;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum RanksPerHost {
@@ -67,7 +68,7 @@ pub struct RunFlags {
     #[arg(long, help_heading = "Where", value_name = "DIR")]
     pub keys: Option<PathBuf>,
     #[command(flatten)]
-    pub workers: crate::workers::WorkerFlags,
+    pub workers: WorkerFlags,
     /// How many of the hosts to use, or the fewest and the most [default: all]
     #[arg(long, help_heading = "Where", value_name = "N|MIN:MAX", value_parser = host_counts)]
     pub nnodes: Option<(usize, usize)>,
@@ -129,7 +130,7 @@ pub struct RunFlags {
     pub heartbeat_timeout: Duration,
 
     #[command(flatten)]
-    pub page: super::watching::PageFlags,
+    pub page: PageFlags,
     #[command(flatten)]
     pub unused: Unused,
 }
@@ -237,7 +238,7 @@ pub fn complete<Cli: clap::Parser>(mut args: Vec<OsString>) -> Result<Vec<OsStri
     if !args.iter().any(|word| word == "run") {
         return Ok(args);
     }
-    let mut program = flags::adapt(Cli::command());
+    let mut program = adapt(Cli::command());
     program.build();
     let (mut command, mut at) = (&program, 1);
     let (mut first_flag, mut given) = (1, vec![]);
@@ -247,7 +248,7 @@ pub fn complete<Cli: clap::Parser>(mut args: Vec<OsString>) -> Result<Vec<OsStri
         let (name, has_value) =
             current.split_once('=').map_or((&*current, false), |it| (it.0, true));
         let flag = command.get_arguments().find(|arg| match name.strip_prefix("--") {
-            Some(name) => flags::is_named(arg, &name.replace('-', "_")),
+            Some(name) => is_named(arg, &name.replace('-', "_")),
             None => arg.get_short().is_some_and(|short| name == format!("-{short}")),
         });
         given.extend(flag.map(clap::Arg::get_id));

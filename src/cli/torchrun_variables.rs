@@ -5,8 +5,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Command, Id};
-
-use super::flags::is_named;
+use coord_config::spelling::is_named;
 
 /// `PET_` and one of these in capitals stands for that flag.
 const FLAGS: &str = "nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf standalone \

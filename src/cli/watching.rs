@@ -2,11 +2,11 @@
 
 use std::fmt::Write as _;
 use std::io::{self, BufWriter, Write};
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use coord_config::flags::{PageFlags, PageListen};
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::folder::status::{self, RankStatus, Status};
 use coord_coordinator::mirror::folder_to_read;
@@ -14,52 +14,22 @@ use coord_coordinator::watching::{self, LogView};
 use coord_job::{OrRefuse, counted, refuse};
 use coord_store::Url;
 use coord_telemetry::printable;
-use serde::Serialize;
 
 const REPORT_FILE: &str = "report.html";
 
-#[derive(Args, Clone, Serialize)]
-pub struct PageFlags {
-    /// Where to serve the live page and /metrics, or off [default: a random address on 127.0.0.1]
-    #[arg(long, help_heading = "Watching", value_name = "ADDR:PORT", value_parser = page_listen)]
-    page_listen: Option<PageListen>,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum PageListen {
-    Off,
-    #[serde(untagged)]
-    At(SocketAddr),
-}
-
-fn page_listen(text: &str) -> Result<PageListen, &'static str> {
-    if text == "off" { Ok(PageListen::Off) } else { http_address(text).map(PageListen::At) }
-}
-
-/// A port alone is on loopback.
-pub fn http_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let local = text.parse::<u16>().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into());
-    local
-        .or_else(|| text.to_socket_addrs().ok()?.next())
-        .ok_or("expected a port, or an address and a port, such as 0.0.0.0:9070")
-}
-
-impl PageFlags {
-    /// A job does not fail for want of a page that nobody asked for.
-    pub fn serve(&self, folder: &mut JobFolder) -> Result<()> {
-        let served = match self.page_listen {
-            Some(PageListen::Off) => return Ok(()),
-            Some(PageListen::At(listen)) => folder.serve_page(Some(listen)),
-            None => folder.serve_page(None),
-        };
-        match served {
-            Ok(()) => {}
-            Err(error) if self.page_listen.is_none() => tracing::warn!("{error:#}"),
-            Err(error) => refuse!("{error:#}. Give --page_listen another address or port, or off"),
-        }
-        Ok(())
+/// A job does not fail for want of a page that nobody asked for.
+pub fn serve_page(flags: &PageFlags, folder: &mut JobFolder) -> Result<()> {
+    let served = match flags.page_listen {
+        Some(PageListen::Off) => return Ok(()),
+        Some(PageListen::At(listen)) => folder.serve_page(Some(listen)),
+        None => folder.serve_page(None),
+    };
+    match served {
+        Ok(()) => {}
+        Err(error) if flags.page_listen.is_none() => tracing::warn!("{error:#}"),
+        Err(error) => refuse!("{error:#}. Give --page_listen another address or port, or off"),
     }
+    Ok(())
 }
 
 #[derive(Args)]

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
-use coord_coordinator::hosts::DEFAULT_PORT;
+use coord_config::values::{MAX_PROCESSORS, http_address};
+use coord_job::DEFAULT_PORT;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_os::signals::{SignalKind, signal};
@@ -18,7 +19,6 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 
-use super::launch_flags::MAX_PROCESSORS;
 use super::{exit, flags, internal, systemd};
 
 const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
@@ -49,7 +49,7 @@ pub(super) struct Cli {
     #[arg(long, value_name = "ADDR:PORT")]
     health_listen: Option<SocketAddr>,
     /// Where to serve /metrics for Prometheus [default: nowhere]
-    #[arg(long, value_name = "ADDR:PORT", value_parser = super::watching::http_address)]
+    #[arg(long, value_name = "ADDR:PORT", value_parser = http_address)]
     metrics_listen: Option<SocketAddr>,
 }
 

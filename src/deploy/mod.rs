@@ -13,8 +13,8 @@ use coord_job::OrRefuse;
 use coord_transport::{Keys, Role};
 use futures_util::StreamExt;
 
-use crate::cli::launch_flags::MAX_PROCESSORS;
 use crate::remote::{self, Item, Script, Ssh, USERS_SHELL};
+use coord_config::values::MAX_PROCESSORS;
 
 const INSTALL: &str = concat!(
     include_str!("../../deploy/account.sh"),

@@ -1,201 +1,219 @@
-//! Puts the typed job together from its flags, data, model and ranks.
+//! Puts the job together from its settings, data, model and ranks.
 
-use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use coord_coordinator::{Launch, TensorBoard};
+use anyhow::{Context, Result};
+use coord_config::{Notices, Ranks, Resolved, Scale, Settings, log_ignored};
+use coord_coordinator::folder::JobFolder;
+use coord_coordinator::{Cluster, Launch, Retention, TensorBoard, Tolerance};
+use coord_data::{Corpus, Data, Division, Inputs, OwnShards, Preprocessing};
 use coord_import::Pretrained;
-use coord_job::{DeviceKind, Evaluation, Job, Precision, Recipe, TokenLayout, counted};
-use coord_model::Registry;
+use coord_job::{Job, ModelSpec, Recipe, counted};
+use coord_model::{Assembly, positions};
+use coord_records::Dataset;
 use coord_store::Url;
-use serde_json::{Map, Value};
 
-use super::corpus::Division;
-use super::data::Data;
-use super::model::ModelSource;
-use super::own_shards::Places;
-use super::saved::{self, Earlier, Saved};
-use super::{Ranks, evaluation, job_files, settle};
-use crate::cli::launch_flags::{AllreducePrecision, LaunchFlags};
+use super::earlier::Earlier;
+use super::evaluation::Evaluated;
+use super::model::{ModelSource, dimension};
+use super::tokenizer;
 
-/// A request whose files are chosen.
-pub struct Divided {
-    pub flags: LaunchFlags,
-    pub files: Division,
-    pub model: ModelSource,
+/// All that a job is made of, once the workers have answered, and before any data is read.
+pub struct Assembler {
+    settings: Arc<Settings>,
+    model: ModelSource,
+    ranks: Ranks,
+    earlier: Option<Earlier>,
+    own_shards: OwnShards,
 }
 
-impl Divided {
-    pub fn into_launch(
+/// What is decided without reading the data.
+pub struct Plan {
+    pub files: Division,
+    pub scale: Scale,
+    evaluates: bool,
+}
+
+pub struct Assembled {
+    pub launch: Launch,
+    /// The texts of `coord.toml` and `input-files.json`, which a launch that trains saves.
+    pub settings: String,
+    pub listing: Option<String>,
+}
+
+impl Assembler {
+    pub fn new(
+        settings: Arc<Settings>,
+        model: ModelSource,
+        cluster: &Cluster,
+        folder: &JobFolder,
+    ) -> Result<Self> {
+        let members = cluster.members();
+        let ranks = Ranks {
+            count: members.len(),
+            device: members[0].device(),
+            gpus: members.iter().filter_map(|member| member.gpu().cloned()).collect(),
+            are_all_there: cluster.is_whole(),
+        };
+        let earlier = Earlier::read(folder)?;
+        Ok(Self { settings, model, ranks, earlier, own_shards: OwnShards::of(folder)? })
+    }
+
+    /// Runs `work` off this thread, which keeps answering the workers' pings.
+    pub async fn run<T: Send + 'static>(
         self,
-        ranks: &Ranks,
-        earlier: Option<&Earlier>,
-        places: &Places,
-        registry: &Registry,
-    ) -> Result<(Launch, Saved)> {
-        let Self { mut flags, files, model } = self;
-        let (inputs, held_out) = (files.inputs.clone(), files.held_out.clone());
-        let (first_ranks, precision) = settle_for_ranks(&mut flags, ranks, earlier)?;
+        corpus: Corpus,
+        work: fn(&Self, Plan) -> Result<T>,
+    ) -> Result<T> {
+        let work = move || {
+            let result = self.plan(corpus).and_then(|plan| work(&self, plan));
+            result.map_err(|error| self.own_shards.without_scratch(error))
+        };
+        tokio::task::spawn_blocking(work).await?
+    }
+
+    fn plan(&self, corpus: Corpus) -> Result<Plan> {
+        let Self { settings, earlier, .. } = self;
+        let files = corpus.divide(earlier.as_ref().map(|earlier| &earlier.files))?;
+        let mut texts = files.held_out.iter().chain([&files.inputs]).collect::<Vec<_>>();
+        texts.retain(|inputs| matches!(inputs, Inputs::Text(_)));
+        if texts.is_empty() {
+            settings.text.given().for_each(|flag| log_ignored(flag, "no raw text is read"));
+        } else if earlier.is_none() {
+            let paths = texts.into_iter().flat_map(Inputs::paths).cloned().collect();
+            settings.text.texts(paths).check_flags()?;
+        }
+        Notices::logged(|notices| {
+            let evaluates = settings.evaluates(files.evaluates_split, notices);
+            let stored = earlier.as_ref().map(|earlier| &earlier.settings);
+            Ok(Plan { scale: settings.scale(&self.ranks, stored, notices)?, files, evaluates })
+        })
+    }
+
+    pub fn assemble(&self, Plan { files, scale, evaluates }: Plan) -> Result<Assembled> {
+        let Self { settings, model, own_shards, .. } = self;
+        let earlier = self.earlier.as_ref();
         // A job that has a checkpoint of its own goes on from that, whatever it started from.
         let needs_weights = !earlier.is_some_and(|earlier| earlier.has_checkpoint);
         if needs_weights {
             model.check_files()?;
         }
-        let initial_weights = model.weight_files(&places.folder.scratch())?;
+        let initial_weights = model.weight_files(&own_shards.folder.scratch())?;
 
-        let eval_files = evaluation::Files::of(&inputs, held_out.as_ref());
-        let only_evaluates_held_out = !flags.trains() && !flags.eval_file.is_empty();
-        let own = if only_evaluates_held_out { places.held_out() } else { places.clone() };
-        let data = Data::open(inputs, &flags, &model, &own, ranks)?;
-        if let Some(earlier) = earlier.filter(|_| flags.trains()) {
-            earlier.files.check_shards(&data.dataset.paths(), &data.dataset.spec())?;
-        }
-        let spec = model.spec(data.vocabulary_size(), data.dataset.token_format())?;
-        let task = registry.assemble(&spec)?;
+        let how = self.preprocessing()?;
+        let data = self.open_data(&files, &how)?;
+        let vocab_size = data.tokenizer.loaded().map(|tokenizer| tokenizer.size());
+        let spec = model.spec(vocab_size, data.dataset.token_format())?;
+        let task = model.registry.assemble(&spec)?;
         if needs_weights {
             model.check_against_weights(&spec)?;
             model.check_importable(&initial_weights, &task)?;
         }
-        data.check_fits(&data.dataset, &task, &spec)?;
+        check_fits(&data, &data.dataset, &task, &spec)?;
+        let exported = data.tokenizer.exported();
         // Weights that exist have learned their positions from the id that they have.
-        if earlier.is_none() && flags.init_checkpoint.is_none() {
-            data.tokenizer.check_padding(&spec, registry)?;
+        if let Some(exported) = exported.filter(|_| earlier.is_none() && model.weights.is_none()) {
+            tokenizer::check_padding(exported, &spec, &model.registry)?;
         }
-        let held_out = held_out.map(|inputs| {
-            let dataset = data.open_held_out(inputs, &flags, &model, places)?;
-            data.check_fits(&dataset, &task, &spec).map(|()| dataset)
+        let held_out = files.held_out.clone().map(|inputs| {
+            let dataset = data.open_held_out(inputs, &how, own_shards)?;
+            check_fits(&data, &dataset, &task, &spec).map(|()| dataset)
         });
         let held_out = held_out.transpose().context("the evaluation data")?;
 
-        settle::for_data(&mut flags, data.dataset.spec().records())?;
-        let recipe = Recipe {
-            data: data.dataset.spec(),
-            seed: flags.seed,
-            global_batch: flags.train_batch_size,
-            optimizer: flags.optimizer.spec(),
-            model: spec,
+        let evaluated =
+            Evaluated { files: &files, data: &data.dataset, held_out: held_out.as_ref(), earlier };
+        let resolved = Resolved {
+            timeline: settings.timeline(&scale, data.dataset.spec().records())?,
+            eval_order: evaluated.order(settings, &scale)?,
+            do_eval: evaluates,
+            scale,
         };
-        let evaluation =
-            evaluation::settle(&mut flags, &eval_files, &data.dataset, held_out.as_ref(), earlier)?;
-        let config_overrides = data.tokenizer.config_overrides(&recipe.model, registry);
-        let job = job(recipe, &flags, evaluation, precision, config_overrides);
-        if !flags.names_dialect {
-            tracing::info!("dialect: google (Google's BERT), the default");
-        }
-        announce(&job, task.parameter_count(), ranks, flags.dry_run);
-        let is_causal = model.text_layout()? == Some(TokenLayout::Packed);
+        let evaluation = evaluates.then(|| evaluated.evaluation(settings, &resolved));
+        let overrides = tokenizer::config_overrides(exported, &spec, &model.registry);
+        let job = settings.job(&resolved, spec, data.dataset.spec(), evaluation, overrides);
+        self.announce(&job, task.parameter_count());
+
         let companions =
-            data.tokenizer.files(&flags, (&job.recipe.model, is_causal), &data.dataset)?;
-        let dataset = match held_out {
-            Some(held_out) => data.dataset.chain(held_out)?,
-            None => data.dataset,
-        };
-        let tensorboard =
-            flags.tensorboard_logdir.as_deref().map(TensorBoard::create).transpose()?;
-        let (log_interval, tolerance) = (flags.log_interval, flags.faults.tolerance());
-        let url = flags.output_dir.as_ref().map(Url::parse).transpose()?.flatten();
+            exported.map(|it| tokenizer::files(it, model, &job.recipe.model, &data.dataset));
+        let Settings { watching, faults, .. } = &**settings;
+        let logdir = watching.tensorboard_logdir.as_deref().filter(|_| !settings.placement.dry_run);
         let launch = Launch {
             job,
-            dataset,
             initial_weights,
-            companions,
-            tensorboard,
-            log_interval,
-            tolerance,
-            retention: flags.faults.retention(url.map(|url| url.to_string())),
+            companions: companions.transpose()?.unwrap_or_default(),
+            dataset: held_out.into_iter().try_fold(data.dataset, Dataset::chain)?,
+            tensorboard: logdir.map(TensorBoard::create).transpose()?,
+            log_interval: watching.log_interval,
+            tolerance: Tolerance { min_ranks: faults.min_ranks, supervision: faults.supervision() },
+            retention: Retention::new(
+                Some(faults.keep_checkpoint_max as usize).filter(|&count| count > 0),
+                Url::parse(&settings.output_dir)?.map(|url| url.to_string()),
+            ),
             parameters: task.parameter_count(),
         };
-        if let Some(name) = flags.init_checkpoint.as_mut().filter(|name| Pretrained::is_local(name))
-        {
-            *name = std::path::absolute::<&Path>(name)?;
+        let weights_are_local =
+            settings.init_checkpoint.as_deref().is_some_and(Pretrained::is_local);
+        let listing = files.listing()?;
+        Ok(Assembled { launch, settings: settings.to_toml(&resolved, weights_are_local)?, listing })
+    }
+
+    fn preprocessing(&self) -> Result<Preprocessing<'_>> {
+        let spec = self.model.spec(None, None)?;
+        Ok(Preprocessing {
+            records: self.settings.records,
+            text: &self.settings.text,
+            seed: self.settings.seed(),
+            vocab_file: self.settings.vocab_file.as_deref(),
+            weights: self.model.weights.as_ref(),
+            vocab_size: dimension(&spec, "vocab_size")?,
+            positions: positions(&spec)?,
+            layout: self.model.text_layout()?,
+        })
+    }
+
+    fn open_data(&self, files: &Division, how: &Preprocessing<'_>) -> Result<Data> {
+        let trains = self.settings.trains();
+        let own_shards =
+            if files.inputs_are_held_out { &self.own_shards.held_out() } else { &self.own_shards };
+        let data = Data::open(files.inputs.clone(), how, own_shards, &self.ranks, trains)?;
+        if let Some(earlier) = self.earlier.as_ref().filter(|_| trains) {
+            earlier.files.check_shards(&data.dataset.paths(), &data.dataset.spec())?;
         }
-        let inputs = job_files::describe(&files)?;
-        Ok((launch, Saved { settings: saved::describe(flags, first_ranks)?, inputs }))
+        Ok(data)
     }
-}
 
-/// Returns the ranks of the job's first launch, and its precision.
-pub fn settle_for_ranks(
-    flags: &mut LaunchFlags,
-    ranks: &Ranks,
-    earlier: Option<&Earlier>,
-) -> Result<(u32, Precision)> {
-    let first_ranks = settle::for_ranks(flags, ranks.count as u32, earlier)?;
-    let precision = settle::precision(flags, ranks.device, &ranks.gpus, earlier)?;
-    check_ranks(flags, ranks).map(|()| (first_ranks, precision))
-}
-
-fn check_ranks(flags: &LaunchFlags, ranks: &Ranks) -> Result<()> {
-    let (train_batch_size, min_ranks) = (flags.train_batch_size, flags.faults.min_ranks);
-    ensure!(
-        ranks.count >= min_ranks as usize || !ranks.are_all_there,
-        "--min_ranks is {min_ranks}, but the job has {ranks}. Add hosts, or lower it"
-    );
-    ensure!(
-        !flags.trains() || train_batch_size as usize >= ranks.count,
-        "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
-        ranks.count
-    );
-    ensure!(
-        flags.allreduce_precision == AllreducePrecision::F32 || ranks.device == DeviceKind::Cpu,
-        "--allreduce_precision bf16 is for CPU ranks, and GPUs sum their gradients in f32. Give \
-         --allreduce_precision f32"
-    );
-    if let Some(slice) = ranks.gpus.iter().find(|gpu| gpu.uuid.starts_with("MIG-")) {
-        ensure!(
-            ranks.count == 1,
-            "the job has {ranks}, and {} is a MIG slice, which NCCL cannot join to another GPU. \
-             Train on the slice alone (--ranks 1, or one host that offers only it), or name only \
-             whole GPUs in CUDA_VISIBLE_DEVICES",
-            slice.uuid
+    fn announce(&self, job: &Job, parameters: u64) {
+        if !self.settings.names_dialect {
+            tracing::info!("dialect: google (Google's BERT), the default");
+        }
+        let Recipe { optimizer, data, .. } = &job.recipe;
+        if job.train && optimizer.warmup_steps > job.steps {
+            tracing::warn!(
+                "the warm-up ({} steps) is longer than the run ({}), so the learning rate never reaches {}. Lower --num_warmup_steps",
+                optimizer.warmup_steps,
+                job.steps,
+                optimizer.learning_rate
+            );
+        }
+        tracing::info!(
+            "{}{} {:.2}M parameters on {} records in {}, with {}, in {}",
+            if self.settings.placement.dry_run { "it would be " } else { "" },
+            if job.train { "training" } else { "evaluating, without --do_train," },
+            parameters as f64 / 1e6,
+            data.records(),
+            counted(data.shards.len(), "shard"),
+            self.ranks,
+            job.precision,
         );
     }
-    Ok(())
 }
 
-fn job(
-    recipe: Recipe,
-    flags: &LaunchFlags,
-    evaluation: Option<Evaluation>,
-    precision: Precision,
-    config_overrides: Map<String, Value>,
-) -> Job {
-    Job {
-        recipe,
-        steps: flags.steps(),
-        train: flags.trains(),
-        checkpoint_interval: flags.save_checkpoints_steps,
-        micro_batch: flags.micro_batch_size,
-        evaluation,
-        precision,
-        loss_scaling: flags.optimizer.loss_scaling(),
-        recompute_activations: flags.recompute_activations,
-        profile: flags.profile,
-        allreduce_precision: match flags.allreduce_precision {
-            AllreducePrecision::F32 => Precision::F32,
-            AllreducePrecision::Bf16 => Precision::Bf16,
-        },
-        config_overrides,
+/// `dataset` is the training data, or the held-out data.
+fn check_fits(data: &Data, dataset: &Dataset, task: &Assembly, spec: &ModelSpec) -> Result<()> {
+    for (shard, path) in dataset.paths().into_iter().enumerate() {
+        task.check_data(dataset.shard_features(shard))
+            .with_context(|| path.display().to_string())?;
     }
-}
-
-fn announce(job: &Job, parameters: u64, ranks: &Ranks, is_dry_run: bool) {
-    let Recipe { optimizer, data, .. } = &job.recipe;
-    if job.train && optimizer.warmup_steps > job.steps {
-        tracing::warn!(
-            "the warm-up ({} steps) is longer than the run ({}), so the learning rate never reaches {}. Lower --num_warmup_steps",
-            optimizer.warmup_steps,
-            job.steps,
-            optimizer.learning_rate
-        );
-    }
-    tracing::info!(
-        "{}{} {:.2}M parameters on {} records in {}, with {ranks}, in {}",
-        if is_dry_run { "it would be " } else { "" },
-        if job.train { "training" } else { "evaluating, without --do_train," },
-        parameters as f64 / 1e6,
-        data.records(),
-        counted(data.shards.len(), "shard"),
-        job.precision,
-    );
+    data.check_vocabulary(dataset, dimension(spec, "vocab_size")?)
 }

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::Member;
+use coord_data::{Inputs, SHARDS};
 use coord_job::{Job, counted};
 use coord_records::Dataset;
 use coord_trainer::order::slots_of;
 use coord_trainer::plan::mebibytes;
 
-use super::own_shards::SHARDS;
+use super::assembly::{Assembler, Plan};
 
 /// What a launch would read.
 pub enum Outline {
@@ -22,6 +23,16 @@ pub enum Outline {
 }
 
 impl Outline {
+    /// Makes those checks of a launch that leave nothing behind.
+    pub fn of(assembler: &Assembler, mut plan: Plan) -> Result<Self> {
+        if let Inputs::Text(files) | Inputs::Lmdb(files) = plan.files.inputs {
+            return Ok(Self::Unprepared { files, global_batch: plan.scale.train_batch_size });
+        }
+        plan.files.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
+        let launch = assembler.assemble(plan)?.launch;
+        Ok(Self::Checked(Box::new(launch.job), launch.dataset))
+    }
+
     pub fn describe(&self, hosts: &[Host], members: &[Member]) -> Result<String> {
         let mut text = String::new();
         match self {

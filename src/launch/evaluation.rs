@@ -4,112 +4,75 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coord_coordinator::folder::{EVALUATIONS_FILE, JobFolder};
+use coord_config::flags::EvalOrder;
+use coord_config::{Resolved, Scale, Settings, absolute_patterns};
+use coord_data::{Division, Inputs};
 use coord_job::{DataSpec, EvalOrder as Order, Evaluation};
 use coord_records::Dataset;
-use toml::Table;
 
-use super::inputs::Inputs;
-use super::saved::{self, Earlier};
-use crate::cli::config_file::FIRST_RANKS_KEY;
-use crate::cli::launch_flags::{EvalOrder, EvalSteps, LaunchFlags};
+use super::earlier::Earlier;
 
-/// How a stored job has evaluated so far. It goes on so, to keep its scores comparable.
-pub struct Precedent {
-    eval_file: Vec<String>,
-    /// `None` for the releases that stored none, and read the first records.
-    order: Option<EvalOrder>,
+/// What a launch would evaluate.
+pub struct Evaluated<'a> {
+    pub files: &'a Division,
+    /// That of the recipe.
+    pub data: &'a Dataset,
+    pub held_out: Option<&'a Dataset>,
+    pub earlier: Option<&'a Earlier>,
 }
 
-impl Precedent {
-    /// `settings` are those in the job's folder.
-    pub fn read(folder: &JobFolder, settings: &Table) -> Option<Self> {
-        let log = folder.path().join(EVALUATIONS_FILE).metadata();
-        // The file may be the user's own, which tells nothing of earlier launches.
-        if !settings.contains_key(FIRST_RANKS_KEY) || !log.is_ok_and(|log| log.len() > 0) {
-            return None;
-        }
-        let get = |key| settings.get(key).cloned();
-        Some(Self {
-            eval_file: get("eval_file").and_then(|list| list.try_into().ok()).unwrap_or_default(),
-            order: get("eval_order").map(|it| it.try_into()).transpose().ok()?,
-        })
+impl Evaluated<'_> {
+    /// The value of `--eval_order` to store, which a later launch could not work out again.
+    pub fn order(&self, settings: &Settings, scale: &Scale) -> Result<EvalOrder> {
+        let eval_file = absolute_patterns(&settings.eval_file)?;
+        let earlier = self.earlier.filter(|earlier| earlier.has_evaluated);
+        let stored = earlier.and_then(|earlier| earlier.settings.evaluation.as_ref());
+        let stored = stored.filter(|stored| stored.eval_file == eval_file);
+        // The first records may all be of one file, and such a score is not worth continuing.
+        let records = self.held_out.unwrap_or(self.data).spec().records();
+        let reads_all = (settings.eval_steps())
+            .is_none_or(|steps| steps.saturating_mul(scale.eval_batch_size.into()) >= records);
+        let unnamed = reads_all.then_some(EvalOrder::Sequential);
+        Ok(settings.eval_order(stored.and_then(|stored| stored.order.or(unnamed))))
     }
-}
 
-/// What only the user's own files tell, and not the shards that are made of them.
-pub struct Files {
-    are_shards: bool,
-    share_text_with_training: bool,
-}
-
-impl Files {
-    pub fn of(inputs: &Inputs, held_out: Option<&Inputs>) -> Self {
-        let texts = |inputs: &Inputs| -> HashSet<PathBuf> {
-            let (Inputs::Text(paths) | Inputs::Lmdb(paths)) = inputs else { return HashSet::new() };
-            paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
+    pub fn evaluation(&self, settings: &Settings, resolved: &Resolved) -> Evaluation {
+        let dataset = self.held_out.unwrap_or(self.data);
+        let evaluated = dataset.spec();
+        let Division { inputs, held_out, .. } = self.files;
+        let is_googles_file = matches!(held_out.as_ref().unwrap_or(inputs), Inputs::Shards(_))
+            && evaluated.shards.len() == 1
+            && dataset.token_format().is_none();
+        let order = match resolved.eval_order {
+            EvalOrder::Sequential => Order::Sequential,
+            EvalOrder::Auto if is_googles_file => Order::Sequential,
+            EvalOrder::Auto | EvalOrder::Sample => Order::Sample,
         };
-        Self {
-            are_shards: matches!(held_out.unwrap_or(inputs), Inputs::Shards(_)),
-            share_text_with_training: held_out
-                .is_some_and(|held_out| !texts(held_out).is_disjoint(&texts(inputs))),
+        let has_training_data = match self.earlier {
+            _ if held_out.as_ref().is_some_and(|it| share_a_text(it, inputs)) => Some(true),
+            _ if settings.trains() => Some(share_a_shard(&evaluated, &self.data.spec())),
+            Some(earlier) if share_a_shard(&evaluated, &earlier.data) => Some(true),
+            // The model may have been trained on anything, and text makes other shards each time.
+            _ => None,
+        };
+        Evaluation {
+            batch: resolved.scale.eval_batch_size,
+            steps: settings.eval_steps(),
+            order,
+            held_out: self.held_out.map(|_| evaluated),
+            has_training_data,
+            interval: resolved.timeline.eval_every_steps,
         }
     }
 }
 
-/// `data` is that of the recipe. What a later launch could not work out again goes into `flags`.
-pub fn settle(
-    flags: &mut LaunchFlags,
-    files: &Files,
-    data: &Dataset,
-    held_out: Option<&Dataset>,
-    earlier: Option<&Earlier>,
-) -> Result<Option<Evaluation>> {
-    let eval_file = saved::anchored(&flags.eval_file)?;
-    let precedent = earlier.and_then(|earlier| earlier.evaluation.as_ref()).filter(|precedent| {
-        flags.eval_order == EvalOrder::Auto && flags.trains() && precedent.eval_file == eval_file
-    });
-    let dataset = held_out.unwrap_or(data);
-    let evaluated = dataset.spec();
-    let steps = match flags.max_eval_steps {
-        EvalSteps::All => None,
-        EvalSteps::Batches(batches) => Some(batches),
+/// Only the user's own files tell this, and not the shards that are made of them.
+fn share_a_text(first: &Inputs, second: &Inputs) -> bool {
+    let texts = |inputs: &Inputs| -> HashSet<PathBuf> {
+        let (Inputs::Text(paths) | Inputs::Lmdb(paths)) = inputs else { return HashSet::new() };
+        paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
     };
-    // The first records may all be of one file, and such a score is not worth continuing.
-    let asked = steps.map(|steps| steps.saturating_mul(flags.eval_batch_size.into()));
-    let reads_all = asked.is_none_or(|asked| asked >= evaluated.records());
-    let unnamed = reads_all.then_some(EvalOrder::Sequential);
-    flags.eval_order = precedent.and_then(|it| it.order.or(unnamed)).unwrap_or(flags.eval_order);
-    if flags.eval_order == EvalOrder::Auto && !flags.is_googles_dialect {
-        flags.eval_order = EvalOrder::Sample;
-    }
-    if !flags.evaluates() {
-        return Ok(None);
-    }
-
-    let is_googles_file =
-        files.are_shards && evaluated.shards.len() == 1 && dataset.token_format().is_none();
-    let order = match flags.eval_order {
-        EvalOrder::Sequential => Order::Sequential,
-        EvalOrder::Auto if is_googles_file => Order::Sequential,
-        EvalOrder::Auto | EvalOrder::Sample => Order::Sample,
-    };
-
-    let has_training_data = match earlier {
-        _ if files.share_text_with_training => Some(true),
-        _ if flags.trains() => Some(share_a_shard(&evaluated, &data.spec())),
-        Some(earlier) if share_a_shard(&evaluated, &earlier.data) => Some(true),
-        // The model may have been trained on anything, and text makes other shards each time.
-        _ => None,
-    };
-    Ok(Some(Evaluation {
-        batch: flags.eval_batch_size,
-        steps,
-        order,
-        held_out: held_out.map(|_| evaluated),
-        has_training_data,
-        interval: flags.eval_every_steps,
-    }))
+    !texts(first).is_disjoint(&texts(second))
 }
 
 fn share_a_shard(first: &DataSpec, second: &DataSpec) -> bool {

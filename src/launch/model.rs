@@ -4,26 +4,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use coord_checkpoint::CONFIG_FILE;
+use coord_config::flags::ModelFlags;
+use coord_config::small_file;
+use coord_data::find_weights;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
-pub use coord_model::positions;
 use coord_model::{Assembly, Catalogue, Choices, Registry};
 
-use crate::cli::launch_flags::LaunchFlags;
-use crate::objects::find_weights;
-use crate::small_file;
-
 /// That of Google's English models.
-pub const DEFAULT_VOCAB_SIZE: usize = 30_522;
+const DEFAULT_VOCAB_SIZE: usize = 30_522;
 
 /// Settings that change what weights compute, though not their shapes.
 const ARITHMETIC_KEYS: [&str; 3] = ["model_type", "num_attention_heads", "post_ln"];
 
 pub struct ModelSource {
-    registry: Registry,
+    pub registry: Registry,
     shape: Shape,
     choices: Choices,
-    weights: Option<Pretrained>,
+    pub weights: Option<Pretrained>,
 }
 
 enum Shape {
@@ -33,7 +31,12 @@ enum Shape {
 }
 
 impl ModelSource {
-    pub fn find(flags: &LaunchFlags, registry: &Registry) -> Result<Self> {
+    /// `init_checkpoint` names the first weights.
+    pub fn find(
+        flags: &ModelFlags,
+        init_checkpoint: Option<&Path>,
+        registry: &Registry,
+    ) -> Result<Self> {
         let check = |config: &Path| {
             let spec = Self::new(flags, registry, Some(config))?.spec(None, None)?;
             let keys = [&ARITHMETIC_KEYS[..], &["hidden_size", "intermediate_size"]].concat();
@@ -43,13 +46,14 @@ impl ModelSource {
             find_weights(name, &check)
                 .with_context(|| format!("--init_checkpoint {}", name.display()))
         };
-        let weights = flags.init_checkpoint.as_deref().map(find).transpose()?;
+        let weights = init_checkpoint.map(find).transpose()?;
         let own_config = weights.as_ref().and_then(|weights| weights.beside(CONFIG_FILE));
-        Ok(Self { weights, ..Self::new(flags, registry, own_config.as_deref())? })
+        let source = Self { weights, ..Self::new(flags, registry, own_config.as_deref())? };
+        source.spec(None, None).map(|_| source)
     }
 
     /// Without the weights, whose configuration is `own_config`.
-    fn new(flags: &LaunchFlags, registry: &Registry, own_config: Option<&Path>) -> Result<Self> {
+    pub fn new(flags: &ModelFlags, registry: &Registry, own_config: Option<&Path>) -> Result<Self> {
         let shape = match (&flags.arch, flags.bert_config_file.as_deref(), own_config) {
             (Some(arch), ..) => Shape::Preset(arch.clone()),
             (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path, registry)?),
@@ -57,10 +61,13 @@ impl ModelSource {
                 "no model is named. Give --arch (such as bert_tiny or bert_base) or --bert_config_file"
             ),
         };
-        let (task, loss) = (flags.task.clone(), flags.loss.clone());
-        let choices = Choices { task, loss, changes: flags.model_changes.clone(), tokens: None };
-        let source = Self { registry: registry.clone(), shape, choices, weights: None };
-        source.spec(None, None).map(|_| source)
+        let choices = Choices {
+            task: flags.task.clone(),
+            loss: flags.loss.clone(),
+            changes: flags.model_changes.clone(),
+            tokens: None,
+        };
+        Ok(Self { registry: registry.clone(), shape, choices, weights: None })
     }
 
     /// `tokens` is the format of the job's shards, unless their masks are stored.
@@ -103,7 +110,9 @@ impl ModelSource {
 
     /// Weights of the right shapes may still have been trained for other arithmetic.
     pub fn check_against_weights(&self, spec: &ModelSpec) -> Result<()> {
-        let Some(path) = self.beside_weights(CONFIG_FILE) else { return Ok(()) };
+        let Some(path) = self.weights.as_ref().and_then(|it| it.beside(CONFIG_FILE)) else {
+            return Ok(());
+        };
         let theirs = read_config(&path, &self.registry);
         // Beside another tool's checkpoint, a `config.json` may be some other model's. If it has
         // other tensors than ours, the weights themselves show which of the two they fit.
@@ -129,11 +138,6 @@ impl ModelSource {
             weights.to_safetensors(scratch).with_context(name)
         };
         self.weights.iter().map(convert).collect()
-    }
-
-    /// The file of this name beside the `--init_checkpoint`, if there is one.
-    pub fn beside_weights(&self, name: &str) -> Option<PathBuf> {
-        self.weights.as_ref()?.beside(name)
     }
 }
 
@@ -164,10 +168,4 @@ pub fn dimension(spec: &ModelSpec, name: &str) -> Result<usize> {
         .as_u64()
         .map(|size| size as usize)
         .with_context(|| format!("the model has no {name}"))
-}
-
-/// The tokens in a record of raw text. Google's BERT starts at 128, and a causal model is no use
-/// beyond the length that it was trained on.
-pub fn default_length(spec: &ModelSpec, layout: Option<TokenLayout>) -> Result<usize> {
-    Ok(positions(spec)?.min(if layout == Some(TokenLayout::Packed) { 2048 } else { 128 }))
 }

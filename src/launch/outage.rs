@@ -4,10 +4,9 @@
 use std::fmt;
 
 use anyhow::Result;
+use coord_config::Settings;
 use coord_job::OrRefuse;
 use coord_store::Unavailable;
-
-use crate::cli::launch_flags::LaunchFlags;
 
 #[derive(Debug)]
 struct WorkersAway;
@@ -24,8 +23,8 @@ pub struct Outages {
 }
 
 impl Outages {
-    pub fn of(flags: &LaunchFlags) -> Self {
-        Self { are_retried: flags.workers.discover.is_some() }
+    pub fn of(settings: &Settings) -> Self {
+        Self { are_retried: settings.placement.workers.discover.is_some() }
     }
 
     /// For a failure to find or hold the workers.

@@ -1,14 +1,11 @@
 //! `--output_dir`: the job's folder, and the bucket that it may stand for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_coordinator::Launch;
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::mirror::Mirror;
-use coord_model::Registry;
-
-use crate::cli::launch_flags::LaunchFlags;
 
 pub struct Output {
     path: PathBuf,
@@ -18,11 +15,9 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn named(flags: &LaunchFlags) -> Result<Self> {
-        let path = (flags.output_dir.clone()).context(
-            "--output_dir is missing. Name a folder for the job, there or in coord.toml",
-        )?;
-        Ok(Self { mirror: Mirror::of(&path).context("--output_dir")?, path, model: None })
+    pub fn at(path: &Path) -> Result<Self> {
+        let mirror = Mirror::of(path).context("--output_dir")?;
+        Ok(Self { path: path.into(), mirror, model: None })
     }
 
     pub fn claim(&mut self, is_dry_run: bool) -> Result<JobFolder> {
@@ -36,15 +31,13 @@ impl Output {
     }
 
     /// For a launch that has passed its checks.
-    pub async fn begin(&mut self, launch: &Launch, registry: &Registry) -> Result<()> {
-        let (trains, retention) = (launch.job.train, launch.retention.clone());
+    pub async fn begin(&mut self, launch: &Launch) -> Result<()> {
         let Some(mirror) = &mut self.mirror else { return Ok(()) };
-        if trains {
+        if launch.job.train {
             // The optimizer's file is the largest, with two moments of each parameter.
-            let parameters = registry.assemble(&launch.job.recipe.model)?.parameter_count();
-            mirror.check_takes(parameters * 2 * size_of::<f32>() as u64)?;
+            mirror.check_takes(launch.parameters * 2 * size_of::<f32>() as u64)?;
         }
-        mirror.start(trains, retention).await
+        mirror.start(launch.job.train, launch.retention.clone()).await
     }
 
     /// Completes the bucket, however the launch went, and names the model.

@@ -1,191 +1,56 @@
-//! The job's tokenizer, which the flags, the first weights and the shards may each speak of.
-//! Wherever two of them do, they must agree: ids mean nothing under another vocabulary.
+//! What a saved model says of its tokenizer, so that Hugging Face's libraries can use the two.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result, bail, ensure};
-use coord_import::Hub;
-use coord_job::ModelSpec;
-use coord_model::{Catalogue, Registry};
+use anyhow::{Result, bail};
+use coord_job::{ModelSpec, TokenLayout};
+use coord_model::{Catalogue, Registry, positions};
 use coord_records::Dataset;
-use coord_shard_tool::{Export, Tokenizer as Loaded};
+use coord_shard_tool::{Export, Tokenizer};
 use serde_json::{Map, Value};
 
-use super::model::{ModelSource, dimension, positions};
-use super::own_shards::Places;
-use crate::cli::launch_flags::LaunchFlags;
-use crate::small_file;
+use super::model::{ModelSource, dimension};
 
-const CONFIG_FILE: &str = "tokenizer_config.json";
-
-/// The file or folder that `--tokenizer` names, which may have to be fetched from the hub.
-pub fn find_tokenizer(name: &Path) -> Result<PathBuf> {
-    let hub = Hub::new(|variable| std::env::var(variable).ok());
-    hub.tokenizer(name).with_context(|| format!("the tokenizer {}", name.display()))
+/// Unless it is told otherwise, Hugging Face's BERT takes token 0 for padding, and fine-tuning
+/// then passes no gradient from an input to that token's embedding.
+pub fn config_overrides(
+    tokenizer: Option<&Tokenizer>,
+    model: &ModelSpec,
+    registry: &Registry,
+) -> Map<String, Value> {
+    let of_bert = tokenizer.filter(|_| Catalogue(registry).is_built_in(model, "bert"));
+    Map::from_iter(of_bert.map(|it| ("pad_token_id".into(), it.specials().pad.into())))
 }
 
-#[derive(Default)]
-pub struct Tokenizer {
-    /// That of the flags or the first weights, with where it lies.
-    named: Option<(Loaded, PathBuf)>,
-    of_shards: Option<Loaded>,
-    /// Whether text is lower-cased, and what says so.
-    casing: Option<(bool, String)>,
+/// Hugging Face's RoBERTa gives no position to its padding id, wherever that stands in a text.
+pub fn check_padding(tokenizer: &Tokenizer, model: &ModelSpec, registry: &Registry) -> Result<()> {
+    if !Catalogue(registry).is_built_in(model, "roberta") {
+        return Ok(());
+    }
+    let id = dimension(model, "pad_token_id")? as u32;
+    let Some(token) = tokenizer.token(id) else { return Ok(()) };
+    let remedy = match tokenizer.specials().pad {
+        Some(pad) if pad == id => return Ok(()),
+        Some(pad) => format!(r#"Give --model_changes '{{"pad_token_id": {pad}}}'"#),
+        None => "Name a padding token as `pad_token` in a tokenizer_config.json beside it".into(),
+    };
+    bail!("RoBERTa's pad_token_id is {id}, which is {token} in {}. {remedy}", tokenizer.name())
 }
 
-impl Tokenizer {
-    /// From the flags, or else from the `--init_checkpoint` folder.
-    pub fn named(flags: &LaunchFlags, model: &ModelSource) -> Result<Self> {
-        let of_weights = Loaded::FILE_NAMES.iter().find_map(|name| model.beside_weights(name));
-        let of_weights = of_weights.and_then(|file| Some(file.parent()?.to_owned()));
-        let of_flag = flags.vocab_file.as_deref().map(find_tokenizer).transpose()?;
-        let overruled = of_weights.clone().filter(|_| of_flag.is_some());
-        let path = of_flag.or(of_weights);
-        let load = |path: PathBuf| Loaded::load(&path, flags.do_lower_case).map(|it| (it, path));
-        let mut tokenizer = Self { named: path.map(load).transpose()?, ..Self::default() };
-        if let (Some(named), Some(folder)) = (tokenizer.loaded(), overruled) {
-            check_suits_weights(named, &folder)?;
-        }
-        tokenizer.casing = match (flags.do_lower_case, model.beside_weights(CONFIG_FILE)) {
-            (Some(lower_case), _) => Some((lower_case, "the flag".into())),
-            (None, Some(path)) if tokenizer.loaded().is_none_or(Loaded::is_word_piece) => {
-                casing_in(&path)?
-            }
-            (None, _) => None,
-        };
-        if let Some((lower_case, _)) = tokenizer.casing {
-            tokenizer.set_casing(lower_case)?;
-        }
-        Ok(tokenizer)
-    }
-
-    /// For other data than its own, a job that has trained names the tokenizer that it used.
-    pub fn of_job(named: Result<Self>, places: &Places) -> Result<Self> {
-        let has_one =
-            |folder: &PathBuf| Loaded::FILE_NAMES.iter().any(|it| folder.join(it).is_file());
-        let Some(folder) = places.tokenizer_folders()?.into_iter().find(has_one) else {
-            return named;
-        };
-        let own = Loaded::load(&folder, None)?;
-        if let Some(named) = named.as_ref().ok().and_then(Self::loaded) {
-            ensure!(
-                named.starts_with(own.tokens()),
-                "the job was trained with {}, which differs from {}. Leave out --tokenizer",
-                own.name(),
-                named.name()
-            );
-        }
-        let casing = Some((own.lower_case(), folder.display().to_string()));
-        Ok(Self { named: Some((own, folder)), of_shards: None, casing })
-    }
-
-    /// A `vocab.txt` does not say whether it is meant for lower-cased text.
-    fn set_casing(&mut self, lower_case: bool) -> Result<()> {
-        if let Some((named, path)) = &mut self.named
-            && named.is_word_piece()
-            && named.lower_case() != lower_case
-        {
-            *named = Loaded::load(path, Some(lower_case))?;
-        }
-        Ok(())
-    }
-
-    /// The tokenizer itself, if anything has named one yet.
-    pub fn loaded(&self) -> Option<&Loaded> {
-        self.of_shards.as_ref().or(self.named.as_ref().map(|(named, _)| named))
-    }
-
-    fn exported(&self) -> Option<&Loaded> {
-        self.named.as_ref().map(|(named, _)| named).or(self.of_shards.as_ref())
-    }
-
-    pub fn lower_case(&self) -> Option<bool> {
-        self.loaded().map(Loaded::lower_case).or(self.casing.as_ref().map(|casing| casing.0))
-    }
-
-    /// Takes on what the shards say that they were made with.
-    pub fn reconcile(mut self, dataset: &Dataset, has_trained: bool) -> Result<Self> {
-        let Some(made_with) = dataset.tokenizer() else { return Ok(self) };
-        let (own, lower_case) = (Loaded::of_shards(made_with)?, made_with.entry.lower_case);
-        self.set_casing(lower_case)?;
-        if let Some((named, _)) = self.named.take_if(|(named, _)| !named.agrees_with(&own)) {
-            // A stored job goes on with its own, which may lack added tokens and options.
-            ensure!(
-                has_trained
-                    && made_with.entry.fingerprint.is_none()
-                    && named.starts_with(own.tokens()),
-                "the shards were made with {}, which differs from {}. Make them again with that vocabulary, or pass theirs as --vocab_file",
-                own.name(),
-                named.name()
-            );
-        }
-        if let Some((named, source)) = &self.casing {
-            ensure!(
-                *named == lower_case,
-                "the shards were made with --do_lower_case={lower_case}, but {source} says {named}. Make them again, or pass --do_lower_case={lower_case}"
-            );
-        }
-        Ok(Self { of_shards: Some(own), ..self })
-    }
-
-    /// Unless it is told otherwise, Hugging Face's BERT takes token 0 for padding, and fine-tuning
-    /// then passes no gradient from an input to that token's embedding.
-    pub fn config_overrides(&self, model: &ModelSpec, registry: &Registry) -> Map<String, Value> {
-        let of_bert = self.exported().filter(|_| Catalogue(registry).is_built_in(model, "bert"));
-        Map::from_iter(of_bert.map(|it| ("pad_token_id".into(), it.specials().pad.into())))
-    }
-
-    /// Hugging Face's RoBERTa gives no position to its padding id, wherever that stands in a text.
-    pub fn check_padding(&self, model: &ModelSpec, registry: &Registry) -> Result<()> {
-        let is_roberta = Catalogue(registry).is_built_in(model, "roberta");
-        let Some(tokenizer) = self.exported().filter(|_| is_roberta) else { return Ok(()) };
-        let id = dimension(model, "pad_token_id")? as u32;
-        let Some(token) = tokenizer.token(id) else { return Ok(()) };
-        let remedy = match tokenizer.specials().pad {
-            Some(pad) if pad == id => return Ok(()),
-            Some(pad) => format!(r#"Give --model_changes '{{"pad_token_id": {pad}}}'"#),
-            None => format!("Name a padding token as `pad_token` in a {CONFIG_FILE} beside it"),
-        };
-        bail!("RoBERTa's pad_token_id is {id}, which is {token} in {}. {remedy}", tokenizer.name())
-    }
-
-    /// What Hugging Face needs beside a model in order to load its tokenizer.
-    pub fn files(
-        &self,
-        flags: &LaunchFlags,
-        (model, is_causal): (&ModelSpec, bool),
-        dataset: &Dataset,
-    ) -> Result<Vec<(String, Vec<u8>)>> {
-        let Some(tokenizer) = self.exported() else { return Ok(Vec::new()) };
-        let (model_type, positions) = (model.config["model_type"].as_str(), positions(model)?);
-        let longest = dataset.spec().features.get("input_ids").map(|ids| ids.max_length as usize);
-        tokenizer.export_files(&Export {
-            model_type: model_type.unwrap_or_default(),
-            is_causal,
-            has_token_types: model_type != Some("roberta")
-                && model.config["type_vocab_size"].as_u64() > Some(1),
-            trained_length: longest.unwrap_or(positions),
-            earlier_positions: flags.init_checkpoint.as_ref().map(|_| positions),
-        })
-    }
-}
-
-/// Users add tokens, and give the unused ones a meaning. Another vocabulary has few ids in common.
-fn check_suits_weights(named: &Loaded, folder: &Path) -> Result<()> {
-    let Ok(own) = Loaded::load(folder, None) else { return Ok(()) };
-    let pairs = named.tokens().iter().zip(own.tokens());
-    ensure!(
-        2 * pairs.clone().filter(|(ours, theirs)| ours == theirs).count() > pairs.len(),
-        "{} is another vocabulary than {}, which --init_checkpoint was trained with. Leave out --tokenizer; \
-         or, to change the vocabulary on purpose, copy the weights and config.json to a folder of their own",
-        named.name(),
-        own.name()
-    );
-    Ok(())
-}
-
-fn casing_in(path: &Path) -> Result<Option<(bool, String)>> {
-    let config: Value = serde_json::from_str(&small_file::read_text(path)?)
-        .with_context(|| format!("{} is not JSON", path.display()))?;
-    Ok(config["do_lower_case"].as_bool().map(|lower_case| (lower_case, path.display().to_string())))
+/// The files that go beside every saved model.
+pub fn files(
+    tokenizer: &Tokenizer,
+    source: &ModelSource,
+    model: &ModelSpec,
+    dataset: &Dataset,
+) -> Result<Vec<(String, Vec<u8>)>> {
+    let model_type = model.config["model_type"].as_str();
+    let positions = positions(model)?;
+    let longest = dataset.spec().features.get("input_ids").map(|ids| ids.max_length as usize);
+    tokenizer.export_files(&Export {
+        model_type: model_type.unwrap_or_default(),
+        is_causal: source.text_layout()? == Some(TokenLayout::Packed),
+        has_token_types: model_type != Some("roberta")
+            && model.config["type_vocab_size"].as_u64() > Some(1),
+        trained_length: longest.unwrap_or(positions),
+        earlier_positions: source.weights.as_ref().map(|_| positions),
+    })
 }

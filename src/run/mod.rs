@@ -6,26 +6,26 @@ mod default_folder;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coord_config::flags::Device;
+use coord_config::{Ranks, log_ignored};
 use coord_coordinator::folder::JobFolder;
 use coord_coordinator::hosts::Host;
 use coord_coordinator::placement::{Member, Wishes};
 use coord_coordinator::programs::{self, COLLECTION_FOLDERS, Checkpoints, Code, Plan, Rules};
 use coord_coordinator::{Interruptions, Site};
-use coord_job::{DeviceKind, OrRefuse, counted, refuse};
+use coord_data::check_shard_count;
+use coord_job::{OrRefuse, counted, refuse};
 use coord_os::privacy;
 use coord_shard_tool::{expand_inputs, without_vocabulary};
 
-use crate::cli::dialects::notice;
-use crate::cli::launch_flags::Device;
 use crate::cli::run_flags::{RanksPerHost, RunFlags};
-use crate::launch::{Ranks, check_shard_count};
 use crate::workers::{Source, Wanted, Workers};
 
 pub fn run(flags: &RunFlags) -> Result<()> {
     if cfg!(windows) {
         refuse!("`coord run` does not work on Windows. Run it under WSL2");
     }
-    flags.unused.given().for_each(|(flag, why)| notice(flag, why));
+    flags.unused.given().for_each(|(flag, why)| log_ignored(flag, why));
     if let Some(output_dir) = &flags.output_dir {
         return run_in(flags, output_dir);
     }
@@ -42,7 +42,7 @@ fn run_in(flags: &RunFlags, output_dir: &Path) -> Result<()> {
     let shards = shards(&flags.input_file).or_refuse()?;
     let users_umask = keep_private_as(&shards, output_dir);
     let mut folder = JobFolder::claim(output_dir).or_refuse()?;
-    flags.page.serve(&mut folder)?;
+    crate::cli::watching::serve_page(&flags.page, &mut folder)?;
     let source = source(flags).or_refuse()?;
     let plan = plan(flags, &source, shards, users_umask, &folder).or_refuse()?;
     let keys = flags.keys.clone().map_or_else(coord_transport::ensure_default_keys, Ok);
@@ -75,7 +75,7 @@ fn keep_private_as(shards: &[PathBuf], output_dir: &Path) -> Option<u32> {
 
 fn source(flags: &RunFlags) -> Result<Source> {
     if !flags.standalone {
-        let source = flags.workers.source(flags.nodes.as_deref(), None)?;
+        let source = Source::of(&flags.workers, flags.nodes.as_deref(), None)?;
         // Started on every host, as torchrun is, each would train alone.
         let awaits_others =
             flags.unused.rdzv_endpoint.is_some() && flags.nnodes.is_some_and(|(_, most)| most > 1);
@@ -109,11 +109,7 @@ async fn start(
     }
     hosts.truncate(most);
     plan.rules.min_hosts = fewest;
-    let device = match device(flags) {
-        Device::Auto => None,
-        Device::Cpu => Some(DeviceKind::Cpu),
-        Device::Cuda => Some(DeviceKind::Cuda),
-    };
+    let device = device(flags).kind();
     let site =
         Site { hosts, hosts_file: None, keys_folder, wishes: Wishes { device, threads: None } };
     let approve = |places: &[Member]| approve(&plan, places, &folder.path());

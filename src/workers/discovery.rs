@@ -4,59 +4,27 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use coord_coordinator::hosts::DEFAULT_PORT;
+use coord_config::flags::ServiceName;
 use coord_os::files::{self, Durability};
 use coord_os::temporary;
-use serde::Serialize;
 
 const HOSTS_FILE: &str = "discovered-hosts";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
 /// Pods may have to wait for a node and an image.
 const GATHERING_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
-#[derive(Clone, Serialize)]
-#[serde(into = "String")]
-pub struct ServiceName {
-    name: String,
-    port: u16,
-}
-
-impl FromStr for ServiceName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (name, port) = match text.split_once(':') {
-            Some((name, port)) => (name, port.parse().ok().filter(|&port| port > 0)),
-            None => (text, Some(DEFAULT_PORT)),
-        };
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
-        let port = port.filter(|_| !name.is_empty() && name.bytes().all(allowed));
-        port.map(|port| Self { name: name.into(), port })
-            .ok_or("expected a DNS name and perhaps a port, such as coord-worker:7070")
+/// A pod with both kinds of address is still one worker, so IPv6 counts only where it is alone.
+async fn look_up(service: &ServiceName) -> Result<BTreeSet<SocketAddr>> {
+    let mut found: BTreeSet<_> =
+        tokio::net::lookup_host((&*service.name, service.port)).await?.collect();
+    if found.iter().any(SocketAddr::is_ipv4) {
+        found.retain(SocketAddr::is_ipv4);
     }
-}
-
-impl From<ServiceName> for String {
-    fn from(ServiceName { name, port }: ServiceName) -> Self {
-        format!("{name}:{port}")
-    }
-}
-
-impl ServiceName {
-    /// A pod with both kinds of address is still one worker, so IPv6 counts only where it is alone.
-    async fn look_up(&self) -> Result<BTreeSet<SocketAddr>> {
-        let mut found: BTreeSet<_> =
-            tokio::net::lookup_host((&*self.name, self.port)).await?.collect();
-        if found.iter().any(SocketAddr::is_ipv4) {
-            found.retain(SocketAddr::is_ipv4);
-        }
-        ensure!(!found.is_empty(), "it has no address");
-        Ok(found)
-    }
+    ensure!(!found.is_empty(), "it has no address");
+    Ok(found)
 }
 
 pub struct Discovery {
@@ -75,7 +43,7 @@ impl Discovery {
             Self { service, hosts_file: folder.path().join(HOSTS_FILE), _folder: folder };
         let (name, started, mut said) = (&discovery.service.name, Instant::now(), String::new());
         loop {
-            let state = match discovery.service.look_up().await {
+            let state = match look_up(&discovery.service).await {
                 Ok(found) if found.len() >= fewest as usize => {
                     discovery.write(&found)?;
                     return Ok(discovery);
@@ -99,7 +67,7 @@ impl Discovery {
         let mut written = BTreeSet::new();
         loop {
             tokio::time::sleep(LOOKUP_INTERVAL).await;
-            if let Ok(found) = self.service.look_up().await
+            if let Ok(found) = look_up(&self.service).await
                 && found != written
                 && self.write(&found).is_ok()
             {

@@ -15,8 +15,8 @@ use coord_worker::{Offer, Settings, Shutdown};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::cli::launch_flags::Device;
 use crate::cli::worker::{DEFAULT_CACHE_GIB, LISTENING};
+use coord_config::flags::Device;
 
 pub const SUBCOMMAND: &str = "__worker";
 /// The line that ends the worker. Any other shows that its launch is still there.

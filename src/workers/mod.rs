@@ -23,11 +23,11 @@ use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::cli::launch_flags::Device;
+use coord_config::flags::Device;
 use discovery::Discovery;
 use guest::{Kind, Order};
 use over_ssh::OverSsh;
-pub use source::{Source, WorkerFlags};
+pub use source::Source;
 use started::{Dismissal, Started, Way};
 use state_in_job::StateInJob;
 

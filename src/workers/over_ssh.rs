@@ -11,8 +11,8 @@ use coord_transport::{Keys, Role};
 use super::guest::{Kind, Order};
 use super::started::{Started, Way};
 use super::{Crew, Wanted};
-use crate::cli::launch_flags::Device;
 use crate::remote::{self, Item, Script, Ssh};
+use coord_config::flags::Device;
 
 const READING_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -35,3 +35,6 @@ pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
 pub use tokens::{MaskingSettings, SpecialIds, TOKENIZER_FILES, TokenFormat, TokenLayout};
 pub use wording::{counted, first_few};
+
+/// Where a worker listens unless it is told otherwise.
+pub const DEFAULT_PORT: u16 = 7070;

@@ -90,8 +90,11 @@ impl Manifest {
 
     /// The listed shards that are not in `folder`.
     pub fn missing_from(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
-        let is_missing =
-            |path: &PathBuf| !path.exists() && !path.with_added_extension("gz").exists();
-        self.shards.keys().map(move |name| folder.join(name)).filter(is_missing)
+        self.missing(|name| folder.join(name).exists()).map(|name| folder.join(name))
+    }
+
+    /// Likewise by name, where `is_there` knows the folder.
+    pub fn missing(&self, is_there: impl Fn(&str) -> bool) -> impl Iterator<Item = &String> {
+        self.shards.keys().filter(move |name| !is_there(name) && !is_there(&format!("{name}.gz")))
     }
 }

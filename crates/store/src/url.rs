@@ -53,6 +53,10 @@ impl Url {
         Ok(Self { bucket: self.bucket.clone(), key })
     }
 
+    pub fn bucket(&self) -> &str {
+        &self.bucket
+    }
+
     /// The folder that holds it. That of a bucket is itself.
     pub fn parent(&self) -> Self {
         let parts = self.key.parts().count().saturating_sub(1);

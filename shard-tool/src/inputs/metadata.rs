@@ -47,7 +47,7 @@ const UNFINISHED_ENDS: [&str; 4] = [".incomplete", ".part", ".crdownload", ".ari
 const SCRIPT_BYTES: u64 = 1 << 20;
 
 /// What lies beside shards, which is not worth a word.
-pub(super) fn is_companion(name: &str) -> bool {
+pub fn is_companion(name: &str) -> bool {
     name == MANIFEST_FILE || TOKENIZER_FILES.contains(&name)
 }
 

@@ -20,7 +20,7 @@ use coord_corpus::text::{STANDARD_INPUT, Texts, is_stream};
 use coord_job::{OrRefuse, first_few, refuse};
 use coord_records::{Reader, is_tfrecord};
 
-pub use metadata::{is_metadata, megatron_index};
+pub use metadata::{is_companion, is_metadata, megatron_index};
 pub use pattern::Pattern;
 pub use rules::{Purpose, Rules};
 pub use selection::Selection;

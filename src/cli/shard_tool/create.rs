@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use coord_config::flags::TextFlags;
+use coord_data::{find_tokenizer, write_shards};
 use coord_job::{OrRefuse, TokenLayout, refuse};
 use coord_shard_tool::{Creation, Destination, Settings, create, training_inputs};
 
-use super::{TextFlags, print};
-use crate::launch::find_tokenizer;
-use crate::objects::write_shards;
+use super::print;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Layout {

@@ -1,7 +1,6 @@
 //! The command line of `shard-tool`.
 
 mod create;
-mod text_flags;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -9,14 +8,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
+use coord_config::flags::TextFlags;
+use coord_data::{find_tokenizer, write_shards};
 use coord_job::{OrRefuse, refuse};
 use coord_shard_tool::{self as tool, Format, VocabularyKind, expand_inputs, training_inputs};
 
 use super::{exit, flags};
-use crate::launch::find_tokenizer;
-use crate::objects::write_shards;
 use create::Create;
-pub use text_flags::TextFlags;
 
 /// Makes, splits and checks the shards that `coord` trains on
 #[derive(Parser)]

@@ -1,0 +1,132 @@
+//! `coord.toml`, whose keys stand in for flags that the command line leaves out.
+//!
+//! Each value becomes its flag's default, as with `set_defaults` of Python's argparse. So the flag's
+//! own declaration checks it, and the command line wins.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::Resettable;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command, FromArgMatches, Id};
+use toml::{Spanned, Value};
+
+use crate::small_file;
+use crate::spelling::is_named;
+
+pub(crate) const FORMAT_VERSION: i64 = 1;
+/// The keys of a saved file that are not flags.
+pub(crate) const VERSION_KEY: &str = "format_version";
+pub(crate) const FIRST_RANKS_KEY: &str = "first_ranks";
+
+/// Each flag that a file sets, with its value as the flag takes it.
+#[derive(Default)]
+pub struct Values(BTreeMap<Id, String>);
+
+impl Values {
+    /// Leaves out what the command line overrides. That is `given`, as parsed by `launch`.
+    pub fn read(path: &Path, launch: &Command, given: &ArgMatches) -> Result<Self> {
+        let text = small_file::read_text(path)?;
+        let mut table: BTreeMap<Spanned<String>, Value> =
+            toml::from_str(&text).with_context(|| format!("cannot read {}", path.display()))?;
+        if let Some(version) = table.remove(VERSION_KEY) {
+            check_version(path, &version)?;
+        }
+        table.remove(FIRST_RANKS_KEY);
+
+        let is_given = |flag: &&Arg| {
+            given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        let mut seen = HashSet::new();
+        let mut values = BTreeMap::new();
+        let mut add = |key: &str, value: &Value| {
+            let (flag, value) = check_entry(launch, &key.replace('-', "_"), value)?;
+            let id = flag.get_id();
+            ensure!(seen.insert(id), "{id} is set twice. Keep one");
+            let rivals = || launch.get_arguments().filter(|it| exclude(launch, flag, it));
+            if is_given(&flag) || rivals().any(|it| is_given(&it)) {
+                return Ok(());
+            }
+            if let Some(rival) = rivals().find(|it| values.contains_key(it.get_id())) {
+                bail!("{id} cannot be used with {}. Keep one", rival.get_id());
+            }
+            values.insert(id.clone(), value);
+            Ok(())
+        };
+        for (key, value) in &table {
+            let line = text[..key.span().start].matches('\n').count() + 1;
+            add(key.get_ref(), value).with_context(|| format!("{}:{line}", path.display()))?;
+        }
+        Ok(Self(values))
+    }
+
+    /// `launch`, which declares `Flags`, with these as its defaults, and without the defaults that
+    /// only the help shows.
+    pub fn apply<Flags: FromArgMatches>(&self, launch: Command) -> Command {
+        let shown = shown_defaults::<Flags>(&launch);
+        launch.mut_args(|flag| {
+            // Flags require only the data folder, and clap takes no default for that.
+            let has_data = self.0.contains_key("data");
+            let flag = if has_data { flag.requires(Resettable::Reset) } else { flag };
+            match self.0.get(flag.get_id()) {
+                Some(value) => flag.default_value(value),
+                None if shown.contains(flag.get_id()) => flag.default_value(None),
+                None => flag,
+            }
+        })
+    }
+}
+
+/// The flags that have a default and can do without it, since their field is an `Option`.
+fn shown_defaults<Flags: FromArgMatches>(launch: &Command) -> Vec<Id> {
+    let defaults = launch.clone().get_matches_from(["launch"]);
+    let is_optional = |id: &&Id| {
+        let mut others = defaults.clone();
+        others.try_clear_id(id.as_str()).is_ok() && Flags::from_arg_matches(&others).is_ok()
+    };
+    defaults.ids().filter(is_optional).cloned().collect()
+}
+
+fn exclude(launch: &Command, first: &Arg, second: &Arg) -> bool {
+    launch.get_arg_conflicts_with(first).contains(&second)
+        || launch.get_arg_conflicts_with(second).contains(&first)
+}
+
+pub(crate) fn check_version(path: &Path, version: &Value) -> Result<()> {
+    ensure!(
+        version.as_integer().is_some_and(|version| version <= FORMAT_VERSION),
+        "{} has format version {version}, from a newer release. Upgrade coord",
+        path.display()
+    );
+    Ok(())
+}
+
+/// The flag that `key` names, and a value that it accepts.
+fn check_entry<'a>(launch: &'a Command, key: &str, value: &Value) -> Result<(&'a Arg, String)> {
+    let is_meant = |arg: &&Arg| is_named(arg, key) || arg.is_positional() && arg.get_id() == key;
+    let flag = (launch.get_arguments().find(is_meant))
+        .with_context(|| format!("{key} is not a flag. `coord launch --help` lists them"))?;
+    ensure!(key != "config", "one settings file cannot name another");
+    let value = as_text(value)?;
+    let trial = launch.clone().mut_arg(flag.get_id(), |flag| flag.default_value(&value));
+    trial.try_get_matches_from(["launch"]).map_err(|error| {
+        let message = error.to_string();
+        let first = message.trim_start_matches("error: ").split("\n\n").next();
+        anyhow!("{}", first.unwrap_or_default())
+    })?;
+    Ok((flag, value))
+}
+
+fn as_text(value: &Value) -> Result<String> {
+    Ok(match value {
+        Value::String(text) => text.clone(),
+        Value::Integer(number) => number.to_string(),
+        Value::Float(number) => number.to_string(),
+        Value::Boolean(switch) => switch.to_string(),
+        Value::Array(items) => items.iter().map(as_text).collect::<Result<Vec<_>>>()?.join(","),
+        Value::Datetime(_) | Value::Table(_) => {
+            bail!("expected a number, a switch or text in quotes")
+        }
+    })
+}

@@ -1,0 +1,88 @@
+//! The flags of `coord launch` that describe the optimizer.
+
+use clap::{Args, ValueEnum};
+use coord_job::LossScaling;
+use serde::Serialize;
+
+use crate::values::{betas, from_zero, interval, loss_scale, positive, rate};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[value(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Optimizer {
+    Adam,
+    Lamb,
+    GoogleAdam,
+    UnicoreAdam,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[value(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Scheduler {
+    Linear,
+    LinearFromPeak,
+    SquareRoot,
+    PolynomialDecay,
+    Fixed,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Optimizer")]
+pub struct OptimizerFlags {
+    /// The rate at its peak
+    #[arg(long, alias = "lr", value_name = "RATE", default_value = "5e-5", value_parser = rate)]
+    pub learning_rate: Option<f64>,
+    /// Steps over which the learning rate rises from zero
+    #[arg(long, alias = "warmup_updates", value_name = "N", default_value = "10000")]
+    pub num_warmup_steps: Option<u64>,
+    /// adam (the dialect's), lamb, google_adam or unicore_adam
+    #[arg(long, value_name = "NAME", hide_possible_values = true, default_value = "adam")]
+    pub optimizer: Option<Optimizer>,
+    /// linear, linear_from_peak, square_root, polynomial_decay or fixed
+    #[arg(long, value_name = "NAME", hide_possible_values = true, default_value = "linear")]
+    pub lr_scheduler: Option<Scheduler>,
+    #[command(flatten)]
+    pub decay: DecayFlags,
+    /// The decay of the two moments
+    #[arg(long, value_name = "B1,B2", default_value = "0.9,0.999", value_parser = betas)]
+    pub adam_betas: Option<[f64; 2]>,
+    /// Added to the update's denominator
+    #[arg(long, value_name = "X", default_value = "1e-6", value_parser = positive)]
+    pub adam_eps: Option<f64>,
+    /// It spares biases and gains
+    #[arg(long, alias = "wd", value_name = "X", default_value = "0.01", value_parser = rate)]
+    pub weight_decay: Option<f64>,
+    /// Weight decay also spares the tensors whose names contain one of these
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub no_weight_decay_names: Vec<String>,
+    /// The gradient's largest norm; 0 does not clip
+    #[arg(long, value_name = "X", default_value = "1", value_parser = from_zero)]
+    pub clip_norm: Option<f64>,
+    #[command(flatten)]
+    pub loss_scale: LossScaleFlags,
+}
+
+/// The shape of the schedule `polynomial_decay`.
+#[derive(Args, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct DecayFlags {
+    /// The step at which polynomial_decay ends [default: 1000000]
+    #[arg(long, value_name = "N", value_parser = interval())]
+    pub total_num_update: Option<u64>,
+    /// The rate at which polynomial_decay ends [default: 0]
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    pub end_learning_rate: Option<f64>,
+    /// The exponent of polynomial_decay [default: 1]
+    #[arg(long, value_name = "X", value_parser = from_zero)]
+    pub power: Option<f64>,
+}
+
+#[derive(Args, Clone, Copy, Serialize)]
+pub struct LossScaleFlags {
+    /// The first loss scale of fp16
+    #[arg(long, alias = "fp16_init_scale", value_name = "X", default_value_t = LossScaling::default().initial, value_parser = loss_scale)]
+    pub init_loss_scale: f64,
+    /// Steps without an overflow after which that scale doubles
+    #[arg(long, alias = "fp16_scale_window", value_name = "N", default_value_t = LossScaling::default().window, value_parser = interval())]
+    pub loss_scale_window: u64,
+}

@@ -1,0 +1,81 @@
+//! Makes the job that ranks receive.
+
+use coord_job::{
+    Algorithm, DataSpec, Evaluation, Job, LossScaling, ModelSpec, OptimizerSpec, Precision, Recipe,
+    Schedule,
+};
+use serde_json::{Map, Value};
+
+use super::{Resolved, Settings};
+use crate::flags::{AllreducePrecision, DecayFlags, Optimizer, Scheduler};
+
+impl Settings {
+    pub fn job(
+        &self,
+        resolved: &Resolved,
+        model: ModelSpec,
+        data: DataSpec,
+        evaluation: Option<Evaluation>,
+        config_overrides: Map<String, Value>,
+    ) -> Job {
+        let Resolved { scale, timeline, .. } = resolved;
+        Job {
+            recipe: Recipe {
+                model,
+                data,
+                seed: self.hyper.seed,
+                global_batch: scale.train_batch_size,
+                optimizer: self.optimizer(resolved),
+            },
+            steps: timeline.num_train_steps,
+            train: self.trains(),
+            checkpoint_interval: timeline.save_checkpoints_steps,
+            micro_batch: self.step.micro_batch_size,
+            evaluation,
+            precision: scale.precision,
+            loss_scaling: LossScaling {
+                initial: self.loss_scale.init_loss_scale,
+                window: self.loss_scale.loss_scale_window,
+            },
+            recompute_activations: self.step.recompute_activations,
+            profile: self.watching.profile,
+            allreduce_precision: match self.placement.allreduce_precision {
+                AllreducePrecision::F32 => Precision::F32,
+                AllreducePrecision::Bf16 => Precision::Bf16,
+            },
+            config_overrides,
+        }
+    }
+
+    fn optimizer(&self, Resolved { scale, timeline, .. }: &Resolved) -> OptimizerSpec {
+        let hyper = &self.hyper;
+        let decay = DecayFlags { total_num_update: timeline.total_num_update, ..self.decay };
+        let names = self.no_weight_decay_names.iter().map(|name| name.trim().to_owned());
+        OptimizerSpec {
+            algorithm: match hyper.optimizer {
+                Optimizer::Adam | Optimizer::GoogleAdam => Algorithm::GoogleAdam,
+                Optimizer::UnicoreAdam => Algorithm::UniCoreAdam,
+                Optimizer::Lamb => Algorithm::Lamb,
+            },
+            schedule: match hyper.lr_scheduler {
+                Scheduler::Linear => Schedule::Linear,
+                Scheduler::LinearFromPeak => Schedule::LinearFromPeak,
+                Scheduler::SquareRoot => Schedule::SquareRoot,
+                Scheduler::Fixed => Schedule::Constant,
+                Scheduler::PolynomialDecay => Schedule::Polynomial {
+                    end_rate: decay.end_learning_rate.unwrap_or(0.0),
+                    power: decay.power.unwrap_or(1.0),
+                    total_steps: decay.steps(),
+                },
+            },
+            learning_rate: scale.learning_rate,
+            warmup_steps: timeline.num_warmup_steps,
+            beta1: hyper.adam_betas[0],
+            beta2: hyper.adam_betas[1],
+            epsilon: hyper.adam_eps,
+            weight_decay: hyper.weight_decay,
+            no_decay_names: names.filter(|name| !name.is_empty()).collect(),
+            clip_norm: hyper.clip_norm,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The job's own `coord.toml`: every setting in our own flags, with nothing left to a dialect, the
+//! number of ranks or the working folder.
+
+use std::path::{Path, absolute};
+
+use anyhow::{Context, Result};
+use coord_job::Precision;
+use coord_store::Url;
+use serde_json::{Value as Json, json};
+use toml::{Table, Value};
+
+use super::{Resolved, Settings};
+use crate::file::{FIRST_RANKS_KEY, FORMAT_VERSION, VERSION_KEY, check_version};
+use crate::flags::EvalOrder;
+use crate::paths::absolute_patterns;
+use crate::small_file;
+
+/// What the earlier launches of a job have resolved.
+pub struct Stored {
+    pub(super) global_batch: u32,
+    pub(super) first_ranks: Option<u32>,
+    pub(super) precision: Option<Precision>,
+    pub evaluation: Option<StoredEvaluation>,
+}
+
+pub struct StoredEvaluation {
+    pub eval_file: Vec<String>,
+    /// `None` for the releases that stored none, and read the first records.
+    pub order: Option<EvalOrder>,
+}
+
+impl Stored {
+    /// `global_batch` is that of the job's recipe, since a job resumes without the file too.
+    pub fn read(path: &Path, global_batch: u32) -> Result<Self> {
+        let text = small_file::read_text(path).unwrap_or_default();
+        let table: Table = text.parse().unwrap_or_default();
+        table.get(VERSION_KEY).map(|version| check_version(path, version)).transpose()?;
+        let get = |key| table.get(key).cloned();
+        let eval_file = get("eval_file").and_then(|list| list.try_into().ok()).unwrap_or_default();
+        let order = get("eval_order").map(|name| name.try_into()).transpose().ok();
+        // The file may be the user's own, which tells nothing of earlier evaluations.
+        let order = order.filter(|_| table.contains_key(FIRST_RANKS_KEY));
+        Ok(Self {
+            global_batch,
+            first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
+            precision: get("precision").and_then(|name| name.try_into().ok()),
+            evaluation: order.map(|order| StoredEvaluation { eval_file, order }),
+        })
+    }
+}
+
+impl Settings {
+    /// The text of the file. `weights_are_local` tells a path in `--init_checkpoint` from a name.
+    pub fn to_toml(&self, resolved: &Resolved, weights_are_local: bool) -> Result<String> {
+        let settings = self.clone().with_absolute_paths(weights_are_local)?;
+        let settings = serde_json::to_value(settings).context("a path is not UTF-8")?;
+        let mut table = Table::new();
+        for part in [settings, json!(resolved), json!({ "do_train": self.trains() })] {
+            for (key, value) in part.as_object().into_iter().flatten() {
+                table.extend(to_toml(value).map(|value| (key.clone(), value)));
+            }
+        }
+        let ranks = resolved.scale.first_ranks;
+        Ok(format!("{VERSION_KEY} = {FORMAT_VERSION}\n{FIRST_RANKS_KEY} = {ranks}\n\n{table}"))
+    }
+
+    fn with_absolute_paths(mut self, weights_are_local: bool) -> Result<Self> {
+        let paths = [
+            Some(&mut self.output_dir),
+            // A tokenizer that is no path is on the hub.
+            self.vocab_file.as_mut().filter(|path| path.exists()),
+            self.init_checkpoint.as_mut().filter(|_| weights_are_local),
+            self.model.bert_config_file.as_mut(),
+            self.placement.nodes.as_mut(),
+            self.placement.keys.as_mut(),
+            self.watching.tensorboard_logdir.as_mut(),
+        ];
+        for path in paths.into_iter().flatten().filter(|path| !Url::is_one(path)) {
+            *path = absolute(&path)?;
+        }
+        self.input_file = absolute_patterns(&self.input_file)?;
+        self.eval_file = absolute_patterns(&self.eval_file)?;
+        Ok(self)
+    }
+}
+
+/// `None` for what is not set.
+fn to_toml(value: &Json) -> Option<Value> {
+    Some(match value {
+        Json::Null => return None,
+        Json::Array(items) if items.is_empty() => return None,
+        Json::Object(items) if items.is_empty() => return None,
+        Json::Array(items) => Value::Array(items.iter().filter_map(to_toml).collect()),
+        Json::Bool(switch) => Value::Boolean(*switch),
+        Json::String(text) => Value::String(text.clone()),
+        Json::Number(number) if number.is_f64() => Value::Float(number.as_f64()?),
+        Json::Number(number) if number.is_i64() => Value::Integer(number.as_i64()?),
+        // TOML has no numbers beyond 2⁶³, and the flags take JSON as text.
+        Json::Number(_) | Json::Object(_) => Value::String(value.to_string()),
+    })
+}

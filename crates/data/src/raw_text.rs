@@ -1,0 +1,81 @@
+//! Raw text becomes shards in the job's folder, once.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use coord_shard_tool::{Preparation, Settings, TextOptions, prepare, store_streams};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::own_shards::{OwnShards, SHARDS, hash};
+use crate::preprocessing::{Preprocessing, default_length};
+use crate::tokenizer::Tokenizer;
+
+const LENGTH_KEY: &str = "--max_seq_length";
+
+pub fn shards(
+    mut inputs: Vec<PathBuf>,
+    how: &Preprocessing<'_>,
+    tokenizer: &Tokenizer,
+    own_shards: &OwnShards,
+) -> Result<Vec<PathBuf>> {
+    let settings = settings(how, own_shards)?;
+    store_streams(&mut inputs, &own_shards.folder.scratch())?;
+    let preparation = Preparation {
+        texts: how.text.texts(inputs),
+        output_dir: own_shards.draft(),
+        tokenizer: tokenizer.loaded(),
+        vocab_size: how.vocab_size,
+        lower_case: tokenizer.lower_case(),
+        settings,
+        shards: SHARDS,
+    };
+    own_shards.shards(&describe(&preparation)?, || prepare(preparation))
+}
+
+fn settings(how: &Preprocessing<'_>, own_shards: &OwnShards) -> Result<Settings> {
+    let Preprocessing { records, positions, layout, .. } = *how;
+    let stored = own_shards.trained_source().and_then(|source| source[LENGTH_KEY].as_u64());
+    let max_seq_length = records.max_seq_length.or(stored.map(|length| length as usize));
+    let max_seq_length = max_seq_length.unwrap_or(default_length(positions, layout));
+    ensure!(
+        max_seq_length <= positions,
+        "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
+    );
+    let mut settings =
+        Settings { layout, max_seq_length, random_seed: how.seed, ..Settings::default() };
+    settings.max_predictions_per_seq =
+        records.max_predictions_per_seq.unwrap_or(settings.ample_predictions());
+    settings.do_whole_word_mask = records.do_whole_word_mask;
+    settings.dupe_factor = records.dupe_factor.unwrap_or(if layout.is_some() { 1 } else { 10 });
+    Ok(settings)
+}
+
+/// Everything that decides the shards. A key that an earlier release did not write is null unless
+/// it is used, so that its shards still match.
+fn describe(preparation: &Preparation<'_>) -> Result<Value> {
+    let Preparation { texts, tokenizer, settings, .. } = preparation;
+    let TextOptions { format, encoding, field, split_sentences, skip_bad_lines } = &texts.options;
+    let vocabulary = tokenizer.map(|tokenizer| {
+        xxh3_64(
+            &tokenizer.stored_files().map(|(_, contents)| contents).collect::<Vec<_>>().concat(),
+        )
+    });
+    Ok(json!({
+        "format_version": 1,
+        "text": texts.paths.iter().map(|path| hash(path)).collect::<Result<Vec<_>>>()?,
+        "vocabulary": vocabulary.unwrap_or(preparation.vocab_size as u64),
+        "layout": settings.layout,
+        "--do_lower_case": preparation.lower_case.unwrap_or(settings.is_masked()),
+        "--do_whole_word_mask": settings.do_whole_word_mask.then_some(true),
+        LENGTH_KEY: settings.max_seq_length,
+        "--max_predictions_per_seq": settings.max_predictions_per_seq,
+        "--dupe_factor": settings.dupe_factor,
+        "--seed": settings.random_seed,
+        "--input_format": format.map(|format| format!("{format:?}")),
+        "--encoding": encoding,
+        "--text_field": field,
+        "--split_sentences": split_sentences.then_some(true),
+        "--skip_bad_lines": skip_bad_lines.then_some(true),
+    }))
+}

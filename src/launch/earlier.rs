@@ -1,0 +1,30 @@
+//! What the earlier launches of a job have left in its folder.
+
+use anyhow::Result;
+use coord_config::Stored;
+use coord_coordinator::folder::{EVALUATIONS_FILE, JobFolder, SETTINGS_FILE};
+use coord_data::JobFiles;
+use coord_job::DataSpec;
+
+pub struct Earlier {
+    pub settings: Stored,
+    pub data: DataSpec,
+    pub files: JobFiles,
+    pub has_checkpoint: bool,
+    pub has_evaluated: bool,
+}
+
+impl Earlier {
+    /// `None` if no job has trained in the folder.
+    pub fn read(folder: &JobFolder) -> Result<Option<Self>> {
+        let Some(recipe) = folder.recipe()? else { return Ok(None) };
+        let evaluations = folder.path().join(EVALUATIONS_FILE).metadata();
+        Ok(Some(Self {
+            settings: Stored::read(&folder.path().join(SETTINGS_FILE), recipe.global_batch)?,
+            files: JobFiles::read(folder, &recipe.data),
+            data: recipe.data,
+            has_checkpoint: folder.has_checkpoint()?,
+            has_evaluated: evaluations.is_ok_and(|log| log.len() > 0),
+        }))
+    }
+}
