@@ -16,7 +16,7 @@ pub struct JobIdentity {
     pub id: String,
     /// How far the job came before checkpoints named their job. Those that name none count as its
     /// own up to this step.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub anonymous_up_to: Option<u64>,
 }
 

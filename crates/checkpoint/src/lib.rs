@@ -3,7 +3,7 @@
 //! A checkpoint is a Hugging Face model folder, plus the optimizer's state and a manifest.
 //! The manifest is written last, and gives the job, the step and each file's size and checksum.
 
-mod checksum;
+mod file;
 mod finite;
 mod identity;
 mod manifest;

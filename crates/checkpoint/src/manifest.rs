@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::checksum::FileSum;
-use crate::write::{write_file, write_json};
+use crate::file::{FileSum, write_file, write_json};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
 /// Version 3 names the job, and lists the tokenizer's files too.
@@ -64,11 +63,11 @@ impl std::error::Error for NewerFormat {}
 pub(crate) struct Manifest {
     pub format_version: u32,
     /// `None` until the checkpoint is sealed, and before version 3.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
     #[serde(flatten)]
     pub progress: Progress,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub optimizer: Option<Counters>,
     pub files: BTreeMap<String, FileSum>,
 }

@@ -1,16 +1,15 @@
 //! Streams a checkpoint to disk, straight from the caller's memory.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde::Serialize;
 
-use crate::checksum::{FileSum, Summing};
+use crate::file::{write_file, write_json};
 use crate::manifest::{Counters, FORMAT_VERSION, Manifest, Progress};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
@@ -52,6 +51,7 @@ pub fn transpose(values: &[f32], width: usize) -> Vec<f32> {
 
 pub struct Checkpoint<'a, V = &'a [f32]> {
     pub progress: Progress,
+    pub counters: Option<Counters>,
     /// What `config.json` holds.
     pub config: &'a serde_json::Value,
     pub weights: Vec<Tensor<'a, V>>,
@@ -62,11 +62,6 @@ impl<V: Values> Checkpoint<'_, V> {
     /// Writes into `dir`, which is made if need be. A write that is cut short leaves a folder that
     /// [`verify`](crate::verify) rejects. Syncing and renaming into place are the caller's.
     pub fn write(&self, dir: &Path) -> Result<()> {
-        self.write_with(dir, None)
-    }
-
-    /// Likewise, with the optimizer's counters.
-    pub fn write_with(&self, dir: &Path, optimizer: Option<Counters>) -> Result<()> {
         fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let files = BTreeMap::from([
             write_file(dir, CONFIG_FILE, |file| write_json(file, self.config))?,
@@ -77,29 +72,12 @@ impl<V: Values> Checkpoint<'_, V> {
             format_version: FORMAT_VERSION,
             job: None,
             progress: self.progress,
-            optimizer,
+            optimizer: self.counters,
             files,
         };
         write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest))?;
         Ok(())
     }
-}
-
-pub(crate) fn write_file(
-    dir: &Path,
-    name: &str,
-    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<(String, FileSum)> {
-    let path = dir.join(name);
-    let failed = || format!("cannot write {}", path.display());
-    let mut file = Summing::new(File::create(&path).with_context(failed)?);
-    fill(&mut file).with_context(failed)?;
-    Ok((name.to_owned(), file.sum))
-}
-
-pub(crate) fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value)? + "\n";
-    Ok(file.write_all(text.as_bytes())?)
 }
 
 fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_, impl Values>]) -> Result<()> {

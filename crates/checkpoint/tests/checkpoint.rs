@@ -25,6 +25,7 @@ fn written() -> TempDir {
     };
     let checkpoint = Checkpoint {
         progress: PROGRESS,
+        counters: None,
         config: &json!({"model_type": "bert"}),
         weights: vec![tensor("dense.weight")],
         optimizer: vec![tensor("m.dense.weight"), tensor("v.dense.weight")],

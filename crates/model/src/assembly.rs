@@ -3,112 +3,94 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use coord_job::refuse;
+use serde_json::{Map, Value};
 
-use crate::api::{self, Graph, Settings, TOKENS_KEY};
-use crate::graph::{Bounds, Capacity, Network, Scores};
-use crate::tasks::features::{self, IDS};
-use crate::{Features, Layout, Loss, Model, Task};
+use crate::api::{Graph, Loss, Model, Settings, TOKENS_KEY, Task};
+use crate::bounds::Bounds;
+use crate::graph::Capacity;
+use crate::scores::Scores;
+use crate::{Features, Layout, Network, record_tokens};
 
 pub(crate) struct Parts {
-    pub task: Arc<dyn api::Task>,
-    pub model: Box<dyn api::Model>,
+    pub task: Arc<dyn Task>,
+    pub model: Box<dyn Model>,
     /// `None` for cross-entropy.
-    pub loss: Option<Arc<dyn api::Loss>>,
+    pub loss: Option<Arc<dyn Loss>>,
     pub reads_pairs: bool,
 }
 
 impl Parts {
     fn network(&self, capacity: Capacity, recomputes: bool) -> Result<Network> {
-        let mut graph = Graph::new(capacity, self.loss.clone());
-        graph.recomputes = recomputes;
+        let mut graph = Graph::new(capacity, self.loss.clone(), recomputes);
         self.model.build(&mut graph)?;
         Network::new(graph, self.task.clone())
     }
 }
 
+/// An architecture and its objective, configured. It holds no weights.
 pub struct Assembly {
-    parts: Parts,
-    config: Value,
-    layout: Layout,
+    pub layout: Arc<Layout>,
+    pub scores: Scores,
+    pub(crate) parts: Parts,
     pub(crate) bounds: Bounds,
-    scores: Scores,
+    config: Value,
 }
 
 impl Assembly {
-    pub fn check_data(&self, features: &Features) -> Result<()> {
-        Task::check_data(self, features)
-    }
-
-    pub fn parameter_count(&self) -> u64 {
-        self.layout.parameter_count()
-    }
-
     pub(crate) fn new(parts: Parts, config: &Value) -> Result<Self> {
         let Network { layout, bounds, .. } = parts
             .network(Capacity::default(), false)
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;
         let scores =
             Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
-        let specials = Settings::new(config)?.tokens()?.map(|format| format.specials);
-        let mut config = parts.model.exported_config().unwrap_or_else(|| config.clone());
-        if let Some(keys) = config.as_object_mut() {
-            keys.remove(TOKENS_KEY);
-            // Generation must stop at the token that ended the documents, whatever a file said.
-            for (key, id) in specials
-                .iter()
-                .flat_map(|it| [("bos_token_id", it.start), ("eos_token_id", it.end)])
-            {
-                keys.entry(key).and_modify(|named| *named = id.into());
-            }
-        }
-        Ok(Self { parts, config, layout, bounds, scores })
+        Ok(Self { layout: Arc::new(layout), scores, parts, bounds, config: config.clone() })
     }
 
-    fn network(&self, features: &Features, records: usize, recomputes: bool) -> Network {
-        let tokens = self.record_tokens(features);
-        let predictions = self.parts.task.most_predictions(features, tokens);
-        let network = self.parts.network(Capacity { records, tokens, predictions }, recomputes);
-        network.expect("a model that was built once can be built again")
+    pub fn parameter_count(&self) -> u64 {
+        self.layout.parameter_count()
     }
-}
 
-impl Task for Assembly {
-    fn check_data(&self, features: &Features) -> Result<()> {
-        features::check_fit(features, self.bounds, self.parts.reads_pairs)?;
+    /// Refuses data that the task or the model cannot take.
+    pub fn check_data(&self, features: &Features) -> Result<()> {
+        self.bounds.check_features(features, self.parts.reads_pairs)?;
         self.parts.task.check_data(features)
     }
 
-    fn record_tokens(&self, features: &Features) -> usize {
-        features::longest(features, IDS)
+    /// A network that computes up to `records` at once. It takes no device memory, so it also
+    /// serves to ask how much they need. If it `recomputes`, it keeps few activations and computes
+    /// the rest again in its backward pass, to the same bits.
+    pub fn network(
+        &self,
+        features: &Features,
+        records: usize,
+        recomputes: bool,
+    ) -> Result<Network> {
+        let tokens = record_tokens(features);
+        let predictions = self.parts.task.most_predictions(features, tokens);
+        let network = self.parts.network(Capacity { records, tokens, predictions }, recomputes)?;
+        if recomputes && network.recomputed.is_empty() {
+            refuse!(
+                "--recompute_activations needs a model that marks its blocks with \
+                 Graph::recomputable, and this one does not. Leave the flag out"
+            );
+        }
+        Ok(network)
     }
 
-    fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    fn exported_config(&self) -> Value {
-        self.config.clone()
-    }
-
-    fn imported_name(&self, name: &str) -> Option<String> {
-        self.parts.model.imported_name(name)
-    }
-
-    fn is_head(&self, name: &str) -> bool {
-        self.parts.model.is_head(name)
-    }
-
-    fn loss(&self) -> &dyn Loss {
-        &self.scores
-    }
-
-    fn model(&self, features: &Features, records: usize) -> Box<dyn Model> {
-        Box::new(self.network(features, records, false))
-    }
-
-    fn recomputing_model(&self, features: &Features, records: usize) -> Option<Box<dyn Model>> {
-        let network = self.network(features, records, true);
-        if network.recomputed.is_empty() { None } else { Some(Box::new(network)) }
+    /// What an exported `config.json` holds. Its token ids are those of the shards, and then those
+    /// of the job's `overrides`, which come from a tokenizer that only the launch has.
+    pub fn exported_config(&self, overrides: &Map<String, Value>) -> Result<Value> {
+        let config = self.parts.model.exported_config();
+        let mut config = config.unwrap_or_else(|| self.config.clone());
+        let keys = config.as_object_mut().context("the configuration must be a JSON object")?;
+        keys.remove(TOKENS_KEY);
+        if let Some(format) = Settings::new(&self.config)?.tokens()? {
+            // Generation must stop at the token that ended the documents, whatever a file said.
+            keys.entry("bos_token_id").and_modify(|id| *id = format.specials.start.into());
+            keys.entry("eos_token_id").and_modify(|id| *id = format.specials.end.into());
+        }
+        keys.extend(overrides.clone());
+        Ok(config)
     }
 }

@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::Registry;
 use crate::api::{LOSS_KEY, Settings, TOKENS_KEY, TextLayout};
-use crate::models::{Builtin, Gpt2, Roberta, presets};
-use crate::registry::{TaskEntry, find};
+use crate::models::gpt2::Gpt2;
+use crate::models::roberta::Roberta;
+use crate::registry::{Builtin, find};
 
 /// What a command line may ask of a registry. Every error is a refusal.
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ impl Catalogue<'_> {
     }
 
     pub fn has_loss(&self, name: &str) -> bool {
-        self.0.is_cross_entropy(name) || self.0.has_own_loss(name)
+        self.0.is_cross_entropy(name) || self.0.losses.contains_key(name)
     }
 
     /// A preset, or a registered model with its own defaults.
@@ -50,10 +51,16 @@ impl Catalogue<'_> {
                 "--arch {arch} is not known; choose one of {names}, or give --bert_config_file"
             );
         }
-        let preset = presets::config(arch, vocab_size, specials);
-        let preset = preset.filter(|_| !self.is_own_model(arch));
-        let own = || json!({"model_type": arch, "vocab_size": vocab_size});
-        self.complete(&preset.unwrap_or_else(own)).or_refuse()
+        let mut config = json!({"model_type": arch});
+        let preset = self.presets(specials).find(|(_, name, _)| *name == arch);
+        if let Some((model, _, keys)) = preset.filter(|_| !self.is_own_model(arch)) {
+            config = keys;
+            config["model_type"] = model.into();
+            config["bos_token_id"] = specials.map(|ids| ids.start).into();
+            config["eos_token_id"] = specials.map(|ids| ids.end).into();
+        }
+        config["vocab_size"] = vocab_size.into();
+        self.complete(&config).or_refuse()
     }
 
     /// Reads Hugging Face's `config.json`, or Google's `bert_config.json`, which has no
@@ -106,10 +113,10 @@ impl Catalogue<'_> {
 
     /// The token shards that raw text is to become, or `None` for records with stored masks.
     pub fn text_layout(&self, spec: &ModelSpec) -> Option<TokenLayout> {
-        match self.0.tasks.get(&spec.task)? {
-            TaskEntry::Part(_, TextLayout::Sentences) => Some(TokenLayout::Sentences),
-            TaskEntry::Part(_, TextLayout::Packed) => Some(TokenLayout::Packed),
-            TaskEntry::Part(_, TextLayout::MaskedPairs) | TaskEntry::Whole(_) => None,
+        match self.0.tasks.get(&spec.task)?.layout {
+            TextLayout::Sentences => Some(TokenLayout::Sentences),
+            TextLayout::Packed => Some(TokenLayout::Packed),
+            TextLayout::MaskedPairs => None,
         }
     }
 
@@ -141,7 +148,14 @@ impl Catalogue<'_> {
     }
 
     fn archs(&self) -> impl Iterator<Item = &str> {
-        self.own_models().chain(presets::names().map(|name| -> &str { name }))
+        self.own_models().chain(self.presets(None).map(|(_, name, _)| name))
+    }
+
+    /// Each one's model, name and keys.
+    fn presets(&self, specials: Option<SpecialIds>) -> impl Iterator<Item = (&str, &str, Value)> {
+        self.0.presets.iter().flat_map(move |&(model, presets)| {
+            presets(specials).into_iter().map(move |(name, keys)| (model, name, keys))
+        })
     }
 }
 

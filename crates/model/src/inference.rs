@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use coord_compute::Backend;
-use coord_job::{FeatureKind, FeatureSummary, ModelSpec, OrRefuse, refuse};
+use coord_job::{ModelSpec, OrRefuse, refuse};
 
-use crate::api::{self, Example, Record, Settings};
+use crate::api::{Example, Loss, Record, Settings, Task};
 use crate::assembly::{Assembly, Parts};
 use crate::import::initialize_checked;
-use crate::tasks::features::IDS;
-use crate::{Arena, Context, Features, Registry, Task, Weights};
+use crate::scores::COUNTS;
+use crate::{Arena, Registry, Weights, features_of_length};
 
 /// A text, and the indices of the tokens at which to predict.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub struct Query {
     pub indices: Vec<usize>,
 }
 
-impl api::Task for Query {
+impl Task for Query {
     fn example(&self, _: &mut Record<'_>, example: &mut Example) -> Result<()> {
         self.tokens.iter().for_each(|&id| example.push(id));
         self.indices.iter().for_each(|&index| example.predict(index, 0));
@@ -32,7 +32,7 @@ impl api::Task for Query {
 #[derive(Default)]
 struct Logits(Mutex<Vec<Vec<f32>>>);
 
-impl api::Loss for Logits {
+impl Loss for Logits {
     fn compute(&self, logits: &[f32], _: usize, _: &mut [f32]) -> f32 {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(logits.to_vec());
         0.0
@@ -50,36 +50,30 @@ impl Query {
     ) -> Result<Vec<Vec<f32>>> {
         let (settings, logits) = (&Settings::new(&spec.config)?, Arc::new(Logits::default()));
         let model = (registry.model(settings)?.1.make)(settings).or_refuse()?;
-        let (task, loss) = (Arc::new(self.clone()), Some(logits.clone() as Arc<dyn api::Loss>));
+        let (task, loss) = (Arc::new(self.clone()), Some(logits.clone() as Arc<dyn Loss>));
         let parts = Parts { task, model, loss, reads_pairs: false };
-        let task = Assembly::new(parts, &spec.config).or_refuse()?;
-        let (length, positions) = (self.tokens.len(), task.bounds.positions);
+        let assembly = Assembly::new(parts, &spec.config).or_refuse()?;
+        let (length, positions) = (self.tokens.len(), assembly.bounds.positions);
         if length > positions {
             refuse!("the text is {length} tokens long, and the model has {positions} positions");
         }
-        let mut model = task.model(&features(length), 1);
-        model.push(0, &[], &mut [0; 2]).or_refuse()?;
+        let mut network = assembly.network(&features_of_length(length, 0), 1, false)?;
+        network.push(0, &[], &mut [0; COUNTS]).or_refuse()?;
 
-        backend.reserve(&model.limits())?;
-        let weights = Weights::allocate(backend, &task)?;
-        let missing = initialize_checked(backend, &task, &weights, folder)?.missing;
+        backend.reserve(&network.limits)?;
+        let weights = Weights::allocate(backend, &assembly.layout)?;
+        let missing = initialize_checked(backend, &assembly, &weights, folder)?.missing;
         let is_for_pairs =
             |name: &&String| name.contains(".pooler.") || name.contains(".seq_relationship.");
         if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
             refuse!("its weights lack the tensor {name}, which predicting tokens needs");
         }
-        let arena = Arena::allocate(backend, model.arena_len())?;
-        model.compute(&mut Context::new(backend, &weights, &arena), 0..1, None)?;
+        let arena = Arena::allocate(backend, network.arena)?;
+        network.compute(backend, &weights, &arena, 0..1, None)?;
         let logits = std::mem::take(&mut *logits.0.lock().unwrap_or_else(PoisonError::into_inner));
         if logits.iter().flatten().any(|logit| !logit.is_finite()) {
             refuse!("its predictions are not finite. Name weights from before their job diverged");
         }
         Ok(logits)
     }
-}
-
-fn features(length: usize) -> Features {
-    let (kind, min_length, max_length) = (FeatureKind::Int64, length as u64, length as u64);
-    [(IDS.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })]
-        .into()
 }

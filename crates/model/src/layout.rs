@@ -1,4 +1,4 @@
-//! Where each parameter lies in the flat buffers of values, gradients and moments.
+//! Where each parameter lies in the flat buffers of values and gradients.
 //!
 //! Matrices come first, last declared first, which is the order in which a backward pass finishes
 //! their gradients: what is ready for the all-reduce is always a prefix. Biases and gains follow,
@@ -16,14 +16,19 @@ pub(crate) const ALIGNMENT: usize = 16;
 pub struct Parameter(pub(crate) usize);
 
 /// A parameter is stored as one tensor for each name, all of one shape.
-pub(crate) struct Declaration {
+pub struct Declaration {
     pub names: Vec<String>,
     pub shape: Vec<usize>,
     pub init: Init,
+    /// Whether files hold the transpose of the matrix.
     pub transposed: bool,
 }
 
 impl Declaration {
+    pub fn new(names: Vec<String>, shape: &[usize], init: Init) -> Self {
+        Self { names, shape: shape.to_vec(), init, transposed: false }
+    }
+
     fn tensor_len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -62,7 +67,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(declarations: &[Declaration]) -> Self {
+    pub fn new(declarations: &[Declaration]) -> Self {
         let mut ranges = vec![0..0; declarations.len()];
         let mut end = 0;
         let mut place_all = |matrices: bool| {
@@ -107,10 +112,14 @@ fn stored_tensors(
     (declaration, range): (&Declaration, &Range<usize>),
 ) -> impl Iterator<Item = StoredTensor> {
     let len = declaration.tensor_len();
+    let mut shape = declaration.shape.clone();
+    if declaration.transposed {
+        shape.reverse();
+    }
     declaration.names.iter().zip(range.clone().step_by(len)).map(move |(name, start)| {
         StoredTensor {
             name: name.clone(),
-            shape: declaration.shape.clone(),
+            shape: shape.clone(),
             range: start..start + len,
             init: declaration.init,
             transposed: declaration.transposed,

@@ -1,45 +1,39 @@
-//! Layers, architectures, losses and optimizers, written once over
-//! [`Backend`](coord_compute::Backend). Nothing here knows the device or the number of ranks.
+//! Architectures, tasks and losses, written once over [`Backend`](coord_compute::Backend). Nothing
+//! here knows the device or the number of ranks.
 //!
-//! A trainer sees [`Task`], [`Model`] and [`Loss`]. A [`Registry`] assembles those from the three
-//! parts of [`api`], which the built-in models and a user's own both implement.
+//! The built-in models and a user's own implement the same traits, those of [`api`]. A [`Registry`]
+//! joins a task, a model and a loss into an [`Assembly`], which makes the [`Network`] that a trainer
+//! runs.
 
 pub mod api;
 mod arena;
 mod assembly;
-pub mod bert;
-mod blueprint;
+mod bounds;
 mod catalogue;
-mod context;
+mod features;
 mod graph;
 mod import;
 mod inference;
 mod init;
-pub mod layers;
 mod layout;
 mod models;
-mod optimizer;
+mod profiler;
 mod registry;
-mod schedule;
-mod stopwatch;
-mod task;
+pub mod scores;
 mod tasks;
 mod weights;
 
-pub use arena::{Arena, ArenaLen};
+pub use arena::{Arena, ArenaLayout};
 pub use assembly::Assembly;
-pub use blueprint::{Blueprint, DropoutSite, Matrix};
 pub use catalogue::{Catalogue, Choices, positions};
-pub use context::{Context, Rows};
+pub use features::{Features, features_of_length, record_tokens};
+pub use graph::{Backward, Network};
 pub use import::{ImportReport, check_importable, initialize};
 pub use inference::Query;
 pub use init::Init;
-pub use layout::{Layout, Parameter, StoredTensor};
-pub use optimizer::{Optimizer, Update};
+pub use layout::{Declaration, Layout, Parameter, StoredTensor};
+pub use profiler::Profiler;
 pub use registry::Registry;
-pub use schedule::learning_rate;
-pub use stopwatch::{Stopwatch, Work};
-pub use task::{Backward, Features, Loss, Model, Task};
 pub use weights::Weights;
 
 /// A job's seed feeds several generators, which these numbers keep apart.

@@ -4,31 +4,47 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use coord_job::{ModelSpec, OrRefuse, refuse};
-use serde_json::Value;
+use coord_job::{ModelSpec, OrRefuse, SpecialIds, refuse};
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use crate::Task;
-use crate::api::{self, LOSS_KEY, Settings, TextLayout};
+use crate::api::{LOSS_KEY, Loss, Model, Settings, Task, TextLayout};
 use crate::assembly::{Assembly, Parts};
-use crate::models::{Bert, Builtin, Gpt2, Roberta, UniCoreBert};
-use crate::tasks::{CausalLm, MaskedLm};
 
 /// The names of the built-in loss, which the device computes.
 const CROSS_ENTROPY: [&str; 2] = ["cross_entropy", "masked_lm"];
 
 type Factory<T> = Arc<dyn Fn(&Settings<'_>) -> Result<T> + Send + Sync>;
-type WholeFactory = Arc<dyn Fn(&Value) -> Result<Box<dyn Task>> + Send + Sync>;
+
+/// The names that `--arch` takes, each with the keys in which it differs from the model's defaults.
+pub(crate) type Presets = Vec<(&'static str, Value)>;
+type PresetsFor = fn(Option<SpecialIds>) -> Presets;
+
+/// A model that comes with coord. It serialises to the configuration that a job stores: every
+/// default filled in, and the dimensions under BERT's names. [`Builtin::new`] reads that too.
+pub(crate) trait Builtin: Model + Serialize + Sized {
+    /// Its `model_type`, which also names its task.
+    const NAME: &str;
+
+    type Task: Task;
+
+    fn new(settings: &Settings<'_>) -> Result<Self>;
+
+    fn task(settings: &Settings<'_>) -> Result<Self::Task>;
+
+    /// The vocabulary's size and its start and end tokens are added to each.
+    fn presets(specials: Option<SpecialIds>) -> Presets;
+}
 
 #[derive(Clone)]
-pub(crate) enum TaskEntry {
-    Part(Factory<Arc<dyn api::Task>>, TextLayout),
-    /// It brings its own model and loss.
-    Whole(WholeFactory),
+pub(crate) struct TaskEntry {
+    make: Factory<Arc<dyn Task>>,
+    pub layout: TextLayout,
 }
 
 #[derive(Clone)]
 pub(crate) struct ModelEntry {
-    pub make: Factory<Box<dyn api::Model>>,
+    pub make: Factory<Box<dyn Model>>,
     /// For a built-in model: its configuration, with every default filled in.
     pub complete: Option<fn(&Settings<'_>) -> Result<Value>>,
 }
@@ -39,71 +55,48 @@ pub(crate) struct ModelEntry {
 pub struct Registry {
     pub(crate) tasks: BTreeMap<String, TaskEntry>,
     pub(crate) models: BTreeMap<String, ModelEntry>,
-    losses: BTreeMap<String, Factory<Arc<dyn api::Loss>>>,
+    pub(crate) losses: BTreeMap<String, Factory<Arc<dyn Loss>>>,
+    /// Of each built-in model. They stay if a user's own model takes its name.
+    pub(crate) presets: Vec<(&'static str, PresetsFor)>,
 }
 
 impl Default for Registry {
     /// Has the built-in models, and no task.
     fn default() -> Self {
-        let (tasks, models, losses) = Default::default();
-        let mut registry = Self { tasks, models, losses };
-        registry.add_builtin::<Bert>().add_builtin::<Roberta>();
-        registry.add_builtin::<Gpt2>().add_builtin::<UniCoreBert>();
-        registry
+        Self { tasks: BTreeMap::new(), ..Self::builtin() }
     }
 }
 
 impl Registry {
-    /// Has the tasks and models `bert`, `roberta`, `gpt2` and `unicore_bert`.
-    pub fn builtin() -> Self {
-        let mut registry = Self::default();
-        registry.add_task(Bert::NAME, MaskedLm::<true>::new);
-        registry.add_task(Roberta::NAME, MaskedLm::<false>::new);
-        registry.add_task(Gpt2::NAME, |_| Ok(CausalLm));
-        registry.add_task(UniCoreBert::NAME, MaskedLm::<false>::uni_core);
-        registry
-    }
-
     /// `--task name` chooses it. It is also the default task of a model of the same name.
-    pub fn add_task<T: api::Task>(
+    pub fn add_task<T: Task>(
         &mut self,
         name: &str,
         make: impl Fn(&Settings<'_>) -> Result<T> + Send + Sync + 'static,
     ) -> &mut Self {
-        let make: Factory<Arc<dyn api::Task>> = Arc::new(move |it| Ok(Arc::new(make(it)?)));
-        self.tasks.insert(name.to_owned(), TaskEntry::Part(make, T::text_layout()));
+        let make: Factory<Arc<dyn Task>> = Arc::new(move |it| Ok(Arc::new(make(it)?)));
+        self.tasks.insert(name.to_owned(), TaskEntry { make, layout: T::text_layout() });
         self
     }
 
     /// `--arch name` chooses it, as does a configuration file with this `model_type`.
-    pub fn add_model<M: api::Model>(
+    pub fn add_model<M: Model>(
         &mut self,
         name: &str,
         make: impl Fn(&Settings<'_>) -> Result<M> + Send + Sync + 'static,
     ) -> &mut Self {
-        let make: Factory<Box<dyn api::Model>> = Arc::new(move |it| Ok(Box::new(make(it)?)));
+        let make: Factory<Box<dyn Model>> = Arc::new(move |it| Ok(Box::new(make(it)?)));
         self.models.insert(name.to_owned(), ModelEntry { make, complete: None });
         self
     }
 
     /// `--loss name` chooses it, in place of cross-entropy.
-    pub fn add_loss<L: api::Loss>(
+    pub fn add_loss<L: Loss>(
         &mut self,
         name: &str,
         make: impl Fn(&Settings<'_>) -> Result<L> + Send + Sync + 'static,
     ) -> &mut Self {
         self.losses.insert(name.to_owned(), Arc::new(move |it| Ok(Arc::new(make(it)?))));
-        self
-    }
-
-    /// Adds a task that brings its own model and loss, written against the crate `coord-model`,
-    /// whose traits may change with any release. `factory` is given the job's configuration.
-    pub fn register(
-        &mut self,
-        name: &str,
-        factory: impl Fn(&Value) -> Result<Box<dyn Task>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.tasks.insert(name.to_owned(), TaskEntry::Whole(Arc::new(factory)));
         self
     }
 
@@ -115,67 +108,48 @@ impl Registry {
     /// Joins the task, the model and the loss that `spec` names.
     #[doc(hidden)]
     pub fn assemble(&self, spec: &ModelSpec) -> Result<Assembly> {
-        match find("task", &self.tasks, &spec.task, &[])? {
-            TaskEntry::Whole(_) => refuse!("the task {} brings its own model", spec.task),
-            TaskEntry::Part(make, layout) => self.join(make, *layout, &spec.config).or_refuse(),
-        }
+        let task = find("task", &self.tasks, &spec.task, &[])?;
+        self.parts(task, &spec.config)
+            .and_then(|parts| Assembly::new(parts, &spec.config))
+            .or_refuse()
     }
 
-    /// What a trainer trains.
-    #[doc(hidden)]
-    pub fn task(&self, spec: &ModelSpec) -> Result<Box<dyn Task>> {
-        match find("task", &self.tasks, &spec.task, &[])? {
-            TaskEntry::Whole(make) => make(&spec.config),
-            TaskEntry::Part(make, layout) => {
-                self.join(make, *layout, &spec.config).map(|it| Box::new(it) as _)
-            }
-        }
-        .or_refuse()
+    pub(crate) fn empty() -> Self {
+        let (tasks, models, losses, presets) = Default::default();
+        Self { tasks, models, losses, presets }
     }
 
-    fn join(
-        &self,
-        make_task: &Factory<Arc<dyn api::Task>>,
-        layout: TextLayout,
-        config: &Value,
-    ) -> Result<Assembly> {
+    pub(crate) fn add_builtin<M: Builtin>(&mut self) {
+        let make: Factory<Box<dyn Model>> = Arc::new(|it| Ok(Box::new(M::new(it)?)));
+        let complete = |settings: &Settings<'_>| Ok(json!(M::new(settings)?));
+        self.models.insert(M::NAME.into(), ModelEntry { make, complete: Some(complete) });
+        self.presets.push((M::NAME, M::presets));
+        self.add_task(M::NAME, M::task);
+    }
+
+    fn parts(&self, task: &TaskEntry, config: &Value) -> Result<Parts> {
         let settings = &Settings::new(config)?;
-        let parts = Parts {
-            task: make_task(settings)?,
+        Ok(Parts {
+            task: (task.make)(settings)?,
             model: (self.model(settings)?.1.make)(settings)?,
             loss: self.loss(settings)?.map(|make| make(settings)).transpose()?,
-            reads_pairs: layout == TextLayout::MaskedPairs,
-        };
-        Assembly::new(parts, config)
+            reads_pairs: task.layout == TextLayout::MaskedPairs,
+        })
     }
 
     /// The model that `model_type` names. Google's configuration names none.
     pub(crate) fn model<'a>(&self, settings: &Settings<'a>) -> Result<(&'a str, &ModelEntry)> {
-        let name = settings.text("model_type")?.unwrap_or(Bert::NAME);
+        let name = settings.text("model_type")?.unwrap_or("bert");
         Ok((name, find("model_type", &self.models, name, &[])?))
     }
 
-    pub(crate) fn loss(
-        &self,
-        settings: &Settings<'_>,
-    ) -> Result<Option<&Factory<Arc<dyn api::Loss>>>> {
+    pub(crate) fn loss(&self, settings: &Settings<'_>) -> Result<Option<&Factory<Arc<dyn Loss>>>> {
         let name = settings.text(LOSS_KEY)?.filter(|name| !self.is_cross_entropy(name));
         name.map(|name| find("loss", &self.losses, name, &CROSS_ENTROPY)).transpose()
     }
 
     pub(crate) fn is_cross_entropy(&self, loss: &str) -> bool {
         CROSS_ENTROPY.contains(&loss) && !self.losses.contains_key(loss)
-    }
-
-    pub(crate) fn has_own_loss(&self, name: &str) -> bool {
-        self.losses.contains_key(name)
-    }
-
-    fn add_builtin<M: Builtin>(&mut self) -> &mut Self {
-        let make: Factory<Box<dyn api::Model>> = Arc::new(|it| Ok(Box::new(M::new(it)?)));
-        let complete = |settings: &Settings<'_>| Ok(M::new(settings)?.config());
-        self.models.insert(M::NAME.into(), ModelEntry { make, complete: Some(complete) });
-        self
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use coord_compute::{Backend, Buffer, Element};
 
-use crate::{Layout, Parameter, Task};
+use crate::scores::TOTALS;
+use crate::{Layout, Parameter};
 
 pub struct Weights {
     layout: Arc<Layout>,
@@ -16,16 +17,17 @@ pub struct Weights {
 
 impl Weights {
     /// All zero.
-    pub fn allocate(backend: &mut dyn Backend, task: &dyn Task) -> Result<Self> {
-        let layout = Arc::new(task.layout().clone());
+    pub fn allocate(backend: &mut dyn Backend, layout: &Arc<Layout>) -> Result<Self> {
         let values = backend.allocate(layout.buffer_len())?;
-        let real = Some(backend.compute_type()).filter(|&real| real != Element::Word);
-        let working = real.map(|real| backend.allocate_as(real, values.len())).transpose()?;
-        let sums = backend.allocate(layout.buffer_len() + task.loss().total_len())?;
-        Ok(Self { layout, values, working, sums })
+        let working = match backend.compute_type() {
+            Element::Word => None,
+            narrow => Some(backend.allocate_as(narrow, values.len())?),
+        };
+        let sums = backend.allocate(layout.buffer_len() + TOTALS)?;
+        Ok(Self { layout: layout.clone(), values, working, sums })
     }
 
-    pub fn layout(&self) -> &Arc<Layout> {
+    pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
@@ -56,7 +58,7 @@ impl Weights {
         self.sums.slice(self.values.len()..self.sums.len())
     }
 
-    /// In the backend's precision, as tables, weight matrices and linear biases are used.
+    /// In the compute type, as tables, weight matrices and linear biases are used.
     pub fn value(&self, parameter: Parameter) -> Buffer {
         self.working().unwrap_or(&self.values).slice(self.layout.range(parameter))
     }

@@ -12,8 +12,8 @@ use coord_proto::wire::BlockKey;
 use coord_proto::wire::from_rank::Message;
 use coord_trainer::BlockSource;
 
-use crate::link::Reporter;
-use crate::pulse::{Excuse, Pulse};
+use crate::frames::Reporter;
+use crate::heartbeat::{Grace, Heartbeat};
 use crate::watched::Interrupted;
 
 /// How soon a wait for a block notices an abort.
@@ -44,7 +44,7 @@ impl Hinter {
 
 pub struct WorkerBlocks {
     hinter: Hinter,
-    pulse: Arc<Pulse>,
+    heartbeat: Arc<Heartbeat>,
     arriving: Receiver<(BlockKey, Vec<u8>)>,
     /// Two shards may have the same contents, so a key may be wanted more than once.
     wanted: HashMap<BlockKey, Wanted>,
@@ -60,12 +60,12 @@ impl WorkerBlocks {
     pub fn new(
         job: &Job,
         reporter: Reporter,
-        pulse: Arc<Pulse>,
+        heartbeat: Arc<Heartbeat>,
         arriving: Receiver<(BlockKey, Vec<u8>)>,
     ) -> Self {
         let fingerprints = job.shards().iter().map(|shard| shard.fingerprint).collect();
         let hinter = Hinter { fingerprints, reporter, largest_block: Arc::default() };
-        Self { hinter, pulse, arriving, wanted: HashMap::new() }
+        Self { hinter, heartbeat, arriving, wanted: HashMap::new() }
     }
 
     pub fn hinter(&self) -> Hinter {
@@ -73,14 +73,14 @@ impl WorkerBlocks {
     }
 
     fn await_arrival(&mut self, key: BlockKey) -> Result<()> {
-        let _spans = (self.pulse.waiting(), self.pulse.excuse(Excuse::Coordinator));
+        let _spans = (self.heartbeat.waiting(), self.heartbeat.grace_period(Grace::Coordinator));
         while self.wanted.get(&key).is_some_and(|wanted| wanted.records.is_none()) {
             match self.arriving.recv_timeout(ABORT_POLL) {
                 Ok((key, records)) => {
                     self.hinter.largest_block.fetch_max(records.len() as u64, Ordering::Relaxed);
                     self.wanted.entry(key).and_modify(|wanted| wanted.records = Some(records));
                 }
-                Err(_) => self.pulse.abort().check().context(Interrupted)?,
+                Err(_) => self.heartbeat.abort().check().context(Interrupted)?,
             }
         }
         Ok(())
@@ -107,7 +107,7 @@ impl BlockSource for WorkerBlocks {
             self.wanted.insert(key, Wanted { times: times - 1, records: records.clone() });
         }
         arrival?;
-        self.pulse.note_progress();
+        self.heartbeat.note_progress();
         records.context("the block did not come")
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use coord_proto::wire::from_rank::Message;
 use coord_proto::wire::{Folder, FolderWanted};
 
-use crate::link::Reporter;
+use crate::frames::Reporter;
 
 /// For a launch to make its folder again, if the worker's state was within it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ impl JobFolder {
     }
 
     pub fn path(&self) -> Result<PathBuf> {
-        self.with_room(FolderWanted::default())
+        self.with_free_space(FolderWanted::default())
     }
 
     /// Reads the folder `name` within it, again if that was moved meanwhile, and then removes it.
@@ -56,7 +56,7 @@ impl JobFolder {
     }
 
     /// The path, once the worker's cache has made way.
-    pub fn with_room(&self, wanted: FolderWanted) -> Result<PathBuf> {
+    pub fn with_free_space(&self, wanted: FolderWanted) -> Result<PathBuf> {
         let answers = self.answers.lock().unwrap_or_else(PoisonError::into_inner);
         let started = Instant::now();
         loop {

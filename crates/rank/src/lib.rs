@@ -3,11 +3,12 @@
 mod blocks;
 mod device_check;
 mod devices;
+mod frames;
+mod heartbeat;
 mod job_folder;
 mod link;
 mod lookahead;
 pub mod machine;
-mod pulse;
 mod rank;
 mod ring_timing;
 mod saving;
@@ -25,10 +26,10 @@ pub use ring_timing::time_ring;
 /// Trains as the worker on standard input directs, until that worker ends the process.
 /// `cache_bytes` is how much of the worker's cache the rank may fill ahead of need.
 pub fn run(cache_bytes: u64, registry: &Registry) -> Result<()> {
-    let (link, assignment) = Link::open()?;
+    let (link, spec) = Link::open()?;
     let reporter = link.reporter.clone();
     // Nothing is dropped after a failure, since freeing a lost GPU's memory may never return.
-    let mut rank = Rank::new(link, assignment, cache_bytes, registry);
+    let mut rank = Rank::new(link, spec, cache_bytes, registry);
     let failure = |error: &anyhow::Error| Report::Failed {
         message: format!("{error:#}"),
         refused: error.is::<Refusal>(),

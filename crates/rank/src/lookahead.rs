@@ -74,10 +74,10 @@ impl Lookahead {
     /// It looks as far as the lease lasts, or as the cache holds.
     pub fn advance(&mut self, completed: u64, step_time: Duration) {
         let in_lease = self.orphan_timeout.div_duration_f64(step_time) as u64;
-        let room = self.cache_bytes / self.hinter.largest_block().max(1);
-        // An evaluation's blocks may take half of the room from the steps'.
-        let for_evaluation = (self.evaluation_blocks.len() as u64).min(room / 2);
-        let blocks_per_slot = (room - for_evaluation) / (self.slots.len() as u64).max(1);
+        let capacity = self.cache_bytes / self.hinter.largest_block().max(1);
+        // An evaluation's blocks may take half of the cache from the steps'.
+        let for_evaluation = (self.evaluation_blocks.len() as u64).min(capacity / 2);
+        let blocks_per_slot = (capacity - for_evaluation) / (self.slots.len() as u64).max(1);
         let in_cache = blocks_per_slot.saturating_sub(1).saturating_mul(BLOCK_RECORDS);
         let start = self.horizon.max(completed);
         let end = completed.saturating_add(in_lease.min(in_cache)).min(start + STEPS_AT_ONCE);

@@ -14,11 +14,12 @@ use coord_trainer::order::slots_of;
 use coord_trainer::{BadRecord, Requests, Trainer};
 
 use crate::devices::{self, Rendezvous};
+use crate::frames::Reporter;
+use crate::heartbeat::{Grace, Heartbeat};
 use crate::job_folder::{JobFolder, Removed};
-use crate::link::{Link, Order, Reporter};
+use crate::link::{Link, Order};
 use crate::lookahead::Lookahead;
 use crate::machine::{Action, Event, Machine, Plan};
-use crate::pulse::{Excuse, Pulse};
 use crate::saving;
 use crate::watched::{Interrupted, Watched};
 
@@ -28,7 +29,7 @@ const RECORDS_NAMED: usize = 256;
 pub struct Rank {
     orders: Receiver<Order>,
     reporter: Reporter,
-    pulse: Arc<Pulse>,
+    heartbeat: Arc<Heartbeat>,
     spec: RankSpec,
     job_folder: JobFolder,
     trainer: Trainer,
@@ -43,8 +44,8 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(link: Link, spec: RankSpec, cache_bytes: u64, registry: &Registry) -> Result<Self> {
-        let Link { orders, reporter, pulse, blocks, job_folder } = link;
-        let opening = pulse.excuse(Excuse::OwnWork);
+        let Link { orders, reporter, heartbeat, blocks, job_folder } = link;
+        let opening = heartbeat.grace_period(Grace::OwnWork);
         let backend = devices::open_backend(&spec).or_refuse()?;
         let lookahead = Lookahead::new(&spec, cache_bytes, blocks.hinter())?;
         let trainer = Trainer::new(&spec.job, registry, backend, Box::new(blocks)).or_refuse()?;
@@ -52,7 +53,7 @@ impl Rank {
         Ok(Self {
             orders,
             reporter,
-            pulse,
+            heartbeat,
             spec,
             job_folder,
             trainer,
@@ -77,9 +78,10 @@ impl Rank {
                 machine.handle(Event::Command(command), arrived.saturating_duration_since(started));
             }
             let Some(action) = machine.next_action(started.elapsed()) else {
-                let _excuse =
-                    machine.awaits_release().then(|| self.pulse.excuse(Excuse::Coordinator));
-                let _waiting = self.pulse.waiting();
+                let _grace = machine
+                    .awaits_release()
+                    .then(|| self.heartbeat.grace_period(Grace::Coordinator));
+                let _waiting = self.heartbeat.waiting();
                 order = Some(self.orders.recv()?);
                 continue;
             };
@@ -107,7 +109,7 @@ impl Rank {
             Action::Join(assignment, form) => return self.join(assignment, &form).map(Some),
             Action::Step(requests) => return self.step(requests).map(Some),
             Action::Evaluate => {
-                let _excuse = self.pulse.excuse(Excuse::Together);
+                let _grace = self.heartbeat.grace_period(Grace::Together);
                 let evaluation = self.spec.job.evaluation.as_ref();
                 let results =
                     self.trainer.evaluate(evaluation.context("there is nothing to evaluate")?)?;
@@ -137,7 +139,7 @@ impl Rank {
                 self.reporter.report(Report::Checksum { version, sum: self.trainer.checksum()? });
             }
             Action::Save(version, reason) => {
-                let _excuse = self.pulse.excuse(Excuse::OwnWork);
+                let _grace = self.heartbeat.grace_period(Grace::OwnWork);
                 let (snapshot, reporter) = (self.trainer.snapshot(), self.reporter.clone());
                 let folder = self.job_folder.clone();
                 saving::write_in_background(snapshot, folder, version, reason, reporter);
@@ -149,17 +151,17 @@ impl Rank {
 
     /// Start, resume and recovery are this one path: connect, load the state on the source, share it.
     fn join(&mut self, assignment: RankAssignment, form: &Form) -> Result<Event> {
-        let _excuse = self.pulse.excuse(Excuse::Together);
+        let _grace = self.heartbeat.grace_period(Grace::Together);
         if form.forget {
             self.trainer.forget();
         }
         let rendezvous = self.rendezvous.take().context("the rank was not prepared")?;
-        let (backend, moved) = (self.trainer.backend(), self.pulse.bytes_moved());
+        let (backend, moved) = (self.trainer.backend(), self.heartbeat.bytes_moved());
         let collective = {
-            let _waiting = self.pulse.waiting();
+            let _waiting = self.heartbeat.waiting();
             rendezvous.connect(&self.spec, assignment, form, backend, &self.abort, moved)
         };
-        let collective = Watched::new(collective.context(Interrupted)?, self.pulse.clone());
+        let collective = Watched::new(collective.context(Interrupted)?, self.heartbeat.clone());
         if assignment.rank == form.source {
             match self.load(form) {
                 // That is no mistake in the job, and the next rank is sent it again.
@@ -172,14 +174,14 @@ impl Rank {
         let batch = self.spec.job.recipe.global_batch;
         let slots = slots_of(assignment.rank as usize, assignment.world_size as usize, batch);
         let share = slots.len().max(1) as u32;
-        self.pulse.begin_generation(f64::from(share) / f64::from(self.share));
+        self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));
         (self.share, self.has_stepped) = (share, false);
         self.lookahead.restart(slots, &self.spec.job, assignment)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
 
     fn load(&mut self, form: &Form) -> Result<()> {
-        let _excuse = self.pulse.excuse(Excuse::OwnWork);
+        let _grace = self.heartbeat.grace_period(Grace::OwnWork);
         match form.origin {
             Origin::Memory => Ok(()),
             Origin::Seed => self.trainer.initialize(None),
@@ -193,13 +195,13 @@ impl Rank {
 
     fn step(&mut self, requests: Requests) -> Result<Event> {
         // NCCL connects its transports in the first collectives, which nothing else shows.
-        let _excuse = (!self.has_stepped).then(|| self.pulse.excuse(Excuse::Together));
+        let _grace = (!self.has_stepped).then(|| self.heartbeat.grace_period(Grace::Together));
         let began = Instant::now();
-        self.pulse.begin_step();
+        self.heartbeat.begin_step();
         let outcome = self.trainer.step(requests)?;
-        self.pulse.end_step(began.elapsed());
+        self.heartbeat.end_step(began.elapsed());
         if std::mem::replace(&mut self.has_stepped, true) {
-            self.pulse.note_pace(outcome.computed, self.share);
+            self.heartbeat.note_pace(outcome.computed, self.share);
         }
         self.lookahead.advance(outcome.metrics.step, began.elapsed());
         Ok(Event::Stepped { metrics: outcome.metrics, agreed: outcome.agreed })

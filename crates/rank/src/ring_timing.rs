@@ -1,6 +1,6 @@
 //! A process that times the real ring for `coord doctor`, as its worker directs.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -10,7 +10,8 @@ use coord_compute::HostStorage;
 use coord_proto::wire::ring_event::Event;
 use coord_proto::wire::ring_order::Order;
 use coord_proto::wire::{RingEvent, RingOrder, RingPlace, RingTiming};
-use prost::Message;
+
+use crate::frames::read_frame;
 
 /// The size doubles from the first to the last, so that a slow link is done in time too.
 const FIRST_VALUES: usize = 16 << 10;
@@ -65,11 +66,7 @@ fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
 }
 
 fn read_order() -> Result<Option<Order>> {
-    let (mut input, mut header) = (std::io::stdin(), [0; 4]);
-    input.read_exact(&mut header)?;
-    let mut body = coord_proto::frame_body(header)?;
-    input.read_exact(&mut body)?;
-    Ok(RingOrder::decode(&body[..])?.order)
+    Ok(read_frame::<RingOrder>(&mut std::io::stdin())?.order)
 }
 
 fn tell(event: Event) -> Result<()> {

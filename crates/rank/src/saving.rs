@@ -9,8 +9,8 @@ use coord_job::{Report, SaveReason, StateVersion, draft_folder};
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot};
 
+use crate::frames::Reporter;
 use crate::job_folder::JobFolder;
-use crate::link::Reporter;
 
 const ATTEMPTS: usize = 3;
 
@@ -34,7 +34,7 @@ pub fn write_in_background(
     });
 }
 
-/// Tries again if the folder went away during the write, or had no room: a stop has no second chance.
+/// Tries again if the folder went away during the write, or its disk was full: a stop has no second chance.
 fn persist(
     snapshot: &Snapshot,
     job_folder: &JobFolder,
@@ -45,7 +45,7 @@ fn persist(
     let mut wanted = FolderWanted { checkpoint_bytes: snapshot.bytes(), was_full: false };
     let mut first_error = None;
     for _ in 0..ATTEMPTS {
-        let folder = job_folder.with_room(wanted)?;
+        let folder = job_folder.with_free_space(wanted)?;
         let draft = folder.join(draft_folder(std::process::id()));
         // The draft of the last attempt has moved with the folder.
         let _ = fs::remove_dir_all(&draft);

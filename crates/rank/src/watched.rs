@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::Buffer;
 
-use crate::pulse::Pulse;
+use crate::heartbeat::Heartbeat;
 
 /// The context of an error that ends a generation, but says nothing against this rank.
 #[derive(Debug)]
@@ -22,22 +22,22 @@ impl fmt::Display for Interrupted {
 
 pub struct Watched {
     inner: Box<dyn Collective>,
-    pulse: Arc<Pulse>,
+    heartbeat: Arc<Heartbeat>,
 }
 
 impl Watched {
-    pub fn new(inner: Box<dyn Collective>, pulse: Arc<Pulse>) -> Self {
-        Self { inner, pulse }
+    pub fn new(inner: Box<dyn Collective>, heartbeat: Arc<Heartbeat>) -> Self {
+        Self { inner, heartbeat }
     }
 
     fn watch<T>(&mut self, call: impl FnOnce(&mut dyn Collective) -> Result<T>) -> Result<T> {
         // A rank that is alone waits for nobody, and loses less by finishing its step.
         if self.inner.world_size() > 1 {
-            self.pulse.abort().check().context(Interrupted)?;
+            self.heartbeat.abort().check().context(Interrupted)?;
         }
-        let _waiting = self.pulse.waiting();
+        let _waiting = self.heartbeat.waiting();
         let result = call(&mut *self.inner).context(Interrupted)?;
-        self.pulse.note_progress();
+        self.heartbeat.note_progress();
         Ok(result)
     }
 }

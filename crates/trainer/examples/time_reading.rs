@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use coord_collective::Solo;
 use coord_compute::reference::Reference;
 use coord_job::{BlockId, Job};
-use coord_model::{Registry, bert};
+use coord_model::{Catalogue, Registry};
 use coord_records::Dataset;
 use coord_trainer::{BlockSource, Trainer};
 
@@ -35,7 +35,7 @@ fn main() -> Result<()> {
     let records: u64 = arguments.next().context("usage: time_reading RECORDS SHARD...")?.parse()?;
     let dataset = Dataset::open(&arguments.map(PathBuf::from).collect::<Vec<_>>())?;
     let recipe = coord_job::Recipe {
-        model: bert::preset("bert_tiny", VOCABULARY)?,
+        model: Catalogue(&Registry::builtin()).preset("bert_tiny", VOCABULARY, None)?,
         data: dataset.spec(),
         seed: 1,
         global_batch: BATCH as u32,

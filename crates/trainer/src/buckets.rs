@@ -79,17 +79,19 @@ impl<'a> Reduction<'a> {
 mod tests {
     use coord_collective::Solo;
     use coord_compute::reference::Reference;
-    use coord_model::{Registry, bert};
+    use coord_model::{Catalogue, Registry};
 
     use super::*;
 
     #[test]
     fn buckets_start_as_soon_as_they_are_whole_and_never_before() {
-        let task = Registry::builtin().task(&bert::preset("bert_mini", 100).unwrap()).unwrap();
-        let weights = Weights::allocate(&mut Reference::default(), &*task).unwrap();
+        let registry = Registry::builtin();
+        let spec = Catalogue(&registry).preset("bert_mini", 100, None).unwrap();
+        let layout = registry.assemble(&spec).unwrap().layout;
+        let weights = Weights::allocate(&mut Reference::default(), &layout).unwrap();
         let mut collective = Solo;
         let mut reduction = Reduction::new(&mut collective, &weights, Precision::F32);
-        let matrices = task.layout().tensors().iter().filter(|tensor| tensor.shape.len() > 1);
+        let matrices = layout.tensors().iter().filter(|tensor| tensor.shape.len() > 1);
         // A layer's fused matrix ends with its values.
         for tensor in matrices.rev().filter(|tensor| tensor.name.contains(".value.")) {
             reduction.start_whole_buckets(tensor.range.end).unwrap();

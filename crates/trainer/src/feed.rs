@@ -6,10 +6,8 @@ use std::fmt;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use coord_job::{BLOCK_RECORDS, BlockId, ShardSummary};
+use coord_job::{BLOCK_RECORDS, BlockId, RecordId, ShardSummary};
 use coord_records::{prefetch, records_in};
-
-use crate::order::RecordId;
 
 /// Where a rank's blocks come from.
 pub trait BlockSource: Send {

@@ -3,21 +3,21 @@
 //! Start, resume and recovery are one path: some rank has state, from [`Trainer::initialize`],
 //! [`Trainer::restore`] or earlier steps; all call [`Trainer::join`]; all call [`Trainer::step`].
 
-mod batch;
 mod buckets;
+mod copy_on_write;
 mod eval_plan;
 mod evaluate;
 mod feed;
-mod loan;
+mod generation;
+mod loader;
 mod loss_scale;
 mod memory;
 pub mod order;
 mod permutation;
 pub mod plan;
-mod profile;
 mod replica;
 mod snapshot;
-mod standing;
+mod state;
 mod step;
 mod trainer;
 mod workspace;

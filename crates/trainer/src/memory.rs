@@ -2,34 +2,37 @@
 
 use anyhow::Result;
 use coord_compute::{Element, Limits};
-use coord_job::{Precision, refuse};
-use coord_model::{Features, Model, Task};
+use coord_job::{Algorithm, Precision};
+use coord_model::{Assembly, Features, Network, record_tokens};
+use coord_optim::{StateLayout, state_layouts};
+use serde::Serialize;
 
 /// On the largest cards, more tokens at once take more memory and compute no faster.
 const CARD_TOKENS: usize = 65536;
 
 /// All that decides a model's memory, but for the size of the micro-batch.
 pub struct Workload<'a> {
-    pub task: &'a dyn Task,
+    pub assembly: &'a Assembly,
+    pub optimizer: Algorithm,
     pub features: Features,
     pub precision: Precision,
     pub recomputes: bool,
 }
 
 /// The bytes of each thing that a rank keeps on its card.
-#[derive(Clone, Copy, Debug)]
+#[derive(Serialize)]
 pub struct Footprint {
     /// With their 16-bit copy, if there is one.
     pub weights: u64,
     pub gradients: u64,
-    pub moments: u64,
+    pub optimizer: u64,
     pub activations: u64,
     pub scratch: u64,
 }
 
 impl Footprint {
     pub fn total(&self) -> u64 {
-        self.weights + self.gradients + self.moments + self.activations + self.scratch
+        self.weights + self.gradients + self.optimizer + self.activations + self.scratch
     }
 }
 
@@ -52,32 +55,21 @@ impl Card<'_> {
 
 impl Workload<'_> {
     /// For micro-batches of up to `records`.
-    pub fn model(&self, records: usize) -> Result<Box<dyn Model>> {
-        if !self.recomputes {
-            return Ok(self.task.model(&self.features, records));
-        }
-        let Some(model) = self.task.recomputing_model(&self.features, records) else {
-            refuse!(
-                "--recompute_activations needs a model that marks its blocks with \
-                 Graph::recomputable, and this one does not. Leave the flag out"
-            );
-        };
-        Ok(model)
+    pub fn network(&self, records: usize) -> Result<Network> {
+        self.assembly.network(&self.features, records, self.recomputes)
     }
 
     pub fn footprint(&self, card: &Card<'_>, records: usize) -> Result<Footprint> {
-        let (model, parameters) = (self.model(records)?, self.task.layout().buffer_len() as u64);
-        let in_f32 = parameters * size_of::<f32>() as u64;
-        let working = match self.precision {
-            Precision::F32 => 0,
-            narrow => parameters * Element::from(narrow).bytes() as u64,
-        };
+        let network = self.network(records)?;
+        let layout = &self.assembly.layout;
+        let bytes_in = |precision| (layout.buffer_len() * Element::from(precision).bytes()) as u64;
+        let working = if self.precision == Precision::F32 { 0 } else { bytes_in(self.precision) };
         Ok(Footprint {
-            weights: in_f32 + working,
-            gradients: in_f32,
-            moments: 2 * in_f32,
-            activations: model.arena_len().bytes(self.precision),
-            scratch: (card.scratch_bytes)(&model.limits()),
+            weights: bytes_in(Precision::F32) + working,
+            gradients: bytes_in(Precision::F32),
+            optimizer: state_layouts(self.optimizer, layout).iter().map(StateLayout::bytes).sum(),
+            activations: network.arena.bytes(self.precision),
+            scratch: (card.scratch_bytes)(&network.limits),
         })
     }
 
@@ -100,8 +92,8 @@ impl Workload<'_> {
         self.records_in(CARD_TOKENS)
     }
 
-    pub(crate) fn records_in(&self, tokens: usize) -> usize {
-        (tokens / self.task.record_tokens(&self.features).max(1)).max(1)
+    pub fn records_in(&self, tokens: usize) -> usize {
+        (tokens / record_tokens(&self.features).max(1)).max(1)
     }
 }
 

@@ -11,9 +11,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-pub use coord_job::RecordId;
 use coord_job::random::derive;
-use coord_job::{BLOCK_RECORDS, ShardSummary};
+use coord_job::{BLOCK_RECORDS, RecordId, ShardSummary};
 use coord_model::Stream;
 
 use crate::permutation::Permutation;

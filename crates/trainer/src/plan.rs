@@ -4,8 +4,8 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use coord_compute::Limits;
-use coord_job::{Algorithm, FeatureKind, FeatureSummary, ModelSpec, Precision};
-use coord_model::{Features, Registry, positions};
+use coord_job::{Algorithm, ModelSpec, Precision};
+use coord_model::{Registry, features_of_length, positions};
 use serde::Serialize;
 
 use crate::memory::{Card, Footprint, Workload, even_part};
@@ -58,12 +58,9 @@ struct Accumulation {
 #[derive(Serialize)]
 struct Memory {
     records: usize,
-    weights: u64,
-    gradients: u64,
-    optimizer: u64,
-    activations: u64,
-    scratch: u64,
-    /// The sum of those above.
+    #[serde(flatten)]
+    footprint: Footprint,
+    /// The sum of the footprint.
     allocated: u64,
     reserved: u64,
     card: u64,
@@ -71,11 +68,11 @@ struct Memory {
 
 impl Question<'_> {
     pub fn answer(self) -> Result<Plan> {
-        let Self { length, predictions, precision, recomputes, gpus, .. } = self;
+        let Self { length, predictions, optimizer, precision, recomputes, gpus, .. } = self;
         self.check()?;
-        let task = &self.registry.assemble(self.model)?;
-        let features = features(length, predictions);
-        let workload = Workload { task, features, precision, recomputes };
+        let assembly = &self.registry.assemble(self.model)?;
+        let features = features_of_length(length, predictions);
+        let workload = Workload { assembly, optimizer, features, precision, recomputes };
         let scratch_bytes = &|limits: &Limits| (self.scratch_bytes)(precision, limits);
         let card = Card { bytes: self.memory, scratch_bytes };
         let largest = workload.most_records(&card, self.max_batch)?;
@@ -86,17 +83,24 @@ impl Question<'_> {
             Accumulation { train_batch_size, micro_batch_size, accumulation_steps }
         });
         let records = accumulation.as_ref().map_or(largest.max(1), |it| it.micro_batch_size);
+        let footprint = workload.footprint(&card, records)?;
         Ok(Plan {
-            parameters: task.parameter_count(),
+            parameters: assembly.parameter_count(),
             max_seq_length: length,
-            max_predictions_per_seq: workload.model(1)?.limits().classified_rows,
+            max_predictions_per_seq: workload.network(1)?.limits.classified_rows,
             precision,
             recompute_activations: recomputes,
             max_batch_size: largest,
             gpus,
             min_shards: gpus,
             accumulation,
-            memory: Memory::new(records, workload.footprint(&card, records)?, &card),
+            memory: Memory {
+                records,
+                allocated: footprint.total(),
+                footprint,
+                reserved: card.reserved_bytes(),
+                card: card.bytes,
+            },
         })
     }
 
@@ -116,33 +120,6 @@ impl Question<'_> {
             "--train_batch_size is the batch of all ranks together, too small for {gpus} GPUs. Raise it to {gpus} or more"
         );
         Ok(())
-    }
-}
-
-/// Only their lengths bear on memory.
-fn features(length: usize, predictions: usize) -> Features {
-    let feature = |(name, length): (&str, usize)| {
-        let (kind, min_length, max_length) = (FeatureKind::Int64, length as u64, length as u64);
-        (name.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 })
-    };
-    [("input_ids", length), ("masked_lm_positions", predictions)].map(feature).into()
-}
-
-impl Memory {
-    fn new(records: usize, footprint: Footprint, card: &Card<'_>) -> Self {
-        let Footprint { weights, gradients, moments: optimizer, activations, scratch } = footprint;
-        let (allocated, reserved, card) = (footprint.total(), card.reserved_bytes(), card.bytes);
-        Self {
-            records,
-            weights,
-            gradients,
-            optimizer,
-            activations,
-            scratch,
-            allocated,
-            reserved,
-            card,
-        }
     }
 }
 
@@ -189,11 +166,11 @@ impl fmt::Display for Memory {
         let rest = if needed <= self.card { "free" } else { "lacking" };
         writeln!(out, "memory, for a micro-batch of {}:", self.records)?;
         for (name, bytes) in [
-            ("weights", self.weights),
-            ("gradients", self.gradients),
-            ("optimizer", self.optimizer),
-            ("activations", self.activations),
-            ("scratch", self.scratch),
+            ("weights", self.footprint.weights),
+            ("gradients", self.footprint.gradients),
+            ("optimizer", self.footprint.optimizer),
+            ("activations", self.footprint.activations),
+            ("scratch", self.footprint.scratch),
             ("driver and NCCL", self.reserved),
             (rest, self.card.abs_diff(needed)),
             ("the card", self.card),

@@ -8,13 +8,14 @@ use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
 use coord_compute::{Backend, Buffer, HostStorage};
 use coord_job::{Job, refuse};
-use coord_model::{Layout, Optimizer, Task, Weights};
+use coord_model::{Assembly, StoredTensor, Weights, initialize};
+use coord_optim::Optimizer;
 use tracing::warn;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::ORDER_VERSION;
-use crate::loan::Loan;
-use crate::standing::Standing;
+use crate::copy_on_write::CopyOnWrite;
+use crate::state::TrainerState;
 
 /// Tensors named in a warning.
 const NAMES_SHOWN: usize = 12;
@@ -25,65 +26,79 @@ pub(crate) struct Replica {
     pub weights: Weights,
     pub optimizer: Optimizer,
     /// `None` while the buffers do not hold the whole state of any step.
-    pub standing: Option<Standing>,
-    /// To the snapshots of this step.
-    loans: Vec<Weak<Vec<Loan>>>,
+    pub state: Option<TrainerState>,
+    /// Those of the snapshots of this step.
+    views: Vec<Weak<CopyOnWrite>>,
     /// Last, so that it outlives its buffers.
     pub backend: Box<dyn Backend>,
 }
 
 impl Replica {
-    pub fn allocate(mut backend: Box<dyn Backend>, task: &dyn Task, job: &Job) -> Result<Self> {
-        let weights = Weights::allocate(&mut *backend, task)?;
-        let optimizer = Optimizer::allocate(&mut *backend, &job.recipe.optimizer, task.layout())?;
-        Ok(Self { weights, optimizer, standing: None, loans: Vec::new(), backend })
+    pub fn allocate(mut backend: Box<dyn Backend>, assembly: &Assembly, job: &Job) -> Result<Self> {
+        let weights = Weights::allocate(&mut *backend, &assembly.layout)?;
+        let optimizer =
+            Optimizer::allocate(&mut *backend, &job.recipe.optimizer, &assembly.layout)?;
+        Ok(Self { weights, optimizer, state: None, views: Vec::new(), backend })
     }
 
     pub fn is_on_host(&self) -> bool {
         self.weights.values().storage::<HostStorage>().is_some()
     }
 
-    /// Lends each tensor of each of these flat buffers, until [`Replica::recall_loans`].
-    pub fn lend(&mut self, flat: &[Buffer]) -> Arc<Vec<Loan>> {
-        let tensors = self.weights.layout().tensors();
-        let parts =
-            flat.iter().flat_map(|flat| tensors.iter().map(|it| flat.slice(it.range.clone())));
-        let loans = Arc::new(parts.map(|part| Loan::new(&part)).collect());
-        self.loans.push(Arc::downgrade(&loans));
-        loans
+    /// The buffers that a checkpoint holds, with their tensors: the weights, then the optimizer's.
+    pub fn saved_buffers(&self) -> Vec<(Buffer, Vec<StoredTensor>)> {
+        let weights = (self.weights.values().clone(), self.weights.layout().tensors().to_vec());
+        let state = self.optimizer.state().iter();
+        let state = state.map(|(layout, buffer)| (buffer.clone(), layout.tensors.clone()));
+        [weights].into_iter().chain(state).collect()
     }
 
-    /// Comes before anything that writes the weights or the moments.
-    pub fn recall_loans(&mut self) {
-        for loans in self.loans.drain(..).filter_map(|loans| loans.upgrade()) {
-            loans.iter().for_each(Loan::recall);
+    pub fn saved_len(&self) -> usize {
+        self.saved_buffers().iter().map(|(buffer, _)| buffer.len()).sum()
+    }
+
+    /// Copies the saved buffers end to end.
+    pub fn download(&mut self, mut target: &mut [f32]) -> Result<()> {
+        for (buffer, _) in self.saved_buffers() {
+            let part;
+            (part, target) = target.split_at_mut(buffer.len());
+            self.backend.download(&buffer, bytemuck::cast_slice_mut(part))?;
         }
+        Ok(())
     }
 
-    pub fn standing(&self) -> Result<Standing> {
-        self.standing.context("this rank has no weights yet")
+    /// Keeps showing a tensor in host memory as it is now.
+    pub fn view(&mut self, tensor: &Buffer) -> Arc<CopyOnWrite> {
+        let view = Arc::new(CopyOnWrite::new(tensor));
+        self.views.push(Arc::downgrade(&view));
+        view
     }
 
-    pub fn steps(&self) -> Result<u64> {
-        Ok(self.standing()?.steps)
+    /// Comes before anything that writes the weights or the optimizer's state.
+    pub fn detach_views(&mut self) {
+        self.views.drain(..).filter_map(|view| view.upgrade()).for_each(|view| view.detach());
     }
 
-    pub fn initialize(&mut self, task: &dyn Task, job: &Job, folder: Option<&Path>) -> Result<()> {
-        self.recall_loans();
-        self.standing = None;
-        let report = coord_model::initialize(
-            &mut *self.backend,
-            task,
-            &self.weights,
-            job.recipe.seed,
-            folder,
-        )?;
+    pub fn state(&self) -> Result<TrainerState> {
+        self.state.context("this rank has no weights yet")
+    }
+
+    pub fn initialize(
+        &mut self,
+        assembly: &Assembly,
+        job: &Job,
+        folder: Option<&Path>,
+    ) -> Result<()> {
+        self.detach_views();
+        self.state = None;
+        let backend = &mut *self.backend;
+        let report = initialize(backend, assembly, &self.weights, job.recipe.seed, folder)?;
         if folder.is_some() {
             warn_of("lacks these tensors, which start from the seed", &report.missing);
             warn_of("holds these tensors, which the model does not use", &report.unused);
         }
-        self.zero_moments()?;
-        self.standing = Some(Standing::new(job, 0, None));
+        self.optimizer.reset(&mut *self.backend)?;
+        self.state = Some(TrainerState::new(job, 0, None));
         Ok(())
     }
 
@@ -98,54 +113,58 @@ impl Replica {
         }
         coord_checkpoint::verify(dir)?;
         let counters = coord_checkpoint::counters(dir)?;
-        self.recall_loans();
-        self.standing = None;
-        let (backend, layout) = (&mut *self.backend, self.weights.layout());
+        self.detach_views();
+        self.state = None;
+        let backend = &mut *self.backend;
         let mut file = TensorFile::open(&dir.join(WEIGHTS_FILE))?;
-        load(backend, layout, &mut file, "", self.weights.values())?;
+        load(backend, &mut file, self.weights.layout().tensors(), self.weights.values())?;
         let mut file = TensorFile::open(&dir.join(OPTIMIZER_FILE))?;
-        for (prefix, moment) in self.optimizer.moments() {
-            load(backend, layout, &mut file, prefix, moment)?;
+        for (layout, buffer) in self.optimizer.state() {
+            load(backend, &mut file, &layout.tensors, buffer)?;
         }
         self.weights.refresh_working(backend)?;
-        self.standing = Some(Standing::new(job, step, counters));
+        self.state = Some(TrainerState::new(job, step, counters));
         Ok(())
     }
 
     /// Gives every rank the state of rank `source`. Nothing is sent if all have it already.
     pub fn share(&mut self, collective: &mut dyn Collective, source: usize) -> Result<()> {
-        let mut offered = Standing::encode(self.standing.filter(|_| collective.rank() == source));
+        let mut offered = TrainerState::encode(self.state.filter(|_| collective.rank() == source));
         collective.sum_counters(&mut offered)?;
-        let standing = Standing::decode(offered).with_context(|| {
+        let state = TrainerState::decode(offered).with_context(|| {
             format!("rank {source} is to send its weights to the others, but has none")
         })?;
-        let mut lacking = [u64::from(self.standing != Some(standing))];
+        let mut lacking = [u64::from(self.state != Some(state))];
         collective.sum_counters(&mut lacking)?;
         if lacking == [0] {
             return Ok(());
         }
-        self.recall_loans();
-        self.standing.take_if(|own| *own != standing);
+        self.detach_views();
+        self.state.take_if(|own| *own != state);
         // A broadcast that breaks off spoils its target, so a rank that has this state already
         // takes it into the gradients, and throws it away.
-        let has_it = self.standing.is_some() && collective.rank() != source;
-        let bin = has_it.then(|| self.weights.grads());
-        collective.broadcast(bin.as_ref().unwrap_or(self.weights.values()), source)?;
-        if standing.steps > 0 {
-            for (_, moment) in self.optimizer.moments() {
-                collective.broadcast(bin.as_ref().unwrap_or(moment), source)?;
-            }
-        } else if self.standing.is_none() {
-            self.zero_moments()?;
+        let has_it = self.state.is_some() && collective.rank() != source;
+        let grads = self.weights.grads();
+        let mut broadcast = |buffer: &Buffer| {
+            let target = if has_it { &grads.prefix(buffer.len()) } else { buffer };
+            collective.broadcast(target, source)
+        };
+        broadcast(self.weights.values())?;
+        if state.steps > 0 {
+            self.optimizer.state().iter().try_for_each(|(_, buffer)| broadcast(buffer))?;
+        } else if self.state.is_none() {
+            self.optimizer.reset(&mut *self.backend)?;
         }
-        bin.iter().try_for_each(|bin| self.backend.zero(bin))?;
+        if has_it {
+            self.backend.zero(&grads)?;
+        }
         self.weights.refresh_working(&mut *self.backend)?;
-        self.standing = Some(standing);
+        self.state = Some(state);
         Ok(())
     }
 
     pub fn checksum(&mut self) -> Result<u64> {
-        self.standing()?;
+        self.state()?;
         let values = self.weights.values();
         let (mut hash, mut bytes) = (Xxh3Default::new(), Vec::new());
         for start in (0..values.len()).step_by(HASHED_AT_ONCE) {
@@ -155,10 +174,6 @@ impl Replica {
             hash.update(&bytes);
         }
         Ok(hash.digest())
-    }
-
-    fn zero_moments(&mut self) -> Result<()> {
-        self.optimizer.moments().into_iter().try_for_each(|(_, moment)| self.backend.zero(moment))
     }
 }
 
@@ -173,15 +188,14 @@ fn warn_of(what: &str, names: &[String]) {
 
 fn load(
     backend: &mut dyn Backend,
-    layout: &Layout,
     file: &mut TensorFile,
-    prefix: &str,
+    tensors: &[StoredTensor],
     flat: &Buffer,
 ) -> Result<()> {
     let mut staging = Vec::new();
-    for tensor in layout.tensors() {
+    for tensor in tensors {
         staging.resize(tensor.range.len(), 0.0);
-        file.read(&format!("{prefix}{}", tensor.name), &tensor.shape, &mut staging)?;
+        file.read(&tensor.name, &tensor.shape, &mut staging)?;
         tensor.arrange(&mut staging);
         backend.upload(bytemuck::cast_slice(&staging), &flat.slice(tensor.range.clone()))?;
     }

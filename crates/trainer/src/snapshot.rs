@@ -1,4 +1,5 @@
-//! The state that a checkpoint is written from: a copy of a card's, or a loan of the host's.
+//! The state that a checkpoint is written from. That of a card is first copied to the host, and
+//! that of the host is read where it lies.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,16 +8,13 @@ use std::thread;
 use anyhow::{Context, Result};
 use bytemuck::allocation::try_zeroed_vec;
 use coord_checkpoint::{Checkpoint, Progress, Tensor, Values, check_finite};
-use coord_compute::{Backend, Buffer};
-use coord_model::Layout;
+use coord_model::StoredTensor;
 
 use crate::ORDER_VERSION;
-use crate::loan::Loan;
+use crate::copy_on_write::CopyOnWrite;
 use crate::replica::Replica;
-use crate::standing::Standing;
+use crate::state::TrainerState;
 
-/// The weights and two moments.
-const FLAT_BUFFERS: usize = 3;
 /// Elements in the smallest page of memory.
 const PAGE: usize = 1024;
 
@@ -29,11 +27,11 @@ pub(crate) struct SpareMemory {
 
 impl SpareMemory {
     /// Has a thread make the pages of the first snapshot. If it cannot, that snapshot tries again.
-    pub fn prepare(&mut self, layout: &Layout) {
+    pub fn prepare(&mut self, len: usize) {
         if std::mem::replace(&mut self.is_prepared, true) {
             return;
         }
-        let (spare, len) = (self.clone(), FLAT_BUFFERS * layout.buffer_len());
+        let spare = self.clone();
         let _ = thread::Builder::new().name("snapshot".into()).spawn(move || {
             let mut values = spare.lock();
             *values = try_zeroed_vec(len).unwrap_or_default();
@@ -41,18 +39,15 @@ impl SpareMemory {
         });
     }
 
-    /// Copies `buffers`, which are equally long, end to end.
-    fn fill(&self, backend: &mut dyn Backend, buffers: &[Buffer; FLAT_BUFFERS]) -> Result<Held> {
+    fn fill(&self, replica: &mut Replica) -> Result<HostCopy> {
         let mut values = std::mem::take(&mut *self.lock());
         if values.is_empty() {
-            values = try_zeroed_vec(FLAT_BUFFERS * buffers[0].len())
+            values = try_zeroed_vec(replica.saved_len())
                 .ok()
                 .context("the host has too little memory to copy a checkpoint aside")?;
         }
-        for (buffer, copy) in buffers.iter().zip(values.chunks_mut(buffers[0].len())) {
-            backend.download(buffer, bytemuck::cast_slice_mut(copy))?;
-        }
-        Ok(Held::Copied { values, spare: self.clone() })
+        replica.download(&mut values)?;
+        Ok(HostCopy { values, spare: self.clone() })
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<f32>> {
@@ -60,51 +55,53 @@ impl SpareMemory {
     }
 }
 
-/// The state after a step, for another thread to write while training goes on.
-pub struct Snapshot {
-    standing: Standing,
-    config: serde_json::Value,
-    layout: Arc<Layout>,
-    moment_prefixes: [&'static str; 2],
-    held: Held,
+/// A card's buffers, end to end.
+struct HostCopy {
+    values: Vec<f32>,
+    spare: SpareMemory,
 }
 
-/// The weights, then each moment.
-enum Held {
-    /// As flat buffers, whose memory goes back to `spare`.
-    Copied { values: Vec<f32>, spare: SpareMemory },
-    /// Tensor by tensor.
-    Lent(Arc<Vec<Loan>>),
+impl Drop for HostCopy {
+    fn drop(&mut self) {
+        *self.spare.lock() = std::mem::take(&mut self.values);
+    }
 }
 
-/// One tensor of a [`Held`].
-enum Source<'a> {
-    Copied(&'a [f32]),
-    Lent(&'a Loan),
+enum Source {
+    /// With the start of the tensor's buffer in the copy.
+    Copied(Arc<HostCopy>, usize),
+    InPlace(Arc<CopyOnWrite>),
 }
 
-impl Values for Source<'_> {
+struct Saved {
+    tensor: StoredTensor,
+    is_weight: bool,
+    source: Source,
+}
+
+impl Values for &Saved {
     fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        match self {
-            Self::Copied(values) => take(values),
-            Self::Lent(loan) => loan.each_run(take),
+        let mut check_and_take = |run: &[f32]| {
+            if self.is_weight {
+                check_finite(&self.tensor.name, run)?;
+            }
+            take(run)
+        };
+        match &self.source {
+            Source::Copied(copy, start) => {
+                check_and_take(&copy.values[*start..][self.tensor.range.clone()])
+            }
+            Source::InPlace(view) => view.each_run(&mut check_and_take),
         }
     }
 }
 
-/// A tensor whose values are checked on their way to the disk, if they are weights.
-struct Checked<'a> {
-    source: Source<'a>,
-    weights_name: Option<&'a str>,
-}
-
-impl Values for Checked<'_> {
-    fn each_run(&self, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        self.source.each_run(&mut |run| {
-            self.weights_name.map_or(Ok(()), |name| check_finite(name, run))?;
-            take(run)
-        })
-    }
+/// The state after a step, for another thread to write while training goes on.
+pub struct Snapshot {
+    state: TrainerState,
+    config: serde_json::Value,
+    tensors: Vec<Saved>,
+    len: usize,
 }
 
 impl Snapshot {
@@ -113,64 +110,41 @@ impl Snapshot {
         config: serde_json::Value,
         spare: &SpareMemory,
     ) -> Result<Self> {
-        let (standing, layout) = (replica.standing()?, replica.weights.layout().clone());
-        let moments = replica.optimizer.moments();
-        let moment_prefixes = moments.map(|(prefix, _)| prefix);
-        let buffers = [replica.weights.values(), moments[0].1, moments[1].1].map(Buffer::clone);
-        let held = if replica.is_on_host() {
-            Held::Lent(replica.lend(&buffers))
-        } else {
-            spare.fill(&mut *replica.backend, &buffers)?
-        };
-        Ok(Self { standing, config, layout, moment_prefixes, held })
-    }
-
-    pub fn step(&self) -> u64 {
-        self.standing.steps
+        let state = replica.state()?;
+        let copy = if replica.is_on_host() { None } else { Some(Arc::new(spare.fill(replica)?)) };
+        let mut tensors = Vec::new();
+        let mut len = 0;
+        for (index, (buffer, stored)) in replica.saved_buffers().into_iter().enumerate() {
+            for tensor in stored {
+                let source = match &copy {
+                    Some(copy) => Source::Copied(copy.clone(), len),
+                    None => Source::InPlace(replica.view(&buffer.slice(tensor.range.clone()))),
+                };
+                tensors.push(Saved { tensor, is_weight: index == 0, source });
+            }
+            len += buffer.len();
+        }
+        Ok(Self { state, config, tensors, len })
     }
 
     /// Of the tensors, which are nearly all of a checkpoint.
     pub fn bytes(&self) -> u64 {
-        (FLAT_BUFFERS * self.layout.buffer_len() * size_of::<f32>()) as u64
+        (self.len * size_of::<f32>()) as u64
     }
 
     /// Writes a checkpoint into `dir`, which is made if need be. Once training has gone on, a
     /// snapshot that has been written may fail to be written again. Weights that are not finite give
     /// a [`NotFinite`](coord_checkpoint::NotFinite).
     pub fn write(&self, dir: &Path) -> Result<()> {
-        let moments = self.moment_prefixes.into_iter().zip(1..);
-        let checkpoint = Checkpoint {
-            progress: Progress { step: self.step(), order_version: ORDER_VERSION },
-            config: &self.config,
-            weights: self.tensors("", 0).collect(),
-            optimizer: moments.flat_map(|(prefix, flat)| self.tensors(prefix, flat)).collect(),
-        };
-        checkpoint.write_with(dir, Some(self.standing.counters()))
-    }
-
-    fn tensors(&self, prefix: &str, flat: usize) -> impl Iterator<Item = Tensor<'_, Checked<'_>>> {
-        let tensors = self.layout.tensors();
-        tensors.iter().enumerate().map(move |(index, tensor)| Tensor {
-            name: format!("{prefix}{}", tensor.name),
-            shape: &tensor.shape,
-            values: Checked {
-                weights_name: (flat == 0).then_some(&tensor.name),
-                source: match &self.held {
-                    Held::Copied { values, .. } => Source::Copied(
-                        &values[flat * self.layout.buffer_len()..][tensor.range.clone()],
-                    ),
-                    Held::Lent(loans) => Source::Lent(&loans[flat * tensors.len() + index]),
-                },
-            },
-            transposed: tensor.transposed,
-        })
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        if let Self::Copied { values, spare } = self {
-            *spare.lock() = std::mem::take(values);
-        }
+        let tensors = self.tensors.iter().map(|saved| Tensor {
+            name: saved.tensor.name.clone(),
+            shape: &saved.tensor.shape,
+            values: saved,
+            transposed: saved.tensor.transposed,
+        });
+        let (weights, optimizer) = tensors.partition(|tensor| tensor.values.is_weight);
+        let progress = Progress { step: self.state.steps, order_version: ORDER_VERSION };
+        let counters = Some(self.state.counters());
+        Checkpoint { progress, counters, config: &self.config, weights, optimizer }.write(dir)
     }
 }

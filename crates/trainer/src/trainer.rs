@@ -1,58 +1,31 @@
 //! One rank's trainer: its state, and its place among the other ranks.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::Backend;
 use coord_job::{Evaluation, Job, OrRefuse, RecordId, refuse};
-use coord_model::{Registry, Stopwatch, Task};
+use coord_model::{Assembly, Profiler, Registry};
 
-use crate::evaluate;
-use crate::feed::Feed;
-use crate::order::{DataOrder, slots_of};
+use crate::generation::{Generation, Joined};
+use crate::loader::Loader;
+use crate::order::slots_of;
 use crate::replica::Replica;
 use crate::snapshot::SpareMemory;
-use crate::step::ReadAhead;
 use crate::workspace::{Workspace, choose_capacity};
-use crate::{BlockSource, Requests, Snapshot, StepOutcome};
+use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate};
 
 pub struct Trainer {
     job: Job,
-    task: Box<dyn Task>,
-    order: DataOrder,
-    feed: Feed,
+    assembly: Assembly,
+    loader: Loader,
     spare: SpareMemory,
     /// Before the buffers, so that an all-reduce is aborted before they are freed.
-    seat: Option<Seat>,
+    generation: Option<Generation>,
     workspace: Option<Workspace>,
     replica: Replica,
-}
-
-/// This rank's part in one generation.
-struct Seat {
-    collective: Box<dyn Collective>,
-    slots: Range<u32>,
-    read_ahead: ReadAhead,
-    stopwatch: Option<Stopwatch>,
-    /// False after a failure, which leaves the collective and the gradients in an unknown state.
-    usable: bool,
-}
-
-/// The parts of a trainer that has joined, for a step or an evaluation to work with.
-pub(crate) struct Joined<'a> {
-    pub job: &'a Job,
-    pub task: &'a dyn Task,
-    pub order: &'a mut DataOrder,
-    pub feed: &'a mut Feed,
-    pub collective: &'a mut dyn Collective,
-    pub slots: Range<u32>,
-    pub read_ahead: &'a mut ReadAhead,
-    pub stopwatch: &'a mut Option<Stopwatch>,
-    pub workspace: &'a mut Workspace,
-    pub replica: &'a mut Replica,
 }
 
 impl Trainer {
@@ -67,24 +40,21 @@ impl Trainer {
             let (device, has) = (backend.description(), backend.precision());
             refuse!("{device} computes in {has}, not {}; give --precision {has}", job.precision);
         }
-        let recipe = &job.recipe;
-        let task = registry.task(&recipe.model)?;
-        let order =
-            DataOrder::new(recipe.seed, &recipe.data.shards, recipe.global_batch).or_refuse()?;
-        task.check_data(&recipe.data.features)?;
+        let assembly = registry.assemble(&job.recipe.model)?;
+        let loader = Loader::new(job, blocks).or_refuse()?;
+        assembly.check_data(&job.recipe.data.features)?;
         if let Some(evaluation) = &job.evaluation {
-            evaluate::check(job, &*task, evaluation)?;
+            evaluate::check(job, &assembly, evaluation)?;
         }
-        choose_capacity(&*backend, &*task, job, 1)?;
+        choose_capacity(&*backend, &assembly, job, 1)?;
         Ok(Self {
             job: job.clone(),
-            order,
-            feed: Feed::new(blocks, &job.shards()),
+            loader,
             spare: SpareMemory::default(),
-            seat: None,
+            generation: None,
             workspace: None,
-            replica: Replica::allocate(backend, &*task, job)?,
-            task,
+            replica: Replica::allocate(backend, &assembly, job)?,
+            assembly,
         })
     }
 
@@ -94,14 +64,14 @@ impl Trainer {
 
     /// `None` until it has state, and after a load or a transfer that broke off.
     pub fn completed_steps(&self) -> Option<u64> {
-        self.replica.standing.map(|standing| standing.steps)
+        self.replica.state.map(|state| state.steps)
     }
 
     /// Starts at step 0, from the seed and the matching tensors of a Hugging Face folder.
     /// It leaves the collective, if it had one.
     pub fn initialize(&mut self, weights: Option<&Path>) -> Result<()> {
         self.leave();
-        self.replica.initialize(&*self.task, &self.job, weights)
+        self.replica.initialize(&self.assembly, &self.job, weights)
     }
 
     /// Verifies a checkpoint and loads it. It leaves the collective, if it had one.
@@ -116,39 +86,39 @@ impl Trainer {
         self.leave();
         let (rank, world_size) = (collective.rank(), collective.world_size());
         let slots = slots_of(rank, world_size, self.job.recipe.global_batch);
-        let seat = self.seat.insert(Seat {
+        let generation = self.generation.insert(Generation {
             collective,
             slots,
-            read_ahead: ReadAhead::Nothing,
-            stopwatch: None,
+            profiler: Profiler::default(),
             usable: false,
         });
         let backend = &mut *self.replica.backend;
-        let capacity = choose_capacity(backend, &*self.task, &self.job, seat.slots.len())?;
+        let capacity = choose_capacity(backend, &self.assembly, &self.job, generation.slots.len())?;
         self.workspace.take_if(|workspace| workspace.capacity != capacity);
         if self.workspace.is_none() {
-            self.workspace = Some(Workspace::allocate(backend, &*self.task, &self.job, capacity)?);
+            self.workspace =
+                Some(Workspace::allocate(backend, &self.assembly, &self.job, capacity)?);
         }
         backend.zero(self.replica.weights.sums())?;
-        self.replica.share(&mut *seat.collective, source)?;
-        seat.usable = true;
+        self.replica.share(&mut *generation.collective, source)?;
+        generation.usable = true;
         // Rank 0 is the one that writes checkpoints.
         if rank == 0 && self.job.train && !self.replica.is_on_host() {
-            self.spare.prepare(self.task.layout());
+            self.spare.prepare(self.replica.saved_len());
         }
         Ok(())
     }
 
     /// Drops the collective, which aborts whatever it has under way. The state stays.
     pub fn leave(&mut self) {
-        self.seat = None;
-        self.feed.clear();
+        self.generation = None;
+        self.loader.clear();
     }
 
     /// Leaves, and drops the state, so that the next [`Trainer::join`] replaces it.
     pub fn forget(&mut self) {
         self.leave();
-        self.replica.standing = None;
+        self.replica.state = None;
     }
 
     /// Waits for what the device still has to do after [`Trainer::leave`]. If the device is lost,
@@ -166,16 +136,16 @@ impl Trainer {
     /// The global batch of `step`, by slot. Steps count from 1, as in the metrics.
     pub fn records_of(&mut self, step: u64) -> Vec<RecordId> {
         let slots = 0..self.job.recipe.global_batch;
-        slots.map(|slot| self.order.record(step.saturating_sub(1), slot)).collect()
+        slots.map(|slot| self.loader.order.record(step.saturating_sub(1), slot)).collect()
     }
 
     /// Reads and decodes this rank's share of the first `steps` batches as training does, computes
     /// nothing, and returns their tokens.
     pub fn read_batches(&mut self, steps: u64) -> Result<u64> {
         self.together(|joined| {
-            joined.forget_batches();
+            joined.loader.clear();
             let tokens = (0..steps).map(|step| Ok(joined.read_batch(step)?.tokens())).sum();
-            joined.forget_batches();
+            joined.loader.clear();
             tokens
         })
     }
@@ -188,35 +158,31 @@ impl Trainer {
     /// Every rank calls it and gets the result. Training goes on as if it had not been called.
     /// Held-out shards must be those of the job.
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
-        evaluate::check(&self.job, &*self.task, evaluation)?;
+        evaluate::check(&self.job, &self.assembly, evaluation)?;
         self.together(|joined| joined.evaluate(evaluation))
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let mut config = self.task.exported_config();
-        for (key, value) in &self.job.config_overrides {
-            config[key] = value.clone();
-        }
+        let config = self.assembly.exported_config(&self.job.config_overrides)?;
         Snapshot::take(&mut self.replica, config, &self.spare)
     }
 
     fn together<T>(&mut self, work: impl FnOnce(&mut Joined<'_>) -> Result<T>) -> Result<T> {
-        let seat = self.seat.as_mut().filter(|seat| seat.usable);
-        let (seat, workspace) =
-            seat.zip(self.workspace.as_mut()).context("this rank must join the others first")?;
+        let generation = self.generation.as_mut().filter(|generation| generation.usable);
+        let (generation, workspace) = generation
+            .zip(self.workspace.as_mut())
+            .context("this rank must join the others first")?;
         let result = work(&mut Joined {
             job: &self.job,
-            task: &*self.task,
-            order: &mut self.order,
-            feed: &mut self.feed,
-            collective: &mut *seat.collective,
-            slots: seat.slots.clone(),
-            read_ahead: &mut seat.read_ahead,
-            stopwatch: &mut seat.stopwatch,
+            assembly: &self.assembly,
+            loader: &mut self.loader,
+            collective: &mut *generation.collective,
+            slots: &generation.slots,
+            profiler: &mut generation.profiler,
             workspace,
             replica: &mut self.replica,
         });
-        seat.usable = result.is_ok();
+        generation.usable = result.is_ok();
         result
     }
 }

@@ -1,11 +1,11 @@
-//! Chooses the micro-batch, and holds the model and the arena that are sized for it.
+//! Chooses the micro-batch, and holds the network and the arena that are sized for it.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use coord_compute::{Backend, Limits};
 use coord_job::{Job, OrRefuse, Precision, refuse};
-use coord_model::{Arena, Features, Model, Task};
+use coord_model::{Arena, Assembly, Features, Network};
 
 use crate::memory::{Card, Workload, even_part};
 use crate::order::share;
@@ -17,7 +17,7 @@ const FEWEST_HOST_TOKENS: usize = 1024;
 const HOST_ARENA_BYTES: u64 = 512 << 20;
 
 pub(crate) struct Workspace {
-    pub model: Box<dyn Model>,
+    pub network: Network,
     pub arena: Arena,
     /// The most records in a micro-batch.
     pub capacity: usize,
@@ -26,25 +26,30 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub fn allocate(
         backend: &mut dyn Backend,
-        task: &dyn Task,
+        assembly: &Assembly,
         job: &Job,
         capacity: usize,
     ) -> Result<Self> {
-        let model = workload(task, job).model(capacity)?;
-        backend.reserve(&model.limits())?;
-        // Before the arena, whose room the check's buffers take.
-        let checked = backend.check_layers(model.layer_shapes()).with_context(|| {
+        let network = workload(assembly, job).network(capacity)?;
+        backend.reserve(&network.limits)?;
+        // Before the arena, whose memory the check's buffers take.
+        let checked = backend.check_layers(&network.layer_shapes).with_context(|| {
             let device = backend.description();
             format!("{device} failed the check at this job's shapes, so nothing is trained on it")
         });
         checked.or_refuse()?;
-        Ok(Self { arena: Arena::allocate(backend, model.arena_len())?, model, capacity })
+        Ok(Self { arena: Arena::allocate(backend, network.arena)?, network, capacity })
     }
 }
 
-fn workload<'a>(task: &'a dyn Task, job: &Job) -> Workload<'a> {
-    let (precision, recomputes) = (job.precision, job.recompute_activations);
-    Workload { task, features: all_features(job), precision, recomputes }
+fn workload<'a>(assembly: &'a Assembly, job: &Job) -> Workload<'a> {
+    Workload {
+        assembly,
+        optimizer: job.recipe.optimizer.algorithm,
+        features: all_features(job),
+        precision: job.precision,
+        recomputes: job.recompute_activations,
+    }
 }
 
 /// The ranges of the features over training and held-out shards, all of which the model must hold.
@@ -70,26 +75,26 @@ pub(crate) fn micro_batches(records: usize, capacity: usize) -> impl Iterator<It
 }
 
 /// The same with recomputation, which is to save memory and not to spend it on more records.
-fn host_records(workload: &Workload<'_>) -> usize {
-    let record_bytes = workload.task.model(&workload.features, 1).arena_len().bytes(Precision::F32);
-    let fits = (HOST_ARENA_BYTES / record_bytes.max(1)) as usize;
-    fits.clamp(workload.records_in(FEWEST_HOST_TOKENS), workload.records_in(HOST_TOKENS))
+fn host_records(workload: &Workload<'_>) -> Result<usize> {
+    let network = workload.assembly.network(&workload.features, 1, false)?;
+    let fits = (HOST_ARENA_BYTES / network.arena.bytes(Precision::F32).max(1)) as usize;
+    Ok(fits.clamp(workload.records_in(FEWEST_HOST_TOKENS), workload.records_in(HOST_TOKENS)))
 }
 
 /// The size of the largest micro-batch of a rank that has `records` in each step. It depends on the
 /// device's whole memory, never on what is free, so that a run can be repeated.
 pub(crate) fn choose_capacity(
     backend: &dyn Backend,
-    task: &dyn Task,
+    assembly: &Assembly,
     job: &Job,
     records: usize,
 ) -> Result<usize> {
-    let (workload, records) = (workload(task, job), records.max(1));
+    let (workload, records) = (workload(assembly, job), records.max(1));
     // Refuses a model that cannot recompute, if it is asked to.
-    workload.model(1)?;
+    workload.network(1)?;
     let asked = job.micro_batch.map(|asked| asked as usize);
     let Some(bytes) = backend.memory_bytes() else {
-        return Ok(even_part(records, asked.unwrap_or_else(|| host_records(&workload))));
+        return Ok(even_part(records, asked.map_or_else(|| host_records(&workload), Ok)?));
     };
     let card = Card { bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
     let wanted = asked.unwrap_or(workload.ample_records()).min(records);
@@ -119,28 +124,22 @@ pub(crate) fn choose_capacity(
 #[cfg(test)]
 mod tests {
     use coord_compute::reference::Reference;
-    use coord_job::{DataSpec, FeatureKind, FeatureSummary, OptimizerSpec, Recipe};
-    use coord_model::{Registry, bert};
+    use coord_job::{DataSpec, OptimizerSpec, Recipe};
+    use coord_model::{Catalogue, Registry, features_of_length};
 
     use super::*;
 
     /// On records of 128 tokens.
-    fn job(arch: &str, micro_batch: Option<u32>) -> (Job, Box<dyn Task>) {
-        let features = [("input_ids", 128), ("masked_lm_positions", 20)].map(|(name, length)| {
-            let (kind, min_length, max_length) = (FeatureKind::Int64, length, length);
-            (
-                name.into(),
-                FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 0 },
-            )
-        });
+    fn job(arch: &str, micro_batch: Option<u32>) -> (Job, Assembly) {
+        let registry = Registry::builtin();
         let recipe = Recipe {
-            model: bert::preset(arch, 30522).unwrap(),
-            data: DataSpec { shards: Vec::new(), features: features.into() },
+            model: Catalogue(&registry).preset(arch, 30522, None).unwrap(),
+            data: DataSpec { shards: Vec::new(), features: features_of_length(128, 20) },
             seed: 0,
             global_batch: 256,
             optimizer: OptimizerSpec::google(1e-4, 0),
         };
-        let task = Registry::builtin().task(&recipe.model).unwrap();
+        let assembly = registry.assemble(&recipe.model).unwrap();
         let (steps, checkpoint_interval) = (1, 1);
         (
             Job {
@@ -157,15 +156,15 @@ mod tests {
                 allreduce_precision: Default::default(),
                 config_overrides: Default::default(),
             },
-            task,
+            assembly,
         )
     }
 
     #[test]
     fn the_host_takes_1024_to_4096_tokens_in_equal_parts_unless_told_otherwise() {
         let capacity = |arch, micro_batch, records| {
-            let (job, task) = job(arch, micro_batch);
-            choose_capacity(&Reference::default(), &*task, &job, records).unwrap()
+            let (job, assembly) = job(arch, micro_batch);
+            choose_capacity(&Reference::default(), &assembly, &job, records).unwrap()
         };
         assert_eq!([5, 32, 33, 256].map(|it| capacity("bert_mini", None, it)), [5, 32, 17, 32]);
         assert_eq!([5, 8, 9, 256].map(|it| capacity("bert_base", None, it)), [5, 8, 5, 8]);

@@ -1,8 +1,9 @@
 use std::collections::BTreeSet;
 
+use coord_job::RecordId;
 use coord_job::ShardSummary;
 use coord_trainer::ORDER_VERSION;
-use coord_trainer::order::{DataOrder, RecordId, slots_of};
+use coord_trainer::order::{DataOrder, slots_of};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use coord_job::random::derive;
 use coord_records::example::{self, Feature};
 
-use crate::tasks::features::{IDS, below};
+use crate::features::{IDS, below};
 
 /// One `tf.train.Example` of the job's shards, and the random numbers that go with it.
 pub struct Record<'a> {

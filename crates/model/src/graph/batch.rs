@@ -1,63 +1,8 @@
-//! The examples of a batch, one after another. Every index is checked here, because a device would
-//! follow a wrong one out of bounds.
+//! The examples of a batch, one after another.
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
-
-use super::Index;
 use crate::api::{Example, Prediction, Tokens};
-use crate::tasks::features::{IDS, SEGMENTS, all_below, below};
-
-/// How many values of each index a model's tables have room for.
-#[derive(Clone, Copy)]
-pub(crate) struct Bounds {
-    pub ids: usize,
-    pub segments: usize,
-    pub positions: usize,
-    /// `None` until the model predicts.
-    pub labels: Option<usize>,
-    /// Whether it predicts next-sentence labels too.
-    pub has_pairs: bool,
-}
-
-impl Default for Bounds {
-    fn default() -> Self {
-        let any = u32::MAX as usize;
-        Self { ids: any, segments: any, positions: any, labels: None, has_pairs: false }
-    }
-}
-
-impl Bounds {
-    pub(super) fn narrow(&mut self, index: Index, rows: usize) {
-        let bound = match index {
-            Index::Token => &mut self.ids,
-            Index::Segment => &mut self.segments,
-            Index::Position => &mut self.positions,
-        };
-        *bound = rows.min(*bound);
-    }
-
-    pub(super) fn check(&self, example: &Example) -> Result<()> {
-        let Example { tokens, predictions, most_tokens, most_predictions, .. } = example;
-        ensure!(
-            (1..=*most_tokens).contains(&tokens.len()) && predictions.len() <= *most_predictions,
-            "the task made {} tokens and {} predictions of it, and the limits are 1 to \
-             {most_tokens} and {most_predictions}",
-            tokens.len(),
-            predictions.len()
-        );
-        all_below(IDS, &tokens.ids, self.ids)?;
-        all_below(SEGMENTS, &tokens.segments, self.segments)?;
-        all_below("a token's position", &tokens.positions, self.positions)?;
-        for prediction in predictions {
-            let index = i64::try_from(prediction.token).unwrap_or(i64::MAX);
-            below("a prediction's index", index, tokens.len())?;
-            below("a prediction's label", prediction.label.into(), self.labels.unwrap_or(0))?;
-        }
-        Ok(())
-    }
-}
 
 pub(super) struct Entry {
     pub tokens: Range<usize>,

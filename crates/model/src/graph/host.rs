@@ -1,21 +1,20 @@
-//! Runs a user's layer or loss on the host, between copies from and to the device.
+//! Copies from and to the device for a user's own code, and runs a user's loss between them.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
-use coord_compute::ops::{Linear, LinearBackward, LinearShape, Store};
+use coord_compute::ops::{Classify, Linear, LinearBackward, LinearShape, Store};
 use coord_compute::{Backend, Buffer, Element};
 use half::{bf16, f16};
 
-use crate::api::{Layer, Loss};
-use crate::layers::{Classifier, Labels};
-use crate::{Blueprint, Context, Init, Matrix, Parameter};
+use crate::api::Loss;
+use crate::arena::{Arena, ArenaLayout, Matrix};
 
 /// The most rows whose logits are held.
 const BLOCK_ROWS: usize = 256;
 
-fn download(backend: &mut dyn Backend, from: &Buffer) -> Result<Vec<f32>> {
+pub(super) fn download(backend: &mut dyn Backend, from: &Buffer) -> Result<Vec<f32>> {
     let widen: fn(u16) -> f32 = match from.element() {
         Element::Word => return download_as(backend, from),
         Element::Bf16 => |bits| bf16::from_bits(bits).to_f32(),
@@ -30,7 +29,7 @@ fn download_as<T: bytemuck::Pod>(backend: &mut dyn Backend, from: &Buffer) -> Re
     Ok(values)
 }
 
-fn upload(backend: &mut dyn Backend, values: &[f32], to: &Buffer) -> Result<()> {
+pub(super) fn upload(backend: &mut dyn Backend, values: &[f32], to: &Buffer) -> Result<()> {
     let narrow: fn(&f32) -> u16 = match to.element() {
         Element::Word => return backend.upload(cast_slice(values), to),
         Element::Bf16 => |&value| bf16::from_f32(value).to_bits(),
@@ -39,136 +38,63 @@ fn upload(backend: &mut dyn Backend, values: &[f32], to: &Buffer) -> Result<()> 
     backend.upload(cast_slice(&values.iter().map(narrow).collect::<Vec<_>>()), to)
 }
 
-pub(super) struct HostLayer {
-    layer: Box<dyn Layer>,
-    inputs: usize,
-    outputs: usize,
-    parameter: Option<Parameter>,
-}
-
-impl HostLayer {
-    pub fn new(
-        blueprint: &mut Blueprint,
-        name: &str,
-        layer: Box<dyn Layer>,
-        inputs: usize,
-    ) -> Self {
-        let (count, init) = (layer.parameter_count(inputs), Init::Constant(layer.initial_value()));
-        let declare = || blueprint.parameter(vec![format!("{name}.weight")], &[count], init);
-        let parameter = (count > 0).then(declare);
-        Self { outputs: layer.output_width(inputs), layer, inputs, parameter }
-    }
-
-    pub fn forward(&self, context: &mut Context<'_>, input: &Buffer, to: &Buffer) -> Result<()> {
-        let (parameters, input) = (self.parameters(context)?, download(context.backend, input)?);
-        let mut output = vec![0.0; to.len()];
-        for (input, output) in input.chunks(self.inputs).zip(output.chunks_mut(self.outputs)) {
-            self.layer.forward(&parameters, input, output);
-        }
-        upload(context.backend, &output, to)
-    }
-
-    pub fn backward(
-        &self,
-        context: &mut Context<'_>,
-        input: &Buffer,
-        output_grad: &Buffer,
-        to: &Buffer,
-    ) -> Result<()> {
-        let (parameters, backend) = (self.parameters(context)?, &mut *context.backend);
-        let (input, output_grad) = (download(backend, input)?, download(backend, output_grad)?);
-        let stored_sums = self.parameter.map(|parameter| context.weights.grad(parameter));
-        let mut sums = stored_sums.as_ref().map_or(Ok(vec![]), |sums| download(backend, sums))?;
-        let mut input_grad = vec![0.0; input.len()];
-        let rows = input.chunks(self.inputs).zip(input_grad.chunks_mut(self.inputs));
-        for ((input, input_grad), output_grad) in rows.zip(output_grad.chunks(self.outputs)) {
-            self.layer.backward(&parameters, input, output_grad, input_grad, &mut sums);
-        }
-        stored_sums.map_or(Ok(()), |stored| upload(backend, &sums, &stored))?;
-        upload(backend, &input_grad, to)
-    }
-
-    fn parameters(&self, context: &mut Context<'_>) -> Result<Vec<f32>> {
-        let Some(parameter) = self.parameter else { return Ok(Vec::new()) };
-        download(context.backend, &context.weights.master(parameter))
-    }
-}
-
 pub(super) struct HostLoss {
     loss: Arc<dyn Loss>,
     /// They are replaced by their gradients.
     logits: Matrix,
-    /// For a classifier without a bias: one that stays zero, and room for its unused gradient.
+    /// For a classifier without a bias: one that stays zero, and a buffer for its unused gradient.
     no_bias: [Matrix; 2],
 }
 
 impl HostLoss {
-    pub fn new(
-        blueprint: &mut Blueprint,
-        loss: Arc<dyn Loss>,
-        classes: usize,
-        rows: usize,
-    ) -> Self {
-        let logits = blueprint.matrix(rows.min(BLOCK_ROWS), classes);
-        Self { loss, logits, no_bias: [blueprint.matrix(1, classes), blueprint.words(1, classes)] }
+    /// For a classifier of at most this shape.
+    pub fn new(arena: &mut ArenaLayout, loss: Arc<dyn Loss>, shape: LinearShape) -> Self {
+        let classes = shape.outputs;
+        let logits = arena.matrix(shape.rows.min(BLOCK_ROWS), classes);
+        Self { loss, logits, no_bias: [arena.matrix(1, classes), arena.words(1, classes)] }
     }
 
-    /// As [`Classifier::compute`].
-    pub fn compute(
+    /// Does what [`Backend::classify`] does, with this loss in place of cross-entropy.
+    pub fn classify(
         &self,
-        context: &mut Context<'_>,
-        classifier: &Classifier,
-        input: &Buffer,
-        labels: &Labels,
-        totals: &Buffer,
-        backward: Option<(f32, &Buffer)>,
+        backend: &mut dyn Backend,
+        arena: &Arena,
+        operation: Classify<'_>,
     ) -> Result<()> {
-        let (weights, &Classifier { inputs, classes, .. }) = (context.weights, classifier);
-        let [weight, weight_grad] =
-            &[weights.value(classifier.weight), weights.grad(classifier.weight)];
-        let [bias, bias_grad] = &match classifier.bias {
-            Some(bias) => [weights.value(bias), weights.grad(bias)],
-            None => self.no_bias.map(|matrix| context.rows(matrix, 1)),
-        };
-        let answers = download_as::<u32>(context.backend, &labels.classes)?;
-        let row_weights = download(context.backend, &labels.weights)?;
-        let rows: Vec<_> = answers.into_iter().zip(row_weights).collect();
-        let mut sums = download(context.backend, totals)?;
-        let scale = backward.map_or(0.0, |(scale, _)| scale * context.loss_scale);
+        let Classify { shape, input, weight, bias, labels, row_weights, totals, grads } = operation;
+        let [no_bias, no_bias_grad] = &self.no_bias.map(|matrix| arena.rows(matrix, 1));
+        let labels = download_as::<u32>(backend, labels)?;
+        let rows: Vec<_> = labels.into_iter().zip(download(backend, row_weights)?).collect();
+        let mut sums = download(backend, totals)?;
+        let scale = grads.as_ref().map_or(0.0, |grads| grads.scale);
         for (rows, first) in rows.chunks(BLOCK_ROWS).zip((0..).step_by(BLOCK_ROWS)) {
-            let shape = LinearShape { rows: rows.len(), inputs, outputs: classes };
-            let block = first * inputs..(first + rows.len()) * inputs;
-            let (input, output) =
-                (&input.slice(block.clone()), &context.rows(self.logits, rows.len()));
-            context.backend.linear(Linear {
-                shape,
-                input,
-                weight,
-                bias,
-                activation: None,
-                output,
-            })?;
-            let grads = self.judge(&download(context.backend, output)?, rows, scale, &mut sums);
-            let Some((_, input_grad)) = backward else { continue };
-            upload(context.backend, &grads, output)?;
-            context.backend.linear_backward(LinearBackward {
+            let shape = LinearShape { rows: rows.len(), ..shape };
+            let block = first * shape.inputs..(first + rows.len()) * shape.inputs;
+            let input = &input.slice(block.clone());
+            let output = &arena.rows(self.logits, rows.len());
+            let bias = bias.unwrap_or(no_bias);
+            backend.linear(Linear { shape, input, weight, bias, activation: None, output })?;
+            let logit_grads = self.score(&download(backend, output)?, rows, scale, &mut sums);
+            let Some(grads) = &grads else { continue };
+            upload(backend, &logit_grads, output)?;
+            backend.linear_backward(LinearBackward {
                 shape,
                 input,
                 weight,
                 activation: None,
                 output_grad: output,
-                input_grad: &input_grad.slice(block),
+                input_grad: &grads.input_grad.slice(block),
                 input_grad_store: Store::Overwrite,
-                weight_grad,
-                bias_grad,
+                weight_grad: grads.weight_grad,
+                bias_grad: grads.bias_grad.unwrap_or(no_bias_grad),
             })?;
         }
-        upload(context.backend, &sums, totals)
+        upload(backend, &sums, totals)
     }
 
     /// Adds the losses and the right guesses of `rows`, each a label and a weight, to `totals`, and
     /// returns the gradients of the logits.
-    fn judge(
+    fn score(
         &self,
         logits: &[f32],
         rows: &[(u32, f32)],

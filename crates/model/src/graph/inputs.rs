@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coord_compute::ops::Sequences;
-use coord_compute::{Buffer, Limits};
+use coord_compute::{Backend, Buffer, Dropout, Limits};
+use coord_job::random::derive;
 
-use super::Index;
 use super::batch::Batch;
-use crate::layers::{Attended, Labels};
-use crate::{Blueprint, Context, Matrix, Rows};
+use crate::arena::{Arena, ArenaLayout, Matrix};
 
 /// The tokens that a tensor has a row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,11 +57,48 @@ impl Capacity {
     }
 }
 
+/// A place in the model where dropout applies, with masks of its own.
+#[derive(Clone, Copy)]
+pub(super) struct DropoutSite {
+    pub number: u64,
+    pub rate: f32,
+}
+
+/// Where a table lies among a graph's constants.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Constant {
+    pub start: usize,
+    pub end: usize,
+}
+
+/// The tokens that a node computes.
+pub(super) struct Rows {
+    /// `u32 [rows, 2]`: each row's slot in the global batch and position in its record.
+    origins: Buffer,
+    /// `None` turns dropout off.
+    dropout_key: Option<u64>,
+}
+
+impl Rows {
+    pub fn dropout(&self, site: DropoutSite) -> Option<Dropout<'_>> {
+        let key = derive(self.dropout_key?, site.number);
+        (site.rate > 0.0).then_some(Dropout { rate: site.rate, key, origins: &self.origins })
+    }
+}
+
+/// The right answer for each row.
+pub(super) struct Labels {
+    /// `u32 [rows]`, checked against the number of classes.
+    pub classes: Buffer,
+    /// `[rows]`, how much each row counts.
+    pub weights: Buffer,
+}
+
 /// A micro-batch on the device.
 pub(super) struct Inputs<'a> {
-    ids: Buffer,
-    segments: Buffer,
-    positions: Buffer,
+    pub ids: Buffer,
+    pub segments: Buffer,
+    pub positions: Buffer,
     tokens: Rows,
     /// The row of each selected token among all tokens.
     selection: Buffer,
@@ -71,7 +107,7 @@ pub(super) struct Inputs<'a> {
     next_sentence: Labels,
     starts: &'a [u32],
     device_starts: Buffer,
-    buckets: Buffer,
+    constants: Buffer,
     /// 0, 1, 2 and so on, if the model needs them.
     identity: Buffer,
 }
@@ -81,17 +117,12 @@ impl Inputs<'_> {
         self.tokens.dropout_key.is_some()
     }
 
-    pub fn indices(&self, index: Index) -> &Buffer {
-        match index {
-            Index::Token => &self.ids,
-            Index::Segment => &self.segments,
-            Index::Position => &self.positions,
-        }
+    pub fn sequences(&self) -> Sequences<'_> {
+        Sequences { starts: self.starts, device_starts: &self.device_starts }
     }
 
-    pub fn attended(&self) -> Attended<'_> {
-        let sequences = Sequences { starts: self.starts, device_starts: &self.device_starts };
-        Attended { rows: &self.tokens, sequences, buckets: &self.buckets }
+    pub fn constant(&self, constant: Constant) -> Buffer {
+        self.constants.slice(constant.start..constant.end)
     }
 
     pub fn labels(&self, rows: RowSet) -> &Labels {
@@ -123,8 +154,8 @@ impl Inputs<'_> {
 }
 
 pub(super) struct Uploader {
-    room: Matrix,
-    buckets: Vec<u32>,
+    matrix: Matrix,
+    constants: Vec<u32>,
     identity_len: usize,
     words: Vec<u32>,
     starts: Vec<u32>,
@@ -132,23 +163,24 @@ pub(super) struct Uploader {
 
 impl Uploader {
     pub fn new(
-        blueprint: &mut Blueprint,
+        arena: &mut ArenaLayout,
         capacity: Capacity,
-        buckets: Vec<u32>,
+        constants: Vec<u32>,
         needs_identity: bool,
     ) -> Self {
         let identity_len = if needs_identity { capacity.limits().rows } else { 0 };
         // Five words for a token; five for a selected row, with its label; and the starts.
         let rows = capacity.of(RowSet::Tokens) + capacity.of(RowSet::Selected);
-        let room =
-            blueprint.words(5 * rows + capacity.records + 1 + buckets.len() + identity_len, 1);
-        Self { room, buckets, identity_len, words: Vec::new(), starts: Vec::new() }
+        let matrix =
+            arena.words(5 * rows + capacity.records + 1 + constants.len() + identity_len, 1);
+        Self { matrix, constants, identity_len, words: Vec::new(), starts: Vec::new() }
     }
 
     /// `records` is not empty.
     pub fn upload(
         &mut self,
-        context: &mut Context<'_>,
+        backend: &mut dyn Backend,
+        arena: &Arena,
         batch: &Batch,
         records: Range<usize>,
         dropout_key: Option<u64>,
@@ -166,8 +198,8 @@ impl Uploader {
         self.starts.extend(first_tokens.chain([last.tokens.end]).map(row));
 
         self.words.clear();
-        let room = context.rows(self.room, self.room.rows);
-        let mut packer = Packer { words: &mut self.words, room: &room };
+        let buffer = arena.rows(self.matrix, self.matrix.rows);
+        let mut packer = Packer { words: &mut self.words, buffer: &buffer };
         let inputs = Inputs {
             ids: packer.pack(batch.tokens.ids[tokens.clone()].iter().copied()),
             segments: packer.pack(batch.tokens.segments[tokens.clone()].iter().copied()),
@@ -185,18 +217,18 @@ impl Uploader {
             },
             starts: &self.starts,
             device_starts: packer.pack(self.starts.iter().copied()),
-            buckets: packer.pack(self.buckets.iter().copied()),
+            constants: packer.pack(self.constants.iter().copied()),
             identity: packer.pack(0..self.identity_len as u32),
         };
-        let used = room.prefix(self.words.len());
-        context.backend.upload(bytemuck::cast_slice(&self.words), &used)?;
+        let used = buffer.prefix(self.words.len());
+        backend.upload(bytemuck::cast_slice(&self.words), &used)?;
         Ok(inputs)
     }
 }
 
 struct Packer<'a> {
     words: &'a mut Vec<u32>,
-    room: &'a Buffer,
+    buffer: &'a Buffer,
 }
 
 impl Packer<'_> {
@@ -204,6 +236,6 @@ impl Packer<'_> {
     fn pack(&mut self, words: impl Iterator<Item = u32>) -> Buffer {
         let start = self.words.len();
         self.words.extend(words);
-        self.room.slice(start..self.words.len())
+        self.buffer.slice(start..self.words.len())
     }
 }

@@ -1,94 +1,198 @@
-//! A model as a fixed list of layers, from which its backward pass and its memory are planned.
+//! A model as a fixed list of nodes, from which its backward pass and its memory are planned.
+//!
+//! Each kind of node has a file in [`nodes`], with the method of [`Graph`] that adds it. This file
+//! has what those methods share.
 
-mod backward;
 mod batch;
-mod builder;
 mod host;
 mod inputs;
 mod network;
-mod node;
-mod scores;
+mod nodes;
+mod pass;
+mod planner;
+mod tensor;
 
-use coord_compute::ops;
+use std::ops::Range;
+use std::sync::Arc;
 
-pub(crate) use self::batch::Bounds;
-pub use self::builder::Graph;
+use anyhow::Result;
+use coord_compute::{LayerShape, Limits};
+
 pub(crate) use self::inputs::{Capacity, RowSet};
-pub(crate) use self::network::Network;
-pub(crate) use self::scores::Scores;
-use crate::Parameter;
-use crate::layers::Embedding;
+use self::inputs::{Constant, DropoutSite};
+pub use self::network::Network;
+pub use self::nodes::{Activation, Attention, Index, Table};
+pub use self::pass::Backward;
+use self::pass::Pass;
+use self::planner::Planner;
+use self::tensor::{Operand, Place, Tensor};
+use crate::api::Loss;
+use crate::bounds::Bounds;
+use crate::{ArenaLayout, Declaration, Init, Parameter};
+
+/// One step of a forward pass.
+trait Node: Send {
+    /// What a profile calls its forward pass and its backward pass.
+    fn phases(&self) -> [&'static str; 2];
+
+    fn forward(&self, pass: &mut Pass<'_>) -> Result<()>;
+
+    /// Tells the planner what the backward pass does with the gradient of each operand.
+    fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()>;
+
+    /// It adds to the gradients of its parameters.
+    fn backward(&self, pass: &mut Pass<'_>, backward: &mut Backward<'_>) -> Result<()>;
+}
 
 /// A layer's output: one row of numbers for each token.
 #[must_use]
-pub struct Value(usize);
+pub struct Value(Operand);
 
-/// A matrix of learned rows.
-#[derive(Clone, Copy)]
-pub struct Table(Embedding);
+/// The layers of a [`Model`](crate::api::Model), in the order of its forward pass.
+///
+/// A layer called `name` stores `name.weight` and `name.bias`. Matrices start from a normal
+/// distribution of deviation 0.02. A layer that takes a [`Value`] itself, not a reference, works in
+/// its memory.
+pub struct Graph {
+    /// Of the matrices declared from here on.
+    pub(crate) init: Init,
+    pub(crate) epsilon: f32,
+    /// Whether files hold the matrices of dense layers as `[inputs, outputs]`.
+    pub(crate) stores_transposed: bool,
+    capacity: Capacity,
+    /// `None` for cross-entropy.
+    loss: Option<Arc<dyn Loss>>,
+    /// Whether the `segments` share their memory.
+    recomputes: bool,
+    /// The nodes of each call of [`Graph::recomputable`].
+    segments: Vec<Range<usize>>,
+    open_segment: Option<usize>,
+    nodes: Vec<Box<dyn Node>>,
+    tensors: Vec<Tensor>,
+    /// Their order keys the initial weights, so changing it changes every run.
+    parameters: Vec<Declaration>,
+    dropout_sites: u64,
+    constants: Vec<u32>,
+    /// Whether a node copies a whole tensor, which it does by gathering rows 0, 1, 2 and so on.
+    needs_identity: bool,
+    arena: ArenaLayout,
+    bounds: Bounds,
+    limits: Limits,
+    layer_shapes: Vec<LayerShape>,
+    /// The first one, which is reported when the graph is finished.
+    mistake: Option<String>,
+}
 
-impl Table {
-    /// The same table, whose index 0 picks row `rows`.
-    pub(crate) fn skipping(self, rows: usize) -> Self {
-        Self(self.0.skipping(rows))
+impl Graph {
+    /// Marks the layers that `layers` adds as a stretch whose outputs `--recompute_activations` does
+    /// not keep, but computes again for the backward pass. They can be read until the next such
+    /// stretch begins.
+    pub fn recomputable<T>(&mut self, layers: impl FnOnce(&mut Self) -> T) -> T {
+        self.require(self.open_segment.is_none(), || "it nests calls of recomputable".into());
+        let segment = self.segments.len();
+        self.segments.push(self.nodes.len()..self.nodes.len());
+        self.open_segment = Some(segment);
+        if self.recomputes {
+            self.arena.begin_sharing();
+        }
+        let outputs = layers(self);
+        self.arena.end_sharing();
+        self.open_segment = None;
+        self.segments[segment].end = self.nodes.len();
+        outputs
     }
-}
 
-/// What picks a token's row of a [`Table`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Index {
-    Token,
-    Position,
-    /// 1 in the second sentence of a pair, and otherwise 0.
-    Segment,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    Gelu,
-    /// GELU's approximation by tanh, as in Google's BERT and GPT-2.
-    GeluTanh,
-    Relu,
-    Tanh,
-}
-
-impl Activation {
-    fn operation(self) -> ops::Activation {
-        match self {
-            Self::Gelu => ops::Activation::GeluErf,
-            Self::GeluTanh => ops::Activation::GeluTanh,
-            Self::Relu => ops::Activation::Relu,
-            Self::Tanh => ops::Activation::Tanh,
+    pub(crate) fn new(capacity: Capacity, loss: Option<Arc<dyn Loss>>, recomputes: bool) -> Self {
+        Self {
+            init: Init::Normal(0.02),
+            epsilon: 1e-5,
+            stores_transposed: false,
+            capacity,
+            loss,
+            recomputes,
+            segments: Vec::new(),
+            open_segment: None,
+            nodes: Vec::new(),
+            tensors: Vec::new(),
+            parameters: Vec::new(),
+            dropout_sites: 0,
+            constants: Vec::new(),
+            needs_identity: false,
+            arena: ArenaLayout::default(),
+            bounds: Bounds::default(),
+            limits: capacity.limits(),
+            layer_shapes: Vec::new(),
+            mistake: None,
         }
     }
-}
 
-/// The options of [`Graph::attention`].
-#[derive(Clone, Copy, Debug)]
-pub struct Attention {
-    heads: usize,
-    causal: bool,
-    dropout: f32,
-    position_bias: Option<Parameter>,
-}
-
-impl Attention {
-    /// Each token attends to its whole record, with no dropout.
-    pub fn new(heads: usize) -> Self {
-        Self { heads, causal: false, dropout: 0.0, position_bias: None }
+    /// Calls `layers` with another [`Graph::init`].
+    pub(crate) fn with_init<T>(&mut self, init: Init, layers: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.init, init);
+        let outputs = layers(self);
+        self.init = usual;
+        outputs
     }
 
-    /// Keeps each token from those after it.
-    #[must_use]
-    pub fn causal(self) -> Self {
-        Self { causal: true, ..self }
+    fn push(&mut self, node: impl Node + 'static) {
+        self.nodes.push(Box::new(node));
     }
 
-    /// Drops this share of the probabilities in training.
-    #[must_use]
-    pub fn dropout(self, rate: f32) -> Self {
-        Self { dropout: rate, ..self }
+    /// Weight decay applies unless the shape is a vector's.
+    fn parameter(&mut self, name: String, shape: &[usize], init: Init) -> Parameter {
+        self.declare(Declaration::new(vec![name], shape, init))
+    }
+
+    fn declare(&mut self, parameter: Declaration) -> Parameter {
+        self.parameters.push(parameter);
+        Parameter(self.parameters.len() - 1)
+    }
+
+    /// The order of the calls keys the masks, so changing it changes every run.
+    fn dropout_site(&mut self, rate: f32) -> DropoutSite {
+        self.require((0.0..1.0).contains(&rate), || format!("it has a dropout rate of {rate}"));
+        self.dropout_sites += 1;
+        DropoutSite { number: self.dropout_sites - 1, rate }
+    }
+
+    /// A small table, which goes to the device with every micro-batch.
+    fn constant(&mut self, words: &[u32]) -> Constant {
+        let start = self.constants.len();
+        self.constants.extend(words);
+        Constant { start, end: self.constants.len() }
+    }
+
+    /// An input that the node needs unchanged until its backward pass.
+    fn read(&mut self, value: &Value) -> Operand {
+        let tensor = &mut self.tensors[value.0.tensor];
+        tensor.is_kept = true;
+        if tensor.segment.is_some_and(|own| own + 1 != self.segments.len()) {
+            self.mistake.get_or_insert(format!(
+                "the output of {} is recomputable, and is read after the next such stretch has begun",
+                tensor.name
+            ));
+        }
+        value.0
+    }
+
+    /// A new tensor, which the layer `name` writes.
+    fn output(&mut self, name: &str, rows: RowSet, width: usize) -> Operand {
+        self.limits.width = self.limits.width.max(width);
+        let matrix = self.arena.matrix(self.capacity.of(rows), width);
+        let place = Place { matrix, rows, is_part: false };
+        let segment = self.open_segment;
+        self.add_tensor(Tensor { name: name.into(), place, whole: None, is_kept: false, segment })
+    }
+
+    fn add_tensor(&mut self, tensor: Tensor) -> Operand {
+        let operand = Operand::new(self.tensors.len(), tensor.place);
+        self.tensors.push(tensor);
+        operand
+    }
+
+    fn require(&mut self, condition: bool, mistake: impl FnOnce() -> String) {
+        if !condition {
+            self.mistake.get_or_insert_with(mistake);
+        }
     }
 }

@@ -5,30 +5,37 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use coord_compute::{LayerShape, Limits};
+use coord_compute::ops::Store;
+use coord_compute::{Backend, LayerShape, Limits};
 use coord_job::random::derive;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::backward::{self, Step};
 use super::batch::Batch;
 use super::inputs::Uploader;
-use super::node::{Node, Pass, Tensor};
-use super::{Bounds, Graph, scores};
-use crate::api::{self, Example, Record};
-use crate::{ArenaLen, Backward, Context, Layout, Model, Work};
+use super::planner::{Merge, Planner};
+use super::{Backward, Graph, Node, Pass};
+use crate::api::{Example, Record, Task};
+use crate::bounds::Bounds;
+use crate::{Arena, ArenaLayout, Layout, Weights, scores};
 
-pub(crate) struct Network {
-    pub layout: Layout,
-    pub bounds: Bounds,
-    /// Stretches of nodes that keep their outputs in the same memory, in turn.
-    pub recomputed: Vec<Range<usize>>,
-    limits: Limits,
-    layer_shapes: Vec<LayerShape>,
-    arena_len: ArenaLen,
-    tensors: Vec<Tensor>,
-    nodes: Vec<Node>,
-    steps: Vec<Step>,
-    task: Arc<dyn api::Task>,
+const RECOMPUTATION: &str = "recomputation";
+
+/// Holds a batch of decoded records, and computes any part of it.
+pub struct Network {
+    /// The largest shapes that it passes to a backend.
+    pub limits: Limits,
+    /// What a backend is to be checked on before it trains this model.
+    pub layer_shapes: Vec<LayerShape>,
+    /// Of the arena that it computes in.
+    pub arena: ArenaLayout,
+    pub(crate) layout: Layout,
+    pub(crate) bounds: Bounds,
+    /// Segments of nodes that keep their outputs in the same memory, in turn.
+    pub(crate) recomputed: Vec<Range<usize>>,
+    nodes: Vec<Box<dyn Node>>,
+    /// For each node, the last one's first.
+    merges: Vec<Vec<Merge>>,
+    task: Arc<dyn Task>,
     /// `None` in evaluation.
     mask_key: Option<u64>,
     example: Example,
@@ -37,80 +44,80 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn new(graph: Graph, task: Arc<dyn api::Task>) -> Result<Self> {
-        let Graph { mut blueprint, capacity, tensors, nodes, bounds, limits, buckets, .. } = graph;
+    /// The phase of a profile for waiting for records, decoding them and sending them to the device.
+    pub const INPUT: &str = "input";
+
+    pub(crate) fn new(graph: Graph, task: Arc<dyn Task>) -> Result<Self> {
+        let Graph { mut arena, mut nodes, mut segments, capacity, bounds, .. } = graph;
         if let Some(mistake) = graph.mistake {
             bail!(mistake);
         }
         ensure!(bounds.labels.is_some(), "it never calls predict");
-        let (layout, mut names) = (blueprint.layout(), BTreeSet::new());
+        let layout = Layout::new(&graph.parameters);
+        let mut names = BTreeSet::new();
         if let Some(second) = layout.tensors().iter().find(|tensor| !names.insert(&tensor.name)) {
             bail!("two of its tensors are named {}", second.name);
         }
-        let steps = backward::plan(&mut blueprint, capacity, &tensors, &nodes)?;
-        let copies = |node: &Node| {
-            matches!(*node, Node::Gather { input, output }
-                if tensors[input].place.rows == tensors[output].place.rows)
-        };
-        let needs_identity =
-            nodes.iter().any(copies) || steps.iter().any(|step| !step.merges.is_empty());
-        let mut recomputed = graph.stretches;
-        recomputed.retain(|stretch| graph.recomputes && !stretch.is_empty());
-        let (most_tokens, most_predictions) = (capacity.tokens, capacity.predictions);
+        let mut planner = Planner::new(&mut arena, capacity, &graph.tensors);
+        let mut merges = Vec::new();
+        for node in nodes.iter_mut().rev() {
+            node.plan_backward(&mut planner)?;
+            merges.push(planner.end_node());
+        }
+        let needs_identity = graph.needs_identity || merges.iter().any(|it| !it.is_empty());
+        segments.retain(|segment| graph.recomputes && !segment.is_empty());
         Ok(Self {
-            uploader: Uploader::new(&mut blueprint, capacity, buckets, needs_identity),
-            arena_len: blueprint.arena_len(),
-            example: Example { most_tokens, most_predictions, ..Example::default() },
-            batch: Batch::default(),
-            mask_key: None,
-            recomputed,
+            uploader: Uploader::new(&mut arena, capacity, graph.constants, needs_identity),
+            limits: graph.limits,
+            layer_shapes: graph.layer_shapes,
+            arena,
             layout,
             bounds,
-            limits,
-            layer_shapes: graph.layer_shapes,
-            tensors,
+            recomputed: segments,
             nodes,
-            steps,
+            merges,
             task,
+            mask_key: None,
+            example: Example {
+                most_tokens: capacity.tokens,
+                most_predictions: capacity.predictions,
+                ..Example::default()
+            },
+            batch: Batch::default(),
         })
     }
-}
 
-impl Model for Network {
-    fn limits(&self) -> Limits {
-        self.limits
+    /// The phases of a profile that [`Network::compute`] charges.
+    pub fn phases(&self) -> impl Iterator<Item = &'static str> {
+        self.nodes.iter().flat_map(|node| node.phases()).chain([Self::INPUT, RECOMPUTATION])
     }
 
-    fn layer_shapes(&self) -> &[LayerShape] {
-        &self.layer_shapes
-    }
-
-    fn arena_len(&self) -> ArenaLen {
-        self.arena_len
-    }
-
-    fn clear(&mut self) {
+    /// Empties the batch. For training, `mask_key` comes from the seed and the step, and keys any
+    /// masks that are drawn afresh. Without it, each record fixes its own.
+    pub fn begin_batch(&mut self, mask_key: Option<u64>) {
         self.batch.clear();
-        self.mask_key = None;
+        self.mask_key = mask_key;
     }
 
-    fn key_masks(&mut self, key: u64) {
-        self.mask_key = Some(key);
-    }
-
-    fn push(&mut self, slot: u32, record: &[u8], counts: &mut [u64]) -> Result<u64> {
+    /// Checks a serialised record and appends it to the batch, adds to the [`counts`](scores), and
+    /// returns the record's tokens. `slot` is its place in the global batch.
+    pub fn push(&mut self, slot: u32, record: &[u8], counts: &mut [u64]) -> Result<u64> {
         let key = self.mask_key.map_or_else(|| xxh3_64(record), |key| derive(key, slot.into()));
         self.example.clear();
         self.task.example(&mut Record::new(record, key), &mut self.example)?;
-        self.bounds.check(&self.example)?;
+        self.bounds.check_example(&self.example)?;
         scores::count(counts, &self.example);
         self.batch.push(slot, &self.example);
         Ok(self.example.tokens.len() as u64)
     }
 
-    fn compute(
+    /// Adds the share of `records`, which are no more than the capacity, to the loss's totals.
+    /// With `backward` it applies dropout, and adds their share to the gradients too.
+    pub fn compute(
         &mut self,
-        context: &mut Context<'_>,
+        backend: &mut dyn Backend,
+        weights: &Weights,
+        arena: &Arena,
         records: Range<usize>,
         backward: Option<Backward<'_>>,
     ) -> Result<()> {
@@ -118,21 +125,24 @@ impl Model for Network {
             return Ok(());
         }
         let dropout_key = backward.as_ref().map(|backward| backward.dropout_key);
-        let inputs = &self.uploader.upload(context, &self.batch, records, dropout_key)?;
-        context.lap(Work::Input)?;
-        let mut pass = Pass { context, inputs, tensors: &self.tensors };
+        let inputs = &self.uploader.upload(backend, arena, &self.batch, records, dropout_key)?;
+        let pass = &mut Pass { backend, weights, arena, inputs };
+        let Some(mut backward) = backward else {
+            return self.nodes.iter().try_for_each(|node| node.forward(pass));
+        };
+        backward.profiler.charge(pass.backend, Self::INPUT)?;
         for node in &self.nodes {
-            pass.forward(node)?;
-            pass.context.lap(node.work()[0])?;
+            node.forward(pass)?;
+            backward.profiler.charge(pass.backend, node.phases()[0])?;
         }
-        let Some(mut backward) = backward else { return Ok(()) };
         let mut handovers = self.recomputed.windows(2).rev().peekable();
-        for ((index, node), step) in self.nodes.iter().enumerate().rev().zip(&self.steps) {
-            pass.backward(node, step, &mut backward)?;
-            pass.context.lap(node.work()[1])?;
+        for ((index, node), merges) in self.nodes.iter().enumerate().rev().zip(&self.merges) {
+            node.backward(pass, &mut backward)?;
+            merges.iter().try_for_each(|it| pass.gather(it.share, it.total, Store::Add))?;
+            backward.profiler.charge(pass.backend, node.phases()[1])?;
             if let Some([earlier, _]) = handovers.next_if(|pair| pair[1].start == index) {
-                self.nodes[earlier.clone()].iter().try_for_each(|node| pass.forward(node))?;
-                pass.context.lap(Work::Recomputation)?;
+                self.nodes[earlier.clone()].iter().try_for_each(|node| node.forward(pass))?;
+                backward.profiler.charge(pass.backend, RECOMPUTATION)?;
             }
         }
         Ok(())

@@ -9,11 +9,11 @@ use coord_checkpoint::{TensorFile, WEIGHTS_FILE, check_finite};
 use coord_compute::Backend;
 use coord_job::OrRefuse;
 use coord_job::random::derive;
+use serde_json::Map;
 
 use self::names::Mapping;
-pub(crate) use self::names::is_named_as_a_head;
 use crate::layout::StoredTensor;
-use crate::{Stream, Task, Weights};
+use crate::{Assembly, Stream, Weights};
 
 /// Where a folder of weights and the model disagree.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -28,31 +28,31 @@ pub struct ImportReport {
 /// is for [`check_importable`] to judge, once, before a job begins.
 pub fn initialize(
     backend: &mut dyn Backend,
-    task: &dyn Task,
+    assembly: &Assembly,
     weights: &Weights,
     seed: u64,
     folder: Option<&Path>,
 ) -> Result<ImportReport> {
-    let open = |folder| Import::open(&weights_file(folder)?, task, false);
-    fill(backend, task, weights, seed, folder.map(open).transpose().or_refuse()?)
+    let open = |folder| Import::open(&weights_file(folder)?, assembly, false);
+    fill(backend, assembly, weights, seed, folder.map(open).transpose().or_refuse()?)
 }
 
 /// [`initialize`] and [`check_importable`] in one reading of the file.
 pub(crate) fn initialize_checked(
     backend: &mut dyn Backend,
-    task: &dyn Task,
+    assembly: &Assembly,
     weights: &Weights,
     folder: &Path,
 ) -> Result<ImportReport> {
-    let import = weights_file(folder).and_then(|file| Import::open(&file, task, true));
-    fill(backend, task, weights, 0, Some(import.or_refuse()?))
+    let import = weights_file(folder).and_then(|file| Import::open(&file, assembly, true));
+    fill(backend, assembly, weights, 0, Some(import.or_refuse()?))
 }
 
 /// Refuses a safetensors file unless the model, given its tensors, computes what the file's own
 /// model did. Heads may be missing or left over. It needs no device.
-pub fn check_importable(task: &dyn Task, file: &Path) -> Result<()> {
-    let (mut import, mut staging) = (Import::open(file, task, true)?, Vec::new());
-    for tensor in task.layout().tensors() {
+pub fn check_importable(assembly: &Assembly, file: &Path) -> Result<()> {
+    let (mut import, mut staging) = (Import::open(file, assembly, true)?, Vec::new());
+    for tensor in assembly.layout.tensors() {
         staging.resize(tensor.range.len(), 0.0);
         import.read(tensor, &mut staging)?;
     }
@@ -61,13 +61,13 @@ pub fn check_importable(task: &dyn Task, file: &Path) -> Result<()> {
 
 fn fill(
     backend: &mut dyn Backend,
-    task: &dyn Task,
+    assembly: &Assembly,
     weights: &Weights,
     seed: u64,
     mut import: Option<Import>,
 ) -> Result<ImportReport> {
     let mut staging = Vec::new();
-    for (tensor, index) in task.layout().tensors().iter().zip(0..) {
+    for (tensor, index) in assembly.layout.tensors().iter().zip(0..) {
         staging.resize(tensor.range.len(), 0.0);
         if let Some(import) = &mut import
             && import.read(tensor, &mut staging).or_refuse()?
@@ -92,24 +92,24 @@ struct Import {
 }
 
 impl Import {
-    fn open(path: &Path, task: &dyn Task, is_checked: bool) -> Result<Self> {
+    fn open(path: &Path, assembly: &Assembly, is_checked: bool) -> Result<Self> {
         let (file, shown) = (TensorFile::open(path)?, path.display().to_string());
-        let mapping = Mapping::new(&file.names(), task);
-        check_not_transposed(&file, &mapping, task, &shown)?;
+        let mapping = Mapping::new(&file.names(), assembly);
+        check_not_transposed(&file, &mapping, assembly, &shown)?;
         if is_checked || mapping.stored_names.is_empty() {
             mapping.check(&shown)?;
         }
         let import = Self { file, shown, mapping, is_checked };
-        import.check_vocabulary_size(task).map(|()| import)
+        import.check_vocabulary_size(assembly).map(|()| import)
     }
 
     /// NVIDIA's and other scripts pad the vocabulary, and leave their configuration as it was.
-    fn check_vocabulary_size(&self, task: &dyn Task) -> Result<()> {
-        if let Some(words) = task.layout().tensors().first()
+    fn check_vocabulary_size(&self, assembly: &Assembly) -> Result<()> {
+        if let Some(words) = assembly.layout.tensors().first()
             && let Some(stored) = self.mapping.stored_names.get(&words.name).map(|names| &names[0])
             && let (&[rows, width], Some(&[stored_rows, stored_width])) =
                 (&words.shape[..], self.file.shape(stored))
-            && task.exported_config()["vocab_size"] == rows
+            && assembly.exported_config(&Map::new())?["vocab_size"] == rows
             && stored_width == width
             && (rows + 1..=rows.next_multiple_of(128)).contains(&stored_rows)
             && stored_rows.is_multiple_of(8)
@@ -152,10 +152,11 @@ impl Import {
 fn check_not_transposed(
     file: &TensorFile,
     mapping: &Mapping,
-    task: &dyn Task,
+    assembly: &Assembly,
     shown: &str,
 ) -> Result<()> {
-    let fused = task.layout().tensors().iter().filter(|it| it.name.ends_with("attn.c_attn.weight"));
+    let fused =
+        assembly.layout.tensors().iter().filter(|it| it.name.ends_with("attn.c_attn.weight"));
     let mut transposed = fused.filter_map(|tensor| {
         let name = mapping.stored_names.get(&tensor.name)?.first()?;
         let shape = file.shape(name)?;

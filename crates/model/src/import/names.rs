@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 
 use super::ImportReport;
-use crate::Task;
+use crate::Assembly;
+use crate::api::{Model, first_module, is_named_as_a_head, is_of_the_pooler};
 
 /// What DDP, `torch.compile`, FSDP, activation checkpointing and Lightning put into a name, around
 /// the whole model or around any module of it.
@@ -20,30 +21,13 @@ const WRAPPERS: [&str; 7] = [
 ];
 /// These name their tensors as BERT does, and compute something else with them.
 const ENCODERS: [&str; 6] = ["bert", "roberta", "electra", "ernie", "deberta", "data2vec_text"];
-const HEADS: [&str; 7] = ["cls", "pooler", "qa_outputs", "score", "fc", "regressor", "crf"];
 const ADAPTERS: [&str; 5] = ["lora", "adapter", "ia3", "prompt", "prefix"];
 const MAX_PREFIX_DEPTH: usize = 16;
 const NAMES_SHOWN: usize = 6;
 
-/// Whether a tensor lies in a module that is named as heads usually are.
-pub(crate) fn is_named_as_a_head(name: &str) -> bool {
-    let module = first_module(name);
-    HEADS.contains(&module)
-        || ["head", "heads", "classifier"].iter().any(|ending| module.ends_with(ending))
-        || is_of_the_pooler(name)
-}
-
-fn is_of_the_pooler(name: &str) -> bool {
-    name.split('.').any(|module| module == "pooler")
-}
-
 fn is_of_an_adapter(name: &str) -> bool {
     let starts_as_one = |word: &str| ADAPTERS.iter().any(|start| word.starts_with(start));
     name.split(['.', '_']).any(starts_as_one)
-}
-
-fn first_module(name: &str) -> &str {
-    name.split('.').next().unwrap_or(name)
 }
 
 /// The modules with which both names start, each with its dot.
@@ -53,14 +37,15 @@ fn shared_modules<'a>(name: &'a str, other: &str) -> &'a str {
     &name[..dot.map_or(0, |dot| dot + 1)]
 }
 
-struct Model<'a> {
-    task: &'a dyn Task,
+/// Finds the model's tensors by a file's names for them.
+struct Finder<'a> {
+    model: &'a dyn Model,
     tensors: BTreeSet<&'a str>,
 }
 
-impl<'a> Model<'a> {
+impl<'a> Finder<'a> {
     fn find(&self, name: &str) -> Option<&'a str> {
-        self.tensors.get(self.task.imported_name(name)?.as_str()).copied()
+        self.tensors.get(self.model.imported_name(name)?.as_str()).copied()
     }
 
     fn without_wrappers(&self, name: &str) -> String {
@@ -105,12 +90,13 @@ pub(super) struct Mapping {
 }
 
 impl Mapping {
-    pub fn new(stored: &[String], task: &dyn Task) -> Self {
-        let ours = || task.layout().tensors().iter().map(|tensor| tensor.name.as_str());
-        let body = || ours().filter(|name| !task.is_head(name));
-        let model = Model { task, tensors: ours().collect() };
-        let names: Vec<_> = stored.iter().map(|name| model.without_wrappers(name)).collect();
-        let prefixes = model.prefixes(&names);
+    pub fn new(stored: &[String], assembly: &Assembly) -> Self {
+        let model = &*assembly.parts.model;
+        let ours = || assembly.layout.tensors().iter().map(|tensor| tensor.name.as_str());
+        let body = || ours().filter(|name| !model.is_head(name));
+        let finder = Finder { model, tensors: ours().collect() };
+        let names: Vec<_> = stored.iter().map(|name| finder.without_wrappers(name)).collect();
+        let prefixes = finder.prefixes(&names);
         let prefix = prefixes.first().map_or("", |(prefix, _)| prefix);
 
         let mut mapping = Self::default();
@@ -118,21 +104,21 @@ impl Mapping {
         for (stored, name) in stored.iter().zip(&names) {
             // A head may lie beside the attribute that holds the body.
             let short = &name[shared_modules(name, prefix).len()..];
-            if let Some(ours) = model.find(short) {
+            if let Some(ours) = finder.find(short) {
                 let twins = mapping.stored_names.entry(ours.into()).or_default();
                 twins.insert(if short == ours { 0 } else { twins.len() }, stored.clone());
                 used_modules.insert(first_module(short));
-                if !task.is_head(ours) {
+                if !model.is_head(ours) {
                     body_root = Some(shared_modules(name, body_root.unwrap_or(name)));
                 }
-            } else if task.imported_name(short).is_some() && !short.ends_with("._extra_state") {
+            } else if model.imported_name(short).is_some() && !short.ends_with("._extra_state") {
                 left.push((stored, name, short));
             }
         }
         for (stored, name, short) in left {
             let layer = short.rsplit_once('.').map_or(short, |(layer, _)| layer);
             let is_in_use = used_modules.contains(first_module(short))
-                || model.find(&format!("{layer}.weight")).is_some();
+                || finder.find(&format!("{layer}.weight")).is_some();
             let is_in_body =
                 name.starts_with(body_root.unwrap_or_default()) && !is_named_as_a_head(short);
             if !is_of_the_pooler(short) && (is_in_use || is_in_body || is_of_an_adapter(short)) {

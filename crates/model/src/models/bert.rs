@@ -1,15 +1,17 @@
 //! BERT with its masked-LM and next-sentence heads, under Hugging Face's tensor names.
 
 use anyhow::{Result, ensure};
+use coord_job::SpecialIds;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Builtin;
-use super::config::{Config, for_hugging_face};
+use super::config::{Config, for_hugging_face, presets};
 use super::transformer::{Names, Stack, masked_lm_head};
 use crate::Init;
 use crate::api::{Activation, Graph, Index, Model, Settings};
 use crate::graph::RowSet;
+use crate::registry::{Builtin, Presets};
+use crate::tasks::MaskedLm;
 
 pub(super) const NAMES: Names = Names {
     qkv: &["attention.self.query", "attention.self.key", "attention.self.value"],
@@ -30,6 +32,8 @@ pub struct Bert {
 impl Builtin for Bert {
     const NAME: &str = "bert";
 
+    type Task = MaskedLm<true>;
+
     /// Google's `bert_config.json` has no `model_type`, and its own defaults and meaning of `gelu`.
     fn new(settings: &Settings<'_>) -> Result<Self> {
         let is_googles = settings.get("model_type").is_none();
@@ -48,8 +52,20 @@ impl Builtin for Bert {
         })
     }
 
-    fn config(&self) -> serde_json::Value {
-        json!(self)
+    fn task(settings: &Settings<'_>) -> Result<Self::Task> {
+        MaskedLm::new(settings)
+    }
+
+    fn presets(_: Option<SpecialIds>) -> Presets {
+        let sizes = [
+            ("bert_tiny", 2, 128, 2),
+            ("bert_mini", 4, 256, 4),
+            ("bert_small", 4, 512, 8),
+            ("bert_medium", 8, 512, 8),
+            ("bert_base", 12, 768, 12),
+            ("bert_large", 24, 1024, 16),
+        ];
+        presets(&sizes, &json!({"hidden_act": "gelu_new"}))
     }
 }
 
@@ -86,7 +102,7 @@ impl Model for Bert {
     }
 
     fn exported_config(&self) -> Option<serde_json::Value> {
-        Some(for_hugging_face(self.config(), "BertForPreTraining"))
+        Some(for_hugging_face(json!(self), "BertForPreTraining"))
     }
 }
 

@@ -5,6 +5,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::api::{Activation, Settings};
+use crate::registry::Presets;
 
 /// Hugging Face's names. An activation is written under the first that it has.
 const ACTIVATIONS: [(&str, Activation); 7] = [
@@ -98,6 +99,19 @@ impl Config {
         settings.only("embedding_size", hidden.into())?;
         Ok(config)
     }
+}
+
+/// Presets from their names, layers, hidden sizes and heads, with the keys that all have in `common`.
+pub fn presets(sizes: &[(&'static str, usize, usize, usize)], common: &Value) -> Presets {
+    let preset = |&(name, layers, hidden, heads): &(_, usize, usize, usize)| {
+        let mut keys = common.clone();
+        keys["num_hidden_layers"] = layers.into();
+        keys["hidden_size"] = hidden.into();
+        keys["num_attention_heads"] = heads.into();
+        keys["intermediate_size"] = (4 * hidden).into();
+        (name, keys)
+    };
+    sizes.iter().map(preset).collect()
 }
 
 /// Adds what Hugging Face needs to choose a class.

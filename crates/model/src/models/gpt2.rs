@@ -1,14 +1,16 @@
 //! GPT-2 with its language-model head, under Hugging Face's tensor names.
 
 use anyhow::Result;
+use coord_job::SpecialIds;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Builtin;
-use super::config::{Aliases, Config, for_hugging_face, token_id};
+use super::config::{Aliases, Config, for_hugging_face, presets, token_id};
 use super::transformer::{Names, Stack};
 use crate::Init;
 use crate::api::{Activation, Graph, Index, Model, Settings};
+use crate::registry::{Builtin, Presets};
+use crate::tasks::CausalLm;
 
 const NAMES: Names = Names {
     qkv: &["attn.c_attn"],
@@ -45,6 +47,8 @@ pub struct Gpt2 {
 impl Builtin for Gpt2 {
     const NAME: &str = "gpt2";
 
+    type Task = CausalLm;
+
     fn new(settings: &Settings<'_>) -> Result<Self> {
         settings.only("scale_attn_weights", true.into())?;
         settings.only("scale_attn_by_inverse_layer_idx", false.into())?;
@@ -64,8 +68,21 @@ impl Builtin for Gpt2 {
         })
     }
 
-    fn config(&self) -> serde_json::Value {
-        json!(self)
+    fn task(_: &Settings<'_>) -> Result<Self::Task> {
+        Ok(CausalLm)
+    }
+
+    fn presets(_: Option<SpecialIds>) -> Presets {
+        let sizes = [
+            ("gpt2_tiny", 2, 128, 2),
+            ("gpt2_mini", 4, 256, 4),
+            ("gpt2", 12, 768, 12),
+            ("gpt2_small", 12, 768, 12),
+            ("gpt2_medium", 24, 1024, 16),
+            ("gpt2_large", 36, 1280, 20),
+            ("gpt2_xl", 48, 1600, 25),
+        ];
+        presets(&sizes, &json!({}))
     }
 }
 
@@ -73,7 +90,8 @@ impl Model for Gpt2 {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let (config, width) = (&self.config, self.config.hidden_size);
         let deviation = config.initializer_range as f32;
-        (graph.init, graph.epsilon) = (Init::Normal(deviation), config.layer_norm_eps as f32);
+        graph.init = Init::Normal(deviation);
+        graph.epsilon = config.layer_norm_eps as f32;
         graph.stores_transposed = true;
         let words = graph.table("transformer.wte", config.vocab_size, width);
         let positions = graph.table("transformer.wpe", config.max_position_embeddings, width);
@@ -97,7 +115,7 @@ impl Model for Gpt2 {
     }
 
     fn exported_config(&self) -> Option<serde_json::Value> {
-        let mut config = self.config();
+        let mut config = json!(self);
         for &(ours, theirs) in ALIASES {
             config[theirs] = config.as_object_mut()?.remove(ours)?;
         }

@@ -2,28 +2,21 @@
 
 mod bert;
 mod config;
-mod gpt2;
-pub mod presets;
-mod roberta;
+pub mod gpt2;
+pub mod roberta;
 mod transformer;
 mod unicore;
 
-use anyhow::Result;
-use serde_json::Value;
+use crate::Registry;
 
-pub use self::bert::Bert;
-pub use self::gpt2::Gpt2;
-pub use self::roberta::Roberta;
-pub use self::unicore::UniCoreBert;
-use crate::api::{Model, Settings};
-
-pub trait Builtin: Model + Sized {
-    /// Its `model_type`, which also names its task.
-    const NAME: &str;
-
-    fn new(settings: &Settings<'_>) -> Result<Self>;
-
-    /// The configuration that a job stores: every default filled in, and the dimensions under
-    /// BERT's names. [`Builtin::new`] reads it too.
-    fn config(&self) -> Value;
+impl Registry {
+    /// Has the tasks and models `bert`, `roberta`, `gpt2` and `unicore_bert`.
+    pub fn builtin() -> Self {
+        let mut registry = Self::empty();
+        registry.add_builtin::<bert::Bert>();
+        registry.add_builtin::<roberta::Roberta>();
+        registry.add_builtin::<gpt2::Gpt2>();
+        registry.add_builtin::<unicore::UniCoreBert>();
+        registry
+    }
 }

@@ -1,14 +1,17 @@
 //! RoBERTa with its masked-LM head, under Hugging Face's tensor names.
 
 use anyhow::{Context, Result, ensure};
+use coord_job::SpecialIds;
 use serde::Serialize;
 use serde_json::json;
 
-use super::config::{Config, for_hugging_face, token_id};
+use super::bert;
+use super::config::{Config, for_hugging_face, presets, token_id};
 use super::transformer::{Stack, masked_lm_head, padded_table};
-use super::{Builtin, bert};
 use crate::Init;
 use crate::api::{Activation, Graph, Index, Model, Settings};
+use crate::registry::{Builtin, Presets};
+use crate::tasks::MaskedLm;
 
 #[derive(Serialize)]
 pub struct Roberta {
@@ -23,6 +26,8 @@ pub struct Roberta {
 
 impl Builtin for Roberta {
     const NAME: &str = "roberta";
+
+    type Task = MaskedLm<false>;
 
     fn new(settings: &Settings<'_>) -> Result<Self> {
         let config =
@@ -50,8 +55,28 @@ impl Builtin for Roberta {
         })
     }
 
-    fn config(&self) -> serde_json::Value {
-        json!(self)
+    fn task(settings: &Settings<'_>) -> Result<Self::Task> {
+        MaskedLm::new(settings)
+    }
+
+    fn presets(specials: Option<SpecialIds>) -> Presets {
+        let sizes = [
+            ("roberta_tiny", 2, 128, 2),
+            ("roberta_mini", 4, 256, 4),
+            ("roberta_small", 4, 512, 8),
+            ("roberta_medium", 8, 512, 8),
+            ("roberta_base", 12, 768, 12),
+            ("roberta_large", 24, 1024, 16),
+        ];
+        // Without a vocabulary, padding is token 0, as in Google's records.
+        let pad = specials.and_then(|ids| ids.pad).unwrap_or(0);
+        let common = json!({
+            "pad_token_id": pad,
+            "max_position_embeddings": 512 + u64::from(pad) + 1,
+            "type_vocab_size": 1,
+            "layer_norm_eps": 1e-5,
+        });
+        presets(&sizes, &common)
     }
 }
 
@@ -59,7 +84,8 @@ impl Model for Roberta {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let (config, width) = (&self.config, self.config.hidden_size);
         let (deviation, pad) = (config.initializer_range as f32, self.pad_token_id);
-        (graph.init, graph.epsilon) = (Init::Normal(deviation), config.layer_norm_eps as f32);
+        graph.init = Init::Normal(deviation);
+        graph.epsilon = config.layer_norm_eps as f32;
         let [words, segments, positions] = [
             ("word", config.vocab_size, Some(pad)),
             ("token_type", self.type_vocab_size, None),
@@ -87,6 +113,6 @@ impl Model for Roberta {
     }
 
     fn exported_config(&self) -> Option<serde_json::Value> {
-        Some(for_hugging_face(self.config(), "RobertaForMaskedLM"))
+        Some(for_hugging_face(json!(self), "RobertaForMaskedLM"))
     }
 }

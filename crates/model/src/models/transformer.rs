@@ -111,11 +111,8 @@ impl<'a> Stack<'a> {
     }
 
     fn output(&self, graph: &mut Graph, name: &str, input: &Value) -> Value {
-        let usual = graph.init;
-        graph.init = self.output_init.unwrap_or(usual);
-        let output = graph.dense(name, input, self.config.hidden_size, None);
-        graph.init = usual;
-        output
+        let init = self.output_init.unwrap_or(graph.init);
+        graph.with_init(init, |graph| graph.dense(name, input, self.config.hidden_size, None))
     }
 
     fn thin(&self, graph: &mut Graph, block: usize, all: Value) -> Value {
@@ -135,13 +132,9 @@ pub fn padded_table(
     pad: Option<u32>,
     deviation: f32,
 ) -> Table {
-    let usual = graph.init;
-    if let Some(row) = pad {
-        graph.init = Init::NormalButRow { deviation, row: row as usize, width };
-    }
-    let table = graph.table(name, rows, width);
-    graph.init = usual;
-    table
+    let init =
+        pad.map_or(graph.init, |row| Init::NormalButRow { deviation, row: row as usize, width });
+    graph.with_init(init, |graph| graph.table(name, rows, width))
 }
 
 /// A dense layer and a LayerNorm, then the logits of the words, with a bias under `name`.

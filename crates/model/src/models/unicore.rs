@@ -2,15 +2,16 @@
 //! head, and a learned bias for relative positions that all blocks share.
 
 use anyhow::Result;
+use coord_job::SpecialIds;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Builtin;
-use super::config::Config;
+use super::config::{Config, presets};
 use super::transformer::{Names, Stack, masked_lm_head, padded_table};
 use crate::Init;
 use crate::api::{Graph, Index, Model, Settings};
-use crate::tasks::UniCoreRates;
+use crate::registry::{Builtin, Presets};
+use crate::tasks::{MaskedLm, UniCoreRates};
 
 const NAMES: Names = Names {
     qkv: &["self_attn.in_proj"],
@@ -43,6 +44,8 @@ pub struct UniCoreBert {
 impl Builtin for UniCoreBert {
     const NAME: &str = "unicore_bert";
 
+    type Task = MaskedLm<false>;
+
     fn new(settings: &Settings<'_>) -> Result<Self> {
         Ok(Self {
             config: Config { layer_norm_eps: 1e-5, ..Config::base(Self::NAME) }
@@ -55,8 +58,19 @@ impl Builtin for UniCoreBert {
         })
     }
 
-    fn config(&self) -> serde_json::Value {
-        json!(self)
+    fn task(settings: &Settings<'_>) -> Result<Self::Task> {
+        MaskedLm::uni_core(settings)
+    }
+
+    fn presets(_: Option<SpecialIds>) -> Presets {
+        let sizes = [
+            ("unicore_bert_tiny", 2, 128, 2),
+            ("unicore_bert", 12, 768, 12),
+            ("unicore_bert_base", 12, 768, 12),
+            ("unicore_bert_large", 24, 1024, 16),
+            ("unicore_xlm", 16, 1280, 16),
+        ];
+        presets(&sizes, &json!({}))
     }
 }
 
@@ -64,7 +78,8 @@ impl Model for UniCoreBert {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let (config, width) = (&self.config, self.config.hidden_size);
         let (deviation, length) = (config.initializer_range as f32, config.max_position_embeddings);
-        (graph.init, graph.epsilon) = (Init::Normal(deviation), config.layer_norm_eps as f32);
+        graph.init = Init::Normal(deviation);
+        graph.epsilon = config.layer_norm_eps as f32;
         let words =
             padded_table(graph, "embed_tokens", [config.vocab_size, width], self.pad, deviation);
         let positions = graph.table("embed_positions", length, width);
@@ -74,7 +89,7 @@ impl Model for UniCoreBert {
         let mut stack = Stack::new(config, "sentence_encoder.layers", &NAMES);
         let name = "sentence_encoder.relative_attention_bias";
         let bias = graph.table(name, BUCKETS, config.num_attention_heads);
-        stack.attention = graph.with_position_bias(stack.attention, bias, buckets(length));
+        stack.attention = stack.attention.position_bias(graph, bias, &buckets(length));
         stack.activation_dropout = self.activation_dropout as f32;
         let dropout = self.emb_dropout as f32;
         let masked = match self.post_ln {

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use coord_job::refuse;
 
-use super::features::POSITIONS;
 use crate::Features;
 use crate::api::{Example, Record, Task, TextLayout};
+use crate::features::POSITIONS;
 
 pub struct CausalLm;
 

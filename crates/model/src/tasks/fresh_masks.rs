@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use coord_job::{MaskingSettings, TokenFormat};
 
-use super::features::{IDS, WORD_STARTS};
 use crate::api::{Example, Record, Settings};
+use crate::features::{IDS, WORD_STARTS};
 
 /// For packed shards, which ask for no masking.
 const DEFAULT_MASKING: MaskingSettings =

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use coord_job::TokenLayout;
 
-use super::features::{self, NEXT_SENTENCE, POSITIONS, SEGMENTS, below};
 use super::fresh_masks::{FreshMasks, UniCoreRates};
 use super::masked_records;
 use crate::Features;
 use crate::api::{Example, Record, Settings, Task, TextLayout, Tokens};
+use crate::features::{self, NEXT_SENTENCE, POSITIONS, SEGMENTS, below};
 
 /// With `PAIRS` it is BERT's task, which also reads segments and next-sentence labels wherever the
 /// records have them.

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::features::{IDS, LABELS, MASK, POSITIONS, WEIGHTS, all_below, below};
 use crate::api::{Example, Prediction, Record};
+use crate::features::{IDS, LABELS, MASK, POSITIONS, WEIGHTS, all_below, below};
 
 /// Weights are 0 or 1 in practice. The limit keeps their sum from overflowing.
 const MAX_WEIGHT: f32 = 1024.0;

@@ -1,16 +1,20 @@
 use coord_job::ModelSpec;
-use coord_model::Registry;
-use coord_model::bert::{from_json, preset};
+use coord_model::api::{Example, Record, Task};
+use coord_model::{Catalogue, Registry};
 use serde_json::json;
 
-use crate::rig::{assert_refused, task_with};
+use crate::rig::{assert_refused, from_json, task_with};
+
+fn preset(arch: &str, vocab_size: usize) -> anyhow::Result<ModelSpec> {
+    Catalogue(&Registry::builtin()).preset(arch, vocab_size, None)
+}
 
 #[test]
 fn presets_have_as_many_parameters_as_hugging_face_counts() {
     for (arch, parameters) in
         [("bert_tiny", 4_433_468), ("bert_base", 110_106_428), ("bert_large", 336_226_108)]
     {
-        let task = Registry::builtin().task(&preset(arch, 30522).unwrap()).unwrap();
+        let task = Registry::builtin().assemble(&preset(arch, 30522).unwrap()).unwrap();
         assert_eq!(task.parameter_count(), parameters, "{arch}");
     }
     assert_refused(preset("bert_huge", 100), &["bert_huge", "bert_tiny", "bert_large"]);
@@ -27,7 +31,11 @@ fn each_format_keeps_its_own_gelu_and_defaults() {
     assert_eq!(telling(&hugging_face), json!(["gelu", 2, 30522]));
     assert_eq!(telling(&preset("bert_mini", 7).unwrap()), json!(["gelu_new", 2, 7]));
     for spec in [google, hugging_face] {
-        let exported = Registry::builtin().task(&spec).unwrap().exported_config();
+        let exported = Registry::builtin()
+            .assemble(&spec)
+            .unwrap()
+            .exported_config(&Default::default())
+            .unwrap();
         assert_eq!(from_json(&exported.to_string()).unwrap(), spec);
     }
 }
@@ -60,20 +68,31 @@ fn a_setting_that_cannot_be_honoured_is_refused_with_its_key_and_value() {
 
 #[test]
 fn the_registry_makes_what_was_registered_and_lists_it() {
+    struct Mine;
+
+    impl Task for Mine {
+        fn example(&self, _: &mut Record<'_>, _: &mut Example) -> anyhow::Result<()> {
+            Ok(())
+        }
+    }
+
     let spec = ModelSpec { task: "mine".into(), config: json!({"vocab_size": 40}) };
     let mut registry = Registry::builtin();
-    assert_refused(registry.task(&spec), &["mine", "bert"]);
-    registry.register("mine", |config| Ok(task_with(config.clone())));
+    assert_refused(registry.assemble(&spec), &["mine", "bert"]);
+    registry.add_task("mine", |_| Ok(Mine));
     assert_eq!(registry.names(), ["bert", "gpt2", "mine", "roberta", "unicore_bert"]);
-    assert_eq!(registry.task(&spec).unwrap().exported_config()["vocab_size"], 40);
+    assert_eq!(
+        registry.assemble(&spec).unwrap().exported_config(&Default::default()).unwrap()["vocab_size"],
+        40
+    );
 }
 
 #[test]
 fn weight_decay_spares_the_names_that_google_spares() {
     let task = task_with(json!({}));
-    for tensor in task.layout().tensors() {
+    for tensor in task.layout.tensors() {
         let spared = tensor.name.contains("LayerNorm") || tensor.name.contains("bias");
-        assert_eq!(tensor.range.start >= task.layout().decayed_len(), spared, "{}", tensor.name);
+        assert_eq!(tensor.range.start >= task.layout.decayed_len(), spared, "{}", tensor.name);
         let follows_query = tensor.name.contains(".key.") || tensor.name.contains(".value.");
         assert!(follows_query || tensor.range.start % 16 == 0, "{} is unaligned", tensor.name);
     }

@@ -31,9 +31,9 @@ fn shards_that_do_not_suit_the_model_are_refused_with_both_values() {
 
 #[test]
 fn a_record_that_would_index_out_of_bounds_is_an_error() {
-    let mut model = task_with(json!({})).model(&features(), 1);
+    let mut model = task_with(json!({})).network(&features(), 1, false).unwrap();
     let mut message = |record: &[u8]| {
-        model.clear();
+        model.begin_batch(None);
         format!("{:#}", model.push(0, record, &mut [0; 2]).unwrap_err())
     };
     let mut check = |change: fn(&mut Example), expected: &str| {

@@ -43,7 +43,7 @@ fn every_gradient_matches_finite_differences_with_dropout_on() {
     }
     rig.train(0..4);
     let grads = floats(&rig.weights.grads());
-    for tensor in rig.task.layout().tensors().to_vec() {
+    for tensor in rig.task.layout.tensors().to_vec() {
         let mut loss_with = |index: usize, value| {
             values.host_write::<f32>().unwrap()[index] = value;
             rig.train(0..4)

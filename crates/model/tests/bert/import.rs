@@ -20,6 +20,7 @@ fn folder(tensors: &[(&str, &[usize], f32)]) -> TempDir {
     });
     let checkpoint = Checkpoint {
         progress: Progress { step: 0, order_version: 1 },
+        counters: None,
         config: &json!({}),
         weights: weights.collect(),
         optimizer: Vec::new(),
@@ -32,7 +33,7 @@ fn folder(tensors: &[(&str, &[usize], f32)]) -> TempDir {
 fn import(dir: &TempDir) -> anyhow::Result<(Rig, ImportReport)> {
     let rig = Rig::new(task_with(json!({})), &[]);
     let backend = &mut Reference::default();
-    let report = initialize(backend, &*rig.task, &rig.weights, 3, Some(dir.path()))?;
+    let report = initialize(backend, &rig.task, &rig.weights, 3, Some(dir.path()))?;
     Ok((rig, report))
 }
 
@@ -58,7 +59,7 @@ fn tensors_are_found_under_other_spellings_and_the_rest_come_from_the_seed() {
     let (rig, report) = import(&dir).unwrap();
     let mut expected = floats(Rig::new(task_with(json!({})), &[]).weights.values());
     let mut missing = Vec::new();
-    for tensor in rig.task.layout().tensors() {
+    for tensor in rig.task.layout.tensors() {
         match imported.iter().find(|(name, _)| *name == tensor.name) {
             Some((_, value)) => expected[tensor.range.clone()].fill(*value),
             None => missing.push(tensor.name.clone()),
@@ -81,7 +82,7 @@ type Stored = Vec<(String, Vec<usize>, f32)>;
 /// Every tensor of the model under the name that `rename` gives it, each with a value of its own.
 fn whole(rename: impl Fn(&str) -> String) -> Stored {
     let task = task_with(json!({}));
-    let tensors = task.layout().tensors().iter().zip(1_u8..);
+    let tensors = task.layout.tensors().iter().zip(1_u8..);
     tensors.map(|(it, value)| (rename(&it.name), it.shape.clone(), value.into())).collect()
 }
 
@@ -93,7 +94,7 @@ fn with(mut stored: Stored, name: &str, shape: &[usize]) -> Stored {
 fn checked(stored: &Stored) -> anyhow::Result<(Vec<f32>, ImportReport)> {
     let tensors = stored.iter().map(|(name, shape, value)| (&name[..], &shape[..], *value));
     let dir = folder(&tensors.collect::<Vec<_>>());
-    check_importable(&*task_with(json!({})), &dir.path().join("model.safetensors")).or_refuse()?;
+    check_importable(&task_with(json!({})), &dir.path().join("model.safetensors")).or_refuse()?;
     import(&dir).map(|(rig, report)| (floats(rig.weights.values()), report))
 }
 

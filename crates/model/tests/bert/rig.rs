@@ -4,19 +4,26 @@ use std::ops::Range;
 
 use coord_compute::Buffer;
 use coord_compute::reference::Reference;
-use coord_job::{FeatureKind, FeatureSummary, Refusal};
-use coord_model::{Backward, Context, Features, Model, Parameter, Registry, Task, Weights, bert};
+use coord_job::{FeatureKind, FeatureSummary, ModelSpec, Refusal};
+use coord_model::{
+    Assembly, Backward, Catalogue, Features, Network, Parameter, Profiler, Registry, Weights,
+    scores,
+};
 use coord_records::example::Builder;
 use serde_json::{Value, json};
 
-pub fn task_with(changes: Value) -> Box<dyn Task> {
+pub fn from_json(text: &str) -> anyhow::Result<ModelSpec> {
+    Catalogue(&Registry::builtin()).parse(text)
+}
+
+pub fn task_with(changes: Value) -> Assembly {
     let mut config = json!({
         "vocab_size": 11, "hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2,
         "intermediate_size": 10, "max_position_embeddings": 7, "type_vocab_size": 2,
         "initializer_range": 0.5,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Registry::builtin().task(&bert::from_json(&config.to_string()).unwrap()).unwrap()
+    Registry::builtin().assemble(&from_json(&config.to_string()).unwrap()).unwrap()
 }
 
 /// Of records with 6 tokens and 3 predictions.
@@ -77,25 +84,25 @@ impl Example {
 }
 
 pub struct Rig {
-    pub task: Box<dyn Task>,
+    pub task: Assembly,
     pub weights: Weights,
-    model: Box<dyn Model>,
+    model: Network,
     arena: coord_model::Arena,
     counts: Vec<u64>,
 }
 
 impl Rig {
-    pub fn new(task: Box<dyn Task>, examples: &[Example]) -> Self {
+    pub fn new(task: Assembly, examples: &[Example]) -> Self {
         let backend = &mut Reference::default();
-        let weights = Weights::allocate(backend, &*task).unwrap();
-        coord_model::initialize(backend, &*task, &weights, 3, None).unwrap();
-        let mut model = task.model(&features(), examples.len());
-        let mut counts = vec![0; task.loss().count_len()];
+        let weights = Weights::allocate(backend, &task.layout).unwrap();
+        coord_model::initialize(backend, &task, &weights, 3, None).unwrap();
+        let mut model = task.network(&features(), examples.len(), false).unwrap();
+        let mut counts = vec![0; scores::COUNTS];
         for (example, slot) in examples.iter().zip(0..) {
             model.push(slot, &example.encode(), &mut counts).unwrap();
         }
         Self {
-            arena: coord_model::Arena::allocate(backend, model.arena_len()).unwrap(),
+            arena: coord_model::Arena::allocate(backend, model.arena).unwrap(),
             task,
             weights,
             model,
@@ -118,11 +125,16 @@ impl Rig {
             on_finished(weights, parameter);
             Ok(())
         };
-        let backward = Backward { dropout_key: 9, counts: &self.counts, finished };
-        let mut context = Context::new(backend, weights, &self.arena);
-        self.model.compute(&mut context, records, Some(backward)).unwrap();
+        let backward = Backward {
+            dropout_key: 9,
+            loss_scale: 1.0,
+            profiler: &mut Profiler::default(),
+            counts: &self.counts,
+            finished,
+        };
+        self.model.compute(backend, &self.weights, &self.arena, records, Some(backward)).unwrap();
         let totals = weights.take_totals(backend).unwrap();
-        self.task.loss().parts(&totals, &self.counts).iter().map(|(_, part)| part).sum()
+        self.task.scores.loss(&totals, &self.counts)
     }
 }
 

@@ -59,9 +59,10 @@ fn presets_have_as_many_parameters_as_their_own_libraries_count() {
         ("unicore_bert_base", 30522, 109_513_146, 512),
     ] {
         let spec = Catalogue(&registry).preset(arch, words, Some(SPECIALS)).unwrap();
-        assert_eq!(registry.task(&spec).unwrap().parameter_count(), parameters, "{arch}");
+        assert_eq!(registry.assemble(&spec).unwrap().parameter_count(), parameters, "{arch}");
         assert_eq!(positions(&spec).unwrap(), longest, "{arch}");
-        let exported = registry.task(&spec).unwrap().exported_config();
+        let exported =
+            registry.assemble(&spec).unwrap().exported_config(&Default::default()).unwrap();
         assert_eq!(Catalogue(&registry).parse(&exported.to_string()).unwrap(), spec, "{arch}");
     }
 }
@@ -109,14 +110,13 @@ fn settings_and_data_that_cannot_be_honoured_are_refused() {
 fn nanogpts_transposed_weights_are_refused_by_their_cause() {
     let task =
         task(&Registry::builtin(), json!({"model_type": "gpt2"}), Choices::default()).unwrap();
-    let fused =
-        task.layout().tensors().iter().find(|it| it.name.ends_with("c_attn.weight")).unwrap();
+    let fused = task.layout.tensors().iter().find(|it| it.name.ends_with("c_attn.weight")).unwrap();
     let (shape, values) = (&[fused.shape[1], fused.shape[0]], &vec![0.0; fused.range.len()]);
     let weights = vec![Tensor { name: fused.name.clone(), shape, values, transposed: false }];
     let (progress, folder) = (Progress { step: 0, order_version: 1 }, tempfile::tempdir().unwrap());
-    Checkpoint { progress, config: &json!({}), weights, optimizer: vec![] }
+    Checkpoint { progress, counters: None, config: &json!({}), weights, optimizer: vec![] }
         .write(folder.path())
         .unwrap();
-    let checked = check_importable(&*task, &folder.path().join("model.safetensors"));
+    let checked = check_importable(&task, &folder.path().join("model.safetensors"));
     assert_refused(checked.or_refuse(), &["c_attn.weight", "is transposed, as nanoGPT saves it"]);
 }

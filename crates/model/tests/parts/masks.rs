@@ -6,7 +6,7 @@ use anyhow::Result;
 use coord_compute::reference::Reference;
 use coord_job::{MaskingSettings, TokenFormat};
 use coord_model::api::{Graph, Index, Loss, Model};
-use coord_model::{Arena, Choices, Context, Registry, Weights};
+use coord_model::{Arena, Choices, Registry, Weights};
 use coord_records::example::Builder;
 use serde_json::{Value, json};
 
@@ -56,19 +56,18 @@ fn masker(
     let task = task(&registry, changes, choices).unwrap();
 
     let mut backend = Reference::default();
-    let weights = Weights::allocate(&mut backend, &*task).unwrap();
-    let table = weights.values().slice(task.layout().tensors()[0].range.clone());
+    let weights = Weights::allocate(&mut backend, &task.layout).unwrap();
+    let table = weights.values().slice(task.layout.tensors()[0].range.clone());
     table.host_write::<f32>().unwrap().iter_mut().step_by(WORDS + 1).for_each(|one| *one = 1.0);
-    let mut model = task.model(&features(42), 1);
-    let arena = Arena::allocate(&mut backend, model.arena_len()).unwrap();
+    let mut model = task.network(&features(42), 1, false).unwrap();
+    let arena = Arena::allocate(&mut backend, model.arena).unwrap();
     let ids: Vec<i64> = [0].into_iter().chain(5..45).chain(is_whole.then_some(2)).collect();
     let starts: Vec<i64> = ids.iter().map(|id| i64::from(id % 2 == 1 || *id < 5)).collect();
     let record = Builder::new().int64s("input_ids", &ids).int64s("word_starts", &starts).finish();
     move |key, slot| {
-        model.clear();
-        key.into_iter().for_each(|key| model.key_masks(key));
+        model.begin_batch(key);
         model.push(slot, &record, &mut [0; 2]).unwrap();
-        model.compute(&mut Context::new(&mut backend, &weights, &arena), 0..1, None).unwrap();
+        model.compute(&mut backend, &weights, &arena, 0..1, None).unwrap();
         std::mem::take(&mut seen.0.lock().unwrap())
     }
 }

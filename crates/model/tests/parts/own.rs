@@ -65,7 +65,7 @@ impl<F: Build> Model for Described<F> {
     }
 }
 
-fn described(build: impl Build) -> Result<Box<dyn coord_model::Task>> {
+fn described(build: impl Build) -> Result<coord_model::Assembly> {
     let mut registry = Registry::builtin();
     registry.add_model("own", move |_| Ok(Described(build)));
     let choices = Choices { task: Some("gpt2".into()), ..Choices::default() };
@@ -124,7 +124,7 @@ fn layers_that_work_in_place_may_border_on_a_recomputable_stretch() {
     };
     Rig::new(task().unwrap()).assert_recomputes_alike();
     let unmarked = described(|graph, words, input| graph.predict("head", &input, words));
-    assert!(unmarked.unwrap().recomputing_model(&features(7), 1).is_none());
+    assert_refused(unmarked.unwrap().network(&features(7), 1, true), &["Graph::recomputable"]);
 }
 
 #[test]
@@ -195,7 +195,11 @@ fn an_example_that_would_index_out_of_bounds_is_an_error() {
         let mut registry = Registry::builtin();
         registry.add_task("bert", move |_| Ok(Careless(fill)));
         let task = rig::task(&registry, json!({}), Choices::default()).unwrap();
-        let error = task.model(&features(2), 1).push(0, &record(&[]), &mut [0; 2]).unwrap_err();
+        let error = task
+            .network(&features(2), 1, false)
+            .unwrap()
+            .push(0, &record(&[]), &mut [0; 2])
+            .unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     };
     check(|example| example.push(11), "input_ids holds 11");

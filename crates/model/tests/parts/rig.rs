@@ -8,7 +8,7 @@ use coord_job::{
     FeatureKind, FeatureSummary, MaskingSettings, SpecialIds, TokenFormat, TokenLayout,
 };
 use coord_model::{
-    Arena, Backward, Catalogue, Choices, Context, Features, Model, Registry, Task, Weights,
+    Arena, Assembly, Backward, Catalogue, Choices, Features, Network, Profiler, Registry, Weights,
 };
 use coord_records::example::Builder;
 use serde_json::{Value, json};
@@ -23,11 +23,7 @@ pub fn format(vocab_size: usize, probability: f64) -> TokenFormat {
 }
 
 /// Of 11 words and a width of 6, unless `changes` say otherwise.
-pub fn task(
-    registry: &Registry,
-    changes: Value,
-    choices: Choices,
-) -> anyhow::Result<Box<dyn Task>> {
+pub fn task(registry: &Registry, changes: Value, choices: Choices) -> anyhow::Result<Assembly> {
     let mut config = json!({
         "vocab_size": 11, "hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2,
         "intermediate_size": 10, "max_position_embeddings": 9, "initializer_range": 0.5,
@@ -35,7 +31,7 @@ pub fn task(
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let catalogue = Catalogue(registry);
     let choices = Choices { tokens: choices.tokens.or(Some(format(11, 0.4))), ..choices };
-    registry.task(&catalogue.choose(&catalogue.parse(&config.to_string())?, &choices)?)
+    registry.assemble(&catalogue.choose(&catalogue.parse(&config.to_string())?, &choices)?)
 }
 
 pub fn features(length: u64) -> Features {
@@ -49,36 +45,36 @@ pub fn record(ids: &[i64]) -> Vec<u8> {
 }
 
 pub struct Rig {
-    pub task: Box<dyn Task>,
+    pub task: Assembly,
     pub weights: Weights,
-    model: Box<dyn Model>,
+    model: Network,
     arena: Arena,
     counts: Vec<u64>,
 }
 
 impl Rig {
     /// With three records of unequal length.
-    pub fn new(task: Box<dyn Task>) -> Self {
-        let model = task.model(&features(7), 3);
+    pub fn new(task: Assembly) -> Self {
+        let model = task.network(&features(7), 3, false).unwrap();
         Self::with_model(task, model)
     }
 
-    fn with_model(task: Box<dyn Task>, mut model: Box<dyn Model>) -> Self {
+    fn with_model(task: Assembly, mut model: Network) -> Self {
         let backend = &mut Reference::default();
-        let weights = Weights::allocate(backend, &*task).unwrap();
-        coord_model::initialize(backend, &*task, &weights, 3, None).unwrap();
+        let weights = Weights::allocate(backend, &task.layout).unwrap();
+        coord_model::initialize(backend, &task, &weights, 3, None).unwrap();
         // Gains of 1 and biases of 0 would hide mistakes.
         for (value, index) in weights.values().host_write::<f32>().unwrap().iter_mut().zip(0..) {
             *value += (derive(1, index) % 400) as f32 / 1000.0 - 0.2;
         }
         let mut counts = vec![0; 2];
-        backend.reserve(&model.limits()).unwrap();
-        model.key_masks(5);
+        backend.reserve(&model.limits).unwrap();
+        model.begin_batch(Some(5));
         let texts: [&[i64]; 3] = [&[0, 5, 9, 5, 7, 10, 2], &[0, 6, 8, 2], &[0, 7, 7, 3, 9]];
         for (ids, slot) in texts.into_iter().zip(0..) {
             model.push(slot, &record(ids), &mut counts).unwrap();
         }
-        let arena = Arena::allocate(backend, model.arena_len()).unwrap();
+        let arena = Arena::allocate(backend, model.arena).unwrap();
         Self { task, weights, model, arena, counts }
     }
 
@@ -86,13 +82,19 @@ impl Rig {
     pub fn train(&mut self) -> f64 {
         let backend = &mut Reference::default();
         for records in [0..2, 2..3] {
-            let backward =
-                Backward { dropout_key: 9, counts: &self.counts, finished: &mut |_| Ok(()) };
-            let mut context = Context::new(backend, &self.weights, &self.arena);
-            self.model.compute(&mut context, records, Some(backward)).unwrap();
+            let backward = Backward {
+                dropout_key: 9,
+                loss_scale: 1.0,
+                profiler: &mut Profiler::default(),
+                counts: &self.counts,
+                finished: &mut |_| Ok(()),
+            };
+            self.model
+                .compute(backend, &self.weights, &self.arena, records, Some(backward))
+                .unwrap();
         }
         let totals = self.weights.take_totals(backend).unwrap();
-        self.task.loss().parts(&totals, &self.counts).iter().map(|(_, part)| part).sum()
+        self.task.scores.loss(&totals, &self.counts)
     }
 
     pub fn grads(&self) -> Vec<f32> {
@@ -102,8 +104,8 @@ impl Rig {
     #[track_caller]
     pub fn assert_recomputes_alike(mut self) {
         let (loss, grads) = (self.train(), self.grads());
-        let model = self.task.recomputing_model(&features(7), 3).unwrap();
-        assert!(model.arena_len().bytes(F32) < self.model.arena_len().bytes(F32));
+        let model = self.task.network(&features(7), 3, true).unwrap();
+        assert!(model.arena.bytes(F32) < self.model.arena.bytes(F32));
         let mut recomputing = Self::with_model(self.task, model);
         assert_eq!((recomputing.train(), recomputing.grads()), (loss, grads));
     }
@@ -114,7 +116,7 @@ impl Rig {
         const NUDGE: f32 = 2e-3;
         self.train();
         let (values, grads) = (self.weights.values().clone(), self.grads());
-        for tensor in self.task.layout().tensors().to_vec() {
+        for tensor in self.task.layout.tensors().to_vec() {
             let (mut error, mut size) = (0.0, 0.0);
             for index in tensor.range.clone() {
                 let value = values.host_read::<f32>().unwrap()[index];

@@ -1,6 +1,6 @@
 use coord_collective::Solo;
 use coord_job::Job;
-use coord_trainer::order::RecordId;
+use coord_job::RecordId;
 use coord_trainer::{BadRecord, Requests};
 
 use crate::rig::{Blocks, alone, job, steps, train};

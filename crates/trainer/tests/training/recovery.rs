@@ -3,8 +3,8 @@
 use std::fs;
 
 use coord_collective::{Collective, Solo};
+use coord_job::RecordId;
 use coord_job::{Job, OptimizerSpec};
-use coord_trainer::order::RecordId;
 use coord_trainer::{BadRecord, Requests};
 
 use crate::rig::{Blocks, alone, job, record, saved, state, steps, train, trainers};

@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use coord_compute::Backend;
 use coord_compute::reference::Reference;
+use coord_job::RecordId;
 use coord_job::random::derive;
 use coord_job::{
     BLOCK_RECORDS, BlockId, DataSpec, Evaluation, FeatureKind, FeatureSummary, Job, OptimizerSpec,
     Recipe, ShardSummary,
 };
-use coord_model::{Registry, bert};
+use coord_model::{Catalogue, Registry};
 use coord_records::Writer;
 use coord_records::example::Builder;
-use coord_trainer::order::RecordId;
 use coord_trainer::{BlockSource, Trainer};
 use serde_json::json;
 
@@ -41,7 +41,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
     ];
     let shards = shard_records.iter().map(|&records| ShardSummary { records, fingerprint: 0 });
     let recipe = Recipe {
-        model: bert::from_json(&config.to_string()).unwrap(),
+        model: Catalogue(&Registry::builtin()).parse(&config.to_string()).unwrap(),
         data: DataSpec { shards: shards.collect(), features: features.into() },
         seed: 7,
         global_batch,

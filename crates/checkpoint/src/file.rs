@@ -1,9 +1,10 @@
-//! The size and checksum of a file, taken while it is streamed.
+//! The files of a checkpoint, whose size and checksum are taken while they are streamed.
 
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::path::Path;
 
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 /// Small enough that bytes are still in the cache when their checksum is taken.
@@ -17,22 +18,16 @@ pub(crate) struct FileSum {
 
 impl FileSum {
     pub fn of(path: &Path) -> io::Result<Self> {
-        let mut sink = Summing::new(io::sink());
+        let mut sink = Summing { inner: io::sink(), sum: Self::default() };
         io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, File::open(path)?), &mut sink)?;
         Ok(sink.sum)
     }
 }
 
 /// Passes bytes on, and sums them.
-pub(crate) struct Summing<W> {
+struct Summing<W> {
     inner: W,
-    pub sum: FileSum,
-}
-
-impl<W> Summing<W> {
-    pub fn new(inner: W) -> Self {
-        Self { inner, sum: FileSum::default() }
-    }
+    sum: FileSum,
 }
 
 impl<W: Write> Write for Summing<W> {
@@ -46,4 +41,22 @@ impl<W: Write> Write for Summing<W> {
     fn flush(&mut self) -> io::Result<()> {
         self.inner.flush()
     }
+}
+
+pub(crate) fn write_file(
+    dir: &Path,
+    name: &str,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<(String, FileSum)> {
+    let path = dir.join(name);
+    let failed = || format!("cannot write {}", path.display());
+    let mut file =
+        Summing { inner: File::create(&path).with_context(failed)?, sum: FileSum::default() };
+    fill(&mut file).with_context(failed)?;
+    Ok((name.to_owned(), file.sum))
+}
+
+pub(crate) fn write_json(file: &mut dyn Write, value: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value)? + "\n";
+    Ok(file.write_all(text.as_bytes())?)
 }

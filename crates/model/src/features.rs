@@ -1,10 +1,12 @@
 //! The features of the records, and whether a job's shards suit its task and model.
 
-use anyhow::{Result, ensure};
-use coord_job::{FeatureKind, refuse};
+use std::collections::BTreeMap;
 
-use crate::Features;
-use crate::graph::Bounds;
+use anyhow::{Result, ensure};
+use coord_job::{FeatureKind, FeatureSummary, refuse};
+
+/// The features that every record of a job holds, by name.
+pub type Features = BTreeMap<String, FeatureSummary>;
 
 pub const IDS: &str = "input_ids";
 pub const MASK: &str = "input_mask";
@@ -15,7 +17,24 @@ pub const WEIGHTS: &str = "masked_lm_weights";
 pub const NEXT_SENTENCE: &str = "next_sentence_labels";
 pub const WORD_STARTS: &str = "word_starts";
 
-const REMAKE: &str = "make the shards again with `shard-tool create`";
+pub const REMAKE: &str = "make the shards again with `shard-tool create`";
+
+/// Stands for records of which only the lengths are known, which is all that bears on memory.
+pub fn features_of_length(tokens: usize, predictions: usize) -> Features {
+    let summary = |length: usize| FeatureSummary {
+        kind: FeatureKind::Int64,
+        min_length: length as u64,
+        max_length: length as u64,
+        min_value: 0,
+        max_value: 0,
+    };
+    [(IDS.into(), summary(tokens)), (POSITIONS.into(), summary(predictions))].into()
+}
+
+/// The most tokens in a record.
+pub fn record_tokens(features: &Features) -> usize {
+    longest(features, IDS)
+}
 
 pub fn longest(features: &Features, name: &str) -> usize {
     features.get(name).map_or(0, |feature| feature.max_length as usize)
@@ -32,41 +51,6 @@ pub fn all_below(name: &str, values: &[u32], limit: usize) -> Result<()> {
     let least_wrong = u32::try_from(limit).unwrap_or(u32::MAX);
     if values.iter().map(|&value| u32::from(value >= least_wrong)).sum::<u32>() > 0 {
         values.iter().try_for_each(|&value| below(name, value.into(), limit).map(drop))?;
-    }
-    Ok(())
-}
-
-/// What any task needs: tokens that the model has rows for.
-pub(crate) fn check_fit(features: &Features, bounds: Bounds, reads_segments: bool) -> Result<()> {
-    check_kinds(features, &[IDS])?;
-    let (tokens, positions) = (longest(features, IDS), bounds.positions);
-    if tokens > positions {
-        refuse!(
-            "the records are {tokens} tokens long, and the model has {positions} positions; raise \
-             max_position_embeddings in --bert_config_file, or {REMAKE} and --max_seq_length \
-             {positions}"
-        );
-    }
-    if features[IDS].min_length == 0 {
-        refuse!("a record has 0 values in {IDS}, and the model needs at least 1; {REMAKE}");
-    }
-    let largest = |name: &str| features.get(name).map_or(0, |it| it.max_value.max(0) as usize);
-    let (token, words) = (largest(IDS).max(largest(LABELS)), bounds.ids);
-    if token >= words {
-        refuse!(
-            "the records hold token id {token}, beyond the model's vocabulary of {words}; give \
-             --vocab_file the vocabulary that made the shards, or raise vocab_size in \
-             --bert_config_file to at least {}",
-            token + 1
-        );
-    }
-    let (segment, segments) = (largest(SEGMENTS), bounds.segments);
-    if reads_segments && segment >= segments {
-        refuse!(
-            "the records hold {segment} in {SEGMENTS}, and the model has {segments} segments; \
-             raise type_vocab_size in --bert_config_file to at least {}",
-            segment + 1
-        );
     }
     Ok(())
 }
@@ -103,7 +87,7 @@ fn check_pairs(features: &Features) -> Result<()> {
 }
 
 /// Each feature must be there, of its kind, and never negative.
-fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
+pub fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
     let missing: Vec<_> = names.iter().copied().filter(|it| !features.contains_key(*it)).collect();
     if !missing.is_empty() {
         refuse!(

@@ -10,28 +10,28 @@ use coord_collective::Abort;
 use coord_job::{Activity, DeviceKind, RankSpec, Report};
 use coord_os::process::MainThread;
 
-use crate::link::Reporter;
+use crate::frames::Reporter;
 
-/// Why a rank may show no sign of work for a while.
+/// The reason for a grace period, in which a rank need show no sign of work.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Excuse {
+pub enum Grace {
     /// Opening the device, or copying the state to or from it.
     OwnWork,
     /// Waiting for a block, or for a checkpoint to be taken.
     Coordinator,
-    /// Joining, a first step or an evaluation. A CPU rank needs no excuse for those.
+    /// Joining, a first step or an evaluation. A CPU rank needs no grace period for those.
     Together,
 }
 
-/// No excuse holds for longer.
-const EXCUSE_LIMIT: Duration = Duration::from_secs(15 * 60);
+/// No grace period is longer.
+const GRACE_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 /// A step on a GPU may take this many times as long as recent ones before it counts as stuck.
 const STEP_TOLERANCE: u32 = 10;
 /// A pace is a mean over about this much computing.
 const PACE_MEMORY: Duration = Duration::from_secs(2);
 
-pub struct Pulse {
+pub struct Heartbeat {
     main_thread: MainThread,
     device: DeviceKind,
     bytes_moved: Arc<AtomicU64>,
@@ -41,7 +41,7 @@ pub struct Pulse {
 #[derive(Default)]
 struct State {
     waits: u32,
-    excuses: Vec<(Excuse, Instant)>,
+    grace_periods: Vec<(Grace, Instant)>,
     /// Waits that have ended.
     progress: u64,
     /// Time spent computing and the records computed in it, the older ones counting for less.
@@ -52,8 +52,8 @@ struct State {
     abort: Abort,
 }
 
-/// Ends a wait or an excuse when it is dropped.
-pub struct Span(Arc<Pulse>, fn(&mut State));
+/// Ends a wait or a grace period when it is dropped.
+pub struct Span(Arc<Heartbeat>, fn(&mut State));
 
 impl Drop for Span {
     fn drop(&mut self) {
@@ -61,10 +61,10 @@ impl Drop for Span {
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn start(spec: &RankSpec, reporter: Reporter) -> Result<Arc<Self>> {
         let (device, interval) = (spec.device, spec.supervision.beat_interval());
-        let pulse = Arc::new(Self {
+        let heartbeat = Arc::new(Self {
             main_thread: MainThread::current(),
             device,
             bytes_moved: Arc::default(),
@@ -72,8 +72,8 @@ impl Pulse {
         });
         // A scheduler signals every process of a job, and the ranks must live to save it.
         let terminated = coord_os::signals::survive_scheduler()?;
-        let beating = pulse.clone();
-        std::thread::Builder::new().name("pulse".into()).spawn(move || {
+        let beating = heartbeat.clone();
+        std::thread::Builder::new().name("heartbeat".into()).spawn(move || {
             let mut signs = Signs::default();
             loop {
                 std::thread::sleep(interval);
@@ -83,7 +83,7 @@ impl Pulse {
                 }
             }
         })?;
-        Ok(pulse)
+        Ok(heartbeat)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -95,9 +95,9 @@ impl Pulse {
         Span(self.clone(), |state| state.waits -= 1)
     }
 
-    pub fn excuse(self: &Arc<Self>, excuse: Excuse) -> Span {
-        self.state().excuses.push((excuse, Instant::now()));
-        Span(self.clone(), |state| _ = state.excuses.pop())
+    pub fn grace_period(self: &Arc<Self>, grace: Grace) -> Span {
+        self.state().grace_periods.push((grace, Instant::now()));
+        Span(self.clone(), |state| _ = state.grace_periods.pop())
     }
 
     /// A collective has returned, or a block has come.
@@ -107,9 +107,9 @@ impl Pulse {
 
     pub fn begin_step(&self) {
         let mut state = self.state();
-        let allowance = |step: Duration| (step * STEP_TOLERANCE).min(EXCUSE_LIMIT.max(2 * step));
+        let allowance = |step: Duration| (step * STEP_TOLERANCE).min(GRACE_LIMIT.max(2 * step));
         state.device_busy_until =
-            Some(Instant::now() + state.longest_step.map_or(EXCUSE_LIMIT, allowance));
+            Some(Instant::now() + state.longest_step.map_or(GRACE_LIMIT, allowance));
     }
 
     pub fn end_step(&self, took: Duration) {
@@ -153,13 +153,13 @@ impl Pulse {
         let now = Signs { progress, processor_time };
         let is_computing = state.waits == 0
             && processor_time.is_none_or(|_| processor_time != before.processor_time);
-        let is_excused = state.excuses.iter().any(|&(excuse, since)| {
-            let holds = excuse != Excuse::Together || !(on_cpu || state.abort.is_triggered());
-            holds && since.elapsed() < EXCUSE_LIMIT
+        let is_in_grace = state.grace_periods.iter().any(|&(grace, since)| {
+            let holds = grace != Grace::Together || !(on_cpu || state.abort.is_triggered());
+            holds && since.elapsed() < GRACE_LIMIT
         });
         let is_on_gpu =
             !on_cpu && state.device_busy_until.is_some_and(|until| Instant::now() < until);
-        let activity = if is_computing || is_on_gpu || is_excused || progress != before.progress {
+        let activity = if is_computing || is_on_gpu || is_in_grace || progress != before.progress {
             Activity::Working
         } else if state.waits > 0 {
             Activity::Waiting

@@ -9,7 +9,7 @@ use coord_job::random::derive;
 use crate::loss_scale::LossScale;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Standing {
+pub(crate) struct TrainerState {
     pub steps: u64,
     /// Steps that were not skipped.
     pub updates: u64,
@@ -19,7 +19,7 @@ pub(crate) struct Standing {
     lineage: u64,
 }
 
-impl Standing {
+impl TrainerState {
     /// For state that was just loaded. Without `counters`, no step was skipped.
     pub fn new(job: &Job, steps: u64, counters: Option<Counters>) -> Self {
         let stored = counters.and_then(|counters| {
@@ -51,8 +51,8 @@ impl Standing {
     }
 
     /// All zero for `None`, so that a sum over the ranks spreads the one that is offered.
-    pub fn encode(standing: Option<Self>) -> [u64; 6] {
-        standing.map_or([0; 6], |Self { steps, updates, loss_scale, lineage }| {
+    pub fn encode(state: Option<Self>) -> [u64; 6] {
+        state.map_or([0; 6], |Self { steps, updates, loss_scale, lineage }| {
             let (factor, age) = loss_scale.map_or((0, 0), |it| (it.factor.to_bits(), it.age));
             [1, steps, updates, factor, age, lineage]
         })

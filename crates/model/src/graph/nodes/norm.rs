@@ -1,0 +1,131 @@
+//! LayerNorm, with the dropout and the residual that may come before it.
+
+use anyhow::Result;
+use coord_compute::LayerShape;
+use coord_compute::ops::{AddNorm, AddNormBackward};
+
+use crate::arena::Matrix;
+use crate::graph::{Backward, DropoutSite, Graph, Node, Operand, Pass, Planner, Value};
+use crate::{Init, Parameter};
+
+impl Graph {
+    /// LayerNorm, with an epsilon of 1e-5.
+    pub fn norm(&mut self, name: &str, input: Value) -> Value {
+        self.layer_norm(name, input, None, None, None)
+    }
+
+    /// `LayerNorm(dropout(branch) + residual)`, with which a post-LayerNorm block ends.
+    pub fn add_norm(&mut self, name: &str, branch: Value, dropout: f32, residual: &Value) -> Value {
+        let dropout = self.dropout_site(dropout);
+        self.layer_norm(name, branch, Some(dropout), Some(residual), None)
+    }
+
+    /// How a pre-LayerNorm block begins: adds `dropout(branch)` to the residual `stream`, or starts
+    /// one, and returns the LayerNorm of the new stream, and the new stream.
+    pub fn pre_norm(
+        &mut self,
+        name: &str,
+        branch: Value,
+        dropout: f32,
+        stream: Option<&Value>,
+    ) -> (Value, Value) {
+        let dropout = self.dropout_site(dropout);
+        let sum = self.output(name, branch.0.rows(), branch.0.width());
+        (self.layer_norm(name, branch, Some(dropout), stream, Some(sum)), Value(sum))
+    }
+
+    fn layer_norm(
+        &mut self,
+        name: &str,
+        input: Value,
+        dropout: Option<DropoutSite>,
+        residual: Option<&Value>,
+        sum: Option<Operand>,
+    ) -> Value {
+        let input = self.overwritable(input);
+        let width = input.width();
+        let residual = residual.map(|residual| self.read(residual));
+        let other = residual.map_or(width, |residual| residual.width());
+        self.require(other == width, || format!("{name} adds rows of {width} and of {other}"));
+        self.layer_shapes.push(LayerShape::Norm { width });
+        let output = self.output(name, input.rows(), width);
+        let node = LayerNorm {
+            input,
+            residual,
+            sum,
+            output,
+            dropout,
+            epsilon: self.epsilon,
+            gain: self.parameter(format!("{name}.weight"), &[width], Init::Constant(1.0)),
+            bias: self.parameter(format!("{name}.bias"), &[width], Init::Constant(0.0)),
+            inverse_deviation: self.arena.words(self.capacity.of(input.rows()), 1),
+        };
+        self.push(node);
+        Value(output)
+    }
+}
+
+struct LayerNorm {
+    /// The forward pass overwrites it with what the backward pass needs.
+    input: Operand,
+    residual: Option<Operand>,
+    /// What is normalised, as a second output.
+    sum: Option<Operand>,
+    output: Operand,
+    dropout: Option<DropoutSite>,
+    epsilon: f32,
+    gain: Parameter,
+    bias: Parameter,
+    inverse_deviation: Matrix,
+}
+
+impl Node for LayerNorm {
+    fn phases(&self) -> [&'static str; 2] {
+        ["norm_forward", "norm_backward"]
+    }
+
+    fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {
+        let rows = pass.inputs.rows(self.input.rows());
+        pass.backend.add_norm(AddNorm {
+            width: self.input.width(),
+            epsilon: self.epsilon,
+            input: &pass.value(self.input),
+            dropout: self.dropout.and_then(|site| rows.dropout(site)),
+            residual: self.residual.map(|residual| pass.value(residual)).as_ref(),
+            sum: self.sum.map(|sum| pass.value(sum)).as_ref(),
+            gain: &pass.weights.master(self.gain),
+            bias: &pass.weights.master(self.bias),
+            inverse_deviation: &pass.saved(self.inverse_deviation, self.input),
+            output: &pass.value(self.output),
+        })
+    }
+
+    fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()> {
+        match self.residual {
+            Some(residual) => planner.pass_on(&mut self.output, residual)?,
+            None => planner.consume(&mut self.output)?,
+        }
+        if let Some(sum) = &mut self.sum {
+            // It has no gradient if nothing reads it.
+            planner.consume(sum).ok();
+        }
+        planner.overwrite(&mut self.input);
+        Ok(())
+    }
+
+    fn backward(&self, pass: &mut Pass<'_>, _: &mut Backward<'_>) -> Result<()> {
+        let rows = pass.inputs.rows(self.input.rows());
+        pass.backend.add_norm_backward(AddNormBackward {
+            width: self.input.width(),
+            normalised: &pass.value(self.input),
+            inverse_deviation: &pass.saved(self.inverse_deviation, self.input),
+            dropout: self.dropout.and_then(|site| rows.dropout(site)),
+            gain: &pass.weights.master(self.gain),
+            grad: &pass.grad(self.output),
+            sum_grad: self.sum.filter(|sum| sum.grad.is_some()).map(|sum| pass.grad(sum)).as_ref(),
+            input_grad: &pass.grad(self.input),
+            gain_grad: &pass.weights.grad(self.gain),
+            bias_grad: &pass.weights.grad(self.bias),
+        })
+    }
+}

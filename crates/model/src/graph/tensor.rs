@@ -1,0 +1,54 @@
+//! What flows between nodes, and where it lies.
+
+use coord_compute::ops::Store;
+
+use super::inputs::RowSet;
+use crate::arena::Matrix;
+
+/// Rows of activations, or of their gradients, in the arena.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub matrix: Matrix,
+    pub rows: RowSet,
+    /// Whether the matrix holds all of [`RowSet::Selected`], of which `rows` is a part.
+    pub is_part: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Tensor {
+    /// Of the layer that makes it.
+    pub name: String,
+    pub place: Place,
+    /// The tensor that it is a part of.
+    pub whole: Option<usize>,
+    /// Whether a node needs it unchanged.
+    pub is_kept: bool,
+    /// The number of the recomputable segment that makes it.
+    pub segment: Option<usize>,
+}
+
+/// A tensor as an input or output of one node.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    /// Its index among the graph's tensors.
+    pub tensor: usize,
+    pub place: Place,
+    /// Where this node finds or puts the gradient, once the backward pass is planned.
+    pub grad: Option<Place>,
+    /// How this node writes an input's gradient.
+    pub store: Store,
+}
+
+impl Operand {
+    pub fn new(tensor: usize, place: Place) -> Self {
+        Self { tensor, place, grad: None, store: Store::Overwrite }
+    }
+
+    pub fn rows(&self) -> RowSet {
+        self.place.rows
+    }
+
+    pub fn width(&self) -> usize {
+        self.place.matrix.width
+    }
+}

@@ -1,0 +1,53 @@
+//! The rules that keep Adam's two moments.
+
+use coord_compute::ops::{AdamUpdate, LambUpdate};
+
+use crate::rule::{Arguments, Rule};
+
+const MOMENTS: &[&str] = &["m", "v"];
+
+pub static GOOGLE_ADAM: Rule = Rule {
+    state: MOMENTS,
+    is_elementwise: true,
+    update: |backend, arguments| backend.adam_update(adam(arguments, 1.0)),
+};
+
+pub static UNI_CORE_ADAM: Rule = Rule {
+    state: MOMENTS,
+    is_elementwise: true,
+    update: |backend, arguments| {
+        let [first, second] = bias_corrections(arguments);
+        backend.adam_update(adam(arguments, second.sqrt() / first))
+    },
+};
+
+pub static LAMB: Rule = Rule {
+    state: MOMENTS,
+    is_elementwise: false,
+    update: |backend, arguments| {
+        let corrections = bias_corrections(arguments).map(|correction| correction as f32);
+        backend.lamb_update(LambUpdate { adam: adam(arguments, 1.0), corrections })
+    },
+};
+
+fn bias_corrections(Arguments { spec, update, .. }: &Arguments<'_>) -> [f64; 2] {
+    // Not the system's `pow`, whose last bit may differ between the hosts of a job.
+    [spec.beta1, spec.beta2].map(|beta| 1.0 - libm::pow(beta, update.number as f64))
+}
+
+/// `step_size` corrects the size of the step, but not that of the decay.
+fn adam<'a>(arguments: &'a Arguments<'_>, step_size: f64) -> AdamUpdate<'a> {
+    AdamUpdate {
+        parameters: &arguments.parameters,
+        working: arguments.working.as_ref(),
+        grads: &arguments.grads,
+        first_moment: &arguments.state[0],
+        second_moment: &arguments.state[1],
+        grad_scale: arguments.grad_scale as f32,
+        learning_rate: (arguments.update.learning_rate * step_size) as f32,
+        beta1: arguments.spec.beta1 as f32,
+        beta2: arguments.spec.beta2 as f32,
+        epsilon: arguments.spec.epsilon as f32,
+        weight_decay: (arguments.weight_decay / step_size) as f32,
+    }
+}

@@ -1,0 +1,89 @@
+//! Holds the optimizer's state on a device, clips a gradient and applies it.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coord_compute::{Backend, Buffer};
+use coord_job::{Algorithm, OptimizerSpec};
+use coord_model::{Layout, Weights};
+
+use crate::groups::{ParameterGroup, Span, spans};
+use crate::rule::{Arguments, Update};
+use crate::state::{StateLayout, state_layouts};
+
+pub struct Optimizer {
+    spec: OptimizerSpec,
+    state: Vec<(StateLayout, Buffer)>,
+    calls: Vec<Call>,
+}
+
+/// One call of a group's rule.
+struct Call {
+    group: ParameterGroup,
+    range: Range<usize>,
+    state: Vec<Buffer>,
+}
+
+impl Optimizer {
+    pub fn allocate(
+        backend: &mut dyn Backend,
+        spec: &OptimizerSpec,
+        model: &Layout,
+    ) -> Result<Self> {
+        let mut state = Vec::new();
+        for layout in state_layouts(spec.algorithm, model) {
+            let buffer = backend.allocate(layout.len)?;
+            state.push((layout, buffer));
+        }
+        let call = |Span { group, range, first_tensor }| {
+            let part = |name: &&str| {
+                let (layout, buffer) = state.iter().find(|(layout, _)| layout.name == *name)?;
+                layout.start_of(first_tensor).map(|start| buffer.slice(start..start + range.len()))
+            };
+            let state: Option<_> = group.rule.state.iter().map(part).collect();
+            Call { group, range, state: state.expect("the state is laid out from the same rules") }
+        };
+        let calls = spans(spec, model).into_iter().map(call).collect();
+        Ok(Self { spec: spec.clone(), state, calls })
+    }
+
+    /// Each kind of state, with the buffer that holds it.
+    pub fn state(&self) -> &[(StateLayout, Buffer)] {
+        &self.state
+    }
+
+    /// Puts the state back to what it is before the first update.
+    pub fn reset(&self, backend: &mut dyn Backend) -> Result<()> {
+        self.state.iter().try_for_each(|(_, buffer)| backend.zero(buffer))
+    }
+
+    /// Uses up the gradients, leaving them zero. It does not wait for the device.
+    pub fn update(
+        &self,
+        backend: &mut dyn Backend,
+        weights: &Weights,
+        update: Update,
+    ) -> Result<()> {
+        let grad_scale = self.clipping(update.grad_norm) / update.loss_scale;
+        for Call { group, range, state } in &self.calls {
+            let arguments = Arguments {
+                parameters: weights.values().slice(range.clone()),
+                working: weights.working().map(|working| working.slice(range.clone())),
+                grads: weights.sums().slice(range.clone()),
+                state,
+                grad_scale,
+                weight_decay: if group.decays { self.spec.weight_decay } else { 0.0 },
+                spec: &self.spec,
+                update,
+            };
+            (group.rule.update)(backend, &arguments)?;
+        }
+        Ok(())
+    }
+
+    fn clipping(&self, grad_norm: f64) -> f64 {
+        let margin = if self.spec.algorithm == Algorithm::UniCoreAdam { 1e-6 } else { 0.0 };
+        let limit = self.spec.clip_norm;
+        if limit > 0.0 { (limit / (grad_norm + margin)).min(1.0) } else { 1.0 }
+    }
+}

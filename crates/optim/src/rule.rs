@@ -1,0 +1,43 @@
+//! What an update rule is, and what it is given.
+
+use anyhow::Result;
+use coord_compute::{Backend, Buffer};
+use coord_job::OptimizerSpec;
+
+/// One way of applying gradients to parameters.
+pub(crate) struct Rule {
+    /// It keeps an `f32` under each of these names for each element that it updates. They start as
+    /// zeros, and checkpoints store them as `<name>.<parameter>`.
+    pub state: &'static [&'static str],
+    /// Whether it treats each element alone, so that one call may take neighbouring tensors.
+    pub is_elementwise: bool,
+    /// Leaves the gradients zero, writes the working copy, and does not wait for the device.
+    pub update: fn(&mut dyn Backend, &Arguments<'_>) -> Result<()>,
+}
+
+/// What differs from one update to the next.
+#[derive(Clone, Copy)]
+pub struct Update {
+    /// Counts the updates from 1, leaving out skipped steps.
+    pub number: u64,
+    pub learning_rate: f64,
+    /// Finite, and with the loss scale divided out.
+    pub grad_norm: f64,
+    /// What the stored gradients are too large by.
+    pub loss_scale: f64,
+}
+
+/// The buffers are equally long.
+pub(crate) struct Arguments<'a> {
+    pub parameters: Buffer,
+    pub working: Option<Buffer>,
+    pub grads: Buffer,
+    /// In the order of [`Rule::state`].
+    pub state: &'a [Buffer],
+    /// Clips the gradients, and divides the loss scale out.
+    pub grad_scale: f64,
+    /// That of the parameters' group.
+    pub weight_decay: f64,
+    pub spec: &'a OptimizerSpec,
+    pub update: Update,
+}
