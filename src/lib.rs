@@ -7,12 +7,7 @@
 //! registry before it calls [`coord_main`] or [`worker_main`].
 
 mod cli;
-mod deploy;
 mod launch;
-mod remote;
-mod run;
-mod runtime;
-mod workers;
 
 use std::process::ExitCode;
 

@@ -56,7 +56,8 @@ fn a_row_depends_only_on_rows_above_it() {
 #[test]
 fn the_worker_and_the_coordinator_hold_no_training_code() {
     let dependencies = dependencies();
-    let mut reached = vec!["worker", "coordinator"];
+    let mut reached =
+        vec!["worker", "coordinator", "crates/cluster", "crates/run", "crates/dashboard"];
     while let Some(folder) = reached.pop() {
         let forbidden = ["crates/compute", "crates/collective", "crates/model", "crates/trainer"];
         assert!(!forbidden.contains(&folder), "they depend on {folder}");
@@ -93,8 +94,8 @@ fn what_windows_cannot_compile_stays_in_a_few_places() {
         "crates/os/src/unix",
         "crates/collective/src/ring/shared",
         "crates/compute/src/pages.rs",
-        "src/cli/systemd.rs",
         "worker/src/programs",
+        "worker/src/systemd.rs",
     ];
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let sources = |folder: &str| root.join(folder).join(if folder == "src" { "" } else { "src" });

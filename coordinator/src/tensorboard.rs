@@ -5,12 +5,12 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use coord_job::StepMetrics;
 use coord_os::folder::OpenFolder;
 use coord_records::Writer;
+use coord_telemetry::unix_time;
 use prost::Message;
 
 /// The status of a session that starts.
@@ -89,12 +89,8 @@ impl TensorBoard {
 
     pub fn record_evaluation(&mut self, step: u64, results: &BTreeMap<String, f64>) {
         let values = results.iter().map(|(name, value)| (name.as_str(), *value));
-        self.valid.record(step, now(), values.filter(|(name, _)| *name != "global_step"));
+        self.valid.record(step, unix_time(), values.filter(|(name, _)| *name != "global_step"));
     }
-}
-
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
 struct Run {
@@ -135,7 +131,7 @@ impl Run {
                 let folder = self.logdir.path().context("it has been deleted")?.join(self.name);
                 fs::create_dir_all(&folder)?;
                 // TensorBoard reads a run's files in the order of their names.
-                let name = format!("events.out.tfevents.{:.6}.coord", now());
+                let name = format!("events.out.tfevents.{:.6}.coord", unix_time());
                 self.file.insert((File::create_new(folder.join(name))?, u64::MAX))
             }
         };

@@ -8,7 +8,7 @@ use clap::{ArgMatches, Command};
 use coord_config::file::Values;
 use coord_config::spelling::respell;
 use coord_config::{LaunchCommand, log_format};
-use coord_coordinator::folder::SETTINGS_FILE;
+use coord_folder::SETTINGS_FILE;
 
 const LAUNCH: &str = "launch";
 

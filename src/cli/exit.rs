@@ -32,7 +32,7 @@ fn await_output() {
     if output::is_drained() {
         return;
     }
-    let _ = crate::runtime::block_on(async {
+    let _ = coord_os::runtime::block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::select! {

@@ -5,12 +5,12 @@
 use std::path::Path;
 
 use anyhow::Result;
+use coord_cluster::workers::job_worker;
 use coord_doctor::gather;
 use coord_model::Registry;
 use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND, REAPER_SUBCOMMAND, RING_SUBCOMMAND};
 
 use super::man;
-use crate::workers::guest;
 
 /// `None` if the command line is a user's.
 pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
@@ -20,11 +20,13 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
         (RANK_SUBCOMMAND, [cache_bytes]) => {
             coord_rank::run(cache_bytes.to_str()?.parse().ok()?, registry)
         }
-        (REAPER_SUBCOMMAND, []) => crate::runtime::block_on(coord_worker::reap()),
+        (REAPER_SUBCOMMAND, []) => coord_os::runtime::block_on(coord_worker::reap()),
         (PROBE_SUBCOMMAND, required @ ([] | [_])) => {
             coord_worker::print_visible_gpus(!required.is_empty())
         }
-        (guest::SUBCOMMAND, [state_dir]) => guest::serve(Path::new(state_dir), registry),
+        (job_worker::SUBCOMMAND, [state_dir]) => {
+            job_worker::serve(Path::new(state_dir), registry.names())
+        }
         (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),
         (gather::SUBCOMMAND, [question]) => gather::print_answer(question.to_str()?),
         (RING_SUBCOMMAND, []) => coord_rank::time_ring(),

@@ -3,7 +3,8 @@
 mod completions;
 mod config_file;
 pub mod coord;
-pub mod doctor;
+mod deploy;
+mod doctor;
 pub mod exit;
 mod fill_mask;
 pub mod flags;
@@ -12,10 +13,8 @@ mod internal;
 mod keys;
 mod man;
 mod plan;
-pub mod run_flags;
+mod run_flags;
 pub mod shard_tool;
-#[cfg_attr(windows, path = "no_systemd.rs")]
-mod systemd;
-mod torchrun_variables;
-pub mod watching;
+mod torchrun;
+mod watching;
 pub mod worker;

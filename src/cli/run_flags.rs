@@ -4,16 +4,17 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, ValueEnum};
+use coord_cluster::workers::Source;
 use coord_config::flags::{Device, PageFlags, WorkerFlags};
-use coord_config::spelling::{adapt, is_named};
+use coord_config::log_ignored;
 use coord_config::values::{MAX_PROCESSORS, heartbeat_timeout, time};
-
-use super::torchrun_variables;
+use coord_job::DeviceKind;
+use coord_run::{Checkpoints, CommandLine, Rules, RunOptions};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum RanksPerHost {
+enum RanksPerHost {
     Count(u32),
     Gpu,
     Cpu,
@@ -21,7 +22,7 @@ pub enum RanksPerHost {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum LocalRankArgument {
+enum LocalRankArgument {
     #[value(name = "local_rank", alias = "--local_rank")]
     Underscore,
     #[value(name = "local-rank", alias = "--local-rank")]
@@ -32,118 +33,196 @@ pub enum LocalRankArgument {
 pub struct RunFlags {
     /// The program and its arguments; a .py file is run by Python
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub command: Vec<OsString>,
+    command: Vec<OsString>,
     /// The command is a module, as for python -m
     #[arg(long, short, conflicts_with = "no_python")]
-    pub module: bool,
+    module: bool,
     /// Run a .py file directly
     #[arg(long)]
-    pub no_python: bool,
+    no_python: bool,
     /// Run the command with Python, whatever its name
     #[arg(long, hide = true, conflicts_with = "module")]
-    pub run_path: bool,
+    run_path: bool,
     /// Show each rank only its own GPU, and give it 0 for LOCAL_RANK
     #[arg(long)]
-    pub virtual_local_rank: bool,
+    virtual_local_rank: bool,
     /// Show the output of only these local ranks; the logs keep all
     #[arg(long, value_name = "N,N", value_delimiter = ',', action = ArgAction::Set)]
-    pub local_ranks_filter: Vec<u32>,
+    local_ranks_filter: Vec<u32>,
     /// What goes before each line; it may hold ${rank}, ${local_rank}, ${role_name} and ${hostname}
     #[arg(long, value_name = "TEXT", default_value = "[rank ${rank}] ")]
-    pub log_line_prefix_template: String,
+    log_line_prefix_template: String,
     /// Also give the local rank as an argument, in this spelling
     #[arg(long, value_name = "NAME")]
-    pub local_rank_arg: Option<LocalRankArgument>,
+    local_rank_arg: Option<LocalRankArgument>,
     /// A variable to pass on: NAME, NAME=VALUE or 'PREFIX*'; may be repeated
     #[arg(long, short = 'x', value_name = "NAME")]
-    pub env: Vec<OsString>,
+    env: Vec<OsString>,
     /// For the logs, the status and collected files [default: a new folder, temporary unless --copy is given]
     #[arg(long, alias = "log_dir", value_name = "DIR")]
-    pub output_dir: Option<PathBuf>,
+    output_dir: Option<PathBuf>,
 
     /// A hosts file [default: run on this machine]
     #[arg(long, help_heading = "Where", value_name = "FILE")]
-    pub nodes: Option<PathBuf>,
+    nodes: Option<PathBuf>,
     /// The folder that `coord keys` made [default: ~/.config/coord/keys]
     #[arg(long, help_heading = "Where", value_name = "DIR")]
-    pub keys: Option<PathBuf>,
+    keys: Option<PathBuf>,
     #[command(flatten)]
-    pub workers: WorkerFlags,
+    workers: WorkerFlags,
     /// How many of the hosts to use, or the fewest and the most [default: all]
     #[arg(long, help_heading = "Where", value_name = "N|MIN:MAX", value_parser = host_counts)]
-    pub nnodes: Option<(usize, usize)>,
+    nnodes: Option<(usize, usize)>,
     /// Ranks on each host: a number, gpu, cpu or auto [default: one for each GPU or slot]
     #[arg(long, help_heading = "Where", value_name = "N", value_parser = ranks_per_host)]
-    pub nproc_per_node: Option<RanksPerHost>,
+    nproc_per_node: Option<RanksPerHost>,
     /// Run on this machine, even inside a Slurm allocation
     #[arg(long, help_heading = "Where")]
-    pub standalone: bool,
+    standalone: bool,
     /// auto takes the GPUs if there are any
     #[arg(long, help_heading = "Where", value_enum, default_value_t = Device::Auto)]
-    pub device: Device,
+    device: Device,
     /// MASTER_ADDR [default: an address of rank 0's host that the others reach]
     #[arg(long, help_heading = "Where", value_name = "ADDRESS")]
-    pub master_addr: Option<String>,
+    master_addr: Option<String>,
     /// MASTER_PORT [default: a free one]
     #[arg(long, help_heading = "Where", value_name = "PORT")]
-    pub master_port: Option<u16>,
+    master_port: Option<u16>,
     /// ROLE_NAME
     #[arg(long, help_heading = "Where", value_name = "NAME", default_value = "default")]
-    pub role: String,
+    role: String,
     /// TORCHELASTIC_RUN_ID [default: a new one]
     #[arg(long, help_heading = "Where", value_name = "ID")]
-    pub rdzv_id: Option<String>,
+    rdzv_id: Option<String>,
 
     /// The ranks' working folder [default: this one, or the copy that --copy makes]
     #[arg(long, help_heading = "Files", value_name = "DIR")]
-    pub workdir: Option<PathBuf>,
+    workdir: Option<PathBuf>,
     /// A folder of code to copy to every host; what the ranks write in it comes back to --output_dir
     #[arg(long, help_heading = "Files", value_name = "DIR")]
-    pub copy: Option<PathBuf>,
+    copy: Option<PathBuf>,
     /// Shards (files, globs, commas, a folder); each rank finds its own in COORD_SHARDS
     #[arg(long, help_heading = "Files", num_args = 1.., value_name = "FILES")]
-    pub input_file: Vec<String>,
+    input_file: Vec<String>,
     /// A folder that the program saves in, to collect from the hosts and offer at each start
     #[arg(long, help_heading = "Files", value_name = "DIR", requires = "output_dir")]
-    pub checkpoint_dir: Option<PathBuf>,
+    checkpoint_dir: Option<PathBuf>,
     /// How often to look for new checkpoints
     #[arg(long, help_heading = "Files", value_name = "TIME", default_value = "5s", value_parser = positive_time)]
-    pub collect_interval: Duration,
+    collect_interval: Duration,
 
     /// How often a failure may restart all ranks
     #[arg(long, help_heading = "Failures", value_name = "N", default_value_t = 0)]
-    pub max_restarts: u32,
+    max_restarts: u32,
     /// Count it as a failure when no rank prints for this long
     #[arg(long, help_heading = "Failures", value_name = "TIME", value_parser = positive_time)]
-    pub silence_timeout: Option<Duration>,
+    silence_timeout: Option<Duration>,
     /// From the signal that ends a rank to SIGKILL
     #[arg(long, alias = "shutdown_timeout", help_heading = "Failures", value_name = "TIME", default_value = "30s", value_parser = time)]
-    pub grace_period: Duration,
+    grace_period: Duration,
     /// The signals that stop the run; add SIGUSR1 or SIGUSR2, which are otherwise only passed on
     #[arg(long, help_heading = "Failures", value_name = "NAMES", value_delimiter = ',', action = ArgAction::Set, default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", value_parser = signal_name)]
-    pub signals_to_handle: Vec<String>,
+    signals_to_handle: Vec<String>,
     /// How long a restart waits for the fewest hosts that --nnodes allows
     #[arg(long, help_heading = "Failures", value_name = "TIME", default_value = "60s", value_parser = time)]
-    pub join_timeout: Duration,
+    join_timeout: Duration,
     /// The silence after which a host, or the coordinator, counts as lost
     #[arg(long, help_heading = "Failures", value_name = "TIME", default_value = "30s", value_parser = heartbeat_timeout)]
-    pub heartbeat_timeout: Duration,
+    heartbeat_timeout: Duration,
 
     #[command(flatten)]
-    pub page: PageFlags,
+    page: PageFlags,
     #[command(flatten)]
-    pub unused: Unused,
+    unused: Unused,
+}
+
+impl RunFlags {
+    pub fn into_options(self) -> Result<RunOptions> {
+        self.unused.given().for_each(|(flag, why)| log_ignored(flag, why));
+        let source = self.source()?;
+        let command = CommandLine {
+            words: self.command,
+            is_python: (self.module || self.run_path)
+                .then_some(true)
+                .or(self.no_python.then_some(false)),
+            is_module: self.module,
+            local_rank_flag: self.local_rank_arg.map(|spelling| match spelling {
+                LocalRankArgument::Underscore => "local_rank",
+                LocalRankArgument::Dash => "local-rank",
+            }),
+        };
+        let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
+        let (device, ranks_per_host, cpu_slots) = match self.nproc_per_node {
+            None => (self.device.kind(), None, 1),
+            Some(RanksPerHost::Count(count)) => (self.device.kind(), Some(count), count),
+            Some(RanksPerHost::Auto) => (self.device.kind(), None, processors),
+            Some(RanksPerHost::Gpu) => (Some(DeviceKind::Cuda), None, processors),
+            Some(RanksPerHost::Cpu) => (Some(DeviceKind::Cpu), None, processors),
+        };
+        let interval = self.collect_interval;
+        Ok(RunOptions {
+            program: command.program(),
+            environment: command.variables(&self.env)?,
+            output_dir: self.output_dir,
+            page_listen: self.page.page_listen,
+            source,
+            keys: self.keys,
+            host_counts: self.nnodes,
+            device,
+            ranks_per_host,
+            cpu_slots,
+            working_folder: self.workdir,
+            copy: self.copy,
+            input_files: self.input_file,
+            checkpoints: self.checkpoint_dir.map(|folder| Checkpoints { folder, interval }),
+            master_address: self.master_addr,
+            master_port: self.master_port,
+            role: self.role,
+            run_id: self.rdzv_id,
+            rules: Rules {
+                min_hosts: 1,
+                max_restarts: self.max_restarts,
+                grace: self.grace_period,
+                silence_timeout: self.silence_timeout,
+                join_timeout: self.join_timeout,
+            },
+            heartbeat_timeout: self.heartbeat_timeout,
+            virtual_local_rank: self.virtual_local_rank,
+            signals_to_handle: self.signals_to_handle,
+            shown_local_ranks: self.local_ranks_filter,
+            line_prefix: self.log_line_prefix_template,
+        })
+    }
+
+    fn source(&self) -> Result<Source> {
+        if !self.standalone {
+            let source = Source::of(&self.workers, self.nodes.as_deref(), None)?;
+            // Started on every host, as torchrun is, each would train alone.
+            let awaits_others = self.unused.rdzv_endpoint.is_some()
+                && self.nnodes.is_some_and(|(_, most)| most > 1);
+            ensure!(
+                !awaits_others || !matches!(source, Source::Local),
+                "no other host can join through --rdzv_endpoint: `coord run` is typed once, not on every host. List the hosts in --nodes"
+            );
+            return Ok(source);
+        }
+        ensure!(
+            self.nodes.is_none(),
+            "--standalone means this machine alone. Leave it or --nodes out"
+        );
+        Ok(Source::Local)
+    }
 }
 
 /// Flags of torchrun's that have nothing left to do, or that are refused.
 #[derive(Args)]
-pub struct Unused {
+struct Unused {
     #[arg(long, hide = true, value_parser = only(&["0"], "`coord run` is typed once, not on every host. List the hosts in --nodes"))]
     node_rank: Option<String>,
     #[arg(long, hide = true)]
     rdzv_backend: Option<String>,
     #[arg(long, hide = true)]
-    pub rdzv_endpoint: Option<String>,
+    rdzv_endpoint: Option<String>,
     #[arg(long, hide = true)]
     rdzv_conf: Option<String>,
     #[arg(long, hide = true)]
@@ -176,7 +255,7 @@ const NO_DUPLICATES: &str = "coord writes no filtered logs. Search the files in 
 
 impl Unused {
     /// Those that were given, each with the reason.
-    pub fn given(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+    fn given(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let (meeting, output) = ("coord brings the hosts together", "all output is shown and kept");
         let all = [
             (&self.node_rank, "--node_rank", meeting),
@@ -230,54 +309,4 @@ fn ranks_per_host(text: &str) -> Result<RanksPerHost, String> {
 
 fn positive_time(text: &str) -> Result<Duration, &'static str> {
     Some(time(text)?).filter(|time| !time.is_zero()).ok_or("expected a time above zero")
-}
-
-/// Puts `--` before the user's command, which torchrun does not ask for, so that its arguments are
-/// not respelled as our flags are. Adds the flags that torchrun's variables stand for.
-pub fn complete<Cli: clap::Parser>(mut args: Vec<OsString>) -> Result<Vec<OsString>> {
-    if !args.iter().any(|word| word == "run") {
-        return Ok(args);
-    }
-    let mut program = adapt(Cli::command());
-    program.build();
-    let (mut command, mut at) = (&program, 1);
-    let (mut first_flag, mut given) = (1, vec![]);
-    let word = |at: usize| args.get(at).map(|word| word.to_string_lossy());
-    while let Some(current) = word(at).filter(|word| word != "--") {
-        at += 1;
-        let (name, has_value) =
-            current.split_once('=').map_or((&*current, false), |it| (it.0, true));
-        let flag = command.get_arguments().find(|arg| match name.strip_prefix("--") {
-            Some(name) => is_named(arg, &name.replace('-', "_")),
-            None => arg.get_short().is_some_and(|short| name == format!("-{short}")),
-        });
-        given.extend(flag.map(clap::Arg::get_id));
-        match flag.filter(|_| !has_value) {
-            Some(flag) if flag.is_require_equals_set() => {
-                let is_spelled_out = word(at).is_some_and(|next| next == "True" || next == "False");
-                at += usize::from(is_spelled_out);
-            }
-            Some(flag) if flag.get_action().takes_values() => {
-                let takes_many = flag.get_num_args().is_some_and(|count| count.max_values() > 1);
-                let is_value = |next: &str| !next.starts_with('-') && !next.ends_with(".py");
-                at += 1;
-                while takes_many && word(at).is_some_and(|next| is_value(&next)) {
-                    at += 1;
-                }
-            }
-            _ if current.starts_with('-') => {}
-            _ if command.get_name() == "run" => {
-                args.insert(at - 1, "--".into());
-                break;
-            }
-            _ => match command.find_subcommand(&*current) {
-                Some(subcommand) => (command, first_flag) = (subcommand, at),
-                None => break,
-            },
-        }
-    }
-    if command.get_name() == "run" {
-        args.splice(first_flag..first_flag, torchrun_variables::flags(command, &given)?);
-    }
-    Ok(args)
 }

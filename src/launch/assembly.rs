@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_config::{Notices, Ranks, Resolved, Scale, Settings, log_ignored};
-use coord_coordinator::folder::JobFolder;
-use coord_coordinator::{Cluster, Launch, Retention, TensorBoard, Tolerance};
+use coord_coordinator::{Cluster, Launch, TensorBoard, Tolerance};
 use coord_data::{Corpus, Data, Division, Inputs, OwnShards, Preprocessing};
+use coord_folder::{JobFolder, Retention};
 use coord_import::Pretrained;
 use coord_job::{Job, ModelSpec, Recipe, counted};
 use coord_model::{Assembly, positions};

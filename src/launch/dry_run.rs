@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coord_coordinator::hosts::Host;
-use coord_coordinator::placement::Member;
+use coord_cluster::hosts::Host;
+use coord_cluster::placement::Member;
 use coord_data::{Inputs, SHARDS};
 use coord_job::{Job, counted};
 use coord_records::Dataset;

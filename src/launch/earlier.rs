@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use coord_config::Stored;
-use coord_coordinator::folder::{EVALUATIONS_FILE, JobFolder, SETTINGS_FILE};
 use coord_data::JobFiles;
+use coord_folder::{EVALUATIONS_FILE, JobFolder, SETTINGS_FILE};
 use coord_job::DataSpec;
 
 pub struct Earlier {

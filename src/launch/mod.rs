@@ -14,16 +14,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use coord_cluster::pool::ClusterSpec;
+use coord_cluster::workers::{Source, WorkerOptions, Workers};
 use coord_config::{LaunchCommand, Notices, Part, Settings};
-use coord_coordinator::folder::JobFolder;
-use coord_coordinator::placement::Wishes;
-use coord_coordinator::{Cluster, Interruptions, Launch, Site};
+use coord_coordinator::{Cluster, Launch};
 use coord_data::{Corpus, JobPaths};
+use coord_folder::{Interruptions, JobFolder};
 use coord_job::OrRefuse;
 use coord_model::{Catalogue, Registry};
 use coord_store::Url;
 
-use crate::workers::{Source, Wanted, Workers};
 use assembly::{Assembled, Assembler};
 use dry_run::Outline;
 pub use model::{ModelSource, read_config};
@@ -37,8 +37,8 @@ pub fn run(command: &LaunchCommand, registry: &Registry) -> Result<()> {
     let request = outages.refuse_the_rest(Request::new(settings.clone(), registry))?;
     request.keep_private_as_inputs();
     let mut folder = outages.refuse_the_rest(output.claim(settings.placement.dry_run))?;
-    let launched = crate::cli::watching::serve_page(&settings.watching.page, &mut folder)
-        .and_then(|()| crate::runtime::block_on(request.run(&folder, &mut output)));
+    let launched = coord_dashboard::serve(&mut folder, settings.watching.page.page_listen)
+        .and_then(|()| coord_os::runtime::block_on(request.run(&folder, &mut output)));
     output.end(launched)
 }
 
@@ -101,39 +101,34 @@ impl Request {
     async fn run(self, folder: &JobFolder, output: &mut Output) -> Result<()> {
         let mut interruptions = Interruptions::listen(folder)?;
         let placement = &self.settings.placement;
-        let wanted = Wanted {
+        let options = WorkerOptions {
             keys: &self.keys_folder,
-            device: placement.device,
+            device: placement.device.kind(),
             local_ranks: placement.ranks,
             cpu_slots: placement.ranks.unwrap_or(1),
             folder: folder.location(),
         };
         let outages = Outages::of(&self.settings);
         let workers = tokio::select! {
-            workers = Workers::start(self.source.clone(), wanted) => {
+            workers = Workers::start(self.source.clone(), options) => {
                 outages.refuse_the_rest(outages.of_workers(workers))?
             }
             () = interruptions.stop() => return stop_early(folder),
         };
-        let site = Site {
-            hosts: workers.hosts.clone(),
-            hosts_file: workers.hosts_file.clone(),
-            keys_folder: self.keys_folder.clone(),
-            wishes: Wishes { device: placement.device.kind(), threads: placement.threads },
-        };
-        workers.attend(self.train(site, folder, interruptions, output)).await
+        let spec = workers.cluster_spec(placement.threads);
+        workers.run_during(self.train(spec, folder, interruptions, output)).await
     }
 
     async fn train(
         self,
-        site: Site,
+        spec: ClusterSpec,
         folder: &JobFolder,
         mut interruptions: Interruptions,
         output: &mut Output,
     ) -> Result<()> {
         if self.settings.placement.dry_run {
             return tokio::select! {
-                outline = self.dry_run(site, folder) => {
+                outline = self.dry_run(spec, folder) => {
                     outline.or_refuse().map(coord_telemetry::output::print)
                 }
                 () = interruptions.stop() => Ok(()),
@@ -141,7 +136,7 @@ impl Request {
         }
         let outages = Outages::of(&self.settings);
         let (launch, cluster) = tokio::select! {
-            prepared = self.prepare(site, folder, output) => outages.refuse_the_rest(prepared)?,
+            prepared = self.prepare(spec, folder, output) => outages.refuse_the_rest(prepared)?,
             () = interruptions.stop() => return stop_early(folder),
         };
         output.model = coord_coordinator::run(launch, cluster, folder, interruptions).await?;
@@ -150,13 +145,13 @@ impl Request {
 
     async fn prepare(
         self,
-        site: Site,
+        spec: ClusterSpec,
         folder: &JobFolder,
         output: &mut Output,
     ) -> Result<(Launch, Cluster)> {
-        let lacks_nccl = cfg!(windows) && site.hosts_file.is_none();
+        let lacks_nccl = cfg!(windows) && spec.hosts_file.is_none();
         let cluster =
-            Outages::of(&self.settings).of_workers(Cluster::attach(site, folder).await)?;
+            Outages::of(&self.settings).of_workers(Cluster::attach(spec, folder).await)?;
         if lacks_nccl && cluster.members().iter().filter_map(|member| member.gpu()).count() > 1 {
             coord_job::refuse!(
                 "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
@@ -173,9 +168,9 @@ impl Request {
         Ok((launch, cluster))
     }
 
-    async fn dry_run(self, site: Site, folder: &JobFolder) -> Result<String> {
-        let hosts = site.hosts.clone();
-        let cluster = Cluster::attach(site, folder).await?;
+    async fn dry_run(self, spec: ClusterSpec, folder: &JobFolder) -> Result<String> {
+        let hosts = spec.hosts.clone();
+        let cluster = Cluster::attach(spec, folder).await?;
         let assembler = Assembler::new(self.settings, self.model, &cluster, folder)?;
         let outline = assembler.run(self.corpus, Outline::of).await?;
         if let Outline::Checked(job, _) = &outline {

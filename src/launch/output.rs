@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_coordinator::Launch;
-use coord_coordinator::folder::JobFolder;
-use coord_coordinator::mirror::Mirror;
+use coord_folder::JobFolder;
+use coord_mirror::Mirror;
 
 pub struct Output {
     path: PathBuf,
@@ -43,7 +43,7 @@ impl Output {
     /// Completes the bucket, however the launch went, and names the model.
     pub fn end(mut self, launched: Result<()>) -> Result<()> {
         let uploaded = (self.mirror.as_mut())
-            .map_or(Ok(()), |mirror| crate::runtime::block_on(mirror.finish(launched.is_err())));
+            .map_or(Ok(()), |mirror| coord_os::runtime::block_on(mirror.finish(launched.is_err())));
         if let (Err(_), Err(also)) = (&launched, &uploaded) {
             tracing::warn!("{also:#}");
         }

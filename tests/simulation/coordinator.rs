@@ -107,7 +107,7 @@ impl World {
         self.poll();
     }
 
-    pub fn on_news(&mut self, host: usize, link: u64, events: Vec<Event>) {
+    pub fn on_events(&mut self, host: usize, link: u64, events: Vec<Event>) {
         let Some(coordinator) = &mut self.coordinator else { return };
         if let Some((current, heard)) = &mut coordinator.links[host]
             && *current == link
@@ -185,7 +185,7 @@ impl World {
         let recorded = self.disk.recorded;
         match action {
             Action::Note(membership) => {
-                let ranks = membership.seats.len();
+                let ranks = membership.ranks.len();
                 let least = if recorded >= self.shape.last_step { 1 } else { self.shape.min_ranks };
                 self.check((least..=self.shape.max_ranks).contains(&ranks), || {
                     format!("{ranks} ranks")

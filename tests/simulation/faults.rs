@@ -78,7 +78,7 @@ impl World {
             at += self.dice.up_to(gap);
             let host = first_host + self.dice.below(self.shape.hosts - first_host);
             let fault = FAULTS[self.dice.below(FAULTS.len())];
-            // Either end of a broken link may be set aside, and drift may cost a checkpoint.
+            // Either end of a broken link may be quarantined, and drift may cost a checkpoint.
             if !(self.shape.spares_first_host && matches!(fault, CutFromPeers | Partition | Drift))
             {
                 self.schedule_fault(at, host, fault);

@@ -94,7 +94,7 @@ fn spares_take_over_only_once_the_lease_of_a_silent_generation_has_run_out() {
 }
 
 #[test]
-fn only_the_host_that_its_peers_cannot_reach_is_set_aside() {
+fn only_the_host_that_its_peers_cannot_reach_is_quarantined() {
     for seed in 50_000..50_200 {
         let mut dice = Dice::new(seed);
         let shape = Shape::new(3 + dice.below(3), 1 + dice.below(2));

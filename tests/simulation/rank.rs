@@ -280,9 +280,9 @@ impl World {
     }
 
     fn unanswered_neighbour(&self, id: MemberId) -> Option<u32> {
-        let seats = &self.disk.membership.seats;
-        let next = (seats.binary_search(&id).ok()? + 1) % seats.len();
-        let hosts = [id.host, seats[next].host];
+        let ranks = &self.disk.membership.ranks;
+        let next = (ranks.binary_search(&id).ok()? + 1) % ranks.len();
+        let hosts = [id.host, ranks[next].host];
         let is_cut = hosts.iter().any(|&host| self.hosts[host as usize].cuts_from_peers > 0);
         (is_cut && hosts[0] != hosts[1]).then_some(next as u32)
     }

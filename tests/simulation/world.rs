@@ -183,7 +183,9 @@ impl World {
             self.now = time;
             self.check(time < TIME_LIMIT, || format!("stuck at step {}", self.disk.recorded));
             match happening {
-                Happening::ToCoordinator { host, link, events } => self.on_news(host, link, events),
+                Happening::ToCoordinator { host, link, events } => {
+                    self.on_events(host, link, events)
+                }
                 Happening::ToHost { host, link, message } => self.on_request(host, link, message),
                 Happening::RankDone { id, turn, outcome } => self.on_rank_done(id, turn, outcome),
                 Happening::Written { id, process, event } => self.on_written(id, process, event),

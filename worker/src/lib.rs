@@ -2,6 +2,7 @@
 
 mod cache;
 mod code_copy;
+mod daemon;
 mod devices;
 mod doctor;
 mod host;
@@ -16,6 +17,8 @@ mod service;
 mod state;
 mod store;
 mod supervisor;
+#[cfg_attr(windows, path = "no_systemd.rs")]
+mod systemd;
 mod uncollected;
 
 use std::net::SocketAddr;
@@ -36,6 +39,7 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 use cache::BlockCache;
+pub use daemon::{DEFAULT_CACHE_GIB, LISTENING, serve};
 pub use devices::{Offer, print_visible_gpus};
 use doctor::DoctorService;
 pub use doctor::RING_SUBCOMMAND;

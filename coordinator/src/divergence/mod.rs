@@ -7,7 +7,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use coord_folder::retention::SoundSteps;
+use coord_folder::status::Diverged;
 
 /// The loss is judged by its median over this many steps, so a short spike counts for nothing.
 const WINDOW: usize = 20;
@@ -18,23 +19,6 @@ const LAST_STEPS: usize = 5;
 const NORMAL: f64 = 0.5;
 const FAR: f64 = 1.0;
 const FAR_AT_THE_END: f64 = 1.5;
-
-/// The steps whose weights are known to be sound.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct SoundSteps {
-    pub last: u64,
-    /// What `last` was each time that the loss diverged.
-    pub before_divergences: Vec<u64>,
-}
-
-/// What `status.json` says of a job that has diverged, which outlasts the loss of its metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Diverged {
-    pub last_sound_step: u64,
-    /// Each is `None` if it is not finite.
-    level: Option<f64>,
-    loss: Option<f64>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Divergence {

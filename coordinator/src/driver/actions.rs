@@ -3,22 +3,29 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use coord_job::{SaveReason, StateVersion, incoming_folder};
+use coord_checkpoint::FILES;
+use coord_cluster::files::RemoteFiles;
+use coord_folder::Location;
+use coord_folder::checkpoints::Checkpoints;
+use coord_job::{SaveReason, StateVersion, checkpoint_folder, incoming_folder};
+use coord_os::files::sync;
+use coord_proto::RankInput;
 use coord_proto::wire::to_worker::Message;
 use coord_proto::wire::{Acknowledge, End};
 
 use super::{Done, Driver};
-use crate::cluster::RemoteFiles;
-use crate::folder::{address, sync};
 use crate::machine::{Action, Event, Membership, Outcome, Unsaved};
+
+/// Attempts to collect a checkpoint into a folder that keeps moving.
+const MAX_ATTEMPTS: u32 = 5;
 
 impl Driver<'_> {
     pub(super) fn perform(&mut self, action: Action) -> Result<Option<Outcome>> {
         match action {
             Action::Note(membership) => self.note(membership),
-            Action::Start(id) => self.fleet.start(id),
-            Action::Kill(id) => self.fleet.send(id.host, Message::Kill(id.slot)),
-            Action::Send(id, command) => self.fleet.command(id, command),
+            Action::Start(id) => self.start_rank(id),
+            Action::Kill(id) => self.send(id.host, Message::Kill(id.slot)),
+            Action::Send(id, command) => self.deliver(id, RankInput::Command(command)),
             Action::SendState { host, generation, checkpoint } => {
                 self.send_state(host, generation, checkpoint)
             }
@@ -32,7 +39,7 @@ impl Driver<'_> {
             Action::RecordStep(metrics, records) => {
                 if metrics.skipped {
                     let records: Vec<_> =
-                        records.into_iter().map(|id| self.shards.locate(id)).collect();
+                        records.into_iter().map(|id| self.blocks.locate(id)).collect();
                     self.journal.record_skip(metrics.step, &records);
                 }
                 self.journal.record_step(&metrics);
@@ -47,31 +54,34 @@ impl Driver<'_> {
             Action::AcknowledgeCheckpoint(step) => {
                 self.saved_step = Some(step);
                 let acknowledge = Acknowledge { metrics_step: None, checkpoint_step: Some(step) };
-                self.fleet.send_to_all(&Message::Acknowledge(acknowledge));
+                self.pool.send_to_all(&Message::Acknowledge(acknowledge));
             }
-            Action::Dismiss(host) => self.fleet.send(host, Message::End(End { discard: false })),
+            Action::Dismiss(host) => self.send(host, Message::End(End { discard: false })),
             Action::End(outcome) => return Ok(Some(outcome)),
         }
         Ok(None)
     }
 
     /// On a full disk the job goes on unnoted: a later launch learns the generation from the ranks.
-    fn note(&mut self, Membership { generation, oldest_valid, seats }: Membership) {
+    fn note(&mut self, Membership { generation, oldest_valid, ranks }: Membership) {
         self.upload.take().inspect(|upload| upload.abort());
-        self.journal.note_generation(generation, self.fleet.statuses(&seats));
-        (self.record.generation, self.record.oldest_valid_generation) = (generation, oldest_valid);
-        let host = |index: u32| address(&self.fleet.stations[index as usize].host);
-        self.record.seats = seats.iter().map(|seat| (host(seat.host), seat.slot)).collect();
-        self.seats = seats;
-        self.survey();
+        self.journal.status.generation = generation;
+        self.journal.status.ranks =
+            ranks.iter().zip(0..).map(|(&id, rank)| self.rank_status(id, rank)).collect();
+        self.record.generation = generation;
+        self.record.oldest_valid_generation = oldest_valid;
+        let host = |index: u32| self.pool.hosts[index as usize].host.to_record();
+        self.record.ranks = ranks.iter().map(|id| (host(id.host), id.slot)).collect();
+        self.ranks = ranks;
+        self.refresh_status();
         let written = self.write_record();
         self.journal.note(written);
     }
 
     /// A launch's own worker is not recorded, since its ranks do not outlast the launch.
     pub(super) fn write_record(&mut self) -> Result<()> {
-        let stations = self.fleet.stations.iter().filter(|it| it.may_have_ranks && !self.is_local);
-        self.record.hosts = stations.map(|station| address(&station.host)).collect();
+        let hosts = self.pool.hosts.iter().filter(|it| !it.state.is_vacant && !self.is_local);
+        self.record.hosts = hosts.map(|it| it.host.to_record()).collect();
         self.folder.write_cluster_record(&self.record)
     }
 
@@ -84,7 +94,8 @@ impl Driver<'_> {
             }
             None => Ok(self.initial_weights.iter().map(|it| location.follow(it)).collect()),
         };
-        let (remote, checkpoints) = (self.fleet.files(host), self.checkpoints.clone());
+        let remote = self.pool.hosts[host as usize].files();
+        let checkpoints = self.checkpoints.clone();
         let needs_check =
             checkpoint.is_some() && (self.verified.take() != checkpoint || files.is_err());
         self.upload = Some(self.tasks.spawn(async move {
@@ -104,18 +115,18 @@ impl Driver<'_> {
 
     pub(super) fn announce_resume(&mut self, step: u64) {
         if self.announced.replace(step) != Some(step) {
-            self.journal.say(&format!("resuming from {}", self.checkpoints.path(step).display()));
+            self.console.say(format!("resuming from {}", self.checkpoints.path(step).display()));
         }
     }
 
     fn collect(&mut self, host: u32, version: StateVersion, reason: SaveReason) {
         self.journal.flush();
-        let (checkpoints, remote) = (self.checkpoints.clone(), self.fleet.files(host));
-        let name = self.fleet.stations[host as usize].host.to_string();
+        let entry = &self.pool.hosts[host as usize];
+        let name = entry.host.to_string();
+        let fetching =
+            fetch(entry.files(), version, self.checkpoints.clone(), self.folder.location());
         self.tasks.spawn(async move {
-            let collecting =
-                async { checkpoints.collect(remote.context("its host was lost")?, version).await };
-            let result = collecting.await.map_err(|error| {
+            let result = fetching.await.map_err(|error| {
                 // What goes wrong on the worker arrives as text.
                 let is_folders_fault = error.chain().any(|cause| cause.is::<std::io::Error>());
                 let error = match reason == SaveReason::Orphaned && !is_folders_fault {
@@ -145,10 +156,42 @@ impl Driver<'_> {
     }
 }
 
+/// Fetches a checkpoint from a worker, again if the job's folder is moved or deleted meanwhile.
+async fn fetch(
+    remote: Option<RemoteFiles>,
+    version: StateVersion,
+    checkpoints: Checkpoints,
+    folder: Location,
+) -> Result<()> {
+    let remote = remote.context("its host was lost")?;
+    let mut attempts = 1..MAX_ATTEMPTS;
+    loop {
+        folder.await_return().await;
+        let scratch = folder.scratch();
+        let was_there = scratch.is_dir();
+        match fetch_once(&remote, version, checkpoints.clone()).await {
+            Err(_) if was_there && !scratch.is_dir() && attempts.next().is_some() => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn fetch_once(
+    remote: &RemoteFiles,
+    version: StateVersion,
+    checkpoints: Checkpoints,
+) -> Result<()> {
+    let draft = checkpoints.draft(&checkpoint_folder(version.step))?;
+    for file in FILES {
+        remote.get_checkpoint_file(&version.folder(), file, &draft.path()).await?;
+    }
+    tokio::task::spawn_blocking(move || checkpoints.commit(&draft, version.step)).await?
+}
+
 async fn put_all(remote: Option<RemoteFiles>, files: Vec<PathBuf>, generation: u64) -> Result<()> {
-    let mut remote = remote.context("its host was lost")?;
+    let remote = remote.context("its host was lost")?;
     for file in files {
-        let sending = remote.put(&file, &incoming_folder(generation)).await;
+        let sending = remote.put_checkpoint_file(&file, &incoming_folder(generation)).await;
         sending.with_context(|| format!("it could not be sent {}", file.display()))?;
     }
     Ok(())

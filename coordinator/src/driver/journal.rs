@@ -1,18 +1,20 @@
 //! Everything that the job tells its user: on the terminal, in its logs and in its status file.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use coord_checkpoint::JobIdentity;
+use coord_folder::status::{State, Status};
+use coord_folder::text_log::Source;
+use coord_folder::{
+    Console, EVALUATIONS_FILE, EVENTS_FILE, JobFolder, JsonLog, Level, METRICS_FILE, RESULTS_FILE,
+};
 use coord_job::{Coverage, EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
+use coord_os::files::Durability;
+use coord_telemetry::unix_time;
 use serde::Serialize;
 
-use super::voice::{About, Voice};
 use crate::TensorBoard;
-use crate::divergence::Diverged;
-use crate::folder::status::{IdleHost, RankStatus, State, Status};
-use crate::folder::{Durability, EVALUATIONS_FILE, EVENTS_FILE, JobFolder, Log, METRICS_FILE};
 use crate::machine::{Outcome, WaitReason};
 use crate::profile::Profile;
 use crate::progress::Progress;
@@ -20,13 +22,14 @@ use crate::progress::Progress;
 pub struct Journal<'a> {
     folder: &'a JobFolder,
     job: &'a Job,
-    pub metrics: Log,
-    pub evaluations: Log,
-    events: Log,
+    pub metrics: JsonLog,
+    pub evaluations: JsonLog,
+    events: JsonLog,
     tensorboard: Option<TensorBoard>,
     profile: Profile,
-    voice: Voice,
-    status: Status,
+    console: Console,
+    progress: Progress,
+    pub status: Status,
     published: Status,
     earlier: Option<Status>,
     /// The newest evaluation, until it is in its file.
@@ -46,13 +49,14 @@ struct Timed<T> {
 }
 
 fn timed<T>(line: T) -> Timed<T> {
-    Timed { time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(), line }
+    Timed { time: unix_time(), line }
 }
 
 impl<'a> Journal<'a> {
     /// `step` is that of the newest checkpoint.
     pub fn open(
         folder: &'a JobFolder,
+        console: Console,
         job: &'a Job,
         step: u64,
         tensorboard: Option<TensorBoard>,
@@ -62,7 +66,7 @@ impl<'a> Journal<'a> {
         let earlier = folder.earlier_status().ok().flatten();
         let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
         let diverged = earlier.as_ref().and_then(|earlier| earlier.diverged);
-        let log = |name| Log::open(folder.location(), name);
+        let log = |name| JsonLog::open(folder.location(), name);
         Ok(Self {
             folder,
             job,
@@ -70,7 +74,8 @@ impl<'a> Journal<'a> {
             evaluations: log(EVALUATIONS_FILE)?,
             events: log(EVENTS_FILE)?,
             tensorboard,
-            voice: Voice::new(folder.location(), Progress::new(job.steps, log_interval)),
+            console,
+            progress: Progress::new(job.steps, log_interval),
             status: Status {
                 step,
                 last_step: job.steps,
@@ -88,55 +93,6 @@ impl<'a> Journal<'a> {
         })
     }
 
-    pub fn say(&mut self, line: &str) {
-        self.voice.say(About::default(), line);
-    }
-
-    pub fn warn(&mut self, line: &str) {
-        self.voice.warn(About::default(), line);
-    }
-
-    /// A line that a rank has printed.
-    pub fn relay(&mut self, rank: u32, line: &str) {
-        self.voice.relay(rank, line);
-    }
-
-    pub fn generation(&self) -> u64 {
-        self.status.generation
-    }
-
-    pub fn diverged(&self) -> Option<Diverged> {
-        self.status.diverged
-    }
-
-    pub fn note_diverged(&mut self, diverged: Option<Diverged>) {
-        self.status.diverged = diverged;
-    }
-
-    pub fn note_generation(&mut self, generation: u64, ranks: Vec<RankStatus>) {
-        (self.status.generation, self.status.ranks) = (generation, ranks);
-    }
-
-    /// `paces` has, for each rank, its time for a record and whether it is a straggler.
-    pub fn note_paces(&mut self, paces: impl Iterator<Item = Option<(Duration, bool)>>) {
-        let (batch, ranks) = (u64::from(self.job.recipe.global_batch), self.status.ranks.len());
-        // The ranks cut the batch as evenly as it goes.
-        let first_record = |rank: u32| u64::from(rank) * batch / ranks as u64;
-        for (rank, pace) in self.status.ranks.iter_mut().zip(paces) {
-            let records = first_record(rank.rank + 1) - first_record(rank.rank);
-            rank.step_seconds = pace.map(|(pace, _)| pace.as_secs_f64() * records as f64);
-            rank.straggler = pace.is_some_and(|(_, is_straggler)| is_straggler);
-        }
-    }
-
-    pub fn has_no_ranks(&self) -> bool {
-        self.status.ranks.is_empty()
-    }
-
-    pub fn note_idle_hosts(&mut self, hosts: Vec<IdleHost>) {
-        self.status.idle_hosts = hosts;
-    }
-
     /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
     pub fn begin(&mut self, identity: &JobIdentity, step: u64, rewound: bool) -> Result<()> {
         if self.job.train && !std::mem::replace(&mut self.has_begun, true) {
@@ -148,7 +104,7 @@ impl<'a> Journal<'a> {
         (self.status.state, self.status.step, self.status.waiting_for) =
             (State::Running, step, None);
         self.tell_of_missing_steps(step);
-        self.voice.progress.begin();
+        self.progress.begin();
         self.publish();
         Ok(())
     }
@@ -186,13 +142,13 @@ impl<'a> Journal<'a> {
     pub fn record_step(&mut self, metrics: &StepMetrics) {
         (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
         self.profile.add(metrics);
-        self.voice.step(metrics);
+        self.progress.step(metrics).inspect(|line| self.console.record(Source::Coordinator, line));
         self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
         self.metrics.append(metrics.step, metrics);
     }
 
     pub fn record_skip(&mut self, step: u64, records: &[String]) {
-        self.warn(&format!("step {step} is skipped, because its gradient is not finite"));
+        self.console.warn(format!("step {step} is skipped, because its gradient is not finite"));
         let reason = format!("its gradient is not finite. Its records: {}", records.join("; "));
         self.record(EventKind::Skipped, step, reason);
     }
@@ -208,24 +164,24 @@ impl<'a> Journal<'a> {
 
     pub fn record_event(&mut self, event: &JobEvent) {
         use EventKind::*;
+        let reason = &event.reason;
         let checkpoint = self.folder.path().join(checkpoint_folder(event.step));
-        let (about, reason) = (About::event(event), &event.reason);
         let checkpoint = checkpoint.display();
+        let say = |text| self.console.announce(event, Level::Info, text);
+        let warn = |text| self.console.announce(event, Level::Warning, text);
+        // Standard error is told of the job's end in another way.
+        let record = |text: String| self.console.record(Source::Coordinator, &text);
         match event.event {
-            Join | Leave | Recovered | FolderMoved => self.voice.say(about, reason),
+            Join | Leave | Recovered | FolderMoved => say(reason.clone()),
             Loss | SetAside | Slow | Disconnected | Waiting | Rewound | FolderRestored
-            | MetricsMissing => self.voice.warn(about, reason),
-            Diverged | Thinned | LowDisk => self.voice.warn(about, reason),
-            Checkpoint => self.voice.say(about, &format!("saved {checkpoint}")),
-            CheckpointFailed => self.voice.warn(
-                about,
-                &format!("{checkpoint} was not saved: {reason}. Earlier checkpoints are whole"),
-            ),
-            Stopped => self
-                .voice
-                .say(about, &format!("stopped at step {}; the same command resumes", event.step)),
-            Finished => self.voice.keep(&format!("finished at step {}", event.step)),
-            Failed => self.voice.keep(&format!("failed: {reason}")),
+            | MetricsMissing | Diverged | Thinned | LowDisk => warn(reason.clone()),
+            Checkpoint => say(format!("saved {checkpoint}")),
+            CheckpointFailed => {
+                warn(format!("{checkpoint} was not saved: {reason}. Earlier checkpoints are whole"))
+            }
+            Stopped => say(format!("stopped at step {}; the same command resumes", event.step)),
+            Finished => record(format!("finished at step {}", event.step)),
+            Failed => record(format!("failed: {reason}")),
             Skipped => {}
         }
         self.events.append(event.step, &timed(event));
@@ -240,10 +196,11 @@ impl<'a> Journal<'a> {
             coverage: Option<Coverage>,
         }
         let coverage = self.job.evaluation.as_ref().map(|it| it.coverage(&self.job.recipe.data));
-        coverage.inspect(|coverage| self.say(&format!("evaluated step {step} on {coverage}:")));
+        coverage
+            .inspect(|coverage| self.console.say(format!("evaluated step {step} on {coverage}:")));
         let text: String =
             results.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        self.say(text.trim_end());
+        self.console.say(text.trim_end());
         self.unwritten_results = Some(text);
         self.tensorboard.iter_mut().for_each(|charts| charts.record_evaluation(step, results));
         self.evaluations.append(step, &timed(Line { step, results, coverage }));
@@ -257,7 +214,7 @@ impl<'a> Journal<'a> {
     }
 
     pub fn publish(&mut self) {
-        self.voice.flush();
+        self.console.flush();
         // A folder that was deleted is about to be made again.
         if !self.folder.scratch().is_dir() {
             return;
@@ -273,27 +230,23 @@ impl<'a> Journal<'a> {
     }
 
     pub fn lacks_logs(&self) -> bool {
-        [&self.metrics, &self.evaluations, &self.events].into_iter().any(Log::is_displaced)
+        [&self.metrics, &self.evaluations, &self.events].into_iter().any(JsonLog::is_displaced)
+    }
+
+    fn logs(&mut self) -> impl Iterator<Item = &mut JsonLog> {
+        [&mut self.metrics, &mut self.evaluations, &mut self.events].into_iter()
     }
 
     /// Puts the logs and the status back into a folder that has lost them.
     pub fn restore(&mut self) -> Result<()> {
         self.published = Status::default();
-        [&mut self.metrics, &mut self.evaluations, &mut self.events]
-            .into_iter()
-            .try_for_each(Log::restore)
+        self.logs().try_for_each(JsonLog::restore)
     }
 
     fn write_logs(&mut self) -> Result<()> {
-        [&mut self.metrics, &mut self.evaluations, &mut self.events]
-            .into_iter()
-            .try_for_each(Log::flush)?;
+        self.logs().try_for_each(JsonLog::flush)?;
         if let Some(text) = &self.unwritten_results {
-            self.folder.replace_file(
-                crate::folder::RESULTS_FILE,
-                text.as_bytes(),
-                Durability::Synced,
-            )?;
+            self.folder.replace_file(RESULTS_FILE, text.as_bytes(), Durability::Synced)?;
             self.unwritten_results = None;
         }
         Ok(())
@@ -303,7 +256,7 @@ impl<'a> Journal<'a> {
         if let Err(error) = &written
             && !std::mem::replace(&mut self.is_failing, true)
         {
-            self.warn(&format!(
+            self.console.warn(format!(
                 "{error:#}. Training goes on, and the logs are written once there is room"
             ));
         }
@@ -311,9 +264,9 @@ impl<'a> Journal<'a> {
     }
 
     pub fn end(&mut self, outcome: &Outcome, saved_step: Option<u64>) -> Result<()> {
-        self.voice.progress.end();
+        self.progress.end();
         if self.job.profile && self.has_begun {
-            self.say(&self.profile.table());
+            self.console.say(self.profile.table());
         }
         let (state, event, reason) = match outcome {
             Outcome::Finished => (State::Finished, EventKind::Finished, "the job is done"),
@@ -337,7 +290,7 @@ impl<'a> Journal<'a> {
         let error = (state == State::Failed).then(|| reason.into());
         (self.status.state, self.status.error, self.status.waiting_for) = (state, error, None);
         self.record(event, self.status.step, reason.into());
-        self.voice.flush();
+        self.console.flush();
         self.write_logs()?;
         let trained = self.job.train && !matches!(outcome, Outcome::Refused(_));
         let status = match self.earlier.take().filter(|_| !trained) {

@@ -2,46 +2,42 @@
 //! events, and carries out the actions.
 
 mod actions;
-mod blocks;
-mod fleet;
-mod hosts_file;
+mod disk_space;
+mod host_events;
+mod hosts;
 mod journal;
-mod news;
-mod overview;
 mod past;
-mod room;
+mod rank_settings;
 mod soundness;
 mod start;
 mod upkeep;
-mod voice;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use coord_cluster::files::BlockReader;
+use coord_cluster::hosts::HostsFile;
+use coord_cluster::pool::HostPool;
+use coord_folder::checkpoints::Checkpoints;
+use coord_folder::retention::{Cleanup, Pruner, Retention};
+use coord_folder::{ClusterRecord, Console, Interruption, Interruptions, JobFolder, Upkeep};
 use coord_job::{Job, OrRefuse, Refusal, Report, StallFreeClock, Supervision};
 use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use crate::checkpoints::Checkpoints;
-use crate::folder::{ClusterRecord, JobFolder, Upkeep};
-use crate::interruptions::{Interruption, Interruptions};
+use crate::TensorBoard;
+use crate::cluster::{Cluster, HostState};
 use crate::machine::{Event, Machine, MemberId, Outcome};
-use crate::retention::{Pruner, Room};
-use crate::{Cluster, Retention, TensorBoard};
-use blocks::Shards;
-use fleet::Fleet;
-use hosts_file::HostsFile;
 use journal::Journal;
+use rank_settings::RankSettings;
 use soundness::Soundness;
 
 /// How often deadlines and the status file are seen to.
 const TICK: Duration = Duration::from_millis(50);
-/// How often the hosts file and the job's folder are looked at.
-const READING_INTERVAL: Duration = Duration::from_millis(500);
 const ACKNOWLEDGE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Launch {
@@ -78,7 +74,7 @@ pub async fn run(
     let job = launch.job.clone();
     let mut driver = Driver::start(&job, launch, cluster, folder).or_refuse()?;
     let outcome = driver.drive(&mut interruptions).await;
-    driver.finish(outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}"))), &job).await
+    driver.finish(outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")))).await
 }
 
 /// What a task in the background comes back with.
@@ -87,30 +83,33 @@ enum Done {
     /// To one host, or to all.
     Send(Option<u32>, to_worker::Message),
     /// With the event that waited for it.
-    Room(Room, Event),
+    Cleanup(Cleanup, Event),
     Nothing,
 }
 
 struct Driver<'a> {
     machine: Machine,
     clock: StallFreeClock,
-    fleet: Fleet<'a>,
+    job: &'a Job,
+    pool: HostPool<HostState>,
+    settings: RankSettings,
     folder: &'a JobFolder,
     upkeep: Upkeep,
+    console: Console,
     journal: Journal<'a>,
     record: ClusterRecord,
     checkpoints: Checkpoints,
     pruner: Pruner,
-    is_short_of_room: bool,
+    is_short_of_space: bool,
     soundness: Soundness,
     /// The newest checkpoint, until a loss has shown it to be sound.
     unproven_checkpoint: Option<u64>,
-    shards: Arc<Shards>,
+    blocks: Arc<BlockReader>,
     initial_weights: Vec<PathBuf>,
     hosts_file: Option<HostsFile>,
     is_local: bool,
-    beat_interval: Duration,
-    seats: Vec<MemberId>,
+    /// The members of the present generation, in order of rank.
+    ranks: Vec<MemberId>,
     saved_step: Option<u64>,
     /// The checkpoint that the user was last told the job resumes from.
     announced: Option<u64>,
@@ -128,20 +127,22 @@ fn every(period: Duration) -> Interval {
 
 impl Driver<'_> {
     async fn drive(&mut self, interruptions: &mut Interruptions) -> Result<Outcome> {
+        let beat_interval = self.settings.supervision.beat_interval();
         let [mut ticks, mut beats, mut readings, mut acknowledgements] =
-            [TICK, self.beat_interval, READING_INTERVAL, ACKNOWLEDGE_INTERVAL].map(every);
-        let mut news = Vec::new();
+            [TICK, beat_interval, HostsFile::READING_INTERVAL, ACKNOWLEDGE_INTERVAL].map(every);
+        let mut events = Vec::new();
         loop {
             tokio::select! {
-                _ = self.fleet.news.recv_many(&mut news, 1024) => for (index, news) in news.drain(..) {
-                    let event = self.on_news(index, news);
-                    self.handle(event);
+                _ = self.pool.events.recv_many(&mut events, 1024) => for (index, event) in events.drain(..) {
+                    if let Some(event) = self.on_host_event(index, event) {
+                        self.handle(event);
+                    }
                 },
                 Some(done) = self.tasks.join_next() => match done {
-                    Ok(Done::Event(event)) => self.handle(Some(event)),
-                    Ok(Done::Send(Some(host), message)) => self.fleet.send(host, message),
-                    Ok(Done::Send(None, message)) => self.fleet.send_to_all(&message),
-                    Ok(Done::Room(room, event)) => self.on_room(room, event),
+                    Ok(Done::Event(event)) => self.handle(event),
+                    Ok(Done::Send(Some(host), message)) => self.send(host, message),
+                    Ok(Done::Send(None, message)) => self.pool.send_to_all(&message),
+                    Ok(Done::Cleanup(cleanup, event)) => self.on_cleanup(cleanup, event),
                     Ok(Done::Nothing) => {}
                     Err(error) if error.is_cancelled() => {}
                     Err(error) => return Err(error.into()),
@@ -149,15 +150,15 @@ impl Driver<'_> {
                 interruption = interruptions.next() => self.on_interruption(interruption)?,
                 _ = ticks.tick() => self.journal.publish(),
                 _ = beats.tick() => {
-                    self.fleet.send_to_all(&to_worker::Message::Ping(Empty {}));
-                    self.survey();
+                    self.pool.send_to_all(&to_worker::Message::Ping(Empty {}));
+                    self.refresh_status();
                 }
                 _ = acknowledgements.tick() => self.acknowledge_metrics(),
                 _ = readings.tick() => {
                     self.tend_folder(false);
                     match self.hosts_file.as_mut().and_then(HostsFile::change) {
-                        Some(Ok(hosts)) => self.on_hosts_file(hosts)?,
-                        Some(Err(error)) => self.journal.warn(&format!("the job keeps its hosts: {error}")),
+                        Some(Ok(hosts)) => self.on_hosts_file(hosts),
+                        Some(Err(error)) => self.console.warn(format!("the job keeps its hosts: {error}")),
                         None => {}
                     }
                 }
@@ -170,29 +171,30 @@ impl Driver<'_> {
         }
     }
 
-    fn handle(&mut self, event: Option<Event>) {
-        if let Some(Event::CheckpointLost { newest_whole }) = event {
+    fn handle(&mut self, event: Event) {
+        if let Event::CheckpointLost { newest_whole } = event {
             (self.saved_step, self.verified) = (newest_whole, newest_whole);
         }
         // Either may end the job on a checkpoint that was saved long ago.
         let may_end = match &event {
-            Some(Event::Report { report: Report::Evaluated { version, .. }, .. }) => {
+            Event::Report { report: Report::Evaluated { version, .. }, .. } => {
                 self.saved_step == Some(version.step)
             }
-            other => matches!(other, Some(Event::StopRequested)),
+            other => matches!(other, Event::StopRequested),
         };
         if may_end {
             self.has_lost_checkpoint();
         }
-        let event = event.and_then(|event| self.make_room_before(event));
-        event.into_iter().for_each(|event| self.machine.handle(event, self.clock.now()));
+        if let Some(event) = self.free_space_before(event) {
+            self.machine.handle(event, self.clock.now());
+        }
     }
 
     fn on_interruption(&mut self, interruption: Interruption) -> Result<()> {
         let event = match interruption {
             Interruption::Save => Event::SaveRequested,
             Interruption::Stop => {
-                self.journal
+                self.console
                     .say("stopping after this step and a checkpoint; Ctrl-C ends the job at once");
                 Event::StopRequested
             }
@@ -200,20 +202,20 @@ impl Driver<'_> {
                 bail!("interrupted while stopping, so ended without waiting for a checkpoint")
             }
         };
-        self.handle(Some(event));
+        self.handle(event);
         Ok(())
     }
 
-    async fn finish(mut self, mut outcome: Outcome, job: &Job) -> Result<Option<PathBuf>> {
+    async fn finish(mut self, mut outcome: Outcome) -> Result<Option<PathBuf>> {
         self.tasks.shutdown().await;
         self.tend_folder(true);
         // After a failure, a checkpoint that is still on a worker may be the newest.
-        self.fleet.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
-        outcome = self.judge(outcome, job);
+        self.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
+        outcome = self.judge(outcome);
         let mut model = None;
-        if outcome == Outcome::Finished && job.train {
-            self.make_room_now();
-            match self.checkpoints.export_final(job.steps) {
+        if outcome == Outcome::Finished && self.job.train {
+            self.free_space_now();
+            match self.checkpoints.export_final(self.job.steps) {
                 Ok(path) => model = Some(path),
                 Err(error) => outcome = Outcome::Failed(format!("{error:#}")),
             }

@@ -2,29 +2,29 @@
 
 use std::collections::{HashMap, HashSet};
 
+use coord_cluster::hosts::Host;
+use coord_folder::ClusterRecord;
+use coord_folder::checkpoints::Checkpoints;
 use coord_job::{Job, Origin};
 
-use crate::checkpoints::Checkpoints;
-use crate::folder::{ClusterRecord, address};
-use crate::hosts::Host;
 use crate::machine::{MemberId, Membership};
 
 /// Hosts that the job no longer lists, and that may have its ranks or its newest checkpoint.
 pub fn former_hosts(record: &ClusterRecord, listed: &[Host]) -> Vec<Host> {
-    let listed: HashSet<_> = listed.iter().map(address).collect();
-    record.hosts().into_iter().filter(|host| !listed.contains(&address(host))).collect()
+    let listed: HashSet<_> = listed.iter().map(Host::to_record).collect();
+    record.hosts.iter().filter(|host| !listed.contains(host)).map(Host::recorded).collect()
 }
 
 /// `generation` is the one in the job's status, which is all that an older folder has.
 pub fn membership(record: &ClusterRecord, hosts: &[Host], generation: u64) -> Membership {
-    let index: HashMap<_, _> = hosts.iter().map(address).zip(0..).collect();
-    let seat = |(host, slot): &(_, u32)| Some(MemberId { host: *index.get(host)?, slot: *slot });
-    let mut seats: Vec<_> = record.seats.iter().filter_map(seat).collect();
-    seats.sort_unstable();
+    let index: HashMap<_, _> = hosts.iter().map(Host::to_record).zip(0..).collect();
+    let member = |(host, slot): &(_, u32)| Some(MemberId { host: *index.get(host)?, slot: *slot });
+    let mut ranks: Vec<_> = record.ranks.iter().filter_map(member).collect();
+    ranks.sort_unstable();
     Membership {
         generation: record.generation.max(generation),
         oldest_valid: record.oldest_valid_generation,
-        seats,
+        ranks,
     }
 }
 

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use coord_folder::Tail;
+use coord_folder::retention::SoundSteps;
 use coord_job::{EventKind, Job, StepMetrics};
 use serde::Deserialize;
 
 use super::{Done, Driver};
-use crate::divergence::{Change, Detector, Divergence, SoundSteps};
-use crate::folder::Tail;
+use crate::divergence::{Change, Detector, Divergence};
 use crate::machine::Outcome;
 
 /// Of a diverged step's records, this many are named in the error.
@@ -54,7 +55,7 @@ impl Driver<'_> {
             }
         })?;
         let reached = self.saved_step.unwrap_or(0).min(last).max(detector.step());
-        let earlier = self.journal.diverged().filter(|it| it.last_sound_step < reached);
+        let earlier = self.journal.status.diverged.filter(|it| it.last_sound_step < reached);
         if let Some(diverged) = earlier.filter(|_| count < reached) {
             detector.recall(reached, diverged);
         }
@@ -69,7 +70,7 @@ impl Driver<'_> {
     pub(super) fn follow_loss(&mut self, metrics: &StepMetrics) {
         let change = self.soundness.detector.push(metrics.step, metrics.loss, metrics.skipped);
         self.soundness.detector.note_rise(metrics.loss_rise);
-        self.journal.note_diverged(self.soundness.detector.diverged(false));
+        self.journal.status.diverged = self.soundness.detector.diverged(false);
         let sound = self.soundness.detector.sound_steps();
         self.pruner.retention.note_sound(sound.clone());
         // The checkpoint before it was kept in case this one turned out bad.
@@ -97,11 +98,11 @@ impl Driver<'_> {
     }
 
     /// Turns the end of a job that has diverged into a failure.
-    pub(super) fn judge(&mut self, outcome: Outcome, job: &Job) -> Outcome {
+    pub(super) fn judge(&mut self, outcome: Outcome) -> Outcome {
         let mut records = String::new();
         let cause = match &outcome {
             Outcome::Diverged { step, records: ids } => {
-                let shown = ids.iter().take(RECORDS_SHOWN).map(|&id| self.shards.locate(id));
+                let shown = ids.iter().take(RECORDS_SHOWN).map(|&id| self.blocks.locate(id));
                 records = format!(
                     "\nStep {step}'s records begin with these, in case they are the cause (events.jsonl has more):\n  {}",
                     shown.collect::<Vec<_>>().join("\n  ")
@@ -113,24 +114,25 @@ impl Driver<'_> {
                     "after step {step}, tensor {tensor} is not finite, so that step is not saved"
                 )
             }
-            Outcome::Finished if !job.train && !self.soundness.is_evaluation_finite => {
+            Outcome::Finished if !self.job.train && !self.soundness.is_evaluation_finite => {
                 return Outcome::Failed("the evaluation's loss is not finite. Name weights from before their job diverged".into());
             }
-            Outcome::Finished | Outcome::Stopped if job.train => match self.verdict_at_saved_step()
-            {
-                Err(error) => return Outcome::Failed(format!("{error:#}")),
-                Ok(None) => return self.end_soundly(outcome),
-                Ok(Some(cause)) if outcome == Outcome::Finished => cause,
-                Ok(Some(cause)) => {
-                    let sound = self.last_sound_weights();
-                    return Outcome::Failed(format!(
-                        "the job has saved and stopped, but it has diverged: {cause}. {sound}. The same command goes on, in case the loss comes back"
-                    ));
+            Outcome::Finished | Outcome::Stopped if self.job.train => {
+                match self.verdict_at_saved_step() {
+                    Err(error) => return Outcome::Failed(format!("{error:#}")),
+                    Ok(None) => return self.end_soundly(outcome),
+                    Ok(Some(cause)) if outcome == Outcome::Finished => cause,
+                    Ok(Some(cause)) => {
+                        let sound = self.last_sound_weights();
+                        return Outcome::Failed(format!(
+                            "the job has saved and stopped, but it has diverged: {cause}. {sound}. The same command goes on, in case the loss comes back"
+                        ));
+                    }
                 }
-            },
+            }
             _ => return outcome,
         };
-        self.journal.note_diverged(self.soundness.detector.diverged(true));
+        self.journal.status.diverged = self.soundness.detector.diverged(true);
         Outcome::Failed(format!(
             "the job has diverged, and exports no model: {cause}. {}. Start again in another --output_dir, with a lower --learning_rate or a longer warm-up{records}",
             self.last_sound_weights()
@@ -141,7 +143,7 @@ impl Driver<'_> {
     fn verdict_at_saved_step(&mut self) -> Result<Option<String>> {
         self.saved_step.into_iter().try_for_each(|step| self.forget_losses_after(step))?;
         let Soundness { detector, is_evaluation_finite } = &self.soundness;
-        self.journal.note_diverged(detector.diverged(true));
+        self.journal.status.diverged = detector.diverged(true);
         let evaluation =
             (!is_evaluation_finite).then(|| "the evaluation's loss is not finite".into());
         Ok(detector.verdict().map(|divergence| divergence.to_string()).or(evaluation))

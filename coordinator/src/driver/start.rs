@@ -3,21 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use coord_cluster::files::BlockReader;
+use coord_cluster::hosts::{Host, HostsFile};
+use coord_folder::checkpoints::Checkpoints;
+use coord_folder::retention::{Pruner, Sizes};
+use coord_folder::{Console, JobFolder, Upkeep};
 use coord_job::{Job, StallFreeClock};
 use tokio::task::JoinSet;
 
-use super::blocks::Shards;
-use super::fleet::Fleet;
-use super::hosts_file::HostsFile;
 use super::journal::Journal;
+use super::rank_settings::RankSettings;
 use super::soundness::Soundness;
 use super::{Driver, Launch, Tolerance, past};
-use crate::Cluster;
-use crate::checkpoints::Checkpoints;
-use crate::folder::{JobFolder, Upkeep};
+use crate::cluster::{Cluster, Listing};
 use crate::machine::{Event, Machine, Past, Rules};
-use crate::retention::Pruner;
-use crate::retention::rules::Sizes;
 
 impl<'a> Driver<'a> {
     pub(super) fn start(
@@ -26,65 +25,68 @@ impl<'a> Driver<'a> {
         cluster: Cluster,
         folder: &'a JobFolder,
     ) -> Result<Self> {
-        let Launch {
-            dataset,
-            initial_weights,
-            companions,
-            tensorboard,
-            log_interval,
-            tolerance,
-            retention,
-            parameters,
-            ..
-        } = launch;
-        let Cluster { site, dialer, mut record, held, members } = cluster;
+        let Launch { initial_weights, companions, tolerance, .. } = launch;
+        let Cluster { spec, mut record, pool, .. } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
-        let sizes = Sizes::of(parameters, companions.iter().map(|(_, it)| it.len() as u64).sum());
+        let sizes =
+            Sizes::of(launch.parameters, companions.iter().map(|(_, it)| it.len() as u64).sum());
         let checkpoints = Checkpoints::new(folder, companions)?;
         checkpoints.check_none_is_foreign()?;
         let saved_step = checkpoints.newest_whole()?;
         if let Some(step) = saved_step {
             check_resumable(job, &checkpoints, step, !initial_weights.is_empty())?;
         }
-        let journal =
-            Journal::open(folder, job, saved_step.unwrap_or(0), tensorboard, log_interval)?;
+        let console = Console::open(folder.location());
+        let step = saved_step.unwrap_or(0);
+        let journal = Journal::open(
+            folder,
+            console.clone(),
+            job,
+            step,
+            launch.tensorboard,
+            launch.log_interval,
+        )?;
 
-        let former = past::former_hosts(&record, &site.hosts);
-        let hosts = [&site.hosts[..], &former].concat();
+        let former = past::former_hosts(&record, &spec.hosts);
+        let hosts = [&spec.hosts[..], &former].concat();
         let past = Past {
-            membership: past::membership(&record, &hosts, journal.generation()),
+            membership: past::membership(&record, &hosts, journal.status.generation),
             may_be_live: record.may_be_live(),
             recorded_step: journal.metrics.last_step(),
             evaluated_step: journal.evaluations.last_step(),
             saved_step,
             first_origin: past::first_origin(job, &checkpoints, !initial_weights.is_empty()),
         };
-        let (seats, may_be_live) = (past.membership.seats.clone(), past.may_be_live);
-        record.keys_folder = std::path::absolute(&site.keys_folder)?;
+        let (ranks, may_be_live) = (past.membership.ranks.clone(), past.may_be_live);
+        record.keys_folder = std::path::absolute(&spec.keys_folder)?;
         record.lease_seconds = supervision.lease_with_margin().as_secs();
-        record.seats.retain(|_| may_be_live);
-        let rules = rules(job, tolerance);
+        record.ranks.retain(|_| may_be_live);
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
 
         let mut driver = Self {
-            machine: Machine::new(rules, past, hosts.len() as u32),
+            machine: Machine::new(rules(job, tolerance), past, hosts.len() as u32),
             clock: StallFreeClock::start(),
-            fleet: Fleet::new(job, supervision, site.wishes, dialer),
+            job,
+            pool,
+            settings: RankSettings::new(job, supervision, spec.request.threads, variables),
             folder,
             upkeep: Upkeep::new(folder),
+            console,
             journal,
             record,
-            pruner: Pruner::new(retention, checkpoints.clone(), sizes, job),
-            is_short_of_room: false,
+            pruner: Pruner::new(launch.retention, checkpoints.clone(), sizes, job),
+            is_short_of_space: false,
             soundness: Soundness::new(job),
             unproven_checkpoint: None,
             checkpoints,
-            shards: Arc::new(Shards::new(job, dataset)),
+            blocks: Arc::new(BlockReader::new(job, launch.dataset)),
             initial_weights,
-            is_local: site.hosts_file.is_none(),
-            hosts_file: site.hosts_file.and_then(|path| HostsFile::watch(path, &site.hosts)),
-            beat_interval: supervision.beat_interval(),
-            seats,
+            is_local: spec.hosts_file.is_none(),
+            hosts_file: spec.hosts_file.and_then(|path| HostsFile::watch(path, &spec.hosts)),
+            ranks,
             saved_step,
             announced: None,
             verified: saved_step,
@@ -93,34 +95,37 @@ impl<'a> Driver<'a> {
         };
         driver.replay_losses(u64::MAX)?;
         if job.train {
-            driver.plan_room(job);
+            driver.plan_space();
         }
-        let mut members = members.into_iter().peekable();
-        for (index, (host, held)) in site.hosts.into_iter().zip(held).enumerate() {
-            if held.is_none() {
-                let reason = "it does not answer".into();
-                driver.handle(Some(Event::HostDown {
-                    host: index as u32,
-                    reason,
-                    ranks_ended: false,
-                }));
-            }
-            let own =
-                std::iter::from_fn(|| members.next_if(|member| member.host == index)).collect();
-            driver.fleet.add(host, held.map(|held| (held, own)))?;
-        }
-        former.into_iter().for_each(|host| driver.fleet.visit(host));
+        driver.watch_hosts(former)?;
         // Its id must be stored before a checkpoint that a host has kept is sealed with it.
         if let Some(recipe) = folder.recipe()? {
             folder.write_job(driver.checkpoints.identity(), &recipe)?;
         }
         driver.write_record()?;
         folder.announce_page();
-        saved_step
-            .filter(|_| !may_be_live)
-            .into_iter()
-            .for_each(|step| driver.announce_resume(step));
+        if let Some(step) = saved_step.filter(|_| !may_be_live) {
+            driver.announce_resume(step);
+        }
         Ok(driver)
+    }
+
+    fn watch_hosts(&mut self, former: Vec<Host>) -> Result<()> {
+        for index in 0..self.pool.hosts.len() {
+            if let Some(link) = &self.pool.hosts[index].link {
+                self.check_knows_task(link)?;
+                self.adopt(index);
+            } else {
+                let reason = "it does not answer".into();
+                self.handle(Event::HostDown { host: index as u32, reason, ranks_ended: false });
+            }
+            self.watch(index, Listing::Listed);
+        }
+        for host in former {
+            let index = self.pool.add(host);
+            self.watch(index, Listing::Former);
+        }
+        Ok(())
     }
 }
 

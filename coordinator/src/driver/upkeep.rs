@@ -1,10 +1,10 @@
 //! Keeps the job's folder whole, and the state machine's idea of what is saved in it true.
 
 use anyhow::Result;
+use coord_folder::Change;
 use coord_job::EventKind;
 
 use super::Driver;
-use crate::folder::Change;
 use crate::machine::Event;
 
 impl Driver<'_> {
@@ -21,7 +21,7 @@ impl Driver<'_> {
             }
             Some(restored @ Change::Restored(_)) => {
                 if self.saved_step.is_none() || self.has_lost_checkpoint() {
-                    self.handle(Some(Event::SaveRequested));
+                    self.handle(Event::SaveRequested);
                 }
                 self.journal.record_now(EventKind::FolderRestored, restored.to_string());
                 self.journal.restore()?;
@@ -35,7 +35,7 @@ impl Driver<'_> {
         let is_lost = self.saved_step.is_some_and(|step| !self.checkpoints.is_present(step));
         if is_lost {
             let newest_whole = self.checkpoints.newest_present();
-            self.handle(Some(Event::CheckpointLost { newest_whole }));
+            self.handle(Event::CheckpointLost { newest_whole });
             self.verified = None;
         }
         is_lost

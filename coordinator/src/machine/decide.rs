@@ -3,20 +3,20 @@
 use coord_job::{Origin, SaveReason, StateVersion};
 
 use super::generation::Formation;
-use super::roster::Life;
+use super::registry::Life;
 use super::saving::Saving;
 use super::{Action, Machine, MemberId, Outcome, WaitReason};
 
 impl Machine {
     pub(super) fn decide(&mut self) {
-        let roster = &self.roster;
-        if !roster.unsettled.is_empty()
-            || !roster.awaited_hosts.is_empty()
+        let registry = &self.registry;
+        if !registry.unsettled.is_empty()
+            || !registry.awaited_hosts.is_empty()
             || self.saves.is_being_written()
         {
             return;
         }
-        let expects_more = (!roster.starting.is_empty() && self.now < self.starters_until)
+        let expects_more = (!registry.starting.is_empty() && self.now < self.starters_until)
             || self.now < self.hosts_until;
         if expects_more && self.verdict.is_none() {
             return;
@@ -48,7 +48,7 @@ impl Machine {
 
     /// The newest state in memory, unless the job's folder has a later one.
     fn newest_state(&self) -> Option<StateVersion> {
-        let states = self.roster.members.values().filter_map(|member| member.holding);
+        let states = self.registry.members.values().filter_map(|member| member.holding);
         let is_of_use = |version: &StateVersion| {
             version.generation >= self.membership.oldest_valid
                 && Some(version.step) >= self.saves.saved
@@ -70,13 +70,13 @@ impl Machine {
         } else if self.verdict.is_some() {
             Some(SaveReason::Stop)
         } else {
-            let is_short = self.roster.usable().count() < self.rules.min_ranks;
+            let is_short = self.registry.usable().count() < self.rules.min_ranks;
             (is_short || self.usable_holder(newest).is_none()).then_some(SaveReason::Shortage)
         }
     }
 
     fn usable_holder(&self, newest: Option<StateVersion>) -> Option<MemberId> {
-        self.roster.holders(newest?).find(|(_, member)| member.is_usable()).map(|(id, _)| id)
+        self.registry.holders(newest?).find(|(_, member)| member.is_usable()).map(|(id, _)| id)
     }
 
     /// Whether nothing depends on a checkpoint that is on its way.
@@ -117,7 +117,7 @@ impl Machine {
             return self.end(Outcome::Finished);
         }
         let leavers =
-            self.roster.members.iter().filter(|(_, it)| it.leaving && it.life == Life::Up);
+            self.registry.members.iter().filter(|(_, it)| it.leaving && it.life == Life::Up);
         let leavers: Vec<_> = leavers.map(|(&id, _)| id).collect();
         if !leavers.is_empty() {
             leavers.into_iter().for_each(|id| self.dismiss_member(id));
@@ -127,13 +127,13 @@ impl Machine {
             return;
         }
         let (have, need) =
-            (self.roster.usable().count(), if is_trained { 1 } else { self.rules.min_ranks });
+            (self.registry.usable().count(), if is_trained { 1 } else { self.rules.min_ranks });
         if have < need {
             self.wait_for_ranks(have, need);
         } else if self.live_until.is_some_and(|deadline| self.now < deadline) {
             self.wait(WaitReason::Lease);
         } else if (newest.is_none() || step + 1 < self.steps.recorded)
-            && !self.roster.silent_hosts.is_empty()
+            && !self.registry.silent_hosts.is_empty()
             && self.now < self.silent_state_until
         {
             self.wait(WaitReason::SilentState);
@@ -143,15 +143,15 @@ impl Machine {
     }
 
     fn wait_for_ranks(&mut self, have: usize, need: usize) {
-        let mut lives = self.roster.members.values().map(|member| member.life);
+        let mut lives = self.registry.members.values().map(|member| member.life);
         if lives.clone().any(|life| matches!(life, Life::Starting { .. } | Life::Dying { .. })) {
             return;
         }
-        let is_hopeless = have == 0 && !self.roster.has_hosts_down() && lives.next().is_some();
+        let is_hopeless = have == 0 && !self.registry.has_hosts_down() && lives.next().is_some();
         if is_hopeless {
             self.end(Outcome::Failed(format!(
                 "no rank is left to train with. {}",
-                self.watch.last_set_aside
+                self.watch.last_quarantine
             )));
         } else {
             self.wait(WaitReason::TooFewRanks { have, need });
@@ -172,18 +172,18 @@ impl Machine {
             (None, None, Ok(origin)) => *origin,
             (None, None, Err(why)) => return self.end(Outcome::Refused(why.clone())),
         };
-        // Those that have the state come first, so that a spare takes a seat only if one is free.
+        // Those that have the state come first, so that a spare takes a rank only if one is free.
         let mut candidates: Vec<_> = self
-            .roster
+            .registry
             .usable()
             .map(|(id, it)| (newest.is_some() && it.holding != newest, id))
             .collect();
         candidates.sort_unstable();
-        let mut seats: Vec<_> =
+        let mut ranks: Vec<_> =
             candidates.into_iter().take(self.rules.max_ranks).map(|(_, id)| id).collect();
-        let source = seats[0];
-        seats.sort_unstable();
-        let source = seats.binary_search(&source).expect("it is among them") as u32;
+        let source = ranks[0];
+        ranks.sort_unstable();
+        let source = ranks.binary_search(&source).expect("it is among them") as u32;
         let was_missed = self.rules.evaluation_interval.is_some_and(|interval| {
             step.is_multiple_of(interval)
                 && step > self.steps.evaluated
@@ -192,6 +192,6 @@ impl Machine {
         self.steps.is_evaluating_last = is_trained;
         let formation =
             Formation { source, origin, step, version: newest, evaluate: is_trained || was_missed };
-        self.begin_generation(seats, formation);
+        self.begin_generation(ranks, formation);
     }
 }

@@ -36,19 +36,19 @@ pub struct Formation {
 }
 
 impl Machine {
-    pub(super) fn begin_generation(&mut self, seats: Vec<MemberId>, formation: Formation) {
+    pub(super) fn begin_generation(&mut self, ranks: Vec<MemberId>, formation: Formation) {
         self.membership.generation += 1;
-        self.membership.seats = seats.clone();
+        self.membership.ranks = ranks.clone();
         self.actions.push(Action::Note(self.membership.clone()));
-        self.phase = Phase::Gathering { contacts: vec![None; seats.len()], missing: seats.len() };
+        self.phase = Phase::Gathering { contacts: vec![None; ranks.len()], missing: ranks.len() };
         (self.formation, self.live_until) = (Some(formation), Some(Duration::MAX));
         (self.waiting_for, self.starters_until) = (None, self.now);
         self.watch.begin_generation(self.now);
-        let (generation, world_size) = (self.membership.generation, seats.len() as u32);
-        for (id, rank) in seats.into_iter().zip(0..) {
-            let member = self.roster.members.get_mut(&id).expect("only members are seated");
-            member.first_seated.get_or_insert((self.now, self.steps.trained));
-            self.roster.unsettled.insert(id);
+        let (generation, world_size) = (self.membership.generation, ranks.len() as u32);
+        for (id, rank) in ranks.into_iter().zip(0..) {
+            let member = self.registry.members.get_mut(&id).expect("only members are given ranks");
+            member.first_assigned.get_or_insert((self.now, self.steps.trained));
+            self.registry.unsettled.insert(id);
             self.send(id, Command::Prepare(RankAssignment { generation, rank, world_size }));
         }
     }
@@ -69,7 +69,7 @@ impl Machine {
             Origin::Memory | Origin::Seed => self.form(&contacts, formation),
             Origin::Weights | Origin::Checkpoint => {
                 self.phase = Phase::SendingState { contacts };
-                let host = self.membership.seats[formation.source as usize].host;
+                let host = self.membership.ranks[formation.source as usize].host;
                 let checkpoint = (formation.origin == Origin::Checkpoint).then_some(formation.step);
                 self.actions.push(Action::SendState { host, generation, checkpoint });
             }
@@ -87,7 +87,7 @@ impl Machine {
         let contacts = std::mem::take(contacts);
         match result {
             Ok(()) => self.form(&contacts, formation),
-            Err(error) => self.kill(self.membership.seats[formation.source as usize], error),
+            Err(error) => self.kill(self.membership.ranks[formation.source as usize], error),
         }
     }
 
@@ -96,8 +96,8 @@ impl Machine {
         self.watch.last_progress = self.now;
         let Formation { source, origin, version, evaluate, .. } = formation;
         let generation = self.membership.generation;
-        for (rank, id) in self.membership.seats.clone().into_iter().enumerate() {
-            let holding = self.roster.members.get(&id).and_then(|member| member.holding);
+        for (rank, id) in self.membership.ranks.clone().into_iter().enumerate() {
+            let holding = self.registry.members.get(&id).and_then(|member| member.holding);
             let form = Form {
                 generation,
                 first_contact: contacts[0].clone(),
@@ -146,7 +146,7 @@ impl Machine {
             Phase::Training { pausing: true } => {}
             Phase::Training { pausing } if is_stepping => {
                 *pausing = true;
-                self.send_to_seats(&Command::Pause);
+                self.send_to_ranks(&Command::Pause);
             }
             _ => self.halt(),
         }
@@ -159,13 +159,13 @@ impl Machine {
         }
         self.phase = Phase::Resting;
         self.extend_lease();
-        for id in self.roster.unsettled.clone() {
+        for id in self.registry.unsettled.clone() {
             self.halt_member(id);
         }
     }
 
     pub(super) fn halt_member(&mut self, id: MemberId) {
-        self.roster.members.entry(id).and_modify(|member| member.overdue_since = Some(self.now));
+        self.registry.members.entry(id).and_modify(|member| member.overdue_since = Some(self.now));
         self.send(id, Command::Halt { generation: self.membership.generation });
     }
 
@@ -176,32 +176,32 @@ impl Machine {
         }
     }
 
-    fn send_to_seats(&mut self, command: &Command) {
-        let seats = self.membership.seats.iter();
-        self.actions.extend(seats.map(|&id| Action::Send(id, command.clone())));
+    fn send_to_ranks(&mut self, command: &Command) {
+        let ranks = self.membership.ranks.iter();
+        self.actions.extend(ranks.map(|&id| Action::Send(id, command.clone())));
     }
 
-    /// Pauses a generation that has room for a member without a seat.
+    /// Pauses a generation that has room for a member without a rank.
     pub(super) fn admit_joiners(&mut self) {
-        let has_room = self.membership.seats.len() < self.rules.max_ranks;
+        let has_free_rank = self.membership.ranks.len() < self.rules.max_ranks;
         let is_stepping =
             self.phase == Phase::Training { pausing: false } && self.formation.is_none();
-        if !has_room || !is_stepping || self.steps.is_evaluating_last {
+        if !has_free_rank || !is_stepping || self.steps.is_evaluating_last {
             return;
         }
-        let without_seat = self.roster.members.len().saturating_sub(self.membership.seats.len());
-        let is_ready = |id| self.rank_of(id).is_none() && !self.roster.unsettled.contains(&id);
+        let unassigned = self.registry.members.len().saturating_sub(self.membership.ranks.len());
+        let is_ready = |id| self.rank_of(id).is_none() && !self.registry.unsettled.contains(&id);
         let since = match self.watch.joiner_since {
             Some(since) => since,
-            None if without_seat > self.roster.starting.len()
-                && self.roster.usable().any(|(id, _)| is_ready(id)) =>
+            None if unassigned > self.registry.starting.len()
+                && self.registry.usable().any(|(id, _)| is_ready(id)) =>
             {
                 self.now
             }
             None => return,
         };
         self.watch.joiner_since = Some(since);
-        if self.roster.starting.is_empty() || self.now >= since + timers::FELLOW_JOINERS {
+        if self.registry.starting.is_empty() || self.now >= since + timers::FELLOW_JOINERS {
             self.pause();
         }
     }

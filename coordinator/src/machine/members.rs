@@ -2,29 +2,29 @@
 
 use coord_job::{EventKind, StateVersion};
 
-use super::roster::{Life, Member, Presence};
+use super::registry::{Life, Member, Presence};
 use super::{Action, Machine, MemberId, Outcome, Phase, timers};
 
-/// A member that fails this often without proving itself in between is set aside.
+/// A member that fails this often without proving itself in between is quarantined.
 const MAX_FAILURES_IN_A_ROW: u32 = 3;
 
 impl Machine {
     pub(super) fn on_host_up(&mut self, host: u32, name: String, slots: u32, running: &[u32]) {
-        let is_back = !self.roster.awaited_hosts.contains(&host);
-        self.roster.add_host(host, name);
-        self.roster.silent_hosts.remove(&host);
-        if is_back && self.roster.has_hosts_down() {
+        let is_back = !self.registry.awaited_hosts.contains(&host);
+        self.registry.add_host(host, name);
+        self.registry.silent_hosts.remove(&host);
+        if is_back && self.registry.has_hosts_down() {
             self.hosts_until = self.now + timers::OTHER_HOSTS;
         } else if is_back {
             self.hosts_until = self.now;
         }
-        if self.seats_on(host).iter().any(|seat| !running.contains(&seat.slot)) {
+        if self.ranks_on(host).iter().any(|id| !running.contains(&id.slot)) {
             self.live_until = None;
         }
         for id in (0..slots).map(|slot| MemberId { host, slot }) {
             if running.contains(&id.slot) {
-                self.roster.set_life(id, Life::Up);
-                self.roster.unsettled.insert(id);
+                self.registry.set_life(id, Life::Up);
+                self.registry.unsettled.insert(id);
                 self.halt_member(id);
             } else {
                 self.start(id);
@@ -33,32 +33,32 @@ impl Machine {
     }
 
     pub(super) fn on_host_down(&mut self, host: u32, reason: &str, ranks_ended: bool) {
-        let was_up = self.roster.presence(host) != Presence::Down;
+        let was_up = self.registry.presence(host) != Presence::Down;
         // After a power cut the hosts come up one by one, and any may hold the newest checkpoint.
-        if self.roster.awaited_hosts.contains(&host) && !ranks_ended {
+        if self.registry.awaited_hosts.contains(&host) && !ranks_ended {
             self.await_silent(host);
         }
-        self.roster.set_presence(host, Presence::Down);
+        self.registry.set_presence(host, Presence::Down);
         self.saves.forget_host(host);
-        let members = self.roster.on_host(host);
-        members.iter().for_each(|&id| self.roster.remove(id));
-        let had_seats = !self.seats_on(host).is_empty();
-        if was_up && had_seats {
+        let members = self.registry.on_host(host);
+        members.iter().for_each(|&id| self.registry.remove(id));
+        let had_ranks = !self.ranks_on(host).is_empty();
+        if was_up && had_ranks {
             self.halt();
             self.extend_lease();
             self.await_silent(host);
         }
-        if ranks_ended && had_seats {
+        if ranks_ended && had_ranks {
             self.live_until = None;
             if self.has_begun {
-                self.roster.silent_hosts.remove(&host);
+                self.registry.silent_hosts.remove(&host);
             }
         }
         members.into_iter().for_each(|id| self.record_loss(id, reason));
     }
 
     fn await_silent(&mut self, host: u32) {
-        self.roster.silent_hosts.insert(host);
+        self.registry.silent_hosts.insert(host);
         self.silent_state_until = self.now + self.rules.supervision.heartbeat_timeout;
     }
 
@@ -67,20 +67,20 @@ impl Machine {
     }
 
     pub(super) fn on_host_leaving(&mut self, host: u32, reason: &str) {
-        if self.roster.presence(host) != Presence::Up {
+        if self.registry.presence(host) != Presence::Up {
             return;
         }
-        self.roster.set_presence(host, Presence::Leaving);
-        for id in self.roster.on_host(host) {
-            match self.roster.members[&id].life {
-                Life::SetAside { .. } => self.roster.remove(id),
+        self.registry.set_presence(host, Presence::Leaving);
+        for id in self.registry.on_host(host) {
+            match self.registry.members[&id].life {
+                Life::Quarantined { .. } => self.registry.remove(id),
                 _ => self.on_leaving(id, reason),
             }
         }
     }
 
     pub(super) fn on_leaving(&mut self, id: MemberId, reason: &str) {
-        let Some(member) = self.roster.members.get_mut(&id) else { return };
+        let Some(member) = self.registry.members.get_mut(&id) else { return };
         if std::mem::replace(&mut member.leaving, true) {
             return;
         }
@@ -91,13 +91,13 @@ impl Machine {
         match life {
             Life::Up if self.phase == Phase::Resting || self.rank_of(id).is_some() => self.pause(),
             Life::Up | Life::Starting { .. } => self.dismiss_member(id),
-            Life::Dying { .. } | Life::SetAside { .. } => {}
+            Life::Dying { .. } | Life::Quarantined { .. } => {}
         }
     }
 
     pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<StateVersion>) {
-        // It came to rest in an earlier generation, and has since been given a seat or a halt.
-        if self.roster.unsettled.contains(&id)
+        // It came to rest in an earlier generation, and has since been given a rank or a halt.
+        if self.registry.unsettled.contains(&id)
             && generation < self.membership.generation
             && self.rank_of(id).is_some()
         {
@@ -110,9 +110,9 @@ impl Machine {
         if self.rank_of(id).is_some() {
             self.live_until = None;
         }
-        self.roster.set_life(id, Life::Up);
-        self.roster.unsettled.remove(&id);
-        let member = self.roster.members.get_mut(&id).expect("it was just set");
+        self.registry.set_life(id, Life::Up);
+        self.registry.unsettled.remove(&id);
+        let member = self.registry.members.get_mut(&id).expect("it was just set");
         (member.holding, member.overdue_since) = (holding, None);
     }
 
@@ -128,7 +128,7 @@ impl Machine {
     pub(super) fn kill(&mut self, id: MemberId, complaint: String) {
         // Now, since a process that is stuck in its driver may take long to die.
         self.record_loss(id, &complaint);
-        self.roster.members.entry(id).and_modify(|member| member.complaint = Some(complaint));
+        self.registry.members.entry(id).and_modify(|member| member.complaint = Some(complaint));
         self.lose(id, true);
         self.actions.push(Action::Kill(id));
     }
@@ -140,7 +140,7 @@ impl Machine {
     }
 
     fn lose(&mut self, id: MemberId, is_its_fault: bool) {
-        self.roster.set_life(id, Life::Dying { is_its_fault });
+        self.registry.set_life(id, Life::Dying { is_its_fault });
         self.saves.forget_writer(id);
         if self.rank_of(id).is_some() {
             self.watch.trouble = None;
@@ -149,8 +149,8 @@ impl Machine {
     }
 
     pub(super) fn on_exit(&mut self, id: MemberId, how: String, last_output: &[String]) {
-        let is_its_fault = match self.roster.members.get(&id).map(|member| member.life) {
-            None | Some(Life::SetAside { .. }) => return,
+        let is_its_fault = match self.registry.members.get(&id).map(|member| member.life) {
+            None | Some(Life::Quarantined { .. }) => return,
             Some(Life::Dying { is_its_fault }) => is_its_fault,
             Some(Life::Up | Life::Starting { .. }) => {
                 self.record_loss(id, &how);
@@ -162,20 +162,20 @@ impl Machine {
             self.live_until = None;
         }
         let (name, now, step) = (self.name(id), self.now, self.steps.trained);
-        let member = self.roster.members.get_mut(&id).expect("it was just set");
-        let has_proven_itself = member.first_seated.take().is_some_and(|(since, from)| {
+        let member = self.registry.members.get_mut(&id).expect("it was just set");
+        let has_proven_itself = member.first_assigned.take().is_some_and(|(since, from)| {
             step >= from + timers::PROVEN_STEPS || (step > from && now >= since + timers::PROVEN)
         });
         if has_proven_itself {
-            (member.failures_in_a_row, member.times_set_aside) = (0, 0);
+            (member.failures_in_a_row, member.quarantines) = (0, 0);
         }
         member.failures_in_a_row += u32::from(is_its_fault);
         member.leaving = false;
         let (failures, why) = (member.failures_in_a_row, member.complaint.take().unwrap_or(how));
-        if self.roster.presence(id.host) == Presence::Leaving {
-            self.roster.remove(id);
+        if self.registry.presence(id.host) == Presence::Leaving {
+            self.registry.remove(id);
         } else if self.watch.unreachable.remove(&id) {
-            self.set_aside(
+            self.quarantine(
                 id,
                 format!("{name} is set aside, since the other hosts cannot reach its host"),
             );
@@ -183,7 +183,7 @@ impl Machine {
             let output: String = last_output.iter().map(|line| format!("\n  {line}")).collect();
             let output =
                 if output.is_empty() { output } else { format!(". Its last output:{output}") };
-            self.set_aside(
+            self.quarantine(
                 id,
                 format!("{name} is set aside after {failures} failures in a row: {why}{output}"),
             );
@@ -192,17 +192,17 @@ impl Machine {
         }
     }
 
-    fn set_aside(&mut self, id: MemberId, reason: String) {
-        let member = self.roster.members.get_mut(&id).expect("only a member is set aside");
-        let until = self.now + timers::set_aside(member.times_set_aside);
-        member.times_set_aside += 1;
-        self.roster.set_life(id, Life::SetAside { until });
-        self.watch.last_set_aside.clone_from(&reason);
+    fn quarantine(&mut self, id: MemberId, reason: String) {
+        let member = self.registry.members.get_mut(&id).expect("only a member is quarantined");
+        let until = self.now + timers::quarantine(member.quarantines);
+        member.quarantines += 1;
+        self.registry.set_life(id, Life::Quarantined { until });
+        self.watch.last_quarantine.clone_from(&reason);
         self.record(EventKind::SetAside, Some(id), reason);
     }
 
     fn start(&mut self, id: MemberId) {
-        self.roster.set_life(id, Life::Starting { since: self.now });
+        self.registry.set_life(id, Life::Starting { since: self.now });
         self.actions.push(Action::Start(id));
         // Before the first generation, every rank is waited for.
         if self.starters_until != std::time::Duration::MAX {
@@ -212,9 +212,9 @@ impl Machine {
 
     /// Lets go of the leaving hosts that have neither a process nor a checkpoint to collect.
     pub(super) fn dismiss_hosts(&mut self) {
-        for host in self.roster.leaving_hosts.clone() {
-            if self.roster.on_host(host).is_empty() && !self.saves.needs_host(host) {
-                self.roster.set_presence(host, Presence::Down);
+        for host in self.registry.leaving_hosts.clone() {
+            if self.registry.on_host(host).is_empty() && !self.saves.needs_host(host) {
+                self.registry.set_presence(host, Presence::Down);
                 self.actions.push(Action::Dismiss(host));
             }
         }
@@ -223,13 +223,13 @@ impl Machine {
     pub(super) fn check_members(&mut self) {
         let is_due = |member: &Member| match member.life {
             Life::Starting { since } => self.now >= since + timers::START,
-            Life::SetAside { until } => self.now >= until,
+            Life::Quarantined { until } => self.now >= until,
             Life::Up | Life::Dying { .. } => false,
         };
-        let due = self.roster.members.iter().filter(|(_, member)| is_due(member));
+        let due = self.registry.members.iter().filter(|(_, member)| is_due(member));
         for (id, life) in due.map(|(&id, member)| (id, member.life)).collect::<Vec<_>>() {
             match life {
-                Life::SetAside { .. } => self.start(id),
+                Life::Quarantined { .. } => self.start(id),
                 _ => self.kill(
                     id,
                     format!(
@@ -241,9 +241,9 @@ impl Machine {
         }
     }
 
-    fn seats_on(&self, host: u32) -> &[MemberId] {
-        let seats = &self.membership.seats;
-        let from = seats.partition_point(|seat| seat.host < host);
-        &seats[from..seats.partition_point(|seat| seat.host <= host)]
+    fn ranks_on(&self, host: u32) -> &[MemberId] {
+        let ranks = &self.membership.ranks;
+        let from = ranks.partition_point(|id| id.host < host);
+        &ranks[from..ranks.partition_point(|id| id.host <= host)]
     }
 }

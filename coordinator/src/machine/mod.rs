@@ -8,11 +8,11 @@
 mod decide;
 mod generation;
 mod members;
-mod roster;
+mod messages;
+mod registry;
 mod saving;
 mod steps;
 mod timers;
-mod vocabulary;
 mod watch;
 
 use std::time::Duration;
@@ -20,12 +20,12 @@ use std::time::Duration;
 use coord_job::{Command, EventKind, JobEvent, Origin, Report};
 
 use generation::{Formation, Phase};
-use roster::{Life, Roster};
-use saving::Saves;
-use steps::Steps;
-pub use vocabulary::{
+pub use messages::{
     Action, Event, MemberId, Membership, Outcome, Past, Rules, Unsaved, WaitReason,
 };
+use registry::{Life, Registry};
+use saving::Saves;
+use steps::Steps;
 use watch::Watch;
 
 pub struct Machine {
@@ -37,7 +37,7 @@ pub struct Machine {
     formation: Option<Formation>,
     /// While the last generation may be live: when its lease is sure to have run out.
     live_until: Option<Duration>,
-    roster: Roster,
+    registry: Registry,
     steps: Steps,
     saves: Saves,
     watch: Watch,
@@ -54,7 +54,7 @@ pub struct Machine {
     now: Duration,
     next_check: Duration,
     /// Whether anything has happened that could change a decision.
-    is_stirred: bool,
+    has_changed: bool,
     actions: Vec<Action>,
 }
 
@@ -66,7 +66,7 @@ impl Machine {
             phase: Phase::Resting,
             formation: None,
             live_until: past.may_be_live.then(|| rules.supervision.lease_with_margin()),
-            roster: Roster::awaiting(hosts),
+            registry: Registry::awaiting(hosts),
             steps: Steps::new(past.recorded_step, past.evaluated_step),
             saves: Saves::new(past.saved_step),
             watch: Watch::default(),
@@ -80,7 +80,7 @@ impl Machine {
             waiting_for: None,
             now: Duration::ZERO,
             next_check: Duration::ZERO,
-            is_stirred: true,
+            has_changed: true,
             actions: vec![],
         }
     }
@@ -90,7 +90,7 @@ impl Machine {
         if self.phase == Phase::Over {
             return;
         }
-        self.is_stirred |= !matches!(
+        self.has_changed |= !matches!(
             event,
             Event::Report { report: Report::Beat { .. } | Report::Stepped { .. }, .. }
         );
@@ -112,7 +112,7 @@ impl Machine {
             }
             Event::Collected { version, result } => self.on_collected(version, result),
             Event::Fault(message) => self.conclude(Outcome::Failed(message)),
-            Event::RoomMade => self.on_room_made(),
+            Event::SpaceFreed => self.on_space_freed(),
             Event::SaveRequested => self.request_save(),
             // The state is saved by then, and an evaluation may not look up for a long time.
             Event::StopRequested
@@ -138,12 +138,12 @@ impl Machine {
             self.check_members();
             self.check_saves();
             self.check_paces();
-            self.is_stirred = true;
+            self.has_changed = true;
         }
-        if std::mem::take(&mut self.is_stirred) && self.phase != Phase::Over {
+        if std::mem::take(&mut self.has_changed) && self.phase != Phase::Over {
             self.collect_next();
             self.dismiss_hosts();
-            if matches!(self.phase, Phase::Training { .. }) && self.roster.unsettled.is_empty() {
+            if matches!(self.phase, Phase::Training { .. }) && self.registry.unsettled.is_empty() {
                 self.phase = Phase::Resting;
             }
             match self.phase {
@@ -156,7 +156,7 @@ impl Machine {
 
     fn on_report(&mut self, id: MemberId, report: Report) {
         let is_heard = self
-            .roster
+            .registry
             .members
             .get(&id)
             .is_some_and(|member| matches!(member.life, Life::Up | Life::Starting { .. }));
@@ -201,11 +201,11 @@ impl Machine {
     }
 
     fn rank_of(&self, id: MemberId) -> Option<u32> {
-        self.membership.seats.binary_search(&id).ok().map(|rank| rank as u32)
+        self.membership.ranks.binary_search(&id).ok().map(|rank| rank as u32)
     }
 
     fn name(&self, id: MemberId) -> String {
-        let host = self.roster.host_name(id.host);
+        let host = self.registry.host_name(id.host);
         match self.rank_of(id) {
             Some(rank) => format!("rank {rank} on {host}"),
             None => format!("local rank {} on {host}", id.slot),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use coord_job::{Command, EventKind, SaveReason, StateVersion};
 
-use super::roster::Presence;
+use super::registry::Presence;
 use super::{Action, Machine, MemberId, Outcome, Phase, Unsaved, timers};
 
 /// Hosts that are asked in turn for the same checkpoint.
@@ -96,7 +96,7 @@ impl Machine {
         self.saves.is_requested = true;
         // One vote is enough, and votes that came in different steps would each bring a checkpoint.
         if matches!(self.phase, Phase::Training { .. }) {
-            self.send(self.membership.seats[0], Command::Save);
+            self.send(self.membership.ranks[0], Command::Save);
         }
     }
 
@@ -116,7 +116,7 @@ impl Machine {
             return Saving::UnderWay;
         }
         let is_untried = |id: &MemberId| !saves.failed_hosts.contains(&id.host);
-        let writer = self.roster.holders(version).map(|(id, _)| id).find(is_untried);
+        let writer = self.registry.holders(version).map(|(id, _)| id).find(is_untried);
         let Some(writer) = writer.filter(|_| saves.failed_hosts.len() < HOSTS_TRIED) else {
             return Saving::Failed(saves.last_error.clone());
         };
@@ -149,7 +149,7 @@ impl Machine {
     }
 
     /// The retry comes before the next decision, which might be to give the checkpoint up.
-    pub(super) fn on_room_made(&mut self) {
+    pub(super) fn on_space_freed(&mut self) {
         if let Some(retry_at) = &mut self.saves.retry_at {
             (*retry_at, self.next_check) = (self.now, self.now);
         }
@@ -170,7 +170,7 @@ impl Machine {
     /// Collects one checkpoint at a time, the newest first.
     pub(super) fn collect_next(&mut self) {
         while self.saves.collecting.is_none()
-            && self.roster.awaited_hosts.is_empty()
+            && self.registry.awaited_hosts.is_empty()
             && let Some(((step, generation, _), offer)) = self.saves.offers.pop_last()
         {
             let version = StateVersion { generation, step };
@@ -183,7 +183,7 @@ impl Machine {
                 });
             } else {
                 if Some(step) > self.saves.saved && offer.writer.is_none() {
-                    let host = self.roster.host_name(offer.host);
+                    let host = self.registry.host_name(offer.host);
                     let reason = format!(
                         "the copy on {host} came after the job had gone back to an earlier step"
                     );
@@ -205,7 +205,7 @@ impl Machine {
     pub(super) fn on_collected(&mut self, version: StateVersion, result: Result<(), Unsaved>) {
         let Some((_, offer)) = self.saves.collecting.take() else { return };
         let is_stranded = result.as_ref().is_err_and(|unsaved| unsaved.is_folders_fault);
-        if is_stranded && self.roster.presence(offer.host) != Presence::Down {
+        if is_stranded && self.registry.presence(offer.host) != Presence::Down {
             let (stranded, key) =
                 (&mut self.saves.stranded, (version.step, version.generation, offer.host));
             stranded.insert(key, Offer { writer: None, ..offer });

@@ -100,13 +100,13 @@ impl Machine {
     pub(super) fn on_evaluation(&mut self, version: StateVersion, results: BTreeMap<String, f64>) {
         let steps = &mut self.steps;
         let is_last = steps.is_evaluating_last && version.generation == self.membership.generation;
-        let is_news = match is_last {
+        let is_new = match is_last {
             true => !std::mem::replace(&mut steps.has_evaluated_last, true),
             false => {
                 version.generation >= self.membership.oldest_valid && version.step > steps.evaluated
             }
         };
-        if is_news {
+        if is_new {
             steps.evaluated = version.step;
             self.actions.push(Action::RecordEvaluation { step: version.step, results });
         }

@@ -19,8 +19,8 @@ pub const WRITE: Duration = Duration::from_secs(900);
 pub const CHECK: Duration = Duration::from_millis(100);
 pub const PACE_CHECK: Duration = Duration::from_secs(1);
 
-/// Before a member that was set aside is tried again.
-pub fn set_aside(times_before: u32) -> Duration {
+/// Before a member that was quarantined is tried again.
+pub fn quarantine(times_before: u32) -> Duration {
     Duration::from_secs(60 << times_before.min(6))
 }
 

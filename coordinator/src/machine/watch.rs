@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use coord_job::{Activity, EventKind, StateVersion};
 
-use super::roster::Life;
+use super::registry::Life;
 use super::{Machine, MemberId, Outcome, Phase, timers};
 
 /// A rank is reported once it has been this many times slower than the median at so many checks.
 const SLOW_FACTOR: u32 = 2;
 const SLOW_CHECKS: u32 = 5;
-/// Generations in a row that broke without a step or a culprit, before a host is set aside, and
-/// before the job fails for want of one to set aside.
-const TROUBLES_TO_SET_ASIDE: u32 = 2;
+/// Generations in a row that broke without a step or a culprit, before a host is quarantined, and
+/// before the job fails for want of one to quarantine.
+const TROUBLES_TO_QUARANTINE: u32 = 2;
 const TROUBLES_TO_FAIL: u32 = 6;
 /// For the two ends of a failed call. A host that is cut off is at an end of two calls, and one
 /// behind a firewall at the receiving end of one.
@@ -33,9 +33,9 @@ pub struct Watch {
     /// Since when a member has been ready to join.
     pub joiner_since: Option<Duration>,
     pub trouble: Option<Trouble>,
-    /// Members that are being killed in order to be set aside.
+    /// Members that are being killed in order to be quarantined.
     pub unreachable: BTreeSet<MemberId>,
-    pub last_set_aside: String,
+    pub last_quarantine: String,
     troubles_in_a_row: u32,
     suspicions: BTreeMap<u32, u32>,
     checksums: BTreeMap<u64, Vec<(MemberId, u64)>>,
@@ -57,18 +57,18 @@ impl Watch {
 impl Machine {
     /// Ranks are judged as their heartbeats come, so never for the silence of a network.
     pub(super) fn on_beat(&mut self, id: MemberId, activity: Activity, pace: Option<Duration>) {
-        let (patience, is_seated) =
+        let (patience, has_rank) =
             (self.rules.supervision.heartbeat_timeout, self.rank_of(id).is_some());
-        let Some(member) = self.roster.members.get_mut(&id) else { return };
+        let Some(member) = self.registry.members.get_mut(&id) else { return };
         (member.activity, member.pace) = (activity, pace);
         if activity == Activity::Working {
             member.overdue_since = member.overdue_since.map(|_| self.now);
-            if is_seated {
+            if has_rank {
                 self.watch.last_progress = self.now;
             }
         } else if member.overdue_since.is_some_and(|since| self.now > since + patience) {
             self.kill(id, format!("it hung, and did not halt within {patience:.0?}"));
-        } else if is_seated
+        } else if has_rank
             && matches!(self.phase, Phase::Gathering { .. } | Phase::Training { .. })
             && self.now > self.watch.last_progress + patience
         {
@@ -79,16 +79,18 @@ impl Machine {
     /// A rank that keeps the others waiting is killed. If all wait, the halt shows who cannot answer.
     fn on_stall(&mut self, patience: Duration) {
         let doing = |activity| {
-            let seats = self.membership.seats.iter().copied();
-            seats
-                .filter(|id| self.roster.members.get(id).is_some_and(|it| it.activity == activity))
+            let ranks = self.membership.ranks.iter().copied();
+            ranks
+                .filter(|id| {
+                    self.registry.members.get(id).is_some_and(|it| it.activity == activity)
+                })
                 .collect::<Vec<_>>()
         };
         let stuck =
             if doing(Activity::Waiting).is_empty() { vec![] } else { doing(Activity::Stuck) };
         let message = format!("no step has ended for {patience:.0?}");
         self.watch.trouble = stuck.is_empty().then_some(Trouble { message, failed_calls: vec![] });
-        self.is_stirred = true;
+        self.has_changed = true;
         self.halt();
         for id in stuck {
             self.kill(
@@ -116,7 +118,7 @@ impl Machine {
             self.watch.trouble = Some(Trouble { message: message.clone(), failed_calls: vec![] });
             self.halt();
         }
-        let called = suspect.and_then(|rank| self.membership.seats.get(rank as usize));
+        let called = suspect.and_then(|rank| self.membership.ranks.get(rank as usize));
         if let Some((trouble, called)) = self.watch.trouble.as_mut().zip(called) {
             if trouble.failed_calls.is_empty() {
                 trouble.message = message;
@@ -129,9 +131,9 @@ impl Machine {
     /// next one must wait.
     pub(super) fn find_fault(&mut self, newest: Option<StateVersion>) -> bool {
         let is_sound =
-            |id| self.roster.members.get(id).is_some_and(|member| member.life == Life::Up);
+            |id| self.registry.members.get(id).is_some_and(|member| member.life == Life::Up);
         let trouble =
-            self.watch.trouble.take().filter(|_| self.membership.seats.iter().all(is_sound));
+            self.watch.trouble.take().filter(|_| self.membership.ranks.iter().all(is_sound));
         let Some(Trouble { message, failed_calls }) = trouble else { return false };
         self.watch.troubles_in_a_row += 1;
         for (host, weight) in failed_calls.into_iter().flat_map(|ends| ends.into_iter().zip(BLAME))
@@ -139,14 +141,14 @@ impl Machine {
             *self.watch.suspicions.entry(host).or_default() += weight;
         }
         self.record(EventKind::Disconnected, None, format!("the ranks lost touch: {message}"));
-        if self.watch.troubles_in_a_row < TROUBLES_TO_SET_ASIDE {
+        if self.watch.troubles_in_a_row < TROUBLES_TO_QUARANTINE {
             return false;
         }
         let was_training = self.has_begun || newest.is_some();
         if let Some(host) = self.most_suspect_host(newest).filter(|_| was_training) {
             self.watch.suspicions.remove(&host);
-            for id in self.roster.on_host(host) {
-                if !matches!(self.roster.members[&id].life, Life::SetAside { .. }) {
+            for id in self.registry.on_host(host) {
+                if !matches!(self.registry.members[&id].life, Life::Quarantined { .. }) {
                     self.watch.unreachable.insert(id);
                     self.dismiss_member(id);
                 }
@@ -162,17 +164,18 @@ impl Machine {
 
     /// Never the only host, nor one without which more than a step would be lost.
     fn most_suspect_host(&self, newest: Option<StateVersion>) -> Option<u32> {
-        let seated: BTreeSet<u32> = self.membership.seats.iter().map(|id| id.host).collect();
+        let training: BTreeSet<u32> = self.membership.ranks.iter().map(|id| id.host).collect();
         let needed: BTreeSet<u32> = match newest {
             Some(newest) => {
                 let before = StateVersion { step: newest.step.saturating_sub(1), ..newest };
                 let will_do = self.steps.recorded <= newest.step;
-                let behind = self.roster.holders(before).filter(|_| will_do);
-                self.roster.holders(newest).chain(behind).map(|(id, _)| id.host).collect()
+                let behind = self.registry.holders(before).filter(|_| will_do);
+                self.registry.holders(newest).chain(behind).map(|(id, _)| id.host).collect()
             }
-            None => seated.clone(),
+            None => training.clone(),
         };
-        let candidates = seated.into_iter().filter(|host| needed.iter().any(|other| other != host));
+        let candidates =
+            training.into_iter().filter(|host| needed.iter().any(|other| other != host));
         candidates.max_by_key(|host| self.watch.suspicions.get(host))
     }
 
@@ -182,7 +185,7 @@ impl Machine {
         }
         let sums = self.watch.checksums.entry(version.step).or_default();
         sums.push((id, sum));
-        if sums.len() < self.membership.seats.len() {
+        if sums.len() < self.membership.ranks.len() {
             return;
         }
         let mut sums = self.watch.checksums.remove(&version.step).unwrap_or_default();
@@ -198,7 +201,7 @@ impl Machine {
             )));
         }
         for id in odd {
-            if self.roster.members.get(&id).is_some_and(|member| member.life == Life::Up) {
+            if self.registry.members.get(&id).is_some_and(|member| member.life == Life::Up) {
                 self.kill(
                     id,
                     format!("its weights differ from the others' at step {}", version.step),
@@ -213,7 +216,7 @@ impl Machine {
 
     /// A member's time for each record, and whether it is so slow that it has been reported.
     pub fn pace(&self, id: MemberId) -> Option<(Duration, bool)> {
-        let member = self.roster.members.get(&id)?;
+        let member = self.registry.members.get(&id)?;
         Some((member.pace?, member.slow_checks >= SLOW_CHECKS))
     }
 
@@ -222,12 +225,12 @@ impl Machine {
             return;
         }
         self.watch.next_pace_check = self.now + timers::PACE_CHECK;
-        let pace_of = |id: &MemberId| Some((*id, self.roster.members.get(id)?.pace?));
-        let mut paces: Vec<_> = self.membership.seats.iter().filter_map(pace_of).collect();
+        let pace_of = |id: &MemberId| Some((*id, self.registry.members.get(id)?.pace?));
+        let mut paces: Vec<_> = self.membership.ranks.iter().filter_map(pace_of).collect();
         paces.sort_unstable_by_key(|&(_, pace)| pace);
         let Some(&(_, median)) = paces.get(paces.len().saturating_sub(1) / 2) else { return };
         for (id, pace) in paces {
-            let member = self.roster.members.get_mut(&id).expect("it has a pace");
+            let member = self.registry.members.get_mut(&id).expect("it has a pace");
             member.slow_checks =
                 if pace > median * SLOW_FACTOR { member.slow_checks + 1 } else { 0 };
             if member.slow_checks == SLOW_CHECKS {

@@ -9,6 +9,13 @@ use crate::manifest::Manifest;
 
 /// In the job's folder, beside its checkpoints.
 pub const JOB_FILE: &str = "job.json";
+pub const STATUS_FILE: &str = "status.json";
+
+/// From the contents of a [`STATUS_FILE`]. `None` unless the job has diverged.
+pub fn last_sound_step(status: &[u8]) -> Option<u64> {
+    let status: serde_json::Value = serde_json::from_slice(status).ok()?;
+    status["diverged"]["last_sound_step"].as_u64()
+}
 
 /// Part of [`JOB_FILE`]. A copy of a job's folder has the same.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

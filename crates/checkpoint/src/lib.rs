@@ -11,7 +11,7 @@ mod read;
 mod write;
 
 pub use finite::{NotFinite, check_finite};
-pub use identity::{JOB_FILE, JobIdentity};
+pub use identity::{JOB_FILE, JobIdentity, STATUS_FILE, last_sound_step};
 pub use manifest::{
     Counters, FORMAT_VERSION, NewerFormat, Progress, counters, files, progress, seal, verify,
 };

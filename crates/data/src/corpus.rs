@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use coord_config::absolute_patterns;
-use coord_coordinator::folder::JOB_FILE;
+use coord_folder::JOB_FILE;
 use coord_shard_tool::Purpose;
 use coord_store::Url;
 

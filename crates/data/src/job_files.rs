@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Result, anyhow};
-use coord_coordinator::folder::{INPUTS_FILE, JobFolder};
+use coord_folder::{INPUTS_FILE, JobFolder};
 use coord_job::{DataSpec, counted};
 use coord_shard_tool::{Pattern, first_of, is_stream};
 use coord_store::Url;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use coord_coordinator::folder::{JobFolder, Location};
+use coord_folder::{JobFolder, Location};
 use coord_shard_tool::megatron_index;
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;

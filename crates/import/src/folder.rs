@@ -90,9 +90,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// `None` unless the folder is that of a job that has diverged.
 fn last_sound_step(job: &Path) -> Option<u64> {
-    let status: serde_json::Value =
-        serde_json::from_slice(&fs::read(job.join("status.json")).ok()?).ok()?;
-    status["diverged"]["last_sound_step"].as_u64()
+    coord_checkpoint::last_sound_step(&fs::read(job.join(coord_checkpoint::STATUS_FILE)).ok()?)
 }
 
 /// Of a job's folder, and from before the job diverged.

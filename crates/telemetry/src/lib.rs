@@ -9,4 +9,4 @@ pub mod prometheus;
 mod stream;
 mod text;
 
-pub use text::{printable, timestamp};
+pub use text::{printable, timestamp, unix_time};

@@ -7,6 +7,7 @@ use std::time::Duration;
 use same_file::Handle;
 
 use crate::stream::Stream;
+pub use crate::stream::write_whole;
 
 /// About 60,000 lines of progress.
 const MAX_QUEUED_BYTES: usize = 4 << 20;

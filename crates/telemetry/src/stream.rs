@@ -191,7 +191,8 @@ impl Stream {
     }
 }
 
-fn write_whole(file: &mut impl Write, mut bytes: &[u8]) -> io::Result<()> {
+/// Like `write_all`, but it waits for a file that is non-blocking.
+pub fn write_whole(file: &mut impl Write, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match blocking(|| file.write(bytes))? {
             0 => return Err(ErrorKind::WriteZero.into()),

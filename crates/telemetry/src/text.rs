@@ -23,6 +23,11 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Seconds since 1970, as JSON files give times.
+pub fn unix_time() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coord_coordinator::mirror::remove_abandoned;
 use coord_job::{OrRefuse, refuse};
+use coord_mirror::remove_abandoned;
 use coord_shard_tool::Kind;
 use coord_store::{Bucket, Object, PROBE_FILE, Url, own_folder};
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use coord_checkpoint::{CONFIG_FILE, OPTIMIZER_FILE};
-use coord_coordinator::mirror::newest_checkpoint;
 use coord_import::{ConfigCheck, Hub, Pretrained};
+use coord_mirror::newest_checkpoint;
 use coord_store::{Bucket, Url};
 
 const WEIGHT_ENDINGS: [&str; 6] = [".safetensors", ".bin", ".index", ".pt", ".pth", ".ckpt"];

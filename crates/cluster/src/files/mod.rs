@@ -1,0 +1,106 @@
+//! Files on their way to and from a worker: checkpoints here, a program's folders in `trees`, and
+//! the blocks of shards in `blocks`. Every transfer is checksummed, and ends when its host is lost.
+
+mod blocks;
+mod trees;
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use coord_proto::wire::programs_client::ProgramsClient;
+use coord_proto::wire::worker_client::WorkerClient;
+use coord_proto::wire::{FileChunk, JobFile, file_chunk};
+use coord_transport::{files, root_cause};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+use tonic::transport::Channel;
+
+pub use blocks::BlockReader;
+pub use trees::TRANSFERS_AT_ONCE;
+
+/// The files of one worker, for as long as it is held.
+#[derive(Clone)]
+pub struct RemoteFiles {
+    /// Differs for each time that a worker was held, since it keeps nothing in between.
+    pub id: u64,
+    /// Its host's.
+    pub name: String,
+    pub(crate) worker: WorkerClient<Channel>,
+    /// On a connection of its own, so that no heartbeat waits behind a program's checkpoint.
+    pub(crate) programs: ProgramsClient<Channel>,
+    pub(crate) attachment: String,
+    /// Closes when the worker is given up, so that no transfer waits for a silent host.
+    pub(crate) link: watch::Receiver<()>,
+}
+
+/// A call broke off because its host did, and not because the worker refused it.
+#[derive(Debug)]
+pub struct Unreachable(String);
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unreachable {}
+
+pub(crate) fn call_failed(status: Status) -> anyhow::Error {
+    anyhow!(crate::wording::of_paths(&root_cause(&status)))
+}
+
+impl RemoteFiles {
+    /// `None` if the host was lost first.
+    async fn unless_lost<T>(&self, call: impl Future<Output = T>) -> Option<T> {
+        let mut link = self.link.clone();
+        tokio::select! {
+            biased;
+            _ = link.changed() => None,
+            result = call => Some(result),
+        }
+    }
+
+    fn job_file(&self, folder: &str, name: &str) -> JobFile {
+        JobFile { attachment: self.attachment.clone(), folder: folder.into(), name: name.into() }
+    }
+
+    /// Copies a local file into one of the job's folders on the worker.
+    pub async fn put_checkpoint_file(&self, path: &Path, folder: &str) -> Result<()> {
+        let name = path.file_name().and_then(|name| name.to_str()).context("a file has no name")?;
+        let heading = FileChunk { part: Some(file_chunk::Part::File(self.job_file(folder, name))) };
+        let mut worker = self.worker.clone();
+        let store = |chunks| async move { worker.put_file(chunks).await.map_err(call_failed) };
+        let transfer = upload(heading, Some(path), |chunk| chunk, store);
+        self.unless_lost(transfer).await.context("its host was lost")?
+    }
+
+    /// Copies a file into the local folder `into`, and syncs it.
+    pub async fn get_checkpoint_file(&self, folder: &str, name: &str, into: &Path) -> Result<()> {
+        let path = into.join(files::plain_name(name)?);
+        let transfer = async {
+            let chunks = self.worker.clone().get_file(self.job_file(folder, name)).await;
+            let file = files::receive(chunks.map_err(call_failed)?.into_inner(), &path).await?;
+            file.sync_all().await.with_context(|| format!("cannot write {}", path.display()))
+        };
+        self.unless_lost(transfer).await.context("its host was lost")?
+    }
+}
+
+/// Gives `store` a stream of `heading` and then the chunks of the file, if there is one.
+async fn upload<Part, Reply, Call: Future<Output = Result<Reply>>>(
+    heading: Part,
+    file: Option<&Path>,
+    wrap: fn(FileChunk) -> Part,
+    store: impl FnOnce(ReceiverStream<Part>) -> Call,
+) -> Result<()> {
+    let (parts, queued) = mpsc::channel(2);
+    let _ = parts.try_send(heading);
+    let sending = async move {
+        let Some(path) = file else { return Ok(()) };
+        files::send(path, &parts, wrap).await
+    };
+    let (sent, stored) = tokio::join!(sending, store(queued.into()));
+    sent.and(stored.map(drop))
+}

@@ -1,0 +1,5 @@
+//! How the workers reach each other.
+
+pub mod bandwidth;
+pub mod peer;
+pub mod survey;

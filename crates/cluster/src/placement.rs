@@ -1,0 +1,252 @@
+//! Deals ranks to devices. Nothing here does I/O.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use coord_job::{DeviceKind, Gpu, Inventory};
+
+use crate::hosts::{Devices, Host};
+
+/// One rank's place. The first generation numbers ranks in this list's order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    /// An index into the cluster's hosts.
+    pub host: usize,
+    pub local_rank: u32,
+    /// The job's GPUs on its host, among which `local_rank` picks. Empty for a CPU rank.
+    pub visible_gpus: Vec<Gpu>,
+    pub threads: u32,
+    pub address: IpAddr,
+}
+
+impl Member {
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.visible_gpus.get(self.local_rank as usize)
+    }
+
+    pub fn device(&self) -> DeviceKind {
+        self.gpu().map_or(DeviceKind::Cpu, |_| DeviceKind::Cuda)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ResourceRequest {
+    /// `None` takes what the workers offer.
+    pub device: Option<DeviceKind>,
+    /// `None` shares a machine's processors among its ranks.
+    pub threads: Option<u32>,
+    /// `--nproc_per_node`. `None` takes all that the hosts file gives.
+    pub ranks_per_host: Option<u32>,
+    /// On the user's own machine, those ranks may outnumber the GPUs, as under torchrun.
+    pub may_share_gpus: bool,
+}
+
+pub fn place(hosts: &[(&Host, &Inventory)], request: ResourceRequest) -> Result<Vec<Member>> {
+    check_distinct(hosts)?;
+    check_device_kinds(hosts, request.device)?;
+    let chosen = hosts.iter().map(|(host, inventory)| choose(host, inventory, request));
+    let chosen: Vec<_> = chosen.collect::<Result<_>>()?;
+    let mut ranks_on_machine: HashMap<&str, u32> = HashMap::new();
+    for ((_, inventory), chosen) in hosts.iter().zip(&chosen) {
+        *ranks_on_machine.entry(&inventory.machine).or_default() += chosen.len() as u32;
+    }
+    // A worker that we reach over loopback shares our machine, which others know by another address.
+    let our_address = hosts
+        .iter()
+        .map(|(_, inventory)| inventory.coordinator_address)
+        .find(|ip| !ip.is_loopback());
+    let mut members = Vec::new();
+    for (host, ((_, inventory), chosen)) in hosts.iter().zip(chosen).enumerate() {
+        let gpus: Vec<Gpu> = chosen
+            .iter()
+            .filter_map(|&index| inventory.gpus.get(index as usize))
+            .cloned()
+            .collect();
+        let share = (inventory.processors / ranks_on_machine[&*inventory.machine]).max(1);
+        let address = our_address.filter(|_| inventory.worker_address.is_loopback());
+        members.extend((0..chosen.len() as u32).map(|local_rank| Member {
+            host,
+            local_rank,
+            visible_gpus: gpus.clone(),
+            threads: request.threads.unwrap_or(share),
+            address: address.unwrap_or(inventory.worker_address),
+        }));
+    }
+    Ok(members)
+}
+
+fn check_distinct(hosts: &[(&Host, &Inventory)]) -> Result<()> {
+    let mut seen = HashMap::new();
+    for (host, inventory) in hosts {
+        if let Some(other) = seen.insert(&inventory.worker_id, host) {
+            bail!(
+                "{other} and {host} are the same worker under two names. Keep one of them in the hosts file"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn check_device_kinds(hosts: &[(&Host, &Inventory)], wanted: Option<DeviceKind>) -> Result<()> {
+    let with_gpus = hosts.iter().find(|(_, inventory)| !inventory.gpus.is_empty());
+    let with_cpus = hosts.iter().find(|(_, inventory)| inventory.cpu_slots > 0);
+    if let Some((host, _)) = hosts.iter().find(|(_, inventory)| offered(inventory) == 0) {
+        bail!(
+            "{host} offers no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES there, or to train on \
+             its processors start coord-worker with --cpu_slots 1"
+        );
+    }
+    match (with_gpus, with_cpus, wanted) {
+        (Some((gpu_host, _)), Some((cpu_host, _)), _) => bail!(
+            "{gpu_host} offers GPUs and {cpu_host} offers CPU slots, which cannot share a job. \
+             List hosts of one kind"
+        ),
+        (Some((host, _)), _, Some(DeviceKind::Cpu)) => {
+            bail!("--device cpu, but {host} offers GPUs. Start its coord-worker with --cpu_slots N")
+        }
+        (_, Some((host, _)), Some(DeviceKind::Cuda)) => {
+            bail!(
+                "--device cuda, but {host} offers no GPU, only CPU slots. Use hosts with GPUs, or --device cpu"
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+fn offered(inventory: &Inventory) -> u32 {
+    inventory.cpu_slots.max(inventory.gpus.len() as u32)
+}
+
+/// Fits `--nproc_per_node` to the host's line in the hosts file.
+fn devices(host: &Host, inventory: &Inventory, request: ResourceRequest) -> Result<Devices> {
+    let Some(wanted) = request.ranks_per_host else { return Ok(host.devices.clone()) };
+    if request.may_share_gpus && wanted as usize > inventory.gpus.len() {
+        return Ok(Devices::All);
+    }
+    let (listed, devices) = match &host.devices {
+        Devices::All => (wanted, Devices::First(wanted)),
+        &Devices::First(slots) => (slots, Devices::First(wanted)),
+        Devices::Listed(gpus) => {
+            let first = gpus.iter().copied().take(wanted as usize).collect();
+            (gpus.len() as u32, Devices::Listed(first))
+        }
+    };
+    ensure!(
+        wanted <= listed,
+        "--nproc_per_node is {wanted}, but the hosts file gives {host} only {listed}. Ask for fewer"
+    );
+    Ok(devices)
+}
+
+/// Indices into what the worker offers.
+fn choose(host: &Host, inventory: &Inventory, request: ResourceRequest) -> Result<Vec<u32>> {
+    let offered = offered(inventory);
+    let unit = if inventory.gpus.is_empty() { "CPU slots" } else { "GPUs" };
+    Ok(match &devices(host, inventory, request)? {
+        Devices::All => (0..offered).collect(),
+        &Devices::First(slots) => {
+            ensure!(
+                slots <= offered,
+                "{slots} ranks are asked of {host}, whose {unit} number {offered}. Ask for fewer"
+            );
+            (0..slots).collect()
+        }
+        Devices::Listed(listed) => {
+            if let Some(missing) = listed.iter().find(|&&index| index >= offered) {
+                bail!(
+                    "gpus= names {missing}, but the {unit} of {host} are numbered 0 to {}. Choose among those",
+                    offered - 1
+                );
+            }
+            listed.clone()
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host(name: &str, devices: Devices, gpus: usize, cpu_slots: u32) -> (Host, Inventory) {
+        let gpu = |index| Gpu {
+            uuid: format!("GPU-{name}{index}"),
+            name: "card".into(),
+            memory_bytes: 1,
+            architecture: 80,
+        };
+        let inventory = Inventory {
+            worker_id: name.into(),
+            machine: name.into(),
+            processors: 8,
+            gpus: (0..gpus).map(gpu).collect(),
+            cpu_slots,
+            tasks: vec![],
+            worker_address: [127, 0, 0, 1].into(),
+            coordinator_address: [127, 0, 0, 1].into(),
+        };
+        (Host { name: name.into(), port: 7070, devices, label: None }, inventory)
+    }
+
+    fn placed(hosts: &[(Host, Inventory)], device: Option<DeviceKind>) -> Result<Vec<Member>> {
+        let hosts: Vec<_> = hosts.iter().map(|(host, inventory)| (host, inventory)).collect();
+        place(&hosts, ResourceRequest { device, ..ResourceRequest::default() })
+    }
+
+    #[test]
+    fn each_rank_sees_the_jobs_gpus_on_its_host_and_picks_its_own() {
+        let hosts =
+            [host("a", Devices::Listed(vec![3, 1]), 4, 0), host("b", Devices::First(1), 4, 0)];
+        let members = placed(&hosts, None).unwrap();
+        let own: Vec<_> =
+            members.iter().map(|member| member.gpu().unwrap().uuid.as_str()).collect();
+        assert_eq!(own, ["GPU-a3", "GPU-a1", "GPU-b0"]);
+        assert_eq!(
+            members.iter().map(|member| member.visible_gpus.len()).collect::<Vec<_>>(),
+            [2, 2, 1]
+        );
+    }
+
+    #[test]
+    fn workers_on_one_machine_share_its_processors() {
+        let mut hosts = [
+            host("a", Devices::All, 0, 3),
+            host("b", Devices::All, 0, 1),
+            host("c", Devices::All, 0, 1),
+        ];
+        hosts[1].1.machine = "a".into();
+        let threads: Vec<_> =
+            placed(&hosts, None).unwrap().iter().map(|member| member.threads).collect();
+        assert_eq!(threads, [2, 2, 2, 2, 8]);
+    }
+
+    #[test]
+    fn a_loopback_host_is_announced_by_the_address_that_others_see() {
+        let mut hosts = [host("localhost", Devices::All, 0, 1), host("far", Devices::All, 0, 1)];
+        let (near, far) = (IpAddr::from([192, 0, 2, 1]), IpAddr::from([192, 0, 2, 2]));
+        (hosts[1].1.coordinator_address, hosts[1].1.worker_address) = (near, far);
+        let addresses: Vec<_> =
+            placed(&hosts, None).unwrap().iter().map(|member| member.address).collect();
+        assert_eq!(addresses, [near, far]);
+    }
+
+    #[test]
+    fn what_a_host_cannot_give_is_refused() {
+        let cases = [
+            (vec![host("a", Devices::First(3), 2, 0)], None, "3 ranks are asked of a"),
+            (vec![host("a", Devices::Listed(vec![2]), 2, 0)], None, "numbered 0 to 1"),
+            (vec![host("a", Devices::All, 0, 0)], None, "a offers no GPU"),
+            (vec![host("a", Devices::All, 0, 1)], Some(DeviceKind::Cuda), "only CPU slots"),
+            (vec![host("a", Devices::All, 1, 0)], Some(DeviceKind::Cpu), "a offers GPUs"),
+            (
+                vec![host("a", Devices::All, 1, 0), host("b", Devices::All, 0, 1)],
+                None,
+                "cannot share a job",
+            ),
+        ];
+        for (hosts, device, expected) in cases {
+            let message = placed(&hosts, device).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

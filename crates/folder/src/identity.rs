@@ -1,0 +1,151 @@
+//! `job.json`, which says what job a folder holds.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use coord_checkpoint::JobIdentity;
+use coord_job::{Job, Recipe};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::checkpoints::steps_in;
+use crate::{JOB_FILE, JobFolder, JsonLog, METRICS_FILE, read_versioned, with_remedy};
+
+/// Version 2 names the optimizer and its schedule, which in version 1 are Google's. Version 3 has
+/// the job's id.
+const FORMAT_VERSION: u32 = 3;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format_version: u32,
+    #[serde(flatten)]
+    identity: Option<JobIdentity>,
+    recipe: Recipe,
+}
+
+fn stored_in(folder: &Path) -> Result<Option<Stored>> {
+    read_versioned(&folder.join(JOB_FILE), FORMAT_VERSION).map_err(|error| {
+        let remedy = format!(
+            "Restore it from a copy, or give --init_checkpoint {} and another --output_dir to go on from the newest weights",
+            folder.display()
+        );
+        with_remedy(error, &remedy)
+    })
+}
+
+pub fn recipe_in(folder: &Path) -> Result<Option<Recipe>> {
+    Ok(stored_in(folder)?.map(|it| it.recipe))
+}
+
+impl JobFolder {
+    /// The recipe of the job that has trained here, if one has.
+    pub fn recipe(&self) -> Result<Option<Recipe>> {
+        recipe_in(&self.path())
+    }
+
+    pub fn has_checkpoint(&self) -> Result<bool> {
+        Ok(!steps_in(&self.path())?.is_empty())
+    }
+
+    /// A job that has no id yet gets that of this launch.
+    pub fn identity(&self) -> Result<JobIdentity> {
+        let anonymous_up_to = match stored_in(&self.path())? {
+            Some(Stored { identity: Some(identity), .. }) => return Ok(identity),
+            Some(_) => self.furthest_step()?,
+            None => None,
+        };
+        Ok(JobIdentity { id: self.location.launch().into(), anonymous_up_to })
+    }
+
+    /// By the job's own account, which reaches the disk before a checkpoint does. Only where that
+    /// is gone are the checkpoints believed.
+    fn furthest_step(&self) -> Result<Option<u64>> {
+        let recorded = JsonLog::open(self.location(), METRICS_FILE)?.last_step();
+        match self.earlier_status().ok().flatten() {
+            Some(status) => Ok(Some(recorded.max(status.step))),
+            None if recorded > 0 => Ok(Some(recorded)),
+            None => Ok(steps_in(&self.path())?.pop()),
+        }
+    }
+
+    /// Refuses a folder that holds anything that `job` would overwrite or wrongly resume.
+    pub fn check_job(&self, job: &Job) -> Result<()> {
+        let path = self.path();
+        let folder = path.display();
+        let Some(stored) = self.recipe()? else {
+            for entry in fs::read_dir(&path)? {
+                let name = entry?.file_name().to_string_lossy().into_owned();
+                if name.starts_with("checkpoint-") || name == "final" || name == METRICS_FILE {
+                    bail!(
+                        "{folder} holds a different job: it has {name} but no {JOB_FILE}. Choose another --output_dir"
+                    );
+                }
+            }
+            return self.earlier_status().map(drop).with_context(|| {
+                format!("{folder} holds a different job. Choose another --output_dir")
+            });
+        };
+        // Evaluation uses nothing of a recipe but its model.
+        let given = if job.train {
+            job.recipe.clone()
+        } else {
+            Recipe { model: job.recipe.model.clone(), ..stored.clone() }
+        };
+        ensure!(
+            stored == given,
+            "{folder} holds a different job: {}. Resume it with its own settings, or choose another --output_dir",
+            differences(&stored, &given).join("; ")
+        );
+        Ok(())
+    }
+
+    pub fn write_job(&self, identity: &JobIdentity, recipe: &Recipe) -> Result<()> {
+        let (identity, recipe) = (Some(identity.clone()), recipe.clone());
+        let stored = Stored { format_version: FORMAT_VERSION, identity, recipe };
+        self.keep_file(JOB_FILE, serde_json::to_vec_pretty(&stored)?)
+    }
+}
+
+fn differences(stored: &Recipe, given: &Recipe) -> Vec<String> {
+    let (before, now) = (settings(stored), settings(given));
+    let changed = before.iter().filter_map(|(name, old)| {
+        let new = now.get(name).unwrap_or(&Value::Null);
+        (old != new).then(|| format!("its {name} is {old}, not {new}"))
+    });
+    let mut differences: Vec<_> = changed.collect();
+    if stored.data != given.data {
+        let size = |recipe: &Recipe| {
+            format!("{} records in {} shards", recipe.data.records(), recipe.data.shards.len())
+        };
+        differences.push(format!(
+            "its data ({}) is not that of --input_file ({})",
+            size(stored),
+            size(given)
+        ));
+    }
+    if differences.is_empty() {
+        differences.push("its model has other settings".into());
+    }
+    differences
+}
+
+/// A recipe's settings, under the names by which users give them.
+fn settings(recipe: &Recipe) -> serde_json::Map<String, Value> {
+    let mut settings = recipe.model.config.as_object().cloned().unwrap_or_default();
+    let flags: [(&str, Value); 4] = [
+        ("--seed", recipe.seed.into()),
+        ("--train_batch_size", recipe.global_batch.into()),
+        ("--learning_rate", recipe.optimizer.learning_rate.into()),
+        ("--num_warmup_steps", recipe.optimizer.warmup_steps.into()),
+    ];
+    let optimizer = serde_json::to_value(&recipe.optimizer).unwrap_or_default();
+    let others = optimizer
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !["learning_rate", "warmup_steps"].contains(&key.as_str()));
+    settings.extend(others.map(|(key, value)| (format!("optimizer's {key}"), value.clone())));
+    settings.extend(flags.map(|(flag, value)| (flag.into(), value)));
+    settings
+}

@@ -1,0 +1,32 @@
+//! `coord.toml`, the settings from which `coord launch` makes this job again.
+
+use std::fs;
+
+use anyhow::Result;
+use coord_job::Job;
+
+use crate::JobFolder;
+
+pub const SETTINGS_FILE: &str = "coord.toml";
+/// Names the files that the job trains on.
+pub const INPUTS_FILE: &str = "input-files.json";
+/// Tells our file from one that the user keeps in the folder.
+const HEADING: &str = "# Written by coord launch, and again at each launch that trains here.\n";
+
+impl JobFolder {
+    /// Refuses a folder that holds another job, and leaves a file of the user's alone.
+    pub fn save_settings(&self, job: &Job, settings: &str) -> Result<()> {
+        self.check_job(job)?;
+        let path = self.path().join(SETTINGS_FILE);
+        if fs::read(&path).is_ok_and(|found| !found.starts_with(HEADING.as_bytes())) {
+            tracing::warn!("{} is yours, so the job's settings are not saved", path.display());
+            return Ok(());
+        }
+        self.keep_file(SETTINGS_FILE, format!("{HEADING}{settings}").into())
+    }
+
+    /// Call it once [`Self::save_settings`] has accepted the job.
+    pub fn save_inputs(&self, listing: String) -> Result<()> {
+        self.keep_file(INPUTS_FILE, listing.into())
+    }
+}
