@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CUDA = ROOT / "crates/cuda/src"
+OPERATIONS = ROOT / "crates/compute/src/ops/mod.rs"
 EMULATOR = ROOT / "tests/emulator"
 # The list in docs/gpu.md. CUDA 13 starts at sm_75.
 ARCHITECTURES = [60, 61, 70, 75, 80, 86, 89, 90, 100, 120]
@@ -61,7 +62,9 @@ def installed(pattern):
 
 def source(precision):
     """The files as the backend joins them."""
-    names = re.findall(r'"(\w+\.cuh?)"', (CUDA / "launch.rs").read_text("utf-8"))
+    operations = re.findall(r"^ {12}(\w+): [A-Z]", OPERATIONS.read_text("utf-8"), re.MULTILINE)
+    files = [CUDA / "launch.rs", *(CUDA / f"ops/{name}.rs" for name in operations)]
+    names = re.findall(r'"(\w+\.cuh?)"', "".join(file.read_text("utf-8") for file in files))
     assert sorted(names) == sorted(path.name for path in (CUDA / "kernels").iterdir())
     return f"#define PRECISION {precision}\n" + "".join(
         f'#line 1 "{name}"\n' + (CUDA / "kernels" / name).read_text("utf-8") for name in names
@@ -114,7 +117,7 @@ def test_every_kernel_compiles(compilations, target):
 
     _, architecture, precision = target
     has_tensor_cores = precision != "F32" and architecture >= 75
-    host_code = "".join(path.read_text("utf-8") for path in CUDA.glob("*.rs"))
+    host_code = "".join(path.read_text("utf-8") for path in CUDA.rglob("*.rs"))
     launched = set(re.findall(r'\bc"(\w+)"', host_code))
     attention = {name for name in launched if re.fullmatch(r"fused_\w+_(32|64)", name)}
     expected = launched if has_tensor_cores else launched - attention

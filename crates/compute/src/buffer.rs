@@ -37,6 +37,13 @@ impl From<Precision> for Element {
     }
 }
 
+/// Whether an output replaces what its buffer holds or is added to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    Overwrite,
+    Add,
+}
+
 /// A range of elements in an allocation. Cloning and slicing share the memory and allocate nothing.
 #[derive(Clone)]
 pub struct Buffer {

@@ -1,17 +1,138 @@
 //! The [`Backend`] trait, its operations, and the suite that holds a backend to them.
 
-mod backend;
 mod buffer;
+pub mod case;
 pub mod conformance;
 mod dropout;
 mod host;
+mod limits;
 pub mod ops;
 pub mod pages;
 pub mod reference;
-mod update;
-pub mod validate;
 
-pub use backend::{Backend, LayerShape, Limits};
+use std::any::Any;
+use std::cell::Cell;
+
+use anyhow::Result;
+use coord_job::Precision;
+
 pub use buffer::{Buffer, Element, Storage};
+pub use conformance::layers::LayerShape;
 pub use dropout::{Dropout, RowMask};
 pub use host::{HostRead, HostStorage, HostWrite};
+pub use limits::Limits;
+use ops::{ApplyDropout, Narrow, Op, SumOfSquares, Summary, Zero};
+
+/// An operation whose arguments have passed its checks. Only [`Backend::run`] makes one.
+pub struct Checked<'a>(Op<'a>);
+
+impl<'a> Checked<'a> {
+    pub fn op(self) -> Op<'a> {
+        self.0
+    }
+}
+
+/// Declares `backend.linear(Linear { … })` and its like.
+macro_rules! methods {
+    ($($file:ident: $($op:ident $(as $method:ident)?),+;)*) => {$($($(
+        fn $method(&mut self, op: ops::$op<'_>) -> Result<()> {
+            self.run(Op::$op(op))
+        }
+    )?)+)*};
+}
+
+/// A device that runs a model's operations, in the order in which they are called.
+///
+/// A call may return before its work is done; those that hand a value to the host wait. The same
+/// calls on the same hardware give the same bits. An operation with no rows does nothing.
+/// Buffers may start at any element, though a model starts every matrix on 16 bytes.
+pub trait Backend: Any + Send {
+    /// For people: the card's name, or the instruction set and thread count.
+    fn description(&self) -> String;
+
+    /// The format in which matrices are multiplied.
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
+
+    /// The format in which activations are stored. See [`ops`].
+    fn compute_type(&self) -> Element {
+        self.precision().into()
+    }
+
+    /// The device's whole memory, never what happens to be free. `None` for the host.
+    fn memory_bytes(&self) -> Option<u64>;
+
+    /// What [`Backend::reserve`] allocates for these limits.
+    fn scratch_bytes(&self, limits: &Limits) -> u64;
+
+    /// Allocates the scratch memory for operations within `limits`, which from then on allocate
+    /// nothing. It is called before the first operation, and may be called again.
+    fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// Fails if it gets one of these layers wrong. It follows [`Backend::reserve`], and is for a
+    /// device whose libraries choose their code by the shape.
+    fn check_layers(&mut self, _layers: &[LayerShape]) -> Result<()> {
+        Ok(())
+    }
+
+    /// A zeroed buffer of `len` words, which starts on 64 bytes.
+    fn allocate(&mut self, len: usize) -> Result<Buffer>;
+
+    /// Likewise, of any element.
+    fn allocate_as(&mut self, element: Element, len: usize) -> Result<Buffer> {
+        let words = len.div_ceil(size_of::<u32>() / element.bytes());
+        Ok(self.allocate(words)?.cast(element).prefix(len))
+    }
+
+    /// Copies all the bytes of `to`, converting nothing. The caller may reuse `from` at once.
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
+
+    /// Returns once all earlier calls have done their work.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Does the work of an operation. Callers use the methods below, which check it first.
+    fn execute(&mut self, op: Checked<'_>) -> Result<()>;
+
+    fn run(&mut self, op: Op<'_>) -> Result<()> {
+        op.check(self.compute_type())?;
+        self.execute(Checked(op))
+    }
+
+    operations!(methods);
+
+    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
+        self.run(Op::Zero(Zero(buffer)))
+    }
+
+    fn narrow(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
+        self.run(Op::Narrow(Narrow { from, to }))
+    }
+
+    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
+        self.run(Op::ApplyDropout(ApplyDropout { values, width, dropout }))
+    }
+
+    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
+        let sum = &Cell::new(0.0);
+        self.run(Op::SumOfSquares(SumOfSquares { values, sum }))?;
+        Ok(sum.get())
+    }
+
+    /// Starts the work of [`Backend::summary`], without waiting.
+    fn start_summary(&mut self, _grads: &Buffer, _totals: &Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    /// The [`Backend::sum_of_squares`] of `grads`, and a copy of `totals`, for one wait at most.
+    /// It follows [`Backend::start_summary`] of the same buffers, with no other call between.
+    fn summary(&mut self, grads: &Buffer, totals: &Buffer) -> Result<Summary> {
+        let mut values = vec![0.0; totals.len()];
+        self.download(totals, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(Summary { sum_of_squares: self.sum_of_squares(grads)?, totals: values })
+    }
+}

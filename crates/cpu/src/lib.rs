@@ -1,38 +1,41 @@
 //! The backend for processors. Its results have the same bits for any number of threads.
 
-mod attention;
-mod classify;
+mod groups;
 mod isa;
-mod linear;
 mod mask;
 mod math;
 mod matmul;
 mod matrix;
-mod norm;
-mod optimizer;
+mod ops;
 mod pool;
 mod position_bias;
 mod reduce;
-mod rows;
 mod scratch;
 mod simd;
 #[cfg(test)]
 mod tests;
 
 use anyhow::Result;
+use coord_compute::{Backend, Buffer, Checked, Element, HostStorage, Limits};
 use coord_job::{Precision, refuse};
 
-use coord_compute::ops::{
-    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    LambUpdate, Linear, LinearBackward, ScatterAddRows,
-};
-use coord_compute::{Backend, Buffer, Dropout, Element, HostStorage, Limits};
 pub use isa::InstructionSet;
 use isa::with_simd;
 use matmul::{Panels, Products};
-use scratch::{Scratch, Threads};
+use pool::Pool;
+use scratch::Scratch;
 
 const MOST_THREADS: usize = 1024;
+
+/// What one thread works in.
+#[derive(Default)]
+struct Workspace {
+    panels: Panels,
+    /// A block of attention scores and their gradients.
+    scores: Scratch,
+}
+
+type Threads = Pool<Workspace>;
 
 pub struct CpuBackend {
     set: InstructionSet,
@@ -71,12 +74,6 @@ impl CpuBackend {
     }
 }
 
-fn shared_scratch_len(limits: &Limits) -> usize {
-    let partial_sums = linear::scratch_len(limits.width).max(norm::scratch_len(limits.width));
-    let partial_sums = partial_sums.max(position_bias::scratch_len(limits));
-    partial_sums.max(classify::scratch_len(limits.classified_rows, limits.classes))
-}
-
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.threads.threads();
@@ -103,14 +100,14 @@ impl Backend for CpuBackend {
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {
-        let scores = Scratch::bytes(attention::scratch_len(limits.sequence_length));
-        Scratch::bytes(shared_scratch_len(limits)) + scores * self.threads.threads() as u64
+        let scores = Scratch::bytes(ops::attention::scores_len(limits.sequence_length));
+        Scratch::bytes(ops::scratch_len(limits)) + scores * self.threads.threads() as u64
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
-        let scores = attention::scratch_len(limits.sequence_length);
+        let scores = ops::attention::scores_len(limits.sequence_length);
         self.threads.workspaces().try_for_each(|mut own| own.scores.reserve(scores))?;
-        self.scratch.reserve(shared_scratch_len(limits))
+        self.scratch.reserve(ops::scratch_len(limits))
     }
 
     fn allocate(&mut self, len: usize) -> Result<Buffer> {
@@ -125,63 +122,7 @@ impl Backend for CpuBackend {
         HostStorage::download(from, to)
     }
 
-    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
-        optimizer::zero(&mut self.threads, buffer)
-    }
-
-    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()> {
-        rows::gather(&mut self.threads, op)
-    }
-
-    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
-        rows::scatter_add(&mut self.threads, op)
-    }
-
-    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| rows::dropout(simd, &mut self.threads, values, width, dropout))
-    }
-
-    fn linear(&mut self, op: Linear<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| linear::forward(simd, &mut self.threads, op))
-    }
-
-    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch, .. } = self;
-        with_simd!(set, |simd| linear::backward(simd, threads, scratch, op))
-    }
-
-    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| norm::forward(simd, &mut self.threads, op))
-    }
-
-    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch, .. } = self;
-        with_simd!(set, |simd| norm::backward(simd, threads, scratch, op))
-    }
-
-    fn attention(&mut self, op: Attention<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| attention::forward(simd, &mut self.threads, op))
-    }
-
-    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
-        let Self { set, threads, scratch, .. } = self;
-        with_simd!(set, |simd| attention::backward(simd, threads, scratch, op))
-    }
-
-    fn classify(&mut self, op: Classify<'_>) -> Result<()> {
-        let Self { set, threads, scratch, .. } = self;
-        with_simd!(set, |simd| classify::classify(simd, threads, scratch, op))
-    }
-
-    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
-        with_simd!(self.set, |simd| optimizer::sum_of_squares(simd, &mut self.threads, values))
-    }
-
-    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| optimizer::adam_update(simd, &mut self.threads, op))
-    }
-
-    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
-        with_simd!(self.set, |simd| optimizer::lamb_update(simd, &mut self.threads, op))
+    fn execute(&mut self, op: Checked<'_>) -> Result<()> {
+        with_simd!(self.set, |simd| ops::run(op.op(), simd, &mut self.threads, &mut self.scratch))
     }
 }

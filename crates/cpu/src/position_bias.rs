@@ -2,13 +2,7 @@
 
 use anyhow::Result;
 use coord_compute::ops::{Attention, PositionBias};
-use coord_compute::validate::all_below;
-use coord_compute::{Buffer, HostRead, Limits};
-
-/// Each head of each sequence sums its own gradients, so that their order is fixed.
-pub fn scratch_len(limits: &Limits) -> usize {
-    limits.sequences * limits.heads * PositionBias::MAX_BUCKETS
-}
+use coord_compute::{Buffer, HostRead};
 
 pub struct Biases<'a> {
     heads: usize,
@@ -20,7 +14,6 @@ impl<'a> Biases<'a> {
     pub fn of(op: Attention<'a>) -> Result<Option<Self>> {
         let Some(bias) = op.position_bias else { return Ok(None) };
         let (table, buckets) = (bias.table.host_read()?, bias.buckets.host_read()?);
-        all_below("attention: bucket", &buckets, table.len() / op.heads)?;
         Ok(Some(Self { heads: op.heads, table, buckets }))
     }
 

@@ -1,10 +1,8 @@
-//! Memory that is set aside once and lent to operations.
+//! Memory that is reserved once and lent to operations.
 
 use anyhow::{Result, ensure};
 use coord_compute::pages;
 
-use super::matmul::Panels;
-use super::pool::Pool;
 use super::simd::LINE;
 
 /// Starts on a cache line. Its pages take up memory only once they are written.
@@ -33,13 +31,3 @@ impl Scratch {
         &mut self.0[skip..]
     }
 }
-
-/// What one thread works in.
-#[derive(Default)]
-pub struct Workspace {
-    pub panels: Panels,
-    /// A block of attention scores and their gradients.
-    pub scores: Scratch,
-}
-
-pub type Threads = Pool<Workspace>;

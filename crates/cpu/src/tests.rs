@@ -1,11 +1,14 @@
 //! The CPU backend under the suite, and under shapes that are large enough for threads to share.
 
 use anyhow::Context;
-use coord_compute::conformance::cases::Data::Plain;
-use coord_compute::conformance::cases::{self, Case, Classifier, Heads, Norm, Table};
-use coord_compute::conformance::trial::{self, Placement, Trial};
+use coord_compute::case::Data::Plain;
+use coord_compute::case::{Case, Observed, Placement, Trial};
 use coord_compute::conformance::{Depth, check, compare};
 use coord_compute::ops::Activation::GeluErf;
+use coord_compute::ops::attention::Heads;
+use coord_compute::ops::classify::Classifier;
+use coord_compute::ops::norm::Norm;
+use coord_compute::ops::scatter::Table;
 use coord_compute::ops::*;
 use coord_compute::reference::Reference;
 use coord_compute::{Backend, Buffer, Dropout, HostStorage, Limits};
@@ -43,7 +46,7 @@ fn every_variant() -> impl Iterator<Item = (InstructionSet, Precision)> {
     InstructionSet::available().into_iter().flat_map(both)
 }
 
-fn observe(mut backend: CpuBackend, case: &Case) -> Vec<trial::Observed> {
+fn observe(mut backend: CpuBackend, case: &Case) -> Vec<Observed> {
     backend.reserve(&LIMITS).unwrap();
     Trial::run(&mut backend, Placement::Unaligned, case).unwrap()
 }
@@ -62,13 +65,13 @@ fn every_instruction_set_conforms() {
 fn the_thread_count_does_not_change_the_bits() {
     let shape = LinearShape { rows: 301, inputs: 263, outputs: 523 };
     for case in [
-        cases::gather_rows(801, 300, 50, Store::Add),
-        cases::scatter_add_rows(801, 300, 50, Table::Gradient),
-        cases::dropout(801, 300),
-        cases::linear(shape, None, Plain),
-        cases::linear(shape, Some(GeluErf), Plain),
-        cases::linear_backward(shape, None, Store::Add, Plain),
-        cases::linear_backward(shape, Some(GeluErf), Store::Overwrite, Plain),
+        gather::gather_rows(801, 300, 50, Store::Add),
+        scatter::scatter_add_rows(801, 300, 50, Table::Parameter),
+        dropout::dropout(801, 300),
+        linear::forward(shape, None, Plain),
+        linear::forward(shape, Some(GeluErf), Plain),
+        linear::backward(shape, None, Store::Add, Plain),
+        linear::backward(shape, Some(GeluErf), Store::Overwrite, Plain),
         Norm::new(801, 300).forward(Plain),
         Norm::new(801, 300).backward(),
         Heads::new(2, 20).attend(&[133, 512, 40], Plain),
@@ -93,8 +96,8 @@ fn the_thread_count_does_not_change_the_bits() {
 fn long_bf16_products_are_right_and_have_the_same_bits_for_any_thread_count() {
     let shape = LinearShape { rows: 531, inputs: 263, outputs: 523 };
     for case in [
-        cases::linear(LinearShape { inputs: 523, outputs: 263, ..shape }, None, Plain),
-        cases::linear_backward(shape, None, Store::Add, Plain),
+        linear::forward(LinearShape { inputs: 523, outputs: 263, ..shape }, None, Plain),
+        linear::backward(shape, None, Store::Add, Plain),
     ] {
         let reference = &mut Reference::default();
         let expected =

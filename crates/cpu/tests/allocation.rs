@@ -42,7 +42,7 @@ fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
 #[test]
 fn reserve_allocates_what_it_says_and_operations_nothing() {
     let hook: Hook = |call, backend| {
-        let (result, bytes) = counted(|| call.on(backend));
+        let (result, bytes) = counted(|| backend.run(call));
         anyhow::ensure!(bytes == 0 || result.is_err(), "it allocated {bytes} bytes");
         result
     };

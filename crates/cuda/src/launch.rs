@@ -10,48 +10,38 @@ use coord_nvidia::{Argument, Matrix, Span};
 use super::scratch::Scratch;
 use super::{CudaBackend, locate};
 
-macro_rules! join {
+/// The text of files in `kernels/`, with their names for the compiler's messages.
+macro_rules! source {
     ($($file:literal),*) => {
-        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*)
+        concat!($(
+            "#line 1 \"", $file, "\"\n",
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels/", $file))
+        ),*)
     };
 }
 
-const FILES: &str = join!(
-    "ptx.cuh",
-    "common.cu",
-    "numbers.cu",
-    "sums.cu",
-    "rows.cu",
-    "scatter.cu",
-    "linear.cu",
-    "classify.cu",
-    "norm.cu",
-    "optimizer.cu",
-    "sequences.cu",
-    "attention.cu",
-    "tensor_cores.cu",
-    "fused_bias.cu",
-    "fused_attention.cu"
-);
+/// What any operation's kernels may use.
+const SHARED: &str = source!("ptx.cuh", "common.cu", "numbers.cu", "sums.cu", "runs.cu");
 
-pub(super) fn source(precision: Precision) -> String {
+/// All the kernels, as one file.
+pub(crate) fn program(precision: Precision, operations: &[&str]) -> String {
     let name = match precision {
         Precision::F32 => "F32",
         Precision::Bf16 => "BF16",
         Precision::Fp16 => "F16",
     };
-    format!("#define PRECISION {name}\n{FILES}")
+    format!("#define PRECISION {name}\n{SHARED}{}", operations.concat())
 }
 
 /// As in common.cu.
-pub(super) const THREADS: usize = 128;
-pub(super) const WARP: usize = 32;
-pub(super) const WARPS: usize = THREADS / WARP;
+pub(crate) const THREADS: usize = 128;
+pub(crate) const WARP: usize = 32;
+pub(crate) const WARPS: usize = THREADS / WARP;
 /// As in numbers.cu: the elements of a pack.
-pub(super) const WIDE: usize = 8;
+pub(crate) const WIDE: usize = 8;
 
 /// The most blocks over a flat array. It is the same on every card, as the order of a sum must be.
-pub(super) const FLAT_BLOCKS: usize = 2048;
+pub(crate) const FLAT_BLOCKS: usize = 2048;
 
 /// `launch!(backend, name, grid; arguments…)`, in blocks of [`THREADS`].
 macro_rules! launch {
@@ -60,31 +50,36 @@ macro_rules! launch {
     };
 }
 
-pub(super) fn warp_per_row(rows: usize) -> [usize; 3] {
+pub(crate) fn warp_per_row(rows: usize) -> [usize; 3] {
     [rows.div_ceil(WARPS), 1, 1]
 }
 
-pub(super) fn flat(len: usize) -> [usize; 3] {
+pub(crate) fn flat(len: usize) -> [usize; 3] {
     [len.div_ceil(4 * THREADS).min(FLAT_BLOCKS), 1, 1]
 }
 
+/// The grid of `each_run` in runs.cu.
+pub(crate) fn in_runs(len: usize, most_blocks: usize) -> [usize; 3] {
+    [len.div_ceil(WIDE * THREADS).min(most_blocks), 1, 1]
+}
+
 /// The columns that a warp covers with one pack in each lane.
-pub(super) fn warp_columns(wide: bool) -> usize {
+pub(crate) fn warp_columns(wide: bool) -> usize {
     if wide { WARP * WIDE } else { WARP }
 }
 
 /// Two 32-bit fields of a kernel's struct, in their order there.
-pub(super) fn word_pair(first: usize, second: usize) -> u64 {
+pub(crate) fn word_pair(first: usize, second: usize) -> u64 {
     u64::from(first as u32) | (second as u64) << 32
 }
 
 /// Whether every row of `width` elements in these spans starts on 16 bytes.
-pub(super) fn in_packs(width: usize, spans: &[Option<Span>]) -> bool {
+pub(crate) fn in_packs(width: usize, spans: &[Option<Span>]) -> bool {
     width.is_multiple_of(WIDE) && spans.iter().flatten().all(|span| span.alignment() >= 16)
 }
 
 impl CudaBackend {
-    pub(super) fn launch(
+    pub(crate) fn launch(
         &self,
         kernel: &'static CStr,
         grid: [usize; 3],
@@ -96,24 +91,24 @@ impl CudaBackend {
         })
     }
 
-    pub(super) fn timed<T>(&self, name: &'static str, work: impl Fn() -> Result<T>) -> Result<T> {
+    pub(crate) fn timed<T>(&self, name: &'static str, work: impl Fn() -> Result<T>) -> Result<T> {
         match &self.timer {
             Some(timer) => timer.borrow_mut().time(name, work),
             None => work(),
         }
     }
 
-    pub(super) fn span(&self, buffer: &Buffer) -> Result<Span> {
+    pub(crate) fn span(&self, buffer: &Buffer) -> Result<Span> {
         locate(buffer, self.stream.device())
     }
 
-    /// A buffer in the backend's precision.
-    pub(super) fn real(&self, buffer: &Buffer) -> Result<Span> {
+    /// A buffer in the backend's compute type.
+    pub(crate) fn tensor(&self, buffer: &Buffer) -> Result<Span> {
         self.span_of(self.precision, buffer)
     }
 
     /// A buffer of `f32` or `u32`.
-    pub(super) fn words(&self, buffer: &Buffer) -> Result<Span> {
+    pub(crate) fn words(&self, buffer: &Buffer) -> Result<Span> {
         self.span_of(Precision::F32, buffer)
     }
 
@@ -123,27 +118,27 @@ impl CudaBackend {
         Ok(span)
     }
 
-    pub(super) fn optional_real(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
-        buffer.map(|buffer| self.real(buffer)).transpose()
+    pub(crate) fn optional_tensor(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
+        buffer.map(|buffer| self.tensor(buffer)).transpose()
     }
 
-    pub(super) fn matrix(&self, buffer: &Buffer, [rows, columns]: [usize; 2]) -> Result<Matrix> {
-        Matrix::new(self.real(buffer)?, rows, columns)
+    pub(crate) fn matrix(&self, buffer: &Buffer, [rows, columns]: [usize; 2]) -> Result<Matrix> {
+        Matrix::new(self.tensor(buffer)?, rows, columns)
     }
 
     /// Whether a kernel is to move these rows 16 bytes at a time.
-    pub(super) fn wide(&self, width: usize, spans: &[Option<Span>]) -> bool {
+    pub(crate) fn wide(&self, width: usize, spans: &[Option<Span>]) -> bool {
         self.paths.packs && in_packs(width, spans)
     }
 
     /// `struct Dropout` of common.cu.
-    pub(super) fn masks(&self, dropout: Option<Dropout<'_>>) -> Result<Argument> {
+    pub(crate) fn masks(&self, dropout: Option<Dropout<'_>>) -> Result<Argument> {
         let Some(dropout) = dropout else { return Ok(Argument::default()) };
         let last = word_pair(dropout.threshold() as usize, dropout.scale().to_bits() as usize);
         Ok(Argument([dropout.key, self.words(dropout.origins)?.address(), last]))
     }
 
-    pub(super) fn scratch(&self) -> Result<&Scratch> {
+    pub(crate) fn scratch(&self) -> Result<&Scratch> {
         self.scratch.as_ref().context("no memory has been reserved")
     }
 }

@@ -1,16 +1,10 @@
 //! The backend for NVIDIA GPUs: cuBLASLt for matrix products, and the kernels in
-//! `kernels/` for the rest. Each file here launches the kernels of its namesake.
+//! `kernels/` for the rest.
 
 #[macro_use]
 mod launch;
-mod attention;
-mod classify;
-mod linear;
-mod norm;
-mod optimizer;
+mod ops;
 mod paths;
-mod rows;
-mod scatter;
 mod scratch;
 mod sums;
 mod timer;
@@ -19,18 +13,15 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use coord_compute::ops::Summary;
+use coord_compute::{Backend, Buffer, Checked, Element, LayerShape, Limits, Storage};
 use coord_job::Precision;
 use coord_nvidia::{Blas, Device, Mailbox, Memory, Module, Span, Staging, Stream};
 
-use coord_compute::ops::{
-    AdamUpdate, AddNorm, AddNormBackward, Attention, AttentionBackward, Classify, GatherRows,
-    LambUpdate, Linear, LinearBackward, ScatterAddRows, Summary,
-};
-use coord_compute::{Backend, Buffer, Dropout, Element, LayerShape, Limits, Storage};
+use ops::sum_of_squares;
 pub use paths::PLAIN_KERNELS_VARIABLE;
 use paths::Paths;
-use scratch::Scratch;
-pub use scratch::planned_scratch_bytes;
+use scratch::{PLANNED_MULTIPROCESSORS, Scratch, Sizing, Words};
 pub use timer::KERNEL_TIMES_VARIABLE;
 use timer::Timer;
 
@@ -77,10 +68,10 @@ impl CudaBackend {
             paths: Paths::asked_for(),
             checked_layers: Vec::new(),
             timer: Timer::if_asked_for(&stream).map(RefCell::new),
-            kernels: Module::compile(&device, &launch::source(precision))?,
+            kernels: Module::compile(&device, &launch::program(precision, ops::SOURCES))?,
             blas: Blas::new(stream.clone())?,
             staging: RefCell::new(Staging::new(stream.clone())?),
-            summary: Mailbox::new(stream.clone(), optimizer::SUMMARY_BYTES)?,
+            summary: Mailbox::new(stream.clone(), sum_of_squares::SUMMARY_BYTES)?,
             scratch: None,
             fault,
             stream,
@@ -90,6 +81,11 @@ impl CudaBackend {
     /// The stream on which every operation runs.
     pub fn stream(&self) -> &Arc<Stream> {
         &self.stream
+    }
+
+    fn scratch_words(&self, limits: &Limits) -> Words {
+        let multiprocessors = self.stream.device().multiprocessors().max(PLANNED_MULTIPROCESSORS);
+        ops::scratch(&Sizing { precision: self.precision, multiprocessors, limits: *limits })
     }
 
     fn reset_timer(&mut self) {
@@ -113,6 +109,12 @@ impl CudaBackend {
         }
         self.timer.as_ref().map_or(Ok(()), |timer| timer.borrow_mut().report())
     }
+}
+
+/// What [`Backend::scratch_bytes`] would say on a card.
+pub fn planned_scratch_bytes(precision: Precision, limits: &Limits) -> u64 {
+    let multiprocessors = PLANNED_MULTIPROCESSORS;
+    ops::scratch(&Sizing { precision, multiprocessors, limits: *limits }).bytes()
 }
 
 /// Where `buffer` lies on `device`.
@@ -142,13 +144,14 @@ impl Backend for CudaBackend {
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {
-        Scratch::bytes(self, limits)
+        self.scratch_words(limits).bytes()
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         // The old memory goes first, so that both need never fit.
         self.scratch = None;
-        self.scratch = Some(Scratch::allocate(self, limits)?);
+        let words = self.scratch_words(limits);
+        self.scratch = Some(Scratch::allocate(self.stream.device(), *limits, words)?);
         self.reset_timer();
         Ok(())
     }
@@ -177,71 +180,15 @@ impl Backend for CudaBackend {
         self.stream.wait()
     }
 
-    fn zero(&mut self, buffer: &Buffer) -> Result<()> {
-        self.stream.zero(self.span(buffer)?)
-    }
-
-    fn gather_rows(&mut self, op: GatherRows<'_>) -> Result<()> {
-        rows::gather(self, op)
-    }
-
-    fn scatter_add_rows(&mut self, op: ScatterAddRows<'_>) -> Result<()> {
-        scatter::add(self, op)
-    }
-
-    fn dropout(&mut self, values: &Buffer, width: usize, dropout: Dropout<'_>) -> Result<()> {
-        rows::dropout(self, values, width, dropout)
-    }
-
-    fn linear(&mut self, op: Linear<'_>) -> Result<()> {
-        linear::forward(self, op)
-    }
-
-    fn linear_backward(&mut self, op: LinearBackward<'_>) -> Result<()> {
-        linear::backward(self, op)
-    }
-
-    fn add_norm(&mut self, op: AddNorm<'_>) -> Result<()> {
-        norm::forward(self, op)
-    }
-
-    fn add_norm_backward(&mut self, op: AddNormBackward<'_>) -> Result<()> {
-        norm::backward(self, op)
-    }
-
-    fn attention(&mut self, op: Attention<'_>) -> Result<()> {
-        attention::forward(self, op)
-    }
-
-    fn attention_backward(&mut self, op: AttentionBackward<'_>) -> Result<()> {
-        attention::backward(self, op)
-    }
-
-    fn classify(&mut self, op: Classify<'_>) -> Result<()> {
-        classify::run(self, op)
-    }
-
-    fn narrow(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
-        rows::narrow(self, from, to)
-    }
-
-    fn sum_of_squares(&mut self, values: &Buffer) -> Result<f64> {
-        optimizer::sum_of_squares(self, values)
+    fn execute(&mut self, op: Checked<'_>) -> Result<()> {
+        ops::run(op.op(), self)
     }
 
     fn start_summary(&mut self, grads: &Buffer, totals: &Buffer) -> Result<()> {
-        optimizer::start_summary(self, grads, totals)
+        sum_of_squares::start_summary(self, grads, totals)
     }
 
     fn summary(&mut self, _: &Buffer, totals: &Buffer) -> Result<Summary> {
-        optimizer::summary(self, totals)
-    }
-
-    fn adam_update(&mut self, op: AdamUpdate<'_>) -> Result<()> {
-        optimizer::adam_update(self, op)
-    }
-
-    fn lamb_update(&mut self, op: LambUpdate<'_>) -> Result<()> {
-        optimizer::lamb_update(self, op)
+        sum_of_squares::summary(self, totals)
     }
 }

@@ -1,11 +1,12 @@
-//! The fast paths, each of which has a plain twin, and the check that chooses between them.
+//! The fast paths, each of which has a plain counterpart, and the check that chooses between them.
 
 use anyhow::{Context, Result};
 use coord_compute::LayerShape;
 use coord_compute::conformance::{self, Depth, layers};
 use coord_cpu::CpuBackend;
 
-use super::{CudaBackend, classify};
+use crate::CudaBackend;
+use crate::ops::classify;
 
 /// Set to anything but 0, it keeps a GPU to the plain paths.
 pub const PLAIN_KERNELS_VARIABLE: &str = "COORD_PLAIN_KERNELS";
@@ -15,11 +16,11 @@ const MOST_THREADS: usize = 4;
 
 /// Which fast paths may be taken, where an operation's shapes allow.
 #[derive(Clone, Copy)]
-pub(super) struct Paths {
-    pub(super) packs: bool,
-    pub(super) fused_norm: bool,
-    pub(super) epilogues: bool,
-    pub(super) fused_attention: bool,
+pub(crate) struct Paths {
+    pub(crate) packs: bool,
+    pub(crate) fused_norm: bool,
+    pub(crate) epilogues: bool,
+    pub(crate) fused_attention: bool,
 }
 
 impl Paths {
@@ -27,7 +28,7 @@ impl Paths {
         Self { packs: on, fused_norm: on, epilogues: on, fused_attention: on }
     }
 
-    pub(super) fn asked_for() -> Self {
+    pub(crate) fn asked_for() -> Self {
         let setting = std::env::var_os(PLAIN_KERNELS_VARIABLE).unwrap_or_default();
         Self::all(setting.is_empty() || setting == "0")
     }
@@ -36,8 +37,8 @@ impl Paths {
 struct FastPath {
     name: &'static str,
     switch: fn(&mut Paths) -> &mut bool,
-    /// How the names of the cases that take it start.
-    operations: &'static [&'static str],
+    /// Whether the case of this name takes it.
+    is_taken_by: fn(&str) -> bool,
 }
 
 /// A path comes after those that it builds on.
@@ -45,22 +46,22 @@ const FAST_PATHS: [FastPath; 4] = [
     FastPath {
         name: "16-byte loads",
         switch: |paths| &mut paths.packs,
-        operations: &["gather", "scatter", "dropout", "linear", "add_norm", "classify"],
+        is_taken_by: |case| !case.starts_with("attention"),
     },
     FastPath {
         name: "fused LayerNorm",
         switch: |paths| &mut paths.fused_norm,
-        operations: &["add_norm"],
+        is_taken_by: |case| case.starts_with("add_norm"),
     },
     FastPath {
         name: "cuBLASLt's epilogues",
         switch: |paths| &mut paths.epilogues,
-        operations: &["linear "],
+        is_taken_by: |case| case.starts_with("linear "),
     },
     FastPath {
         name: "fused attention",
         switch: |paths| &mut paths.fused_attention,
-        operations: &["attention"],
+        is_taken_by: |case| case.starts_with("attention"),
     },
 ];
 
@@ -71,15 +72,15 @@ impl CudaBackend {
     pub fn check(&mut self) -> Result<()> {
         let mut wanted = std::mem::replace(&mut self.paths, Paths::all(false));
         conformance::check(self, Depth::Quick)?;
-        for FastPath { name, switch, operations } in FAST_PATHS {
+        for FastPath { name, switch, is_taken_by } in FAST_PATHS {
             if !*switch(&mut wanted) {
                 continue;
             }
             *switch(&mut self.paths) = true;
-            let Err(error) = conformance::check_some(self, operations) else { continue };
+            let Err(error) = conformance::check_some(self, is_taken_by) else { continue };
             *switch(&mut self.paths) = false;
             // A kernel that has crashed takes the whole context with it.
-            conformance::check_some(self, operations).with_context(|| {
+            conformance::check_some(self, is_taken_by).with_context(|| {
                 format!("the GPU fails after {name} ({error:#}); set {PLAIN_KERNELS_VARIABLE}=1")
             })?;
             tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
@@ -88,7 +89,7 @@ impl CudaBackend {
     }
 
     /// Likewise for one of the job's own layers, unless it has passed before.
-    pub(super) fn check_layer(&mut self, layer: LayerShape) -> Result<()> {
+    pub(crate) fn check_layer(&mut self, layer: LayerShape) -> Result<()> {
         if self.checked_layers.contains(&layer) {
             return Ok(());
         }
@@ -112,9 +113,8 @@ impl CudaBackend {
     }
 
     fn turn_off_the_path_that_fails(&mut self, layer: LayerShape) -> Result<Option<&'static str>> {
-        for FastPath { name, switch, operations } in FAST_PATHS.into_iter().rev() {
-            let is_taken = operations.iter().any(|it| layers::operation(layer).starts_with(it));
-            if is_taken && std::mem::take(switch(&mut self.paths)) {
+        for FastPath { name, switch, is_taken_by } in FAST_PATHS.into_iter().rev() {
+            if is_taken_by(layers::operation(layer)) && std::mem::take(switch(&mut self.paths)) {
                 if self.check_against_cpu(layer).is_ok() {
                     return Ok(Some(name));
                 }

@@ -13,13 +13,13 @@ const RESIDENT_BLOCKS: usize = 8;
 const ROWS_OF_A_BLOCK: usize = 4 * WARPS;
 
 /// The first stage of a sum of columns: its grid, and the row that each `y` leaves.
-pub(super) struct FirstStage {
-    pub(super) grid: [usize; 3],
-    pub(super) partial: Matrix,
+pub struct FirstStage {
+    pub grid: [usize; 3],
+    pub partial: Matrix,
 }
 
 impl FirstStage {
-    pub(super) fn new(gpu: &CudaBackend, [rows, width]: [usize; 2], wide: bool) -> Result<Self> {
+    pub fn new(gpu: &CudaBackend, [rows, width]: [usize; 2], wide: bool) -> Result<Self> {
         let across = width.div_ceil(warp_columns(wide));
         let blocks = RESIDENT_BLOCKS * gpu.stream.device().multiprocessors();
         let parts = (blocks / across).max(1).min(rows.div_ceil(ROWS_OF_A_BLOCK));
@@ -28,14 +28,14 @@ impl FirstStage {
     }
 
     /// The most words that rows of up to `width` need.
-    pub(super) fn room(multiprocessors: usize, width: usize) -> usize {
+    pub fn most_words(multiprocessors: usize, width: usize) -> usize {
         (RESIDENT_BLOCKS * multiprocessors * WARP * WIDE).max(width.next_multiple_of(WIDE))
     }
 }
 
 /// Adds to `sums` the sum of the rows of `values`, each element times its factor if there are any.
-/// A row's last pack may be read whole, if the stride has room for it.
-pub(super) fn add_column_sums(
+/// A row's last pack may be read whole, if the stride leaves space for it.
+pub fn add_column_sums(
     gpu: &CudaBackend,
     values: Matrix,
     factors: Option<Span>,
@@ -51,7 +51,7 @@ pub(super) fn add_column_sums(
 }
 
 /// Adds to `sums` the sum of a few rows of `f32`.
-pub(super) fn add_partial_sums(gpu: &CudaBackend, partial: Matrix, sums: Span) -> Result<()> {
+pub fn add_partial_sums(gpu: &CudaBackend, partial: Matrix, sums: Span) -> Result<()> {
     let [rows, width] = partial.shape();
     launch!(gpu, c"add_partial_sums", [width.div_ceil(WARP), rows.min(1), 1];
         partial.span(), sums, rows, width, partial.stride())

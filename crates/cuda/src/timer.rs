@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_nvidia::{Event, Stream};
+use coord_os::files::{Durability, replace_through};
 
 /// Names a file that receives a line of JSON for each kernel, with its calls and its total time.
 pub const KERNEL_TIMES_VARIABLE: &str = "COORD_KERNEL_TIMES";
@@ -20,7 +21,7 @@ struct Total {
     milliseconds: f64,
 }
 
-pub(super) struct Timer {
+pub struct Timer {
     stream: Arc<Stream>,
     file: PathBuf,
     /// Pairs of events, of which the first belong to `pending`.
@@ -30,17 +31,13 @@ pub(super) struct Timer {
 }
 
 impl Timer {
-    pub(super) fn if_asked_for(stream: &Arc<Stream>) -> Option<Self> {
+    pub fn if_asked_for(stream: &Arc<Stream>) -> Option<Self> {
         let file = std::env::var_os(KERNEL_TIMES_VARIABLE).filter(|file| !file.is_empty())?.into();
         let (events, pending, totals) = Default::default();
         Some(Self { stream: stream.clone(), file, events, pending, totals })
     }
 
-    pub(super) fn time<T>(
-        &mut self,
-        name: &'static str,
-        work: impl Fn() -> Result<T>,
-    ) -> Result<T> {
+    pub fn time<T>(&mut self, name: &'static str, work: impl Fn() -> Result<T>) -> Result<T> {
         if self.pending.len() == MOST_PENDING {
             self.collect()?;
         }
@@ -56,7 +53,7 @@ impl Timer {
         Ok(result)
     }
 
-    pub(super) fn reset(&mut self) {
+    pub fn reset(&mut self) {
         self.pending.clear();
         self.totals.clear();
     }
@@ -72,7 +69,7 @@ impl Timer {
     }
 
     /// Waits for the stream, and brings the file up to date.
-    pub(super) fn report(&mut self) -> Result<()> {
+    pub fn report(&mut self) -> Result<()> {
         if self.pending.is_empty() {
             return Ok(());
         }
@@ -86,8 +83,8 @@ impl Timer {
         }
         // A rank may be ended at any moment, so the file is replaced whole.
         let draft = self.file.with_added_extension(std::process::id().to_string());
-        std::fs::write(&draft, text)
-            .and_then(|()| std::fs::rename(&draft, &self.file))
+        replace_through(&draft, &self.file, text.as_bytes(), Durability::Cached)
+            .map(drop)
             .with_context(|| {
                 format!("cannot write {}, which {KERNEL_TIMES_VARIABLE} names", self.file.display())
             })

@@ -1,6 +1,6 @@
 //! Compiled kernels on disk. An entry is named after all that decides it and ends in a checksum,
 //! so one that is stale, damaged or half written by another rank is simply made again.
-//! Those that were used longest ago make room for new ones.
+//! Those that were used longest ago are evicted.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -31,7 +31,7 @@ pub(crate) fn get_or_make(
     }
     let cubin = make()?;
     let entry = [&cubin[..], &xxh3_64(&cubin).to_le_bytes()].concat();
-    make_room(folder);
+    evict_oldest(folder);
     if let Err(error) = fs::create_dir_all(folder).and_then(|()| fs::write(&path, entry)) {
         tracing::warn!("cannot keep compiled kernels in {}: {error}", folder.display());
     }
@@ -39,14 +39,14 @@ pub(crate) fn get_or_make(
 }
 
 /// The folder may be one of the user's, so only files with our names go.
-fn make_room(folder: &Path) {
+fn evict_oldest(folder: &Path) {
     let mut entries = matching(folder, &format!("{}.v[0-9].cubin", "[0-9a-f]".repeat(32)));
     entries.sort_by_cached_key(|entry| Reverse(entry.metadata().and_then(|it| it.modified()).ok()));
     entries.iter().skip(ENTRIES_KEPT - 1).for_each(|entry| _ = fs::remove_file(entry));
 }
 
 #[test]
-fn the_entries_that_were_used_longest_ago_make_room() {
+fn the_entries_that_were_used_longest_ago_are_evicted() {
     let folder = tempfile::tempdir().unwrap();
     let get = |key: usize, made| {
         get_or_make(folder.path(), &key.to_string(), || Ok(vec![made])).unwrap()[0]

@@ -5,7 +5,6 @@ mod cache;
 #[macro_use]
 mod driver;
 mod device;
-mod dlls;
 mod flag;
 mod inventory;
 mod libraries;

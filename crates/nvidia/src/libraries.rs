@@ -8,8 +8,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
-use crate::search::{Folders, SEARCH_PATH, Surroundings, matching};
-use crate::{dlls, driver, inventory};
+use crate::search::{Folders, SEARCH_PATH, Surroundings, dlls, matching};
+use crate::{driver, inventory};
 
 /// Names the folder in which compiled kernels are kept.
 pub const KERNEL_CACHE_VARIABLE: &str = "COORD_KERNEL_CACHE";

@@ -36,7 +36,7 @@ impl Mailbox {
 
     /// Queues a copy to the device.
     pub fn send(&mut self, from: &[u8], to: Span) -> Result<()> {
-        self.check_room(from.len())?;
+        self.check_capacity(from.len())?;
         if is_empty_copy(from, to)? {
             return Ok(());
         }
@@ -52,7 +52,7 @@ impl Mailbox {
 
     /// Queues copies from the device, for [`Mailbox::receive`] to return end to end.
     pub fn fetch(&mut self, spans: &[Span]) -> Result<()> {
-        self.check_room(spans.iter().map(|span| span.bytes()).sum())?;
+        self.check_capacity(spans.iter().map(|span| span.bytes()).sum())?;
         (self.fetched, self.is_busy) = (0, true);
         let stream = self.stream.bind()?;
         for span in spans.iter().filter(|span| !span.is_empty()) {
@@ -79,7 +79,7 @@ impl Mailbox {
         Ok(())
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
+    fn check_capacity(&self, bytes: usize) -> Result<()> {
         ensure!(bytes <= self.capacity, "{bytes} bytes do not fit a mailbox of {}", self.capacity);
         Ok(())
     }

@@ -14,7 +14,7 @@ use cudarc::driver::sys;
 use crate::{Device, KERNEL_CACHE_VARIABLE, Span, Stream, cache, nvrtc};
 
 const MOST_ARGUMENTS: usize = 16;
-/// Room for every kernel's handle, so that a launch never allocates.
+/// Capacity for every kernel's handle, so that a launch never allocates.
 const KERNELS: usize = 64;
 
 /// A kernel's parameter in little-endian words, of which the driver reads as many bytes as the

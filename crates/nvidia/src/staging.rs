@@ -17,7 +17,7 @@ const SEGMENT_BYTES: usize = 4 << 20;
 const RETURN_BYTES: usize = 64 << 10;
 const ALIGNMENT: usize = 256;
 
-/// A ring of segments for uploads, followed by room for small downloads.
+/// A ring of segments for uploads, followed by a buffer for small downloads.
 pub struct Staging {
     stream: Arc<Stream>,
     memory: *mut u8,
@@ -80,7 +80,7 @@ impl Staging {
         let mut staged = first;
         for (from, to) in &*copies {
             if !is_empty_copy(to, *from)? {
-                // SAFETY: the copies together fit the room, which the host reads after the wait.
+                // SAFETY: the copies together fit the buffer, which the host reads after the wait.
                 unsafe {
                     call!(cuMemcpyDtoHAsync_v2(staged.cast(), from.address(), to.len(), stream))?;
                 }

@@ -62,19 +62,6 @@ impl Stream {
     }
 
     /// Waits for the copy, and so for all earlier work.
-    pub fn upload(&self, from: &[u8], to: Span) -> Result<()> {
-        if is_empty_copy(from, to)? {
-            return Ok(());
-        }
-        let stream = self.bind()?;
-        // SAFETY: `from` is borrowed until the copy is done.
-        unsafe {
-            call!(cuMemcpyHtoDAsync_v2(to.address(), from.as_ptr().cast(), from.len(), stream))?;
-            call!(cuStreamSynchronize(stream))
-        }
-    }
-
-    /// Waits for the copy, and so for all earlier work.
     pub fn download(&self, from: Span, to: &mut [u8]) -> Result<()> {
         if is_empty_copy(to, from)? {
             return Ok(());
@@ -163,16 +150,6 @@ impl Event {
         self.device.bind()?;
         // SAFETY: the event is alive.
         unsafe { call!(cuEventSynchronize(self.handle)) }
-    }
-
-    /// Whether the stream has reached the mark. It never waits.
-    pub fn is_done(&self) -> Result<bool> {
-        self.device.bind()?;
-        // SAFETY: the event is alive.
-        match unsafe { sys::cuEventQuery(self.handle) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => check("cuEventQuery", code).map(|()| true),
-        }
     }
 
     /// Both events are [`Self::timed`], and have been reached.

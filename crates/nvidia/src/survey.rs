@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use libloading::Library;
 
-pub use crate::dlls::stem_and_major as dll_stem_and_major;
 pub use crate::driver::{Installed, any_installed as driver};
 pub use crate::inventory::{all_gpus, has_card_before_turing};
 use crate::libraries::{NCCL, choose, file_name, find};
 pub use crate::nccl_build::nccl_version_in_banner;
 pub use crate::nvrtc::target as compilation_target;
 use crate::search::Folders;
+pub use crate::search::dlls::stem_and_major as dll_stem_and_major;
 pub use crate::search::{Surroundings, matching};
 
 /// The major versions that the names of NVRTC, cuBLASLt and cuDNN have had, the newest first.

@@ -15,9 +15,9 @@ const PART: usize = 256 << 10;
 const GATHERED: usize = 16 << 10;
 
 pub fn all_reduce(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
-    if links.place.world_size == 2 {
+    if links.position.world_size == 2 {
         swap_and_add(links, values, format)
-    } else if values.len() * links.place.world_size <= GATHERED {
+    } else if values.len() * links.position.world_size <= GATHERED {
         gather_and_add(links, values, format)
     } else {
         sum_round_the_ring(links, values, format)
@@ -44,14 +44,14 @@ fn gather_and_add(links: &mut Links, values: &mut [f32], format: Format) -> Resu
 /// In each round, every rank completes the sum of one part as it comes by, and then the finished
 /// parts go round again.
 fn sum_round_the_ring(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
-    let (place, len) = (links.place, values.len());
-    let (ranks, hops_in_round) = (place.world_size, 2 * (place.world_size - 1));
+    let (position, len) = (links.position, values.len());
+    let (ranks, hops_in_round) = (position.world_size, 2 * (position.world_size - 1));
     let rounds = len.div_ceil(PART * ranks);
     links.run(values, format, rounds * hops_in_round, |index| {
         let (round, hop) = (share(index / hops_in_round, rounds, 0..len), index % hops_in_round);
         Hop {
-            send: share(place.behind(hop), ranks, round.clone()),
-            receive: share(place.behind(hop + 1), ranks, round),
+            send: share(position.behind(hop), ranks, round.clone()),
+            receive: share(position.behind(hop + 1), ranks, round),
             arrival: if hop < ranks - 1 { Arrival::Add } else { Arrival::Replace },
             forwards: hop > 0,
         }
@@ -65,13 +65,13 @@ fn share(index: usize, shares: usize, whole: Range<usize>) -> Range<usize> {
 
 /// Every rank's `own`, in the order of the ranks.
 fn gather(links: &mut Links, own: &[f32], format: Format) -> Result<Vec<f32>> {
-    let place = links.place;
+    let position = links.position;
     let of = |rank| rank * own.len()..(rank + 1) * own.len();
-    let mut all = vec![0.0; place.world_size * own.len()];
-    all[of(place.rank)].copy_from_slice(own);
-    links.run(&mut all, format, place.world_size - 1, |hop| Hop {
-        send: of(place.behind(hop)),
-        receive: of(place.behind(hop + 1)),
+    let mut all = vec![0.0; position.world_size * own.len()];
+    all[of(position.rank)].copy_from_slice(own);
+    links.run(&mut all, format, position.world_size - 1, |hop| Hop {
+        send: of(position.behind(hop)),
+        receive: of(position.behind(hop + 1)),
         arrival: Arrival::Replace,
         forwards: hop > 0,
     })?;
@@ -89,7 +89,7 @@ pub fn sum_counters(links: &mut Links, counters: &mut [u64]) -> Result<()> {
 
 pub fn broadcast(links: &mut Links, values: &mut [u32], root: usize) -> Result<()> {
     let (len, is_root, is_last) =
-        (values.len(), links.place.rank == root, links.place.next() == root);
+        (values.len(), links.position.rank == root, links.position.next() == root);
     let all_if = |condition| if condition { 0..len } else { 0..0 };
     links.run(cast_slice_mut(values), Format::Exact, 2, |hop| Hop {
         receive: all_if(hop == 0 && !is_root),

@@ -26,14 +26,14 @@ impl Format {
 
     /// Encodes as many `values` as fit, and returns how many. The sender's own become what the
     /// receiver will read, so that both go on with the same bits.
-    pub fn encode(self, values: &mut [f32], room: &mut [u8]) -> usize {
-        let count = values.len().min(room.len() / self.bytes());
+    pub fn encode(self, values: &mut [f32], buffer: &mut [u8]) -> usize {
+        let count = values.len().min(buffer.len() / self.bytes());
         match self {
             Self::Exact => {
-                room[..4 * count].copy_from_slice(bytemuck::cast_slice(&values[..count]))
+                buffer[..4 * count].copy_from_slice(bytemuck::cast_slice(&values[..count]))
             }
             Self::Bf16 => {
-                for (value, bytes) in values.iter_mut().zip(room.as_chunks_mut().0) {
+                for (value, bytes) in values.iter_mut().zip(buffer.as_chunks_mut().0) {
                     *value = round_to_bf16(*value);
                     *bytes = ((value.to_bits() >> 16) as u16).to_le_bytes();
                 }

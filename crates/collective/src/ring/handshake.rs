@@ -33,7 +33,7 @@ pub fn meet_neighbours(
     options.abort.check()?;
     let to_next = dial(options, deadline).context(Unanswered(next))?;
     listener.set_nonblocking(true)?;
-    let mut door = Door { listener, key: &key, rank: previous, callers: VecDeque::new() };
+    let mut acceptor = Acceptor { listener, key: &key, rank: previous, callers: VecDeque::new() };
     let (mut challenge, mut from_previous) = (Some(Partial::<16>::new()), None);
     loop {
         if let Some(partial) = &mut challenge
@@ -43,7 +43,7 @@ pub fn meet_neighbours(
             (&to_next).write_all(proof.as_ref()).context(Unreachable(next))?;
             challenge = None;
         }
-        from_previous = from_previous.or_else(|| door.admit());
+        from_previous = from_previous.or_else(|| acceptor.admit());
         if let Some(from_previous) = from_previous.take_if(|_| challenge.is_none()) {
             return Ok((from_previous, to_next));
         }
@@ -52,7 +52,7 @@ pub fn meet_neighbours(
             let waited = options.connect_deadline;
             return Err(anyhow!("it did not connect within {waited:?}").context(Unreachable(late)));
         }
-        let mut sockets = if from_previous.is_none() { door.sockets() } else { vec![] };
+        let mut sockets = if from_previous.is_none() { acceptor.sockets() } else { vec![] };
         sockets.extend(challenge.as_ref().map(|_| PollFd::new(&to_next, PollFlags::IN)));
         await_ready(&mut sockets, DIAL_TURN, &options.abort)?;
     }
@@ -96,7 +96,7 @@ impl<const N: usize> Partial<N> {
 }
 
 /// Lets in the one caller that proves itself to be `rank`.
-struct Door<'a> {
+struct Acceptor<'a> {
     listener: &'a TcpListener,
     key: &'a hmac::Key,
     rank: usize,
@@ -109,7 +109,7 @@ struct Caller {
     proof: Partial<32>,
 }
 
-impl Door<'_> {
+impl Acceptor<'_> {
     fn admit(&mut self) -> Option<TcpStream> {
         for _ in 0..self.callers.len() {
             let mut caller = self.callers.pop_front()?;

@@ -46,12 +46,12 @@ pub trait Inlet: End {
 }
 
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Position {
     pub rank: usize,
     pub world_size: usize,
 }
 
-impl Place {
+impl Position {
     /// The rank that is `hops` before this one.
     pub fn behind(self, hops: usize) -> usize {
         (self.rank + self.world_size - hops % self.world_size) % self.world_size
@@ -126,7 +126,7 @@ impl Cursor {
 }
 
 pub struct Links {
-    pub place: Place,
+    pub position: Position,
     /// Set while the rank has nothing else to do, so that spinning takes no time from its work.
     pub is_awaited: Arc<AtomicBool>,
     inlet: Box<dyn Inlet>,
@@ -140,7 +140,7 @@ pub struct Links {
 impl Links {
     pub fn new(inlet: Box<dyn Inlet>, outlet: Box<dyn Outlet>, options: &RingOptions<'_>) -> Self {
         Self {
-            place: Place { rank: options.rank, world_size: options.world_size },
+            position: Position { rank: options.rank, world_size: options.world_size },
             is_awaited: Arc::default(),
             inlet,
             outlet,
@@ -163,7 +163,8 @@ impl Links {
         hops: usize,
         hop: impl Fn(usize) -> Hop,
     ) -> Result<()> {
-        let (previous, next) = (Unreachable(self.place.behind(1)), Unreachable(self.place.next()));
+        let (previous, next) =
+            (Unreachable(self.position.behind(1)), Unreachable(self.position.next()));
         let (sent, received) = (|hop: &Hop| hop.send.clone(), |hop: &Hop| hop.receive.clone());
         let (mut outgoing, mut incoming) =
             (Cursor::new(hop(0), sent), Cursor::new(hop(0), received));
@@ -177,7 +178,7 @@ impl Links {
             }
             let is_awaited = self.is_awaited.load(Ordering::Relaxed);
             let sendable = &mut values[outgoing.sendable(&incoming, is_awaited)];
-            let wants_room = !is_flushed || !sendable.is_empty();
+            let wants_to_send = !is_flushed || !sendable.is_empty();
             if is_flushed && !sendable.is_empty() {
                 moved = self.outlet.send(sendable, format).context(next)?;
                 outgoing.left.start += moved;
@@ -193,15 +194,18 @@ impl Links {
                 self.bytes_moved.fetch_add((moved * format.bytes()) as u64, Ordering::Relaxed);
                 self.spin.note_progress();
             } else if !(is_awaited && self.spin.goes_on()) {
-                self.sleep(wants_room, !receivable.is_empty())?;
+                self.sleep(wants_to_send, !receivable.is_empty())?;
             }
         }
     }
 
-    fn sleep(&mut self, wants_room: bool, wants_data: bool) -> Result<()> {
-        let (previous, next) = (Unreachable(self.place.behind(1)), Unreachable(self.place.next()));
-        let ends: [(_, &mut dyn End, _); 2] =
-            [(wants_room, &mut *self.outlet, next), (wants_data, &mut *self.inlet, previous)];
+    fn sleep(&mut self, wants_to_send: bool, wants_to_receive: bool) -> Result<()> {
+        let (previous, next) =
+            (Unreachable(self.position.behind(1)), Unreachable(self.position.next()));
+        let ends: [(_, &mut dyn End, _); 2] = [
+            (wants_to_send, &mut *self.outlet, next),
+            (wants_to_receive, &mut *self.inlet, previous),
+        ];
         let mut sockets = Vec::with_capacity(2);
         for (_, end, neighbour) in ends.into_iter().filter(|(is_wanted, ..)| *is_wanted) {
             let Some(events) = end.before_sleep().context(neighbour)? else { return Ok(()) };
@@ -210,7 +214,7 @@ impl Links {
         if await_ready(&mut sockets, self.silence_deadline, &self.abort)? {
             return Ok(());
         }
-        Err(silent(if wants_data { previous } else { next }, self.silence_deadline))
+        Err(silent(if wants_to_receive { previous } else { next }, self.silence_deadline))
     }
 }
 

@@ -79,8 +79,8 @@ impl Outlet for TcpEnd {
 impl Inlet for TcpEnd {
     fn receive(&mut self, values: &mut [f32], format: Format, how: Arrival) -> io::Result<usize> {
         let buffer = aligned(&mut self.buffer);
-        let room = self.held.end..BYTES_AT_ONCE.min(values.len() * format.bytes());
-        let filled = room.start + progress(self.socket.read(&mut buffer[room]))?;
+        let free = self.held.end..BYTES_AT_ONCE.min(values.len() * format.bytes());
+        let filled = free.start + progress(self.socket.read(&mut buffer[free]))?;
         let count = format.decode(&buffer[..filled], how, values);
         let rest = count * format.bytes()..filled;
         self.held = 0..rest.len();

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use coord_job::Precision;
 
-use super::formats::rounding_error;
-use super::trial::{Expect, Observed};
+use crate::case::formats::rounding_error;
+use crate::case::{Expect, Observed};
 
 /// Compares a backend's buffers with the reference's, as each buffer asks.
 pub fn agree(

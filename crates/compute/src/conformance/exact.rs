@@ -1,14 +1,13 @@
-//! A linear layer of any size, checked without computing it a second time. Every element is 1 or -1,
-//! so `f32` sums them exactly in any order, and one lost term among millions shows. The rows of each
-//! matrix repeat, so the host needs only a few sums.
+//! A linear layer of any size, checked without computing it a second time. Every element is 1 or
+//! -1, so `f32` sums them exactly in any order, and one lost term among millions shows. The rows of
+//! each matrix repeat, so the host needs only a few sums.
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::cast_slice;
 use coord_job::random::derive;
 
-use super::formats::{decode, encode, rounding_error};
+use crate::case::formats::{decode, encode, rounding_error};
 use crate::ops::{Activation, GatherRows, Linear, LinearBackward, LinearShape, Store};
-use crate::reference::activate;
 use crate::{Backend, Buffer};
 
 /// Rows repeat after so many. It is odd, so that no tile or split is a multiple of it.
@@ -24,9 +23,8 @@ pub fn linear(
     // Batches have any count of tokens, and one past a multiple of 64 is the easiest to lose.
     let ragged = (shape.rows > 64).then(|| (shape.rows - 2) / 64 * 64 + 1);
     ragged.into_iter().chain([shape.rows]).filter(|&rows| rows > 0).try_for_each(|rows| {
-        let LinearShape { inputs, outputs, .. } = shape;
-        both_passes(backend, LinearShape { rows, ..shape }, activation)
-            .with_context(|| format!("linear rows={rows} inputs={inputs} outputs={outputs}"))
+        let shape = LinearShape { rows, ..shape };
+        both_passes(backend, shape, activation).with_context(|| format!("linear {shape}"))
     })
 }
 
@@ -38,13 +36,14 @@ fn both_passes(
     let LinearShape { rows, inputs, outputs } = shape;
     let [x, w, b, dy] = [(1, inputs), (2, inputs), (3, outputs), (4, outputs)].map(Signs::new);
     let (input, weight) = (&x.repeated(backend, rows)?, &w.repeated(backend, outputs)?);
-    let real = backend.compute_type();
-    // A real result may be rounded before its bias is added, and again after.
+    let element = backend.compute_type();
+    // A 16-bit result may be rounded before its bias is added, and again after.
     let rounding = 2.0 * rounding_error(backend.precision());
     {
         let (bias, output) =
-            (&b.repeated(backend, 1)?, &backend.allocate_as(real, rows * outputs)?);
-        let argument = activation.map(|_| backend.allocate_as(real, rows * outputs)).transpose()?;
+            (&b.repeated(backend, 1)?, &backend.allocate_as(element, rows * outputs)?);
+        let argument =
+            activation.map(|_| backend.allocate_as(element, rows * outputs)).transpose()?;
         let activation = activation.zip(argument.as_ref());
         backend.linear(Linear { shape, input, weight, bias, activation, output })?;
         let dot = |row, column| (0..inputs).map(|k| x.at(row, k) * w.at(column, k)).sum::<f64>();
@@ -54,7 +53,7 @@ fn both_passes(
         let product = argument.as_ref().unwrap_or(output);
         compare(backend, "the product", product, outputs, rounding, sum)?;
         if let Some((activation, _)) = activation {
-            let activated = |row, column| activate(activation, sum(row, column)).0;
+            let activated = |row, column| activation.reference(sum(row, column)).0;
             compare(backend, "output", output, outputs, rounding + 1e-3, activated)?;
         }
     }
@@ -64,7 +63,7 @@ fn both_passes(
         weight,
         activation: None,
         output_grad: &dy.repeated(backend, rows)?,
-        input_grad: &backend.allocate_as(real, rows * inputs)?,
+        input_grad: &backend.allocate_as(element, rows * inputs)?,
         input_grad_store: Store::Overwrite,
         weight_grad: &backend.allocate(outputs * inputs)?,
         bias_grad: &backend.allocate(outputs)?,
@@ -106,13 +105,13 @@ impl Signs {
 
     /// The device makes the copies, which would take the host long to send.
     fn repeated(&self, backend: &mut dyn Backend, rows: usize) -> Result<Buffer> {
-        let (real, width) = (backend.compute_type(), self.width);
+        let (element, width) = (backend.compute_type(), self.width);
         let (table, indices) =
-            (&backend.allocate_as(real, PERIOD * width)?, &backend.allocate(rows)?);
-        backend.upload(&encode(real, &self.values), table)?;
+            (&backend.allocate_as(element, PERIOD * width)?, &backend.allocate(rows)?);
+        backend.upload(&encode(element, &self.values), table)?;
         let sources: Vec<u32> = (0..PERIOD as u32).cycle().take(rows).collect();
         backend.upload(cast_slice(&sources), indices)?;
-        let (output, store) = (backend.allocate_as(real, rows * width)?, Store::Overwrite);
+        let (output, store) = (backend.allocate_as(element, rows * width)?, Store::Overwrite);
         backend.gather_rows(GatherRows { width, table, indices, output: &output, store })?;
         Ok(output)
     }

@@ -4,13 +4,26 @@
 
 use anyhow::{Context, Result};
 
-use super::cases::Data::Plain;
-use super::cases::{Case, Classifier, Heads, Norm};
-use super::formats::rounding_error;
-use super::trial::Expect;
-use super::{Depth, exact, production, run_case};
-use crate::ops::LinearShape;
-use crate::{Backend, LayerShape, Limits};
+use super::suite::PRODUCTION_TOLERANCE;
+use super::{exact, run_case};
+use crate::case::Data::Plain;
+use crate::case::formats::rounding_error;
+use crate::case::{Case, Depth, Expect};
+use crate::ops::attention::Heads;
+use crate::ops::classify::Classifier;
+use crate::ops::norm::Norm;
+use crate::ops::{Activation, LinearShape};
+use crate::{Backend, Limits};
+
+/// One of a model's layers, at its largest micro-batch. An operation needs a variant only if a
+/// backend chooses its code by the shape, in a way that the quick cases cannot cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LayerShape {
+    Linear(LinearShape, Option<Activation>),
+    Norm { width: usize },
+    Attention { heads: usize, head_size: usize, length: usize, causal: bool, biased: bool },
+    Classifier(LinearShape),
+}
 
 const FEW_ROWS: usize = 5;
 
@@ -63,7 +76,7 @@ fn against(
     let rows = (2 * limits.sequence_length).max(FEW_ROWS);
     oracle.reserve(&Limits { rows, sequences: 2, classified_rows: FEW_ROWS, ..*limits })?;
     // Among this many elements some are unlucky, and a fault of indexing is far larger.
-    let tolerance = production::TOLERANCE + 8.0 * rounding_error(backend.precision());
+    let tolerance = PRODUCTION_TOLERANCE + 8.0 * rounding_error(backend.precision());
     cases.into_iter().try_for_each(|case| {
         let case = Case { tolerance, ..case };
         run_case(oracle, backend, &case, Depth::Quick).context(case.name)

@@ -1,32 +1,17 @@
 //! Holds any backend to the [`Reference`]. A case is run on both with the same data, and then
 //! every buffer that it made is compared, inputs and surrounding memory included.
 
-pub mod cases;
 pub mod compare;
 mod exact;
-mod formats;
 pub mod layers;
-mod production;
 mod suite;
-pub mod trial;
 
 use anyhow::{Context, Result};
 
 use crate::Backend;
+pub use crate::case::Depth;
+use crate::case::{Case, Observed, Placement, Trial};
 use crate::reference::Reference;
-use cases::Case;
-use trial::{Observed, Placement, Trial};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Depth {
-    /// Every operation and variant once, on tiny shapes: the check before a job's first step.
-    Quick,
-    /// Also edge cases, larger shapes, unaligned buffers and a second run for the same bits.
-    Full,
-    /// The shapes of real jobs, for real GPUs. The reference would take hours, so give
-    /// [`run_against`] the CPU backend.
-    Production,
-}
 
 #[derive(Debug)]
 pub struct Outcome {
@@ -47,7 +32,8 @@ pub enum Progress<'a> {
     Ended(&'a Outcome),
 }
 
-/// As [`run`], with `oracle` in place of the reference. It tells of each case.
+/// As [`run`], with `oracle` in place of the reference, which would take hours at
+/// [`Depth::Production`]. It tells of each case.
 pub fn run_against(
     oracle: &mut dyn Backend,
     backend: &mut dyn Backend,
@@ -62,9 +48,8 @@ pub fn check(backend: &mut dyn Backend, depth: Depth) -> Result<()> {
     first_failure(run(backend, depth), backend)
 }
 
-/// The quick check, of the cases whose names start with one of `operations`.
-pub fn check_some(backend: &mut dyn Backend, operations: &[&str]) -> Result<()> {
-    let chosen = |case: &Case| operations.iter().any(|name| case.name.starts_with(name));
+/// The quick check, of the cases whose names are `chosen`.
+pub fn check_some(backend: &mut dyn Backend, chosen: fn(&str) -> bool) -> Result<()> {
     let reference = &mut Reference::default();
     first_failure(run_chosen(reference, backend, Depth::Quick, chosen, &mut |_| {}), backend)
 }
@@ -73,7 +58,7 @@ fn run_chosen(
     oracle: &mut dyn Backend,
     backend: &mut dyn Backend,
     depth: Depth,
-    chosen: impl FnMut(&Case) -> bool,
+    chosen: fn(&str) -> bool,
     report: &mut dyn FnMut(Progress<'_>),
 ) -> Vec<Outcome> {
     let (limits, cases) = suite::at(depth, backend.precision());
@@ -89,7 +74,7 @@ fn run_chosen(
         report(Progress::Ended(&outcome));
         outcome
     };
-    cases.into_iter().filter(chosen).map(outcome).collect()
+    cases.into_iter().filter(|case| chosen(&case.name)).map(outcome).collect()
 }
 
 fn first_failure(outcomes: Vec<Outcome>, backend: &dyn Backend) -> Result<()> {

@@ -8,7 +8,7 @@ use coord_compute::ops::*;
 use coord_compute::reference::Reference;
 use coord_compute::{Backend, Buffer, Dropout, HostStorage};
 
-use crate::intercept::{Call, Hook, Intercepted};
+use crate::intercept::{Hook, Intercepted};
 
 /// Every failure must be in `operation`, and the report must hold `symptom`.
 #[track_caller]
@@ -26,20 +26,20 @@ macro_rules! fault {
     ($backend:ident, $pattern:pat $(if $guard:expr)? => $wrong:expr) => {
         |call, $backend| match call {
             $pattern $(if $guard)? => $wrong,
-            call => call.on($backend),
+            call => $backend.run(call),
         }
     };
 }
 
 fn then_edit(
-    call: Call<'_>,
+    call: Op<'_>,
     backend: &mut dyn Backend,
     buffer: &Buffer,
     edit: impl FnMut(&mut u32),
-) -> Result<f64> {
-    call.on(backend)?;
+) -> Result<()> {
+    backend.run(call)?;
     buffer.host_write::<u32>()?.iter_mut().for_each(edit);
-    Ok(0.0)
+    Ok(())
 }
 
 fn rekeyed(dropout: Dropout<'_>) -> Dropout<'_> {
@@ -48,82 +48,82 @@ fn rekeyed(dropout: Dropout<'_>) -> Dropout<'_> {
 
 #[test]
 fn a_backend_without_faults_passes() {
-    check(&mut Intercepted(Reference::default(), |call, b| call.on(b)), Depth::Full).unwrap();
+    check(&mut Intercepted(Reference::default(), |call, b| b.run(call)), Depth::Full).unwrap();
 }
 
 #[test]
 fn the_quick_check_catches_a_fault_in_each_operation() {
     let faults: [(&str, &str, Hook); 14] = [
-        ("memory", "zeroed[0]", fault!(b, Call::Zero(_) => Ok(0.0))),
+        ("memory", "zeroed[0]", fault!(b, Op::Zero(_) => Ok(()))),
         (
             "gather_rows",
             "store=Add",
-            fault!(b, Call::Gather(op) =>
-            Call::Gather(GatherRows { store: Store::Overwrite, ..op }).on(b)),
+            fault!(b, Op::GatherRows(op) =>
+            b.gather_rows(GatherRows { store: Store::Overwrite, ..op })),
         ),
         (
             "scatter_add_rows",
             "table[",
-            fault!(b, call @ Call::Scatter(op) =>
-            b.zero(op.table).and_then(|()| call.on(b))),
+            fault!(b, call @ Op::ScatterAddRows(op) =>
+            b.zero(op.table).and_then(|()| b.run(call))),
         ),
         (
             "dropout",
             "values[",
-            fault!(b, Call::Dropout(values, width, dropout) =>
-            Call::Dropout(values, width, rekeyed(dropout)).on(b)),
+            fault!(b, Op::ApplyDropout(op) =>
+            b.dropout(op.values, op.width, rekeyed(op.dropout))),
         ),
         (
             "linear rows=7",
             "GeluErf",
             fault!(b,
-            Call::Linear(op @ Linear { activation: Some((Activation::GeluErf, argument)), .. }) =>
-            Call::Linear(Linear { activation: Some((Activation::GeluTanh, argument)), ..op }).on(b)),
+            Op::Linear(op @ Linear { activation: Some((Activation::GeluErf, argument)), .. }) =>
+            b.linear(Linear { activation: Some((Activation::GeluTanh, argument)), ..op })),
         ),
         (
             "linear_backward",
             "weight_grad[",
-            fault!(b, call @ Call::LinearBackward(op) =>
-            b.zero(op.weight_grad).and_then(|()| call.on(b))),
+            fault!(b, call @ Op::LinearBackward(op) =>
+            b.zero(op.weight_grad).and_then(|()| b.run(call))),
         ),
         (
             "add_norm rows",
             "input[",
-            fault!(b, Call::Norm(op) =>
-            Call::Norm(AddNorm { epsilon: 0.0, ..op }).on(b)),
+            fault!(b, Op::AddNorm(op) =>
+            b.add_norm(AddNorm { epsilon: 0.0, ..op })),
         ),
         (
             "add_norm_backward",
             "input_grad[",
-            fault!(b, Call::NormBackward(op) =>
-            Call::NormBackward(AddNormBackward { dropout: None, ..op }).on(b)),
+            fault!(b, Op::AddNormBackward(op) =>
+            b.add_norm_backward(AddNormBackward { dropout: None, ..op })),
         ),
         (
             "attention",
             "output[",
-            fault!(b, Call::Attention(op) =>
-            Call::Attention(Attention { dropout: op.dropout.map(rekeyed), ..op }).on(b)),
+            fault!(b, Op::Attention(op) =>
+            b.attention(Attention { dropout: op.dropout.map(rekeyed), ..op })),
         ),
-        ("attention", "qkv_grad[0] is NaN", fault!(b, Call::AttentionBackward(_) => Ok(0.0))),
+        ("attention", "qkv_grad[0] is NaN", fault!(b, Op::AttentionBackward(_) => Ok(()))),
         (
             "classify",
             "totals[1]",
-            fault!(b, call @ Call::Classify(op) =>
+            fault!(b, call @ Op::Classify(op) =>
             then_edit(call, b, &op.totals.slice(1..2), |bits| *bits = 2.5f32.to_bits())),
         ),
         (
             "sum_of_squares",
             "sum[0]",
-            fault!(b, Call::SumOfSquares(values) =>
-            b.sum_of_squares(&values.prefix(values.len() - 1))),
+            fault!(b, Op::SumOfSquares(op) =>
+            b.sum_of_squares(&op.values.prefix(op.values.len() - 1)).map(|sum| op.sum.set(sum))),
         ),
         (
             "adam_update",
             "parameters[0]",
-            fault!(b, call @ Call::Adam(op) =>
+            fault!(b, call @ Op::AdamUpdate(op) =>
             then_edit(call, b, op.parameters, |bits| *bits ^= 1)),
         ),
-        ("lamb_update", "parameters[0]", fault!(b, Call::Lamb(op) => Call::Adam(op.adam).on(b))),
+        ("lamb_update", "parameters[0]", fault!(b, Op::LambUpdate(op) => b.adam_update(op.adam))),
     ];
     for (operation, symptom, hook) in faults {
         assert_caught(Depth::Quick, operation, symptom, hook);
@@ -132,7 +132,7 @@ fn the_quick_check_catches_a_fault_in_each_operation() {
 
 #[test]
 fn the_precision_of_tf32_is_not_enough() {
-    let hook: Hook = fault!(b, call @ Call::Linear(op) =>
+    let hook: Hook = fault!(b, call @ Op::Linear(op) =>
         then_edit(call, b, op.output, |bits| *bits = (*bits + 0x1000) & !0x1fff));
     assert_caught(Depth::Quick, "linear", "output[", hook);
 }
@@ -140,14 +140,14 @@ fn the_precision_of_tf32_is_not_enough() {
 #[test]
 fn a_changed_input_is_caught() {
     let hook: Hook =
-        fault!(b, call @ Call::Norm(op) => then_edit(call, b, op.gain, |bits| *bits ^= 1));
+        fault!(b, call @ Op::AddNorm(op) => then_edit(call, b, op.gain, |bits| *bits ^= 1));
     assert_caught(Depth::Quick, "add_norm", "gain[0]", hook);
 }
 
 #[test]
 fn bits_that_change_from_run_to_run_are_caught() {
     static CALLS: AtomicU32 = AtomicU32::new(0);
-    let hook: Hook = fault!(b, call @ Call::Attention(op) => {
+    let hook: Hook = fault!(b, call @ Op::Attention(op) => {
         let noise = CALLS.fetch_add(1, Ordering::Relaxed) % 2;
         then_edit(call, b, op.log_sum_exp, |bits| *bits ^= noise)
     });
@@ -156,13 +156,14 @@ fn bits_that_change_from_run_to_run_are_caught() {
 
 #[test]
 fn an_assumed_alignment_is_caught() {
-    let hook: Hook = fault!(b, Call::Zero(buffer)
-        if buffer.storage::<HostStorage>().unwrap().1.start % 4 != 0 => Ok(0.0));
+    let hook: Hook = fault!(b, Op::Zero(Zero(buffer))
+        if buffer.storage::<HostStorage>().unwrap().1.start % 4 != 0 => Ok(()));
     assert_caught(Depth::Full, "memory", "unaligned", hook);
 }
 
 #[test]
 fn a_hidden_nan_is_caught() {
-    let hook: Hook = fault!(b, call @ Call::SumOfSquares(_) => Ok(call.on(b)?.max(0.0)));
+    let hook: Hook = fault!(b, Op::SumOfSquares(op) =>
+        b.sum_of_squares(op.values).map(|sum| op.sum.set(sum.max(0.0))));
     assert_caught(Depth::Full, "sum_of_squares", "last=NaN", hook);
 }

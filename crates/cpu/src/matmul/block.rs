@@ -22,18 +22,18 @@ const CACHED_SPAN: usize = 32 * 1024;
 const LEFT_LEN: usize = DEPTH * HEIGHT;
 const RIGHT_LEN: usize = DEPTH * (WIDTH + LINE);
 
-/// One thread's room for operands, and the way in which it multiplies them.
+/// One thread's buffer for operands, and the way in which it multiplies them.
 #[derive(Default)]
 pub struct Panels {
     pub(super) products: Products,
-    room: Scratch,
+    buffer: Scratch,
 }
 
 impl Panels {
     pub fn new(products: Products) -> anyhow::Result<Self> {
-        let mut room = Scratch::default();
-        room.reserve(LEFT_LEN + 2 * RIGHT_LEN)?;
-        Ok(Self { products, room })
+        let mut buffer = Scratch::default();
+        buffer.reserve(LEFT_LEN + 2 * RIGHT_LEN)?;
+        Ok(Self { products, buffer })
     }
 }
 
@@ -45,7 +45,7 @@ pub fn compute<M: Multiplier>(
     epilogue: Epilogue<'_>,
 ) {
     let (Product { left, right, store }, simd) = (product, multiplier.simd());
-    let (left_panels, rest) = panels.room.get().split_at_mut(LEFT_LEN);
+    let (left_panels, rest) = panels.buffer.get().split_at_mut(LEFT_LEN);
     let (right_panels, joined) = rest.split_at_mut(RIGHT_LEN);
     let width = WIDTH.next_multiple_of(tile_columns::<M::Simd>());
     for terms in ranges(left.columns, even_size(left.columns, DEPTH * M::TERMS, 8)) {
@@ -66,8 +66,12 @@ pub fn compute<M: Multiplier>(
 }
 
 /// An operand whose columns are the terms of sums, in the words that `multiplier` takes.
-fn words<'a, M: Multiplier>(multiplier: M, matrix: Matrix<'a>, room: &'a mut [f32]) -> Matrix<'a> {
-    if M::TERMS == 1 { matrix } else { pairs::join_columns(multiplier.simd(), matrix, room) }
+fn words<'a, M: Multiplier>(
+    multiplier: M,
+    matrix: Matrix<'a>,
+    buffer: &'a mut [f32],
+) -> Matrix<'a> {
+    if M::TERMS == 1 { matrix } else { pairs::join_columns(multiplier.simd(), matrix, buffer) }
 }
 
 /// A packed block of the right operand.

@@ -9,8 +9,8 @@ mod pack;
 mod pairs;
 mod tile;
 
+use super::Threads;
 use super::matrix::{Matrix, MatrixMut};
-use super::scratch::Threads;
 use super::simd::Simd;
 pub use block::Panels;
 use block::WIDTH;
@@ -42,7 +42,7 @@ impl<'a> Product<'a> {
     }
 
     /// The height and width of the parts of the output that threads take.
-    pub fn task_shape<S: Simd>(&self, threads: &Threads) -> (usize, usize) {
+    pub fn task_shape<S: Simd>(&self, _: S, threads: &Threads) -> (usize, usize) {
         self.cut::<S>(fine_tasks(threads))
     }
 

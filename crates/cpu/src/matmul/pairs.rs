@@ -29,9 +29,9 @@ pub fn mul_add(simd: impl Simd, a: f32, b: f32, sum: f32) -> f32 {
 }
 
 /// Joins neighbouring columns; a last one that is left over goes with zero.
-pub fn join_columns<'a>(simd: impl Simd, matrix: Matrix<'_>, room: &'a mut [f32]) -> Matrix<'a> {
+pub fn join_columns<'a>(simd: impl Simd, matrix: Matrix<'_>, buffer: &'a mut [f32]) -> Matrix<'a> {
     let (rows, columns) = (matrix.rows, matrix.columns.div_ceil(2));
-    let words = &mut room[..rows * columns];
+    let words = &mut buffer[..rows * columns];
     if matrix.column_stride == 1 {
         simd.vectorize(
             #[inline(always)]

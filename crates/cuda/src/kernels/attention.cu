@@ -61,7 +61,7 @@ INLINE void add_weighted_rows(Patch& sums, const Patch& weights, View values, Ti
     }
 }
 
-INLINE void store_patch(const Share& share, const Patch& patch, float factor, real* matrix,
+INLINE void store_patch(const Share& share, const Patch& patch, float factor, scalar_t* matrix,
                         int part, int parts) {
     matrix = share.own(matrix, part, parts);
     EACH_IN_PATCH(i, j) {
@@ -77,8 +77,8 @@ INLINE float score(float product, float scale, const PositionBias& bias, const S
     return product * scale + bias.at(key - query);
 }
 
-TILE_KERNEL attention(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                      PositionBias bias, float* log_sum_exp, real* output, u32* fault,
+TILE_KERNEL attention(const scalar_t* qkv, Sequences sequences, float scale, Dropout dropout,
+                      PositionBias bias, float* log_sum_exp, scalar_t* output, u32* fault,
                       int head_size) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
@@ -126,8 +126,8 @@ TILE_KERNEL attention(const real* qkv, Sequences sequences, float scale, Dropout
 }
 
 // The mean gradient of each query's probabilities, which is output · output_grad: [heads, rows].
-KERNEL attention_mean_grad(const real* output, const real* output_grad, u64 rows, int head_size,
-                           float* mean_grad) {
+KERNEL attention_mean_grad(const scalar_t* output, const scalar_t* output_grad, u64 rows,
+                           int head_size, float* mean_grad) {
     u64 row = warp_row();
     if (row >= rows) return;
     u64 start = (row * gridDim.y + blockIdx.y) * head_size;
@@ -158,10 +158,10 @@ INLINE float sum_by_bucket(const Tile& grads, int rows, int distance, const Posi
 }
 
 // With a bias, each tile also leaves its part of the table's gradient in `partial`.
-TILE_KERNEL attention_query_grad(const real* qkv, Sequences sequences, float scale, Dropout dropout,
-                                 PositionBias bias, const float* log_sum_exp,
-                                 const float* mean_grad, const real* output_grad, real* qkv_grad,
-                                 int head_size, float* partial) {
+TILE_KERNEL attention_query_grad(const scalar_t* qkv, Sequences sequences, float scale,
+                                 Dropout dropout, PositionBias bias, const float* log_sum_exp,
+                                 const float* mean_grad, const scalar_t* output_grad,
+                                 scalar_t* qkv_grad, int head_size, float* partial) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
     View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
@@ -196,10 +196,10 @@ TILE_KERNEL attention_query_grad(const real* qkv, Sequences sequences, float sca
 }
 
 // Here a tile's rows are keys and its columns are queries.
-TILE_KERNEL attention_key_value_grad(const real* qkv, Sequences sequences, float scale,
+TILE_KERNEL attention_key_value_grad(const scalar_t* qkv, Sequences sequences, float scale,
                                      Dropout dropout, PositionBias bias, const float* log_sum_exp,
-                                     const float* mean_grad, const real* output_grad,
-                                     real* qkv_grad, int head_size) {
+                                     const float* mean_grad, const scalar_t* output_grad,
+                                     scalar_t* qkv_grad, int head_size) {
     __shared__ Tiles tiles;
     Share share(sequences, head_size);
     if (share.row >= share.length) return;

@@ -3,8 +3,8 @@
 // A row of logits that lack their bias, which may be null. Only the first `packed` of them are
 // read in packs.
 struct Logits {
-    real* values;
-    const real* bias;
+    scalar_t* values;
+    const scalar_t* bias;
     u32 packed, classes;
 
     template <int N> INLINE void read(u32 at, float (&logits)[N]) const {
@@ -51,7 +51,7 @@ struct Peak {
 // `scores` takes each row's weighted loss and weighted hit. With `backward`, the logits become
 // their own gradient, and zeros fill their last pack.
 RESIDENT_KERNEL(8)
-cross_entropy(real* logits, u64 stride, const real* bias, const u32* labels,
+cross_entropy(scalar_t* logits, u64 stride, const scalar_t* bias, const u32* labels,
               const float* row_weights, float* scores, u32 classes, bool backward, float scale,
               bool wide, u32* fault) {
     u64 row = blockIdx.x;

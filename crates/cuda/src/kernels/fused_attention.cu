@@ -5,7 +5,7 @@
 #if HAS_TENSOR_CORES
 
 #define ATTENTION_PARAMETERS \
-    const real *qkv, Sequences sequences, float scale, Dropout dropout, PositionBias bias
+    const scalar_t *qkv, Sequences sequences, float scale, Dropout dropout, PositionBias bias
 #define ATTENTION_ARGUMENTS qkv, sequences, scale, dropout, bias
 
 template <int D> struct TilePair {
@@ -76,7 +76,7 @@ struct Softmax {
 };
 
 template <int D, bool BIASED>
-INLINE void attend(ATTENTION_PARAMETERS, float* log_sum_exp, real* output, u32* fault) {
+INLINE void attend(ATTENTION_PARAMETERS, float* log_sum_exp, scalar_t* output, u32* fault) {
     __shared__ TilePair<D> stages[2];
     Share share(sequences, D);
     if (share.row >= share.length) return;
@@ -123,8 +123,9 @@ INLINE void attend(ATTENTION_PARAMETERS, float* log_sum_exp, real* output, u32* 
 }
 
 template <int D, bool BIASED>
-INLINE void grads_by_query(ATTENTION_PARAMETERS, const float* log_sum_exp, const real* output,
-                           Query* notes, const real* output_grad, real* qkv_grad, float* partial) {
+INLINE void grads_by_query(ATTENTION_PARAMETERS, const float* log_sum_exp, const scalar_t* output,
+                           Query* notes, const scalar_t* output_grad, scalar_t* qkv_grad,
+                           float* partial) {
     __shared__ TilePair<D> stages[2];
     Share share(sequences, D);
     BiasGrad bias_grad = {-share.row - warp() * WARP_ROWS};
@@ -208,8 +209,8 @@ INLINE void weigh_by_key(Product<STEP>& scores, Product<STEP>& grads, const Quer
 
 // Queries beyond the sequence arrive as zeros, and so add nothing.
 template <int D, bool BIASED>
-INLINE void grads_by_key(ATTENTION_PARAMETERS, const Query* notes, const real* output_grad,
-                         real* qkv_grad) {
+INLINE void grads_by_key(ATTENTION_PARAMETERS, const Query* notes, const scalar_t* output_grad,
+                         scalar_t* qkv_grad) {
     __shared__ TilePair<D> stages[2];
     __shared__ Query staged_notes[2][TILE];
     Share share(sequences, D);
@@ -268,22 +269,23 @@ INLINE void grads_by_key(ATTENTION_PARAMETERS, const Query* notes, const real* o
 #define FUSED_KERNEL(BIASED) \
     RESIDENT_KERNEL((__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900) && !BIASED ? 3 : 2)
 
-#define FUSED_ATTENTION(NAME, D, BIASED)                                                         \
-    FUSED_KERNEL(BIASED)                                                                         \
-    fused_attention_##NAME(ATTENTION_PARAMETERS, float* log_sum_exp, real* output, u32* fault) { \
-        attend<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, fault);                      \
-    }                                                                                            \
-    FUSED_KERNEL(BIASED)                                                                         \
-    fused_query_grad_##NAME(ATTENTION_PARAMETERS, const float* log_sum_exp, const real* output,  \
-                            Query* notes, const real* output_grad, real* qkv_grad,               \
-                            float* partial) {                                                    \
-        grads_by_query<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, notes, output_grad,  \
-                                  qkv_grad, partial);                                            \
-    }                                                                                            \
-    FUSED_KERNEL(BIASED)                                                                         \
-    fused_key_value_grad_##NAME(ATTENTION_PARAMETERS, const Query* notes,                        \
-                                const real* output_grad, real* qkv_grad) {                       \
-        grads_by_key<D, BIASED>(ATTENTION_ARGUMENTS, notes, output_grad, qkv_grad);              \
+#define FUSED_ATTENTION(NAME, D, BIASED)                                                        \
+    FUSED_KERNEL(BIASED)                                                                        \
+    fused_attention_##NAME(ATTENTION_PARAMETERS, float* log_sum_exp, scalar_t* output,          \
+                           u32* fault) {                                                        \
+        attend<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, fault);                     \
+    }                                                                                           \
+    FUSED_KERNEL(BIASED)                                                                        \
+    fused_query_grad_##NAME(ATTENTION_PARAMETERS, const float* log_sum_exp,                     \
+                            const scalar_t* output, Query* notes, const scalar_t* output_grad,  \
+                            scalar_t* qkv_grad, float* partial) {                               \
+        grads_by_query<D, BIASED>(ATTENTION_ARGUMENTS, log_sum_exp, output, notes, output_grad, \
+                                  qkv_grad, partial);                                           \
+    }                                                                                           \
+    FUSED_KERNEL(BIASED)                                                                        \
+    fused_key_value_grad_##NAME(ATTENTION_PARAMETERS, const Query* notes,                       \
+                                const scalar_t* output_grad, scalar_t* qkv_grad) {              \
+        grads_by_key<D, BIASED>(ATTENTION_ARGUMENTS, notes, output_grad, qkv_grad);             \
     }
 
 FUSED_ATTENTION(32, 32, false)

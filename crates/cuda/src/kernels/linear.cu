@@ -49,9 +49,10 @@ template <int N> INLINE void activate(int activation, const float (&x)[N], Point
 }
 
 template <int N>
-INLINE void finish_row(real* row, const real* bias, real* activated, int width, int activation) {
+INLINE void finish_row(scalar_t* row, const scalar_t* bias, scalar_t* activated, int width,
+                       int activation) {
     for (int first = 0; first < width; first += HELD * WARP * N) {
-        Pack<real, N> held[HELD];
+        Pack<scalar_t, N> held[HELD];
         each_held_pack<N>(first, width,
                           [&](int slot, int column) { held[slot] = pack_at<N>(row + column); });
         each_held_pack<N>(first, width, [&](int slot, int column) {
@@ -71,8 +72,8 @@ INLINE void finish_row(real* row, const real* bias, real* activated, int width, 
 }
 
 // `bias` is null if the product has added it, and `activated` if there is no activation.
-KERNEL bias_activation(real* __restrict__ values, const real* __restrict__ bias,
-                       real* __restrict__ activated, u64 rows, int width, int activation,
+KERNEL bias_activation(scalar_t* __restrict__ values, const scalar_t* __restrict__ bias,
+                       scalar_t* __restrict__ activated, u64 rows, int width, int activation,
                        bool wide) {
     if (warp_row() >= rows) return;
     u64 start = warp_row() * width;
@@ -81,8 +82,8 @@ KERNEL bias_activation(real* __restrict__ values, const real* __restrict__ bias,
 }
 
 template <int N>
-INLINE void apply_slopes(real* grad, const real* argument, float* partial, u64 rows, int width,
-                         int activation) {
+INLINE void apply_slopes(scalar_t* grad, const scalar_t* argument, float* partial, u64 rows,
+                         int width, int activation) {
     sum_rows_into<N, 1>(partial, rows, width, [&](u64 row, int column, float(&grads)[N]) {
         float arguments[N];
         Point points[N];
@@ -95,7 +96,7 @@ INLINE void apply_slopes(real* grad, const real* argument, float* partial, u64 r
 }
 
 // Turns the gradient of an activation into its argument's, and begins the sum for the bias's.
-KERNEL activation_backward(real* __restrict__ grad, const real* __restrict__ argument,
+KERNEL activation_backward(scalar_t* __restrict__ grad, const scalar_t* __restrict__ argument,
                            float* __restrict__ partial, u64 rows, int width, int activation,
                            bool wide) {
     IN_PACKS(wide, apply_slopes, grad, argument, partial, rows, width, activation);

@@ -3,11 +3,11 @@
 
 // What a lane sees of one row of two matrices, of which the second may be null.
 template <int N, bool HOLDS> struct RowPair {
-    const real *first_row, *second_row;
+    const scalar_t *first_row, *second_row;
     int width;
-    Pack<real, N> first[HOLDS ? HELD : 1], second[HOLDS ? HELD : 1];
+    Pack<scalar_t, N> first[HOLDS ? HELD : 1], second[HOLDS ? HELD : 1];
 
-    INLINE RowPair(const real* of_first, const real* of_second, u64 row, int columns)
+    INLINE RowPair(const scalar_t* of_first, const scalar_t* of_second, u64 row, int columns)
         : first_row(of_first + row * columns),
           second_row(of_second ? of_second + row * columns : nullptr),
           width(columns) {
@@ -17,7 +17,7 @@ template <int N, bool HOLDS> struct RowPair {
 
     INLINE void fetch(int slot, int column) {
         first[slot] = pack_at<N>(first_row + column);
-        second[slot] = second_row ? pack_at<N>(second_row + column) : Pack<real, N>{};
+        second[slot] = second_row ? pack_at<N>(second_row + column) : Pack<scalar_t, N>{};
     }
 
     // Calls visit(slot, column) for each pack, which then lies in that slot.
@@ -37,9 +37,10 @@ INLINE float row_mean(float own_sum, int width) {
     return across_lanes(own_sum, Sum()) * ptx::reciprocal(width);
 }
 
-#define NORM_PARAMETERS                                                                       \
-    real *values, const real *residual, real *stream, const float *gain, const float *bias,   \
-        float *inverse_deviation, real *output, u64 rows, int width, float epsilon, Dropout dropout
+#define NORM_PARAMETERS                                                                     \
+    scalar_t *values, const scalar_t *residual, scalar_t *stream, const float *gain,        \
+        const float *bias, float *inverse_deviation, scalar_t *output, u64 rows, int width, \
+        float epsilon, Dropout dropout
 #define NORM_ARGUMENTS \
     values, residual, stream, gain, bias, inverse_deviation, output, rows, width, epsilon, dropout
 
@@ -83,9 +84,9 @@ template <int N, bool HOLDS = false> INLINE void normalise(NORM_PARAMETERS) {
 KERNEL add_norm(NORM_PARAMETERS, bool wide) { IN_PACKS(wide, normalise, NORM_ARGUMENTS); }
 KERNEL fused_add_norm(NORM_PARAMETERS) { normalise<WIDE, true>(NORM_ARGUMENTS); }
 
-#define NORM_GRAD_PARAMETERS                                                                  \
-    const real *normalised, const float *inverse_deviation, const float *gain, real *grad,    \
-        const real *stream_grad, real *input_grad, u64 rows, int width, Dropout dropout
+#define NORM_GRAD_PARAMETERS                                                                       \
+    const scalar_t *normalised, const float *inverse_deviation, const float *gain, scalar_t *grad, \
+        const scalar_t *stream_grad, scalar_t *input_grad, u64 rows, int width, Dropout dropout
 #define NORM_GRAD_ARGUMENTS \
     normalised, inverse_deviation, gain, grad, stream_grad, input_grad, rows, width, dropout
 

@@ -1,4 +1,4 @@
-// How numbers are stored. Activations are `real`; all arithmetic is in `float`.
+// How numbers are stored. `scalar_t` is the compute type; all arithmetic is in `float`.
 
 #define F32 1
 #define BF16 2
@@ -8,16 +8,16 @@ INLINE float widen(float x) { return x; }
 
 #if PRECISION == F32
 
-typedef float real;
-INLINE real narrow(float x) { return x; }
+typedef float scalar_t;
+INLINE scalar_t narrow(float x) { return x; }
 
 #else
 
-struct real {
+struct scalar_t {
     u16 bits;
 };
 
-INLINE float widen(real x) {
+INLINE float widen(scalar_t x) {
 #if PRECISION == BF16
     return __uint_as_float((u32)x.bits << 16);
 #else
@@ -35,8 +35,8 @@ INLINE u32 narrow_pair(float low, float high) {
 #endif
 }
 
-INLINE real narrow(float x) { return {(u16)narrow_pair(x, 0.0f)}; }
-INLINE float widen_half(u32 pair, int half) { return widen(real{(u16)(pair >> 16 * half)}); }
+INLINE scalar_t narrow(float x) { return {(u16)narrow_pair(x, 0.0f)}; }
+INLINE float widen_half(u32 pair, int half) { return widen(scalar_t{(u16)(pair >> 16 * half)}); }
 
 #endif
 
@@ -61,7 +61,7 @@ template <typename T, int N> struct alignas(N == WIDE ? 16 : N * sizeof(T)) Pack
 };
 
 #if PRECISION != F32
-template <> struct alignas(16) Pack<real, WIDE> {
+template <> struct alignas(16) Pack<scalar_t, WIDE> {
     u32 pairs[WIDE / 2];
 
     INLINE float operator[](int i) const { return widen_half(pairs[i / 2], i % 2); }
@@ -101,8 +101,4 @@ template <int N, typename Visit> INLINE void each_held_pack(int first, int width
         int column = first + (slot * WARP + lane()) * N;
         if (column < width) visit(slot, column);
     }
-}
-
-KERNEL narrow_values(const float* __restrict__ from, real* __restrict__ to, u64 count) {
-    for (u64 at = first_element(); at < count; at += grid_threads()) to[at] = narrow(from[at]);
 }

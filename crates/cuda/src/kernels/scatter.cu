@@ -55,8 +55,8 @@ struct Table {
     template <int N> INLINE void add_to(u32 index, int column, float (&sums)[N]) const {
         if (index >= rows) return;
         u64 at = (u64)index * width + column;
-        holds_floats ? add((float*)values + at, sums) : add((real*)values + at, sums);
-        holds_floats ? store((float*)values + at, sums) : store((real*)values + at, sums);
+        holds_floats ? add((float*)values + at, sums) : add((scalar_t*)values + at, sums);
+        holds_floats ? store((float*)values + at, sums) : store((scalar_t*)values + at, sums);
     }
 };
 
@@ -70,7 +70,8 @@ INLINE u32 own_piece() { return warp_row(); }
 template <int N> INLINE u32 own_column() { return (blockIdx.y * WARP + lane()) * N; }
 
 template <int N>
-INLINE void sum_piece(const real* input, const u64* sorted, u32 rows, Table table, float* carried) {
+INLINE void sum_piece(const scalar_t* input, const u64* sorted, u32 rows, Table table,
+                      float* carried) {
     u32 piece = own_piece(), column = own_column<N>(), end = min(rows, (piece + 1) * PIECE);
     if (column >= table.width) return;
     bool carries = continues(sorted, piece);
@@ -88,7 +89,7 @@ INLINE void sum_piece(const real* input, const u64* sorted, u32 rows, Table tabl
 
 // Only the piece in which an index begins adds to the table. The later ones leave their sums in
 // `carried`, a row for each piece.
-KERNEL scatter_pieces(const real* __restrict__ input, const u64* __restrict__ sorted, u32 rows,
+KERNEL scatter_pieces(const scalar_t* __restrict__ input, const u64* __restrict__ sorted, u32 rows,
                       Table table, float* __restrict__ carried, bool wide, u32* fault) {
     if (own_piece() * PIECE >= rows) return;
     if (first_element() + blockIdx.y == 0 && index_of(sorted[rows - 1]) >= table.rows) *fault = 1;

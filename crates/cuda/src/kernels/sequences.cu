@@ -16,7 +16,7 @@ struct Sequences {
 
 // Part of a matrix in global memory.
 struct View {
-    const real* first;
+    const scalar_t* first;
     u64 stride;
     int rows, columns;
 
@@ -51,12 +51,12 @@ struct Share {
         return (start * parts + part) * width + (u64)own_head() * head_size;
     }
 
-    INLINE View view(const real* matrix, int part, int parts) const {
+    INLINE View view(const scalar_t* matrix, int part, int parts) const {
         return {matrix + offset(part, parts), parts * width, length, head_size};
     }
 
     // Where the block's tile starts.
-    INLINE real* own(real* matrix, int part, int parts) const {
+    INLINE scalar_t* own(scalar_t* matrix, int part, int parts) const {
         return matrix + offset(part, parts) + row * (parts * width);
     }
 

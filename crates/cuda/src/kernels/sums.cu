@@ -38,7 +38,7 @@ INLINE void sum_rows_into(float* partial, u64 rows, int width, Term term) {
 }
 
 template <int N>
-INLINE void sum_products(const real* values, const real* factors, float* partial, u64 rows,
+INLINE void sum_products(const scalar_t* values, const scalar_t* factors, float* partial, u64 rows,
                          int width, u64 stride) {
     if (!factors) {
         sum_rows_into<N, 4>(partial, rows, width, [&](u64 row, int column, float(&terms)[N]) {
@@ -47,14 +47,14 @@ INLINE void sum_products(const real* values, const real* factors, float* partial
         return;
     }
     sum_rows_into<N, 2>(partial, rows, width, [&](u64 row, int column, float(&terms)[N]) {
-        Pack<real, N> scales = pack_at<N>(factors + row * stride + column);
+        Pack<scalar_t, N> scales = pack_at<N>(factors + row * stride + column);
         load(values + row * stride + column, terms);
         EACH(i, N) terms[i] *= scales[i];
     });
 }
 
 // Each element counts times its factor, if there are any.
-KERNEL sum_columns(const real* __restrict__ values, const real* __restrict__ factors,
+KERNEL sum_columns(const scalar_t* __restrict__ values, const scalar_t* __restrict__ factors,
                    float* __restrict__ partial, u64 rows, int width, u64 stride, bool wide) {
     IN_PACKS(wide, sum_products, values, factors, partial, rows, width, stride);
 }

@@ -11,7 +11,7 @@ static_assert(WARPS * WARP_ROWS == TILE, "the warps share out a tile");
 
 // Rows that are an odd multiple of 16 bytes apart put any eight of them in different banks.
 template <int D> struct alignas(16) SharedTile {
-    real rows[TILE][D + WIDE];
+    scalar_t rows[TILE][D + WIDE];
 };
 
 // A warp's rows of a left factor.
@@ -33,7 +33,8 @@ INLINE void start_copy(void* to, const void* from, bool present) {
 #if __CUDA_ARCH__ >= 800
     ptx::cp_async_16(to, from, present ? 16 : 0);
 #else
-    *(Pack<real, WIDE>*)to = present ? pack_at<WIDE>((const real*)from) : Pack<real, WIDE>{};
+    *(Pack<scalar_t, WIDE>*)to =
+        present ? pack_at<WIDE>((const scalar_t*)from) : Pack<scalar_t, WIDE>{};
 #endif
 }
 
@@ -69,7 +70,7 @@ INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 template <int D> INLINE Factor<D> own_rows(const SharedTile<D>& tile) {
     Factor<D> factor;
-    const real* row = &tile.rows[warp() * WARP_ROWS + lane() % 16][lane() / 16 * 8];
+    const scalar_t* row = &tile.rows[warp() * WARP_ROWS + lane() % 16][lane() / 16 * 8];
     EACH(k, D / 16) ptx::ldmatrix_x4(factor.pairs[k], row + 16 * k);
     return factor;
 }
@@ -78,7 +79,7 @@ template <int D> INLINE Factor<D> own_rows(const SharedTile<D>& tile) {
 template <int D> INLINE Factor<D> own_rows(View view) {
     Factor<D> factor;
     EACH(half, 2) {
-        const real* row = view.from(min(product_row(2 * half), view.rows - 1), 0).first;
+        const scalar_t* row = view.from(min(product_row(2 * half), view.rows - 1), 0).first;
         EACH(block, D / 8) {
             factor.pairs[block / 2][block % 2 * 2 + half] =
                 *(const u32*)(row + product_column(block, 0));
@@ -136,7 +137,7 @@ INLINE void add_weighted_rows(Product<D>& sums, const Product<N>& weights,
 // through `tile`, which no warp may still be reading, to leave 16 bytes at a time.
 template <int D>
 INLINE void store_rows(const Product<D>& product, const float (&factors)[2], SharedTile<D>& tile,
-                       real* to, u32 stride, int rows) {
+                       scalar_t* to, u32 stride, int rows) {
     EACH(block, D / 8) EACH(half, 2) {
         const float* pair = &product.at[block][2 * half];
         *(u32*)&tile.rows[product_row(2 * half)][product_column(block, 0)] =
@@ -148,8 +149,8 @@ INLINE void store_rows(const Product<D>& product, const float (&factors)[2], Sha
     EACH(i, WARP_ROWS * PACKS / WARP) {
         int row = warp() * WARP_ROWS + lane() / PACKS + i * (WARP / PACKS);
         if (row >= rows) return;
-        real* place = to + (row * stride + column);
-        *(Pack<real, WIDE>*)place = pack_at<WIDE>(&tile.rows[row][column]);
+        scalar_t* place = to + (row * stride + column);
+        *(Pack<scalar_t, WIDE>*)place = pack_at<WIDE>(&tile.rows[row][column]);
     }
 }
 

@@ -23,7 +23,7 @@ use ring::hmac;
 use rustix::event::{PollFd, PollFlags};
 use uuid::Uuid;
 
-use super::links::{Inlet, Outlet, Place, await_ready, progress, silent};
+use super::links::{Inlet, Outlet, Position, await_ready, progress, silent};
 use super::tcp::TcpEnd;
 use super::{RingOptions, Sharing, Unreachable};
 use offers::{listen, offer, take};
@@ -35,9 +35,9 @@ pub fn best_links(
     options: &RingOptions<'_>,
     sharing: Sharing,
 ) -> Result<(Box<dyn Inlet>, Box<dyn Outlet>)> {
-    let place = Place { rank: options.rank, world_size: options.world_size };
-    let mut previous = Neighbour::new(from_previous, place.behind(1), options)?;
-    let mut next = Neighbour::new(to_next, place.next(), options)?;
+    let position = Position { rank: options.rank, world_size: options.world_size };
+    let mut previous = Neighbour::new(from_previous, position.behind(1), options)?;
+    let mut next = Neighbour::new(to_next, position.next(), options)?;
     let key = hmac::Key::new(hmac::HMAC_SHA256, options.secret);
     let may_share = sharing == Sharing::WithinHost;
 

@@ -1,0 +1,92 @@
+//! Adding rows to a table: the backward pass of a lookup.
+
+use super::scalar::{add_scaled, read, write};
+use super::*;
+use crate::case::{EDGE_SHAPES, TOKENS};
+
+/// `table[indices[r]] += input[r]`. Indices may repeat. `table` is `f32` if it is a parameter's
+/// gradient, and in the compute type if it is an activation's: its [`Buffer::element`] tells.
+#[derive(Clone, Copy)]
+pub struct ScatterAddRows<'a> {
+    pub width: usize,
+    /// `[rows, width]`
+    pub input: &'a Buffer,
+    /// `u32 [rows]`
+    pub indices: &'a Buffer,
+    /// `[any, width]`
+    pub table: &'a Buffer,
+}
+
+impl Operation for ScatterAddRows<'_> {
+    fn check(&self, _: Element) -> Result<()> {
+        let check = Check("scatter_add_rows");
+        let entries = check.rows("table", self.table, self.width)?;
+        check.shape("input", self.input, &[self.indices.len(), self.width])?;
+        check.indices("index", self.indices, entries)
+    }
+
+    fn reference(self) -> Result<()> {
+        let (input, indices) = (read(self.input)?, self.indices.host_read::<u32>()?);
+        let mut sums = vec![0.0; self.table.len()];
+        for (values, &index) in input.chunks(self.width).zip(indices.iter()) {
+            add_scaled(&mut sums[index as usize * self.width..], 1.0, values);
+        }
+        write(self.table, Store::Add, &sums)
+    }
+}
+
+pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
+    use Table::{Activation, Parameter};
+    match depth {
+        Depth::Quick => vec![
+            scatter_add_rows(70, 19, 2, Parameter),
+            scatter_add_rows(7, 19, 5, Activation),
+            scatter_add_rows(70, 24, 2, Parameter),
+            scatter_add_rows(7, 24, 5, Activation),
+        ],
+        Depth::Full => {
+            let mut all = vec![
+                scatter_add_rows(300, 33, 2, Parameter),
+                scatter_add_rows(256, 264, 1, Parameter),
+                scatter_add_rows(2100, 8, 700, Parameter),
+                scatter_add_rows(8300, 1, 3, Parameter),
+                scatter_add_rows(130, 16, 7, Activation),
+            ];
+            all.extend(
+                EDGE_SHAPES.map(|(rows, width)| scatter_add_rows(rows, width, 40, Parameter)),
+            );
+            all
+        }
+        Depth::Production => vec![
+            scatter_add_rows(TOKENS, 768, 30_522, Parameter),
+            scatter_add_rows(TOKENS, 768, 2, Parameter),
+            scatter_add_rows(2459, 768, TOKENS, Activation),
+        ],
+    }
+}
+
+/// Whose gradient the table is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Table {
+    Parameter,
+    Activation,
+}
+
+pub fn scatter_add_rows(rows: usize, width: usize, entries: usize, table: Table) -> Case {
+    let shape = format!("rows={rows} width={width} entries={entries}");
+    let label = if table == Table::Parameter { "Gradient" } else { "Real" };
+    case(format!("scatter_add_rows {shape} table={label}"), move |trial| {
+        let input = &trial.input("input", rows * width, 1.0)?;
+        let mut indices = trial.indices(rows, entries);
+        if table == Table::Parameter {
+            // As in text, one entry is far more common than the rest.
+            indices.iter_mut().step_by(4).for_each(|index| *index = entries as u32 / 2);
+        }
+        let indices = &trial.buffer("indices", Expect::Exact, &indices)?;
+        let table = &match table {
+            Table::Parameter => trial.f32_updated("table", entries * width, 1.0)?,
+            Table::Activation => trial.random("table", Expect::Rounded(4), entries * width, 1.0)?,
+        };
+        trial.backend.scatter_add_rows(ScatterAddRows { width, input, indices, table })
+    })
+}

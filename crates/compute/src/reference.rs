@@ -1,0 +1,45 @@
+//! The standard that the other backends are held to. It runs each operation's plain scalar code,
+//! which computes in `f64` and is far too slow to train with.
+
+use anyhow::Result;
+
+use crate::{Backend, Buffer, Checked, HostStorage, Limits};
+
+/// Unlike the other backends, it allocates as it goes.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Reference {}
+
+impl Backend for Reference {
+    fn description(&self) -> String {
+        "scalar reference".into()
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    fn scratch_bytes(&self, _: &Limits) -> u64 {
+        0
+    }
+
+    fn reserve(&mut self, _: &Limits) -> Result<()> {
+        Ok(())
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        HostStorage::allocate(len)
+    }
+
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        HostStorage::upload(from, to)
+    }
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        HostStorage::download(from, to)
+    }
+
+    fn execute(&mut self, op: Checked<'_>) -> Result<()> {
+        op.op().reference()
+    }
+}

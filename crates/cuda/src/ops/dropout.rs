@@ -1,0 +1,17 @@
+//! Dropout on its own.
+
+use coord_compute::ops::ApplyDropout;
+
+use super::*;
+use crate::launch::warp_per_row;
+
+impl Kernel for ApplyDropout<'_> {
+    const SOURCE: &'static str = source!("dropout.cu");
+
+    fn run(self, gpu: &CudaBackend) -> Result<()> {
+        let Self { width, values, dropout } = self;
+        let (rows, values) = (values.len() / width, gpu.tensor(values)?);
+        launch!(gpu, c"dropout_rows", warp_per_row(rows);
+            values, rows, width, gpu.masks(Some(dropout))?, gpu.wide(width, &[Some(values)]))
+    }
+}

@@ -1,0 +1,55 @@
+//! The gradient's norm.
+
+use anyhow::Context;
+use coord_compute::Buffer;
+use coord_compute::ops::{SumOfSquares, Summary};
+use coord_nvidia::Span;
+
+use super::*;
+use crate::launch::{FLAT_BLOCKS, WIDE, in_runs};
+
+/// Enough for the fault word, each block's sum, and thousands of totals.
+pub const SUMMARY_BYTES: usize = 64 << 10;
+
+impl Kernel for SumOfSquares<'_> {
+    const SOURCE: &'static str = source!("sum_of_squares.cu");
+
+    fn scratch(_: &Sizing) -> Words {
+        Words::of_sums(2 * FLAT_BLOCKS)
+    }
+
+    fn run(self, gpu: &CudaBackend) -> Result<()> {
+        let partial = start_squares(gpu, self.values)?;
+        let mut sums = vec![0; partial.bytes()];
+        gpu.read(partial, &mut sums)?;
+        self.sum.set(add_up(&sums));
+        Ok(())
+    }
+}
+
+/// Queues the sum, and returns where an `f64` for each block will lie.
+fn start_squares(gpu: &CudaBackend, values: &Buffer) -> Result<Span> {
+    let (values, grid) = (gpu.words(values)?, in_runs(values.len(), FLAT_BLOCKS));
+    let partial = take(&gpu.scratch()?.partial_sums, 2 * grid[0])?;
+    let wide = gpu.wide(WIDE, &[Some(values)]);
+    launch!(gpu, c"sum_of_squares", grid; values, values.len(), wide, partial)?;
+    Ok(partial)
+}
+
+fn add_up(partial_sums: &[u8]) -> f64 {
+    partial_sums.as_chunks().0.iter().fold(0.0, |total, &sum| total + f64::from_ne_bytes(sum))
+}
+
+pub fn start_summary(gpu: &mut CudaBackend, grads: &Buffer, totals: &Buffer) -> Result<()> {
+    let spans = [gpu.fault.span(), gpu.words(totals)?, start_squares(gpu, grads)?];
+    gpu.summary.fetch(&spans)
+}
+
+pub fn summary(gpu: &mut CudaBackend, totals: &Buffer) -> Result<Summary> {
+    let received = gpu.summary.receive()?.split_first_chunk();
+    let (&fault, rest) = received.context("no summary was started")?;
+    let (totals, sums) = rest.split_at_checked(totals.bytes()).context("the totals differ")?;
+    let totals = totals.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect();
+    let summary = Summary { sum_of_squares: add_up(sums), totals };
+    gpu.after_wait(fault).map(|()| summary)
+}
