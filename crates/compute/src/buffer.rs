@@ -97,7 +97,8 @@ impl Buffer {
     /// # Panics
     /// If either end falls within such an element.
     pub fn cast(&self, element: Element) -> Self {
-        let (start, size) = (self.offset * self.element.bytes(), element.bytes());
+        let start = self.offset * self.element.bytes();
+        let size = element.bytes();
         assert!(start.is_multiple_of(size) && self.bytes().is_multiple_of(size));
         Self { element, offset: start / size, len: self.bytes() / size, ..self.clone() }
     }

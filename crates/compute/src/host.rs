@@ -150,7 +150,9 @@ mod tests {
     #[test]
     fn a_written_range_is_never_shared() {
         let buffer = HostStorage::allocate(8).unwrap();
-        let (left, middle, right) = (buffer.slice(0..4), buffer.slice(3..5), buffer.slice(4..8));
+        let left = buffer.slice(0..4);
+        let middle = buffer.slice(3..5);
+        let right = buffer.slice(4..8);
         let mut writing = left.host_write::<f32>().unwrap();
         writing[3] = 7.0;
         assert!(middle.host_read::<f32>().is_err());

@@ -56,7 +56,8 @@ impl CpuBackend {
         if !(1..=MOST_THREADS).contains(&threads) {
             refuse!("cannot compute on {threads} threads; give --threads from 1 to {MOST_THREADS}");
         }
-        let (threads, scratch) = (Threads::new(threads)?, Scratch::default());
+        let threads = Threads::new(threads)?;
+        let scratch = Scratch::default();
         Self { set, products: Products::F32, threads, scratch }.in_precision(Precision::F32)
     }
 
@@ -77,7 +78,8 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.threads.threads();
-        let (set, plural) = (self.set, if threads == 1 { "" } else { "s" });
+        let set = self.set;
+        let plural = if threads == 1 { "" } else { "s" };
         let products = match self.products {
             Products::F32 => "",
             Products::EmulatedBf16 => ", bf16 emulated and slower than f32",

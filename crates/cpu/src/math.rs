@@ -74,7 +74,8 @@ pub fn tanh(simd: impl Simd, x: f32) -> Point {
     let decay = exp(simd, -2.0 * x.abs());
     let inverse = 1.0 / (1.0 + decay);
     // Near zero `1 − decay` cancels.
-    let (near, far) = (x * quintic(simd, x * x, TAYLOR), ((1.0 - decay) * inverse).copysign(x));
+    let near = x * quintic(simd, x * x, TAYLOR);
+    let far = ((1.0 - decay) * inverse).copysign(x);
     Point { value: if x.abs() < 0.25 { near } else { far }, slope: 4.0 * decay * inverse * inverse }
 }
 

@@ -65,7 +65,8 @@ unsafe impl Send for MatrixMut<'_> {}
 
 impl<'a> MatrixMut<'a> {
     pub fn new(data: &'a mut [f32], columns: usize) -> Self {
-        let (first, rows) = (data.as_mut_ptr(), data.len() / columns);
+        let first = data.as_mut_ptr();
+        let rows = data.len() / columns;
         Self { first, rows, columns, stride: columns, corner: (0, 0), borrow: PhantomData }
     }
 

@@ -106,7 +106,8 @@ impl Shared {
     }
 
     fn help(&self, thread: usize) {
-        let (mut state, mut joined) = (lock(&self.state), 0);
+        let mut state = lock(&self.state);
+        let mut joined = 0;
         while !state.closing {
             let Some(job) = state.job.filter(|_| state.round != joined) else {
                 state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
@@ -145,7 +146,8 @@ mod tests {
 
     #[test]
     fn every_task_runs_once() {
-        let (mut pool, mut counts) = (Pool::<()>::new(4).unwrap(), [0; 37]);
+        let mut pool = Pool::<()>::new(4).unwrap();
+        let mut counts = [0; 37];
         for _ in 0..2000 {
             pool.for_each(counts.iter_mut(), |(), count| *count += 1);
         }
@@ -154,7 +156,8 @@ mod tests {
 
     #[test]
     fn a_helpers_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let (mut pool, both) = (Pool::<()>::new(2).unwrap(), Barrier::new(2));
+        let mut pool = Pool::<()>::new(2).unwrap();
+        let both = Barrier::new(2);
         let caller = std::thread::current().id();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             pool.for_each(0..2, |(), _| {

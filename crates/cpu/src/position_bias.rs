@@ -13,7 +13,8 @@ pub struct Biases<'a> {
 impl<'a> Biases<'a> {
     pub fn of(op: Attention<'a>) -> Result<Option<Self>> {
         let Some(bias) = op.position_bias else { return Ok(None) };
-        let (table, buckets) = (bias.table.host_read()?, bias.buckets.host_read()?);
+        let table = bias.table.host_read()?;
+        let buckets = bias.buckets.host_read()?;
         Ok(Some(Self { heads: op.heads, table, buckets }))
     }
 

@@ -19,9 +19,11 @@ fn fold_lanes<S: Simd>(simd: S, vector: S::Vector, combine: impl Fn(f32, f32) ->
 
 #[inline(always)]
 pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
-    let (left, right) = (left.chunks_exact(2 * S::LANES), right.chunks_exact(2 * S::LANES));
+    let left = left.chunks_exact(2 * S::LANES);
+    let right = right.chunks_exact(2 * S::LANES);
     let rest: f32 = left.remainder().iter().zip(right.remainder()).map(|(a, b)| a * b).sum();
-    let (mut even, mut odd) = (simd.splat(0.0), simd.splat(0.0));
+    let mut even = simd.splat(0.0);
+    let mut odd = simd.splat(0.0);
     for (left, right) in left.zip(right) {
         even = simd.mul_add(simd.load(left), simd.load(right), even);
         odd = simd.mul_add(simd.load(&left[S::LANES..]), simd.load(&right[S::LANES..]), odd);
@@ -33,7 +35,8 @@ pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
 pub fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let pairs = values.chunks_exact(2 * S::LANES);
     let rest: f32 = pairs.remainder().iter().sum();
-    let (mut even, mut odd) = (simd.splat(0.0), simd.splat(0.0));
+    let mut even = simd.splat(0.0);
+    let mut odd = simd.splat(0.0);
     for pair in pairs {
         even = simd.add(even, simd.load(pair));
         odd = simd.add(odd, simd.load(&pair[S::LANES..]));

@@ -79,8 +79,8 @@ fn the_thread_count_does_not_change_the_bits() {
     ] {
         let expected = Trial::run(&mut Reference::default(), Placement::Aligned, &case).unwrap();
         for set in InstructionSet::available() {
-            let (alone, name) =
-                (observe(cpu(set, Precision::F32, 1), &case), || format!("{set}: {}", case.name));
+            let alone = observe(cpu(set, Precision::F32, 1), &case);
+            let name = || format!("{set}: {}", case.name);
             compare::agree(&expected, &alone, case.tolerance, Precision::F32)
                 .with_context(name)
                 .unwrap();
@@ -116,8 +116,10 @@ fn long_bf16_products_are_right_and_have_the_same_bits_for_any_thread_count() {
 #[test]
 fn bf16_rounds_both_factors_of_a_product_and_not_its_sum() {
     // Above 256, bf16 has only the even numbers, and a tie goes to the multiple of four.
-    let (input, weight) = (&buffer(&[257f32, 2.0, 1.0]), &buffer(&[1f32, 259.0, 1.0]));
-    let (shape, output) = (LinearShape { rows: 1, inputs: 3, outputs: 1 }, &zeros(1));
+    let input = &buffer(&[257f32, 2.0, 1.0]);
+    let weight = &buffer(&[1f32, 259.0, 1.0]);
+    let shape = LinearShape { rows: 1, inputs: 3, outputs: 1 };
+    let output = &zeros(1);
     let op = Linear { shape, input, weight, bias: &zeros(1), activation: None, output };
     for (set, precision) in every_variant() {
         cpu(set, precision, 1).linear(op).unwrap();
@@ -136,7 +138,8 @@ fn replicas_agree_on_every_bit_of_a_sum_of_squares() {
         CpuBackend::with_instruction_set(threads, set).unwrap().sum_of_squares(&values).unwrap()
     };
     let sets = InstructionSet::available();
-    let (first, expected) = (sum(sets[0], 1), Reference::default().sum_of_squares(&values));
+    let first = sum(sets[0], 1);
+    let expected = Reference::default().sum_of_squares(&values);
     assert!((first / expected.unwrap() - 1.0).abs() < 1e-12);
     for set in sets {
         assert_eq!([sum(set, 1), sum(set, 3)], [first; 2], "{set}");
@@ -160,7 +163,9 @@ fn bad_arguments_are_errors_that_name_the_operation() {
     let backends: [Box<dyn Backend>; 2] =
         [Box::new(Reference::default()), Box::new(CpuBackend::new(1).unwrap())];
     for mut backend in backends {
-        let (table, indices, rows) = (&zeros(6), &buffer(&[0u32, 2]), &zeros(6));
+        let table = &zeros(6);
+        let indices = &buffer(&[0u32, 2]);
+        let rows = &zeros(6);
         let gather = GatherRows { width: 3, table, indices, output: rows, store: Store::Add };
         let scatter = ScatterAddRows { width: 3, input: rows, indices, table };
         let starts = [0, 1, 1];

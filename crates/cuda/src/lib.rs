@@ -54,7 +54,8 @@ impl CudaBackend {
     /// The process must have been started with [`coord_nvidia::rank_environment`].
     pub fn with_precision(ordinal: usize, precision: Precision) -> Result<Self> {
         let device = Device::open(ordinal)?;
-        let (name, architecture) = (&device.gpu().name, device.architecture() as u32);
+        let name = &device.gpu().name;
+        let architecture = device.architecture() as u32;
         ensure!(
             architecture >= precision.first_architecture(),
             "{name} (sm_{architecture}) is too old for {precision}: use --precision {}",

@@ -41,7 +41,8 @@ pub fn add_column_sums(
     factors: Option<Span>,
     sums: Span,
 ) -> Result<()> {
-    let ([rows, width], stride) = (values.shape(), values.stride());
+    let [rows, width] = values.shape();
+    let stride = values.stride();
     let wide = gpu.wide(stride, &[Some(values.span()), factors]);
     let read = if wide { width.next_multiple_of(WIDE) } else { width };
     let FirstStage { grid, partial } = FirstStage::new(gpu, [rows, read], wide)?;

@@ -45,7 +45,8 @@ impl Device {
             gpu.name,
             gpu.architecture
         );
-        let (mut count, name) = (0, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        let mut count = 0;
+        let name = CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuDeviceGetAttribute(&mut count, name, handle))? };
         let mut context = null_mut();

@@ -123,7 +123,8 @@ fn file_mapped_at(address: usize) -> Option<PathBuf> {
 /// Initialises CUDA, and counts the devices that CUDA_VISIBLE_DEVICES leaves.
 pub(crate) fn initialise() -> Result<usize> {
     ensure!(is_installed(), MISSING);
-    let (mut version, mut count) = (0, 0);
+    let mut version = 0;
+    let mut count = 0;
     // SAFETY: the pointers are valid for the calls.
     unsafe {
         call!(cuInit(0))?;
@@ -136,9 +137,12 @@ pub(crate) fn initialise() -> Result<usize> {
 
 /// The device that CUDA numbers `ordinal`, after [`initialise`].
 pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
-    let (mut device, mut memory_bytes) = (0, 0);
+    let mut device = 0;
+    let mut memory_bytes = 0;
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
-    let (mut name, mut major, mut minor) = ([0_u8; 256], 0, 0);
+    let mut name = [0_u8; 256];
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the pointers are valid for the calls, and `name` is longer than we say.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as c_int))?;

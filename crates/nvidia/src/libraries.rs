@@ -28,7 +28,8 @@ pub const FIXED_VARIABLES: [(&str, &str, &str); 3] = [
 ///
 /// This calls the driver and NVML, which may hang, so a process that lives long asks a child.
 pub fn rank_libraries() -> Result<Vec<PathBuf>> {
-    let (folders, driver) = (Folders::of(&Surroundings::current()), driver::installed()?);
+    let folders = Folders::of(&Surroundings::current());
+    let driver = driver::installed()?;
     let mut files = choose(&folders, driver.major_version, inventory::has_card_before_turing)?;
     // cudarc tries `libcuda.so` first, which may otherwise be a toolkit's stub.
     files.extend(driver.file);

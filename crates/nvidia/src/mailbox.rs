@@ -41,8 +41,10 @@ impl Mailbox {
             return Ok(());
         }
         self.settle()?;
-        (self.fetched, self.is_busy) = (0, true);
-        let (memory, stream) = (self.memory, self.stream.bind()?);
+        self.fetched = 0;
+        self.is_busy = true;
+        let memory = self.memory;
+        let stream = self.stream.bind()?;
         // SAFETY: the bytes fit, no copy is under way, and the host keeps off until this one ends.
         unsafe {
             copy_nonoverlapping(from.as_ptr(), memory, from.len());
@@ -53,7 +55,8 @@ impl Mailbox {
     /// Queues copies from the device, for [`Mailbox::receive`] to return end to end.
     pub fn fetch(&mut self, spans: &[Span]) -> Result<()> {
         self.check_capacity(spans.iter().map(|span| span.bytes()).sum())?;
-        (self.fetched, self.is_busy) = (0, true);
+        self.fetched = 0;
+        self.is_busy = true;
         let stream = self.stream.bind()?;
         for span in spans.iter().filter(|span| !span.is_empty()) {
             let to = self.memory.wrapping_add(self.fetched).cast();

@@ -116,7 +116,8 @@ impl Module {
         let pointers = pointers.as_mut_ptr();
         // The driver refuses a grid that is too large.
         let [x, y, z] = grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
-        let (stream, none) = (stream.bind()?, null_mut());
+        let stream = stream.bind()?;
+        let none = null_mut();
         // SAFETY: the driver copies the parameters during the call, and a kernel reaches only
         // device memory.
         let launch = |function| unsafe {

@@ -31,7 +31,8 @@ impl Compiler {
         // SAFETY: loading NVIDIA's library has no preconditions.
         let present = unsafe { sys::is_culib_present() };
         ensure!(present, "cannot load NVRTC: add the folder of libnvrtc.so to LD_LIBRARY_PATH");
-        let (mut version, mut count) = ((0, 0), 0);
+        let mut version = (0, 0);
+        let mut count = 0;
         // SAFETY: the pointers are valid, and `known` is as long as NVRTC said.
         let known = unsafe {
             nvrtc!(nvrtcVersion(&mut version.0, &mut version.1))?;
@@ -56,9 +57,11 @@ impl Compiler {
     }
 
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        let (source, name) = (CString::new(source)?, c"kernels.cu".as_ptr());
+        let source = CString::new(source)?;
+        let name = c"kernels.cu".as_ptr();
         let options = self.options.each_ref().map(|option| option.as_ptr());
-        let (mut program, mut size) = (Program(null_mut()), 0);
+        let mut program = Program(null_mut());
+        let mut size = 0;
         // SAFETY: the strings outlive the calls, and each output is as long as NVRTC said.
         unsafe {
             nvrtc!(nvrtcCreateProgram(&mut program.0, source.as_ptr(), name, 0, null(), null()))?;
@@ -69,7 +72,8 @@ impl Compiler {
                 let mut log = vec![0_u8; size];
                 nvrtc!(nvrtcGetProgramLog(program.0, log.as_mut_ptr().cast()))?;
                 let log = String::from_utf8_lossy(&log);
-                let ((major, minor), log) = (self.version, log.trim_end_matches(['\0', '\n']));
+                let (major, minor) = self.version;
+                let log = log.trim_end_matches(['\0', '\n']);
                 return Err(error.context(format!("NVRTC {major}.{minor} says: {log}")));
             }
             nvrtc!(nvrtcGetCUBINSize(program.0, &mut size))?;

@@ -33,7 +33,8 @@ unsafe impl Send for Staging {}
 impl Staging {
     pub fn new(stream: Arc<Stream>) -> Result<Self> {
         let emptied = (0..SEGMENTS).map(|_| Event::new(stream.device())).collect::<Result<_>>()?;
-        let (mut memory, bytes) = (null_mut(), SEGMENTS * SEGMENT_BYTES + RETURN_BYTES);
+        let mut memory = null_mut();
+        let bytes = SEGMENTS * SEGMENT_BYTES + RETURN_BYTES;
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuMemHostAlloc(&mut memory, bytes, 0)) }.with_context(|| {
             format!("cannot lock {} MiB of the host's memory; free some", bytes >> 20)
@@ -63,7 +64,8 @@ impl Staging {
             let next = (self.segment + 1) % SEGMENTS;
             self.emptied[self.segment].record(&self.stream)?;
             self.emptied[next].wait()?;
-            (self.segment, self.used) = (next, 0);
+            self.segment = next;
+            self.used = 0;
         }
         let start = self.segment * SEGMENT_BYTES + self.used;
         self.used += bytes.next_multiple_of(ALIGNMENT);
@@ -75,8 +77,8 @@ impl Staging {
         if copies.iter().map(|(_, to)| to.len()).sum::<usize>() > RETURN_BYTES {
             return copies.iter_mut().try_for_each(|(from, to)| self.stream.download(*from, to));
         }
-        let (first, stream) =
-            (self.memory.wrapping_add(SEGMENTS * SEGMENT_BYTES), self.stream.bind()?);
+        let first = self.memory.wrapping_add(SEGMENTS * SEGMENT_BYTES);
+        let stream = self.stream.bind()?;
         let mut staged = first;
         for (from, to) in &*copies {
             if !is_empty_copy(to, *from)? {

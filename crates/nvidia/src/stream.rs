@@ -32,7 +32,8 @@ impl Stream {
 
     fn with_priority(device: &Arc<Device>, priority: i32) -> Result<Self> {
         device.bind()?;
-        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut handle = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuStreamCreateWithPriority(&mut handle, flags, priority))? };
         Ok(Self { device: device.clone(), handle })
@@ -51,13 +52,27 @@ impl Stream {
         if span.is_empty() {
             return Ok(());
         }
-        let (address, stream) = (span.address(), self.bind()?);
+        let address = span.address();
+        let stream = self.bind()?;
         // SAFETY: only device memory is written.
         unsafe {
             match span.element_bytes() {
                 2 => call!(cuMemsetD16Async(address, 0, span.len(), stream)),
                 _ => call!(cuMemsetD32Async(address, 0, span.len(), stream)),
             }
+        }
+    }
+
+    /// Waits for the copy, and so for all earlier work.
+    pub fn upload(&self, from: &[u8], to: Span) -> Result<()> {
+        if is_empty_copy(from, to)? {
+            return Ok(());
+        }
+        let stream = self.bind()?;
+        // SAFETY: `from` is borrowed until the copy is done.
+        unsafe {
+            call!(cuMemcpyHtoDAsync_v2(to.address(), from.as_ptr().cast(), from.len(), stream))?;
+            call!(cuStreamSynchronize(stream))
         }
     }
 
@@ -98,7 +113,8 @@ impl Stream {
 }
 
 pub(crate) fn is_empty_copy(host: &[u8], device: Span) -> Result<bool> {
-    let (bytes, elements) = (host.len(), device.len());
+    let bytes = host.len();
+    let elements = device.len();
     ensure!(bytes == device.bytes(), "cannot copy between {bytes} bytes and {elements} elements");
     Ok(bytes == 0)
 }

@@ -101,7 +101,9 @@ pub fn load(file: &Path) -> Result<Loaded> {
 fn nvrtc(library: &Library) -> Option<Loaded> {
     type One = unsafe extern "C" fn(*mut c_int) -> c_int;
     type Two = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-    let (mut major, mut minor, mut count) = (0, 0, 0);
+    let mut major = 0;
+    let mut minor = 0;
+    let mut count = 0;
     // SAFETY: the types are those of nvrtc.h, and the list is as long as NVRTC said.
     let architectures = unsafe {
         library.get::<Two>("nvrtcVersion").ok()?(&mut major, &mut minor);
@@ -121,7 +123,8 @@ fn nccl(library: &Library, file: &Path) -> Option<Loaded> {
         library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion").ok()?(&mut code)
     };
     // Up to 2.8 the minor version had one digit.
-    let (code, scale) = (code as u32, if code < 10_000 { 1000 } else { 10_000 });
+    let scale = if code < 10_000 { 1000 } else { 10_000 };
+    let code = code as u32;
     let version = vec![code / scale, code % scale / 100, code % 100];
     Some(Loaded { version, cuda: crate::nccl_build::major_version(file), ..Loaded::default() })
 }

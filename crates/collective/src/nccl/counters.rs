@@ -40,10 +40,12 @@ impl Counters {
     /// Queues the sum, and its way back to the host.
     pub(super) fn start(&mut self, session: &mut Session, counters: &[u64]) -> Result<()> {
         self.round += 1;
-        let (mut sent, len) = ([0; WITH_CHECKS], counters.len());
+        let mut sent = [0; WITH_CHECKS];
+        let len = counters.len();
         sent[..len].copy_from_slice(counters);
         sent[len] = checksum(self.round, counters);
-        let (span, words) = (self.memory.span().slice(0..2 * (len + 2))?, 2 * (len + 1));
+        let span = self.memory.span().slice(0..2 * (len + 2))?;
+        let words = 2 * (len + 1);
         self.mailbox.send(cast_slice(&sent[..=len]), span.slice(0..words)?)?;
         self.aborted.send(span.slice(words..words + 2)?)?;
         session.call(Operation::SumCounters, span)?;
@@ -51,7 +53,8 @@ impl Counters {
     }
 
     pub(super) fn receive(&mut self, counters: &mut [u64]) -> Result<()> {
-        let (mut received, len) = ([0_u64; WITH_CHECKS], counters.len());
+        let mut received = [0_u64; WITH_CHECKS];
+        let len = counters.len();
         cast_slice_mut(&mut received[..len + 2]).copy_from_slice(self.mailbox.receive()?);
         let (sums, checks) = received[..len + 2].split_at(len);
         let is_whole = checks == [checksum(self.round * self.world_size, sums), 0];
@@ -70,7 +73,8 @@ fn checksum(round: u64, counters: &[u64]) -> u64 {
 
 #[test]
 fn checksums_add_up_only_if_every_rank_gave_this_rounds_counters() {
-    let (first, second) = (checksum(5, &[1, u64::MAX]), checksum(5, &[2, 0]));
+    let first = checksum(5, &[1, u64::MAX]);
+    let second = checksum(5, &[2, 0]);
     let total = first.wrapping_add(second);
     assert_eq!(total, checksum(10, &[3, u64::MAX]));
     assert_ne!(total, checksum(10, &[u64::MAX, 3]));

@@ -110,11 +110,13 @@ impl Communicator {
     ) -> Result<Self> {
         load()?;
         let internal = bytemuck::cast_slice(id).try_into().context("NCCL's id is not 128 bytes")?;
-        let (rank, ranks) = (i32::try_from(rank)?, i32::try_from(ranks)?);
+        let rank = i32::try_from(rank)?;
+        let ranks = i32::try_from(ranks)?;
         // NCCL takes the device whose context is current.
         stream.bind()?;
-        let (mut handle, id, mut config) =
-            (null_mut(), sys::ncclUniqueId { internal }, NOT_BLOCKING);
+        let mut handle = null_mut();
+        let id = sys::ncclUniqueId { internal };
+        let mut config = NOT_BLOCKING;
         // SAFETY: the pointers are valid for the call, which copies `size` bytes of the second.
         let result = unsafe {
             sys::ncclCommInitRankConfig(&mut handle, ranks, id, rank, (&raw mut config).cast())
@@ -129,8 +131,10 @@ impl Communicator {
         if span.is_empty() {
             return Ok(());
         }
-        let (handle, stream) = (self.handle, self.stream.bind()?.cast());
-        let (data, len) = (span.address() as *mut c_void, span.len());
+        let handle = self.handle;
+        let stream = self.stream.bind()?.cast();
+        let data = span.address() as *mut c_void;
+        let len = span.len();
         // SAFETY: the communicator is alive, and the counts cover exactly the span.
         let result = unsafe {
             match operation {

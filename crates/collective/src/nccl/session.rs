@@ -41,10 +41,12 @@ impl Session {
         abort: Abort,
         ending: Arc<Flag>,
     ) -> Result<Self> {
-        let (communicator, (order, orders), (alive, ended)) =
-            (Shared::default(), mpsc::channel(), mpsc::channel());
+        let communicator = Shared::default();
+        let (order, orders) = mpsc::channel();
+        let (alive, ended) = mpsc::channel();
         *lock(&communicator) = Some(Communicator::start_joining(stream, id, rank, world_size)?);
-        let (watched, flag) = (communicator.clone(), abort.clone());
+        let watched = communicator.clone();
+        let flag = abort.clone();
         thread::Builder::new().name("nccl".into()).spawn(move || {
             watch(&watched, &flag, &orders, &ending);
             drop(ending);
@@ -67,7 +69,8 @@ impl Session {
     /// Waits for NCCL's last call and for `is_done`. It polls, because a wait inside the driver
     /// would never end if a peer were gone.
     pub(super) fn wait_until(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
-        let (started, deadline) = (Instant::now(), self.deadline);
+        let started = Instant::now();
+        let deadline = self.deadline;
         loop {
             // In this order: an operation that fails or is aborted also leaves its stream idle.
             let is_done = is_done()?;

@@ -44,11 +44,14 @@ fn gather_and_add(links: &mut Links, values: &mut [f32], format: Format) -> Resu
 /// In each round, every rank completes the sum of one part as it comes by, and then the finished
 /// parts go round again.
 fn sum_round_the_ring(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
-    let (position, len) = (links.position, values.len());
-    let (ranks, hops_in_round) = (position.world_size, 2 * (position.world_size - 1));
+    let position = links.position;
+    let len = values.len();
+    let ranks = position.world_size;
+    let hops_in_round = 2 * (position.world_size - 1);
     let rounds = len.div_ceil(PART * ranks);
     links.run(values, format, rounds * hops_in_round, |index| {
-        let (round, hop) = (share(index / hops_in_round, rounds, 0..len), index % hops_in_round);
+        let round = share(index / hops_in_round, rounds, 0..len);
+        let hop = index % hops_in_round;
         Hop {
             send: share(position.behind(hop), ranks, round.clone()),
             receive: share(position.behind(hop + 1), ranks, round),
@@ -88,8 +91,9 @@ pub fn sum_counters(links: &mut Links, counters: &mut [u64]) -> Result<()> {
 }
 
 pub fn broadcast(links: &mut Links, values: &mut [u32], root: usize) -> Result<()> {
-    let (len, is_root, is_last) =
-        (values.len(), links.position.rank == root, links.position.next() == root);
+    let len = values.len();
+    let is_root = links.position.rank == root;
+    let is_last = links.position.next() == root;
     let all_if = |condition| if condition { 0..len } else { 0..0 };
     links.run(cast_slice_mut(values), Format::Exact, 2, |hop| Hop {
         receive: all_if(hop == 0 && !is_root),

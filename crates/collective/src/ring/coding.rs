@@ -86,7 +86,8 @@ fn rounding_agrees_with_the_half_crate() {
     for high in 0..=0xffff {
         for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
             let value = f32::from_bits(high << 16 | low);
-            let (ours, theirs) = (round_to_bf16(value), half::bf16::from_f32(value).to_f32());
+            let ours = round_to_bf16(value);
+            let theirs = half::bf16::from_f32(value).to_f32();
             assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
         }
     }

@@ -27,14 +27,16 @@ pub fn meet_neighbours(
 ) -> Result<(TcpStream, TcpStream)> {
     let key = hmac::Key::new(hmac::HMAC_SHA256, options.secret);
     let RingOptions { rank, world_size, .. } = *options;
-    let (previous, next) = ((rank + world_size - 1) % world_size, (rank + 1) % world_size);
+    let previous = (rank + world_size - 1) % world_size;
+    let next = (rank + 1) % world_size;
     let deadline = Instant::now() + options.connect_deadline;
     // The listener's backlog completes this before the next rank accepts.
     options.abort.check()?;
     let to_next = dial(options, deadline).context(Unanswered(next))?;
     listener.set_nonblocking(true)?;
     let mut acceptor = Acceptor { listener, key: &key, rank: previous, callers: VecDeque::new() };
-    let (mut challenge, mut from_previous) = (Some(Partial::<16>::new()), None);
+    let mut challenge = Some(Partial::<16>::new());
+    let mut from_previous = None;
     loop {
         if let Some(partial) = &mut challenge
             && let Some(whole) = partial.read(&to_next).context(Unreachable(next))?

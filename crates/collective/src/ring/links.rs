@@ -163,16 +163,18 @@ impl Links {
         hops: usize,
         hop: impl Fn(usize) -> Hop,
     ) -> Result<()> {
-        let (previous, next) =
-            (Unreachable(self.position.behind(1)), Unreachable(self.position.next()));
-        let (sent, received) = (|hop: &Hop| hop.send.clone(), |hop: &Hop| hop.receive.clone());
-        let (mut outgoing, mut incoming) =
-            (Cursor::new(hop(0), sent), Cursor::new(hop(0), received));
+        let previous = Unreachable(self.position.behind(1));
+        let next = Unreachable(self.position.next());
+        let sent = |hop: &Hop| hop.send.clone();
+        let received = |hop: &Hop| hop.receive.clone();
+        let mut outgoing = Cursor::new(hop(0), sent);
+        let mut incoming = Cursor::new(hop(0), received);
         loop {
             self.abort.check()?;
             outgoing.settle(hops, &hop, sent);
             incoming.settle(hops, &hop, received);
-            let (mut moved, is_flushed) = (0, self.outlet.flush().context(next)?);
+            let mut moved = 0;
+            let is_flushed = self.outlet.flush().context(next)?;
             if is_flushed && outgoing.index == hops && incoming.index == hops {
                 return Ok(());
             }
@@ -200,8 +202,8 @@ impl Links {
     }
 
     fn sleep(&mut self, wants_to_send: bool, wants_to_receive: bool) -> Result<()> {
-        let (previous, next) =
-            (Unreachable(self.position.behind(1)), Unreachable(self.position.next()));
+        let previous = Unreachable(self.position.behind(1));
+        let next = Unreachable(self.position.next());
         let ends: [(_, &mut dyn End, _); 2] = [
             (wants_to_send, &mut *self.outlet, next),
             (wants_to_receive, &mut *self.inlet, previous),
@@ -235,7 +237,8 @@ pub fn progress(result: io::Result<usize>) -> io::Result<usize> {
 
 /// False if no socket became ready in time.
 pub fn await_ready(sockets: &mut [PollFd<'_>], patience: Duration, abort: &Abort) -> Result<bool> {
-    let (started, turn) = (Instant::now(), Timespec::try_from(ABORT_POLL)?);
+    let started = Instant::now();
+    let turn = Timespec::try_from(ABORT_POLL)?;
     while started.elapsed() < patience {
         abort.check()?;
         if rustix::io::retry_on_intr(|| poll(sockets, Some(&turn)))? > 0 {

@@ -38,7 +38,8 @@ struct Work {
 
 impl Reducer {
     pub fn new(links: Links) -> Result<Self> {
-        let (sockets, is_awaited) = (links.sockets()?, links.is_awaited.clone());
+        let sockets = links.sockets()?;
+        let is_awaited = links.is_awaited.clone();
         let work = Arc::new(Work {
             links: Mutex::new(links),
             queue: Mutex::default(),

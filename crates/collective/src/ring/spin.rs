@@ -45,7 +45,9 @@ impl Spin {
 
 #[test]
 fn spinning_in_vain_grows_rare_and_returns_once_it_helps() {
-    let (mut spin, mut now, tick) = (Spin::default(), Instant::now(), Duration::from_micros(1));
+    let mut spin = Spin::default();
+    let mut now = Instant::now();
+    let tick = Duration::from_micros(1);
     let mut wait = |spin: &mut Spin, needed: Duration| {
         let started = now;
         while now - started < needed && spin.goes_on_at(now) {

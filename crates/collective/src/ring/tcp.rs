@@ -94,8 +94,9 @@ fn numbers_that_arrive_a_byte_at_a_time_are_put_together() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     sender.set_nodelay(true).unwrap();
-    let (mut inlet, mut sums, mut done) =
-        (TcpEnd::inlet(listener.accept().unwrap().0), [1.0; 2], 0);
+    let mut inlet = TcpEnd::inlet(listener.accept().unwrap().0);
+    let mut sums = [1.0; 2];
+    let mut done = 0;
     for byte in [0.3_f32, -7.1].map(f32::to_le_bytes).as_flattened() {
         sender.write_all(&[*byte]).unwrap();
         done += inlet.receive(&mut sums[done..], Format::Exact, Arrival::Add).unwrap();

@@ -200,9 +200,11 @@ impl Trial<'_> {
 impl Guarded {
     fn observe(&self, backend: &mut dyn Backend) -> Result<Observed> {
         let Self { name, expect, start, .. } = *self;
-        let (element, mut contents) = (self.allocation.element(), vec![0; self.allocation.bytes()]);
+        let element = self.allocation.element();
+        let mut contents = vec![0; self.allocation.bytes()];
         backend.download(&self.allocation, &mut contents)?;
-        let (end, size) = (contents.len() - GUARD, element.bytes());
+        let end = contents.len() - GUARD;
+        let size = element.bytes();
         let mut guards = contents[..start].chunks(size).chain(contents[end..].chunks(size));
         ensure!(
             guards.all(|bytes| *bytes == POISON[..size]),

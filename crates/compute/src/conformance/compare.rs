@@ -45,20 +45,24 @@ fn close(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
         if !expected.is_finite() {
             return !found.is_finite();
         }
-        let (expected, found) = (f64::from(expected), f64::from(found));
+        let expected = f64::from(expected);
+        let found = f64::from(found);
         (expected - found).abs() <= tolerance * (expected.abs() + typical)
     })
 }
 
 fn close_overall(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
-    let (mut size, mut error) = (0.0, 0.0);
+    let mut size = 0.0;
+    let mut error = 0.0;
     for (&expected, &found) in expected.values.iter().zip(&found.values) {
         if expected.is_finite() {
             size += f64::from(expected).powi(2);
             error += f64::from(expected - found).powi(2);
         }
     }
-    let (name, size, error) = (expected.name, size.sqrt(), error.sqrt());
+    let name = expected.name;
+    let size = size.sqrt();
+    let error = error.sqrt();
     ensure!(error <= tolerance * size, "{name} is off by {:.1e} of its norm", error / size);
     Ok(())
 }

@@ -35,13 +35,14 @@ fn both_passes(
 ) -> Result<()> {
     let LinearShape { rows, inputs, outputs } = shape;
     let [x, w, b, dy] = [(1, inputs), (2, inputs), (3, outputs), (4, outputs)].map(Signs::new);
-    let (input, weight) = (&x.repeated(backend, rows)?, &w.repeated(backend, outputs)?);
+    let input = &x.repeated(backend, rows)?;
+    let weight = &w.repeated(backend, outputs)?;
     let element = backend.compute_type();
     // A 16-bit result may be rounded before its bias is added, and again after.
     let rounding = 2.0 * rounding_error(backend.precision());
     {
-        let (bias, output) =
-            (&b.repeated(backend, 1)?, &backend.allocate_as(element, rows * outputs)?);
+        let bias = &b.repeated(backend, 1)?;
+        let output = &backend.allocate_as(element, rows * outputs)?;
         let argument =
             activation.map(|_| backend.allocate_as(element, rows * outputs)).transpose()?;
         let activation = activation.zip(argument.as_ref());
@@ -105,13 +106,15 @@ impl Signs {
 
     /// The device makes the copies, which would take the host long to send.
     fn repeated(&self, backend: &mut dyn Backend, rows: usize) -> Result<Buffer> {
-        let (element, width) = (backend.compute_type(), self.width);
-        let (table, indices) =
-            (&backend.allocate_as(element, PERIOD * width)?, &backend.allocate(rows)?);
+        let element = backend.compute_type();
+        let width = self.width;
+        let table = &backend.allocate_as(element, PERIOD * width)?;
+        let indices = &backend.allocate(rows)?;
         backend.upload(&encode(element, &self.values), table)?;
         let sources: Vec<u32> = (0..PERIOD as u32).cycle().take(rows).collect();
         backend.upload(cast_slice(&sources), indices)?;
-        let (output, store) = (backend.allocate_as(element, rows * width)?, Store::Overwrite);
+        let output = backend.allocate_as(element, rows * width)?;
+        let store = Store::Overwrite;
         backend.gather_rows(GatherRows { width, table, indices, output: &output, store })?;
         Ok(output)
     }

@@ -78,7 +78,8 @@ fn run_chosen(
 }
 
 fn first_failure(outcomes: Vec<Outcome>, backend: &dyn Backend) -> Result<()> {
-    let (cases, failures) = (outcomes.len(), outcomes.iter().filter(|o| o.result.is_err()).count());
+    let cases = outcomes.len();
+    let failures = outcomes.iter().filter(|o| o.result.is_err()).count();
     outcomes.into_iter().try_for_each(|Outcome { case, result }| {
         result.with_context(|| {
             let backend = backend.description();

@@ -67,7 +67,8 @@ impl Operation for AdamUpdate<'_> {
 impl AdamUpdate<'_> {
     /// Moves the gradients into the moments.
     pub(super) fn directions(self, [first, second]: [f32; 2]) -> Result<Vec<f32>> {
-        let (p, mut grads) = (self.parameters.host_read::<f32>()?, self.grads.host_write::<f32>()?);
+        let p = self.parameters.host_read::<f32>()?;
+        let mut grads = self.grads.host_write::<f32>()?;
         let mut m = self.first_moment.host_write::<f32>()?;
         let mut v = self.second_moment.host_write::<f32>()?;
         let direction = |i: usize| {

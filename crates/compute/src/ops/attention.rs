@@ -68,10 +68,13 @@ impl Operation for Attention<'_> {
 
     fn reference(self) -> Result<()> {
         let rows = self.sequences.rows();
-        let (qkv, bias) = (read(self.qkv)?, self.position_bias.map(Bias::read).transpose()?);
-        let (mut totals, mut output) = (vec![0.0; self.heads * rows], vec![0.0; self.output.len()]);
+        let qkv = read(self.qkv)?;
+        let bias = self.position_bias.map(Bias::read).transpose()?;
+        let mut totals = vec![0.0; self.heads * rows];
+        let mut output = vec![0.0; self.output.len()];
         for query in queries(self) {
-            let (scores, mask) = (query.scores(&qkv, bias.as_ref()), query.mask()?);
+            let scores = query.scores(&qkv, bias.as_ref());
+            let mask = query.mask()?;
             let total = log_sum_exp(&scores);
             totals[query.head * rows + query.row] = total;
             for (i, row) in query.sequence.clone().enumerate() {
@@ -109,18 +112,22 @@ impl Operation for AttentionBackward<'_> {
 
     fn reference(self) -> Result<()> {
         let rows = self.forward.sequences.rows();
-        let (qkv, output_grad) = (read(self.forward.qkv)?, read(self.output_grad)?);
-        let (totals, output) = (read(self.forward.log_sum_exp)?, read(self.forward.output)?);
-        let (mut grad, bias) =
-            (vec![0.0; qkv.len()], self.forward.position_bias.map(Bias::read).transpose()?);
+        let qkv = read(self.forward.qkv)?;
+        let output_grad = read(self.output_grad)?;
+        let totals = read(self.forward.log_sum_exp)?;
+        let output = read(self.forward.output)?;
+        let mut grad = vec![0.0; qkv.len()];
+        let bias = self.forward.position_bias.map(Bias::read).transpose()?;
         let mut bias_grad = vec![0.0; bias.as_ref().map_or(0, |bias| bias.table.len())];
         for query in queries(self.forward) {
-            let (scores, mask) = (query.scores(&qkv, bias.as_ref()), query.mask()?);
+            let scores = query.scores(&qkv, bias.as_ref());
+            let mask = query.mask()?;
             let output_grad = &output_grad[query.output()];
             // Equal to the mean of the probabilities' gradients, weighted by the probabilities.
             let mean_grad = dot(output_grad, &output[query.output()]);
             for (i, row) in query.sequence.clone().enumerate() {
-                let (own, key) = (query.part(query.row, QUERY), query.part(row, KEY));
+                let own = query.part(query.row, QUERY);
+                let key = query.part(row, KEY);
                 let value = query.part(row, VALUE);
                 let probability = (scores[i] - totals[query.head * rows + query.row]).exp();
                 let probability_grad = mask[i] * dot(output_grad, &qkv[value.clone()]);
@@ -302,7 +309,8 @@ impl Heads {
     }
 
     fn run(self, trial: &mut Trial<'_>, starts: &[u32], sharpness: f32) -> Result<()> {
-        let (rows, width) = (starts[starts.len() - 1] as usize, self.count * self.size);
+        let rows = starts[starts.len() - 1] as usize;
+        let width = self.count * self.size;
         let device_starts = &trial.buffer("device_starts", Expect::Exact, starts)?;
         let origins = trial.origins(rows)?;
         let bias = self.bias.map(|shape| position_bias(trial, shape, self.count)).transpose()?;

@@ -10,7 +10,8 @@ pub struct Check(pub &'static str);
 impl Check {
     pub fn shape(&self, name: &str, buffer: &Buffer, shape: &[usize]) -> Result<()> {
         let expected = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
-        let (operation, found) = (self.0, buffer.len());
+        let operation = self.0;
+        let found = buffer.len();
         ensure!(expected == Some(found), "{operation}: {name} has {found} elements, not {shape:?}");
         Ok(())
     }
@@ -26,7 +27,8 @@ impl Check {
     }
 
     pub fn rows(&self, name: &str, buffer: &Buffer, width: usize) -> Result<usize> {
-        let (operation, found) = (self.0, buffer.len());
+        let operation = self.0;
+        let found = buffer.len();
         ensure!(
             width > 0 && found.is_multiple_of(width),
             "{operation}: {name} has {found} elements, which are not whole rows of {width}"

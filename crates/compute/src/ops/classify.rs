@@ -54,15 +54,20 @@ impl Operation for Classify<'_> {
     }
 
     fn reference(self) -> Result<()> {
-        let (labels, row_weights) = (self.labels.host_read::<u32>()?, read(self.row_weights)?);
+        let labels = self.labels.host_read::<u32>()?;
+        let row_weights = read(self.row_weights)?;
         let input = read(self.input)?;
         let weight = read(self.weight)?;
         let scale = self.grads.map_or(0.0, |grads| grads.scale.into());
-        let (mut loss, mut correct, mut logit_grads) = (0.0, 0.0, Vec::new());
+        let mut loss = 0.0;
+        let mut correct = 0.0;
+        let mut logit_grads = Vec::new();
         let bias = self.bias.map_or_else(|| Ok(vec![0.0; self.shape.outputs]), read)?;
         let logits = self.shape.apply(&input, &weight, &bias);
         for (r, logits) in logits.chunks(self.shape.outputs).enumerate() {
-            let (label, weight, total) = (labels[r] as usize, row_weights[r], log_sum_exp(logits));
+            let label = labels[r] as usize;
+            let weight = row_weights[r];
+            let total = log_sum_exp(logits);
             loss += weight * (total - logits[label]);
             if first_largest(logits) == label {
                 correct += weight;
@@ -162,7 +167,8 @@ impl Classifier {
                 weight_grad: &trial.f32_random("weight_grad", OF_GRADS, outputs * inputs, 0.1)?,
                 bias_grad: biased.then_some(bias_grad),
             };
-            let (bias, grads) = (biased.then_some(bias), training.then_some(grads));
+            let bias = biased.then_some(bias);
+            let grads = training.then_some(grads);
             let op = Classify { shape, input, weight, bias, labels, row_weights, totals, grads };
             trial.backend.classify(op)
         })

@@ -26,7 +26,8 @@ impl Operation for GatherRows<'_> {
     }
 
     fn reference(self) -> Result<()> {
-        let (table, indices) = (read(self.table)?, self.indices.host_read::<u32>()?);
+        let table = read(self.table)?;
+        let indices = self.indices.host_read::<u32>()?;
         let rows = indices.iter().flat_map(|&index| row(&table, self.width, index as usize));
         write(self.output, self.store, &rows.copied().collect::<Vec<_>>())
     }

@@ -52,14 +52,16 @@ pub(super) fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
 
 fn memory(len: usize) -> Case {
     case(format!("memory len={len}"), move |trial| {
-        let (fresh, mut values) = (trial.backend.allocate(len)?, vec![1.0f32; len]);
+        let fresh = trial.backend.allocate(len)?;
+        let mut values = vec![1.0f32; len];
         trial.backend.download(&fresh, cast_slice_mut(&mut values))?;
         trial.buffer("allocated", Expect::Exact, &values)?;
         let zeroed = trial.f32_output("zeroed", len)?;
         trial.backend.zero(&zeroed)?;
         let zeroed = trial.output("zeroed activations", Expect::Exact, len)?;
         trial.backend.zero(&zeroed)?;
-        let (uploaded, sent) = (trial.f32_output("uploaded", len)?, trial.values(len, 1.0));
+        let uploaded = trial.f32_output("uploaded", len)?;
+        let sent = trial.values(len, 1.0);
         trial.backend.upload(cast_slice(&sent), &uploaded)?;
         trial.backend.download(&uploaded, cast_slice_mut(&mut values))?;
         trial.buffer("downloaded", Expect::Exact, &values).map(drop)

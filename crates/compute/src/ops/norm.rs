@@ -42,7 +42,9 @@ impl Operation for AddNorm<'_> {
     }
 
     fn reference(self) -> Result<()> {
-        let (gain, bias, count) = (read(self.gain)?, read(self.bias)?, self.width as f64);
+        let gain = read(self.gain)?;
+        let bias = read(self.bias)?;
+        let count = self.width as f64;
         let mut sums = dropped(&read(self.input)?, self.width, self.dropout)?;
         if let Some(residual) = self.residual {
             add_scaled(&mut sums, 1.0, &read(residual)?);
@@ -50,8 +52,9 @@ impl Operation for AddNorm<'_> {
         if let Some(sum) = self.sum {
             write(sum, Store::Overwrite, &sums)?;
         }
-        let (mut normalised, mut inverse_deviations, mut output) =
-            (Vec::new(), Vec::new(), Vec::new());
+        let mut normalised = Vec::new();
+        let mut inverse_deviations = Vec::new();
+        let mut output = Vec::new();
         for values in sums.chunks(self.width) {
             let mean = values.iter().sum::<f64>() / count;
             let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / count;
@@ -104,12 +107,17 @@ impl Operation for AddNormBackward<'_> {
     }
 
     fn reference(self) -> Result<()> {
-        let (width, count) = (self.width, self.width as f64);
-        let (normalised, grad, gain) = (read(self.normalised)?, read(self.grad)?, read(self.gain)?);
-        let (mut gain_grad, mut bias_grad) = (vec![0.0; width], vec![0.0; width]);
+        let width = self.width;
+        let count = self.width as f64;
+        let normalised = read(self.normalised)?;
+        let grad = read(self.grad)?;
+        let gain = read(self.gain)?;
+        let mut gain_grad = vec![0.0; width];
+        let mut bias_grad = vec![0.0; width];
         let mut sum_grad = Vec::new();
         for (r, inverse_deviation) in read(self.inverse_deviation)?.into_iter().enumerate() {
-            let (normalised, grad) = (row(&normalised, width, r), row(&grad, width, r));
+            let normalised = row(&normalised, width, r);
+            let grad = row(&grad, width, r);
             let scaled: Vec<f64> = grad.iter().zip(&gain).map(|(grad, gain)| grad * gain).collect();
             let mean = scaled.iter().sum::<f64>() / count;
             let projection = dot(&scaled, normalised) / count;

@@ -26,7 +26,8 @@ impl Operation for ScatterAddRows<'_> {
     }
 
     fn reference(self) -> Result<()> {
-        let (input, indices) = (read(self.input)?, self.indices.host_read::<u32>()?);
+        let input = read(self.input)?;
+        let indices = self.indices.host_read::<u32>()?;
         let mut sums = vec![0.0; self.table.len()];
         for (values, &index) in input.chunks(self.width).zip(indices.iter()) {
             add_scaled(&mut sums[index as usize * self.width..], 1.0, values);

@@ -63,8 +63,8 @@ fn sum_of_squares(len: usize, last: f32) -> Case {
 /// The one wait of a step.
 fn summary(len: usize, totals: usize) -> Case {
     case(format!("sum_of_squares in a summary len={len} totals={totals}"), move |trial| {
-        let (grads, totals) =
-            (trial.f32_input("grads", len, 1.0)?, trial.f32_input("totals", totals, 9.0)?);
+        let grads = trial.f32_input("grads", len, 1.0)?;
+        let totals = trial.f32_input("totals", totals, 9.0)?;
         trial.backend.start_summary(&grads, &totals)?;
         let summary = trial.backend.summary(&grads, &totals)?;
         trial.buffer("copied totals", Expect::Exact, &summary.totals)?;

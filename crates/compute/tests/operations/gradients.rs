@@ -45,7 +45,8 @@ fn assert_gradients(loss: impl Fn() -> f64, pairs: &[(&Buffer, &Buffer)]) {
                 variable.host_write().unwrap()[index] = original + step;
                 loss()
             });
-            let (slope, found) = ((above - below) as f32 / (2.0 * STEP), grad[index]);
+            let slope = (above - below) as f32 / (2.0 * STEP);
+            let found = grad[index];
             assert!((slope - found).abs() < 5e-4 * largest, "{pair}[{index}]: {found} or {slope}");
         }
     }
@@ -55,8 +56,12 @@ fn assert_gradients(loss: impl Fn() -> f64, pairs: &[(&Buffer, &Buffer)]) {
 fn linear_gradients() {
     use Activation::*;
     let shape = LinearShape { rows: 3, inputs: 4, outputs: 5 };
-    let (input, weight, bias) = (&random(1, 12), &random(2, 20), &random(3, 5));
-    let (argument, output, grad) = (&zeros(15), &zeros(15), &random(4, 15));
+    let input = &random(1, 12);
+    let weight = &random(2, 20);
+    let bias = &random(3, 5);
+    let argument = &zeros(15);
+    let output = &zeros(15);
+    let grad = &random(4, 15);
     for activation in [None, Some(GeluErf), Some(GeluTanh), Some(Relu), Some(Tanh)] {
         let activation = activation.map(|activation| (activation, argument));
         let loss = || {
@@ -84,12 +89,19 @@ fn linear_gradients() {
 
 #[test]
 fn add_norm_gradients() {
-    let (width, origins) = (6, &origins(3));
+    let width = 6;
+    let origins = &origins(3);
     let dropout = Some(Dropout { rate: 0.3, key: 9, origins });
-    let (input, residual) = (&random(1, 18), &random(2, 18));
-    let (gain, bias, grad) = (&random(3, 6), &random(4, 6), &random(5, 18));
-    let (normalised, inverse_deviation, output) = (&zeros(18), &zeros(3), &zeros(18));
-    let (sum, sum_grad) = (&zeros(18), &random(6, 18));
+    let input = &random(1, 18);
+    let residual = &random(2, 18);
+    let gain = &random(3, 6);
+    let bias = &random(4, 6);
+    let grad = &random(5, 18);
+    let normalised = &zeros(18);
+    let inverse_deviation = &zeros(3);
+    let output = &zeros(18);
+    let sum = &zeros(18);
+    let sum_grad = &random(6, 18);
     let loss = || {
         normalised.host_write().unwrap().copy_from_slice(&values(input));
         let op = AddNorm {
@@ -147,7 +159,8 @@ fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
         log_sum_exp: &zeros(2 * 7),
         output: &zeros(7 * 6),
     };
-    let (output_grad, qkv_grad) = (&random(2, 7 * 6), &zeros(7 * 18));
+    let output_grad = &random(2, 7 * 6);
+    let qkv_grad = &zeros(7 * 18);
     let loss = || {
         Reference::default().attention(forward).unwrap();
         projection(forward.output, output_grad)
@@ -165,7 +178,9 @@ fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
 
 #[test]
 fn classify_gradients() {
-    let (input_grad, weight_grad, bias_grad) = (&zeros(12), &zeros(20), &zeros(5));
+    let input_grad = &zeros(12);
+    let weight_grad = &zeros(20);
+    let bias_grad = &zeros(5);
     let op = Classify {
         shape: LinearShape { rows: 3, inputs: 4, outputs: 5 },
         input: &random(1, 12),

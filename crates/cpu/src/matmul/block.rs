@@ -44,7 +44,8 @@ pub fn compute<M: Multiplier>(
     mut output: MatrixMut<'_>,
     epilogue: Epilogue<'_>,
 ) {
-    let (Product { left, right, store }, simd) = (product, multiplier.simd());
+    let Product { left, right, store } = product;
+    let simd = multiplier.simd();
     let (left_panels, rest) = panels.buffer.get().split_at_mut(LEFT_LEN);
     let (right_panels, joined) = rest.split_at_mut(RIGHT_LEN);
     let width = WIDTH.next_multiple_of(tile_columns::<M::Simd>());
@@ -52,7 +53,8 @@ pub fn compute<M: Multiplier>(
         let store = if terms.start == 0 { store } else { Store::Add };
         let epilogue: Epilogue<'_> =
             if terms.end == left.columns { &mut *epilogue } else { &mut |_| {} };
-        let (left, right) = (left.slice_columns(terms.clone()), right.slice_rows(terms));
+        let left = left.slice_columns(terms.clone());
+        let right = right.slice_rows(terms);
         for output in output.reborrow().column_blocks(width) {
             let right = right.slice_columns(output.columns());
             let right = words(multiplier, right.transposed(), joined).transposed();
@@ -108,7 +110,8 @@ impl<M: Multiplier> Block<'_, M> {
         multiplier.enable(
             #[inline(always)]
             move || {
-                let (simd, width) = (multiplier.simd(), tile_columns::<M::Simd>());
+                let simd = multiplier.simd();
+                let width = tile_columns::<M::Simd>();
                 let next_strip = left.data.as_ptr().wrapping_add(TILE_ROWS * left.row_stride);
                 for (index, panel) in panels.chunks_exact(left.columns * width).enumerate() {
                     if left.column_stride == 1 {

@@ -47,9 +47,11 @@ impl<'a> Product<'a> {
     }
 
     fn cut<S: Simd>(&self, wanted: usize) -> (usize, usize) {
-        let (rows, columns) = (self.left.rows, self.right.columns);
+        let rows = self.left.rows;
+        let columns = self.right.columns;
         let wanted = wanted.min(rows * columns * self.left.columns / TASK_WORK);
-        let (mut down, mut across) = (1, columns.div_ceil(WIDTH));
+        let mut down = 1;
+        let mut across = columns.div_ceil(WIDTH);
         // Each task packs its own right operand, so a cut between rows costs the more.
         while down * across < wanted {
             if rows / down > 2 * columns / across { down *= 2 } else { across *= 2 }

@@ -67,7 +67,8 @@ impl<S: Simd> Multiplier for Emulated<S> {
 
     #[inline(always)]
     fn accumulate(self, a: S::Vector, b: S::Vector, sums: S::Vector) -> S::Vector {
-        let (simd, mut lanes) = (self.0, [[0.0; LINE]; 3]);
+        let simd = self.0;
+        let mut lanes = [[0.0; LINE]; 3];
         let [left, right, totals] = &mut lanes;
         simd.store(a, left);
         simd.store(b, right);

@@ -46,7 +46,8 @@ fn copy(simd: impl Simd, matrix: Matrix<'_>, width: usize, panels: &mut [f32]) {
     for row in 0..matrix.rows {
         simd.prefetch_after(matrix.row(row), LOOKAHEAD * matrix.row_stride);
         let runs = matrix.row(row).chunks_exact(width);
-        let (rest, mut at) = (runs.remainder(), row * width);
+        let rest = runs.remainder();
+        let mut at = row * width;
         for run in runs {
             panels[at..at + width].copy_from_slice(run);
             at += matrix.rows * width;
@@ -61,7 +62,8 @@ fn copy(simd: impl Simd, matrix: Matrix<'_>, width: usize, panels: &mut [f32]) {
 /// The rows of `source` become the columns of the panels.
 #[inline(always)]
 fn transpose<S: Simd>(simd: S, source: Matrix<'_>, panels: &mut [f32]) {
-    let (width, depth) = (tile_columns::<S>(), source.columns);
+    let width = tile_columns::<S>();
+    let depth = source.columns;
     for (rows, panel) in ranges(source.rows, width).zip(panels.chunks_exact_mut(depth * width)) {
         if rows.len() < width {
             panel.fill(0.0);

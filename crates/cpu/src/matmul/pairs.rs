@@ -30,7 +30,8 @@ pub fn mul_add(simd: impl Simd, a: f32, b: f32, sum: f32) -> f32 {
 
 /// Joins neighbouring columns; a last one that is left over goes with zero.
 pub fn join_columns<'a>(simd: impl Simd, matrix: Matrix<'_>, buffer: &'a mut [f32]) -> Matrix<'a> {
-    let (rows, columns) = (matrix.rows, matrix.columns.div_ceil(2));
+    let rows = matrix.rows;
+    let columns = matrix.columns.div_ceil(2);
     let words = &mut buffer[..rows * columns];
     if matrix.column_stride == 1 {
         simd.vectorize(
@@ -85,7 +86,8 @@ mod tests {
         for upper in 0..=u32::from(u16::MAX) {
             for lower in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
                 let value = f32::from_bits(upper << 16 | lower);
-                let (found, exact) = (f32::from_bits(round(value)), bf16::from_f32(value).to_f32());
+                let found = f32::from_bits(round(value));
+                let exact = bf16::from_f32(value).to_f32();
                 let expected = if exact.is_subnormal() { 0.0 } else { exact };
                 assert!(found == expected || found.is_nan() && value.is_nan(), "{value:e}");
             }

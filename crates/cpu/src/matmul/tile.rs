@@ -26,7 +26,9 @@ pub fn multiply<M: Multiplier>(
     mut output: MatrixMut<'_>,
     store: Store,
 ) {
-    let (simd, rows, width) = (multiplier.simd(), output.rows().len(), tile_columns::<M::Simd>());
+    let simd = multiplier.simd();
+    let rows = output.rows().len();
+    let width = tile_columns::<M::Simd>();
     for row in 0..rows {
         for line in (0..width).step_by(LINE) {
             simd.prefetch(output.row(row).as_ptr().wrapping_add(line));

@@ -7,9 +7,10 @@ use crate::groups::run_len;
 
 impl Kernel for AdamUpdate<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
-        let (mut parameters, mut grads) = (self.parameters.host_write()?, self.grads.host_write()?);
-        let (mut first, mut second) =
-            (self.first_moment.host_write()?, self.second_moment.host_write()?);
+        let mut parameters = self.parameters.host_write()?;
+        let mut grads = self.grads.host_write()?;
+        let mut first = self.first_moment.host_write()?;
+        let mut second = self.second_moment.host_write()?;
         let len = run_len(parameters.len());
         let moments = first.chunks_mut(len).zip(second.chunks_mut(len));
         let runs = parameters.chunks_mut(len).zip(grads.chunks_mut(len)).zip(moments);

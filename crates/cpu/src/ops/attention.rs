@@ -72,12 +72,15 @@ struct Head<'a, S> {
 impl<'a, S: Simd> Head<'a, S> {
     /// The head that `tile` of the output, or of the queries' gradient, belongs to.
     fn new(simd: S, shared: Shared<'a>, tile: &MatrixMut<'_>) -> Self {
-        let (qkv, rows, columns) = (shared.qkv, tile.rows(), tile.columns());
+        let qkv = shared.qkv;
+        let rows = tile.rows();
+        let columns = tile.columns();
         let [queries, keys, values] = [0, 1, 2].map(|part| {
             let offset = part * qkv.columns / 3;
             qkv.slice_rows(rows.clone()).slice_columns(offset + columns.start..offset + columns.end)
         });
-        let (index, scale) = (columns.start / columns.len(), 1.0 / (columns.len() as f32).sqrt());
+        let index = columns.start / columns.len();
+        let scale = 1.0 / (columns.len() as f32).sqrt();
         Self { simd, index, rows, queries, keys, values, shared, scale }
     }
 
@@ -105,7 +108,8 @@ impl<'a, S: Simd> Head<'a, S> {
     }
 
     fn forward(&self, workspace: &mut Workspace, mut output: MatrixMut<'_>, totals: &mut [f32]) {
-        let (simd, panels) = (self.simd, &mut workspace.panels);
+        let simd = self.simd;
+        let panels = &mut workspace.panels;
         for output in output.reborrow().row_blocks(self.block_height()) {
             let block = output.rows();
             let [keys, values] = self.visible(&block);
@@ -119,7 +123,8 @@ impl<'a, S: Simd> Head<'a, S> {
 
     /// Turns the products of the queries from `first` on into probabilities after dropout.
     fn softmax(&self, first: usize, keys: usize, scores: &mut [f32], totals: &mut [f32]) {
-        let (simd, scale) = (self.simd, self.scale);
+        let simd = self.simd;
+        let scale = self.scale;
         simd.vectorize(
             #[inline(always)]
             move || {
@@ -145,7 +150,8 @@ impl<'a, S: Simd> Head<'a, S> {
         grads: [MatrixMut<'_>; 3],
         bias_sums: &mut [f32],
     ) {
-        let (simd, panels) = (self.simd, &mut workspace.panels);
+        let simd = self.simd;
+        let panels = &mut workspace.panels;
         let [mut query_grad, mut key_grad, mut value_grad] = grads;
         // The first block of a causal head does not reach every key.
         for row in
@@ -157,7 +163,8 @@ impl<'a, S: Simd> Head<'a, S> {
         for query_grad in query_grad.reborrow().row_blocks(self.block_height()) {
             let block = query_grad.rows();
             let [keys, values] = self.visible(&block);
-            let (count, len) = (keys.rows, block.len() * stride(keys.rows));
+            let count = keys.rows;
+            let len = block.len() * stride(keys.rows);
             let (scores, score_grads) = workspace.scores.get()[..2 * len].split_at_mut(len);
             let queries = self.queries.slice_rows(block.clone());
             let output_grad = saved.output_grad.slice_rows(block.clone());
@@ -167,7 +174,8 @@ impl<'a, S: Simd> Head<'a, S> {
             multiply(queries, keys.transposed(), Overwrite, view_mut(scores, count));
             multiply(output_grad, values.transposed(), Overwrite, view_mut(score_grads, count));
             self.softmax_backward(block.clone(), count, saved, scores, score_grads);
-            let (probabilities, score_grads) = (view(scores, count), view(score_grads, count));
+            let probabilities = view(scores, count);
+            let score_grads = view(score_grads, count);
             if let Some(bias) = self.shared.bias {
                 for (row, query) in block.clone().enumerate() {
                     bias.collect(query, 1.0 / self.scale, score_grads.row(row), bias_sums);
@@ -199,7 +207,8 @@ impl<'a, S: Simd> Head<'a, S> {
         scores: &mut [f32],
         grads: &mut [f32],
     ) {
-        let (simd, scale) = (self.simd, self.scale);
+        let simd = self.simd;
+        let scale = self.scale;
         let rows = scores.chunks_exact_mut(stride(keys)).zip(grads.chunks_exact_mut(stride(keys)));
         simd.vectorize(
             #[inline(always)]
@@ -234,18 +243,21 @@ struct Saved<'a> {
 
 impl Kernel for Attention<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
-        let (rows, width) = (self.sequences.rows(), self.heads * self.head_size);
+        let rows = self.sequences.rows();
+        let width = self.heads * self.head_size;
         if rows == 0 {
             return Ok(());
         }
         require_scratch(threads, self)?;
-        let (qkv, origins) = (self.qkv.host_read()?, read_origins(self.dropout)?);
-        let (qkv, masks) =
-            (Matrix::new(&qkv, 3 * width), Masks::new(self.dropout, origins.as_deref()));
+        let qkv = self.qkv.host_read()?;
+        let origins = read_origins(self.dropout)?;
+        let qkv = Matrix::new(&qkv, 3 * width);
+        let masks = Masks::new(self.dropout, origins.as_deref());
         let biases = Biases::of(self)?;
         let bias = biases.as_ref().map(Biases::borrow);
         let shared = Shared { qkv, masks: &masks, causal: self.causal, bias };
-        let (mut output, mut totals) = (self.output.host_write()?, self.log_sum_exp.host_write()?);
+        let mut output = self.output.host_write()?;
+        let mut totals = self.log_sum_exp.host_write()?;
         let mut totals = MatrixMut::new(&mut totals, rows);
         let totals =
             self.sequences.lengths().flat_map(|length| totals.take_columns(length).row_blocks(1));
@@ -271,9 +283,10 @@ impl Kernel for AttentionBackward<'_> {
             return Ok(());
         }
         require_scratch(threads, forward)?;
-        let (qkv, origins) = (forward.qkv.host_read()?, read_origins(forward.dropout)?);
-        let (qkv, masks) =
-            (Matrix::new(&qkv, 3 * width), Masks::new(forward.dropout, origins.as_deref()));
+        let qkv = forward.qkv.host_read()?;
+        let origins = read_origins(forward.dropout)?;
+        let qkv = Matrix::new(&qkv, 3 * width);
+        let masks = Masks::new(forward.dropout, origins.as_deref());
         let biases = Biases::of(forward)?;
         let bias = biases.as_ref().map(Biases::borrow);
         let shared = Shared { qkv, masks: &masks, causal: forward.causal, bias };
@@ -282,8 +295,8 @@ impl Kernel for AttentionBackward<'_> {
         scratch.require("attention_backward", sums_len)?;
         let bias_sums = &mut scratch.get()[..sums_len];
         bias_sums.fill(0.0);
-        let (output, output_grad) =
-            (&*forward.output.host_read()?, &*self.output_grad.host_read()?);
+        let output = &*forward.output.host_read()?;
+        let output_grad = &*self.output_grad.host_read()?;
         let totals = &*forward.log_sum_exp.host_read::<f32>()?;
         let mut grads = self.qkv_grad.host_write()?;
         let mut grads = MatrixMut::new(&mut grads, 3 * width);

@@ -33,19 +33,23 @@ impl Kernel for Classify<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, scratch: &mut Scratch) -> Result<()> {
         let LinearShape { rows, inputs, outputs: classes } = self.shape;
         scratch.require("classify", logits_len(rows, classes))?;
-        let (labels, row_weights) =
-            (self.labels.host_read::<u32>()?, self.row_weights.host_read::<f32>()?);
-        let (input, weight) = (self.input.host_read()?, self.weight.host_read()?);
-        let (input, weight) = (Matrix::new(&input, inputs), Matrix::new(&weight, inputs));
+        let labels = self.labels.host_read::<u32>()?;
+        let row_weights = self.row_weights.host_read::<f32>()?;
+        let input = self.input.host_read()?;
+        let weight = self.weight.host_read()?;
+        let input = Matrix::new(&input, inputs);
+        let weight = Matrix::new(&weight, inputs);
         let bias = self.bias.map(Buffer::host_read).transpose()?;
         let mut totals = self.totals.host_write::<f32>()?;
 
-        let (mut loss, mut correct) = (f64::from(totals[0]), f64::from(totals[1]));
+        let mut loss = f64::from(totals[0]);
+        let mut correct = f64::from(totals[1]);
         for block in ranges(rows, even_size(rows, BLOCK_ROWS, 6)) {
-            let (logits, input) =
-                (&mut scratch.get()[..block.len() * classes], input.slice_rows(block.clone()));
+            let logits = &mut scratch.get()[..block.len() * classes];
+            let input = input.slice_rows(block.clone());
             affine(simd, threads, input, weight, bias.as_deref(), logits);
-            let (labels, row_weights) = (&labels[block.clone()], &row_weights[block.clone()]);
+            let labels = &labels[block.clone()];
+            let row_weights = &row_weights[block.clone()];
             let verdicts = judge_rows(simd, threads, logits, labels, row_weights, self);
             for (verdict, &row_weight) in verdicts.iter().zip(row_weights) {
                 loss += f64::from(row_weight) * f64::from(verdict.loss);
@@ -70,7 +74,8 @@ fn judge_rows(
     row_weights: &[f32],
     op: Classify<'_>,
 ) -> [Verdict; BLOCK_ROWS] {
-    let (classes, mut verdicts) = (op.shape.outputs, [Verdict::default(); BLOCK_ROWS]);
+    let classes = op.shape.outputs;
+    let mut verdicts = [Verdict::default(); BLOCK_ROWS];
     let height = group_height(labels.len(), classes);
     let groups = logits.chunks_mut(height * classes).zip(verdicts.chunks_mut(height));
     threads.for_each(groups.enumerate(), |_, (group, (logits, verdicts))| {
@@ -89,7 +94,8 @@ fn judge_rows(
 /// Given a `scale`, it leaves the gradient of `scale · loss` in `logits`.
 #[inline(always)]
 fn judge(simd: impl Simd, logits: &mut [f32], label: usize, scale: Option<f32>) -> Verdict {
-    let (before, own) = (max(simd, &logits[..label]), logits[label]);
+    let before = max(simd, &logits[..label]);
+    let own = logits[label];
     let largest = before.max(max(simd, &logits[label..]));
     let mut total = 0.0;
     for run in logits.chunks_mut(CLASS_RUN) {

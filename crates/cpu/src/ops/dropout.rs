@@ -11,7 +11,8 @@ impl Kernel for ApplyDropout<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
         let Self { width, values, dropout } = self;
         let height = group_height(values.len() / width, width);
-        let (mut values, origins) = (values.host_write()?, dropout.origins.host_read()?);
+        let mut values = values.host_write()?;
+        let origins = dropout.origins.host_read()?;
         let masks = &Masks::new(Some(dropout), Some(&origins));
         threads.for_each(MatrixMut::new(&mut values, width).row_blocks(height), |_, mut group| {
             simd.vectorize(

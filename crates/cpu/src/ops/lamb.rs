@@ -10,10 +10,12 @@ use crate::groups::{GROUPS, run_len};
 impl Kernel for LambUpdate<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
         let adam = self.adam;
-        let (mut parameters, mut grads) = (adam.parameters.host_write()?, adam.grads.host_write()?);
+        let mut parameters = adam.parameters.host_write()?;
+        let mut grads = adam.grads.host_write()?;
         let mut first = adam.first_moment.host_write()?;
         let mut second = adam.second_moment.host_write()?;
-        let (len, mut squares) = (run_len(parameters.len()), [[0.0; 2]; GROUPS]);
+        let len = run_len(parameters.len());
+        let mut squares = [[0.0; 2]; GROUPS];
         let moments = first.chunks_mut(len).zip(second.chunks_mut(len));
         let runs = parameters.chunks(len).zip(grads.chunks_mut(len)).zip(moments).zip(&mut squares);
         threads.for_each(runs, |_, (((p, grads), (m, v)), squares)| {

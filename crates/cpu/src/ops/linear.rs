@@ -30,14 +30,18 @@ impl Kernel for Linear<'_> {
         if rows == 0 {
             return Ok(());
         }
-        let (input, weight) = (self.input.host_read()?, self.weight.host_read()?);
-        let (bias, mut output) = (self.bias.host_read()?, self.output.host_write()?);
-        let (input, weight) = (Matrix::new(&input, inputs), Matrix::new(&weight, inputs));
+        let input = self.input.host_read()?;
+        let weight = self.weight.host_read()?;
+        let bias = self.bias.host_read()?;
+        let mut output = self.output.host_write()?;
+        let input = Matrix::new(&input, inputs);
+        let weight = Matrix::new(&weight, inputs);
         let Some((activation, argument)) = self.activation else {
             affine(simd, threads, input, weight, Some(&bias), &mut output);
             return Ok(());
         };
-        let (mut argument, bias) = (argument.host_write()?, &*bias);
+        let mut argument = argument.host_write()?;
+        let bias = &*bias;
         let product = Product::new(input, weight.transposed(), Store::Overwrite);
         let shape = product.task_shape(simd, threads);
         let arguments = MatrixMut::new(&mut argument, outputs).tiles(shape);
@@ -127,13 +131,15 @@ impl Kernel for LinearBackward<'_> {
         let sums_len = rows.div_ceil(height) * outputs;
         scratch.require("linear_backward", sums_len)?;
         let sums = &mut scratch.get()[..sums_len];
-        let (input, weight) = (self.input.host_read()?, self.weight.host_read()?);
-        let (mut input_grad, mut weight_grad) =
-            (self.input_grad.host_write()?, self.weight_grad.host_write()?);
+        let input = self.input.host_read()?;
+        let weight = self.weight.host_read()?;
+        let mut input_grad = self.input_grad.host_write()?;
+        let mut weight_grad = self.weight_grad.host_write()?;
         let mut bias_grad = self.bias_grad.host_write()?;
 
         if let Some((activation, argument)) = self.activation {
-            let (arguments, mut grads) = (argument.host_read()?, self.output_grad.host_write()?);
+            let arguments = argument.host_read()?;
+            let mut grads = self.output_grad.host_write()?;
             let groups = grads.chunks_mut(height * outputs).zip(arguments.chunks(height * outputs));
             threads.for_each(
                 groups.zip(sums.chunks_mut(outputs)),

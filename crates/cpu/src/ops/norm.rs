@@ -12,11 +12,13 @@ impl Kernel for AddNorm<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
         let width = self.width;
         let height = group_height(self.inverse_deviation.len(), width);
-        let (mut input, mut output) = (self.input.host_write()?, self.output.host_write()?);
+        let mut input = self.input.host_write()?;
+        let mut output = self.output.host_write()?;
         let mut inverse_deviations = self.inverse_deviation.host_write::<f32>()?;
         let residual = self.residual.map(Buffer::host_read).transpose()?;
         let residual = residual.as_deref().map(|residual| Matrix::new(residual, width));
-        let (gain, bias) = (&*self.gain.host_read::<f32>()?, &*self.bias.host_read::<f32>()?);
+        let gain = &*self.gain.host_read::<f32>()?;
+        let bias = &*self.bias.host_read::<f32>()?;
         let origins = read_origins(self.dropout)?;
         let masks = &Masks::new(self.dropout, origins.as_deref());
 
@@ -32,7 +34,8 @@ impl Kernel for AddNorm<'_> {
                 #[inline(always)]
                 move || {
                     for (index, row) in input.rows().enumerate() {
-                        let (values, output) = (input.row(index), &mut output.row(index)[..width]);
+                        let values = input.row(index);
+                        let output = &mut output.row(index)[..width];
                         masks.row(row, 0).apply(values, 1.0);
                         if let Some(residual) = residual {
                             add(values, residual.row(row));
@@ -41,8 +44,9 @@ impl Kernel for AddNorm<'_> {
                             sum[index * width..][..width].copy_from_slice(values);
                         }
                         inverse_deviations[index] = normalise(simd, values, self.epsilon);
-                        let (values, gain, bias) =
-                            (&values[..width], &gain[..width], &bias[..width]);
+                        let values = &values[..width];
+                        let gain = &gain[..width];
+                        let bias = &bias[..width];
                         for c in 0..width {
                             output[c] = simd.fma(values[c], gain[c], bias[c]);
                         }
@@ -75,15 +79,18 @@ impl Kernel for AddNormBackward<'_> {
     }
 
     fn run(self, simd: impl Simd, threads: &mut Threads, scratch: &mut Scratch) -> Result<()> {
-        let (rows, width) = (self.inverse_deviation.len(), self.width);
+        let rows = self.inverse_deviation.len();
+        let width = self.width;
         let height = group_height(rows, width);
         let sums_len = rows.div_ceil(height) * 2 * width;
         scratch.require("add_norm_backward", sums_len)?;
         let sums = &mut scratch.get()[..sums_len];
-        let (mut grad, mut input_grad) = (self.grad.host_write()?, self.input_grad.host_write()?);
-        let (mut gain_grad, mut bias_grad) =
-            (self.gain_grad.host_write()?, self.bias_grad.host_write()?);
-        let (normalised, gain) = (self.normalised.host_read()?, &*self.gain.host_read::<f32>()?);
+        let mut grad = self.grad.host_write()?;
+        let mut input_grad = self.input_grad.host_write()?;
+        let mut gain_grad = self.gain_grad.host_write()?;
+        let mut bias_grad = self.bias_grad.host_write()?;
+        let normalised = self.normalised.host_read()?;
+        let gain = &*self.gain.host_read::<f32>()?;
         let normalised = Matrix::new(&normalised, width);
         let sum_grad = self.sum_grad.map(Buffer::host_read).transpose()?;
         let sum_grad = sum_grad.as_deref().map(|sum_grad| Matrix::new(sum_grad, width));
@@ -100,7 +107,8 @@ impl Kernel for AddNormBackward<'_> {
                 #[inline(always)]
                 move || {
                     for (index, row) in grad.rows().enumerate() {
-                        let (grad, normalised) = (grad.row(index), normalised.row(row));
+                        let grad = grad.row(index);
+                        let normalised = normalised.row(row);
                         through_gain(simd, grad, normalised, gain, sums);
                         through_normalisation(simd, grad, normalised, inverse_deviations[row]);
                         if let Some(sum_grad) = sum_grad {
@@ -146,7 +154,8 @@ fn through_normalisation(
     inverse_deviation: f32,
 ) {
     let count = grad.len() as f32;
-    let (mean, projection) = (sum(simd, grad) / count, dot(simd, grad, normalised) / count);
+    let mean = sum(simd, grad) / count;
+    let projection = dot(simd, grad, normalised) / count;
     for (grad, &value) in grad.iter_mut().zip(normalised) {
         *grad = inverse_deviation * simd.fma(value, -projection, *grad - mean);
     }

@@ -9,7 +9,8 @@ use crate::simd::LINE;
 
 impl Kernel for SumOfSquares<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
-        let (values, mut sums) = (self.values.host_read::<f32>()?, [0.0; GROUPS]);
+        let values = self.values.host_read::<f32>()?;
+        let mut sums = [0.0; GROUPS];
         threads.for_each(values.chunks(run_len(values.len())).zip(&mut sums), |_, (run, sum)| {
             *sum = simd.vectorize(
                 #[inline(always)]

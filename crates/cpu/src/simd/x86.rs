@@ -77,8 +77,10 @@ impl Simd for Avx2 {
                 let b = _mm256_loadu2_m128(half(5), half(1));
                 let c = _mm256_loadu2_m128(half(6), half(2));
                 let d = _mm256_loadu2_m128(half(7), half(3));
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                let ab_low = _mm256_unpacklo_ps(a, b);
+                let ab_high = _mm256_unpackhi_ps(a, b);
+                let cd_low = _mm256_unpacklo_ps(c, d);
+                let cd_high = _mm256_unpackhi_ps(c, d);
                 [
                     _mm256_shuffle_ps::<0b01_00_01_00>(ab_low, cd_low),
                     _mm256_shuffle_ps::<0b11_10_11_10>(ab_low, cd_low),

@@ -18,8 +18,10 @@ pub struct Spans {
 
 impl Spans {
     pub fn of(gpu: &CudaBackend, op: AdamUpdate<'_>) -> Result<Self> {
-        let (parameters, grads) = (gpu.span(op.parameters)?, gpu.span(op.grads)?);
-        let (m, v) = (gpu.span(op.first_moment)?, gpu.span(op.second_moment)?);
+        let parameters = gpu.span(op.parameters)?;
+        let grads = gpu.span(op.grads)?;
+        let m = gpu.span(op.first_moment)?;
+        let v = gpu.span(op.second_moment)?;
         let working = gpu.optional_tensor(op.working)?;
         let wide = gpu.wide(WIDE, &[Some(parameters), Some(grads), Some(m), Some(v), working]);
         Ok(Self { parameters, grads, m, v, working, wide })

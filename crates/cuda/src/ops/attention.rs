@@ -63,7 +63,8 @@ struct Plan {
 
 impl Plan {
     fn new(gpu: &CudaBackend, op: &Attention<'_>) -> Result<Self> {
-        let (rows, starts) = (op.sequences.rows(), op.sequences.starts);
+        let rows = op.sequences.rows();
+        let starts = op.sequences.starts;
         let tiles = op.sequences.lengths().max().unwrap_or(0).div_ceil(TILE);
         let device_starts = gpu.words(op.sequences.device_starts)?.address();
         let bias = match op.position_bias {
@@ -108,7 +109,8 @@ impl Kernel for Attention<'_> {
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let plan = &Plan::new(gpu, &self)?;
-        let (Plan { log_sum_exp, output, .. }, fault) = (*plan, gpu.fault.span());
+        let Plan { log_sum_exp, output, .. } = *plan;
+        let fault = gpu.fault.span();
         match fused(gpu, &self, &[plan.qkv, output].map(Some)) {
             Some(kernels) => {
                 attend!(gpu, plan, kernels.forward, THREADS; log_sum_exp, output, fault)
@@ -131,7 +133,8 @@ impl Kernel for AttentionBackward<'_> {
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let plan = &Plan::new(gpu, &self.forward)?;
-        let (output_grad, qkv_grad) = (gpu.tensor(self.output_grad)?, gpu.tensor(self.qkv_grad)?);
+        let output_grad = gpu.tensor(self.output_grad)?;
+        let qkv_grad = gpu.tensor(self.qkv_grad)?;
         let kernels =
             fused(gpu, &self.forward, &[plan.qkv, plan.output, output_grad, qkv_grad].map(Some));
         // Each tile, or each of its warps, leaves a part of a bias's gradient.

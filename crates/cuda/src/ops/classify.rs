@@ -99,7 +99,8 @@ fn cross_entropy(
     block: &Range<usize>,
     logits: Matrix,
 ) -> Result<()> {
-    let ([rows, classes], bias) = (logits.shape(), gpu.optional_tensor(op.bias)?);
+    let [rows, classes] = logits.shape();
+    let bias = gpu.optional_tensor(op.bias)?;
     let labels = gpu.words(op.labels)?.slice(block.clone())?;
     let row_weights = gpu.words(op.row_weights)?.slice(block.clone())?;
     let scores = Matrix::new(take(&gpu.scratch()?.partial_sums, 2 * rows)?, rows, 2)?;
@@ -123,7 +124,8 @@ fn propagate(
     }
     let grads = Layer::grads(gpu, shape, [grads.input_grad, grads.weight_grad])?;
     for (range, store) in class_ranges(shape.outputs).zip([Store::Overwrite, Store::Add]) {
-        let (layer, grads) = (part(layer, block, &range)?, part(grads, block, &range)?);
+        let layer = part(layer, block, &range)?;
+        let grads = part(grads, block, &range)?;
         layer.propagate(gpu, logits_grad.columns(range)?, grads, store)?;
     }
     Ok(())

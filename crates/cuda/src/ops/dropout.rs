@@ -10,7 +10,8 @@ impl Kernel for ApplyDropout<'_> {
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let Self { width, values, dropout } = self;
-        let (rows, values) = (values.len() / width, gpu.tensor(values)?);
+        let rows = values.len() / width;
+        let values = gpu.tensor(values)?;
         launch!(gpu, c"dropout_rows", warp_per_row(rows);
             values, rows, width, gpu.masks(Some(dropout))?, gpu.wide(width, &[Some(values)]))
     }

@@ -9,8 +9,10 @@ impl Kernel for GatherRows<'_> {
     const SOURCE: &'static str = source!("gather.cu");
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let (rows, table_rows) = (self.indices.len(), self.table.len() / self.width);
-        let (table, output) = (gpu.tensor(self.table)?, gpu.tensor(self.output)?);
+        let rows = self.indices.len();
+        let table_rows = self.table.len() / self.width;
+        let table = gpu.tensor(self.table)?;
+        let output = gpu.tensor(self.output)?;
         launch!(gpu, c"gather_rows", warp_per_row(rows);
             table, table_rows, gpu.words(self.indices)?, output, rows, self.width,
             self.store == Store::Add, gpu.wide(self.width, &[Some(table), Some(output)]),

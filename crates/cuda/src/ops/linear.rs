@@ -78,7 +78,8 @@ impl Layer {
         grads: Self,
         input_store: Store,
     ) -> Result<()> {
-        let (left, add) = (output_grad, input_store == Store::Add);
+        let left = output_grad;
+        let add = input_store == Store::Add;
         let product = Product { left, right: self.weight, output: grads.input, add };
         gpu.timed("matmul_input_grad", || gpu.blas.multiply(&product))?;
         let left = output_grad.transpose();
@@ -92,8 +93,8 @@ impl Kernel for Linear<'_> {
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let LinearShape { rows, outputs, .. } = self.shape;
-        let (layer, bias) =
-            (Layer::values(gpu, self.shape, [self.input, self.weight])?, gpu.tensor(self.bias)?);
+        let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
+        let bias = gpu.tensor(self.bias)?;
         let output = gpu.matrix(self.output, [rows, outputs])?;
         let (product, activation) = match self.activation {
             Some((activation, argument)) => {
@@ -114,7 +115,8 @@ impl Kernel for Linear<'_> {
         } else if activation.is_none() {
             return Ok(());
         }
-        let (bias, activated) = ((!biased).then_some(bias), activation.map(|_| output.span()));
+        let bias = (!biased).then_some(bias);
+        let activated = activation.map(|_| output.span());
         launch!(gpu, c"bias_activation", warp_per_row(rows);
             product.span(), bias, activated, rows, outputs, activation.map_or(0, activation_code),
             gpu.wide(outputs, &[Some(product.span()), bias, activated]))
@@ -133,8 +135,8 @@ impl Kernel for LinearBackward<'_> {
         }
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let grads = Layer::grads(gpu, self.shape, [self.input_grad, self.weight_grad])?;
-        let (grad, bias_grad) =
-            (gpu.matrix(self.output_grad, [rows, outputs])?, gpu.words(self.bias_grad)?);
+        let grad = gpu.matrix(self.output_grad, [rows, outputs])?;
+        let bias_grad = gpu.words(self.bias_grad)?;
         if let Some((activation, argument)) = self.activation {
             let argument = gpu.tensor(argument)?;
             let wide = gpu.wide(outputs, &[Some(grad.span()), Some(argument)]);

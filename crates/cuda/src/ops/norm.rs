@@ -20,10 +20,14 @@ impl Kernel for AddNorm<'_> {
     const SOURCE: &'static str = source!("norm.cu");
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let (rows, width) = (self.inverse_deviation.len(), self.width);
-        let (input, output) = (gpu.tensor(self.input)?, gpu.tensor(self.output)?);
-        let (residual, sum) = (gpu.optional_tensor(self.residual)?, gpu.optional_tensor(self.sum)?);
-        let (gain, bias) = (gpu.words(self.gain)?, gpu.words(self.bias)?);
+        let rows = self.inverse_deviation.len();
+        let width = self.width;
+        let input = gpu.tensor(self.input)?;
+        let output = gpu.tensor(self.output)?;
+        let residual = gpu.optional_tensor(self.residual)?;
+        let sum = gpu.optional_tensor(self.sum)?;
+        let gain = gpu.words(self.gain)?;
+        let bias = gpu.words(self.bias)?;
         let wide =
             gpu.wide(width, &[Some(input), Some(output), residual, sum, Some(gain), Some(bias)]);
         // The fused kernel has no last parameter.
@@ -42,13 +46,16 @@ impl Kernel for AddNormBackward<'_> {
     }
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let (rows, width) = (self.inverse_deviation.len(), self.width);
-        let (grad, input_grad) =
-            (gpu.matrix(self.grad, [rows, width])?, gpu.tensor(self.input_grad)?);
-        let (normalised, gain) = (gpu.tensor(self.normalised)?, gpu.words(self.gain)?);
-        let (gain_grad, bias_grad) = (gpu.words(self.gain_grad)?, gpu.words(self.bias_grad)?);
-        let (inverse_deviation, sum_grad) =
-            (gpu.words(self.inverse_deviation)?, gpu.optional_tensor(self.sum_grad)?);
+        let rows = self.inverse_deviation.len();
+        let width = self.width;
+        let grad = gpu.matrix(self.grad, [rows, width])?;
+        let input_grad = gpu.tensor(self.input_grad)?;
+        let normalised = gpu.tensor(self.normalised)?;
+        let gain = gpu.words(self.gain)?;
+        let gain_grad = gpu.words(self.gain_grad)?;
+        let bias_grad = gpu.words(self.bias_grad)?;
+        let inverse_deviation = gpu.words(self.inverse_deviation)?;
+        let sum_grad = gpu.optional_tensor(self.sum_grad)?;
         let masks = gpu.masks(self.dropout)?;
         let launch = |kernel, grid, last: Argument| {
             launch!(gpu, kernel, grid;

@@ -24,7 +24,8 @@ impl Kernel for ScatterAddRows<'_> {
     }
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let (rows, width) = (self.indices.len(), self.width);
+        let rows = self.indices.len();
+        let width = self.width;
         let scratch = gpu.scratch()?;
         let words = words(rows, width);
         let sorted = sort(gpu, gpu.words(self.indices)?, take(&scratch.values, words.values)?)?;
@@ -47,7 +48,8 @@ impl Kernel for ScatterAddRows<'_> {
 /// Returns the half of `keys` that holds the rows' keys in order.
 fn sort(gpu: &CudaBackend, indices: Span, keys: Span) -> Result<Span> {
     let rows = indices.len();
-    let (runs, sorted) = (keys.slice(0..2 * rows)?, keys.slice(2 * rows..4 * rows)?);
+    let runs = keys.slice(0..2 * rows)?;
+    let sorted = keys.slice(2 * rows..4 * rows)?;
     launch!(gpu, c"sort_runs", [rows.div_ceil(THREADS), 1, 1]; indices, runs, rows)?;
     launch!(gpu, c"merge_runs", [(rows * SEARCHERS).div_ceil(THREADS), 1, 1]; runs, sorted, rows)?;
     Ok(sorted)

@@ -29,7 +29,8 @@ impl Kernel for SumOfSquares<'_> {
 
 /// Queues the sum, and returns where an `f64` for each block will lie.
 fn start_squares(gpu: &CudaBackend, values: &Buffer) -> Result<Span> {
-    let (values, grid) = (gpu.words(values)?, in_runs(values.len(), FLAT_BLOCKS));
+    let grid = in_runs(values.len(), FLAT_BLOCKS);
+    let values = gpu.words(values)?;
     let partial = take(&gpu.scratch()?.partial_sums, 2 * grid[0])?;
     let wide = gpu.wide(WIDE, &[Some(values)]);
     launch!(gpu, c"sum_of_squares", grid; values, values.len(), wide, partial)?;

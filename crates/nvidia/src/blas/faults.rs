@@ -26,7 +26,8 @@ pub(super) struct Extent {
 impl Extent {
     pub(super) fn is_safe_with(self, algorithm: &cublasLtMatmulAlgo_t) -> Result<bool> {
         let attribute = |name| {
-            let (mut value, mut written) = (0_i32, 0);
+            let mut value = 0_i32;
+            let mut written = 0;
             let to = (&raw mut value).cast();
             // SAFETY: both attributes are an `int32_t`, and the pointers are valid for the call.
             unsafe {
@@ -34,8 +35,8 @@ impl Extent {
             };
             anyhow::Ok(value)
         };
-        let (id, splits) =
-            (attribute(CUBLASLT_ALGO_CONFIG_ID)?, attribute(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)?);
+        let id = attribute(CUBLASLT_ALGO_CONFIG_ID)?;
+        let splits = attribute(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)?;
         Ok(!self.loses_terms(splits) && !self.overflows(id))
     }
 
@@ -43,7 +44,8 @@ impl Extent {
     /// no split sums those terms (facebookexperimental/triton PR 2767). Only algorithm 66 is known
     /// to do so, but a later release may give its kernels another number.
     fn loses_terms(self, splits: i32) -> bool {
-        let (blocks, tail) = (self.depth / BLOCK_K, self.depth % BLOCK_K);
+        let blocks = self.depth / BLOCK_K;
+        let tail = self.depth % BLOCK_K;
         let splits = usize::try_from(splits).unwrap_or(1);
         tail != 0 && splits > tail && blocks.is_multiple_of(splits)
     }

@@ -80,7 +80,8 @@ impl Blas {
     }
 
     pub fn multiply(&self, product: &Product) -> Result<()> {
-        let (left, right) = (product.left.shape(), product.right.shape());
+        let left = product.left.shape();
+        let right = product.right.shape();
         let done = self.run(product, None)?;
         ensure!(done, "cuBLASLt has no way to multiply {left:?} by {right:?}");
         Ok(())
@@ -93,7 +94,8 @@ impl Blas {
 
     fn run(&self, product: &Product, epilogue: Option<Epilogue>) -> Result<bool> {
         let Product { left, right, output, .. } = *product;
-        let ([rows, depth], [right_depth, columns]) = (left.shape(), right.shape());
+        let [rows, depth] = left.shape();
+        let [right_depth, columns] = right.shape();
         ensure!(
             depth > 0
                 && depth == right_depth
@@ -108,7 +110,8 @@ impl Blas {
             return Ok(true);
         }
         self.stream.bind()?;
-        let (mut plans, kind) = (self.plans.borrow_mut(), Kind::of(product, epilogue));
+        let mut plans = self.plans.borrow_mut();
+        let kind = Kind::of(product, epilogue);
         let plan = match plans.entry(kind) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Plan::new(self, kind, epilogue)?),

@@ -35,8 +35,10 @@ struct Layout {
 
 impl Layout {
     fn of(matrix: Matrix) -> Self {
-        let (Matrix { stored, transposed, .. }, span) = (matrix, matrix.span());
-        let (format, alignment) = (span.format(), span.alignment());
+        let Matrix { stored, transposed, .. } = matrix;
+        let span = matrix.span();
+        let format = span.format();
+        let alignment = span.alignment();
         Self { format, stored, stride: matrix.stride(), transposed, alignment }
     }
 
@@ -46,7 +48,8 @@ impl Layout {
             Precision::Bf16 => CUDA_R_16BF,
             Precision::Fp16 => CUDA_R_16F,
         };
-        let ([columns, rows], stride) = (self.stored.map(|n| n as u64), self.stride as i64);
+        let [columns, rows] = self.stored.map(|n| n as u64);
+        let stride = self.stride as i64;
         let mut layout = Owned(null_mut(), sys::cublasLtMatrixLayoutDestroy);
         // SAFETY: the pointer is valid for the call.
         unsafe { blas!(cublasLtMatrixLayoutCreate(&mut layout.0, format, rows, columns, stride))? };
@@ -168,7 +171,9 @@ impl Plan {
         let pointer = |span: Span| span.address() as *mut c_void;
         let [a, b, c] = matrices(product).map(|matrix| pointer(matrix.span()));
         let [of_a, of_b, of_c] = self.layouts.each_ref().map(|layout| layout.0);
-        let (alpha, beta, workspace) = (1.0_f32, f32::from(product.add), blas.workspace.span());
+        let alpha = 1.0_f32;
+        let beta = f32::from(product.add);
+        let workspace = blas.workspace.span();
         // SAFETY: the objects are alive, the scalars are read during the call, and each layout
         // covers exactly its span.
         let status = unsafe {
@@ -200,9 +205,11 @@ impl Plan {
         if let Some((_, algorithm)) = self.fitted.filter(|(last, _)| *last == tokens) {
             return Ok(algorithm);
         }
-        (self.fitted, self.extent) = (None, extent(matrices(product).map(Layout::of)));
+        self.fitted = None;
+        self.extent = extent(matrices(product).map(Layout::of));
         for (layout, matrix) in self.layouts.iter().zip(matrices(product)) {
-            let (name, value) = (CUBLASLT_MATRIX_LAYOUT_COLS, matrix.stored[0] as u64);
+            let name = CUBLASLT_MATRIX_LAYOUT_COLS;
+            let value = matrix.stored[0] as u64;
             let value = (&raw const value).cast();
             // SAFETY: the attribute is a `uint64_t`.
             unsafe { blas!(cublasLtMatrixLayoutSetAttribute(layout.0, name, value, 8))? };
@@ -220,7 +227,8 @@ impl Plan {
 
     fn accepts(&self, blas: &Blas, algorithm: &Algorithm) -> bool {
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
-        let (handle, operation) = (blas.handle.0, self.operation.0);
+        let handle = blas.handle.0;
+        let operation = self.operation.0;
         // SAFETY: zeros are a valid result, and the objects are alive.
         unsafe {
             let mut result: sys::cublasLtMatmulHeuristicResult_t = std::mem::zeroed();
@@ -233,12 +241,15 @@ impl Plan {
     /// on another day.
     fn choose(&self, blas: &Blas) -> Result<Option<Algorithm>> {
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
-        let (handle, operation) = (blas.handle.0, self.operation.0);
+        let handle = blas.handle.0;
+        let operation = self.operation.0;
         for &Owned(wishes, _) in &self.preferences {
             // SAFETY: zeros are valid results.
             let mut results: [sys::cublasLtMatmulHeuristicResult_t; CANDIDATES] =
                 unsafe { std::mem::zeroed() };
-            let (wanted, first, mut found) = (CANDIDATES as i32, results.as_mut_ptr(), 0);
+            let wanted = CANDIDATES as i32;
+            let first = results.as_mut_ptr();
+            let mut found = 0;
             // SAFETY: the objects are alive, and there is room for the results.
             let status = unsafe {
                 sys::cublasLtMatmulAlgoGetHeuristic(
@@ -269,7 +280,8 @@ impl Plan {
     }
 
     fn set<T: Copy>(&self, name: Attribute, value: T) -> Result<()> {
-        let (value, size) = ((&raw const value).cast(), size_of::<T>());
+        let value = (&raw const value).cast();
+        let size = size_of::<T>();
         // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
         unsafe { blas!(cublasLtMatmulDescSetAttribute(self.operation.0, name, value, size)) }
     }
@@ -290,7 +302,8 @@ fn preference(
     // SAFETY: the pointer is valid for the call.
     unsafe { blas!(cublasLtMatmulPreferenceCreate(&mut preference.0))? };
     let set = |name, value: &[u8]| {
-        let (value, size) = (value.as_ptr().cast(), value.len());
+        let size = value.len();
+        let value = value.as_ptr().cast();
         // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
         unsafe { blas!(cublasLtMatmulPreferenceSetAttribute(preference.0, name, value, size)) }
     };

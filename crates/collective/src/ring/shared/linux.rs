@@ -32,7 +32,8 @@ pub fn offer(name: &str, proof: &[u8]) -> io::Result<(UnixStream, OwnedFd)> {
     }
     let memory = new_memory()?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (files, mut control) = ([memory.as_fd()], SendAncillaryBuffer::new(&mut space));
+    let files = [memory.as_fd()];
+    let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     rustix::net::sendmsg(&socket, &[IoSlice::new(proof)], &mut control, SendFlags::NOSIGNAL)?;
     Ok((socket.into(), memory))

@@ -91,7 +91,8 @@ impl<'a> Neighbour<'a> {
     fn hear<const N: usize>(&mut self) -> Result<[u8; N]> {
         // The neighbour may still be waiting for its other one, and must not be blamed for that.
         let patience = self.options.silence_deadline.max(self.options.connect_deadline);
-        let (mut message, mut filled) = ([0; N], 0);
+        let mut message = [0; N];
+        let mut filled = 0;
         while filled < N {
             let sockets = &mut [PollFd::new(&self.socket, PollFlags::IN)];
             if !await_ready(sockets, patience, &self.options.abort)? {
@@ -112,7 +113,8 @@ fn memory_is_taken_only_from_the_caller_that_knows_the_secret() {
     let _stranger = offer(&name, &wrong).unwrap();
     assert!(take(&listener, &name, &key).is_none());
 
-    let (_stranger, mut neighbour) = (offer(&name, &wrong).unwrap(), offer(&name, &key).unwrap());
+    let _stranger = offer(&name, &wrong).unwrap();
+    let mut neighbour = offer(&name, &key).unwrap();
     neighbour.slots.fill(|_| 1);
     assert!(take(&listener, &name, &key).unwrap().slots.is_ready());
 }
