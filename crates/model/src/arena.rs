@@ -10,7 +10,7 @@ use crate::layout::ALIGNMENT;
 #[derive(Clone, Copy)]
 enum Region {
     Activations,
-    /// Activations that several recomputed segments keep there in turn.
+    /// Activations that several recomputed stretches keep there in turn.
     Shared,
     /// Of 32 bits in every precision.
     Words,
@@ -61,7 +61,7 @@ impl ArenaLayout {
         append(Region::Words, &mut self.words, rows, width)
     }
 
-    /// Until [`Self::end_sharing`], matrices reuse the memory of those of earlier such segments.
+    /// Until [`Self::end_sharing`], matrices reuse the memory of those of earlier such stretches.
     pub(crate) fn begin_sharing(&mut self) {
         self.shared_end = Some(0);
     }

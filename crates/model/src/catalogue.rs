@@ -6,9 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::Registry;
 use crate::api::{LOSS_KEY, Settings, TOKENS_KEY, TextLayout};
-use crate::models::gpt2::Gpt2;
-use crate::models::roberta::Roberta;
-use crate::registry::{Builtin, find};
+use crate::registry::find;
 
 /// What a command line may ask of a registry. Every error is a refusal.
 #[derive(Clone, Copy)]
@@ -76,10 +74,11 @@ impl Catalogue<'_> {
         let mut spec = self.complete(&config).or_refuse()?;
         let loss = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss));
         let other_task = choices.task.as_ref().filter(|task| **task != spec.task);
-        let is_built_in = !self.is_own_model(&spec.task);
-        if is_built_in && other_task.is_some_and(|task| task == Gpt2::NAME) {
+        let is_causal = |name: &str| self.0.builtins.iter().any(|it| it.name == name && it.is_causal);
+        let sees_ahead = !self.is_own_model(&spec.task) && !is_causal(&spec.task);
+        if let Some(task) = other_task.filter(|task| sees_ahead && is_causal(task)) {
             refuse!(
-                "--task gpt2 predicts each next token, which the model {} can see. Give a gpt2 --arch",
+                "--task {task} predicts each next token, which the model {} can see. Give a {task} --arch",
                 spec.config["model_type"]
             );
         }
@@ -153,8 +152,8 @@ impl Catalogue<'_> {
 
     /// Each one's model, name and keys.
     fn presets(&self, specials: Option<SpecialIds>) -> impl Iterator<Item = (&str, &str, Value)> {
-        self.0.presets.iter().flat_map(move |&(model, presets)| {
-            presets(specials).into_iter().map(move |(name, keys)| (model, name, keys))
+        self.0.builtins.iter().flat_map(move |model| {
+            (model.presets)(specials).into_iter().map(move |(name, keys)| (model.name, name, keys))
         })
     }
 }
@@ -162,7 +161,7 @@ impl Catalogue<'_> {
 /// The most tokens that a record may have.
 pub fn positions(spec: &ModelSpec) -> Result<usize> {
     let rows = Settings::new(&spec.config)?.positions()?;
-    let pad =
-        spec.config["pad_token_id"].as_u64().filter(|_| spec.config["model_type"] == Roberta::NAME);
-    Ok(rows.saturating_sub(pad.map_or(0, |pad| pad as usize + 1)))
+    let builtins = Registry::builtin().builtins;
+    let model = builtins.iter().find(|model| spec.config["model_type"] == model.name);
+    Ok(rows.saturating_sub(model.map_or(0, |model| (model.reserved_positions)(&spec.config))))
 }

@@ -18,7 +18,6 @@ type Factory<T> = Arc<dyn Fn(&Settings<'_>) -> Result<T> + Send + Sync>;
 
 /// The names that `--arch` takes, each with the keys in which it differs from the model's defaults.
 pub(crate) type Presets = Vec<(&'static str, Value)>;
-type PresetsFor = fn(Option<SpecialIds>) -> Presets;
 
 /// A model that comes with coord. It serialises to the configuration that a job stores: every
 /// default filled in, and the dimensions under BERT's names. [`Builtin::new`] reads that too.
@@ -34,6 +33,20 @@ pub(crate) trait Builtin: Model + Serialize + Sized {
 
     /// The vocabulary's size and its start and end tokens are added to each.
     fn presets(specials: Option<SpecialIds>) -> Presets;
+
+    /// How many of the stored configuration's `max_position_embeddings` no token can have.
+    fn reserved_positions(_config: &Value) -> usize {
+        0
+    }
+}
+
+/// What stays known of a built-in model even if a user's own takes its name.
+#[derive(Clone)]
+pub(crate) struct BuiltinEntry {
+    pub name: &'static str,
+    pub is_causal: bool,
+    pub presets: fn(Option<SpecialIds>) -> Presets,
+    pub reserved_positions: fn(&Value) -> usize,
 }
 
 #[derive(Clone)]
@@ -56,8 +69,7 @@ pub struct Registry {
     pub(crate) tasks: BTreeMap<String, TaskEntry>,
     pub(crate) models: BTreeMap<String, ModelEntry>,
     pub(crate) losses: BTreeMap<String, Factory<Arc<dyn Loss>>>,
-    /// Of each built-in model. They stay if a user's own model takes its name.
-    pub(crate) presets: Vec<(&'static str, PresetsFor)>,
+    pub(crate) builtins: Vec<BuiltinEntry>,
 }
 
 impl Default for Registry {
@@ -115,15 +127,15 @@ impl Registry {
     }
 
     pub(crate) fn empty() -> Self {
-        let (tasks, models, losses, presets) = Default::default();
-        Self { tasks, models, losses, presets }
+        let (tasks, models, losses, builtins) = Default::default();
+        Self { tasks, models, losses, builtins }
     }
 
     pub(crate) fn add_builtin<M: Builtin>(&mut self) {
         let make: Factory<Box<dyn Model>> = Arc::new(|it| Ok(Box::new(M::new(it)?)));
         let complete = |settings: &Settings<'_>| Ok(json!(M::new(settings)?));
         self.models.insert(M::NAME.into(), ModelEntry { make, complete: Some(complete) });
-        self.presets.push((M::NAME, M::presets));
+        self.builtins.push(BuiltinEntry { name: M::NAME, is_causal: M::Task::text_layout() == TextLayout::Packed, presets: M::presets, reserved_positions: M::reserved_positions });
         self.add_task(M::NAME, M::task);
     }
 

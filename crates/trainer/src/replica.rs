@@ -10,15 +10,12 @@ use coord_compute::{Backend, Buffer, HostStorage};
 use coord_job::{Job, refuse};
 use coord_model::{Assembly, StoredTensor, Weights, initialize};
 use coord_optim::Optimizer;
-use tracing::warn;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::ORDER_VERSION;
 use crate::copy_on_write::CopyOnWrite;
 use crate::state::TrainerState;
 
-/// Tensors named in a warning.
-const NAMES_SHOWN: usize = 12;
 /// Weights in one download of a checksum.
 const HASHED_AT_ONCE: usize = 1 << 20;
 
@@ -92,12 +89,8 @@ impl Replica {
         self.detach_views();
         self.state = None;
         let backend = &mut *self.backend;
-        let report = initialize(backend, assembly, &self.weights, job.recipe.seed, folder)?;
-        if folder.is_some() {
-            warn_of("lacks these tensors, which start from the seed", &report.missing);
-            warn_of("holds these tensors, which the model does not use", &report.unused);
-        }
-        self.optimizer.reset(&mut *self.backend)?;
+        initialize(backend, assembly, &self.weights, job.recipe.seed, folder)?.warn();
+        self.optimizer.reset(backend)?;
         self.state = Some(TrainerState::new(job, 0, None));
         Ok(())
     }
@@ -175,15 +168,6 @@ impl Replica {
         }
         Ok(hash.digest())
     }
-}
-
-fn warn_of(what: &str, names: &[String]) {
-    if names.is_empty() {
-        return;
-    }
-    let (shown, rest) = names.split_at(names.len().min(NAMES_SHOWN));
-    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-    warn!("--init_checkpoint {what}: {}{more}", shown.join(", "));
 }
 
 fn load(

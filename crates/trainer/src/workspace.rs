@@ -140,24 +140,7 @@ mod tests {
             optimizer: OptimizerSpec::google(1e-4, 0),
         };
         let assembly = registry.assemble(&recipe.model).unwrap();
-        let (steps, checkpoint_interval) = (1, 1);
-        (
-            Job {
-                recipe,
-                steps,
-                train: true,
-                checkpoint_interval,
-                micro_batch,
-                evaluation: None,
-                precision: Default::default(),
-                loss_scaling: Default::default(),
-                recompute_activations: false,
-                profile: false,
-                allreduce_precision: Default::default(),
-                config_overrides: Default::default(),
-            },
-            assembly,
-        )
+        (Job { micro_batch, ..Job::new(recipe, 1) }, assembly)
     }
 
     #[test]

@@ -62,11 +62,11 @@ pub struct Graph {
     capacity: Capacity,
     /// `None` for cross-entropy.
     loss: Option<Arc<dyn Loss>>,
-    /// Whether the `segments` share their memory.
+    /// Whether the `stretches` share their memory.
     recomputes: bool,
     /// The nodes of each call of [`Graph::recomputable`].
-    segments: Vec<Range<usize>>,
-    open_segment: Option<usize>,
+    stretches: Vec<Range<usize>>,
+    open_stretch: Option<usize>,
     nodes: Vec<Box<dyn Node>>,
     tensors: Vec<Tensor>,
     /// Their order keys the initial weights, so changing it changes every run.
@@ -88,17 +88,17 @@ impl Graph {
     /// not keep, but computes again for the backward pass. They can be read until the next such
     /// stretch begins.
     pub fn recomputable<T>(&mut self, layers: impl FnOnce(&mut Self) -> T) -> T {
-        self.require(self.open_segment.is_none(), || "it nests calls of recomputable".into());
-        let segment = self.segments.len();
-        self.segments.push(self.nodes.len()..self.nodes.len());
-        self.open_segment = Some(segment);
+        self.require(self.open_stretch.is_none(), || "it nests calls of recomputable".into());
+        let stretch = self.stretches.len();
+        self.stretches.push(self.nodes.len()..self.nodes.len());
+        self.open_stretch = Some(stretch);
         if self.recomputes {
             self.arena.begin_sharing();
         }
         let outputs = layers(self);
         self.arena.end_sharing();
-        self.open_segment = None;
-        self.segments[segment].end = self.nodes.len();
+        self.open_stretch = None;
+        self.stretches[stretch].end = self.nodes.len();
         outputs
     }
 
@@ -110,8 +110,8 @@ impl Graph {
             capacity,
             loss,
             recomputes,
-            segments: Vec::new(),
-            open_segment: None,
+            stretches: Vec::new(),
+            open_stretch: None,
             nodes: Vec::new(),
             tensors: Vec::new(),
             parameters: Vec::new(),
@@ -166,7 +166,7 @@ impl Graph {
     fn read(&mut self, value: &Value) -> Operand {
         let tensor = &mut self.tensors[value.0.tensor];
         tensor.is_kept = true;
-        if tensor.segment.is_some_and(|own| own + 1 != self.segments.len()) {
+        if tensor.stretch.is_some_and(|own| own + 1 != self.stretches.len()) {
             self.mistake.get_or_insert(format!(
                 "the output of {} is recomputable, and is read after the next such stretch has begun",
                 tensor.name
@@ -180,8 +180,8 @@ impl Graph {
         self.limits.width = self.limits.width.max(width);
         let matrix = self.arena.matrix(self.capacity.of(rows), width);
         let place = Place { matrix, rows, is_part: false };
-        let segment = self.open_segment;
-        self.add_tensor(Tensor { name: name.into(), place, whole: None, is_kept: false, segment })
+        let stretch = self.open_stretch;
+        self.add_tensor(Tensor { name: name.into(), place, whole: None, is_kept: false, stretch })
     }
 
     fn add_tensor(&mut self, tensor: Tensor) -> Operand {

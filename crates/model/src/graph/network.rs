@@ -30,7 +30,7 @@ pub struct Network {
     pub arena: ArenaLayout,
     pub(crate) layout: Layout,
     pub(crate) bounds: Bounds,
-    /// Segments of nodes that keep their outputs in the same memory, in turn.
+    /// Stretches of nodes that keep their outputs in the same memory, in turn.
     pub(crate) recomputed: Vec<Range<usize>>,
     nodes: Vec<Box<dyn Node>>,
     /// For each node, the last one's first.
@@ -48,7 +48,7 @@ impl Network {
     pub const INPUT: &str = "input";
 
     pub(crate) fn new(graph: Graph, task: Arc<dyn Task>) -> Result<Self> {
-        let Graph { mut arena, mut nodes, mut segments, capacity, bounds, .. } = graph;
+        let Graph { mut arena, mut nodes, mut stretches, capacity, bounds, .. } = graph;
         if let Some(mistake) = graph.mistake {
             bail!(mistake);
         }
@@ -65,7 +65,7 @@ impl Network {
             merges.push(planner.end_node());
         }
         let needs_identity = graph.needs_identity || merges.iter().any(|it| !it.is_empty());
-        segments.retain(|segment| graph.recomputes && !segment.is_empty());
+        stretches.retain(|stretch| graph.recomputes && !stretch.is_empty());
         Ok(Self {
             uploader: Uploader::new(&mut arena, capacity, graph.constants, needs_identity),
             limits: graph.limits,
@@ -73,7 +73,7 @@ impl Network {
             arena,
             layout,
             bounds,
-            recomputed: segments,
+            recomputed: stretches,
             nodes,
             merges,
             task,

@@ -23,8 +23,8 @@ pub(super) struct Tensor {
     pub whole: Option<usize>,
     /// Whether a node needs it unchanged.
     pub is_kept: bool,
-    /// The number of the recomputable segment that makes it.
-    pub segment: Option<usize>,
+    /// The number of the recomputable stretch that makes it.
+    pub stretch: Option<usize>,
 }
 
 /// A tensor as an input or output of one node.

@@ -11,7 +11,7 @@ use coord_job::OrRefuse;
 use coord_job::random::derive;
 use serde_json::Map;
 
-use self::names::Mapping;
+use self::names::{Mapping, listed};
 use crate::layout::StoredTensor;
 use crate::{Assembly, Stream, Weights};
 
@@ -22,6 +22,20 @@ pub struct ImportReport {
     pub missing: Vec<String>,
     /// The folder's tensors that the model has no place for.
     pub unused: Vec<String>,
+}
+
+impl ImportReport {
+    pub fn warn(&self) {
+        const NAMES_SHOWN: usize = 12;
+        for (what, names) in [
+            ("lacks these tensors, which start from the seed", &self.missing),
+            ("holds these tensors, which the model does not use", &self.unused),
+        ] {
+            if !names.is_empty() {
+                tracing::warn!("--init_checkpoint {what}: {}", listed(names, NAMES_SHOWN));
+            }
+        }
+    }
 }
 
 /// Fills `weights`. A `folder` with a wrong shape or with no matching tensor is refused; the rest

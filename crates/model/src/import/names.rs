@@ -146,12 +146,12 @@ impl Mapping {
         ensure!(
             adapters.is_empty(),
             "{file} holds the tensors of an adapter, which the model would leave out: {}. Merge the adapter into its base model, as PEFT's merge_and_unload() does, and name what save_pretrained() then writes",
-            listed(&adapters)
+            listed(&adapters, NAMES_SHOWN)
         );
         ensure!(
             !self.stored_names.is_empty(),
             "no tensor in {file} belongs to this model (it has {}). Name weights of the same architecture",
-            listed(&self.report.unused)
+            listed(&self.report.unused, NAMES_SHOWN)
         );
         let faults = [
             ("lacks tensors of the model's body", &self.missing_from_body),
@@ -162,7 +162,7 @@ impl Mapping {
         ];
         let faults = faults.iter().filter(|(_, names)| !names.is_empty());
         let faults: Vec<_> =
-            faults.map(|(what, names)| format!("{what}: {}", listed(names))).collect();
+            faults.map(|(what, names)| format!("{what}: {}", listed(names, NAMES_SHOWN))).collect();
         ensure!(
             faults.is_empty(),
             "{file} {}. Name all the weights of a model of this architecture, with the configuration that they were made with",
@@ -172,8 +172,8 @@ impl Mapping {
     }
 }
 
-fn listed(names: &[String]) -> String {
-    match names.split_at(names.len().min(NAMES_SHOWN)) {
+pub(super) fn listed(names: &[String], most: usize) -> String {
+    match names.split_at(names.len().min(most)) {
         ([], _) => "no weights".into(),
         (shown, []) => shown.join(", "),
         (shown, rest) => format!("{} and {} more", shown.join(", "), rest.len()),

@@ -2,8 +2,8 @@
 
 mod bert;
 mod config;
-pub mod gpt2;
-pub mod roberta;
+mod gpt2;
+mod roberta;
 mod transformer;
 mod unicore;
 

@@ -78,6 +78,10 @@ impl Builtin for Roberta {
         });
         presets(&sizes, &common)
     }
+
+    fn reserved_positions(config: &serde_json::Value) -> usize {
+        config["pad_token_id"].as_u64().map_or(0, |pad| pad as usize + 1)
+    }
 }
 
 impl Model for Roberta {

@@ -47,20 +47,7 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         global_batch,
         optimizer: OptimizerSpec::google(3e-3, 2),
     };
-    Job {
-        recipe,
-        steps: 20,
-        train: true,
-        checkpoint_interval: 5,
-        micro_batch: None,
-        evaluation: None,
-        precision: Default::default(),
-        loss_scaling: Default::default(),
-        recompute_activations: false,
-        profile: false,
-        allreduce_precision: Default::default(),
-        config_overrides: Default::default(),
-    }
+    Job { checkpoint_interval: 5, ..Job::new(recipe, 20) }
 }
 
 /// Has the job evaluate on all records of further shards, in batches of 4.

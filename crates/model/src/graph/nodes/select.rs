@@ -25,10 +25,10 @@ impl Graph {
     }
 
     /// An input that a node may overwrite. It is a copy if another node needs the value, or if the
-    /// value would be overwritten twice or not at all when a segment is computed again.
+    /// value would be overwritten twice or not at all when a stretch is computed again.
     pub(super) fn overwritable(&mut self, value: Value) -> Operand {
-        let Tensor { is_kept, segment, .. } = self.tensors[value.0.tensor];
-        if is_kept || segment != self.open_segment {
+        let Tensor { is_kept, stretch, .. } = self.tensors[value.0.tensor];
+        if is_kept || stretch != self.open_stretch {
             return self.select(&value, value.0.rows()).0;
         }
         value.0
