@@ -88,7 +88,8 @@ fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_, impl Values>]) -> R
 }
 
 fn write_tensor(file: &mut dyn Write, tensor: &Tensor<'_, impl Values>) -> Result<()> {
-    let (mut len, mut whole) = (0, Vec::new());
+    let mut len = 0;
+    let mut whole = Vec::new();
     tensor.values.each_run(&mut |run| {
         len += run.len();
         if tensor.transposed {

@@ -74,7 +74,8 @@ impl Catalogue<'_> {
         let mut spec = self.complete(&config).or_refuse()?;
         let loss = choices.loss.as_deref().filter(|loss| !self.0.is_cross_entropy(loss));
         let other_task = choices.task.as_ref().filter(|task| **task != spec.task);
-        let is_causal = |name: &str| self.0.builtins.iter().any(|it| it.name == name && it.is_causal);
+        let is_causal =
+            |name: &str| self.0.builtins.iter().any(|it| it.name == name && it.is_causal);
         let sees_ahead = !self.is_own_model(&spec.task) && !is_causal(&spec.task);
         if let Some(task) = other_task.filter(|task| sees_ahead && is_causal(task)) {
             refuse!(

@@ -98,7 +98,8 @@ pub fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
         );
     }
     for &name in names {
-        let (found, least) = (features[name].kind, features[name].min_value);
+        let found = features[name].kind;
+        let least = features[name].min_value;
         let needed = if name == WEIGHTS { FeatureKind::Float } else { FeatureKind::Int64 };
         if found != needed {
             refuse!(
@@ -120,7 +121,8 @@ fn lengths(features: &Features, name: &str) -> String {
 }
 
 fn check_as_long(features: &Features, name: &str, like: &str) -> Result<()> {
-    let (found, needed) = (lengths(features, name), lengths(features, like));
+    let found = lengths(features, name);
+    let needed = lengths(features, like);
     if found != needed {
         refuse!("the records hold {found} values in {name} but {needed} in {like}; {REMAKE}");
     }

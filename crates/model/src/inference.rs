@@ -48,12 +48,15 @@ impl Query {
         spec: &ModelSpec,
         folder: &Path,
     ) -> Result<Vec<Vec<f32>>> {
-        let (settings, logits) = (&Settings::new(&spec.config)?, Arc::new(Logits::default()));
+        let settings = &Settings::new(&spec.config)?;
+        let logits = Arc::new(Logits::default());
         let model = (registry.model(settings)?.1.make)(settings).or_refuse()?;
-        let (task, loss) = (Arc::new(self.clone()), Some(logits.clone() as Arc<dyn Loss>));
+        let task = Arc::new(self.clone());
+        let loss = Some(logits.clone() as Arc<dyn Loss>);
         let parts = Parts { task, model, loss, reads_pairs: false };
         let assembly = Assembly::new(parts, &spec.config).or_refuse()?;
-        let (length, positions) = (self.tokens.len(), assembly.bounds.positions);
+        let length = self.tokens.len();
+        let positions = assembly.bounds.positions;
         if length > positions {
             refuse!("the text is {length} tokens long, and the model has {positions} positions");
         }

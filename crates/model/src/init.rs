@@ -73,7 +73,8 @@ fn fill_truncated(key: u64, deviation: f32, values: &mut [f32]) {
             let bits = derive(key, index);
             let interval = (bits >> (u64::BITS - INTERVAL_BITS)) as usize;
             let fraction = f32::from(bits as u16) / 65536.0;
-            let (low, high) = (quantiles[interval], quantiles[interval + 1]);
+            let low = quantiles[interval];
+            let high = quantiles[interval + 1];
             *value = deviation * (low + fraction * (high - low));
         }
     });

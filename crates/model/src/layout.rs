@@ -79,7 +79,8 @@ impl Layout {
             }
             end
         };
-        let (decayed_len, buffer_len) = (place_all(true), place_all(false));
+        let decayed_len = place_all(true);
+        let buffer_len = place_all(false);
         let tensors = declarations.iter().zip(&ranges).flat_map(stored_tensors).collect();
         Self { ranges, tensors, decayed_len, buffer_len }
     }

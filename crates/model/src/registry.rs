@@ -135,7 +135,12 @@ impl Registry {
         let make: Factory<Box<dyn Model>> = Arc::new(|it| Ok(Box::new(M::new(it)?)));
         let complete = |settings: &Settings<'_>| Ok(json!(M::new(settings)?));
         self.models.insert(M::NAME.into(), ModelEntry { make, complete: Some(complete) });
-        self.builtins.push(BuiltinEntry { name: M::NAME, is_causal: M::Task::text_layout() == TextLayout::Packed, presets: M::presets, reserved_positions: M::reserved_positions });
+        self.builtins.push(BuiltinEntry {
+            name: M::NAME,
+            is_causal: M::Task::text_layout() == TextLayout::Packed,
+            presets: M::presets,
+            reserved_positions: M::reserved_positions,
+        });
         self.add_task(M::NAME, M::task);
     }
 

@@ -4,7 +4,8 @@ use coord_job::{OptimizerSpec, Schedule};
 
 /// The rate of the update that follows `completed` steps of `total`.
 pub fn learning_rate(spec: &OptimizerSpec, completed: u64, total: u64) -> f64 {
-    let (peak, warmup) = (spec.learning_rate, spec.warmup_steps);
+    let peak = spec.learning_rate;
+    let warmup = spec.warmup_steps;
     if completed < warmup {
         let steps = completed + u64::from(spec.schedule == Schedule::Constant);
         return peak * (steps as f64 / warmup as f64);

@@ -82,8 +82,9 @@ impl Rendezvous {
         abort: &Abort,
         bytes_moved: Arc<AtomicU64>,
     ) -> Result<Box<dyn Collective>> {
-        let (rank, world_size, abort) =
-            (assignment.rank as usize, assignment.world_size as usize, abort.clone());
+        let rank = assignment.rank as usize;
+        let world_size = assignment.world_size as usize;
+        let abort = abort.clone();
         Ok(match self {
             Self::Solo => Box::new(Solo),
             Self::Ring(listener) => {

@@ -63,7 +63,8 @@ impl Drop for Span {
 
 impl Heartbeat {
     pub fn start(spec: &RankSpec, reporter: Reporter) -> Result<Arc<Self>> {
-        let (device, interval) = (spec.device, spec.supervision.beat_interval());
+        let device = spec.device;
+        let interval = spec.supervision.beat_interval();
         let heartbeat = Arc::new(Self {
             main_thread: MainThread::current(),
             device,
@@ -121,7 +122,8 @@ impl Heartbeat {
     pub fn note_pace(&self, computed: Duration, records: u32) {
         let (time, count) = &mut self.state().computed;
         let kept = (-computed.div_duration_f64(PACE_MEMORY)).exp();
-        (*time, *count) = (time.mul_f64(kept) + computed, *count * kept + f64::from(records));
+        *time = time.mul_f64(kept) + computed;
+        *count = *count * kept + f64::from(records);
     }
 
     /// `growth` is how many times as many records the rank has as before.

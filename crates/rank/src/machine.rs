@@ -152,7 +152,8 @@ impl Machine {
                 }
                 (Entry::Do(action), _) => return Some(action),
                 (Entry::SayIdle, holding) => {
-                    let (generation, saving) = (self.generation, self.unreleased.is_some());
+                    let generation = self.generation;
+                    let saving = self.unreleased.is_some();
                     return Some(Action::Report(Report::Idle { generation, holding, saving }));
                 }
                 (Entry::Save(reason), Some(version)) if self.unreleased.is_none() => {
@@ -177,7 +178,8 @@ impl Machine {
         match command {
             Command::Prepare(assignment) if assignment.generation > self.generation => {
                 self.end_generation();
-                (self.generation, self.assignment) = (assignment.generation, Some(assignment));
+                self.generation = assignment.generation;
+                self.assignment = Some(assignment);
                 self.queue(Action::Prepare(assignment));
             }
             Command::Prepare(_) => {}
@@ -219,7 +221,8 @@ impl Machine {
     }
 
     fn on_step(&mut self, metrics: StepMetrics, agreed: Requests) {
-        let (Plan { last_step, .. }, step) = (self.plan, metrics.step);
+        let Plan { last_step, .. } = self.plan;
+        let step = metrics.step;
         let version = StateVersion { generation: self.generation, step };
         self.holding = Some(version);
         self.requests.checkpoint &= !agreed.checkpoint;
@@ -267,7 +270,9 @@ impl Machine {
 
     /// What the rank has done is still told; what it had yet to do is dropped.
     fn end_generation(&mut self) {
-        (self.assignment, self.training, self.requests) = (None, false, Requests::default());
+        self.assignment = None;
+        self.training = false;
+        self.requests = Requests::default();
         self.agenda.retain(|entry| {
             matches!(
                 entry,

@@ -140,7 +140,8 @@ impl Rank {
             }
             Action::Save(version, reason) => {
                 let _grace = self.heartbeat.grace_period(Grace::OwnWork);
-                let (snapshot, reporter) = (self.trainer.snapshot(), self.reporter.clone());
+                let snapshot = self.trainer.snapshot();
+                let reporter = self.reporter.clone();
                 let folder = self.job_folder.clone();
                 saving::write_in_background(snapshot, folder, version, reason, reporter);
             }
@@ -156,7 +157,8 @@ impl Rank {
             self.trainer.forget();
         }
         let rendezvous = self.rendezvous.take().context("the rank was not prepared")?;
-        let (backend, moved) = (self.trainer.backend(), self.heartbeat.bytes_moved());
+        let backend = self.trainer.backend();
+        let moved = self.heartbeat.bytes_moved();
         let collective = {
             let _waiting = self.heartbeat.waiting();
             rendezvous.connect(&self.spec, assignment, form, backend, &self.abort, moved)
@@ -175,7 +177,8 @@ impl Rank {
         let slots = slots_of(assignment.rank as usize, assignment.world_size as usize, batch);
         let share = slots.len().max(1) as u32;
         self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));
-        (self.share, self.has_stepped) = (share, false);
+        self.share = share;
+        self.has_stepped = false;
         self.lookahead.restart(slots, &self.spec.job, assignment)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }

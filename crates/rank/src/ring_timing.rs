@@ -43,7 +43,9 @@ pub fn time_ring() -> Result<()> {
 fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
     let buffer = HostStorage::allocate(MOST_VALUES)?;
     ring.sum_counters(&mut [0])?;
-    let (started, mut len, mut best) = (Instant::now(), FIRST_VALUES, Duration::MAX);
+    let started = Instant::now();
+    let mut len = FIRST_VALUES;
+    let mut best = Duration::MAX;
     loop {
         let values = buffer.prefix(len);
         // The first touch of a page is slow, and no part of an all-reduce.
@@ -60,7 +62,8 @@ fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
             return Ok(RingTiming { bytes: values.bytes() as u64, seconds: best.as_secs_f64() });
         }
         if len < MOST_VALUES {
-            (len, best) = (2 * len, Duration::MAX);
+            len *= 2;
+            best = Duration::MAX;
         }
     }
 }

@@ -95,7 +95,9 @@ mod tests {
         let expected: Vec<f32> = (0..2 * CHUNK + 5).map(|index| index as f32).collect();
         let tensor = HostStorage::allocate(expected.len()).unwrap();
         tensor.host_write().unwrap().copy_from_slice(&expected);
-        let (view, mut written, mut copies) = (CopyOnWrite::new(&tensor), Vec::new(), Vec::new());
+        let view = CopyOnWrite::new(&tensor);
+        let mut written = Vec::new();
+        let mut copies = Vec::new();
         view.each_run(&mut |run| {
             written.extend_from_slice(run);
             view.detach();

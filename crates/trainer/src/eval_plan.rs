@@ -47,7 +47,8 @@ impl Plan {
         let training = &job.recipe.data;
         let held_out = evaluation.held_out.as_ref().map(|data| (data, training.shards.len()));
         let (data, first_shard) = held_out.unwrap_or((training, 0));
-        let (batch, coverage) = (u64::from(evaluation.batch), evaluation.coverage(training));
+        let batch = u64::from(evaluation.batch);
+        let coverage = evaluation.coverage(training);
         Ok(Self {
             batches: coverage.records.div_ceil(batch),
             batch,

@@ -50,7 +50,8 @@ fn add_to<T: AddAssign + Copy>(sums: &mut [T], terms: &[T]) {
 
 impl Joined<'_> {
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
-        let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
+        let rank = self.collective.rank();
+        let world_size = self.collective.world_size();
         let plan = Plan::new(self.job, evaluation)?;
         self.loader.clear();
         let own = self.evaluate_batches(&plan, plan.batches_of(rank, world_size))?;

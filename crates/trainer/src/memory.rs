@@ -75,7 +75,8 @@ impl Workload<'_> {
 
     /// The most records, up to `limit`, that fit the card at once. It may be none.
     pub fn most_records(&self, card: &Card<'_>, limit: usize) -> Result<usize> {
-        let (mut fits, mut too_many) = (0, limit + 1);
+        let mut fits = 0;
+        let mut too_many = limit + 1;
         while fits + 1 < too_many {
             let middle = fits.midpoint(too_many);
             if self.footprint(card, middle)?.total() <= card.usable_bytes() {

@@ -77,11 +77,13 @@ impl DataOrder {
         let sample = u128::from(completed_steps) * u128::from(self.batch) + u128::from(slot);
         let records = u128::from(self.stored.records());
         let epoch = sample / records;
-        let (first, end) = (epoch * records, (epoch + 1) * records);
+        let first = epoch * records;
+        let end = (epoch + 1) * records;
         let lane = ((u64::from(slot) + 1) * self.lanes - 1) / self.batch;
         let slots = share(lane, self.lanes, self.batch);
         let lane_start = self.samples_in(first..end, &(0..slots.start));
-        let (epoch, place) = (epoch as u64, lane_start + self.samples_in(first..sample, &slots));
+        let epoch = epoch as u64;
+        let place = lane_start + self.samples_in(first..sample, &slots);
         let last = self.last_blocks[lane as usize].take();
         let block = last.filter(|block| block.epoch == epoch && block.places.contains(&place));
         let block = block.unwrap_or_else(|| self.block_at(epoch, place));
@@ -121,7 +123,8 @@ impl DataOrder {
         let records = self.shard_records[shard as usize];
         let (block, in_block) = block_in_shard(key, records, in_shard);
         let first = RecordId { shard, record: block * BLOCK_RECORDS };
-        let (start, len) = (place - in_block, BLOCK_RECORDS.min(records - first.record));
+        let start = place - in_block;
+        let len = BLOCK_RECORDS.min(records - first.record);
         let shuffle = Permutation::new(derive(key, 1 + block), len);
         ShuffledBlock { epoch, places: start..start + len, first, shuffle }
     }

@@ -159,7 +159,8 @@ impl Replica {
     pub fn checksum(&mut self) -> Result<u64> {
         self.state()?;
         let values = self.weights.values();
-        let (mut hash, mut bytes) = (Xxh3Default::new(), Vec::new());
+        let mut hash = Xxh3Default::new();
+        let mut bytes = Vec::new();
         for start in (0..values.len()).step_by(HASHED_AT_ONCE) {
             let part = values.slice(start..values.len().min(start + HASHED_AT_ONCE));
             bytes.resize(part.bytes(), 0);

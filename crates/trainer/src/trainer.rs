@@ -37,7 +37,8 @@ impl Trainer {
         blocks: Box<dyn BlockSource>,
     ) -> Result<Self> {
         if backend.precision() != job.precision {
-            let (device, has) = (backend.description(), backend.precision());
+            let device = backend.description();
+            let has = backend.precision();
             refuse!("{device} computes in {has}, not {}; give --precision {has}", job.precision);
         }
         let assembly = registry.assemble(&job.recipe.model)?;
@@ -84,7 +85,8 @@ impl Trainer {
     /// call it. After an error in any method, joining another collective lets training go on.
     pub fn join(&mut self, collective: Box<dyn Collective>, source: usize) -> Result<()> {
         self.leave();
-        let (rank, world_size) = (collective.rank(), collective.world_size());
+        let rank = collective.rank();
+        let world_size = collective.world_size();
         let slots = slots_of(rank, world_size, self.job.recipe.global_batch);
         let generation = self.generation.insert(Generation {
             collective,

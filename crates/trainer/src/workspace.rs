@@ -89,7 +89,8 @@ pub(crate) fn choose_capacity(
     job: &Job,
     records: usize,
 ) -> Result<usize> {
-    let (workload, records) = (workload(assembly, job), records.max(1));
+    let workload = workload(assembly, job);
+    let records = records.max(1);
     // Refuses a model that cannot recompute, if it is asked to.
     workload.network(1)?;
     let asked = job.micro_batch.map(|asked| asked as usize);

@@ -14,11 +14,13 @@ const TRIALS: u64 = 3;
 /// numbers from −1 to 1, with parameters within 0.5 of their initial value. The error names the
 /// worst element. A kink, such as ReLU's, within 0.008 of a point tried can fail a right layer.
 pub fn check_layer(layer: &dyn Layer, input_width: usize) -> Result<()> {
-    let (outputs, count) = (layer.output_width(input_width), layer.parameter_count(input_width));
+    let outputs = layer.output_width(input_width);
+    let count = layer.parameter_count(input_width);
     for trial in 0..TRIALS {
         let random = |stream, len| uniform(derive(trial, stream), len);
-        let (input, output_grad, earlier) =
-            (random(0, input_width), random(1, outputs), random(2, count));
+        let input = random(0, input_width);
+        let output_grad = random(1, outputs);
+        let earlier = random(2, count);
         let parameters: Vec<f32> =
             random(3, count).iter().map(|offset| layer.initial_value() + offset / 2.0).collect();
         let (mut input_grad, mut sums) = (vec![0.0; input_width], earlier.clone());

@@ -29,7 +29,8 @@ impl Batch {
     }
 
     pub fn push(&mut self, slot: u32, example: &Example) {
-        let (first_token, first_prediction) = (self.tokens.len(), self.predictions.len());
+        let first_token = self.tokens.len();
+        let first_prediction = self.predictions.len();
         let moved = |own: &Prediction| Prediction { token: first_token + own.token, ..*own };
         self.tokens.append(&example.tokens);
         self.slots.resize(self.tokens.len(), slot);

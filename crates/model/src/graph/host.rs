@@ -102,7 +102,8 @@ impl HostLoss {
         totals: &mut [f32],
     ) -> Vec<f32> {
         let (classes, mut grads) = (self.logits.width, vec![0.0; logits.len()]);
-        let (mut loss, mut correct) = (0.0, 0.0);
+        let mut loss = 0.0;
+        let mut correct = 0.0;
         for ((logits, grads), &(label, weight)) in
             logits.chunks(classes).zip(grads.chunks_mut(classes)).zip(rows)
         {

@@ -131,7 +131,8 @@ impl Inputs<'_> {
 
     /// Where `rows` lie among all tokens, or else among the selected ones.
     pub fn range(&self, rows: RowSet) -> Range<usize> {
-        let (predictions, selected) = (self.predictions.classes.len(), self.selection.len());
+        let predictions = self.predictions.classes.len();
+        let selected = self.selection.len();
         match rows {
             RowSet::Tokens => 0..self.ids.len(),
             RowSet::Predictions => 0..predictions,
@@ -186,7 +187,8 @@ impl Uploader {
         dropout_key: Option<u64>,
     ) -> Result<Inputs<'_>> {
         let records = &batch.records[records];
-        let (first, last) = (&records[0], &records[records.len() - 1]);
+        let first = &records[0];
+        let last = &records[records.len() - 1];
         let tokens = first.tokens.start..last.tokens.end;
         let predictions = &batch.predictions[first.predictions.start..last.predictions.end];
         let row = |token: usize| (token - first.tokens.start) as u32;

@@ -65,7 +65,8 @@ pub(crate) fn initialize_checked(
 /// Refuses a safetensors file unless the model, given its tensors, computes what the file's own
 /// model did. Heads may be missing or left over. It needs no device.
 pub fn check_importable(assembly: &Assembly, file: &Path) -> Result<()> {
-    let (mut import, mut staging) = (Import::open(file, assembly, true)?, Vec::new());
+    let mut import = Import::open(file, assembly, true)?;
+    let mut staging = Vec::new();
     for tensor in assembly.layout.tensors() {
         staging.resize(tensor.range.len(), 0.0);
         import.read(tensor, &mut staging)?;
@@ -107,7 +108,8 @@ struct Import {
 
 impl Import {
     fn open(path: &Path, assembly: &Assembly, is_checked: bool) -> Result<Self> {
-        let (file, shown) = (TensorFile::open(path)?, path.display().to_string());
+        let file = TensorFile::open(path)?;
+        let shown = path.display().to_string();
         let mapping = Mapping::new(&file.names(), assembly);
         check_not_transposed(&file, &mapping, assembly, &shown)?;
         if is_checked || mapping.stored_names.is_empty() {

@@ -100,7 +100,9 @@ impl Mapping {
         let prefix = prefixes.first().map_or("", |(prefix, _)| prefix);
 
         let mut mapping = Self::default();
-        let (mut left, mut used_modules, mut body_root) = (Vec::new(), BTreeSet::new(), None);
+        let mut left = Vec::new();
+        let mut used_modules = BTreeSet::new();
+        let mut body_root = None;
         for (stored, name) in stored.iter().zip(&names) {
             // A head may lie beside the attribute that holds the body.
             let short = &name[shared_modules(name, prefix).len()..];

@@ -86,8 +86,10 @@ impl Builtin for Roberta {
 
 impl Model for Roberta {
     fn build(&self, graph: &mut Graph) -> Result<()> {
-        let (config, width) = (&self.config, self.config.hidden_size);
-        let (deviation, pad) = (config.initializer_range as f32, self.pad_token_id);
+        let config = &self.config;
+        let width = self.config.hidden_size;
+        let deviation = config.initializer_range as f32;
+        let pad = self.pad_token_id;
         graph.init = Init::Normal(deviation);
         graph.epsilon = config.layer_norm_eps as f32;
         let [words, segments, positions] = [

@@ -72,8 +72,8 @@ impl<'a> Stack<'a> {
     ) -> Value {
         let name = self.name(0, self.names.attention_norm);
         let (mut input, mut stream) = graph.pre_norm(&name, embedded, dropout, None);
-        let (dropout, blocks) =
-            (self.config.hidden_dropout_prob as f32, self.config.num_hidden_layers);
+        let dropout = self.config.hidden_dropout_prob as f32;
+        let blocks = self.config.num_hidden_layers;
         for block in 0..blocks {
             let (widened, residual) = graph.recomputable(|graph| {
                 let attended = self.attend(graph, block, &input);

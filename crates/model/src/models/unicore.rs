@@ -76,8 +76,10 @@ impl Builtin for UniCoreBert {
 
 impl Model for UniCoreBert {
     fn build(&self, graph: &mut Graph) -> Result<()> {
-        let (config, width) = (&self.config, self.config.hidden_size);
-        let (deviation, length) = (config.initializer_range as f32, config.max_position_embeddings);
+        let config = &self.config;
+        let width = self.config.hidden_size;
+        let deviation = config.initializer_range as f32;
+        let length = config.max_position_embeddings;
         graph.init = Init::Normal(deviation);
         graph.epsilon = config.layer_norm_eps as f32;
         let words =

@@ -74,7 +74,8 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
 }
 
 fn read_pair(record: &Record<'_>, stored_tokens: usize, example: &mut Example) -> Result<()> {
-    let (segments, labels) = (record.indices(SEGMENTS)?, record.indices(NEXT_SENTENCE)?);
+    let segments = record.indices(SEGMENTS)?;
+    let labels = record.indices(NEXT_SENTENCE)?;
     for (name, found, needed) in
         [(SEGMENTS, segments.len(), stored_tokens), (NEXT_SENTENCE, labels.len(), 1)]
     {

@@ -10,7 +10,8 @@ const MAX_WEIGHT: f32 = 1024.0;
 
 /// Returns the record's length with its padding.
 pub fn read(record: &Record<'_>, vocab_size: usize, example: &mut Example) -> Result<usize> {
-    let (ids, mask) = (record.indices(IDS)?, record.indices(MASK)?);
+    let ids = record.indices(IDS)?;
+    let mask = record.indices(MASK)?;
     check_lengths((IDS, ids.len()), example.most_tokens, &[(MASK, mask.len())])?;
     ensure!(mask.first() == Some(&1), "{MASK} must begin with 1, for the [CLS] token");
     all_below(MASK, &mask, 2)?;
@@ -28,7 +29,8 @@ pub fn read(record: &Record<'_>, vocab_size: usize, example: &mut Example) -> Re
 }
 
 fn read_predictions(record: &Record<'_>, vocab_size: usize, example: &mut Example) -> Result<()> {
-    let (positions, labels) = (record.indices(POSITIONS)?, record.indices(LABELS)?);
+    let positions = record.indices(POSITIONS)?;
+    let labels = record.indices(LABELS)?;
     let weights = record.floats(WEIGHTS)?;
     let others = [(LABELS, labels.len()), (WEIGHTS, weights.len())];
     check_lengths((POSITIONS, positions.len()), example.most_predictions, &others)?;

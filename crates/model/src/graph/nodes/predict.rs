@@ -27,7 +27,8 @@ impl Graph {
         let rows = self.capacity.of(input.rows());
         let shape = LinearShape { rows, inputs: input.width(), outputs: classes.rows };
         self.require(shape.inputs == classes.width, || {
-            let (found, expected) = (shape.inputs, classes.width);
+            let found = shape.inputs;
+            let expected = classes.width;
             format!("predict is given rows of {found} and a table of width {expected}")
         });
         self.limits.classes = self.limits.classes.max(classes.rows);
