@@ -7,7 +7,6 @@
 //! registry before it calls [`coord_main`] or [`worker_main`].
 
 mod cli;
-mod launch;
 
 use std::process::ExitCode;
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{ArgMatches, Command};
 use coord_config::file::Values;
+use coord_config::log_format;
 use coord_config::spelling::respell;
-use coord_config::{LaunchCommand, log_format};
 use coord_folder::SETTINGS_FILE;
 
 const LAUNCH: &str = "launch";
@@ -28,7 +28,7 @@ pub fn merge(program: Command, args: &[OsString]) -> Result<Command> {
     let path = find(given);
     let values = path.as_ref().map(|path| Values::read(path, launch, given)).transpose()?;
     let values = values.unwrap_or_default();
-    let program = program.mut_subcommand(LAUNCH, |launch| values.apply::<LaunchCommand>(launch));
+    let program = program.mut_subcommand(LAUNCH, |launch| values.apply(launch));
     if let Some(path) = path {
         glance(&program);
         tracing::info!("using the settings in {}", path.display());

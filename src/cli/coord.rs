@@ -5,13 +5,14 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use coord_config::LaunchCommand;
+use coord_config::flags::PlanFlags;
 use coord_config::spelling::adapt;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_telemetry::output;
 
 use super::gpu_check::CheckFlags;
-use super::{config_file, exit, fill_mask, flags, internal, watching};
+use super::{config_file, exit, flags, internal, watching};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -45,11 +46,19 @@ enum Command {
         dir: PathBuf,
     },
     /// Show what fits a GPU of a given size, without one at hand
-    Plan(super::plan::Flags),
+    Plan(PlanFlags),
     /// Check drivers, libraries, GPUs and the network, here or on every host
     Doctor(super::doctor::Flags),
     /// Show the tokens that a model expects in place of [MASK]
-    FillMask(fill_mask::Flags),
+    FillMask {
+        /// A job's --output_dir, a checkpoint, or a Hugging Face folder or hub name
+        dir: PathBuf,
+        /// Text that holds [MASK] or <mask>, once or more
+        text: String,
+        /// How many tokens to show for each mask
+        #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        top: u32,
+    },
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys(super::keys::Flags),
     /// Install the worker as a service on every host, through ssh
@@ -69,15 +78,17 @@ pub fn main(registry: &Registry) -> ExitCode {
         let args = super::torchrun::complete::<Cli>(std::env::args_os().collect()).or_refuse()?;
         let program = config_file::merge(adapt(Cli::command()), &args).or_refuse()?;
         match flags::parse_with::<Cli>(program, args).command {
-            Command::Launch(command) => crate::launch::run(&command, registry),
+            Command::Launch(command) => coord_launch::launch(&command, registry),
             Command::Run(flags) => coord_run::run(flags.into_options().or_refuse()?),
             Command::Status { dir, json } => coord_dashboard::print_status(&dir, json),
             Command::Logs(flags) => watching::logs(flags),
             Command::Report(flags) => coord_dashboard::write_report(&flags.dir, flags.output_file),
             Command::Stop { dir } => coord_coordinator::stop(&dir),
-            Command::Plan(flags) => super::plan::run(&flags, registry),
+            Command::Plan(flags) => coord_launch::plan(&flags, registry),
             Command::Doctor(flags) => super::doctor::run(flags),
-            Command::FillMask(flags) => fill_mask::run(&flags, registry),
+            Command::FillMask { dir, text, top } => {
+                coord_launch::fill_mask(&dir, &text, top as usize, registry)
+            }
             Command::Keys(flags) => super::keys::run(&flags),
             Command::Deploy(flags) => super::deploy::run(flags),
             Command::CheckGpu(flags) => super::gpu_check::run(&flags),

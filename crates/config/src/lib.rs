@@ -15,6 +15,8 @@ mod paths;
 mod settings;
 pub mod small_file;
 pub mod spelling;
+#[cfg(test)]
+mod tests;
 pub mod values;
 
 pub use dialects::{LaunchCommand, Part};

@@ -103,7 +103,8 @@ impl Matches {
 
     /// `files` are some of these.
     pub fn inputs(&self, files: Vec<PathBuf>) -> Result<Inputs> {
-        let (mut shards, mut texts) = (Vec::new(), Vec::new());
+        let mut shards = Vec::new();
+        let mut texts = Vec::new();
         for path in files {
             if self.is_shard(&path)? { &mut shards } else { &mut texts }.push(path);
         }

@@ -45,7 +45,8 @@ pub fn describe(inputs: &Inputs, validation: &[PathBuf]) -> Result<Option<String
         Inputs::Text(_) | Inputs::Lmdb(_) => return Ok(None),
     };
     let names = |files: &[PathBuf]| files.iter().map(|file| full_name(file)).collect();
-    let (train, validation) = (names(inputs.paths()), names(validation));
+    let train = names(inputs.paths());
+    let validation = names(validation);
     let listing = Listing { format_version: FORMAT_VERSION, train, text_hashes, validation };
     Ok(Some(serde_json::to_string_pretty(&listing)?))
 }
@@ -176,7 +177,8 @@ impl JobFiles {
         mut files: impl Iterator<Item = (&'a PathBuf, Option<u64>)>,
     ) -> Result<Vec<PathBuf>> {
         let wanted = if is_text { &self.text_hashes } else { &self.fingerprints };
-        let (mut unclaimed, mut own) = (HashMap::<_, Vec<&PathBuf>>::new(), HashMap::new());
+        let mut unclaimed = HashMap::<_, Vec<&PathBuf>>::new();
+        let mut own = HashMap::new();
         let mut found = Vec::new();
         for &hash in wanted {
             while unclaimed.get(&Some(hash)).is_none_or(Vec::is_empty)

@@ -47,33 +47,33 @@ impl OwnShards {
     }
 
     /// Whether these are for the data that the job has trained on, which may not change.
-    pub fn are_fixed(&self) -> bool {
+    pub(crate) fn are_fixed(&self) -> bool {
         self.has_trained && self.are_for_training()
     }
 
     /// The folders that may hold the tokenizer that the job has trained with, the most exact first.
-    pub fn tokenizer_folders(&self) -> Result<Vec<PathBuf>> {
+    pub(crate) fn tokenizer_folders(&self) -> Result<Vec<PathBuf>> {
         let own = self.trained_source().map(|_| self.folder.path().join(TRAINING_SHARDS));
         Ok(own.into_iter().chain(self.folder.newest_checkpoint()?).collect())
     }
 
     /// Has an error name the job's folder in place of a file in its scratch folder.
     pub fn without_scratch(&self, error: anyhow::Error) -> anyhow::Error {
-        let (message, scratch) =
-            (format!("{error:#}"), self.folder.scratch().display().to_string());
+        let message = format!("{error:#}");
+        let scratch = self.folder.scratch().display().to_string();
         let Some((before, after)) = message.split_once(&scratch) else { return error };
         let rest = after.trim_start_matches(|c| ![' ', ':', ';', ','].contains(&c));
         anyhow!("{before}a temporary file in {}{rest}", self.folder.path().display())
     }
 
     /// The folder that shards are written into, before they are whole.
-    pub fn draft(&self) -> PathBuf {
+    pub(crate) fn draft(&self) -> PathBuf {
         self.folder.scratch().join(self.name)
     }
 
     /// The shards of `source`, which is everything that decides them. Unless they are there,
     /// `make` writes them into [`Self::draft`].
-    pub fn shards(
+    pub(crate) fn shards(
         &self,
         source: &Value,
         make: impl FnOnce() -> Result<()>,
@@ -96,7 +96,7 @@ impl OwnShards {
     }
 
     /// What the shards that the job has trained on were made from.
-    pub fn trained_source(&self) -> Option<Value> {
+    pub(crate) fn trained_source(&self) -> Option<Value> {
         source_in(&self.folder.path().join(TRAINING_SHARDS)).filter(|_| self.has_trained)
     }
 

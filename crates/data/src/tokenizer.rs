@@ -106,7 +106,8 @@ impl Tokenizer {
     /// Takes on what the shards say that they were made with.
     pub fn reconcile(mut self, dataset: &Dataset, has_trained: bool) -> Result<Self> {
         let Some(made_with) = dataset.tokenizer() else { return Ok(self) };
-        let (own, lower_case) = (Loaded::of_shards(made_with)?, made_with.entry.lower_case);
+        let own = Loaded::of_shards(made_with)?;
+        let lower_case = made_with.entry.lower_case;
         self.set_casing(lower_case)?;
         if let Some((named, _)) = self.named.take_if(|(named, _)| !named.agrees_with(&own)) {
             // A stored job goes on with its own, which may lack added tokens and options.

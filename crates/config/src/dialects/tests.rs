@@ -30,8 +30,10 @@ fn names<Flags: Args>() -> [BTreeSet<String>; 2] {
 
 #[test]
 fn the_page_has_every_flag_that_is_translated_and_none_that_does_not_exist() {
-    let ([all, aliases], mentioned) = (names::<LaunchCommand>(), mentioned());
-    let ([nvidia, _], [unicore, _]) = (names::<NvidiaFlags>(), names::<UnicoreFlags>());
+    let [all, aliases] = names::<LaunchCommand>();
+    let mentioned = mentioned();
+    let [nvidia, _] = names::<NvidiaFlags>();
+    let [unicore, _] = names::<UnicoreFlags>();
     for flag in nvidia.iter().chain(&unicore).chain(&aliases) {
         assert!(mentioned.contains(flag), "the page lacks --{flag}");
     }

@@ -11,6 +11,7 @@ mod evaluation;
 mod faults;
 mod optimizer;
 mod placement;
+mod plan;
 mod text;
 mod watching;
 
@@ -27,6 +28,7 @@ pub use optimizer::{DecayFlags, LossScaleFlags, Optimizer, OptimizerFlags, Sched
 pub use placement::{
     AllreducePrecision, Device, PlacementFlags, Precision, ServiceName, WorkerFlags,
 };
+pub use plan::PlanFlags;
 pub use text::{RecordFlags, TextFlags};
 pub use watching::{PageFlags, PageListen, WatchingFlags};
 

@@ -124,7 +124,8 @@ fn matches(bucket: &Bucket, url: &Url, listings: &mut Listings) -> Result<Vec<Ob
     if objects.iter().any(is_named_so) {
         let (shards, others): (Vec<_>, Vec<_>) = objects.into_iter().partition(is_named_so);
         if let Some(first) = others.first() {
-            let (count, first) = (others.len(), &first.url);
+            let count = others.len();
+            let first = &first.url;
             tracing::warn!("passing over {count} object(s) that are not named as shards: {first}");
         }
         objects = shards;

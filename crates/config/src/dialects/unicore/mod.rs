@@ -155,12 +155,8 @@ impl UnicoreFlags {
         if self.disable_validation {
             settings.do_eval = Some(false);
         }
-        match &self.data {
-            Some(folder) => self.choose_data(folder, &mut settings)?,
-            None => ensure!(
-                self.train_subset.is_none() && self.valid_subset.is_none(),
-                "--train-subset and --valid-subset name files in the data folder. Name that too"
-            ),
+        if let Some(folder) = &self.data {
+            self.choose_data(folder, &mut settings)?;
         }
         self.intervals.choose_checkpoints(&mut settings, flags, is_dialect, notices);
         self.intervals.choose_evaluations(&mut settings, is_dialect, notices);

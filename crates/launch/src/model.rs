@@ -144,7 +144,8 @@ impl ModelSource {
 /// `theirs` was read from `path`.
 fn differences(ours: &ModelSpec, theirs: &ModelSpec, path: &Path, keys: &[&str]) -> Vec<String> {
     let difference = |key: &&str| {
-        let (ours, theirs) = (&ours.config[key], &theirs.config[key]);
+        let ours = &ours.config[key];
+        let theirs = &theirs.config[key];
         (ours != theirs).then(|| {
             format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
         })

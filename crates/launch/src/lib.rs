@@ -1,13 +1,17 @@
 //! `coord launch`: makes a job of the settings, refuses what cannot work, and hands over to the
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
+//!
+//! `coord plan` and `coord fill-mask` are here too, since they find a model as a launch does.
 
 mod assembly;
 mod dry_run;
 mod earlier;
 mod evaluation;
+mod fill_mask;
 mod model;
 mod outage;
 mod output;
+mod plan;
 mod tokenizer;
 
 use std::path::PathBuf;
@@ -26,11 +30,13 @@ use coord_store::Url;
 
 use assembly::{Assembled, Assembler};
 use dry_run::Outline;
-pub use model::{ModelSource, read_config};
+pub use fill_mask::fill_mask;
+use model::ModelSource;
 use outage::Outages;
 use output::Output;
+pub use plan::plan;
 
-pub fn run(command: &LaunchCommand, registry: &Registry) -> Result<()> {
+pub fn launch(command: &LaunchCommand, registry: &Registry) -> Result<()> {
     let settings = Arc::new(settings(command, registry).or_refuse()?);
     let mut output = Output::at(&settings.output_dir).or_refuse()?;
     let outages = Outages::of(&settings);

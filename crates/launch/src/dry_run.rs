@@ -12,7 +12,7 @@ use coord_records::Dataset;
 use coord_trainer::order::slots_of;
 use coord_trainer::plan::mebibytes;
 
-use super::assembly::{Assembler, Plan};
+use crate::assembly::{Assembler, Decisions};
 
 /// What a launch would read.
 pub enum Outline {
@@ -24,12 +24,12 @@ pub enum Outline {
 
 impl Outline {
     /// Makes those checks of a launch that leave nothing behind.
-    pub fn of(assembler: &Assembler, mut plan: Plan) -> Result<Self> {
-        if let Inputs::Text(files) | Inputs::Lmdb(files) = plan.files.inputs {
-            return Ok(Self::Unprepared { files, global_batch: plan.scale.train_batch_size });
+    pub fn of(assembler: &Assembler, mut decisions: Decisions) -> Result<Self> {
+        if let Inputs::Text(files) | Inputs::Lmdb(files) = decisions.files.inputs {
+            return Ok(Self::Unprepared { files, global_batch: decisions.scale.train_batch_size });
         }
-        plan.files.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
-        let launch = assembler.assemble(plan)?.launch;
+        decisions.files.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
+        let launch = assembler.assemble(decisions)?.launch;
         Ok(Self::Checked(Box::new(launch.job), launch.dataset))
     }
 

@@ -10,7 +10,7 @@ use coord_data::{Division, Inputs};
 use coord_job::{DataSpec, EvalOrder as Order, Evaluation};
 use coord_records::Dataset;
 
-use super::earlier::Earlier;
+use crate::earlier::Earlier;
 
 /// What a launch would evaluate.
 pub struct Evaluated<'a> {

@@ -13,10 +13,10 @@ use coord_model::{Assembly, positions};
 use coord_records::Dataset;
 use coord_store::Url;
 
-use super::earlier::Earlier;
-use super::evaluation::Evaluated;
-use super::model::{ModelSource, dimension};
-use super::tokenizer;
+use crate::earlier::Earlier;
+use crate::evaluation::Evaluated;
+use crate::model::{ModelSource, dimension};
+use crate::tokenizer;
 
 /// All that a job is made of, once the workers have answered, and before any data is read.
 pub struct Assembler {
@@ -28,7 +28,7 @@ pub struct Assembler {
 }
 
 /// What is decided without reading the data.
-pub struct Plan {
+pub struct Decisions {
     pub files: Division,
     pub scale: Scale,
     evaluates: bool,
@@ -63,16 +63,16 @@ impl Assembler {
     pub async fn run<T: Send + 'static>(
         self,
         corpus: Corpus,
-        work: fn(&Self, Plan) -> Result<T>,
+        work: fn(&Self, Decisions) -> Result<T>,
     ) -> Result<T> {
         let work = move || {
-            let result = self.plan(corpus).and_then(|plan| work(&self, plan));
+            let result = self.decide(corpus).and_then(|decisions| work(&self, decisions));
             result.map_err(|error| self.own_shards.without_scratch(error))
         };
         tokio::task::spawn_blocking(work).await?
     }
 
-    fn plan(&self, corpus: Corpus) -> Result<Plan> {
+    fn decide(&self, corpus: Corpus) -> Result<Decisions> {
         let Self { settings, earlier, .. } = self;
         let files = corpus.divide(earlier.as_ref().map(|earlier| &earlier.files))?;
         let mut texts = files.held_out.iter().chain([&files.inputs]).collect::<Vec<_>>();
@@ -86,11 +86,11 @@ impl Assembler {
         Notices::logged(|notices| {
             let evaluates = settings.evaluates(files.evaluates_split, notices);
             let stored = earlier.as_ref().map(|earlier| &earlier.settings);
-            Ok(Plan { scale: settings.scale(&self.ranks, stored, notices)?, files, evaluates })
+            Ok(Decisions { scale: settings.scale(&self.ranks, stored, notices)?, files, evaluates })
         })
     }
 
-    pub fn assemble(&self, Plan { files, scale, evaluates }: Plan) -> Result<Assembled> {
+    pub fn assemble(&self, Decisions { files, scale, evaluates }: Decisions) -> Result<Assembled> {
         let Self { settings, model, own_shards, .. } = self;
         let earlier = self.earlier.as_ref();
         // A job that has a checkpoint of its own goes on from that, whatever it started from.

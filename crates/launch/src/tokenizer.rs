@@ -7,7 +7,7 @@ use coord_records::Dataset;
 use coord_shard_tool::{Export, Tokenizer};
 use serde_json::{Map, Value};
 
-use super::model::{ModelSource, dimension};
+use crate::model::{ModelSource, dimension};
 
 /// Unless it is told otherwise, Hugging Face's BERT takes token 0 for padding, and fine-tuning
 /// then passes no gradient from an input to that token's embedding.

@@ -1,33 +1,23 @@
 //! `coord fill-mask`: the tokens that a model expects where a text is masked.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coord_checkpoint::CONFIG_FILE;
 use coord_cpu::CpuBackend;
+use coord_data::find_weights;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, OrRefuse, Refusal, TokenLayout};
 use coord_model::{Catalogue, Query, Registry};
 use coord_shard_tool::Tokenizer;
 
-use crate::launch::read_config;
-use coord_data::find_weights;
+use crate::model::read_config;
 
-#[derive(clap::Args)]
-pub struct Flags {
-    /// A job's --output_dir, a checkpoint, or a Hugging Face folder or hub name
-    dir: PathBuf,
-    /// Text that holds [MASK] or <mask>, once or more
-    text: String,
-    /// How many tokens to show for each mask
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
-    top: u32,
-}
-
-pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
-    let (weights, spec, tokenizer) = open(&flags.dir, registry).or_refuse()?;
-    let query = query(&flags.text, &tokenizer).or_refuse()?;
+/// Prints the `top` tokens for each mask in `text`, of the model that `dir` names.
+pub fn fill_mask(dir: &Path, text: &str, top: usize, registry: &Registry) -> Result<()> {
+    let (weights, spec, tokenizer) = open(dir, registry).or_refuse()?;
+    let query = query(text, &tokenizer).or_refuse()?;
     let scratch = coord_os::temporary::Folder::new().context("cannot make a temporary folder")?;
     let file = weights.to_safetensors(scratch.path()).or_refuse()?;
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
@@ -41,13 +31,13 @@ pub fn run(flags: &Flags, registry: &Registry) -> Result<()> {
         }
         Err(error) => error,
     });
-    let logits = logits.with_context(|| flags.dir.display().to_string())?;
+    let logits = logits.with_context(|| dir.display().to_string())?;
     let mut out = coord_telemetry::output::Stdout;
     for (mask, logits) in logits.iter().enumerate() {
         if mask > 0 {
             writeln!(out)?;
         }
-        for (id, probability) in ranked(logits).into_iter().take(flags.top as usize) {
+        for (id, probability) in ranked(logits).into_iter().take(top) {
             writeln!(out, "{probability:.4}  {}", spelling(&tokenizer, id))?;
         }
     }
@@ -65,7 +55,8 @@ fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Token
 }
 
 fn masked_model(dir: &Path, config: &Path, registry: &Registry) -> Result<ModelSpec> {
-    let (catalogue, spec) = (Catalogue(registry), read_config(config, registry)?);
+    let catalogue = Catalogue(registry);
+    let spec = read_config(config, registry)?;
     ensure!(
         catalogue.text_layout(&spec) != Some(TokenLayout::Packed),
         "{} holds a {} model, which predicts the next token and knows no masks",

@@ -1,0 +1,68 @@
+//! The flags of `coord plan`.
+
+use clap::{Args, value_parser};
+
+use super::{ModelFlags, Precision};
+use crate::values::batch;
+
+const MAX_LENGTH: i64 = 1 << 20;
+const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
+
+#[derive(Args)]
+#[command(mut_args = |flag| match flag.get_id().as_str() {
+    "arch" => flag.help("A preset, such as bert_base, or a registered model"),
+    _ => flag,
+})]
+pub struct PlanFlags {
+    /// One card's memory, such as 12GiB, 80GB or 24564MiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: u64,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Tokens in the vocabulary of an --arch [default: 30522]
+    #[arg(long, value_name = "N", display_order = 3, conflicts_with = "bert_config_file", value_parser = value_parser!(u32).range(1..))]
+    pub vocab_size: Option<u32>,
+    /// Tokens in a record [default: 128, or a causal model's context up to 2048]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
+    pub max_seq_length: Option<u32>,
+    /// Masked tokens in a record [default: 15% of the length]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
+    pub max_predictions_per_seq: Option<u32>,
+    /// auto is bf16, as on Ampere and later; fp16 takes as much
+    #[arg(long, value_enum, default_value_t = Precision::Auto)]
+    pub precision: Precision,
+    /// Plan for a launch with this flag
+    #[arg(long)]
+    pub recompute_activations: bool,
+    /// Records in a step, over all GPUs, to show the accumulation for
+    #[arg(long, value_name = "N", value_parser = batch())]
+    pub train_batch_size: Option<u32>,
+    /// GPUs in the job
+    #[arg(long, alias = "ranks", value_name = "N", default_value_t = 1, value_parser = batch())]
+    pub gpus: u32,
+    /// Print the largest batches of bert_base and bert_large, at lengths 64 to 512
+    #[arg(long, conflicts_with_all = ["arch", "bert_config_file", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus"])]
+    pub table: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// A bare number is refused, since it could mean bytes, MiB as in `nvidia-smi`, or GB.
+fn size(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "b" => 1.0,
+        "mb" => 1e6,
+        "gb" => 1e9,
+        "tb" => 1e12,
+        "m" | "mi" | "mib" => 1024_f64.powi(2),
+        "g" | "gi" | "gib" => 1024_f64.powi(3),
+        "t" | "ti" | "tib" => 1024_f64.powi(4),
+        _ => return Err("expected a number and a unit, such as 12GiB, 80GB or 24564MiB".into()),
+    };
+    match number.trim().parse::<f64>().map(|number| number * unit) {
+        Ok(bytes) if (1.0..=MAX_MEMORY).contains(&bytes) => Ok(bytes as u64),
+        _ => Err("expected a size above 0 and up to 16TiB, such as 12GiB".into()),
+    }
+}
