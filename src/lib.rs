@@ -16,12 +16,12 @@ pub use coord_model::api::*;
 
 /// The whole of the `coord` program, for the tasks in `registry`.
 pub fn coord_main(registry: &Registry) -> ExitCode {
-    cli::coord::main(registry)
+    cli::main(registry, cli::coord::run)
 }
 
 /// The whole of the `coord-worker` program, for the tasks in `registry`.
 pub fn worker_main(registry: &Registry) -> ExitCode {
-    cli::worker::main(registry)
+    cli::main(registry, cli::worker::run)
 }
 
 /// The whole of the `shard-tool` program.

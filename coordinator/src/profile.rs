@@ -31,7 +31,8 @@ impl Profile {
         let mut text =
             format!("where a step's time went, over {} steps and all ranks:", self.steps);
         for (work, seconds) in rows.into_iter().chain([("whole step", whole)]) {
-            let (each, share) = (1e3 * seconds / self.steps as f64, 100.0 * seconds / whole);
+            let each = 1e3 * seconds / self.steps as f64;
+            let share = 100.0 * seconds / whole;
             let _ = write!(text, "\n  {:<20}{each:>11.3} ms{share:>7.1}%", work.replace('_', " "));
         }
         text

@@ -60,7 +60,10 @@ async fn dismiss_orphans(folder: &Path) -> Result<Option<u64>> {
         .context("cannot reach the job's ranks")?;
     let hosts: Vec<_> = record.hosts.iter().map(Host::recorded).collect();
     let results = join_all(hosts.iter().map(|host| pool::dismiss(host, &keys, &record.job))).await;
-    let (mut newest, mut has_saved, mut unsaved, mut unreached) = (None, false, vec![], vec![]);
+    let mut newest = None;
+    let mut has_saved = false;
+    let mut unsaved = vec![];
+    let mut unreached = vec![];
     for (host, result) in hosts.iter().zip(results) {
         match result {
             Ok(Dismissal { saved_step, error }) => {

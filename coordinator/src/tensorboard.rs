@@ -120,7 +120,9 @@ impl Run {
     }
 
     fn append(&mut self, event: Event) -> Result<()> {
-        let (mut records, wall_time, step) = (Writer::new(Vec::new()), event.wall_time, event.step);
+        let mut records = Writer::new(Vec::new());
+        let wall_time = event.wall_time;
+        let step = event.step;
         let (file, last_step) = match &mut self.file {
             Some(open) => open,
             None => {

@@ -1,8 +1,8 @@
 //! The command line of `coord`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use coord_config::LaunchCommand;
 use coord_config::flags::PlanFlags;
@@ -12,7 +12,7 @@ use coord_model::Registry;
 use coord_telemetry::output;
 
 use super::gpu_check::CheckFlags;
-use super::{config_file, exit, flags, internal, watching};
+use super::{config_file, flags, watching};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -67,31 +67,26 @@ enum Command {
     CheckGpu(CheckFlags),
 }
 
-pub fn main(registry: &Registry) -> ExitCode {
-    exit::run(|| {
-        if let Some(result) = internal::run_if_asked(registry) {
-            return result;
+pub fn run(registry: &Registry) -> Result<()> {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "launch" || word == "run") {
+        output::write_in_background()?;
+    }
+    let args = super::torchrun::complete::<Cli>(std::env::args_os().collect()).or_refuse()?;
+    let program = config_file::merge(adapt(Cli::command()), &args).or_refuse()?;
+    match flags::parse_with::<Cli>(program, args).command {
+        Command::Launch(command) => coord_launch::launch(&command, registry),
+        Command::Run(flags) => coord_run::run(flags.into_options().or_refuse()?),
+        Command::Status { dir, json } => coord_dashboard::print_status(&dir, json),
+        Command::Logs(flags) => watching::logs(flags),
+        Command::Report(flags) => coord_dashboard::write_report(&flags.dir, flags.output_file),
+        Command::Stop { dir } => coord_coordinator::stop(&dir),
+        Command::Plan(flags) => coord_launch::plan(&flags, registry),
+        Command::Doctor(flags) => super::doctor::run(flags),
+        Command::FillMask { dir, text, top } => {
+            coord_launch::fill_mask(&dir, &text, top as usize, registry)
         }
-        if std::env::args_os().nth(1).is_some_and(|word| word == "launch" || word == "run") {
-            output::write_in_background()?;
-        }
-        let args = super::torchrun::complete::<Cli>(std::env::args_os().collect()).or_refuse()?;
-        let program = config_file::merge(adapt(Cli::command()), &args).or_refuse()?;
-        match flags::parse_with::<Cli>(program, args).command {
-            Command::Launch(command) => coord_launch::launch(&command, registry),
-            Command::Run(flags) => coord_run::run(flags.into_options().or_refuse()?),
-            Command::Status { dir, json } => coord_dashboard::print_status(&dir, json),
-            Command::Logs(flags) => watching::logs(flags),
-            Command::Report(flags) => coord_dashboard::write_report(&flags.dir, flags.output_file),
-            Command::Stop { dir } => coord_coordinator::stop(&dir),
-            Command::Plan(flags) => coord_launch::plan(&flags, registry),
-            Command::Doctor(flags) => super::doctor::run(flags),
-            Command::FillMask { dir, text, top } => {
-                coord_launch::fill_mask(&dir, &text, top as usize, registry)
-            }
-            Command::Keys(flags) => super::keys::run(&flags),
-            Command::Deploy(flags) => super::deploy::run(flags),
-            Command::CheckGpu(flags) => super::gpu_check::run(&flags),
-        }
-    })
+        Command::Keys(flags) => super::keys::run(&flags),
+        Command::Deploy(flags) => super::deploy::run(flags),
+        Command::CheckGpu(flags) => super::gpu_check::run(&flags),
+    }
 }

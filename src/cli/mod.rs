@@ -16,3 +16,13 @@ pub mod shard_tool;
 mod torchrun;
 mod watching;
 pub mod worker;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use coord_model::Registry;
+
+/// Runs `program`, unless the command line is one of the hidden subcommands.
+pub fn main(registry: &Registry, program: fn(&Registry) -> Result<()>) -> ExitCode {
+    exit::run(|| internal::run_if_asked(registry).unwrap_or_else(|| program(registry)))
+}

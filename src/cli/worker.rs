@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, value_parser};
@@ -13,7 +12,7 @@ use coord_telemetry::output;
 use coord_transport::{Keys, Role};
 use coord_worker::{DEFAULT_CACHE_GIB, Offer, Settings};
 
-use super::{exit, flags, internal};
+use super::flags;
 
 /// Offers this host's GPUs to `coord launch`, and runs a rank on each that a job takes
 #[derive(Parser)]
@@ -49,27 +48,21 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
         .ok_or("expected an address and a port, such as 0.0.0.0:7070")
 }
 
-pub fn main(registry: &Registry) -> ExitCode {
-    exit::run(|| {
-        if let Some(result) = internal::run_if_asked(registry) {
-            return result;
-        }
-        let cli: Cli = flags::parse(std::env::args_os());
-        output::write_in_background()?;
-        let _metrics =
-            cli.metrics_listen.map(coord_worker::serve_metrics).transpose().or_refuse()?;
-        let settings = Settings {
-            listen: cli.listen,
-            keys: load_keys(&cli).or_refuse()?,
-            state_dir: cli.state_dir,
-            state_moves: None,
-            offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
-            cache_bytes: u64::from(cli.cache_gib) << 30,
-            keeps_cache: true,
-            tasks: registry.names(),
-        };
-        coord_worker::serve(settings, cli.health_listen, None)
-    })
+pub fn run(registry: &Registry) -> Result<()> {
+    let cli: Cli = flags::parse(std::env::args_os());
+    output::write_in_background()?;
+    let _metrics = cli.metrics_listen.map(coord_worker::serve_metrics).transpose().or_refuse()?;
+    let settings = Settings {
+        listen: cli.listen,
+        keys: load_keys(&cli).or_refuse()?,
+        state_dir: cli.state_dir,
+        state_moves: None,
+        offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
+        cache_bytes: u64::from(cli.cache_gib) << 30,
+        keeps_cache: true,
+        tasks: registry.names(),
+    };
+    coord_worker::serve(settings, cli.health_listen, None)
 }
 
 fn load_keys(cli: &Cli) -> Result<Keys> {

@@ -87,7 +87,8 @@ impl Detector {
 
     pub fn push(&mut self, step: u64, loss: Option<f64>, is_skipped: bool) -> Option<Change> {
         self.skipped_since = is_skipped.then(|| self.skipped_since.unwrap_or(step));
-        (self.first_loss, self.loss_after_update) = (self.first_loss.or(loss), None);
+        self.first_loss = self.first_loss.or(loss);
+        self.loss_after_update = None;
         if self.recent.len() == WINDOW {
             self.recent.pop_front();
         }
@@ -95,7 +96,8 @@ impl Detector {
         let median = self.median();
         self.level = self.level.min(median);
 
-        let (normal, far) = (self.limit(NORMAL), self.limit(FAR));
+        let normal = self.limit(NORMAL);
+        let far = self.limit(FAR);
         if median <= normal {
             // A step's loss is that of the weights which the step before it left.
             let first_high = self.recent.iter().find(|&&(_, loss)| loss > normal);
@@ -131,7 +133,8 @@ impl Detector {
     pub fn recall(&mut self, step: u64, Diverged { last_sound_step, level, loss }: Diverged) {
         self.level = self.level.min(level.unwrap_or(f64::INFINITY));
         self.recent = [(step, loss.unwrap_or(f64::INFINITY))].into();
-        (self.has_diverged, self.sound.last) = (true, last_sound_step);
+        self.has_diverged = true;
+        self.sound.last = last_sound_step;
         self.sound.before_divergences.push(last_sound_step);
     }
 

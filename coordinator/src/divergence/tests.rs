@@ -52,7 +52,8 @@ fn real_jobs_that_blew_up_or_collapsed_raise_one_event_and_fail() {
         let (detector, changes) = follow(batch, losses.iter().copied());
         assert!(matches!(changes[..], [(_, Change::Diverged(_))]), "{name}: {changes:?}");
         assert!(matches!(detector.verdict(), Some(Divergence::Loss { .. })), "{name}");
-        let (sound, best) = (detector.sound_steps(), losses.iter().copied().fold(99.0, f64::min));
+        let sound = detector.sound_steps();
+        let best = losses.iter().copied().fold(99.0, f64::min);
         assert_eq!(sound.before_divergences, [sound.last]);
         // Half the margin for the smallest of these batches, 7.
         assert!(losses[sound.last as usize] < best + 2.5, "{name}: {sound:?}");

@@ -145,7 +145,8 @@ impl Driver<'_> {
         if !self.journal.flush() {
             return;
         }
-        let (path, step) = (self.journal.metrics.path(), self.journal.metrics.last_step());
+        let path = self.journal.metrics.path();
+        let step = self.journal.metrics.last_step();
         self.tasks.spawn_blocking(move || {
             let acknowledge = Acknowledge {
                 metrics_step: sync(&path).ok().map(|()| step),

@@ -35,7 +35,8 @@ impl Driver<'_> {
         };
         let is_over_quota =
             own_error.is_some_and(|it| it.to_lowercase().contains("quota exceeded"));
-        let (pruner, newest) = (self.pruner.clone(), saved.or(self.saved_step));
+        let pruner = self.pruner.clone();
+        let newest = saved.or(self.saved_step);
         self.tasks.spawn_blocking(move || {
             saved.into_iter().for_each(|step| pruner.prune(Some(step)));
             Done::Cleanup(pruner.free_space(newest, is_over_quota), event)

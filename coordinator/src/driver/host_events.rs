@@ -70,7 +70,9 @@ impl Driver<'_> {
 
     /// Deals with what the state machine need not know, and returns the rest.
     fn on_message(&mut self, index: usize, message: FromWorker) -> Result<Option<Event>> {
-        let (host, slot, entry) = (index as u32, message.slot, &mut self.pool.hosts[index]);
+        let host = index as u32;
+        let slot = message.slot;
+        let entry = &mut self.pool.hosts[index];
         let member = MemberId { host, slot };
         match message.message.context("the worker sent a message of an unknown kind")? {
             Message::Alive(_) | Message::Programs(_) => {}

@@ -30,7 +30,6 @@ pub struct Journal<'a> {
     console: Console,
     progress: Progress,
     pub status: Status,
-    published: Status,
     earlier: Option<Status>,
     /// The newest evaluation, until it is in its file.
     unwritten_results: Option<String>,
@@ -84,7 +83,6 @@ impl<'a> Journal<'a> {
                 ..Status::default()
             },
             profile: Profile::default(),
-            published: Status::default(),
             earlier,
             unwritten_results: None,
             has_begun: false,
@@ -101,8 +99,9 @@ impl<'a> Journal<'a> {
         if rewound {
             self.forget_after(step)?;
         }
-        (self.status.state, self.status.step, self.status.waiting_for) =
-            (State::Running, step, None);
+        self.status.state = State::Running;
+        self.status.step = step;
+        self.status.waiting_for = None;
         self.tell_of_missing_steps(step);
         self.progress.begin();
         self.publish();
@@ -134,13 +133,15 @@ impl<'a> Journal<'a> {
     }
 
     pub fn wait(&mut self, reason: &WaitReason) {
-        (self.status.state, self.status.waiting_for) = (State::Waiting, Some(reason.to_string()));
+        self.status.state = State::Waiting;
+        self.status.waiting_for = Some(reason.to_string());
         self.status.ranks.clear();
         self.record(EventKind::Waiting, self.status.step, format!("waiting: {reason}"));
     }
 
     pub fn record_step(&mut self, metrics: &StepMetrics) {
-        (self.status.step, self.status.loss) = (metrics.step, metrics.loss);
+        self.status.step = metrics.step;
+        self.status.loss = metrics.loss;
         self.profile.add(metrics);
         self.progress.step(metrics).inspect(|line| self.console.record(Source::Coordinator, line));
         self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
@@ -206,7 +207,7 @@ impl<'a> Journal<'a> {
         self.evaluations.append(step, &timed(Line { step, results, coverage }));
     }
 
-    /// Writes out the logs. A disk that is full does not stop the job: what it has no room for is
+    /// Writes out the logs. A disk that is full does not stop the job: what it has no space for is
     /// kept. Returns whether all is written.
     pub fn flush(&mut self) -> bool {
         let written = self.write_logs();
@@ -219,14 +220,11 @@ impl<'a> Journal<'a> {
         if !self.folder.scratch().is_dir() {
             return;
         }
-        let written = self.write_logs().and_then(|()| match self.published == self.status {
-            true => Ok(()),
-            false => self.folder.write_status(&self.status, Durability::Cached),
-        });
-        if self.note(written) {
-            self.is_failing = false;
-            self.published.clone_from(&self.status);
-        }
+        let written = self
+            .write_logs()
+            .and_then(|()| self.folder.write_status(&self.status, Durability::Cached));
+        self.is_failing &= written.is_err();
+        self.note(written);
     }
 
     pub fn lacks_logs(&self) -> bool {
@@ -237,9 +235,8 @@ impl<'a> Journal<'a> {
         [&mut self.metrics, &mut self.evaluations, &mut self.events].into_iter()
     }
 
-    /// Puts the logs and the status back into a folder that has lost them.
+    /// Puts the logs back into a folder that has lost them.
     pub fn restore(&mut self) -> Result<()> {
-        self.published = Status::default();
         self.logs().try_for_each(JsonLog::restore)
     }
 
@@ -288,7 +285,9 @@ impl<'a> Journal<'a> {
             self.tell_of_missing_steps(self.status.step);
         }
         let error = (state == State::Failed).then(|| reason.into());
-        (self.status.state, self.status.error, self.status.waiting_for) = (state, error, None);
+        self.status.state = state;
+        self.status.error = error;
+        self.status.waiting_for = None;
         self.record(event, self.status.step, reason.into());
         self.console.flush();
         self.write_logs()?;

@@ -24,10 +24,10 @@ use coord_folder::checkpoints::Checkpoints;
 use coord_folder::retention::{Cleanup, Pruner, Retention};
 use coord_folder::{ClusterRecord, Console, Interruption, Interruptions, JobFolder, Upkeep};
 use coord_job::{Job, OrRefuse, Refusal, Report, StallFreeClock, Supervision};
+use coord_os::runtime::every;
 use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::TensorBoard;
 use crate::cluster::{Cluster, HostState};
@@ -119,12 +119,6 @@ struct Driver<'a> {
     tasks: JoinSet<Done>,
 }
 
-fn every(period: Duration) -> Interval {
-    let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    interval
-}
-
 impl Driver<'_> {
     async fn drive(&mut self, interruptions: &mut Interruptions) -> Result<Outcome> {
         let beat_interval = self.settings.supervision.beat_interval();
@@ -173,7 +167,8 @@ impl Driver<'_> {
 
     fn handle(&mut self, event: Event) {
         if let Event::CheckpointLost { newest_whole } = event {
-            (self.saved_step, self.verified) = (newest_whole, newest_whole);
+            self.saved_step = newest_whole;
+            self.verified = newest_whole;
         }
         // Either may end the job on a checkpoint that was saved long ago.
         let may_end = match &event {

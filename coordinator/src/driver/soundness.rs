@@ -75,7 +75,8 @@ impl Driver<'_> {
         self.pruner.retention.note_sound(sound.clone());
         // The checkpoint before it was kept in case this one turned out bad.
         if self.unproven_checkpoint.take_if(|step| *step <= sound.last).is_some() {
-            let (pruner, newest) = (self.pruner.clone(), self.saved_step);
+            let pruner = self.pruner.clone();
+            let newest = self.saved_step;
             self.tasks.spawn_blocking(move || {
                 pruner.prune(newest);
                 Done::Nothing

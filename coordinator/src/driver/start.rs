@@ -58,7 +58,8 @@ impl<'a> Driver<'a> {
             saved_step,
             first_origin: past::first_origin(job, &checkpoints, !initial_weights.is_empty()),
         };
-        let (ranks, may_be_live) = (past.membership.ranks.clone(), past.may_be_live);
+        let ranks = past.membership.ranks.clone();
+        let may_be_live = past.may_be_live;
         record.keys_folder = std::path::absolute(&spec.keys_folder)?;
         record.lease_seconds = supervision.lease_with_margin().as_secs();
         record.ranks.retain(|_| may_be_live);

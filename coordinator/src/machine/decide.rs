@@ -126,8 +126,8 @@ impl Machine {
         if self.find_fault(newest) {
             return;
         }
-        let (have, need) =
-            (self.registry.usable().count(), if is_trained { 1 } else { self.rules.min_ranks });
+        let have = self.registry.usable().count();
+        let need = if is_trained { 1 } else { self.rules.min_ranks };
         if have < need {
             self.wait_for_ranks(have, need);
         } else if self.live_until.is_some_and(|deadline| self.now < deadline) {

@@ -41,10 +41,12 @@ impl Machine {
         self.membership.ranks = ranks.clone();
         self.actions.push(Action::Note(self.membership.clone()));
         self.phase = Phase::Gathering { contacts: vec![None; ranks.len()], missing: ranks.len() };
-        (self.formation, self.live_until) = (Some(formation), Some(Duration::MAX));
+        self.formation = Some(formation);
+        self.live_until = Some(Duration::MAX);
         (self.waiting_for, self.starters_until) = (None, self.now);
         self.watch.begin_generation(self.now);
-        let (generation, world_size) = (self.membership.generation, ranks.len() as u32);
+        let generation = self.membership.generation;
+        let world_size = ranks.len() as u32;
         for (id, rank) in ranks.into_iter().zip(0..) {
             let member = self.registry.members.get_mut(&id).expect("only members are given ranks");
             member.first_assigned.get_or_insert((self.now, self.steps.trained));
@@ -181,7 +183,7 @@ impl Machine {
         self.actions.extend(ranks.map(|&id| Action::Send(id, command.clone())));
     }
 
-    /// Pauses a generation that has room for a member without a rank.
+    /// Pauses a generation that has a rank to spare for a member without one.
     pub(super) fn admit_joiners(&mut self) {
         let has_free_rank = self.membership.ranks.len() < self.rules.max_ranks;
         let is_stepping =

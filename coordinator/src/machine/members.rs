@@ -113,7 +113,8 @@ impl Machine {
         self.registry.set_life(id, Life::Up);
         self.registry.unsettled.remove(&id);
         let member = self.registry.members.get_mut(&id).expect("it was just set");
-        (member.holding, member.overdue_since) = (holding, None);
+        member.holding = holding;
+        member.overdue_since = None;
     }
 
     pub(super) fn on_failure(&mut self, id: MemberId, message: String, refused: bool) {
@@ -161,17 +162,21 @@ impl Machine {
         if self.rank_of(id).is_some() {
             self.live_until = None;
         }
-        let (name, now, step) = (self.name(id), self.now, self.steps.trained);
+        let name = self.name(id);
+        let now = self.now;
+        let step = self.steps.trained;
         let member = self.registry.members.get_mut(&id).expect("it was just set");
         let has_proven_itself = member.first_assigned.take().is_some_and(|(since, from)| {
             step >= from + timers::PROVEN_STEPS || (step > from && now >= since + timers::PROVEN)
         });
         if has_proven_itself {
-            (member.failures_in_a_row, member.quarantines) = (0, 0);
+            member.failures_in_a_row = 0;
+            member.quarantines = 0;
         }
         member.failures_in_a_row += u32::from(is_its_fault);
         member.leaving = false;
-        let (failures, why) = (member.failures_in_a_row, member.complaint.take().unwrap_or(how));
+        let failures = member.failures_in_a_row;
+        let why = member.complaint.take().unwrap_or(how);
         if self.registry.presence(id.host) == Presence::Leaving {
             self.registry.remove(id);
         } else if self.watch.unreachable.remove(&id) {

@@ -131,7 +131,9 @@ impl Registry {
         let member = self.members.entry(id).or_insert(Member::new(life));
         member.life = life;
         if life != Life::Up {
-            (member.holding, member.overdue_since, member.pace) = (None, None, None);
+            member.holding = None;
+            member.overdue_since = None;
+            member.pace = None;
             self.unsettled.remove(&id);
         }
         match life {

@@ -35,7 +35,7 @@ pub struct Saves {
     is_requested: bool,
     /// By step, generation and host.
     offers: BTreeMap<(u64, u64, u32), Offer>,
-    /// Those that the job's folder had no room for.
+    /// Those that the job's folder had no space for.
     stranded: BTreeMap<(u64, u64, u32), Offer>,
     collecting: Option<(StateVersion, Offer)>,
     /// A resting rank that was told to save, and its deadline.
@@ -151,7 +151,8 @@ impl Machine {
     /// The retry comes before the next decision, which might be to give the checkpoint up.
     pub(super) fn on_space_freed(&mut self) {
         if let Some(retry_at) = &mut self.saves.retry_at {
-            (*retry_at, self.next_check) = (self.now, self.now);
+            *retry_at = self.now;
+            self.next_check = self.now;
         }
     }
 
@@ -206,8 +207,8 @@ impl Machine {
         let Some((_, offer)) = self.saves.collecting.take() else { return };
         let is_stranded = result.as_ref().is_err_and(|unsaved| unsaved.is_folders_fault);
         if is_stranded && self.registry.presence(offer.host) != Presence::Down {
-            let (stranded, key) =
-                (&mut self.saves.stranded, (version.step, version.generation, offer.host));
+            let stranded = &mut self.saves.stranded;
+            let key = (version.step, version.generation, offer.host);
             stranded.insert(key, Offer { writer: None, ..offer });
             stranded.retain(|&(step, ..), _| step >= version.step);
             self.saves.retry_at.get_or_insert(self.now + timers::save_again(0));
@@ -220,8 +221,9 @@ impl Machine {
         let saves = &mut self.saves;
         match result {
             Some(Ok(())) => {
-                (saves.saved, saves.retry_at, saves.failures_in_a_row) =
-                    (Some(version.step), None, 0);
+                saves.saved = Some(version.step);
+                saves.retry_at = None;
+                saves.failures_in_a_row = 0;
                 saves.is_requested &= offer.reason == SaveReason::Orphaned;
                 saves.stranded.retain(|&(step, ..), _| step > version.step);
                 saves.forgive_failures();

@@ -64,7 +64,8 @@ impl Machine {
         let steps = &mut self.steps;
         (steps.recorded, steps.trained) = (metrics.step, steps.trained + 1);
         if metrics.step > steps.furthest {
-            (steps.furthest, steps.fruitless_rewinds) = (metrics.step, 0);
+            steps.furthest = metrics.step;
+            steps.fruitless_rewinds = 0;
         }
         let first_skipped = steps.first_skipped.take().filter(|_| metrics.skipped);
         steps.first_skipped =

@@ -44,12 +44,14 @@ pub struct Watch {
 
 impl Watch {
     pub fn begin_generation(&mut self, now: Duration) {
-        (self.last_progress, self.joiner_since) = (now, None);
+        self.last_progress = now;
+        self.joiner_since = None;
         self.checksums.clear();
     }
 
     pub fn note_step(&mut self, now: Duration) {
-        (self.last_progress, self.troubles_in_a_row) = (now, 0);
+        self.last_progress = now;
+        self.troubles_in_a_row = 0;
         self.suspicions.clear();
     }
 }
@@ -57,10 +59,11 @@ impl Watch {
 impl Machine {
     /// Ranks are judged as their heartbeats come, so never for the silence of a network.
     pub(super) fn on_beat(&mut self, id: MemberId, activity: Activity, pace: Option<Duration>) {
-        let (patience, has_rank) =
-            (self.rules.supervision.heartbeat_timeout, self.rank_of(id).is_some());
+        let patience = self.rules.supervision.heartbeat_timeout;
+        let has_rank = self.rank_of(id).is_some();
         let Some(member) = self.registry.members.get_mut(&id) else { return };
-        (member.activity, member.pace) = (activity, pace);
+        member.activity = activity;
+        member.pace = pace;
         if activity == Activity::Working {
             member.overdue_since = member.overdue_since.map(|_| self.now);
             if has_rank {
@@ -194,7 +197,8 @@ impl Machine {
         let usual = sums[sums.len() / 2].1;
         let odd: Vec<_> = sums.iter().filter(|(_, sum)| *sum != usual).map(|&(id, _)| id).collect();
         if 2 * odd.len() >= sums.len() {
-            let (one, other) = (self.name(odd[0]), self.name(sums[sums.len() / 2].0));
+            let one = self.name(odd[0]);
+            let other = self.name(sums[sums.len() / 2].0);
             return self.end(Outcome::Failed(format!(
                 "the weights of {one} and {other} differ at step {}, and no majority tells which are right. Test their devices; the same command resumes from the last checkpoint",
                 version.step

@@ -223,8 +223,10 @@ mod tests {
     #[test]
     fn a_loopback_host_is_announced_by_the_address_that_others_see() {
         let mut hosts = [host("localhost", Devices::All, 0, 1), host("far", Devices::All, 0, 1)];
-        let (near, far) = (IpAddr::from([192, 0, 2, 1]), IpAddr::from([192, 0, 2, 2]));
-        (hosts[1].1.coordinator_address, hosts[1].1.worker_address) = (near, far);
+        let near = IpAddr::from([192, 0, 2, 1]);
+        let far = IpAddr::from([192, 0, 2, 2]);
+        hosts[1].1.coordinator_address = near;
+        hosts[1].1.worker_address = far;
         let addresses: Vec<_> =
             placed(&hosts, None).unwrap().iter().map(|member| member.address).collect();
         assert_eq!(addresses, [near, far]);

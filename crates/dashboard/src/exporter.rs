@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use coord_folder::status::{RankStatus, State, Status};
 use coord_telemetry::http::Document;
 use coord_telemetry::prometheus::{Exposition, Labels};
 
 use crate::history::View;
-use coord_folder::status::{RankStatus, State, Status};
 
 /// These are counted from zero, so that an alert sees the first one as an increase.
 const EXPECTED_EVENTS: [&str; 11] = [

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use coord_folder::status::{self, Status};
+use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE, Tail};
 use serde::Serialize;
 
 use crate::series::{Series, Speed};
 use crate::timeline::Timeline;
-use coord_folder::status::{self, Status};
-use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE, Tail};
 
 /// All that the page and Prometheus are told.
 #[derive(Serialize)]
@@ -95,7 +95,9 @@ impl<T: Default> Digest<T> {
         take: impl Fn(&mut T, Line) -> bool,
     ) -> Result<()> {
         if self.tail.restart_if_rewritten() {
-            (self.summary, self.lines, self.passed_over) = (T::default(), 0, None);
+            self.summary = T::default();
+            self.lines = 0;
+            self.passed_over = None;
         }
         self.tail.read(u64::MAX, |line| {
             self.lines += 1;
@@ -109,7 +111,8 @@ impl<T: Default> Digest<T> {
     fn damage(&self, is_live: bool) -> Option<String> {
         let is_torn = !is_live && self.tail.has_unread_bytes();
         let (first, count) = self.passed_over.or(is_torn.then_some((self.lines + 1, 0)))?;
-        let (count, file) = (count + u64::from(is_torn), self.tail.path().file_name()?.display());
+        let count = count + u64::from(is_torn);
+        let file = self.tail.path().file_name()?.display();
         let others = if count > 1 { format!(", with {} more", count - 1) } else { String::new() };
         Some(format!("{file}:{first} is damaged or out of order, and is left out{others}"))
     }

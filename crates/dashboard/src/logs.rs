@@ -7,11 +7,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{OrRefuse, refuse};
-use coord_telemetry::printable;
-
 use coord_folder::text_log::{self, Source};
 use coord_folder::{Tail, status};
+use coord_job::{OrRefuse, refuse};
+use coord_telemetry::printable;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How much of each file is held at a time.
@@ -27,7 +26,8 @@ pub struct LogView {
 /// The folder of a job in S3 goes when the job ends, and the rest is then read from a copy.
 pub fn show(output_dir: &Path, view: &LogView, out: &mut impl Write) -> Result<()> {
     let locate = || coord_mirror::folder_to_read(output_dir).or_refuse();
-    let (mut readers, mut place) = (BTreeMap::new(), locate()?);
+    let mut readers = BTreeMap::new();
+    let mut place = locate()?;
     status::read(&place)?;
     loop {
         let folder = &place;
@@ -115,7 +115,8 @@ impl Reader {
         let Some(line) = self.lines.pop_front() else { return Ok(None) };
         let timed = line.split_once(' ').filter(|(word, _)| is_timestamp(word));
         let (time, text) = timed.unwrap_or((&self.time, &line));
-        let (time, text) = (time.to_owned(), text.to_owned());
+        let time = time.to_owned();
+        let text = text.to_owned();
         self.time.clone_from(&time);
         Ok(Some((time, text)))
     }

@@ -168,7 +168,8 @@ impl Series {
     pub fn speed(&self, since: f64) -> Option<Speed> {
         let recent = self.latest.iter().rev().take(SPEED_WINDOW);
         let timed = recent.filter(|span| span.throughput.weight > 0.0);
-        let (mut total, mut steps) = (Spread::EMPTY, 0.0);
+        let mut total = Spread::EMPTY;
+        let mut steps = 0.0;
         for span in timed.take_while(|span| span.time - span.throughput.weight >= since) {
             total.absorb(&span.throughput);
             steps += 1.0;

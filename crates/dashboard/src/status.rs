@@ -48,7 +48,7 @@ fn row(rank: &RankStatus) -> [String; 7] {
     cells.map(|cell| printable(&cell))
 }
 
-/// A column with nothing in it takes no room.
+/// A column with nothing in it takes no space.
 fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [usize; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));

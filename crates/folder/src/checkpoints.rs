@@ -157,7 +157,7 @@ impl Checkpoints {
     }
 
     /// The names of those that were passed over and are sure to be this job's.
-    pub fn own_passed_over(&self) -> Vec<String> {
+    pub(crate) fn own_passed_over(&self) -> Vec<String> {
         let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
         let is_own = |path: &Path| {
             coord_checkpoint::progress(path).is_ok() && !self.identity.is_foreign(path)

@@ -82,7 +82,8 @@ impl ClusterRecord {
         let Some(FolderId { path, device, inode }) = &self.written_in else {
             return Relation::Same;
         };
-        let (original, here) = (Path::new(path), identity(&folder.path()));
+        let original = Path::new(path);
+        let here = identity(&folder.path());
         let has_this_job = |it: Self| it.job == self.job;
         let is_elsewhere = identity(original) != here
             && Self::read(original).ok().flatten().is_some_and(has_this_job);

@@ -101,14 +101,16 @@ impl JobFolder {
     }
 
     pub fn write_job(&self, identity: &JobIdentity, recipe: &Recipe) -> Result<()> {
-        let (identity, recipe) = (Some(identity.clone()), recipe.clone());
+        let identity = Some(identity.clone());
+        let recipe = recipe.clone();
         let stored = Stored { format_version: FORMAT_VERSION, identity, recipe };
         self.keep_file(JOB_FILE, serde_json::to_vec_pretty(&stored)?)
     }
 }
 
 fn differences(stored: &Recipe, given: &Recipe) -> Vec<String> {
-    let (before, now) = (settings(stored), settings(given));
+    let before = settings(stored);
+    let now = settings(given);
     let changed = before.iter().filter_map(|(name, old)| {
         let new = now.get(name).unwrap_or(&Value::Null);
         (old != new).then(|| format!("its {name} is {old}, not {new}"))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_os::signals::{Signal, SignalKind, hangup_is_fatal, signal};
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::time::Interval;
 
 use crate::{JobFolder, Location, STOP_FILE};
 
@@ -32,15 +32,13 @@ pub struct Interruptions {
 
 impl Interruptions {
     pub fn listen(folder: &JobFolder) -> Result<Self> {
-        let mut polls = tokio::time::interval(POLL_INTERVAL);
-        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             hangup: hangup_is_fatal().then(|| signal(SignalKind::hangup())).transpose()?,
             save: signal(SignalKind::user_defined1())?,
             folder: folder.location(),
-            polls,
+            polls: coord_os::runtime::every(POLL_INTERVAL),
             stopping: false,
             stop_signal: SignalKind::terminate(),
         })

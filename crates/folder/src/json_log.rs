@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Location, leads_to};
 
-/// Lines that a full disk has no room for wait in memory, and only whole lines reach the file.
+/// Lines that a full disk has no space for wait in memory, and only whole lines reach the file.
 pub struct JsonLog {
     folder: Location,
     name: &'static str,
@@ -82,7 +82,8 @@ impl JsonLog {
         let mut file = self.trim()?;
         for (_, line) in &self.unwritten {
             file.write_all(line).inspect_err(|_| drop(truncate(&file, self.whole_bytes)))?;
-            (self.whole_bytes, *written) = (self.whole_bytes + line.len() as u64, *written + 1);
+            self.whole_bytes = self.whole_bytes + line.len() as u64;
+            *written = *written + 1;
         }
         Ok(())
     }
@@ -134,9 +135,12 @@ impl JsonLog {
         struct Line {
             step: u64,
         }
-        (self.whole_bytes, self.last_step, self.lines) = (0, 0, 0);
+        self.whole_bytes = 0;
+        self.last_step = 0;
+        self.lines = 0;
         if let Some(file) = &self.file {
-            let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+            let mut reader = BufReader::new(file);
+            let mut line = Vec::new();
             reader.rewind()?;
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 match serde_json::from_slice::<Line>(&line) {

@@ -56,6 +56,8 @@ pub struct JobFolder {
     page: Option<live_page::LivePage>,
     /// The files that say what job this is, to be written again if they are deleted.
     kept: Mutex<BTreeMap<&'static str, Vec<u8>>>,
+    /// As this launch last wrote it.
+    written_status: Mutex<Option<status::Status>>,
 }
 
 impl JobFolder {
@@ -66,6 +68,7 @@ impl JobFolder {
             was_created,
             page: None,
             kept: Mutex::default(),
+            written_status: Mutex::default(),
         })
     }
 

@@ -129,7 +129,8 @@ impl Location {
             claim.public_lock = presence::show(&path, &self.launch).ok();
             return Ok(());
         }
-        let (name, is_the_same) = (claim.last_seen.clone(), claim.folder.path().is_some());
+        let name = claim.last_seen.clone();
+        let is_the_same = claim.folder.path().is_some();
         let again = is_free(&name, is_the_same).then(|| Claim::take(&name, &self.launch).ok());
         *claim = match again.flatten() {
             Some(again) => again,
@@ -151,7 +152,8 @@ impl Location {
                 let _ = fs::remove_dir(&path);
             }
         }
-        (claim.lock, claim.public_lock) = (None, None);
+        claim.lock = None;
+        claim.public_lock = None;
     }
 }
 

@@ -152,7 +152,12 @@ impl JobFolder {
         }
     }
 
+    /// It may be called often: a status that has not changed is written only to be synced.
     pub fn write_status(&self, status: &Status, durability: Durability) -> Result<()> {
+        let mut written = self.written_status.lock().unwrap();
+        if durability == Durability::Cached && written.as_ref() == Some(status) {
+            return Ok(());
+        }
         let page = self.publish_page().filter(|_| status.state.is_under_way());
         let stored = Stored {
             format_version: FORMAT_VERSION,
@@ -160,7 +165,9 @@ impl JobFolder {
             name_on_workers: self.written_name().or_else(|| self.earlier_name()),
             status: Status { page, ..status.clone() },
         };
-        self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)
+        self.replace_file(STATUS_FILE, &serde_json::to_vec_pretty(&stored)?, durability)?;
+        *written = Some(status.clone());
+        Ok(())
     }
 }
 
@@ -212,7 +219,8 @@ pub fn stop(folder: &Path) -> Result<bool> {
             folder.display()
         );
     }
-    let (lock, request) = (folder.join(LOCK_FILE), folder.join(STOP_FILE));
+    let lock = folder.join(LOCK_FILE);
+    let request = folder.join(STOP_FILE);
     let forbidden =
         |path: &Path| format!("cannot write {}. Run this as the job's user", path.display());
     let lock = File::open(&lock).with_context(|| forbidden(&lock))?;

@@ -43,7 +43,8 @@ impl Tail {
         let found = File::open(&self.path).and_then(|file| landmark(&file, self.offset));
         let is_rewritten = self.offset > 0 && found.ok().as_ref() != Some(&self.landmark);
         if is_rewritten {
-            (self.offset, self.landmark) = (0, vec![]);
+            self.offset = 0;
+            self.landmark = vec![];
         }
         is_rewritten
     }

@@ -83,8 +83,8 @@ impl TextLog {
             self.lines_dropped += 1;
             return;
         }
-        let (time, bytes) =
-            (timestamp(SystemTime::now()), self.unwritten.entry(source).or_default());
+        let time = timestamp(SystemTime::now());
+        let bytes = self.unwritten.entry(source).or_default();
         for line in text.split('\n') {
             let line = format!("{time} {line}\n");
             self.unwritten_bytes += line.len();
@@ -111,7 +111,8 @@ impl TextLog {
         let folder = self.job_folder.path().join(LOGS_FOLDER);
         let _ = fs::create_dir(&folder);
         while let Some(mut entry) = self.unwritten.first_entry() {
-            let (path, before) = (folder.join(entry.key().file_name()), entry.get().len());
+            let path = folder.join(entry.key().file_name());
+            let before = entry.get().len();
             let written = drain_into(&path, entry.get_mut());
             self.unwritten_bytes -= before - entry.get().len();
             written.with_context(|| format!("cannot write {}", path.display()))?;

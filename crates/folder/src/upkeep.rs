@@ -71,7 +71,8 @@ impl JobFolder {
     }
 
     fn is_whole(&self) -> bool {
-        let (path, kept) = (self.path(), self.kept.lock().unwrap());
+        let path = self.path();
+        let kept = self.kept.lock().unwrap();
         self.scratch().is_dir() && (!kept.contains_key(JOB_FILE) || path.join(JOB_FILE).exists())
     }
 
@@ -83,6 +84,7 @@ impl JobFolder {
             false => is_the_same || !fs::read_dir(found).is_ok_and(|mut it| it.next().is_some()),
         };
         self.location.reclaim(is_free)?;
+        self.written_status.lock().unwrap().take();
         for (name, contents) in kept.iter().filter(|(name, _)| !self.path().join(name).exists()) {
             self.replace_file(name, contents, Durability::Synced)?;
         }

@@ -4,17 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use coord_checkpoint::MANIFEST_FILE;
-use coord_job::checkpoint_folder;
-use coord_store::Object;
-
-use crate::Place;
-use coord_folder::STATUS_FILE;
 use coord_folder::checkpoints::{FINAL_FOLDER, step_of};
 use coord_folder::text_log::LOGS_FOLDER;
 use coord_folder::{
     EVALUATIONS_FILE, EVENTS_FILE, INPUTS_FILE, JOB_FILE, METRICS_FILE, RECORD_FILE, RESULTS_FILE,
-    SETTINGS_FILE,
+    SETTINGS_FILE, STATUS_FILE,
 };
+use coord_job::checkpoint_folder;
+use coord_store::Object;
+
+use crate::Place;
 
 /// Small, and sent as soon as they change.
 pub const SETTINGS: [&str; 4] = [SETTINGS_FILE, INPUTS_FILE, RECORD_FILE, JOB_FILE];

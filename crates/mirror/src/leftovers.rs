@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use coord_checkpoint::OPTIMIZER_FILE;
-use coord_job::checkpoint_folder;
-
 use coord_folder::checkpoints::{FINAL_FOLDER, remove_unseen};
 use coord_folder::status::has_coordinator;
+use coord_job::checkpoint_folder;
 
 /// The steps of the folder's checkpoints that the bucket has too, one a line.
 const UPLOADED_FILE: &str = ".coord-uploaded";

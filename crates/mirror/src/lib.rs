@@ -14,13 +14,12 @@ mod uploads;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use coord_folder::checkpoints::steps_in;
+use coord_folder::status::current_launch;
+use coord_folder::{JOB_FILE, JobFolder, Retention, STATUS_FILE};
 use coord_store::{Bucket, Url};
 
 use contents::{Contents, Version};
-use coord_folder::Retention;
-use coord_folder::checkpoints::steps_in;
-use coord_folder::status::current_launch;
-use coord_folder::{JOB_FILE, JobFolder, STATUS_FILE};
 pub use leftovers::remove_abandoned;
 use owner::{Owner, TakenOver};
 use push::Pusher;
@@ -45,9 +44,10 @@ impl Mirror {
     /// `None` if `output_dir` is a path.
     pub fn of(output_dir: &Path) -> Result<Option<Self>> {
         let Some(url) = Url::parse(output_dir)? else { return Ok(None) };
-        let (bucket, folder) = (Bucket::of(&url)?, coord_store::own_folder(&url)?);
-        remove_abandoned(&folder);
-        Ok(Some(Self::at(Place { bucket, url, folder })))
+        let place =
+            Place { bucket: Bucket::of(&url)?, folder: coord_store::own_folder(&url)?, url };
+        remove_abandoned(&place.folder);
+        Ok(Some(Self::at(place)))
     }
 
     fn at(place: Place) -> Self {
@@ -93,7 +93,8 @@ impl Mirror {
 
     /// From now on the bucket follows the folder, and keeps the checkpoints that `retention` asks for.
     pub async fn start(&mut self, trains: bool, retention: Retention) -> Result<()> {
-        let (place, pulled) = (self.place.clone(), self.pulled.clone());
+        let place = self.place.clone();
+        let pulled = self.pulled.clone();
         let take_over = move || {
             place.check_may_take_over(&pulled, trains)?;
             Pusher::new(place, Owner::new(), retention)

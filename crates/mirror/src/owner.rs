@@ -39,10 +39,9 @@ impl std::error::Error for TakenOver {}
 
 impl Owner {
     pub fn new() -> Self {
-        let launch = uuid::Uuid::new_v4().to_string();
         Self {
             format_version: FORMAT_VERSION,
-            launch,
+            launch: uuid::Uuid::new_v4().to_string(),
             machine: coord_os::user::host_name(),
             has_ended: false,
         }

@@ -4,13 +4,13 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use coord_checkpoint::{JobIdentity, NewerFormat, WEIGHTS_FILE};
+use coord_folder::checkpoints::{Checkpoints, FINAL_FOLDER, foreign};
+use coord_folder::{JOB_FILE, JobFolder, recipe_in};
 use coord_job::checkpoint_folder;
 use coord_store::Object;
 
 use crate::Place;
 use crate::contents::{Contents, LOGS, SETTINGS};
-use coord_folder::checkpoints::{Checkpoints, FINAL_FOLDER, foreign};
-use coord_folder::{JOB_FILE, JobFolder, recipe_in};
 
 impl Place {
     pub fn pull(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
@@ -50,7 +50,9 @@ impl Place {
     }
 
     fn check_is_same_job(&self, contents: &Contents, folder: &JobFolder) -> Result<()> {
-        let (url, path, is_new) = (&self.url, self.folder.display(), folder.recipe()?.is_none());
+        let url = &self.url;
+        let path = self.folder.display();
+        let is_new = folder.recipe()?.is_none();
         if let Some(job) = contents.get(JOB_FILE) {
             ensure!(
                 is_new || self.is_same_job(job, folder)?,

@@ -9,15 +9,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use coord_checkpoint::{MANIFEST_FILE, WEIGHTS_FILE};
+use coord_folder::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
+use coord_folder::text_log::LOGS_FOLDER;
+use coord_folder::{Retention, STATUS_FILE};
 use coord_job::checkpoint_folder;
 use coord_store::Object;
 
 use crate::contents::{Contents, LOGS, SETTINGS, is_of_job, manifest_of};
 use crate::{Owner, Place, leftovers};
-use coord_folder::Retention;
-use coord_folder::STATUS_FILE;
-use coord_folder::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
-use coord_folder::text_log::LOGS_FOLDER;
 
 /// Between uploads of the logs, if no checkpoint takes them along sooner.
 const LOGS_INTERVAL: Duration = Duration::from_secs(600);
@@ -53,11 +52,12 @@ impl Pusher {
     pub fn new(place: Place, owner: Owner, retention: Retention) -> Result<Self> {
         owner.claim(&place)?;
         place.bucket.abort_uploads(&place.url, is_of_job);
-        let (contents, mut sent_contents) = (Contents::list(&place)?, HashMap::new());
-        retention.note_uploaded(contents.whole_steps());
+        let contents = Contents::list(&place)?;
+        let mut whole = contents.whole_steps();
+        retention.note_uploaded(whole.clone());
         let own = steps_in(&place.folder)?;
-        let damaged =
-            contents.whole_steps().into_iter().filter(|it| Some(it) > own.last()).collect();
+        whole.retain(|step| Some(step) > own.last());
+        let mut sent_contents = HashMap::new();
         for name in own.into_iter().map(manifest_of) {
             if let Some(object) = contents.get(&name) {
                 sent_contents.extend(place.bucket.get(&object.url)?.map(|stored| (name, stored)));
@@ -71,7 +71,7 @@ impl Pusher {
             sent_contents,
             sent_versions: HashMap::new(),
             logs_sent_at: Instant::now(),
-            damaged,
+            damaged: whole.into_iter().collect(),
         };
         pusher.note_uploaded();
         Ok(pusher)
@@ -188,7 +188,8 @@ impl Pusher {
     /// `last` is the file without which the folder is of no use. The bucket never has it beside
     /// the files of another upload, and keeps the earlier one meanwhile if nothing else differs.
     fn push_folder(&self, folder: &str, last: &str) -> Result<()> {
-        let (bucket, path) = (&self.place.bucket, self.place.folder.join(folder));
+        let bucket = &self.place.bucket;
+        let path = self.place.folder.join(folder);
         let stored = bucket.list(&self.place.url.join(folder)?)?;
         let find = |name: &str| stored.iter().find(|object| object.url.file_name() == name);
         let mut changed = vec![];

@@ -2,16 +2,16 @@ use std::fs;
 use std::path::Path;
 
 use coord_checkpoint::{FILES, MANIFEST_FILE, WEIGHTS_FILE};
+use coord_folder::checkpoints::steps_in;
+use coord_folder::retention::SoundSteps;
+use coord_folder::{JobFolder, Retention};
 use coord_job::checkpoint_folder;
+use coord_os::files::Durability;
 use coord_store::{Bucket, Url};
 use tempfile::TempDir;
 
 use crate::contents::Contents;
 use crate::{Mirror, Owner, Place, Pusher};
-use coord_folder::JobFolder;
-use coord_folder::Retention;
-use coord_folder::checkpoints::steps_in;
-use coord_folder::retention::SoundSteps;
 
 const JOB: &str = include_str!("../../../tests/fixtures/job-version-2/job/job.json");
 
@@ -89,6 +89,22 @@ fn a_backlog_is_sent_newest_first_and_only_then_leaves_the_folder() {
 }
 
 #[test]
+fn settings_are_sent_again_only_when_they_are_replaced() {
+    let machine = Machine::new(&Bucket::in_memory());
+    let mut pusher = machine.start(None);
+    let Place { bucket, url, .. } = &machine.place;
+    let url = url.join("cluster.json").unwrap();
+    for contents in [b"1", b"2"] {
+        machine.folder.replace_file("cluster.json", contents, Durability::Cached).unwrap();
+        pusher.push_changes().unwrap();
+        assert_eq!(bucket.get(&url).unwrap().unwrap(), contents);
+        bucket.try_delete(&url).unwrap();
+        (0..2).for_each(|_| pusher.push_changes().unwrap());
+        assert_eq!(bucket.get(&url).unwrap(), None);
+    }
+}
+
+#[test]
 fn another_machine_resumes_from_the_newest_checkpoint_that_is_whole_and_sound() {
     let bucket = Bucket::in_memory();
     let first = Machine::new(&bucket);
@@ -123,7 +139,8 @@ fn the_bucket_keeps_the_last_sound_checkpoint_whichever_machine_goes_on() {
         (7..=7, None, vec![3, 6, 7]),
         (8..=8, Some(&diverged), vec![3, 8]),
     ] {
-        let (machine, retention) = (Machine::new(&bucket), Retention::new(Some(1), None));
+        let machine = Machine::new(&bucket);
+        let retention = Retention::new(Some(1), None);
         sound.into_iter().for_each(|sound| retention.note_sound(sound.clone()));
         machine.pull().unwrap();
         let mut pusher = machine.start_with(retention);
@@ -159,7 +176,8 @@ fn a_bucket_is_not_mixed_up_with_another_job_of_the_same_recipe() {
         fs::write(machine.place.folder.join("job.json"), job.to_string()).unwrap();
     };
     let refusal = |machine: &Machine| format!("{:#}", machine.pull().unwrap_err());
-    let (first, other) = (Machine::new(&bucket), Machine::new(&bucket));
+    let first = Machine::new(&bucket);
+    let other = Machine::new(&bucket);
     let mut pusher = first.start(None);
     name(&first, "first");
     first.save(2);
@@ -245,8 +263,8 @@ fn an_owner_of_either_format_version_is_read() {
 #[tokio::test]
 async fn a_failed_job_keeps_only_what_the_bucket_lacks() {
     let machine = Machine::new(&Bucket::in_memory());
-    let (mut mirror, with_worker) =
-        (Mirror::at(machine.place.clone()), machine.place.folder.join(".coord-worker"));
+    let mut mirror = Mirror::at(machine.place.clone());
+    let with_worker = machine.place.folder.join(".coord-worker");
     mirror.start(true, Retention::default()).await.unwrap();
     machine.save(2);
     write_checkpoint(&with_worker, 3);

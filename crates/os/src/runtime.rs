@@ -1,6 +1,9 @@
 //! The one asynchronous runtime of a program.
 
+use std::time::Duration;
+
 use anyhow::Result;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 /// Enough for the files, and the blocks from a distant bucket, that are read and written at once.
 /// On Windows, every pipe to a child takes one too.
@@ -17,4 +20,11 @@ pub fn block_on(program: impl Future<Output = Result<()>>) -> Result<()> {
     // A name look-up that is stuck must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+/// Its first tick comes after one period, and those that were missed are not made up for.
+pub fn every(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval_at(Instant::now() + period, period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
 }

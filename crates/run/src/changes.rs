@@ -96,7 +96,8 @@ impl<'a> Changes<'a> {
         let mut changes = Self::default();
         for (host, (before, now)) in views.enumerate() {
             for (path, entry) in now {
-                let (ours, theirs) = (held.get(path), changes.fresh.get(&**path).map(|it| it.1));
+                let ours = held.get(path);
+                let theirs = changes.fresh.get(&**path).map(|it| it.1);
                 let is_newer = |it: &TreeEntry| entry.modified_nanos > it.modified_nanos;
                 let wins = match before {
                     Some(before) if is_same(entry, before.get(path)) => continue,
@@ -171,7 +172,8 @@ mod tests {
                 == [true; 3]
         );
         assert!(["model-out.pt", "ckpt-db.safetensors"].map(is_log) == [false; 2]);
-        let (mut long_open, open) = (LongOpen::default(), ["rank1.pt".into(), "history".into()]);
+        let mut long_open = LongOpen::default();
+        let open = ["rank1.pt".into(), "history".into()];
         long_open.note(&[files(&[("rank0.pt", 1)])], &open);
         long_open.note(&[files(&[("rank0.pt", 2)])], &open);
         assert_eq!(open.map(|path| long_open.contains(&path)), [false, true]);
@@ -180,7 +182,8 @@ mod tests {
     #[test]
     fn a_new_host_gives_only_what_is_newer_and_removes_nothing() {
         let held = files(&[("a", 100), ("b", 100), ("c", 100)]);
-        let (first, second) = (files(&[("a", 50), ("b", 150)]), files(&[("b", 200), ("d", 1)]));
+        let first = files(&[("a", 50), ("b", 150)]);
+        let second = files(&[("b", 200), ("d", 1)]);
         let changes = Changes::find(&held, [(None, &first), (None, &second)].into_iter());
         assert_eq!(sources(changes.fresh.into_values()), [("b", 1), ("d", 1)]);
         assert_eq!(sources(changes.conflicts), [("a", 0), ("b", 0)]);

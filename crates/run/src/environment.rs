@@ -42,7 +42,8 @@ impl Start<'_> {
     }
 
     pub fn invocation(&self, node: usize, rank: u32) -> Invocation {
-        let (prepared, local_rank) = (&self.prepared[node], rank - self.nodes[node].ranks.start);
+        let prepared = &self.prepared[node];
+        let local_rank = rank - self.nodes[node].ranks.start;
         let argument = |argument: &OsString| match argument.to_str() {
             Some(text) => text.replace(LOCAL_RANK_MACRO, &local_rank.to_string()).into(),
             None => bytes_of(argument),

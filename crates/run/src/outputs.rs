@@ -105,11 +105,13 @@ impl<'a> Outputs<'a> {
         if !self.has_copies {
             return Ok(HashSet::new());
         }
-        let (mut left, mut is_complete) = (HashSet::new(), true);
+        let mut left = HashSet::new();
+        let mut is_complete = true;
         for kind in [Kind::Outputs, Kind::OutputsBeside] {
             let left_out = loop {
                 let listing = host.list(kind).await?;
-                let (mut ours, mut home) = (vec![], vec![]);
+                let mut ours = vec![];
+                let mut home = vec![];
                 for entry in &listing.entries {
                     match self.in_checkpoints(kind, entry) {
                         None => ours.push((0, entry)),
@@ -203,7 +205,8 @@ impl<'a> Outputs<'a> {
         let root = match output.join(path).symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => output,
             Ok(there) if !there.is_dir() && !is_taken => {
-                let (there, copy) = (tree::entry(path.clone(), &there), staging.path((0, entry)));
+                let there = tree::entry(path.clone(), &there);
+                let copy = staging.path((0, entry));
                 let suffix = format!("/{}", entry.path);
                 let was_open = ending.left_open.iter().any(|it| it.ends_with(suffix.as_bytes()));
                 let before = Before { size: there.size, file: &output.join(path) };

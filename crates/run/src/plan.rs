@@ -170,7 +170,8 @@ impl Code {
                 || path.is_dir()
                     && (path.join("pyvenv.cfg").exists() || path.canonicalize().ok() == output_dir)
         };
-        let (files, name) = (tree::list(folder, tree::Links::Follow, &skip)?, folder.display());
+        let files = tree::list(folder, tree::Links::Follow, &skip)?;
+        let name = folder.display();
         let largest = files.iter().max_by_key(|file| file.size);
         let Some(largest) = largest.filter(|_| folder.is_dir()) else {
             bail!("{name} is not a folder with files in it")

@@ -114,7 +114,8 @@ enum Form {
 }
 
 fn inspect(path: &Path, size: u64) -> io::Result<Form> {
-    let (mut file, mut head) = (File::open(path)?, vec![]);
+    let mut file = File::open(path)?;
+    let mut head = vec![];
     (&mut file).take(8).read_to_end(&mut head)?;
     Ok(match path.extension().and_then(|it| it.to_str()).unwrap_or_default() {
         "safetensors" => match head.try_into().map(u64::from_le_bytes) {

@@ -66,7 +66,8 @@ pub fn run(options: &DeployOptions) -> Result<()> {
 
 impl<'a> Deployment<'a> {
     fn plan(options: &'a DeployOptions) -> Result<Self> {
-        let (hosts, ssh) = (hosts::read(&options.hosts_file)?, Ssh::from_environment()?);
+        let hosts = hosts::read(&options.hosts_file)?;
+        let ssh = Ssh::from_environment()?;
         let mut names = HashSet::new();
         for Host { name, .. } in &hosts {
             ensure!(

@@ -153,7 +153,8 @@ impl Rounds<'_> {
     async fn examine(&self, host: &Host, peer: Result<Peer, String>) -> Examined {
         let mut report = HostReport::new(host.to_string());
         // The probes get what connecting has left, in round figures, so that hosts report alike.
-        let (whole, step) = (self.examination.patience, self.examination.patience / 15);
+        let whole = self.examination.patience;
+        let step = self.examination.patience / 15;
         let spent = step * self.started.elapsed().div_duration_f64(step) as u32;
         let patience = whole.saturating_sub(spent).max(step);
         let examining = async {
@@ -184,7 +185,8 @@ impl Rounds<'_> {
 /// What a launch would say of the hosts file, given what the workers offer.
 fn misplacement(hosts: &[Host], examined: &[Examined]) -> Option<Verdict> {
     let inventory = |(report, worker_id): &Examined| {
-        let (facts, cpu_slots) = (report.facts.as_ref()?, report.worker.as_ref()?.cpu_slots);
+        let facts = report.facts.as_ref()?;
+        let cpu_slots = report.worker.as_ref()?.cpu_slots;
         let gpus = facts.visible_gpus.clone().filter(|_| cpu_slots == 0).unwrap_or_default();
         let anywhere = std::net::Ipv4Addr::UNSPECIFIED.into();
         // A host that offers nothing has a verdict of its own.

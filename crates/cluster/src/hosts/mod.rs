@@ -124,7 +124,8 @@ fn parse_line(line: &str) -> Result<Vec<Host>> {
     let mut words = line.split_whitespace();
     let Some(first) = words.next() else { return Ok(vec![]) };
     let (names, mut slots) = parse_names(first)?;
-    let (mut port, mut gpus) = (None, None);
+    let mut port = None;
+    let mut gpus = None;
     for word in words {
         let repeated = match word.split_once('=') {
             Some(("slots", value)) => slots.replace(parse_slots(value)?).is_some(),
@@ -220,8 +221,9 @@ fn expand(mut pattern: &str) -> Option<Vec<String>> {
         let mut numbers = Vec::new();
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (from, to, width) =
-                (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len());
+            let from = first.parse::<u32>().ok()?;
+            let to = last.parse::<u32>().ok()?;
+            let width = first.len();
             let count = numbers.len() + to.checked_sub(from)? as usize + 1;
             if count * names.len() > MAX_HOSTS
                 || names[0].len() + literal.len() + width > MAX_NAME_BYTES

@@ -48,10 +48,12 @@ pub async fn measure(peers: &[&Peer], duration: Duration) -> Result<Bandwidth> {
             milliseconds: milliseconds(duration),
         }))
     });
-    let (mut bytes, mut seconds) = (0, 0.0);
+    let mut bytes = 0;
+    let mut seconds = 0.0;
     for event in try_join_all(timings).await? {
         let Event::Timing(timing) = event else { bail!("a worker sent no timing") };
-        (bytes, seconds) = (timing.bytes, timing.seconds.max(seconds));
+        bytes = timing.bytes;
+        seconds = timing.seconds.max(seconds);
     }
     Ok(Bandwidth::new(peers.iter().map(|peer| peer.name.clone()).collect(), bytes, seconds))
 }
@@ -65,7 +67,8 @@ struct Member<'a> {
 impl<'a> Member<'a> {
     /// Returns its contact too.
     async fn join(peer: &'a Peer) -> Result<(Self, String)> {
-        let (name, (orders, queued)) = (&*peer.name, mpsc::unbounded_channel());
+        let name = &*peer.name;
+        let (orders, queued) = mpsc::unbounded_channel();
         let call = peer.client.clone().time_ring(UnboundedReceiverStream::new(queued)).await;
         let events =
             call.map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?.into_inner();
@@ -77,7 +80,8 @@ impl<'a> Member<'a> {
     }
 
     async fn ask(&mut self, order: Order) -> Result<Event> {
-        let (name, _) = (self.name, self.orders.send(RingOrder { order: Some(order) }));
+        let name = self.name;
+        let _ = self.orders.send(RingOrder { order: Some(order) });
         let event = self
             .events
             .message()

@@ -51,7 +51,8 @@ impl Peer {
     }
 
     pub fn report(&self) -> HostReport {
-        let (network, route) = (Some(self.network.clone()), self.route.clone());
+        let network = Some(self.network.clone());
+        let route = self.route.clone();
         HostReport { network, route, ..HostReport::new(self.name.clone()) }
     }
 }

@@ -93,7 +93,8 @@ impl Survey {
 
     /// A host without a route is dialled by its witnesses, and dials those of them that have one.
     fn callers(self, peers: &[Peer], map: &Map<'_>) -> BTreeMap<usize, Vec<usize>> {
-        let (mut callers, count) = (BTreeMap::<_, Vec<_>>::new(), peers.len());
+        let mut callers = BTreeMap::<_, Vec<_>>::new();
+        let count = peers.len();
         if map.is_one_stack() && !self.within_machines {
             return callers;
         }
@@ -173,7 +174,8 @@ impl Round<'_> {
     async fn run(&self, addresses: Vec<(usize, &[IpAddr])>) -> Trials {
         // The beacons last for as long as their streams are held.
         let opened = join_all(addresses.iter().map(|&(host, list)| self.open(host, list))).await;
-        let (mut trials, mut probes) = (Trials::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut trials = Trials::new();
+        let mut probes = BTreeMap::<_, Vec<_>>::new();
         for (&(host, list), opened) in addresses.iter().zip(&opened) {
             let mut of_host: Vec<_> =
                 list.iter().map(|&address| Trial { address, paths: vec![] }).collect();

@@ -58,8 +58,8 @@ impl Checks {
                 tracing::info!("{}: its ranks use {}, not {listed}", peer.name, peer.address());
             }
             let place = places.entry(index).or_default();
-            (place.checked, place.is_held) =
-                (Some((described.inventory.worker_id.clone(), peer.clone())), true);
+            place.checked = Some((described.inventory.worker_id.clone(), peer.clone()));
+            place.is_held = true;
             described.settle(peer);
         }
     }

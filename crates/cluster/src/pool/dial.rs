@@ -135,7 +135,8 @@ impl Dialer {
     /// A port on which nothing listens is dialled again for as long as `grace`.
     pub async fn describe(&self, host: &Host, grace: Duration) -> Result<Described> {
         let channel = coord_transport::connect(&host.address(), &self.keys)?;
-        let (mut client, started) = (client(channel.clone()), Instant::now());
+        let mut client = client(channel.clone());
+        let started = Instant::now();
         let description = in_time(async {
             loop {
                 match client.describe(Empty {}).await {

@@ -13,6 +13,8 @@ use anyhow::{Result, ensure};
 use coord_folder::status::RankStatus;
 use coord_job::{Gpu, Inventory};
 use coord_proto::wire::to_worker::Message;
+use dial::{Dialer, Replies, START_GRACE, Unanswered};
+pub use dial::{Link, dismiss};
 use futures_util::future::join_all;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -21,8 +23,6 @@ use crate::files::RemoteFiles;
 use crate::hosts::Host;
 use crate::placement::{self, Member, ResourceRequest};
 use checks::Checks;
-use dial::{Dialer, Replies, START_GRACE, Unanswered};
-pub use dial::{Link, dismiss};
 pub use monitor::HostEvent;
 use monitor::Monitor;
 

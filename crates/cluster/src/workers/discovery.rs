@@ -41,7 +41,9 @@ impl Discovery {
             temporary::Folder::new().context("cannot make a temporary folder. Set TMPDIR")?;
         let discovery =
             Self { service, hosts_file: folder.path().join(HOSTS_FILE), _folder: folder };
-        let (name, started, mut said) = (&discovery.service.name, Instant::now(), String::new());
+        let name = &discovery.service.name;
+        let started = Instant::now();
+        let mut said = String::new();
         loop {
             let state = match look_up(&discovery.service).await {
                 Ok(found) if found.len() >= fewest as usize => {

@@ -119,7 +119,8 @@ impl ManagedWorker {
         loop {
             if self.session.is_some() {
                 self.keep_informed().await;
-                (self.session, delay) = (None, RESTART_DELAY);
+                self.session = None;
+                delay = RESTART_DELAY;
             }
             tokio::time::sleep(delay).await;
             match self.start().await {

@@ -89,7 +89,8 @@ impl Workers {
             Source::Ssh { file, hosts, ssh } => {
                 let over_ssh = OverSsh::new(ssh, file.clone(), &hosts, &options)?;
                 let planned = try_join_all(hosts.iter().map(|host| over_ssh.worker(host))).await?;
-                (workers.hosts_file, workers.over_ssh) = (Some(file), Some(over_ssh));
+                workers.hosts_file = Some(file);
+                workers.over_ssh = Some(over_ssh);
                 workers.start_all(planned).await?;
             }
             Source::Discovered { service, fewest } => {
@@ -117,7 +118,8 @@ impl Workers {
         self.hosts = planned.iter().map(|worker| worker.host.clone()).collect();
         let starts = futures_util::stream::iter(planned).enumerate();
         let starts = starts.map(async |(index, mut worker)| (index, worker.start().await, worker));
-        let (mut starts, mut failed) = (starts.buffer_unordered(STARTS_AT_ONCE), BTreeMap::new());
+        let mut starts = starts.buffer_unordered(STARTS_AT_ONCE);
+        let mut failed = BTreeMap::new();
         while let Some((index, result, worker)) = starts.next().await {
             self.hosts[index].port = worker.host.port;
             match result {
@@ -200,12 +202,14 @@ impl WorkerOptions<'_> {
     }
 
     async fn on_node(&self, index: usize, node: slurm::Node) -> Result<ManagedWorker> {
-        let (name, label) = (node.address.clone(), Some(node.name.clone()));
+        let name = node.address.clone();
+        let label = Some(node.name.clone());
         let host = Host { name, port: 0, devices: Devices::All, label };
         let listen = crate::remote::listen_address(&host).await.context(node.name.clone())?;
         let name =
             if index == 0 { WORKER_FOLDER.into() } else { format!("{WORKER_FOLDER}-{index}") };
-        let (state, keys) = (StateInJob::new(self.folder.clone(), name), absolute(self.keys)?);
+        let state = StateInJob::new(self.folder.clone(), name);
+        let keys = absolute(self.keys)?;
         let keys_folder = OpenFolder::open(&keys)
             .with_context(|| format!("cannot open {}, which --keys names", self.keys.display()))?;
         let spec = self.spec(listen, Kind::Node { keys, is_restart: false });

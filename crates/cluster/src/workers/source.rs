@@ -56,7 +56,8 @@ impl Source {
             "--min_hosts needs --discover"
         );
         if let Some(file) = nodes {
-            let (hosts, file) = (hosts::read(file)?, file.to_owned());
+            let hosts = hosts::read(file)?;
+            let file = file.to_owned();
             return Ok(match is_over_ssh {
                 true => Source::Ssh { file, hosts, ssh: Ssh::from_environment()? },
                 false => Source::Listed { file, hosts },

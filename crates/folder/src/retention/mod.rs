@@ -11,7 +11,7 @@ pub use rules::{Sizes, SoundSteps};
 /// Its clones share what is known, so the bucket keeps what the folder would.
 #[derive(Clone, Default)]
 pub struct Retention {
-    /// `--keep_checkpoint_max`. `None` keeps all that there is room for.
+    /// `--keep_checkpoint_max`. `None` keeps all that there is space for.
     keep_max: Option<usize>,
     /// The `--output_dir`, if it is in a bucket.
     url: Option<String>,

@@ -15,7 +15,7 @@ pub struct Pruner {
     checkpoints: Checkpoints,
     sizes: Sizes,
     last_step: u64,
-    /// Two that made room at once would remove twice as much.
+    /// Two that made space at once would remove twice as much.
     turn: Arc<Mutex<()>>,
 }
 
@@ -41,7 +41,7 @@ impl Pruner {
         }
     }
 
-    /// Thins out the checkpoints until the rest of the job has room. A quota does not show in the
+    /// Thins out the checkpoints until the rest of the job has space. A quota does not show in the
     /// disk's free space, so only a write that failed tells of one.
     pub fn free_space(&self, newest: Option<u64>, is_over_quota: bool) -> Cleanup {
         let _turn = self.turn.lock().unwrap();
@@ -52,10 +52,10 @@ impl Pruner {
         let is_trained = newest == Some(self.last_step);
         let needed = if is_trained { self.sizes.model } else { self.sizes.space_to_go_on() };
         let folder = self.checkpoints.folder();
-        // A link to a checkpoint on another disk takes no room on this one.
+        // A link to a checkpoint on another disk takes no space on this one.
         let takes_space = |name: &String| !folder.join(name).is_symlink();
-        let (mut steps, mut damaged) =
-            (self.checkpoints.whole_steps(newest), self.checkpoints.own_passed_over());
+        let mut steps = self.checkpoints.whole_steps(newest);
+        let mut damaged = self.checkpoints.own_passed_over();
         steps.retain(|&step| takes_space(&checkpoint_folder(step)));
         damaged.retain(takes_space);
         let excess =
@@ -66,7 +66,8 @@ impl Pruner {
         removed.extend(thinned.into_iter().map(checkpoint_folder));
         removed.retain(|name| remove_named(&folder, name));
 
-        let (folder, free) = (folder.display(), DecimalBytes(disk.free));
+        let folder = folder.display();
+        let free = DecimalBytes(disk.free);
         let unsent = self.retention.url.as_ref().map_or(String::new(), |url| {
             format!(". Any that were not yet uploaded will be missing from {url}")
         });
@@ -89,8 +90,8 @@ impl Pruner {
     pub fn forecast(&self, job: &Job, newest: Option<u64>) -> Option<String> {
         let ahead = rules::count_ahead(newest.unwrap_or(0), job.steps, job.checkpoint_interval);
         let keep_max = self.retention.keep_max.map_or(u64::MAX, |count| count as u64);
-        let (count, each) =
-            (Some(ahead.min(keep_max)).filter(|&it| it > 0)?, self.sizes.checkpoint);
+        let count = Some(ahead.min(keep_max)).filter(|&it| it > 0)?;
+        let each = self.sizes.checkpoint;
         let which = if count < ahead { "that are kept" } else { "to come" };
         let place = self.retention.url.as_ref().map_or(String::new(), |url| format!(" in {url}"));
         let mut line = format!(
@@ -119,7 +120,8 @@ impl Pruner {
 
     /// The user's name for the newest checkpoint that is known to be sound.
     pub fn last_sound(&self, newest: Option<u64>) -> Option<String> {
-        let (last, local) = (self.retention.sound()?.last, self.checkpoints.whole_steps(newest));
+        let last = self.retention.sound()?.last;
+        let local = self.checkpoints.whole_steps(newest);
         let uploaded = rules::newest_up_to(&self.retention.known.lock().unwrap().uploaded, last);
         let step = rules::newest_up_to(&local, last).max(uploaded)?;
         Some(match &self.retention.url {

@@ -71,7 +71,7 @@ pub fn has_space(disk: Disk, needed: u64, stored_bytes: u64) -> bool {
     disk.free >= needed + stored_bytes.min(disk.total / RESERVE_DIVISOR)
 }
 
-/// How many of the `stored` checkpoints would have to go for the disk to have room.
+/// How many of the `stored` checkpoints would have to go for the disk to have space.
 pub fn excess(disk: Disk, needed: u64, checkpoint_bytes: u64, stored: usize) -> usize {
     let bytes = |count: usize| checkpoint_bytes * count as u64;
     let is_enough = |&removed: &usize| {
@@ -84,7 +84,8 @@ pub fn excess(disk: Disk, needed: u64, checkpoint_bytes: u64, stored: usize) -> 
 /// Up to `count` checkpoints, each the one whose removal leaves the smallest gap.
 pub fn thin(steps: &[u64], count: usize, sound: &SoundSteps) -> Vec<u64> {
     let spared = spared(steps, sound);
-    let (mut left, mut removed) = (steps.to_vec(), Vec::new());
+    let mut left = steps.to_vec();
+    let mut removed = Vec::new();
     while removed.len() < count {
         let cost = |&index: &usize| {
             let before = index.checked_sub(1).map_or(0, |before| left[before]);
@@ -128,7 +129,8 @@ mod tests {
 
     #[test]
     fn a_job_that_fills_its_disk_keeps_checkpoints_from_its_whole_length() {
-        let (sizes, total) = (Sizes { checkpoint: 3 * GB, model: GB }, 100 * GB);
+        let sizes = Sizes { checkpoint: 3 * GB, model: GB };
+        let total = 100 * GB;
         let mut steps = Vec::new();
         for step in 1..=1000 {
             steps.push(step);

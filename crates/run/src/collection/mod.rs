@@ -139,7 +139,9 @@ impl<'a> Collection<'a> {
 
     /// For while the ranks run. It may be cancelled at any point.
     pub async fn keep_collecting(&mut self, hosts: &[RemoteFiles], interval: Duration) {
-        let (mut put_off, mut overtaken, mut has_failed) = (0, 0, false);
+        let mut put_off = 0;
+        let mut overtaken = 0;
+        let mut has_failed = false;
         loop {
             tokio::time::sleep(interval).await;
             // A program that saves very often is never calm for long.

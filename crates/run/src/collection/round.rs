@@ -239,11 +239,12 @@ impl Collection<'_> {
     }
 }
 
-/// Files that have not changed take no more room, where the file system has hard links.
+/// Files that have not changed take no more space, where the file system has hard links.
 fn link_all(files: &Files, from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     for entry in files.values() {
-        let (old, new) = (tree::locate(from, &entry.path)?, tree::locate(to, &entry.path)?);
+        let old = tree::locate(from, &entry.path)?;
+        let new = tree::locate(to, &entry.path)?;
         fs::create_dir_all(new.parent().unwrap_or(to))?;
         if let Some(target) = &entry.link {
             tree::store_link(to, &entry.path, target)?;

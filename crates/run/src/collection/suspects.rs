@@ -54,7 +54,8 @@ impl Suspects {
 
     /// Takes what looks torn in a new save. Returns the file that puts the round off, if any does.
     fn judge(&mut self, torn: &[&TreeEntry], listed: &[Files], held: &Files) -> Option<String> {
-        let (pending, latest) = (self.pending.take(), torn.first()?.path.clone());
+        let pending = self.pending.take();
+        let latest = torn.first()?.path.clone();
         let (first, later_saves) = match pending {
             Some(pending) => (pending.first, pending.later_saves + 1),
             None => (torn.iter().copied().cloned().collect(), 0),
@@ -125,13 +126,15 @@ impl Collection<'_> {
         changed: &[Found<'b>],
         staging: &Staging,
     ) -> Result<Vec<&'b TreeEntry>> {
-        let ([folder, ..], mut torn) = (self.folders(), vec![]);
+        let [folder, ..] = self.folders();
+        let mut torn = vec![];
         // Such a file has kept us from collecting, so mere doubt would cost all of the start's work.
         if self.long_open.has_any() {
             ending.killed_on.clear();
         }
         for &(index, entry) in changed {
-            let (host, path) = (&hosts[index], &entry.path);
+            let host = &hosts[index];
+            let path = &entry.path;
             let seen = self.seen.get(&host.id);
             let before = seen.and_then(|it| it.get(path)).or(held.get(path));
             let is_old = match seen {
@@ -141,7 +144,8 @@ impl Collection<'_> {
             let mut roots = self.roots.get(&host.id).into_iter().flatten();
             let was_open =
                 roots.any(|it| ending.left_open.contains(&[it, path.as_bytes()].join(&b'/')));
-            let (copy, file) = (staging.path((index, entry)), &folder.join(path));
+            let copy = staging.path((index, entry));
+            let file = &folder.join(path);
             let suspected =
                 self.suspects.suspected.get(path).filter(|&it| !is_same(entry, Some(it)));
             let size_before = before.into_iter().chain(suspected).map(|it| it.size).min();

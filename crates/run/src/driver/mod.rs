@@ -85,8 +85,8 @@ impl Run<'_> {
                 Verdict::Stopped => return collected.map(|()| State::Stopped),
                 Verdict::Failed(failure) => bail!(self.account(&failure)),
                 Verdict::Restart(failure) => {
-                    let (count, most) =
-                        (self.supervisor.group.starts(), self.plan.options.rules.max_restarts);
+                    let count = self.supervisor.group.starts();
+                    let most = self.plan.options.rules.max_restarts;
                     self.console.warn(self.account(&failure));
                     self.console.say(format!("restart {count} of at most {most}"));
                     self.supervisor.status.state = State::Starting;
@@ -147,7 +147,8 @@ impl Run<'_> {
             Err(error) => {
                 let error = format!("{error:#}");
                 self.console.record(Source::Coordinator, &error);
-                (supervisor.status.state, supervisor.status.error) = (State::Failed, Some(error));
+                supervisor.status.state = State::Failed;
+                supervisor.status.error = Some(error);
             }
         }
         supervisor.look_after_folder(true);

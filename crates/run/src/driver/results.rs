@@ -52,7 +52,8 @@ impl Run<'_> {
     pub(super) async fn collect_outputs(&mut self, is_chosen: fn(&RunHost) -> bool) -> Result<()> {
         let chosen = self.supervisor.pool.hosts.iter().filter(|it| is_chosen(it));
         let hosts: Vec<_> = chosen.filter_map(RunHost::files).collect();
-        let (ending, collection) = (self.supervisor.ending.clone(), self.collection.as_ref());
+        let ending = self.supervisor.ending.clone();
+        let collection = self.collection.as_ref();
         let collecting = async {
             let mut result = Ok(());
             for host in &hosts {

@@ -25,7 +25,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 impl Run<'_> {
     /// `None` if the run was stopped meanwhile.
     pub(super) async fn get_ready(&mut self) -> Result<Option<(Vec<Node>, Vec<Prepared>)>> {
-        let (mut troubled_since, mut left_out) = (None, vec![]);
+        let mut troubled_since = None;
+        let mut left_out = vec![];
         while self.rendezvous().await? {
             let plan = self.plan;
             let nodes = hosts::nodes(&self.supervisor.pool, plan)?;
@@ -72,7 +73,8 @@ impl Run<'_> {
         if let Err(error) = self.collect_outputs(hosts::is_leaving).await {
             self.console.warn(format!("{error:#}"));
         }
-        let (supervisor, rules) = (&mut self.supervisor, self.plan.options.rules);
+        let supervisor = &mut self.supervisor;
+        let rules = self.plan.options.rules;
         let since = supervisor.now();
         hosts::release(&supervisor.pool, hosts::is_leaving);
         while !supervisor.group.is_stopping() {
@@ -89,8 +91,8 @@ impl Run<'_> {
                         shortfall(),
                         rules.join_timeout
                     ));
-                    (supervisor.status.state, supervisor.status.waiting_for) =
-                        (State::Waiting, Some(shortfall()));
+                    supervisor.status.state = State::Waiting;
+                    supervisor.status.waiting_for = Some(shortfall());
                 }
                 Rendezvous::TooFew => bail!(
                     "{}, after {:?} (--join_timeout). With --nnodes MIN:MAX a run goes on with fewer\n{}",
@@ -118,7 +120,8 @@ impl Run<'_> {
         }
         supervisor.ending = Ending::default();
         let start = Start { plan: self.plan, run_id: &self.run_id, restarts, nodes, prepared };
-        let (world, mut statuses) = (start.world(), vec![]);
+        let world = start.world();
+        let mut statuses = vec![];
         let orphan_grace_ms =
             supervisor.group.orphan_grace(supervisor.pool.hosts.len()).as_millis() as u64;
         supervisor.ranks.clear();
@@ -137,7 +140,8 @@ impl Run<'_> {
         }
         let now = supervisor.now();
         supervisor.group.start(supervisor.ranks.iter().map(|state| state.host), now);
-        (supervisor.status.state, supervisor.status.waiting_for) = (State::Running, None);
+        supervisor.status.state = State::Running;
+        supervisor.status.waiting_for = None;
         supervisor.status.ranks = statuses;
         for absence in hosts::absences(&supervisor.pool) {
             self.console.warn(format!("starting without {absence}"));

@@ -130,9 +130,9 @@ fn only_the_whole_groups_silence_is_a_hang() {
 #[test]
 fn too_few_hosts_are_waited_for_until_the_deadline() {
     let group = Group::new(RULES);
-    let musters =
+    let outcomes =
         [(2, 0), (1, 59), (1, 60)].map(|(hosts, waited)| group.rendezvous(hosts, at(waited)));
-    assert_eq!(musters, [Rendezvous::Start, Rendezvous::Wait, Rendezvous::TooFew]);
+    assert_eq!(outcomes, [Rendezvous::Start, Rendezvous::Wait, Rendezvous::TooFew]);
 }
 
 #[test]

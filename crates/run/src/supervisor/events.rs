@@ -67,7 +67,8 @@ impl Supervisor<'_> {
     }
 
     fn on_rank(&mut self, host: usize, FromPrograms { rank: number, message }: FromPrograms) {
-        let (rank, now) = (number as usize, self.now());
+        let rank = number as usize;
+        let now = self.now();
         match (message, self.ranks.get_mut(rank).filter(|state| state.host == host)) {
             (Some(Message::Clock(reading)), _) => {
                 let clock = &mut self.pool.hosts[host].state.clock;
@@ -104,7 +105,8 @@ impl Supervisor<'_> {
             (None, false) => Exit::Finished,
         });
         self.finish_lines(rank);
-        let (state, arrived) = (&self.ranks[rank], self.began.elapsed());
+        let state = &self.ranks[rank];
+        let arrived = self.began.elapsed();
         let how = failure.as_deref().unwrap_or("exit status: 0");
         self.console.record(Source::Coordinator, &format!("rank {rank} has ended ({how})"));
         let at = self.pool.hosts[state.host].state.clock.ours(at, arrived);

@@ -12,7 +12,7 @@ use coord_os::files::Durability;
 use coord_os::signals::{Signal, SignalKind, signal};
 use coord_proto::wire::ProgramSignal;
 use coord_proto::wire::to_programs::Message as Request;
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::time::Interval;
 
 use crate::blame::LastLines;
 use crate::group::{Action, Event, Group};
@@ -60,7 +60,6 @@ pub struct Supervisor<'a> {
     signalled_until: Duration,
     folder: &'a JobFolder,
     upkeep: Upkeep,
-    written: Status,
     interruptions: Interruptions,
     quit: Signal,
     user_signal: Signal,
@@ -79,17 +78,13 @@ impl<'a> Supervisor<'a> {
         interruptions: Interruptions,
         console: Console,
     ) -> Result<Self> {
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let status = Status { restarts: Some(0), ..Status::default() };
         Ok(Self {
             pool,
             group: Group::new(plan.options.rules),
             console,
             ranks: vec![],
             upkeep: Upkeep::new(folder),
-            written: status.clone(),
-            status,
+            status: Status { restarts: Some(0), ..Status::default() },
             is_closing: false,
             aborts: 0,
             ending: Ending::default(),
@@ -99,7 +94,7 @@ impl<'a> Supervisor<'a> {
             interruptions,
             quit: signal(SignalKind::quit())?,
             user_signal: signal(SignalKind::user_defined2())?,
-            ticks,
+            ticks: coord_os::runtime::every(TICK),
             clock: StallFreeClock::start(),
             began: Instant::now(),
             next_beat: Duration::ZERO,
@@ -224,17 +219,13 @@ impl<'a> Supervisor<'a> {
     pub fn look_after_folder(&mut self, is_needed: bool) {
         if let Ok(Some(change)) = self.upkeep.look(self.folder, false, is_needed) {
             self.console.say(change.to_string());
-            self.written = Status::default();
         }
     }
 
     /// Brings the logs and `status.json` up to date. What a full disk refuses is tried again.
     pub fn publish(&mut self, durability: Durability) {
         self.console.flush();
-        if self.status != self.written && self.folder.write_status(&self.status, durability).is_ok()
-        {
-            self.written = self.status.clone();
-        }
+        let _ = self.folder.write_status(&self.status, durability);
     }
 
     fn clock_request(&self) -> Request {
