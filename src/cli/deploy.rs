@@ -7,6 +7,11 @@ use clap::{Args, value_parser};
 use coord_cluster::deploy::{self, DeployOptions};
 use coord_config::values::MAX_PROCESSORS;
 
+// Only this package holds the folder `deploy/`.
+const SYSTEM_UNIT: &str = include_str!("../../deploy/coord-worker.service");
+const USER_UNIT: &str = include_str!("../../deploy/user/coord-worker.service");
+const ACCOUNT_SCRIPT: &str = include_str!("../../deploy/account.sh");
+
 #[derive(Args)]
 pub struct Flags {
     /// A hosts file. COORD_SSH may hold a command to use in place of ssh
@@ -33,14 +38,15 @@ pub struct Flags {
 }
 
 pub fn run(Flags { nodes, keys, worker, user, cpu_slots, parallel, undo }: Flags) -> Result<()> {
-    let hosts_at_once = parallel.into();
     deploy::run(&DeployOptions {
         hosts_file: nodes,
         keys,
         worker,
         user,
         cpu_slots,
-        hosts_at_once,
+        hosts_at_once: parallel.into(),
         undo,
+        unit: if user { USER_UNIT } else { SYSTEM_UNIT },
+        account_script: ACCOUNT_SCRIPT,
     })
 }

@@ -75,7 +75,9 @@ def test_the_crates_hold_the_kernels_the_protos_and_the_scripts(tmp_path):
     wanted = {
         "coord-cuda": ("crates/cuda", "src/**/*.cu*"),
         "coord-proto": ("proto", "coord/**/*.proto"),
-        "coord": (".", "src/**/*.sh"),
+        "coord-cluster": ("crates/cluster", "src/**/*.sh"),
+        "coord-dashboard": ("crates/dashboard", "src/page/*"),
+        "coord": (".", "deploy/**/*.service"),
     }
     for crate, (folder, pattern) in wanted.items():
         (packed,) = tmp_path.glob(f"package/{crate}-[0-9]*.crate")

@@ -14,14 +14,8 @@ use crate::doctor::{self, Examination};
 use crate::hosts::{self, Host};
 use crate::remote::{self, Item, Script, Ssh, USERS_SHELL};
 
-const INSTALL: &str = concat!(
-    include_str!("../../../../deploy/account.sh"),
-    include_str!("places.sh"),
-    include_str!("install.sh")
-);
+const INSTALL: &str = concat!(include_str!("places.sh"), include_str!("install.sh"));
 const UNDO: &str = concat!(include_str!("places.sh"), include_str!("undo.sh"));
-const SYSTEM_UNIT: &str = include_str!("../../../../deploy/coord-worker.service");
-const USER_UNIT: &str = include_str!("../../../../deploy/user/coord-worker.service");
 const ROOTS_SHELL: &str = concat!(
     r#"exec sh -c 'test "$(id -u)" = 0 && exec sh; sudo -n true && exec sudo -n sh; "#,
     r#"echo "Log in as root, allow sudo without a password, or add --user" >&2; exit 1'"#
@@ -42,6 +36,9 @@ pub struct DeployOptions {
     pub cpu_slots: Option<u32>,
     pub hosts_at_once: usize,
     pub undo: bool,
+    /// These two are files of `deploy/`: the service's unit, and the script that makes its account.
+    pub unit: &'static str,
+    pub account_script: &'static str,
 }
 
 struct Deployment<'a> {
@@ -76,7 +73,8 @@ impl<'a> Deployment<'a> {
                 options.hosts_file.display()
             );
         }
-        let mut script = Script::new(if options.undo { UNDO } else { INSTALL })
+        let text = if options.undo { UNDO } else { &[options.account_script, INSTALL].concat() };
+        let mut script = Script::new(text)
             .with("scope", Item::value(if options.user { "user" } else { "system" }));
         let mut keys_folder = None;
         if !options.undo {
@@ -134,7 +132,7 @@ fn with_files(script: Script, options: &DeployOptions, keys_folder: &Path) -> Re
         None => std::env::current_exe()?.with_file_name("coord-worker"),
     };
     let program = Item::read(&program).context("give --worker the coord-worker to install")?;
-    let unit = Item::file(unit(options.user, program.checksum()));
+    let unit = Item::file(unit(options, program.checksum()));
     let keys = Keys::load(keys_folder, Role::Worker)?;
     let script = script.with("program", program).with("unit", unit);
     let files = keys.files(Role::Worker).into_iter();
@@ -142,12 +140,14 @@ fn with_files(script: Script, options: &DeployOptions, keys_folder: &Path) -> Re
 }
 
 /// The shipped unit, for the program in the folder that install.sh names by its checksum.
-fn unit(is_users: bool, build: &str) -> String {
-    let (unit, builds, condition) = match is_users {
+fn unit(options: &DeployOptions, build: &str) -> String {
+    let (builds, condition) = match options.user {
         // Every machine that mounts the home folder sees the unit, and only ours may run it.
-        true => (USER_UNIT, "%h/.local/lib/coord", "%h/.config/coord/deploy-%H.env"),
-        false => (SYSTEM_UNIT, "/usr/local/lib/coord", "/etc/coord/deploy.env"),
+        true => ("%h/.local/lib/coord", "%h/.config/coord/deploy-%H.env"),
+        false => ("/usr/local/lib/coord", "/etc/coord/deploy.env"),
     };
-    unit.replace("coord-worker --listen", &format!("{builds}/{build}/coord-worker --listen"))
+    options
+        .unit
+        .replace("coord-worker --listen", &format!("{builds}/{build}/coord-worker --listen"))
         .replace("\n[Service]", &format!("ConditionPathExists={condition}\n\n[Service]"))
 }

@@ -44,13 +44,13 @@ impl Item {
 
 #[derive(Clone)]
 pub struct Script {
-    text: &'static str,
+    text: Arc<str>,
     items: Vec<(String, Item)>,
 }
 
 impl Script {
-    pub fn new(text: &'static str) -> Self {
-        Self { text, items: vec![] }
+    pub fn new(text: &str) -> Self {
+        Self { text: text.into(), items: vec![] }
     }
 
     pub fn with(mut self, name: impl Into<String>, item: Item) -> Self {
