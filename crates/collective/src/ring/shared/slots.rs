@@ -97,7 +97,7 @@ impl Slots {
             let slot = unsafe { &*self.slot() };
             self.taken += read(&slot[self.taken..len]);
             if self.taken == len {
-                self.done = self.done + 1;
+                self.done += 1;
                 self.taken = 0;
                 self.control().emptied.0.store(self.done, SeqCst);
             }
