@@ -10,7 +10,7 @@ fn is_accepted(payloads: &[&[u8]]) -> bool {
     let mut file = Writer::new(Vec::new());
     payloads.iter().for_each(|payload| file.write(payload).unwrap());
     let reader = Reader::new(Cursor::new(file.into_inner()), Path::new("input"));
-    reader.and_then(ShardIndex::of_records).is_ok()
+    reader.and_then(ShardIndex::scan).is_ok()
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     while let Ok(Some(_)) = reader.read() {
         records += 1;
     }
-    if let Ok(index) = ShardIndex::of_records(open()) {
+    if let Ok(index) = ShardIndex::scan(open()) {
         assert_eq!((index.records(), index.bytes()), (records, reader.offset()));
     }
 });

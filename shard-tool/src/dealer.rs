@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_records::{Framed, Manifest, ShardIndex, ShardWriter};
+use coord_records::{Batch, Framed, Manifest, ShardIndex, ShardWriter};
 use rayon::prelude::*;
 
 use crate::output::Kind;
@@ -44,12 +44,12 @@ impl Dealer {
         let count = self.shards.len();
         let next = self.dealt() % count;
         self.shards.par_iter_mut().enumerate().try_for_each(|(index, shard)| {
-            let hand = records.iter().skip((index + count - next) % count).step_by(count);
+            let own = records.iter().skip((index + count - next) % count).step_by(count);
             // The records lie all over the memory.
-            let mut ahead = hand.clone().skip(3);
-            for &record in hand {
+            let mut ahead = own.clone().skip(3);
+            for &record in own {
                 ahead.next().into_iter().for_each(|later| later.prefetch());
-                shard.write_framed(record)?;
+                shard.write(record)?;
             }
             shard.rest()
         })?;
@@ -60,6 +60,10 @@ impl Dealer {
         }
         self.flushed_bytes = bytes;
         self.shards.par_iter_mut().try_for_each(ShardWriter::flush).map(|()| Some(sizes))
+    }
+
+    pub fn deal_batches(&mut self, batches: &[Batch]) -> Result<()> {
+        self.deal(&batches.iter().flat_map(Batch::records).collect::<Vec<_>>()).map(drop)
     }
 
     pub fn finish(self) -> Result<Vec<ShardIndex>> {

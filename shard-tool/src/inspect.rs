@@ -8,44 +8,37 @@ use anyhow::{Context, Result};
 use coord_corpus::Tokenizer;
 use coord_job::FeatureKind;
 use coord_records::example::{self, Feature};
+use coord_telemetry::output::ignore_broken_pipe;
 use serde_json::Value;
 
+use crate::decoding::{Origin, Tokens, origins};
 use crate::inputs::open_records;
-use crate::seeing::{Origin, Tokens, ignore_broken_pipe, origins};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    /// A heading for each record, and a line for each feature.
-    Text,
-    /// One object a line.
-    Json,
-}
-
-/// Shows the first `limit` records of each file. As text they are also decoded, by `vocab_file` or
-/// else by the vocabulary beside them.
+/// Shows the first `limit` records of each file: as one JSON object a line, or else with a line for
+/// each feature, and decoded by `vocab_file` or the vocabulary beside them.
 pub fn inspect(
     paths: &[PathBuf],
-    format: Format,
+    as_json: bool,
     limit: u64,
     vocab_file: Option<&Path>,
     mut out: impl Write,
 ) -> Result<()> {
-    let origins = match format {
-        Format::Text => origins(paths, vocab_file)?,
-        Format::Json => vec![Origin::default(); paths.len()],
+    let origins = match as_json {
+        false => origins(paths, vocab_file)?,
+        true => vec![Origin::default(); paths.len()],
     };
-    if format == Format::Text && origins.iter().any(|origin| origin.tokenizer.is_none()) {
+    if !as_json && origins.iter().any(|origin| origin.tokenizer.is_none()) {
         tracing::info!("give --vocab_file to see the records as text");
     }
     let shown = (paths.iter().zip(origins)).try_for_each(|(path, origin)| {
-        show_file(path, format, limit, origin.tokenizer.as_deref(), &mut out)
+        show_file(path, as_json, limit, origin.tokenizer.as_deref(), &mut out)
     });
     ignore_broken_pipe(shown.and(out.flush().map_err(Into::into)))
 }
 
 fn show_file(
     path: &Path,
-    format: Format,
+    as_json: bool,
     limit: u64,
     tokenizer: Option<&Tokenizer>,
     out: &mut impl Write,
@@ -56,7 +49,7 @@ fn show_file(
         let Some(payload) = reader.read()? else { break };
         let place = || coord_records::place(path, offset);
         let features = decode(payload).with_context(place)?;
-        if format == Format::Json {
+        if as_json {
             writeln!(out, "{}", serde_json::to_string(&features)?)?;
             continue;
         }
@@ -94,13 +87,14 @@ fn decode(payload: &[u8]) -> Result<BTreeMap<&str, Vec<Value>>> {
 }
 
 fn values_of(feature: Feature<'_>) -> Result<Vec<Value>> {
-    let (mut int64s, mut floats) = (Vec::new(), Vec::new());
     Ok(match feature.kind() {
         FeatureKind::Int64 => {
+            let mut int64s = Vec::new();
             feature.int64s(&mut int64s)?;
             int64s.into_iter().map(Value::from).collect()
         }
         FeatureKind::Float => {
+            let mut floats = Vec::new();
             feature.floats(&mut floats)?;
             floats.into_iter().map(Value::from).collect()
         }

@@ -2,26 +2,25 @@
 
 mod create;
 mod dealer;
+mod decoding;
 mod inputs;
 mod inspect;
 mod output;
 mod progress;
-mod seeing;
 mod split;
 mod stats;
 mod texts;
 mod verify;
 mod vocab;
 
-pub use coord_corpus::text::is_stream;
-pub use coord_corpus::text::{InputFormat, TextOptions, Texts};
+pub use coord_corpus::text::{TextOptions, Texts, is_stream};
 pub use coord_corpus::{Export, Settings, Tokenizer, VocabularyKind};
-pub use create::{Creation, Destination, Preparation, create, prepare};
+pub use create::{Creation, Preparation, prepare};
 pub use inputs::{
     Pattern, Purpose, Rules, Selection, expand_inputs, first_of, is_companion, is_metadata,
     is_shard, megatron_index, store_streams, training_inputs, without_vocabulary,
 };
-pub use inspect::{Format, inspect};
+pub use inspect::inspect;
 pub use output::Kind;
 pub use split::split;
 pub use stats::{Stats, stats};

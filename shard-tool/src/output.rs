@@ -20,7 +20,9 @@ use crate::inputs::{entries, is_same_file, name_of};
 const MAX_SHARDS: usize = 16_384;
 
 pub fn check_shard_count(shards: usize) -> Result<()> {
-    ensure!((1..=MAX_SHARDS).contains(&shards), "--shards is {shards}; give 1 to {MAX_SHARDS}");
+    if !(1..=MAX_SHARDS).contains(&shards) {
+        refuse!("--shards is {shards}; give 1 to {MAX_SHARDS}");
+    }
     Ok(())
 }
 
@@ -100,10 +102,8 @@ impl NewFile {
         if self.target.exists() {
             sync(self.path())?;
         }
-        self.partial
-            .into_temp_path()
-            .persist(&self.target)
-            .with_context(|| cannot_write(&self.target))
+        let partial = self.partial.into_temp_path();
+        partial.persist(&self.target).with_context(|| cannot_write(&self.target))
     }
 }
 

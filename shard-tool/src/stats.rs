@@ -9,9 +9,9 @@ use coord_records::place;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use crate::decoding::{Origin, Tokens, origins};
 use crate::inputs::{open_records, total_bytes};
 use crate::progress::with_bar;
-use crate::seeing::{Origin, Tokens, origins};
 
 const BINS: usize = 8;
 const BAR_WIDTH: u64 = 40;
@@ -38,7 +38,7 @@ pub fn stats(paths: &[PathBuf], vocab_file: Option<&Path>) -> Result<Stats> {
     let origins = origins(paths, vocab_file)?;
     let shards: Vec<_> = with_bar("reading", total_bytes(paths), |bar| {
         let of_shard = |(path, origin): (&PathBuf, &Origin)| {
-            Stats::of_shard(path, origin).inspect(|_| bar(total_bytes(std::slice::from_ref(path))))
+            Stats::of_shard(path, origin).inspect(|_| bar(total_bytes([path])))
         };
         paths.par_iter().zip(&origins).map(of_shard).collect()
     });
@@ -81,9 +81,9 @@ impl Stats {
 
     fn join(mut self, more: Self) -> Self {
         self.shards.extend(more.shards);
-        more.lengths
-            .into_iter()
-            .for_each(|(at, count)| *self.lengths.entry(at).or_default() += count);
+        for (length, count) in more.lengths {
+            *self.lengths.entry(length).or_default() += count;
+        }
         Self {
             tokens: self.tokens + more.tokens,
             slots: self.slots + more.slots,
@@ -105,7 +105,8 @@ impl Stats {
         let Some((&longest, _)) = self.lengths.last_key_value() else { return Vec::new() };
         let width = longest.div_ceil(BINS).max(1);
         let bin = |number: usize| {
-            let (low, high) = (number * width + usize::from(number > 0), (number + 1) * width);
+            let low = number * width + usize::from(number > 0);
+            let high = (number + 1) * width;
             (low, high.min(longest), self.lengths.range(low..=high).map(|(_, count)| count).sum())
         };
         (0..longest.div_ceil(width).max(1)).map(bin).collect()
@@ -137,7 +138,8 @@ impl Stats {
 impl fmt::Display for Stats {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counts = self.shards.iter();
-        let (least, most) = (counts.clone().min().unwrap_or(&0), counts.max().unwrap_or(&0));
+        let least = counts.clone().min().unwrap_or(&0);
+        let most = counts.max().unwrap_or(&0);
         writeln!(out, "shards       {} of {least} to {most} records", self.shards.len())?;
         writeln!(out, "records      {}\ntokens       {}", self.records(), self.tokens)?;
         for (key, name, share) in self.shares() {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coord_corpus::{TextRecords, Tokenizer};
-use coord_job::{MaskingSettings, OrRefuse, TokenFormat, TokenLayout, refuse};
-use coord_records::{Batch, Manifest};
+use coord_corpus::{Tokenizer, encode_texts};
+use coord_job::{MaskingSettings, TokenFormat, TokenLayout, refuse};
+use coord_records::Manifest;
 use rayon::prelude::*;
 
 use crate::dealer::{Dealer, shard_paths};
@@ -27,28 +27,26 @@ pub struct TextShards {
 pub fn write_token_shards(
     texts: impl Iterator<Item = Result<String>>,
     tokenizer: &Tokenizer,
-    wish: &TextShards,
+    options: &TextShards,
 ) -> Result<Vec<PathBuf>> {
-    check_shard_count(wish.shards).or_refuse()?;
+    check_shard_count(options.shards)?;
     let format = TokenFormat {
         layout: TokenLayout::Sentences,
-        max_seq_length: wish.max_seq_length,
+        max_seq_length: options.max_seq_length,
         vocab_size: tokenizer.size(),
         specials: tokenizer.specials(),
-        masking: Some(wish.masking),
+        masking: Some(options.masking),
     };
-    let folder = NewFolder::begin(&wish.output_dir, Kind::Records, false, &[])?;
+    let folder = NewFolder::begin(&options.output_dir, Kind::Records, false, &[])?;
     folder.clear()?;
     let entry = folder.add_tokenizer(tokenizer)?;
     let mut manifest =
         Manifest { tokenizer: Some(entry), tokens: Some(format), ..Manifest::default() };
-    let mut dealer = Dealer::create(&shard_paths(folder.path(), wish.shards))?;
-    let encoder = TextRecords { tokenizer, format };
+    let mut dealer = Dealer::create(&shard_paths(folder.path(), options.shards))?;
     let mut texts = texts.fuse();
     while let Some(batch) = next_batch(&mut texts)? {
-        let batches = batch.par_chunks(256).map(|texts| encoder.encode(texts));
-        let batches = batches.collect::<Result<Vec<_>>>()?;
-        dealer.deal(&batches.iter().flat_map(Batch::records).collect::<Vec<_>>())?;
+        let batches = batch.par_chunks(256).map(|texts| encode_texts(texts, tokenizer, format));
+        dealer.deal_batches(&batches.collect::<Result<Vec<_>>>()?)?;
     }
     if dealer.dealt() == 0 {
         refuse!("there is no text to make shards of");
@@ -56,11 +54,12 @@ pub fn write_token_shards(
     dealer.finish_folder(folder.path(), &mut manifest)?;
     folder.sync()?;
     folder.publish()?;
-    Ok(manifest.shards.keys().map(|name| wish.output_dir.join(name)).collect())
+    Ok(manifest.shards.keys().map(|name| options.output_dir.join(name)).collect())
 }
 
 fn next_batch(texts: &mut impl Iterator<Item = Result<String>>) -> Result<Option<Vec<String>>> {
-    let (mut batch, mut bytes) = (Vec::new(), 0);
+    let mut batch = Vec::new();
+    let mut bytes = 0;
     while bytes < BATCH_BYTES
         && let Some(text) = texts.next().transpose()?
     {

@@ -33,7 +33,7 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
     let outcomes: Vec<_> = with_bar("verifying", total_bytes(&paths), |bar| {
         let check = |path: &PathBuf| {
             let outcome = check_shard(path, manifests[folder_of(path)].as_ref());
-            bar(total_bytes(std::slice::from_ref(path)));
+            bar(total_bytes([path]));
             outcome
         };
         paths.par_iter().map(check).collect()
@@ -46,7 +46,7 @@ pub fn verify(patterns: &[String]) -> Result<(usize, u64)> {
 }
 
 fn check_shard(path: &Path, manifest: Option<&Manifest>) -> Result<u64> {
-    let index = ShardIndex::of_records(open_records(path)?)?;
+    let index = ShardIndex::scan(open_records(path)?)?;
     if let Some(listed) = manifest.and_then(|manifest| manifest.index_of(path))
         && let Some(offset) = index.first_difference(listed)
     {

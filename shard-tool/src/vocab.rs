@@ -21,12 +21,13 @@ pub fn vocab(
 ) -> Result<usize> {
     require_text(texts)?;
     texts.check_flags().or_refuse()?;
-    let (name, ends_in) = (output_file.display(), |end| output_file.extension() == Some(end));
+    let name = output_file.display();
+    let extension = output_file.extension().unwrap_or_default();
     match kind {
-        VocabularyKind::ByteLevelBpe if ends_in("txt".as_ref()) => {
+        VocabularyKind::ByteLevelBpe if extension == "txt" => {
             refuse!("--kind bpe writes JSON, not {name}; call the file tokenizer.json")
         }
-        VocabularyKind::WordPiece { .. } if ends_in("json".as_ref()) => {
+        VocabularyKind::WordPiece { .. } if extension == "json" => {
             refuse!("{name} would hold lines, not JSON; call it vocab.txt, or add --kind bpe")
         }
         _ => {}

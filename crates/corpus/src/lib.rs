@@ -1,11 +1,12 @@
 //! Text to documents, tokens and training records. Nothing here knows the cluster.
 
 mod chinese;
-mod corpus;
+mod document;
 mod random;
 mod records;
 mod sentences;
 mod settings;
+mod source;
 mod spill;
 mod statistics;
 pub mod text;
@@ -13,9 +14,9 @@ mod tokenizer;
 mod training;
 mod whole_words;
 
-pub use corpus::Corpus;
-pub use records::{StreamedOrder, TextRecords, in_googles_order};
+pub use records::{GooglesOrder, StreamedOrder, encode_texts};
 pub use settings::Settings;
+pub use source::Source;
 pub use spill::{Spill, SpillState};
 pub use statistics::Statistics;
 pub use tokenizer::{Export, Tokenizer};

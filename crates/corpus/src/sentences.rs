@@ -2,9 +2,9 @@
 
 use anyhow::{Result, bail};
 
-use crate::text::{Borders, Part, Passage, Texts, Work, sentence_starts, strip};
+use crate::text::{Borders, Part, Passage, Work, map_work, sentence_starts, strip};
 use crate::whole_words::{ChineseWords, mark_pieces};
-use crate::{Settings, Tokenizer, chinese};
+use crate::{Progress, Source, chinese};
 
 /// The tokens of some sentences, and where each ends among them; `None` ends a document.
 #[derive(Default)]
@@ -47,36 +47,40 @@ impl Sentences {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Tokenizing<'a> {
-    pub texts: &'a Texts,
-    pub tokenizer: &'a Tokenizer,
-    pub settings: &'a Settings,
-    pub borders: Borders,
-}
-
-impl Tokenizing<'_> {
-    pub fn sentences(&self, work: &Work) -> Result<Sentences> {
-        match work {
-            Work::Text(text, passages) => self.of_text(text, passages),
+impl Source<'_> {
+    /// Tokenizes all but the first `skip` pieces of work on all cores, and gives them to `consume`
+    /// in order. Faults of the text are refusals.
+    pub(crate) fn tokenize(
+        &self,
+        borders: Borders,
+        skip: u64,
+        progress: Progress<'_>,
+        consume: impl FnMut(Vec<Sentences>) -> Result<()>,
+    ) -> Result<()> {
+        let map = |work: &Work| match work {
+            Work::Text(text, passages) => self.of_text(text, passages, borders),
             Work::Ids { file, ids, parts } => self.of_ids(file, ids, parts),
             Work::EndOfIds => {
                 Ok(Sentences { ends: vec![None], origin: Origin::EndOfIds, ..Default::default() })
             }
-        }
+        };
+        map_work(self.texts, borders, skip, progress, map, consume)
     }
 
-    fn of_text(&self, all: &str, passages: &[Passage]) -> Result<Sentences> {
+    fn of_text(&self, all: &str, passages: &[Passage], borders: Borders) -> Result<Sentences> {
         let mut found =
             Sentences { tokens: Vec::with_capacity(all.len() / 3), ..Default::default() };
         let marks_words = self.settings.do_whole_word_mask;
-        let finds_chinese = marks_words && self.borders != Borders::Googles;
+        let finds_chinese = marks_words && borders != Borders::Googles;
         found.lacks_chinese_words =
             marks_words && !finds_chinese && chinese::runs(all).next().is_some();
         let mut encoder = self.tokenizer.encoder();
-        let (mut starts, mut cuts, mut counts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut cuts = Vec::new();
+        let mut counts = Vec::new();
         for Passage { window, own, ends_document } in passages {
-            let (text, first) = (&all[window.clone()], found.tokens.len());
+            let text = &all[window.clone()];
+            let first = found.tokens.len();
             self.list_sentences(text, &mut starts);
             starts.retain(|start| own.contains(start));
             starts.extend(Some(own.end).filter(|&end| end < text.len()));
@@ -98,7 +102,8 @@ impl Tokenizing<'_> {
                 words.mark(&mut found.tokens, index_at);
                 mark_pieces(&mut found.tokens[first..], self.tokenizer);
             }
-            let (start, end) = (index_at(own.start), index_at(own.end));
+            let start = index_at(own.start);
+            let end = index_at(own.end);
             found.tokens.truncate(end);
             found.tokens.drain(first..start);
             // `starts` ascends and all of it is in `cuts`, so one pass finds them.
@@ -135,10 +140,11 @@ impl Tokenizing<'_> {
 
     /// Packed ids stay as they are, but for padding. The other layouts bring their own special tokens.
     fn of_ids(&self, file: &str, ids: &[u32], parts: &[Part]) -> Result<Sentences> {
-        let (tokenizer, mut found) = (self.tokenizer, Sentences::default());
-        found.origin = Origin::Ids;
+        let tokenizer = self.tokenizer;
+        let mut found = Sentences { origin: Origin::Ids, ..Default::default() };
         let size = tokenizer.size();
-        let (masked, causal) = (tokenizer.specials(), tokenizer.causal_specials());
+        let masked = tokenizer.specials();
+        let causal = tokenizer.causal_specials();
         let is_border = |id: &u32| {
             let is_special =
                 [masked.start, masked.end, causal.end].contains(id) || Some(*id) == masked.pad;

@@ -63,14 +63,6 @@ impl Settings {
         Ok(())
     }
 
-    pub fn check_against(&self, tokenizer: &Tokenizer) -> Result<()> {
-        ensure!(
-            !self.is_masked() || tokenizer.specials().mask.is_some(),
-            "the tokenizer has no mask token, so it suits only a causal model and --layout packed"
-        );
-        Ok(())
-    }
-
     /// How token shards made with these settings are described to a task.
     pub fn token_format(&self, tokenizer: &Tokenizer) -> Option<TokenFormat> {
         Some(TokenFormat {

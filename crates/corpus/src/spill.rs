@@ -9,15 +9,15 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_job::{OrRefuse, Refusal, refuse};
+use coord_job::refuse;
 use coord_os::files::{FileExt, truncate};
 use coord_records::{FRAME_BYTES, Reader, Writer, records_in};
 use serde::{Deserialize, Serialize};
 
-use crate::corpus::Document;
-use crate::sentences::{Origin, Sentences, Tokenizing};
-use crate::text::{Borders, Texts, map_work};
-use crate::{Progress, Settings, Statistics, Tokenizer};
+use crate::document::Document;
+use crate::sentences::{Origin, Sentences};
+use crate::text::Borders;
+use crate::{Progress, Source, Statistics};
 
 /// Small documents share a unit, which bounds the memory that lists the units.
 const MIN_UNIT_WORDS: usize = 256;
@@ -52,20 +52,20 @@ impl Spill {
         let file = File::options().read(true).append(true).create(true).open(path);
         let file = file.and_then(|file| truncate(&file, state.bytes).map(|()| file));
         let file = file.context(CANNOT_WRITE)?;
-        let (mut spill, mut reader) =
-            (Self { file, ends: Vec::new(), documents: Vec::new() }, Reader::open(path)?);
+        let mut spill = Self { file, ends: Vec::new(), documents: Vec::new() };
+        let mut reader = Reader::open(path)?;
         while let Some(payload) = reader.read()? {
             spill.list(&bytemuck::pod_collect_to_vec(payload));
         }
         Ok(spill)
     }
 
-    /// Tokenizes what `state` has not seen of `texts`, where the end of a file ends a document.
+    /// Tokenizes what `state` has not seen of the text, where the end of a file ends a document.
     /// `note` is told each new state once the file agrees with it. Faults of the text are refusals.
     pub fn fill(
         &mut self,
         state: &mut SpillState,
-        (texts, tokenizer, settings): (&Texts, &Tokenizer, &Settings),
+        source: Source<'_>,
         progress: Progress<'_>,
         mut note: impl FnMut(&SpillState) -> Result<()>,
     ) -> Result<()> {
@@ -74,21 +74,13 @@ impl Spill {
         }
         let skip = state.chunks;
         let output = BufWriter::with_capacity(1 << 20, self.file.try_clone()?);
-        let mut filler = Filler { spill: self, state, output, tokenizer, settings };
-        let mut has_failed = false;
-        let consume = |batch| {
-            (filler.add_batch(batch).and_then(|()| note(filler.state)))
-                .inspect_err(|_| has_failed = true)
-        };
-        let tokenizing = Tokenizing { texts, tokenizer, settings, borders: Borders::Own };
-        let map = |work: &_| tokenizing.sentences(work);
-        match map_work((texts, tokenizing.borders), skip, progress, map, consume) {
-            Err(error) if !has_failed && !error.is::<Refusal>() => return Err(error).or_refuse(),
-            outcome => outcome?,
-        }
+        let mut filler = Filler { spill: self, state, output, source };
+        source.tokenize(Borders::Own, skip, progress, |batch| {
+            filler.add_batch(batch).and_then(|()| note(filler.state))
+        })?;
         filler.finish()?;
         if state.statistics.documents == 0 {
-            refuse!("{}", texts.no_text());
+            refuse!("{}", source.texts.no_text());
         }
         note(state)
     }
@@ -138,16 +130,15 @@ struct Filler<'a> {
     spill: &'a mut Spill,
     state: &'a mut SpillState,
     output: BufWriter<File>,
-    tokenizer: &'a Tokenizer,
-    settings: &'a Settings,
+    source: Source<'a>,
 }
 
 impl Filler<'_> {
     fn add_batch(&mut self, batch: Vec<Sentences>) -> Result<()> {
         for sentences in batch {
             for line in sentences.iter() {
-                self.state.statistics.count(line, self.tokenizer, self.settings);
-                match self.settings.is_masked() {
+                self.state.statistics.count(line, self.source);
+                match self.source.settings.is_masked() {
                     true => self.add(line)?,
                     false => self.add_packed(line, sentences.origin)?,
                 }
@@ -173,14 +164,14 @@ impl Filler<'_> {
     /// full, so that the part before the cut needs no end token.
     fn add_packed(&mut self, tokens: Option<&[u32]>, origin: Origin) -> Result<()> {
         let Some(mut tokens) = tokens else {
-            let end = self.tokenizer.causal_specials().end;
+            let end = self.source.tokenizer.causal_specials().end;
             let is_open = std::mem::take(&mut self.state.packed) > 0;
             if is_open && origin != Origin::EndOfIds && self.state.open.last() != Some(&end) {
                 self.push(&[end]);
             }
             return self.end_document(MIN_UNIT_WORDS);
         };
-        if let Some(start) = self.tokenizer.document_start()
+        if let Some(start) = self.source.tokenizer.document_start()
             && origin == Origin::Text
             && self.state.packed == 0
             && tokens.first() != Some(&start)
@@ -188,7 +179,7 @@ impl Filler<'_> {
             self.push(&[start]);
             self.state.packed = 1;
         }
-        let record = self.settings.max_seq_length as u64;
+        let record = self.source.settings.max_seq_length as u64;
         while !tokens.is_empty() {
             if self.state.open.len() >= MAX_UNIT_WORDS && self.state.packed.is_multiple_of(record) {
                 self.end_document(0)?;
@@ -210,7 +201,7 @@ impl Filler<'_> {
     /// A pair keeps only what fits of a sentence. A line that would lose over half of itself that
     /// way is taken as many sentences, of a quarter of a record each.
     fn sentence_length(&self, line: usize) -> usize {
-        let record = self.settings.max_seq_length;
+        let record = self.source.settings.max_seq_length;
         if line > 2 * record { record / 4 } else { line }.max(1)
     }
 
@@ -221,11 +212,10 @@ impl Filler<'_> {
             open.push(0);
         }
         if open.len() > enough {
-            Writer::new(&mut self.output)
-                .write(bytemuck::cast_slice(open))
-                .context(CANNOT_WRITE)?;
+            let payload = bytemuck::cast_slice(open);
+            Writer::new(&mut self.output).write(payload).context(CANNOT_WRITE)?;
             self.spill.list(open);
-            *bytes += (size_of_val(&open[..]) + FRAME_BYTES) as u64;
+            *bytes += (payload.len() + FRAME_BYTES) as u64;
             open.clear();
         }
         Ok(())

@@ -18,6 +18,7 @@ use anyhow::{Context, Result};
 use coord_job::{OrRefuse, refuse};
 use coord_mirror::folder_to_read;
 use coord_store::Url;
+use coord_telemetry::output::ignore_broken_pipe;
 
 use history::History;
 pub use logs::LogView;
@@ -35,7 +36,7 @@ pub fn print_status(output_dir: &Path, as_json: bool) -> Result<()> {
 }
 
 pub fn print_logs(output_dir: &Path, view: &LogView) -> Result<()> {
-    unless_reader_left(logs::show(output_dir, view, &mut BufWriter::new(io::stdout())))
+    ignore_broken_pipe(logs::show(output_dir, view, &mut BufWriter::new(io::stdout())))
 }
 
 /// One HTML file that needs nothing else. A `file` of `-` is standard output.
@@ -60,13 +61,4 @@ pub fn write_report(output_dir: &Path, file: Option<PathBuf>) -> Result<()> {
 
 fn print(text: &str) -> Result<()> {
     Ok(coord_telemetry::output::Stdout.write_all(text.as_bytes())?)
-}
-
-/// `coord logs | head` is no failure.
-fn unless_reader_left(result: Result<()>) -> Result<()> {
-    let has_left = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-    match result {
-        Err(error) if error.downcast_ref().is_some_and(has_left) => Ok(()),
-        other => other,
-    }
 }

@@ -58,6 +58,11 @@ pub fn bytes_below(folder: &Path) -> u64 {
     entries(folder).map(size).sum()
 }
 
+/// The context of an error in reading.
+pub fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
 /// The context of an error in writing.
 pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())

@@ -24,8 +24,8 @@ use crate::unpacked::Unpacked;
 #[derive(Debug)]
 pub struct Dataset {
     shards: Vec<Shard>,
-    /// Holds the unpacked copies.
-    disk: Arc<dyn Storage>,
+    /// Reads the shards on this machine, and the unpacked copies.
+    held: Held,
     features: Features,
     tokenizer: Option<TokenizerInfo>,
 }
@@ -40,19 +40,22 @@ struct Shard {
     tokens: Option<TokenFormat>,
 }
 
+impl Shard {
+    /// The file on this machine that its blocks are read from.
+    fn local_file(&self) -> Option<&Path> {
+        self.unpacked.path().or((!self.storage.is_distant()).then_some(&self.path))
+    }
+}
+
 impl Dataset {
     /// Takes shards from the manifests beside them, and reads and checks all others in full.
     /// Every error is a `Refusal`.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        Self::open_with_scratch(paths, &std::env::temp_dir())
+        Self::open_in(Arc::new(Disk), paths, &std::env::temp_dir())
     }
 
-    /// As [`open`](Self::open). Compressed shards stay unpacked in `scratch` while this lives.
-    pub fn open_with_scratch(paths: &[PathBuf], scratch: &Path) -> Result<Self> {
-        Self::open_in(Arc::new(Disk), paths, scratch)
-    }
-
-    /// Likewise, of shards that may lie anywhere.
+    /// Likewise, of shards that may lie anywhere. Compressed ones stay unpacked in `scratch` while
+    /// this lives.
     pub fn open_in(storage: Arc<dyn Storage>, paths: &[PathBuf], scratch: &Path) -> Result<Self> {
         let shards = open_each(&storage, paths, scratch).and_then(Result::from_iter);
         shards.and_then(Self::of_shards).or_refuse()
@@ -80,19 +83,13 @@ impl Dataset {
             summary::of_files(shards.iter().map(|shard| (&*shard.path, shard.index.features())))?;
         check_one_format(&shards)?;
         let tokenizer = shared_tokenizer(&shards)?;
-        Ok(Self { shards, disk: Arc::new(Disk), features, tokenizer })
+        Ok(Self { shards, held: Held::default(), features, tokenizer })
     }
 
     /// For a job that runs long: its shards are still found after a folder above them is renamed.
     pub fn hold_open(&mut self) {
-        let is_here =
-            |shard: &Shard| shard.unpacked.path().is_some() || !shard.storage.is_distant();
-        let here = self.shards.iter().filter(|shard| is_here(shard));
-        let paths: Vec<_> = here.map(|shard| shard.unpacked.path_or(&shard.path)).collect();
-        self.disk = Arc::new(Held::open(&paths));
-        for shard in self.shards.iter_mut().filter(|shard| !shard.storage.is_distant()) {
-            shard.storage = self.disk.clone();
-        }
+        let paths: Vec<_> = self.shards.iter().filter_map(Shard::local_file).collect();
+        self.held = Held::open(&paths);
     }
 
     pub fn spec(&self) -> DataSpec {
@@ -121,9 +118,13 @@ impl Dataset {
     pub fn read_block(&self, id: BlockId) -> Result<Vec<u8>> {
         let shard = (self.shards.get(id.shard as usize))
             .with_context(|| format!("there is no shard {}", id.shard))?;
-        match shard.unpacked.path() {
-            Some(copy) => shard.index.read_block(&*self.disk, copy, id.block as usize),
-            None => shard.index.read_block(&*shard.storage, &shard.path, id.block as usize),
+        let block = id.block as usize;
+        match shard.local_file() {
+            Some(file) => shard.index.read_block(file, block, |part| self.held.read(file, part)),
+            None => {
+                let read = |part| shard.storage.read(&shard.path, part);
+                shard.index.read_block(&shard.path, block, read)
+            }
         }
     }
 

@@ -8,7 +8,8 @@ pub use coord_job::FeatureKind;
 use crate::frame::Batch;
 use crate::packed::{Integer, unpack};
 use crate::wire::{
-    Value, field_size, put_header, put_varint, split_short_field, take_field, take_next,
+    Value, field_size, only_short_field, put_header, put_varint, split_short_field, take_field,
+    take_next,
 };
 
 const KINDS: [FeatureKind; 3] = [FeatureKind::Bytes, FeatureKind::Float, FeatureKind::Int64];
@@ -35,7 +36,8 @@ pub fn features(mut payload: &[u8]) -> impl Iterator<Item = Result<(&str, Featur
         }
         let entry = take_entry(&mut payload, &mut entries).transpose()?.and_then(parse_entry);
         if entry.is_err() {
-            (payload, entries) = (&[], &[]);
+            payload = &[];
+            entries = &[];
         }
         Some(entry)
     })
@@ -44,16 +46,12 @@ pub fn features(mut payload: &[u8]) -> impl Iterator<Item = Result<(&str, Featur
 /// A short cut for an entry as writers make it: a name, then one packed list of numbers.
 #[inline]
 fn split_usual_entry(entries: &[u8]) -> Option<((&str, Feature<'_>), &[u8])> {
-    let only = |input, number| match split_short_field(input, number)? {
-        (field, []) => Some(field),
-        _ => None,
-    };
     let (entry, rest) = split_short_field(entries, 1)?;
     let (name, after_name) = split_short_field(entry, 1)?;
-    let message = only(after_name, 2)?;
-    let list_of = |kind| Some((kind, only(message, field_of(kind))?));
+    let message = only_short_field(after_name, 2)?;
+    let list_of = |kind| Some((kind, only_short_field(message, field_of(kind))?));
     let (kind, list) = list_of(FeatureKind::Int64).or_else(|| list_of(FeatureKind::Float))?;
-    let feature = Feature { kind, message, packed: Some(only(list, 1)?) };
+    let feature = Feature { kind, message, packed: Some(only_short_field(list, 1)?) };
     Some(((str::from_utf8(name).ok()?, feature), rest))
 }
 
@@ -90,7 +88,8 @@ pub struct Feature<'a> {
 
 impl<'a> Feature<'a> {
     fn parse(message: &'a [u8]) -> Result<Self> {
-        let (mut rest, mut kind) = (message, None);
+        let mut rest = message;
+        let mut kind = None;
         while !rest.is_empty() {
             let (number, _) = take_field(&mut rest)?;
             if let Some(found) = KINDS.into_iter().find(|&kind| field_of(kind) == number) {
@@ -213,7 +212,8 @@ impl Builder {
         }));
         self.varints.resize(ids.len().next_multiple_of(8), 0);
         self.packed.resize(3 * ids.len() + 4, 0);
-        let (packed, mut end) = (&mut self.packed[..], 0);
+        let packed = &mut self.packed[..];
+        let mut end = 0;
         // Eight are read at once, ahead of the writes whose places depend on them.
         for &eight in self.varints.as_chunks::<8>().0 {
             for varint in eight {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use coord_job::{FeatureKind, FeatureSummary};
 
 use crate::example::field_of;
+use crate::wire::{only_short_field, split_short_field};
 
 const LANES: usize = 32;
 /// How many bytes before its last are looked at to see a whole number, and that it is whole.
@@ -35,17 +36,18 @@ impl Familiar {
     }
 
     fn check(&mut self, payload: &[u8]) -> Option<()> {
-        let mut entries = only_field(payload, 1)?;
+        let mut entries = only_short_field(payload, 1)?;
         for place in 0..self.features.len() {
-            let mut entry = take_field(&mut entries, 1)?;
-            let name = take_field(&mut entry, 1)?;
+            let entry;
+            (entry, entries) = split_short_field(entries, 1)?;
+            let (name, after_name) = split_short_field(entry, 1)?;
             let found = self.features[place..].iter().position(|known| is_same(&known.0, name))?;
             if found > 0 {
                 self.features.swap(place, place + found);
             }
             let range = &self.features[place].1;
-            let list = only_field(only_field(entry, 2)?, field_of(range.kind) as u8)?;
-            let packed = if list.is_empty() { list } else { only_field(list, 1)? };
+            let list = only_short_field(only_short_field(after_name, 2)?, field_of(range.kind))?;
+            let packed = if list.is_empty() { list } else { only_short_field(list, 1)? };
             let length = match range.kind {
                 FeatureKind::Int64 => count_in_range(packed, range, &mut self.padded)?,
                 FeatureKind::Float if packed.len() % 4 == 0 => packed.len() / 4,
@@ -75,25 +77,6 @@ fn is_same(known: &[u8], name: &[u8]) -> bool {
     }
 }
 
-#[inline]
-fn take_field<'a>(input: &mut &'a [u8], number: u8) -> Option<&'a [u8]> {
-    let (tag, length, rest) = match **input {
-        [tag, low @ ..0x80, ref rest @ ..] => (tag, usize::from(low), rest),
-        [tag, low, high @ ..0x80, ref rest @ ..] => {
-            (tag, usize::from(low & 0x7f) | usize::from(high) << 7, rest)
-        }
-        _ => return None,
-    };
-    let value;
-    (value, *input) = rest.split_at_checked(length)?;
-    (tag == number << 3 | 2).then_some(value)
-}
-
-#[inline]
-fn only_field(mut input: &[u8], number: u8) -> Option<&[u8]> {
-    take_field(&mut input, number).filter(|_| input.is_empty())
-}
-
 /// The number of varints in `packed`, if all lie in `range`.
 fn count_in_range(packed: &[u8], range: &FeatureSummary, padded: &mut Vec<u8>) -> Option<usize> {
     let Some(&last) = packed.last() else { return Some(0) };
@@ -101,7 +84,8 @@ fn count_in_range(packed: &[u8], range: &FeatureSummary, padded: &mut Vec<u8>) -
         return None;
     }
     if range.max_value < i64::from(CONTINUES) {
-        let (low, high) = (range.min_value.max(0) as u8, range.max_value as u8);
+        let low = range.min_value.max(0) as u8;
+        let high = range.max_value as u8;
         let farthest = packed.iter().fold(0, |most, &byte| byte.wrapping_sub(low).max(most));
         return (low <= high && farthest <= high - low).then_some(packed.len());
     }
@@ -110,7 +94,8 @@ fn count_in_range(packed: &[u8], range: &FeatureSummary, padded: &mut Vec<u8>) -
     padded.extend_from_slice(&[0; BEHIND]);
     padded.extend_from_slice(packed);
     padded.extend_from_slice(&[CONTINUES; LANES - 1]);
-    let (low, high) = (digits(range.min_value), digits(range.max_value));
+    let low = digits(range.min_value);
+    let high = digits(range.max_value);
     let mut count = 0;
     // A lane's count is a byte.
     for start in (0..packed.len()).step_by(255 * LANES) {

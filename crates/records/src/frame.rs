@@ -10,7 +10,7 @@ pub(crate) const HEADER_BYTES: usize = 12;
 /// The bytes that framing adds to each payload.
 pub const FRAME_BYTES: usize = HEADER_BYTES + 4;
 /// The longest payload: a training record takes a few kilobytes.
-pub const MAX_RECORD_BYTES: usize = 64 << 20;
+const MAX_RECORD_BYTES: usize = 64 << 20;
 
 pub(crate) const CUT_SHORT: &str = "the record is cut short; copy or create the file again";
 

@@ -9,14 +9,14 @@ use anyhow::Result;
 use coord_os::files::FileExt;
 use coord_os::folder::OpenFolder;
 
-use crate::reader::Reader;
 use crate::storage::{Disk, Storage};
 
 /// Of files, and again of folders. A process may often have only 1,024 open.
 const MAX_HELD: usize = 160;
 
 /// A few files are held open themselves, and so outlast even their deletion. Of many, the folders are.
-pub(crate) struct Held {
+#[derive(Debug, Default)]
+pub struct Held {
     files: HashMap<PathBuf, File>,
     folders: HashMap<PathBuf, OpenFolder>,
 }
@@ -24,7 +24,7 @@ pub(crate) struct Held {
 impl Held {
     /// What cannot be opened is left to fail under its name, when it is read.
     pub fn open(paths: &[&Path]) -> Self {
-        let mut held = Self { files: HashMap::new(), folders: HashMap::new() };
+        let mut held = Self::default();
         for &path in paths {
             let folder = Disk.companions(path);
             if paths.len() <= MAX_HELD {
@@ -40,24 +40,9 @@ impl Held {
         let folder = self.folders.get(&Disk.companions(shard)).and_then(OpenFolder::path);
         folder.zip(shard.file_name()).map_or_else(|| shard.into(), |(now, name)| now.join(name))
     }
-}
 
-impl std::fmt::Debug for Held {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Held").finish_non_exhaustive()
-    }
-}
-
-impl Storage for Held {
-    fn bytes(&self, shard: &Path) -> Result<u64> {
-        Disk.bytes(&self.now(shard))
-    }
-
-    fn open(&self, shard: &Path) -> Result<Reader> {
-        Disk.open(&self.now(shard))
-    }
-
-    fn read(&self, shard: &Path, part: Range<u64>) -> Result<Vec<u8>> {
+    /// As [`Storage::read`]. What is not held is read under its name.
+    pub fn read(&self, shard: &Path, part: Range<u64>) -> Result<Vec<u8>> {
         let Some(file) = self.files.get(shard) else { return Disk.read(&self.now(shard), part) };
         let read = || {
             let end = part.end.min(file.metadata()?.len());
@@ -66,13 +51,5 @@ impl Storage for Held {
         };
         // On a network file system, a file that another machine has replaced goes stale.
         read().or_else(|_| Disk.read(shard, part.clone()))
-    }
-
-    fn companions(&self, shard: &Path) -> PathBuf {
-        Disk.companions(&self.now(shard))
-    }
-
-    fn is_distant(&self) -> bool {
-        false
     }
 }

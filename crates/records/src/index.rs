@@ -1,5 +1,6 @@
 //! Where a shard's blocks lie and what they hold, found by reading it or while writing it.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +11,6 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::frame::{self, FRAME_BYTES};
 use crate::reader::{Block, MAX_BLOCK_BYTES, Reader, place};
-use crate::storage::Storage;
 use crate::summary::{self, Features, Summarizer};
 use crate::unpacked::Unpacked;
 
@@ -30,16 +30,13 @@ pub struct ShardIndex {
 
 impl ShardIndex {
     /// Reads a whole shard, and checks every record's checksums and features.
-    pub fn scan(path: &Path) -> Result<Self> {
-        Self::of_records(Reader::open(path)?)
-    }
-
-    pub fn of_records(reader: Reader) -> Result<Self> {
+    pub fn scan(reader: Reader) -> Result<Self> {
         Self::scan_copying(reader, &mut Unpacked::default())
     }
 
     pub(crate) fn scan_copying(mut reader: Reader, copy: &mut Unpacked) -> Result<Self> {
-        let (path, mut index) = (reader.path().to_owned(), Self::default());
+        let path = reader.path().to_owned();
+        let mut index = Self::default();
         loop {
             // The first block comes alone, so that all others are compared with its features.
             let wanted = if index.records == 0 { 1 } else { BATCH_BYTES };
@@ -101,14 +98,14 @@ impl ShardIndex {
 
     pub(crate) fn read_block(
         &self,
-        storage: &dyn Storage,
         path: &Path,
         block: usize,
+        read: impl FnOnce(Range<u64>) -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
         let end = (self.block_ends.get(block))
             .with_context(|| format!("{} has no block {block}", path.display()))?;
         let start = self.block_start(block);
-        let bytes = storage.read(path, start..*end)?;
+        let bytes = read(start..*end)?;
         let expected = BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS);
         if xxh3_64(&bytes) == self.block_checksums[block]
             && frame::split(&bytes).count() as u64 == expected
@@ -144,7 +141,8 @@ impl ShardIndex {
 
 /// Returns `earlier` widened by the block's records, and the block's checksum.
 fn check(path: &Path, block: &Block<'_>, earlier: &Features) -> Result<(Features, u64)> {
-    let (mut summarizer, mut offset) = (Summarizer::after(earlier), block.offset);
+    let mut summarizer = Summarizer::after(earlier);
+    let mut offset = block.offset;
     for record in frame::split(block.bytes) {
         (frame::check_payload(record).and_then(|payload| summarizer.add(payload)))
             .with_context(|| place(path, offset))?;

@@ -19,7 +19,7 @@ mod wire;
 mod writer;
 
 pub use dataset::Dataset;
-pub use frame::{Batch, FRAME_BYTES, Framed, MAX_RECORD_BYTES, Writer, records_in};
+pub use frame::{Batch, FRAME_BYTES, Framed, Writer, records_in};
 pub use index::ShardIndex;
 pub use manifest::{MANIFEST_FILE, Manifest};
 pub use outline::Outline;

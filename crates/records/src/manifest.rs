@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::TokenFormat;
-use coord_os::files::cannot_write;
+use coord_os::files::{cannot_read, cannot_write};
 use serde::{Deserialize, Serialize};
 
 use crate::index::ShardIndex;
@@ -23,7 +23,6 @@ const VERSION: u32 = 3;
 pub struct Manifest {
     pub tokenizer: Option<TokenizerEntry>,
     /// Present for token shards; `None` stands for records that are masked and padded.
-    #[serde(default)]
     pub tokens: Option<TokenFormat>,
     /// The flags that made the records, for people to read.
     pub settings: BTreeMap<String, serde_json::Value>,
@@ -54,7 +53,7 @@ impl Manifest {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error.into()),
         }
-        .with_context(|| format!("cannot read {}", path.display()))
+        .with_context(|| cannot_read(&path))
     }
 
     fn parse(json: &str) -> Result<Option<Self>> {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::BLOCK_RECORDS;
+use coord_os::files::cannot_read;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 
 use crate::frame::{self, CUT_SHORT, FRAME_BYTES, HEADER_BYTES};
@@ -17,10 +18,6 @@ pub(crate) const MAX_BLOCK_BYTES: u64 = 256 << 20;
 /// How every error names the record that it is about.
 pub fn place(path: &Path, offset: u64) -> String {
     format!("{}: byte offset {offset}", path.display())
-}
-
-pub(crate) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", path.display())
 }
 
 pub(crate) fn open(path: &Path) -> Result<File> {
@@ -79,9 +76,9 @@ impl Reader {
 
     /// Reads the bytes `part` of `data`, which is the file `path` or its unpacked copy.
     pub(crate) fn open_at(data: &Path, path: &Path, part: Range<u64>) -> Result<Self> {
-        let (mut file, offset) = (open(data)?, part.start);
-        file.seek(SeekFrom::Start(offset)).with_context(|| place(path, offset))?;
-        Ok(Self::of_stream(file.take(part.end - offset), false, path, offset))
+        let mut file = open(data)?;
+        file.seek(SeekFrom::Start(part.start)).with_context(|| place(path, part.start))?;
+        Ok(Self::of_stream(file.take(part.end - part.start), false, path, part.start))
     }
 
     fn of_stream(
@@ -90,11 +87,12 @@ impl Reader {
         path: &Path,
         offset: u64,
     ) -> Self {
-        let (input, path, buffer) = (Box::new(input), path.to_owned(), Vec::new());
-        Self { input, is_compressed, path, buffer, used: 0, offset, failure: None }
+        let input = Box::new(input);
+        let path = path.to_owned();
+        Self { input, is_compressed, path, buffer: Vec::new(), used: 0, offset, failure: None }
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
@@ -123,9 +121,12 @@ impl Reader {
     /// Whole blocks of about `wanted` bytes, whose payloads' checksums are left to the caller.
     /// After an error they hold the records that came before it.
     pub(crate) fn read_blocks(&mut self, wanted: usize) -> (Vec<Block<'_>>, Result<()>) {
-        let (mut sizes, mut total, mut outcome) = (Vec::new(), 0, Ok(true));
+        let mut sizes = Vec::new();
+        let mut total = 0;
+        let mut outcome = Ok(true);
         while total < wanted && matches!(outcome, Ok(true)) {
-            let (mut bytes, mut records) = (0, 0);
+            let mut bytes = 0;
+            let mut records = 0;
             outcome = self.measure_block(total, &mut bytes, &mut records);
             sizes.extend((records > 0).then_some((bytes, records)));
             total += bytes;
@@ -150,7 +151,8 @@ impl Reader {
                 "{}: {BLOCK_RECORDS} records may take {MAX_BLOCK_BYTES} bytes at most",
                 place(&self.path, self.offset + ahead as u64)
             );
-            (*bytes, *count) = (*bytes + length, *count + 1);
+            *bytes += length;
+            *count += 1;
         }
         Ok(true)
     }

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coord_os::files::cannot_read;
 
-use crate::reader::{self, Reader, cannot_read, place};
+use crate::reader::{self, Reader, place};
 
 /// A place that holds shards, by names that look like paths.
 pub trait Storage: Debug + Send + Sync {

@@ -50,6 +50,15 @@ pub fn split_short_field(input: &[u8], number: u64) -> Option<(&[u8], &[u8])> {
     rest.split_at_checked(length)
 }
 
+/// Likewise, if that field is all of `input`.
+#[inline]
+pub fn only_short_field(input: &[u8], number: u64) -> Option<&[u8]> {
+    match split_short_field(input, number)? {
+        (field, []) => Some(field),
+        _ => None,
+    }
+}
+
 fn take_bytes<'a>(input: &mut &'a [u8], count: u64) -> Result<&'a [u8]> {
     input.split_off(..usize::try_from(count)?).context(MALFORMED)
 }

@@ -9,7 +9,7 @@ use coord_job::BLOCK_RECORDS;
 use coord_os::files::cannot_write;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::frame::{Framed, Writer, payload_of};
+use crate::frame::{Framed, payload_of};
 use crate::index::ShardIndex;
 use crate::reader::{MAX_BLOCK_BYTES, Reader};
 use crate::summary::Summarizer;
@@ -18,6 +18,7 @@ const FLUSH_BYTES: usize = 256 << 10;
 const WORTH_WRITING_BYTES: usize = 16 << 10;
 
 /// It opens its file for each write, so that thousands of shards can be written side by side.
+#[derive(Default)]
 pub struct ShardWriter {
     path: PathBuf,
     /// Holds the blocks that are full.
@@ -35,33 +36,21 @@ pub struct ShardWriter {
 impl ShardWriter {
     pub fn create(path: &Path) -> Result<Self> {
         File::create(path).with_context(|| cannot_write(path))?;
-        Ok(Self::empty(path))
+        Ok(Self { path: path.to_owned(), ..Self::default() })
     }
 
     /// Goes on after the first `bytes` of a shard that was being written, and checks those.
     pub fn resume(path: &Path, bytes: u64) -> Result<Self> {
         (File::options().write(true).open(path).and_then(|file| file.set_len(bytes)))
             .with_context(|| cannot_write(path))?;
-        let (mut writer, mut reader) = (Self::empty(path), Reader::open(path)?);
+        let mut writer = Self { path: path.to_owned(), ..Self::default() };
+        let mut reader = Reader::open(path)?;
         while let Some(record) = reader.read_framed()? {
             writer.add(record)?;
             writer.hash_pending();
             writer.forget_pending();
         }
         Ok(writer)
-    }
-
-    fn empty(path: &Path) -> Self {
-        Self {
-            path: path.to_owned(),
-            index: ShardIndex::default(),
-            summarizer: Summarizer::default(),
-            records: 0,
-            bytes: 0,
-            pending: Vec::new(),
-            hasher: Xxh3Default::new(),
-            hashed: 0,
-        }
     }
 
     pub fn records(&self) -> u64 {
@@ -73,13 +62,7 @@ impl ShardWriter {
         self.bytes
     }
 
-    pub fn write(&mut self, payload: &[u8]) -> Result<()> {
-        let mut record = Writer::new(Vec::new());
-        record.write(payload)?;
-        self.write_framed(Framed(&record.into_inner()))
-    }
-
-    pub fn write_framed(&mut self, record: Framed<'_>) -> Result<()> {
+    pub fn write(&mut self, record: Framed<'_>) -> Result<()> {
         self.add(record.0).with_context(|| cannot_write(&self.path))?;
         self.flush_if_full()
     }

@@ -7,14 +7,20 @@ use std::path::{Path, PathBuf};
 use coord_job::{BlockId, Refusal};
 use coord_records::example::Builder;
 use coord_records::{
-    Dataset, FRAME_BYTES, MANIFEST_FILE, Manifest, ShardWriter, TokenizerEntry, VOCAB_FILE, Writer,
-    is_tfrecord, records_in,
+    Batch, Dataset, FRAME_BYTES, MANIFEST_FILE, Manifest, ShardWriter, TokenizerEntry, VOCAB_FILE,
+    Writer, is_tfrecord, records_in,
 };
 use tempfile::tempdir;
 
 /// Numbers from 1,000 to 16,000 all give records of one size.
+fn features(number: i64) -> Builder {
+    let mut builder = Builder::new();
+    builder.int64s("n", &[number]).floats("w", &[1.0]);
+    builder
+}
+
 fn record(number: i64) -> Vec<u8> {
-    Builder::new().int64s("n", &[number]).floats("w", &[1.0]).finish()
+    features(number).finish()
 }
 
 fn offset_of(index: usize) -> usize {
@@ -31,7 +37,9 @@ fn write_plain(path: &Path, payloads: impl IntoIterator<Item = Vec<u8>>) -> Path
 fn write_listed(folder: &Path, numbers: Range<i64>, vocabulary: &str) -> PathBuf {
     let path = folder.join("shard");
     let mut writer = ShardWriter::create(&path).unwrap();
-    numbers.for_each(|number| writer.write(&record(number)).unwrap());
+    let mut batch = Batch::default();
+    numbers.for_each(|number| features(number).finish_into(&mut batch));
+    batch.records().for_each(|record| writer.write(record).unwrap());
     fs::write(folder.join(VOCAB_FILE), vocabulary).unwrap();
     let manifest = Manifest {
         tokenizer: Some(TokenizerEntry::of_files(

@@ -69,6 +69,15 @@ impl Write for Stdout {
     }
 }
 
+/// For a command that only prints, and so may stop when its reader has seen enough.
+pub fn ignore_broken_pipe(result: anyhow::Result<()>) -> anyhow::Result<()> {
+    let has_left = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
+    match result {
+        Err(error) if error.downcast_ref().is_some_and(has_left) => Ok(()),
+        result => result,
+    }
+}
+
 fn unless_reader_left<T>(result: io::Result<T>, otherwise: T) -> io::Result<T> {
     match result {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(otherwise),

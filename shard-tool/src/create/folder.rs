@@ -3,11 +3,10 @@
 use std::fs;
 
 use anyhow::Result;
-use coord_corpus::{Spill, StreamedOrder};
+use coord_corpus::{Source, Spill, StreamedOrder};
 use coord_job::Refusal;
 use coord_records::Manifest;
 
-use super::Source;
 use super::journal::Journal;
 use crate::dealer::{Dealer, shard_paths};
 use crate::inputs::total_bytes;
@@ -20,7 +19,12 @@ const SPILL_FILE: &str = ".tokens";
 pub fn write(source: Source<'_>, folder: &mut NewFolder, shards: usize) -> Result<usize> {
     let (mut journal, spill, dealer) = match resume(source, folder, shards) {
         Some(resumed) => resumed,
-        None => begin(source, folder, shards)?,
+        None => {
+            folder.clear()?;
+            let journal = Journal::new(source, folder.path(), shards);
+            let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.spill)?;
+            (journal, spill, Dealer::create(&shard_paths(folder.path(), shards))?)
+        }
     };
     let outcome = fill(source, folder, &mut journal, spill, dealer);
     // After a failure such as a full disk, what is done is worth keeping.
@@ -31,17 +35,6 @@ pub fn write(source: Source<'_>, folder: &mut NewFolder, shards: usize) -> Resul
     outcome
 }
 
-fn begin(
-    source: Source<'_>,
-    folder: &NewFolder,
-    shards: usize,
-) -> Result<(Journal, Spill, Dealer)> {
-    folder.clear()?;
-    let journal = Journal::new(source, folder.path(), shards);
-    let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.entry.spill)?;
-    Ok((journal, spill, Dealer::create(&shard_paths(folder.path(), shards))?))
-}
-
 /// `None` unless the folder holds undamaged work on the same input with the same flags.
 fn resume(
     source: Source<'_>,
@@ -49,11 +42,11 @@ fn resume(
     shards: usize,
 ) -> Option<(Journal, Spill, Dealer)> {
     let journal = Journal::new(source, folder.path(), shards).load()?;
-    let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.entry.spill).ok()?;
-    let dealer = Dealer::resume(&shard_paths(folder.path(), shards), &journal.entry.sizes).ok()?;
+    let spill = Spill::open(&folder.path().join(SPILL_FILE), &journal.spill).ok()?;
+    let dealer = Dealer::resume(&shard_paths(folder.path(), shards), &journal.sizes).ok()?;
     tracing::info!(
         "resuming an interrupted run, which had read {} sentences and written {} records",
-        journal.entry.spill.statistics.sentences,
+        journal.spill.statistics.sentences,
         dealer.dealt()
     );
     Some((journal, spill, dealer))
@@ -66,29 +59,30 @@ fn fill(
     mut spill: Spill,
     mut dealer: Dealer,
 ) -> Result<usize> {
-    let Source { texts, tokenizer, settings } = source;
+    let Source { texts, tokenizer, settings, .. } = source;
     let mut manifest = Manifest {
         tokenizer: Some(folder.add_tokenizer(tokenizer)?),
         tokens: settings.token_format(tokenizer),
         settings: serde_json::from_value(serde_json::to_value(settings)?)?,
         ..Manifest::default()
     };
-    let mut state = journal.entry.spill.clone();
+    let mut state = journal.spill.clone();
     with_bar("tokenizing", total_bytes(&texts.paths), |bar| {
-        spill.fill(&mut state, (texts, tokenizer, settings), bar, |state| {
-            journal.entry.spill.clone_from(state);
+        spill.fill(&mut state, source, bar, |state| {
+            journal.spill.clone_from(state);
             journal.save()
         })
     })?;
-    source.report(&state.statistics);
+    state.statistics.report(settings);
 
-    let order = StreamedOrder { spill: &spill, tokenizer, settings };
-    with_bar("making records", order.units() - journal.entry.units, |bar| {
-        let mut reported = journal.entry.units;
+    let order = StreamedOrder { spill: &spill, source };
+    with_bar("making records", order.units() - journal.units, |bar| {
+        let mut reported = journal.units;
         order.make(reported, |records, units| {
             bar(units - std::mem::replace(&mut reported, units));
             let Some(sizes) = dealer.deal(records)? else { return Ok(()) };
-            (journal.entry.units, journal.entry.sizes) = (units, sizes);
+            journal.units = units;
+            journal.sizes = sizes;
             journal.save()
         })
     })?;

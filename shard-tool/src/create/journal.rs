@@ -6,20 +6,20 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coord_corpus::SpillState;
 use coord_corpus::text::is_stream;
+use coord_corpus::{Source, SpillState};
 use coord_os::files::{self, Durability, cannot_write};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
-
-use super::Source;
 
 const JOURNAL_FILE: &str = ".journal.json";
 /// Raised whenever the same flags would give other records. Work of any other version is redone.
 const VERSION: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Entry {
+pub struct Journal {
+    #[serde(skip)]
+    path: PathBuf,
     /// A hash of all that decides the output; `None` if the input cannot be read again.
     work: Option<u64>,
     pub spill: SpillState,
@@ -28,26 +28,20 @@ pub struct Entry {
     pub sizes: Vec<u64>,
 }
 
-pub struct Journal {
-    path: PathBuf,
-    pub entry: Entry,
-}
-
 impl Journal {
     pub fn new(source: Source<'_>, folder: &Path, shards: usize) -> Self {
-        let entry =
-            Entry { work: identify(source, shards), sizes: vec![0; shards], ..Entry::default() };
-        Self { path: folder.join(JOURNAL_FILE), entry }
+        let path = folder.join(JOURNAL_FILE);
+        Self { path, work: identify(source, shards), sizes: vec![0; shards], ..Self::default() }
     }
 
     /// The saved journal, if it is about the same work.
     pub fn load(self) -> Option<Self> {
-        let entry: Entry = serde_json::from_slice(&fs::read(&self.path).ok()?).ok()?;
-        if entry.work != self.entry.work || entry.sizes.len() != self.entry.sizes.len() {
+        let saved: Self = serde_json::from_slice(&fs::read(&self.path).ok()?).ok()?;
+        if saved.work != self.work || saved.sizes.len() != self.sizes.len() {
             tracing::info!("starting afresh: the interrupted run had other input or flags");
             return None;
         }
-        Some(Self { entry, ..self })
+        Some(Self { path: self.path, ..saved })
     }
 
     pub fn is_saved(&self) -> bool {
@@ -55,10 +49,10 @@ impl Journal {
     }
 
     pub fn save(&self) -> Result<()> {
-        if self.entry.work.is_none() {
+        if self.work.is_none() {
             return Ok(());
         }
-        files::replace(&self.path, &serde_json::to_vec(&self.entry)?[..], Durability::Cached)
+        files::replace(&self.path, &serde_json::to_vec(self)?[..], Durability::Cached)
             .with_context(|| cannot_write(&self.path))?;
         Ok(())
     }
@@ -70,7 +64,7 @@ impl Journal {
 
 /// Input files count by their place, size and times of change. `cp -p` and `tar` set only one back.
 fn identify(source: Source<'_>, shards: usize) -> Option<u64> {
-    let Source { texts, tokenizer, settings } = source;
+    let Source { texts, tokenizer, settings, .. } = source;
     let files = texts.paths.iter().map(|path| {
         let file = path.metadata().ok().filter(|_| !is_stream(path))?;
         let times = coord_os::files::change_times(&file);

@@ -4,11 +4,12 @@ mod files;
 mod folder;
 mod journal;
 
-use std::path::PathBuf;
+use std::mem::take;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coord_corpus::text::Texts;
-use coord_corpus::{Settings, Statistics, Tokenizer, VocabularyKind};
+use coord_corpus::{Settings, Source, Tokenizer, VocabularyKind};
 use coord_job::{OrRefuse, refuse};
 
 use crate::inputs::{require_text, without_vocabulary};
@@ -21,41 +22,41 @@ pub struct Creation {
     /// Without it, the tokenizer's files decide, and a bare `vocab.txt` lower-cases.
     pub lower_case: Option<bool>,
     pub settings: Settings,
-    pub destination: Destination,
-    pub overwrite: bool,
 }
 
-pub enum Destination {
-    /// The records of Google's script, in its order.
-    Files(Vec<PathBuf>),
-    /// Shards with a manifest and the vocabulary, made in bounded memory.
-    Folder { path: PathBuf, shards: usize },
+impl Creation {
+    /// Writes the records of Google's script, in its order, and returns their number.
+    pub fn into_files(mut self, paths: &[PathBuf], overwrite: bool) -> Result<usize> {
+        let tokenizer = self.check()?.by_googles_rules();
+        let source = Source::new(&self.texts, &tokenizer, &self.settings)?;
+        files::write(source, paths, overwrite)
+    }
+
+    /// Writes shards with a manifest and the vocabulary, in bounded memory. Returns the number of
+    /// records.
+    pub fn into_folder(mut self, path: &Path, shards: usize, overwrite: bool) -> Result<usize> {
+        let tokenizer = self.check()?;
+        let source = Source::new(&self.texts, &tokenizer, &self.settings)?;
+        check_shard_count(shards)?;
+        let mut folder = NewFolder::begin(path, Kind::Records, overwrite, &inputs_of(source))?;
+        let records = folder::write(source, &mut folder, shards)?;
+        check_enough(records, shards)?;
+        folder.publish().map(|()| records)
+    }
+
+    /// Takes the vocabulary out of the texts, checks the flags and the files, and loads it.
+    fn check(&mut self) -> Result<Tokenizer> {
+        self.settings.check().or_refuse()?;
+        self.texts.paths = without_vocabulary(take(&mut self.texts.paths), Some(&self.vocab_file));
+        require_text(&self.texts)?;
+        self.texts.check_flags().or_refuse()?;
+        Tokenizer::load(&self.vocab_file, self.lower_case).or_refuse()
+    }
 }
 
-/// Returns the number of records written.
-pub fn create(creation: Creation) -> Result<usize> {
-    let Creation { mut texts, vocab_file, lower_case, settings, destination, overwrite } = creation;
-    settings.check().or_refuse()?;
-    texts.paths = without_vocabulary(texts.paths, Some(&vocab_file));
-    require_text(&texts)?;
-    texts.check_flags().or_refuse()?;
-    let mut tokenizer = Tokenizer::load(&vocab_file, lower_case).or_refuse()?;
-    if matches!(destination, Destination::Files(_)) {
-        tokenizer = tokenizer.by_googles_rules();
-    }
-    let inputs: Vec<_> =
-        texts.paths.iter().cloned().chain(tokenizer.paths().map(PathBuf::from)).collect();
-    let source = Source::new(&texts, &tokenizer, &settings)?;
-    match destination {
-        Destination::Files(paths) => files::write(source, &paths, overwrite, &inputs),
-        Destination::Folder { path, shards } => {
-            check_shard_count(shards).or_refuse()?;
-            let mut folder = NewFolder::begin(&path, Kind::Records, overwrite, &inputs)?;
-            let records = folder::write(source, &mut folder, shards)?;
-            check_enough(records, shards)?;
-            folder.publish().map(|()| records)
-        }
-    }
+/// The files that no output may replace.
+fn inputs_of(source: Source<'_>) -> Vec<PathBuf> {
+    source.texts.paths.iter().cloned().chain(source.tokenizer.paths().map(PathBuf::from)).collect()
 }
 
 /// Raw text to all that a job needs.
@@ -76,7 +77,8 @@ pub struct Preparation<'a> {
 /// Writes a vocabulary, shards and their manifest. A new `output_dir` appears atomically.
 pub fn prepare(preparation: Preparation<'_>) -> Result<()> {
     let Preparation { texts, output_dir, tokenizer, settings, shards, .. } = &preparation;
-    settings.check().and_then(|()| check_shard_count(*shards)).or_refuse()?;
+    settings.check().or_refuse()?;
+    check_shard_count(*shards)?;
     require_text(texts)?;
     let mut folder = NewFolder::begin(output_dir, Kind::Records, false, &texts.paths)?;
     let trained;
@@ -108,35 +110,4 @@ fn check_enough(records: usize, shards: usize) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// All that decides the records.
-#[derive(Clone, Copy)]
-struct Source<'a> {
-    texts: &'a Texts,
-    tokenizer: &'a Tokenizer,
-    settings: &'a Settings,
-}
-
-impl<'a> Source<'a> {
-    fn new(texts: &'a Texts, tokenizer: &'a Tokenizer, settings: &'a Settings) -> Result<Self> {
-        settings.check_against(tokenizer).or_refuse()?;
-        settings.warnings(tokenizer).iter().for_each(|warning| tracing::warn!("{warning}"));
-        if texts.options.split_sentences && !settings.is_masked() {
-            tracing::info!("notice: --split_sentences is ignored: packed documents stay whole");
-        }
-        Ok(Self { texts, tokenizer, settings })
-    }
-
-    fn report(&self, statistics: &Statistics) {
-        let Statistics { documents, sentences, tokens, .. } = statistics;
-        match (statistics.has_token_files, self.settings.is_masked()) {
-            (true, _) => tracing::info!("read {tokens} tokens"),
-            (_, true) => {
-                tracing::info!("read {documents} documents, {sentences} sentences, {tokens} tokens")
-            }
-            (_, false) => tracing::info!("read {documents} documents, {tokens} tokens"),
-        }
-        statistics.warnings(self.settings).iter().for_each(|warning| tracing::warn!("{warning}"));
-    }
 }

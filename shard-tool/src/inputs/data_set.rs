@@ -11,7 +11,7 @@ use super::metadata::check_finished;
 use super::rules::Purpose;
 use super::splits::Splits;
 use super::tree::files_below;
-use super::{entries, name_of, total_bytes};
+use super::{SHARD_EXTENSIONS, entries, name_of, total_bytes};
 
 /// How far above a folder its data set's card may lie, as for `sample/10BT`.
 const MAX_CARD_HEIGHT: usize = 3;
@@ -25,7 +25,7 @@ const FORMATS: [&[&str]; 8] = [
     &["bin"],
     &["arrow"],
     &["parquet"],
-    &["tfrecord", "tfrecords", "tf_record"],
+    &SHARD_EXTENSIONS,
 ];
 
 /// A data set from the hub, or a folder within one.

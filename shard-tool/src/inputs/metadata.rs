@@ -107,6 +107,11 @@ pub(super) fn megatron_tokens(index: &Path) -> Option<PathBuf> {
     sibling(index, "idx", "bin")
 }
 
+/// The file that is read for `path`: Megatron's tokens in place of their index.
+pub(super) fn input_for(path: &Path) -> PathBuf {
+    megatron_tokens(path).unwrap_or_else(|| path.into())
+}
+
 fn sibling(path: &Path, own: &str, other: &str) -> Option<PathBuf> {
     (path.extension()? == own).then(|| path.with_extension(other)).filter(|it| it.is_file())
 }

@@ -18,12 +18,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_corpus::text::{STANDARD_INPUT, Texts, is_stream};
 use coord_job::{OrRefuse, first_few, refuse};
+use coord_os::files::cannot_read;
 use coord_records::{Reader, is_tfrecord};
 
 pub use metadata::{is_companion, is_metadata, megatron_index};
 pub use pattern::Pattern;
 pub use rules::{Purpose, Rules};
 pub use selection::Selection;
+
+const SHARD_EXTENSIONS: [&str; 3] = ["tfrecord", "tfrecords", "tf_record"];
 
 /// Every file that globs, lists with commas and folders give, of whatever split.
 /// `-` is standard input. Every error is a `Refusal`.
@@ -47,7 +50,7 @@ fn announced(words: &[String], rules: &Rules) -> Result<Vec<PathBuf>> {
 pub fn is_shard(path: &Path) -> Result<bool> {
     let name = name_of(path);
     let extension = name.trim_end_matches(".gz").rsplit_once('.').unwrap_or_default().1;
-    let is_named_so = ["tfrecord", "tfrecords", "tf_record"].contains(&extension);
+    let is_named_so = SHARD_EXTENSIONS.contains(&extension);
     Ok(!is_stream(path) && megatron_index(path).is_none() && (is_tfrecord(path)? || is_named_so))
 }
 
@@ -90,7 +93,7 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = (folder.read_dir())
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>())
-        .with_context(|| format!("cannot read {}", folder.display()))?;
+        .with_context(|| cannot_read(folder))?;
     paths.sort();
     Ok(paths)
 }

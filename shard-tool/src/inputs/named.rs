@@ -10,7 +10,7 @@ use super::metadata::{check_finished, tells_of_data};
 use super::pattern::Pattern;
 use super::rules::{Purpose, Rules};
 use super::splits::Splits;
-use super::{first_of, folder_of, identity};
+use super::{first_of, folder_of};
 
 #[derive(Default)]
 pub struct LeftOut {
@@ -26,14 +26,10 @@ impl LeftOut {
         if given.len() < 2 {
             return Ok(left_out);
         }
-        let held_out: HashSet<_> = rules.held_out.iter().filter_map(|it| identity(it)).collect();
-        let is_held_out = |file: &mut PathBuf| {
-            identity(file)
-                .map_or_else(|| rules.held_out.contains(file), |it| held_out.contains(&it))
-        };
+        let is_held_out = rules.held_out_test();
         let mut folders = BTreeMap::<_, Vec<_>>::new();
         for (pattern, files) in given {
-            left_out.held_out.extend(files.extract_if(.., is_held_out));
+            left_out.held_out.extend(files.extract_if(.., |file| is_held_out(file)));
             if pattern.is_word {
                 folders.entry(folder_of(Path::new(&pattern.text))).or_default().push(files);
             }

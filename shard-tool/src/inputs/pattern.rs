@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use coord_corpus::text::STANDARD_INPUT;
 use glob::MatchOptions;
 
-use super::metadata::{is_job_folder, megatron_index, megatron_tokens};
+use super::metadata::{input_for, is_job_folder, megatron_index, megatron_tokens};
 use super::tree::files_below;
 
 /// A file, a folder or a glob.
@@ -81,7 +81,7 @@ impl Pattern {
     pub fn every_file(&self) -> Vec<PathBuf> {
         let files = self.matches.iter().flat_map(|path| match path.is_dir() {
             true => files_below(path, &is_job_folder).unwrap_or_default(),
-            false => vec![megatron_tokens(path).unwrap_or_else(|| path.clone())],
+            false => vec![input_for(path)],
         });
         files.collect()
     }

@@ -1,6 +1,9 @@
 //! What the files are wanted for, and which must not be among them.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use super::identity;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Purpose {
@@ -21,4 +24,16 @@ pub struct Rules {
     pub own: Vec<PathBuf>,
     /// The files of `--eval_file`.
     pub held_out: Vec<PathBuf>,
+}
+
+impl Rules {
+    /// A test for the files of `--eval_file`, under any of their names.
+    pub(super) fn held_out_test(&self) -> impl Fn(&Path) -> bool {
+        let identities: HashSet<_> = self.held_out.iter().filter_map(|it| identity(it)).collect();
+        move |file| match identity(file) {
+            Some(identity) => identities.contains(&identity),
+            // An object in S3 has only its URL.
+            None => self.held_out.iter().any(|it| it == file),
+        }
+    }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use coord_corpus::text::is_stream;
 
 use super::first_of;
-use super::metadata::megatron_tokens;
+use super::metadata::input_for;
 use super::named::LeftOut;
 use super::pattern::Pattern;
 use super::rules::{Purpose, Rules};
@@ -43,8 +43,7 @@ impl Selection {
         for pattern in patterns {
             let first = &pattern.matches[0];
             if pattern.is_literal() && (!first.is_dir() || is_stream(first)) {
-                given
-                    .push((pattern, vec![megatron_tokens(first).unwrap_or_else(|| first.clone())]));
+                given.push((pattern, vec![input_for(first)]));
                 continue;
             }
             let report = Report::of(pattern, walk(pattern, rules)?, rules.purpose)?;
@@ -153,7 +152,8 @@ impl Report {
             && self.pattern.is_literal()
             && self.held_out.is_empty()
         {
-            let (folder, count) = (&self.pattern.text, self.read.len());
+            let folder = &self.pattern.text;
+            let count = self.read.len();
             tracing::warn!("{folder} has only {count} of the {total} files that their names count");
         }
         let part = |title: &str, files: &[PathBuf]| {

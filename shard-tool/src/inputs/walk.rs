@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_corpus::text::is_stream;
+use coord_os::files::cannot_read;
 use coord_records::{MANIFEST_FILE, Manifest};
 
 use super::data_set::{Download, saved_files, saved_splits, snapshot_in};
 use super::metadata::{
-    check_finished, is_companion, is_hidden, is_job_folder, megatron_tokens, tells_of_data,
+    check_finished, input_for, is_companion, is_hidden, is_job_folder, megatron_tokens,
+    tells_of_data,
 };
 use super::pattern::Pattern;
 use super::rules::{Purpose, Rules};
@@ -31,7 +33,7 @@ struct Walk<'a> {
     rules: &'a Rules,
     /// Those of the command's own files and folders that the pattern does not lead into.
     own: HashSet<(u64, u64)>,
-    held_out: HashSet<(u64, u64)>,
+    is_held_out: &'a dyn Fn(&Path) -> bool,
     /// Of a job's folder, only the shards can be meant, as in `runs/*/shards`.
     enters_jobs: bool,
     found: Found,
@@ -44,7 +46,7 @@ pub fn walk(pattern: &Pattern, rules: &Rules) -> Result<Found> {
     let mut walk = Walk {
         rules,
         own: own.filter_map(|own| identity(own)).collect(),
-        held_out: rules.held_out.iter().filter_map(|file| identity(file)).collect(),
+        is_held_out: &rules.held_out_test(),
         enters_jobs: pattern.text.contains("shards") && !pattern.is_literal(),
         found: Found::default(),
     };
@@ -68,7 +70,8 @@ pub fn walk(pattern: &Pattern, rules: &Rules) -> Result<Found> {
 
 impl Walk<'_> {
     fn matches(&mut self, pattern: &Pattern) -> Result<()> {
-        let (base, spelled) = (pattern.base(), name_of(Path::new(&pattern.text)));
+        let base = pattern.base();
+        let spelled = name_of(Path::new(&pattern.text));
         for path in &pattern.matches {
             let mut inner = path.ancestors().take_while(|it| *it != base && *it != "");
             if inner.any(|it| self.is_own(it)) {
@@ -77,8 +80,8 @@ impl Walk<'_> {
                 self.folder(path, 1)?;
             } else if name_of(path) == spelled || self.is_data(path)? {
                 // A name that is spelled out, as in `*/README.md`, is meant.
-                let file = megatron_tokens(path).unwrap_or_else(|| path.clone());
-                if !self.is_held_out(&file) {
+                let file = input_for(path);
+                if !self.holds_out(&file) {
                     self.found.files.push(file);
                 }
             }
@@ -91,21 +94,23 @@ impl Walk<'_> {
         if let Some(snapshot) = snapshot_in(folder)? {
             return self.folder(&snapshot, depth + 1);
         } else if let Some(mut files) = saved_files(folder)? {
-            files.retain(|file| !self.is_held_out(file));
+            files.retain(|file| !self.holds_out(file));
             self.found.files.extend(files);
             return Ok(());
         } else if let Some(mut splits) = self.data_set(folder, depth)? {
-            splits.parts().into_iter().for_each(|it| it.retain(|file| !self.is_held_out(file)));
+            splits.parts().into_iter().for_each(|it| it.retain(|file| !self.holds_out(file)));
             self.found.data_sets.push(splits);
             return Ok(());
         }
-        let (mut shards, mut texts, mut folders) = (Vec::new(), Vec::new(), Vec::new());
+        let mut shards = Vec::new();
+        let mut texts = Vec::new();
+        let mut folders = Vec::new();
         for path in entries(folder)? {
             if is_hidden(&path) || self.is_own(&path) {
                 continue;
             } else if path.is_dir() {
                 folders.push(path);
-            } else if self.is_whole_input(&path)? && !self.is_held_out(&path) {
+            } else if self.is_whole_input(&path)? && !self.holds_out(&path) {
                 if is_shard(&path)? { shards.push(path) } else { texts.push(path) }
             }
         }
@@ -117,7 +122,8 @@ impl Walk<'_> {
         if files.is_empty() {
             return folders.iter().try_for_each(|inner| self.folder(inner, depth + 1));
         } else if !folders.is_empty() {
-            let (shown, glob) = (folder.display(), folder.join("*"));
+            let shown = folder.display();
+            let glob = folder.join("*");
             let advice = format!("Name '{0}/' for the folders, or '{0}' for both", glob.display());
             ensure!(
                 !are_texts || self.bytes_below(&folders) <= total_bytes(&files),
@@ -139,9 +145,7 @@ impl Walk<'_> {
         let folders = folders.iter().filter(|folder| !is_skipped(folder));
         let mut files: Vec<_> =
             folders.flat_map(|it| files_below(it, &is_skipped)).flatten().collect();
-        files.retain(|file| {
-            !tells_of_data(file) && !identity(file).is_some_and(|it| self.held_out.contains(&it))
-        });
+        files.retain(|file| !tells_of_data(file) && !(self.is_held_out)(file));
         total_bytes(&files)
     }
 
@@ -157,7 +161,8 @@ impl Walk<'_> {
             return Ok(None);
         };
         download.check_finished()?;
-        let (noted, mut files) = (self.found.metadata.len(), Vec::new());
+        let noted = self.found.metadata.len();
+        let mut files = Vec::new();
         for file in files_below(folder, &|inner| self.is_own(inner))? {
             if !self.is_own(&file) && self.is_whole_input(&file)? {
                 files.push(file);
@@ -178,7 +183,7 @@ impl Walk<'_> {
     /// For a folder's entry. Megatron's index goes with its tokens.
     fn is_whole_input(&mut self, path: &Path) -> Result<bool> {
         // A link that leads nowhere is an error, not a file to pass over.
-        let kind = || path.metadata().with_context(|| format!("cannot read {}", path.display()));
+        let kind = || path.metadata().with_context(|| cannot_read(path));
         Ok(self.is_data(path)? && kind()?.is_file() && megatron_tokens(path).is_none())
     }
 
@@ -196,12 +201,9 @@ impl Walk<'_> {
         check_finished(file).map(|()| true)
     }
 
-    fn is_held_out(&mut self, file: &Path) -> bool {
-        let is_held_out = match identity(file) {
-            Some(identity) => self.held_out.contains(&identity),
-            // An object in S3 has only its URL.
-            None => self.rules.held_out.iter().any(|it| it == file),
-        };
+    /// Notes the file if `--eval_file` names it.
+    fn holds_out(&mut self, file: &Path) -> bool {
+        let is_held_out = (self.is_held_out)(file);
         self.found.held_out.extend(is_held_out.then(|| file.into()));
         is_held_out
     }

@@ -14,7 +14,8 @@ const MAX_OVERHANG_BYTES: usize = 1 << 20;
 /// The blank lines among those that start in `part` of a file of `size` bytes. `None` unless those
 /// lines are readable UTF-8 without a CR or an end-of-text line, and of moderate length.
 pub fn in_part(
-    (file, size): (&File, u64),
+    file: &File,
+    size: u64,
     part: Range<u64>,
     buffer: &mut Vec<u8>,
 ) -> Option<Vec<Range<u64>>> {
@@ -31,9 +32,10 @@ pub fn in_part(
             None => return Some(Vec::new()),
         },
     };
-    finish_line((file, size), part.end, buffer)?;
+    finish_line(file, size, part.end, buffer)?;
     let text = simdutf8::basic::from_utf8(&buffer[first..]).ok()?;
-    let (mut blanks, offset) = (Vec::new(), from + first as u64);
+    let mut blanks = Vec::new();
+    let offset = from + first as u64;
     let mut is_simple = memchr(b'\r', text.as_bytes()).is_none();
     for_each_separator(text, |line, separator| {
         is_simple &= separator == Separator::Blank;
@@ -43,7 +45,7 @@ pub fn in_part(
 }
 
 /// Reads on from `start` until `buffer` ends in a line end, and adds one if the file lacks it.
-fn finish_line((file, size): (&File, u64), start: u64, buffer: &mut Vec<u8>) -> Option<()> {
+fn finish_line(file: &File, size: u64, start: u64, buffer: &mut Vec<u8>) -> Option<()> {
     let mut steps = (start..size).step_by(STEP_BYTES).enumerate();
     while !buffer.ends_with(b"\n") {
         let Some((step, offset)) = steps.next() else {
@@ -71,8 +73,8 @@ mod tests {
         let size = text.len() as u64;
         for step in 1..=size {
             let parts = (0..size).step_by(step as usize).map(|at| at..size.min(at + step));
-            let found = parts
-                .flat_map(|part| super::in_part((&file, size), part, &mut Vec::new()).unwrap());
+            let found =
+                parts.flat_map(|part| super::in_part(&file, size, part, &mut Vec::new()).unwrap());
             assert_eq!(Vec::from_iter(found), [0..1, 13..17, 17..18, 37..39, 43..45], "{step}");
         }
     }

@@ -15,13 +15,15 @@ use crate::output::{Kind, NewFolder, check_shard_count};
 
 /// Splits TFRecord files between records, or text between documents.
 pub fn split(inputs: &Texts, shards: usize, output_dir: &Path, overwrite: bool) -> Result<()> {
-    check_shard_count(shards).or_refuse()?;
-    let (mut records, mut text) = (None, None);
+    check_shard_count(shards)?;
+    let mut records = None;
+    let mut text = None;
     for path in &inputs.paths {
         if is_shard(path).or_refuse()? { records = Some(path) } else { text = Some(path) }
     }
     if let (Some(records), Some(text)) = (records, text) {
-        let (records, text) = (records.display(), text.display());
+        let records = records.display();
+        let text = text.display();
         refuse!("{records} is a TFRecord file and {text} is not; split one kind at a time");
     }
     let kind = if records.is_some() { Kind::Records } else { Kind::Text };

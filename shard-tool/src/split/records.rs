@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use coord_corpus::Tokenizer;
 use coord_job::{OrRefuse, refuse};
-use coord_records::{Dataset, Manifest, Outline, ShardIndex, ShardWriter};
+use coord_records::{Dataset, Disk, Manifest, Outline, ShardIndex, ShardWriter};
 use rayon::prelude::*;
 
 use crate::inputs::folder_of;
@@ -43,7 +44,7 @@ fn inherit_manifest(inputs: &[PathBuf], folder: &NewFolder) -> Result<Manifest> 
         if let Some(Manifest { tokenizer: Some(_), settings, .. }) =
             Manifest::load(source).or_refuse()?
         {
-            let dataset = Dataset::open_with_scratch(inputs, folder.path())?;
+            let dataset = Dataset::open_in(Arc::new(Disk), inputs, folder.path())?;
             let Some(tokenizer) = dataset.tokenizer() else { break };
             let tokenizer = Some(folder.add_tokenizer(&Tokenizer::of_shards(tokenizer)?)?);
             let tokens = dataset.token_format();

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use coord_corpus::Progress;
 use coord_corpus::text::{FlatText, Run, Texts, for_each_separator};
 use coord_job::{OrRefuse, refuse};
-use coord_os::files::FileExt;
-use coord_os::files::cannot_write;
+use coord_os::files::{FileExt, cannot_read, cannot_write};
 use rayon::prelude::*;
+use tempfile::NamedTempFile;
 
 use super::blanks;
 use crate::inputs::total_bytes;
@@ -28,8 +28,8 @@ const PART_BYTES: u64 = 128 << 10;
 const PARTS: u64 = 64;
 
 pub fn split(texts: &Texts, shards: usize, folder: &Path) -> Result<()> {
-    let scratch = tempfile::NamedTempFile::new_in(folder).with_context(|| cannot_write(folder))?;
-    let mut whole = Whole::new(scratch.as_file(), scratch.path());
+    let scratch = NamedTempFile::new_in(folder).with_context(|| cannot_write(folder))?;
+    let mut whole = Whole::new(&scratch);
     with_bar("reading", total_bytes(&texts.paths), |bar| {
         texts.paths.iter().try_for_each(|path| whole.add_file(path, texts, bar))
     })?;
@@ -56,7 +56,7 @@ pub fn split(texts: &Texts, shards: usize, folder: &Path) -> Result<()> {
 }
 
 /// Bytes of a file that are the text from `start` on.
-struct Stretch {
+struct Extent {
     start: u64,
     file: PathBuf,
     stored: Range<u64>,
@@ -64,7 +64,7 @@ struct Stretch {
 
 /// All the text, end to end.
 struct Whole<'a> {
-    stretches: Vec<Stretch>,
+    extents: Vec<Extent>,
     bytes: u64,
     /// Where documents end, with their blank line.
     cuts: Vec<u64>,
@@ -72,20 +72,19 @@ struct Whole<'a> {
     spacing: u64,
     /// Where the last blank line ends.
     blank_end: u64,
-    scratch: &'a File,
-    scratch_path: &'a Path,
+    scratch: &'a NamedTempFile,
     scratch_bytes: u64,
 }
 
 impl<'a> Whole<'a> {
-    fn new(scratch: &'a File, scratch_path: &'a Path) -> Self {
-        let (stretches, bytes, cuts, spacing, blank_end, scratch_bytes) = Default::default();
-        Self { stretches, bytes, cuts, spacing, blank_end, scratch, scratch_path, scratch_bytes }
+    fn new(scratch: &'a NamedTempFile) -> Self {
+        let (extents, bytes, cuts, spacing, blank_end, scratch_bytes) = Default::default();
+        Self { extents, bytes, cuts, spacing, blank_end, scratch, scratch_bytes }
     }
 
     fn add_file(&mut self, path: &Path, texts: &Texts, progress: Progress<'_>) -> Result<()> {
-        let file = texts.open(path).or_refuse()?;
-        let (mut file, mut reported) = (FlatText::new(file, texts.options.split_sentences), 0);
+        let mut file = FlatText::new(texts.open(path).or_refuse()?, texts.options.split_sentences);
+        let mut reported = 0;
         // The first chunk shows whether the file is plain text.
         let mut may_be_plain = !texts.options.skip_bad_lines;
         while let Some(chunk) = file.read().or_refuse()? {
@@ -111,9 +110,9 @@ impl<'a> Whole<'a> {
     /// Looks through a file on all cores. It gives up, and returns false, where the file is not
     /// what a piece must hold.
     fn add_plain(&mut self, path: &Path, progress: Progress<'_>, done: &mut u64) -> Result<bool> {
-        let cannot_read = || format!("cannot read {}", path.display());
-        let file = File::open(path).with_context(cannot_read)?;
-        let size = file.metadata().with_context(cannot_read)?.len();
+        let failure = || cannot_read(path);
+        let file = File::open(path).with_context(failure)?;
+        let size = file.metadata().with_context(failure)?.len();
         let mut buffers = vec![Vec::new(); rayon::current_num_threads()];
         let blank_end = self.blank_end;
         while *done < size {
@@ -122,7 +121,7 @@ impl<'a> Whole<'a> {
             let shares = starts.par_chunks(starts.len().div_ceil(buffers.len())).zip(&mut buffers);
             let found = shares.flat_map_iter(|(starts, buffer)| {
                 let parts = starts.iter().map(|&start| start..end.min(start + PART_BYTES));
-                parts.map(|part| blanks::in_part((&file, size), part, buffer))
+                parts.map(|part| blanks::in_part(&file, size, part, buffer))
             });
             let Some(found) = found.collect::<Option<Vec<_>>>() else {
                 self.cuts.retain(|&cut| cut <= self.bytes);
@@ -132,9 +131,9 @@ impl<'a> Whole<'a> {
             found.into_iter().flatten().for_each(|line| self.note_blank(line));
             progress(end - std::mem::replace(done, end));
         }
-        self.add_stretch(path, 0..size);
+        self.add_extent(path, 0..size);
         let mut last = [0];
-        file.read_exact_at(&mut last, size.saturating_sub(1)).with_context(cannot_read)?;
+        file.read_exact_at(&mut last, size.saturating_sub(1)).with_context(failure)?;
         if last != *b"\n" {
             self.add_to_scratch("\n")?;
         }
@@ -144,32 +143,34 @@ impl<'a> Whole<'a> {
     fn add(&mut self, Run { text, stored_at }: Run<'_>, path: &Path) -> Result<()> {
         for_each_separator(text, |line, _| self.note_blank(line.start as u64..line.end as u64));
         let Some(offset) = stored_at else { return self.add_to_scratch(text) };
-        self.add_stretch(path, offset..offset + text.len() as u64);
+        self.add_extent(path, offset..offset + text.len() as u64);
         Ok(())
     }
 
     fn add_to_scratch(&mut self, text: &str) -> Result<()> {
-        self.scratch.write_all(text.as_bytes()).with_context(|| cannot_write(self.scratch_path))?;
+        let path = self.scratch.path();
+        self.scratch.as_file().write_all(text.as_bytes()).with_context(|| cannot_write(path))?;
         let start = self.scratch_bytes;
         self.scratch_bytes += text.len() as u64;
-        self.add_stretch(self.scratch_path, start..self.scratch_bytes);
+        self.add_extent(path, start..self.scratch_bytes);
         Ok(())
     }
 
-    fn add_stretch(&mut self, file: &Path, stored: Range<u64>) {
+    fn add_extent(&mut self, file: &Path, stored: Range<u64>) {
         let start = self.bytes;
         self.bytes += stored.end - stored.start;
-        match self.stretches.last_mut() {
+        match self.extents.last_mut() {
             Some(last) if last.file == file && last.stored.end == stored.start => {
                 last.stored.end = stored.end
             }
-            _ => self.stretches.push(Stretch { start, file: file.into(), stored }),
+            _ => self.extents.push(Extent { start, file: file.into(), stored }),
         }
     }
 
     /// `line` counts from the end of the text so far.
     fn note_blank(&mut self, line: Range<u64>) {
-        let (start, end) = (self.bytes + line.start, self.bytes + line.end);
+        let start = self.bytes + line.start;
+        let end = self.bytes + line.end;
         if std::mem::replace(&mut self.blank_end, end) != start {
             self.add_cut(end);
         }
@@ -187,9 +188,9 @@ impl<'a> Whole<'a> {
 
     fn copy(&self, wanted: Range<u64>, target: &Path) -> Result<()> {
         let mut output = File::create(target)?;
-        let first = self.stretches.partition_point(|stretch| stretch.start <= wanted.start) - 1;
-        for stretch in self.stretches[first..].iter().take_while(|next| next.start < wanted.end) {
-            let Stretch { start, file, stored } = stretch;
+        let first = self.extents.partition_point(|extent| extent.start <= wanted.start) - 1;
+        for extent in self.extents[first..].iter().take_while(|next| next.start < wanted.end) {
+            let Extent { start, file, stored } = extent;
             let from = stored.start + wanted.start.saturating_sub(*start);
             let length = stored.end.min(stored.start + wanted.end - start) - from;
             let mut input = File::open(file)?;
@@ -204,7 +205,9 @@ impl<'a> Whole<'a> {
 /// Where the pieces start and the last one ends. Each takes at least one document, and comes as
 /// near as it can to an equal share of what is left.
 fn balanced_bounds(cuts: &[u64], pieces: usize) -> Vec<u64> {
-    let (total, mut bounds, mut next) = (cuts[cuts.len() - 1], vec![0], 0);
+    let total = cuts[cuts.len() - 1];
+    let mut bounds = vec![0];
+    let mut next = 0;
     for left in (1..=pieces).rev() {
         let start = bounds[bounds.len() - 1];
         let ideal = start + (total - start) / left as u64;
@@ -220,7 +223,8 @@ fn balanced_bounds(cuts: &[u64], pieces: usize) -> Vec<u64> {
 
 fn warn_if_uneven(bounds: &[u64]) {
     let sizes = bounds.array_windows().map(|[start, end]| end - start);
-    let (least, most) = (sizes.clone().min().unwrap_or(0), sizes.max().unwrap_or(0));
+    let least = sizes.clone().min().unwrap_or(0);
+    let most = sizes.max().unwrap_or(0);
     if most > least + least / 10 {
         tracing::warn!(
             "the pieces hold {least} to {most} bytes, since documents are never cut; \

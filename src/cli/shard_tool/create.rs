@@ -7,9 +7,7 @@ use clap::{Args, ValueEnum};
 use coord_config::flags::TextFlags;
 use coord_data::{find_tokenizer, write_shards};
 use coord_job::{OrRefuse, TokenLayout, refuse};
-use coord_shard_tool::{Creation, Destination, Settings, create, training_inputs};
-
-use super::print;
+use coord_shard_tool::{Creation, Settings, training_inputs};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Layout {
@@ -75,26 +73,32 @@ pub struct Create {
 }
 
 impl Create {
-    pub fn run(self) -> Result<()> {
+    /// Returns the number of records written.
+    pub fn run(self) -> Result<usize> {
         let outputs = self.output_file.iter().flat_map(|list| list.split(',')).map(Path::new);
         let own: Vec<_> =
             outputs.chain(self.output_dir.as_deref()).chain([&*self.vocab_file]).collect();
-        let (texts, settings) =
-            (self.text.texts(training_inputs(&self.input_file, &own)?), self.settings());
-        let (vocab_file, lower_case) =
-            (find_tokenizer(&self.vocab_file).or_refuse()?, self.do_lower_case);
-        let create = |destination, overwrite| {
-            create(Creation { destination, texts, settings, vocab_file, lower_case, overwrite })
+        let creation = Creation {
+            texts: self.text.texts(training_inputs(&self.input_file, &own)?),
+            vocab_file: find_tokenizer(&self.vocab_file).or_refuse()?,
+            lower_case: self.do_lower_case,
+            settings: self.settings(),
         };
-        let records = match self.destination()? {
-            Destination::Folder { path, shards } => {
-                write_shards(&path, self.overwrite, |folder, overwrite| {
-                    create(Destination::Folder { path: folder.into(), shards }, overwrite)
+        match (&self.output_file, &self.output_dir, self.shards) {
+            (Some(list), None, None) if list.contains("://") => {
+                refuse!("--output_file names files of this machine. For S3, give --output_dir")
+            }
+            (Some(list), None, None) => {
+                let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+                creation.into_files(&Vec::from_iter(names.map(PathBuf::from)), self.overwrite)
+            }
+            (None, Some(path), shards) => {
+                write_shards(path, self.overwrite, |folder, overwrite| {
+                    creation.into_folder(folder, shards.unwrap_or(64), overwrite)
                 })
             }
-            files => create(files, self.overwrite),
-        }?;
-        print(format!("wrote {records} records"))
+            _ => refuse!("give either --output_file A[,B...], or --output_dir D with --shards N"),
+        }
     }
 
     fn settings(&self) -> Settings {
@@ -120,21 +124,5 @@ impl Create {
         settings.max_predictions_per_seq = self.max_predictions_per_seq.unwrap_or(predictions);
         settings.dupe_factor = self.dupe_factor.unwrap_or(passes);
         settings
-    }
-
-    fn destination(&self) -> Result<Destination> {
-        Ok(match (&self.output_file, &self.output_dir, self.shards) {
-            (Some(list), None, None) if list.contains("://") => {
-                refuse!("--output_file names files of this machine. For S3, give --output_dir")
-            }
-            (Some(list), None, None) => {
-                let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
-                Destination::Files(names.map(PathBuf::from).collect())
-            }
-            (None, Some(path), shards) => {
-                Destination::Folder { path: path.clone(), shards: shards.unwrap_or(64) }
-            }
-            _ => refuse!("give either --output_file A[,B...], or --output_dir D with --shards N"),
-        })
     }
 }

@@ -55,13 +55,14 @@ impl<'a> Masker<'a> {
         if self.settings.do_whole_word_mask {
             return self.choose_words(pair, random, masks);
         }
-        let (first, both) = (pair.first.len() as u16, pair.first.len() + pair.second.len());
+        let first = pair.first.len() as u16;
+        let both = pair.first.len() + pair.second.len();
         self.places.clear();
         self.places.extend((1..both as u16 + 1).map(|at| at + u16::from(at > first)));
         random.begin_shuffle(&mut self.places);
         for turn in 0..self.settings.predictions(both + 3).min(both) {
             let position = random.draw(&mut self.places, turn);
-            masks.push(Mask { position, shown: self.disguise(random) });
+            masks.push(Mask { position, shown: self.replacement(random) });
         }
     }
 
@@ -78,7 +79,7 @@ impl<'a> Masker<'a> {
                 continue;
             }
             for position in (start..end).filter(|&position| position != separator) {
-                masks.push(Mask { position, shown: self.disguise(random) });
+                masks.push(Mask { position, shown: self.replacement(random) });
             }
             left -= size;
             if left == 0 {
@@ -101,9 +102,9 @@ impl<'a> Masker<'a> {
         }
     }
 
-    fn disguise(&self, random: &mut impl Random) -> u32 {
+    fn replacement(&self, random: &mut impl Random) -> u32 {
         if random.unit() < 0.8 {
-            self.tokenizer.specials().mask.expect("the settings were checked against the tokenizer")
+            self.tokenizer.specials().mask.expect("a source without a mask token is refused")
         } else if random.coin() {
             UNCHANGED
         } else {
@@ -117,7 +118,8 @@ impl<'a> Masker<'a> {
 
     pub fn encode(&mut self, pair: Pair<'_>, masks: &[Mask], batch: &mut Batch) {
         let Self { tokens, positions, originals, weights, .. } = self;
-        let (length, slots) = (self.settings.max_seq_length, self.settings.max_predictions_per_seq);
+        let length = self.settings.max_seq_length;
+        let slots = self.settings.max_predictions_per_seq;
         pair.spell(self.tokenizer.specials(), tokens);
         if self.settings.do_whole_word_mask {
             tokens.iter_mut().for_each(|id| *id &= !CONTINUES);

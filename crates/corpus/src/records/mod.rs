@@ -6,6 +6,6 @@ mod pairs;
 mod streamed_order;
 mod tokens;
 
-pub use googles_order::in_googles_order;
+pub use googles_order::GooglesOrder;
 pub use streamed_order::StreamedOrder;
-pub use tokens::TextRecords;
+pub use tokens::encode_texts;

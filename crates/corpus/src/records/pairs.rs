@@ -4,7 +4,7 @@
 use coord_job::SpecialIds;
 
 use crate::Settings;
-use crate::corpus::Document;
+use crate::document::Document;
 use crate::random::Random;
 
 #[derive(Clone, Copy)]
@@ -70,13 +70,18 @@ impl Pair<'_> {
     }
 
     fn trim(&mut self, max_tokens: usize, random: &mut impl Random) {
-        let (mut first, mut second) = (self.first.len(), self.second.len());
-        let (mut first_start, mut second_start) = (0, 0);
+        let mut first = self.first.len();
+        let mut second = self.second.len();
+        let mut first_start = 0;
+        let mut second_start = 0;
         // Without branches, since the draws cannot be predicted.
         for _ in max_tokens..first + second {
-            let (of_first, in_front) = (usize::from(first > second), usize::from(random.coin()));
-            (first, first_start) = (first - of_first, first_start + (of_first & in_front));
-            (second, second_start) = (second + of_first - 1, second_start + (!of_first & in_front));
+            let of_first = usize::from(first > second);
+            let in_front = usize::from(random.coin());
+            first -= of_first;
+            first_start += of_first & in_front;
+            second -= 1 - of_first;
+            second_start += !of_first & in_front;
         }
         self.first = &self.first[first_start..][..first];
         self.second = &self.second[second_start..][..second];

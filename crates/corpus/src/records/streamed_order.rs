@@ -14,26 +14,24 @@ use rayon::prelude::*;
 use super::masked::Masker;
 use super::pairs::for_each_pair;
 use super::tokens::{self, TokenEncoder};
-use crate::corpus::Document;
+use crate::document::Document;
 use crate::random::{Keyed, Random};
-use crate::{Settings, Spill, Tokenizer};
+use crate::{Settings, Source, Spill};
 
 /// About how many tokens are in memory at once.
 const GROUP_TOKENS: usize = 1 << 20;
 /// Into how many parts the work on a group is cut.
 const TASKS: usize = 64;
 
-/// `settings` must have been checked, also against the tokenizer.
 pub struct StreamedOrder<'a> {
     pub spill: &'a Spill,
-    pub tokenizer: &'a Tokenizer,
-    pub settings: &'a Settings,
+    pub source: Source<'a>,
 }
 
 impl StreamedOrder<'_> {
     /// How many units all passes take together.
     pub fn units(&self) -> u64 {
-        (self.spill.units() * self.settings.dupe_factor) as u64
+        (self.spill.units() * self.source.settings.dupe_factor) as u64
     }
 
     /// Gives `write` each group's records and how many units are done with them, starting after
@@ -46,8 +44,8 @@ impl StreamedOrder<'_> {
         let units = self.spill.units();
         // Kept from group to group, since fresh memory costs as much as filling it.
         let mut batches: Vec<_> = (0..TASKS).map(|_| Batch::default()).collect();
-        for pass in skip / units as u64..self.settings.dupe_factor as u64 {
-            let pass_key = derive(self.settings.random_seed, pass);
+        for pass in skip / units as u64..self.source.settings.dupe_factor as u64 {
+            let pass_key = derive(self.source.settings.random_seed, pass);
             let mut order: Vec<usize> = (0..units).collect();
             Keyed::new(derive(pass_key, 0)).shuffle(&mut order);
             let mut done = pass * units as u64;
@@ -65,10 +63,10 @@ impl StreamedOrder<'_> {
         Ok(())
     }
 
-    /// The size of a unit's records, in tokens or what takes as much room.
+    /// The size of a unit's records, in tokens or what takes as much memory.
     fn cost(&self, unit: usize) -> usize {
         let Settings { layout, max_seq_length: length, max_predictions_per_seq: slots, .. } =
-            *self.settings;
+            *self.source.settings;
         let (tokens, documents) = self.spill.size_of(unit);
         // Even the shortest document makes a whole padded record.
         let records = tokens / length + documents;
@@ -80,8 +78,9 @@ impl StreamedOrder<'_> {
         let mut documents: Vec<_> =
             units.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
         Keyed::new(derive(key, 0)).shuffle(&mut documents);
-        let (tokenizer, length) = (self.tokenizer, self.settings.max_seq_length);
-        let (ids, records) = match self.settings.layout {
+        let Source { tokenizer, settings, .. } = self.source;
+        let length = settings.max_seq_length;
+        let (ids, records) = match settings.layout {
             Some(TokenLayout::Sentences) => tokens::full_sentences(&documents, tokenizer, length),
             Some(TokenLayout::Packed) => tokens::packed(&documents, tokenizer, length),
             Some(TokenLayout::Pairs) | None => {
@@ -92,7 +91,7 @@ impl StreamedOrder<'_> {
             }
         };
         in_parts(records.len(), batches, |part, batch| {
-            let mut encoder = TokenEncoder::new(tokenizer, self.settings.do_whole_word_mask);
+            let mut encoder = TokenEncoder::new(tokenizer, settings.do_whole_word_mask);
             records[part].iter().for_each(|run| encoder.encode(&ids[run.clone()], batch));
         });
         Ok(())
@@ -105,8 +104,9 @@ impl StreamedOrder<'_> {
         key: u64,
         batch: &mut Batch,
     ) {
-        let Self { tokenizer, settings, .. } = *self;
-        let (mut masker, mut masks) = (Masker::new(tokenizer, settings), Vec::new());
+        let Source { tokenizer, settings, .. } = self.source;
+        let mut masker = Masker::new(tokenizer, settings);
+        let mut masks = Vec::new();
         let mut encoder = TokenEncoder::new(tokenizer, settings.do_whole_word_mask);
         for index in part {
             let mut random = Keyed::new(derive(key, 1 + index as u64));

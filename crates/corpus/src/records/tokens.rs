@@ -9,7 +9,7 @@ use coord_records::example::Builder;
 
 use super::pairs::Pair;
 use crate::Tokenizer;
-use crate::corpus::Document;
+use crate::document::Document;
 use crate::whole_words::{CONTINUES, encode_words};
 
 /// Many records' ids, and where each record lies among them.
@@ -19,7 +19,9 @@ type Runs = (Vec<u32>, Vec<Range<usize>>);
 /// A sentence that is longer than a record is spread over several.
 pub fn full_sentences(documents: &[Document], tokenizer: &Tokenizer, length: usize) -> Runs {
     let specials = tokenizer.specials();
-    let (mut ids, mut records, mut start) = (Vec::new(), Vec::new(), 0);
+    let mut ids = Vec::new();
+    let mut records = Vec::new();
+    let mut start = 0;
     // The open record always ends in an end token, which more of the same document replaces.
     for document in documents {
         let sentences = (0..document.sentences()).map(|at| document.tokens(at..at + 1));
@@ -85,11 +87,8 @@ impl<'a> TokenEncoder<'a> {
             });
             self.word_starts.clear();
             self.word_starts.extend([1].into_iter().chain(starts));
-            self.builder.ids("input_ids", &self.unmarked, 0).ids(
-                "word_starts",
-                &self.word_starts,
-                0,
-            );
+            self.builder.ids("input_ids", &self.unmarked, 0);
+            self.builder.ids("word_starts", &self.word_starts, 0);
         } else {
             self.builder.ids("input_ids", ids, 0);
         }
@@ -108,26 +107,18 @@ impl<'a> TokenEncoder<'a> {
 
 /// Makes each text one record, as Uni-Core does: `<unk>` is the unknown token, and a text that is
 /// too long loses its end.
-pub struct TextRecords<'a> {
-    pub tokenizer: &'a Tokenizer,
-    pub format: TokenFormat,
-}
-
-impl TextRecords<'_> {
-    pub fn encode(&self, texts: &[String]) -> Result<Batch> {
-        let Self { tokenizer, format } = *self;
-        let specials = format.specials;
-        let unknown = specials.unknown.and_then(|id| tokenizer.token(id)).unwrap_or("<unk>");
-        let marks_words = format.masking.is_some_and(|masking| masking.whole_word);
-        let (mut encoder, mut batch) =
-            (TokenEncoder::new(tokenizer, marks_words), Batch::default());
-        for text in texts {
-            let text = text.replace("<unk>", unknown);
-            let body =
-                if marks_words { encode_words(&text, tokenizer) } else { tokenizer.encode(&text) }?;
-            let ids = [&[specials.start], &body[..], &[specials.end]].concat();
-            encoder.encode(&ids[..ids.len().min(format.max_seq_length)], &mut batch);
-        }
-        Ok(batch)
+pub fn encode_texts(texts: &[String], tokenizer: &Tokenizer, format: TokenFormat) -> Result<Batch> {
+    let specials = format.specials;
+    let unknown = specials.unknown.and_then(|id| tokenizer.token(id)).unwrap_or("<unk>");
+    let marks_words = format.masking.is_some_and(|masking| masking.whole_word);
+    let mut encoder = TokenEncoder::new(tokenizer, marks_words);
+    let mut batch = Batch::default();
+    for text in texts {
+        let text = text.replace("<unk>", unknown);
+        let body =
+            if marks_words { encode_words(&text, tokenizer) } else { tokenizer.encode(&text) }?;
+        let ids = [&[specials.start], &body[..], &[specials.end]].concat();
+        encoder.encode(&ids[..ids.len().min(format.max_seq_length)], &mut batch);
     }
+    Ok(batch)
 }

@@ -57,11 +57,9 @@ impl Arrow {
             // Other columns are then not unpacked.
             let wanted = (columns.iter_mut().enumerate())
                 .map(|(index, address)| std::mem::replace(&mut address[0], index));
-            let (wanted, size) = (Some(wanted.collect()), file.metadata()?.len());
-            (
-                Batches::File(guarded(FORMAT, || FileReader::try_new(file, wanted))?, size, 0),
-                columns,
-            )
+            let size = file.metadata()?.len();
+            let reader = guarded(FORMAT, || FileReader::try_new(file, Some(wanted.collect())))?;
+            (Batches::File(reader, size, 0), columns)
         } else {
             let reader = guarded(FORMAT, || StreamReader::try_new(bytes, None))?;
             let columns = find(&reader.schema(), field)?;
@@ -115,8 +113,7 @@ impl Extract for Arrow {
 fn find(schema: &Schema, field: Option<&str>) -> Result<Vec<Address>> {
     let mut leaves = Vec::new();
     list_leaves(schema.fields(), "", &[], false, &mut leaves);
-    let (column, mask) = choose(&leaves, field)?;
-    Ok([column].into_iter().chain(mask).map(|leaf| leaf.address.clone()).collect())
+    choose(&leaves, field)
 }
 
 fn list_leaves(
@@ -128,10 +125,13 @@ fn list_leaves(
 ) {
     use DataType::*;
     for (index, field) in fields.iter().enumerate() {
-        let (name, address) = (format!("{prefix}{}", field.name()), [outer, &[index]].concat());
-        let (mut kind, mut is_in_list) = (field.data_type(), is_in_list);
+        let name = format!("{prefix}{}", field.name());
+        let address = [outer, &[index]].concat();
+        let mut kind = field.data_type();
+        let mut is_in_list = is_in_list;
         while let List(item) | LargeList(item) | FixedSizeList(item, _) = kind {
-            (kind, is_in_list) = (item.data_type(), true);
+            kind = item.data_type();
+            is_in_list = true;
         }
         if let Dictionary(_, values) = kind {
             kind = values;
@@ -176,11 +176,13 @@ fn collect<'a>(
                 inside(array.as_struct().column(address[0]), row..row + 1, &address[1..]);
             }
             DataType::List(_) => {
-                let (list, ends) = (array.as_list::<i32>(), array.as_list::<i32>().offsets());
+                let list = array.as_list::<i32>();
+                let ends = list.offsets();
                 inside(list.values(), ends[row] as usize..ends[row + 1] as usize, address);
             }
             DataType::LargeList(_) => {
-                let (list, ends) = (array.as_list::<i64>(), array.as_list::<i64>().offsets());
+                let list = array.as_list::<i64>();
+                let ends = list.offsets();
                 inside(list.values(), ends[row] as usize..ends[row + 1] as usize, address);
             }
             &DataType::FixedSizeList(_, size) => {

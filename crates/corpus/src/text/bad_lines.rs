@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use anyhow::{Result, bail, ensure};
+use coord_job::counted;
 
 const PLACES_SHOWN: usize = 5;
 /// After this many bad lines, a file is judged without waiting for its end.
@@ -108,8 +109,8 @@ pub fn report() {
         .flat_map(|(name, file)| file.places.iter().map(move |place| format!("{name}: {place}")));
     let places = Vec::from_iter(places.take(PLACES_SHOWN)).join("; ");
     if let Some((_, first)) = files.first() {
-        let lines = if count == 1 { "line" } else { "lines" };
+        let lines = counted(count, "bad line");
         let more = if count > PLACES_SHOWN as u64 { "; and more" } else { "" };
-        tracing::warn!("skipped {count} bad {lines}: {places}{more}\n{}", first.first_cause);
+        tracing::warn!("skipped {lines}: {places}{more}\n{}", first.first_cause);
     }
 }

@@ -17,11 +17,8 @@ pub struct Leaf<T> {
     pub address: T,
 }
 
-/// The column of documents, and the attention mask that goes with ids.
-pub fn choose<'a, T>(
-    leaves: &'a [Leaf<T>],
-    named: Option<&str>,
-) -> Result<(&'a Leaf<T>, Option<&'a Leaf<T>>)> {
+/// The address of the column of documents, and then that of the attention mask that goes with ids.
+pub fn choose<T: Clone>(leaves: &[Leaf<T>], named: Option<&str>) -> Result<Vec<T>> {
     // The one leaf that is the field, or lies inside it as the items of a list do.
     let find = |field: &str| {
         let inside = format!("{field}.");
@@ -40,7 +37,8 @@ pub fn choose<'a, T>(
             listed(leaves.iter().map(|leaf| &leaf.name))
         );
     };
-    Ok((found, ids(MASK_FIELD).filter(|_| found.holds_ids)))
+    let mask = ids(MASK_FIELD).filter(|_| found.holds_ids);
+    Ok([found].into_iter().chain(mask).map(|leaf| leaf.address.clone()).collect())
 }
 
 /// Some names, short enough for a message.

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::lines::Run;
 use super::plain::is_end_of_text;
 use super::running::SentenceSplitter;
-use super::{Contents, Source, Text, strip};
+use super::{Contents, Reader, Text, strip};
 
 pub struct FlatText {
     text: Text,
@@ -30,11 +30,12 @@ impl FlatText {
             return Ok(rest.map(|text| Run { text, stored_at: None }));
         };
         let Contents::Text(text) = chunk.contents else {
-            bail!("{} holds token ids, and text is expected here", self.text.name());
+            bail!("{} holds token ids, and text is expected here", self.text.name);
         };
-        let (parts, mut stored_at) = (chunk.parts.to_vec(), chunk.stored_at);
+        let parts = chunk.parts.to_vec();
+        let mut stored_at = chunk.stored_at;
         self.lines.push_str(text);
-        if let Source::Plain(plain) = &self.text.source
+        if let Reader::Plain(plain) = &self.text.reader
             && let Some(fresh) = plain.simple_from
         {
             self.lines.drain(..fresh);

@@ -12,8 +12,8 @@ use super::{Extract, MAX_LINE_BYTES};
 
 /// Whichever of the two the user or the name said, the file's start tells how it is laid out.
 pub fn open(input: Decoded, field: Option<&str>, may_be_columns: bool) -> Box<dyn Extract> {
-    let (start, mut rows) = (input.rest().trim_ascii_start(), Rows::new(field));
-    rows.may_be_columns = may_be_columns && start.starts_with(b"{");
+    let start = input.rest().trim_ascii_start();
+    let rows = Rows::new(field, may_be_columns && start.starts_with(b"{"));
     let first_line = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
     match start.starts_with(b"[") || first_line.trim_ascii() == b"{" {
         true => Box::new(Values { input, rows, line: 1, items: 0, is_in_array: false }),
@@ -90,7 +90,9 @@ impl Values {
 
     /// Finds the item's end without parsing it, so that a bad one can be skipped.
     fn measure_item(&mut self, place: Place) -> Result<usize> {
-        let (mut at, mut depth, mut is_in_string) = (0, 0, false);
+        let mut at = 0;
+        let mut depth = 0;
+        let mut is_in_string = false;
         loop {
             let rest = self.input.rest();
             while let Some(&byte) = rest.get(at) {

@@ -11,20 +11,20 @@ use super::bad_lines::WrongField;
 use super::columns::{IDS_FIELD, MASK_FIELD, TEXT_FIELD, listed};
 use super::documents::{Documents, IdRow};
 
+#[derive(Default)]
 pub struct Rows {
     named: Option<String>,
     /// The first row with a document decides.
     holds_ids: Option<bool>,
     ids: IdRow,
     /// Until a second row comes, the file may be one object that holds a table by its columns.
-    pub may_be_columns: bool,
+    may_be_columns: bool,
     is_one_list: bool,
 }
 
 impl Rows {
-    pub fn new(field: Option<&str>) -> Self {
-        let (holds_ids, ids, may_be_columns, is_one_list) = Default::default();
-        Self { named: field.map(String::from), holds_ids, ids, may_be_columns, is_one_list }
+    pub fn new(field: Option<&str>, may_be_columns: bool) -> Self {
+        Self { named: field.map(String::from), may_be_columns, ..Self::default() }
     }
 
     fn text_field(&self) -> &str {
@@ -61,7 +61,8 @@ impl Rows {
         let mut holds_ids = self.holds_ids.unwrap_or(false);
         let mut read = self.parse(row, holds_ids, documents);
         if read.is_err() && self.holds_ids.is_none() && self.parse(row, true, documents).is_ok() {
-            (holds_ids, read) = (true, Ok(()));
+            holds_ids = true;
+            read = Ok(());
         }
         let read =
             read.and_then(|()| if holds_ids { documents.add_ids(&self.ids) } else { Ok(()) });
@@ -76,9 +77,9 @@ impl Rows {
         let mut search = |row: &str| {
             documents.discard();
             self.ids.clear();
-            let (text, ids) = (&mut documents.text, as_ids.then_some(&mut self.ids));
+            let ids = as_ids.then_some(&mut self.ids);
             let mut json = serde_json::Deserializer::from_str(row);
-            let found = Search { field, text, ids }.deserialize(&mut json)?;
+            let found = Search { field, text: &mut documents.text, ids }.deserialize(&mut json)?;
             json.end().map(|()| found)
         };
         let found = search(row).or_else(|error| match without_nan(row) {
@@ -129,8 +130,10 @@ fn value_of(row: &str, field: &str) -> Value {
 
 /// The row with null for each `NaN` and `Infinity`, which Python writes and JSON lacks, if it has any.
 fn without_nan(row: &str) -> Option<String> {
-    let (mut mended, mut copied) = (String::new(), 0);
-    let (mut bytes, mut is_in_string) = (row.bytes().enumerate(), false);
+    let mut mended = String::new();
+    let mut copied = 0;
+    let mut bytes = row.bytes().enumerate();
+    let mut is_in_string = false;
     while let Some((at, byte)) = bytes.next() {
         match (byte, is_in_string) {
             (b'"', _) => is_in_string ^= true,
@@ -180,7 +183,8 @@ impl<'de> Visitor<'de> for Search<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<bool, A::Error> {
-        let (start, mut found) = (self.text.len(), false);
+        let start = self.text.len();
+        let mut found = false;
         while let Some(key) = map.next_key::<String>()? {
             let inner = self.field.strip_prefix(&key).and_then(|rest| rest.strip_prefix('.'));
             found |= key == self.field;

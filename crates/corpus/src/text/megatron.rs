@@ -53,7 +53,8 @@ pub struct Megatron {
 
 impl Megatron {
     pub fn open(path: &Path) -> Result<Self> {
-        let (ids_path, index_path) = (path.with_extension("bin"), path.with_extension("idx"));
+        let ids_path = path.with_extension("bin");
+        let index_path = path.with_extension("idx");
         let open = |path: &Path, offset| -> Result<_> {
             let mut file = File::open(path).with_context(|| {
                 format!(
@@ -80,22 +81,21 @@ impl Megatron {
             8 => IdType::U16,
             code => bail!("the .idx names type {code}, which holds no token ids"),
         };
-        let (sequences, starts) = (number(18)?, number(26)?);
+        let sequences = number(18)?;
+        let starts = number(26)?;
         let needed = u128::from(HEADER_BYTES) + 12 * u128::from(sequences) + 8 * u128::from(starts);
         ensure!(needed <= index_path.metadata()?.len().into(), MISMATCH);
-        let (ids, mut size) = (open(&ids_path, 0)?, 0);
+        let ids = open(&ids_path, 0)?;
+        let mut size = 0;
         if sequences > 0 {
-            let last = u32::from_le_bytes(read(&mut open(
-                &index_path,
-                HEADER_BYTES + 4 * (sequences - 1),
-            )?)?);
+            let mut last = open(&index_path, HEADER_BYTES + 4 * (sequences - 1))?;
+            let last = u32::from_le_bytes(read(&mut last)?);
             let offset = read_u64(&mut open(&index_path, HEADER_BYTES + 12 * sequences - 8)?)?;
             size = offset.saturating_add(u64::from(last) * kind.bytes() as u64);
         }
         ensure!(size == ids_path.metadata()?.len(), MISMATCH);
         let offsets = open(&index_path, HEADER_BYTES + 4 * sequences)?;
         let starts = open(&index_path, HEADER_BYTES + 12 * sequences)?.take(8 * starts);
-        let (next_sequence, next_start, left, position, buffer) = Default::default();
         Ok(Self {
             ids,
             kind,
@@ -103,11 +103,11 @@ impl Megatron {
             offsets,
             starts,
             sequences,
-            next_sequence,
-            next_start,
-            left,
-            position,
-            buffer,
+            next_sequence: 0,
+            next_start: 0,
+            left: 0,
+            position: 0,
+            buffer: Vec::new(),
         })
     }
 

@@ -116,21 +116,22 @@ fn name_of(path: &Path) -> String {
 }
 
 /// Python's `str.strip`, which also removes U+001C to U+001F. What strips to nothing is blank.
-pub fn strip(line: &str) -> &str {
+pub(crate) fn strip(line: &str) -> &str {
     line.trim_matches(|c: char| c.is_whitespace() || ('\x1c'..='\x1f').contains(&c))
 }
 
 /// One file's documents.
 pub struct Text {
+    /// What messages call the file.
     name: String,
     format: InputFormat,
-    source: Source,
+    reader: Reader,
     bad_lines: BadLines,
     /// Whether no other file is read after it.
     is_last: bool,
 }
 
-enum Source {
+enum Reader {
     Plain(Box<Plain>),
     Other(Box<dyn Extract>, Documents),
 }
@@ -161,22 +162,17 @@ impl Text {
         let name = name_of(path);
         let (format, input) =
             format::identify(bytes, path, options).with_context(|| name.clone())?;
-        let source = Source::new(format, input, path, options).with_context(|| name.clone())?;
-        if let Source::Plain(plain) = &source {
+        let reader = Reader::new(format, input, path, options).with_context(|| name.clone())?;
+        if let Reader::Plain(plain) = &reader {
             plain.announce(&name);
         }
         let bad_lines = BadLines::new(options.skip_bad_lines);
-        Ok(Self { name, format, source, bad_lines, is_last: true })
-    }
-
-    /// What messages call the file.
-    pub fn name(&self) -> &str {
-        &self.name
+        Ok(Self { name, format, reader, bad_lines, is_last: true })
     }
 
     /// The end of a plain text or token file may leave its last document open.
     pub fn read(&mut self) -> Result<Option<Chunk<'_>>> {
-        let chunk = self.source.read(&mut self.bad_lines).with_context(|| self.name.clone())?;
+        let chunk = self.reader.read(&mut self.bad_lines).with_context(|| self.name.clone())?;
         if chunk.is_none() {
             self.bad_lines.finish(&self.name).with_context(|| self.name.clone())?;
             if self.is_last {
@@ -188,14 +184,14 @@ impl Text {
 
     /// How much of the stored file has been read.
     pub fn bytes_read(&self) -> u64 {
-        match &self.source {
-            Source::Plain(plain) => plain.lines.input.bytes.stored_bytes(),
-            Source::Other(reader, _) => reader.bytes_read(),
+        match &self.reader {
+            Reader::Plain(plain) => plain.lines.input.bytes.stored_bytes(),
+            Reader::Other(reader, _) => reader.bytes_read(),
         }
     }
 }
 
-impl Source {
+impl Reader {
     fn new(format: InputFormat, input: Input, path: &Path, options: &TextOptions) -> Result<Self> {
         use InputFormat as Format;
         let field = options.field.as_deref();
@@ -246,7 +242,8 @@ impl Source {
 
 /// A small file's text. Lines that end in CR alone end in LF instead.
 pub(crate) fn read_whole(path: &Path, max_bytes: usize) -> Result<String> {
-    let (name, mut bytes) = (name_of(path), Vec::new());
+    let name = name_of(path);
+    let mut bytes = Vec::new();
     let read = open_bytes(path)?.take(max_bytes as u64 + 1).read_to_end(&mut bytes);
     read.with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() <= max_bytes, "{name} is over {} MiB", max_bytes >> 20);

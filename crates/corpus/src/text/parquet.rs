@@ -42,9 +42,7 @@ impl Parquet {
             };
             Some(Leaf { name: column.path().string(), holds_ids, address })
         });
-        let leaves = Vec::from_iter(leaves);
-        let (column, mask) = choose(&leaves, field)?;
-        let columns = [column].into_iter().chain(mask).map(|leaf| leaf.address).collect();
+        let columns = choose(&Vec::from_iter(leaves), field)?;
         let (readers, next_group, rows_read, strings, ids) = Default::default();
         Ok(Self { file, file_bytes, columns, readers, next_group, rows_read, strings, ids })
     }
@@ -75,11 +73,9 @@ impl Parquet {
         let Some(group) = self.file.metadata().row_groups().get(self.next_group) else {
             return Ok(false);
         };
+        let column = group.columns().get(self.columns[0]);
         ensure!(
-            group
-                .columns()
-                .get(self.columns[0])
-                .is_none_or(|it| it.compression() != Compression::LZO),
+            column.is_none_or(|it| it.compression() != Compression::LZO),
             "the file is compressed with LZO, which PyArrow cannot read either; write it with zstd"
         );
         self.readers = guarded(FORMAT, || {
@@ -92,7 +88,8 @@ impl Parquet {
 }
 
 fn read<T: DataType>(reader: &mut ColumnReaderImpl<T>, values: &mut Vec<T::T>) -> Result<bool> {
-    let (mut definitions, mut repetitions) = (Vec::new(), Vec::new());
+    let mut definitions = Vec::new();
+    let mut repetitions = Vec::new();
     let work = || reader.read_records(1, Some(&mut definitions), Some(&mut repetitions), values);
     Ok(guarded(FORMAT, work)?.0 > 0)
 }

@@ -1,5 +1,6 @@
 //! Documents in pieces that can be tokenized apart, with the ids that the whole would give.
 
+use std::mem::take;
 use std::ops::Range;
 
 use super::{CHUNK_BYTES, Chunk, Contents, Part};
@@ -42,13 +43,15 @@ impl Work {
 }
 
 /// Where documents and sentences may end.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Borders {
+    #[default]
     Own,
     /// Those of Google's script: the end of a file ends no document, and no line is cut.
     Googles,
 }
 
+#[derive(Default)]
 pub struct Cutter {
     borders: Borders,
     /// The end of the document that is still open, of which `done` bytes have been handed on.
@@ -63,8 +66,7 @@ pub struct Cutter {
 
 impl Cutter {
     pub fn new(borders: Borders) -> Self {
-        let (open, done, has_blocks, text, passages, ready) = Default::default();
-        Self { borders, open, done, has_blocks, text, passages, ready }
+        Self { borders, ..Self::default() }
     }
 
     pub fn add(&mut self, Chunk { contents, parts, .. }: Chunk<'_>, file: &str) {
@@ -100,7 +102,7 @@ impl Cutter {
     }
 
     fn add_text(&mut self, part: &str, ends_document: bool) {
-        let mut open = std::mem::take(&mut self.open);
+        let mut open = take(&mut self.open);
         let text = match open.is_empty() {
             true => part,
             false => {
@@ -108,14 +110,15 @@ impl Cutter {
                 &open
             }
         };
-        let mut start = std::mem::take(&mut self.done);
+        let mut start = take(&mut self.done);
         while let Some(cut) = self.next_cut(text, start) {
             self.push(text, start..cut, false);
             start = cut;
         }
         if !ends_document {
             let kept = text.floor_char_boundary(start.saturating_sub(CONTEXT_BYTES));
-            (self.open, self.done) = (text[kept..].into(), start - kept);
+            self.open = text[kept..].into();
+            self.done = start - kept;
         } else if !text.is_empty() {
             self.push(text, start..text.len(), true);
         }
@@ -144,11 +147,8 @@ impl Cutter {
             self.text.reserve(CHUNK_BYTES + PASSAGE_BYTES);
         }
         self.text.push_str(&text[start..end]);
-        self.passages.push(Passage {
-            window,
-            own: own.start - start..own.end - start,
-            ends_document,
-        });
+        let own = own.start - start..own.end - start;
+        self.passages.push(Passage { window, own, ends_document });
         if self.text.len() >= CHUNK_BYTES {
             self.hand_on();
         }
@@ -156,9 +156,7 @@ impl Cutter {
 
     fn hand_on(&mut self) {
         if !self.passages.is_empty() {
-            let (text, passages) =
-                (std::mem::take(&mut self.text), std::mem::take(&mut self.passages));
-            self.ready.push(Work::Text(text, passages));
+            self.ready.push(Work::Text(take(&mut self.text), take(&mut self.passages)));
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_job::TOKENIZER_FILES;
+use coord_os::files::cannot_read;
 use coord_records::TokenizerKind;
 use serde_json::{Map, Value};
 
@@ -70,9 +71,7 @@ impl Files {
         for name in TOKENIZER_FILES.into_iter().filter(|name| is_wanted(name)) {
             let path = folder.join(name);
             let contents = match name.ends_with(".model") {
-                true => {
-                    fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?
-                }
+                true => fs::read(&path).with_context(|| cannot_read(&path))?,
                 false => read_text(&path)?.into(),
             };
             files.contents.insert(name, contents);
@@ -185,7 +184,8 @@ fn warn_of_blank_lines(tokens: &[String], path: &Path) {
     if let Some(index) = tokens.iter().position(|token| is_blank(token))
         && tokens.iter().any(|token| token.starts_with("[UNK]"))
     {
-        let (path, line) = (path.display(), index + 1);
+        let path = path.display();
+        let line = index + 1;
         tracing::warn!("{path}: line {line} is blank, and takes up an id as any line does");
     }
 }

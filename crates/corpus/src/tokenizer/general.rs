@@ -31,12 +31,10 @@ fn build(pipeline: &Pipeline) -> tokenizers::Result<tokenizers::Tokenizer> {
     }
     let Steps { normalizer, pre_tokenizer, .. } = &pipeline.steps;
     let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(
-        &normalizer.to_string(),
-    )?)?;
-    tokenizer.with_pre_tokenizer(serde_json::from_str::<Option<PreTokenizerWrapper>>(
-        &pre_tokenizer.to_string(),
-    )?);
+    let normalizer: Option<NormalizerWrapper> = serde_json::from_str(&normalizer.to_string())?;
+    tokenizer.with_normalizer(normalizer)?;
+    let splitter: Option<PreTokenizerWrapper> = serde_json::from_str(&pre_tokenizer.to_string())?;
+    tokenizer.with_pre_tokenizer(splitter);
     tokenizer.add_tokens(pipeline.added.values().cloned())?;
     tokenizer.set_encode_special_tokens(pipeline.splits_special_tokens());
     Ok(tokenizer)

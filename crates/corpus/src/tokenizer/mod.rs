@@ -68,7 +68,6 @@ impl Tokenizer {
             Engine::new(&pipeline).map(|engine| (specials, engine))
         };
         let (specials, engine) = build().with_context(|| files.shown(kind.file_name()))?;
-        let (fingerprint, texts, scratches) = Default::default();
         let spelling = Spelling::of(&pipeline.steps);
         Ok(Self {
             files,
@@ -77,9 +76,9 @@ impl Tokenizer {
             specials,
             spelling,
             engine,
-            fingerprint,
-            texts,
-            scratches,
+            fingerprint: OnceLock::new(),
+            texts: OnceLock::new(),
+            scratches: Mutex::default(),
         })
     }
 
@@ -94,11 +93,7 @@ impl Tokenizer {
         let is_plain = self.files.contents.contains_key(files::LINES)
             && self.pipeline.added.values().all(|token| token.special)
             && self.vocabulary().own_tokens().len() == self.size()
-            && !self
-                .files
-                .paths
-                .values()
-                .any(|it| it.to_string_lossy().ends_with(files::DICTIONARY));
+            && !self.paths().any(|it| it.to_string_lossy().ends_with(files::DICTIONARY));
         if is_plain && let Engine::WordPiece(model, added) = &mut self.engine {
             model.rules = model.rules.googles();
             *added = Default::default();
@@ -214,9 +209,9 @@ impl Encoder<'_> {
         counts: &mut Vec<usize>,
         ids: &mut Vec<u32>,
     ) -> Result<()> {
-        let (tokenizer, scratch) = (self.tokenizer, self.scratch.get_or_insert_default());
+        let scratch = self.scratch.get_or_insert_default();
         let mut cuts = Cuts { ahead: cuts, counts };
-        tokenizer.engine.push(tokenizer.vocabulary(), text, &mut cuts, scratch, ids)
+        self.tokenizer.engine.push(self.tokenizer.vocabulary(), text, &mut cuts, scratch, ids)
     }
 }
 

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
 /// Stand for the first and the second text among the ids.
-pub const FIRST: u32 = u32::MAX - 1;
-pub const SECOND: u32 = u32::MAX;
+const FIRST: u32 = u32::MAX - 1;
+const SECOND: u32 = u32::MAX;
 
 /// Ids, each with its token type.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,7 +59,8 @@ impl Template {
             });
             written.collect()
         };
-        let (single, pair) = (write(&self.single), write(&self.pair));
+        let single = write(&self.single);
+        let pair = write(&self.pair);
         json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": specials})
     }
 

@@ -64,18 +64,17 @@ fn count_words(
             ),
         };
         let mut words = Counts::<String>::default();
+        let mut add = |word: &str| match words.get_mut(word) {
+            Some(count) => *count += 1,
+            None => drop(words.insert(word.to_owned(), 1)),
+        };
         for passage in passages {
-            split(&text[passage.window.clone()][passage.own.clone()], &mut |word| match words
-                .get_mut(word)
-            {
-                Some(count) => *count += 1,
-                None => drop(words.insert(word.to_owned(), 1)),
-            });
+            split(&text[passage.window.clone()][passage.own.clone()], &mut add);
         }
         Ok(words)
     };
     let mut words = Counts::default();
-    map_work((texts, Borders::Own), 0, progress, count, |batch| {
+    map_work(texts, Borders::Own, 0, progress, count, |batch| {
         for counted in batch {
             for (word, count) in counted {
                 note(&word, count);

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+#[derive(Debug)]
 pub struct OpenFolder {
     handle: File,
     opened_at: PathBuf,

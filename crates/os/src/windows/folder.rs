@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+#[derive(Debug)]
 pub struct OpenFolder(PathBuf);
 
 impl OpenFolder {

@@ -1,6 +1,5 @@
 //! What `inspect` and `stats` share: reading records as tokens, and finding their tokenizer.
 
-use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,7 +21,8 @@ pub struct Origin {
 /// The origin of each shard. Its tokenizer is `vocab_file`, or else the one that lies beside it.
 pub fn origins(paths: &[impl AsRef<Path>], vocab_file: Option<&Path>) -> Result<Vec<Origin>> {
     let given = vocab_file.map(|path| Tokenizer::load(path, None)).transpose().or_refuse()?;
-    let (given, mut origins) = (given.map(Arc::new), Vec::new());
+    let given = given.map(Arc::new);
+    let mut origins = Vec::new();
     for run in paths.chunk_by(|a, b| folder_of(a.as_ref()) == folder_of(b.as_ref())) {
         let folder = folder_of(run[0].as_ref());
         // Records can be shown without either, so trouble with them stops nothing.
@@ -111,15 +111,5 @@ impl Tokens {
             ids.get_mut(position).into_iter().for_each(|id| *id = original);
         }
         ids
-    }
-}
-
-/// The reader has seen enough, as with `| head`.
-pub fn ignore_broken_pipe(outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
-            Ok(())
-        }
-        outcome => outcome,
     }
 }
