@@ -2,6 +2,8 @@
 
 mod convert;
 
+use std::io::Read;
+
 /// Raised whenever a coordinator and a worker of different releases could misread each other.
 pub const PROTOCOL_VERSION: u32 = 4;
 
@@ -25,6 +27,15 @@ pub fn frame(message: &impl prost::Message) -> Vec<u8> {
     framed.extend((length as u32).to_le_bytes());
     message.encode(&mut framed).expect("a vector grows as needed");
     framed
+}
+
+/// Undoes [`frame`].
+pub fn read_frame<M: prost::Message + Default>(input: &mut impl Read) -> anyhow::Result<M> {
+    let mut header = [0; 4];
+    input.read_exact(&mut header)?;
+    let mut body = frame_body(header)?;
+    input.read_exact(&mut body)?;
+    Ok(M::decode(&body[..])?)
 }
 
 /// A buffer for the message that follows `header`.

@@ -28,7 +28,7 @@ pub fn run(Flags { dir, renew, days }: &Flags) -> Result<()> {
             previous.display()
         );
     } else {
-        coord_transport::create_keys_lasting(dir, *days).or_refuse()?;
+        coord_transport::create_keys(dir, *days).or_refuse()?;
         tracing::info!(
             "made the keys. Copy {folder}/worker to every host, for coord-worker --keys, and keep {folder} for coord launch --keys"
         );

@@ -3,7 +3,6 @@
 //! fetched again. So it leaves at least as much of its disk free as it takes, and gives way to
 //! whatever else needs the space.
 
-use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -12,6 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coord_os::files;
 use coord_proto::wire::BlockKey;
+use hashlink::LinkedHashMap;
 
 use crate::state::StateFolder;
 
@@ -22,20 +22,13 @@ const CHECKPOINT_COPIES: u64 = 2;
 pub struct BlockCache {
     state: Arc<StateFolder>,
     capacity: u64,
-    /// Room that is kept free for the job's checkpoints.
+    /// Space that is kept free for the job's checkpoints.
     reserved: u64,
     /// A limit that the job has run into, such as a quota, which the free space does not show.
     ceiling: u64,
     used: u64,
-    entries: HashMap<BlockKey, Entry>,
-    by_turn: BTreeMap<u64, BlockKey>,
-    turns: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Entry {
-    size: u64,
-    turn: u64,
+    /// The size of each block, the least recently used first.
+    sizes: LinkedHashMap<BlockKey, u64>,
 }
 
 impl BlockCache {
@@ -55,11 +48,10 @@ impl BlockCache {
             })
             .collect();
         found.sort_by_key(|&(modified, ..)| modified);
-        let (entries, by_turn) = Default::default();
-        let (reserved, ceiling) = (0, u64::MAX);
-        let mut cache =
-            Self { state, capacity, reserved, ceiling, used: 0, entries, by_turn, turns: 0 };
-        found.into_iter().for_each(|(_, key, size)| cache.list(key, size));
+        let sizes: LinkedHashMap<_, _> =
+            found.into_iter().map(|(_, key, size)| (key, size)).collect();
+        let used = sizes.values().sum();
+        let mut cache = Self { state, capacity, reserved: 0, ceiling: u64::MAX, used, sizes };
         cache.make_space(0);
         Ok(cache)
     }
@@ -75,11 +67,11 @@ impl BlockCache {
 
     /// Keeps a block for longer, and returns whether it is there.
     pub fn refresh(&mut self, key: BlockKey) -> bool {
-        self.unlist(key).map(|size| self.list(key, size)).is_some()
+        self.sizes.to_back(&key).is_some()
     }
 
     pub fn get(&mut self, key: BlockKey) -> Option<Vec<u8>> {
-        self.entries.get(&key)?;
+        self.sizes.get(&key)?;
         let folder = self.folder()?;
         let mut records = fs::read(folder.join(name_of(key))).unwrap_or_default();
         if let Some((body, stored)) = records.split_last_chunk()
@@ -101,7 +93,8 @@ impl BlockCache {
         let Some(folder) = self.folder() else { return };
         let Some(allowed) = self.limit(&folder, 0).checked_sub(size) else { return };
         self.shrink_to(&folder, allowed);
-        self.list(key, size);
+        self.sizes.insert(key, size);
+        self.used += size;
         let contents = [records, &checksum(key, records).to_le_bytes()].concat();
         let file = files::create_private(&folder.join(name_of(key)));
         if let Err(error) = file.and_then(|mut file| file.write_all(&contents)) {
@@ -140,7 +133,8 @@ impl BlockCache {
     }
 
     pub fn note_job_ended(&mut self) {
-        (self.reserved, self.ceiling) = (0, u64::MAX);
+        self.reserved = 0;
+        self.ceiling = u64::MAX;
     }
 
     fn limit(&self, folder: &Path, coming: u64) -> u64 {
@@ -155,37 +149,23 @@ impl BlockCache {
     fn folder(&mut self) -> Option<PathBuf> {
         let (folder, is_new) = self.state.cache().ok()?;
         if is_new {
-            (self.entries, self.by_turn, self.used) = Default::default();
+            self.sizes.clear();
+            self.used = 0;
         }
         Some(folder)
     }
 
     fn shrink_to(&mut self, folder: &Path, bytes: u64) {
         while self.used > bytes
-            && let Some(&oldest) = self.by_turn.values().next()
+            && let Some((&oldest, _)) = self.sizes.front()
         {
             self.remove(folder, oldest);
         }
     }
 
     fn remove(&mut self, folder: &Path, key: BlockKey) {
-        self.unlist(key);
+        self.used -= self.sizes.remove(&key).unwrap_or(0);
         let _ = fs::remove_file(folder.join(name_of(key)));
-    }
-
-    fn list(&mut self, key: BlockKey, size: u64) {
-        self.unlist(key);
-        self.turns += 1;
-        self.used += size;
-        self.entries.insert(key, Entry { size, turn: self.turns });
-        self.by_turn.insert(self.turns, key);
-    }
-
-    fn unlist(&mut self, key: BlockKey) -> Option<u64> {
-        let Entry { size, turn } = self.entries.remove(&key)?;
-        self.by_turn.remove(&turn);
-        self.used -= size;
-        Some(size)
     }
 }
 

@@ -33,7 +33,7 @@ pub fn note_sent(job_folder: &Path, file: &Path) -> Result<()> {
         let line = line(&tree::entry(path.into(), &file.symlink_metadata()?)) + "\n";
         File::options().append(true).create(true).open(&record)?.write_all(line.as_bytes())
     };
-    note().with_context(|| format!("cannot write {}", record.display()))
+    note().with_context(|| coord_os::files::cannot_write(&record))
 }
 
 /// The lines of the record.
@@ -54,15 +54,17 @@ fn is_cache(path: &Path) -> bool {
 
 /// The files in the copy that are new or changed.
 pub fn written(job_folder: &Path) -> Result<Listing> {
-    let (sent, copy) = (sent(job_folder), folder(job_folder));
+    let sent = sent(job_folder);
+    let copy = folder(job_folder);
     let skip = |path: &Path| is_cache(path) || is_as_sent(&sent, &copy, path);
     tree::survey(&copy, Links::Keep, MAX_FILES, &skip)
 }
 
 /// The files that the program wrote through a path such as `../results`.
 pub fn written_beside(job_folder: &Path) -> Result<Listing> {
-    let (root, copy) = (job_folder.join(ROOT), folder(job_folder));
-    tree::survey(&root, Links::Keep, MAX_FILES, &|path| is_cache(path) || path == copy)
+    let copy = folder(job_folder);
+    let skip = |path: &Path| is_cache(path) || path == copy;
+    tree::survey(&job_folder.join(ROOT), Links::Keep, MAX_FILES, &skip)
 }
 
 /// The size of all that the program wrote, or `None` if there is nothing.
@@ -74,7 +76,8 @@ pub fn bytes_written(job_folder: &Path) -> Result<Option<u64>> {
 
 /// Removes what was sent.
 pub fn prune(job_folder: &Path) {
-    let (sent, copy) = (sent(job_folder), folder(job_folder));
+    let sent = sent(job_folder);
+    let copy = folder(job_folder);
     let lines = sent.iter().filter_map(|it| serde_json::from_str::<(String, u64, u64)>(it).ok());
     for (path, ..) in lines.filter(|(path, ..)| is_as_sent(&sent, &copy, &copy.join(path))) {
         let _ = tree::remove(&copy, &path);

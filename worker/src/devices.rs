@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_job::Gpu;
+use coord_os::process::own_program;
 
 use crate::PROBE_SUBCOMMAND;
-use crate::process::own_program;
 
 /// Eight cards without the persistence daemon take some seconds; a driver that takes this long is stuck.
 const PROBE_DEADLINE: Duration = Duration::from_secs(40);
@@ -43,17 +43,20 @@ impl Devices {
 }
 
 impl Offer {
-    /// The GPUs and the number of CPU slots on offer now.
-    pub(crate) async fn resolve(self) -> Result<(Devices, u32)> {
-        Ok(match self {
-            Self::CpuSlots(slots) => (Devices::default(), slots),
-            Self::Gpus => (probe(&[], &[]).await?, 0),
-            Self::RequiredGpus => (probe(&["required"], &[]).await?, 0),
-            Self::GpusElseCpuSlots(slots) => match probe(&[], &[]).await? {
-                devices if devices.gpus.is_empty() => (devices, slots),
-                devices => (devices, 0),
-            },
-        })
+    pub(crate) async fn devices(self) -> Result<Devices> {
+        match self {
+            Self::CpuSlots(_) => Ok(Devices::default()),
+            Self::Gpus | Self::GpusElseCpuSlots(_) => probe(&[], &[]).await,
+            Self::RequiredGpus => probe(&["required"], &[]).await,
+        }
+    }
+
+    pub(crate) fn cpu_slots(self, lacks_gpus: bool) -> u32 {
+        match self {
+            Self::CpuSlots(slots) => slots,
+            Self::GpusElseCpuSlots(slots) if lacks_gpus => slots,
+            _ => 0,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use coord_proto::wire::JobFile;
 use coord_transport::files::plain_name;
 
+use crate::Settings;
 use crate::cache::BlockCache;
 use crate::devices::{Devices, Offer};
 use crate::state::StateFolder;
@@ -19,31 +20,29 @@ pub struct Host {
     pub tasks: Vec<String>,
     /// As last described: the only GPUs that a process may be given.
     devices: Mutex<Devices>,
-    /// The secret of the attached coordinator, and its job's id.
-    attachment: Mutex<Option<(String, String)>>,
-    /// A program's folders. They go with the attachment, so that their disk can be unmounted.
+    attachment: Mutex<Option<Attachment>>,
+}
+
+/// The hold of one coordinator on the worker.
+pub struct Attachment {
+    secret: String,
+    job: String,
+    /// They go with the attachment, so that their disk can be unmounted.
     #[cfg(unix)]
-    pub places: Mutex<Option<Arc<crate::programs::Places>>>,
+    pub program_folders: Option<Arc<crate::programs::ProgramFolders>>,
 }
 
 impl Host {
-    pub fn new(
-        offer: Offer,
-        tasks: Vec<String>,
-        state: Arc<StateFolder>,
-        cache: BlockCache,
-    ) -> Self {
-        Self {
+    pub fn new(settings: &Settings, state: Arc<StateFolder>) -> Result<Self> {
+        Ok(Self {
+            cache: Mutex::new(BlockCache::open(state.clone(), settings.cache_bytes)?),
             state,
-            cache: Mutex::new(cache),
             worker_id: uuid::Uuid::new_v4().to_string(),
-            offer,
-            tasks,
+            offer: settings.offer,
+            tasks: settings.tasks.clone(),
             devices: Mutex::default(),
             attachment: Mutex::default(),
-            #[cfg(unix)]
-            places: Mutex::default(),
-        }
+        })
     }
 
     pub fn cache(&self) -> MutexGuard<'_, BlockCache> {
@@ -67,23 +66,28 @@ impl Host {
         self.devices.lock().unwrap().libraries()
     }
 
-    pub fn set_attachment(&self, attachment: Option<(String, String)>) {
-        *self.attachment.lock().unwrap() = attachment;
-        #[cfg(unix)]
-        self.places.lock().unwrap().take();
+    pub fn attach(&self, secret: String, job: String) {
+        *self.attachment.lock().unwrap() = Some(Attachment {
+            secret,
+            job,
+            #[cfg(unix)]
+            program_folders: None,
+        });
     }
 
-    /// The id of the job that is attached under this secret.
-    pub fn job_id(&self, attachment: &str) -> Result<String> {
-        let attached = self.attachment.lock().unwrap().clone();
-        let (_, job) = attached
-            .filter(|(secret, _)| secret == attachment)
-            .context("that job is not attached to this worker")?;
-        Ok(job)
+    pub fn detach(&self) {
+        *self.attachment.lock().unwrap() = None;
     }
 
-    pub fn job_folder(&self, attachment: &str) -> Result<PathBuf> {
-        self.state.job(&self.job_id(attachment)?)
+    /// Fails unless a job is attached under this secret.
+    pub fn attached<T>(&self, secret: &str, visit: impl FnOnce(&mut Attachment) -> T) -> Result<T> {
+        let mut attachment = self.attachment.lock().unwrap();
+        let attachment = attachment.as_mut().filter(|it| it.secret == secret);
+        attachment.map(visit).context("that job is not attached to this worker")
+    }
+
+    pub fn job_folder(&self, secret: &str) -> Result<PathBuf> {
+        self.state.job(&self.attached(secret, |it| it.job.clone())?)
     }
 
     /// The folder and the path of a file.

@@ -2,14 +2,14 @@
 //! them without asking the task that owns the job.
 
 use std::net::SocketAddr;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
 use coord_job::Gpu;
 use coord_telemetry::http::{Document, Server};
 use coord_telemetry::prometheus::Exposition;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Readings {
     pub has_job: bool,
     pub has_coordinator: bool,
@@ -24,18 +24,7 @@ pub(crate) struct Readings {
     pub gpus: Vec<Gpu>,
 }
 
-static READINGS: Mutex<Readings> = Mutex::new(Readings {
-    has_job: false,
-    has_coordinator: false,
-    ranks_started: 0,
-    ranks_ended: 0,
-    steps: 0,
-    cache_bytes: 0,
-    uncollected_bytes: 0,
-    cache_hits: 0,
-    cache_misses: 0,
-    gpus: Vec::new(),
-});
+static READINGS: LazyLock<Mutex<Readings>> = LazyLock::new(Mutex::default);
 
 pub(crate) fn note(change: impl FnOnce(&mut Readings)) {
     change(&mut READINGS.lock().unwrap());

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_os::channel::{self, FromChild, ToChild};
-use coord_os::process::{own_executable, set_apart};
-use coord_proto::wire::from_worker::Message;
-use coord_proto::wire::{Exited, FromWorker, ToRank};
+use coord_os::process::set_apart;
+use coord_proto::wire::{FromRank, ToRank};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
@@ -16,13 +15,6 @@ use tokio::sync::mpsc;
 const MAX_LINE_BYTES: u64 = 16 << 10;
 /// For the last words of a process that has ended, whose pipes a descendant may hold open.
 const LAST_WORDS_DEADLINE: Duration = Duration::from_secs(1);
-
-/// The executable that is running, even after an upgrade has replaced its file: a worker and its
-/// ranks must be of one release. Its path is preferred, since that gives a process its name.
-pub fn own_program() -> Command {
-    let path = std::env::current_exe().ok().filter(|path| path.exists());
-    Command::new(path.unwrap_or_else(own_executable))
-}
 
 /// The child has a private channel to us, and its output is piped.
 pub fn spawn_connected(mut command: Command) -> Result<(Child, (FromChild, ToChild))> {
@@ -38,33 +30,31 @@ pub struct Process {
     inbox: Option<mpsc::UnboundedSender<ToRank>>,
 }
 
-/// Where one process's reports, output and exit go.
-#[derive(Clone)]
-pub struct Outlet {
-    pub slot: u32,
-    pub events: mpsc::Sender<FromWorker>,
+pub enum Event {
+    Report(FromRank),
+    Output(String),
+    /// With its exit status in words. This comes last.
+    Exited(String),
 }
 
-impl Outlet {
-    async fn send(&self, message: Message) {
-        let _ = self.events.send(FromWorker { slot: self.slot, message: Some(message) }).await;
-    }
-}
+/// Takes each event with the slot of its process.
+pub type Events = mpsc::Sender<(u32, Event)>;
 
 impl Process {
-    pub fn spawn(mut command: Command, outlet: Outlet) -> Result<Self> {
+    pub fn spawn(mut command: Command, slot: u32, events: Events) -> Result<Self> {
         command.kill_on_drop(true);
         let (mut child, (reports, mut commands)) = spawn_connected(command)?;
         let pid = child.id().expect("the child was not yet waited for");
         crate::metrics::note(|it| it.ranks_started += 1);
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let stdout = child.stdout.take().expect("it is piped");
+        let stderr = child.stderr.take().expect("it is piped");
         let (inbox, mut queued) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             let mut forwarding = std::pin::pin!(async {
                 let _ = tokio::join!(
-                    forward_reports(reports, &outlet),
-                    forward_lines(stdout.expect("it is piped"), &outlet),
-                    forward_lines(stderr.expect("it is piped"), &outlet),
+                    forward_reports(reports, slot, &events),
+                    forward_lines(stdout, slot, &events),
+                    forward_lines(stderr, slot, &events),
                 );
             });
             let ending = async {
@@ -84,14 +74,14 @@ impl Process {
             };
             crate::metrics::note(|it| it.ranks_ended += 1);
             let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-            outlet.send(Message::Exited(Exited { how, last_output: vec![] })).await;
+            let _ = events.send((slot, Event::Exited(how))).await;
         });
         Ok(Self { pid, inbox: Some(inbox) })
     }
 
     /// What is sent to a process that has ended is dropped.
-    pub fn send(&self, message: ToRank) {
-        let _ = self.inbox.as_ref().map(|inbox| inbox.send(message));
+    pub fn send(&self, message: impl Into<ToRank>) {
+        let _ = self.inbox.as_ref().map(|inbox| inbox.send(message.into()));
     }
 
     /// Its end is reported like any other.
@@ -116,10 +106,10 @@ async fn deliver(queued: &mut mpsc::UnboundedReceiver<ToRank>, socket: &mut ToCh
     }
 }
 
-async fn forward_reports(socket: FromChild, outlet: &Outlet) -> Result<()> {
+async fn forward_reports(socket: FromChild, slot: u32, events: &Events) -> Result<()> {
     let mut socket = BufReader::new(socket);
     loop {
-        outlet.send(Message::Report(read_frame(&mut socket).await?)).await;
+        let _ = events.send((slot, Event::Report(read_frame(&mut socket).await?))).await;
     }
 }
 
@@ -133,11 +123,12 @@ pub async fn read_frame<T: prost::Message + Default>(
     Ok(T::decode(&body[..])?)
 }
 
-async fn forward_lines(pipe: impl AsyncRead + Unpin, outlet: &Outlet) {
+async fn forward_lines(pipe: impl AsyncRead + Unpin, slot: u32, events: &Events) {
     let mut pipe = BufReader::new(pipe);
     let mut line = Vec::new();
     while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
-        outlet.send(Message::Output(String::from_utf8_lossy(&line).trim_end().into())).await;
+        let text = String::from_utf8_lossy(&line).trim_end().into();
+        let _ = events.send((slot, Event::Output(text))).await;
         line.clear();
     }
 }

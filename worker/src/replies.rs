@@ -1,8 +1,9 @@
-//! The forms in which the gRPC services answer.
+//! What the gRPC services share.
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use coord_proto::wire::{FileChunk, FromWorker};
+use coord_proto::wire::{FileChunk, FromWorker, from_worker};
 use coord_transport::files;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -10,7 +11,20 @@ use tonic::Status;
 
 /// Unbounded, so that this side never waits for a coordinator that is waiting for it. What the
 /// ranks say is small, and a coordinator that stays silent is dropped.
-pub type Replies = mpsc::UnboundedSender<tonic::Result<FromWorker>>;
+#[derive(Clone)]
+pub struct Replies(pub mpsc::UnboundedSender<tonic::Result<FromWorker>>);
+
+impl Replies {
+    /// A coordinator that is gone is noticed where its requests are read.
+    pub fn send(&self, slot: u32, message: from_worker::Message) {
+        let _ = self.0.send(Ok(FromWorker { slot, message: Some(message) }));
+    }
+}
+
+/// The address of one end of a connection.
+pub fn ip(end: Option<SocketAddr>) -> tonic::Result<IpAddr> {
+    end.map(|end| end.ip().to_canonical()).ok_or_else(|| refusal("the connection has no address"))
+}
 
 pub fn stream_file(path: PathBuf) -> ReceiverStream<tonic::Result<FileChunk>> {
     let (chunks, stream) = mpsc::channel(2);

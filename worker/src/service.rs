@@ -1,11 +1,9 @@
 //! The gRPC calls.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use coord_job::Inventory;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
@@ -20,7 +18,7 @@ use tonic::{Request, Response, Streaming};
 
 use crate::cache::is_disk_full;
 use crate::host::Host;
-use crate::replies::{Replies, refusal, stream_file};
+use crate::replies::{Replies, ip, refusal, stream_file};
 use crate::store;
 use crate::supervisor::Call;
 
@@ -30,13 +28,13 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(40);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
-pub struct Service {
+pub struct WorkerService {
     host: Arc<Host>,
     calls: mpsc::Sender<Call>,
     streams: AtomicU64,
 }
 
-impl Service {
+impl WorkerService {
     pub fn new(host: Arc<Host>, calls: mpsc::Sender<Call>) -> Self {
         Self { host, calls, streams: AtomicU64::new(1) }
     }
@@ -49,8 +47,8 @@ impl Service {
                 Call::Attach { open: open.clone(), stream, replies: replies.clone(), answer };
             self.calls.send(call).await.map_err(refusal)?;
             let Err(denial) = answered.await.map_err(refusal)? else { return Ok(()) };
-            if started.elapsed() > if denial.will_pass { WIND_DOWN_PATIENCE } else { BUSY_PATIENCE }
-            {
+            let patience = if denial.will_pass { WIND_DOWN_PATIENCE } else { BUSY_PATIENCE };
+            if started.elapsed() > patience {
                 return Err(refusal(denial.reason));
             }
             tokio::time::sleep(ASK_AGAIN_AFTER).await;
@@ -73,31 +71,28 @@ async fn forward(
 }
 
 #[tonic::async_trait]
-impl Worker for Service {
+impl Worker for WorkerService {
     type AttachStream = UnboundedReceiverStream<tonic::Result<FromWorker>>;
     type GetFileStream = ReceiverStream<tonic::Result<FileChunk>>;
 
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
-        let (devices, cpu_slots) = host.offer.resolve().await.map_err(refusal)?;
+        let devices = host.offer.devices().await.map_err(refusal)?;
         let gpus = devices.gpus.clone();
         host.set_devices(devices);
         crate::metrics::note(|it| it.gpus.clone_from(&gpus));
-        let ip = |end: Option<SocketAddr>| {
-            end.map(|end| end.ip().to_canonical())
-                .ok_or_else(|| refusal("the connection has no address"))
-        };
-        let inventory = Inventory {
+        Ok(Response::new(Description {
+            protocol: PROTOCOL_VERSION,
+            release: env!("CARGO_PKG_VERSION").into(),
             worker_id: host.worker_id.clone(),
             machine: coord_os::user::host_name(),
             processors: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
-            gpus,
-            cpu_slots,
+            cpu_slots: host.offer.cpu_slots(gpus.is_empty()),
+            gpus: gpus.into_iter().map(Into::into).collect(),
             tasks: host.tasks.clone(),
-            worker_address: ip(request.local_addr())?,
-            coordinator_address: ip(request.remote_addr())?,
-        };
-        Ok(Response::new(inventory.into()))
+            worker_address: ip(request.local_addr())?.to_string(),
+            coordinator_address: ip(request.remote_addr())?.to_string(),
+        }))
     }
 
     async fn attach(
@@ -125,13 +120,14 @@ impl Worker for Service {
             };
             let _ = calls.send(Call::StreamEnded { stream, why }).await;
         });
-        self.seek_admission(open, stream, replies).await?;
+        self.seek_admission(open, stream, Replies(replies)).await?;
         let _ = admitted.send(());
         Ok(Response::new(replied.into()))
     }
 
     async fn dismiss(&self, request: Request<JobId>) -> tonic::Result<Response<Dismissal>> {
-        let (job, (done, ended)) = (request.into_inner().id, oneshot::channel());
+        let job = request.into_inner().id;
+        let (done, ended) = oneshot::channel();
         plain_name(&job).map_err(refusal)?;
         self.calls.send(Call::Dismiss { job: job.clone(), done }).await.map_err(refusal)?;
         let error = ended.await.unwrap_or(Ok(None)).map_err(refusal)?;
@@ -150,9 +146,9 @@ impl Worker for Service {
             return Err(refusal("a transfer must begin by naming its file"));
         };
         let (folder, path) = self.host.locate(&file).map_err(refusal)?;
-        folder.parent().into_iter().for_each(|job| store::remove_incoming(job, &file.folder));
+        store::remove_incoming(coord_os::files::parent_of(&folder), &file.folder);
         let _ = tokio::fs::create_dir(&folder).await;
-        // Without this file the rest is of no use, and a full disk needs the room.
+        // Without this file the rest is of no use, and a full disk needs the space.
         let discard = |error: &anyhow::Error| {
             let _ = std::fs::remove_dir_all(&folder);
             if error.downcast_ref().is_some_and(is_disk_full) {

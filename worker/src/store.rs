@@ -13,7 +13,6 @@ use coord_os::files::{self, Durability};
 use coord_proto::wire::{FromRank, from_rank};
 use coord_transport::copy_layout;
 use coord_transport::files::plain_name;
-use prost::Message;
 
 use crate::code_copy;
 use crate::state::StateFolder;
@@ -38,12 +37,8 @@ impl Store {
         let mut store = Self { state, job: job.into(), reports: BTreeMap::new(), file: None };
         let bytes = fs::read(folder.join(REPORTS_FILE)).unwrap_or_default();
         let mut rest = &bytes[..];
-        while let Some((length, tail)) = rest.split_first_chunk()
-            && let Some((body, tail)) = tail.split_at_checked(u32::from_le_bytes(*length) as usize)
-            && let Ok(report) = FromRank::decode(body)
-        {
+        while let Ok(report) = coord_proto::read_frame(&mut rest) {
             store.keep(&report);
-            rest = tail;
         }
         remove_partial_files(&folder);
         store.rewrite();

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coord_job::StallFreeClock;
-use coord_proto::wire::{FromWorker, Open, ToWorker};
+use coord_proto::wire::{Open, ToWorker};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::Shutdown;
 use crate::host::Host;
 use crate::job::Job;
+use crate::process::{Event, Events};
 use crate::replies::Replies;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -44,12 +46,7 @@ pub enum Call {
         job: String,
         done: Dismissed,
     },
-    /// With `patience`, the coordinator is asked to take the ranks out.
-    Stop {
-        patience: bool,
-    },
-    /// Exit once no job holds the worker.
-    Retire,
+    Shutdown(Shutdown),
 }
 
 pub struct Denial {
@@ -60,6 +57,7 @@ pub struct Denial {
 
 pub struct Supervisor {
     host: Arc<Host>,
+    events: Events,
     job: Option<Job>,
     stream: u64,
     /// With the time at which each was asked for, while the job may still have a coordinator.
@@ -70,21 +68,27 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(host: Arc<Host>) -> Self {
-        Self {
+    /// Returns once it has been told to stop and no rank is left.
+    pub async fn run(host: Arc<Host>, calls: mpsc::Receiver<Call>) {
+        let (events, from_processes) = mpsc::channel(64);
+        let supervisor = Self {
             host,
+            events,
             job: None,
             stream: 0,
             doubtful_dismissals: vec![],
             dismissals: vec![],
             stopping: false,
             retiring: false,
-        }
+        };
+        supervisor.serve(calls, from_processes).await;
     }
 
-    /// Returns once it has been told to stop and no rank is left.
-    pub async fn run(mut self, mut calls: mpsc::Receiver<Call>) {
-        let (events, mut from_processes) = mpsc::channel(64);
+    async fn serve(
+        mut self,
+        mut calls: mpsc::Receiver<Call>,
+        mut events: mpsc::Receiver<(u32, Event)>,
+    ) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut upkeep = tokio::time::interval(UPKEEP_INTERVAL);
@@ -93,9 +97,9 @@ impl Supervisor {
         self.note_metrics();
         while !(self.stopping && self.job.is_none()) {
             tokio::select! {
-                Some(call) = calls.recv() => self.on_call(call, &events, clock.now()),
-                Some(event) = from_processes.recv() => if let Some(job) = &mut self.job {
-                    job.on_process_event(event, &mut self.host.cache(), clock.now());
+                Some(call) = calls.recv() => self.on_call(call, clock.now()),
+                Some((slot, event)) = events.recv() => if let Some(job) = &mut self.job {
+                    job.on_process_event(slot, event, clock.now());
                 },
                 _ = ticks.tick(), if self.job.is_some() => {}
                 // It would keep the delay below from ever passing.
@@ -146,18 +150,17 @@ impl Supervisor {
         });
     }
 
-    fn on_call(&mut self, call: Call, events: &mpsc::Sender<FromWorker>, now: Duration) {
+    fn on_call(&mut self, call: Call, now: Duration) {
         match (call, &mut self.job) {
             (Call::Attach { open, stream, replies, answer }, _) => {
-                let admitted =
-                    self.admit(&open, events, now).map(|job| job.attach(open, replies, now));
+                let admitted = self.admit(&open, now).map(|job| job.attach(open, replies, now));
                 if admitted.is_ok() {
                     self.stream = stream;
                 }
                 let _ = answer.send(admitted);
             }
             (Call::Request { stream, request }, Some(job)) if stream == self.stream => {
-                if let Err(error) = job.on_request(request, &mut self.host.cache(), now) {
+                if let Err(error) = job.on_request(request, now) {
                     job.detach(&format!("{error:#}"), now);
                 }
             }
@@ -167,21 +170,16 @@ impl Supervisor {
             (Call::Dismiss { job: id, done }, Some(job)) if job.id == id => {
                 self.doubtful_dismissals.push((now, done));
             }
-            (Call::Stop { patience }, job) => {
+            (Call::Shutdown(Shutdown::WhenIdle), _) => self.retiring = true,
+            (Call::Shutdown(how), job) => {
                 self.stopping = true;
-                job.iter_mut().for_each(|job| job.leave(patience, now));
+                job.iter_mut().for_each(|job| job.leave(how == Shutdown::Drain, now));
             }
-            (Call::Retire, _) => self.retiring = true,
             _ => {}
         }
     }
 
-    fn admit(
-        &mut self,
-        open: &Open,
-        events: &mpsc::Sender<FromWorker>,
-        now: Duration,
-    ) -> Result<&mut Job, Denial> {
+    fn admit(&mut self, open: &Open, now: Duration) -> Result<&mut Job, Denial> {
         let denial = |reason, will_pass| Err(Denial { reason, will_pass });
         if self.stopping {
             return denial("the worker is stopping".into(), false);
@@ -189,7 +187,7 @@ impl Supervisor {
         let job = match &mut self.job {
             Some(job) => job,
             vacant => {
-                return match Job::open(open, self.host.clone(), events.clone()) {
+                return match Job::open(open, self.host.clone(), self.events.clone()) {
                     Ok(job) => Ok(vacant.insert(job)),
                     Err(error) => denial(format!("{error:#}"), false),
                 };

@@ -14,7 +14,8 @@ use crate::store::{self, OWNER_FILE, checkpoints_in};
 pub fn describe(state: &StateFolder, except: Option<&str>) -> Vec<String> {
     let jobs = state.jobs().into_iter().flat_map(|jobs| entries(&jobs));
     let others = jobs.filter(|job| except.is_none_or(|id| job.file_name() != id));
-    let (mut sentences, mut total) = (vec![], 0);
+    let mut sentences = vec![];
+    let mut total = 0;
     for folder in others.map(|job| job.path()) {
         let Some((what, bytes)) = checkpoint(&folder).or_else(|| written(&folder)) else {
             continue;

@@ -17,11 +17,11 @@ pub struct Facts {
     pub gpus: Vec<Card>,
     /// Those that ranks may use, in CUDA's order. `None` if that could not be found out.
     pub visible_gpus: Option<Vec<Gpu>>,
-    pub toolkits: Vec<Toolkit>,
+    pub toolkits: Vec<Installed>,
     /// Where `/usr/local/cuda` points, if it is a link.
     pub cuda_link: Option<Link>,
     /// The first on the path.
-    pub nvcc: Option<Nvcc>,
+    pub nvcc: Option<Installed>,
     pub libraries: Option<Libraries>,
     pub frameworks: Vec<Framework>,
     pub disk: Option<Space>,
@@ -57,6 +57,10 @@ pub(crate) const WINDOWS: &str = "windows";
 impl System {
     pub(crate) fn is_windows(&self) -> bool {
         self.families == [WINDOWS]
+    }
+
+    pub(crate) fn is_like(&self, family: &str) -> bool {
+        self.families.iter().any(|it| it == family)
     }
 
     pub(crate) fn has_windows_driver(&self) -> bool {
@@ -100,8 +104,9 @@ pub struct Process {
     pub used_bytes: Option<u64>,
 }
 
+/// A toolkit's folder, or an `nvcc`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Toolkit {
+pub struct Installed {
     pub path: PathBuf,
     pub version: Option<Version>,
 }
@@ -110,12 +115,6 @@ pub struct Toolkit {
 pub struct Link {
     pub target: PathBuf,
     pub is_broken: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Nvcc {
-    pub path: PathBuf,
-    pub version: Option<Version>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -225,7 +224,11 @@ impl Facts {
         }
     }
 
-    pub fn failure(&self, probe: Probe) -> Option<&Failure> {
+    pub(crate) fn sees_gpus(&self) -> bool {
+        self.visible_gpus.as_ref().is_some_and(|gpus| !gpus.is_empty())
+    }
+
+    pub(crate) fn failure(&self, probe: Probe) -> Option<&Failure> {
         self.failed_probes.iter().find(|it| it.probe == probe).map(|it| &it.failure)
     }
 }

@@ -67,7 +67,8 @@ pub struct Bandwidth {
 
 impl Bandwidth {
     pub fn new(hosts: Vec<String>, bytes: u64, seconds: f64) -> Self {
-        let (bytes_per_second, count) = (bytes as f64 / seconds, hosts.len() as f64);
+        let bytes_per_second = bytes as f64 / seconds;
+        let count = hosts.len() as f64;
         let link_bytes_per_second = bytes_per_second * 2.0 * (count - 1.0) / count;
         Self { hosts, bytes, seconds, bytes_per_second, link_bytes_per_second }
     }

@@ -1,6 +1,7 @@
 //! Hosts, sizes and processes in the doctor's sentences.
 
-use crate::facts::Process;
+use crate::Version;
+use crate::facts::{Card, Process};
 
 /// Of a longer list of hosts, only the number is given.
 const HOSTS_NAMED: usize = 8;
@@ -20,6 +21,10 @@ pub fn size(bytes: u64) -> String {
         0x10_0000..0x4000_0000 => format!("{} MiB", bytes >> 20),
         _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
     }
+}
+
+pub fn card_in_words(card: &Card, capability: &Version) -> String {
+    format!("the {} (compute capability {capability})", card.name)
 }
 
 pub fn process_in_words(process: &Process) -> String {

@@ -34,7 +34,7 @@ pub fn is_safetensors(head: &[u8]) -> bool {
 /// Refuses a file that is plainly neither safetensors, nor PyTorch's, nor TensorFlow's.
 pub fn check_file(path: &Path) -> Result<()> {
     check_link(path)?;
-    let head = head(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let head = head(path).with_context(|| coord_os::files::cannot_read(path))?;
     if let Some((kind, remedy)) = by_name(path).or_else(|| by_content(&head)) {
         bail!("{} is {kind}. {remedy}", path.display());
     }
@@ -52,7 +52,8 @@ pub fn check_not_a_pointer(path: &Path) -> Result<()> {
 
 fn check_link(path: &Path) -> Result<()> {
     let Some(target) = fs::read_link(path).ok().filter(|_| !path.exists()) else { return Ok(()) };
-    let (path, target) = (path.display(), target.display().to_string());
+    let path = path.display();
+    let target = target.display().to_string();
     ensure!(
         !target.contains("annex/objects"),
         "{path} is a git-annex link to a file that was never downloaded. Run `git annex get` in its folder"

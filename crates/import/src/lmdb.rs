@@ -67,7 +67,8 @@ impl Meta {
             |format: &Format| field(&page, format.header_bytes, 4).is_ok_and(|word| word == MAGIC);
         let format = FORMATS.into_iter().find(has_magic).context("it is not a 64-bit LMDB file")?;
         let meta = &page[format.header_bytes..];
-        let (version, page_bytes) = (field(meta, 4, 4)?, field(meta, 24, 4)?);
+        let version = field(meta, 4, 4)?;
+        let page_bytes = field(meta, 24, 4)?;
         ensure!(version == format.version, "its format version {version} is unknown");
         ensure!(page_bytes.is_power_of_two() && (256..=1 << 16).contains(&page_bytes), DAMAGED);
         Ok(Self {
@@ -103,13 +104,14 @@ impl LmdbTexts {
     /// `path` is the file, or the folder that holds it as `data.mdb`.
     pub fn open(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join("data.mdb") } else { path.into() };
-        Self::start(path.clone()).with_context(|| format!("cannot read {}", path.display()))
+        Self::start(path.clone()).with_context(|| coord_os::files::cannot_read(&path))
     }
 
     fn start(path: PathBuf) -> Result<Self> {
         let file = File::open(&path)?;
         let meta = Meta::latest(&file)?;
-        let (texts_left, pages_left) = (meta.entries, file.metadata()?.len() / meta.page_bytes);
+        let texts_left = meta.entries;
+        let pages_left = file.metadata()?.len() / meta.page_bytes;
         let mut texts = Self { path, file, meta, trail: Vec::new(), texts_left, pages_left };
         if texts_left > 0 {
             texts.descend(texts.meta.root)?;
@@ -169,7 +171,8 @@ impl LmdbTexts {
 
     /// `node` starts with a leaf's entry: the value's size, flags, the key's size, key and value.
     fn text_of(&mut self, node: &[u8]) -> Result<String> {
-        let (size, key_bytes) = (field(node, 0, 4)?, field(node, 6, 2)? as usize);
+        let size = field(node, 0, 4)?;
+        let key_bytes = field(node, 6, 2)? as usize;
         let key = node.get(NODE_HEADER_BYTES..NODE_HEADER_BYTES + key_bytes).context(DAMAGED)?;
         let start =
             NODE_HEADER_BYTES + key_bytes.next_multiple_of(self.meta.format.value_alignment);
@@ -194,7 +197,8 @@ impl Iterator for LmdbTexts {
     fn next(&mut self) -> Option<Self::Item> {
         let text = self.advance().with_context(|| self.path.display().to_string());
         if text.is_err() {
-            (self.trail, self.texts_left) = (Vec::new(), 0);
+            self.trail = Vec::new();
+            self.texts_left = 0;
         }
         text.transpose()
     }

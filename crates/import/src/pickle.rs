@@ -52,14 +52,15 @@ impl std::ops::Index<Id> for Pickle {
 impl Pickle {
     /// Reads up to the pickle's end, and no further.
     pub fn read(input: impl BufRead) -> Result<Self> {
-        let mut parser = Parser { input, machine: Machine::default() };
+        let mut unpickler =
+            Unpickler { input, values: vec![], stack: vec![], marks: vec![], memo: HashMap::new() };
         for _ in 0..MAX_OPERATIONS {
-            match parser.array()? {
-                [b'.'] => {
-                    let root = parser.machine.pop()?;
-                    return Ok(Self { values: parser.machine.values, root });
+            match unpickler.unsigned(1)? as u8 {
+                b'.' => {
+                    let root = unpickler.pop()?;
+                    return Ok(Self { values: unpickler.values, root });
                 }
-                [opcode] => parser.obey(opcode)?,
+                opcode => unpickler.execute(opcode)?,
             }
         }
         bail!("the pickle has over {MAX_OPERATIONS} parts")
@@ -116,20 +117,16 @@ impl Pickle {
     }
 }
 
-#[derive(Default)]
-struct Machine {
+/// The stack machine that a pickle is a program for.
+struct Unpickler<R> {
+    input: R,
     values: Vec<Value>,
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
 }
 
-impl Machine {
-    fn add(&mut self, value: Value) -> Id {
-        self.values.push(value);
-        Id(self.values.len() - 1)
-    }
-
+impl<R: BufRead> Unpickler<R> {
     fn top(&self) -> Result<Id> {
         self.stack.last().copied().context(MALFORMED)
     }
@@ -147,10 +144,9 @@ impl Machine {
         self.pop_many(count.context(MALFORMED)?)
     }
 
-    /// Puts the last `count` values, or those since the mark, into the container below them.
-    fn fill(&mut self, count: Option<usize>) -> Result<()> {
-        let added = if let Some(count) = count { self.pop_many(count) } else { self.pop_to_mark() };
-        let (added, top) = (added?, self.top()?);
+    /// Puts values into the container at the top of the stack.
+    fn fill(&mut self, added: Vec<Id>) -> Result<()> {
+        let top = self.top()?;
         match &mut self.values[top.0] {
             Value::Sequence(items) | Value::Dictionary(items) | Value::Call { items, .. } => {
                 items.extend(added)
@@ -161,12 +157,14 @@ impl Machine {
     }
 
     fn call(&mut self) -> Result<Value> {
-        let (arguments, function) = (self.pop()?, self.pop()?);
+        let arguments = self.pop()?;
+        let function = self.pop()?;
         Ok(Value::Call { function, arguments, items: Vec::new() })
     }
 
     fn global(&mut self) -> Result<Value> {
-        let (name, module) = (self.pop()?, self.pop()?);
+        let name = self.pop()?;
+        let module = self.pop()?;
         match (&self.values[module.0], &self.values[name.0]) {
             // The limit keeps one long name from being copied many times.
             (Value::Text(module), Value::Text(name)) if module.len() + name.len() <= 256 => {
@@ -175,39 +173,32 @@ impl Machine {
             _ => bail!(MALFORMED),
         }
     }
-}
 
-struct Parser<R> {
-    input: R,
-    machine: Machine,
-}
-
-impl<R: BufRead> Parser<R> {
     /// The operations that make no new value.
-    fn obey(&mut self, opcode: u8) -> Result<()> {
+    fn execute(&mut self, opcode: u8) -> Result<()> {
         match opcode {
             0x80 => ensure!(self.unsigned(1)? <= 5, "the pickle's protocol is newer than 5"),
             0x95 => _ = self.unsigned(8)?,
-            b'(' => self.machine.marks.push(self.machine.stack.len()),
+            b'(' => self.marks.push(self.stack.len()),
             // An object's state, which `b` would set, is never needed.
-            b'0' | b'b' => _ = self.machine.pop()?,
-            b'1' => _ = self.machine.pop_to_mark()?,
-            b'2' => self.machine.stack.push(self.machine.top()?),
-            b'a' => self.machine.fill(Some(1))?,
-            b's' => self.machine.fill(Some(2))?,
-            b'e' | b'u' | 0x90 => self.machine.fill(None)?,
+            b'0' | b'b' => _ = self.pop()?,
+            b'1' => _ = self.pop_to_mark()?,
+            b'2' => self.stack.push(self.top()?),
+            b'a' => self.pop_many(1).and_then(|item| self.fill(item))?,
+            b's' => self.pop_many(2).and_then(|pair| self.fill(pair))?,
+            b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.fill(items))?,
             b'p' | b'q' | b'r' | 0x94 => {
                 let key = self.memo_key(opcode)?;
-                self.machine.memo.insert(key, self.machine.top()?);
+                self.memo.insert(key, self.top()?);
             }
             b'g' | b'h' | b'j' => {
                 let key = self.memo_key(opcode)?;
-                self.machine.stack.push(*self.machine.memo.get(&key).context(MALFORMED)?);
+                self.stack.push(*self.memo.get(&key).context(MALFORMED)?);
             }
             _ => {
                 let value = self.value(opcode)?;
-                let id = self.machine.add(value);
-                self.machine.stack.push(id);
+                self.stack.push(Id(self.values.len()));
+                self.values.push(value);
             }
         }
         Ok(())
@@ -218,7 +209,7 @@ impl<R: BufRead> Parser<R> {
             b'p' | b'g' => self.text_line()?.parse().context(MALFORMED),
             b'q' | b'h' => self.unsigned(1),
             b'r' | b'j' => self.unsigned(4),
-            _ => Ok(self.machine.memo.len() as u64),
+            _ => Ok(self.memo.len() as u64),
         }
     }
 
@@ -226,7 +217,7 @@ impl<R: BufRead> Parser<R> {
         Ok(match opcode {
             b'K' => Value::Integer(self.unsigned(1)? as i64),
             b'M' => Value::Integer(self.unsigned(2)? as i64),
-            b'J' => Value::Integer(i32::from_le_bytes(self.array()?).into()),
+            b'J' => Value::Integer((self.unsigned(4)? as i32).into()),
             0x8a => long(&self.counted(1)?),
             0x8b => long(&self.counted(4)?),
             // `U` and `T` are Python 2's `str`.
@@ -235,15 +226,15 @@ impl<R: BufRead> Parser<R> {
             0x8d => Value::Text(utf8(self.counted(8)?)?),
             b'V' => Value::Text(unescape(&self.line()?).context("its text is not Unicode")?),
             b')' | b']' | 0x8f => Value::Sequence(Vec::new()),
-            0x85..=0x87 => Value::Sequence(self.machine.pop_many((opcode - 0x84).into())?),
-            b't' | b'l' | 0x91 => Value::Sequence(self.machine.pop_to_mark()?),
+            0x85..=0x87 => Value::Sequence(self.pop_many((opcode - 0x84).into())?),
+            b't' | b'l' | 0x91 => Value::Sequence(self.pop_to_mark()?),
             b'}' => Value::Dictionary(Vec::new()),
-            b'd' => Value::Dictionary(self.machine.pop_to_mark()?),
+            b'd' => Value::Dictionary(self.pop_to_mark()?),
             b'c' => Value::Global(format!("{}.{}", self.text_line()?, self.text_line()?)),
-            0x93 => self.machine.global()?,
-            b'R' | 0x81 => self.machine.call()?,
-            0x92 => self.machine.pop().and_then(|_keywords| self.machine.call())?,
-            b'Q' => Value::Persistent(self.machine.pop()?),
+            0x93 => self.global()?,
+            b'R' | 0x81 => self.call()?,
+            0x92 => self.pop().and_then(|_keywords| self.call())?,
+            b'Q' => Value::Persistent(self.pop()?),
             _ => Value::Other(self.skip(opcode)?),
         })
     }
@@ -261,12 +252,6 @@ impl<R: BufRead> Parser<R> {
             0x8e | 0x96 => self.counted(8).map(|_| "bytes"),
             _ => bail!("it is not a pickle of plain data (opcode {opcode:#04x})"),
         }
-    }
-
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut bytes = [0; N];
-        self.input.read_exact(&mut bytes).context(CUT_SHORT)?;
-        Ok(bytes)
     }
 
     fn unsigned(&mut self, width: usize) -> Result<u64> {

@@ -47,7 +47,7 @@ impl Pretrained {
         let Some(model) = hub::ModelName::parse(name) else {
             bail!("there is no such file or folder, nor an index of that name. {KINDS}");
         };
-        let folder = hub.model(&model, check).with_context(|| {
+        let folder = hub.fetch(&model, hub::Wanted::Model(check)).with_context(|| {
             format!("no folder here has that name and a {SAFETENSORS_FILE}, so the hub was tried")
         })?;
         Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
@@ -96,9 +96,8 @@ impl Pretrained {
 
     /// Whether they are in a file that `save_pretrained` writes together with its `config.json`.
     pub fn is_hugging_faces(&self) -> bool {
-        self.path
-            .extension()
-            .is_some_and(|end| end == "safetensors" || end == "bin" || end == "json")
+        let extension = self.path.extension().unwrap_or_default();
+        extension == "safetensors" || extension == "bin" || extension == "json"
     }
 
     /// The file beside the weights that a Hugging Face folder would hold under this name.

@@ -21,19 +21,17 @@ pub fn file_names(index: &Path) -> Result<BTreeSet<String>> {
         ensure!(fs::metadata(index)?.len() <= MAX_JSON_BYTES, "it is over {MAX_JSON_BYTES} bytes");
         let json: Value = serde_json::from_str(&coord_os::text::read(index)?)?;
         let names = json["weight_map"].as_object().context("it has no weight_map")?.values();
-        let plain = |name: &Value| {
-            let is_plain = |name: &&str| {
-                matches!(
-                    Path::new(name).components().collect::<Vec<_>>()[..],
-                    [Component::Normal(_)]
-                )
-            };
-            let plain = name.as_str().filter(is_plain).map(String::from);
-            plain.with_context(|| format!("{name} is not the name of a file beside it"))
-        };
-        names.map(plain).collect::<Result<_>>()
+        names.map(plain_name).collect::<Result<_>>()
     };
     names().with_context(|| format!("cannot read the index {}", index.display()))
+}
+
+fn plain_name(name: &Value) -> Result<String> {
+    let is_plain = |name: &&str| {
+        matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)])
+    };
+    let plain = name.as_str().filter(is_plain).map(String::from);
+    plain.with_context(|| format!("{name} is not the name of a file beside it"))
 }
 
 pub fn tensors(index: &Path) -> Result<Vec<Tensor>> {
@@ -58,11 +56,13 @@ fn open(path: &Path) -> Result<Vec<Tensor>> {
     let header_bytes = u64::from_le_bytes(read_range(&file, 0, 8)?[..].try_into()?);
     ensure!(header_bytes <= MAX_JSON_BYTES, "it announces a header of {header_bytes} bytes");
     let header: Metadata = serde_json::from_slice(&read_range(&file, 8, header_bytes)?)?;
-    let (start, size) = (8 + header_bytes, file.metadata()?.len());
+    let start = 8 + header_bytes;
+    let size = file.metadata()?.len();
     let expected = start.saturating_add(header.data_len() as u64);
     ensure!(size == expected, "it has {size} bytes, and its header says {expected}");
     let tensors = header.offset_keys().into_iter().filter_map(|name| {
-        let (info, file) = (header.info(&name)?, file.clone());
+        let info = header.info(&name)?;
+        let file = file.clone();
         let (from, to) = info.data_offsets;
         let load = Box::new(move || read_range(&file, start + from as u64, (to - from) as u64));
         Some(Tensor { name, dtype: info.dtype, shape: info.shape.clone(), load })

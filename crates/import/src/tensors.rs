@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coord_os::files::FileExt;
+use coord_os::files::{FileExt, cannot_write};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -21,7 +21,7 @@ pub struct Tensor {
     pub load: Box<dyn FnOnce() -> Result<Vec<u8>>>,
 }
 
-pub fn element_bytes(dtype: Dtype) -> usize {
+fn element_bytes(dtype: Dtype) -> usize {
     dtype.bitsize() / 8
 }
 
@@ -53,7 +53,8 @@ pub struct View {
 impl View {
     /// The view's elements in row-major order.
     pub fn gather(&self, store: &[u8], dtype: Dtype) -> Result<Vec<u8>> {
-        let (width, bytes) = (element_bytes(dtype), byte_count(dtype, &self.shape)?);
+        let width = element_bytes(dtype);
+        let bytes = byte_count(dtype, &self.shape)?;
         if bytes == 0 {
             return Ok(Vec::new());
         }
@@ -86,12 +87,13 @@ fn append(output: &mut Vec<u8>, store: &[u8], shape: &[usize], strides: &[usize]
 }
 
 pub fn write(tensors: Vec<Tensor>, path: &Path) -> Result<()> {
-    let (header, sizes) = header(&tensors)?;
-    let unwritable = || format!("cannot write {}", path.display());
+    let header = header(&tensors)?;
+    let unwritable = || cannot_write(path);
     let mut file = BufWriter::new(File::create(path).with_context(unwritable)?);
     file.write_all(&(header.len() as u64).to_le_bytes()).with_context(unwritable)?;
     file.write_all(&header).with_context(unwritable)?;
-    for (Tensor { name, load, .. }, size) in tensors.into_iter().zip(sizes) {
+    for Tensor { name, dtype, shape, load } in tensors {
+        let size = byte_count(dtype, &shape)?;
         let values = load().with_context(|| format!("cannot read tensor {name}"))?;
         ensure!(values.len() == size, "tensor {name} has {} bytes, not {size}", values.len());
         file.write_all(&values).with_context(unwritable)?;
@@ -99,10 +101,10 @@ pub fn write(tensors: Vec<Tensor>, path: &Path) -> Result<()> {
     file.flush().with_context(unwritable)
 }
 
-/// With the size of each tensor.
-fn header(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<usize>)> {
+fn header(tensors: &[Tensor]) -> Result<Vec<u8>> {
     ensure!(!tensors.is_empty(), "it holds no tensor of 32- or 16-bit floats");
-    let (mut entries, mut sizes, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut entries = Vec::new();
+    let mut names = HashSet::new();
     let mut start = 0_usize;
     for Tensor { name, dtype, shape, .. } in tensors {
         ensure!(names.insert(name), "it holds two tensors named {name}");
@@ -110,10 +112,9 @@ fn header(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<usize>)> {
         let end = start.checked_add(size).context("its tensors are impossibly large")?;
         let info = TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets: (start, end) };
         entries.push((name.clone(), info));
-        sizes.push(size);
         start = end;
     }
     let mut header = serde_json::to_vec(&Metadata::new(None, entries)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    Ok((header, sizes))
+    Ok(header)
 }

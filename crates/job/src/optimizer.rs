@@ -72,8 +72,11 @@ impl OptimizerSpec {
 
     /// NVIDIA's `--optimizer_type=lamb`.
     pub fn nvidia_lamb(learning_rate: f64, warmup_steps: u64) -> Self {
-        let (algorithm, schedule) = (Algorithm::Lamb, Schedule::SquareRoot);
-        Self { algorithm, schedule, ..Self::google(learning_rate, warmup_steps) }
+        Self {
+            algorithm: Algorithm::Lamb,
+            schedule: Schedule::SquareRoot,
+            ..Self::google(learning_rate, warmup_steps)
+        }
     }
 
     /// The defaults of Uni-Core's `--optimizer adam`.

@@ -1,19 +1,10 @@
 //! Mistakes that are found before any work starts.
 
-use std::fmt;
-
 /// An error that was met before starting, with nothing lost. Programs exit with status 2 for it.
 /// Its message names the file, host or flag, and the fix.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Refusal(pub String);
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 pub trait OrRefuse<T> {
     /// Makes any error a [`Refusal`].

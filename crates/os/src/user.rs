@@ -12,6 +12,11 @@ pub fn cache_folder() -> Option<PathBuf> {
     base_folder("XDG_CACHE_HOME", ".cache")
 }
 
+/// Where programs keep their settings.
+pub fn config_folder() -> Option<PathBuf> {
+    base_folder("XDG_CONFIG_HOME", ".config")
+}
+
 /// Where programs keep what must outlast them.
 pub fn state_folder() -> Option<PathBuf> {
     base_folder("XDG_STATE_HOME", ".local/state")

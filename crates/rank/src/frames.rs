@@ -1,21 +1,11 @@
-//! Messages from and to the worker.
+//! Messages to the worker.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
 use coord_job::Report;
 use coord_os::channel::ToParent;
 use coord_proto::wire::{FromRank, from_rank};
-use prost::Message;
-
-pub fn read_frame<M: Message + Default>(input: &mut impl Read) -> Result<M> {
-    let mut header = [0; 4];
-    input.read_exact(&mut header)?;
-    let mut body = coord_proto::frame_body(header)?;
-    input.read_exact(&mut body)?;
-    Ok(M::decode(&body[..])?)
-}
 
 #[derive(Clone)]
 pub struct Reporter(Arc<Mutex<ToParent>>);

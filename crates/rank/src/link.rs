@@ -13,7 +13,7 @@ use coord_proto::RankInput;
 use coord_proto::wire::{BlockKey, Folder, ToRank};
 
 use crate::blocks::WorkerBlocks;
-use crate::frames::{Reporter, read_frame};
+use crate::frames::Reporter;
 use crate::heartbeat::Heartbeat;
 use crate::job_folder::JobFolder;
 
@@ -63,7 +63,7 @@ impl Link {
 }
 
 fn read(socket: &mut impl Read) -> Result<RankInput> {
-    read_frame::<ToRank>(socket)?.try_into()
+    coord_proto::read_frame::<ToRank>(socket)?.try_into()
 }
 
 /// Returns when the worker is gone. A rank that has failed has dropped the receivers.

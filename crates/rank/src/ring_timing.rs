@@ -11,8 +11,6 @@ use coord_proto::wire::ring_event::Event;
 use coord_proto::wire::ring_order::Order;
 use coord_proto::wire::{RingEvent, RingOrder, RingPlace, RingTiming};
 
-use crate::frames::read_frame;
-
 /// The size doubles from the first to the last, so that a slow link is done in time too.
 const FIRST_VALUES: usize = 16 << 10;
 const MOST_VALUES: usize = 4 << 20;
@@ -69,7 +67,7 @@ fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
 }
 
 fn read_order() -> Result<Option<Order>> {
-    Ok(read_frame::<RingOrder>(&mut std::io::stdin())?.order)
+    Ok(coord_proto::read_frame::<RingOrder>(&mut std::io::stdin())?.order)
 }
 
 fn tell(event: Event) -> Result<()> {

@@ -53,8 +53,9 @@ impl Bucket {
     /// That of `url`. Nothing is sent yet.
     pub fn of(url: &Url) -> Result<Self> {
         let server = Server::of(&url.bucket)?;
-        let (reader, writer) = (server.client(SILENCE)?, server.client(OUTAGE)?);
-        Ok(Self::new(Arc::new(reader), Arc::new(writer), Some(Arc::new(server))))
+        let reader = Arc::new(server.client(SILENCE)?);
+        let writer = Arc::new(server.client(OUTAGE)?);
+        Ok(Self::new(reader, writer, Some(Arc::new(server))))
     }
 
     /// An empty one in this process, for tests.
@@ -113,9 +114,8 @@ impl Bucket {
         tag: Option<String>,
     ) -> Pending<Result<Vec<u8>>> {
         let options = GetOptions { range: Some(part.into()), if_match: tag, ..Default::default() };
-        self.send(&self.reader, url, move |store, url| {
-            let options = options.clone();
-            async move { Ok(store.get_opts(&url.key, options).await?.bytes().await?.into()) }
+        self.send(&self.reader, url, |store, url| async move {
+            Ok(store.get_opts(&url.key, options).await?.bytes().await?.into())
         })
     }
 
@@ -129,10 +129,8 @@ impl Bucket {
         url: &Url,
         contents: PutPayload,
     ) -> Result<()> {
-        self.call(store, url, move |store, url| {
-            let contents = contents.clone();
-            async move { store.put(&url.key, contents).await.map(drop) }
-        })
+        self.call(store, url, |store, url| async move { store.put(&url.key, contents).await })?;
+        Ok(())
     }
 
     /// It need not exist. False if the server does not allow it, which every caller must get by.
@@ -145,7 +143,7 @@ impl Bucket {
     pub(crate) fn ask<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
         &self,
         url: &Url,
-        request: impl Fn(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
+        request: impl FnOnce(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
     ) -> Result<T> {
         self.call(&self.reader, url, request)
     }
@@ -155,7 +153,7 @@ impl Bucket {
         &self,
         store: &Arc<dyn Store>,
         url: &Url,
-        request: impl Fn(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
+        request: impl FnOnce(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
     ) -> Result<T> {
         self.outlast_outage(|| self.send(store, url, request.clone()).wait())
     }
@@ -165,9 +163,10 @@ impl Bucket {
         &self,
         store: &Arc<dyn Store>,
         url: &Url,
-        request: impl Fn(Arc<dyn Store>, Url) -> F + Send + 'static,
+        request: impl FnOnce(Arc<dyn Store>, Url) -> F + Clone + Send + 'static,
     ) -> Pending<Result<T>> {
-        let (store, url) = (store.clone(), url.clone());
+        let store = store.clone();
+        let url = url.clone();
         let is_renewable = self.server.as_ref().is_some_and(|it| it.source != Source::Variables);
         let mut profile = self.server.as_ref().and_then(|server| server.profile_keys.clone());
         start(async move {
@@ -177,31 +176,29 @@ impl Bucket {
                     Some(profile) => Some(profile.current().await),
                     None => None,
                 };
-                let attempt = request(store.clone(), url.clone());
-                let error = match attempt.await {
+                let error = match request.clone()(store.clone(), url.clone()).await {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
-                let (answer, error) = (Answer::of(&error), explain(&url, &error, is_renewable));
+                let answer = Answer::of(&error);
+                let error = explain(&url, &error, is_renewable);
                 if answer.asks_for_retry() && tries.next().is_some() {
                     continue;
                 }
-                match profile.take().zip(keys).filter(|_| answer.may_be_about_keys()) {
-                    None => return Err(error),
-                    Some((profile, refused)) => match profile.renew(&refused).await {
-                        Ok(true) => {}
-                        Ok(false) => return Err(error),
-                        Err(why) => {
-                            return Err(error.context(format!("{why:#}")));
-                        }
-                    },
+                let renewable = profile.take().zip(keys).filter(|_| answer.may_be_about_keys());
+                let Some((profile, refused)) = renewable else { return Err(error) };
+                match profile.renew(&refused).await {
+                    Ok(true) => {}
+                    Ok(false) => return Err(error),
+                    Err(why) => return Err(error.context(format!("{why:#}"))),
                 }
             }
         })
     }
 
     pub(crate) fn outlast_outage<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        let (started, mut has_warned) = (Instant::now(), false);
+        let started = Instant::now();
+        let mut has_warned = false;
         loop {
             let may_wait = self.has_answered.load(Ordering::Relaxed) && started.elapsed() < OUTAGE;
             match attempt() {

@@ -73,16 +73,12 @@ fn hold(cache: &Path, entry: &str) -> io::Result<()> {
 
 /// Removes abandoned drafts, old entries, and the least recently used until `capacity` holds the rest.
 fn evict(cache: &Path, capacity: u64) {
-    let names = files::entries(cache);
-    let names = names.filter_map(|entry| entry.file_name().into_string().ok());
+    let names = files::entries(cache).filter_map(|entry| entry.file_name().into_string().ok());
     let describe = |name: String| {
         let folder = cache.join(&name);
         let used = folder.join(USED_FILE).metadata().or_else(|_| folder.metadata());
-        (
-            used.and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
-            files::bytes_below(&folder),
-            name,
-        )
+        let used = used.and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
+        (used, files::bytes_below(&folder), name)
     };
     let mut entries: Vec<_> = names.filter(|name| name != LOCKS_FOLDER).map(describe).collect();
     entries.sort();
@@ -95,10 +91,8 @@ fn evict(cache: &Path, capacity: u64) {
         {
             // As a draft, so that half an entry is never taken for a whole one.
             let removed = cache.join(format!("{name}.removed"));
-            if fs::rename(cache.join(&name), &removed)
-                .and_then(|()| fs::remove_dir_all(removed))
-                .is_ok()
-            {
+            let renamed = fs::rename(cache.join(&name), &removed);
+            if renamed.is_ok() && fs::remove_dir_all(removed).is_ok() {
                 total -= bytes;
             }
         }

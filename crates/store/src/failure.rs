@@ -1,10 +1,7 @@
 //! Says what went wrong in our own words. A server's answer may quote the request's credentials,
 //! and a request's address may hold a token, so no more than a code is taken from either.
 
-use std::error::Error;
-use std::fmt;
-
-use anyhow::anyhow;
+use anyhow::{Chain, anyhow};
 use object_store::client::HttpError;
 
 use crate::Url;
@@ -12,27 +9,14 @@ use crate::Url;
 const CHECK_KEYS: &str = "Check the credentials, and what they may do in this bucket";
 
 /// The server cannot be reached, is in trouble, or waits for renewed keys. That may pass.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unavailable(String);
 
 /// The server lacks this call, or does not allow it with these credentials.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Refused(String);
-
-impl fmt::Display for Unavailable {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl fmt::Display for Refused {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl Error for Unavailable {}
-impl Error for Refused {}
 
 /// What a server has said to a request. The library's errors hold it only as text.
 pub struct Answer {
@@ -114,7 +98,7 @@ pub fn explain(url: &Url, error: &object_store::Error, are_keys_renewable: bool)
             cause if cause.starts_with("received corrupt message") => {
                 anyhow!("{url}: the server does not speak HTTPS. Check AWS_ENDPOINT_URL")
             }
-            cause if causes(error).any(|it| it.is::<HttpError>()) => unavailable(&cause),
+            cause if Chain::new(error).any(|it| it.is::<HttpError>()) => unavailable(&cause),
             cause => anyhow!(
                 "{url}: the request failed ({cause}). Check that AWS_ENDPOINT_URL names an S3 server, and the credentials"
             ),
@@ -125,18 +109,14 @@ pub fn explain(url: &Url, error: &object_store::Error, are_keys_renewable: bool)
     }
 }
 
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
-}
-
 fn word_after<'a>(text: &'a str, mark: &str) -> Option<&'a str> {
     let rest = text.split_once(mark)?.1;
     rest.split(|it: char| !it.is_ascii_alphanumeric()).next().filter(|word| word.len() < 64)
 }
 
 /// Up to where an address or a document might begin.
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let text = causes(error).last().unwrap_or(error).to_string();
+fn root_cause(error: &object_store::Error) -> String {
+    let text = Chain::new(error).last().unwrap_or(error).to_string();
     text.split(['<', '{', '?', '/', '\n']).next().unwrap_or_default().trim().into()
 }
 

@@ -49,13 +49,14 @@ impl Bucket {
         mut read_part: impl FnMut() -> Result<Vec<u8>>,
     ) -> Result<()> {
         let send = |index: usize, contents: &PutPayload| {
-            let (id, contents) = (id.clone(), contents.clone());
-            self.send(&self.writer, url, move |store, url| {
-                let (id, contents) = (id.clone(), contents.clone());
-                async move { store.put_part(&url.key, &id, index, contents).await }
+            let id = id.clone();
+            let contents = contents.clone();
+            self.send(&self.writer, url, move |store, url| async move {
+                store.put_part(&url.key, &id, index, contents).await
             })
         };
-        let (mut on_their_way, mut parts) = (VecDeque::new(), vec![]);
+        let mut on_their_way = VecDeque::new();
+        let mut parts = vec![];
         loop {
             while on_their_way.len() < PARTS_AT_ONCE
                 && let Some(part) = Some(read_part()?).filter(|part| !part.is_empty())
@@ -74,9 +75,8 @@ impl Bucket {
             parts.push(part?);
         }
         let id = id.clone();
-        self.call(&self.writer, url, move |store, url| {
-            let (id, parts) = (id.clone(), parts.clone());
-            async move { store.complete_multipart(&url.key, &id, parts).await.map(drop) }
+        self.call(&self.writer, url, move |store, url| async move {
+            store.complete_multipart(&url.key, &id, parts).await.map(drop)
         })
     }
 
@@ -100,8 +100,9 @@ impl Bucket {
         let prefix: String = folder.key.parts().map(|part| format!("{}/", part.as_ref())).collect();
         let query = SignedUrlOptions::new().with_query([("uploads", ""), ("prefix", &*prefix)]);
         let listing = start(async move {
-            let (bucket, valid_for) = (Key::default(), std::time::Duration::from_secs(900));
-            let address = signer.signed_url_opts(Method::GET, &bucket, valid_for, &query).await?;
+            let valid_for = std::time::Duration::from_secs(900);
+            let address =
+                signer.signed_url_opts(Method::GET, &Key::default(), valid_for, &query).await?;
             let mut request = HttpRequest::new(HttpRequestBody::empty());
             *request.uri_mut() = address.as_str().parse()?;
             let answer = client.execute(request).await?.into_body().bytes().await?;
@@ -111,9 +112,8 @@ impl Bucket {
     }
 
     fn abort(&self, url: &Url, id: MultipartId) {
-        let aborted = self.send(&self.writer, url, move |store, url| {
-            let id = id.clone();
-            async move { store.abort_multipart(&url.key, &id).await }
+        let aborted = self.send(&self.writer, url, move |store, url| async move {
+            store.abort_multipart(&url.key, &id).await
         });
         let _ = aborted.wait();
     }

@@ -62,9 +62,13 @@ impl Read for Download {
 
 impl Bucket {
     pub fn open(&self, object: &Object) -> impl Read + Send + use<> {
-        let (bucket, object) = (self.clone(), object.clone());
-        let (on_their_way, current) = Default::default();
-        Download { bucket, object, asked_up_to: 0, on_their_way, current }
+        Download {
+            bucket: self.clone(),
+            object: object.clone(),
+            asked_up_to: 0,
+            on_their_way: VecDeque::new(),
+            current: Cursor::default(),
+        }
     }
 
     /// The file is synced.
@@ -77,7 +81,7 @@ impl Bucket {
 
     /// The file up to its present length. The object appears whole, or not at all.
     pub fn upload(&self, path: &Path, url: &Url) -> Result<()> {
-        let unreadable = || format!("cannot read {}", path.display());
+        let unreadable = || coord_os::files::cannot_read(path);
         let file = File::open(path).with_context(unreadable)?;
         let length = file.metadata().with_context(unreadable)?.len();
         self.check_takes(url, length)?;
@@ -118,7 +122,8 @@ mod tests {
 
     #[test]
     fn files_of_any_number_of_parts_come_back_the_same() {
-        let (bucket, folder) = (Bucket::in_memory(), tempfile::tempdir().unwrap());
+        let bucket = Bucket::in_memory();
+        let folder = tempfile::tempdir().unwrap();
         let (url, path) = (Url::parse("s3://b/k").unwrap().unwrap(), folder.path().join("file"));
         let pattern: Vec<u8> = (0..251).collect();
         for length in [0, 1, PART_BYTES, 5 * PART_BYTES + 1].map(|length| length as usize) {

@@ -39,12 +39,10 @@ impl Url {
                 && bucket.chars().all(|it| it.is_ascii_alphanumeric() || ".-_".contains(it)),
             "an s3:// URL starts with a bucket's name, of letters, digits, dots and dashes. Give the server in AWS_ENDPOINT_URL, and keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
-        match Key::parse(key) {
-            Ok(key) => Ok(Some(Self { bucket: bucket.into(), key })),
-            Err(_) => {
-                bail!("{text:?} has a part that is empty, a dot or two, or unprintable. Remove it")
-            }
-        }
+        let Ok(key) = Key::parse(key) else {
+            bail!("{text:?} has a part that is empty, a dot or two, or unprintable. Remove it")
+        };
+        Ok(Some(Self { bucket: bucket.into(), key }))
     }
 
     /// `name` may hold slashes.

@@ -57,12 +57,16 @@ impl Server {
     ) -> Result<Self> {
         let listener = std::net::TcpListener::bind(listen)?;
         listener.set_nonblocking(true)?;
-        let (address, (alive, dropped)) = (listener.local_addr()?, oneshot::channel());
+        let address = listener.local_addr()?;
+        let (alive, dropped) = oneshot::channel();
         let is_private = address.ip().to_canonical().is_loopback();
-        let desk = Desk { site: Box::new(site), is_private, busy: Duration::ZERO };
+        let handler = Handler { site: Box::new(site), is_private, busy: Duration::ZERO };
         let serve = move || -> Result<()> {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-                tokio::spawn(accept(TcpListener::from_std(listener)?, Arc::new(Mutex::new(desk))));
+                tokio::spawn(accept(
+                    TcpListener::from_std(listener)?,
+                    Arc::new(Mutex::new(handler)),
+                ));
                 let _ = dropped.await;
                 Ok(())
             })
@@ -79,7 +83,7 @@ impl Server {
     }
 }
 
-async fn accept(listener: TcpListener, desk: Arc<Mutex<Desk>>) {
+async fn accept(listener: TcpListener, handler: Arc<Mutex<Handler>>) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         if let Ok((stream, _)) = listener.accept().await {
@@ -87,17 +91,17 @@ async fn accept(listener: TcpListener, desk: Arc<Mutex<Desk>>) {
             if open.len() == MAX_CONNECTIONS {
                 open.pop_front().inspect(|oldest| oldest.abort());
             }
-            open.push_back(tokio::spawn(converse(stream, desk.clone())));
+            open.push_back(tokio::spawn(serve_connection(stream, handler.clone())));
         }
-        let busy = std::mem::take(&mut desk.lock().unwrap().busy);
+        let busy = std::mem::take(&mut handler.lock().unwrap().busy);
         tokio::time::sleep((SHORTEST_REST + busy).min(LONGEST_REST)).await;
     }
 }
 
 /// One request a connection, so that the rest between connections limits requests too.
-async fn converse(stream: TcpStream, desk: Arc<Mutex<Desk>>) {
+async fn serve_connection(stream: TcpStream, handler: Arc<Mutex<Handler>>) {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(desk.lock().unwrap().answer(&request)))
+        std::future::ready(Ok::<_, Infallible>(handler.lock().unwrap().answer(&request)))
     });
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -107,7 +111,7 @@ async fn converse(stream: TcpStream, desk: Arc<Mutex<Desk>>) {
     let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
 }
 
-struct Desk {
+struct Handler {
     site: Box<Site>,
     /// On loopback, another name in a request means that a web site has pointed its name at us.
     is_private: bool,
@@ -115,7 +119,7 @@ struct Desk {
     busy: Duration,
 }
 
-impl Desk {
+impl Handler {
     fn answer(&mut self, request: &Request<Incoming>) -> Response<String> {
         let started = Instant::now();
         let (status, document) = match self.find(request) {

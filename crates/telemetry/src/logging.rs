@@ -29,9 +29,9 @@ struct Lines;
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (mut fields, level) = (Fields::default(), *event.metadata().level());
+        let mut fields = Fields::default();
         event.record(&mut fields);
-        output::STDERR.push(line(level, fields.0));
+        output::STDERR.push(line(*event.metadata().level(), fields.0));
     }
 }
 

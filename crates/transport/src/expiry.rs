@@ -11,15 +11,14 @@ const FIX: &str = "Run `coord keys DIR --renew`, and give every worker the new D
                    `coord deploy` does";
 
 impl Keys {
-    pub fn expiry(&self) -> Result<OffsetDateTime> {
-        let certificate = pem::parse(&self.certificate).ok();
-        certificate.and_then(|it| not_after(it.contents())).with_context(|| self.damaged())
-    }
-
     /// Fails if they have expired, and warns if they soon will.
     pub fn check_expiry(&self) -> Result<()> {
-        let (expiry, folder) = (self.expiry()?, self.folder.display());
-        let (left, date) = (expiry - OffsetDateTime::now_utc(), expiry.date());
+        let certificate = pem::parse(&self.certificate).ok();
+        let expiry = certificate.and_then(|it| not_after(it.contents()));
+        let expiry = expiry.with_context(|| self.damaged())?;
+        let left = expiry - OffsetDateTime::now_utc();
+        let folder = self.folder.display();
+        let date = expiry.date();
         ensure!(left.is_positive(), "the keys in {folder} expired on {date}. {FIX}");
         if left < WARNING_TIME {
             tracing::warn!("the keys in {folder} expire on {date}. {FIX}");

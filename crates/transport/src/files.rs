@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use coord_os::files::{cannot_read, cannot_write};
 use coord_proto::wire::FileChunk;
 use coord_proto::wire::file_chunk::Part;
 use tokio::fs::File;
@@ -34,7 +35,7 @@ pub async fn send<T>(
     chunks: &mpsc::Sender<T>,
     wrap: fn(FileChunk) -> T,
 ) -> Result<()> {
-    let unreadable = || format!("cannot read {}", path.display());
+    let unreadable = || cannot_read(path);
     let mut file = File::open(path).await.with_context(unreadable)?;
     let mut checksum = 0;
     loop {
@@ -54,7 +55,7 @@ pub async fn receive(
     mut chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
     path: &Path,
 ) -> Result<File> {
-    let unwritable = || format!("cannot write {}", path.display());
+    let unwritable = || cannot_write(path);
     let mut file = File::create(path).await.with_context(unwritable)?;
     let mut checksum = 0;
     while let Some(chunk) = chunks.next().await {

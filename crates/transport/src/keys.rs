@@ -7,6 +7,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_os::files::{cannot_read, cannot_write, create_private};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -73,7 +74,7 @@ impl Keys {
         );
         let read = |file: &str| {
             let path = part.join(file);
-            fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+            fs::read_to_string(&path).with_context(|| cannot_read(&path))
         };
         let keys = Self {
             authority: read(AUTHORITY_FILE)?,
@@ -100,11 +101,7 @@ impl Keys {
 }
 
 /// Makes `folder/coordinator` and `folder/worker`. Existing keys are never replaced.
-pub fn create_keys(folder: &Path) -> Result<()> {
-    create_keys_lasting(folder, DEFAULT_KEY_DAYS)
-}
-
-pub fn create_keys_lasting(folder: &Path, days: u16) -> Result<()> {
+pub fn create_keys(folder: &Path, days: u16) -> Result<()> {
     if let Some(taken) =
         ROLES.iter().map(|role| folder.join(role.name())).find(|part| part.exists())
     {
@@ -151,7 +148,7 @@ pub fn renew_keys(folder: &Path, days: u16) -> Result<PathBuf> {
     );
     let unwritable = || format!("cannot replace the keys in {}", folder.display());
     let draft = tempfile::tempdir_in(folder).with_context(unwritable)?;
-    create_keys_lasting(draft.path(), days)?;
+    create_keys(draft.path(), days)?;
     let previous = (1u32..)
         .map(|number| folder.join(format!("{PREVIOUS_FOLDER}-{number}")))
         .find(|previous| !previous.exists())
@@ -174,19 +171,14 @@ fn dated_params(common_name: &str, names: Vec<String>, days: u16) -> Result<Cert
 }
 
 fn write_private(path: &Path, text: &str) -> Result<()> {
-    let file = coord_os::files::create_private(path);
-    file.and_then(|mut file| file.write_all(text.as_bytes()))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let file = create_private(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes())).with_context(|| cannot_write(path))
 }
 
 pub fn default_keys_folder() -> Result<PathBuf> {
-    let configured = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
-    let config = configured
-        .filter(|path| path.is_absolute())
-        .or_else(|| Some(std::env::home_dir()?.join(".config")))
-        .context(
-            "there is no home folder to keep keys in. Run `coord keys DIR` and pass --keys DIR",
-        )?;
+    let config = coord_os::user::config_folder().context(
+        "there is no home folder to keep keys in. Run `coord keys DIR` and pass --keys DIR",
+    )?;
     Ok(config.join("coord/keys"))
 }
 
@@ -211,7 +203,7 @@ fn create_once(folder: &Path) -> Result<()> {
     let parent = folder.parent().context("it has no parent folder")?;
     fs::create_dir_all(parent)?;
     let draft = tempfile::tempdir_in(parent)?;
-    create_keys(draft.path())?;
+    create_keys(draft.path(), DEFAULT_KEY_DAYS)?;
     match fs::rename(draft.path(), folder) {
         Err(error) if !has_keys() => Err(error.into()),
         _ => Ok(()),

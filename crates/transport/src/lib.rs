@@ -9,8 +9,7 @@ mod tls;
 pub mod tree;
 
 pub use keys::{
-    DEFAULT_KEY_DAYS, Keys, Role, create_keys, create_keys_lasting, default_keys_folder,
-    ensure_default_keys, renew_keys,
+    DEFAULT_KEY_DAYS, Keys, Role, create_keys, default_keys_folder, ensure_default_keys, renew_keys,
 };
 pub use services::{Health, Services};
 pub use tls::{connect, is_key_mismatch, is_refused, is_unconnected, root_cause, server};

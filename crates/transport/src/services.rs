@@ -62,7 +62,8 @@ impl Services {
             let names = services.0.keys().chain(&REFLECTION_NAMES);
             names.fold(described, |described, name| described.with_service_name(*name))
         };
-        let (current, older) = (reflection().build_v1()?, reflection().build_v1alpha()?);
+        let current = reflection().build_v1()?;
+        let older = reflection().build_v1alpha()?;
         Ok(services.add(current).add(older))
     }
 

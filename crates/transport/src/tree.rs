@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_os::files::{identity, mode, temporary};
+use coord_os::files::{cannot_read, cannot_write, identity, mode, temporary};
 use coord_proto::wire::{FileChunk, Listing, TreeEntry};
 use tokio_stream::Stream;
 
@@ -35,11 +35,10 @@ pub fn nanos(time: SystemTime) -> u64 {
 }
 
 pub fn entry(path: String, file: &Metadata) -> TreeEntry {
-    let modified_nanos = file.modified().map_or(0, nanos);
     TreeEntry {
         path,
         size: file.len(),
-        modified_nanos,
+        modified_nanos: file.modified().map_or(0, nanos),
         mode: mode(file) & 0o777 | 0o600,
         link: None,
     }
@@ -89,7 +88,8 @@ impl Walk<'_> {
         let follows = self.links == Links::Follow || path == self.root;
         let found = if follows { fs::metadata(path) } else { fs::symlink_metadata(path) };
         let Some(found) = unless_gone(found, path)? else { return Ok(()) };
-        let (root, identity) = (self.root.display(), identity(path, &found)?);
+        let root = self.root.display();
+        let identity = identity(path, &found)?;
         let link = found.is_symlink().then(|| inward_target(path)).flatten();
         if found.is_file() || link.is_some() {
             match path.strip_prefix(self.root)?.to_str() {
@@ -130,8 +130,8 @@ impl Walk<'_> {
 }
 
 fn inward_target(link: &Path) -> Option<String> {
-    let (folder, target) = (link.parent()?, fs::read_link(link).ok()?);
-    let whole: PathBuf = folder.join(target).components().collect();
+    let folder = link.parent()?;
+    let whole: PathBuf = folder.join(fs::read_link(link).ok()?).components().collect();
     let within = whole.strip_prefix(folder).ok()?.to_str()?;
     locate(folder, within).is_ok().then(|| within.into())
 }
@@ -147,7 +147,7 @@ pub fn store_link(root: &Path, path: &str, target: &str) -> Result<()> {
         let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).make_in(folder, link)?;
         Ok(draft.persist(&path)?)
     };
-    store().with_context(|| format!("cannot write {}", path.display()))
+    store().with_context(|| cannot_write(&path))
 }
 
 /// Renames a file, and makes the folders that its new path needs.
@@ -169,7 +169,7 @@ pub fn remove(root: &Path, path: &str) -> Result<()> {
 fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        other => other.map(Some).with_context(|| cannot_read(path)),
     }
 }
 
@@ -181,7 +181,7 @@ pub async fn store(
     entry: &TreeEntry,
 ) -> Result<tokio::fs::File> {
     let path = locate(root, &entry.path)?;
-    let unwritable = || format!("cannot write {}", path.display());
+    let unwritable = || cannot_write(&path);
     let folder = path.parent().unwrap_or(root);
     fs::create_dir_all(folder).with_context(unwritable)?;
     let draft = temporary(entry.mode & 0o777 | 0o600).prefix(DRAFT_PREFIX).tempfile_in(folder);

@@ -1,13 +1,13 @@
 //! Between wire messages and the types of `coord-job`.
 
 mod commands;
-mod inventory;
 mod reports;
 
 use std::time::Duration;
 
 use coord_job::{
-    Activity, Origin, RankAssignment, RecordId, SaveReason, StateVersion, Supervision,
+    Activity, Gpu, Inventory, Origin, RankAssignment, RecordId, SaveReason, StateVersion,
+    Supervision,
 };
 
 use crate::wire;
@@ -53,6 +53,24 @@ same_variants!(Activity: Working, Waiting, Stuck);
 same_fields!(RankAssignment: generation, rank, world_size);
 same_fields!(StateVersion: generation, step);
 same_fields!(RecordId: shard, record);
+same_fields!(Gpu: uuid, name, memory_bytes, architecture);
+
+impl TryFrom<wire::Description> for Inventory {
+    type Error = anyhow::Error;
+
+    fn try_from(description: wire::Description) -> anyhow::Result<Self> {
+        Ok(Self {
+            worker_id: description.worker_id,
+            machine: description.machine,
+            processors: description.processors,
+            gpus: description.gpus.into_iter().map(Into::into).collect(),
+            cpu_slots: description.cpu_slots,
+            tasks: description.tasks,
+            worker_address: description.worker_address.parse()?,
+            coordinator_address: description.coordinator_address.parse()?,
+        })
+    }
+}
 
 impl From<Supervision> for wire::Supervision {
     fn from(supervision: Supervision) -> Self {

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 const LIFETIME: Duration = Duration::from_secs(600);
 
 /// Keeps a beacon on each address until the coordinator drops its end of `reply`.
-pub async fn shine(addresses: Vec<String>, reply: mpsc::Sender<tonic::Result<Beacons>>) {
+pub async fn serve(addresses: Vec<String>, reply: mpsc::Sender<tonic::Result<Beacons>>) {
     let token = uuid::Uuid::new_v4().into_bytes();
     let open =
         async |address: &String| TcpListener::bind((address.parse::<IpAddr>().ok()?, 0)).await.ok();
@@ -27,13 +27,13 @@ pub async fn shine(addresses: Vec<String>, reply: mpsc::Sender<tonic::Result<Bea
         }
     };
     let _ = reply.send(Ok(Beacons { beacons: listeners.iter().map(beacon).collect() })).await;
-    let serve = async |listener: &TcpListener| {
+    let answer = async |listener: &TcpListener| {
         while let Ok((mut caller, _)) = listener.accept().await {
             let _ = caller.write_all(&token).await;
         }
     };
     tokio::select! {
-        _ = tokio::time::timeout(LIFETIME, join_all(listeners.iter().flatten().map(serve))) => {}
+        _ = tokio::time::timeout(LIFETIME, join_all(listeners.iter().flatten().map(answer))) => {}
         () = reply.closed() => {}
     }
 }
@@ -68,7 +68,7 @@ async fn dial(beacon: &Beacon) -> Result<ReachOutcome> {
 #[tokio::test]
 async fn a_beacon_is_known_by_its_token_and_closes_with_its_stream() {
     let (reply, mut replies) = mpsc::channel(1);
-    let shining = tokio::spawn(shine(vec!["127.0.0.1".into(), "no address".into()], reply));
+    let serving = tokio::spawn(serve(vec!["127.0.0.1".into(), "no address".into()], reply));
     let beacons = replies.recv().await.unwrap().unwrap().beacons;
     assert_eq!(beacons[1].address, "");
     let impostor = Beacon { token: vec![0; 16], ..beacons[0].clone() };
@@ -76,5 +76,5 @@ async fn a_beacon_is_known_by_its_token_and_closes_with_its_stream() {
     assert_eq!((&outcomes[0].error, &*outcomes[0].source), (&None, "127.0.0.1"));
     assert_eq!(outcomes[1].error.as_deref(), Some("something else answers there"));
     drop(replies);
-    shining.await.unwrap();
+    serving.await.unwrap();
 }

@@ -3,29 +3,28 @@
 mod beacons;
 mod ring;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use coord_doctor::facts::Service;
 use coord_doctor::gather::{self, Processes};
 use coord_doctor::network::{Interface, NCCL_FAMILY, NCCL_INTERFACES, Network};
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::doctor_server::Doctor;
 use coord_proto::wire::{
-    BeaconRequest, Beacons, Empty, ExamineReply, ExamineRequest, ReachReply, ReachRequest,
-    RingEvent, RingOrder, Whereabouts,
+    BeaconRequest, Beacons, Empty, ExamineReply, ExamineRequest, LocateReply, ReachReply,
+    ReachRequest, RingEvent, RingOrder,
 };
 use if_addrs::IfAddr;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
+use crate::Offer;
 use crate::host::Host;
 use crate::nccl_settings::NcclSettings;
-use crate::replies::refusal;
-use crate::{Offer, own_program};
+use crate::replies::{ip, refusal};
 pub use ring::RING_SUBCOMMAND;
 
 type Replies<T> = ReceiverStream<tonic::Result<T>>;
@@ -42,37 +41,31 @@ impl Doctor for DoctorService {
         request: Request<ExamineRequest>,
     ) -> tonic::Result<Response<ExamineReply>> {
         let ExamineRequest { patience_milliseconds, quick } = request.into_inner();
-        let prober =
-            Processes::new(own_program, Duration::from_millis(patience_milliseconds.into()));
+        let prober = Processes::new(Duration::from_millis(patience_milliseconds.into()));
         let state = self.0.state.root().map_err(refusal)?;
         let mut facts = match quick {
             true => gather::quick_facts(&prober, &state).await,
             false => gather::facts(&prober, &state).await,
         };
         facts.service = system_service();
-        let cpu_slots = match self.0.offer {
-            Offer::CpuSlots(slots) => slots,
-            Offer::GpusElseCpuSlots(slots) if facts.visible_gpus == Some(vec![]) => slots,
-            _ => 0,
-        };
         Ok(Response::new(ExamineReply {
             protocol: PROTOCOL_VERSION,
             release: env!("CARGO_PKG_VERSION").into(),
             worker_id: self.0.worker_id.clone(),
-            cpu_slots,
+            cpu_slots: self.0.offer.cpu_slots(facts.visible_gpus == Some(vec![])),
             facts: serde_json::to_string(&facts).map_err(refusal)?,
         }))
     }
 
-    async fn locate(&self, request: Request<Empty>) -> tonic::Result<Response<Whereabouts>> {
-        let mut network = network(&self.0, &request).map_err(refusal)?;
+    async fn locate(&self, request: Request<Empty>) -> tonic::Result<Response<LocateReply>> {
+        let mut network = network(&self.0, &request)?;
         if network.offers_gpus {
             let reading = tokio::task::spawn_blocking(|| NcclSettings::read(Default::default()));
             let settings = reading.await.map_err(refusal)?;
             network.nccl_interfaces_on_file = settings.on_file(NCCL_INTERFACES);
             network.nccl_family_on_file = settings.on_file(NCCL_FAMILY);
         }
-        Ok(Response::new(Whereabouts {
+        Ok(Response::new(LocateReply {
             network: serde_json::to_string(&network).map_err(refusal)?,
         }))
     }
@@ -82,7 +75,7 @@ impl Doctor for DoctorService {
         request: Request<BeaconRequest>,
     ) -> tonic::Result<Response<Replies<Beacons>>> {
         let (reply, replies) = mpsc::channel(1);
-        tokio::spawn(beacons::shine(request.into_inner().addresses, reply));
+        tokio::spawn(beacons::serve(request.into_inner().addresses, reply));
         Ok(Response::new(replies.into()))
     }
 
@@ -115,10 +108,7 @@ fn system_service() -> Option<Service> {
     (std::env::var_os("STATE_DIRECTORY")? == "/var/lib/coord").then_some(Service { venv })
 }
 
-fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
-    let ip = |end: Option<SocketAddr>| {
-        end.map(|end| end.ip().to_canonical()).context("the connection has no address")
-    };
+fn network(host: &Host, request: &Request<Empty>) -> tonic::Result<Network> {
     let interface = |it: if_addrs::Interface| {
         let prefix_length = match &it.addr {
             IfAddr::V4(address) => address.prefixlen,
@@ -126,11 +116,11 @@ fn network(host: &Host, request: &Request<Empty>) -> Result<Network> {
         };
         Interface { address: it.ip(), name: it.name, prefix_length }
     };
-    let interfaces = if_addrs::get_if_addrs().context("cannot list the network's interfaces")?;
+    let interfaces = if_addrs::get_if_addrs().context("cannot list the network's interfaces");
+    let interfaces = interfaces.map_err(refusal)?.into_iter();
     Ok(Network {
         stack: coord_os::process::network_stack().unwrap_or_else(coord_os::user::host_name),
         interfaces: interfaces
-            .into_iter()
             .filter(|it| it.ip().is_ipv4() || !it.is_link_local())
             .map(interface)
             .collect(),

@@ -3,13 +3,13 @@
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
+use coord_os::process::own_program;
 use coord_proto::wire::{RingEvent, RingOrder};
-use prost::Message;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
-use crate::own_program;
+use crate::process::read_frame;
 
 /// The hidden subcommand by which a worker runs its own executable to time the ring. That reads an
 /// order from its standard input and answers on its standard output, in frames, until either closes.
@@ -20,22 +20,15 @@ pub async fn take_part(
     reply: &mpsc::Sender<tonic::Result<RingEvent>>,
 ) -> Result<()> {
     let mut command = own_program();
-    command
-        .arg(RING_SUBCOMMAND)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.arg(RING_SUBCOMMAND).stdin(Stdio::piped());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.kill_on_drop(true).spawn().context("cannot start a process")?;
     let (mut input, mut output) =
         child.stdin.take().zip(child.stdout.take()).expect("they are piped");
     while let Some(order) = orders.message().await? {
         let answering = async {
             input.write_all(&coord_proto::frame(&order)).await?;
-            let mut header = [0; 4];
-            output.read_exact(&mut header).await?;
-            let mut body = coord_proto::frame_body(header)?;
-            output.read_exact(&mut body).await?;
-            anyhow::Ok(RingEvent::decode(&body[..])?)
+            read_frame(&mut output).await
         };
         let Ok(event) = answering.await else {
             let ended = child.wait_with_output().await?;

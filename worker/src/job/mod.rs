@@ -13,10 +13,10 @@ use std::time::Duration;
 use anyhow::Result;
 use coord_job::{Command, Report, Supervision};
 use coord_proto::wire::from_worker::Message;
-use coord_proto::wire::{self, Empty, FromWorker};
-use tokio::sync::mpsc;
+use coord_proto::wire::{self, Empty};
 
 use crate::host::Host;
+use crate::process::Events;
 use crate::programs::Programs;
 use crate::replies::Replies;
 use crate::store::{self, Store};
@@ -43,7 +43,7 @@ pub struct Job {
     /// The last lines that ranks printed without a coordinator, by slot.
     unsent_output: VecDeque<(u32, String)>,
     /// What the ranks were started with.
-    terms: Option<Terms>,
+    adoption: Option<Adoption>,
     link: Option<Link>,
     orphaned_since: Option<Duration>,
     wind_down: Option<WindDown>,
@@ -52,8 +52,10 @@ pub struct Job {
     next_beat: Duration,
 }
 
+/// What a coordinator says when it takes command.
 #[derive(Clone, Copy)]
-struct Terms {
+struct Adoption {
+    /// A hash of all that a process is started with.
     settings: u64,
     supervision: Supervision,
     slots: u32,
@@ -71,7 +73,7 @@ enum Stage {
     /// The coordinator holds the worker while it checks its flags and data. Orphans stay orphans.
     Holding,
     /// Orphans that do not suit it are saving and exiting.
-    Adopting(Terms),
+    Adopting(Adoption),
     InCommand,
     Ending {
         discard: bool,
@@ -79,11 +81,7 @@ enum Stage {
 }
 
 impl Job {
-    pub fn open(
-        open: &wire::Open,
-        host: Arc<Host>,
-        events: mpsc::Sender<FromWorker>,
-    ) -> Result<Self> {
+    pub fn open(open: &wire::Open, host: Arc<Host>, events: Events) -> Result<Self> {
         Ok(Self {
             id: open.job.clone(),
             owner: open.owner.clone(),
@@ -94,7 +92,7 @@ impl Job {
             programs: Programs::default(),
             fetches: Fetches::default(),
             unsent_output: VecDeque::new(),
-            terms: None,
+            adoption: None,
             link: None,
             orphaned_since: None,
             wind_down: None,
@@ -114,7 +112,7 @@ impl Job {
     pub fn attach(&mut self, open: wire::Open, replies: Replies, now: Duration) {
         self.detach("it has connected again", now);
         tracing::info!("attached to {}", open.owner);
-        self.host.set_attachment(Some((open.attachment.clone(), self.id.clone())));
+        self.host.attach(open.attachment.clone(), self.id.clone());
         let stage = Stage::Holding;
         self.link = Some(Link { attachment: open.attachment, replies, last_heard: now, stage });
         self.owner = open.owner;
@@ -131,22 +129,22 @@ impl Job {
         else {
             return;
         };
-        self.host.set_attachment(None);
-        let _ = link.replies.send(Err(tonic::Status::aborted(why)));
+        self.host.detach();
+        let _ = link.replies.0.send(Err(tonic::Status::aborted(why)));
         if matches!(link.stage, Stage::InCommand) {
             tracing::warn!("lost the coordinator: {why}");
             self.orphaned_since = Some(now);
             for rank in self.ranks.by_slot.values() {
-                rank.last_saved
-                    .into_iter()
-                    .for_each(|version| rank.send(Command::Release(version)));
+                if let Some(version) = rank.last_saved {
+                    rank.process.send(Command::Release(version));
+                }
             }
         }
     }
 
     /// How much longer the orphans wait for their coordinator.
     pub fn lease_left(&self, now: Duration) -> Option<Duration> {
-        let end = self.orphaned_since? + self.terms?.supervision.orphan_timeout;
+        let end = self.orphaned_since? + self.adoption?.supervision.orphan_timeout;
         Some(end.saturating_sub(now))
     }
 
@@ -172,8 +170,8 @@ impl Job {
             self.programs.abandon(now);
         }
         self.programs.advance(now);
-        if let Some(terms) = self.terms
-            && self.ranks.kill_frozen(terms.supervision.heartbeat_timeout, now)
+        if let Some(adoption) = self.adoption
+            && self.ranks.kill_frozen(adoption.supervision.heartbeat_timeout, now)
         {
             self.report_dying();
         }
@@ -190,44 +188,50 @@ impl Job {
         if self.ranks.by_slot.is_empty() {
             self.wind_down = None;
         }
-        if let Some(Stage::Adopting(terms)) = self.stage()
+        if let Some(Stage::Adopting(adoption)) = self.stage()
             && self.wind_down.is_none()
         {
-            self.hand_over(terms);
+            self.hand_over(adoption);
         }
     }
 
     fn watch_coordinator(&mut self, now: Duration) {
         let Some(link) = &self.link else { return };
-        let terms = match link.stage {
+        let adoption = match link.stage {
             Stage::Holding => None,
-            Stage::Adopting(terms) => Some(terms),
-            Stage::InCommand | Stage::Ending { .. } => self.terms,
+            Stage::Adopting(adoption) => Some(adoption),
+            Stage::InCommand | Stage::Ending { .. } => self.adoption,
         };
-        let Some(Terms { supervision, .. }) = terms else { return };
+        let Some(Adoption { supervision, .. }) = adoption else { return };
         if now > link.last_heard + supervision.heartbeat_timeout {
             let why = format!("the coordinator was silent for {:?}", supervision.heartbeat_timeout);
             self.detach(&why, now);
         } else if now >= self.next_beat {
             self.next_beat = now + supervision.beat_interval();
-            link.send(0, Message::Alive(Empty {}));
+            link.replies.send(0, Message::Alive(Empty {}));
         }
     }
 
     /// Tells the coordinator all that the worker has of the job.
-    fn hand_over(&mut self, terms: Terms) {
+    fn hand_over(&mut self, adoption: Adoption) {
         let Some(link) = &mut self.link else { return };
-        (link.stage, self.terms, self.orphaned_since) = (Stage::InCommand, Some(terms), None);
-        self.store.reports().for_each(|report| link.send(0, Message::Report(report.clone())));
-        self.save_error.take().into_iter().for_each(|error| link.send(0, Message::Output(error)));
+        link.stage = Stage::InCommand;
+        self.adoption = Some(adoption);
+        self.orphaned_since = None;
+        for report in self.store.reports() {
+            link.replies.send(0, Message::Report(report.clone()));
+        }
+        if let Some(error) = self.save_error.take() {
+            link.replies.send(0, Message::Output(error));
+        }
         let holdings = wire::Holdings {
             processes: self.ranks.pids().collect(),
             checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
             uncollected: uncollected::describe(&self.host.state, Some(&self.id)),
         };
-        link.send(0, Message::Holdings(holdings));
+        link.replies.send(0, Message::Holdings(holdings));
         for (slot, line) in self.unsent_output.drain(..) {
-            link.send(slot, Message::Output(line));
+            link.replies.send(slot, Message::Output(line));
         }
         self.report_dying();
         self.ranks.send_to_all(&Command::Renew);
@@ -255,7 +259,7 @@ impl Job {
 
     /// The coordinator's stream ends only now, when the worker is free.
     pub fn close(mut self) {
-        self.host.set_attachment(None);
+        self.host.detach();
         if matches!(self.stage(), Some(Stage::Ending { discard: true })) {
             self.store.keep_newest_checkpoints(0);
         }
@@ -275,14 +279,7 @@ impl Job {
 
     fn reply(&self, slot: u32, message: Message) {
         if let Some(link) = self.link.as_ref().filter(|_| self.is_commanded()) {
-            link.send(slot, message);
+            link.replies.send(slot, message);
         }
-    }
-}
-
-impl Link {
-    /// A coordinator that is gone is noticed where its requests are read.
-    fn send(&self, slot: u32, message: Message) {
-        let _ = self.replies.send(Ok(FromWorker { slot, message: Some(message) }));
     }
 }

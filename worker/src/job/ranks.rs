@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coord_job::{Command, StateVersion, draft_folder};
-use coord_proto::wire::{self, FromWorker, ToRank};
-use tokio::sync::mpsc;
+use coord_os::process::own_program;
+use coord_proto::wire::{self, ToRank};
 
 use crate::RANK_SUBCOMMAND;
 use crate::host::Host;
 use crate::nccl_settings::NcclSettings;
-use crate::process::{Outlet, Process, own_program};
+use crate::process::{Event, Events, Process};
 use crate::store::Store;
 
 const LINES_KEPT: usize = 10;
@@ -19,9 +19,9 @@ const LINES_KEPT: usize = 10;
 const START_ALLOWANCE: Duration = Duration::from_secs(20);
 
 pub struct Rank {
-    process: Process,
+    pub process: Process,
     /// It counts as frozen if it is silent for the timeout from then.
-    last_heard: Duration,
+    pub last_heard: Duration,
     last_output: VecDeque<String>,
     /// Why the worker killed it.
     killed_for: Option<String>,
@@ -29,17 +29,9 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn send(&self, message: impl Into<ToRank>) {
-        self.process.send(message.into());
-    }
-
     pub fn kill(&mut self, why: String) {
         self.killed_for.get_or_insert(why);
         self.process.kill();
-    }
-
-    pub fn note_heard(&mut self, now: Duration) {
-        self.last_heard = now;
     }
 
     pub fn note_output(&mut self, line: &str) {
@@ -52,11 +44,11 @@ impl Rank {
 
 pub struct Ranks {
     pub by_slot: BTreeMap<u32, Rank>,
-    events: mpsc::Sender<FromWorker>,
+    events: Events,
 }
 
 impl Ranks {
-    pub fn new(events: mpsc::Sender<FromWorker>) -> Self {
+    pub fn new(events: Events) -> Self {
         Self { by_slot: BTreeMap::new(), events }
     }
 
@@ -80,11 +72,10 @@ impl Ranks {
             command
                 .envs(coord_nvidia::rank_environment(&host.gpu_libraries()?, &host.state.root()?)?);
             for line in nccl.overridden() {
-                let message = Some(wire::from_worker::Message::Output(line));
-                let _ = self.events.try_send(FromWorker { slot, message });
+                let _ = self.events.try_send((slot, Event::Output(line)));
             }
         }
-        let process = Process::spawn(command, Outlet { slot, events: self.events.clone() })?;
+        let process = Process::spawn(command, slot, self.events.clone())?;
         let pid = process.pid;
         let rank = Rank {
             process,
@@ -103,12 +94,12 @@ impl Ranks {
 
     pub fn send(&self, slot: u32, message: impl Into<ToRank>) {
         if let Some(rank) = self.by_slot.get(&slot) {
-            rank.send(message);
+            rank.process.send(message);
         }
     }
 
     pub fn send_to_all(&self, command: &Command) {
-        self.by_slot.values().for_each(|rank| rank.send(command.clone()));
+        self.by_slot.values().for_each(|rank| rank.process.send(command.clone()));
     }
 
     pub fn kill_all(&mut self) {

@@ -6,33 +6,27 @@ use anyhow::{Context, Result, bail};
 use coord_job::{Command, Report};
 use coord_proto::RankInput;
 use coord_proto::wire::from_worker::Message;
-use coord_proto::wire::{self, FromRank, FromWorker, ToWorker, from_rank, to_worker};
+use coord_proto::wire::{self, FromRank, ToWorker, from_rank, to_worker};
 
-use super::{Job, Stage, Terms};
-use crate::cache::BlockCache;
+use super::{Adoption, Job, Stage};
 use crate::metrics;
+use crate::process::Event;
 
 const UNSENT_LINES_KEPT: usize = 10_000;
 
 impl Job {
-    pub fn on_request(
-        &mut self,
-        request: ToWorker,
-        cache: &mut BlockCache,
-        now: Duration,
-    ) -> Result<()> {
+    pub fn on_request(&mut self, request: ToWorker, now: Duration) -> Result<()> {
         use to_worker::Message as Request;
         let Some(link) = &mut self.link else { return Ok(()) };
         link.last_heard = now;
-        match (
-            request.message.context("the coordinator's message is of an unknown kind")?,
-            link.stage,
-        ) {
+        let request = request.message.context("the coordinator's message is of an unknown kind")?;
+        match (request, link.stage) {
             (Request::Adopt(adopt), Stage::Holding) => {
                 let supervision = adopt.supervision.context("no supervision is given")?.into();
-                let terms = Terms { settings: adopt.settings, supervision, slots: adopt.slots };
-                link.stage = Stage::Adopting(terms);
-                if self.terms.is_some_and(|old| old.settings != terms.settings) {
+                let adoption =
+                    Adoption { settings: adopt.settings, supervision, slots: adopt.slots };
+                link.stage = Stage::Adopting(adoption);
+                if self.adoption.is_some_and(|old| old.settings != adoption.settings) {
                     self.wind_down(now);
                 }
             }
@@ -45,27 +39,22 @@ impl Job {
             (Request::Programs(request), Stage::InCommand) => {
                 self.programs.on_request(request, &self.host, &self.store, &link.replies)?;
             }
-            (Request::Start(start), Stage::InCommand) => self.start(start, cache, now),
-            (
-                Request::Deliver(wire::Deliver { slot, message: Some(message) }),
-                Stage::InCommand,
-            ) => {
-                self.ranks.send(slot, message);
+            (Request::Start(start), Stage::InCommand) => self.start(start, now),
+            (Request::Deliver(wire::Deliver { slot, message: Some(it) }), Stage::InCommand) => {
+                self.ranks.send(slot, it);
             }
             (Request::Kill(slot), Stage::InCommand) => {
-                self.ranks
-                    .by_slot
-                    .entry(slot)
-                    .and_modify(|rank| rank.kill("the coordinator ended it".into()));
+                if let Some(rank) = self.ranks.by_slot.get_mut(&slot) {
+                    rank.kill("the coordinator ended it".into());
+                }
             }
             (Request::Block(wire::Block { key: Some(key), records }), Stage::InCommand) => {
-                self.on_block(key, records, cache);
+                self.on_block(key, records);
             }
             (Request::Acknowledge(acknowledged), Stage::InCommand) => {
-                acknowledged
-                    .metrics_step
-                    .into_iter()
-                    .for_each(|step| self.store.forget_reports_to(step));
+                if let Some(step) = acknowledged.metrics_step {
+                    self.store.forget_reports_to(step);
+                }
                 if let Some(step) = acknowledged.checkpoint_step {
                     self.store.remove_checkpoints(|version| version.step <= step);
                 }
@@ -75,10 +64,10 @@ impl Job {
         Ok(())
     }
 
-    fn start(&mut self, start: wire::Start, cache: &mut BlockCache, now: Duration) {
+    fn start(&mut self, start: wire::Start, now: Duration) {
+        let slots = self.adoption.map_or(1, |adoption| adoption.slots.max(1));
         // Half is left for the blocks in use, and for those read before.
-        let cache_share =
-            cache.capacity() / 2 / u64::from(self.terms.map_or(1, |terms| terms.slots.max(1)));
+        let cache_share = self.host.cache().capacity() / 2 / u64::from(slots);
         let slot = start.slot;
         let answer = match self.ranks.start(start, &self.host, cache_share, now) {
             Ok(pid) => Message::Started(pid),
@@ -87,11 +76,11 @@ impl Job {
         self.reply(slot, answer);
     }
 
-    fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>, cache: &mut BlockCache) {
+    fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>) {
         if records.is_empty() {
             self.fetches.declined(key);
         } else {
-            cache.put(key, &records);
+            self.host.cache().put(key, &records);
             for slot in self.fetches.arrived(key) {
                 self.ranks.send(slot, RankInput::Block { key, records: records.clone() });
             }
@@ -107,15 +96,14 @@ impl Job {
         }
     }
 
-    pub fn on_process_event(&mut self, event: FromWorker, cache: &mut BlockCache, now: Duration) {
-        let slot = event.slot;
+    pub fn on_process_event(&mut self, slot: u32, event: Event, now: Duration) {
         let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
-        match event.message {
-            Some(Message::Report(report)) => {
-                rank.note_heard(now);
-                self.on_rank_message(slot, report, cache);
+        match event {
+            Event::Report(report) => {
+                rank.last_heard = now;
+                self.on_rank_message(slot, report);
             }
-            Some(Message::Output(line)) => {
+            Event::Output(line) => {
                 rank.note_output(&line);
                 if self.is_commanded() {
                     return self.reply(slot, Message::Output(line));
@@ -125,18 +113,17 @@ impl Job {
                 }
                 self.unsent_output.push_back((slot, line));
             }
-            Some(Message::Exited(exited)) => {
-                if let Some(exited) = self.ranks.remove_exited(slot, exited.how, &self.store) {
+            Event::Exited(how) => {
+                if let Some(exited) = self.ranks.remove_exited(slot, how, &self.store) {
                     self.reply(slot, Message::Exited(exited));
                 }
             }
-            _ => {}
         }
     }
 
-    fn on_rank_message(&mut self, slot: u32, message: FromRank, cache: &mut BlockCache) {
+    fn on_rank_message(&mut self, slot: u32, message: FromRank) {
         match message.message {
-            Some(from_rank::Message::BlockWanted(key)) => match cache.get(key) {
+            Some(from_rank::Message::BlockWanted(key)) => match self.host.cache().get(key) {
                 Some(records) => {
                     metrics::note(|it| it.cache_hits += 1);
                     self.ranks.send(slot, RankInput::Block { key, records });
@@ -147,12 +134,12 @@ impl Job {
                 }
             },
             Some(from_rank::Message::BlockWantedLater(key)) => {
-                if !cache.refresh(key) {
+                if !self.host.cache().refresh(key) {
                     self.fetches.want_later(key);
                 }
             }
             Some(from_rank::Message::FolderWanted(wanted)) => {
-                self.ranks.send(slot, RankInput::Folder(self.folder_with_space(wanted, cache)));
+                self.ranks.send(slot, RankInput::Folder(self.folder_with_space(wanted)));
             }
             Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
                 if self.store.keep(&message) {
@@ -171,15 +158,11 @@ impl Job {
         self.fetch();
     }
 
-    fn folder_with_space(
-        &self,
-        wanted: wire::FolderWanted,
-        cache: &mut BlockCache,
-    ) -> wire::Folder {
+    fn folder_with_space(&self, wanted: wire::FolderWanted) -> wire::Folder {
         if wanted.was_full {
-            cache.give_up();
+            self.host.cache().give_up();
         }
-        cache.reserve(wanted.checkpoint_bytes);
+        self.host.cache().reserve(wanted.checkpoint_bytes);
         match self.store.folder() {
             Ok(path) => {
                 wire::Folder { path: path.into_os_string().into_encoded_bytes(), error: None }
@@ -204,7 +187,7 @@ impl Job {
                 // Another rank's checkpoint may still be on its way to the coordinator.
                 self.store.keep_newest_checkpoints(if is_orphan { 1 } else { 2 });
                 if is_orphan {
-                    rank.send(Command::Release(version));
+                    rank.process.send(Command::Release(version));
                 }
             }
             Report::Failed { message, .. } => rank.kill(message.clone()),

@@ -37,7 +37,8 @@ pub fn of_rank(
     let unwritable = || format!("cannot write in {}", folder.display());
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir(&folder).with_context(unwritable)?;
-    let (mut variables, error_file) = (resolve(sent), folder.join("error.json"));
+    let error_file = folder.join("error.json");
+    let mut variables = resolve(sent);
     variables.insert(ERROR_FILE_VARIABLE.into(), bytes_of(&error_file));
     if !start.shards.is_empty() {
         let list = folder.join("shards.txt");

@@ -2,8 +2,8 @@
 
 mod descendants;
 mod environment;
+mod folders;
 mod numbering;
-mod places;
 mod prepare;
 mod rank;
 mod reaper;
@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use coord_proto::wire::from_programs::Message;
 use coord_proto::wire::{
-    ClockReading, FromPrograms, FromWorker, ProgramSignal, ToPrograms, from_worker, to_programs,
+    ClockReading, FromPrograms, ProgramSignal, ToPrograms, from_worker, to_programs,
 };
 use coord_transport::tree;
 use rustix::process::Signal;
@@ -23,10 +23,10 @@ use rustix::process::Signal;
 use crate::host::Host;
 use crate::replies::Replies;
 use crate::store::Store;
-pub use places::Places;
+pub use folders::ProgramFolders;
 use rank::Rank;
 pub use reaper::reap;
-pub use service::ProgramService;
+pub use service::server;
 
 #[derive(Default)]
 pub struct Programs {
@@ -96,8 +96,7 @@ struct Reporter {
 impl Reporter {
     fn send(&self, message: Message) {
         let event = FromPrograms { rank: self.rank, message: Some(message) };
-        let message = Some(from_worker::Message::Programs(event));
-        let _ = self.replies.send(Ok(FromWorker { slot: 0, message }));
+        self.replies.send(0, from_worker::Message::Programs(event));
     }
 }
 

@@ -28,11 +28,10 @@ pub fn prepare(wanted: Preparation, code: &Path, shards: &Path) -> Result<Prepar
         check_readable(&path).map_err(|error| unreadable("", &path, &error, NO_SHARED_FILES))?;
     }
     for path in wanted.mentioned.iter().map(|path| folder.join(path_from(path))) {
-        match check_readable(&path) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                return Err(unreadable("", &path, &error, NO_SHARED_FILES));
-            }
-            _ => {}
+        if let Err(error) = check_readable(&path)
+            && error.kind() == ErrorKind::PermissionDenied
+        {
+            return Err(unreadable("", &path, &error, NO_SHARED_FILES));
         }
     }
     let checkpoints = wanted.checkpoint_folder.map(|path| writable(&folder.join(path_from(&path))));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coord_os::process::own_program;
 use coord_proto::wire::from_programs::Message;
 use coord_proto::wire::{
     Empty, Environment, FromPrograms, Invocation, ProgramExit, ProgramOutput, ProgramSignal,
@@ -23,7 +24,7 @@ use super::environment::{self, ERROR_FILE_VARIABLE};
 use super::{Reporter, bytes_of, clock, descendants, reaper};
 use crate::REAPER_SUBCOMMAND;
 use crate::host::Host;
-use crate::process::{own_program, read_frame, spawn_connected};
+use crate::process::{read_frame, spawn_connected};
 use crate::store::Store;
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -49,7 +50,8 @@ impl Rank {
         reporter: Reporter,
     ) -> Option<Self> {
         let (signals, queued) = mpsc::unbounded_channel();
-        let (number, window) = (start.rank, Arc::new(Semaphore::new(WINDOW)));
+        let number = start.rank;
+        let window = Arc::new(Semaphore::new(WINDOW));
         match store.folder().and_then(|folder| Reaper::spawn(start, host, &folder)) {
             Ok(reaper) => {
                 let task = tokio::spawn(reaper.attend(queued, window.clone(), reporter));

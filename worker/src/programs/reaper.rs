@@ -53,20 +53,22 @@ pub async fn reap() -> Result<()> {
         }
     };
     report(&mut reports, Message::Started(pid.as_raw_nonzero().get() as u32)).await;
-    let mut family = Family { program: Some(pid), ..Family::default() };
+    let mut tree = ProcessTree { program: Some(pid), ..ProcessTree::default() };
     let mut signals = receive(orders);
     let mut order = None;
     // A death that came before an order is always seen before it.
-    while family.bury_the_dead(&mut reports).await {
-        order.take().into_iter().for_each(|order| family.obey(order));
+    while tree.reap_exited(&mut reports).await {
+        if let Some(order) = order.take() {
+            tree.obey(order);
+        }
         tokio::select! {
             _ = deaths.recv() => {}
             Some(received) = signals.recv() => order = Some(received),
-            () = tokio::time::sleep_until(family.kill_at.unwrap_or_else(Instant::now)),
-                if family.kill_at.is_some() => family.kill_all(),
+            () = tokio::time::sleep_until(tree.kill_at.unwrap_or_else(Instant::now)),
+                if tree.kill_at.is_some() => tree.kill_all(),
         }
     }
-    for path in family.left_open {
+    for path in tree.left_open {
         report(&mut reports, Message::LeftOpen(bytes_of(path))).await;
     }
     Ok(())
@@ -104,7 +106,7 @@ fn spawn(invocation: Invocation) -> io::Result<Pid> {
 }
 
 #[derive(Default)]
-struct Family {
+struct ProcessTree {
     /// Until it has exited. It leads a process group.
     program: Option<Pid>,
     was_told: bool,
@@ -115,9 +117,9 @@ struct Family {
     left_open: BTreeSet<PathBuf>,
 }
 
-impl Family {
+impl ProcessTree {
     /// Returns whether any descendant is left.
-    async fn bury_the_dead(&mut self, reports: &mut OwnedWriteHalf) -> bool {
+    async fn reap_exited(&mut self, reports: &mut OwnedWriteHalf) -> bool {
         let mut exited = None;
         let is_any_left = loop {
             match process::wait(WaitOptions::NOHANG) {
@@ -129,8 +131,9 @@ impl Family {
                     }
                     // A shell passes on its child's death as 128 plus the signal.
                     let has_died = status.code().is_none_or(|code| code > 128);
-                    let (was_told, was_killed) = (self.was_told, has_died && !self.was_told);
-                    let exit = ProgramExit { failure, at: clock(), was_told, was_killed };
+                    let was_killed = has_died && !self.was_told;
+                    let exit =
+                        ProgramExit { failure, at: clock(), was_told: self.was_told, was_killed };
                     report(reports, Message::Exited(exit)).await;
                     exited = self.program.take();
                 }
@@ -139,13 +142,15 @@ impl Family {
                 Err(_) => break false,
             }
         };
-        exited.filter(|_| is_any_left).into_iter().for_each(|group| self.dismiss_leftovers(group));
+        if is_any_left && let Some(group) = exited {
+            self.terminate_leftovers(group);
+        }
         is_any_left
     }
 
     /// A shell may die at once of the signal that has its child save a checkpoint. That child is
     /// not signalled twice, and keeps its whole grace period.
-    fn dismiss_leftovers(&mut self, group: Pid) {
+    fn terminate_leftovers(&mut self, group: Pid) {
         let has_been_told = |pid| self.was_told && process::getpgid(Some(pid)) == Ok(group);
         for pid in descendants::own().into_iter().filter(|&pid| !has_been_told(pid)) {
             let _ = process::kill_process(pid, Signal::TERM);

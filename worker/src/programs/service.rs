@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use coord_proto::wire::programs_server::Programs;
+use coord_proto::wire::programs_server::{Programs, ProgramsServer};
 use coord_proto::wire::tree::Kind;
 use coord_proto::wire::{
     CopyState, Empty, FileChunk, Listing, Preparation, Prepared, Removal, Tree, TreeEntry,
@@ -16,7 +16,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
-use super::places::Places;
+use super::folders::ProgramFolders;
 use super::{numbering, prepare};
 use crate::code_copy;
 use crate::host::Host;
@@ -30,38 +30,37 @@ pub struct ProgramService {
     host: Arc<Host>,
 }
 
-impl ProgramService {
-    pub fn new(host: Arc<Host>) -> Self {
-        Self { host }
-    }
+pub fn server(host: Arc<Host>) -> ProgramsServer<ProgramService> {
+    ProgramsServer::new(ProgramService { host })
+}
 
-    fn places(&self, attachment: &str) -> Result<Option<Arc<Places>>> {
-        self.host.job_id(attachment)?;
-        Ok(self.host.places.lock().unwrap().clone().filter(|it| it.attachment == attachment))
+impl ProgramService {
+    fn folders(&self, attachment: &str) -> Result<Option<Arc<ProgramFolders>>> {
+        self.host.attached(attachment, |it| it.program_folders.clone())
     }
 
     fn root(&self, tree: &Tree) -> Result<PathBuf> {
         let job_folder = || self.host.job_folder(&tree.attachment);
-        match (tree.kind(), self.places(&tree.attachment)?) {
+        match (tree.kind(), self.folders(&tree.attachment)?) {
             (Kind::Code | Kind::Outputs, _) => Ok(code_copy::folder(&job_folder()?)),
             (Kind::OutputsBeside, _) => Ok(job_folder()?.join(copy_layout::ROOT)),
             (Kind::Shards, _) => Ok(job_folder()?.join(SHARDS_FOLDER)),
-            (Kind::Checkpoints, Some(places)) => places.checkpoint_folder(),
+            (Kind::Checkpoints, Some(folders)) => folders.checkpoint_folder(),
             _ => bail!("the job has no such folder"),
         }
     }
 
     fn listing(&self, tree: &Tree) -> Result<Listing> {
-        let places = self.places(&tree.attachment)?;
-        match (tree.kind(), self.host.job_folder(&tree.attachment), places) {
-            (Kind::Checkpoints, _, Some(places)) => places.list_checkpoints(),
+        let folders = self.folders(&tree.attachment)?;
+        match (tree.kind(), self.host.job_folder(&tree.attachment), folders) {
+            (Kind::Checkpoints, _, Some(folders)) => folders.list_checkpoints(),
             // The state folder has yet to be made again.
-            (_, Err(_), Some(places)) if places.has_lost_copy() => Ok(Listing::default()),
+            (_, Err(_), Some(folders)) if folders.has_lost_copy() => Ok(Listing::default()),
             (Kind::Outputs, job_folder, _) => code_copy::written(&job_folder?),
-            (Kind::OutputsBeside, job_folder, places) => {
+            (Kind::OutputsBeside, job_folder, folders) => {
                 let job_folder = job_folder?;
                 let listing = code_copy::written_beside(&job_folder)?;
-                let left_out = listing.left_out.or_else(|| places?.strays_of_copy(&job_folder));
+                let left_out = listing.left_out.or_else(|| folders?.strays_of_copy(&job_folder));
                 Ok(Listing { left_out, ..listing })
             }
             _ => tree::survey(&self.root(tree)?, Links::Keep, MAX_FILES, &|_| false),
@@ -70,38 +69,35 @@ impl ProgramService {
 
     fn prepare_folders(&self, mut wanted: Preparation) -> Result<Prepared> {
         let job_folder = self.host.job_folder(&wanted.attachment)?;
-        if let Some(last) = self.places(&wanted.attachment)? {
+        if let Some(last) = self.folders(&wanted.attachment)? {
             last.redirect(&mut wanted);
         }
-        let (code, shards) = (code_copy::folder(&job_folder), job_folder.join(SHARDS_FOLDER));
-        let prepared = prepare::prepare(wanted.clone(), &code, &shards)?;
-        let places = Places::hold(&wanted, &prepared, &job_folder)?;
-        *self.host.places.lock().unwrap() = Some(places.into());
+        let code = code_copy::folder(&job_folder);
+        let prepared = prepare::prepare(wanted.clone(), &code, &job_folder.join(SHARDS_FOLDER))?;
+        let folders = ProgramFolders::hold(&wanted, &prepared, &job_folder)?;
+        self.host.attached(&wanted.attachment, |it| it.program_folders = Some(folders.into()))?;
         Ok(prepared)
     }
 
     fn copy_state(&self, attachment: &str) -> Result<CopyState> {
-        let Some(places) = self.places(attachment)? else { return Ok(CopyState::default()) };
-        let _ = self.host.job_folder(attachment).map(|folder| places.gather_strays(&folder));
-        Ok(CopyState { was_deleted: places.has_lost_copy() })
-    }
-
-    async fn root_off_thread(&self, tree: Tree) -> tonic::Result<PathBuf> {
-        let service = self.clone();
-        off_thread(move || service.root(&tree)).await
+        let Some(folders) = self.folders(attachment)? else { return Ok(CopyState::default()) };
+        let _ = self.host.job_folder(attachment).map(|folder| folders.gather_strays(&folder));
+        Ok(CopyState { was_deleted: folders.has_lost_copy() })
     }
 
     async fn root_and_entry(&self, file: TreeFile) -> tonic::Result<(PathBuf, TreeEntry)> {
         let (tree, entry) = file.tree.zip(file.entry).ok_or_else(|| refusal("no file is named"))?;
-        Ok((self.root_off_thread(tree).await?, entry))
+        Ok((self.off_thread(move |service| service.root(&tree)).await?, entry))
     }
-}
 
-/// A user's folder may lie on a file server that hangs, and heartbeats must go on.
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> tonic::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(refusal)?.map_err(refusal)
+    /// A user's folder may lie on a file server that hangs, and heartbeats must go on.
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> Result<T> + Send + 'static,
+    ) -> tonic::Result<T> {
+        let service = self.clone();
+        tokio::task::spawn_blocking(|| work(service)).await.map_err(refusal)?.map_err(refusal)
+    }
 }
 
 #[tonic::async_trait]
@@ -109,23 +105,20 @@ impl Programs for ProgramService {
     type GetStream = ReceiverStream<tonic::Result<FileChunk>>;
 
     async fn prepare(&self, request: Request<Preparation>) -> tonic::Result<Response<Prepared>> {
-        let (service, wanted) = (self.clone(), request.into_inner());
-        self.host.job_id(&wanted.attachment).map_err(refusal)?;
+        let wanted = request.into_inner();
+        self.host.attached(&wanted.attachment, |_| ()).map_err(refusal)?;
         let gpu_numbers = numbering::numbers_of(&wanted.gpus).await.map_err(refusal)?;
-        let prepared = off_thread(move || service.prepare_folders(wanted)).await?;
+        let prepared = self.off_thread(|service| service.prepare_folders(wanted)).await?;
         Ok(Response::new(Prepared { gpu_numbers, ..prepared }))
     }
 
     async fn check_copy(&self, request: Request<Tree>) -> tonic::Result<Response<CopyState>> {
-        let service = self.clone();
-        off_thread(move || service.copy_state(&request.get_ref().attachment))
-            .await
-            .map(Response::new)
+        let attachment = request.into_inner().attachment;
+        self.off_thread(move |service| service.copy_state(&attachment)).await.map(Response::new)
     }
 
     async fn list(&self, request: Request<Tree>) -> tonic::Result<Response<Listing>> {
-        let service = self.clone();
-        off_thread(move || service.listing(request.get_ref())).await.map(Response::new)
+        self.off_thread(move |service| service.listing(request.get_ref())).await.map(Response::new)
     }
 
     async fn put(&self, request: Request<Streaming<Upload>>) -> tonic::Result<Response<Empty>> {
@@ -152,8 +145,8 @@ impl Programs for ProgramService {
 
     async fn remove(&self, request: Request<Removal>) -> tonic::Result<Response<Empty>> {
         let Removal { tree, paths } = request.into_inner();
-        let root = self.root_off_thread(tree.unwrap_or_default()).await?;
-        off_thread(move || paths.iter().try_for_each(|path| tree::remove(&root, path))).await?;
+        let root = self.off_thread(|service| service.root(&tree.unwrap_or_default())).await?;
+        self.off_thread(move |_| paths.iter().try_for_each(|it| tree::remove(&root, it))).await?;
         Ok(Response::new(Empty {}))
     }
 

@@ -73,7 +73,7 @@ async fn cluster(
 }
 
 async fn this_machine(patience: Duration) -> Report {
-    let prober = Processes::new(coord_worker::own_program, patience);
+    let prober = Processes::new(patience);
     let facts = gather::facts(&prober, Path::new(".")).await;
     let name = Some(facts.system.machine.clone()).filter(|name| !name.is_empty());
     let host = HostReport::new(name.unwrap_or_else(|| "localhost".into()));

@@ -78,7 +78,7 @@ impl ManagedWorker {
     async fn open(&mut self) -> Result<(Session, SocketAddr)> {
         let mut session = match &mut self.launcher {
             Launcher::Child { state } => {
-                run_near(coord_worker::own_program(), &state.prepare().await?)?
+                run_near(coord_os::process::own_program(), &state.prepare().await?)?
             }
             Launcher::Srun { node, state, keys_folder } => {
                 if let (Kind::Node { keys, .. }, Some(path)) =

@@ -9,7 +9,7 @@ use coord_nvidia::survey::{Surroundings, matching, nccl_version_in_banner};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
-use crate::facts::{Link, System, Toolkit, WINDOWS};
+use crate::facts::{Installed, Link, System, WINDOWS};
 
 /// Only the start of a longer file is read.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -22,7 +22,7 @@ pub const WSL_FOLDER: &str = "/usr/lib/wsl/lib";
 pub struct Files {
     pub system: System,
     pub kernel_module: Option<Version>,
-    pub toolkits: Vec<Toolkit>,
+    pub toolkits: Vec<Installed>,
     pub cuda_link: Option<Link>,
     pub nvcc: Option<PathBuf>,
     pub nvidia_smi: Option<PathBuf>,
@@ -108,15 +108,16 @@ fn link(path: &Path) -> Option<Link> {
     Some(Link { is_broken: end.is_none(), target: end.unwrap_or(first_hop) })
 }
 
-fn toolkits(host: &Surroundings, nvcc: Option<&Path>) -> Vec<Toolkit> {
+fn toolkits(host: &Surroundings, nvcc: Option<&Path>) -> Vec<Installed> {
     let mut folders = host.toolkits();
     folders.extend(host.listed_in("CONDA_PREFIX"));
     folders
         .extend(nvcc.and_then(|nvcc| Some(nvcc.canonicalize().ok()?.parent()?.parent()?.into())));
     let toolkit = |folder: PathBuf| {
-        let (path, version) = (folder.canonicalize().ok()?, toolkit_version(&folder));
+        let path = folder.canonicalize().ok()?;
+        let version = toolkit_version(&folder);
         let has_parts = version.is_some() || path.join("bin/nvcc").is_file();
-        has_parts.then_some(Toolkit { path, version })
+        has_parts.then_some(Installed { path, version })
     };
     distinct(folders).into_iter().filter_map(toolkit).collect()
 }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Version;
 use crate::facts::{
-    Card, Driver, Facts, FailedProbe, Failure, Libraries, Library, Nvcc, Probe, Toolkit,
+    Card, Driver, Facts, FailedProbe, Failure, Installed, Libraries, Library, Probe,
 };
 use crate::rules::RULES;
 use files::Files;
@@ -55,7 +55,9 @@ pub async fn facts(prober: &impl Prober, folder: &Path) -> Facts {
     if let (Some(libraries), Some(cuda)) = (&mut libraries, &facts.driver.cuda) {
         libraries.are_usable &= *cuda >= RULES.coord.oldest_cuda;
     }
-    visible_gpus.into_iter().for_each(|gpus| facts.set_visible_gpus(gpus));
+    if let Some(gpus) = visible_gpus {
+        facts.set_visible_gpus(gpus);
+    }
     Facts {
         libraries,
         frameworks: frameworks.unwrap_or_default(),
@@ -104,7 +106,7 @@ impl<P: Prober> Host<'_, P> {
 
     async fn files_and_programs(&self) -> Facts {
         let files: Files = self.find(Probe::Files, Question::Files).await.unwrap_or_default();
-        let nvcc = files.nvcc.map(async |path| Nvcc { version: self.nvcc(&path).await, path });
+        let nvcc = files.nvcc.map(async |path| Installed { version: self.nvcc(&path).await, path });
         let (smi, nvcc, toolkits) = tokio::join!(
             self.cards(files.nvidia_smi.as_deref()),
             OptionFuture::from(nvcc),
@@ -112,7 +114,7 @@ impl<P: Prober> Host<'_, P> {
         );
         let (mut driver, gpus) = smi.unwrap_or_default();
         driver.version = driver.version.or(files.kernel_module);
-        let (system, cuda_link) = (files.system, files.cuda_link);
+        let Files { system, cuda_link, .. } = files;
         Facts { system, driver, gpus, toolkits, cuda_link, nvcc, ..Facts::default() }
     }
 
@@ -121,7 +123,7 @@ impl<P: Prober> Host<'_, P> {
         Version::after("release ", &output)
     }
 
-    async fn with_version(&self, mut toolkit: Toolkit) -> Toolkit {
+    async fn with_version(&self, mut toolkit: Installed) -> Installed {
         if toolkit.version.is_none() {
             toolkit.version = self.nvcc(&toolkit.path.join("bin/nvcc")).await;
         }
@@ -146,14 +148,10 @@ impl<P: Prober> Host<'_, P> {
     }
 
     async fn driver_and_libraries(&self, load: bool) -> (Driver, Option<Libraries>) {
-        let driver: Driver = self.find(Probe::Driver, Question::Driver).await.unwrap_or_default();
-        if self
-            .failures
-            .lock()
-            .unwrap()
-            .iter()
-            .any(|it| it.probe == Probe::Driver && it.failure.timed_out)
-        {
+        let answer = self.ask(Question::Driver).await;
+        let is_stuck = answer.as_ref().is_err_and(|failure| failure.timed_out);
+        let driver: Driver = self.noted(Probe::Driver, answer).unwrap_or_default();
+        if is_stuck {
             return (driver, None);
         }
         // A host without a driver shows what it would load under a new one.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use coord_os::process::{self, set_apart};
+use coord_os::process::{self, own_program, set_apart};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
@@ -18,15 +18,14 @@ const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Probes this machine.
 pub struct Processes {
-    own_program: fn() -> Command,
     patience: Duration,
     deadline: Instant,
 }
 
 impl Processes {
     /// All its probes together have `patience`, from now.
-    pub fn new(own_program: fn() -> Command, patience: Duration) -> Self {
-        Self { own_program, patience, deadline: Instant::now() + patience }
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, deadline: Instant::now() + patience }
     }
 
     async fn output(&self, mut command: Command) -> Result<String, Failure> {
@@ -48,9 +47,8 @@ impl Processes {
         }
         // nvidia-smi complains on its standard output.
         let complaint = stderr.lines().chain(stdout.lines()).find(|line| !line.trim().is_empty());
-        Err(Failure::new(
-            complaint.map_or(format!("it ended with {status}"), |it| it.trim().into()),
-        ))
+        let message = complaint.map_or(format!("it ended with {status}"), |it| it.trim().into());
+        Err(Failure::new(message))
     }
 }
 
@@ -62,7 +60,7 @@ impl Prober for Processes {
     }
 
     async fn ask(&self, question: &Question) -> Result<String, Failure> {
-        let mut command = (self.own_program)();
+        let mut command = own_program();
         command.arg(SUBCOMMAND).arg(serde_json::to_string(question).map_err(Failure::new)?);
         // NVIDIA's libraries may print lines of their own first.
         Ok(self.output(command).await?.lines().last().unwrap_or_default().into())

@@ -20,7 +20,8 @@ pub async fn ask(prober: &impl Prober, program: &Path) -> Result<(Driver, Vec<Ca
         prober.run(program, &[CAPABILITIES, FORMAT]),
         prober.run(program, &[PROCESSES, FORMAT]),
     );
-    let (banner, listed) = (banner.unwrap_or_default(), cards?);
+    let listed = cards?;
+    let banner = banner.unwrap_or_default();
     let capabilities = capabilities.unwrap_or_default();
     let card = |[uuid, _, total, used, name]: [&str; 5]| Card {
         uuid: uuid.into(),
@@ -47,8 +48,8 @@ fn rows<const N: usize>(text: &str) -> impl Iterator<Item = [&str; N]> {
 
 fn processes_on(card: &str, text: &str) -> Vec<Process> {
     let process = |[_, pid, used, name]: [&str; 4]| {
-        let (pid, name) = (pid.parse().ok()?, name.into());
-        Some(Process { pid, name, user: None, used_bytes: mebibytes(used) })
+        let pid = pid.parse().ok()?;
+        Some(Process { pid, name: name.into(), user: None, used_bytes: mebibytes(used) })
     };
     rows(text).filter(|row| row[0] == card).filter_map(process).collect()
 }

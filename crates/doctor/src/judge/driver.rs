@@ -48,8 +48,7 @@ fn silence(facts: &Facts) -> Option<Verdict> {
 
 fn linux_driver_in_wsl(facts: &Facts) -> Option<Verdict> {
     let file = facts.driver.file.as_ref().filter(|_| facts.system.is_wsl)?;
-    let works = facts.visible_gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
-    (!works && !file.to_string_lossy().contains("/wsl/")).then(|| {
+    (!facts.sees_gpus() && !file.to_string_lossy().contains("/wsl/")).then(|| {
         let message = format!(
             "{} is a Linux driver's, and hides the Windows driver that WSL2 uses",
             file.display()
@@ -82,7 +81,8 @@ fn mismatch(facts: &Facts) -> Option<Verdict> {
 }
 
 fn age(case: &Case<'_>) -> Option<Verdict> {
-    let (facts, needed) = (case.facts, &RULES.coord.oldest_cuda);
+    let facts = case.facts;
+    let needed = &RULES.coord.oldest_cuda;
     let predates_wsl = facts.system.is_wsl
         && facts.driver.version.as_ref().is_some_and(|it| *it < RULES.wsl.oldest_driver);
     (predates_wsl || !case.driver_runs(needed)).then(|| {
@@ -94,10 +94,8 @@ fn age(case: &Case<'_>) -> Option<Verdict> {
 
 fn absence(case: &Case<'_>) -> Option<Verdict> {
     let facts = case.facts;
-    let works = facts.visible_gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
-    if let Some(failure) =
-        facts.failure(Probe::Driver).filter(|_| works || facts.driver.version.is_some())
-    {
+    let runs = facts.sees_gpus() || facts.driver.version.is_some();
+    if runs && let Some(failure) = facts.failure(Probe::Driver) {
         let message = format!("the driver runs, but its library does not: {}", failure.message);
         let fix = "Take any `stubs` folder off LD_LIBRARY_PATH. Start a container with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility";
         return Some(Verdict::new(Problem, "driver_library", message).fix(fix));
@@ -132,9 +130,7 @@ fn absence(case: &Case<'_>) -> Option<Verdict> {
 
 /// The message is that of a launch, and has its own fix.
 fn other_failure(facts: &Facts) -> Option<Verdict> {
-    facts
-        .failure(Probe::Gpus)
-        .map(|failure| Verdict::new(Problem, "gpus_unusable", &failure.message))
+    Some(Verdict::new(Problem, "gpus_unusable", &facts.failure(Probe::Gpus)?.message))
 }
 
 fn smi_alone(facts: &Facts) -> Option<Verdict> {

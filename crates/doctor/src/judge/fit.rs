@@ -4,6 +4,7 @@ use super::Case;
 use crate::Version;
 use crate::rules::{Packages, RULES};
 use crate::verdict::Verdict;
+use crate::wording::card_in_words;
 
 pub enum Misfit {
     OldDriver,
@@ -38,18 +39,15 @@ impl Case<'_> {
     /// With the reason, to follow the name of what was built for `cuda`.
     pub(super) fn misfit(&self, cuda: &Version) -> Option<(Misfit, String)> {
         let of_card = self.capabilities().find_map(|(card, capability)| {
-            let name = format!("the {} (compute capability {capability})", card.name);
+            let name = card_in_words(card, capability);
             if let Some(oldest) = RULES.oldest_card(cuda).filter(|&oldest| capability < oldest) {
-                return Some((
-                    Misfit::OldCard,
-                    format!("{name} is too old for it: CUDA {} starts at {oldest}", cuda.major()),
-                ));
+                let major = cuda.major();
+                let reason = format!("{name} is too old for it: CUDA {major} starts at {oldest}");
+                return Some((Misfit::OldCard, reason));
             }
             let first = RULES.first_cuda_for(capability).filter(|&first| cuda < first)?;
-            Some((
-                Misfit::NewCard,
-                format!("{name} is too new for it, and needs CUDA {first} or later"),
-            ))
+            let reason = format!("{name} is too new for it, and needs CUDA {first} or later");
+            Some((Misfit::NewCard, reason))
         });
         // A card comes first, since no driver would cure it.
         of_card.or_else(|| {
@@ -61,10 +59,8 @@ impl Case<'_> {
     pub(super) fn driver_in_words(&self) -> String {
         let driver = &self.facts.driver;
         let name = driver.version.as_ref().map_or("the driver".into(), |it| format!("driver {it}"));
-        driver
-            .cuda
-            .as_ref()
-            .map_or(name.clone(), |cuda| format!("{name}, which supports CUDA {cuda},"))
+        let Some(cuda) = &driver.cuda else { return name };
+        format!("{name}, which supports CUDA {cuda},")
     }
 
     /// The newest major version of CUDA whose latest packages would work here.
@@ -89,12 +85,11 @@ impl Case<'_> {
         // The branch that the newest family starts with runs every CUDA, and is still kept up.
         let newest = RULES.packages.last_key_value().expect("there are some").0;
         let branch = RULES.oldest_driver(newest.max(cuda), false).map(Version::major);
-        let is_like = |family: &str| system.families.iter().any(|it| it == family);
         match branch {
-            Some(branch) if is_like("ubuntu") => {
+            Some(branch) if system.is_like("ubuntu") => {
                 verdict.command(format!("sudo apt-get install nvidia-driver-{branch}"))
             }
-            Some(branch) if is_like("rhel") => {
+            Some(branch) if system.is_like("rhel") => {
                 verdict.command(format!("sudo dnf module install nvidia-driver:{branch}-dkms"))
             }
             _ => verdict,

@@ -44,26 +44,17 @@ fn pytorch(case: &Case<'_>, framework: &Framework) -> Option<Verdict> {
         },
     };
     let installed = Version::parse(&framework.version).map(|version| version.release());
-    let builds = RULES
-        .pytorch
-        .builds
-        .iter()
-        .flat_map(|(release, all)| all.iter().map(move |cuda| (release, cuda)));
+    let builds = RULES.pytorch.builds.iter();
+    let builds = builds.flat_map(|(release, all)| all.iter().map(move |cuda| (release, cuda)));
     let fitting = builds.filter(|(_, cuda)| case.misfit(cuda).is_none());
     // The builds for a newer CUDA drop old cards sooner than that CUDA does.
     let best = fitting.max_by_key(|&(release, cuda)| {
-        (
-            Some(release) == installed.as_ref(),
-            release,
-            *cuda >= RULES.coord.oldest_cuda,
-            Reverse(cuda),
-        )
+        let is_installed = Some(release) == installed.as_ref();
+        (is_installed, release, *cuda >= RULES.coord.oldest_cuda, Reverse(cuda))
     });
     let Some((release, cuda)) = best else {
-        return Some(
-            verdict
-                .fix("No known build suits this driver and these cards. Upgrade the driver first"),
-        );
+        let fix = "No known build suits this driver and these cards. Upgrade the driver first";
+        return Some(verdict.fix(fix));
     };
     let index = format!("{}/cu{}{}", RULES.pytorch.index, cuda.major(), cuda.minor());
     let command = format!("pip install --force-reinstall 'torch=={release}.*' --index-url {index}");
@@ -105,18 +96,13 @@ fn tensorflow(case: &Case<'_>, framework: &Framework) -> Option<Verdict> {
     let fault = format!("and finds no {}, so it falls back to the CPU", missing.join(" and no "));
     let verdict =
         (!missing.is_empty()).then(|| verdict("framework_lacks_libraries", framework, &fault))?;
-    Some(
-        match Version::parse(&framework.version)
-            .filter(|it| *it >= RULES.tensorflow.first_with_extra)
-        {
-            Some(version) => verdict
-                .fix("Install its libraries")
-                .command(format!("pip install 'tensorflow[and-cuda]=={version}'")),
-            None => {
-                verdict.fix("Install those, or a TensorFlow that brings its own").command(newest)
-            }
-        },
-    )
+    let version = Version::parse(&framework.version);
+    Some(match version.filter(|it| *it >= RULES.tensorflow.first_with_extra) {
+        Some(version) => verdict
+            .fix("Install its libraries")
+            .command(format!("pip install 'tensorflow[and-cuda]=={version}'")),
+        None => verdict.fix("Install those, or a TensorFlow that brings its own").command(newest),
+    })
 }
 
 /// The name had the minor version until CUDA 11, all of which kept that of 11.0.

@@ -11,7 +11,7 @@ use crate::verdict::Verdict;
 use crate::wording::some_of;
 
 /// Something in which hosts may differ.
-struct Trait {
+struct Property {
     level: Level,
     check: &'static str,
     name: &'static str,
@@ -21,8 +21,8 @@ struct Trait {
     consequence: &'static str,
 }
 
-const TRAITS: [Trait; 4] = [
-    Trait {
+const PROPERTIES: [Property; 4] = [
+    Property {
         level: Problem,
         check: "hosts_differ_in_nccl",
         name: "NCCL",
@@ -30,7 +30,7 @@ const TRAITS: [Trait; 4] = [
         is_sound: |nccl| Version::parse(nccl).is_none_or(|it| RULES.nccl_hang(&it).is_none()),
         consequence: "NCCL refuses to join different versions",
     },
-    Trait {
+    Property {
         level: Warning,
         check: "hosts_differ_in_gpus",
         name: "their GPUs",
@@ -38,7 +38,7 @@ const TRAITS: [Trait; 4] = [
         is_sound: |_| true,
         consequence: "Every step waits for the slowest card, and the oldest decides the precision",
     },
-    Trait {
+    Property {
         level: Warning,
         check: "hosts_differ_in_cublas",
         name: "cuBLASLt",
@@ -46,7 +46,7 @@ const TRAITS: [Trait; 4] = [
         is_sound: |_| true,
         consequence: "A job runs, but its last bits depend on which host has which rank",
     },
-    Trait {
+    Property {
         level: Note,
         check: "hosts_differ_in_driver",
         name: "their drivers",
@@ -67,14 +67,14 @@ fn models(facts: &Facts) -> Option<String> {
 
 pub fn check(hosts: &[HostReport]) -> Vec<Verdict> {
     let away = hosts.iter().filter_map(away);
-    away.chain(TRAITS.iter().filter_map(|it| difference(hosts, it))).collect()
+    away.chain(PROPERTIES.iter().filter_map(|it| difference(hosts, it))).collect()
 }
 
 fn away(host: &HostReport) -> Option<Verdict> {
     Some(Verdict::of_error("host_away", host.error.as_ref()?).on(&host.host))
 }
 
-fn difference(hosts: &[HostReport], kind: &Trait) -> Option<Verdict> {
+fn difference(hosts: &[HostReport], kind: &Property) -> Option<Verdict> {
     let mut groups: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for host in hosts.iter().filter(|it| it.worker.as_ref().is_some_and(|it| it.cpu_slots == 0)) {
         if let Some(value) = host.facts.as_ref().and_then(kind.of) {

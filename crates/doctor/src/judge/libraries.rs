@@ -8,6 +8,7 @@ use crate::facts::{Libraries, Library};
 use crate::rules::RULES;
 use crate::verdict::Level::{Note, Problem, Warning};
 use crate::verdict::Verdict;
+use crate::wording::card_in_words;
 
 const WHERE: &str = "in a Python that the worker's PATH leads to";
 
@@ -15,12 +16,10 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
     let Some(libraries) = &case.facts.libraries else { return vec![] };
     let mut verdicts = unloadable(case, libraries);
     if case.has_gpus() && case.driver_runs(&RULES.coord.oldest_cuda) {
-        let pair = if libraries.are_usable {
-            compiler(case, libraries)
-        } else {
-            Some(missing(case, libraries))
-        };
-        verdicts.extend(pair);
+        match libraries.are_usable {
+            true => verdicts.extend(compiler(case, libraries)),
+            false => verdicts.push(missing(case, libraries)),
+        }
         let nccl = libraries.nccl.as_ref();
         verdicts.extend(unusable_nccl(case, nccl).or_else(|| hanging_nccl(case, nccl?)));
         verdicts.extend(infiniband(case, libraries));
@@ -37,18 +36,15 @@ fn unloadable(case: &Case<'_>, libraries: &Libraries) -> Vec<Verdict> {
         ("NCCL", &libraries.nccl, Some(&packages.nccl), is_needed && case.has_several_ranks()),
         ("cuDNN", &libraries.cudnn, None, false),
     ];
-    let verdict =
-        |(name, library, package, is_needed): (_, &Option<Library>, Option<&String>, _)| {
-            let library = library.as_ref()?;
-            let message = format!("{name} does not load: {}", library.error.as_ref()?);
-            let verdict =
-                Verdict::new(if is_needed { Problem } else { Warning }, "library_broken", message)
-                    .fix(format!("Remove {}, or install it again", library.path.display()));
-            Some(package.into_iter().fold(verdict, |it, package| {
-                it.command(format!("pip install --force-reinstall {package}"))
-            }))
-        };
-    each.into_iter().filter_map(verdict).collect()
+    let verdicts = each.into_iter().filter_map(|(name, library, package, is_needed)| {
+        let library = library.as_ref()?;
+        let level = if is_needed { Problem } else { Warning };
+        let message = format!("{name} does not load: {}", library.error.as_ref()?);
+        let fix = format!("Remove {}, or install it again", library.path.display());
+        let command = package.map(|package| format!("pip install --force-reinstall {package}"));
+        Some(Verdict { command, ..Verdict::new(level, "library_broken", message).fix(fix) })
+    });
+    verdicts.collect()
 }
 
 fn missing(case: &Case<'_>, libraries: &Libraries) -> Verdict {
@@ -62,30 +58,20 @@ fn missing(case: &Case<'_>, libraries: &Libraries) -> Verdict {
         Some(major) => format!("{name} for CUDA {major}"),
         None => format!("no {name}"),
     };
-    let (nvrtc, cublas) = (found("NVRTC", &libraries.nvrtc), found("cuBLASLt", &libraries.cublas));
+    let nvrtc = found("NVRTC", &libraries.nvrtc);
+    let present = format!("there is {nvrtc} and {}", found("cuBLASLt", &libraries.cublas));
     let newest = major(&libraries.nvrtc).max(major(&libraries.cublas));
-    let verdict = match newest.is_some_and(|major| !case.driver_runs(&Version::of(&[major]))) {
-        true => Verdict::new(
-            Problem,
-            "libraries_too_new",
-            format!(
-                "there is {nvrtc} and {cublas}, for which {} is too old",
-                case.driver_in_words().trim_end_matches(',')
-            ),
-        ),
-        false => Verdict::new(
-            Problem,
-            "libraries_missing",
-            format!(
-                "a rank needs NVRTC and cuBLASLt for CUDA {cuda}, and there is {nvrtc} and {cublas}"
-            ),
-        ),
+    let verdict = if newest.is_some_and(|major| !case.driver_runs(&Version::of(&[major]))) {
+        let driver = case.driver_in_words();
+        let message = format!("{present}, for which {} is too old", driver.trim_end_matches(','));
+        Verdict::new(Problem, "libraries_too_new", message)
+    } else {
+        let message = format!("a rank needs NVRTC and cuBLASLt for CUDA {cuda}, and {present}");
+        Verdict::new(Problem, "libraries_missing", message)
     };
+    let variable = case.facts.system.search_path();
     verdict
-        .fix(format!(
-            "Install those for CUDA {cuda} {WHERE}, or add their folders to {}",
-            case.facts.system.search_path()
-        ))
+        .fix(format!("Install those for CUDA {cuda} {WHERE}, or add their folders to {variable}"))
         .command(format!("pip install {} {}", packages.nvrtc, packages.blas))
 }
 
@@ -99,20 +85,14 @@ fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
             && compilation_target(architecture as i32, &nvrtc.architectures).is_none()
     })?;
     let (cuda, packages) = case.packages();
-    let message = format!(
-        "NVRTC {version} cannot compile for the {} (compute capability {capability})",
-        card.name
-    );
+    let message = format!("NVRTC {version} cannot compile for {}", card_in_words(card, capability));
     let fix = format!(
         "Install the latest for CUDA {cuda} {WHERE}. If {} is still chosen, put their folders first in {}",
         nvrtc.path.display(),
         case.facts.system.search_path()
     );
-    Some(
-        Verdict::new(Problem, "nvrtc_lacks_card", message)
-            .fix(fix)
-            .command(format!("pip install --upgrade {} {}", packages.nvrtc, packages.blas)),
-    )
+    let command = format!("pip install --upgrade {} {}", packages.nvrtc, packages.blas);
+    Some(Verdict::new(Problem, "nvrtc_lacks_card", message).fix(fix).command(command))
 }
 
 fn unusable_nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
@@ -170,10 +150,10 @@ fn infiniband(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
     let level = if case.has_peers { Warning } else { Note };
     let verdict = Verdict::new(level, "libibverbs_missing", message)
         .fix("Install libibverbs and its drivers, which are part of rdma-core");
-    let is_like = |family: &str| case.facts.system.families.iter().any(|it| it == family);
-    Some(if is_like("debian") {
+    let system = &case.facts.system;
+    Some(if system.is_like("debian") {
         verdict.command("sudo apt install libibverbs1 ibverbs-providers")
-    } else if is_like("fedora") || is_like("rhel") {
+    } else if system.is_like("fedora") || system.is_like("rhel") {
         verdict.command("sudo dnf install libibverbs")
     } else {
         verdict

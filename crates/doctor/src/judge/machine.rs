@@ -35,11 +35,8 @@ fn shared_memory(case: &Case<'_>) -> Option<Verdict> {
         .then(|| Verdict::new(Warning, "shared_memory_low", message))?;
     let total = (space.total_bytes.saturating_sub(space.free_bytes) >> 20) + wanted;
     let command = format!("sudo mount -o remount,size={total}m {}", quoted(&space.path));
-    Some(
-        verdict
-            .fix(format!("Start a container with --shm-size={total}m. Outside one, enlarge it"))
-            .command(command),
-    )
+    let fix = format!("Start a container with --shm-size={total}m. Outside one, enlarge it");
+    Some(verdict.fix(fix).command(command))
 }
 
 fn unfinished(FailedProbe { probe, failure }: &FailedProbe) -> Option<Verdict> {

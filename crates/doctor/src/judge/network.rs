@@ -31,7 +31,8 @@ pub fn check(hosts: &[HostReport]) -> Vec<Verdict> {
 }
 
 fn unreached(failures: &[(&str, &Path)]) -> Verdict {
-    let (callers, path): (Vec<_>, _) = (failures.iter().map(|it| it.0).collect(), failures[0].1);
+    let callers: Vec<_> = failures.iter().map(|(caller, _)| caller).collect();
+    let (_, path) = failures[0];
     let error = path.error.as_deref().unwrap_or_default();
     let message = format!(
         "it is not reached from {} at {} ({error}), nor by all at another address",
@@ -54,7 +55,8 @@ fn untried(host: &HostReport) -> Option<Verdict> {
 }
 
 fn other_address(host: &HostReport) -> Option<Verdict> {
-    let (listed, route) = (host.network.as_ref()?.worker_address, host.route.as_ref()?);
+    let listed = host.network.as_ref()?.worker_address;
+    let route = host.route.as_ref()?;
     let message = format!(
         "its name leads to {listed}. That is fine: its ranks use {}, where the other hosts reach it",
         route.address
@@ -77,11 +79,8 @@ fn nccl_setting(host: &HostReport, has_peers: bool) -> Option<Verdict> {
         let message = format!("{NCCL_INTERFACES}={setting} names none of its interfaces");
         Verdict::new(Problem, "nccl_interface_missing", message)
     };
-    Some(
-        verdict
-            .fix("Correct it, in the variables or in nccl.conf, or leave the choice to coord")
-            .command(format!("unset {NCCL_INTERFACES}")),
-    )
+    let fix = "Correct it, in the variables or in nccl.conf, or leave the choice to coord";
+    Some(verdict.fix(fix).command(format!("unset {NCCL_INTERFACES}")))
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::fit::Misfit;
 use super::{Case, quoted};
 use crate::Version;
-use crate::facts::{Facts, Toolkit};
+use crate::facts::{Facts, Installed};
 use crate::rules::RULES;
 use crate::verdict::Level::{Note, Warning};
 use crate::verdict::Verdict;
@@ -18,32 +18,28 @@ pub fn check(case: &Case<'_>) -> Vec<Verdict> {
 }
 
 /// What `/usr/local/cuda` is, or leads to.
-fn linked(facts: &Facts) -> Option<&Toolkit> {
+fn linked(facts: &Facts) -> Option<&Installed> {
     facts.toolkits.iter().find(|toolkit| match &facts.cuda_link {
         Some(link) => toolkit.path == link.target,
         None => toolkit.path.ends_with("usr/local/cuda"),
     })
 }
 
-fn newest_that_fits<'a>(case: &Case<'a>) -> Option<&'a Toolkit> {
-    let fits = |it: &&Toolkit| it.version.as_ref().is_some_and(|cuda| case.misfit(cuda).is_none());
+fn newest_that_fits<'a>(case: &Case<'a>) -> Option<&'a Installed> {
+    let fits =
+        |it: &&Installed| it.version.as_ref().is_some_and(|cuda| case.misfit(cuda).is_none());
     case.facts.toolkits.iter().filter(fits).max_by_key(|toolkit| &toolkit.version)
 }
 
-fn switch_to(toolkit: &Toolkit) -> String {
+fn switch_to(toolkit: &Installed) -> String {
     let path = quoted(&toolkit.path);
     format!("export CUDA_HOME={path} PATH={path}/bin:$PATH")
 }
 
 fn misfit(case: &Case<'_>, cuda: &Version) -> Option<Verdict> {
     let (misfit, reason) = case.misfit(cuda)?;
-    let verdict = |check| {
-        Verdict::new(
-            Warning,
-            check,
-            format!("the toolkit in use is CUDA {}, and {reason}", cuda.release()),
-        )
-    };
+    let message = format!("the toolkit in use is CUDA {}, and {reason}", cuda.release());
+    let verdict = |check| Verdict::new(Warning, check, message);
     let verdict = match misfit {
         Misfit::OldDriver => case.with_driver_for(cuda, verdict("toolkit_too_new_for_driver")),
         Misfit::OldCard => {
@@ -91,17 +87,15 @@ fn broken_link(case: &Case<'_>) -> Option<Verdict> {
 }
 
 fn other_nvcc(case: &Case<'_>) -> Option<Verdict> {
-    let (nvcc, toolkit) = (case.facts.nvcc.as_ref()?, linked(case.facts)?);
-    let (on_path, linked) = (nvcc.version.as_ref()?, toolkit.version.as_ref()?.release());
+    let nvcc = case.facts.nvcc.as_ref()?;
+    let on_path = nvcc.version.as_ref()?;
+    let toolkit = linked(case.facts)?;
+    let linked = toolkit.version.as_ref()?.release();
     let message = format!(
         "{} is CUDA {on_path} and /usr/local/cuda is {linked}, so a build may mix the two",
         nvcc.path.display()
     );
-    let verdict = (*on_path != linked)
-        .then(|| Verdict::new(Warning, "nvcc_is_not_the_linked_one", message))?;
-    Some(
-        verdict
-            .fix("Use one toolkit for both")
-            .command(switch_to(newest_that_fits(case).unwrap_or(toolkit))),
-    )
+    let verdict = Verdict::new(Warning, "nvcc_is_not_the_linked_one", message);
+    let command = switch_to(newest_that_fits(case).unwrap_or(toolkit));
+    (*on_path != linked).then(|| verdict.fix("Use one toolkit for both").command(command))
 }

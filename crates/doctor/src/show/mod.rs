@@ -33,14 +33,11 @@ impl Display for Report {
                 writeln!(out, "    {}", one_line(command))?;
             }
         }
-        let [problems, warnings] =
-            [(Level::Problem, "problem"), (Level::Warning, "warning")].map(|(level, noun)| {
-                match self.count(level) {
-                    0 => format!("no {noun}s"),
-                    count => counted(count, noun),
-                }
-            });
-        writeln!(out, "{problems}, {warnings}")
+        let tally = |level, noun| match self.count(level) {
+            0 => format!("no {noun}s"),
+            count => counted(count, noun),
+        };
+        writeln!(out, "{}, {}", tally(Level::Problem, "problem"), tally(Level::Warning, "warning"))
     }
 }
 

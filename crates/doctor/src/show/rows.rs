@@ -1,11 +1,11 @@
 //! One host's rows of the table.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use coord_job::counted;
 
-use crate::facts::{Card, Facts, Framework, FrameworkKind, Library, Probe, Space};
+use crate::Version;
+use crate::facts::{Card, Facts, Framework, FrameworkKind, Installed, Library, Probe, Space};
 use crate::host::HostReport;
 use crate::wording::{process_in_words, size, some_of};
 
@@ -29,10 +29,8 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
     let mut rows = Rows::default();
     match &host.worker {
         Some(worker) if worker.cpu_slots > 0 => {
-            rows.add(
-                "worker",
-                format!("{}, offers {}", worker.release, counted(worker.cpu_slots, "CPU slot")),
-            );
+            let slots = counted(worker.cpu_slots, "CPU slot");
+            rows.add("worker", format!("{}, offers {slots}", worker.release));
         }
         Some(worker) => rows.add("worker", format!("{}, offers its GPUs", worker.release)),
         None if host.error.is_some() => rows.add("worker", "no answer"),
@@ -55,8 +53,8 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
     rows.0
 }
 
-fn or_unknown(version: Option<impl Display>) -> String {
-    version.map_or("unknown version".into(), |version| version.to_string())
+fn or_unknown(version: &Option<Version>) -> String {
+    version.as_ref().map_or("unknown version".into(), |version| version.to_string())
 }
 
 fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
@@ -67,20 +65,19 @@ fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
     let parts = [&*system.name, &*system.kernel, wsl].into_iter().filter(|it| !it.is_empty());
     rows.add("system", Vec::from_iter(parts).join(", "));
     let driver = &facts.driver;
-    let supported = driver
-        .cuda
-        .as_ref()
-        .map(|cuda| format!("{}, supports CUDA {cuda}", or_unknown(driver.version.as_ref())));
-    rows.add_all("driver", supported.or(driver.version.as_ref().map(ToString::to_string)), none);
+    let described = match &driver.cuda {
+        Some(cuda) => Some(format!("{}, supports CUDA {cuda}", or_unknown(&driver.version))),
+        None => driver.version.as_ref().map(ToString::to_string),
+    };
+    rows.add_all("driver", described, none);
     if facts.gpus.is_empty() {
         rows.add("GPUs", none);
     }
     for (index, gpu) in facts.gpus.iter().enumerate() {
         rows.add(format!("GPU {index}"), card(gpu));
-        gpu.processes
-            .iter()
-            .flatten()
-            .for_each(|it| rows.add("", format!("used by {}", process_in_words(it))));
+        for process in gpu.processes.iter().flatten() {
+            rows.add("", format!("used by {}", process_in_words(process)));
+        }
     }
     let resolved = facts.visible_gpus.as_ref().map(|visible| {
         let places =
@@ -88,10 +85,8 @@ fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
         let places = Vec::from_iter(places.map(|index| format!("GPU {index}"))).join(", ");
         format!(", so ranks get {}", if places.is_empty() { "no GPU" } else { &places })
     });
-    let value = system
-        .cuda_visible_devices
-        .as_ref()
-        .map_or(or_unread("not set").into(), |it| format!("{it:?}"));
+    let list = system.cuda_visible_devices.as_ref();
+    let value = list.map_or(or_unread("not set").into(), |it| format!("{it:?}"));
     rows.add("CUDA_VISIBLE_DEVICES", value + &resolved.unwrap_or_default());
 }
 
@@ -108,21 +103,14 @@ fn card(card: &Card) -> String {
 }
 
 fn toolkits(rows: &mut Rows, facts: &Facts, none: &str) {
-    let toolkits = facts
-        .toolkits
-        .iter()
-        .map(|it| format!("{}  {}", or_unknown(it.version.as_ref()), it.path.display()));
-    rows.add_all("toolkits", toolkits, none);
+    let installed = |it: &Installed| format!("{}  {}", or_unknown(&it.version), it.path.display());
+    rows.add_all("toolkits", facts.toolkits.iter().map(installed), none);
     let link = facts.cuda_link.as_ref().map(|link| {
         format!("-> {}{}", link.target.display(), if link.is_broken { " (gone)" } else { "" })
     });
     let is_folder = facts.toolkits.iter().any(|it| it.path.ends_with("usr/local/cuda"));
     rows.add_all("/usr/local/cuda", link, if is_folder { "a folder" } else { none });
-    let nvcc = facts
-        .nvcc
-        .as_ref()
-        .map(|it| format!("{}  {}", or_unknown(it.version.as_ref()), it.path.display()));
-    rows.add_all("nvcc", nvcc, none);
+    rows.add_all("nvcc", facts.nvcc.iter().map(installed), none);
 }
 
 fn libraries(rows: &mut Rows, facts: &Facts) {
@@ -142,7 +130,7 @@ fn libraries(rows: &mut Rows, facts: &Facts) {
 fn library(library: &Library) -> String {
     let mut version = match library.error {
         Some(_) => "does not load".into(),
-        None => or_unknown(library.version.as_ref()),
+        None => or_unknown(&library.version),
     };
     // NVRTC's and cuBLASLt's own versions say as much.
     if let Some(cuda) =
@@ -159,13 +147,8 @@ fn framework(framework: &Framework) -> String {
     format!("{}, built {cuda}{cudnn}  {}", framework.version, framework.path.display())
 }
 
-fn space(space: &Space) -> String {
-    format!(
-        "{} free of {}  {}",
-        size(space.free_bytes),
-        size(space.total_bytes),
-        space.path.display()
-    )
+fn space(Space { path, free_bytes, total_bytes }: &Space) -> String {
+    format!("{} free of {}  {}", size(*free_bytes), size(*total_bytes), path.display())
 }
 
 fn network(rows: &mut Rows, host: &HostReport) {

@@ -14,7 +14,6 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, Body};
 
 use super::Hub;
-use super::proxy::Proxies;
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_RETRIES: u32 = 4;
@@ -29,13 +28,12 @@ const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
-pub struct Client {
+pub struct Client<'a> {
+    hub: &'a Hub,
     agent: Agent,
     /// The only one that is shown the token.
     origin: String,
     token: Option<String>,
-    sends_token: bool,
-    proxies: Proxies,
 }
 
 pub enum Answer {
@@ -64,8 +62,8 @@ fn is_sha256(text: &str) -> bool {
     text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-impl Client {
-    pub fn new(hub: &Hub) -> Result<Self> {
+impl<'a> Client<'a> {
+    pub fn new(hub: &'a Hub) -> Result<Self> {
         #[allow(deprecated, reason = "the cluster's connections use ring too")]
         let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -81,17 +79,16 @@ impl Client {
             .timeout_per_read(Some(hub.patience));
         let token = hub.token.clone().or_else(|| coord_os::text::read(&hub.token_file).ok());
         Ok(Self {
+            hub,
             agent: config.build().new_agent(),
             origin: origin(&hub.endpoint)
                 .with_context(|| format!("HF_ENDPOINT is {}, not a URL", hub.endpoint))?,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            sends_token: hub.sends_token,
-            proxies: hub.proxies.clone(),
         })
     }
 
     pub fn token_advice(&self) -> &'static str {
-        match self.sends_token {
+        match self.hub.sends_token {
             true => "A private or gated model needs HF_TOKEN",
             false => {
                 "A private or gated model needs HF_TOKEN, with HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
@@ -102,7 +99,9 @@ impl Client {
     /// Follows redirects itself, because the hub describes a file in the answer that redirects.
     pub fn ask(&self, method: Method, url: &str) -> Result<Answer> {
         let name = url.rsplit('/').next().unwrap_or(url);
-        let (mut url, mut commit, mut sha256) = (url.to_owned(), None, None);
+        let mut url = url.to_owned();
+        let mut commit = None;
+        let mut sha256 = None;
         for _ in 0..MAX_REDIRECTS {
             let origin = origin(&url).with_context(|| format!("{url} is not a URL"))?;
             let response = self.send_until_served(&method, &url, &origin)?;
@@ -146,8 +145,8 @@ impl Client {
     ) -> Result<Response<Body>> {
         for retry in 0..MAX_RETRIES {
             let response = self.send(method, url, origin)?;
-            let (status, seconds) =
-                (response.status(), wait_asked(&response).unwrap_or(1 << retry));
+            let status = response.status();
+            let seconds = wait_asked(&response).unwrap_or(1 << retry);
             if !matches!(status.as_u16(), 429 | 500 | 502..=504) || seconds > MAX_WAIT_SECONDS {
                 return Ok(response);
             }
@@ -159,13 +158,12 @@ impl Client {
 
     fn send(&self, method: &Method, url: &str, origin: &str) -> Result<Response<Body>> {
         let mut request = Request::builder().method(method).uri(url);
-        if let Some(token) =
-            self.token.as_ref().filter(|_| self.sends_token && origin == self.origin)
-        {
+        let is_trusted = self.hub.sends_token && origin == self.origin;
+        if is_trusted && let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let request = request.body(())?;
-        let (variable, proxy) = self.proxies.choose(request.uri())?.unzip();
+        let (variable, proxy) = self.hub.proxies.choose(request.uri())?.unzip();
         let request = self.agent.configure_request(request).proxy(proxy).build();
         self.agent.run(request).with_context(|| match variable {
             Some(name) => format!("{origin} cannot be reached through the proxy in {name} (check that, HF_ENDPOINT and SSL_CERT_FILE)"),
@@ -212,7 +210,8 @@ impl Download {
             bar = coord_telemetry::bar::new(size).with_style(style);
         }
         let mut draft = coord_os::temporary::draft_of(path)?;
-        let (mut reader, mut buffer) = (bar.wrap_read(self.body.into_reader()), vec![0; 1 << 16]);
+        let mut reader = bar.wrap_read(self.body.into_reader());
+        let mut buffer = vec![0; 1 << 16];
         let mut hasher = digest::Context::new(&digest::SHA256);
         while let count @ 1.. = reader.read(&mut buffer)? {
             hasher.update(&buffer[..count]);

@@ -32,8 +32,9 @@ fn is_vocabulary(name: &str) -> bool {
 pub type ConfigCheck<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
 #[derive(Clone, Copy)]
-enum Wanted<'a> {
+pub enum Wanted<'a> {
     Tokenizer,
+    /// Its configuration, weights and tokenizer.
     Model(ConfigCheck<'a>),
 }
 
@@ -99,15 +100,11 @@ impl Hub {
             .context("no file or folder here has that name, so the hub was tried")
     }
 
-    /// The folder in the cache that holds the model's configuration, weights and tokenizer.
-    pub(crate) fn model(&self, model: &ModelName, check: ConfigCheck<'_>) -> Result<PathBuf> {
-        self.fetch(model, Wanted::Model(check))
-    }
-
-    fn fetch(&self, model: &ModelName, wanted: Wanted<'_>) -> Result<PathBuf> {
+    /// The folder in the cache that holds what is wanted.
+    pub(crate) fn fetch(&self, model: &ModelName, wanted: Wanted<'_>) -> Result<PathBuf> {
         let root = self.cache.join(format!("models--{}", model.repository.replace('/', "--")));
-        let (reference, revision) =
-            (root.join("refs").join(&model.revision), model.quoted_revision());
+        let reference = root.join("refs").join(&model.revision);
+        let revision = model.quoted_revision();
         let known = fs::read_to_string(&reference).map_or(revision.clone(), |it| it.trim().into());
         let cached = Some(root.join("snapshots").join(&known)).filter(|path| wanted.is_in(path));
         if self.is_offline {
@@ -143,11 +140,12 @@ impl Hub {
     /// What the revision stands for now, if the hub says.
     fn commit(
         &self,
-        client: &Client,
+        client: &Client<'_>,
         model: &ModelName,
         wanted: Wanted<'_>,
     ) -> Result<Option<String>> {
-        let (ModelName { repository, revision }, endpoint) = (model, &self.endpoint);
+        let ModelName { repository, revision } = model;
+        let endpoint = &self.endpoint;
         let url = format!("{endpoint}/{repository}/resolve/{}", model.quoted_revision());
         // A tokenizer may be published without a model.
         let others = vocabularies().filter(|_| matches!(wanted, Wanted::Tokenizer));
@@ -178,8 +176,9 @@ impl Wanted<'_> {
     }
 
     /// What [`Self::is_in`] looks for comes last, so that a folder which has it lacks nothing.
-    fn complete(self, snapshot: &Snapshot) -> Result<()> {
-        let (folder, url) = (snapshot.folder(), &snapshot.url);
+    fn complete(self, snapshot: &Snapshot<'_>) -> Result<()> {
+        let folder = snapshot.folder();
+        let url = &snapshot.url;
         let has_config = snapshot.fetch(CONFIG_FILE)?;
         let needs_weights = matches!(self, Self::Model(_)) && !self.is_in(&folder);
         if needs_weights && let Self::Model(check) = self {

@@ -6,7 +6,6 @@ use hyper_util::client::proxy::matcher::Matcher;
 use ureq::Proxy;
 use ureq::http::Uri;
 
-#[derive(Clone)]
 pub struct Proxies {
     /// The variable that names it, and its value.
     http: Option<(&'static str, String)>,
@@ -19,7 +18,8 @@ impl Proxies {
         let first = |names: &[[&'static str; 2]]| {
             names.iter().flatten().find_map(|&name| Some((name, variable(name)?)))
         };
-        let (http, all) = (["http_proxy", "HTTP_PROXY"], ["all_proxy", "ALL_PROXY"]);
+        let http = ["http_proxy", "HTTP_PROXY"];
+        let all = ["all_proxy", "ALL_PROXY"];
         Self {
             http: first(&[http, all]),
             https: first(&[["https_proxy", "HTTPS_PROXY"], all, http]),

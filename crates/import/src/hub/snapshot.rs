@@ -10,8 +10,8 @@ use super::client::{Answer, Client, Download};
 use crate::folder::WEIGHT_FILES;
 use crate::sharded;
 
-pub struct Snapshot {
-    pub client: Client,
+pub struct Snapshot<'a> {
+    pub client: Client<'a>,
     /// The model's address on the hub.
     pub url: String,
     /// The model's folder in the cache.
@@ -19,7 +19,7 @@ pub struct Snapshot {
     pub commit: String,
 }
 
-impl Snapshot {
+impl Snapshot<'_> {
     pub fn folder(&self) -> PathBuf {
         self.root.join("snapshots").join(&self.commit)
     }
@@ -41,7 +41,8 @@ impl Snapshot {
 
     /// False if there is no such file.
     pub fn fetch(&self, name: &str) -> Result<bool> {
-        let (folder, url) = (self.folder(), format!("{}/resolve/{}/{name}", self.url, self.commit));
+        let folder = self.folder();
+        let url = format!("{}/resolve/{}/{name}", self.url, self.commit);
         if folder.join(name).is_file() {
             return Ok(true);
         }

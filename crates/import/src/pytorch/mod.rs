@@ -53,7 +53,8 @@ pub fn starts(head: &[u8]) -> bool {
 
 pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
     let (pickle, storages) = open(path)?;
-    let (mut tensors, storages) = (Vec::new(), Rc::new(storages));
+    let storages = Rc::new(storages);
+    let mut tensors = Vec::new();
     for (name, id) in layout::weights(&pickle) {
         let Some((Storage { class, key }, view)) = tensor(&pickle, id) else { continue };
         let dtype = match class {
@@ -65,7 +66,9 @@ pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
             }
             _ => continue,
         };
-        let (shape, key, storages) = (view.shape.clone(), key.to_owned(), storages.clone());
+        let shape = view.shape.clone();
+        let key = key.to_owned();
+        let storages = storages.clone();
         let load = Box::new(move || view.gather(&storages.read(&key)?, dtype));
         tensors.push(Tensor { name, dtype, shape, load });
     }
@@ -117,11 +120,13 @@ fn open_old(mut input: BufReader<File>) -> Result<(Pickle, Storages)> {
     for _magic_version_and_platform in 0..3 {
         Pickle::read(&mut input)?;
     }
-    let (pickle, keys) = (Pickle::read(&mut input)?, Pickle::read(&mut input)?);
+    let pickle = Pickle::read(&mut input)?;
+    let keys = Pickle::read(&mut input)?;
     let widths: HashMap<_, _> = (pickle.persistent().filter_map(|id| storage(&pickle, id)))
         .map(|Storage { class, key }| (key, element_bytes(class)))
         .collect();
-    let (mut offset, file) = (input.stream_position()?, input.into_inner());
+    let mut offset = input.stream_position()?;
+    let file = input.into_inner();
     let mut places = HashMap::new();
     for &key in keys.sequence(keys.root).context("it lists no storages")? {
         let key = keys.text(key).context("a storage has no name")?;
@@ -157,9 +162,8 @@ fn storage(pickle: &Pickle, description: Id) -> Option<Storage<'_>> {
 /// The arguments, if `id` is a call of a function whose name starts so.
 fn arguments<'a>(pickle: &'a Pickle, id: Id, name: &str) -> Option<&'a [Id]> {
     let Value::Call { function, arguments, .. } = pickle[id] else { return None };
-    pickle
-        .sequence(arguments)
-        .filter(|_| pickle.text(function).is_some_and(|f| f.starts_with(name)))
+    pickle.text(function).filter(|function| function.starts_with(name))?;
+    pickle.sequence(arguments)
 }
 
 /// `None` if `id` is something else.
@@ -170,15 +174,10 @@ fn tensor(pickle: &Pickle, id: Id) -> Option<(Storage<'_>, View)> {
     let &[stored, start, shape, strides, ..] = parts else { return None };
     let Value::Persistent(description) = pickle[stored] else { return None };
     // One more than the limit is enough to be refused, and many tensors may share one long list.
-    let sizes = |id| {
-        pickle
-            .sequence(id)?
-            .iter()
-            .take(MAX_DIMENSIONS + 1)
-            .map(|&size| pickle.size(size))
-            .collect()
+    let sizes = |id| -> Option<Vec<usize>> {
+        let items = pickle.sequence(id)?.iter().take(MAX_DIMENSIONS + 1);
+        items.map(|&size| pickle.size(size)).collect()
     };
-    let [shape, strides]: [Option<Vec<usize>>; 2] = [shape, strides].map(sizes);
-    let view = View { start: pickle.size(start)?, shape: shape?, strides: strides? };
+    let view = View { start: pickle.size(start)?, shape: sizes(shape)?, strides: sizes(strides)? };
     Some((storage(pickle, description)?, view))
 }

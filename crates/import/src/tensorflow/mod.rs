@@ -107,7 +107,8 @@ impl Variable {
             _ => return Ok(None),
         };
         ensure!(byte_count(dtype, &shape)? as u64 == self.size, "its size does not fit its shape");
-        let transposed = (renamed.is_transposed && shape.len() == 2).then(|| {
+        let is_kernel = name.rsplit('/').next() == Some("kernel");
+        let transposed = (is_kernel && shape.len() == 2).then(|| {
             shape.reverse();
             View { start: 0, shape: shape.clone(), strides: vec![1, shape[0]] }
         });
@@ -118,7 +119,7 @@ impl Variable {
                 None => Ok(values),
             }
         });
-        Ok(Some(Tensor { name: renamed.name, dtype, shape, load }))
+        Ok(Some(Tensor { name: renamed, dtype, shape, load }))
     }
 
     fn read(&self, data: &Path) -> Result<Vec<u8>> {

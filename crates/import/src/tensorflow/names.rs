@@ -3,13 +3,8 @@
 /// What optimizers keep beside a variable.
 const SLOTS: [&str; 6] = ["adam_m", "adam_v", "accum", "shadow", "Adam", "Adam_1"];
 
-pub struct Renamed {
-    pub name: String,
-    pub is_transposed: bool,
-}
-
 /// `None` for an optimizer's state.
-pub fn rename(variable: &str) -> Option<Renamed> {
+pub fn rename(variable: &str) -> Option<String> {
     let (scope, last) = variable.rsplit_once('/').unwrap_or(("", variable));
     if SLOTS.contains(&last) {
         return None;
@@ -26,6 +21,5 @@ pub fn rename(variable: &str) -> Option<Renamed> {
             None => part.into(),
         }
     });
-    let name = parts.chain([ending]).collect::<Vec<_>>().join(".");
-    Some(Renamed { name, is_transposed: last == "kernel" })
+    Some(parts.chain([ending]).collect::<Vec<_>>().join("."))
 }

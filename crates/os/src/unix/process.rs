@@ -10,6 +10,13 @@ pub fn own_executable() -> PathBuf {
     "/proc/self/exe".into()
 }
 
+/// Runs the executable that is running, since a worker and its ranks must be of one release. Its
+/// path is preferred to [`own_executable`], because that gives a process its name.
+pub fn own_program() -> Command {
+    let path = std::env::current_exe().ok().filter(|path| path.exists());
+    Command::new(path.unwrap_or_else(own_executable))
+}
+
 /// Gives the child a group of its own, in which it is spared the terminal's Ctrl-C.
 pub fn set_apart(command: &mut Command) -> &mut Command {
     command.process_group(0)

@@ -27,6 +27,10 @@ pub fn own_executable() -> PathBuf {
     std::env::current_exe().unwrap_or_default()
 }
 
+pub fn own_program() -> Command {
+    Command::new(own_executable())
+}
+
 pub fn set_apart(command: &mut Command) -> &mut Command {
     command.creation_flags(CREATE_NEW_PROCESS_GROUP)
 }
@@ -51,7 +55,8 @@ impl Group {
 
     /// Its members are killed when it is dropped, or when this process ends in any way.
     pub(super) fn ending_with_us() -> io::Result<Self> {
-        let (group, kind) = (Self::new()?, JobObjectExtendedLimitInformation);
+        let group = Self::new()?;
+        let kind = JobObjectExtendedLimitInformation;
         let mut limits = JOBOBJECT_EXTENDED_LIMIT_INFORMATION::default();
         limits.BasicLimitInformation.LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE;
         let (start, size) = ((&raw const limits).cast(), size_of_val(&limits) as u32);

@@ -16,8 +16,7 @@ use crate::code_copy::{self, SENT_FILE};
 const DISPLACED: &str = "_displaced";
 
 /// As they were prepared for one start.
-pub struct Places {
-    pub attachment: String,
+pub struct ProgramFolders {
     working: OpenFolder,
     copy: Option<Copy>,
     checkpoints: Option<Checkpoints>,
@@ -42,7 +41,7 @@ struct Checkpoints {
 }
 
 fn open(path: &Path) -> Result<OpenFolder> {
-    OpenFolder::open(path).with_context(|| format!("cannot read {}", path.display()))
+    OpenFolder::open(path).with_context(|| coord_os::files::cannot_read(path))
 }
 
 impl Checkpoints {
@@ -61,7 +60,7 @@ impl Checkpoints {
     }
 }
 
-impl Places {
+impl ProgramFolders {
     pub fn hold(wanted: &Preparation, prepared: &Prepared, job_folder: &Path) -> Result<Self> {
         let working = path_from(&prepared.working_folder);
         let checkpoints = wanted.checkpoint_folder.as_ref().map(|given| {
@@ -75,7 +74,6 @@ impl Places {
             })
         });
         Ok(Self {
-            attachment: wanted.attachment.clone(),
             working: open(&working)?,
             copy: copy.transpose()?,
             checkpoints: checkpoints.transpose()?,
@@ -121,10 +119,10 @@ impl Places {
             !root.is_dir() || self.has_lost_copy() || way.is_relative() && base.path().is_none();
         let has_moved = base.path().is_some_and(|it| it != *first_base);
         listing.left_out = listing.left_out.or_else(|| strays(first, &root).filter(|_| has_moved));
-        let (open, entries) = (descendants::files_being_written(), &listing.entries);
+        let open = descendants::files_being_written();
         let within = open.iter().filter_map(|path| path.strip_prefix(&root).ok()?.to_str());
         let is_listed =
-            |path: &&str| entries.binary_search_by(|it| it.path.as_str().cmp(path)).is_ok();
+            |path: &&str| listing.entries.binary_search_by(|it| it.path.as_str().cmp(path)).is_ok();
         let being_written = within.filter(is_listed).map(Into::into).collect();
         Ok(Listing { being_written, root: bytes_of(root), ..listing })
     }
@@ -152,7 +150,8 @@ impl Places {
 
 /// Where both roots have the file, the newer one gets its path and the other is kept apart.
 fn gather(old_root: &Path, root: &Path, path: &str) -> io::Result<()> {
-    let (stray, place) = (old_root.join(path), root.join(path));
+    let stray = old_root.join(path);
+    let place = root.join(path);
     let apart = root.join(PARENT).join(DISPLACED).join(result_path(path));
     if let Ok(there) = place.symlink_metadata() {
         if there.is_dir() || there.modified()? > stray.symlink_metadata()?.modified()? {
