@@ -28,7 +28,8 @@ pub fn merge(program: Command, args: &[OsString]) -> Result<Command> {
     let path = find(given);
     let values = path.as_ref().map(|path| Values::read(path, launch, given)).transpose()?;
     let values = values.unwrap_or_default();
-    let program = program.mut_subcommand(LAUNCH, |launch| values.apply(launch));
+    let program = program
+        .mut_subcommand(LAUNCH, |launch| values.apply::<coord_config::LaunchCommand>(launch));
     if let Some(path) = path {
         glance(&program);
         tracing::info!("using the settings in {}", path.display());

@@ -12,7 +12,6 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, FromArgMatches, Id};
 use toml::{Spanned, Value};
 
-use crate::flags::LaunchFlags;
 use crate::small_file;
 use crate::spelling::is_named;
 
@@ -63,8 +62,9 @@ impl Values {
     }
 
     /// `launch`, with these as its defaults, and without the defaults that only the help shows.
-    pub fn apply(&self, launch: Command) -> Command {
-        let shown = shown_defaults(&launch);
+    /// `Flags` is the type that it is parsed into.
+    pub fn apply<Flags: FromArgMatches>(&self, launch: Command) -> Command {
+        let shown = shown_defaults::<Flags>(&launch);
         launch.mut_args(|flag| {
             // What a flag requires may be in the file, where clap would not see it.
             let flag = if self.0.is_empty() { flag } else { flag.requires(Resettable::Reset) };
@@ -78,11 +78,11 @@ impl Values {
 }
 
 /// The flags that have a default and can do without it, since their field is an `Option`.
-fn shown_defaults(launch: &Command) -> Vec<Id> {
+fn shown_defaults<Flags: FromArgMatches>(launch: &Command) -> Vec<Id> {
     let defaults = launch.clone().get_matches_from(["launch"]);
     let is_optional = |id: &&Id| {
         let mut others = defaults.clone();
-        others.try_clear_id(id.as_str()).is_ok() && LaunchFlags::from_arg_matches(&others).is_ok()
+        others.try_clear_id(id.as_str()).is_ok() && Flags::from_arg_matches(&others).is_ok()
     };
     defaults.ids().filter(is_optional).cloned().collect()
 }

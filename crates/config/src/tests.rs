@@ -38,7 +38,7 @@ fn with_file(text: &str, line: &str) -> Result<Table> {
     let path = folder.path().join("coord.toml");
     std::fs::write(&path, text)?;
     let given = launch().ignore_errors(true).try_get_matches_from(words(line))?;
-    stored(Values::read(&path, &launch(), &given)?.apply(launch()), line)
+    stored(Values::read(&path, &launch(), &given)?.apply::<crate::LaunchCommand>(launch()), line)
 }
 
 #[test]
