@@ -1,5 +1,6 @@
 //! A launch's settings. A dialect makes them, and nothing changes them afterwards.
 
+mod earlier;
 mod hyperparameters;
 mod job;
 mod resolve;
@@ -15,9 +16,9 @@ use crate::flags::{
     DecayFlags, EvalOrder, FaultFlags, LaunchFlags, LossScaleFlags, ModelFlags, PlacementFlags,
     RecordFlags, Scheduler, StepFlags, TextFlags, WatchingFlags,
 };
+pub use earlier::{Stored, StoredEvaluation};
 pub(crate) use hyperparameters::{Hyperparameters, Interval, Scaled, Warmup};
 pub use resolve::{Ranks, Resolved, Scale, Timeline};
-pub use stored::{Stored, StoredEvaluation};
 
 const DEFAULT_DECAY_STEPS: u64 = 1_000_000;
 

@@ -1,0 +1,44 @@
+//! Reads what the earlier launches of a job have stored in its `coord.toml`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use coord_job::Precision;
+use toml::Table;
+
+use crate::file::{FIRST_RANKS_KEY, VERSION_KEY, check_version};
+use crate::flags::EvalOrder;
+use crate::small_file;
+
+pub struct Stored {
+    pub(super) global_batch: u32,
+    pub(super) first_ranks: Option<u32>,
+    pub(super) precision: Option<Precision>,
+    pub evaluation: Option<StoredEvaluation>,
+}
+
+pub struct StoredEvaluation {
+    pub eval_file: Vec<String>,
+    /// `None` for the releases that stored none, and read the first records.
+    pub order: Option<EvalOrder>,
+}
+
+impl Stored {
+    /// `global_batch` is that of the job's recipe, since a job resumes without the file too.
+    pub fn read(path: &Path, global_batch: u32) -> Result<Self> {
+        let text = small_file::read_text(path).unwrap_or_default();
+        let table: Table = text.parse().unwrap_or_default();
+        table.get(VERSION_KEY).map(|version| check_version(path, version)).transpose()?;
+        let get = |key| table.get(key).cloned();
+        let eval_file = get("eval_file").and_then(|list| list.try_into().ok()).unwrap_or_default();
+        let order = get("eval_order").map(|name| name.try_into()).transpose().ok();
+        // The file may be the user's own, which tells nothing of earlier evaluations.
+        let order = order.filter(|_| table.contains_key(FIRST_RANKS_KEY));
+        Ok(Self {
+            global_batch,
+            first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
+            precision: get("precision").and_then(|name| name.try_into().ok()),
+            evaluation: order.map(|order| StoredEvaluation { eval_file, order }),
+        })
+    }
+}
