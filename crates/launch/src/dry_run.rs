@@ -8,7 +8,6 @@ use coord_cluster::hosts::Host;
 use coord_cluster::placement::Member;
 use coord_data::{Inputs, SHARDS};
 use coord_job::{Job, counted};
-use coord_records::Dataset;
 use coord_trainer::order::slots_of;
 use coord_trainer::plan::mebibytes;
 
@@ -16,8 +15,8 @@ use crate::assembly::{Assembler, Decisions};
 
 /// What a launch would read.
 pub enum Outline {
-    /// It has passed every check that needs no rank.
-    Checked(Box<Job>, Dataset),
+    /// It has passed every check that needs no rank. The paths are those of its shards.
+    Checked(Box<Job>, Vec<PathBuf>),
     /// Making shards of these may take hours, so a dry run leaves them alone.
     Unprepared { files: Vec<PathBuf>, global_batch: u32 },
 }
@@ -30,16 +29,17 @@ impl Outline {
         }
         decisions.files.held_out.take_if(|inputs| !matches!(inputs, Inputs::Shards(_)));
         let launch = assembler.assemble(decisions)?.launch;
-        Ok(Self::Checked(Box::new(launch.job), launch.dataset))
+        let shards = launch.dataset.paths().into_iter().map(PathBuf::from).collect();
+        Ok(Self::Checked(Box::new(launch.job), shards))
     }
 
     pub fn describe(&self, hosts: &[Host], members: &[Member]) -> Result<String> {
         let mut text = String::new();
         match self {
-            Self::Checked(job, dataset) => {
+            Self::Checked(job, shards) => {
                 write_ranks(&mut text, hosts, members, job.recipe.global_batch)?;
                 writeln!(text, "\n   records  shard")?;
-                for (index, (shard, path)) in job.shards().iter().zip(dataset.paths()).enumerate() {
+                for (index, (shard, path)) in job.shards().iter().zip(shards).enumerate() {
                     let role =
                         if index < job.recipe.data.shards.len() { "" } else { " (held out)" };
                     writeln!(text, "{:>10}  {}{role}", shard.records, path.display())?;
