@@ -82,8 +82,8 @@ impl JsonLog {
         let mut file = self.trim()?;
         for (_, line) in &self.unwritten {
             file.write_all(line).inspect_err(|_| drop(truncate(&file, self.whole_bytes)))?;
-            self.whole_bytes = self.whole_bytes + line.len() as u64;
-            *written = *written + 1;
+            self.whole_bytes += line.len() as u64;
+            *written += 1;
         }
         Ok(())
     }

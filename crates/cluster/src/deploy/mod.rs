@@ -87,7 +87,7 @@ impl<'a> Deployment<'a> {
     }
 
     async fn carry_out(&self) -> Result<()> {
-        let visits = futures_util::stream::iter(&self.hosts).map(async |host| {
+        let visits = futures_util::stream::iter(&self.hosts).map(|host| async move {
             let outcome = tokio::time::timeout(HOST_DEADLINE, self.visit(host)).await;
             (host, outcome.with_context(|| format!("not done after {HOST_DEADLINE:?}")).flatten())
         });

@@ -82,7 +82,8 @@ impl RemoteFiles {
         kind: Kind,
         files: impl Iterator<Item = (impl AsRef<Path>, &TreeEntry)>,
     ) -> Result<()> {
-        let put = async |(path, entry)| self.put_one(kind, AsRef::as_ref(&path), entry).await;
+        let put =
+            |(path, entry)| async move { self.put_one(kind, AsRef::as_ref(&path), entry).await };
         let all = stream::iter(files).map(put).buffer_unordered(TRANSFERS_AT_ONCE);
         self.call(all.try_collect()).await
     }

@@ -117,7 +117,9 @@ impl Workers {
     async fn start_all(&mut self, planned: Vec<ManagedWorker>) -> Result<()> {
         self.hosts = planned.iter().map(|worker| worker.host.clone()).collect();
         let starts = futures_util::stream::iter(planned).enumerate();
-        let starts = starts.map(async |(index, mut worker)| (index, worker.start().await, worker));
+        // With an async closure here, an incremental build can crash rustc 1.95.
+        let starts =
+            starts.map(|(index, mut worker)| async move { (index, worker.start().await, worker) });
         let mut starts = starts.buffer_unordered(STARTS_AT_ONCE);
         let mut failed = BTreeMap::new();
         while let Some((index, result, worker)) = starts.next().await {
