@@ -55,6 +55,8 @@ pub struct Launch {
     pub retention: Retention,
     /// How many the model has.
     pub parameters: u64,
+    /// Of the optimizer's state in a checkpoint.
+    pub optimizer_bytes: u64,
 }
 
 /// How the job meets failures.

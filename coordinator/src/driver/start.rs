@@ -29,8 +29,8 @@ impl<'a> Driver<'a> {
         let Cluster { spec, mut record, pool, .. } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
-        let sizes =
-            Sizes::of(launch.parameters, companions.iter().map(|(_, it)| it.len() as u64).sum());
+        let tokenizer_bytes = companions.iter().map(|(_, it)| it.len() as u64).sum();
+        let sizes = Sizes::of(launch.parameters, launch.optimizer_bytes, tokenizer_bytes);
         let checkpoints = Checkpoints::new(folder, companions)?;
         checkpoints.check_none_is_foreign()?;
         let saved_step = checkpoints.newest_whole()?;

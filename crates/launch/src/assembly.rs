@@ -139,6 +139,10 @@ impl Assembler {
         let Settings { watching, faults, .. } = &**settings;
         let logdir = watching.tensorboard_logdir.as_deref().filter(|_| !settings.placement.dry_run);
         let launch = Launch {
+            optimizer_bytes: coord_optim::stored_bytes(
+                job.recipe.optimizer.algorithm,
+                &task.layout,
+            ),
             job,
             initial_weights,
             companions: companions.transpose()?.unwrap_or_default(),

@@ -34,8 +34,10 @@ impl Output {
     pub async fn begin(&mut self, launch: &Launch) -> Result<()> {
         let Some(mirror) = &mut self.mirror else { return Ok(()) };
         if launch.job.train {
-            // The optimizer's file is the largest, with two moments of each parameter.
-            mirror.check_takes(launch.parameters * 2 * size_of::<f32>() as u64)?;
+            // The weights and the optimizer's state are a file each.
+            mirror.check_takes(
+                launch.optimizer_bytes.max(launch.parameters * size_of::<f32>() as u64),
+            )?;
         }
         mirror.start(launch.job.train, launch.retention.clone()).await
     }

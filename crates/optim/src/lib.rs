@@ -14,4 +14,4 @@ mod state;
 pub use optimizer::Optimizer;
 pub use rule::Update;
 pub use schedule::learning_rate;
-pub use state::{StateLayout, state_layouts};
+pub use state::{StateLayout, state_layouts, stored_bytes};

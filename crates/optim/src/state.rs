@@ -25,6 +25,12 @@ pub fn state_layouts(algorithm: Algorithm, model: &Layout) -> Vec<StateLayout> {
     names.into_iter().map(layout).collect()
 }
 
+/// The size of that state in a checkpoint, which has no gaps between its tensors.
+pub fn stored_bytes(algorithm: Algorithm, model: &Layout) -> u64 {
+    let tensors = state_layouts(algorithm, model).into_iter().flat_map(|state| state.tensors);
+    tensors.map(|tensor| (tensor.range.len() * size_of::<f32>()) as u64).sum()
+}
+
 impl StateLayout {
     fn new(name: &'static str, model: &Layout, covers: impl Fn(&StoredTensor) -> bool) -> Self {
         let all = model.tensors();
@@ -75,6 +81,7 @@ mod tests {
         let expected =
             [("v.table", 16..22), ("v.query", 0..4), ("v.key", 4..8), ("v.gain", 32..35)];
         assert_eq!(ranges(&states[1]), expected);
+        assert_eq!(stored_bytes(Algorithm::GoogleAdam, &layout()), 2 * (6 + 4 + 4 + 3) * 4);
     }
 
     #[test]

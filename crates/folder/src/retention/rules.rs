@@ -30,10 +30,10 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// A checkpoint has each weight and its two moments in f32.
-    pub fn of(parameters: u64, tokenizer_bytes: u64) -> Self {
+    /// A checkpoint has the weights in f32, and the optimizer's state.
+    pub fn of(parameters: u64, optimizer_bytes: u64, tokenizer_bytes: u64) -> Self {
         let model = 4 * parameters + tokenizer_bytes + SMALL_FILES_BYTES;
-        Self { checkpoint: model + 8 * parameters, model }
+        Self { checkpoint: model + optimizer_bytes, model }
     }
 
     /// For the next checkpoint, the copy that a worker on the same disk has of it, and `final/`.
@@ -112,7 +112,8 @@ mod tests {
 
     #[test]
     fn the_readmes_job_would_take_1_3_terabytes() {
-        let total = count_ahead(0, 1_000_000, 1000) * Sizes::of(110_106_428, 0).checkpoint;
+        let total =
+            count_ahead(0, 1_000_000, 1000) * Sizes::of(110_106_428, 880_851_424, 0).checkpoint;
         assert_eq!(total / (100 * GB), 13);
         assert_eq!([(0, 5), (3, 5), (4, 4)].map(|(from, to)| count_ahead(from, to, 2)), [3, 2, 0]);
     }

@@ -1,4 +1,6 @@
-//! The dependencies that docs/architecture.md allows, on crates and on Unix.
+//! The dependencies that docs/architecture.md allows, between crates, between files, and on Unix.
+
+mod imports;
 
 use std::collections::HashMap;
 use std::fs;
@@ -7,10 +9,13 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use imports::{Crate, without_tests};
+
 /// The folders in the first column of the architecture's table, from the top.
 fn documented_rows() -> Vec<&'static str> {
-    let rows =
-        include_str!("../docs/architecture.md").lines().filter_map(|line| line.strip_prefix("| `"));
+    let rows = include_str!("../../docs/architecture.md")
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `"));
     rows.map(|row| row.split('`').next().unwrap().trim_end_matches('/')).collect()
 }
 
@@ -59,8 +64,8 @@ fn the_worker_and_the_coordinator_hold_no_training_code() {
     let mut reached =
         vec!["worker", "coordinator", "crates/cluster", "crates/run", "crates/dashboard"];
     while let Some(folder) = reached.pop() {
-        let forbidden = ["crates/compute", "crates/collective", "crates/model", "crates/trainer"];
-        assert!(!forbidden.contains(&folder), "they depend on {folder}");
+        // Every backend, collective, model and optimizer depends on it.
+        assert_ne!(folder, "crates/compute");
         reached.extend(dependencies[folder].iter().map(String::as_str));
     }
 }
@@ -69,6 +74,66 @@ fn rust_files(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| rust_files(&entry.unwrap().path())).collect(),
         Err(_) => Vec::from_iter(path.extension().filter(|it| *it == "rs").map(|_| path.into())),
+    }
+}
+
+fn source_folder(package: &str) -> PathBuf {
+    let package = if package == "src" { "" } else { package };
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(package).join("src")
+}
+
+/// Each file's path below the package's `src/`, and its text.
+fn sources(package: &str) -> Vec<(String, String)> {
+    let folder = source_folder(package);
+    let read = |file: PathBuf| {
+        let path = file.strip_prefix(&folder).unwrap().to_str().unwrap().to_owned();
+        (path, fs::read_to_string(file).unwrap())
+    };
+    rust_files(&folder).into_iter().map(read).collect()
+}
+
+#[test]
+fn every_row_is_a_package() {
+    let mut rows = documented_rows();
+    let mut packages: Vec<_> = dependencies().into_keys().collect();
+    rows.sort();
+    packages.sort();
+    assert_eq!(rows, packages);
+}
+
+#[test]
+fn no_files_import_each_other_in_a_circle() {
+    for package in dependencies().keys() {
+        let sources = sources(package);
+        let circles = Crate::new(sources.iter().map(|(path, text)| (&**path, &**text))).circles();
+        assert!(circles.is_empty(), "in {package}, these import each other: {circles:?}");
+    }
+}
+
+#[test]
+fn a_circle_is_found_through_a_re_export_but_not_between_a_module_and_its_child() {
+    let circles = |last: &str| {
+        let files = [
+            ("lib.rs", "pub use a::{A, other::B as C};"),
+            ("a/mod.rs", "use other::B;\npub struct A;"),
+            ("a/other.rs", "use super::A;\nuse crate::{\n    last::{self, L},\n};"),
+            ("last.rs", last),
+        ];
+        Vec::from_iter(Crate::new(files).circles())
+    };
+    assert_eq!(circles("// Unlike crate::C.\nuse std::fs;"), [[""; 0]; 0]);
+    assert_eq!(circles("fn f() { crate::C::new(); }"), [["a/other", "last"]]);
+    assert_eq!(circles("use super::A;"), [["a", "a/other", "last"]]);
+}
+
+#[test]
+fn the_command_lines_leave_files_processes_and_sockets_to_the_crates() {
+    let work = ["fs::", "File::", "process::Command", "TcpStream", "TcpListener", "thread::spawn"];
+    let sources = sources("src");
+    assert!(sources.iter().any(|(path, _)| path == "cli/coord.rs"));
+    for (path, text) in sources {
+        let found = work.iter().find(|word| without_tests(&text).contains(*word));
+        assert_eq!(found, None, "src/{path} does more than parse a command line");
     }
 }
 
@@ -98,12 +163,11 @@ fn what_windows_cannot_compile_stays_in_a_few_places() {
         "worker/src/systemd.rs",
     ];
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let sources = |folder: &str| root.join(folder).join(if folder == "src" { "" } else { "src" });
-    let mut files: Vec<_> = dependencies().keys().flat_map(|it| rust_files(&sources(it))).collect();
+    let mut files: Vec<_> =
+        dependencies().keys().flat_map(|it| rust_files(&source_folder(it))).collect();
     files.retain(|file| {
         let text = fs::read_to_string(file).unwrap();
-        let before_tests = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-        unix_only.iter().any(|word| before_tests.contains(word))
+        unix_only.iter().any(|word| without_tests(&text).contains(word))
     });
     assert!(files.contains(&root.join("crates/os/src/unix/files.rs")));
     files.retain(|file| !allowed.iter().any(|place| file.starts_with(root.join(place))));
