@@ -114,14 +114,9 @@ fn leads_to(path: &Path, file: &File) -> bool {
     identity(path.metadata()).is_some_and(|found| Some(found) == identity(file.metadata()))
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{} is damaged, or was not written by coord", .0.display())]
 struct Damaged(PathBuf);
-
-impl std::fmt::Display for Damaged {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{} is damaged, or was not written by coord", self.0.display())
-    }
-}
 
 /// Says what to do about a file that is [`Damaged`].
 fn with_remedy(error: anyhow::Error, remedy: &str) -> anyhow::Error {

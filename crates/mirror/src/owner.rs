@@ -1,8 +1,6 @@
 //! `owner.json` in the bucket, which stands in for the folder's lock. A launch cannot tell whether
 //! an owner on another machine lives, so the newest launch wins, and the others stop.
 
-use std::fmt;
-
 use anyhow::{Context, Result, bail};
 use coord_store::Url;
 use serde::{Deserialize, Serialize};
@@ -23,19 +21,12 @@ pub struct Owner {
     has_ended: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("a later launch on {machine} has taken {url} over")]
 pub struct TakenOver {
     url: Url,
     machine: String,
 }
-
-impl fmt::Display for TakenOver {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "a later launch on {} has taken {} over", self.machine, self.url)
-    }
-}
-
-impl std::error::Error for TakenOver {}
 
 impl Owner {
     pub fn new() -> Self {

@@ -4,7 +4,6 @@
 mod blocks;
 mod trees;
 
-use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
@@ -36,16 +35,9 @@ pub struct RemoteFiles {
 }
 
 /// A call broke off because its host did, and not because the worker refused it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unreachable(String);
-
-impl fmt::Display for Unreachable {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Unreachable {}
 
 pub(crate) fn call_failed(status: Status) -> anyhow::Error {
     anyhow!(crate::wording::of_paths(&root_cause(&status)))

@@ -1,7 +1,6 @@
 //! Reaches one worker, and holds it for the job.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -40,20 +39,13 @@ pub struct Dialer {
 }
 
 /// Why a worker was not reached.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Unanswered {
     message: String,
     /// Nothing listens on its port. No rank outlives its worker, so none runs there.
     pub is_gone: bool,
 }
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Unanswered {}
 
 pub struct Described {
     client: WorkerClient<Channel>,
