@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use coord_cluster::hosts::Host;
 use coord_cluster::placement::Member;
-use coord_cluster::pool::{ClusterSpec, HostPool};
+use coord_cluster::pool::{ClusterSpec, HostPool, PoolHost};
 use coord_folder::{ClusterRecord, JobFolder};
 
 pub struct Cluster {
@@ -45,11 +45,8 @@ impl Cluster {
             |host: &Host, answers| answers > 0 && record.hosts.contains(&host.to_record());
         let pool = HostPool::attach(&spec, record.job.clone(), &folder.path(), can_spare).await?;
         for away in pool.hosts.iter().filter(|it| it.link.is_none()) {
-            tracing::warn!(
-                "{}: {}. The job goes on without it, until it answers",
-                away.host,
-                away.absence
-            );
+            let PoolHost { host, absence, .. } = away;
+            tracing::warn!("{host}: {absence}. The job goes on without it, until it answers");
         }
         let members = pool.hosts.iter().flat_map(|it| it.members.clone()).collect();
         Ok(Self { spec, record, pool, members })

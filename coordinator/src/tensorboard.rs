@@ -121,8 +121,7 @@ impl Run {
 
     fn append(&mut self, event: Event) -> Result<()> {
         let mut records = Writer::new(Vec::new());
-        let wall_time = event.wall_time;
-        let step = event.step;
+        let Event { wall_time, step, .. } = event;
         let (file, last_step) = match &mut self.file {
             Some(open) => open,
             None => {

@@ -92,18 +92,14 @@ impl Driver<'_> {
                 );
             }
             Message::Leaving(_) => {
-                return Ok(Some(Event::HostLeaving {
-                    host,
-                    reason: "its worker is stopping".into(),
-                }));
+                let reason = "its worker is stopping".into();
+                return Ok(Some(Event::HostLeaving { host, reason }));
             }
             Message::Report(report) => {
                 let report = match report.try_into()? {
                     Report::BadRecord { record, reason } => {
-                        let reason = format!(
-                            "{}: {reason}. Make that shard again",
-                            self.blocks.locate(record)
-                        );
+                        let place = self.blocks.locate(record);
+                        let reason = format!("{place}: {reason}. Make that shard again");
                         Report::BadRecord { record, reason }
                     }
                     report => wording::of_report(report),

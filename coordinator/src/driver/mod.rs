@@ -2,11 +2,9 @@
 //! events, and carries out the actions.
 
 mod actions;
-mod disk_space;
 mod host_events;
 mod hosts;
 mod journal;
-mod past;
 mod rank_settings;
 mod soundness;
 mod start;

@@ -1,5 +1,6 @@
 //! Puts the driver together, from the launch and from what the job's folder holds.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -7,16 +8,16 @@ use coord_cluster::files::BlockReader;
 use coord_cluster::hosts::{Host, HostsFile};
 use coord_folder::checkpoints::Checkpoints;
 use coord_folder::retention::{Pruner, Sizes};
-use coord_folder::{Console, JobFolder, Upkeep};
-use coord_job::{Job, StallFreeClock};
+use coord_folder::{ClusterRecord, Console, JobFolder, Upkeep};
+use coord_job::{Job, Origin, StallFreeClock};
 use tokio::task::JoinSet;
 
 use super::journal::Journal;
 use super::rank_settings::RankSettings;
 use super::soundness::Soundness;
-use super::{Driver, Launch, Tolerance, past};
+use super::{Driver, Launch, Tolerance};
 use crate::cluster::{Cluster, Listing};
-use crate::machine::{Event, Machine, Past, Rules};
+use crate::machine::{Event, Machine, MemberId, Membership, Past, Rules};
 
 impl<'a> Driver<'a> {
     pub(super) fn start(
@@ -48,15 +49,15 @@ impl<'a> Driver<'a> {
             launch.log_interval,
         )?;
 
-        let former = past::former_hosts(&record, &spec.hosts);
+        let former = former_hosts(&record, &spec.hosts);
         let hosts = [&spec.hosts[..], &former].concat();
         let past = Past {
-            membership: past::membership(&record, &hosts, journal.status.generation),
+            membership: past_membership(&record, &hosts, journal.status.generation),
             may_be_live: record.may_be_live(),
             recorded_step: journal.metrics.last_step(),
             evaluated_step: journal.evaluations.last_step(),
             saved_step,
-            first_origin: past::first_origin(job, &checkpoints, !initial_weights.is_empty()),
+            first_origin: first_origin(job, &checkpoints, !initial_weights.is_empty()),
         };
         let ranks = past.membership.ranks.clone();
         let may_be_live = past.may_be_live;
@@ -127,6 +128,37 @@ impl<'a> Driver<'a> {
             self.watch(index, Listing::Former);
         }
         Ok(())
+    }
+}
+
+/// Hosts that the job no longer lists, and that may have its ranks or its newest checkpoint.
+fn former_hosts(record: &ClusterRecord, listed: &[Host]) -> Vec<Host> {
+    let listed: HashSet<_> = listed.iter().map(Host::to_record).collect();
+    record.hosts.iter().filter(|host| !listed.contains(host)).map(Host::recorded).collect()
+}
+
+/// `generation` is the one in the job's status, which is all that an older folder has.
+fn past_membership(record: &ClusterRecord, hosts: &[Host], generation: u64) -> Membership {
+    let index: HashMap<_, _> = hosts.iter().map(Host::to_record).zip(0..).collect();
+    let member = |(host, slot): &(_, u32)| Some(MemberId { host: *index.get(host)?, slot: *slot });
+    let mut ranks: Vec<_> = record.ranks.iter().filter_map(member).collect();
+    ranks.sort_unstable();
+    Membership {
+        generation: record.generation.max(generation),
+        oldest_valid: record.oldest_valid_generation,
+        ranks,
+    }
+}
+
+/// Where the state comes from if neither the folder nor any host has one.
+fn first_origin(job: &Job, checkpoints: &Checkpoints, has_weights: bool) -> Result<Origin, String> {
+    checkpoints.check_untrained().map_err(|error| format!("{error:#}"))?;
+    match (has_weights, job.train) {
+        (true, _) => Ok(Origin::Weights),
+        (false, true) => Ok(Origin::Seed),
+        (false, false) => Err(
+            "there is no model to evaluate. Add --do_train, or --init_checkpoint, or name an --output_dir that has a checkpoint".into(),
+        ),
     }
 }
 

@@ -1,10 +1,12 @@
-//! Keeps the job's folder whole, and the state machine's idea of what is saved in it true.
+//! Looks after the job's folder: that it is whole, that its disk has space for the checkpoints, and
+//! that the state machine's idea of what is saved in it is true.
 
 use anyhow::Result;
 use coord_folder::Change;
-use coord_job::EventKind;
+use coord_folder::retention::Cleanup;
+use coord_job::{EventKind, Report};
 
-use super::Driver;
+use super::{Done, Driver};
 use crate::machine::Event;
 
 impl Driver<'_> {
@@ -39,5 +41,64 @@ impl Driver<'_> {
             self.verified = None;
         }
         is_lost
+    }
+
+    /// A worker on the same disk needs space even to receive the checkpoint that the job resumes from.
+    pub(super) fn plan_space(&mut self) {
+        self.free_space_now();
+        if let Some(forecast) = self.pruner.forecast(self.job, self.saved_step) {
+            self.console.say(forecast);
+        }
+    }
+
+    pub(super) fn free_space_now(&mut self) {
+        let cleanup = self.pruner.free_space(self.saved_step, false);
+        self.tell_of(cleanup);
+    }
+
+    /// Holds back the event of a checkpoint, saved or failed, until space has been freed. So the machine
+    /// never gives one up that there could be space for. Other events are handed back.
+    pub(super) fn free_space_before(&mut self, event: Event) -> Option<Event> {
+        let (saved, own_error) = match &event {
+            Event::Collected { version, result: Ok(()) } => (Some(version.step), None),
+            Event::Collected { result: Err(unsaved), .. } if unsaved.is_folders_fault => {
+                (None, Some(&unsaved.error))
+            }
+            Event::Report { report: Report::Saved { error: Some(error), .. }, .. } => {
+                (None, Some(error).filter(|_| self.is_local))
+            }
+            _ => return Some(event),
+        };
+        let is_over_quota =
+            own_error.is_some_and(|it| it.to_lowercase().contains("quota exceeded"));
+        let pruner = self.pruner.clone();
+        let newest = saved.or(self.saved_step);
+        self.tasks.spawn_blocking(move || {
+            saved.into_iter().for_each(|step| pruner.prune(Some(step)));
+            Done::Cleanup(pruner.free_space(newest, is_over_quota), event)
+        });
+        None
+    }
+
+    pub(super) fn on_cleanup(&mut self, cleanup: Cleanup, event: Event) {
+        if let Event::Collected { version, result: Ok(()) } = event {
+            self.unproven_checkpoint = Some(version.step);
+        }
+        self.machine.handle(event, self.clock.now());
+        if cleanup.thinned.is_some() {
+            self.machine.handle(Event::SpaceFreed, self.clock.now());
+        }
+        self.tell_of(cleanup);
+    }
+
+    /// A lack of space is told once, until it has passed.
+    fn tell_of(&mut self, Cleanup { thinned, lack }: Cleanup) {
+        let was_short = std::mem::replace(&mut self.is_short_of_space, lack.is_some());
+        if let Some(reason) = thinned {
+            self.journal.record_now(EventKind::Thinned, reason);
+        }
+        if let Some(reason) = lack.filter(|_| !was_short) {
+            self.journal.record_now(EventKind::LowDisk, reason);
+        }
     }
 }

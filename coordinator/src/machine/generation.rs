@@ -43,7 +43,8 @@ impl Machine {
         self.phase = Phase::Gathering { contacts: vec![None; ranks.len()], missing: ranks.len() };
         self.formation = Some(formation);
         self.live_until = Some(Duration::MAX);
-        (self.waiting_for, self.starters_until) = (None, self.now);
+        self.waiting_for = None;
+        self.starters_until = self.now;
         self.watch.begin_generation(self.now);
         let generation = self.membership.generation;
         let world_size = ranks.len() as u32;

@@ -62,7 +62,8 @@ impl Machine {
 
     fn record_step(&mut self, metrics: StepMetrics, records: Vec<RecordId>) {
         let steps = &mut self.steps;
-        (steps.recorded, steps.trained) = (metrics.step, steps.trained + 1);
+        steps.recorded = metrics.step;
+        steps.trained += 1;
         if metrics.step > steps.furthest {
             steps.furthest = metrics.step;
             steps.fruitless_rewinds = 0;
@@ -84,8 +85,8 @@ impl Machine {
             let reason =
                 format!("no rank has step {recorded}, so training goes back to step {step}");
             self.record_at(step, EventKind::Rewound, None, reason);
-            (self.steps.first_skipped, self.steps.evaluated) =
-                (None, self.steps.evaluated.min(step));
+            self.steps.first_skipped = None;
+            self.steps.evaluated = self.steps.evaluated.min(step);
             self.steps.fruitless_rewinds += 1;
         }
         self.steps.recorded = if rewound { step } else { recorded.max(step) };

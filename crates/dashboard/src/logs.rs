@@ -115,10 +115,8 @@ impl Reader {
         let Some(line) = self.lines.pop_front() else { return Ok(None) };
         let timed = line.split_once(' ').filter(|(word, _)| is_timestamp(word));
         let (time, text) = timed.unwrap_or((&self.time, &line));
-        let time = time.to_owned();
-        let text = text.to_owned();
-        self.time.clone_from(&time);
-        Ok(Some((time, text)))
+        self.time = time.to_owned();
+        Ok(Some((self.time.clone(), text.to_owned())))
     }
 }
 

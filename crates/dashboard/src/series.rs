@@ -43,7 +43,8 @@ impl Spread {
     }
 
     fn absorb(&mut self, other: &Self) {
-        (self.sum, self.weight) = (self.sum + other.sum, self.weight + other.weight);
+        self.sum += other.sum;
+        self.weight += other.weight;
         self.least = self.least.min(other.least);
         self.greatest = self.greatest.max(other.greatest);
     }
@@ -93,7 +94,9 @@ impl Span {
     }
 
     fn absorb(&mut self, next: &Self) {
-        (self.last, self.time, self.skipped) = (next.last, next.time, self.skipped + next.skipped);
+        self.last = next.last;
+        self.time = next.time;
+        self.skipped += next.skipped;
         self.loss.absorb(&next.loss);
         self.learning_rate.absorb(&next.learning_rate);
         self.grad_norm.absorb(&next.grad_norm);
@@ -148,7 +151,8 @@ impl Series {
                 self.whole.push(span);
             }
         }
-        (self.newest, self.count) = (Some(step), self.count + 1);
+        self.newest = Some(step);
+        self.count += 1;
         self.tokens = self.tokens.saturating_add(step.tokens);
         true
     }

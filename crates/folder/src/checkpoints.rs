@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_checkpoint::{JobIdentity, MODEL_FILES, NewerFormat, TensorFile, WEIGHTS_FILE};
 use coord_job::checkpoint_folder;
-use coord_os::files::sync;
+use coord_os::files::{entries, sync};
 
 use crate::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER};
 
@@ -158,11 +158,11 @@ impl Checkpoints {
 
     /// The names of those that were passed over and are sure to be this job's.
     pub(crate) fn own_passed_over(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
         let is_own = |path: &Path| {
             coord_checkpoint::progress(path).is_ok() && !self.identity.is_foreign(path)
         };
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let names =
+            entries(&self.folder()).filter_map(|entry| entry.file_name().into_string().ok());
         names
             .filter(|name| name.starts_with(PASSED_OVER) && is_own(&self.folder().join(name)))
             .collect()

@@ -108,7 +108,8 @@ impl ClusterRecord {
     /// The original, if `folder` is a copy that shares its lock, as `cp -al` makes one.
     pub(crate) fn linked_original(folder: &Path) -> Option<String> {
         let path = Self::read(folder).ok()??.written_in?.path;
-        let (original, lock) = (Path::new(&path), |of: &Path| identity(&of.join(LOCK_FILE)));
+        let original = Path::new(&path);
+        let lock = |of: &Path| identity(&of.join(LOCK_FILE));
         let shares_lock = lock(folder).is_some() && lock(folder) == lock(original);
         (shares_lock && identity(original) != identity(folder)).then_some(path)
     }

@@ -65,7 +65,8 @@ impl JsonLog {
     pub fn append(&mut self, step: u64, line: &impl Serialize) {
         let line = serde_json::to_string(line).expect("a line's keys are strings") + "\n";
         self.unwritten.push((step, line.into()));
-        (self.last_step, self.lines) = (step, self.lines + 1);
+        self.last_step = step;
+        self.lines += 1;
     }
 
     pub fn flush(&mut self) -> Result<()> {

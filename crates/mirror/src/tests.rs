@@ -24,8 +24,8 @@ struct Machine {
 
 impl Machine {
     fn new(bucket: &Bucket) -> Self {
-        let (root, url) =
-            (tempfile::tempdir().unwrap(), Url::parse("s3://b/job").unwrap().unwrap());
+        let root = tempfile::tempdir().unwrap();
+        let url = Url::parse("s3://b/job").unwrap().unwrap();
         let place = Place { bucket: bucket.clone(), url, folder: root.path().into() };
         Self { folder: JobFolder::claim(root.path()).unwrap(), place, _root: root }
     }

@@ -28,7 +28,7 @@ pub fn make(gets_files: bool) -> Result<PathBuf> {
 }
 
 fn remove_old_logs(parent: &Path, user: u32) {
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    let entries = files::entries(parent);
     let runs = entries.filter(|it| it.file_name().to_string_lossy().starts_with(FOLDER_PREFIX));
     let runs =
         runs.filter(|it| it.metadata().is_ok_and(|it| it.is_dir() && files::owner(&it) == user));

@@ -115,6 +115,7 @@ pub fn nodes(pool: &Pool, plan: &Plan) -> Result<Vec<Node>> {
     let node = |members: &[Member]| {
         let place = members[0].clone();
         let link = pool.hosts[place.host].link.as_ref().expect("it is ready");
+        let variables = link.nccl_variables().into_iter().chain(link.gloo_variable());
         let first = next;
         next += plan.options.ranks_per_host.unwrap_or(members.len() as u32);
         Node {
@@ -123,11 +124,7 @@ pub fn nodes(pool: &Pool, plan: &Plan) -> Result<Vec<Node>> {
             machine: link.inventory.machine.clone(),
             ranks: first..next,
             place,
-            network_variables: link
-                .nccl_variables()
-                .into_iter()
-                .chain(link.gloo_variable())
-                .collect(),
+            network_variables: variables.collect(),
         }
     };
     Ok(pool.place(is_ready)?.chunk_by(|a, b| a.host == b.host).map(node).collect())

@@ -125,7 +125,7 @@ impl<'a> Outputs<'a> {
                 self.fetch(host, kind, &ours, ending).await?;
                 home.extend(ours.iter().map(|(_, entry)| entry.path.clone()));
                 host.remove(kind, &home).await?;
-                // What has gone makes room in the next listing.
+                // What has gone makes space in the next listing.
                 if !listing.has_more || home.is_empty() {
                     break listing.left_out;
                 }

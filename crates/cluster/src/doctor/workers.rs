@@ -153,10 +153,9 @@ impl Rounds<'_> {
     async fn examine(&self, host: &Host, peer: Result<Peer, String>) -> Examined {
         let mut report = HostReport::new(host.to_string());
         // The probes get what connecting has left, in round figures, so that hosts report alike.
-        let whole = self.examination.patience;
         let step = self.examination.patience / 15;
         let spent = step * self.started.elapsed().div_duration_f64(step) as u32;
-        let patience = whole.saturating_sub(spent).max(step);
+        let patience = self.examination.patience.saturating_sub(spent).max(step);
         let examining = async {
             let client = peer.map_err(anyhow::Error::msg)?.client;
             let reply = self.in_time(host, peer::examine(client, patience, false)).await?;

@@ -82,11 +82,8 @@ impl<'a> Member<'a> {
     async fn ask(&mut self, order: Order) -> Result<Event> {
         let name = self.name;
         let _ = self.orders.send(RingOrder { order: Some(order) });
-        let event = self
-            .events
-            .message()
-            .await
-            .map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?;
+        let event = self.events.message().await;
+        let event = event.map_err(|status| anyhow!("{name}: {}", root_cause(&status)))?;
         event.and_then(|event| event.event).with_context(|| format!("{name} hung up"))
     }
 }

@@ -103,6 +103,7 @@ impl<State: Default> HostPool<State> {
 
         let attach = async |(index, it)| pool.dialer.attach(index, &spec.hosts[index], it).await;
         let results = join_all(described.into_iter().map(attach)).await;
+        // Placement gives every host a rank, so each result has a chunk.
         for (members, result) in members.chunk_by(|a, b| a.host == b.host).zip(results) {
             let entry = &mut pool.hosts[members[0].host];
             match result {

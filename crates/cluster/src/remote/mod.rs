@@ -97,7 +97,8 @@ async fn next_line(pipe: &mut (impl AsyncBufRead + Unpin)) -> Option<String> {
 }
 
 async fn last_lines(pipe: ChildStderr) -> String {
-    let (mut pipe, mut lines) = (BufReader::new(pipe), VecDeque::new());
+    let mut pipe = BufReader::new(pipe);
+    let mut lines = VecDeque::new();
     while let Some(line) = next_line(&mut pipe).await {
         lines.extend((!line.is_empty()).then_some(line));
         lines.drain(..lines.len().saturating_sub(LAST_LINES_KEPT));

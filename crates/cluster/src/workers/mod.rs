@@ -77,7 +77,8 @@ impl Workers {
         }
         match source {
             Source::Listed { file, hosts } => {
-                (workers.hosts_file, workers.hosts) = (Some(file), hosts)
+                workers.hosts_file = Some(file);
+                workers.hosts = hosts;
             }
             Source::Local => workers.start_all(vec![options.local()?]).await?,
             Source::Slurm { nodes } => {

@@ -97,12 +97,8 @@ impl Run<'_> {
     }
 
     fn account(&self, failure: &Failure) -> String {
-        let rank = failure.rank;
-        blame::account(
-            failure,
-            &self.supervisor.status.ranks[rank].host,
-            &self.supervisor.ranks[rank].last_lines,
-        )
+        let Supervisor { status, ranks, .. } = &self.supervisor;
+        blame::account(failure, &status.ranks[failure.rank].host, &ranks[failure.rank].last_lines)
     }
 
     /// Until no process of this start is left.
@@ -134,20 +130,13 @@ impl Run<'_> {
             return ending.map(drop).or_refuse();
         }
         supervisor.status.waiting_for = None;
+        supervisor.status.state = *ending.as_ref().unwrap_or(&State::Failed);
         match &ending {
-            Ok(state) => {
-                supervisor.status.state = *state;
-                match state {
-                    State::Stopped => {
-                        self.console.record(Source::Coordinator, &stopped().to_string())
-                    }
-                    _ => self.console.say(state.to_string()),
-                }
-            }
+            Ok(State::Stopped) => self.console.record(Source::Coordinator, &stopped().to_string()),
+            Ok(state) => self.console.say(state.to_string()),
             Err(error) => {
                 let error = format!("{error:#}");
                 self.console.record(Source::Coordinator, &error);
-                supervisor.status.state = State::Failed;
                 supervisor.status.error = Some(error);
             }
         }

@@ -13,7 +13,7 @@ use super::{Run, files_of};
 use crate::collection::Collection;
 use crate::delivery::Delivery;
 use crate::environment::Start;
-use crate::group::Rendezvous;
+use crate::group::{Rendezvous, Rules};
 use crate::hosts::{self, Node, request};
 use crate::outputs::Outputs;
 use crate::supervisor::RankState;
@@ -74,30 +74,24 @@ impl Run<'_> {
             self.console.warn(format!("{error:#}"));
         }
         let supervisor = &mut self.supervisor;
-        let rules = self.plan.options.rules;
+        let Rules { min_hosts, join_timeout, .. } = self.plan.options.rules;
         let since = supervisor.now();
         hosts::release(&supervisor.pool, hosts::is_leaving);
         while !supervisor.group.is_stopping() {
             let ready = supervisor.pool.hosts.iter().filter(|it| hosts::is_ready(it)).count();
             let waited = supervisor.now() - since;
-            let shortfall =
-                || format!("only {ready} of the {} hosts needed answer", rules.min_hosts);
+            let shortfall = || format!("only {ready} of the {min_hosts} hosts needed answer");
             match supervisor.group.rendezvous(ready, waited) {
                 Rendezvous::Start => return Ok(true),
                 Rendezvous::Wait if supervisor.status.waiting_for.is_some() => {}
                 Rendezvous::Wait => {
-                    self.console.say(format!(
-                        "{}; waiting up to {:?}",
-                        shortfall(),
-                        rules.join_timeout
-                    ));
+                    self.console.say(format!("{}; waiting up to {join_timeout:?}", shortfall()));
                     supervisor.status.state = State::Waiting;
                     supervisor.status.waiting_for = Some(shortfall());
                 }
                 Rendezvous::TooFew => bail!(
-                    "{}, after {:?} (--join_timeout). With --nnodes MIN:MAX a run goes on with fewer\n{}",
+                    "{}, after {join_timeout:?} (--join_timeout). With --nnodes MIN:MAX a run goes on with fewer\n{}",
                     shortfall(),
-                    rules.join_timeout,
                     hosts::absences(&supervisor.pool).join("\n")
                 ),
             }

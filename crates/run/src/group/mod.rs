@@ -191,7 +191,9 @@ impl Group {
     pub fn start(&mut self, hosts: impl IntoIterator<Item = usize>, now: Duration) {
         let rank = |host| Rank { host, life: Life::Running, printed_at: now };
         self.ranks = hosts.into_iter().map(rank).collect();
-        (self.phase, self.first, self.starts) = (Phase::Running, None, self.starts + 1);
+        self.phase = Phase::Running;
+        self.first = None;
+        self.starts += 1;
     }
 
     pub fn handle(&mut self, event: Event, now: Duration) -> Vec<Action> {
