@@ -21,19 +21,18 @@ pub fn merge(program: Command, args: &[OsString]) -> Result<Command> {
         let matches = lenient.try_get_matches_from(respell(program, args.to_vec()));
         matches.ok().inspect(log_format::apply)
     };
-    let launch = program.find_subcommand(LAUNCH).filter(|_| args.get(1) == Some(&LAUNCH.into()));
-    let matches = launch.and_then(|_| glance(&program));
-    let given = matches.as_ref().and_then(|matches| matches.subcommand_matches(LAUNCH));
-    let Some((launch, given)) = launch.zip(given) else { return Ok(program) };
-    let path = find(given);
-    let values = path.as_ref().map(|path| Values::read(path, launch, given)).transpose()?;
-    let values = values.unwrap_or_default();
-    let program = program
-        .mut_subcommand(LAUNCH, |launch| values.apply::<coord_config::LaunchCommand>(launch));
-    if let Some(path) = path {
-        glance(&program);
-        tracing::info!("using the settings in {}", path.display());
+    if args.get(1).is_none_or(|word| word != LAUNCH) {
+        return Ok(program);
     }
+    let given = glance(&program).and_then(|mut matches| matches.remove_subcommand());
+    let Some((_, given)) = given else { return Ok(program) };
+    let Some(path) = find(&given) else { return Ok(program) };
+    let launch = program.find_subcommand(LAUNCH).expect("it has just been parsed");
+    let values = Values::read(&path, launch, &given)?;
+    let program = program.mut_subcommand(LAUNCH, |launch| values.apply(launch));
+    // The file may set the log's format.
+    glance(&program);
+    tracing::info!("using the settings in {}", path.display());
     Ok(program)
 }
 

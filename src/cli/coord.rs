@@ -7,12 +7,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 use coord_config::LaunchCommand;
 use coord_config::flags::PlanFlags;
 use coord_config::spelling::adapt;
+use coord_dashboard::LogView;
 use coord_job::OrRefuse;
 use coord_model::Registry;
 use coord_telemetry::output;
 
 use super::gpu_check::CheckFlags;
-use super::{config_file, flags, watching};
+use super::{config_file, flags};
 
 /// Pre-trains a language model on this machine, or on the GPUs in a hosts file
 #[derive(Parser)]
@@ -37,9 +38,27 @@ enum Command {
         json: bool,
     },
     /// Show what a job and its ranks have said
-    Logs(watching::LogsFlags),
+    Logs {
+        /// The job's --output_dir
+        dir: PathBuf,
+        /// Show only this rank's lines
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+        /// Keep showing new lines until the job ends
+        #[arg(long, short)]
+        follow: bool,
+        /// Begin each line with its time
+        #[arg(long, short)]
+        timestamps: bool,
+    },
     /// Write a job's charts, hosts and events as one HTML file
-    Report(watching::ReportFlags),
+    Report {
+        /// The job's --output_dir
+        dir: PathBuf,
+        /// Where to write the page; - is standard output [default: DIR/report.html]
+        #[arg(long, short, alias = "output", value_name = "FILE")]
+        output_file: Option<PathBuf>,
+    },
     /// Save a checkpoint and end a job
     Stop {
         /// The job's --output_dir
@@ -77,8 +96,10 @@ pub fn run(registry: &Registry) -> Result<()> {
         Command::Launch(command) => coord_launch::launch(&command, registry),
         Command::Run(flags) => coord_run::run(flags.into_options().or_refuse()?),
         Command::Status { dir, json } => coord_dashboard::print_status(&dir, json),
-        Command::Logs(flags) => watching::logs(flags),
-        Command::Report(flags) => coord_dashboard::write_report(&flags.dir, flags.output_file),
+        Command::Logs { dir, rank, follow, timestamps } => {
+            coord_dashboard::print_logs(&dir, &LogView { rank, follow, timestamps })
+        }
+        Command::Report { dir, output_file } => coord_dashboard::write_report(&dir, output_file),
         Command::Stop { dir } => coord_coordinator::stop(&dir),
         Command::Plan(flags) => coord_launch::plan(&flags, registry),
         Command::Doctor(flags) => super::doctor::run(flags),

@@ -33,8 +33,8 @@ fn await_output() {
         return;
     }
     let _ = coord_os::runtime::block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         tokio::select! {
             _ = tokio::task::spawn_blocking(output::drain) => {}
             _ = terminate.recv() => {}

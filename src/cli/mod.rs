@@ -14,7 +14,6 @@ mod man;
 mod run_flags;
 pub mod shard_tool;
 mod torchrun;
-mod watching;
 pub mod worker;
 
 use std::process::ExitCode;

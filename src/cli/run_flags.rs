@@ -256,7 +256,8 @@ const NO_DUPLICATES: &str = "coord writes no filtered logs. Search the files in 
 impl Unused {
     /// Those that were given, each with the reason.
     fn given(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        let (meeting, output) = ("coord brings the hosts together", "all output is shown and kept");
+        let meeting = "coord brings the hosts together";
+        let output = "all output is shown and kept";
         let all = [
             (&self.node_rank, "--node_rank", meeting),
             (&self.rdzv_backend, "--rdzv_backend", meeting),

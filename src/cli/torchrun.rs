@@ -28,8 +28,10 @@ pub fn complete<Cli: clap::Parser>(mut args: Vec<OsString>) -> Result<Vec<OsStri
     }
     let mut program = adapt(Cli::command());
     program.build();
-    let (mut command, mut at) = (&program, 1);
-    let (mut first_flag, mut given) = (1, vec![]);
+    let mut command = &program;
+    let mut at = 1;
+    let mut first_flag = 1;
+    let mut given = vec![];
     let word = |at: usize| args.get(at).map(|word| word.to_string_lossy());
     while let Some(current) = word(at).filter(|word| word != "--") {
         at += 1;

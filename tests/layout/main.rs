@@ -13,8 +13,10 @@ use imports::{Crate, without_tests};
 
 /// The folders in the first column of the architecture's table, from the top.
 fn documented_rows() -> Vec<&'static str> {
-    let mut sections = include_str!("../../docs/architecture.md").split("
-## ");
+    let mut sections = include_str!("../../docs/architecture.md").split(
+        "
+## ",
+    );
     let section = sections.find(|section| section.starts_with("The crates")).unwrap();
     let rows = section.lines().filter_map(|line| line.strip_prefix("| `"));
     rows.map(|row| row.split('`').next().unwrap().trim_end_matches('/')).collect()

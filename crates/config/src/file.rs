@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::Resettable;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Command, FromArgMatches, Id};
+use clap::{Arg, ArgMatches, Command, Id};
 use toml::{Spanned, Value};
 
 use crate::small_file;
@@ -21,7 +21,6 @@ pub(crate) const VERSION_KEY: &str = "format_version";
 pub(crate) const FIRST_RANKS_KEY: &str = "first_ranks";
 
 /// Each flag that a file sets, with its value as the flag takes it.
-#[derive(Default)]
 pub struct Values(BTreeMap<Id, String>);
 
 impl Values {
@@ -38,53 +37,41 @@ impl Values {
         let is_given = |flag: &&Arg| {
             given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
         };
+        let given: Vec<_> = launch.get_arguments().filter(is_given).collect();
         let mut seen = HashSet::new();
-        let mut values = BTreeMap::new();
+        let mut kept: Vec<(&Arg, String)> = Vec::new();
         let mut add = |key: &str, value: &Value| {
             let (flag, value) = check_entry(launch, &key.replace('-', "_"), value)?;
             let id = flag.get_id();
             ensure!(seen.insert(id), "{id} is set twice. Keep one");
-            let rivals = || launch.get_arguments().filter(|it| exclude(launch, flag, it));
-            if is_given(&flag) || rivals().any(|it| is_given(&it)) {
+            if given.iter().any(|&other| other == flag || exclude(launch, flag, other)) {
                 return Ok(());
             }
-            if let Some(rival) = rivals().find(|it| values.contains_key(it.get_id())) {
+            if let Some((rival, _)) = kept.iter().find(|(other, _)| exclude(launch, flag, other)) {
                 bail!("{id} cannot be used with {}. Keep one", rival.get_id());
             }
-            values.insert(id.clone(), value);
+            kept.push((flag, value));
             Ok(())
         };
         for (key, value) in &table {
             let line = text[..key.span().start].matches('\n').count() + 1;
             add(key.get_ref(), value).with_context(|| format!("{}:{line}", path.display()))?;
         }
-        Ok(Self(values))
+        Ok(Self(kept.into_iter().map(|(flag, value)| (flag.get_id().clone(), value)).collect()))
     }
 
-    /// `launch`, with these as its defaults, and without the defaults that only the help shows.
-    /// `Flags` is the type that it is parsed into.
-    pub fn apply<Flags: FromArgMatches>(&self, launch: Command) -> Command {
-        let shown = shown_defaults::<Flags>(&launch);
+    /// `launch`, with these as its defaults.
+    pub fn apply(&self, launch: Command) -> Command {
         launch.mut_args(|flag| {
-            // What a flag requires may be in the file, where clap would not see it.
-            let flag = if self.0.is_empty() { flag } else { flag.requires(Resettable::Reset) };
+            // What a flag requires may be in the file, where clap would not see it. So a dialect
+            // must check that itself.
+            let flag = flag.requires(Resettable::Reset);
             match self.0.get(flag.get_id()) {
                 Some(value) => flag.default_value(value),
-                None if shown.contains(flag.get_id()) => flag.default_value(None),
                 None => flag,
             }
         })
     }
-}
-
-/// The flags that have a default and can do without it, since their field is an `Option`.
-fn shown_defaults<Flags: FromArgMatches>(launch: &Command) -> Vec<Id> {
-    let defaults = launch.clone().get_matches_from(["launch"]);
-    let is_optional = |id: &&Id| {
-        let mut others = defaults.clone();
-        others.try_clear_id(id.as_str()).is_ok() && Flags::from_arg_matches(&others).is_ok()
-    };
-    defaults.ids().filter(is_optional).cloned().collect()
 }
 
 fn exclude(launch: &Command, first: &Arg, second: &Arg) -> bool {
@@ -108,7 +95,9 @@ fn check_entry<'a>(launch: &'a Command, key: &str, value: &Value) -> Result<(&'a
         .with_context(|| format!("{key} is not a flag. `coord launch --help` lists them"))?;
     ensure!(key != "config", "one settings file cannot name another");
     let value = as_text(value)?;
-    let trial = launch.clone().mut_arg(flag.get_id(), |flag| flag.default_value(&value));
+    // The flag is tried alone, since building the whole command for each key would slow the start.
+    let alone = flag.clone().requires(Resettable::Reset).conflicts_with(Resettable::Reset);
+    let trial = Command::new("launch").arg(alone.default_value(&value));
     trial.try_get_matches_from(["launch"]).map_err(|error| {
         let message = error.to_string();
         let first = message.trim_start_matches("error: ").split("\n\n").next();

@@ -38,12 +38,22 @@ fn with_file(text: &str, line: &str) -> Result<Table> {
     let path = folder.path().join("coord.toml");
     std::fs::write(&path, text)?;
     let given = launch().ignore_errors(true).try_get_matches_from(words(line))?;
-    stored(Values::read(&path, &launch(), &given)?.apply::<crate::LaunchCommand>(launch()), line)
+    stored(Values::read(&path, &launch(), &given)?.apply(launch()), line)
 }
 
 #[test]
 fn the_help_shows_googles_defaults() {
-    assert_eq!(stored(launch(), "").unwrap(), with_file("", "").unwrap());
+    let names = "train_batch_size save_checkpoints_steps seed learning_rate num_warmup_steps \
+        optimizer lr_scheduler adam_betas adam_eps weight_decay clip_norm eval_batch_size \
+        max_eval_steps precision";
+    let command = launch();
+    let as_shown = |name: &str| {
+        let flag = command.get_arguments().find(|flag| flag.get_id() == name).unwrap();
+        let help = flag.get_help().unwrap().to_string();
+        format!("--{name}={} ", help.split_once("[default: ").unwrap().1.trim_end_matches(']'))
+    };
+    let line: String = names.split(' ').map(as_shown).collect();
+    assert_eq!(stored(launch(), &line).unwrap(), stored(launch(), "").unwrap());
 }
 
 #[test]
@@ -60,6 +70,14 @@ fn the_command_line_wins_over_the_file_and_the_file_over_the_dialect() {
 fn what_a_flag_requires_may_be_in_the_file() {
     let table = with_file("data = 'folder'", "--valid_subset test").unwrap();
     assert!(table["eval_file"][0].as_str().unwrap().ends_with("test.lmdb"));
+}
+
+#[test]
+fn a_subset_needs_its_folder_also_beside_a_file() {
+    for (text, line) in [("train_subset = 'a'", ""), ("seed = 1", "--valid_subset a")] {
+        let message = with_file(text, line).unwrap_err().to_string();
+        assert!(message.contains("Uni-Core's data folder"), "{message}");
+    }
 }
 
 #[test]

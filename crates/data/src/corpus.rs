@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coord_config::absolute_patterns;
+use coord_config::{Settings, absolute_patterns};
 use coord_folder::JOB_FILE;
 use coord_shard_tool::Purpose;
 use coord_store::Url;
 
-use crate::inputs::{Choice, Inputs, JobPaths, Matches};
+use crate::inputs::{Choice, Inputs, Matches};
 use crate::job_files::{self, JobFiles};
 
 /// What the flags name, before it is known whether a job resumes.
@@ -18,10 +18,6 @@ pub struct Corpus {
     choice: Result<Choice>,
     /// That of `--eval_file`, in a launch that trains too.
     held_out: Option<Choice>,
-    trains: bool,
-    has_eval_file: bool,
-    /// Whether a validation split among the input would be evaluated.
-    may_validate: bool,
 }
 
 pub struct Division {
@@ -44,39 +40,30 @@ impl Division {
 }
 
 impl Corpus {
-    /// `may_evaluate` is false if evaluation is turned off.
-    pub fn find(
-        input_file: &[String],
-        eval_file: &[String],
-        trains: bool,
-        may_evaluate: bool,
-        paths: JobPaths<'_>,
-    ) -> Result<Self> {
-        let has_eval_file = !eval_file.is_empty();
-        let may_validate = may_evaluate && !has_eval_file;
-        let corpus = |matches, choice, held_out| {
-            Ok(Self { matches, choice, held_out, trains, has_eval_file, may_validate })
-        };
-        let evaluated = has_eval_file.then(|| {
-            let matches = Matches::find("--eval_file", eval_file, paths.output_dir)?;
-            matches.choose(Purpose::Evaluation, &[], paths).map(|choice| (matches, choice))
+    pub fn find(settings: &Settings) -> Result<Self> {
+        let Settings { input_file, eval_file, output_dir, .. } = settings;
+        let may_evaluate = settings.do_eval != Some(false);
+        let evaluated = (!eval_file.is_empty()).then(|| {
+            let matches = Matches::find("--eval_file", eval_file, output_dir)?;
+            matches.choose(Purpose::Evaluation, &[], settings).map(|choice| (matches, choice))
         });
         let evaluated = match evaluated {
             // A launch that only evaluates needs no training data.
-            Some(found) if !trains => {
-                return found.and_then(|(matches, choice)| corpus(matches, Ok(choice), None));
+            Some(found) if !settings.trains() => {
+                return found.map(|(matches, it)| Self { matches, choice: Ok(it), held_out: None });
             }
             Some(found) if may_evaluate => Some(found?),
             // Its files stay out of training, so that it can be turned on later.
             found => found.and_then(Result::ok),
         };
-        let matches = Matches::find("--input_file", input_file, paths.output_dir)?;
+        let matches = Matches::find("--input_file", input_file, output_dir)?;
         let is_same = absolute_patterns(input_file)? == absolute_patterns(eval_file)?;
         let apart = evaluated.as_ref().filter(|_| !is_same).map(|(_, it)| it.inputs.paths());
-        let choice = matches.choose(Purpose::Training, apart.unwrap_or_default(), paths);
-        let may_resume = Url::is_one(paths.output_dir) || paths.output_dir.join(JOB_FILE).exists();
+        let choice = matches.choose(Purpose::Training, apart.unwrap_or_default(), settings);
+        let may_resume = Url::is_one(output_dir) || output_dir.join(JOB_FILE).exists();
         let choice = if may_resume { choice } else { Ok(choice?) };
-        corpus(matches, choice, evaluated.map(|(_, choice)| choice).filter(|_| may_evaluate))
+        let held_out = evaluated.map(|(_, choice)| choice).filter(|_| may_evaluate);
+        Ok(Self { matches, choice, held_out })
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
@@ -89,8 +76,11 @@ impl Corpus {
     }
 
     /// `job` is the one that has trained in the folder.
-    pub fn divide(self, job: Option<&JobFiles>) -> Result<Division> {
-        let Self { matches, choice, held_out, trains, has_eval_file, may_validate } = self;
+    pub fn divide(self, settings: &Settings, job: Option<&JobFiles>) -> Result<Division> {
+        let Self { matches, choice, held_out } = self;
+        let trains = settings.trains();
+        let has_eval_file = !settings.eval_file.is_empty();
+        let may_validate = !has_eval_file && settings.do_eval != Some(false);
         // Shards that are only evaluated need not be the job's, but text would replace its shards.
         let is_bound = trains
             || !has_eval_file

@@ -27,7 +27,6 @@ impl Data {
         how: &Preprocessing<'_>,
         own_shards: &OwnShards,
         ranks: &Ranks,
-        trains: bool,
     ) -> Result<Self> {
         let (tokenizer, unread) = match Tokenizer::named(how) {
             // A job that has trained needs only the one beside its shards.
@@ -61,7 +60,8 @@ impl Data {
             None => {}
         }
         check_record_flags(&dataset, how.records)?;
-        if are_shards && trains && how.records.max_seq_length.is_none() && !own_shards.are_fixed() {
+        let starts_training = how.settings.trains() && !own_shards.are_fixed();
+        if are_shards && starts_training && how.records.max_seq_length.is_none() {
             warn_of_short_records(&dataset, how.positions);
         }
         if how.records.do_whole_word_mask && are_shards && dataset.token_format().is_none() {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coord_config::Settings;
 use coord_shard_tool::{Pattern, Purpose, Rules, Selection, is_shard, without_vocabulary};
 use coord_store::Url;
 
@@ -13,15 +14,6 @@ pub enum Inputs {
     Shards(ShardList),
     Text(Vec<PathBuf>),
     Lmdb(Vec<PathBuf>),
-}
-
-/// The other paths that a launch names, which are never its input.
-#[derive(Clone, Copy)]
-pub struct JobPaths<'a> {
-    pub output_dir: &'a Path,
-    pub init_checkpoint: Option<&'a Path>,
-    /// The vocabulary, the model's configuration and the hosts file.
-    pub small_files: [Option<&'a Path>; 3],
 }
 
 /// All that the values of one flag match.
@@ -82,18 +74,21 @@ impl Matches {
         &self,
         purpose: Purpose,
         held_out: &[PathBuf],
-        paths: JobPaths<'_>,
+        settings: &Settings,
     ) -> Result<Choice> {
         if self.are_lmdb() {
             let files = self.patterns.iter().map(|pattern| pattern.text.clone().into()).collect();
             return Ok(Choice { inputs: Inputs::Lmdb(files), selection: Selection::default() });
         }
-        let own =
-            [Some(paths.output_dir), paths.init_checkpoint].into_iter().chain(paths.small_files);
-        let own = own.flatten().map(PathBuf::from).collect();
+        // The other paths that a launch names are never its input.
+        let Settings { output_dir, init_checkpoint, vocab_file, model, placement, .. } = settings;
+        let small_files = [vocab_file, &model.bert_config_file, &placement.nodes];
+        let others = [init_checkpoint].into_iter().chain(small_files).flatten();
+        let own = [output_dir].into_iter().chain(others).cloned().collect();
         let rules = Rules { purpose, own, held_out: held_out.to_vec() };
         let selection = Selection::of(&self.patterns, &rules)?;
-        let files = paths.small_files.into_iter().fold(selection.files.clone(), without_vocabulary);
+        let small_files = small_files.map(Option::as_deref);
+        let files = small_files.into_iter().fold(selection.files.clone(), without_vocabulary);
         Ok(Choice { inputs: self.inputs(files)?, selection })
     }
 

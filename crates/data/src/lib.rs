@@ -16,7 +16,7 @@ mod tokenizer;
 
 pub use corpus::{Corpus, Division};
 pub use dataset::{Data, check_shard_count};
-pub use inputs::{Inputs, JobPaths};
+pub use inputs::Inputs;
 pub use job_files::JobFiles;
 pub use objects::{find_weights, write_shards};
 pub use own_shards::{OwnShards, SHARDS};

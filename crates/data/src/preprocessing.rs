@@ -1,17 +1,15 @@
 //! What decides how text becomes records.
 
-use std::path::Path;
-
-use coord_config::flags::{RecordFlags, TextFlags};
+use coord_config::Settings;
+use coord_config::flags::RecordFlags;
 use coord_import::Pretrained;
 use coord_job::TokenLayout;
 
 #[derive(Clone, Copy)]
 pub struct Preprocessing<'a> {
+    pub settings: &'a Settings,
+    /// Those of the settings, except for held-out text, which is cut as the training data was.
     pub records: RecordFlags,
-    pub text: &'a TextFlags,
-    pub seed: u64,
-    pub vocab_file: Option<&'a Path>,
     /// Those that the job starts from, beside which a tokenizer may lie.
     pub weights: Option<&'a Pretrained>,
     /// The size of a vocabulary that has to be trained.

@@ -22,7 +22,7 @@ pub fn shards(
     let settings = settings(how, own_shards)?;
     store_streams(&mut inputs, &own_shards.folder.scratch())?;
     let preparation = Preparation {
-        texts: how.text.texts(inputs),
+        texts: how.settings.text.texts(inputs),
         output_dir: own_shards.draft(),
         tokenizer: tokenizer.loaded(),
         vocab_size: how.vocab_size,
@@ -42,8 +42,12 @@ fn settings(how: &Preprocessing<'_>, own_shards: &OwnShards) -> Result<Settings>
         max_seq_length <= positions,
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
     );
-    let mut settings =
-        Settings { layout, max_seq_length, random_seed: how.seed, ..Settings::default() };
+    let mut settings = Settings {
+        layout,
+        max_seq_length,
+        random_seed: how.settings.seed(),
+        ..Settings::default()
+    };
     settings.max_predictions_per_seq =
         records.max_predictions_per_seq.unwrap_or(settings.ample_predictions());
     settings.do_whole_word_mask = records.do_whole_word_mask;

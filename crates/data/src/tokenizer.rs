@@ -37,7 +37,7 @@ impl Tokenizer {
         let beside_weights = |name: &str| how.weights?.beside(name);
         let of_weights = Loaded::FILE_NAMES.iter().find_map(|name| beside_weights(name));
         let of_weights = of_weights.and_then(|file| Some(file.parent()?.to_owned()));
-        let of_flag = how.vocab_file.map(find_tokenizer).transpose()?;
+        let of_flag = how.settings.vocab_file.as_deref().map(find_tokenizer).transpose()?;
         let overruled = of_weights.clone().filter(|_| of_flag.is_some());
         let path = of_flag.or(of_weights);
         let load = |path: PathBuf| Loaded::load(&path, do_lower_case).map(|it| (it, path));

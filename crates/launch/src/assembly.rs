@@ -74,7 +74,7 @@ impl Assembler {
 
     fn decide(&self, corpus: Corpus) -> Result<Decisions> {
         let Self { settings, earlier, .. } = self;
-        let files = corpus.divide(earlier.as_ref().map(|earlier| &earlier.files))?;
+        let files = corpus.divide(settings, earlier.as_ref().map(|earlier| &earlier.files))?;
         let mut texts = files.held_out.iter().chain([&files.inputs]).collect::<Vec<_>>();
         texts.retain(|inputs| matches!(inputs, Inputs::Text(_)));
         if texts.is_empty() {
@@ -165,10 +165,8 @@ impl Assembler {
     fn preprocessing(&self) -> Result<Preprocessing<'_>> {
         let spec = self.model.spec(None, None)?;
         Ok(Preprocessing {
+            settings: &self.settings,
             records: self.settings.records,
-            text: &self.settings.text,
-            seed: self.settings.seed(),
-            vocab_file: self.settings.vocab_file.as_deref(),
             weights: self.model.weights.as_ref(),
             vocab_size: dimension(&spec, "vocab_size")?,
             positions: positions(&spec)?,
@@ -177,11 +175,10 @@ impl Assembler {
     }
 
     fn open_data(&self, files: &Division, how: &Preprocessing<'_>) -> Result<Data> {
-        let trains = self.settings.trains();
         let own_shards =
             if files.inputs_are_held_out { &self.own_shards.held_out() } else { &self.own_shards };
-        let data = Data::open(files.inputs.clone(), how, own_shards, &self.ranks, trains)?;
-        if let Some(earlier) = self.earlier.as_ref().filter(|_| trains) {
+        let data = Data::open(files.inputs.clone(), how, own_shards, &self.ranks)?;
+        if let Some(earlier) = self.earlier.as_ref().filter(|_| self.settings.trains()) {
             earlier.files.check_shards(&data.dataset.paths(), &data.dataset.spec())?;
         }
         Ok(data)

@@ -22,7 +22,7 @@ use coord_cluster::pool::ClusterSpec;
 use coord_cluster::workers::{Source, WorkerOptions, Workers};
 use coord_config::{LaunchCommand, Notices, Part, Settings};
 use coord_coordinator::{Cluster, Launch};
-use coord_data::{Corpus, JobPaths};
+use coord_data::Corpus;
 use coord_folder::{Interruptions, JobFolder};
 use coord_job::OrRefuse;
 use coord_model::{Catalogue, Registry};
@@ -72,19 +72,11 @@ struct Request {
 
 impl Request {
     fn new(settings: Arc<Settings>, registry: &Registry) -> Result<Self> {
-        let Settings { input_file, eval_file, model, placement, .. } = &*settings;
-        let init_checkpoint = settings.init_checkpoint.as_deref();
-        let small_files = [&settings.vocab_file, &model.bert_config_file, &placement.nodes];
-        let paths = JobPaths {
-            output_dir: &settings.output_dir,
-            init_checkpoint,
-            small_files: small_files.map(Option::as_deref),
-        };
-        let may_evaluate = settings.do_eval != Some(false);
+        let Settings { model, init_checkpoint, placement, .. } = &*settings;
         Ok(Self {
             source: Source::of(&placement.workers, placement.nodes.as_deref(), placement.ranks)?,
-            corpus: Corpus::find(input_file, eval_file, settings.trains(), may_evaluate, paths)?,
-            model: ModelSource::find(model, init_checkpoint, registry)?,
+            corpus: Corpus::find(&settings)?,
+            model: ModelSource::find(model, init_checkpoint.as_deref(), registry)?,
             keys_folder: placement
                 .keys
                 .clone()

@@ -1,21 +1,14 @@
 //! Which failures before step 1 are refusals. Kubernetes never retries a refusal, and there the
 //! workers or the store may be away for a while, as during a drain.
 
-use std::fmt;
-
 use anyhow::Result;
 use coord_config::Settings;
 use coord_job::OrRefuse;
 use coord_store::Unavailable;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the workers of --discover are not ready")]
 struct WorkersAway;
-
-impl fmt::Display for WorkersAway {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("the workers of --discover are not ready")
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Outages {

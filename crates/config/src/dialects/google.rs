@@ -1,7 +1,7 @@
 //! Google's `run_pretraining.py`. Our own flags are its, so none needs translating.
 
-use crate::flags::{EvalOrder, EvalSteps, LaunchFlags, Optimizer, Precision, Scheduler};
-use crate::settings::{Hyperparameters, Interval, Scaled, Settings, Warmup};
+use crate::flags::{EvalOrder, EvalSteps, Optimizer, Precision, Scheduler};
+use crate::settings::{Hyperparameters, Interval, Scaled, Warmup};
 
 /// These are the ones that the help shows.
 pub const DEFAULTS: Hyperparameters = Hyperparameters {
@@ -21,7 +21,3 @@ pub const DEFAULTS: Hyperparameters = Hyperparameters {
     precision: Precision::Auto,
     auto_eval_order: EvalOrder::Auto,
 };
-
-pub fn settings(flags: &LaunchFlags) -> Settings {
-    Settings::new(flags, DEFAULTS)
-}

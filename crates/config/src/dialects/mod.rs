@@ -72,8 +72,8 @@ impl LaunchCommand {
         let dialect = named.unwrap_or(Dialect::Google);
         self.unused.review(notices)?;
         let mut settings = match dialect {
-            Dialect::Google => google::settings(flags),
-            Dialect::Nvidia => nvidia::settings(flags),
+            Dialect::Google => Settings::new(flags, google::DEFAULTS),
+            Dialect::Nvidia => Settings::new(flags, nvidia::DEFAULTS),
             Dialect::Unicore => unicore::settings(flags),
         };
         settings.names_dialect = named.is_some();

@@ -9,15 +9,11 @@ use crate::notices::Notices;
 use crate::settings::{Hyperparameters, Scaled, Settings};
 use crate::values::{batch, multiplied};
 
-const DEFAULTS: Hyperparameters = Hyperparameters {
+pub const DEFAULTS: Hyperparameters = Hyperparameters {
     optimizer: Optimizer::Lamb,
     auto_eval_order: EvalOrder::Sample,
     ..google::DEFAULTS
 };
-
-pub fn settings(flags: &LaunchFlags) -> Settings {
-    Settings::new(flags, DEFAULTS)
-}
 
 #[derive(Args)]
 #[command(next_help_heading = "NVIDIA's flags")]

@@ -17,11 +17,11 @@ pub struct EvaluationFlags {
     /// Also evaluate during training, every so many steps
     #[arg(long, value_name = "N", value_parser = interval())]
     pub eval_every_steps: Option<u64>,
-    /// Records in an evaluation batch
-    #[arg(long, value_name = "N", default_value = "8", value_parser = batch())]
+    /// Records in an evaluation batch [default: 8]
+    #[arg(long, value_name = "N", value_parser = batch())]
     pub eval_batch_size: Option<u32>,
-    /// The most batches to evaluate, or all for every record once
-    #[arg(long, alias = "max_valid_steps", value_name = "N", default_value = "100", value_parser = eval_steps)]
+    /// The most batches to evaluate, or all for every record once [default: 100]
+    #[arg(long, alias = "max_valid_steps", value_name = "N", value_parser = eval_steps)]
     pub max_eval_steps: Option<EvalSteps>,
     /// An even sample or the first records; auto samples, except of one file in Google's dialect
     #[arg(long, value_enum, default_value_t = EvalOrder::Auto)]

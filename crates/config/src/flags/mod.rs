@@ -1,8 +1,8 @@
 //! Our own flags of `coord launch`. A field declares its flag, its help and its key in `coord.toml`.
 //!
-//! An `Option` is `None` unless the user has given the flag. If it has a `default_value`, that is
-//! only what the help shows, and the dialect decides. Any other field has the same default in every
-//! dialect.
+//! An `Option` is `None` unless the user has given the flag. So it has no `default_value`: the
+//! dialect decides, and the help names Google's default. Any other field has the same default in
+//! every dialect.
 //!
 //! A group that derives `Serialize` passes whole into the settings, and from there into the job's
 //! own `coord.toml`. A new flag in such a group needs nothing but its field.
@@ -50,19 +50,19 @@ pub struct LaunchFlags {
     #[arg(long, alias = "finetune_from_model", help_heading = "Model", value_name = "PATH")]
     pub init_checkpoint: Option<PathBuf>,
 
-    /// Records in a step, over all ranks
-    #[arg(long, help_heading = "Training", value_name = "N", default_value = "32", value_parser = batch())]
+    /// Records in a step, over all ranks [default: 32]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = batch())]
     pub train_batch_size: Option<u32>,
     #[command(flatten)]
     pub step: StepFlags,
     /// The step to train to [default: 100000]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_STEPS))]
     pub num_train_steps: Option<u64>,
-    /// Steps between checkpoints
-    #[arg(long, alias = "save_checkpoint_steps", help_heading = "Training", value_name = "N", default_value = "1000", value_parser = interval())]
+    /// Steps between checkpoints [default: 1000]
+    #[arg(long, alias = "save_checkpoint_steps", help_heading = "Training", value_name = "N", value_parser = interval())]
     pub save_checkpoints_steps: Option<u64>,
-    /// Decides the first weights, the data order and dropout
-    #[arg(long, help_heading = "Training", value_name = "N", default_value = "12345")]
+    /// Decides the first weights, the data order and dropout [default: 12345]
+    #[arg(long, help_heading = "Training", value_name = "N")]
     pub seed: Option<u64>,
     /// Train [default: yes, unless --do_eval is given without --num_train_steps]
     #[arg(long, help_heading = "Training")]

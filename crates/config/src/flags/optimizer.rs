@@ -30,34 +30,34 @@ pub enum Scheduler {
 #[derive(Args)]
 #[command(next_help_heading = "Optimizer")]
 pub struct OptimizerFlags {
-    /// The rate at its peak
-    #[arg(long, alias = "lr", value_name = "RATE", default_value = "5e-5", value_parser = rate)]
+    /// The rate at its peak [default: 5e-5]
+    #[arg(long, alias = "lr", value_name = "RATE", value_parser = rate)]
     pub learning_rate: Option<f64>,
-    /// Steps over which the learning rate rises from zero
-    #[arg(long, alias = "warmup_updates", value_name = "N", default_value = "10000")]
+    /// Steps over which the learning rate rises from zero [default: 10000]
+    #[arg(long, alias = "warmup_updates", value_name = "N")]
     pub num_warmup_steps: Option<u64>,
-    /// adam (the dialect's), lamb, google_adam or unicore_adam
-    #[arg(long, value_name = "NAME", hide_possible_values = true, default_value = "adam")]
+    /// adam (the dialect's), lamb, google_adam or unicore_adam [default: adam]
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
     pub optimizer: Option<Optimizer>,
-    /// linear, linear_from_peak, square_root, polynomial_decay or fixed
-    #[arg(long, value_name = "NAME", hide_possible_values = true, default_value = "linear")]
+    /// linear, linear_from_peak, square_root, polynomial_decay or fixed [default: linear]
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
     pub lr_scheduler: Option<Scheduler>,
     #[command(flatten)]
     pub decay: DecayFlags,
-    /// The decay of the two moments
-    #[arg(long, value_name = "B1,B2", default_value = "0.9,0.999", value_parser = betas)]
+    /// The decay of the two moments [default: 0.9,0.999]
+    #[arg(long, value_name = "B1,B2", value_parser = betas)]
     pub adam_betas: Option<[f64; 2]>,
-    /// Added to the update's denominator
-    #[arg(long, value_name = "X", default_value = "1e-6", value_parser = positive)]
+    /// Added to the update's denominator [default: 1e-6]
+    #[arg(long, value_name = "X", value_parser = positive)]
     pub adam_eps: Option<f64>,
-    /// It spares biases and gains
-    #[arg(long, alias = "wd", value_name = "X", default_value = "0.01", value_parser = rate)]
+    /// It spares biases and gains [default: 0.01]
+    #[arg(long, alias = "wd", value_name = "X", value_parser = rate)]
     pub weight_decay: Option<f64>,
     /// Weight decay also spares the tensors whose names contain one of these
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     pub no_weight_decay_names: Vec<String>,
-    /// The gradient's largest norm; 0 does not clip
-    #[arg(long, value_name = "X", default_value = "1", value_parser = from_zero)]
+    /// The gradient's largest norm; 0 does not clip [default: 1]
+    #[arg(long, value_name = "X", value_parser = from_zero)]
     pub clip_norm: Option<f64>,
     #[command(flatten)]
     pub loss_scale: LossScaleFlags,

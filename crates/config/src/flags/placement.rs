@@ -24,8 +24,8 @@ pub struct PlacementFlags {
     /// auto takes the GPUs if there are any
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
-    /// auto is the best that every GPU has, and f32 on a CPU
-    #[arg(long, default_value = "auto")]
+    /// auto is the best that every GPU has, and f32 on a CPU [default: auto]
+    #[arg(long)]
     #[serde(skip)]
     pub(crate) precision: Option<Precision>,
     /// The form in which gradients travel between ranks; bf16 halves the bytes, for CPU ranks

@@ -158,6 +158,11 @@ impl UnicoreFlags {
         if let Some(folder) = &self.data {
             self.choose_data(folder, &mut settings)?;
         }
+        ensure!(
+            !settings.input_file.is_empty()
+                || self.train_subset.is_none() && self.valid_subset.is_none(),
+            "--train-subset and --valid-subset name files in Uni-Core's data folder. Name that folder, or leave them out"
+        );
         self.intervals.choose_checkpoints(&mut settings, flags, is_dialect, notices);
         self.intervals.choose_evaluations(&mut settings, is_dialect, notices);
         Ok(settings)
