@@ -45,26 +45,9 @@ impl HostStorage {
         Ok(Buffer::new(Self { _memory: memory, first, len, loans }, len))
     }
 
-    pub fn upload(from: &[u8], to: &Buffer) -> Result<()> {
-        check_copy(to, from.len())?;
-        bytemuck::cast_slice_mut(&mut to.host_write::<u32>()?).copy_from_slice(from);
-        Ok(())
-    }
-
-    pub fn download(from: &Buffer, to: &mut [u8]) -> Result<()> {
-        check_copy(from, to.len())?;
-        to.copy_from_slice(bytemuck::cast_slice(&from.host_read::<u32>()?));
-        Ok(())
-    }
-
     fn loans(&self) -> MutexGuard<'_, Vec<Loan>> {
         self.loans.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn check_copy(buffer: &Buffer, bytes: usize) -> Result<()> {
-    ensure!(bytes == buffer.bytes(), "cannot copy {bytes} bytes as {} elements", buffer.len());
-    Ok(())
 }
 
 /// A range that is lent out until this is dropped.

@@ -13,7 +13,7 @@ pub mod reference;
 use std::any::Any;
 use std::cell::Cell;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coord_job::Precision;
 
 pub use buffer::{Buffer, Element, Storage};
@@ -46,6 +46,8 @@ macro_rules! methods {
 /// A call may return before its work is done; those that hand a value to the host wait. The same
 /// calls on the same hardware give the same bits. An operation with no rows does nothing.
 /// Buffers may start at any element, though a model starts every matrix on 16 bytes.
+///
+/// The default methods suit a backend whose buffers lie in host memory.
 pub trait Backend: Any + Send {
     /// For people: the card's name, or the instruction set and thread count.
     fn description(&self) -> String;
@@ -61,7 +63,9 @@ pub trait Backend: Any + Send {
     }
 
     /// The device's whole memory, never what happens to be free. `None` for the host.
-    fn memory_bytes(&self) -> Option<u64>;
+    fn memory_bytes(&self) -> Option<u64> {
+        None
+    }
 
     /// What [`Backend::reserve`] allocates for these limits.
     fn scratch_bytes(&self, limits: &Limits) -> u64;
@@ -77,7 +81,9 @@ pub trait Backend: Any + Send {
     }
 
     /// A zeroed buffer of `len` words, which starts on 64 bytes.
-    fn allocate(&mut self, len: usize) -> Result<Buffer>;
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        HostStorage::allocate(len)
+    }
 
     /// Likewise, of any element.
     fn allocate_as(&mut self, element: Element, len: usize) -> Result<Buffer> {
@@ -86,9 +92,17 @@ pub trait Backend: Any + Send {
     }
 
     /// Copies all the bytes of `to`, converting nothing. The caller may reuse `from` at once.
-    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        check_copy(to, from.len())?;
+        bytemuck::cast_slice_mut(&mut to.host_write::<u32>()?).copy_from_slice(from);
+        Ok(())
+    }
 
-    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        check_copy(from, to.len())?;
+        to.copy_from_slice(bytemuck::cast_slice(&from.host_read::<u32>()?));
+        Ok(())
+    }
 
     /// Returns once all earlier calls have done their work.
     fn wait(&mut self) -> Result<()> {
@@ -135,4 +149,9 @@ pub trait Backend: Any + Send {
         self.download(totals, bytemuck::cast_slice_mut(&mut values))?;
         Ok(Summary { sum_of_squares: self.sum_of_squares(grads)?, totals: values })
     }
+}
+
+fn check_copy(buffer: &Buffer, bytes: usize) -> Result<()> {
+    ensure!(bytes == buffer.bytes(), "cannot copy {bytes} bytes as {} elements", buffer.len());
+    Ok(())
 }

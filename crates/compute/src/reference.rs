@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use crate::{Backend, Buffer, Checked, HostStorage, Limits};
+use crate::{Backend, Checked, Limits};
 
 /// Unlike the other backends, it allocates as it goes.
 #[derive(Debug, Default)]
@@ -15,28 +15,12 @@ impl Backend for Reference {
         "scalar reference".into()
     }
 
-    fn memory_bytes(&self) -> Option<u64> {
-        None
-    }
-
     fn scratch_bytes(&self, _: &Limits) -> u64 {
         0
     }
 
     fn reserve(&mut self, _: &Limits) -> Result<()> {
         Ok(())
-    }
-
-    fn allocate(&mut self, len: usize) -> Result<Buffer> {
-        HostStorage::allocate(len)
-    }
-
-    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
-        HostStorage::upload(from, to)
-    }
-
-    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
-        HostStorage::download(from, to)
     }
 
     fn execute(&mut self, op: Checked<'_>) -> Result<()> {

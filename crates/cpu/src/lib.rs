@@ -16,7 +16,7 @@ mod simd;
 mod tests;
 
 use anyhow::Result;
-use coord_compute::{Backend, Buffer, Checked, Element, HostStorage, Limits};
+use coord_compute::{Backend, Checked, Element, Limits};
 use coord_job::{Precision, refuse};
 
 pub use isa::InstructionSet;
@@ -57,8 +57,8 @@ impl CpuBackend {
             refuse!("cannot compute on {threads} threads; give --threads from 1 to {MOST_THREADS}");
         }
         let threads = Threads::new(threads)?;
-        let scratch = Scratch::default();
-        Self { set, products: Products::F32, threads, scratch }.in_precision(Precision::F32)
+        let backend = Self { set, products: Products::F32, threads, scratch: Scratch::default() };
+        backend.in_precision(Precision::F32)
     }
 
     /// In bf16, the factors of matrix products are rounded to it. Buffers and sums stay in `f32`.
@@ -78,7 +78,6 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.threads.threads();
-        let set = self.set;
         let plural = if threads == 1 { "" } else { "s" };
         let products = match self.products {
             Products::F32 => "",
@@ -86,7 +85,7 @@ impl Backend for CpuBackend {
             #[cfg(target_arch = "x86_64")]
             Products::NativeBf16(_) => ", bf16",
         };
-        format!("CPU ({set}, {threads} thread{plural}{products})")
+        format!("CPU ({}, {threads} thread{plural}{products})", self.set)
     }
 
     fn precision(&self) -> Precision {
@@ -95,10 +94,6 @@ impl Backend for CpuBackend {
 
     fn compute_type(&self) -> Element {
         Element::Word
-    }
-
-    fn memory_bytes(&self) -> Option<u64> {
-        None
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {
@@ -110,18 +105,6 @@ impl Backend for CpuBackend {
         let scores = ops::attention::scores_len(limits.sequence_length);
         self.threads.workspaces().try_for_each(|mut own| own.scores.reserve(scores))?;
         self.scratch.reserve(ops::scratch_len(limits))
-    }
-
-    fn allocate(&mut self, len: usize) -> Result<Buffer> {
-        HostStorage::allocate(len)
-    }
-
-    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
-        HostStorage::upload(from, to)
-    }
-
-    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
-        HostStorage::download(from, to)
     }
 
     fn execute(&mut self, op: Checked<'_>) -> Result<()> {

@@ -14,8 +14,7 @@ impl<'a> Biases<'a> {
     pub fn of(op: Attention<'a>) -> Result<Option<Self>> {
         let Some(bias) = op.position_bias else { return Ok(None) };
         let table = bias.table.host_read()?;
-        let buckets = bias.buckets.host_read()?;
-        Ok(Some(Self { heads: op.heads, table, buckets }))
+        Ok(Some(Self { heads: op.heads, table, buckets: bias.buckets.host_read()? }))
     }
 
     pub fn borrow(&self) -> Bias<'_> {

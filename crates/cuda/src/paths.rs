@@ -1,8 +1,10 @@
 //! The fast paths, each of which has a plain counterpart, and the check that chooses between them.
 
+use std::thread::available_parallelism;
+
 use anyhow::{Context, Result};
 use coord_compute::LayerShape;
-use coord_compute::conformance::{self, Depth, layers};
+use coord_compute::conformance::{self, Depth, Oracle, layers};
 use coord_cpu::CpuBackend;
 
 use crate::CudaBackend;
@@ -13,6 +15,8 @@ pub const PLAIN_KERNELS_VARIABLE: &str = "COORD_PLAIN_KERNELS";
 
 /// The threads of a check on the CPU. The ranks of a host all check at the same time.
 const MOST_THREADS: usize = 4;
+const CPU: Oracle =
+    || Ok(Box::new(CpuBackend::new(available_parallelism()?.get().min(MOST_THREADS))?));
 
 /// Which fast paths may be taken, where an operation's shapes allow.
 #[derive(Clone, Copy)]
@@ -98,7 +102,8 @@ impl CudaBackend {
                 self.check_layer(LayerShape::Linear(product, None))?;
             }
         }
-        if let Err(error) = self.check_against_cpu(layer) {
+        let limits = self.scratch()?.limits;
+        if let Err(error) = layers::check(CPU, self, &limits, layer) {
             let Some(name) = self.turn_off_the_path_that_fails(layer)? else { return Err(error) };
             tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
         }
@@ -106,16 +111,11 @@ impl CudaBackend {
         Ok(())
     }
 
-    fn check_against_cpu(&mut self, layer: LayerShape) -> Result<()> {
-        let limits = self.scratch()?.limits;
-        let threads = std::thread::available_parallelism()?.get().min(MOST_THREADS);
-        layers::check(&mut CpuBackend::new(threads)?, self, &limits, layer)
-    }
-
     fn turn_off_the_path_that_fails(&mut self, layer: LayerShape) -> Result<Option<&'static str>> {
+        let limits = self.scratch()?.limits;
         for FastPath { name, switch, is_taken_by } in FAST_PATHS.into_iter().rev() {
             if is_taken_by(layers::operation(layer)) && std::mem::take(switch(&mut self.paths)) {
-                if self.check_against_cpu(layer).is_ok() {
+                if layers::check(CPU, self, &limits, layer).is_ok() {
                     return Ok(Some(name));
                 }
                 *switch(&mut self.paths) = true;

@@ -45,10 +45,7 @@ impl Device {
             gpu.name,
             gpu.architecture
         );
-        let mut count = 0;
-        let name = CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        // SAFETY: the pointer is valid for the call.
-        unsafe { call!(cuDeviceGetAttribute(&mut count, name, handle))? };
+        let count = driver::attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let mut context = null_mut();
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }

@@ -141,25 +141,15 @@ pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
     let mut memory_bytes = 0;
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
     let mut name = [0_u8; 256];
-    let mut major = 0;
-    let mut minor = 0;
     // SAFETY: the pointers are valid for the calls, and `name` is longer than we say.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as c_int))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
         call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
-        call!(cuDeviceGetAttribute(
-            &mut major,
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            device
-        ))?;
-        call!(cuDeviceGetAttribute(
-            &mut minor,
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            device
-        ))?;
     }
+    let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let architecture = (major * 10 + minor) as u32;
     let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
     let mut text = String::from(if name.contains(" MIG ") { "MIG" } else { "GPU" });
@@ -168,6 +158,13 @@ pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
         text += &format!("{dash}{byte:02x}");
     }
     Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64, architecture }))
+}
+
+pub(crate) fn attribute(device: sys::CUdevice, name: sys::CUdevice_attribute) -> Result<c_int> {
+    let mut value = 0;
+    // SAFETY: the pointer is valid for the call.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, name, device))? };
+    Ok(value)
 }
 
 #[test]

@@ -43,12 +43,11 @@ impl Mailbox {
         self.settle()?;
         self.fetched = 0;
         self.is_busy = true;
-        let memory = self.memory;
         let stream = self.stream.bind()?;
         // SAFETY: the bytes fit, no copy is under way, and the host keeps off until this one ends.
         unsafe {
-            copy_nonoverlapping(from.as_ptr(), memory, from.len());
-            call!(cuMemcpyHtoDAsync_v2(to.address(), memory.cast(), from.len(), stream))
+            copy_nonoverlapping(from.as_ptr(), self.memory, from.len());
+            call!(cuMemcpyHtoDAsync_v2(to.address(), self.memory.cast(), from.len(), stream))
         }
     }
 

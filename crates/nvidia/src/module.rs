@@ -117,11 +117,10 @@ impl Module {
         // The driver refuses a grid that is too large.
         let [x, y, z] = grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
         let stream = stream.bind()?;
-        let none = null_mut();
         // SAFETY: the driver copies the parameters during the call, and a kernel reaches only
         // device memory.
         let launch = |function| unsafe {
-            call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, none))
+            call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, null_mut()))
         };
         self.function(kernel)
             .and_then(launch)

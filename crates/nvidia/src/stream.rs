@@ -52,13 +52,12 @@ impl Stream {
         if span.is_empty() {
             return Ok(());
         }
-        let address = span.address();
         let stream = self.bind()?;
         // SAFETY: only device memory is written.
         unsafe {
             match span.element_bytes() {
-                2 => call!(cuMemsetD16Async(address, 0, span.len(), stream)),
-                _ => call!(cuMemsetD32Async(address, 0, span.len(), stream)),
+                2 => call!(cuMemsetD16Async(span.address(), 0, span.len(), stream)),
+                _ => call!(cuMemsetD32Async(span.address(), 0, span.len(), stream)),
             }
         }
     }

@@ -3,11 +3,11 @@
 use std::env;
 use std::io::Write;
 use std::process::Command;
+use std::thread::available_parallelism;
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::Backend;
-use coord_compute::conformance::{self, Depth, Outcome, Progress};
-use coord_compute::reference::Reference;
+use coord_compute::conformance::{self, Depth, Oracle, Outcome, Progress, REFERENCE};
 use coord_cpu::{CpuBackend, InstructionSet};
 use coord_cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
@@ -16,6 +16,8 @@ use coord_telemetry::output::Stdout;
 
 /// Set in the process that checks one GPU, to its UUID.
 const CHILD_VARIABLE: &str = "COORD_CHECKED_GPU";
+
+const CPU: Oracle = || Ok(Box::new(CpuBackend::new(available_parallelism()?.get())?));
 
 pub struct DeviceCheck {
     /// `None` asks for each precision that the device has.
@@ -67,7 +69,7 @@ impl DeviceCheck {
         let mut outcomes = Vec::new();
         for precision in self.precisions(gpu)? {
             let open = || CudaBackend::with_precision(0, precision);
-            outcomes.extend(self.run_cases(&precision.to_string(), open)?);
+            outcomes.extend(self.run_cases(&precision.to_string(), open));
         }
         summarise(&gpu.uuid, &outcomes)
     }
@@ -88,18 +90,14 @@ impl DeviceCheck {
             for &precision in &precisions {
                 let open =
                     || CpuBackend::with_instruction_set(threads, set)?.in_precision(precision);
-                outcomes.extend(self.run_cases(&format!("{set} {precision}"), open)?);
+                outcomes.extend(self.run_cases(&format!("{set} {precision}"), open));
             }
         }
         summarise("the CPU", &outcomes)
     }
 
     /// Prints each case as it starts, so that the last line names one that hangs or crashes.
-    fn run_cases<B: Backend>(
-        &self,
-        label: &str,
-        open: impl FnOnce() -> Result<B>,
-    ) -> Result<Vec<Outcome>> {
+    fn run_cases<B: Backend>(&self, label: &str, open: impl FnOnce() -> Result<B>) -> Vec<Outcome> {
         // An output that fails is reported with the summary.
         let mut print = |progress: Progress<'_>| {
             let _ = match progress {
@@ -116,20 +114,14 @@ impl DeviceCheck {
             Err(error) => {
                 let outcome = Outcome { case: "start".into(), result: Err(error) };
                 print(Progress::Ended(&outcome));
-                return Ok(vec![outcome]);
+                return vec![outcome];
             }
         };
-        let mut outcomes = Vec::new();
-        for &depth in self.depths {
-            let oracle: &mut dyn Backend = match depth {
-                Depth::Production => {
-                    &mut CpuBackend::new(std::thread::available_parallelism()?.get())?
-                }
-                Depth::Quick | Depth::Full => &mut Reference::default(),
-            };
-            outcomes.extend(conformance::run_against(oracle, &mut backend, depth, &mut print));
-        }
-        Ok(outcomes)
+        let run = |&depth: &Depth| {
+            let oracle = if depth == Depth::Production { CPU } else { REFERENCE };
+            conformance::run_against(oracle, &mut backend, depth, |_| true, &mut print)
+        };
+        self.depths.iter().flat_map(run).collect()
     }
 }
 

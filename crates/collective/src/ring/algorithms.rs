@@ -47,7 +47,7 @@ fn sum_round_the_ring(links: &mut Links, values: &mut [f32], format: Format) -> 
     let position = links.position;
     let len = values.len();
     let ranks = position.world_size;
-    let hops_in_round = 2 * (position.world_size - 1);
+    let hops_in_round = 2 * (ranks - 1);
     let rounds = len.div_ceil(PART * ranks);
     links.run(values, format, rounds * hops_in_round, |index| {
         let round = share(index / hops_in_round, rounds, 0..len);

@@ -11,7 +11,6 @@ mod spin;
 mod tcp;
 mod wide;
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -60,25 +59,15 @@ pub struct RingOptions<'a> {
 }
 
 /// The context of an error on the way to or from this neighbour.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no connection with rank {0}")]
 pub struct Unreachable(pub usize);
-
-impl fmt::Display for Unreachable {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "no connection with rank {}", self.0)
-    }
-}
 
 /// The context of a call to this neighbour that was refused, or not answered in good time. Unlike
 /// [`Unreachable`], it is never a mere echo of trouble elsewhere in the ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("rank {0} does not answer")]
 pub struct Unanswered(pub usize);
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "rank {} does not answer", self.0)
-    }
-}
 
 /// When a link runs through shared memory. It does so only if both its ranks allow it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -37,7 +37,8 @@ impl Spin {
             std::hint::spin_loop();
             return true;
         }
-        (self.since, self.to_skip) = (None, self.penalty);
+        self.since = None;
+        self.to_skip = self.penalty;
         self.penalty = (2 * self.penalty).clamp(1, MOST_SKIPPED);
         false
     }

@@ -46,8 +46,7 @@ fn close(expected: &Observed, found: &Observed, tolerance: f64) -> Result<()> {
             return !found.is_finite();
         }
         let expected = f64::from(expected);
-        let found = f64::from(found);
-        (expected - found).abs() <= tolerance * (expected.abs() + typical)
+        (expected - f64::from(found)).abs() <= tolerance * (expected.abs() + typical)
     })
 }
 
@@ -61,8 +60,7 @@ fn close_overall(expected: &Observed, found: &Observed, tolerance: f64) -> Resul
         }
     }
     let name = expected.name;
-    let size = size.sqrt();
-    let error = error.sqrt();
+    let [size, error] = [size, error].map(f64::sqrt);
     ensure!(error <= tolerance * size, "{name} is off by {:.1e} of its norm", error / size);
     Ok(())
 }

@@ -5,7 +5,7 @@
 use anyhow::{Context, Result};
 
 use super::suite::PRODUCTION_TOLERANCE;
-use super::{exact, run_case};
+use super::{Oracle, exact, reserved, run_case};
 use crate::case::Data::Plain;
 use crate::case::formats::rounding_error;
 use crate::case::{Case, Depth, Expect};
@@ -29,32 +29,39 @@ const FEW_ROWS: usize = 5;
 
 /// `backend` has reserved the `limits` of the layer's model. `oracle` is faster than the reference.
 pub fn check(
-    oracle: &mut dyn Backend,
+    oracle: Oracle,
     backend: &mut dyn Backend,
     limits: &Limits,
     layer: LayerShape,
 ) -> Result<()> {
-    match layer {
-        LayerShape::Linear(shape, activation) => exact::linear(backend, shape, activation),
+    let cases = match layer {
+        LayerShape::Linear(shape, activation) => return exact::linear(backend, shape, activation),
         LayerShape::Norm { width } => {
             let norm = Norm::new(FEW_ROWS.min(limits.rows), width);
-            against(oracle, backend, limits, [norm.forward(Plain), norm.backward()])
+            vec![norm.forward(Plain), norm.backward()]
         }
         LayerShape::Attention { heads, head_size, length, causal, biased } => {
             let bias = biased.then_some((32, length));
             let heads = Heads { causal, bias, ..Heads::new(heads, head_size) };
             // A short sequence first, so that the long one starts within a tile.
             let lengths = [length.min(3) as u32, length as u32];
-            let lengths = &lengths[usize::from(limits.sequences < 2)..];
-            against(oracle, backend, limits, [heads.attend(lengths, Plain)])
+            vec![heads.attend(&lengths[usize::from(limits.sequences < 2)..], Plain)]
         }
         LayerShape::Classifier(LinearShape { rows, inputs, outputs }) => {
             let classifier = Classifier::new(FEW_ROWS.min(rows), inputs.min(8), outputs);
             // At some sizes two logits nearly tie, and rounding decides whether a guess is right.
-            let classifier = Classifier { totals: Expect::Scratch, ..classifier };
-            against(oracle, backend, limits, [classifier.classify(Plain)])
+            vec![Classifier { totals: Expect::Scratch, ..classifier }.classify(Plain)]
         }
-    }
+    };
+    let rows = (2 * limits.sequence_length).max(FEW_ROWS);
+    let limits = Limits { rows, sequences: 2, classified_rows: FEW_ROWS, ..*limits };
+    let mut oracle = reserved(oracle, &limits)?;
+    // Among this many elements some are unlucky, and a fault of indexing is far larger.
+    let tolerance = PRODUCTION_TOLERANCE + 8.0 * rounding_error(backend.precision());
+    cases.into_iter().try_for_each(|case| {
+        let case = Case { tolerance, ..case };
+        run_case(&mut *oracle, backend, &case, Depth::Quick).context(case.name)
+    })
 }
 
 /// How the names of the layer's cases start.
@@ -65,20 +72,4 @@ pub fn operation(layer: LayerShape) -> &'static str {
         LayerShape::Attention { .. } => "attention",
         LayerShape::Classifier(_) => "classify",
     }
-}
-
-fn against(
-    oracle: &mut dyn Backend,
-    backend: &mut dyn Backend,
-    limits: &Limits,
-    cases: impl IntoIterator<Item = Case>,
-) -> Result<()> {
-    let rows = (2 * limits.sequence_length).max(FEW_ROWS);
-    oracle.reserve(&Limits { rows, sequences: 2, classified_rows: FEW_ROWS, ..*limits })?;
-    // Among this many elements some are unlucky, and a fault of indexing is far larger.
-    let tolerance = PRODUCTION_TOLERANCE + 8.0 * rounding_error(backend.precision());
-    cases.into_iter().try_for_each(|case| {
-        let case = Case { tolerance, ..case };
-        run_case(oracle, backend, &case, Depth::Quick).context(case.name)
-    })
 }

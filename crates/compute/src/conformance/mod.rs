@@ -8,10 +8,10 @@ mod suite;
 
 use anyhow::{Context, Result};
 
-use crate::Backend;
 pub use crate::case::Depth;
 use crate::case::{Case, Observed, Placement, Trial};
 use crate::reference::Reference;
+use crate::{Backend, Limits};
 
 #[derive(Debug)]
 pub struct Outcome {
@@ -20,27 +20,21 @@ pub struct Outcome {
     pub result: Result<()>,
 }
 
+/// Opens the backend whose results count as right.
+pub type Oracle = fn() -> Result<Box<dyn Backend>>;
+
+pub const REFERENCE: Oracle = || Ok(Box::new(Reference::default()));
+
 /// Runs every case, going on past failures. It calls [`Backend::reserve`] with limits of its own,
 /// so a model must reserve after it, not before.
 pub fn run(backend: &mut dyn Backend, depth: Depth) -> Vec<Outcome> {
-    run_against(&mut Reference::default(), backend, depth, &mut |_| {})
+    run_against(REFERENCE, backend, depth, |_| true, &mut |_| {})
 }
 
 /// What [`run_against`] tells as it happens, so that a hang or a crash can be traced to its case.
 pub enum Progress<'a> {
     Started(&'a str),
     Ended(&'a Outcome),
-}
-
-/// As [`run`], with `oracle` in place of the reference, which would take hours at
-/// [`Depth::Production`]. It tells of each case.
-pub fn run_against(
-    oracle: &mut dyn Backend,
-    backend: &mut dyn Backend,
-    depth: Depth,
-    report: &mut dyn FnMut(Progress<'_>),
-) -> Vec<Outcome> {
-    run_chosen(oracle, backend, depth, |_| true, report)
 }
 
 /// As [`run`], but fails with the first case that does.
@@ -50,31 +44,40 @@ pub fn check(backend: &mut dyn Backend, depth: Depth) -> Result<()> {
 
 /// The quick check, of the cases whose names are `chosen`.
 pub fn check_some(backend: &mut dyn Backend, chosen: fn(&str) -> bool) -> Result<()> {
-    let reference = &mut Reference::default();
-    first_failure(run_chosen(reference, backend, Depth::Quick, chosen, &mut |_| {}), backend)
+    first_failure(run_against(REFERENCE, backend, Depth::Quick, chosen, &mut |_| {}), backend)
 }
 
-fn run_chosen(
-    oracle: &mut dyn Backend,
+/// As [`run`], for the cases whose names are `chosen`, and telling of each. [`Depth::Production`]
+/// needs a faster `oracle` than the reference, which would take hours.
+pub fn run_against(
+    oracle: Oracle,
     backend: &mut dyn Backend,
     depth: Depth,
     chosen: fn(&str) -> bool,
     report: &mut dyn FnMut(Progress<'_>),
 ) -> Vec<Outcome> {
     let (limits, cases) = suite::at(depth, backend.precision());
-    if let Err(error) = backend.reserve(&limits).and_then(|()| oracle.reserve(&limits)) {
-        let outcome = Outcome { case: format!("reserve {limits:?}"), result: Err(error) };
-        report(Progress::Ended(&outcome));
-        return vec![outcome];
-    }
+    let mut oracle = match backend.reserve(&limits).and_then(|()| reserved(oracle, &limits)) {
+        Ok(oracle) => oracle,
+        Err(error) => {
+            let outcome = Outcome { case: format!("reserve {limits:?}"), result: Err(error) };
+            report(Progress::Ended(&outcome));
+            return vec![outcome];
+        }
+    };
     let outcome = |case: Case| {
         report(Progress::Started(&case.name));
-        let result = run_case(oracle, backend, &case, depth);
+        let result = run_case(&mut *oracle, backend, &case, depth);
         let outcome = Outcome { case: case.name, result };
         report(Progress::Ended(&outcome));
         outcome
     };
     cases.into_iter().filter(|case| chosen(&case.name)).map(outcome).collect()
+}
+
+fn reserved(oracle: Oracle, limits: &Limits) -> Result<Box<dyn Backend>> {
+    let mut oracle = oracle()?;
+    oracle.reserve(limits).map(|()| oracle)
 }
 
 fn first_failure(outcomes: Vec<Outcome>, backend: &dyn Backend) -> Result<()> {

@@ -10,9 +10,8 @@ pub struct Check(pub &'static str);
 impl Check {
     pub fn shape(&self, name: &str, buffer: &Buffer, shape: &[usize]) -> Result<()> {
         let expected = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
-        let operation = self.0;
         let found = buffer.len();
-        ensure!(expected == Some(found), "{operation}: {name} has {found} elements, not {shape:?}");
+        ensure!(expected == Some(found), "{}: {name} has {found} elements, not {shape:?}", self.0);
         Ok(())
     }
 

@@ -78,9 +78,7 @@ impl Operation for Linear<'_> {
         let LinearShape { rows, outputs, .. } = self.shape;
         self.shape.check(&check, self.input, self.weight)?;
         check.shape("bias", self.bias, &[outputs])?;
-        if let Some((_, argument)) = self.activation {
-            check.shape("the activation's argument", argument, &[rows, outputs])?;
-        }
+        check.optional("the activation's argument", self.activation.unzip().1, &[rows, outputs])?;
         check.shape("output", self.output, &[rows, outputs])
     }
 
@@ -116,9 +114,7 @@ impl Operation for LinearBackward<'_> {
         let check = Check("linear_backward");
         let LinearShape { rows, inputs, outputs } = self.shape;
         self.shape.check(&check, self.input, self.weight)?;
-        if let Some((_, argument)) = self.activation {
-            check.shape("the activation's argument", argument, &[rows, outputs])?;
-        }
+        check.optional("the activation's argument", self.activation.unzip().1, &[rows, outputs])?;
         check.shape("output_grad", self.output_grad, &[rows, outputs])?;
         check.shape("input_grad", self.input_grad, &[rows, inputs])?;
         check.shape("weight_grad", self.weight_grad, &[outputs, inputs])?;

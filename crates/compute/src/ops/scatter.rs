@@ -75,6 +75,7 @@ pub enum Table {
 
 pub fn scatter_add_rows(rows: usize, width: usize, entries: usize, table: Table) -> Case {
     let shape = format!("rows={rows} width={width} entries={entries}");
+    // `coord check-gpu` prints these names.
     let label = if table == Table::Parameter { "Gradient" } else { "Real" };
     case(format!("scatter_add_rows {shape} table={label}"), move |trial| {
         let input = &trial.input("input", rows * width, 1.0)?;

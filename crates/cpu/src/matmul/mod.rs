@@ -9,12 +9,13 @@ mod pack;
 mod pairs;
 mod tile;
 
+use coord_compute::ops::Store;
+
 use super::Threads;
 use super::matrix::{Matrix, MatrixMut};
 use super::simd::Simd;
 pub use block::Panels;
 use block::WIDTH;
-use coord_compute::ops::Store;
 pub use multiplier::Products;
 use multiplier::{Emulated, Plain};
 use tile::{TILE_ROWS, tile_columns};

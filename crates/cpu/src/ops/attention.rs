@@ -123,8 +123,7 @@ impl<'a, S: Simd> Head<'a, S> {
 
     /// Turns the products of the queries from `first` on into probabilities after dropout.
     fn softmax(&self, first: usize, keys: usize, scores: &mut [f32], totals: &mut [f32]) {
-        let simd = self.simd;
-        let scale = self.scale;
+        let Self { simd, scale, .. } = *self;
         simd.vectorize(
             #[inline(always)]
             move || {
@@ -154,9 +153,8 @@ impl<'a, S: Simd> Head<'a, S> {
         let panels = &mut workspace.panels;
         let [mut query_grad, mut key_grad, mut value_grad] = grads;
         // The first block of a causal head does not reach every key.
-        for row in
-            self.visible(&(0..self.block_height().min(self.rows.len())))[0].rows..self.rows.len()
-        {
+        let [reached, _] = self.visible(&(0..self.block_height().min(self.rows.len())));
+        for row in reached.rows..self.rows.len() {
             key_grad.row(row).fill(0.0);
             value_grad.row(row).fill(0.0);
         }
@@ -164,7 +162,7 @@ impl<'a, S: Simd> Head<'a, S> {
             let block = query_grad.rows();
             let [keys, values] = self.visible(&block);
             let count = keys.rows;
-            let len = block.len() * stride(keys.rows);
+            let len = block.len() * stride(count);
             let (scores, score_grads) = workspace.scores.get()[..2 * len].split_at_mut(len);
             let queries = self.queries.slice_rows(block.clone());
             let output_grad = saved.output_grad.slice_rows(block.clone());
@@ -182,18 +180,10 @@ impl<'a, S: Simd> Head<'a, S> {
                 }
             }
             let store = if block.start == 0 { Overwrite } else { Add };
-            multiply(
-                probabilities.transposed(),
-                output_grad,
-                store,
-                value_grad.reborrow().take_rows(count),
-            );
-            multiply(
-                score_grads.transposed(),
-                queries,
-                store,
-                key_grad.reborrow().take_rows(count),
-            );
+            let value_grad = value_grad.reborrow().take_rows(count);
+            let key_grad = key_grad.reborrow().take_rows(count);
+            multiply(probabilities.transposed(), output_grad, store, value_grad);
+            multiply(score_grads.transposed(), queries, store, key_grad);
             multiply(score_grads, keys, Overwrite, query_grad);
         }
     }
@@ -207,8 +197,7 @@ impl<'a, S: Simd> Head<'a, S> {
         scores: &mut [f32],
         grads: &mut [f32],
     ) {
-        let simd = self.simd;
-        let scale = self.scale;
+        let Self { simd, scale, .. } = *self;
         let rows = scores.chunks_exact_mut(stride(keys)).zip(grads.chunks_exact_mut(stride(keys)));
         simd.vectorize(
             #[inline(always)]
@@ -310,12 +299,8 @@ impl Kernel for AttentionBackward<'_> {
                 Matrix::new(all, width).slice_rows(query.rows()).slice_columns(query.columns())
             });
             let totals = &totals[head.index * rows..][query.rows()];
-            head.backward(
-                workspace,
-                Saved { totals, output, output_grad },
-                [query, key, value],
-                sums,
-            );
+            let saved = Saved { totals, output, output_grad };
+            head.backward(workspace, saved, [query, key, value], sums);
         });
         bias.zip(self.position_bias_grad)
             .map_or(Ok(()), |(bias, grad)| bias.add_sums(bias_sums, grad))

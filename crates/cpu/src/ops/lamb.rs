@@ -26,12 +26,10 @@ impl Kernel for LambUpdate<'_> {
         });
         let total = |which: usize| squares.iter().map(|squares| squares[which]).sum();
         let rate = self.rate(total(0), total(1));
-        threads.for_each(
-            parameters.chunks_mut(len).zip(grads.chunks_mut(len)),
-            |_, (p, directions)| {
-                p.iter_mut().zip(directions).for_each(|(p, u)| *p -= rate * std::mem::take(u));
-            },
-        );
+        let runs = parameters.chunks_mut(len).zip(grads.chunks_mut(len));
+        threads.for_each(runs, |_, (p, directions)| {
+            p.iter_mut().zip(directions).for_each(|(p, u)| *p -= rate * std::mem::take(u));
+        });
         Ok(())
     }
 }

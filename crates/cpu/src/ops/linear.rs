@@ -5,7 +5,7 @@ use coord_compute::ops::{Activation, Linear, LinearBackward, LinearShape, Store}
 use super::*;
 use crate::groups::{GROUPS, add, add_all, group_height};
 use crate::math;
-use crate::matmul::{Product, compute_pair};
+use crate::matmul::{Epilogue, Product, compute_pair};
 use crate::matrix::{Matrix, MatrixMut};
 
 /// Compiles `$body` once for each activation, so that its loops hold no choice.
@@ -32,30 +32,24 @@ impl Kernel for Linear<'_> {
         }
         let input = self.input.host_read()?;
         let weight = self.weight.host_read()?;
-        let bias = self.bias.host_read()?;
+        let bias = &*self.bias.host_read::<f32>()?;
         let mut output = self.output.host_write()?;
         let input = Matrix::new(&input, inputs);
         let weight = Matrix::new(&weight, inputs);
         let Some((activation, argument)) = self.activation else {
-            affine(simd, threads, input, weight, Some(&bias), &mut output);
+            affine(simd, threads, input, weight, Some(bias), &mut output);
             return Ok(());
         };
         let mut argument = argument.host_write()?;
-        let bias = &*bias;
         let product = Product::new(input, weight.transposed(), Store::Overwrite);
         let shape = product.task_shape(simd, threads);
         let arguments = MatrixMut::new(&mut argument, outputs).tiles(shape);
         let tiles = arguments.zip(MatrixMut::new(&mut output, outputs).tiles(shape));
         threads.for_each(tiles, |workspace, (argument, mut output)| {
             let bias = &bias[argument.columns()];
-            product.part(&argument).compute_then(
-                simd,
-                &mut workspace.panels,
-                argument,
-                &mut |strip| {
-                    activate(simd, activation, bias, strip, &mut output);
-                },
-            );
+            let epilogue: Epilogue<'_> =
+                &mut |strip| activate(simd, activation, bias, strip, &mut output);
+            product.part(&argument).compute_then(simd, &mut workspace.panels, argument, epilogue);
         });
         Ok(())
     }
@@ -141,13 +135,11 @@ impl Kernel for LinearBackward<'_> {
             let arguments = argument.host_read()?;
             let mut grads = self.output_grad.host_write()?;
             let groups = grads.chunks_mut(height * outputs).zip(arguments.chunks(height * outputs));
-            threads.for_each(
-                groups.zip(sums.chunks_mut(outputs)),
-                |_, ((grads, arguments), sums)| {
-                    multiply_by_slopes(simd, activation, arguments, grads);
-                    sum_columns(simd, grads, sums);
-                },
-            );
+            let groups = groups.zip(sums.chunks_mut(outputs));
+            threads.for_each(groups, |_, ((grads, arguments), sums)| {
+                multiply_by_slopes(simd, activation, arguments, grads);
+                sum_columns(simd, grads, sums);
+            });
         } else {
             let grads = self.output_grad.host_read()?;
             let groups = grads.chunks(height * outputs).zip(sums.chunks_mut(outputs));

@@ -12,9 +12,8 @@ const SCATTER_COLUMNS: usize = 128;
 impl Kernel for ScatterAddRows<'_> {
     fn run(self, _: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
         let input = self.input.host_read()?;
-        let indices = self.indices.host_read::<u32>()?;
+        let indices = &*self.indices.host_read::<u32>()?;
         let input = Matrix::new(&input, self.width);
-        let indices = &*indices;
         let mut table = self.table.host_write()?;
         let table = MatrixMut::new(&mut table, self.width);
         let width = if threads.threads() == 1 { self.width } else { SCATTER_COLUMNS };

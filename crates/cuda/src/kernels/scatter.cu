@@ -46,7 +46,7 @@ KERNEL merge_runs(const u64* __restrict__ runs, u64* __restrict__ sorted, u32 ro
     if (at < rows && searcher == 0) sorted[place] = key;
 }
 
-// A table of floats or of reals.
+// A table of `float` or of `scalar_t`.
 struct Table {
     void* values;
     u32 rows, width;

@@ -20,7 +20,7 @@ impl Kernel for LambUpdate<'_> {
         let LambUpdate { adam, corrections: [first, second] } = self;
         let Spans { parameters, grads, m, v, working, wide } = Spans::of(gpu, adam)?;
         let len = parameters.len();
-        let grid = in_runs(parameters.len(), LAMB_BLOCKS);
+        let grid = in_runs(len, LAMB_BLOCKS);
         let partial = take(&gpu.scratch()?.partial_sums, 4 * grid[0])?;
         launch!(gpu, c"lamb_direct", grid; parameters, grads, m, v, len, wide,
             adam.grad_scale, adam.beta1, adam.beta2, adam.epsilon, adam.weight_decay,

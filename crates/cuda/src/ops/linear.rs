@@ -78,9 +78,8 @@ impl Layer {
         grads: Self,
         input_store: Store,
     ) -> Result<()> {
-        let left = output_grad;
         let add = input_store == Store::Add;
-        let product = Product { left, right: self.weight, output: grads.input, add };
+        let product = Product { left: output_grad, right: self.weight, output: grads.input, add };
         gpu.timed("matmul_input_grad", || gpu.blas.multiply(&product))?;
         let left = output_grad.transpose();
         let product = Product { left, right: self.input, output: grads.weight, add: true };
@@ -96,12 +95,8 @@ impl Kernel for Linear<'_> {
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let bias = gpu.tensor(self.bias)?;
         let output = gpu.matrix(self.output, [rows, outputs])?;
-        let (product, activation) = match self.activation {
-            Some((activation, argument)) => {
-                (gpu.matrix(argument, [rows, outputs])?, Some(activation))
-            }
-            None => (output, None),
-        };
+        let (activation, argument) = self.activation.unzip();
+        let product = argument.map_or(Ok(output), |it| gpu.matrix(it, [rows, outputs]))?;
         // cuBLASLt's GELU is the tanh form, to an accuracy that it does not state.
         if activation == Some(Activation::GeluTanh) && gpu.precision != Precision::F32 {
             let epilogue = Epilogue { bias, gelu_argument: Some(product.span()) };

@@ -15,8 +15,7 @@ impl Kernel for Narrow<'_> {
     const SOURCE: &'static str = source!("memory.cu");
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let Self { from, to } = self;
-        let len = from.len();
-        launch!(gpu, c"narrow_values", flat(len); gpu.words(from)?, gpu.tensor(to)?, len)
+        let len = self.from.len();
+        launch!(gpu, c"narrow_values", flat(len); gpu.words(self.from)?, gpu.tensor(self.to)?, len)
     }
 }

@@ -9,9 +9,9 @@ use crate::Span;
 /// A row-major matrix, or its transpose.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
-    span: Span,
+    pub(super) span: Span,
     pub(super) stored: [usize; 2],
-    stride: usize,
+    pub(super) stride: usize,
     pub(super) transposed: bool,
 }
 

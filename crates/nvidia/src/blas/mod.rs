@@ -80,8 +80,7 @@ impl Blas {
     }
 
     pub fn multiply(&self, product: &Product) -> Result<()> {
-        let left = product.left.shape();
-        let right = product.right.shape();
+        let [left, right] = [product.left, product.right].map(Matrix::shape);
         let done = self.run(product, None)?;
         ensure!(done, "cuBLASLt has no way to multiply {left:?} by {right:?}");
         Ok(())

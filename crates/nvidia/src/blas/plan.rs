@@ -35,11 +35,8 @@ struct Layout {
 
 impl Layout {
     fn of(matrix: Matrix) -> Self {
-        let Matrix { stored, transposed, .. } = matrix;
-        let span = matrix.span();
-        let format = span.format();
-        let alignment = span.alignment();
-        Self { format, stored, stride: matrix.stride(), transposed, alignment }
+        let Matrix { span, stored, stride, transposed } = matrix;
+        Self { format: span.format(), stored, stride, transposed, alignment: span.alignment() }
     }
 
     fn describe(self) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
@@ -250,7 +247,7 @@ impl Plan {
             let wanted = CANDIDATES as i32;
             let first = results.as_mut_ptr();
             let mut found = 0;
-            // SAFETY: the objects are alive, and there is room for the results.
+            // SAFETY: the objects are alive, and `results` holds as many as are wanted.
             let status = unsafe {
                 sys::cublasLtMatmulAlgoGetHeuristic(
                     handle, operation, a, b, c, c, wishes, wanted, first, &mut found,

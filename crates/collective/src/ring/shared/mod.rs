@@ -83,7 +83,7 @@ impl<'a> Neighbour<'a> {
         Ok(Self { socket, name: Unreachable(rank), options })
     }
 
-    /// A new connection always has room for these few bytes.
+    /// A new connection always takes these few bytes at once.
     fn tell(&mut self, message: &[u8]) -> Result<()> {
         self.socket.write_all(message).context(self.name)
     }
