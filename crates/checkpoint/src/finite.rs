@@ -1,18 +1,9 @@
 //! Weights that hold a NaN or an infinity are of no use, so they are neither saved nor loaded.
 
-use std::fmt;
-
 /// With the name of the tensor.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("tensor {0} is not finite: it holds NaN or infinity")]
 pub struct NotFinite(pub String);
-
-impl fmt::Display for NotFinite {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "tensor {} is not finite: it holds NaN or infinity", self.0)
-    }
-}
-
-impl std::error::Error for NotFinite {}
 
 pub fn check_finite(name: &str, values: &[f32]) -> Result<(), NotFinite> {
     // Unlike `all`, a loop with no early exit is vectorised.

@@ -1,7 +1,6 @@
 //! `checkpoint.json`, which makes a folder a whole checkpoint.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -39,25 +38,16 @@ pub struct Counters {
 }
 
 /// A checkpoint that a later release wrote. It is not damaged, and must not be deleted.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{} has format version {version}, and this coord reads up to version {FORMAT_VERSION}; \
+     upgrade coord",
+    path.display()
+)]
 pub struct NewerFormat {
     pub path: PathBuf,
     pub version: u64,
 }
-
-impl fmt::Display for NewerFormat {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "{} has format version {}, and this coord reads up to version {FORMAT_VERSION}; \
-             upgrade coord",
-            self.path.display(),
-            self.version
-        )
-    }
-}
-
-impl std::error::Error for NewerFormat {}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {

@@ -38,9 +38,9 @@ pub struct Tensor<'a, V = &'a [f32]> {
 pub fn transpose(values: &[f32], width: usize) -> Vec<f32> {
     /// Rows that are read together, so that the writes fill whole cache lines.
     const BAND: usize = 16;
-    let (height, mut result) = (values.len() / width, vec![0.0; values.len()]);
+    let mut result = vec![0.0; values.len()];
     for (band, first) in values.chunks(BAND * width).zip((0..).step_by(BAND)) {
-        for (column, target) in result.chunks_mut(height).enumerate() {
+        for (column, target) in result.chunks_mut(values.len() / width).enumerate() {
             for (value, row) in target[first..].iter_mut().zip(band.chunks(width)) {
                 *value = row[column];
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coord_job::refuse;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::api::{Graph, Loss, Model, Settings, TOKENS_KEY, Task};
 use crate::bounds::Bounds;
@@ -26,15 +26,28 @@ impl Parts {
         self.model.build(&mut graph)?;
         Network::new(graph, self.task.clone())
     }
+
+    fn exported_config(&self, stored: &Value) -> Result<Value> {
+        let mut config = self.model.exported_config().unwrap_or_else(|| stored.clone());
+        let keys = config.as_object_mut().context("the configuration must be a JSON object")?;
+        keys.remove(TOKENS_KEY);
+        if let Some(format) = Settings::new(stored)?.tokens()? {
+            // Generation must stop at the token that ended the documents, whatever a file said.
+            keys.entry("bos_token_id").and_modify(|id| *id = format.specials.start.into());
+            keys.entry("eos_token_id").and_modify(|id| *id = format.specials.end.into());
+        }
+        Ok(config)
+    }
 }
 
 /// An architecture and its objective, configured. It holds no weights.
 pub struct Assembly {
     pub layout: Arc<Layout>,
     pub scores: Scores,
+    /// What an exported `config.json` holds.
+    pub exported_config: Value,
     pub(crate) parts: Parts,
     pub(crate) bounds: Bounds,
-    config: Value,
 }
 
 impl Assembly {
@@ -44,7 +57,8 @@ impl Assembly {
             .with_context(|| format!("the model {} cannot be built", config["model_type"]))?;
         let scores =
             Scores { names: parts.task.score_names(), has_next_sentence_head: bounds.has_pairs };
-        Ok(Self { layout: Arc::new(layout), scores, parts, bounds, config: config.clone() })
+        let exported_config = parts.exported_config(config)?;
+        Ok(Self { layout: Arc::new(layout), scores, exported_config, parts, bounds })
     }
 
     pub fn parameter_count(&self) -> u64 {
@@ -76,21 +90,5 @@ impl Assembly {
             );
         }
         Ok(network)
-    }
-
-    /// What an exported `config.json` holds. Its token ids are those of the shards, and then those
-    /// of the job's `overrides`, which come from a tokenizer that only the launch has.
-    pub fn exported_config(&self, overrides: &Map<String, Value>) -> Result<Value> {
-        let config = self.parts.model.exported_config();
-        let mut config = config.unwrap_or_else(|| self.config.clone());
-        let keys = config.as_object_mut().context("the configuration must be a JSON object")?;
-        keys.remove(TOKENS_KEY);
-        if let Some(format) = Settings::new(&self.config)?.tokens()? {
-            // Generation must stop at the token that ended the documents, whatever a file said.
-            keys.entry("bos_token_id").and_modify(|id| *id = format.specials.start.into());
-            keys.entry("eos_token_id").and_modify(|id| *id = format.specials.end.into());
-        }
-        keys.extend(overrides.clone());
-        Ok(config)
     }
 }

@@ -98,8 +98,7 @@ pub fn check_kinds(features: &Features, names: &[&str]) -> Result<()> {
         );
     }
     for &name in names {
-        let found = features[name].kind;
-        let least = features[name].min_value;
+        let FeatureSummary { kind: found, min_value: least, .. } = features[name];
         let needed = if name == WEIGHTS { FeatureKind::Float } else { FeatureKind::Int64 };
         if found != needed {
             refuse!(

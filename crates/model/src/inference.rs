@@ -51,9 +51,8 @@ impl Query {
         let settings = &Settings::new(&spec.config)?;
         let logits = Arc::new(Logits::default());
         let model = (registry.model(settings)?.1.make)(settings).or_refuse()?;
-        let task = Arc::new(self.clone());
         let loss = Some(logits.clone() as Arc<dyn Loss>);
-        let parts = Parts { task, model, loss, reads_pairs: false };
+        let parts = Parts { task: Arc::new(self.clone()), model, loss, reads_pairs: false };
         let assembly = Assembly::new(parts, &spec.config).or_refuse()?;
         let length = self.tokens.len();
         let positions = assembly.bounds.positions;

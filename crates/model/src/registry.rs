@@ -127,8 +127,7 @@ impl Registry {
     }
 
     pub(crate) fn empty() -> Self {
-        let (tasks, models, losses, builtins) = Default::default();
-        Self { tasks, models, losses, builtins }
+        Self { tasks: [].into(), models: [].into(), losses: [].into(), builtins: Vec::new() }
     }
 
     pub(crate) fn add_builtin<M: Builtin>(&mut self) {

@@ -12,8 +12,8 @@ use coord_proto::wire::BlockKey;
 use coord_proto::wire::from_rank::Message;
 use coord_trainer::BlockSource;
 
-use crate::frames::Reporter;
 use crate::heartbeat::{Grace, Heartbeat};
+use crate::reporter::Reporter;
 use crate::watched::Interrupted;
 
 /// How soon a wait for a block notices an abort.

@@ -10,7 +10,7 @@ use coord_collective::Abort;
 use coord_job::{Activity, DeviceKind, RankSpec, Report};
 use coord_os::process::MainThread;
 
-use crate::frames::Reporter;
+use crate::reporter::Reporter;
 
 /// The reason for a grace period, in which a rank need show no sign of work.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,11 +63,10 @@ impl Drop for Span {
 
 impl Heartbeat {
     pub fn start(spec: &RankSpec, reporter: Reporter) -> Result<Arc<Self>> {
-        let device = spec.device;
         let interval = spec.supervision.beat_interval();
         let heartbeat = Arc::new(Self {
             main_thread: MainThread::current(),
-            device,
+            device: spec.device,
             bytes_moved: Arc::default(),
             state: Mutex::default(),
         });
@@ -152,7 +151,6 @@ impl Heartbeat {
         let processor_time = if on_cpu { self.main_thread.ticks() } else { Some(0) };
         let state = self.state();
         let progress = state.progress + self.bytes_moved.load(Ordering::Relaxed);
-        let now = Signs { progress, processor_time };
         let is_computing = state.waits == 0
             && processor_time.is_none_or(|_| processor_time != before.processor_time);
         let is_in_grace = state.grace_periods.iter().any(|&(grace, since)| {
@@ -168,7 +166,7 @@ impl Heartbeat {
         } else {
             Activity::Stuck
         };
-        *before = now;
+        *before = Signs { progress, processor_time };
         let (time, records) = state.computed;
         Report::Beat { activity, pace: (records > 0.0).then(|| time.div_f64(records)) }
     }

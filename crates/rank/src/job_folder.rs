@@ -10,22 +10,16 @@ use anyhow::{Result, anyhow, bail};
 use coord_proto::wire::from_rank::Message;
 use coord_proto::wire::{Folder, FolderWanted};
 
-use crate::frames::Reporter;
+use crate::reporter::Reporter;
 
 /// For a launch to make its folder again, if the worker's state was within it.
 const PATIENCE: Duration = Duration::from_secs(10);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 /// What the rank was sent is no longer there.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the weights that it was sent were removed from its worker's state folder")]
 pub struct Removed;
-
-impl std::fmt::Display for Removed {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter
-            .write_str("the weights that it was sent were removed from its worker's state folder")
-    }
-}
 
 #[derive(Clone)]
 pub struct JobFolder {

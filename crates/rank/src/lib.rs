@@ -3,13 +3,13 @@
 mod blocks;
 mod device_check;
 mod devices;
-mod frames;
 mod heartbeat;
 mod job_folder;
 mod link;
 mod lookahead;
 pub mod machine;
 mod rank;
+mod reporter;
 mod ring_timing;
 mod saving;
 mod watched;

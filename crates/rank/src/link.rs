@@ -13,9 +13,9 @@ use coord_proto::RankInput;
 use coord_proto::wire::{BlockKey, Folder, ToRank};
 
 use crate::blocks::WorkerBlocks;
-use crate::frames::Reporter;
 use crate::heartbeat::Heartbeat;
 use crate::job_folder::JobFolder;
+use crate::reporter::Reporter;
 
 pub struct Link {
     pub orders: Receiver<Order>,
@@ -83,11 +83,8 @@ fn listen(
                     Command::Halt { .. } => heartbeat.abort().trigger(),
                     _ => {}
                 }
-                let _ = orders.send(Order {
-                    command,
-                    abort: heartbeat.abort(),
-                    arrived: Instant::now(),
-                });
+                let order = Order { command, abort: heartbeat.abort(), arrived: Instant::now() };
+                let _ = orders.send(order);
             }
             RankInput::Block { key, records } => drop(blocks.send((key, records))),
             RankInput::Folder(folder) => drop(folders.send(folder)),

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{BLOCK_RECORDS, BlockId, Job, RankAssignment, RankSpec};
+use coord_job::{BLOCK_RECORDS, BlockId, Job, RankSpec};
 use coord_trainer::evaluation_records;
-use coord_trainer::order::DataOrder;
+use coord_trainer::order::{DataOrder, slots_of};
 
 use crate::blocks::Hinter;
 
@@ -48,23 +48,14 @@ impl Lookahead {
         })
     }
 
-    pub fn restart(
-        &mut self,
-        slots: Range<u32>,
-        job: &Job,
-        assignment: RankAssignment,
-    ) -> Result<()> {
+    pub fn restart(&mut self, job: &Job, rank: usize, world_size: usize) -> Result<()> {
+        let slots = slots_of(rank, world_size, job.recipe.global_batch);
         if slots != self.slots {
             (self.blocks, self.horizon) = (vec![None; slots.len()], 0);
             self.slots = slots;
         }
         if let Some(evaluation) = job.evaluation.as_ref().filter(|it| it.interval.is_some()) {
-            let records = evaluation_records(
-                job,
-                evaluation,
-                assignment.rank as usize,
-                assignment.world_size as usize,
-            )?;
+            let records = evaluation_records(job, evaluation, rank, world_size)?;
             self.evaluation_blocks = records.take(EVALUATED_AHEAD).map(|it| it.block()).collect();
             self.evaluation_blocks.dedup();
         }

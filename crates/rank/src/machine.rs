@@ -200,11 +200,8 @@ impl Machine {
     }
 
     fn on_form(&mut self, mut form: Form) {
-        let Some(assignment) =
-            self.assignment.filter(|assignment| assignment.generation == form.generation)
-        else {
-            return;
-        };
+        let assignment = self.assignment.filter(|it| it.generation == form.generation);
+        let Some(assignment) = assignment else { return };
         form.forget |= self.holding.is_none() || form.origin != Origin::Memory;
         self.evaluate_on_joining = form.evaluate;
         self.queue(Action::Join(assignment, form));
@@ -236,9 +233,7 @@ impl Machine {
         // The coordinator asks for the last checkpoint and evaluation, once the ranks are idle.
         if step < last_step {
             let is_due = step.is_multiple_of(self.plan.checkpoint_interval);
-            if self.assignment.is_some_and(|assignment| assignment.rank == 0)
-                && (is_due || agreed.checkpoint)
-            {
+            if self.assignment.is_some_and(|it| it.rank == 0) && (is_due || agreed.checkpoint) {
                 let reason =
                     if agreed.checkpoint { SaveReason::Requested } else { SaveReason::Interval };
                 self.agenda.push_back(Entry::Save(reason));
@@ -260,11 +255,8 @@ impl Machine {
 
     fn break_off(&mut self, message: String, suspect: Option<u32>) {
         self.end_generation();
-        self.queue(Action::Report(Report::Broken {
-            generation: self.generation,
-            message,
-            suspect,
-        }));
+        let report = Report::Broken { generation: self.generation, message, suspect };
+        self.queue(Action::Report(report));
         self.agenda.extend([Entry::Do(Action::Leave), Entry::SayIdle]);
     }
 

@@ -14,12 +14,12 @@ use coord_trainer::order::slots_of;
 use coord_trainer::{BadRecord, Requests, Trainer};
 
 use crate::devices::{self, Rendezvous};
-use crate::frames::Reporter;
 use crate::heartbeat::{Grace, Heartbeat};
 use crate::job_folder::{JobFolder, Removed};
 use crate::link::{Link, Order};
 use crate::lookahead::Lookahead;
 use crate::machine::{Action, Event, Machine, Plan};
+use crate::reporter::Reporter;
 use crate::saving;
 use crate::watched::{Interrupted, Watched};
 
@@ -173,13 +173,13 @@ impl Rank {
         }
         self.trainer.join(Box::new(collective), form.source as usize)?;
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
-        let batch = self.spec.job.recipe.global_batch;
-        let slots = slots_of(assignment.rank as usize, assignment.world_size as usize, batch);
-        let share = slots.len().max(1) as u32;
+        let (rank, world_size) = (assignment.rank as usize, assignment.world_size as usize);
+        let share =
+            slots_of(rank, world_size, self.spec.job.recipe.global_batch).len().max(1) as u32;
         self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));
         self.share = share;
         self.has_stepped = false;
-        self.lookahead.restart(slots, &self.spec.job, assignment)?;
+        self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
 

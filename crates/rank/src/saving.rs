@@ -9,8 +9,8 @@ use coord_job::{Report, SaveReason, StateVersion, draft_folder};
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot};
 
-use crate::frames::Reporter;
 use crate::job_folder::JobFolder;
+use crate::reporter::Reporter;
 
 const ATTEMPTS: usize = 3;
 

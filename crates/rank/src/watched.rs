@@ -1,6 +1,5 @@
 //! A collective that tells the heartbeat when the rank waits, and marks its errors as its own.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +10,9 @@ use coord_compute::Buffer;
 use crate::heartbeat::Heartbeat;
 
 /// The context of an error that ends a generation, but says nothing against this rank.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the generation was interrupted")]
 pub struct Interrupted;
-
-impl fmt::Display for Interrupted {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("the generation was interrupted")
-    }
-}
 
 pub struct Watched {
     inner: Box<dyn Collective>,

@@ -43,7 +43,8 @@ fn main() -> Result<()> {
     };
     let steps = records.div_ceil(BATCH);
     let job = Job::new(recipe, steps);
-    let (backend, blocks) = (Box::new(Reference::default()), Box::new(Files(dataset)));
+    let backend = Box::new(Reference::default());
+    let blocks = Box::new(Files(dataset));
     let mut trainer = Trainer::new(&job, &Registry::builtin(), backend, blocks)?;
     trainer.initialize(None)?;
     trainer.join(Box::new(Solo), 0)?;

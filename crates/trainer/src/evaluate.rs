@@ -50,11 +50,10 @@ fn add_to<T: AddAssign + Copy>(sums: &mut [T], terms: &[T]) {
 
 impl Joined<'_> {
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
-        let rank = self.collective.rank();
-        let world_size = self.collective.world_size();
         let plan = Plan::new(self.job, evaluation)?;
+        let batches = plan.batches_of(self.collective.rank(), self.collective.world_size());
         self.loader.clear();
-        let own = self.evaluate_batches(&plan, plan.batches_of(rank, world_size))?;
+        let own = self.evaluate_batches(&plan, batches)?;
         let sums = self.sum_over_ranks(own)?;
         let mut results = self.assembly.scores.results(&sums.totals, &sums.counts);
         results.push(("loss", sums.loss / plan.weight_of(0..plan.batches)));

@@ -2,7 +2,6 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -20,15 +19,9 @@ pub trait BlockSource: Send {
 }
 
 /// The context of an error in the data, by which a caller can name the file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("record {} of shard {} (both counted from 0) cannot be used", .0.record, .0.shard)]
 pub struct BadRecord(pub RecordId);
-
-impl fmt::Display for BadRecord {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let RecordId { shard, record } = self.0;
-        write!(formatter, "record {record} of shard {shard} (both counted from 0) cannot be used")
-    }
-}
 
 pub(crate) struct Feed {
     source: Box<dyn BlockSource>,

@@ -61,14 +61,15 @@ impl DataOrder {
             shard_records.iter().all(|&records| records <= MAX_SHARD_RECORDS),
             "a shard has more than {MAX_SHARD_RECORDS} records; cut it with `shard-tool split`"
         );
+        let lanes = MAX_LANES.min(batch.into());
         Ok(Self {
             key: Stream::DataOrder.key(seed),
             batch: batch.into(),
-            lanes: MAX_LANES.min(batch.into()),
+            lanes,
             stored: ShardSequence::new(&shard_records, 0..shards.len() as u32),
             shard_records,
             shuffled: None,
-            last_blocks: vec![None; MAX_LANES.min(batch.into()) as usize],
+            last_blocks: vec![None; lanes as usize],
         })
     }
 
@@ -78,10 +79,9 @@ impl DataOrder {
         let records = u128::from(self.stored.records());
         let epoch = sample / records;
         let first = epoch * records;
-        let end = (epoch + 1) * records;
         let lane = ((u64::from(slot) + 1) * self.lanes - 1) / self.batch;
         let slots = share(lane, self.lanes, self.batch);
-        let lane_start = self.samples_in(first..end, &(0..slots.start));
+        let lane_start = self.samples_in(first..first + records, &(0..slots.start));
         let epoch = epoch as u64;
         let place = lane_start + self.samples_in(first..sample, &slots);
         let last = self.last_blocks[lane as usize].take();

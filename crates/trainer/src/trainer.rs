@@ -86,8 +86,7 @@ impl Trainer {
     pub fn join(&mut self, collective: Box<dyn Collective>, source: usize) -> Result<()> {
         self.leave();
         let rank = collective.rank();
-        let world_size = collective.world_size();
-        let slots = slots_of(rank, world_size, self.job.recipe.global_batch);
+        let slots = slots_of(rank, collective.world_size(), self.job.recipe.global_batch);
         let generation = self.generation.insert(Generation {
             collective,
             slots,
@@ -165,7 +164,8 @@ impl Trainer {
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let config = self.assembly.exported_config(&self.job.config_overrides)?;
+        let mut config = self.assembly.exported_config.clone();
+        self.job.config_overrides.iter().for_each(|(key, value)| config[key] = value.clone());
         Snapshot::take(&mut self.replica, config, &self.spare)
     }
 

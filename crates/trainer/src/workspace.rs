@@ -89,6 +89,7 @@ pub(crate) fn choose_capacity(
     job: &Job,
     records: usize,
 ) -> Result<usize> {
+    const SHRINK: &str = "choose a smaller model, shorter records";
     let workload = workload(assembly, job);
     let records = records.max(1);
     // Refuses a model that cannot recompute, if it is asked to.
@@ -101,14 +102,8 @@ pub(crate) fn choose_capacity(
     let wanted = asked.unwrap_or(workload.ample_records()).min(records);
     let fits = workload.most_records(&card, wanted)?;
     let (too_many, advice) = match fits {
-        0 if workload.recomputes => {
-            (1, "choose a smaller model, shorter records or a larger card".into())
-        }
-        0 => (
-            1,
-            "choose a smaller model, shorter records, a larger card or --recompute_activations"
-                .into(),
-        ),
+        0 if workload.recomputes => (1, format!("{SHRINK} or a larger card")),
+        0 => (1, format!("{SHRINK}, a larger card or --recompute_activations")),
         _ if fits < wanted && asked.is_some() => {
             (wanted, format!("set --micro_batch_size to {fits}, or omit it"))
         }

@@ -21,7 +21,8 @@ fn all_records(sizes: &[u64]) -> Vec<RecordId> {
 }
 
 fn epoch(order: &mut DataOrder, sizes: &[u64], batch: u32, epoch: u64) -> Vec<RecordId> {
-    let (records, batch) = (sizes.iter().sum::<u64>(), u64::from(batch));
+    let records = sizes.iter().sum::<u64>();
+    let batch = u64::from(batch);
     let samples = epoch * records..(epoch + 1) * records;
     samples.map(|sample| order.record(sample / batch, (sample % batch) as u32)).collect()
 }
@@ -68,7 +69,8 @@ proptest! {
         let expected: Vec<Vec<_>> = (0..=step).map(batch_of).collect();
         let mut dealt = Vec::new();
         for rank in 0..ranks {
-            let (mut fresh, slots) = (order(seed, &sizes, batch), slots_of(rank, ranks, batch));
+            let mut fresh = order(seed, &sizes, batch);
+            let slots = slots_of(rank, ranks, batch);
             prop_assert!(slots.len().abs_diff(batch as usize / ranks) <= 1);
             dealt.extend(slots.map(|slot| fresh.record(step, slot)));
         }
@@ -79,7 +81,9 @@ proptest! {
 #[test]
 fn a_rank_reads_about_its_share_of_the_blocks() {
     let sizes = [30_000, 50_001, 20_480, 27_519];
-    let (batch, ranks, blocks) = (16, 4, 502);
+    let batch = 16;
+    let ranks = 4;
+    let blocks = 502;
     let mut order = order(5, &sizes, batch);
     for rank in 0..ranks {
         let mut read = BTreeSet::new();

@@ -23,7 +23,8 @@ pub fn check_layer(layer: &dyn Layer, input_width: usize) -> Result<()> {
         let earlier = random(2, count);
         let parameters: Vec<f32> =
             random(3, count).iter().map(|offset| layer.initial_value() + offset / 2.0).collect();
-        let (mut input_grad, mut sums) = (vec![0.0; input_width], earlier.clone());
+        let mut input_grad = vec![0.0; input_width];
+        let mut sums = earlier.clone();
         layer.backward(&parameters, &input, &output_grad, &mut input_grad, &mut sums);
         let added: Vec<f32> = sums.iter().zip(earlier).map(|(sum, before)| sum - before).collect();
         let projection = |parameters: &[f32], input: &[f32]| {
@@ -43,7 +44,8 @@ pub fn check_loss(loss: &dyn Loss, classes: usize) -> Result<()> {
     ensure!(classes > 0, "a loss needs at least one class");
     for trial in 0..TRIALS {
         let logits: Vec<f32> = uniform(trial, classes).iter().map(|logit| 3.0 * logit).collect();
-        let (label, mut grads) = (derive(trial, 0) as usize % classes, vec![0.0; classes]);
+        let label = derive(trial, 0) as usize % classes;
+        let mut grads = vec![0.0; classes];
         loss.compute(&logits, label, &mut grads);
         compare("grads", &logits, &grads, |logits| {
             loss.compute(logits, label, &mut vec![0.0; classes]).into()

@@ -101,7 +101,8 @@ impl HostLoss {
         scale: f32,
         totals: &mut [f32],
     ) -> Vec<f32> {
-        let (classes, mut grads) = (self.logits.width, vec![0.0; logits.len()]);
+        let classes = self.logits.width;
+        let mut grads = vec![0.0; logits.len()];
         let mut loss = 0.0;
         let mut correct = 0.0;
         for ((logits, grads), &(label, weight)) in

@@ -71,21 +71,6 @@ pub(super) struct Constant {
     pub end: usize,
 }
 
-/// The tokens that a node computes.
-pub(super) struct Rows {
-    /// `u32 [rows, 2]`: each row's slot in the global batch and position in its record.
-    origins: Buffer,
-    /// `None` turns dropout off.
-    dropout_key: Option<u64>,
-}
-
-impl Rows {
-    pub fn dropout(&self, site: DropoutSite) -> Option<Dropout<'_>> {
-        let key = derive(self.dropout_key?, site.number);
-        (site.rate > 0.0).then_some(Dropout { rate: site.rate, key, origins: &self.origins })
-    }
-}
-
 /// The right answer for each row.
 pub(super) struct Labels {
     /// `u32 [rows]`, checked against the number of classes.
@@ -99,10 +84,13 @@ pub(super) struct Inputs<'a> {
     pub ids: Buffer,
     pub segments: Buffer,
     pub positions: Buffer,
-    tokens: Rows,
+    /// For each [`RowSet`], in their order, `u32 [rows, 2]`: each row's slot in the global batch
+    /// and position in its record.
+    origins: [Buffer; 4],
+    /// `None` turns dropout off.
+    dropout_key: Option<u64>,
     /// The row of each selected token among all tokens.
     selection: Buffer,
-    selected: Rows,
     predictions: Labels,
     next_sentence: Labels,
     starts: &'a [u32],
@@ -114,7 +102,7 @@ pub(super) struct Inputs<'a> {
 
 impl Inputs<'_> {
     pub fn is_training(&self) -> bool {
-        self.tokens.dropout_key.is_some()
+        self.dropout_key.is_some()
     }
 
     pub fn sequences(&self) -> Sequences<'_> {
@@ -141,10 +129,10 @@ impl Inputs<'_> {
         }
     }
 
-    pub fn rows(&self, rows: RowSet) -> Rows {
-        let all = if rows == RowSet::Tokens { &self.tokens } else { &self.selected };
-        let Range { start, end } = self.range(rows);
-        Rows { origins: all.origins.slice(2 * start..2 * end), dropout_key: all.dropout_key }
+    pub fn dropout(&self, site: DropoutSite, rows: RowSet) -> Option<Dropout<'_>> {
+        let key = derive(self.dropout_key?, site.number);
+        let origins = &self.origins[rows as usize];
+        (site.rate > 0.0).then_some(Dropout { rate: site.rate, key, origins })
     }
 
     /// The index of each of `rows` among `all`, which is the same set or else all tokens.
@@ -206,9 +194,15 @@ impl Uploader {
             ids: packer.pack(batch.tokens.ids[tokens.clone()].iter().copied()),
             segments: packer.pack(batch.tokens.segments[tokens.clone()].iter().copied()),
             positions: packer.pack(batch.tokens.positions[tokens.clone()].iter().copied()),
-            tokens: Rows { origins: packer.pack(tokens.flat_map(origin)), dropout_key },
-            selection: packer.pack(selected.clone().map(row)),
-            selected: Rows { origins: packer.pack(selected.flat_map(origin)), dropout_key },
+            origins: {
+                let of_tokens = packer.pack(tokens.flat_map(origin));
+                let of_selected = packer.pack(selected.clone().flat_map(origin));
+                let of_predictions = of_selected.prefix(2 * predictions.len());
+                let of_firsts = of_selected.slice(of_predictions.len()..of_selected.len());
+                [of_tokens, of_predictions, of_firsts, of_selected]
+            },
+            dropout_key,
+            selection: packer.pack(selected.map(row)),
             predictions: Labels {
                 classes: packer.pack(predictions.iter().map(|each| each.label)),
                 weights: packer.pack(predictions.iter().map(|each| each.weight.to_bits())),

@@ -9,7 +9,6 @@ use coord_checkpoint::{TensorFile, WEIGHTS_FILE, check_finite};
 use coord_compute::Backend;
 use coord_job::OrRefuse;
 use coord_job::random::derive;
-use serde_json::Map;
 
 use self::names::{Mapping, listed};
 use crate::layout::StoredTensor;
@@ -125,7 +124,7 @@ impl Import {
             && let Some(stored) = self.mapping.stored_names.get(&words.name).map(|names| &names[0])
             && let (&[rows, width], Some(&[stored_rows, stored_width])) =
                 (&words.shape[..], self.file.shape(stored))
-            && assembly.exported_config(&Map::new())?["vocab_size"] == rows
+            && assembly.exported_config["vocab_size"] == rows
             && stored_width == width
             && (rows + 1..=rows.next_multiple_of(128)).contains(&stored_rows)
             && stored_rows.is_multiple_of(8)

@@ -72,7 +72,7 @@ impl Builtin for Bert {
 impl Model for Bert {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let config = &self.config;
-        let width = self.config.hidden_size;
+        let width = config.hidden_size;
         graph.init = Init::TruncatedNormal(config.initializer_range as f32);
         graph.epsilon = config.layer_norm_eps as f32;
         let tables = [

@@ -89,8 +89,7 @@ impl Config {
             initializer_range: number("initializer_range", self.initializer_range, 0.0..100.0)?,
             layer_norm_eps: number("layer_norm_eps", self.layer_norm_eps, 1e-30..1.0)?,
         };
-        let hidden = config.hidden_size;
-        let heads = config.num_attention_heads;
+        let Self { hidden_size: hidden, num_attention_heads: heads, .. } = config;
         ensure!(
             hidden.is_multiple_of(heads),
             "{} {hidden} is not a multiple of {} {heads}; change one",

@@ -89,7 +89,7 @@ impl Builtin for Gpt2 {
 impl Model for Gpt2 {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let config = &self.config;
-        let width = self.config.hidden_size;
+        let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
         graph.init = Init::Normal(deviation);
         graph.epsilon = config.layer_norm_eps as f32;

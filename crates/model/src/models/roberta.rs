@@ -87,7 +87,7 @@ impl Builtin for Roberta {
 impl Model for Roberta {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let config = &self.config;
-        let width = self.config.hidden_size;
+        let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
         let pad = self.pad_token_id;
         graph.init = Init::Normal(deviation);

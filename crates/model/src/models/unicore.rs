@@ -77,7 +77,7 @@ impl Builtin for UniCoreBert {
 impl Model for UniCoreBert {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let config = &self.config;
-        let width = self.config.hidden_size;
+        let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
         let length = config.max_position_embeddings;
         graph.init = Init::Normal(deviation);

@@ -23,7 +23,8 @@ fn presets_have_as_many_parameters_as_hugging_face_counts() {
 #[test]
 fn each_format_keeps_its_own_gelu_and_defaults() {
     let google = from_json("{\"vocab_size\": 99, \"hidden_act\": \"gelu\", \"x\": 1}");
-    let (google, hugging_face) = (google.unwrap(), from_json(r#"{"model_type": "bert"}"#).unwrap());
+    let google = google.unwrap();
+    let hugging_face = from_json(r#"{"model_type": "bert"}"#).unwrap();
     let telling = |spec: &ModelSpec| {
         json!(["hidden_act", "type_vocab_size", "vocab_size"].map(|key| &spec.config[key]))
     };
@@ -31,11 +32,7 @@ fn each_format_keeps_its_own_gelu_and_defaults() {
     assert_eq!(telling(&hugging_face), json!(["gelu", 2, 30522]));
     assert_eq!(telling(&preset("bert_mini", 7).unwrap()), json!(["gelu_new", 2, 7]));
     for spec in [google, hugging_face] {
-        let exported = Registry::builtin()
-            .assemble(&spec)
-            .unwrap()
-            .exported_config(&Default::default())
-            .unwrap();
+        let exported = Registry::builtin().assemble(&spec).unwrap().exported_config;
         assert_eq!(from_json(&exported.to_string()).unwrap(), spec);
     }
 }
@@ -81,10 +78,14 @@ fn the_registry_makes_what_was_registered_and_lists_it() {
     assert_refused(registry.assemble(&spec), &["mine", "bert"]);
     registry.add_task("mine", |_| Ok(Mine));
     assert_eq!(registry.names(), ["bert", "gpt2", "mine", "roberta", "unicore_bert"]);
-    assert_eq!(
-        registry.assemble(&spec).unwrap().exported_config(&Default::default()).unwrap()["vocab_size"],
-        40
-    );
+    assert_eq!(registry.assemble(&spec).unwrap().exported_config["vocab_size"], 40);
+}
+
+#[test]
+fn a_malformed_tokens_key_is_refused_even_if_no_part_reads_it() {
+    let config = json!({"model_type": "gpt2", "tokens": 5});
+    let spec = ModelSpec { task: "gpt2".into(), config };
+    assert_refused(Registry::builtin().assemble(&spec), &["the key tokens is coord's own"]);
 }
 
 #[test]

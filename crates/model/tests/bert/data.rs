@@ -63,7 +63,8 @@ fn a_record_that_would_index_out_of_bounds_is_an_error() {
 fn padding_does_not_reach_the_loss() {
     let loss = |example| Rig::new(task_with(json!({})), &[example]).train(0..1);
     let mut other_padding = Example::default();
-    (other_padding.ids[5], other_padding.labels[2]) = (9, 4);
+    other_padding.ids[5] = 9;
+    other_padding.labels[2] = 4;
     assert_eq!(loss(other_padding.clone()), loss(Example::default()));
     other_padding.mask[5] = 1;
     assert_ne!(loss(other_padding), loss(Example::default()));

@@ -54,10 +54,12 @@ fn every_gradient_matches_finite_differences_with_dropout_on() {
             values.host_write::<f32>().unwrap()[index] = value;
             rise as f32 / (2.0 * NUDGE)
         });
-        let (slopes, grads) = (slopes.collect::<Vec<_>>(), &grads[tensor.range.clone()]);
+        let slopes = slopes.collect::<Vec<_>>();
+        let grads = &grads[tensor.range.clone()];
         // The loss is rounded to f32, which leaves this much noise in the slopes.
         let noise = 1e-4 * (slopes.len() as f64).sqrt();
-        let (error, size) = (distance(&slopes, grads), length(grads));
+        let error = distance(&slopes, grads);
+        let size = length(grads);
         assert!(error < 1e-3 * size + noise, "{}: off by {error} of {size}", tensor.name);
         // Softmax cancels the keys' bias; every other gradient must stand clear of the noise.
         assert!(size > 20.0 * noise || tensor.name.ends_with("key.bias"), "{}", tensor.name);
@@ -70,7 +72,8 @@ fn a_batch_in_pieces_gives_the_same_loss_and_gradients() {
     let loss = whole.train(0..4);
     let summed: f64 = [0..1, 1..3, 3..4].into_iter().map(|records| pieces.train(records)).sum();
     assert!((summed - loss).abs() < 1e-6 * loss);
-    let (expected, found) = (floats(&whole.weights.grads()), floats(&pieces.weights.grads()));
+    let expected = floats(&whole.weights.grads());
+    let found = floats(&pieces.weights.grads());
     assert!(distance(&expected, &found) < 1e-6 * length(&expected));
 }
 

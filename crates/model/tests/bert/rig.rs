@@ -120,7 +120,8 @@ impl Rig {
         records: Range<usize>,
         mut on_finished: impl FnMut(&Weights, Parameter),
     ) -> f64 {
-        let (backend, weights) = (&mut Reference::default(), &self.weights);
+        let backend = &mut Reference::default();
+        let weights = &self.weights;
         let finished = &mut |parameter| {
             on_finished(weights, parameter);
             Ok(())

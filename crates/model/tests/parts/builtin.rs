@@ -14,7 +14,8 @@ fn gradients_match_finite_differences() {
     rig(json!({"model_type": "roberta"})).assert_gradients();
     rig(json!({"model_type": "gpt2"})).assert_gradients();
     for post_ln in [true, false] {
-        let (model_type, rate) = ("unicore_bert", 0.6);
+        let model_type = "unicore_bert";
+        let rate = 0.6;
         rig(json!({"model_type": model_type, "post_ln": post_ln, "mask_prob": rate, "activation_dropout": 0.2}))
             .assert_gradients();
     }
@@ -61,8 +62,7 @@ fn presets_have_as_many_parameters_as_their_own_libraries_count() {
         let spec = Catalogue(&registry).preset(arch, words, Some(SPECIALS)).unwrap();
         assert_eq!(registry.assemble(&spec).unwrap().parameter_count(), parameters, "{arch}");
         assert_eq!(positions(&spec).unwrap(), longest, "{arch}");
-        let exported =
-            registry.assemble(&spec).unwrap().exported_config(&Default::default()).unwrap();
+        let exported = registry.assemble(&spec).unwrap().exported_config;
         assert_eq!(Catalogue(&registry).parse(&exported.to_string()).unwrap(), spec, "{arch}");
     }
 }
@@ -113,7 +113,8 @@ fn nanogpts_transposed_weights_are_refused_by_their_cause() {
     let fused = task.layout.tensors().iter().find(|it| it.name.ends_with("c_attn.weight")).unwrap();
     let (shape, values) = (&[fused.shape[1], fused.shape[0]], &vec![0.0; fused.range.len()]);
     let weights = vec![Tensor { name: fused.name.clone(), shape, values, transposed: false }];
-    let (progress, folder) = (Progress { step: 0, order_version: 1 }, tempfile::tempdir().unwrap());
+    let progress = Progress { step: 0, order_version: 1 };
+    let folder = tempfile::tempdir().unwrap();
     Checkpoint { progress, counters: None, config: &json!({}), weights, optimizer: vec![] }
         .write(folder.path())
         .unwrap();

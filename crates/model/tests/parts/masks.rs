@@ -47,11 +47,13 @@ fn masker(
     tokens: TokenFormat,
     is_whole: bool,
 ) -> impl FnMut(Option<u64>, u32) -> Vec<(usize, usize)> + use<> {
-    let (mut registry, seen) = (Registry::builtin(), Seen::default());
+    let mut registry = Registry::builtin();
+    let seen = Seen::default();
     let watcher = seen.clone();
     registry.add_model("mirror", |_| Ok(Mirror)).add_loss("seen", move |_| Ok(watcher.clone()));
     (changes["model_type"], changes["vocab_size"]) = ("mirror".into(), WORDS.into());
-    let (task_name, loss) = (Some(name.into()), Some("seen".into()));
+    let task_name = Some(name.into());
+    let loss = Some("seen".into());
     let choices = Choices { task: task_name, loss, tokens: Some(tokens), ..Choices::default() };
     let task = task(&registry, changes, choices).unwrap();
 

@@ -58,7 +58,8 @@ struct Described<F>(F);
 
 impl<F: Build> Model for Described<F> {
     fn build(&self, graph: &mut Graph) -> Result<()> {
-        let (words, positions) = (graph.table("words", 11, 6), graph.table("positions", 7, 6));
+        let words = graph.table("words", 11, 6);
+        let positions = graph.table("positions", 7, 6);
         let embedded = graph.embed(&[(words, Index::Token), (positions, Index::Position)]);
         self.0(graph, words, embedded);
         Ok(())

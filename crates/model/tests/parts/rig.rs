@@ -35,7 +35,8 @@ pub fn task(registry: &Registry, changes: Value, choices: Choices) -> anyhow::Re
 }
 
 pub fn features(length: u64) -> Features {
-    let (kind, min_length) = (FeatureKind::Int64, 1);
+    let kind = FeatureKind::Int64;
+    let min_length = 1;
     let ids = FeatureSummary { kind, min_length, max_length: length, min_value: 0, max_value: 10 };
     [("input_ids".into(), ids)].into()
 }
@@ -103,7 +104,8 @@ impl Rig {
 
     #[track_caller]
     pub fn assert_recomputes_alike(mut self) {
-        let (loss, grads) = (self.train(), self.grads());
+        let loss = self.train();
+        let grads = self.grads();
         let model = self.task.network(&features(7), 3, true).unwrap();
         assert!(model.arena.bytes(F32) < self.model.arena.bytes(F32));
         let mut recomputing = Self::with_model(self.task, model);
@@ -115,9 +117,11 @@ impl Rig {
     pub fn assert_gradients(mut self) {
         const NUDGE: f32 = 2e-3;
         self.train();
-        let (values, grads) = (self.weights.values().clone(), self.grads());
+        let values = self.weights.values().clone();
+        let grads = self.grads();
         for tensor in self.task.layout.tensors().to_vec() {
-            let (mut error, mut size) = (0.0, 0.0);
+            let mut error = 0.0;
+            let mut size = 0.0;
             for index in tensor.range.clone() {
                 let value = values.host_read::<f32>().unwrap()[index];
                 let [above, below] = [NUDGE, -NUDGE].map(|nudge| {
@@ -130,8 +134,10 @@ impl Rig {
                 size += slope.powi(2);
             }
             // The loss is rounded to f32, which leaves this much noise in the slopes.
-            let (noise, name) = (1.5e-4 * (tensor.range.len() as f64).sqrt(), tensor.name);
-            let (error, size) = (f64::sqrt(error), f64::sqrt(size));
+            let noise = 1.5e-4 * (tensor.range.len() as f64).sqrt();
+            let name = tensor.name;
+            let error = f64::sqrt(error);
+            let size = f64::sqrt(size);
             assert!(error < 2e-3 * size + noise, "{name}: off by {error} of {size}");
             // Softmax cancels the keys' bias; every other gradient must stand clear of the noise.
             assert!(size > 5.0 * noise || name.ends_with("key.bias"), "{name} has only {size}");

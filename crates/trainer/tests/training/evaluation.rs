@@ -74,14 +74,16 @@ fn a_short_last_batch_counts_for_its_records_alone() {
     let loss =
         |evaluation| alone(Blocks::new(&job).feed(&job)).evaluate(&evaluation).unwrap()["loss"];
     let singly = |count| loss(Evaluation::new(1, count)) * count as f64;
-    let (first, last) = (loss(Evaluation::new(16, 1)), singly(17) - singly(16));
+    let first = loss(Evaluation::new(16, 1));
+    let last = singly(17) - singly(16);
     let both = loss(Evaluation { steps: None, ..Evaluation::new(16, 1) });
     assert_close(both, (16.0 * first + last) / 17.0);
 }
 
 #[test]
 fn ranks_that_evaluate_after_every_step_end_with_the_same_bits() {
-    let (mut plain, mut held) = (trainers(&job(&[300], 5), 2), job(&[300], 5));
+    let mut plain = trainers(&job(&[300], 5), 2);
+    let mut held = job(&[300], 5);
     hold_out(&mut held, &[9]);
     let expected = (train(&mut plain, 0, 4), state(&mut plain[0]));
     let found = on_each(&mut trainers(&held, 2), |trainer, collective| {

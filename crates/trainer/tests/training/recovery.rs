@@ -108,7 +108,8 @@ fn the_count_of_updates_travels_with_checkpoints_and_joins() {
 fn a_snapshot_keeps_its_step_while_later_ones_reuse_memory() {
     let job = job(&[50], 4);
     let mut trainer = alone(Blocks::new(&job).feed(&job));
-    let (expected, held) = (state(&mut trainer), trainer.snapshot().unwrap());
+    let expected = state(&mut trainer);
+    let held = trainer.snapshot().unwrap();
     steps(&mut trainer, 2);
     assert!(state(&mut trainer) != expected);
     let dir = tempfile::tempdir().unwrap();

@@ -16,7 +16,8 @@ fn sampling(batch: u32, steps: u64) -> Evaluation {
 
 /// What all the ranks read, one rank after the other.
 fn sample(shards: &[u64], batch: u32, steps: u64, ranks: usize) -> Vec<RecordId> {
-    let (job, evaluation) = (job(shards, 1), sampling(batch, steps));
+    let job = job(shards, 1);
+    let evaluation = sampling(batch, steps);
     (0..ranks)
         .flat_map(|rank| evaluation_records(&job, &evaluation, rank, ranks).unwrap())
         .collect()
@@ -27,7 +28,8 @@ fn each_shard_gives_its_share_of_a_sample_on_any_ranks() {
     let shards = [90_000, 0, 3_000, 250_000, 7_000];
     // The last three take runs of records, and the very last leaves out only one.
     for (batch, steps) in [(8, 100), (7, 3), (1, 1), (33, 100), (1000, 200), (349_999, 1)] {
-        let (records, len) = (sample(&shards, batch, steps, 1), u64::from(batch) * steps);
+        let records = sample(&shards, batch, steps, 1);
+        let len = u64::from(batch) * steps;
         assert_eq!(records.len() as u64, len);
         assert!(records.is_sorted_by(|first, second| first < second), "a record is read twice");
         assert!(records.iter().all(|it| it.record < shards[it.shard as usize]));

@@ -61,7 +61,8 @@ pub fn hold_out(of: &mut Job, shard_records: &[u64]) {
 pub fn record(id: RecordId) -> Vec<u8> {
     let draw =
         |purpose, limit| (derive(derive(id.shard.into(), id.record), purpose) % limit) as i64;
-    let (word, length) = (2 + draw(0, WORDS - 2), 5 + draw(1, TOKENS - 4));
+    let word = 2 + draw(0, WORDS - 2);
+    let length = 5 + draw(1, TOKENS - 4);
     let column = |value: &dyn Fn(i64) -> i64| (0..TOKENS as i64).map(value).collect::<Vec<_>>();
     Builder::new()
         .int64s("input_ids", &column(&|at| if at < 3 { at.min(1) } else { word }))

@@ -90,7 +90,6 @@ impl SelfAttention {
         let Attention { heads, causal, position_bias, .. } = self.options;
         let bias =
             position_bias.map(|(table, at)| (pass.weights.master(table), inputs.constant(at)));
-        let rows = inputs.rows(self.qkv.rows());
         let arguments = ops::Attention {
             heads,
             head_size: self.head_size,
@@ -98,7 +97,7 @@ impl SelfAttention {
             causal,
             position_bias: bias.as_ref().map(|(table, buckets)| PositionBias { table, buckets }),
             qkv: &pass.value(self.qkv),
-            dropout: rows.dropout(self.dropout),
+            dropout: inputs.dropout(self.dropout, self.qkv.rows()),
             log_sum_exp: &pass.saved(self.log_sum_exp, self.qkv),
             output: &pass.value(self.output),
         };

@@ -22,9 +22,8 @@ struct Dropout {
 
 impl Dropout {
     fn apply(&self, values: &Buffer, pass: &mut Pass<'_>) -> Result<()> {
-        let rows = pass.inputs.rows(self.value.rows());
-        let Some(dropout) = rows.dropout(self.site) else { return Ok(()) };
-        pass.backend.dropout(values, self.value.width(), dropout)
+        let dropout = pass.inputs.dropout(self.site, self.value.rows());
+        dropout.map_or(Ok(()), |dropout| pass.backend.dropout(values, self.value.width(), dropout))
     }
 }
 

@@ -85,12 +85,11 @@ impl Node for LayerNorm {
     }
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {
-        let rows = pass.inputs.rows(self.input.rows());
         pass.backend.add_norm(AddNorm {
             width: self.input.width(),
             epsilon: self.epsilon,
             input: &pass.value(self.input),
-            dropout: self.dropout.and_then(|site| rows.dropout(site)),
+            dropout: self.dropout.and_then(|site| pass.inputs.dropout(site, self.input.rows())),
             residual: self.residual.map(|residual| pass.value(residual)).as_ref(),
             sum: self.sum.map(|sum| pass.value(sum)).as_ref(),
             gain: &pass.weights.master(self.gain),
@@ -114,12 +113,11 @@ impl Node for LayerNorm {
     }
 
     fn backward(&self, pass: &mut Pass<'_>, _: &mut Backward<'_>) -> Result<()> {
-        let rows = pass.inputs.rows(self.input.rows());
         pass.backend.add_norm_backward(AddNormBackward {
             width: self.input.width(),
             normalised: &pass.value(self.input),
             inverse_deviation: &pass.saved(self.inverse_deviation, self.input),
-            dropout: self.dropout.and_then(|site| rows.dropout(site)),
+            dropout: self.dropout.and_then(|site| pass.inputs.dropout(site, self.input.rows())),
             gain: &pass.weights.master(self.gain),
             grad: &pass.grad(self.output),
             sum_grad: self.sum.filter(|sum| sum.grad.is_some()).map(|sum| pass.grad(sum)).as_ref(),

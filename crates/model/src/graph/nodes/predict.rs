@@ -27,9 +27,10 @@ impl Graph {
         let rows = self.capacity.of(input.rows());
         let shape = LinearShape { rows, inputs: input.width(), outputs: classes.rows };
         self.require(shape.inputs == classes.width, || {
-            let found = shape.inputs;
-            let expected = classes.width;
-            format!("predict is given rows of {found} and a table of width {expected}")
+            format!(
+                "predict is given rows of {} and a table of width {}",
+                shape.inputs, classes.width
+            )
         });
         self.limits.classes = self.limits.classes.max(classes.rows);
         self.layer_shapes.push(LayerShape::Classifier(shape));
