@@ -8,7 +8,8 @@ use coord_records::{Reader, ShardIndex};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let open = || Reader::new(Cursor::new(bytes.to_vec()), Path::new("input")).unwrap();
-    let (mut reader, mut records) = (open(), 0);
+    let mut reader = open();
+    let mut records = 0;
     while let Ok(Some(_)) = reader.read() {
         records += 1;
     }

@@ -91,7 +91,9 @@ fn mistakes_are_errors() {
         assert!(failure(gpu.allocate(1 << 30)).contains("cannot allocate 4096 MiB"));
         assert!(failure(gpu.zero(&Reference::default().allocate(1)?)).contains("not on a GPU"));
         assert!(failure(gpu.zero(&CudaBackend::new(1)?.allocate(1)?)).contains("another GPU"));
-        let (table, indices, output) = (&gpu.allocate(4)?, &put(gpu, &[4])?, &gpu.allocate(1)?);
+        let table = &gpu.allocate(4)?;
+        let indices = &put(gpu, &[4])?;
+        let output = &gpu.allocate(1)?;
         gpu.gather_rows(GatherRows { width: 1, table, indices, output, store: Store::Add })?;
         assert!(failure(get(gpu, output)).contains("beyond the rows of its table"));
         assert!(

@@ -54,7 +54,8 @@ fn a_missing_wait_between_streams_is_noticed() {
     let cluster = Cluster::start_in(Sandbox::with_shards(2), &[&[(0, 80), (1, 80)]], |worker| {
         worker.env("COORD_EMULATOR_DROP", "cuStreamWaitEvent");
     });
-    let (sandbox, flags) = (&cluster.sandbox, "--num_train_steps 3 --precision f32");
+    let sandbox = &cluster.sandbox;
+    let flags = "--num_train_steps 3 --precision f32";
     sandbox.launch(&format!("--output_dir cpu {flags}")).succeeds();
     sandbox.launch(&format!("--output_dir gpu --nodes hosts.txt {flags}"));
     let norm = |step: &serde_json::Value| step["grad_norm"].as_f64().unwrap_or(0.0);

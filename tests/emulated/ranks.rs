@@ -69,7 +69,8 @@ pub fn from_rank_0(
     name: &str,
     make: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    let (path, started) = (emulator().folder().join(name), Instant::now());
+    let path = emulator().folder().join(name);
+    let started = Instant::now();
     if rank == 0 {
         fs::write(path.with_extension("new"), make()?)?;
         fs::rename(path.with_extension("new"), &path)?;

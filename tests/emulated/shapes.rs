@@ -69,7 +69,8 @@ fn a_job_has_the_same_gradient_on_a_card_where_split_k_would_drop_tokens() {
         machine.coord(&format!("launch {job} --num_train_steps 1 --output_dir job")).succeeds();
         machine.sandbox.metrics("job").remove(0)
     };
-    let (whole, split) = (first_step(80), first_step(90));
+    let whole = first_step(80);
+    let split = first_step(90);
     // Nine whole blocks and four tokens more.
     assert_eq!(split["tokens"], 580);
     assert_eq!(split["grad_norm"], whole["grad_norm"]);

@@ -14,7 +14,8 @@ const SOURCE: &str =
 /// What a kernel of probes.cu leaves of the numbers from 0 to 255.
 fn probe(card: usize, kernel: &'static CStr, threads: u32) -> Result<Vec<f32>> {
     let device = Device::open(card)?;
-    let (stream, module) = (Stream::new(&device)?, Module::compile(&device, SOURCE)?);
+    let stream = Stream::new(&device)?;
+    let module = Module::compile(&device, SOURCE)?;
     let mut data: Vec<f32> = (0..256).map(|at| at as f32).collect();
     let memory = Memory::allocate(&device, data.len())?;
     stream.upload(bytemuck::cast_slice(&data), memory.span())?;
@@ -116,7 +117,8 @@ fn a_card_fails_once_or_until_it_is_repaired() {
         run(1)?;
 
         let device = Device::open(2)?;
-        let (stream, memory) = (Stream::new(&device)?, Memory::allocate(&device, 1)?);
+        let stream = Stream::new(&device)?;
+        let memory = Memory::allocate(&device, 1)?;
         stream.zero(memory.span())?;
         emulator.fail_once(2, Fault::Hung);
         assert!(!stream.is_idle()? && !stream.is_idle()?);

@@ -177,7 +177,8 @@ fn the_newest_checkpoint_is_collected_from_a_host_that_comes_late_or_is_no_longe
     job.kill_coordinator();
     sandbox.coord("stop out").succeeds();
     fs::remove_dir_all(job_folder(&sandbox, "b")).unwrap();
-    let ((saved, _), port) = (held_by(&sandbox, "a").unwrap(), a.port);
+    let (saved, _) = held_by(&sandbox, "a").unwrap();
+    let port = a.port;
     drop(a);
     job.launch_again("");
     job.await_event("waiting", &["newest weights"]);

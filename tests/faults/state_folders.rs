@@ -31,7 +31,8 @@ fn events(sandbox: &Sandbox, job: &str, kind: &str) -> Vec<serde_json::Value> {
 
 /// Waits until a rank other than `without` has trained in the job's folder, and returns it.
 fn await_rank(sandbox: &Sandbox, launch: &mut Running, job: &str, without: u32) -> u32 {
-    let (mut pid, mut since) = (0, 0);
+    let mut pid = 0;
+    let mut since = 0;
     wait_until("a rank's steps", || {
         launch.assert_running();
         let status = fs::read(sandbox.path(job).join("status.json")).unwrap_or_default();
@@ -39,7 +40,8 @@ fn await_rank(sandbox: &Sandbox, launch: &mut Running, job: &str, without: u32) 
         let now = status["ranks"][0]["pid"].as_u64().unwrap_or(0) as u32;
         let step = status["step"].as_u64().unwrap_or(0);
         if now != pid || step < since {
-            (pid, since) = (now, step);
+            pid = now;
+            since = step;
         }
         pid != 0 && pid != without && step > since
     });
@@ -157,7 +159,8 @@ fn a_checkpoint_that_nobody_has_collected_is_named_to_the_next_job_and_stays() {
     job.trains_on(1, &[]);
     job.kill_coordinator();
     sandbox.coord("stop out").succeeds();
-    let (step, id) = (sandbox.status("out")["step"].clone(), sandbox.list("a/jobs-1").remove(0));
+    let step = sandbox.status("out")["step"].clone();
+    let id = sandbox.list("a/jobs-1").remove(0);
     let next = "--output_dir next --nodes hosts.txt --num_train_steps 2";
     let left = format!("has left its checkpoint of step {step} ");
     sandbox.launch(next).exits(0, &["/out on ", &left, &format!("a/jobs-1/{id}")]);
@@ -175,7 +178,8 @@ fn what_orphans_print_reaches_the_launch_that_takes_them_over() {
     let mut job = Job::start(&sandbox, "--nodes hosts.txt --save_checkpoints_steps 20");
     let rank = job.trains_on(1, &[])[0];
     job.kill_coordinator();
-    let (left_at, id) = (job.step(), sandbox.list("a/jobs-1").remove(0));
+    let left_at = job.step();
+    let id = sandbox.list("a/jobs-1").remove(0);
     wait_until("the orphan's checkpoint", || {
         let names = sandbox.list(&format!("a/jobs-1/{id}"));
         names.iter().filter_map(|it| StateVersion::of_folder(it)).any(|it| it.step > left_at + 60)

@@ -44,7 +44,8 @@ impl World {
         if self.coordinator.is_some() {
             return;
         }
-        let (shape, disk) = (self.shape, &self.disk);
+        let shape = self.shape;
+        let disk = &self.disk;
         let rules = Rules {
             last_step: Some(shape.last_step),
             checkpoint_interval: CHECKPOINT_INTERVAL,
@@ -148,7 +149,8 @@ impl World {
     }
 
     fn transfer(&mut self, host: u32, event: Event) {
-        let (launch, delay) = (self.coordinator.as_ref().unwrap().launch, self.dice.up_to(1500));
+        let launch = self.coordinator.as_ref().unwrap().launch;
+        let delay = self.dice.up_to(1500);
         self.after(delay, Happening::Transferred { launch, host: host as usize, event });
     }
 
@@ -191,7 +193,8 @@ impl World {
                     format!("{ranks} ranks")
                 });
                 self.bytes_sent += 8 * ranks;
-                (self.disk.membership, self.disk.may_be_live) = (membership, true);
+                self.disk.membership = membership;
+                self.disk.may_be_live = true;
             }
             Action::Start(MemberId { host, slot }) => {
                 self.request(host as usize, ToHost::Start(slot))
@@ -244,7 +247,8 @@ impl World {
 
     /// Whatever else a launch ends with, the user runs the same command again.
     fn end(&mut self, outcome: &Outcome) {
-        let (last, disk) = (self.shape.last_step, &self.disk);
+        let last = self.shape.last_step;
+        let disk = &self.disk;
         match outcome {
             Outcome::Finished => {
                 let is_whole = disk.recorded == last && disk.saved.map(|it| it.0) == Some(last);

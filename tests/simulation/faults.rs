@@ -71,7 +71,8 @@ impl World {
 
     /// Faults often come in bursts, so that they fall into each other's recoveries.
     pub fn schedule_faults(&mut self) {
-        let (mut at, first_host) = (Duration::ZERO, usize::from(self.shape.spares_first_host));
+        let mut at = Duration::ZERO;
+        let first_host = usize::from(self.shape.spares_first_host);
         at += Duration::from_secs(2 * first_host as u64);
         for _ in 0..2 + self.dice.below(10) {
             let gap = [20, 1500, 6000, 12_000][self.dice.below(4)];

@@ -117,9 +117,11 @@ impl World {
 
     pub fn attach(&mut self, index: usize) -> u64 {
         self.detach(index);
-        let (link, running) = (self.next_serial(), self.ids_on(index));
+        let link = self.next_serial();
+        let running = self.ids_on(index);
         let host = &mut self.hosts[index];
-        (host.link, host.last_heard) = (Some(link), self.now);
+        host.link = Some(link);
+        host.last_heard = self.now;
         let member = MemberId { host: index as u32, slot: 0 };
         let kept =
             host.kept.values().map(|(_, report)| Event::Report { member, report: report.clone() });
@@ -218,7 +220,8 @@ impl World {
         };
         let Some(rank) = self.rank(id).filter(|rank| rank.process == process) else { return };
         rank.last_saved = Some(version);
-        let (bits, index) = (rank.bits_being_saved, id.host as usize);
+        let bits = rank.bits_being_saved;
+        let index = id.host as usize;
         self.hosts[index].checkpoints.insert(version, bits);
         if self.hosts[index].link.is_none() {
             self.command(id, Command::Release(version));
@@ -227,7 +230,8 @@ impl World {
     }
 
     pub fn host_tick(&mut self, index: usize) {
-        let (now, silence) = (self.now, self.now - self.hosts[index].last_heard);
+        let now = self.now;
+        let silence = self.now - self.hosts[index].last_heard;
         if self.hosts[index].link.is_some() && silence > SUPERVISION.heartbeat_timeout {
             self.detach(index);
         }

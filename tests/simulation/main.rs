@@ -30,7 +30,8 @@ fn run_schedules(seeds: Range<u64>, shape: impl Fn(&mut Dice) -> Shape) -> (usiz
 }
 
 fn small(dice: &mut Dice) -> Shape {
-    let (hosts, slots) = (1 + dice.below(4), 1 + dice.below(3));
+    let hosts = 1 + dice.below(4);
+    let slots = 1 + dice.below(3);
     let min_ranks = if dice.one_in(3) { 1 + dice.below(hosts * slots) } else { 1 };
     let max_ranks = if dice.one_in(3) { min_ranks + dice.below(4) } else { hosts * slots };
     Shape { min_ranks, max_ranks, evaluates: dice.one_in(3), ..Shape::new(hosts, slots) }
@@ -77,7 +78,8 @@ fn the_work_of_replacing_a_rank_grows_linearly() {
         };
         (sent(Some(Fault::KillRank)) - sent(None)) / (8 * hosts) as f64
     };
-    let (few, many) = (bytes_per_rank(8), bytes_per_rank(256));
+    let few = bytes_per_rank(8);
+    let many = bytes_per_rank(256);
     assert!(few > 0.0 && many < 2.5 * few, "{few} bytes a rank among 64, {many} among 2,048");
 }
 
@@ -98,7 +100,8 @@ fn only_the_host_that_its_peers_cannot_reach_is_quarantined() {
     for seed in 50_000..50_200 {
         let mut dice = Dice::new(seed);
         let shape = Shape::new(3 + dice.below(3), 1 + dice.below(2));
-        let (host, time) = (dice.below(shape.hosts), Duration::from_secs(3) + dice.up_to(2000));
+        let host = dice.below(shape.hosts);
+        let time = Duration::from_secs(3) + dice.up_to(2000);
         let mut world = World::new(shape, dice);
         world.after(time, Happening::Isolation(host));
         world.run_to_the_end();

@@ -135,7 +135,8 @@ impl World {
         let now = self.now;
         let Some(rank) = self.rank(id).filter(|rank| rank.health == Health::Sound) else { return };
         if health == Health::Frozen || (rank.doing == Doing::Work && rank.round > 0) {
-            (rank.health, rank.sick_since) = (health, now);
+            rank.health = health;
+            rank.sick_since = now;
         }
     }
 
@@ -159,7 +160,8 @@ impl World {
     }
 
     fn finish_within(&mut self, id: MemberId, milliseconds: usize, outcome: Outcome) {
-        let (turn, delay) = (self.next_serial(), self.dice.up_to(milliseconds));
+        let turn = self.next_serial();
+        let delay = self.dice.up_to(milliseconds);
         self.rank(id).unwrap().turn = turn;
         self.after(delay, Happening::RankDone { id, turn, outcome });
     }
@@ -183,7 +185,8 @@ impl World {
         let rank = self.rank(id).unwrap();
         match action {
             Action::Prepare(assignment) => {
-                (rank.assignment, rank.round) = (assignment, 0);
+                rank.assignment = assignment;
+                rank.round = 0;
                 self.report(
                     id,
                     Report::Ready { generation: assignment.generation, contact: vec![0; 20] },
@@ -203,12 +206,13 @@ impl World {
                 self.report(id, Report::Checksum { version, sum });
             }
             Action::Save(version, reason) => {
-                let (process, (own, bits)) = (rank.process, rank.state.unwrap());
+                let process = rank.process;
+                let (own, bits) = rank.state.unwrap();
                 rank.bits_being_saved = bits;
                 self.check(own == version, || format!("{own:?} is saved as {version:?}"));
                 let report = Report::Saved { version, reason, error: None };
-                let (event, delay) =
-                    (coordinator::Event::Report { member: id, report }, self.dice.up_to(1500));
+                let event = coordinator::Event::Report { member: id, report };
+                let delay = self.dice.up_to(1500);
                 self.after(delay, Happening::Written { id, process, event });
             }
             Action::Report(report) => self.report(id, report),
@@ -216,8 +220,8 @@ impl World {
     }
 
     fn begin_join(&mut self, id: MemberId, assignment: RankAssignment, form: &Form) {
-        let (is_source, incoming) =
-            (assignment.rank == form.source, self.hosts[id.host as usize].incoming);
+        let is_source = assignment.rank == form.source;
+        let incoming = self.hosts[id.host as usize].incoming;
         let rank = self.rank(id).unwrap();
         let had_state = rank.state.is_some();
         rank.state = rank.state.filter(|_| !form.forget);
@@ -239,12 +243,14 @@ impl World {
     }
 
     pub fn on_rank_done(&mut self, id: MemberId, turn: u64, outcome: Outcome) {
-        let (now, unanswered) = (self.now, self.unanswered_neighbour(id));
+        let now = self.now;
+        let unanswered = self.unanswered_neighbour(id);
         let Some(rank) = self.rank(id).filter(|it| it.turn == turn && it.health == Health::Sound)
         else {
             return;
         };
-        let (assignment, round) = (rank.assignment, rank.round);
+        let assignment = rank.assignment;
+        let round = rank.round;
         let event = match (outcome, rank.purpose) {
             (Outcome::Started, _) => None,
             (Outcome::Computed, _) if !rank.is_aborted || assignment.world_size == 1 => {
@@ -290,8 +296,8 @@ impl World {
     /// A ring's neighbour often notices, where NCCL's would hang.
     fn abandon_collective(&mut self, id: MemberId) {
         let rank = self.rank(id).unwrap();
-        let (key, has_arrived) =
-            ((rank.assignment.generation, rank.round), rank.doing == Doing::Collective);
+        let key = (rank.assignment.generation, rank.round);
+        let has_arrived = rank.doing == Doing::Collective;
         let Some(collective) = self.collectives.get_mut(&key).filter(|it| !it.is_abandoned) else {
             return;
         };

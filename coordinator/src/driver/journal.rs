@@ -174,7 +174,7 @@ impl<'a> Journal<'a> {
         let record = |text: String| self.console.record(Source::Coordinator, &text);
         match event.event {
             Join | Leave | Recovered | FolderMoved => say(reason.clone()),
-            Loss | SetAside | Slow | Disconnected | Waiting | Rewound | FolderRestored
+            Loss | Quarantined | Slow | Disconnected | Waiting | Rewound | FolderRestored
             | MetricsMissing | Diverged | Thinned | LowDisk => warn(reason.clone()),
             Checkpoint => say(format!("saved {checkpoint}")),
             CheckpointFailed => {

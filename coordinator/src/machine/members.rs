@@ -203,7 +203,7 @@ impl Machine {
         member.quarantines += 1;
         self.registry.set_life(id, Life::Quarantined { until });
         self.watch.last_quarantine.clone_from(&reason);
-        self.record(EventKind::SetAside, Some(id), reason);
+        self.record(EventKind::Quarantined, Some(id), reason);
     }
 
     fn start(&mut self, id: MemberId) {

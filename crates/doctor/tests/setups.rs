@@ -154,8 +154,8 @@ async fn each_setup_gets_its_verdicts_and_no_others() {
     assert!(files.len() >= 12);
     let mut mistakes = vec![];
     for file in files {
-        let (root, sections) =
-            (tempfile::tempdir().unwrap(), sections(&fs::read_to_string(&file).unwrap()));
+        let root = tempfile::tempdir().unwrap();
+        let sections = sections(&fs::read_to_string(&file).unwrap());
         let root = root.path().canonicalize().unwrap();
         let report = examine(&root, &sections).await;
         let unrooted = |text: String, host: &HostReport| {

@@ -18,7 +18,9 @@ pub enum EventKind {
     Join,
     Loss,
     Leave,
-    SetAside,
+    /// A rank or a host keeps failing, and is left out for a while.
+    #[serde(rename = "set_aside")]
+    Quarantined,
     Slow,
     /// The ranks are sound, but their generation could not go on.
     Disconnected,

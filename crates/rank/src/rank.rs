@@ -173,7 +173,8 @@ impl Rank {
         }
         self.trainer.join(Box::new(collective), form.source as usize)?;
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
-        let (rank, world_size) = (assignment.rank as usize, assignment.world_size as usize);
+        let rank = assignment.rank as usize;
+        let world_size = assignment.world_size as usize;
         let share =
             slots_of(rank, world_size, self.spec.job.recipe.global_batch).len().max(1) as u32;
         self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));

@@ -168,7 +168,8 @@ fn vocabularies_must_agree() {
 #[test]
 fn a_version_1_manifest_still_describes_its_shard() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/version-1");
-    let (folder, name) = (tempdir().unwrap(), "shard-00000.tfrecord");
+    let folder = tempdir().unwrap();
+    let name = "shard-00000.tfrecord";
     let copy = folder.path().join(name);
     fs::copy(fixture.join(name), &copy).unwrap();
     let listed = open(&fixture.join(name));

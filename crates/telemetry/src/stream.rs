@@ -50,7 +50,9 @@ impl Queue {
     /// What to write next, and the lines that are lost if that fails. One write keeps a line whole
     /// among those of other processes.
     fn next_write(&mut self) -> (String, u64) {
-        let (entry, mut text, mut lines) = (self.pop(), String::new(), 0);
+        let entry = self.pop();
+        let mut text = String::new();
+        let mut lines = 0;
         let drawn = console::measure_text_width(&std::mem::take(&mut self.drawn_bar));
         if drawn > 0 && (entry.is_some() || self.bar.is_empty()) {
             text = format!("\r{:drawn$}\r", "");
@@ -173,7 +175,8 @@ impl Stream {
     }
 
     fn write_all(&self) {
-        let (mut file, mut queue) = (self.file.lock().unwrap(), self.queue());
+        let mut file = self.file.lock().unwrap();
+        let mut queue = self.queue();
         while queue.has_more() {
             let (text, lines) = queue.next_write();
             queue.is_writing = true;
@@ -184,7 +187,8 @@ impl Stream {
             queue.holds_result &= !queue.entries.is_empty();
             // A full disk may have room again, so the next line is tried too.
             if let Err(error) = written {
-                (queue.dropped, queue.failure) = (queue.dropped + lines, Some(error));
+                queue.dropped = queue.dropped + lines;
+                queue.failure = Some(error);
             }
             self.changed.notify_all();
         }
@@ -240,7 +244,8 @@ mod tests {
             let line = lines.next().unwrap().unwrap();
             if line.starts_with("warning: lines dropped here") {
                 let count: u64 = line.rsplit(' ').next().unwrap().parse().unwrap();
-                (next, dropped) = (next + count, dropped + count);
+                next = next + count;
+                dropped = dropped + count;
                 assert!(next < LINES, "the last line was dropped");
             } else {
                 assert_eq!(line.parse(), Ok(next));

@@ -90,7 +90,8 @@ mod tests {
     #[tokio::test]
     async fn only_a_whole_unchanged_transfer_succeeds() {
         let folder = tempfile::tempdir().unwrap();
-        let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+        let from = folder.path().join("from");
+        let to = folder.path().join("to");
         let contents: Vec<u8> = (0..CHUNK_BYTES + 5).map(|index| (index % 251) as u8).collect();
         std::fs::write(&from, &contents).unwrap();
         let (sender, mut receiver) = mpsc::channel(8);

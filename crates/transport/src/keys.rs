@@ -166,7 +166,8 @@ fn dated_params(common_name: &str, names: Vec<String>, days: u16) -> Result<Cert
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name.push(DnType::CommonName, common_name);
     let now = OffsetDateTime::now_utc();
-    (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + Duration::days(days.into()));
+    params.not_before = now - CLOCK_SLACK;
+    params.not_after = now + Duration::days(days.into());
     Ok(params)
 }
 

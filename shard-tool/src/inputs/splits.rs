@@ -47,7 +47,8 @@ impl Splits {
         let labels = labels(files);
         let found: Vec<_> = labels.iter().flatten().collect();
         let kinds: HashSet<_> = found.iter().map(|label| label.split).collect();
-        let (has_train, is_all) = (kinds.contains(&Split::Train), found.len() == files.len());
+        let has_train = kinds.contains(&Split::Train);
+        let is_all = found.len() == files.len();
         let are_plain = !found.is_empty() && found.iter().all(|label| label.rest.is_empty());
         let is_divided = match is_data_set {
             true => has_train || is_all || are_plain,

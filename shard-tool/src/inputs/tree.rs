@@ -12,7 +12,8 @@ const MAX_FOLDER_DEPTH: usize = 16;
 
 /// At any depth, but for hidden ones and those in a folder that `is_skipped`.
 pub fn files_below(folder: &Path, is_skipped: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![(folder.to_owned(), 0)]);
+    let mut files = Vec::new();
+    let mut folders = vec![(folder.to_owned(), 0)];
     while let Some((folder, depth)) = folders.pop() {
         check_depth(&folder, depth)?;
         for path in entries(&folder)?.into_iter().filter(|path| !is_hidden(path)) {

@@ -87,7 +87,8 @@ impl Bpe {
         if self.add_prefix_space && !rest.starts_with(' ') {
             cuts.pass(run.start, ids.len());
             let places = cuts.take_before(run.end).iter().map(|place| place - run.start + 1);
-            let (places, text) = (places.collect::<Vec<_>>(), format!(" {rest}"));
+            let places = places.collect::<Vec<_>>();
+            let text = format!(" {rest}");
             let mut cuts = Cuts { ahead: &places, counts: cuts.counts };
             self.push(vocabulary, &text, 0..text.len(), &mut cuts, scratch, ids);
             return cuts.pass(usize::MAX, ids.len());

@@ -141,7 +141,9 @@ fn is_composed(text: &str) -> bool {
 
 /// The NFC of `text[run]` by the tables that `tokenizers` has, and where `places` lie in it.
 fn compose(text: &str, run: Range<usize>, places: &[usize]) -> (String, Vec<usize>) {
-    let (mut composed, mut done, text) = (String::new(), run.start, &text[..run.end]);
+    let mut composed = String::new();
+    let mut done = run.start;
+    let text = &text[..run.end];
     let mut compose_to = |place: usize| {
         // Nothing joins these characters to what comes before them.
         let from = text.ceil_char_boundary(place.max(done));

@@ -53,7 +53,8 @@ impl WordPiece {
         scratch: &mut Scratch,
         ids: &mut Vec<u32>,
     ) {
-        let (text, mut start) = (&text[..run.end], run.start);
+        let text = &text[..run.end];
+        let mut start = run.start;
         while start < run.end {
             cuts.pass(start, ids.len());
             let end = self.rules.next_border(text, cuts.next());

@@ -24,7 +24,8 @@ pub fn train(
     lower_case: bool,
     progress: Progress<'_>,
 ) -> Result<Tokenizer> {
-    let (rules, mut letters) = (Rules::new(lower_case), Counts::default());
+    let rules = Rules::new(lower_case);
+    let mut letters = Counts::default();
     let split = |text: &str, visit: &mut dyn FnMut(&str)| {
         rules.split(text, &mut String::new(), |word| {
             if !rules.is_too_long(word) {

@@ -31,7 +31,8 @@ fn adapted(verdict: Verdict, service: &Service) -> Verdict {
 fn a_service_gets_its_libraries_in_a_python_that_it_sees() {
     use crate::facts::{Card, Facts, Libraries};
     let command = |service| {
-        let (gpus, libraries) = (vec![Card::default()], Some(Libraries::default()));
+        let gpus = vec![Card::default()];
+        let libraries = Some(Libraries::default());
         let facts = Some(Facts { gpus, libraries, service, ..Facts::default() });
         let verdicts = super::quick(&[crate::HostReport { facts, ..Default::default() }]);
         verdicts[0].command.clone().unwrap()

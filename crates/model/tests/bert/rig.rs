@@ -30,7 +30,8 @@ pub fn task_with(changes: Value) -> Assembly {
 pub fn features() -> Features {
     let feature = |name: &str, length, max_value| {
         let kind = if max_value == 0 { FeatureKind::Float } else { FeatureKind::Int64 };
-        let (min_length, max_length) = (length, length);
+        let min_length = length;
+        let max_length = length;
         (name.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value })
     };
     Features::from([

@@ -59,7 +59,8 @@ impl Group {
         let kind = JobObjectExtendedLimitInformation;
         let mut limits = JOBOBJECT_EXTENDED_LIMIT_INFORMATION::default();
         limits.BasicLimitInformation.LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE;
-        let (start, size) = ((&raw const limits).cast(), size_of_val(&limits) as u32);
+        let start = (&raw const limits).cast();
+        let size = size_of_val(&limits) as u32;
         // SAFETY: the handle is open, and `limits` is of the type that `kind` names.
         check(unsafe { SetInformationJobObject(group.0.as_raw_handle(), kind, start, size) })?;
         Ok(group)

@@ -27,7 +27,8 @@ pub fn job(shard_records: &[u64], global_batch: u32) -> Job {
         "intermediate_size": 16, "max_position_embeddings": TOKENS, "initializer_range": 0.2,
     });
     let feature = |name: &str, kind, length| {
-        let (min_length, max_length) = (length, length);
+        let min_length = length;
+        let max_length = length;
         (name.into(), FeatureSummary { kind, min_length, max_length, min_value: 0, max_value: 1 })
     };
     let features = [
