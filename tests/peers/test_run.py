@@ -113,18 +113,26 @@ def test_a_signal_ends_a_run_with_torchruns_status(
 ) -> None:
     monkeypatch.chdir(tmp_path)
     flags = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
-    rank = f"trap 'touch told; exit 0' {name[3:]}; touch up; while :; do sleep 0.05; done"
+    # A signal that reaches torchrun while it is starting a rank never reaches that rank. So rank 0
+    # is up only once the launcher has reaped rank 1, which shows that it is watching them.
+    rank = f"""
+        [ $RANK = 0 ] || {{ echo $$ > other; exit 0; }}
+        trap 'touch told; exit 0' {name[3:]}
+        until [ -s other ] && [ ! -e /proc/$(cat other) ]; do sleep 0.05; done
+        touch up
+        while :; do sleep 0.05; done
+    """
     statuses = []
     for launcher in [TORCHRUN, COORD]:
-        words = [*launcher, *flags, "--no-python", "sh", "-c", rank]
+        words = [*launcher, *flags, "--nproc-per-node=2", "--no-python", "sh", "-c", rank]
         with subprocess.Popen(words, env=ENVIRONMENT) as process:
             try:
                 wait_until("the rank", Path("up").exists)
             finally:
                 process.send_signal(signal.Signals[name])
             statuses.append(process.wait(600))
-        Path("up").unlink()
-        Path("told").unlink()
+        for file in ["other", "up", "told"]:
+            Path(file).unlink()
     assert statuses[0] == statuses[1] != 0
 
 
