@@ -13,10 +13,7 @@ use imports::{Crate, without_tests};
 
 /// The folders in the first column of the architecture's table, from the top.
 fn documented_rows() -> Vec<&'static str> {
-    let mut sections = include_str!("../../docs/architecture.md").split(
-        "
-## ",
-    );
+    let mut sections = include_str!("../../docs/architecture.md").split("\n## ");
     let section = sections.find(|section| section.starts_with("The crates")).unwrap();
     let rows = section.lines().filter_map(|line| line.strip_prefix("| `"));
     rows.map(|row| row.split('`').next().unwrap().trim_end_matches('/')).collect()
@@ -137,6 +134,17 @@ fn the_command_lines_leave_files_processes_and_sockets_to_the_crates() {
     for (path, text) in sources {
         let found = work.iter().find(|word| without_tests(&text).contains(*word));
         assert_eq!(found, None, "src/{path} does more than parse a command line");
+    }
+}
+
+/// A crate without unit tests builds no executable for them, and so would skip its first.
+#[test]
+fn a_crate_with_unit_tests_runs_them() {
+    for package in dependencies().keys() {
+        let manifest = fs::read_to_string(source_folder(package).with_file_name("Cargo.toml"));
+        let has_tests = sources(package).iter().any(|(_, text)| text.contains("#[cfg(test)]"));
+        let skips_them = manifest.unwrap().contains("\ntest = false");
+        assert!(!(has_tests && skips_them), "remove `test = false` from {package}/Cargo.toml");
     }
 }
 
