@@ -16,6 +16,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let [byte_level, word_piece] = &*TOKENIZERS;
     // The mask token takes the space before it.
     let text = &text.replace("<mask>", "");
-    assert_eq!(byte_level.decode(&byte_level.encode(text).unwrap()), text);
+    assert_eq!(byte_level.decode(&byte_level.encode(text).unwrap()), *text);
     word_piece.decode(&word_piece.encode(text).unwrap());
 });

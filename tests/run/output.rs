@@ -40,7 +40,7 @@ fn a_closed_stdout_loses_no_log_and_ends_no_rank() {
 }
 
 #[test]
-fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
+fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_other_rank() {
     let sandbox = Sandbox::new();
     let script = "if [ $RANK = 0 ]; then head -c 30000000 /dev/zero | tr '\\0' x; mark flooded
         else await stalled; echo still here; await end; exit 7; fi";
@@ -50,7 +50,8 @@ fn a_stdout_that_nobody_reads_holds_back_a_flood_but_no_news() {
     sandbox.write("stalled", "");
     wait_until("the quiet rank's line", || sandbox.logged(1) == ["still here"]);
     let taken = sandbox.logged(0).concat().len();
-    assert!(taken < 5_000_000, "{taken} bytes");
+    // Eight chunks may wait to be shown, and each may complete a line of 1 MiB.
+    assert!(taken <= 8 << 20, "{taken} bytes");
     sandbox.write("end", "");
     wait_until("the failure", || sandbox.status("out")["state"] == "failed");
     assert!(!sandbox.path("flooded").exists());
