@@ -187,7 +187,7 @@ impl Stream {
             queue.holds_result &= !queue.entries.is_empty();
             // A full disk may have room again, so the next line is tried too.
             if let Err(error) = written {
-                queue.dropped = queue.dropped + lines;
+                queue.dropped += lines;
                 queue.failure = Some(error);
             }
             self.changed.notify_all();
@@ -244,8 +244,8 @@ mod tests {
             let line = lines.next().unwrap().unwrap();
             if line.starts_with("warning: lines dropped here") {
                 let count: u64 = line.rsplit(' ').next().unwrap().parse().unwrap();
-                next = next + count;
-                dropped = dropped + count;
+                next += count;
+                dropped += count;
                 assert!(next < LINES, "the last line was dropped");
             } else {
                 assert_eq!(line.parse(), Ok(next));
