@@ -47,6 +47,7 @@ fn classify_many_rows(backend: &mut dyn Backend) -> Result<Vec<f32>> {
         sequence_length: 1,
         heads: 1,
         head_size: 1,
+        position_bias: true,
         classified_rows: rows,
         classes: outputs,
     })?;

@@ -107,8 +107,9 @@ fn batches_of_about_the_same_size_share_an_algorithm() {
                 shape: LinearShape { rows, inputs: 8, outputs: 8 },
                 input: &input.prefix(8 * rows),
                 weight: &weight,
-                bias: &bias,
+                bias: Some(&bias),
                 activation: None,
+                gated: false,
                 output: &output.prefix(8 * rows),
             })?;
         }

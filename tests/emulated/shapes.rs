@@ -1,7 +1,9 @@
 //! Faults that show only at some shapes: cuBLASLt's known one, and those that a job's own check finds.
 
 use anyhow::Result;
-use coord_compute::ops::{Activation, LinearBackward, LinearShape, Store};
+use coord_compute::ops::attention::Heads;
+use coord_compute::ops::linear::Dense;
+use coord_compute::ops::{Activation, LinearBackward, LinearShape, NormKind, Store};
 use coord_compute::{Backend, Buffer, LayerShape, Limits};
 use coord_cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
@@ -17,6 +19,7 @@ const LIMITS: Limits = Limits {
     sequence_length: 512,
     heads: 2,
     head_size: 64,
+    position_bias: true,
     classified_rows: 70,
     classes: 30_522,
 };
@@ -40,11 +43,12 @@ fn a_weight_gradient_sums_every_token_where_split_k_would_drop_some() {
                 input: &ones(gpu, 8 * rows)?,
                 weight: &ones(gpu, 64)?,
                 activation: None,
+                gated: false,
                 output_grad: &ones(gpu, 8 * rows)?,
                 input_grad: &ones(gpu, 8 * rows)?,
                 input_grad_store: Store::Overwrite,
                 weight_grad: &gpu.allocate(64)?,
-                bias_grad: &gpu.allocate(8)?,
+                bias_grad: None,
             };
             gpu.linear_backward(op)?;
             let mut sums = [0_f32; 64];
@@ -83,17 +87,11 @@ fn layers_pass_on_their_fast_paths(precision: Precision) {
         let linear = LinearShape { rows: 600, inputs: 40, outputs: 1024 };
         let length = if precision == F32 { 70 } else { 512 };
         gpu.check_layers(&[
-            LayerShape::Linear(linear, Some(Activation::GeluTanh)),
-            LayerShape::Linear(LinearShape { rows: 1, inputs: 1, outputs: 1 }, None),
-            LayerShape::Norm { width: 1024 },
-            LayerShape::Attention { heads: 2, head_size: 64, length, causal: true, biased: false },
-            LayerShape::Attention {
-                heads: 1,
-                head_size: 64,
-                length: 70,
-                causal: false,
-                biased: true,
-            },
+            LayerShape::Linear(Dense::from(linear).activated(Activation::GeluTanh)),
+            LayerShape::Linear(Dense::new(1, 1, 1)),
+            LayerShape::Norm { kind: NormKind::Layer, biased: true, width: 1024 },
+            LayerShape::Attention { heads: Heads::new(2, 64).causal(), length },
+            LayerShape::Attention { heads: Heads::new(1, 64).biased(32, 70), length: 70 },
             LayerShape::Classifier(LinearShape { rows: 9, inputs: 16, outputs: 30_522 }),
         ])?;
         let launched = emulator().events("launched ");

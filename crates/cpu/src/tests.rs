@@ -7,6 +7,7 @@ use coord_compute::conformance::{Depth, check, compare};
 use coord_compute::ops::Activation::GeluErf;
 use coord_compute::ops::attention::Heads;
 use coord_compute::ops::classify::Classifier;
+use coord_compute::ops::linear::Dense;
 use coord_compute::ops::norm::Norm;
 use coord_compute::ops::scatter::Table;
 use coord_compute::ops::*;
@@ -23,6 +24,7 @@ const LIMITS: Limits = Limits {
     sequence_length: 512,
     heads: 2,
     head_size: 20,
+    position_bias: true,
     classified_rows: 801,
     classes: 1100,
 };
@@ -68,10 +70,10 @@ fn the_thread_count_does_not_change_the_bits() {
         gather::gather_rows(801, 300, 50, Store::Add),
         scatter::scatter_add_rows(801, 300, 50, Table::Parameter),
         dropout::dropout(801, 300),
-        linear::forward(shape, None, Plain),
-        linear::forward(shape, Some(GeluErf), Plain),
-        linear::backward(shape, None, Store::Add, Plain),
-        linear::backward(shape, Some(GeluErf), Store::Overwrite, Plain),
+        Dense::from(shape).forward(Plain),
+        Dense::from(shape).activated(GeluErf).forward(Plain),
+        Dense::from(shape).backward(Store::Add, Plain),
+        Dense::from(shape).activated(GeluErf).backward(Store::Overwrite, Plain),
         Norm::new(801, 300).forward(Plain),
         Norm::new(801, 300).backward(),
         Heads::new(2, 20).attend(&[133, 512, 40], Plain),
@@ -96,8 +98,8 @@ fn the_thread_count_does_not_change_the_bits() {
 fn long_bf16_products_are_right_and_have_the_same_bits_for_any_thread_count() {
     let shape = LinearShape { rows: 531, inputs: 263, outputs: 523 };
     for case in [
-        linear::forward(LinearShape { inputs: 523, outputs: 263, ..shape }, None, Plain),
-        linear::backward(shape, None, Store::Add, Plain),
+        Dense::new(shape.rows, 523, 263).forward(Plain),
+        Dense::from(shape).backward(Store::Add, Plain),
     ] {
         let reference = &mut Reference::default();
         let expected =
@@ -120,7 +122,7 @@ fn bf16_rounds_both_factors_of_a_product_and_not_its_sum() {
     let weight = &buffer(&[1f32, 259.0, 1.0]);
     let shape = LinearShape { rows: 1, inputs: 3, outputs: 1 };
     let output = &zeros(1);
-    let op = Linear { shape, input, weight, bias: &zeros(1), activation: None, output };
+    let op = Linear { shape, input, weight, bias: None, activation: None, gated: false, output };
     for (set, precision) in every_variant() {
         cpu(set, precision, 1).linear(op).unwrap();
         let expected = if precision == Precision::Bf16 { 256 + 520 + 1 } else { 257 + 518 + 1 };
@@ -167,12 +169,16 @@ fn bad_arguments_are_errors_that_name_the_operation() {
         let indices = &buffer(&[0u32, 2]);
         let rows = &zeros(6);
         let gather = GatherRows { width: 3, table, indices, output: rows, store: Store::Add };
-        let scatter = ScatterAddRows { width: 3, input: rows, indices, table };
+        let scatter = ScatterAddRows { width: 3, input: rows, indices, padding: None, table };
         let starts = [0, 1, 1];
         let attention = Attention {
             heads: 1,
             head_size: 2,
-            sequences: Sequences { starts: &starts, device_starts: &buffer(&starts) },
+            sequences: Sequences { starts: &starts, device_tiles: &zeros(3) },
+            key_value_heads: 1,
+            window: None,
+            qk_norm: None,
+            rotary: None,
             causal: false,
             position_bias: None,
             qkv: table,

@@ -58,6 +58,7 @@ fn reserve_allocates_what_it_says_and_operations_nothing() {
         sequence_length: 128,
         heads: 4,
         head_size: 64,
+        position_bias: true,
         classified_rows: 640,
         classes: 3000,
     };

@@ -99,7 +99,7 @@ impl CudaBackend {
         }
         if let LayerShape::Classifier(shape) = layer {
             for product in classify::products(self.precision, shape) {
-                self.check_layer(LayerShape::Linear(product, None))?;
+                self.check_layer(LayerShape::Linear(product.into()))?;
             }
         }
         let limits = self.scratch()?.limits;

@@ -11,11 +11,23 @@ use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
 use coord_model::{Assembly, Catalogue, Choices, Registry};
 
-/// That of Google's English models.
-const DEFAULT_VOCAB_SIZE: usize = 30_522;
-
 /// Settings that change what weights compute, though not their shapes.
-const ARITHMETIC_KEYS: [&str; 3] = ["model_type", "num_attention_heads", "post_ln"];
+const ARITHMETIC_KEYS: [&str; 5] =
+    ["model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "post_ln"];
+
+/// Likewise, but a job may change these on purpose, to teach a model longer texts.
+const CONTEXT_KEYS: [&str; 10] = [
+    "rope_theta",
+    "rope_scaling",
+    "global_rope_theta",
+    "local_rope_theta",
+    "sliding_window",
+    "use_sliding_window",
+    "max_window_layers",
+    "local_attention",
+    "global_attn_every_n_layers",
+    "layer_types",
+];
 
 pub struct ModelSource {
     pub registry: Registry,
@@ -80,7 +92,8 @@ impl ModelSource {
         let base = match &self.shape {
             Shape::Preset(arch) => {
                 let specials = tokens.map(|format| format.specials);
-                &catalogue.preset(arch, vocabulary_size.unwrap_or(DEFAULT_VOCAB_SIZE), specials)?
+                let size = vocabulary_size.unwrap_or_else(|| catalogue.usual_vocab_size(arch));
+                &catalogue.preset(arch, size, specials)?
             }
             Shape::Config(spec) => spec,
         };
@@ -124,8 +137,18 @@ impl ModelSource {
             return Ok(());
         }
         let theirs = theirs?;
-        check_agreement(spec, &theirs, &path, &[&ARITHMETIC_KEYS[..], &["pad_token_id"]].concat())?;
-        for difference in differences(spec, &theirs, &path, &["hidden_act", "layer_norm_eps"]) {
+        let mut keys = [&ARITHMETIC_KEYS[..], &["pad_token_id"]].concat();
+        keys.extend(CONTEXT_KEYS.iter().filter(|key| !self.choices.changes.contains_key(**key)));
+        check_agreement(spec, &theirs, &path, &keys)?;
+        let lesser = [
+            "hidden_act",
+            "hidden_activation",
+            "classifier_activation",
+            "layer_norm_eps",
+            "rms_norm_eps",
+            "norm_eps",
+        ];
+        for difference in differences(spec, &theirs, &path, &lesser) {
             tracing::warn!("{difference}");
         }
         Ok(())

@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 
 use crate::model::{ModelSource, dimension};
 
+const ROBERTAS: [&str; 2] = ["roberta", "xlm-roberta"];
+
 /// Unless it is told otherwise, Hugging Face's BERT takes token 0 for padding, and fine-tuning
 /// then passes no gradient from an input to that token's embedding.
 pub fn config_overrides(
@@ -22,7 +24,7 @@ pub fn config_overrides(
 
 /// Hugging Face's RoBERTa gives no position to its padding id, wherever that stands in a text.
 pub fn check_padding(tokenizer: &Tokenizer, model: &ModelSpec, registry: &Registry) -> Result<()> {
-    if !Catalogue(registry).is_built_in(model, "roberta") {
+    if !ROBERTAS.iter().any(|name| Catalogue(registry).is_built_in(model, name)) {
         return Ok(());
     }
     let id = dimension(model, "pad_token_id")? as u32;
@@ -48,7 +50,7 @@ pub fn files(
     tokenizer.export_files(&Export {
         model_type: model_type.unwrap_or_default(),
         is_causal: source.text_layout()? == Some(TokenLayout::Packed),
-        has_token_types: model_type != Some("roberta")
+        has_token_types: model_type.is_none_or(|name| !ROBERTAS.contains(&name))
             && model.config["type_vocab_size"].as_u64() > Some(1),
         trained_length: longest.unwrap_or(positions),
         earlier_positions: source.weights.as_ref().map(|_| positions),

@@ -82,7 +82,9 @@ impl Assembly {
     ) -> Result<Network> {
         let tokens = record_tokens(features);
         let predictions = self.parts.task.most_predictions(features, tokens);
-        let network = self.parts.network(Capacity { records, tokens, predictions }, recomputes)?;
+        let documents = if self.parts.task.separates_documents() { tokens } else { 1 };
+        let capacity = Capacity { records, tokens, documents, predictions };
+        let network = self.parts.network(capacity, recomputes)?;
         if recomputes && network.recomputed.is_empty() {
             refuse!(
                 "--recompute_activations needs a model that marks its blocks with \

@@ -36,6 +36,15 @@ impl Catalogue<'_> {
         self.0.is_cross_entropy(name) || self.0.losses.contains_key(name)
     }
 
+    /// That of the published model whose shape the preset has, or else of Google's English models.
+    pub fn usual_vocab_size(&self, arch: &str) -> usize {
+        let preset =
+            self.presets(None).find(|(_, name, _)| *name == arch && !self.is_own_model(arch));
+        preset
+            .and_then(|(.., keys)| keys["vocab_size"].as_u64())
+            .map_or(30_522, |size| size as usize)
+    }
+
     /// A preset, or a registered model with its own defaults.
     pub fn preset(
         &self,
@@ -53,7 +62,7 @@ impl Catalogue<'_> {
         let preset = self.presets(specials).find(|(_, name, _)| *name == arch);
         if let Some((model, _, keys)) = preset.filter(|_| !self.is_own_model(arch)) {
             config = keys;
-            config["model_type"] = model.into();
+            config["model_type"] = config.get("model_type").cloned().unwrap_or(model.into());
             config["bos_token_id"] = specials.map(|ids| ids.start).into();
             config["eos_token_id"] = specials.map(|ids| ids.end).into();
         }

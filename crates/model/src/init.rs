@@ -6,13 +6,17 @@ use std::sync::LazyLock;
 use coord_job::random::derive;
 use rayon::prelude::*;
 
+/// How a matrix starts, unless `--init_checkpoint` holds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Init {
     Constant(f32),
     /// A normal distribution of this deviation, cut off at twice the deviation.
     TruncatedNormal(f32),
+    /// A normal distribution of this deviation.
     Normal(f32),
     /// One row of a matrix is zero, and the rest normal.
+    #[doc(hidden)]
     NormalButRow {
         deviation: f32,
         row: usize,

@@ -15,10 +15,10 @@ pub(crate) const ALIGNMENT: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parameter(pub(crate) usize);
 
-/// A parameter is stored as one tensor for each name, all of one shape.
+/// A parameter is stored as one tensor, or as several that lie one after another.
 pub struct Declaration {
-    pub names: Vec<String>,
-    pub shape: Vec<usize>,
+    /// The name and the shape of each. All are matrices, or all are vectors.
+    pub tensors: Vec<(String, Vec<usize>)>,
     pub init: Init,
     /// Whether files hold the transpose of the matrix.
     pub transposed: bool,
@@ -26,15 +26,16 @@ pub struct Declaration {
 
 impl Declaration {
     pub fn new(names: Vec<String>, shape: &[usize], init: Init) -> Self {
-        Self { names, shape: shape.to_vec(), init, transposed: false }
+        let tensors = names.into_iter().map(|name| (name, shape.to_vec())).collect();
+        Self { tensors, init, transposed: false }
     }
 
-    fn tensor_len(&self) -> usize {
-        self.shape.iter().product()
+    fn len(&self) -> usize {
+        self.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
     }
 
     fn is_matrix(&self) -> bool {
-        self.shape.len() > 1
+        self.tensors.iter().any(|(_, shape)| shape.len() > 1)
     }
 }
 
@@ -73,7 +74,7 @@ impl Layout {
         let mut place_all = |matrices: bool| {
             for (declaration, range) in declarations.iter().zip(&mut ranges).rev() {
                 if declaration.is_matrix() == matrices {
-                    *range = end..end + declaration.names.len() * declaration.tensor_len();
+                    *range = end..end + declaration.len();
                     end = range.end.next_multiple_of(ALIGNMENT);
                 }
             }
@@ -112,18 +113,14 @@ impl Layout {
 fn stored_tensors(
     (declaration, range): (&Declaration, &Range<usize>),
 ) -> impl Iterator<Item = StoredTensor> {
-    let len = declaration.tensor_len();
-    let mut shape = declaration.shape.clone();
-    if declaration.transposed {
-        shape.reverse();
-    }
-    declaration.names.iter().zip(range.clone().step_by(len)).map(move |(name, start)| {
-        StoredTensor {
-            name: name.clone(),
-            shape: shape.clone(),
-            range: start..start + len,
-            init: declaration.init,
-            transposed: declaration.transposed,
+    let mut end = range.start;
+    declaration.tensors.iter().cloned().map(move |(name, mut shape)| {
+        let start = end;
+        end += shape.iter().product::<usize>();
+        if declaration.transposed {
+            shape.reverse();
         }
+        let Declaration { init, transposed, .. } = *declaration;
+        StoredTensor { name, shape, range: start..end, init, transposed }
     })
 }

@@ -24,6 +24,8 @@ pub(crate) type Presets = Vec<(&'static str, Value)>;
 pub(crate) trait Builtin: Model + Serialize + Sized {
     /// Its `model_type`, which also names its task.
     const NAME: &str;
+    /// Other values of `model_type` that it reads. A preset may name one.
+    const RELATIVES: &[&str] = &[];
 
     type Task: Task;
 
@@ -31,7 +33,8 @@ pub(crate) trait Builtin: Model + Serialize + Sized {
 
     fn task(settings: &Settings<'_>) -> Result<Self::Task>;
 
-    /// The vocabulary's size and its start and end tokens are added to each.
+    /// The vocabulary's size and its start and end tokens are added to each. A preset's own
+    /// `vocab_size` serves where no vocabulary is known.
     fn presets(specials: Option<SpecialIds>) -> Presets;
 
     /// How many of the stored configuration's `max_position_embeddings` no token can have.
@@ -133,14 +136,17 @@ impl Registry {
     pub(crate) fn add_builtin<M: Builtin>(&mut self) {
         let make: Factory<Box<dyn Model>> = Arc::new(|it| Ok(Box::new(M::new(it)?)));
         let complete = |settings: &Settings<'_>| Ok(json!(M::new(settings)?));
-        self.models.insert(M::NAME.into(), ModelEntry { make, complete: Some(complete) });
-        self.builtins.push(BuiltinEntry {
-            name: M::NAME,
-            is_causal: M::Task::text_layout() == TextLayout::Packed,
-            presets: M::presets,
-            reserved_positions: M::reserved_positions,
-        });
-        self.add_task(M::NAME, M::task);
+        for &name in [M::NAME].iter().chain(M::RELATIVES) {
+            self.models
+                .insert(name.into(), ModelEntry { make: make.clone(), complete: Some(complete) });
+            self.builtins.push(BuiltinEntry {
+                name,
+                is_causal: M::Task::text_layout() == TextLayout::Packed,
+                presets: if name == M::NAME { M::presets } else { |_| Vec::new() },
+                reserved_positions: M::reserved_positions,
+            });
+            self.add_task(name, M::task);
+        }
     }
 
     fn parts(&self, task: &TaskEntry, config: &Value) -> Result<Parts> {

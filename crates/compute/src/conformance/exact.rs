@@ -46,7 +46,15 @@ fn both_passes(
         let argument =
             activation.map(|_| backend.allocate_as(element, rows * outputs)).transpose()?;
         let activation = activation.zip(argument.as_ref());
-        backend.linear(Linear { shape, input, weight, bias, activation, output })?;
+        backend.linear(Linear {
+            shape,
+            input,
+            weight,
+            bias: Some(bias),
+            activation,
+            gated: false,
+            output,
+        })?;
         let dot = |row, column| (0..inputs).map(|k| x.at(row, k) * w.at(column, k)).sum::<f64>();
         let products = table(dot);
         let sum =
@@ -58,16 +66,18 @@ fn both_passes(
             compare(backend, "output", output, outputs, rounding + 1e-3, activated)?;
         }
     }
+    let bias_grad = &backend.allocate(outputs)?;
     let op = LinearBackward {
         shape,
         input,
         weight,
         activation: None,
+        gated: false,
         output_grad: &dy.repeated(backend, rows)?,
         input_grad: &backend.allocate_as(element, rows * inputs)?,
         input_grad_store: Store::Overwrite,
         weight_grad: &backend.allocate(outputs * inputs)?,
-        bias_grad: &backend.allocate(outputs)?,
+        bias_grad: Some(bias_grad),
     };
     backend.linear_backward(op)?;
     let folded = table(|row, first| (first..outputs).step_by(PERIOD).map(|k| dy.at(row, k)).sum());
@@ -77,7 +87,7 @@ fn both_passes(
     let of_weight = |row, column| over_period(|k| copies(k) * dy.at(k, row) * x.at(k, column));
     compare(backend, "weight_grad", op.weight_grad, inputs, 0.0, of_weight)?;
     let of_bias = |_, column| over_period(|k| copies(k) * dy.at(k, column));
-    compare(backend, "bias_grad", op.bias_grad, outputs, 0.0, of_bias)
+    compare(backend, "bias_grad", bias_grad, outputs, 0.0, of_bias)
 }
 
 fn table(entry: impl Fn(usize, usize) -> f64) -> [[f64; PERIOD]; PERIOD] {

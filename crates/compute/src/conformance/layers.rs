@@ -11,17 +11,18 @@ use crate::case::formats::rounding_error;
 use crate::case::{Case, Depth, Expect};
 use crate::ops::attention::Heads;
 use crate::ops::classify::Classifier;
+use crate::ops::linear::Dense;
 use crate::ops::norm::Norm;
-use crate::ops::{Activation, LinearShape};
+use crate::ops::{LinearShape, NormKind};
 use crate::{Backend, Limits};
 
 /// One of a model's layers, at its largest micro-batch. An operation needs a variant only if a
 /// backend chooses its code by the shape, in a way that the quick cases cannot cover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LayerShape {
-    Linear(LinearShape, Option<Activation>),
-    Norm { width: usize },
-    Attention { heads: usize, head_size: usize, length: usize, causal: bool, biased: bool },
+    Linear(Dense),
+    Norm { kind: NormKind, biased: bool, width: usize },
+    Attention { heads: Heads, length: usize },
     Classifier(LinearShape),
 }
 
@@ -35,14 +36,12 @@ pub fn check(
     layer: LayerShape,
 ) -> Result<()> {
     let cases = match layer {
-        LayerShape::Linear(shape, activation) => return exact::linear(backend, shape, activation),
-        LayerShape::Norm { width } => {
-            let norm = Norm::new(FEW_ROWS.min(limits.rows), width);
+        LayerShape::Linear(layer) => return exact::linear(backend, layer.shape, layer.activation),
+        LayerShape::Norm { kind, biased, width } => {
+            let norm = Norm { kind, biased, ..Norm::new(FEW_ROWS.min(limits.rows), width) };
             vec![norm.forward(Plain), norm.backward()]
         }
-        LayerShape::Attention { heads, head_size, length, causal, biased } => {
-            let bias = biased.then_some((32, length));
-            let heads = Heads { causal, bias, ..Heads::new(heads, head_size) };
+        LayerShape::Attention { heads, length } => {
             // A short sequence first, so that the long one starts within a tile.
             let lengths = [length.min(3) as u32, length as u32];
             vec![heads.attend(&lengths[usize::from(limits.sequences < 2)..], Plain)]

@@ -15,6 +15,7 @@ const QUICK_LIMITS: Limits = Limits {
     sequence_length: 67,
     heads: 2,
     head_size: 64,
+    position_bias: true,
     classified_rows: 7,
     classes: 37,
 };
@@ -26,6 +27,7 @@ const FULL_LIMITS: Limits = Limits {
     sequence_length: 261,
     heads: 3,
     head_size: 128,
+    position_bias: true,
     classified_rows: 270,
     classes: 4100,
 };
@@ -37,6 +39,7 @@ const PRODUCTION_LIMITS: Limits = Limits {
     sequence_length: 1024,
     heads: 16,
     head_size: 64,
+    position_bias: true,
     classified_rows: 2500,
     classes: 50_257,
 };

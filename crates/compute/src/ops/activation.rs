@@ -8,6 +8,7 @@ pub enum Activation {
     GeluTanh,
     Relu,
     Tanh,
+    Silu,
 }
 
 impl Activation {
@@ -28,6 +29,10 @@ impl Activation {
             Self::Relu if x <= 0.0 => (0.0, 0.0),
             Self::Relu => (x, 1.0),
             Self::Tanh => (x.tanh(), 1.0 - x.tanh().powi(2)),
+            Self::Silu => {
+                let logistic = 1.0 / (1.0 + (-x).exp());
+                (x * logistic, logistic * (1.0 + x * (1.0 - logistic)))
+            }
         }
     }
 }

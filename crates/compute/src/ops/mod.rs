@@ -22,6 +22,8 @@ pub mod linear;
 pub mod memory;
 pub mod norm;
 mod position_bias;
+mod qk_norm;
+pub mod rotary;
 mod scalar;
 pub mod scatter;
 pub mod sum_of_squares;
@@ -37,7 +39,9 @@ pub use attention::Sequences;
 use check::Check;
 pub use classify::ClassifyGrads;
 pub use linear::LinearShape;
+pub use norm::NormKind;
 pub use position_bias::PositionBias;
+pub use qk_norm::QkNorm;
 pub use sum_of_squares::Summary;
 
 /// Hands the one list of operations to the macro `$consumer`. A line names a file, which this
@@ -53,6 +57,7 @@ macro_rules! operations {
             dropout: ApplyDropout;
             linear: Linear as linear, LinearBackward as linear_backward;
             norm: AddNorm as add_norm, AddNormBackward as add_norm_backward;
+            rotary: RotaryTable as rotary_table;
             attention: Attention as attention, AttentionBackward as attention_backward;
             classify: Classify as classify;
             sum_of_squares: SumOfSquares;

@@ -13,6 +13,8 @@ pub struct ScatterAddRows<'a> {
     pub input: &'a Buffer,
     /// `u32 [rows]`
     pub indices: &'a Buffer,
+    /// Rows of this index add nothing, as with PyTorch's `padding_idx`.
+    pub padding: Option<u32>,
     /// `[any, width]`
     pub table: &'a Buffer,
 }
@@ -30,20 +32,23 @@ impl Operation for ScatterAddRows<'_> {
         let indices = self.indices.host_read::<u32>()?;
         let mut sums = vec![0.0; self.table.len()];
         for (values, &index) in input.chunks(self.width).zip(indices.iter()) {
-            add_scaled(&mut sums[index as usize * self.width..], 1.0, values);
+            if Some(index) != self.padding {
+                add_scaled(&mut sums[index as usize * self.width..], 1.0, values);
+            }
         }
         write(self.table, Store::Add, &sums)
     }
 }
 
 pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
-    use Table::{Activation, Parameter};
+    use Table::{Activation, Padded, Parameter};
     match depth {
         Depth::Quick => vec![
             scatter_add_rows(70, 19, 2, Parameter),
             scatter_add_rows(7, 19, 5, Activation),
             scatter_add_rows(70, 24, 2, Parameter),
             scatter_add_rows(7, 24, 5, Activation),
+            scatter_add_rows(70, 24, 3, Padded),
         ],
         Depth::Full => {
             let mut all = vec![
@@ -52,6 +57,8 @@ pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                 scatter_add_rows(2100, 8, 700, Parameter),
                 scatter_add_rows(8300, 1, 3, Parameter),
                 scatter_add_rows(130, 16, 7, Activation),
+                scatter_add_rows(300, 33, 4, Padded),
+                scatter_add_rows(9, 8, 1, Padded),
             ];
             all.extend(
                 EDGE_SHAPES.map(|(rows, width)| scatter_add_rows(rows, width, 40, Parameter)),
@@ -70,25 +77,32 @@ pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Table {
     Parameter,
+    /// A parameter whose commonest row is for padding.
+    Padded,
     Activation,
 }
 
 pub fn scatter_add_rows(rows: usize, width: usize, entries: usize, table: Table) -> Case {
     let shape = format!("rows={rows} width={width} entries={entries}");
     // `coord check-gpu` prints these names.
-    let label = if table == Table::Parameter { "Gradient" } else { "Real" };
+    let label = match table {
+        Table::Parameter => "Gradient",
+        Table::Padded => "Padded",
+        Table::Activation => "Real",
+    };
+    let padding = (table == Table::Padded).then_some(entries as u32 / 2);
     case(format!("scatter_add_rows {shape} table={label}"), move |trial| {
         let input = &trial.input("input", rows * width, 1.0)?;
         let mut indices = trial.indices(rows, entries);
-        if table == Table::Parameter {
+        if table != Table::Activation {
             // As in text, one entry is far more common than the rest.
             indices.iter_mut().step_by(4).for_each(|index| *index = entries as u32 / 2);
         }
         let indices = &trial.buffer("indices", Expect::Exact, &indices)?;
         let table = &match table {
-            Table::Parameter => trial.f32_updated("table", entries * width, 1.0)?,
+            Table::Parameter | Table::Padded => trial.f32_updated("table", entries * width, 1.0)?,
             Table::Activation => trial.random("table", Expect::Rounded(4), entries * width, 1.0)?,
         };
-        trial.backend.scatter_add_rows(ScatterAddRows { width, input, indices, table })
+        trial.backend.scatter_add_rows(ScatterAddRows { width, input, indices, padding, table })
     })
 }

@@ -29,6 +29,10 @@ fn origins(rows: u32) -> Buffer {
     buffer(&(0..2 * rows).collect::<Vec<_>>())
 }
 
+fn tiles(starts: &[u32]) -> Buffer {
+    buffer(&Sequences::tiles(starts).flatten().collect::<Vec<_>>())
+}
+
 /// A loss whose gradient with respect to `output` is `grad`.
 fn projection(output: &Buffer, grad: &Buffer) -> f64 {
     values(output).into_iter().zip(values(grad)).map(|(a, b)| f64::from(a) * f64::from(b)).sum()
@@ -55,17 +59,20 @@ fn assert_gradients(loss: impl Fn() -> f64, pairs: &[(&Buffer, &Buffer)]) {
 #[test]
 fn linear_gradients() {
     use Activation::*;
-    let shape = LinearShape { rows: 3, inputs: 4, outputs: 5 };
+    let shape = LinearShape { rows: 3, inputs: 4, outputs: 6 };
     let input = &random(1, 12);
-    let weight = &random(2, 20);
-    let bias = &random(3, 5);
-    let argument = &zeros(15);
-    let output = &zeros(15);
-    let grad = &random(4, 15);
-    for activation in [None, Some(GeluErf), Some(GeluTanh), Some(Relu), Some(Tanh)] {
+    let weight = &random(2, 24);
+    let bias = &random(3, 6);
+    let argument = &zeros(18);
+    let plain = [None, Some(GeluErf), Some(GeluTanh), Some(Relu), Some(Tanh), Some(Silu)];
+    let gates = [(Some(Silu), true), (Some(GeluErf), true)];
+    for (activation, gated) in plain.map(|it| (it, false)).into_iter().chain(gates) {
+        let output = &zeros(if gated { 9 } else { 18 });
+        let grad = &random(4, output.len());
+        let bias_grad = &zeros(6);
         let activation = activation.map(|activation| (activation, argument));
         let loss = || {
-            let op = Linear { shape, input, weight, bias, activation, output };
+            let op = Linear { shape, input, weight, bias: Some(bias), activation, gated, output };
             Reference::default().linear(op).unwrap();
             projection(output, grad)
         };
@@ -75,20 +82,27 @@ fn linear_gradients() {
             input,
             weight,
             activation,
+            gated,
             output_grad: &buffer(&values(grad)),
             input_grad: &zeros(12),
             input_grad_store: Store::Overwrite,
-            weight_grad: &zeros(20),
-            bias_grad: &zeros(5),
+            weight_grad: &zeros(24),
+            bias_grad: Some(bias_grad),
         };
         Reference::default().linear_backward(op).unwrap();
-        let pairs = [(input, op.input_grad), (weight, op.weight_grad), (bias, op.bias_grad)];
+        let pairs = [(input, op.input_grad), (weight, op.weight_grad), (bias, bias_grad)];
         assert_gradients(loss, &pairs);
     }
 }
 
 #[test]
 fn add_norm_gradients() {
+    check_norm(NormKind::Layer);
+    check_norm(NormKind::Rms);
+}
+
+fn check_norm(kind: NormKind) {
+    let bias_grad = &zeros(6);
     let width = 6;
     let origins = &origins(3);
     let dropout = Some(Dropout { rate: 0.3, key: 9, origins });
@@ -105,6 +119,7 @@ fn add_norm_gradients() {
     let loss = || {
         normalised.host_write().unwrap().copy_from_slice(&values(input));
         let op = AddNorm {
+            kind,
             width,
             epsilon: 0.01,
             input: normalised,
@@ -112,7 +127,7 @@ fn add_norm_gradients() {
             residual: Some(residual),
             sum: Some(sum),
             gain,
-            bias,
+            bias: Some(bias),
             inverse_deviation,
             output,
         };
@@ -121,6 +136,7 @@ fn add_norm_gradients() {
     };
     loss();
     let op = AddNormBackward {
+        kind,
         width,
         normalised,
         inverse_deviation,
@@ -130,11 +146,11 @@ fn add_norm_gradients() {
         sum_grad: Some(sum_grad),
         input_grad: &zeros(18),
         gain_grad: &zeros(6),
-        bias_grad: &zeros(6),
+        bias_grad: Some(bias_grad),
     };
     Reference::default().add_norm_backward(op).unwrap();
     assert_gradients(loss, &[(input, op.input_grad), (residual, op.grad)]);
-    assert_gradients(loss, &[(gain, op.gain_grad), (bias, op.bias_grad)]);
+    assert_gradients(loss, &[(gain, op.gain_grad), (bias, bias_grad)]);
 }
 
 #[test]
@@ -150,9 +166,13 @@ fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
     let starts = [0, 4, 5, 7];
     let forward = Attention {
         heads: 2,
+        key_value_heads: 2,
         head_size: 3,
-        sequences: Sequences { starts: &starts, device_starts: &buffer(&starts) },
+        sequences: Sequences { starts: &starts, device_tiles: &tiles(&starts) },
         causal,
+        window: None,
+        qk_norm: None,
+        rotary: None,
         position_bias,
         qkv: &random(1, 7 * 18),
         dropout: Some(Dropout { rate: 0.3, key: 9, origins: &origins(7) }),
@@ -168,12 +188,63 @@ fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
     loss();
     let table_grad = &zeros(3 * 2);
     let position_bias_grad = position_bias.map(|_| table_grad);
-    let op = AttentionBackward { forward, output_grad, qkv_grad, position_bias_grad };
+    let op = AttentionBackward {
+        forward,
+        output_grad,
+        qkv_grad,
+        position_bias_grad,
+        qk_gains_grad: None,
+    };
     Reference::default().attention_backward(op).unwrap();
     assert_gradients(loss, &[(forward.qkv, qkv_grad)]);
     if let Some(bias) = position_bias {
         assert_gradients(loss, &[(bias.table, table_grad)]);
     }
+}
+
+#[test]
+fn grouped_normed_and_rotated_attention_gradients() {
+    let starts = [0, 5, 7];
+    let qkv = &random(1, 7 * 32);
+    let gains = &random(3, 2 * 4);
+    let forward = Attention {
+        heads: 4,
+        key_value_heads: 2,
+        head_size: 4,
+        sequences: Sequences { starts: &starts, device_tiles: &tiles(&starts) },
+        causal: false,
+        window: Some(3),
+        position_bias: None,
+        qk_norm: Some(QkNorm {
+            epsilon: 0.1,
+            gains,
+            normalised: &zeros(7 * 24),
+            inverse_deviation: &zeros(7 * 6),
+        }),
+        rotary: Some(&random(4, 7 * 4)),
+        qkv: &zeros(qkv.len()),
+        dropout: Some(Dropout { rate: 0.3, key: 9, origins: &origins(7) }),
+        log_sum_exp: &zeros(4 * 7),
+        output: &zeros(7 * 16),
+    };
+    let output_grad = &random(2, 7 * 16);
+    let loss = || {
+        forward.qkv.host_write().unwrap().copy_from_slice(&values(qkv));
+        Reference::default().attention(forward).unwrap();
+        projection(forward.output, output_grad)
+    };
+    loss();
+    let qkv_grad = &zeros(qkv.len());
+    let gains_grad = &zeros(gains.len());
+    let op = AttentionBackward {
+        forward,
+        output_grad,
+        qkv_grad,
+        position_bias_grad: None,
+        qk_gains_grad: Some(gains_grad),
+    };
+    Reference::default().attention_backward(op).unwrap();
+    assert_gradients(loss, &[(qkv, qkv_grad), (gains, gains_grad)]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::matrix::{Matrix, MatrixMut};
 macro_rules! with_function {
     ($activation:expr, |$function:ident| $body:expr) => {
         with_function!($activation, $function, $body,
-            GeluErf => gelu_erf, GeluTanh => gelu_tanh, Relu => relu, Tanh => tanh)
+            GeluErf => gelu_erf, GeluTanh => gelu_tanh, Relu => relu, Tanh => tanh, Silu => tanh)
     };
     ($activation:expr, $function:ident, $body:expr, $($variant:ident => $name:ident),*) => {
         match $activation {
@@ -32,7 +32,7 @@ impl Kernel for Linear<'_> {
         }
         let input = self.input.host_read()?;
         let weight = self.weight.host_read()?;
-        let bias = &*self.bias.host_read::<f32>()?;
+        let bias = &*self.bias.expect("TODO").host_read::<f32>()?;
         let mut output = self.output.host_write()?;
         let input = Matrix::new(&input, inputs);
         let weight = Matrix::new(&weight, inputs);
@@ -129,7 +129,7 @@ impl Kernel for LinearBackward<'_> {
         let weight = self.weight.host_read()?;
         let mut input_grad = self.input_grad.host_write()?;
         let mut weight_grad = self.weight_grad.host_write()?;
-        let mut bias_grad = self.bias_grad.host_write()?;
+        let mut bias_grad = self.bias_grad.expect("TODO").host_write()?;
 
         if let Some((activation, argument)) = self.activation {
             let arguments = argument.host_read()?;

@@ -18,7 +18,7 @@ impl Kernel for AddNorm<'_> {
         let residual = self.residual.map(Buffer::host_read).transpose()?;
         let residual = residual.as_deref().map(|residual| Matrix::new(residual, width));
         let gain = &*self.gain.host_read::<f32>()?;
-        let bias = &*self.bias.host_read::<f32>()?;
+        let bias = &*self.bias.expect("TODO").host_read::<f32>()?;
         let origins = read_origins(self.dropout)?;
         let masks = &Masks::new(self.dropout, origins.as_deref());
 
@@ -88,7 +88,7 @@ impl Kernel for AddNormBackward<'_> {
         let mut grad = self.grad.host_write()?;
         let mut input_grad = self.input_grad.host_write()?;
         let mut gain_grad = self.gain_grad.host_write()?;
-        let mut bias_grad = self.bias_grad.host_write()?;
+        let mut bias_grad = self.bias_grad.expect("TODO").host_write()?;
         let normalised = self.normalised.host_read()?;
         let gain = &*self.gain.host_read::<f32>()?;
         let normalised = Matrix::new(&normalised, width);

@@ -66,7 +66,7 @@ impl Plan {
         let rows = op.sequences.rows();
         let starts = op.sequences.starts;
         let tiles = op.sequences.lengths().max().unwrap_or(0).div_ceil(TILE);
-        let device_starts = gpu.words(op.sequences.device_starts)?.address();
+        let device_starts = gpu.words(op.sequences.device_tiles)?.address();
         let bias = match op.position_bias {
             Some(PositionBias { table, buckets }) => {
                 let sizes = word_pair(buckets.len() / 2, table.len() / op.heads);

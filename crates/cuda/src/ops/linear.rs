@@ -16,6 +16,7 @@ fn activation_code(activation: Activation) -> usize {
         Activation::GeluTanh => 1,
         Activation::Relu => 2,
         Activation::Tanh => 3,
+        Activation::Silu => 4,
     }
 }
 
@@ -93,7 +94,7 @@ impl Kernel for Linear<'_> {
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let LinearShape { rows, outputs, .. } = self.shape;
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
-        let bias = gpu.tensor(self.bias)?;
+        let bias = gpu.tensor(self.bias.expect("TODO"))?;
         let output = gpu.matrix(self.output, [rows, outputs])?;
         let (activation, argument) = self.activation.unzip();
         let product = argument.map_or(Ok(output), |it| gpu.matrix(it, [rows, outputs]))?;
@@ -131,7 +132,7 @@ impl Kernel for LinearBackward<'_> {
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let grads = Layer::grads(gpu, self.shape, [self.input_grad, self.weight_grad])?;
         let grad = gpu.matrix(self.output_grad, [rows, outputs])?;
-        let bias_grad = gpu.words(self.bias_grad)?;
+        let bias_grad = gpu.words(self.bias_grad.expect("TODO"))?;
         if let Some((activation, argument)) = self.activation {
             let argument = gpu.tensor(argument)?;
             let wide = gpu.wide(outputs, &[Some(grad.span()), Some(argument)]);

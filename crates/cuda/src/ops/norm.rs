@@ -27,7 +27,7 @@ impl Kernel for AddNorm<'_> {
         let residual = gpu.optional_tensor(self.residual)?;
         let sum = gpu.optional_tensor(self.sum)?;
         let gain = gpu.words(self.gain)?;
-        let bias = gpu.words(self.bias)?;
+        let bias = gpu.words(self.bias.expect("TODO"))?;
         let wide =
             gpu.wide(width, &[Some(input), Some(output), residual, sum, Some(gain), Some(bias)]);
         // The fused kernel has no last parameter.
@@ -53,7 +53,7 @@ impl Kernel for AddNormBackward<'_> {
         let normalised = gpu.tensor(self.normalised)?;
         let gain = gpu.words(self.gain)?;
         let gain_grad = gpu.words(self.gain_grad)?;
-        let bias_grad = gpu.words(self.bias_grad)?;
+        let bias_grad = gpu.words(self.bias_grad.expect("TODO"))?;
         let inverse_deviation = gpu.words(self.inverse_deviation)?;
         let sum_grad = gpu.optional_tensor(self.sum_grad)?;
         let masks = gpu.masks(self.dropout)?;

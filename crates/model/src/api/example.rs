@@ -133,6 +133,8 @@ pub(crate) struct Prediction {
 #[derive(Default)]
 pub struct Example {
     pub(crate) tokens: Tokens,
+    /// The index of the first token of each document but the first, ascending.
+    pub(crate) documents: Vec<usize>,
     pub(crate) predictions: Vec<Prediction>,
     pub(crate) next_sentence: Option<u32>,
     pub(crate) most_tokens: usize,
@@ -152,6 +154,7 @@ impl Example {
 
     pub(crate) fn clear(&mut self) {
         self.tokens.clear();
+        self.documents.clear();
         self.predictions.clear();
         self.next_sentence = None;
     }

@@ -11,8 +11,11 @@ use serde_json::{Map, Value};
 pub(crate) const TOKENS_KEY: &str = "tokens";
 /// Names the loss, unless it is cross-entropy.
 pub(crate) const LOSS_KEY: &str = "loss";
+/// Whether the documents that are packed into a record are kept from attending to one another.
+pub(crate) const DOCUMENTS_KEY: &str = "document_masking";
 
 const MOST_SIZE: u64 = 1 << 22;
+const MOST_LENGTH: u64 = 1 << 24;
 
 /// The keys of the model's configuration. Those that nothing asks for are ignored.
 #[derive(Clone, Copy)]
@@ -21,6 +24,10 @@ pub struct Settings<'a>(&'a Map<String, Value>);
 impl<'a> Settings<'a> {
     pub(crate) fn new(config: &'a Value) -> Result<Self> {
         config.as_object().map(Self).context("the configuration must be a JSON object")
+    }
+
+    pub(crate) fn of(keys: &'a Map<String, Value>) -> Self {
+        Self(keys)
     }
 
     /// A whole number from 1 to 4,194,304.
@@ -40,7 +47,7 @@ impl<'a> Settings<'a> {
 
     /// `max_position_embeddings`: no record is longer.
     pub fn positions(&self) -> Result<usize> {
-        self.size_up_to("max_position_embeddings", 512, 1 << 16)
+        self.length("max_position_embeddings", 512)
     }
 
     /// The id of `[MASK]` or `<mask>` in the token shards.
@@ -56,6 +63,16 @@ impl<'a> Settings<'a> {
 
     pub(crate) fn get(&self, key: &str) -> Option<&'a Value> {
         self.0.get(key)
+    }
+
+    /// Unless it is missing or null.
+    pub(crate) fn given(&self, key: &str) -> Option<&'a Value> {
+        self.get(key).filter(|value| !value.is_null())
+    }
+
+    /// A number of tokens.
+    pub(crate) fn length(&self, key: &str, default: usize) -> Result<usize> {
+        self.size_up_to(key, default, MOST_LENGTH)
     }
 
     pub(crate) fn tokens(&self) -> Result<Option<TokenFormat>> {
@@ -105,5 +122,11 @@ impl<'a> Settings<'a> {
             "{key} is {value}, which coord cannot train; it supports only {supported}"
         );
         Ok(())
+    }
+
+    /// [`Settings::only`], for a number that may be written with or without a point, or as null.
+    pub(crate) fn only_number(&self, key: &str, supported: f64) -> Result<()> {
+        let is_same = self.given(key).is_none_or(|value| value.as_f64() == Some(supported));
+        if is_same { Ok(()) } else { self.only(key, supported.into()) }
     }
 }

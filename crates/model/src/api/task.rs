@@ -31,6 +31,12 @@ pub trait Task: Send + Sync + 'static {
         tokens
     }
 
+    /// Whether an example may hold several documents, which then do not attend to one another.
+    #[doc(hidden)]
+    fn separates_documents(&self) -> bool {
+        false
+    }
+
     /// What the metrics call the loss and the accuracy.
     #[doc(hidden)]
     fn score_names(&self) -> [&'static str; 2] {

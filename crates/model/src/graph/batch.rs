@@ -6,6 +6,7 @@ use crate::api::{Example, Prediction, Tokens};
 
 pub(super) struct Entry {
     pub tokens: Range<usize>,
+    pub documents: Range<usize>,
     pub predictions: Range<usize>,
     pub next_sentence: Option<u32>,
 }
@@ -15,6 +16,8 @@ pub(super) struct Batch {
     pub tokens: Tokens,
     /// For each token, its record's slot in the global batch.
     pub slots: Vec<u32>,
+    /// The first token of each, as an index into `tokens`.
+    pub documents: Vec<usize>,
     /// Their `token` is an index into `tokens`.
     pub predictions: Vec<Prediction>,
     pub records: Vec<Entry>,
@@ -24,19 +27,24 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.slots.clear();
+        self.documents.clear();
         self.predictions.clear();
         self.records.clear();
     }
 
     pub fn push(&mut self, slot: u32, example: &Example) {
         let first_token = self.tokens.len();
+        let first_document = self.documents.len();
         let first_prediction = self.predictions.len();
         let moved = |own: &Prediction| Prediction { token: first_token + own.token, ..*own };
         self.tokens.append(&example.tokens);
         self.slots.resize(self.tokens.len(), slot);
+        self.documents
+            .extend([&0].into_iter().chain(&example.documents).map(|own| first_token + own));
         self.predictions.extend(example.predictions.iter().map(moved));
         self.records.push(Entry {
             tokens: first_token..self.tokens.len(),
+            documents: first_document..self.documents.len(),
             predictions: first_prediction..self.predictions.len(),
             next_sentence: example.next_sentence,
         });

@@ -42,16 +42,12 @@ pub(super) struct HostLoss {
     loss: Arc<dyn Loss>,
     /// They are replaced by their gradients.
     logits: Matrix,
-    /// For a classifier without a bias: one that stays zero, and a buffer for its unused gradient.
-    no_bias: [Matrix; 2],
 }
 
 impl HostLoss {
     /// For a classifier of at most this shape.
     pub fn new(arena: &mut ArenaLayout, loss: Arc<dyn Loss>, shape: LinearShape) -> Self {
-        let classes = shape.outputs;
-        let logits = arena.matrix(shape.rows.min(BLOCK_ROWS), classes);
-        Self { loss, logits, no_bias: [arena.matrix(1, classes), arena.words(1, classes)] }
+        Self { loss, logits: arena.matrix(shape.rows.min(BLOCK_ROWS), shape.outputs) }
     }
 
     /// Does what [`Backend::classify`] does, with this loss in place of cross-entropy.
@@ -62,7 +58,6 @@ impl HostLoss {
         operation: Classify<'_>,
     ) -> Result<()> {
         let Classify { shape, input, weight, bias, labels, row_weights, totals, grads } = operation;
-        let [no_bias, no_bias_grad] = &self.no_bias.map(|matrix| arena.rows(matrix, 1));
         let labels = download_as::<u32>(backend, labels)?;
         let rows: Vec<_> = labels.into_iter().zip(download(backend, row_weights)?).collect();
         let mut sums = download(backend, totals)?;
@@ -72,8 +67,15 @@ impl HostLoss {
             let block = first * shape.inputs..(first + rows.len()) * shape.inputs;
             let input = &input.slice(block.clone());
             let output = &arena.rows(self.logits, rows.len());
-            let bias = bias.unwrap_or(no_bias);
-            backend.linear(Linear { shape, input, weight, bias, activation: None, output })?;
+            backend.linear(Linear {
+                shape,
+                input,
+                weight,
+                bias,
+                activation: None,
+                gated: false,
+                output,
+            })?;
             let logit_grads = self.score(&download(backend, output)?, rows, scale, &mut sums);
             let Some(grads) = &grads else { continue };
             upload(backend, &logit_grads, output)?;
@@ -82,11 +84,12 @@ impl HostLoss {
                 input,
                 weight,
                 activation: None,
+                gated: false,
                 output_grad: output,
                 input_grad: &grads.input_grad.slice(block),
                 input_grad_store: Store::Overwrite,
                 weight_grad: grads.weight_grad,
-                bias_grad: grads.bias_grad.unwrap_or(no_bias_grad),
+                bias_grad: grads.bias_grad,
             })?;
         }
         upload(backend, &sums, totals)

@@ -26,8 +26,9 @@ pub(crate) enum RowSet {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Capacity {
     pub records: usize,
-    /// In each record, as are `predictions`.
+    /// In each record, as are `documents` and `predictions`.
     pub tokens: usize,
+    pub documents: usize,
     pub predictions: usize,
 }
 
@@ -47,10 +48,11 @@ impl Capacity {
         Limits {
             rows: self.of(RowSet::Tokens).max(self.of(RowSet::Selected)),
             width: 1,
-            sequences: self.records,
+            sequences: self.records * self.documents,
             sequence_length: self.tokens,
             heads: 1,
             head_size: 1,
+            position_bias: false,
             classified_rows: self.of(RowSet::Predictions).max(self.records),
             classes: 1,
         }
@@ -83,6 +85,7 @@ pub(super) struct Labels {
 pub(super) struct Inputs<'a> {
     pub ids: Buffer,
     pub segments: Buffer,
+    /// Within each document.
     pub positions: Buffer,
     /// For each [`RowSet`], in their order, `u32 [rows, 2]`: each row's slot in the global batch
     /// and position in its record.
@@ -94,7 +97,7 @@ pub(super) struct Inputs<'a> {
     predictions: Labels,
     next_sentence: Labels,
     starts: &'a [u32],
-    device_starts: Buffer,
+    tiles: Buffer,
     constants: Buffer,
     /// 0, 1, 2 and so on, if the model needs them.
     identity: Buffer,
@@ -106,7 +109,7 @@ impl Inputs<'_> {
     }
 
     pub fn sequences(&self) -> Sequences<'_> {
-        Sequences { starts: self.starts, device_starts: &self.device_starts }
+        Sequences { starts: self.starts, device_tiles: &self.tiles }
     }
 
     pub fn constant(&self, constant: Constant) -> Buffer {
@@ -158,10 +161,10 @@ impl Uploader {
         needs_identity: bool,
     ) -> Self {
         let identity_len = if needs_identity { capacity.limits().rows } else { 0 };
-        // Five words for a token; five for a selected row, with its label; and the starts.
+        // Five words for a token; five for a selected row, with its label; and three for a tile.
         let rows = capacity.of(RowSet::Tokens) + capacity.of(RowSet::Selected);
-        let matrix =
-            arena.words(5 * rows + capacity.records + 1 + constants.len() + identity_len, 1);
+        let tiles = Sequences::most_tiles(capacity.of(RowSet::Tokens), capacity.limits().sequences);
+        let matrix = arena.words(5 * rows + 3 * tiles + constants.len() + identity_len, 1);
         Self { matrix, constants, identity_len, words: Vec::new(), starts: Vec::new() }
     }
 
@@ -181,11 +184,17 @@ impl Uploader {
         let predictions = &batch.predictions[first.predictions.start..last.predictions.end];
         let row = |token: usize| (token - first.tokens.start) as u32;
         let first_tokens = records.iter().map(|record| record.tokens.start);
-        let selected = predictions.iter().map(|each| each.token).chain(first_tokens.clone());
+        let selected = predictions.iter().map(|each| each.token).chain(first_tokens);
         let origin = |token: usize| [batch.slots[token], batch.tokens.positions[token]];
         let pairs = records.iter().map(|record| record.next_sentence);
         self.starts.clear();
-        self.starts.extend(first_tokens.chain([last.tokens.end]).map(row));
+        let documents = &batch.documents[first.documents.start..last.documents.end];
+        self.starts.extend(documents.iter().copied().chain([last.tokens.end]).map(row));
+        let positions = self.starts.array_windows().flat_map(|&[start, end]| {
+            let in_record =
+                &batch.tokens.positions[first.tokens.start..][start as usize..end as usize];
+            in_record.iter().map(|position| position - in_record[0])
+        });
 
         self.words.clear();
         let buffer = arena.rows(self.matrix, self.matrix.rows);
@@ -193,7 +202,7 @@ impl Uploader {
         let inputs = Inputs {
             ids: packer.pack(batch.tokens.ids[tokens.clone()].iter().copied()),
             segments: packer.pack(batch.tokens.segments[tokens.clone()].iter().copied()),
-            positions: packer.pack(batch.tokens.positions[tokens.clone()].iter().copied()),
+            positions: packer.pack(positions),
             origins: {
                 let of_tokens = packer.pack(tokens.flat_map(origin));
                 let of_selected = packer.pack(selected.clone().flat_map(origin));
@@ -212,7 +221,7 @@ impl Uploader {
                 weights: packer.pack(pairs.map(|label| f32::from(label.is_some()).to_bits())),
             },
             starts: &self.starts,
-            device_starts: packer.pack(self.starts.iter().copied()),
+            tiles: packer.pack(Sequences::tiles(&self.starts).flatten()),
             constants: packer.pack(self.constants.iter().copied()),
             identity: packer.pack(0..self.identity_len as u32),
         };

@@ -21,7 +21,7 @@ use coord_compute::{LayerShape, Limits};
 pub(crate) use self::inputs::{Capacity, RowSet};
 use self::inputs::{Constant, DropoutSite};
 pub use self::network::Network;
-pub use self::nodes::{Activation, Attention, Index, Table};
+pub use self::nodes::{Activation, Attention, Index, Linear, Norm, Rotary, Table};
 pub use self::pass::Backward;
 use self::pass::Pass;
 use self::planner::Planner;
@@ -51,12 +51,12 @@ pub struct Value(Operand);
 /// The layers of a [`Model`](crate::api::Model), in the order of its forward pass.
 ///
 /// A layer called `name` stores `name.weight` and `name.bias`. Matrices start from a normal
-/// distribution of deviation 0.02. A layer that takes a [`Value`] itself, not a reference, works in
+/// distribution of deviation 0.02, unless [`Graph::set_init`] says otherwise. A layer that takes a [`Value`] itself, not a reference, works in
 /// its memory.
 pub struct Graph {
     /// Of the matrices declared from here on.
-    pub(crate) init: Init,
-    pub(crate) epsilon: f32,
+    init: Init,
+    norm: Norm,
     /// Whether files hold the matrices of dense layers as `[inputs, outputs]`.
     pub(crate) stores_transposed: bool,
     capacity: Capacity,
@@ -102,10 +102,15 @@ impl Graph {
         outputs
     }
 
+    /// How the tables and matrices start that are declared from here on.
+    pub fn set_init(&mut self, init: Init) {
+        self.init = init;
+    }
+
     pub(crate) fn new(capacity: Capacity, loss: Option<Arc<dyn Loss>>, recomputes: bool) -> Self {
         Self {
             init: Init::Normal(0.02),
-            epsilon: 1e-5,
+            norm: Norm::layer(1e-5),
             stores_transposed: false,
             capacity,
             loss,
@@ -124,14 +129,6 @@ impl Graph {
             layer_shapes: Vec::new(),
             mistake: None,
         }
-    }
-
-    /// Calls `layers` with another [`Graph::init`].
-    pub(crate) fn with_init<T>(&mut self, init: Init, layers: impl FnOnce(&mut Self) -> T) -> T {
-        let usual = std::mem::replace(&mut self.init, init);
-        let outputs = layers(self);
-        self.init = usual;
-        outputs
     }
 
     fn push(&mut self, node: impl Node + 'static) {

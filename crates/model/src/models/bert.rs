@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::config::{Config, for_hugging_face, presets};
 use super::transformer::{Names, Stack, masked_lm_head};
-use crate::Init;
-use crate::api::{Activation, Graph, Index, Model, Settings};
+use crate::api::{Activation, Graph, Index, Init, Model, Norm, Settings};
 use crate::graph::RowSet;
 use crate::registry::{Builtin, Presets};
 use crate::tasks::MaskedLm;
@@ -73,8 +72,8 @@ impl Model for Bert {
     fn build(&self, graph: &mut Graph) -> Result<()> {
         let config = &self.config;
         let width = config.hidden_size;
-        graph.init = Init::TruncatedNormal(config.initializer_range as f32);
-        graph.epsilon = config.layer_norm_eps as f32;
+        graph.set_init(Init::TruncatedNormal(config.initializer_range as f32));
+        graph.set_norm(Norm::layer(config.layer_norm_eps as f32));
         let tables = [
             ("word", config.vocab_size, Index::Token),
             ("token_type", self.type_vocab_size, Index::Segment),

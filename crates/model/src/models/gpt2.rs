@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::config::{Aliases, Config, for_hugging_face, presets, token_id};
 use super::transformer::{Names, Stack};
-use crate::Init;
-use crate::api::{Activation, Graph, Index, Model, Settings};
+use crate::api::{Activation, Graph, Index, Init, Model, Norm, Settings};
 use crate::registry::{Builtin, Presets};
 use crate::tasks::CausalLm;
 
@@ -63,13 +62,13 @@ impl Builtin for Gpt2 {
         Ok(Self {
             config: Config { intermediate_size, ..defaults }.read(settings, ALIASES)?,
             embd_pdrop: settings.rate("embd_pdrop", 0.1)?,
-            bos_token_id: token_id(settings, "bos_token_id", END_OF_TEXT)?,
-            eos_token_id: token_id(settings, "eos_token_id", END_OF_TEXT)?,
+            bos_token_id: token_id(settings, "bos_token_id", Some(END_OF_TEXT))?,
+            eos_token_id: token_id(settings, "eos_token_id", Some(END_OF_TEXT))?,
         })
     }
 
-    fn task(_: &Settings<'_>) -> Result<Self::Task> {
-        Ok(CausalLm)
+    fn task(settings: &Settings<'_>) -> Result<Self::Task> {
+        CausalLm::new(settings)
     }
 
     fn presets(_: Option<SpecialIds>) -> Presets {
@@ -91,8 +90,8 @@ impl Model for Gpt2 {
         let config = &self.config;
         let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
-        graph.init = Init::Normal(deviation);
-        graph.epsilon = config.layer_norm_eps as f32;
+        graph.set_init(Init::Normal(deviation));
+        graph.set_norm(Norm::layer(config.layer_norm_eps as f32));
         graph.stores_transposed = true;
         let words = graph.table("transformer.wte", config.vocab_size, width);
         let positions = graph.table("transformer.wpe", config.max_position_embeddings, width);
@@ -103,7 +102,7 @@ impl Model for Gpt2 {
         let branches = 2.0 * config.num_hidden_layers as f32;
         stack.output_init = Some(Init::Normal(deviation / branches.sqrt()));
         let output = stack.pre_norm(graph, embedded, self.embd_pdrop as f32, "transformer.ln_f");
-        graph.classify(None, &output, words);
+        graph.predict_without_bias(&output, words);
         Ok(())
     }
 

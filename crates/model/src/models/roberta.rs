@@ -1,4 +1,4 @@
-//! RoBERTa with its masked-LM head, under Hugging Face's tensor names.
+//! RoBERTa and XLM-RoBERTa with their masked-LM head, under Hugging Face's tensor names.
 
 use anyhow::{Context, Result, ensure};
 use coord_job::SpecialIds;
@@ -7,11 +7,13 @@ use serde_json::json;
 
 use super::bert;
 use super::config::{Config, for_hugging_face, presets, token_id};
-use super::transformer::{Stack, masked_lm_head, padded_table};
-use crate::Init;
-use crate::api::{Activation, Graph, Index, Model, Settings};
+use super::transformer::{Stack, masked_lm_head};
+use crate::api::{Activation, Graph, Index, Init, Model, Norm, Settings};
 use crate::registry::{Builtin, Presets};
 use crate::tasks::MaskedLm;
+
+/// It differs from RoBERTa in its tokenizer alone.
+const XLM: &str = "xlm-roberta";
 
 #[derive(Serialize)]
 pub struct Roberta {
@@ -26,13 +28,17 @@ pub struct Roberta {
 
 impl Builtin for Roberta {
     const NAME: &str = "roberta";
+    const RELATIVES: &[&str] = &[XLM];
 
     type Task = MaskedLm<false>;
 
     fn new(settings: &Settings<'_>) -> Result<Self> {
-        let config =
-            Config { vocab_size: 50265, ..Config::base(Self::NAME) }.read(settings, &[])?;
-        let pad = token_id(settings, "pad_token_id", 1)?
+        let defaults = match settings.text("model_type")? {
+            Some(XLM) => Config::base(XLM),
+            _ => Config { vocab_size: 50265, ..Config::base(Self::NAME) },
+        };
+        let config = defaults.read(settings, &[])?;
+        let pad = token_id(settings, "pad_token_id", Some(1))?
             .context("pad_token_id is null, and RoBERTa counts positions from it; give it an id")?;
         let positions = config.max_position_embeddings;
         ensure!(
@@ -50,8 +56,8 @@ impl Builtin for Roberta {
             config,
             type_vocab_size: settings.size_up_to("type_vocab_size", 2, 1 << 16)?,
             pad_token_id: pad,
-            bos_token_id: token_id(settings, "bos_token_id", 0)?,
-            eos_token_id: token_id(settings, "eos_token_id", 2)?,
+            bos_token_id: token_id(settings, "bos_token_id", Some(0))?,
+            eos_token_id: token_id(settings, "eos_token_id", Some(2))?,
         })
     }
 
@@ -76,7 +82,11 @@ impl Builtin for Roberta {
             "type_vocab_size": 1,
             "layer_norm_eps": 1e-5,
         });
-        presets(&sizes, &common)
+        let mut multilingual = common.clone();
+        multilingual["model_type"] = XLM.into();
+        multilingual["vocab_size"] = 250_002.into();
+        let xlm_sizes = [("xlm_roberta_base", 12, 768, 12), ("xlm_roberta_large", 24, 1024, 16)];
+        [presets(&sizes, &common), presets(&xlm_sizes, &multilingual)].concat()
     }
 
     fn reserved_positions(config: &serde_json::Value) -> usize {
@@ -90,8 +100,8 @@ impl Model for Roberta {
         let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
         let pad = self.pad_token_id;
-        graph.init = Init::Normal(deviation);
-        graph.epsilon = config.layer_norm_eps as f32;
+        graph.set_init(Init::Normal(deviation));
+        graph.set_norm(Norm::layer(config.layer_norm_eps as f32));
         let [words, segments, positions] = [
             ("word", config.vocab_size, Some(pad)),
             ("token_type", self.type_vocab_size, None),
@@ -99,7 +109,7 @@ impl Model for Roberta {
         ]
         .map(|(name, rows, pad)| {
             let name = format!("roberta.embeddings.{name}_embeddings");
-            padded_table(graph, &name, [rows, width], pad, deviation)
+            graph.padded_table(&name, rows, width, pad)
         });
         let embedded = graph.embed(&[
             (words, Index::Token),
@@ -119,6 +129,8 @@ impl Model for Roberta {
     }
 
     fn exported_config(&self) -> Option<serde_json::Value> {
-        Some(for_hugging_face(json!(self), "RobertaForMaskedLM"))
+        let is_xlm = self.config.model_type == XLM;
+        let class = if is_xlm { "XLMRobertaForMaskedLM" } else { "RobertaForMaskedLM" };
+        Some(for_hugging_face(json!(self), class))
     }
 }

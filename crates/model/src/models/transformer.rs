@@ -1,4 +1,4 @@
-//! The stack of attention and feed-forward blocks that all built-in models share.
+//! The stack of attention and feed-forward blocks that BERT, RoBERTa and GPT-2 share.
 //!
 //! After its attention a block treats each row alone, so the last block goes on with only the rows
 //! that the heads read: for a masked model, about a sixth of them.
@@ -7,8 +7,7 @@
 //! row of the hidden size for each token, and spares a third of the arithmetic.
 
 use super::config::Config;
-use crate::Init;
-use crate::api::{Activation, Attention, Graph, Table, Value};
+use crate::api::{Activation, Attention, Graph, Init, Linear, Table, Value};
 use crate::graph::RowSet;
 
 /// The names of a block's layers, after the block's own prefix.
@@ -93,8 +92,10 @@ impl<'a> Stack<'a> {
     }
 
     fn attend(&self, graph: &mut Graph, block: usize, input: &Value) -> Value {
-        let names: Vec<_> = self.names.qkv.iter().map(|name| self.name(block, name)).collect();
-        let qkv = graph.fused_dense(&names, input, 3 * self.config.hidden_size / names.len(), None);
+        let width = 3 * self.config.hidden_size / self.names.qkv.len();
+        let first = Linear::new(self.name(block, self.names.qkv[0]), width);
+        let others = self.names.qkv[1..].iter().map(|name| self.name(block, name));
+        let qkv = graph.linear(input, others.fold(first, |qkv, name| qkv.and(name, width)));
         let attended = graph.attention(&qkv, self.attention);
         let attended = self.thin(graph, block, attended);
         self.output(graph, &self.name(block, self.names.attention_output), &attended)
@@ -111,8 +112,8 @@ impl<'a> Stack<'a> {
     }
 
     fn output(&self, graph: &mut Graph, name: &str, input: &Value) -> Value {
-        let init = self.output_init.unwrap_or(graph.init);
-        graph.with_init(init, |graph| graph.dense(name, input, self.config.hidden_size, None))
+        let layer = Linear::new(name, self.config.hidden_size);
+        graph.linear(input, self.output_init.into_iter().fold(layer, Linear::init))
     }
 
     fn thin(&self, graph: &mut Graph, block: usize, all: Value) -> Value {
@@ -122,19 +123,6 @@ impl<'a> Stack<'a> {
     fn name(&self, block: usize, layer: &str) -> String {
         format!("{}.{block}.{layer}", self.prefix)
     }
-}
-
-/// A table whose row for padding starts as zeros, as PyTorch's does.
-pub fn padded_table(
-    graph: &mut Graph,
-    name: &str,
-    [rows, width]: [usize; 2],
-    pad: Option<u32>,
-    deviation: f32,
-) -> Table {
-    let init =
-        pad.map_or(graph.init, |row| Init::NormalButRow { deviation, row: row as usize, width });
-    graph.with_init(init, |graph| graph.table(name, rows, width))
 }
 
 /// A dense layer and a LayerNorm, then the logits of the words, with a bias under `name`.

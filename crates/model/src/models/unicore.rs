@@ -7,9 +7,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::config::{Config, presets};
-use super::transformer::{Names, Stack, masked_lm_head, padded_table};
-use crate::Init;
-use crate::api::{Graph, Index, Model, Settings};
+use super::transformer::{Names, Stack, masked_lm_head};
+use crate::api::{Graph, Index, Init, Model, Norm, Settings};
 use crate::registry::{Builtin, Presets};
 use crate::tasks::{MaskedLm, UniCoreRates};
 
@@ -80,10 +79,9 @@ impl Model for UniCoreBert {
         let width = config.hidden_size;
         let deviation = config.initializer_range as f32;
         let length = config.max_position_embeddings;
-        graph.init = Init::Normal(deviation);
-        graph.epsilon = config.layer_norm_eps as f32;
-        let words =
-            padded_table(graph, "embed_tokens", [config.vocab_size, width], self.pad, deviation);
+        graph.set_init(Init::Normal(deviation));
+        graph.set_norm(Norm::layer(config.layer_norm_eps as f32));
+        let words = graph.padded_table("embed_tokens", config.vocab_size, width, self.pad);
         let positions = graph.table("embed_positions", length, width);
         let embedded = graph.embed(&[(words, Index::Token), (positions, Index::Position)]);
         let embedded = graph.norm("sentence_encoder.emb_layer_norm", embedded);

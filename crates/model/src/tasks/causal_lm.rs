@@ -1,19 +1,29 @@
-//! GPT-2's task: each token predicts the next.
+//! The task of GPT-2 and Llama: each token predicts the next.
 
 use anyhow::Result;
 use coord_job::refuse;
 
+use super::documents::Documents;
 use crate::Features;
-use crate::api::{Example, Record, Task, TextLayout};
+use crate::api::{Example, Record, Settings, Task, TextLayout};
 use crate::features::POSITIONS;
 
-pub struct CausalLm;
+pub struct CausalLm {
+    documents: Option<Documents>,
+}
+
+impl CausalLm {
+    pub fn new(settings: &Settings<'_>) -> Result<Self> {
+        Ok(Self { documents: Documents::new(settings)? })
+    }
+}
 
 impl Task for CausalLm {
     fn example(&self, record: &mut Record<'_>, example: &mut Example) -> Result<()> {
         let ids = record.tokens()?;
         example.tokens.extend(&ids, 0);
         ids.iter().skip(1).enumerate().for_each(|(index, &next)| example.predict(index, next));
+        self.documents.inspect(|documents| documents.separate(example));
         Ok(())
     }
 
@@ -33,6 +43,10 @@ impl Task for CausalLm {
 
     fn most_predictions(&self, _: &Features, tokens: usize) -> usize {
         tokens.saturating_sub(1)
+    }
+
+    fn separates_documents(&self) -> bool {
+        self.documents.is_some()
     }
 
     fn score_names(&self) -> [&'static str; 2] {

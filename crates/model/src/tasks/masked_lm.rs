@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use coord_job::TokenLayout;
 
+use super::documents::Documents;
 use super::fresh_masks::{FreshMasks, UniCoreRates};
 use super::masked_records;
 use crate::Features;
@@ -16,6 +17,7 @@ pub struct MaskedLm<const PAIRS: bool> {
     /// `None` for records with stored masks.
     fresh: Option<FreshMasks>,
     reads_pairs: bool,
+    documents: Option<Documents>,
 }
 
 impl<const PAIRS: bool> MaskedLm<PAIRS> {
@@ -35,6 +37,7 @@ impl<const PAIRS: bool> MaskedLm<PAIRS> {
             vocab_size: settings.vocab_size()?,
             fresh: fresh.transpose()?,
             reads_pairs: PAIRS && format.is_none_or(|format| format.layout == TokenLayout::Pairs),
+            documents: Documents::new(settings)?,
         })
     }
 }
@@ -45,6 +48,7 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
             Some(masks) => masks.read(record, example)?,
             None => masked_records::read(record, self.vocab_size, example)?,
         };
+        self.documents.inspect(|documents| documents.separate(example));
         if self.reads_pairs { read_pair(record, stored_tokens, example) } else { Ok(()) }
     }
 
@@ -66,6 +70,10 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
             Some(masks) => masks.most_predictions(tokens),
             None => features::longest(features, POSITIONS),
         }
+    }
+
+    fn separates_documents(&self) -> bool {
+        self.documents.is_some()
     }
 
     fn score_names(&self) -> [&'static str; 2] {

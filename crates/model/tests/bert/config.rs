@@ -77,7 +77,22 @@ fn the_registry_makes_what_was_registered_and_lists_it() {
     let mut registry = Registry::builtin();
     assert_refused(registry.assemble(&spec), &["mine", "bert"]);
     registry.add_task("mine", |_| Ok(Mine));
-    assert_eq!(registry.names(), ["bert", "gpt2", "mine", "roberta", "unicore_bert"]);
+    assert_eq!(
+        registry.names(),
+        [
+            "bert",
+            "gpt2",
+            "llama",
+            "mine",
+            "mistral",
+            "modernbert",
+            "qwen2",
+            "qwen3",
+            "roberta",
+            "unicore_bert",
+            "xlm-roberta"
+        ]
+    );
     assert_eq!(registry.assemble(&spec).unwrap().exported_config["vocab_size"], 40);
 }
 

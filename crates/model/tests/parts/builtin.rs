@@ -9,10 +9,32 @@ fn rig(changes: Value) -> Rig {
     Rig::new(task(&Registry::builtin(), changes, Choices::default()).unwrap())
 }
 
+/// With every option on that has arithmetic of its own.
+fn modern() -> [Value; 3] {
+    [
+        json!({
+            "model_type": "llama", "head_dim": 4, "num_key_value_heads": 1, "mlp_bias": true,
+            "attention_dropout": 0.2,
+        }),
+        json!({
+            "model_type": "qwen3", "head_dim": 4, "num_key_value_heads": 2, "attention_bias": true,
+            "use_sliding_window": true, "sliding_window": 3, "max_window_layers": 1,
+            "tie_word_embeddings": true,
+        }),
+        json!({
+            "model_type": "modernbert", "hidden_size": 8, "local_attention": 4, "mlp_dropout": 0.2,
+            "embedding_dropout": 0.1, "attention_dropout": 0.1,
+        }),
+    ]
+}
+
 #[test]
 fn gradients_match_finite_differences() {
     rig(json!({"model_type": "roberta"})).assert_gradients();
     rig(json!({"model_type": "gpt2"})).assert_gradients();
+    for config in modern() {
+        rig(config).assert_gradients();
+    }
     for post_ln in [true, false] {
         let model_type = "unicore_bert";
         let rate = 0.6;
@@ -31,6 +53,10 @@ fn recomputation_takes_less_memory_for_the_same_bits() {
             "activation_dropout": 0.2,
         }))
         .assert_recomputes_alike();
+    }
+    for mut config in modern() {
+        config["num_hidden_layers"] = 4.into();
+        rig(config).assert_recomputes_alike();
     }
 }
 
@@ -57,6 +83,15 @@ fn presets_have_as_many_parameters_as_their_own_libraries_count() {
         ("gpt2", 50257, 124_439_808, 1024),
         ("gpt2_medium", 50257, 354_823_168, 1024),
         ("gpt2_xl", 50257, 1_557_611_200, 1024),
+        ("xlm_roberta_base", 250_002, 278_295_186, 512),
+        ("llama_135m", 49_152, 134_515_008, 8192),
+        ("llama_1b", 128_256, 1_235_814_400, 131_072),
+        ("llama_8b", 128_256, 8_030_261_248, 8192),
+        ("mistral_7b", 32_000, 7_241_732_096, 32_768),
+        ("qwen2_500m", 151_936, 494_032_768, 32_768),
+        ("qwen3_600m", 151_936, 596_049_920, 40_960),
+        ("modernbert_base", 50_368, 149_655_232, 8192),
+        ("modernbert_large", 50_368, 395_881_664, 8192),
         ("unicore_bert_base", 30522, 109_513_146, 512),
     ] {
         let spec = Catalogue(&registry).preset(arch, words, Some(SPECIALS)).unwrap();

@@ -1,28 +1,54 @@
 //! Multi-head self-attention, between its input and output projections.
 
 use anyhow::Result;
+use coord_compute::ops::attention::Heads;
 use coord_compute::ops::{self, AttentionBackward, PositionBias};
 use coord_compute::{Backend, LayerShape};
 
 use super::embed::Table;
-use crate::Parameter;
+use super::rotary::Rotary;
 use crate::arena::Matrix;
-use crate::graph::{Backward, Constant, DropoutSite, Graph, Node, Operand, Pass, Planner, Value};
+use crate::graph::{
+    Backward, Constant, DropoutSite, Graph, Node, Operand, Pass, Planner, RowSet, Value,
+};
+use crate::{Declaration, Init, Parameter};
 
 /// The options of [`Graph::attention`].
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     heads: usize,
+    key_value_heads: usize,
     causal: bool,
+    window: Option<usize>,
     dropout: f32,
     /// The table, and its row for each distance.
     position_bias: Option<(Parameter, Constant)>,
 }
 
 impl Attention {
-    /// Each token attends to its whole record, with no dropout.
+    /// Each token attends to its whole document, with no dropout.
     pub fn new(heads: usize) -> Self {
-        Self { heads, causal: false, dropout: 0.0, position_bias: None }
+        Self {
+            heads,
+            key_value_heads: heads,
+            causal: false,
+            window: None,
+            dropout: 0.0,
+            position_bias: None,
+        }
+    }
+
+    /// Grouped-query attention: keys and values have only this many heads, and each serves
+    /// neighbouring heads of the queries.
+    #[must_use]
+    pub fn key_value_heads(self, key_value_heads: usize) -> Self {
+        Self { key_value_heads, ..self }
+    }
+
+    /// A sliding window: each token sees only those that are fewer than `size` tokens away.
+    #[must_use]
+    pub fn window(self, size: Option<usize>) -> Self {
+        Self { window: size, ..self }
     }
 
     /// Keeps each token from those after it.
@@ -45,28 +71,100 @@ impl Attention {
 }
 
 impl Graph {
-    /// Self-attention within each record. A row of `qkv` holds its query, key and value, in
-    /// thirds, and the output is one third as wide.
+    /// Self-attention within each document. A row of `qkv` holds its query, then its key, then its
+    /// value, and the output is as wide as the query.
     pub fn attention(&mut self, qkv: &Value, options: Attention) -> Value {
-        let Attention { heads, causal, .. } = options;
+        self.attend(qkv, options, None, None)
+    }
+
+    /// [`Graph::attention`], with queries and keys that are turned by `rotary`. With `qk_norm`,
+    /// each of their heads first goes through an RMSNorm, with the epsilon of [`Graph::set_norm`].
+    /// It holds the name of the queries' norm, and that of the keys'.
+    pub fn rotary_attention(
+        &mut self,
+        qkv: Value,
+        options: Attention,
+        rotary: Rotary,
+        qk_norm: Option<[String; 2]>,
+    ) -> Value {
+        let qkv = Value(self.overwritable(qkv));
+        self.attend(&qkv, options, Some(rotary), qk_norm)
+    }
+
+    fn attend(
+        &mut self,
+        qkv: &Value,
+        options: Attention,
+        rotary: Option<Rotary>,
+        qk_norm: Option<[String; 2]>,
+    ) -> Value {
+        let Attention { heads, key_value_heads, causal, window, .. } = options;
         let qkv = self.read(qkv);
-        let width = qkv.width();
-        self.require(heads > 0 && width.is_multiple_of(3 * heads), || {
-            format!("attention cannot cut {width} columns into 3 parts for each of {heads} heads")
-        });
-        let head_size = (width / (3 * heads).max(1)).max(1);
+        let head_size = self.head_size(qkv, options, rotary);
+        let length = self.capacity.tokens;
+        let bias = options.position_bias.map(|_| (32, length));
         self.limits.heads = self.limits.heads.max(heads);
         self.limits.head_size = self.limits.head_size.max(head_size);
-        let length = self.capacity.tokens;
-        let biased = options.position_bias.is_some();
-        self.layer_shapes.push(LayerShape::Attention { heads, head_size, length, causal, biased });
+        self.limits.position_bias |= bias.is_some();
+        let shape = Heads {
+            key_value_heads,
+            causal,
+            window,
+            bias,
+            dropout: options.dropout > 0.0,
+            qk_norm: qk_norm.is_some(),
+            rotary: rotary.is_some(),
+            ..Heads::new(heads, head_size)
+        };
+        self.layer_shapes.push(LayerShape::Attention { heads: shape, length });
+        let qk_norm = qk_norm.map(|names| self.qk_norm(names, heads + key_value_heads, head_size));
         let dropout = self.dropout_site(options.dropout);
         let log_sum_exp = self.arena.words(self.capacity.of(qkv.rows()), heads);
         let output = self.output("attention", qkv.rows(), heads * head_size);
         // The backward pass reads it.
         self.tensors[output.tensor].is_kept = true;
-        self.push(SelfAttention { qkv, output, options, head_size, dropout, log_sum_exp });
+        self.push(SelfAttention {
+            qkv,
+            output,
+            options,
+            head_size,
+            dropout,
+            log_sum_exp,
+            rotary,
+            qk_norm,
+        });
         Value(output)
+    }
+
+    /// Notes the mistake if the options do not fit `qkv`.
+    fn head_size(&mut self, qkv: Operand, options: Attention, rotary: Option<Rotary>) -> usize {
+        let Attention { heads, key_value_heads: shared, .. } = options;
+        let width = qkv.width();
+        self.require(qkv.rows() == RowSet::Tokens, || "attention follows predicted_rows".into());
+        self.require(options.window != Some(0), || "attention has a window of 0".into());
+        self.require(heads.is_multiple_of(shared), || {
+            format!("attention cannot share {shared} heads of keys and values among {heads}")
+        });
+        self.require(heads > 0 && width.is_multiple_of(heads + 2 * shared), || {
+            format!("attention cannot cut {width} columns into {heads} heads of queries, {shared} of keys and {shared} of values")
+        });
+        let size = (width / (heads + 2 * shared).max(1)).max(1);
+        let turned = rotary.map_or(size, |rotary| rotary.table.width);
+        self.require(turned == size, || {
+            format!("attention has heads of {size}, and a rotary for heads of {turned}")
+        });
+        size
+    }
+
+    fn qk_norm(&mut self, names: [String; 2], heads: usize, head_size: usize) -> QkNorm {
+        let rows = self.capacity.of(RowSet::Tokens);
+        let names = names.map(|name| format!("{name}.weight")).into();
+        QkNorm {
+            epsilon: self.norm.epsilon,
+            gains: self.declare(Declaration::new(names, &[head_size], Init::Constant(1.0))),
+            normalised: self.arena.matrix(rows, heads * head_size),
+            inverse_deviation: self.arena.words(rows, heads),
+        }
     }
 }
 
@@ -77,6 +175,16 @@ struct SelfAttention {
     head_size: usize,
     dropout: DropoutSite,
     log_sum_exp: Matrix,
+    rotary: Option<Rotary>,
+    qk_norm: Option<QkNorm>,
+}
+
+#[derive(Clone, Copy)]
+struct QkNorm {
+    epsilon: f32,
+    gains: Parameter,
+    normalised: Matrix,
+    inverse_deviation: Matrix,
 }
 
 impl SelfAttention {
@@ -87,18 +195,34 @@ impl SelfAttention {
         call: impl FnOnce(&mut dyn Backend, ops::Attention<'_>) -> Result<()>,
     ) -> Result<()> {
         let inputs = pass.inputs;
-        let Attention { heads, causal, position_bias, .. } = self.options;
+        let Attention { heads, key_value_heads, causal, window, position_bias, .. } = self.options;
         let bias =
             position_bias.map(|(table, at)| (pass.weights.master(table), inputs.constant(at)));
+        let saved = |matrix| pass.saved(matrix, self.qkv);
+        let rotary = self.rotary.map(|rotary| saved(rotary.table));
+        let norm = self.qk_norm.map(|it| {
+            (
+                it.epsilon,
+                pass.weights.master(it.gains),
+                saved(it.normalised),
+                saved(it.inverse_deviation),
+            )
+        });
         let arguments = ops::Attention {
             heads,
+            key_value_heads,
             head_size: self.head_size,
             sequences: inputs.sequences(),
             causal,
+            window,
+            qk_norm: norm.as_ref().map(|(epsilon, gains, normalised, inverse_deviation)| {
+                ops::QkNorm { epsilon: *epsilon, gains, normalised, inverse_deviation }
+            }),
+            rotary: rotary.as_ref(),
             position_bias: bias.as_ref().map(|(table, buckets)| PositionBias { table, buckets }),
             qkv: &pass.value(self.qkv),
             dropout: inputs.dropout(self.dropout, self.qkv.rows()),
-            log_sum_exp: &pass.saved(self.log_sum_exp, self.qkv),
+            log_sum_exp: &saved(self.log_sum_exp),
             output: &pass.value(self.output),
         };
         call(pass.backend, arguments)
@@ -123,12 +247,14 @@ impl Node for SelfAttention {
         let output_grad = &pass.grad(self.output);
         let qkv_grad = &pass.grad(self.qkv);
         let bias_grad = self.options.position_bias.map(|(table, _)| pass.weights.grad(table));
+        let gains_grad = self.qk_norm.map(|norm| pass.weights.grad(norm.gains));
         self.with_arguments(pass, |backend, forward| {
             backend.attention_backward(AttentionBackward {
                 forward,
                 output_grad,
                 qkv_grad,
                 position_bias_grad: bias_grad.as_ref(),
+                qk_gains_grad: gains_grad.as_ref(),
             })
         })
     }

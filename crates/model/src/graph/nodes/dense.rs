@@ -1,7 +1,7 @@
-//! A linear layer with a bias, and perhaps an activation.
+//! A linear layer and the bias, activation or gate that may follow its product.
 
 use anyhow::Result;
-use coord_compute::ops::{self, Linear, LinearBackward, LinearShape};
+use coord_compute::ops::{self, LinearBackward, LinearShape};
 use coord_compute::{Buffer, LayerShape};
 
 use crate::arena::Matrix;
@@ -16,6 +16,66 @@ pub enum Activation {
     GeluTanh,
     Relu,
     Tanh,
+    /// `x · sigmoid(x)`, which is also called swish.
+    Silu,
+}
+
+impl Activation {
+    fn of_backend(self) -> ops::Activation {
+        match self {
+            Self::Gelu => ops::Activation::GeluErf,
+            Self::GeluTanh => ops::Activation::GeluTanh,
+            Self::Relu => ops::Activation::Relu,
+            Self::Tanh => ops::Activation::Tanh,
+            Self::Silu => ops::Activation::Silu,
+        }
+    }
+}
+
+/// The options of [`Graph::linear`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Linear {
+    /// The name and the outputs of each layer.
+    layers: Vec<(String, usize)>,
+    bias: bool,
+    activation: Option<Activation>,
+    gated: bool,
+    init: Option<Init>,
+}
+
+impl Linear {
+    /// With a bias, and no activation.
+    pub fn new(name: impl Into<String>, outputs: usize) -> Self {
+        let layers = vec![(name.into(), outputs)];
+        Self { layers, bias: true, activation: None, gated: false, init: None }
+    }
+
+    /// Adds a layer over the same input, whose outputs follow the others in each row. All are
+    /// computed as one product, and each is stored under its own name.
+    pub fn and(mut self, name: impl Into<String>, outputs: usize) -> Self {
+        self.layers.push((name.into(), outputs));
+        self
+    }
+
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), gated: false, ..self }
+    }
+
+    /// Multiplies the activation of the first half of the outputs by the second half, so the
+    /// result is half as wide. With [`Activation::Silu`] it is SwiGLU.
+    pub fn gate(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), gated: true, ..self }
+    }
+
+    /// In place of that of [`Graph::set_init`].
+    pub fn init(self, init: Init) -> Self {
+        Self { init: Some(init), ..self }
+    }
 }
 
 impl Graph {
@@ -27,38 +87,47 @@ impl Graph {
         outputs: usize,
         activation: Option<Activation>,
     ) -> Value {
-        self.fused_dense(&[name.to_owned()], input, outputs, activation)
+        self.linear(input, Linear { activation, ..Linear::new(name, outputs) })
     }
 
-    /// Several dense layers over one input, computed as one, with their outputs side by side.
-    pub(crate) fn fused_dense(
-        &mut self,
-        names: &[String],
-        input: &Value,
-        outputs: usize,
-        activation: Option<Activation>,
-    ) -> Value {
+    /// [`Graph::dense`], with more options.
+    pub fn linear(&mut self, input: &Value, options: Linear) -> Value {
+        let Linear { mut layers, bias: biased, gated, .. } = options;
         let input = self.read(input);
-        self.require(outputs > 0, || format!("{} has no outputs", names[0]));
-        let outputs = outputs.max(1);
-        let named = |suffix| names.iter().map(|name| format!("{name}.{suffix}")).collect();
-        let mut weight = Declaration::new(named("weight"), &[outputs, input.width()], self.init);
-        weight.transposed = self.stores_transposed;
-        let weight = self.declare(weight);
-        let bias = self.declare(Declaration::new(named("bias"), &[outputs], Init::Constant(0.0)));
-
-        let activation = activation.map(|activation| match activation {
-            Activation::Gelu => ops::Activation::GeluErf,
-            Activation::GeluTanh => ops::Activation::GeluTanh,
-            Activation::Relu => ops::Activation::Relu,
-            Activation::Tanh => ops::Activation::Tanh,
+        for (name, outputs) in &mut layers {
+            self.require(*outputs > 0, || format!("{name} has no outputs"));
+            *outputs = (*outputs).max(1);
+        }
+        let name = &layers[0].0;
+        let outputs: usize = layers.iter().map(|(_, outputs)| outputs).sum();
+        self.require(!gated || outputs.is_multiple_of(2), || {
+            format!("the gate of {name} cannot cut {outputs} outputs in half")
         });
+        let tensors = |suffix: &str, columns: &[usize]| {
+            let tensor = |(name, rows): &(String, usize)| {
+                (format!("{name}.{suffix}"), [&[*rows], columns].concat())
+            };
+            layers.iter().map(tensor).collect()
+        };
+        let weight = self.declare(Declaration {
+            tensors: tensors("weight", &[input.width()]),
+            init: options.init.unwrap_or(self.init),
+            transposed: self.stores_transposed,
+        });
+        let bias = biased.then(|| {
+            let init = Init::Constant(0.0);
+            self.declare(Declaration { tensors: tensors("bias", &[]), init, transposed: false })
+        });
+
+        let activation = options.activation.map(Activation::of_backend);
         let rows = self.capacity.of(input.rows());
-        let shape = LinearShape { rows, inputs: input.width(), outputs: names.len() * outputs };
-        self.layer_shapes.push(LayerShape::Linear(shape, activation));
-        let activation = activation.map(|kind| (kind, self.arena.matrix(rows, shape.outputs)));
-        let output = self.output(&names[0], input.rows(), shape.outputs);
-        self.push(Dense { input, output, weight, bias, activation });
+        let shape = LinearShape { rows, inputs: input.width(), outputs };
+        let layer = ops::linear::Dense { shape, biased, activation, gated };
+        self.layer_shapes.push(LayerShape::Linear(layer));
+        self.limits.width = self.limits.width.max(outputs);
+        let activation = activation.map(|kind| (kind, self.arena.matrix(rows, outputs)));
+        let output = self.output(name, input.rows(), layer.output_width().max(1));
+        self.push(Dense { input, output, outputs, weight, bias, activation, gated });
         Value(output)
     }
 }
@@ -66,16 +135,19 @@ impl Graph {
 struct Dense {
     input: Operand,
     output: Operand,
+    /// The columns of the product, of which a gate leaves half.
+    outputs: usize,
     weight: Parameter,
-    bias: Parameter,
+    bias: Option<Parameter>,
     /// The activation and its argument.
     activation: Option<(ops::Activation, Matrix)>,
+    gated: bool,
 }
 
 impl Dense {
     fn shape(&self, pass: &Pass<'_>) -> LinearShape {
         let rows = pass.row_count(self.input);
-        LinearShape { rows, inputs: self.input.width(), outputs: self.output.width() }
+        LinearShape { rows, inputs: self.input.width(), outputs: self.outputs }
     }
 
     fn activation(&self, pass: &Pass<'_>) -> Option<(ops::Activation, Buffer)> {
@@ -89,12 +161,13 @@ impl Node for Dense {
     }
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {
-        pass.backend.linear(Linear {
+        pass.backend.linear(ops::Linear {
             shape: self.shape(pass),
             input: &pass.value(self.input),
             weight: &pass.weights.value(self.weight),
-            bias: &pass.weights.value(self.bias),
+            bias: self.bias.map(|bias| pass.weights.value(bias)).as_ref(),
             activation: self.activation(pass).as_ref().map(|(kind, argument)| (*kind, argument)),
+            gated: self.gated,
             output: &pass.value(self.output),
         })
     }
@@ -110,11 +183,12 @@ impl Node for Dense {
             input: &pass.value(self.input),
             weight: &pass.weights.value(self.weight),
             activation: self.activation(pass).as_ref().map(|(kind, argument)| (*kind, argument)),
+            gated: self.gated,
             output_grad: &pass.grad(self.output),
             input_grad: &pass.grad(self.input),
             input_grad_store: self.input.store,
             weight_grad: &pass.weights.grad(self.weight),
-            bias_grad: &pass.weights.grad(self.bias),
+            bias_grad: self.bias.map(|bias| pass.weights.grad(bias)).as_ref(),
         })?;
         // Whatever was declared after this layer is used only after it.
         (backward.finished)(self.weight)

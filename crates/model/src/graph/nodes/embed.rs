@@ -4,9 +4,9 @@ use anyhow::Result;
 use coord_compute::Buffer;
 use coord_compute::ops::{GatherRows, ScatterAddRows, Store};
 
-use crate::Parameter;
 use crate::graph::inputs::Inputs;
 use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, RowSet, Value};
+use crate::{Init, Parameter};
 
 /// A matrix of learned rows.
 #[derive(Clone, Copy)]
@@ -15,12 +15,13 @@ pub struct Table {
     /// The rows that an index can pick, which are the last ones.
     pub(super) rows: usize,
     pub(super) width: usize,
+    padding: Option<u32>,
 }
 
 impl Table {
-    /// The same table, whose index 0 picks row `rows`.
+    /// The same table, whose index 0 picks row `rows`. Any row for padding lies before that.
     pub(crate) fn skipping(self, rows: usize) -> Self {
-        Self { rows: self.rows.saturating_sub(rows), ..self }
+        Self { rows: self.rows.saturating_sub(rows), padding: None, ..self }
     }
 
     fn reachable(&self, all: Buffer) -> Buffer {
@@ -54,7 +55,24 @@ impl Graph {
         self.require(rows > 0 && width > 0, || format!("the table {name} is empty"));
         let shape @ [rows, width] = [rows.max(1), width.max(1)];
         let parameter = self.parameter(format!("{name}.weight"), &shape, self.init);
-        Table { parameter, rows, width }
+        Table { parameter, rows, width, padding: None }
+    }
+
+    /// Like PyTorch's `Embedding` with a `padding_idx`: that row gets no gradient from
+    /// [`Graph::embed`], and under [`Init::Normal`] it starts as zeros.
+    pub fn padded_table(
+        &mut self,
+        name: &str,
+        rows: usize,
+        width: usize,
+        padding: Option<u32>,
+    ) -> Table {
+        let table = self.table(name, rows, width);
+        if let (Some(row), Init::Normal(deviation)) = (padding, self.init) {
+            let init = Init::NormalButRow { deviation, row: row as usize, width: table.width };
+            self.parameters[table.parameter.0].init = init;
+        }
+        Table { padding, ..table }
     }
 
     /// The sum of one row of each table, for each token.
@@ -108,6 +126,7 @@ impl Node for Embed {
                 width: table.width,
                 input: &pass.grad(self.output),
                 indices: index.of(pass.inputs),
+                padding: table.padding,
                 table: &table.reachable(pass.weights.grad(table.parameter)),
             })
         })

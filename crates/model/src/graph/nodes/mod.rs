@@ -8,8 +8,11 @@ mod embed;
 mod host_layer;
 mod norm;
 mod predict;
+mod rotary;
 mod select;
 
 pub use attention::Attention;
-pub use dense::Activation;
+pub use dense::{Activation, Linear};
 pub use embed::{Index, Table};
+pub use norm::Norm;
+pub use rotary::Rotary;

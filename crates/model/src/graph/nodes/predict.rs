@@ -17,8 +17,13 @@ impl Graph {
         self.classify(Some(format!("{name}.bias")), input, classes);
     }
 
+    /// [`Graph::predict`], for logits that have no bias.
+    pub fn predict_without_bias(&mut self, input: &Value, classes: Table) {
+        self.classify(None, input, classes);
+    }
+
     /// On [`RowSet::Firsts`] it predicts the next-sentence label.
-    pub(crate) fn classify(&mut self, bias: Option<String>, input: &Value, classes: Table) {
+    fn classify(&mut self, bias: Option<String>, input: &Value, classes: Table) {
         if input.0.rows() == RowSet::Tokens {
             let selected = self.select(input, RowSet::Predictions);
             return self.classify(bias, &selected, classes);

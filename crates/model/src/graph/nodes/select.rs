@@ -6,6 +6,12 @@ use coord_compute::ops::{ScatterAddRows, Store};
 use crate::graph::{Backward, Graph, Node, Operand, Pass, Place, Planner, RowSet, Tensor, Value};
 
 impl Graph {
+    /// Keeps only the rows of the tokens at which the task predicts. After a model's last attention,
+    /// that spares the other layers the rest.
+    pub fn predicted_rows(&mut self, input: &Value) -> Value {
+        self.select(input, RowSet::Predictions)
+    }
+
     /// Copies `rows` out of the rows of all tokens; or copies all of `input`, given its own rows.
     pub(crate) fn select(&mut self, input: &Value, rows: RowSet) -> Value {
         let input = self.read(input);
@@ -63,6 +69,7 @@ impl Node for Select {
             width: self.input.width(),
             input: &pass.grad(self.output),
             indices: &pass.inputs.among(self.output.rows(), self.input.rows()),
+            padding: None,
             table: input_grad,
         })
     }
