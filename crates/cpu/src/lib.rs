@@ -1,11 +1,13 @@
 //! The backend for processors. Its results have the same bits for any number of threads.
 
+mod activation;
 mod groups;
 mod isa;
 mod mask;
 mod math;
 mod matmul;
 mod matrix;
+mod normalise;
 mod ops;
 mod pool;
 mod position_bias;

@@ -63,6 +63,15 @@ pub fn gelu_tanh(simd: impl Simd, x: f32) -> Point {
 }
 
 #[inline(always)]
+pub fn silu(simd: impl Simd, x: f32) -> Point {
+    let decay = exp(simd, -x.abs());
+    let larger = 1.0 / (1.0 + decay);
+    let smaller = decay * larger;
+    let logistic = if x < 0.0 { smaller } else { larger };
+    Point { value: x * logistic, slope: simd.fma(x, larger * smaller, logistic) }
+}
+
+#[inline(always)]
 pub fn relu(_: impl Simd, x: f32) -> Point {
     if x <= 0.0 { Point { value: 0.0, slope: 0.0 } } else { Point { value: x, slope: 1.0 } }
 }
@@ -103,6 +112,7 @@ mod tests {
                 worst(|x| exp(simd, x), f64::exp, |x| x.exp() * x.abs() / 8.0),
                 worst(|x| tanh(simd, x).value, f64::tanh, |_| 1e-30),
                 worst(|x| gelu_erf(simd, x).value, gelu, |_| 0.5),
+                worst(|x| silu(simd, x).value, |x| x / (1.0 + (-x).exp()), |_| 0.5),
             ]);
             assert!(errors.iter().all(|&error| error < 6e-7), "{set}: {errors:?}");
         }
@@ -114,7 +124,7 @@ mod tests {
             with_simd!(set, |simd| {
                 assert!(exp(simd, f32::NAN).is_nan());
                 assert_eq!(exp(simd, f32::NEG_INFINITY), 0.0);
-                for function in [gelu_erf, gelu_tanh, relu, tanh] {
+                for function in [gelu_erf, gelu_tanh, relu, silu, tanh] {
                     assert!(function(simd, f32::NAN).value.is_nan());
                 }
             });

@@ -74,9 +74,12 @@ fn the_thread_count_does_not_change_the_bits() {
         Dense::from(shape).activated(GeluErf).forward(Plain),
         Dense::from(shape).backward(Store::Add, Plain),
         Dense::from(shape).activated(GeluErf).backward(Store::Overwrite, Plain),
+        Dense::new(301, 63, 522).gated(GeluErf).forward(Plain),
+        Dense::new(301, 63, 522).gated(GeluErf).backward(Store::Add, Plain),
         Norm::new(801, 300).forward(Plain),
         Norm::new(801, 300).backward(),
         Heads::new(2, 20).attend(&[133, 512, 40], Plain),
+        Heads::llama(2, 1, 20).normed().window(150).attend(&[133, 512, 40], Plain),
         Classifier::new(801, 35, 1100).classify(Plain),
     ] {
         let expected = Trial::run(&mut Reference::default(), Placement::Aligned, &case).unwrap();

@@ -2,7 +2,7 @@
 
 use coord_compute::ops::{Classify, ClassifyGrads, LinearShape, Store};
 
-use super::linear::affine;
+use super::linear::Affine;
 use super::*;
 use crate::groups::{add, group_height};
 use crate::math::exp;
@@ -47,7 +47,7 @@ impl Kernel for Classify<'_> {
         for block in ranges(rows, even_size(rows, BLOCK_ROWS, 6)) {
             let logits = &mut scratch.get()[..block.len() * classes];
             let input = input.slice_rows(block.clone());
-            affine(simd, threads, input, weight, bias.as_deref(), logits);
+            Affine::new(input, weight, bias.as_deref()).compute(simd, threads, logits);
             let labels = &labels[block.clone()];
             let row_weights = &row_weights[block.clone()];
             let verdicts = judge_rows(simd, threads, logits, labels, row_weights, self);

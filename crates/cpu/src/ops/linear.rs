@@ -1,27 +1,58 @@
-//! Linear layers. The bias and activation are applied to each strip of the product in cache.
+//! Linear layers. The bias, activation and gate are applied to each strip of the product in cache.
 
 use coord_compute::ops::{Activation, Linear, LinearBackward, LinearShape, Store};
 
 use super::*;
+use crate::activation::{activate, through_activation, through_gate};
 use crate::groups::{GROUPS, add, add_all, group_height};
-use crate::math;
-use crate::matmul::{Epilogue, Product, compute_pair};
+use crate::matmul::{Panels, Product, compute_pair};
 use crate::matrix::{Matrix, MatrixMut};
 
-/// Compiles `$body` once for each activation, so that its loops hold no choice.
-macro_rules! with_function {
-    ($activation:expr, |$function:ident| $body:expr) => {
-        with_function!($activation, $function, $body,
-            GeluErf => gelu_erf, GeluTanh => gelu_tanh, Relu => relu, Tanh => tanh, Silu => tanh)
-    };
-    ($activation:expr, $function:ident, $body:expr, $($variant:ident => $name:ident),*) => {
-        match $activation {
-            $(Activation::$variant => {
-                let $function = math::$name;
-                $body
-            })*
-        }
-    };
+/// `input · weightᵀ + bias`
+#[derive(Clone, Copy)]
+pub struct Affine<'a> {
+    product: Product<'a>,
+    bias: Option<&'a [f32]>,
+}
+
+impl<'a> Affine<'a> {
+    pub fn new(input: Matrix<'a>, weight: Matrix<'a>, bias: Option<&'a [f32]>) -> Self {
+        Self { product: Product::new(input, weight.transposed(), Store::Overwrite), bias }
+    }
+
+    pub fn compute(self, simd: impl Simd, threads: &mut Threads, output: &mut [f32]) {
+        let shape = self.product.task_shape(simd, threads);
+        let tiles = MatrixMut::new(output, self.product.right.columns).tiles(shape);
+        threads.for_each(tiles, |workspace, tile| {
+            self.compute_tile(simd, &mut workspace.panels, tile, |_, _, _| {});
+        });
+    }
+
+    /// `then` is given each finished run of a row, after its row and column within the tile.
+    fn compute_tile(
+        self,
+        simd: impl Simd,
+        panels: &mut Panels,
+        tile: MatrixMut<'_>,
+        mut then: impl FnMut(usize, usize, &[f32]),
+    ) {
+        let bias = self.bias.map(|bias| &bias[tile.columns()]);
+        self.product.part(&tile).compute_then(simd, panels, tile, &mut |mut strip| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    let columns = strip.columns();
+                    for (index, row) in strip.rows().enumerate() {
+                        let run = strip.row(index);
+                        if let Some(bias) = bias {
+                            add(run, &bias[columns.clone()]);
+                        }
+                        then(row, columns.start, run);
+                    }
+                },
+            );
+        });
+    }
 }
 
 impl Kernel for Linear<'_> {
@@ -32,83 +63,46 @@ impl Kernel for Linear<'_> {
         }
         let input = self.input.host_read()?;
         let weight = self.weight.host_read()?;
-        let bias = &*self.bias.expect("TODO").host_read::<f32>()?;
+        let bias = self.bias.map(Buffer::host_read).transpose()?;
         let mut output = self.output.host_write()?;
-        let input = Matrix::new(&input, inputs);
         let weight = Matrix::new(&weight, inputs);
+        let affine = Affine::new(Matrix::new(&input, inputs), weight, bias.as_deref());
         let Some((activation, argument)) = self.activation else {
-            affine(simd, threads, input, weight, Some(bias), &mut output);
+            affine.compute(simd, threads, &mut output);
             return Ok(());
         };
+        let width = if self.gated { outputs / 2 } else { outputs };
+        let right = affine.product.right.slice_columns(0..width);
+        let shape = Product { right, ..affine.product }.task_shape(simd, threads);
         let mut argument = argument.host_write()?;
-        let product = Product::new(input, weight.transposed(), Store::Overwrite);
-        let shape = product.task_shape(simd, threads);
-        let arguments = MatrixMut::new(&mut argument, outputs).tiles(shape);
-        let tiles = arguments.zip(MatrixMut::new(&mut output, outputs).tiles(shape));
-        threads.for_each(tiles, |workspace, (argument, mut output)| {
-            let bias = &bias[argument.columns()];
-            let epilogue: Epilogue<'_> =
-                &mut |strip| activate(simd, activation, bias, strip, &mut output);
-            product.part(&argument).compute_then(simd, &mut workspace.panels, argument, epilogue);
-        });
-        Ok(())
-    }
-}
-
-/// `output = input · weightᵀ + bias`
-pub fn affine(
-    simd: impl Simd,
-    threads: &mut Threads,
-    input: Matrix<'_>,
-    weight: Matrix<'_>,
-    bias: Option<&[f32]>,
-    output: &mut [f32],
-) {
-    let product = Product::new(input, weight.transposed(), Store::Overwrite);
-    let shape = product.task_shape(simd, threads);
-    threads.for_each(MatrixMut::new(output, weight.rows).tiles(shape), |workspace, tile| {
-        let Some(bias) = bias else {
-            return product.part(&tile).compute(simd, &mut workspace.panels, tile);
-        };
-        let bias = &bias[tile.columns()];
-        product.part(&tile).compute_then(simd, &mut workspace.panels, tile, &mut |mut strip| {
-            simd.vectorize(
+        let mut second_half = MatrixMut::new(&mut argument, outputs);
+        let arguments = second_half.take_columns(width).tiles(shape);
+        let mut values = second_half.tiles(shape);
+        let tiles = arguments.zip(MatrixMut::new(&mut output, width).tiles(shape));
+        let tasks = tiles.map(|tiles| (tiles, values.next()));
+        threads.for_each(tasks, |workspace, ((argument, mut output), values)| {
+            affine.compute_tile(
+                simd,
+                &mut workspace.panels,
+                argument,
                 #[inline(always)]
-                move || {
-                    let bias = &bias[strip.columns()];
-                    for row in 0..strip.rows().len() {
-                        add(strip.row(row), bias);
+                |row, column, run| activate(simd, activation, run, &mut output.row(row)[column..]),
+            );
+            let Some(values) = values else { return };
+            affine.compute_tile(
+                simd,
+                &mut workspace.panels,
+                values,
+                #[inline(always)]
+                |row, column, run| {
+                    for (output, value) in output.row(row)[column..].iter_mut().zip(run) {
+                        *output *= value;
                     }
                 },
             );
         });
-    });
-}
-
-/// Adds the bias to `strip`, and writes its activations to the same place in `output`.
-fn activate(
-    simd: impl Simd,
-    activation: Activation,
-    bias: &[f32],
-    mut strip: MatrixMut<'_>,
-    output: &mut MatrixMut<'_>,
-) {
-    simd.vectorize(
-        #[inline(always)]
-        move || {
-            let bias = &bias[strip.columns()];
-            for (index, row) in strip.rows().enumerate() {
-                let output = &mut output.row(row)[strip.columns()];
-                let arguments = strip.row(index);
-                add(arguments, bias);
-                with_function!(activation, |function| {
-                    for (output, &argument) in output.iter_mut().zip(&*arguments) {
-                        *output = function(simd, argument).value;
-                    }
-                });
-            }
-        },
-    );
+        Ok(())
+    }
 }
 
 impl Kernel for LinearBackward<'_> {
@@ -122,32 +116,34 @@ impl Kernel for LinearBackward<'_> {
             return Ok(());
         }
         let height = group_height(rows, outputs);
-        let sums_len = rows.div_ceil(height) * outputs;
-        scratch.require("linear_backward", sums_len)?;
-        let sums = &mut scratch.get()[..sums_len];
+        let groups = if self.bias_grad.is_some() { rows.div_ceil(height) } else { 0 };
+        scratch.require("linear_backward", groups * outputs)?;
+        let sums = &mut scratch.get()[..groups * outputs];
+        let grads = match self.activation {
+            Some((activation, argument)) if self.gated => {
+                gate_grads(simd, threads, self, activation, argument, sums)?;
+                argument
+            }
+            Some((activation, argument)) => {
+                activation_grads(simd, threads, self, activation, argument, sums)?;
+                self.output_grad
+            }
+            None => {
+                let grads = self.output_grad.host_read()?;
+                let groups = grads.chunks(height * outputs).zip(sums.chunks_mut(outputs));
+                threads.for_each(groups, |_, (grads, sums)| sum_columns(simd, grads, Some(sums)));
+                self.output_grad
+            }
+        };
+        if let Some(bias_grad) = self.bias_grad {
+            add_all(&mut bias_grad.host_write()?, sums);
+        }
+
         let input = self.input.host_read()?;
         let weight = self.weight.host_read()?;
         let mut input_grad = self.input_grad.host_write()?;
         let mut weight_grad = self.weight_grad.host_write()?;
-        let mut bias_grad = self.bias_grad.expect("TODO").host_write()?;
-
-        if let Some((activation, argument)) = self.activation {
-            let arguments = argument.host_read()?;
-            let mut grads = self.output_grad.host_write()?;
-            let groups = grads.chunks_mut(height * outputs).zip(arguments.chunks(height * outputs));
-            let groups = groups.zip(sums.chunks_mut(outputs));
-            threads.for_each(groups, |_, ((grads, arguments), sums)| {
-                multiply_by_slopes(simd, activation, arguments, grads);
-                sum_columns(simd, grads, sums);
-            });
-        } else {
-            let grads = self.output_grad.host_read()?;
-            let groups = grads.chunks(height * outputs).zip(sums.chunks_mut(outputs));
-            threads.for_each(groups, |_, (grads, sums)| sum_columns(simd, grads, sums));
-        }
-        add_all(&mut bias_grad, sums);
-
-        let grads = self.output_grad.host_read()?;
+        let grads = grads.host_read()?;
         let grads = Matrix::new(&grads, outputs);
         let to_input = Product::new(grads, Matrix::new(&weight, inputs), self.input_grad_store);
         let to_weight = Product::new(grads.transposed(), Matrix::new(&input, inputs), Store::Add);
@@ -156,25 +152,62 @@ impl Kernel for LinearBackward<'_> {
     }
 }
 
-fn multiply_by_slopes(
+/// Leaves the argument's gradient in `output_grad`, and each group's part of the bias's in `sums`.
+fn activation_grads(
     simd: impl Simd,
+    threads: &mut Threads,
+    op: LinearBackward<'_>,
     activation: Activation,
-    arguments: &[f32],
-    grads: &mut [f32],
-) {
-    simd.vectorize(
-        #[inline(always)]
-        move || {
-            with_function!(activation, |function| {
-                for (grad, &argument) in grads.iter_mut().zip(arguments) {
-                    *grad *= function(simd, argument).slope;
-                }
-            });
-        },
-    );
+    argument: &Buffer,
+    sums: &mut [f32],
+) -> Result<()> {
+    let width = op.shape.outputs;
+    let len = group_height(op.shape.rows, width) * width;
+    let arguments = argument.host_read()?;
+    let mut grads = op.output_grad.host_write()?;
+    let mut sums = sums.chunks_mut(width);
+    let groups = grads.chunks_mut(len).zip(arguments.chunks(len)).map(|it| (it, sums.next()));
+    threads.for_each(groups, |_, ((grads, arguments), sums)| {
+        simd.vectorize(
+            #[inline(always)]
+            || through_activation(simd, activation, arguments, grads),
+        );
+        sum_columns(simd, grads, sums);
+    });
+    Ok(())
 }
 
-fn sum_columns(simd: impl Simd, rows: &[f32], sums: &mut [f32]) {
+/// As [`activation_grads`], but the gradient is left in `argument`, which alone is wide enough.
+fn gate_grads(
+    simd: impl Simd,
+    threads: &mut Threads,
+    op: LinearBackward<'_>,
+    activation: Activation,
+    argument: &Buffer,
+    sums: &mut [f32],
+) -> Result<()> {
+    let width = op.shape.outputs;
+    let len = group_height(op.shape.rows, width) * width;
+    let mut arguments = argument.host_write()?;
+    let grads = op.output_grad.host_read()?;
+    let mut sums = sums.chunks_mut(width);
+    let groups = arguments.chunks_mut(len).zip(grads.chunks(len / 2)).map(|it| (it, sums.next()));
+    threads.for_each(groups, |_, ((arguments, grads), sums)| {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, grads) in arguments.chunks_exact_mut(width).zip(grads.chunks(width / 2)) {
+                    through_gate(simd, activation, row, grads);
+                }
+            },
+        );
+        sum_columns(simd, arguments, sums);
+    });
+    Ok(())
+}
+
+fn sum_columns(simd: impl Simd, rows: &[f32], sums: Option<&mut [f32]>) {
+    let Some(sums) = sums else { return };
     simd.vectorize(
         #[inline(always)]
         move || {

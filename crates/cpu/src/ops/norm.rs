@@ -1,4 +1,4 @@
-//! Layer normalisation. A row is read from memory once; its later passes find it in cache.
+//! LayerNorm and RMSNorm. A row is read from memory once; its later passes find it in cache.
 
 use coord_compute::ops::{AddNorm, AddNormBackward};
 
@@ -6,7 +6,7 @@ use super::*;
 use crate::groups::{GROUPS, add, group_height};
 use crate::mask::{Mask, Masks, read_origins};
 use crate::matrix::{Matrix, MatrixMut};
-use crate::reduce::{dot, sum};
+use crate::normalise::{apply_gain, normalise, through_gain, through_normalisation};
 
 impl Kernel for AddNorm<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
@@ -18,7 +18,8 @@ impl Kernel for AddNorm<'_> {
         let residual = self.residual.map(Buffer::host_read).transpose()?;
         let residual = residual.as_deref().map(|residual| Matrix::new(residual, width));
         let gain = &*self.gain.host_read::<f32>()?;
-        let bias = &*self.bias.expect("TODO").host_read::<f32>()?;
+        let bias = self.bias.map(Buffer::host_read).transpose()?;
+        let bias = bias.as_deref();
         let origins = read_origins(self.dropout)?;
         let masks = &Masks::new(self.dropout, origins.as_deref());
 
@@ -43,34 +44,15 @@ impl Kernel for AddNorm<'_> {
                         if let Some(sum) = &mut sum {
                             sum[index * width..][..width].copy_from_slice(values);
                         }
-                        inverse_deviations[index] = normalise(simd, values, self.epsilon);
-                        let values = &values[..width];
-                        let gain = &gain[..width];
-                        let bias = &bias[..width];
-                        for c in 0..width {
-                            output[c] = simd.fma(values[c], gain[c], bias[c]);
-                        }
+                        inverse_deviations[index] =
+                            normalise(simd, self.kind, values, self.epsilon);
+                        apply_gain(simd, values, gain, bias, output);
                     }
                 },
             );
         });
         Ok(())
     }
-}
-
-/// Returns the inverse deviation.
-#[inline(always)]
-fn normalise(simd: impl Simd, values: &mut [f32], epsilon: f32) -> f32 {
-    let count = values.len() as f32;
-    let mean = sum(simd, values) / count;
-    for value in &mut *values {
-        *value -= mean;
-    }
-    let inverse_deviation = 1.0 / (dot(simd, values, values) / count + epsilon).sqrt();
-    for value in values {
-        *value *= inverse_deviation;
-    }
-    inverse_deviation
 }
 
 impl Kernel for AddNormBackward<'_> {
@@ -88,7 +70,7 @@ impl Kernel for AddNormBackward<'_> {
         let mut grad = self.grad.host_write()?;
         let mut input_grad = self.input_grad.host_write()?;
         let mut gain_grad = self.gain_grad.host_write()?;
-        let mut bias_grad = self.bias_grad.expect("TODO").host_write()?;
+        let mut bias_grad = self.bias_grad.map(Buffer::host_write).transpose()?;
         let normalised = self.normalised.host_read()?;
         let gain = &*self.gain.host_read::<f32>()?;
         let normalised = Matrix::new(&normalised, width);
@@ -103,14 +85,24 @@ impl Kernel for AddNormBackward<'_> {
             .zip(sums.chunks_mut(2 * width));
         threads.for_each(groups, |_, ((mut grad, mut input_grad), sums)| {
             sums.fill(0.0);
+            let (gain_sums, bias_sums) = sums.split_at_mut(width);
             simd.vectorize(
                 #[inline(always)]
                 move || {
                     for (index, row) in grad.rows().enumerate() {
                         let grad = grad.row(index);
                         let normalised = normalised.row(row);
-                        through_gain(simd, grad, normalised, gain, sums);
-                        through_normalisation(simd, grad, normalised, inverse_deviations[row]);
+                        if self.bias_grad.is_some() {
+                            add(bias_sums, grad);
+                        }
+                        through_gain(simd, grad, normalised, gain, gain_sums);
+                        through_normalisation(
+                            simd,
+                            self.kind,
+                            grad,
+                            normalised,
+                            inverse_deviations[row],
+                        );
                         if let Some(sum_grad) = sum_grad {
                             add(grad, sum_grad.row(row));
                         }
@@ -121,43 +113,9 @@ impl Kernel for AddNormBackward<'_> {
         });
         for sums in sums.chunks(2 * width) {
             add(&mut gain_grad, &sums[..width]);
-            add(&mut bias_grad, &sums[width..]);
+            add(bias_grad.as_deref_mut().unwrap_or_default(), &sums[width..]);
         }
         Ok(())
-    }
-}
-
-/// `sums` holds the gain's gradient, then the bias's.
-#[inline(always)]
-fn through_gain(
-    simd: impl Simd,
-    grad: &mut [f32],
-    normalised: &[f32],
-    gain: &[f32],
-    sums: &mut [f32],
-) {
-    let (gain_grad, bias_grad) = sums.split_at_mut(grad.len());
-    add(bias_grad, grad);
-    for ((sum, &grad), &value) in gain_grad.iter_mut().zip(&*grad).zip(normalised) {
-        *sum = simd.fma(grad, value, *sum);
-    }
-    for (grad, gain) in grad.iter_mut().zip(gain) {
-        *grad *= gain;
-    }
-}
-
-#[inline(always)]
-fn through_normalisation(
-    simd: impl Simd,
-    grad: &mut [f32],
-    normalised: &[f32],
-    inverse_deviation: f32,
-) {
-    let count = grad.len() as f32;
-    let mean = sum(simd, grad) / count;
-    let projection = dot(simd, grad, normalised) / count;
-    for (grad, &value) in grad.iter_mut().zip(normalised) {
-        *grad = inverse_deviation * simd.fma(value, -projection, *grad - mean);
     }
 }
 

@@ -20,7 +20,9 @@ impl Kernel for ScatterAddRows<'_> {
         threads.for_each(table.column_blocks(width), |_, mut table| {
             let columns = table.columns();
             for (row, &index) in indices.iter().enumerate() {
-                add(table.row(index as usize), &input.row(row)[columns.clone()]);
+                if Some(index) != self.padding {
+                    add(table.row(index as usize), &input.row(row)[columns.clone()]);
+                }
             }
         });
         Ok(())

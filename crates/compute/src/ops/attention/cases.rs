@@ -166,7 +166,10 @@ impl Heads {
         let norm =
             self.qk_norm.then(|| qk_norm(trial, rows * prepared_heads, self.size)).transpose()?;
         let rotary = self.rotary.then(|| rotary_table(trial, rows, self.size / 2)).transpose()?;
-        let of_qkv = if self.qk_norm || self.rotary { Expect::Rounded(1) } else { Expect::Exact };
+        let is_prepared = self.qk_norm || self.rotary;
+        let of_qkv = if is_prepared { Expect::Rounded(1) } else { Expect::Exact };
+        // Queries and keys that were normalised or rotated are rounded again before they meet.
+        let of_totals = if is_prepared { Expect::Rounded(4) } else { Expect::Close };
         let forward = Attention {
             heads: self.count,
             key_value_heads: self.key_value_heads,
@@ -184,7 +187,11 @@ impl Heads {
             rotary: rotary.as_ref(),
             qkv: &trial.tensor("qkv", of_qkv, &qkv)?,
             dropout: self.dropout.then(|| Trial::dropout(&origins)),
-            log_sum_exp: &trial.f32_output("log_sum_exp", self.count * rows)?,
+            log_sum_exp: &trial.buffer(
+                "log_sum_exp",
+                of_totals,
+                &vec![f32::NAN; self.count * rows],
+            )?,
             output: &trial.output("output", OF_OUTPUT, rows * width)?,
         };
         trial.backend.attention(forward)?;

@@ -1,5 +1,7 @@
 //! Attention. A task is one head of one sequence, whose scores never leave the cache.
 
+mod prepare;
+
 use std::ops::Range;
 
 use coord_compute::ops::Store::{Add, Overwrite};
@@ -53,7 +55,7 @@ fn tiles<'a>(op: Attention<'a>, mut matrix: MatrixMut<'a>) -> impl Iterator<Item
 struct Shared<'a> {
     qkv: Matrix<'a>,
     masks: &'a Masks<'a>,
-    causal: bool,
+    op: Attention<'a>,
     bias: Option<Bias<'a>>,
 }
 
@@ -75,11 +77,17 @@ impl<'a, S: Simd> Head<'a, S> {
         let qkv = shared.qkv;
         let rows = tile.rows();
         let columns = tile.columns();
-        let [queries, keys, values] = [0, 1, 2].map(|part| {
-            let offset = part * qkv.columns / 3;
-            qkv.slice_rows(rows.clone()).slice_columns(offset + columns.start..offset + columns.end)
-        });
+        let op = shared.op;
         let index = columns.start / columns.len();
+        let [queries, keys, values] = [0, 1, 2].map(|part| {
+            let head = if part == 0 {
+                index
+            } else {
+                op.heads + (part - 1) * op.key_value_heads + index / (op.heads / op.key_value_heads)
+            };
+            qkv.slice_rows(rows.clone())
+                .slice_columns(head * op.head_size..(head + 1) * op.head_size)
+        });
         let scale = 1.0 / (columns.len() as f32).sqrt();
         Self { simd, index, rows, queries, keys, values, shared, scale }
     }
@@ -90,7 +98,7 @@ impl<'a, S: Simd> Head<'a, S> {
 
     /// The keys and values that some query of `block` attends to.
     fn visible(&self, block: &Range<usize>) -> [Matrix<'a>; 2] {
-        let count = if self.shared.causal { block.end } else { self.rows.len() };
+        let count = self.shared.op.visible(block.end - 1, self.rows.len()).end;
         [self.keys, self.values].map(|all| all.slice_rows(0..count))
     }
 
@@ -98,11 +106,12 @@ impl<'a, S: Simd> Head<'a, S> {
     /// row runs on to a whole number of vectors, which is quicker than a scalar tail.
     #[inline(always)]
     fn prepare<'b>(&self, query: usize, keys: usize, row: &'b mut [f32]) -> &'b mut [f32] {
-        let seen = if self.shared.causal { query + 1 } else { keys };
+        let seen = self.shared.op.visible(query, self.rows.len());
         let row = &mut row[..keys.next_multiple_of(LINE)];
-        row[seen..].fill(f32::NEG_INFINITY);
+        row[seen.end..].fill(f32::NEG_INFINITY);
+        row[..seen.start].fill(f32::NEG_INFINITY);
         if let Some(bias) = self.shared.bias {
-            bias.apply(self.index, query, 1.0 / self.scale, &mut row[..seen]);
+            bias.apply(self.index, query, 1.0 / self.scale, &mut row[..seen.end]);
         }
         row
     }
@@ -152,12 +161,6 @@ impl<'a, S: Simd> Head<'a, S> {
         let simd = self.simd;
         let panels = &mut workspace.panels;
         let [mut query_grad, mut key_grad, mut value_grad] = grads;
-        // The first block of a causal head does not reach every key.
-        let [reached, _] = self.visible(&(0..self.block_height().min(self.rows.len())));
-        for row in reached.rows..self.rows.len() {
-            key_grad.row(row).fill(0.0);
-            value_grad.row(row).fill(0.0);
-        }
         for query_grad in query_grad.reborrow().row_blocks(self.block_height()) {
             let block = query_grad.rows();
             let [keys, values] = self.visible(&block);
@@ -179,7 +182,7 @@ impl<'a, S: Simd> Head<'a, S> {
                     bias.collect(query, 1.0 / self.scale, score_grads.row(row), bias_sums);
                 }
             }
-            let store = if block.start == 0 { Overwrite } else { Add };
+            let store = Add;
             let value_grad = value_grad.reborrow().take_rows(count);
             let key_grad = key_grad.reborrow().take_rows(count);
             multiply(probabilities.transposed(), output_grad, store, value_grad);
@@ -238,13 +241,14 @@ impl Kernel for Attention<'_> {
             return Ok(());
         }
         require_scratch(threads, self)?;
+        prepare::forward(simd, threads, self)?;
         let qkv = self.qkv.host_read()?;
         let origins = read_origins(self.dropout)?;
-        let qkv = Matrix::new(&qkv, 3 * width);
+        let qkv = Matrix::new(&qkv, self.qkv_width());
         let masks = Masks::new(self.dropout, origins.as_deref());
         let biases = Biases::of(self)?;
         let bias = biases.as_ref().map(Biases::borrow);
-        let shared = Shared { qkv, masks: &masks, causal: self.causal, bias };
+        let shared = Shared { qkv, masks: &masks, op: self, bias };
         let mut output = self.output.host_write()?;
         let mut totals = self.log_sum_exp.host_write()?;
         let mut totals = MatrixMut::new(&mut totals, rows);
@@ -261,7 +265,8 @@ impl Kernel for Attention<'_> {
 impl Kernel for AttentionBackward<'_> {
     fn scratch_len(limits: &Limits) -> usize {
         // Each head of each sequence sums the bias's gradients apart, so that their order is fixed.
-        limits.sequences * limits.heads * PositionBias::MAX_BUCKETS
+        let buckets = if limits.position_bias { PositionBias::MAX_BUCKETS } else { 0 };
+        (limits.sequences * limits.heads * buckets).max(prepare::scratch_len(limits.head_size))
     }
 
     fn run(self, simd: impl Simd, threads: &mut Threads, scratch: &mut Scratch) -> Result<()> {
@@ -274,11 +279,11 @@ impl Kernel for AttentionBackward<'_> {
         require_scratch(threads, forward)?;
         let qkv = forward.qkv.host_read()?;
         let origins = read_origins(forward.dropout)?;
-        let qkv = Matrix::new(&qkv, 3 * width);
+        let qkv = Matrix::new(&qkv, forward.qkv_width());
         let masks = Masks::new(forward.dropout, origins.as_deref());
         let biases = Biases::of(forward)?;
         let bias = biases.as_ref().map(Biases::borrow);
-        let shared = Shared { qkv, masks: &masks, causal: forward.causal, bias };
+        let shared = Shared { qkv, masks: &masks, op: forward, bias };
         let buckets = bias.map_or(0, Bias::bucket_count);
         let sums_len = forward.sequences.lengths().count() * forward.heads * buckets;
         scratch.require("attention_backward", sums_len)?;
@@ -287,22 +292,41 @@ impl Kernel for AttentionBackward<'_> {
         let output = &*forward.output.host_read()?;
         let output_grad = &*self.output_grad.host_read()?;
         let totals = &*forward.log_sum_exp.host_read::<f32>()?;
-        let mut grads = self.qkv_grad.host_write()?;
-        let mut grads = MatrixMut::new(&mut grads, 3 * width);
-        let [queries, keys, values] = [(); 3].map(|()| tiles(forward, grads.take_columns(width)));
-        let mut sums = bias_sums.chunks_mut(buckets.max(1));
+        let mut qkv_grad = self.qkv_grad.host_write()?;
+        let mut grads = MatrixMut::new(&mut qkv_grad, forward.qkv_width());
+        let group = forward.heads / forward.key_value_heads;
+        let queries = tiles(
+            Attention { head_size: group * forward.head_size, ..forward },
+            grads.take_columns(width),
+        );
+        let [keys, values] = [(); 2].map(|()| tiles(forward, grads.take_columns(width / group)));
+        let mut sums = bias_sums.chunks_mut((group * buckets).max(1));
         let tasks =
             queries.zip(keys).zip(values).map(|task| (task, sums.next().unwrap_or_default()));
-        threads.for_each(tasks, |workspace, (((query, key), value), sums)| {
-            let head = Head::new(simd, shared, &query);
-            let [output, output_grad] = [output, output_grad].map(|all| {
-                Matrix::new(all, width).slice_rows(query.rows()).slice_columns(query.columns())
-            });
-            let totals = &totals[head.index * rows..][query.rows()];
-            let saved = Saved { totals, output, output_grad };
-            head.backward(workspace, saved, [query, key, value], sums);
+        threads.for_each(tasks, |workspace, (((queries, mut key), mut value), sums)| {
+            for row in 0..key.rows().len() {
+                key.row(row).fill(0.0);
+                value.row(row).fill(0.0);
+            }
+            for (index, query) in queries.column_blocks(forward.head_size).enumerate() {
+                let head = Head::new(simd, shared, &query);
+                let [output, output_grad] = [output, output_grad].map(|all| {
+                    Matrix::new(all, width).slice_rows(query.rows()).slice_columns(query.columns())
+                });
+                let totals = &totals[head.index * rows..][query.rows()];
+                let saved = Saved { totals, output, output_grad };
+                head.backward(
+                    workspace,
+                    saved,
+                    [query, key.reborrow(), value.reborrow()],
+                    &mut sums[index * buckets..],
+                );
+            }
         });
-        bias.zip(self.position_bias_grad)
-            .map_or(Ok(()), |(bias, grad)| bias.add_sums(bias_sums, grad))
+        drop(qkv_grad);
+        if let Some((bias, grad)) = bias.zip(self.position_bias_grad) {
+            bias.add_sums(bias_sums, grad)?;
+        }
+        prepare::backward(simd, threads, scratch, self)
     }
 }
