@@ -1,4 +1,5 @@
-//! The built-in models besides Google's BERT, fresh masks, the example, and `coord fill-mask`.
+//! The built-in models besides Google's BERT, fresh masks, the example, `coord fill-mask` and
+//! `coord generate`.
 
 mod support;
 
@@ -37,7 +38,8 @@ fn assert_learned(losses: &[f64]) {
 #[test]
 fn each_model_learns_from_raw_text_and_gives_one_run_on_any_number_of_ranks() {
     let sandbox = sandbox();
-    for arch in ["roberta_tiny", "gpt2_tiny", "unicore_bert_tiny"] {
+    for arch in ["roberta_tiny", "gpt2_tiny", "unicore_bert_tiny", "llama_tiny", "modernbert_tiny"]
+    {
         let job = format!(
             "--input_file sample.txt --max_seq_length 32 --arch {arch} --num_train_steps 24"
         );
@@ -127,6 +129,43 @@ fn fill_mask_shows_what_a_job_has_learned() {
     launch(&sandbox, &format!("{job} --arch gpt2_tiny --output_dir gpt2 --num_train_steps 1"))
         .succeeds();
     fill("gpt2", "[MASK]").refused(&["gpt2 model"]);
+}
+
+#[test]
+fn generate_goes_on_with_what_a_job_has_learned() {
+    let sandbox = Sandbox::new();
+    // A byte-level vocabulary this small spells each Chinese character in several tokens.
+    sandbox.write("one.txt", "the keeper 守着灯塔 at night\n\n".repeat(64));
+    sandbox
+        .shard_tool("vocab sample.txt --kind bpe --size 300 --output_file tokenizer.json")
+        .succeeds();
+    let job = "--input_file one.txt --tokenizer tokenizer.json --max_seq_length 48 --ranks 1 --train_batch_size 4";
+    let launch = |flags: &str| sandbox.coord(&format!("launch {RATES} {SMALL} {job} {flags}"));
+    let generate = |dir: &str, prompt: &str, flags: &str| {
+        let mut command =
+            sandbox.command(env!("CARGO_BIN_EXE_coord"), &format!("generate {flags}"));
+        command.args([dir, prompt]);
+        sandbox.spawn(command).wait()
+    };
+    launch("--arch llama_tiny --output_dir job --num_train_steps 300").succeeds();
+    let text = |flags: &str| generate("job", "the keeper", flags).succeeds().stdout;
+    assert_eq!(text("").trim_end(), " 守着灯塔 at night");
+    assert_eq!(text("--max_new_tokens 4"), " 守\n");
+    assert_eq!(text("--temperature 1e-3"), text("--temperature 0"));
+    let [first, again, other] =
+        [1, 1, 2].map(|seed| text(&format!("--temperature 5 --seed {seed}")));
+    assert!(first == again && first != other, "{first} {again} {other}");
+    generate("job", "the", "--temperature -1").refused(&["--temperature"]);
+
+    let short = r#"--model_changes {"hidden_size":32,"max_position_embeddings":48}"#;
+    launch(&format!("--arch gpt2_tiny {short} --output_dir gpt2 --num_train_steps 1")).succeeds();
+    generate("gpt2", &"守".repeat(17), "").refused(&["51 tokens", "48 positions"]);
+    generate("gpt2", &"守".repeat(16), "").exits(0, &["positions end"]);
+    let masked = "--input_file sample.txt --arch modernbert_tiny --num_train_steps 1 --ranks 1";
+    sandbox
+        .coord(&format!("launch {masked} {SMALL} --train_batch_size 1 --output_dir masked"))
+        .succeeds();
+    generate("masked", "the", "").refused(&["modernbert model", "fill-mask"]);
 }
 
 #[test]

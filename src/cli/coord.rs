@@ -9,6 +9,7 @@ use coord_config::flags::PlanFlags;
 use coord_config::spelling::adapt;
 use coord_dashboard::LogView;
 use coord_job::OrRefuse;
+use coord_launch::Sampling;
 use coord_model::Registry;
 use coord_telemetry::output;
 
@@ -78,12 +79,32 @@ enum Command {
         #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
         top: u32,
     },
+    /// Show how a causal model goes on with a text
+    Generate {
+        /// A job's --output_dir, a checkpoint, or a Hugging Face folder or hub name
+        model: PathBuf,
+        /// The text to go on with; it is not printed again
+        prompt: String,
+        /// Stop after this many tokens, unless the model ends its text sooner
+        #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
+        max_new_tokens: u32,
+        /// 0 takes the likeliest token each time, and 1 draws by the model's own probabilities
+        #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
+        temperature: f64,
+        /// Makes the draws repeatable [default: a new seed each time]
+        #[arg(long, value_name = "N")]
+        seed: Option<u64>,
+    },
     /// Make a cluster's keys: DIR/coordinator and DIR/worker
     Keys(super::keys::Flags),
     /// Install the worker as a service on every host, through ssh
     Deploy(super::deploy::Flags),
     /// Hold every operation on each GPU of this machine to the scalar reference
     CheckGpu(CheckFlags),
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    coord_config::values::from_zero(text).or(Err("expected a number from 0, such as 0.7"))
 }
 
 pub fn run(registry: &Registry) -> Result<()> {
@@ -105,6 +126,10 @@ pub fn run(registry: &Registry) -> Result<()> {
         Command::Doctor(flags) => super::doctor::run(flags),
         Command::FillMask { dir, text, top } => {
             coord_launch::fill_mask(&dir, &text, top as usize, registry)
+        }
+        Command::Generate { model, prompt, max_new_tokens, temperature, seed } => {
+            let sampling = Sampling { max_new_tokens: max_new_tokens as usize, temperature, seed };
+            coord_launch::generate(&model, &prompt, &sampling, registry)
         }
         Command::Keys(flags) => super::keys::run(&flags),
         Command::Deploy(flags) => super::deploy::run(flags),

@@ -184,3 +184,21 @@ fn what_windows_cannot_compile_stays_in_a_few_places() {
     files.retain(|file| !allowed.iter().any(|place| file.starts_with(root.join(place))));
     assert!(files.is_empty(), "{files:?} must leave what only Unix has to crates/os");
 }
+
+#[test]
+fn a_user_could_have_written_llama_and_modernbert() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/model/src");
+    let read = |file: &PathBuf| fs::read_to_string(file).unwrap();
+    let graph: String = rust_files(&source.join("graph")).iter().map(read).collect();
+    for model in ["llama", "modernbert"] {
+        let text = read(&source.join("models").join(model).join("model.rs"));
+        let used = text.split("graph.").skip(1);
+        let used =
+            used.map(|rest| rest.split(|it: char| !it.is_alphanumeric() && it != '_').next());
+        let used: Vec<_> = used.flatten().collect();
+        assert!(used.contains(&"rotary_attention"), "{used:?}");
+        for name in used {
+            assert!(graph.contains(&format!("pub fn {name}")), "{model} uses the private {name}");
+        }
+    }
+}

@@ -10,7 +10,7 @@ import tokenizer_families
 import torch
 import transformers
 from safetensors.torch import load_file
-from test_models import (
+from published_models import (
     IGNORED,
     assert_scores,
     evaluation_mask,

@@ -4,69 +4,43 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coord_checkpoint::CONFIG_FILE;
-use coord_cpu::CpuBackend;
-use coord_data::find_weights;
-use coord_import::Pretrained;
-use coord_job::{ModelSpec, OrRefuse, Refusal, TokenLayout};
-use coord_model::{Catalogue, Query, Registry};
+use coord_job::{ModelSpec, OrRefuse, TokenLayout};
+use coord_model::{Catalogue, Predictor, Registry};
 use coord_shard_tool::Tokenizer;
 
-use crate::model::read_config;
+use crate::saved_model::SavedModel;
 
 /// Prints the `top` tokens for each mask in `text`, of the model that `dir` names.
 pub fn fill_mask(dir: &Path, text: &str, top: usize, registry: &Registry) -> Result<()> {
-    let (weights, spec, tokenizer) = open(dir, registry).or_refuse()?;
-    let query = query(text, &tokenizer).or_refuse()?;
-    let scratch = coord_os::temporary::Folder::new().context("cannot make a temporary folder")?;
-    let file = weights.to_safetensors(scratch.path()).or_refuse()?;
-    let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
-    let folder = file.parent().context("the weights lie in no folder")?;
-    let logits = query.logits(&mut CpuBackend::new(threads)?, registry, &spec, folder);
-    let logits = logits.map_err(|error| match error.downcast() {
-        // The file may be a conversion, which the user has never seen.
-        Ok(Refusal(message)) => {
-            let [own, read] = [weights.path(), &file].map(|path| path.display().to_string());
-            Refusal(message.replace(&read, &own)).into()
-        }
-        Err(error) => error,
-    });
-    let logits = logits.with_context(|| dir.display().to_string())?;
+    let check = |spec: &ModelSpec| {
+        ensure!(
+            Catalogue(registry).text_layout(spec) != Some(TokenLayout::Packed),
+            "{} holds a {} model, which predicts the next token and knows no masks. Use coord generate",
+            dir.display(),
+            spec.task
+        );
+        Ok(())
+    };
+    let model = SavedModel::open(dir, registry, check).or_refuse()?;
+    let (tokens, masks) = encode(text, &model.tokenizer).or_refuse()?;
+    model.room_after(&tokens).or_refuse()?;
+    let logits = model.run(|cpu, model| {
+        Predictor::load(cpu, model, tokens.len(), masks.len())?.logits(&tokens, &masks)
+    })?;
     let mut out = coord_telemetry::output::Stdout;
     for (mask, logits) in logits.iter().enumerate() {
         if mask > 0 {
             writeln!(out)?;
         }
         for (id, probability) in ranked(logits).into_iter().take(top) {
-            writeln!(out, "{probability:.4}  {}", spelling(&tokenizer, id))?;
+            writeln!(out, "{probability:.4}  {}", spelling(&model.tokenizer, id))?;
         }
     }
     Ok(())
 }
 
-fn open(dir: &Path, registry: &Registry) -> Result<(Pretrained, ModelSpec, Tokenizer)> {
-    let weights = find_weights(dir, &|config| masked_model(dir, config, registry).map(drop));
-    let weights = weights.with_context(|| dir.display().to_string())?;
-    weights.check_files()?;
-    let config = weights.beside(CONFIG_FILE);
-    let config = config.with_context(|| format!("{} holds no {CONFIG_FILE}", dir.display()))?;
-    let spec = masked_model(dir, &config, registry)?;
-    Ok((weights, spec, Tokenizer::load(config.parent().unwrap_or(dir), None)?))
-}
-
-fn masked_model(dir: &Path, config: &Path, registry: &Registry) -> Result<ModelSpec> {
-    let catalogue = Catalogue(registry);
-    let spec = read_config(config, registry)?;
-    ensure!(
-        catalogue.text_layout(&spec) != Some(TokenLayout::Packed),
-        "{} holds a {} model, which predicts the next token and knows no masks",
-        dir.display(),
-        spec.task
-    );
-    Ok(spec)
-}
-
-fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {
+/// The tokens, and the indices of the masks among them.
+fn encode(text: &str, tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<usize>)> {
     let specials = tokenizer.specials();
     let mask = specials.mask.context("the model's vocabulary has no [MASK] or <mask>")?;
     let own = tokenizer.token(mask).unwrap_or_default();
@@ -74,7 +48,7 @@ fn query(text: &str, tokenizer: &Tokenizer) -> Result<Query> {
     let tokens = [&[specials.start], &ids[..], &[specials.end]].concat();
     let indices: Vec<_> = (0..tokens.len()).filter(|&index| tokens[index] == mask).collect();
     ensure!(!indices.is_empty(), "the text holds no {own}. Put one in place of a word");
-    Ok(Query { tokens, indices })
+    Ok((tokens, indices))
 }
 
 /// Each id with its probability, the likeliest first.

@@ -1,17 +1,19 @@
 //! `coord launch`: makes a job of the settings, refuses what cannot work, and hands over to the
 //! coordinator. The cheap checks come first, so that no mistake waits for a corpus to be read.
 //!
-//! `coord plan` and `coord fill-mask` are here too, since they find a model as a launch does.
+//! `coord plan`, `fill-mask` and `generate` are here too, since they find a model as a launch does.
 
 mod assembly;
 mod dry_run;
 mod earlier;
 mod evaluation;
 mod fill_mask;
+mod generate;
 mod model;
 mod outage;
 mod output;
 mod plan;
+mod saved_model;
 mod tokenizer;
 
 use std::path::PathBuf;
@@ -31,6 +33,7 @@ use coord_store::Url;
 use assembly::{Assembled, Assembler};
 use dry_run::Outline;
 pub use fill_mask::fill_mask;
+pub use generate::{Sampling, generate};
 use model::ModelSource;
 use outage::Outages;
 use output::Output;

@@ -29,7 +29,7 @@ pub use catalogue::{Catalogue, Choices, positions};
 pub use features::{Features, features_of_length, record_tokens};
 pub use graph::{Backward, Network};
 pub use import::{ImportReport, check_importable, initialize};
-pub use inference::Query;
+pub use inference::{Generator, Predictor, Trained};
 pub use init::Init;
 pub use layout::{Declaration, Layout, Parameter, StoredTensor};
 pub use profiler::Profiler;

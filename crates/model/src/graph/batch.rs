@@ -11,13 +11,20 @@ pub(super) struct Entry {
     pub next_sentence: Option<u32>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Document {
+    /// An index into the batch's `tokens`.
+    pub first_token: usize,
+    /// The position in its record from which its own positions are counted.
+    pub offset: u32,
+}
+
 #[derive(Default)]
 pub(super) struct Batch {
     pub tokens: Tokens,
     /// For each token, its record's slot in the global batch.
     pub slots: Vec<u32>,
-    /// The first token of each, as an index into `tokens`.
-    pub documents: Vec<usize>,
+    pub documents: Vec<Document>,
     /// Their `token` is an index into `tokens`.
     pub predictions: Vec<Prediction>,
     pub records: Vec<Entry>,
@@ -39,8 +46,11 @@ impl Batch {
         let moved = |own: &Prediction| Prediction { token: first_token + own.token, ..*own };
         self.tokens.append(&example.tokens);
         self.slots.resize(self.tokens.len(), slot);
-        self.documents
-            .extend([&0].into_iter().chain(&example.documents).map(|own| first_token + own));
+        self.documents.push(Document { first_token, offset: 0 });
+        self.documents.extend(example.documents.iter().map(|&own| Document {
+            first_token: first_token + own,
+            offset: example.tokens.positions[own],
+        }));
         self.predictions.extend(example.predictions.iter().map(moved));
         self.records.push(Entry {
             tokens: first_token..self.tokens.len(),

@@ -189,12 +189,12 @@ impl Uploader {
         let pairs = records.iter().map(|record| record.next_sentence);
         self.starts.clear();
         let documents = &batch.documents[first.documents.start..last.documents.end];
-        self.starts.extend(documents.iter().copied().chain([last.tokens.end]).map(row));
-        let positions = self.starts.array_windows().flat_map(|&[start, end]| {
-            let in_record =
-                &batch.tokens.positions[first.tokens.start..][start as usize..end as usize];
-            in_record.iter().map(|position| position - in_record[0])
-        });
+        self.starts.extend(documents.iter().map(|it| it.first_token).chain([tokens.end]).map(row));
+        let positions =
+            documents.iter().zip(self.starts.array_windows()).flat_map(|(it, [start, end])| {
+                let in_record = &batch.tokens.positions[it.first_token..][..(end - start) as usize];
+                in_record.iter().map(|position| position - it.offset)
+            });
 
         self.words.clear();
         let buffer = arena.rows(self.matrix, self.matrix.rows);

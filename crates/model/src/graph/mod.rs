@@ -4,6 +4,7 @@
 //! has what those methods share.
 
 mod batch;
+mod cache;
 mod host;
 mod inputs;
 mod network;
@@ -72,6 +73,7 @@ pub struct Graph {
     /// Their order keys the initial weights, so changing it changes every run.
     parameters: Vec<Declaration>,
     dropout_sites: u64,
+    attention_layers: usize,
     constants: Vec<u32>,
     /// Whether a node copies a whole tensor, which it does by gathering rows 0, 1, 2 and so on.
     needs_identity: bool,
@@ -121,6 +123,7 @@ impl Graph {
             tensors: Vec::new(),
             parameters: Vec::new(),
             dropout_sites: 0,
+            attention_layers: 0,
             constants: Vec::new(),
             needs_identity: false,
             arena: ArenaLayout::default(),

@@ -11,6 +11,7 @@ use coord_job::random::derive;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::batch::Batch;
+use super::cache::KeyValueCache;
 use super::inputs::Uploader;
 use super::planner::{Merge, Planner};
 use super::{Backward, Graph, Node, Pass};
@@ -41,6 +42,7 @@ pub struct Network {
     example: Example,
     batch: Batch,
     uploader: Uploader,
+    cache: Option<KeyValueCache>,
 }
 
 impl Network {
@@ -84,6 +86,7 @@ impl Network {
                 ..Example::default()
             },
             batch: Batch::default(),
+            cache: None,
         })
     }
 
@@ -111,6 +114,19 @@ impl Network {
         Ok(self.example.tokens.len() as u64)
     }
 
+    /// Makes `example` the whole batch, with no task.
+    pub(crate) fn set_example(&mut self, example: &Example) -> Result<()> {
+        self.bounds.check_example(example)?;
+        self.batch.clear();
+        self.batch.push(0, example);
+        Ok(())
+    }
+
+    /// From now on each batch is one record, which goes on with the text of those before it.
+    pub(crate) fn start_caching(&mut self) {
+        self.cache = Some(KeyValueCache::default());
+    }
+
     /// Adds the share of `records`, which are no more than the capacity, to the loss's totals.
     /// With `backward` it applies dropout, and adds their share to the gradients too.
     pub fn compute(
@@ -126,7 +142,7 @@ impl Network {
         }
         let dropout_key = backward.as_ref().map(|backward| backward.dropout_key);
         let inputs = &self.uploader.upload(backend, arena, &self.batch, records, dropout_key)?;
-        let pass = &mut Pass { backend, weights, arena, inputs };
+        let pass = &mut Pass { backend, weights, arena, inputs, cache: self.cache.as_mut() };
         let Some(mut backward) = backward else {
             return self.nodes.iter().try_for_each(|node| node.forward(pass));
         };

@@ -4,6 +4,7 @@ use anyhow::Result;
 use coord_compute::ops::{GatherRows, Store};
 use coord_compute::{Backend, Buffer};
 
+use super::cache::KeyValueCache;
 use super::inputs::Inputs;
 use super::tensor::{Operand, Place};
 use crate::arena::Matrix;
@@ -29,6 +30,8 @@ pub(super) struct Pass<'a> {
     pub weights: &'a Weights,
     pub arena: &'a Arena,
     pub inputs: &'a Inputs<'a>,
+    /// While a text is generated, the micro-batch goes on from the tokens in here.
+    pub cache: Option<&'a mut KeyValueCache>,
 }
 
 impl Pass<'_> {

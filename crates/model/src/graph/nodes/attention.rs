@@ -1,6 +1,6 @@
 //! Multi-head self-attention, between its input and output projections.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coord_compute::ops::attention::Heads;
 use coord_compute::ops::{self, AttentionBackward, PositionBias};
 use coord_compute::{Backend, LayerShape};
@@ -8,6 +8,8 @@ use coord_compute::{Backend, LayerShape};
 use super::embed::Table;
 use super::rotary::Rotary;
 use crate::arena::Matrix;
+use crate::graph::cache;
+use crate::graph::host::{download, upload};
 use crate::graph::{
     Backward, Constant, DropoutSite, Graph, Node, Operand, Pass, Planner, RowSet, Value,
 };
@@ -123,7 +125,10 @@ impl Graph {
         let output = self.output("attention", qkv.rows(), heads * head_size);
         // The backward pass reads it.
         self.tensors[output.tensor].is_kept = true;
+        let layer = self.attention_layers;
+        self.attention_layers += 1;
         self.push(SelfAttention {
+            layer,
             qkv,
             output,
             options,
@@ -169,6 +174,8 @@ impl Graph {
 }
 
 struct SelfAttention {
+    /// How many such nodes come before it.
+    layer: usize,
     qkv: Operand,
     output: Operand,
     options: Attention,
@@ -235,7 +242,15 @@ impl Node for SelfAttention {
     }
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {
-        self.with_arguments(pass, |backend, arguments| backend.attention(arguments))
+        self.with_arguments(pass, |backend, arguments| backend.attention(arguments))?;
+        // The backend has normalised and turned the queries and keys, but saw only the new tokens.
+        let [qkv, output] = &[self.qkv, self.output].map(|operand| pass.value(operand));
+        let Some(cache) = &mut pass.cache else { return Ok(()) };
+        let Attention { heads: queries, key_value_heads, causal, window, .. } = self.options;
+        ensure!(causal, "the model's attention is not causal, so it cannot generate text");
+        let heads = cache::Heads { queries, key_value_heads, size: self.head_size, window };
+        let attended = cache.attend(self.layer, heads, &download(pass.backend, qkv)?);
+        upload(pass.backend, &attended, output)
     }
 
     fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()> {
