@@ -9,7 +9,6 @@ import pytest
 import tokenizer_families
 import torch
 import transformers
-from safetensors.torch import load_file
 from published_models import (
     IGNORED,
     assert_scores,
@@ -25,6 +24,7 @@ from published_models import (
     run,
     scores,
 )
+from safetensors.torch import load_file
 from unicore_bert import UniCoreBert
 
 TEXTS = [programs.ROOT / "samples" / name for name in ("sample.txt", "chinese.txt")]

@@ -132,7 +132,7 @@ impl UnicoreFlags {
         ensure!(
             foreign.is_empty(),
             "--user-dir holds Python, which coord launch does not run, and these are not built in: {foreign}. \
-            Start unicore-train itself on the hosts with `coord run`, or add them to the registry in Rust (docs/models.md)"
+            Start unicore-train itself on the hosts with `coord run`, or add them to the registry in Rust (docs/own-models.md)"
         );
         notices
             .ignored("--user-dir", "the task, model and loss are built in, and no Python is run");
