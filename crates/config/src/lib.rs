@@ -7,6 +7,7 @@
 //! Both steps are pure functions, which return what they have to say as [`Notices`].
 
 mod dialects;
+mod family;
 pub mod file;
 pub mod flags;
 pub mod log_format;
@@ -20,6 +21,7 @@ mod tests;
 pub mod values;
 
 pub use dialects::{LaunchCommand, Part};
+pub use family::{Family, ModelSummary};
 pub use notices::{Notices, log_ignored};
 pub use paths::absolute_patterns;
 pub use settings::{Ranks, Resolved, Scale, Settings, Stored, StoredEvaluation, Timeline};

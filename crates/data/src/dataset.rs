@@ -12,7 +12,7 @@ use coord_store::Url;
 use crate::inputs::Inputs;
 use crate::objects::ShardList;
 use crate::own_shards::OwnShards;
-use crate::preprocessing::{Preprocessing, default_length};
+use crate::preprocessing::{Preprocessing, RecordDefaults};
 use crate::tokenizer::Tokenizer;
 use crate::{lmdb, raw_text};
 
@@ -62,10 +62,17 @@ impl Data {
         check_record_flags(&dataset, how.records)?;
         let starts_training = how.settings.trains() && !own_shards.are_fixed();
         if are_shards && starts_training && how.records.max_seq_length.is_none() {
-            warn_of_short_records(&dataset, how.positions);
+            warn_of_short_records(&dataset, how);
         }
-        if how.records.do_whole_word_mask && are_shards && dataset.token_format().is_none() {
-            log_ignored("--do_whole_word_mask", "the shards hold their masks already");
+        if are_shards && dataset.token_format().is_none() {
+            let RecordFlags { do_whole_word_mask, masked_lm_prob, .. } = how.records;
+            let flags = [
+                ("--do_whole_word_mask", do_whole_word_mask),
+                ("--masked_lm_prob", masked_lm_prob.is_some()),
+            ];
+            for (flag, _) in flags.into_iter().filter(|(_, is_given)| *is_given) {
+                log_ignored(flag, "the shards hold their masks already");
+            }
         }
         if weights_lack_vocabulary {
             tracing::warn!(
@@ -90,9 +97,12 @@ impl Data {
         let features = self.dataset.spec().features;
         let length = |name| features.get(name).map(|feature| feature.max_length as usize);
         let format = self.dataset.token_format();
+        let masking = format.and_then(|format| format.masking);
         let records = RecordFlags {
+            masked_lm_prob: masking.map(|it| it.probability).or(how.records.masked_lm_prob),
             max_seq_length: format.map(|format| format.max_seq_length).or(length("input_ids")),
             max_predictions_per_seq: length("masked_lm_positions")
+                .or(masking.map(|it| it.max_predictions))
                 .or(how.records.max_predictions_per_seq),
             do_whole_word_mask: format.map_or(how.records.do_whole_word_mask, |format| {
                 format.masking.is_some_and(|masking| masking.whole_word)
@@ -165,10 +175,12 @@ pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -
     )
 }
 
-fn warn_of_short_records(dataset: &Dataset, positions: usize) {
+fn warn_of_short_records(dataset: &Dataset, how: &Preprocessing<'_>) {
     let Some(format) = dataset.token_format() else { return };
-    let usual = default_length(positions, Some(format.layout));
-    if format.layout == TokenLayout::Packed && format.max_seq_length < usual {
+    let usual = RecordDefaults::new(how.family, how.positions, Some(format.layout)).max_seq_length;
+    if (format.layout == TokenLayout::Packed || how.family.is_some())
+        && format.max_seq_length < usual
+    {
         tracing::warn!(
             "the shards' records have {} tokens, so the model learns no longer context. To use all of it, make them with --max_seq_length {usual}",
             format.max_seq_length
@@ -189,6 +201,13 @@ fn check_record_flags(dataset: &Dataset, flags: RecordFlags) -> Result<()> {
             || format.is_none_or(|format| format.masking.is_some_and(|it| it.whole_word)),
         "the shards were made without --do_whole_word_mask. Leave the flag out, or make them again"
     );
+    let probability = format.and_then(|format| format.masking).map(|it| it.probability);
+    if let Some((given, stored)) = flags.masked_lm_prob.zip(probability) {
+        ensure!(
+            given == stored,
+            "--masked_lm_prob is {given}, but the shards were made with {stored}. Leave the flag out, or make them again"
+        );
+    }
     let lengths = [
         ("--max_seq_length", flags.max_seq_length, length),
         ("--max_predictions_per_seq", flags.max_predictions_per_seq, predictions),

@@ -82,7 +82,7 @@ impl Matches {
         }
         // The other paths that a launch names are never its input.
         let Settings { output_dir, init_checkpoint, vocab_file, model, placement, .. } = settings;
-        let small_files = [vocab_file, &model.bert_config_file, &placement.nodes];
+        let small_files = [vocab_file, &model.model_config, &placement.nodes];
         let others = [init_checkpoint].into_iter().chain(small_files).flatten();
         let own = [output_dir].into_iter().chain(others).cloned().collect();
         let rules = Rules { purpose, own, held_out: held_out.to_vec() };

@@ -20,5 +20,5 @@ pub use inputs::Inputs;
 pub use job_files::JobFiles;
 pub use objects::{find_weights, write_shards};
 pub use own_shards::{OwnShards, SHARDS};
-pub use preprocessing::{Preprocessing, default_length};
+pub use preprocessing::{Preprocessing, RecordDefaults};
 pub use tokenizer::find_tokenizer;

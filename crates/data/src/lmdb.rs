@@ -10,28 +10,30 @@ use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::own_shards::{OwnShards, SHARDS, hash};
-use crate::preprocessing::Preprocessing;
+use crate::preprocessing::{Preprocessing, RecordDefaults};
 use crate::tokenizer::Tokenizer;
-
-const MASKED_SHARE: f64 = 0.15;
 
 pub fn shards(
     files: &[PathBuf],
-    Preprocessing { records, positions, .. }: &Preprocessing<'_>,
+    how: &Preprocessing<'_>,
     tokenizer: &Tokenizer,
     own_shards: &OwnShards,
 ) -> Result<Vec<PathBuf>> {
+    let Preprocessing { records, positions, .. } = how;
     let tokenizer = tokenizer.loaded().context("LMDB files need their dict.txt as --vocab_file")?;
-    let max_seq_length = records.max_seq_length.unwrap_or(*positions);
+    // The model's positions are what Uni-Core cuts texts to. Those of later models are far more.
+    let longest = how.family.map_or(usize::MAX, |_| how.defaults().max_seq_length);
+    let max_seq_length = records.max_seq_length.unwrap_or((*positions).min(longest));
     ensure!(
         max_seq_length >= 3,
         "a record of {max_seq_length} tokens holds no text. Allow 3 or more"
     );
+    let probability = records.masked_lm_prob.unwrap_or(how.defaults().masked_lm_prob);
     let masking = MaskingSettings {
-        probability: MASKED_SHARE,
+        probability,
         max_predictions: records
             .max_predictions_per_seq
-            .unwrap_or((max_seq_length as f64 * MASKED_SHARE).ceil() as usize),
+            .unwrap_or((max_seq_length as f64 * probability).ceil() as usize),
         whole_word: records.do_whole_word_mask,
     };
     let databases = files.iter().map(|path| LmdbTexts::open(path)).collect::<Result<Vec<_>>>()?;
@@ -42,6 +44,7 @@ pub fn shards(
         "--do_lower_case": tokenizer.lower_case(),
         "--do_whole_word_mask": masking.whole_word.then_some(true),
         "--max_seq_length": max_seq_length,
+        "--masked_lm_prob": Some(probability).filter(|&it| it != RecordDefaults::BERT.masked_lm_prob),
         "--max_predictions_per_seq": masking.max_predictions,
     });
     own_shards.shards(&source, || {

@@ -1,7 +1,7 @@
 //! What decides how text becomes records.
 
-use coord_config::Settings;
 use coord_config::flags::RecordFlags;
+use coord_config::{Family, Settings};
 use coord_import::Pretrained;
 use coord_job::TokenLayout;
 
@@ -18,10 +18,39 @@ pub struct Preprocessing<'a> {
     pub positions: usize,
     /// That of token shards, or `None` for BERT's masked records.
     pub layout: Option<TokenLayout>,
+    pub family: Option<Family>,
 }
 
-/// The tokens in a record of raw text. Google's BERT starts at 128, and a causal model is no use
-/// beyond the length that it was trained on.
-pub fn default_length(positions: usize, layout: Option<TokenLayout>) -> usize {
-    positions.min(if layout == Some(TokenLayout::Packed) { 2048 } else { 128 })
+/// How a model's raw text is cut and masked, unless flags say otherwise.
+#[derive(Clone, Copy)]
+pub struct RecordDefaults {
+    pub max_seq_length: usize,
+    pub masked_lm_prob: f64,
+    /// Whether a vocabulary that has to be trained tells capitals and accents apart.
+    pub keeps_case: bool,
+}
+
+impl RecordDefaults {
+    pub const BERT: Self = Self { max_seq_length: 128, masked_lm_prob: 0.15, keeps_case: false };
+
+    /// Those that each model began its own pre-training with. A causal model is no use beyond the
+    /// length that it was trained on.
+    pub fn new(family: Option<Family>, positions: usize, layout: Option<TokenLayout>) -> Self {
+        let cased = Self { keeps_case: true, ..Self::BERT };
+        let usual = match (layout, family) {
+            (Some(TokenLayout::Packed), _) => Self { max_seq_length: 2048, ..cased },
+            (_, Some(Family::ModernBert)) => {
+                Self { max_seq_length: 1024, masked_lm_prob: 0.3, ..cased }
+            }
+            (_, Some(Family::XlmRoberta)) => Self { max_seq_length: 512, ..cased },
+            _ => Self::BERT,
+        };
+        Self { max_seq_length: usual.max_seq_length.min(positions), ..usual }
+    }
+}
+
+impl Preprocessing<'_> {
+    pub(crate) fn defaults(&self) -> RecordDefaults {
+        RecordDefaults::new(self.family, self.positions, self.layout)
+    }
 }

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::own_shards::{OwnShards, SHARDS, hash};
-use crate::preprocessing::{Preprocessing, default_length};
+use crate::preprocessing::{Preprocessing, RecordDefaults};
 use crate::tokenizer::Tokenizer;
 
 const LENGTH_KEY: &str = "--max_seq_length";
+const MASKING_KEY: &str = "--masked_lm_prob";
 
 pub fn shards(
     mut inputs: Vec<PathBuf>,
@@ -26,7 +27,7 @@ pub fn shards(
         output_dir: own_shards.draft(),
         tokenizer: tokenizer.loaded(),
         vocab_size: how.vocab_size,
-        lower_case: tokenizer.lower_case(),
+        lower_case: tokenizer.lower_case().or(how.defaults().keeps_case.then_some(false)),
         settings,
         shards: SHARDS,
     };
@@ -35,9 +36,14 @@ pub fn shards(
 
 fn settings(how: &Preprocessing<'_>, own_shards: &OwnShards) -> Result<Settings> {
     let Preprocessing { records, positions, layout, .. } = *how;
-    let stored = own_shards.trained_source().and_then(|source| source[LENGTH_KEY].as_u64());
-    let max_seq_length = records.max_seq_length.or(stored.map(|length| length as usize));
-    let max_seq_length = max_seq_length.unwrap_or(default_length(positions, layout));
+    let mut usual = how.defaults();
+    if let Some(source) = own_shards.trained_source() {
+        usual.max_seq_length =
+            source[LENGTH_KEY].as_u64().map_or(usual.max_seq_length, |it| it as usize);
+        usual.masked_lm_prob =
+            source[MASKING_KEY].as_f64().unwrap_or(RecordDefaults::BERT.masked_lm_prob);
+    }
+    let max_seq_length = records.max_seq_length.unwrap_or(usual.max_seq_length);
     ensure!(
         max_seq_length <= positions,
         "--max_seq_length {max_seq_length} is longer than the model's {positions} positions. Lower it, or raise max_position_embeddings"
@@ -45,6 +51,7 @@ fn settings(how: &Preprocessing<'_>, own_shards: &OwnShards) -> Result<Settings>
     let mut settings = Settings {
         layout,
         max_seq_length,
+        masked_lm_prob: records.masked_lm_prob.unwrap_or(usual.masked_lm_prob),
         random_seed: how.settings.seed(),
         ..Settings::default()
     };
@@ -73,6 +80,7 @@ fn describe(preparation: &Preparation<'_>) -> Result<Value> {
         "--do_lower_case": preparation.lower_case.unwrap_or(settings.is_masked()),
         "--do_whole_word_mask": settings.do_whole_word_mask.then_some(true),
         LENGTH_KEY: settings.max_seq_length,
+        MASKING_KEY: Some(settings.masked_lm_prob).filter(|&it| it != RecordDefaults::BERT.masked_lm_prob),
         "--max_predictions_per_seq": settings.max_predictions_per_seq,
         "--dupe_factor": settings.dupe_factor,
         "--seed": settings.random_seed,

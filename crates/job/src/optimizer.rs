@@ -34,6 +34,9 @@ pub enum Algorithm {
     UniCoreAdam,
     /// NVIDIA's: Adam with bias correction, scaled for each tensor by ‖weights‖ / ‖update‖.
     Lamb,
+    /// `torch.optim.AdamW`.
+    #[serde(rename = "adamw")]
+    AdamW,
 }
 
 /// The share of the peak rate. It is `s / W` during the warm-up, unless stated otherwise.
@@ -51,6 +54,11 @@ pub enum Schedule {
     Polynomial { end_rate: f64, power: f64, total_steps: u64 },
     /// Uni-Core's `fixed`: `(s + 1) / W`, then 1.
     Constant,
+    /// Half a cosine, from 1 at `W` to `floor` at `T`.
+    Cosine { floor: f64 },
+    /// Warm-up, stable, decay: from `floor` up to 1, and back along half a cosine in the last
+    /// `decay_steps`.
+    Wsd { floor: f64, decay_steps: u64 },
 }
 
 impl OptimizerSpec {

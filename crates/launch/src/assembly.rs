@@ -1,14 +1,12 @@
 //! Puts the job together from its settings, data, model and ranks.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result};
-use coord_config::{Notices, Ranks, Resolved, Scale, Settings, log_ignored};
+use coord_config::{LaunchCommand, Notices, Ranks, Resolved, Scale, Settings, log_ignored};
 use coord_coordinator::{Cluster, Launch, TensorBoard, Tolerance};
 use coord_data::{Corpus, Data, Division, Inputs, OwnShards, Preprocessing};
 use coord_folder::{JobFolder, Retention};
 use coord_import::Pretrained;
-use coord_job::{Job, ModelSpec, Recipe, counted};
+use coord_job::{Job, ModelSpec, Recipe, Schedule, counted};
 use coord_model::{Assembly, positions};
 use coord_records::Dataset;
 use coord_store::Url;
@@ -20,7 +18,7 @@ use crate::tokenizer;
 
 /// All that a job is made of, once the workers have answered, and before any data is read.
 pub struct Assembler {
-    settings: Arc<Settings>,
+    settings: Settings,
     model: ModelSource,
     ranks: Ranks,
     earlier: Option<Earlier>,
@@ -43,7 +41,7 @@ pub struct Assembled {
 
 impl Assembler {
     pub fn new(
-        settings: Arc<Settings>,
+        command: &LaunchCommand,
         model: ModelSource,
         cluster: &Cluster,
         folder: &JobFolder,
@@ -56,6 +54,8 @@ impl Assembler {
             are_all_there: cluster.is_whole(),
         };
         let earlier = Earlier::read(folder)?;
+        let stored = earlier.as_ref().map(|earlier| &earlier.settings);
+        let settings = command.translate_for(model.summary()?, stored)?;
         Ok(Self { settings, model, ranks, earlier, own_shards: OwnShards::of(folder)? })
     }
 
@@ -132,11 +132,11 @@ impl Assembler {
         let evaluation = evaluates.then(|| evaluated.evaluation(settings, &resolved));
         let overrides = tokenizer::config_overrides(exported, &spec, &model.registry);
         let job = settings.job(&resolved, spec, data.dataset.spec(), evaluation, overrides);
-        self.announce(&job, task.parameter_count());
+        self.announce(&job, &resolved, task.parameter_count());
 
         let companions =
             exported.map(|it| tokenizer::files(it, model, &job.recipe.model, &data.dataset));
-        let Settings { watching, faults, .. } = &**settings;
+        let Settings { watching, faults, .. } = settings;
         let logdir = watching.tensorboard_logdir.as_deref().filter(|_| !settings.placement.dry_run);
         let launch = Launch {
             optimizer_bytes: coord_optim::stored_bytes(
@@ -171,6 +171,7 @@ impl Assembler {
             vocab_size: dimension(&spec, "vocab_size")?,
             positions: positions(&spec)?,
             layout: self.model.text_layout()?,
+            family: self.model.summary()?.map(|model| model.family),
         })
     }
 
@@ -184,9 +185,17 @@ impl Assembler {
         Ok(data)
     }
 
-    fn announce(&self, job: &Job, parameters: u64) {
-        if !self.settings.names_dialect {
-            tracing::info!("dialect: google (Google's BERT), the default");
+    fn announce(&self, job: &Job, resolved: &Resolved, parameters: u64) {
+        if let Some(dialect) = self.settings.unnamed_dialect {
+            tracing::info!("dialect: {dialect}, the default");
+        }
+        if job.train && self.model.summary().is_ok_and(|model| model.is_some()) {
+            tracing::info!(
+                "{} steps of {}, with {}",
+                job.steps,
+                counted(job.recipe.global_batch, "record"),
+                self.settings.optimizer_flags(resolved)
+            );
         }
         let Recipe { optimizer, data, .. } = &job.recipe;
         if job.train && optimizer.warmup_steps > job.steps {
@@ -195,6 +204,15 @@ impl Assembler {
                 optimizer.warmup_steps,
                 job.steps,
                 optimizer.learning_rate
+            );
+        } else if let Schedule::Wsd { decay_steps, .. } = optimizer.schedule
+            && job.train
+            && decay_steps > job.steps - optimizer.warmup_steps
+        {
+            tracing::warn!(
+                "the warm-up ({} steps) and the decay ({decay_steps}) overlap in a run of {}. Lower --num_decay_steps",
+                optimizer.warmup_steps,
+                job.steps
             );
         }
         tracing::info!(

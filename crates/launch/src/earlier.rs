@@ -20,7 +20,7 @@ impl Earlier {
         let Some(recipe) = folder.recipe()? else { return Ok(None) };
         let evaluations = folder.path().join(EVALUATIONS_FILE).metadata();
         Ok(Some(Self {
-            settings: Stored::read(&folder.path().join(SETTINGS_FILE), recipe.global_batch)?,
+            settings: Stored::read(&folder.path().join(SETTINGS_FILE), &recipe)?,
             files: JobFiles::read(folder, &recipe.data),
             data: recipe.data,
             has_checkpoint: folder.has_checkpoint()?,

@@ -17,7 +17,6 @@ mod saved_model;
 mod tokenizer;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use coord_cluster::pool::ClusterSpec;
@@ -40,10 +39,10 @@ use output::Output;
 pub use plan::plan;
 
 pub fn launch(command: &LaunchCommand, registry: &Registry) -> Result<()> {
-    let settings = Arc::new(settings(command, registry).or_refuse()?);
+    let settings = settings(command, registry).or_refuse()?;
     let mut output = Output::at(&settings.output_dir).or_refuse()?;
     let outages = Outages::of(&settings);
-    let request = outages.refuse_the_rest(Request::new(settings.clone(), registry))?;
+    let request = outages.refuse_the_rest(Request::new(command, settings.clone(), registry))?;
     request.keep_private_as_inputs();
     let mut folder = outages.refuse_the_rest(output.claim(settings.placement.dry_run))?;
     let launched = coord_dashboard::serve(&mut folder, settings.watching.page.page_listen)
@@ -65,17 +64,18 @@ fn settings(command: &LaunchCommand, registry: &Registry) -> Result<Settings> {
 }
 
 /// What is known before any host is asked or any data read.
-struct Request {
-    settings: Arc<Settings>,
+struct Request<'a> {
+    command: &'a LaunchCommand,
+    settings: Settings,
     source: Source,
     corpus: Corpus,
     model: ModelSource,
     keys_folder: PathBuf,
 }
 
-impl Request {
-    fn new(settings: Arc<Settings>, registry: &Registry) -> Result<Self> {
-        let Settings { model, init_checkpoint, placement, .. } = &*settings;
+impl<'a> Request<'a> {
+    fn new(command: &'a LaunchCommand, settings: Settings, registry: &Registry) -> Result<Self> {
+        let Settings { model, init_checkpoint, placement, .. } = &settings;
         Ok(Self {
             source: Source::of(&placement.workers, placement.nodes.as_deref(), placement.ranks)?,
             corpus: Corpus::find(&settings)?,
@@ -84,13 +84,14 @@ impl Request {
                 .keys
                 .clone()
                 .map_or_else(coord_transport::ensure_default_keys, Ok)?,
+            command,
             settings,
         })
     }
 
     /// Shards, the vocabulary and the weights all tell of the corpus.
     fn keep_private_as_inputs(&self) {
-        let Settings { output_dir, init_checkpoint, vocab_file, .. } = &*self.settings;
+        let Settings { output_dir, init_checkpoint, vocab_file, .. } = &self.settings;
         coord_os::privacy::inherit_from(&self.corpus.paths(), output_dir);
         // So do those of an earlier job. A name that is no path is the hub's.
         let given = [init_checkpoint, vocab_file].into_iter().flatten();
@@ -158,7 +159,7 @@ impl Request {
                 "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
             );
         }
-        let assembler = Assembler::new(self.settings, self.model, &cluster, folder)?;
+        let assembler = Assembler::new(self.command, self.model, &cluster, folder)?;
         let Assembled { launch, settings, listing } =
             assembler.run(self.corpus, Assembler::assemble).await?;
         if launch.job.train {
@@ -172,7 +173,7 @@ impl Request {
     async fn dry_run(self, spec: ClusterSpec, folder: &JobFolder) -> Result<String> {
         let hosts = spec.hosts.clone();
         let cluster = Cluster::attach(spec, folder).await?;
-        let assembler = Assembler::new(self.settings, self.model, &cluster, folder)?;
+        let assembler = Assembler::new(self.command, self.model, &cluster, folder)?;
         let outline = assembler.run(self.corpus, Outline::of).await?;
         if let Outline::Checked(job, _) = &outline {
             folder.check_job(job)?;

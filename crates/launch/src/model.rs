@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use coord_checkpoint::CONFIG_FILE;
 use coord_config::flags::ModelFlags;
-use coord_config::small_file;
+use coord_config::{Family, ModelSummary, log_ignored, small_file};
 use coord_data::find_weights;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
@@ -29,10 +29,13 @@ const CONTEXT_KEYS: [&str; 10] = [
     "layer_types",
 ];
 
+const DOCUMENTS_KEY: &str = "document_masking";
+
 pub struct ModelSource {
     pub registry: Registry,
     shape: Shape,
     choices: Choices,
+    attends_across_documents: bool,
     pub weights: Option<Pretrained>,
 }
 
@@ -61,16 +64,20 @@ impl ModelSource {
         let weights = init_checkpoint.map(find).transpose()?;
         let own_config = weights.as_ref().and_then(|weights| weights.beside(CONFIG_FILE));
         let source = Self { weights, ..Self::new(flags, registry, own_config.as_deref())? };
-        source.spec(None, None).map(|_| source)
+        if source.spec(None, None)?.config[DOCUMENTS_KEY].is_null() && flags.attend_across_documents
+        {
+            log_ignored("--attend_across_documents", "this model always does");
+        }
+        Ok(source)
     }
 
     /// Without the weights, whose configuration is `own_config`.
     pub fn new(flags: &ModelFlags, registry: &Registry, own_config: Option<&Path>) -> Result<Self> {
-        let shape = match (&flags.arch, flags.bert_config_file.as_deref(), own_config) {
+        let shape = match (&flags.arch, flags.model_config.as_deref(), own_config) {
             (Some(arch), ..) => Shape::Preset(arch.clone()),
             (_, Some(path), _) | (_, _, Some(path)) => Shape::Config(read_config(path, registry)?),
             _ => bail!(
-                "no model is named. Give --arch (such as bert_tiny or bert_base) or --bert_config_file"
+                "no model is named. Give --arch (such as llama_tiny or bert_base) or --model_config"
             ),
         };
         let choices = Choices {
@@ -79,7 +86,13 @@ impl ModelSource {
             changes: flags.model_changes.clone(),
             tokens: None,
         };
-        Ok(Self { registry: registry.clone(), shape, choices, weights: None })
+        Ok(Self {
+            registry: registry.clone(),
+            shape,
+            choices,
+            attends_across_documents: flags.attend_across_documents,
+            weights: None,
+        })
     }
 
     /// `tokens` is the format of the job's shards, unless their masks are stored.
@@ -97,7 +110,21 @@ impl ModelSource {
             }
             Shape::Config(spec) => spec,
         };
-        catalogue.choose(base, &Choices { tokens, ..self.choices.clone() })
+        let mut choices = Choices { tokens, ..self.choices.clone() };
+        if self.attends_across_documents && !base.config[DOCUMENTS_KEY].is_null() {
+            choices.changes.insert(DOCUMENTS_KEY.into(), false.into());
+        }
+        catalogue.choose(base, &choices)
+    }
+
+    /// `None` unless the model has defaults of its own.
+    pub fn summary(&self) -> Result<Option<ModelSummary>> {
+        let spec = self.spec(None, None)?;
+        let name = spec.config["model_type"].as_str();
+        let built_in = name.filter(|name| Catalogue(&self.registry).is_built_in(&spec, name));
+        let Some(family) = built_in.and_then(Family::of) else { return Ok(None) };
+        let hidden_size = dimension(&spec, "hidden_size")?;
+        Ok(Some(ModelSummary { family, hidden_size, is_pretrained: self.weights.is_some() }))
     }
 
     /// The token shards that the task wants of raw text, or `None` for records with stored masks.
@@ -170,7 +197,7 @@ fn differences(ours: &ModelSpec, theirs: &ModelSpec, path: &Path, keys: &[&str])
         let ours = &ours.config[key];
         let theirs = &theirs.config[key];
         (ours != theirs).then(|| {
-            format!("{key} is {ours}, but {theirs} in {}. Without --arch and --bert_config_file, that file is used", path.display())
+            format!("{key} is {ours}, but {theirs} in {}. Without --arch and --model_config, that file is used", path.display())
         })
     };
     keys.iter().filter_map(difference).collect()

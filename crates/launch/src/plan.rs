@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use coord_config::flags::{ModelFlags, PlanFlags, Precision};
 use coord_config::values::MAX_BATCH;
-use coord_data::default_length;
+use coord_data::RecordDefaults;
 use coord_job::{Algorithm, ModelSpec, OrRefuse};
 use coord_model::{Catalogue, Registry, positions};
 use coord_shard_tool::Settings;
@@ -32,7 +32,9 @@ struct Cell {
 
 fn one_plan(flags: &PlanFlags, registry: &Registry) -> Result<String> {
     let model = model(flags, flags.model.arch.as_deref(), registry)?;
-    let usual = default_length(positions(&model)?, Catalogue(registry).text_layout(&model));
+    let usual =
+        RecordDefaults::new(None, positions(&model)?, Catalogue(registry).text_layout(&model))
+            .max_seq_length;
     let length = flags.max_seq_length.map_or(usual, |length| length as usize);
     let plan = question(flags, &model, length, registry).answer()?;
     Ok(if flags.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() })
@@ -63,8 +65,8 @@ fn table(flags: &PlanFlags, registry: &Registry) -> Result<String> {
 
 fn model(flags: &PlanFlags, arch: Option<&str>, registry: &Registry) -> Result<ModelSpec> {
     ensure!(
-        arch.is_some() || flags.model.bert_config_file.is_some(),
-        "no model is named. Give --arch (such as bert_base), --bert_config_file or --table"
+        arch.is_some() || flags.model.model_config.is_some(),
+        "no model is named. Give --arch (such as bert_base), --model_config or --table"
     );
     let vocab_size = flags.vocab_size.map(|size| size as usize);
     let flags = ModelFlags { arch: arch.map(String::from), ..flags.model.clone() };

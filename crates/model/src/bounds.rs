@@ -36,7 +36,7 @@ impl Bounds {
         if tokens > positions {
             refuse!(
                 "the records are {tokens} tokens long, and the model has {positions} positions; raise \
-                 max_position_embeddings in --bert_config_file, or {REMAKE} and --max_seq_length \
+                 max_position_embeddings in --model_config, or {REMAKE} and --max_seq_length \
                  {positions}"
             );
         }
@@ -49,7 +49,7 @@ impl Bounds {
             refuse!(
                 "the records hold token id {token}, beyond the model's vocabulary of {words}; give \
                  --vocab_file the vocabulary that made the shards, or raise vocab_size in \
-                 --bert_config_file to at least {}",
+                 --model_config to at least {}",
                 token + 1
             );
         }
@@ -57,7 +57,7 @@ impl Bounds {
         if reads_segments && segment >= segments {
             refuse!(
                 "the records hold {segment} in {SEGMENTS}, and the model has {segments} segments; \
-                 raise type_vocab_size in --bert_config_file to at least {}",
+                 raise type_vocab_size in --model_config to at least {}",
                 segment + 1
             );
         }

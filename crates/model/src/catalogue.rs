@@ -54,9 +54,7 @@ impl Catalogue<'_> {
     ) -> Result<ModelSpec> {
         if !self.has_model(arch) {
             let names = self.archs().collect::<Vec<_>>().join(", ");
-            refuse!(
-                "--arch {arch} is not known; choose one of {names}, or give --bert_config_file"
-            );
+            refuse!("--arch {arch} is not known; choose one of {names}, or give --model_config");
         }
         let mut config = json!({"model_type": arch});
         let preset = self.presets(specials).find(|(_, name, _)| *name == arch);

@@ -21,6 +21,22 @@ pub static UNI_CORE_ADAM: Rule = Rule {
     },
 };
 
+/// PyTorch's step is `(m / c₁) / (√(v / c₂) + ε)`, which is `(√c₂ / c₁) · m / (√v + ε·√c₂)`. So the
+/// corrections `c` cost the device nothing.
+pub static ADAMW: Rule = Rule {
+    state: MOMENTS,
+    is_elementwise: true,
+    update: |backend, arguments| {
+        let Arguments { spec, update, .. } = arguments;
+        // The moments are weighted by the betas as `f32` holds them.
+        let correction = |beta: f64| bias_correction((beta as f32).into(), update.number);
+        let root = correction(spec.beta2).sqrt();
+        let epsilon = ((spec.epsilon * root) as f32).max(f32::MIN_POSITIVE);
+        let step_size = root / correction(spec.beta1);
+        backend.adam_update(AdamUpdate { epsilon, ..adam(arguments, step_size) })
+    },
+};
+
 pub static LAMB: Rule = Rule {
     state: MOMENTS,
     is_elementwise: false,
@@ -31,8 +47,12 @@ pub static LAMB: Rule = Rule {
 };
 
 fn bias_corrections(Arguments { spec, update, .. }: &Arguments<'_>) -> [f64; 2] {
+    [spec.beta1, spec.beta2].map(|beta| bias_correction(beta, update.number))
+}
+
+fn bias_correction(beta: f64, updates: u64) -> f64 {
     // Not the system's `pow`, whose last bit may differ between the hosts of a job.
-    [spec.beta1, spec.beta2].map(|beta| 1.0 - libm::pow(beta, update.number as f64))
+    1.0 - libm::pow(beta, updates as f64)
 }
 
 /// `step_size` corrects the size of the step, but not that of the decay.

@@ -14,6 +14,7 @@ pub(crate) fn rule_of(algorithm: Algorithm, _tensor: &StoredTensor) -> &'static 
         Algorithm::GoogleAdam => &adam::GOOGLE_ADAM,
         Algorithm::UniCoreAdam => &adam::UNI_CORE_ADAM,
         Algorithm::Lamb => &adam::LAMB,
+        Algorithm::AdamW => &adam::ADAMW,
     }
 }
 

@@ -82,7 +82,11 @@ impl Optimizer {
     }
 
     fn clipping(&self, grad_norm: f64) -> f64 {
-        let margin = if self.spec.algorithm == Algorithm::UniCoreAdam { 1e-6 } else { 0.0 };
+        let margin = match self.spec.algorithm {
+            // As in PyTorch's `clip_grad_norm_`.
+            Algorithm::UniCoreAdam | Algorithm::AdamW => 1e-6,
+            Algorithm::GoogleAdam | Algorithm::Lamb => 0.0,
+        };
         let limit = self.spec.clip_norm;
         if limit > 0.0 { (limit / (grad_norm + margin)).min(1.0) } else { 1.0 }
     }

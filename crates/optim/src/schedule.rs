@@ -1,5 +1,7 @@
 //! The learning rate of each step.
 
+use std::f64::consts::PI;
+
 use coord_job::{OptimizerSpec, Schedule};
 
 /// The rate of the update that follows `completed` steps of `total`.
@@ -8,7 +10,11 @@ pub fn learning_rate(spec: &OptimizerSpec, completed: u64, total: u64) -> f64 {
     let warmup = spec.warmup_steps;
     if completed < warmup {
         let steps = completed + u64::from(spec.schedule == Schedule::Constant);
-        return peak * (steps as f64 / warmup as f64);
+        let share = steps as f64 / warmup as f64;
+        return match spec.schedule {
+            Schedule::Wsd { floor, .. } => peak * above(floor, share),
+            _ => peak * share,
+        };
     }
     let left = |start: u64, end: u64| {
         end.saturating_sub(completed) as f64 / end.saturating_sub(start).max(1) as f64
@@ -24,7 +30,22 @@ pub fn learning_rate(spec: &OptimizerSpec, completed: u64, total: u64) -> f64 {
             (peak - end_rate) * libm::pow(left(warmup, total_steps), power) + end_rate
         }
         Schedule::Constant => peak,
+        Schedule::Cosine { floor } => peak * above(floor, cosine(left(warmup, total))),
+        Schedule::Wsd { floor, decay_steps } => match total.saturating_sub(completed) {
+            steps if steps >= decay_steps => peak,
+            steps => peak * above(floor, cosine(steps as f64 / decay_steps as f64)),
+        },
     }
+}
+
+/// Falls from 1 to 0 with the share of the decay that is `left`.
+fn cosine(left: f64) -> f64 {
+    0.5 * (1.0 + libm::cos(PI * (1.0 - left)))
+}
+
+/// Maps the shares from 0 to 1 onto those from `floor` to 1.
+fn above(floor: f64, share: f64) -> f64 {
+    share * (1.0 - floor) + floor
 }
 
 #[cfg(test)]
@@ -46,6 +67,20 @@ mod tests {
     fn nvidias_rates_fall_from_the_peak_or_by_a_square_root() {
         assert_eq!(rates(Schedule::LinearFromPeak, 4), [0.0, 0.5, 1.5, 2.0, 1.0, 0.0, 0.0]);
         assert_eq!(rates(Schedule::SquareRoot, 4), [0.0, 0.5, 1.5, 2_f64.sqrt(), 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn cosine_and_wsd_fall_to_their_floor() {
+        let rounded = |schedule, warmup| rates(schedule, warmup).map(|it| (it * 1e4).round() / 1e4);
+        let wsd = |floor, decay_steps| Schedule::Wsd { floor, decay_steps };
+        assert_eq!(
+            rounded(Schedule::Cosine { floor: 0.1 }, 4),
+            [0.0, 0.5, 1.5, 2.0, 1.1, 0.2, 0.2]
+        );
+        assert_eq!(rounded(wsd(0.5, 3), 2), [1.0, 1.5, 2.0, 2.0, 1.75, 1.0, 1.0]);
+        assert_eq!(rounded(wsd(0.0, 0), 0), [2.0; 7]);
+        // A decay that is longer than the run began before it.
+        assert_eq!(rounded(wsd(0.0, 16), 0)[0], 1.0);
     }
 
     #[test]

@@ -65,7 +65,7 @@ impl NvidiaFlags {
         hyper.optimizer = self.optimizer(notices).unwrap_or(hyper.optimizer);
         let has_nvidias_schedule = match dialect {
             Dialect::Nvidia => true,
-            Dialect::Google => self.optimizer_type.is_some(),
+            Dialect::Google | Dialect::Modern => self.optimizer_type.is_some(),
             Dialect::Unicore => false,
         };
         if has_nvidias_schedule && flags.optimizer.lr_scheduler.is_none() {

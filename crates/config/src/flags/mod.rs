@@ -24,7 +24,9 @@ use serde_json::{Map, Value};
 use crate::values::{MAX_STEPS, batch, interval, object};
 pub use evaluation::{EvalOrder, EvalSteps, EvaluationFlags};
 pub use faults::FaultFlags;
-pub use optimizer::{DecayFlags, LossScaleFlags, Optimizer, OptimizerFlags, Scheduler};
+pub use optimizer::{
+    CosineFlags, DecayFlags, LossScaleFlags, Optimizer, OptimizerFlags, Scheduler,
+};
 pub use placement::{
     AllreducePrecision, Device, PlacementFlags, Precision, ServiceName, WorkerFlags,
 };
@@ -87,15 +89,20 @@ pub struct LaunchFlags {
 /// Which model is meant. `coord plan` takes these too.
 #[derive(Args, Clone, Serialize)]
 pub struct ModelFlags {
-    /// A preset, such as bert_tiny, bert_base, roberta_base or gpt2_small, or a registered model
-    #[arg(long, short, value_name = "NAME", conflicts_with = "bert_config_file")]
+    /// A preset or a registered model: llama_{tiny,mini,135m,1b,8b}, mistral_7b, qwen2_500m, qwen3_600m, modernbert_{tiny,base,large}, xlm_roberta_{base,large}, bert_tiny, bert_base, roberta_base, gpt2_small and others
+    #[arg(long, short, value_name = "NAME", conflicts_with = "model_config")]
     pub arch: Option<String>,
-    /// Google's bert_config.json or Hugging Face's config.json
-    #[arg(long, value_name = "FILE")]
-    pub bert_config_file: Option<PathBuf>,
+    /// Hugging Face's config.json, or Google's bert_config.json
+    #[arg(long, visible_alias = "bert_config_file", value_name = "FILE")]
+    #[serde(rename = "bert_config_file")]
+    pub model_config: Option<PathBuf>,
     /// Keys of the model's configuration to change, such as '{"num_hidden_layers": 2}'
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = object)]
     pub model_changes: Map<String, Value>,
+    /// Let the documents that are packed into a record attend to one another
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub attend_across_documents: bool,
     /// A registered task [default: the model's]
     #[arg(long, value_name = "NAME")]
     pub task: Option<String>,

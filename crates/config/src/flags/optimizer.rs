@@ -1,19 +1,31 @@
 //! The flags of `coord launch` that describe the optimizer.
 
 use clap::{Args, ValueEnum};
-use coord_job::LossScaling;
+use coord_job::{Algorithm, LossScaling};
 use serde::Serialize;
 
-use crate::values::{betas, from_zero, interval, loss_scale, positive, rate};
+use crate::values::{betas, from_zero, interval, loss_scale, positive, probability, rate};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
 #[value(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Optimizer {
+    Adamw,
     Adam,
     Lamb,
     GoogleAdam,
     UnicoreAdam,
+}
+
+impl Optimizer {
+    pub fn algorithm(self) -> Algorithm {
+        match self {
+            Self::Adamw => Algorithm::AdamW,
+            Self::Adam | Self::GoogleAdam => Algorithm::GoogleAdam,
+            Self::UnicoreAdam => Algorithm::UniCoreAdam,
+            Self::Lamb => Algorithm::Lamb,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -25,6 +37,8 @@ pub enum Scheduler {
     SquareRoot,
     PolynomialDecay,
     Fixed,
+    Cosine,
+    Wsd,
 }
 
 #[derive(Args)]
@@ -36,12 +50,14 @@ pub struct OptimizerFlags {
     /// Steps over which the learning rate rises from zero [default: 10000]
     #[arg(long, alias = "warmup_updates", value_name = "N")]
     pub num_warmup_steps: Option<u64>,
-    /// adam (the dialect's), lamb, google_adam or unicore_adam [default: adam]
+    /// adamw (PyTorch's), adam (the dialect's), lamb, google_adam or unicore_adam [default: adam]
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     pub optimizer: Option<Optimizer>,
-    /// linear, linear_from_peak, square_root, polynomial_decay or fixed [default: linear]
+    /// cosine, wsd, linear, linear_from_peak, square_root, polynomial_decay or fixed [default: linear]
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     pub lr_scheduler: Option<Scheduler>,
+    #[command(flatten)]
+    pub cosine: CosineFlags,
     #[command(flatten)]
     pub decay: DecayFlags,
     /// The decay of the two moments [default: 0.9,0.999]
@@ -61,6 +77,17 @@ pub struct OptimizerFlags {
     pub clip_norm: Option<f64>,
     #[command(flatten)]
     pub loss_scale: LossScaleFlags,
+}
+
+/// The shape of the schedules `cosine` and `wsd`.
+#[derive(Args, Clone, Copy, Serialize)]
+pub struct CosineFlags {
+    /// The share of the peak rate at which cosine and wsd end [default: 0]
+    #[arg(long, value_name = "X", value_parser = probability)]
+    pub min_lr_ratio: Option<f64>,
+    /// The last steps of the run, over which wsd decays [default: a fifth of it]
+    #[arg(long, value_name = "N")]
+    pub num_decay_steps: Option<u64>,
 }
 
 /// The shape of the schedule `polynomial_decay`.

@@ -20,7 +20,7 @@ pub struct PlanFlags {
     #[command(flatten)]
     pub model: ModelFlags,
     /// Tokens in the vocabulary of an --arch [default: 30522]
-    #[arg(long, value_name = "N", display_order = 3, conflicts_with = "bert_config_file", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", display_order = 3, conflicts_with = "model_config", value_parser = value_parser!(u32).range(1..))]
     pub vocab_size: Option<u32>,
     /// Tokens in a record [default: 128, or a causal model's context up to 2048]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
@@ -41,7 +41,7 @@ pub struct PlanFlags {
     #[arg(long, alias = "ranks", value_name = "N", default_value_t = 1, value_parser = batch())]
     pub gpus: u32,
     /// Print the largest batches of bert_base and bert_large, at lengths 64 to 512
-    #[arg(long, conflicts_with_all = ["arch", "bert_config_file", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus"])]
+    #[arg(long, conflicts_with_all = ["arch", "model_config", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus"])]
     pub table: bool,
     /// Print JSON
     #[arg(long)]

@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use coord_corpus::text::{InputFormat, TextOptions, Texts};
 use serde::Serialize;
 
+use crate::values::probability;
+
 #[derive(Clone, Copy, Debug, Default, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 enum Format {
@@ -28,13 +30,16 @@ enum Format {
 #[derive(Args, Clone, Copy, Serialize)]
 #[command(next_help_heading = "Raw text")]
 pub struct RecordFlags {
-    /// Tokens in a record; shards must agree [default: 128, or a causal model's context up to 2048]
+    /// Tokens in a record; shards must agree [default: 128; a causal model's context up to 2048; 1024 for ModernBERT, 512 for XLM-RoBERTa]
     #[arg(long, value_name = "N")]
     pub max_seq_length: Option<usize>,
-    /// Masked tokens in a record; shards must agree [default: 15% of the length]
+    /// The share of tokens to mask; shards must agree [default: 0.15; 0.3 for ModernBERT]
+    #[arg(long, value_name = "X", value_parser = probability)]
+    pub masked_lm_prob: Option<f64>,
+    /// The most masked tokens in a record; shards must agree [default: that share of the length]
     #[arg(long, value_name = "N")]
     pub max_predictions_per_seq: Option<usize>,
-    /// Lower-case the text and strip its accents; shards must agree [default: True for WordPiece]
+    /// Lower-case the text and strip its accents; shards must agree [default: True for BERT's WordPiece]
     #[arg(long)]
     pub do_lower_case: Option<bool>,
     /// Mask all the pieces of a word together, and all the characters of a Chinese one

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use coord_job::Precision;
+use coord_job::{OptimizerSpec, Precision, Recipe};
 use toml::Table;
 
 use crate::file::{FIRST_RANKS_KEY, VERSION_KEY, check_version};
@@ -12,6 +12,7 @@ use crate::small_file;
 
 pub struct Stored {
     pub(super) global_batch: u32,
+    pub(crate) optimizer: OptimizerSpec,
     pub(super) first_ranks: Option<u32>,
     pub(super) precision: Option<Precision>,
     pub evaluation: Option<StoredEvaluation>,
@@ -24,8 +25,8 @@ pub struct StoredEvaluation {
 }
 
 impl Stored {
-    /// `global_batch` is that of the job's recipe, since a job resumes without the file too.
-    pub fn read(path: &Path, global_batch: u32) -> Result<Self> {
+    /// What the job's `recipe` has is taken from that, since a job resumes without the file too.
+    pub fn read(path: &Path, recipe: &Recipe) -> Result<Self> {
         let text = small_file::read_text(path).unwrap_or_default();
         let table: Table = text.parse().unwrap_or_default();
         table.get(VERSION_KEY).map(|version| check_version(path, version)).transpose()?;
@@ -35,7 +36,8 @@ impl Stored {
         // The file may be the user's own, which tells nothing of earlier evaluations.
         let order = order.filter(|_| table.contains_key(FIRST_RANKS_KEY));
         Ok(Self {
-            global_batch,
+            global_batch: recipe.global_batch,
+            optimizer: recipe.optimizer.clone(),
             first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
             precision: get("precision").and_then(|name| name.try_into().ok()),
             evaluation: order.map(|order| StoredEvaluation { eval_file, order }),

@@ -55,6 +55,7 @@ pub enum Interval {
 pub enum Warmup {
     Steps(u64),
     ShareOfRun(f64),
+    ShareUpTo { share: f64, most_steps: u64 },
 }
 
 impl Hyperparameters {

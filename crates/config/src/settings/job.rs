@@ -1,13 +1,13 @@
 //! Makes the job that ranks receive.
 
+use clap::ValueEnum;
 use coord_job::{
-    Algorithm, DataSpec, Evaluation, Job, LossScaling, ModelSpec, OptimizerSpec, Precision, Recipe,
-    Schedule,
+    DataSpec, Evaluation, Job, LossScaling, ModelSpec, OptimizerSpec, Precision, Recipe, Schedule,
 };
 use serde_json::{Map, Value};
 
-use super::{Resolved, Settings};
-use crate::flags::{AllreducePrecision, DecayFlags, Optimizer, Scheduler};
+use super::{Hyperparameters, Resolved, Settings};
+use crate::flags::{AllreducePrecision, DecayFlags, Scheduler};
 
 impl Settings {
     pub fn job(
@@ -47,21 +47,44 @@ impl Settings {
         }
     }
 
+    /// The optimizer and its schedule, as the flags that would choose them.
+    pub fn optimizer_flags(&self, Resolved { scale, timeline, .. }: &Resolved) -> String {
+        let Hyperparameters {
+            adam_betas: [beta1, beta2], adam_eps, weight_decay, clip_norm, ..
+        } = self.hyper;
+        let flags = [
+            ("optimizer", name(self.hyper.optimizer)),
+            ("learning_rate", Some(format!("{:e}", scale.learning_rate))),
+            ("lr_scheduler", name(self.hyper.lr_scheduler)),
+            ("num_warmup_steps", Some(timeline.num_warmup_steps.to_string())),
+            ("num_decay_steps", timeline.num_decay_steps.map(|steps| steps.to_string())),
+            ("min_lr_ratio", self.cosine.min_lr_ratio.map(|ratio| ratio.to_string())),
+            ("adam_betas", Some(format!("{beta1},{beta2}"))),
+            ("adam_eps", Some(format!("{adam_eps:e}"))),
+            ("weight_decay", Some(weight_decay.to_string())),
+            ("clip_norm", Some(clip_norm.to_string())),
+        ];
+        let given =
+            flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {}", value?)));
+        given.collect::<Vec<_>>().join(" ")
+    }
+
     fn optimizer(&self, Resolved { scale, timeline, .. }: &Resolved) -> OptimizerSpec {
         let hyper = &self.hyper;
         let decay = DecayFlags { total_num_update: timeline.total_num_update, ..self.decay };
+        let floor = self.cosine.min_lr_ratio.unwrap_or(0.0);
         let names = self.no_weight_decay_names.iter().map(|name| name.trim().to_owned());
         OptimizerSpec {
-            algorithm: match hyper.optimizer {
-                Optimizer::Adam | Optimizer::GoogleAdam => Algorithm::GoogleAdam,
-                Optimizer::UnicoreAdam => Algorithm::UniCoreAdam,
-                Optimizer::Lamb => Algorithm::Lamb,
-            },
+            algorithm: hyper.optimizer.algorithm(),
             schedule: match hyper.lr_scheduler {
                 Scheduler::Linear => Schedule::Linear,
                 Scheduler::LinearFromPeak => Schedule::LinearFromPeak,
                 Scheduler::SquareRoot => Schedule::SquareRoot,
                 Scheduler::Fixed => Schedule::Constant,
+                Scheduler::Cosine => Schedule::Cosine { floor },
+                Scheduler::Wsd => {
+                    Schedule::Wsd { floor, decay_steps: timeline.num_decay_steps.unwrap_or(0) }
+                }
                 Scheduler::PolynomialDecay => Schedule::Polynomial {
                     end_rate: decay.end_learning_rate.unwrap_or(0.0),
                     power: decay.power.unwrap_or(1.0),
@@ -78,4 +101,8 @@ impl Settings {
             clip_norm: hyper.clip_norm,
         }
     }
+}
+
+fn name(value: impl ValueEnum) -> Option<String> {
+    value.to_possible_value().map(|value| value.get_name().into())
 }

@@ -9,12 +9,13 @@ mod stored;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use coord_job::Schedule;
 use coord_store::Url;
 use serde::Serialize;
 
 use crate::flags::{
-    DecayFlags, EvalOrder, FaultFlags, LaunchFlags, LossScaleFlags, ModelFlags, PlacementFlags,
-    RecordFlags, Scheduler, StepFlags, TextFlags, WatchingFlags,
+    CosineFlags, DecayFlags, EvalOrder, FaultFlags, LaunchFlags, LossScaleFlags, ModelFlags,
+    Optimizer, PlacementFlags, RecordFlags, Scheduler, StepFlags, TextFlags, WatchingFlags,
 };
 pub use earlier::{Stored, StoredEvaluation};
 pub(crate) use hyperparameters::{Hyperparameters, Interval, Scaled, Warmup};
@@ -40,6 +41,8 @@ pub struct Settings {
     pub step: StepFlags,
     #[serde(flatten)]
     pub watching: WatchingFlags,
+    #[serde(flatten)]
+    pub(crate) cosine: CosineFlags,
     #[serde(flatten)]
     pub(crate) decay: DecayFlags,
     #[serde(flatten)]
@@ -73,9 +76,9 @@ pub struct Settings {
     /// Files that a dialect has inferred, each with what the user can do if it does not exist.
     #[serde(skip)]
     pub inferred_files: Vec<(PathBuf, &'static str)>,
-    /// If not, the default one is mentioned once the job is accepted.
+    /// The dialect, if no flag has chosen it. It is mentioned once the job is accepted.
     #[serde(skip)]
-    pub names_dialect: bool,
+    pub unnamed_dialect: Option<&'static str>,
 }
 
 impl Settings {
@@ -92,6 +95,7 @@ impl Settings {
             model: flags.model.clone(),
             step: flags.step.clone(),
             watching: flags.watching.clone(),
+            cosine: flags.optimizer.cosine,
             decay: flags.optimizer.decay,
             loss_scale: flags.optimizer.loss_scale,
             records: flags.records,
@@ -106,7 +110,7 @@ impl Settings {
             eval_order: flags.evaluation.eval_order,
             sixteen_bits: None,
             inferred_files: Vec::new(),
-            names_dialect: true,
+            unnamed_dialect: None,
         }
     }
 
@@ -129,6 +133,35 @@ impl Settings {
             "--tensorboard_logdir cannot be in S3. Name a folder of this machine"
         );
         Ok(())
+    }
+
+    /// The checks that wait for the model, since it may choose the optimizer and the schedule.
+    pub(crate) fn check_optimizer(&self) -> Result<()> {
+        let Hyperparameters { optimizer, lr_scheduler, adam_betas, .. } = self.hyper;
+        ensure!(
+            lr_scheduler == Scheduler::Wsd || self.cosine.num_decay_steps.is_none(),
+            "--num_decay_steps shapes one schedule only. Give --lr_scheduler wsd, or leave it out"
+        );
+        ensure!(
+            matches!(lr_scheduler, Scheduler::Cosine | Scheduler::Wsd)
+                || self.cosine.min_lr_ratio.is_none(),
+            "--min_lr_ratio shapes two schedules only. Give --lr_scheduler cosine or wsd, or leave it out"
+        );
+        ensure!(
+            optimizer != Optimizer::Adamw || adam_betas.iter().all(|&beta| (beta as f32) < 1.0),
+            "--adam_betas has a number that f32 rounds to 1. Lower it"
+        );
+        Ok(())
+    }
+
+    /// The length of WSD's decay was made for the job's first length, and is part of its recipe.
+    pub(crate) fn keeping_decay_of(mut self, stored: Option<&Stored>) -> Self {
+        if let Some(Schedule::Wsd { decay_steps, .. }) = stored.map(|it| it.optimizer.schedule)
+            && self.hyper.lr_scheduler == Scheduler::Wsd
+        {
+            self.cosine.num_decay_steps.get_or_insert(decay_steps);
+        }
+        self
     }
 
     /// As in Google's script, `--do_eval` alone only evaluates; but a length asks for training.

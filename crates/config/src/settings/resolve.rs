@@ -13,6 +13,8 @@ use crate::notices::Notices;
 use crate::values::{MAX_STEPS, fits_f32, multiplied};
 
 const DEFAULT_STEPS: u64 = 100_000;
+/// The share of a run over which WSD decays, as in SmolLM2.
+const DECAY_SHARE: f64 = 0.2;
 
 pub struct Ranks {
     pub count: usize,
@@ -57,6 +59,7 @@ pub struct Scale {
 pub struct Timeline {
     pub num_train_steps: u64,
     pub num_warmup_steps: u64,
+    pub num_decay_steps: Option<u64>,
     pub total_num_update: Option<u64>,
     pub save_checkpoints_steps: u64,
     pub eval_every_steps: Option<u64>,
@@ -180,16 +183,22 @@ impl Settings {
         let num_train_steps = limits.into_iter().flatten().min().unwrap_or(DEFAULT_STEPS);
         ensure!(num_train_steps <= MAX_STEPS, "--max-epoch makes over {MAX_STEPS} steps. Lower it");
         let decays = self.hyper.lr_scheduler == Scheduler::PolynomialDecay;
+        let part = |share: f64| (share * num_train_steps as f64) as u64;
         let (num_warmup_steps, total_num_update) = match self.hyper.warmup {
             Warmup::Steps(steps) => (steps, self.decay.total_num_update),
             // As in Uni-Core, the decay then ends with the run.
-            Warmup::ShareOfRun(share) => {
-                ((share * num_train_steps as f64) as u64, decays.then_some(num_train_steps))
+            Warmup::ShareOfRun(share) => (part(share), decays.then_some(num_train_steps)),
+            Warmup::ShareUpTo { share, most_steps } => {
+                (part(share).min(most_steps), self.decay.total_num_update)
             }
         };
+        let usual_decay = part(DECAY_SHARE).min(num_train_steps.saturating_sub(num_warmup_steps));
+        let num_decay_steps = (self.hyper.lr_scheduler == Scheduler::Wsd)
+            .then(|| self.cosine.num_decay_steps.unwrap_or(usual_decay));
         Ok(Timeline {
             num_train_steps,
             num_warmup_steps,
+            num_decay_steps,
             total_num_update,
             save_checkpoints_steps: in_steps(self.hyper.checkpoint_interval),
             eval_every_steps: self.eval_interval.map(in_steps),

@@ -33,7 +33,7 @@ impl Settings {
             // A tokenizer that is no path is on the hub.
             self.vocab_file.as_mut().filter(|path| path.exists()),
             self.init_checkpoint.as_mut().filter(|_| weights_are_local),
-            self.model.bert_config_file.as_mut(),
+            self.model.model_config.as_mut(),
             self.placement.nodes.as_mut(),
             self.placement.keys.as_mut(),
             self.watching.tensorboard_logdir.as_mut(),
