@@ -102,7 +102,7 @@ def evaluate(name, folder, lines=14, **flags):
     results = {key: float(value) for key, value in (line.split(" = ") for line in shown)}
     shards = sorted((job / "shards").glob("*.tfrecord"))
     rows = records(shards)
-    assert 2 <= len(rows) <= 32
+    assert 6 * 48 // flags["max_seq_length"] <= len(rows) <= 32
     return results, shards, rows
 
 

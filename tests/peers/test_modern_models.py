@@ -315,7 +315,13 @@ def test_a_published_encoder_scores_and_fills_as_in_transformers(
     ]
     stored = zip(itertools.chain(*map(payloads, shards)), rows, strict=True)
     shown, labels = zip(*(evaluation_mask(*pair, tokenizer, rate) for pair in stored), strict=True)
-    logits = logits_of(model, shown, end if separates_documents else None)
-    assert_scores(results, {"masked_lm": scores(logits, torch.tensor([*itertools.chain(*labels)]))})
+    texts = []
+    for ids, targets in zip(shown, labels, strict=True):
+        for part in documents(ids, end if separates_documents else None):
+            start = [tokenizer.cls_token_id] * (part.start > 0)
+            texts.append((start + ids[part], [IGNORED] * len(start) + targets[part]))
+    logits = logits_of(model, [ids for ids, _ in texts], None)
+    labels = torch.tensor([label for _, targets in texts for label in targets])
+    assert_scores(results, {"masked_lm": scores(logits, labels)})
     text = f"The {tokenizer.mask_token} of France is {tokenizer.mask_token}."
     assert_fills_alike(name, lambda it: model(**it).logits, text)

@@ -82,8 +82,15 @@ impl Assembly {
     ) -> Result<Network> {
         let tokens = record_tokens(features);
         let predictions = self.parts.task.most_predictions(features, tokens);
-        let documents = if self.parts.task.separates_documents() { tokens } else { 1 };
-        let capacity = Capacity { records, tokens, documents, predictions };
+        let capacity = match self.parts.task.documents() {
+            Some(it) => Capacity {
+                records,
+                tokens: tokens + it.added_tokens(tokens),
+                documents: tokens,
+                predictions,
+            },
+            None => Capacity { records, tokens, documents: 1, predictions },
+        };
         let network = self.parts.network(capacity, recomputes)?;
         if recomputes && network.recomputed.is_empty() {
             refuse!(

@@ -14,6 +14,8 @@ pub(crate) struct Bounds {
     pub ids: usize,
     pub segments: usize,
     pub positions: usize,
+    /// The longest record, for a model that has no table of positions.
+    pub length: usize,
     /// `None` until the model predicts.
     pub labels: Option<usize>,
     /// Whether it predicts next-sentence labels too.
@@ -23,7 +25,14 @@ pub(crate) struct Bounds {
 impl Default for Bounds {
     fn default() -> Self {
         let any = u32::MAX as usize;
-        Self { ids: any, segments: any, positions: any, labels: None, has_pairs: false }
+        Self {
+            ids: any,
+            segments: any,
+            positions: any,
+            length: any,
+            labels: None,
+            has_pairs: false,
+        }
     }
 }
 
@@ -31,7 +40,8 @@ impl Bounds {
     /// What any task needs: tokens that the model has rows for.
     pub fn check_features(&self, features: &Features, reads_segments: bool) -> Result<()> {
         check_kinds(features, &[IDS])?;
-        let Self { ids: words, segments, positions, .. } = *self;
+        let Self { ids: words, segments, .. } = *self;
+        let positions = self.positions.min(self.length);
         let tokens = record_tokens(features);
         if tokens > positions {
             refuse!(

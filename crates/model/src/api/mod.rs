@@ -2,6 +2,7 @@
 //! module, so it only ever grows.
 
 mod check;
+mod documents;
 mod example;
 mod host;
 mod model;
@@ -9,6 +10,7 @@ mod settings;
 mod task;
 
 pub use self::check::{check_layer, check_loss};
+pub(crate) use self::documents::Documents;
 pub use self::example::{Example, Record};
 pub(crate) use self::example::{Prediction, Tokens};
 pub use self::host::{Layer, Loss};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Example, Record};
+use super::{Documents, Example, Record};
 use crate::Features;
 
 /// Data handling: turns a stored record into the tokens that a model reads, and what it predicts.
@@ -31,10 +31,10 @@ pub trait Task: Send + Sync + 'static {
         tokens
     }
 
-    /// Whether an example may hold several documents, which then do not attend to one another.
+    /// How an example is cut into documents that do not attend to one another, if it is.
     #[doc(hidden)]
-    fn separates_documents(&self) -> bool {
-        false
+    fn documents(&self) -> Option<Documents> {
+        None
     }
 
     /// What the metrics call the loss and the accuracy.

@@ -109,6 +109,11 @@ impl Graph {
         self.init = init;
     }
 
+    /// Has a launch refuse records of more tokens. A table of positions does that by itself.
+    pub fn set_max_length(&mut self, tokens: usize) {
+        self.bounds.length = tokens;
+    }
+
     pub(crate) fn new(capacity: Capacity, loss: Option<Arc<dyn Loss>>, recomputes: bool) -> Self {
         Self {
             init: Init::Normal(0.02),

@@ -108,6 +108,7 @@ impl Network {
         let key = self.mask_key.map_or_else(|| xxh3_64(record), |key| derive(key, slot.into()));
         self.example.clear();
         self.task.example(&mut Record::new(record, key), &mut self.example)?;
+        self.task.documents().inspect(|documents| documents.separate(&mut self.example));
         self.bounds.check_example(&self.example)?;
         scores::count(counts, &self.example);
         self.batch.push(slot, &self.example);

@@ -3,9 +3,8 @@
 use anyhow::Result;
 use coord_job::refuse;
 
-use super::documents::Documents;
 use crate::Features;
-use crate::api::{Example, Record, Settings, Task, TextLayout};
+use crate::api::{Documents, Example, Record, Settings, Task, TextLayout};
 use crate::features::POSITIONS;
 
 pub struct CausalLm {
@@ -23,7 +22,6 @@ impl Task for CausalLm {
         let ids = record.tokens()?;
         example.tokens.extend(&ids, 0);
         ids.iter().skip(1).enumerate().for_each(|(index, &next)| example.predict(index, next));
-        self.documents.inspect(|documents| documents.separate(example));
         Ok(())
     }
 
@@ -45,8 +43,8 @@ impl Task for CausalLm {
         tokens.saturating_sub(1)
     }
 
-    fn separates_documents(&self) -> bool {
-        self.documents.is_some()
+    fn documents(&self) -> Option<Documents> {
+        self.documents
     }
 
     fn score_names(&self) -> [&'static str; 2] {

@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use coord_job::TokenLayout;
 
-use super::documents::Documents;
 use super::fresh_masks::{FreshMasks, UniCoreRates};
 use super::masked_records;
 use crate::Features;
-use crate::api::{Example, Record, Settings, Task, TextLayout, Tokens};
+use crate::api::{Documents, Example, Record, Settings, Task, TextLayout, Tokens};
 use crate::features::{self, NEXT_SENTENCE, POSITIONS, SEGMENTS, below};
 
 /// With `PAIRS` it is BERT's task, which also reads segments and next-sentence labels wherever the
@@ -48,7 +47,6 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
             Some(masks) => masks.read(record, example)?,
             None => masked_records::read(record, self.vocab_size, example)?,
         };
-        self.documents.inspect(|documents| documents.separate(example));
         if self.reads_pairs { read_pair(record, stored_tokens, example) } else { Ok(()) }
     }
 
@@ -72,8 +70,8 @@ impl<const PAIRS: bool> Task for MaskedLm<PAIRS> {
         }
     }
 
-    fn separates_documents(&self) -> bool {
-        self.documents.is_some()
+    fn documents(&self) -> Option<Documents> {
+        self.documents
     }
 
     fn score_names(&self) -> [&'static str; 2] {

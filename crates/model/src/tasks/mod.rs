@@ -1,7 +1,6 @@
 //! The built-in tasks.
 
 mod causal_lm;
-mod documents;
 mod fresh_masks;
 mod masked_lm;
 mod masked_records;

@@ -142,6 +142,77 @@ fn settings_and_data_that_cannot_be_honoured_are_refused() {
 }
 
 #[test]
+fn a_key_of_a_modern_model_that_would_change_its_results_is_refused_by_name() {
+    let make = |model: &str, key: &str, value: Value| {
+        let mut config = json!({"model_type": model, "hidden_size": 8, "num_key_value_heads": 2});
+        config[key] = value;
+        task(&Registry::builtin(), config, Choices::default())
+    };
+    let sliding = json!(["sliding_attention", "full_attention"]);
+    let linear = json!({"rope_type": "linear", "factor": 2});
+    for (model, key, value, word) in [
+        ("llama", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
+        ("llama", "rope_parameters", json!({"rope_type": "longrope"}), "longrope"),
+        (
+            "llama",
+            "rope_parameters",
+            json!({"partial_rotary_factor": 0.5}),
+            "partial_rotary_factor",
+        ),
+        (
+            "llama",
+            "rope_scaling",
+            json!({"rope_type": "llama3", "factor": 8}),
+            "low_freq_factor is missing",
+        ),
+        ("llama", "partial_rotary_factor", json!(0.5), "0.5"),
+        ("llama", "quantization_config", json!({"bits": 4}), "quantized"),
+        ("llama", "is_causal", json!(false), "false"),
+        ("llama", "hidden_act", json!("relu2"), "relu2"),
+        ("llama", "num_key_value_heads", json!(3), "not a multiple"),
+        ("llama", "head_dim", json!(5), "even"),
+        ("llama", "pad_token_id", json!(11), "vocab_size is 11"),
+        ("mistral", "layer_types", sliding.clone(), "Ministral"),
+        ("qwen2", "layer_types", sliding, "use_sliding_window"),
+        ("qwen3", "layer_types", json!(["linear_attention", "full_attention"]), "linear_attention"),
+        ("qwen3", "rope_parameters", json!({"full_attention": linear}), "full_attention"),
+        ("modernbert", "rope_parameters", json!({"full_attention": linear}), "differently"),
+        ("modernbert", "initializer_cutoff_factor", json!(3), "only 2"),
+    ] {
+        assert_refused(make(model, key, value), &[key, word]);
+    }
+    for model in ["llama", "modernbert"] {
+        let short = make(model, "max_position_embeddings", json!(6)).unwrap();
+        assert_refused(short.check_data(&features(7)), &["7 tokens", "6 positions"]);
+    }
+}
+
+#[test]
+fn both_spellings_of_a_configuration_give_one_model() {
+    let registry = Registry::builtin();
+    let parse = |config: Value| Catalogue(&registry).parse(&config.to_string()).unwrap();
+    let scaling = json!({"type": "linear", "factor": 2});
+    let parameters = json!({"rope_type": "linear", "factor": 2, "rope_theta": 500});
+    let old = parse(json!({"model_type": "qwen2", "rope_theta": 500, "rope_scaling": scaling}));
+    assert_eq!(
+        old,
+        parse(json!({"model_type": "qwen2", "rope_theta": 7, "rope_parameters": parameters}))
+    );
+    assert_eq!(old.config["rope_theta"], 500.0);
+
+    let old = json!({
+        "model_type": "modernbert", "num_hidden_layers": 3, "global_attn_every_n_layers": 2,
+        "global_rope_theta": 500, "local_rope_theta": 50,
+    });
+    let new = json!({
+        "model_type": "modernbert", "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "rope_parameters": {"full_attention": {"rope_theta": 500}, "sliding_attention": {"rope_theta": 50}},
+    });
+    assert_eq!(parse(old), parse(new));
+}
+
+#[test]
 fn nanogpts_transposed_weights_are_refused_by_their_cause() {
     let task =
         task(&Registry::builtin(), json!({"model_type": "gpt2"}), Choices::default()).unwrap();

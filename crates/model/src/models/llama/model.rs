@@ -8,6 +8,7 @@ impl Llama {
         let width = self.hidden_size;
         graph.set_init(Init::Normal(self.initializer_range as f32));
         graph.set_norm(Norm::rms(self.rms_norm_eps as f32));
+        graph.set_max_length(self.max_position_embeddings);
         let rotary = graph.rotary(&self.rope.frequencies(self.head_dim), self.rope.scale());
         let words =
             graph.padded_table("model.embed_tokens", self.vocab_size, width, self.pad_token_id);

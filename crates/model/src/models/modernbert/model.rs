@@ -8,6 +8,7 @@ impl ModernBert {
         let width = self.hidden_size;
         graph.set_init(Init::TruncatedNormal(self.initializer_range as f32));
         graph.set_norm(Norm::layer(self.norm_eps as f32).bias(self.norm_bias));
+        graph.set_max_length(self.max_position_embeddings);
         let rotaries = self
             .ropes()
             .map(|rope| graph.rotary(&rope.frequencies(self.head_size()), rope.scale()));
