@@ -156,7 +156,8 @@ def train_in_pytorch(model, loss_of):
         loss = loss_of(model)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        first = first or {name: it.grad.clone() for name, it in model.named_parameters()}
+        named = model.named_parameters(remove_duplicate=False)
+        first = first or {name: it.grad.clone() for name, it in named}
         losses.append(loss.item())
         optimizer.step()
         schedule.step()
@@ -167,6 +168,7 @@ def train_in_pytorch(model, loss_of):
 def assert_trains_alike(folder, shards, batch, kind, model, loss_of, ways, **flags):
     """From folder/start, on one batch that holds every record, with each (ranks, recomputation)."""
     losses, gradients = train_in_pytorch(model, loss_of)
+    names = load_file(folder / "start/model.safetensors").keys()
     flags |= {
         "input_file": shards,
         "init_checkpoint": folder / "start",
@@ -191,8 +193,9 @@ def assert_trains_alike(folder, shards, batch, kind, model, loss_of, ways, **fla
             losses, rel=1e-4
         )
         moments = load_file(job / "checkpoint-1/optimizer.safetensors")
-        assert {name[2:] for name in moments if name.startswith("m.")} == gradients.keys()
-        for name, gradient in gradients.items():
+        assert {name[2:] for name in moments if name.startswith("m.")} == names
+        for name in names:
+            gradient = gradients[name]
             # After one step, the first moment is a tenth of the gradient. Softmax cancels that of a
             # bias of keys that are not rotated, and leaves only rounding.
             error = (10 * moments[f"m.{name}"] - gradient).norm()
@@ -261,7 +264,7 @@ def test_the_cache_gives_transformers_text_after_a_prompt_of_several_chunks(
     tmp_path, packed, model_type
 ):
     shards, _, end = packed
-    keys = DECODERS.get(model_type, SIZES | {"num_attention_heads": 3, "tie_word_embeddings": True})
+    keys = DECODERS.get(model_type, {"n_embd": 42, "n_head": 3, "n_layer": 2})
     keys = keys | {
         "vocab_size": 300,
         "bos_token_id": end,
@@ -307,7 +310,7 @@ def test_a_published_encoder_scores_and_fills_as_in_transformers(
     tokenizer = tokenizer_of(name)
     end = tokenizer.sep_token_id
     rows = [row["input_ids"] for row in rows]
-    assert any(end in row[:-1] for row in rows)
+    assert any(end in row[:-1] for row in rows) or not separates_documents
     # Longer than ModernBERT's window.
     assert max(it.stop - it.start for row in rows for it in documents(row, end)) > length / 2
     rate = json.loads((shards[0].parent / "manifest.json").read_text())["tokens"]["masking"][
