@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 
 import programs
 import pytest
@@ -256,7 +257,11 @@ def greedy(model, tokenizer, prompt, count):
 
 
 def generate(model, prompt, count):
-    return run("coord", "generate", model, prompt, max_new_tokens=count, temperature=0)
+    """As bytes, since reading text would turn a carriage return into a line feed."""
+    words = programs.command(
+        "coord", "generate", model, prompt, max_new_tokens=count, temperature=0
+    )
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout.decode()
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gpt2"])
