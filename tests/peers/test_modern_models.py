@@ -253,7 +253,7 @@ def greedy(model, tokenizer, prompt, count):
     made = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
     )
-    return tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
+    return tokenizer.decode(made[0, ids.shape[1] :]).removesuffix(tokenizer.eos_token) + "\n"
 
 
 def generate(model, prompt, count):
