@@ -33,8 +33,8 @@ const MOST_THREADS: usize = 1024;
 #[derive(Default)]
 struct Workspace {
     panels: Panels,
-    /// A block of attention scores and their gradients.
-    scores: Scratch,
+    /// Attention's packed operands, scores and sums.
+    tiles: Scratch,
 }
 
 type Threads = Pool<Workspace>;
@@ -63,7 +63,7 @@ impl CpuBackend {
         backend.in_precision(Precision::F32)
     }
 
-    /// In bf16, the factors of matrix products are rounded to it. Buffers and sums stay in `f32`.
+    /// In bf16, the factors of dense layers are rounded to it. Buffers and sums stay in `f32`.
     pub fn in_precision(mut self, precision: Precision) -> Result<Self> {
         self.products = match precision {
             Precision::F32 => Products::F32,
@@ -99,13 +99,13 @@ impl Backend for CpuBackend {
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {
-        let scores = Scratch::bytes(ops::attention::scores_len(limits.sequence_length));
-        Scratch::bytes(ops::scratch_len(limits)) + scores * self.threads.threads() as u64
+        let tiles = Scratch::bytes(ops::attention::tiles_len(limits.head_size));
+        Scratch::bytes(ops::scratch_len(limits)) + tiles * self.threads.threads() as u64
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
-        let scores = ops::attention::scores_len(limits.sequence_length);
-        self.threads.workspaces().try_for_each(|mut own| own.scores.reserve(scores))?;
+        let tiles = ops::attention::tiles_len(limits.head_size);
+        self.threads.workspaces().try_for_each(|mut own| own.tiles.reserve(tiles))?;
         self.scratch.reserve(ops::scratch_len(limits))
     }
 

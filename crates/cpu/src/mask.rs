@@ -1,7 +1,11 @@
-//! Dropout, one row at a time.
+//! Dropout, for one row or a few at a time.
+
+use std::ops::Range;
 
 use anyhow::Result;
 use coord_compute::{Dropout, HostRead, RowMask};
+
+use crate::matmul::MOST_COLUMNS;
 
 /// An operation's dropout, if it has one, with the origins of its rows at hand.
 pub struct Masks<'a> {
@@ -25,6 +29,40 @@ impl<'a> Masks<'a> {
             threshold: dropout.threshold(),
             scale: dropout.scale(),
         }))
+    }
+
+    /// The masks of up to [`MOST_COLUMNS`] rows.
+    #[inline(always)]
+    pub fn panel(&self, rows: Range<usize>, head: usize) -> Option<PanelMask> {
+        let dropout = self.dropout?;
+        let mut mask = PanelMask {
+            low: [0; MOST_COLUMNS],
+            high: [0; MOST_COLUMNS],
+            threshold: dropout.threshold(),
+            scale: dropout.scale(),
+        };
+        for (lane, row) in rows.enumerate() {
+            let random = dropout.row(self.origins[2 * row], self.origins[2 * row + 1], head as u32);
+            mask.low[lane] = random.low;
+            mask.high[lane] = random.high;
+        }
+        Some(mask)
+    }
+}
+
+/// The masks of some rows, laid out so that a loop over those rows vectorises.
+pub struct PanelMask {
+    low: [u32; MOST_COLUMNS],
+    high: [u32; MOST_COLUMNS],
+    threshold: u32,
+    scale: f32,
+}
+
+impl PanelMask {
+    #[inline(always)]
+    pub fn factor(&self, lane: usize, column: usize) -> f32 {
+        let random = RowMask { low: self.low[lane], high: self.high[lane] };
+        if random.bits(column as u32) >= self.threshold { self.scale } else { 0.0 }
     }
 }
 

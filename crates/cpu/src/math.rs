@@ -15,20 +15,30 @@ fn quintic(simd: impl Simd, x: f32, [a, b, c, d, e, f]: [f32; 6]) -> f32 {
     simd.fma(upper, x * x, simd.fma(b, x, a))
 }
 
+/// Adding this rounds to a whole number and leaves it, as a biased exponent, in the low bits.
+const ROUNDER: f32 = ((3 << 22) + 127) as f32;
+/// The minimax fit of 2^r between −½ and ½ that is exact at 0; its relative error is 1e-7.
+#[expect(clippy::approx_constant, reason = "the fit moves it away from ln 2")]
+const POWER: [f32; 6] =
+    [1.0, 0.693_147, 0.240_222_42, 0.055_507_34, 0.009_671_518, 0.001_326_473_5];
+
 /// For `x` up to 88. Below −60 it is 0, which keeps slow subnormal numbers out of later products.
 /// Its error grows with `|x|`, but no faster than the effect of having rounded `x`.
 #[inline(always)]
 pub fn exp(simd: impl Simd, x: f32) -> f32 {
-    // Adding this rounds to a whole number and leaves it, as a biased exponent, in the low bits.
-    const ROUNDER: f32 = ((3 << 22) + 127) as f32;
-    // The minimax fit of 2^r between −½ and ½ that is exact at 0; its relative error is 1e-7.
-    #[expect(clippy::approx_constant, reason = "the fit moves it away from ln 2")]
-    const POWER: [f32; 6] =
-        [1.0, 0.693_147, 0.240_222_42, 0.055_507_34, 0.009_671_518, 0.001_326_473_5];
     let rounded = simd.fma(x, LOG2_E, ROUNDER);
     let rest = simd.fma(x, LOG2_E, ROUNDER - rounded);
     let result = quintic(simd, rest, POWER) * f32::from_bits(rounded.to_bits() << 23);
     if x < -60.0 { 0.0 } else { result }
+}
+
+/// As [`exp`], but a power of two, which takes fewer multiplications.
+#[inline(always)]
+pub fn exp2(simd: impl Simd, x: f32) -> f32 {
+    let rounded = x + ROUNDER;
+    let rest = x + (ROUNDER - rounded);
+    let result = quintic(simd, rest, POWER) * f32::from_bits(rounded.to_bits() << 23);
+    if x < -60.0 * LOG2_E { 0.0 } else { result }
 }
 
 /// The value and slope of a function at one point. The compiler drops the one that is not used.
@@ -110,6 +120,7 @@ mod tests {
         for set in InstructionSet::available() {
             let errors = with_simd!(set, |simd| [
                 worst(|x| exp(simd, x), f64::exp, |x| x.exp() * x.abs() / 8.0),
+                worst(|x| exp2(simd, x), f64::exp2, |_| 0.0),
                 worst(|x| tanh(simd, x).value, f64::tanh, |_| 1e-30),
                 worst(|x| gelu_erf(simd, x).value, gelu, |_| 0.5),
                 worst(|x| silu(simd, x).value, |x| x / (1.0 + (-x).exp()), |_| 0.5),
@@ -123,6 +134,8 @@ mod tests {
         for set in InstructionSet::available() {
             with_simd!(set, |simd| {
                 assert!(exp(simd, f32::NAN).is_nan());
+                assert!(exp2(simd, f32::NAN).is_nan());
+                assert_eq!(exp2(simd, f32::NEG_INFINITY), 0.0);
                 assert_eq!(exp(simd, f32::NEG_INFINITY), 0.0);
                 for function in [gelu_erf, gelu_tanh, relu, silu, tanh] {
                     assert!(function(simd, f32::NAN).value.is_nan());

@@ -17,10 +17,12 @@ pub struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
+    #[inline]
     pub fn new(data: &'a [f32], columns: usize) -> Self {
         Self { data, rows: data.len() / columns, columns, row_stride: columns, column_stride: 1 }
     }
 
+    #[inline]
     pub fn transposed(self) -> Self {
         Self {
             data: self.data,
@@ -76,6 +78,10 @@ impl<'a> MatrixMut<'a> {
 
     pub fn columns(&self) -> Range<usize> {
         self.corner.1..self.corner.1 + self.columns
+    }
+
+    pub fn stride(&self) -> usize {
+        self.stride
     }
 
     /// The same elements for a shorter time, as a matrix whose corner is row 0 and column 0.

@@ -34,50 +34,46 @@ impl Bias<'_> {
         self.table.len() / self.heads
     }
 
-    /// Of a query's `keys` keys: the first that is within reach, and the buckets from there on.
-    /// The keys before and after those share the first and the last bucket.
+    /// The buckets of one key with each query from `first` on.
     #[inline(always)]
-    fn within_reach(&self, query: usize, keys: usize) -> (usize, &[u32]) {
+    fn buckets(&self, first: usize, key: usize) -> impl Iterator<Item = usize> {
         let reach = self.buckets.len() / 2;
-        let first = query.saturating_sub(reach);
-        let buckets = &self.buckets[PositionBias::entry(reach, query, first)..];
-        (first, &buckets[..buckets.len().min(keys - first)])
+        (first..).map(move |query| self.buckets[PositionBias::entry(reach, query, key)] as usize)
     }
 
+    /// The one bucket of a key that is out of the reach of `count` queries, as most keys are.
     #[inline(always)]
-    fn ends(self) -> [usize; 2] {
-        [self.buckets[0] as usize, self.buckets[self.buckets.len() - 1] as usize]
+    fn far_bucket(self, first: usize, count: usize, key: usize) -> Option<usize> {
+        let entry = |query| PositionBias::entry(self.buckets.len() / 2, query, key);
+        (entry(first) == entry(first + count - 1)).then(|| self.buckets[entry(first)] as usize)
     }
 
-    /// Adds `factor` times the bias to a query's scores.
+    /// Adds `factor` times the bias to a key's scores with the queries from `first` on.
     #[inline(always)]
-    pub fn apply(self, head: usize, query: usize, factor: f32, scores: &mut [f32]) {
+    pub fn apply(self, head: usize, first: usize, key: usize, factor: f32, scores: &mut [f32]) {
         let term = |bucket: usize| factor * self.table[bucket * self.heads + head];
-        let (first, buckets) = self.within_reach(query, scores.len());
-        let (before, rest) = scores.split_at_mut(first);
-        let (near, after) = rest.split_at_mut(buckets.len());
-        for (score, &bucket) in near.iter_mut().zip(buckets) {
-            *score += term(bucket as usize);
+        if let Some(term) = self.far_bucket(first, scores.len(), key).map(term) {
+            scores.iter_mut().for_each(|score| *score += term);
+            return;
         }
-        for (far, term) in [before, after].into_iter().zip(self.ends().map(term)) {
-            far.iter_mut().for_each(|score| *score += term);
+        for (score, bucket) in scores.iter_mut().zip(self.buckets(first, key)) {
+            *score += term(bucket);
         }
     }
 
     /// The backward pass of [`Self::apply`], into one sum for each bucket.
     #[inline(always)]
-    pub fn collect(self, query: usize, factor: f32, grads: &[f32], sums: &mut [f32]) {
-        let (first, buckets) = self.within_reach(query, grads.len());
-        let (near, after) = grads[first..].split_at(buckets.len());
-        for (grad, &bucket) in near.iter().zip(buckets) {
-            sums[bucket as usize] += factor * grad;
+    pub fn collect(self, first: usize, key: usize, grads: &[f32], sums: &mut [f32]) {
+        if let Some(bucket) = self.far_bucket(first, grads.len(), key) {
+            sums[bucket] += grads.iter().sum::<f32>();
+            return;
         }
-        for (far, bucket) in [&grads[..first], after].into_iter().zip(self.ends()) {
-            sums[bucket] += factor * far.iter().sum::<f32>();
+        for (grad, bucket) in grads.iter().zip(self.buckets(first, key)) {
+            sums[bucket] += grad;
         }
     }
 
-    /// `sums` is `[sequences, heads, buckets]`.
+    /// `sums` is `[any, heads, buckets]`.
     pub fn add_sums(self, sums: &[f32], table_grad: &Buffer) -> Result<()> {
         let mut table_grad = table_grad.host_write::<f32>()?;
         for (task, sums) in sums.chunks(self.bucket_count()).enumerate() {

@@ -31,6 +31,33 @@ pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
     fold_lanes(simd, simd.add(even, odd), |a, b| a + b) + rest
 }
 
+/// The products of `left` with each of `rights`. It asks for the memory `ahead` elements after those.
+#[inline(always)]
+pub fn dots<S: Simd, const N: usize>(
+    simd: S,
+    left: &[f32],
+    rights: [&[f32]; N],
+    ahead: usize,
+) -> [f32; N] {
+    let (lines, rest) = left.as_chunks::<LINE>();
+    let mut sums = [simd.splat(0.0); N];
+    for (index, line) in lines.iter().enumerate() {
+        for (sum, right) in sums.iter_mut().zip(rights) {
+            let right = &right[index * LINE..][..LINE];
+            simd.prefetch_after(right, ahead);
+            for lane in (0..LINE).step_by(S::LANES) {
+                *sum = simd.mul_add(simd.load(&line[lane..]), simd.load(&right[lane..]), *sum);
+            }
+        }
+    }
+    let mut totals = [0.0; N];
+    for ((total, sum), right) in totals.iter_mut().zip(sums).zip(rights) {
+        let rest: f32 = rest.iter().zip(&right[lines.len() * LINE..]).map(|(a, b)| a * b).sum();
+        *total = fold_lanes(simd, sum, |a, b| a + b) + rest;
+    }
+    totals
+}
+
 #[inline(always)]
 pub fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let pairs = values.chunks_exact(2 * S::LANES);

@@ -31,3 +31,22 @@ impl Scratch {
         &mut self.0[skip..]
     }
 }
+
+/// The lengths of some buffers that lie one after another, each from the start of a cache line.
+pub struct Layout<const N: usize>(pub [usize; N]);
+
+impl<const N: usize> Layout<N> {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|len| len.next_multiple_of(LINE)).sum()
+    }
+
+    #[inline(always)]
+    pub fn split(self, mut memory: &mut [f32]) -> [&mut [f32]; N] {
+        self.0.map(|len| {
+            let (first, rest) =
+                std::mem::take(&mut memory).split_at_mut(len.next_multiple_of(LINE));
+            memory = rest;
+            first
+        })
+    }
+}

@@ -18,11 +18,11 @@ use coord_job::Precision;
 use crate::{CpuBackend, InstructionSet};
 
 const LIMITS: Limits = Limits {
-    rows: 801,
+    rows: 1700,
     width: 523,
     sequences: 3,
-    sequence_length: 512,
-    heads: 2,
+    sequence_length: 1100,
+    heads: 4,
     head_size: 20,
     position_bias: true,
     classified_rows: 801,
@@ -80,6 +80,13 @@ fn the_thread_count_does_not_change_the_bits() {
         Norm::new(801, 300).backward(),
         Heads::new(2, 20).attend(&[133, 512, 40], Plain),
         Heads::llama(2, 1, 20).normed().window(150).attend(&[133, 512, 40], Plain),
+        // These are long enough for several blocks of keys, and several rounds of the backward pass.
+        Heads::llama(4, 2, 6).attend(&[3, 1100, 513], Plain),
+        Heads::llama(1, 1, 6).window(520).attend(&[1100], Plain),
+        Heads::new(2, 7).grouped(1).biased(32, 40).attend(&[1030, 70], Plain),
+        Heads::new(2, 18).rotated().window(65).attend(&[1100, 600], Plain),
+        Dense::new(1, 263, 2099).forward(Plain),
+        Dense::new(4, 263, 2098).gated(GeluErf).forward(Plain),
         Classifier::new(801, 35, 1100).classify(Plain),
     ] {
         let expected = Trial::run(&mut Reference::default(), Placement::Aligned, &case).unwrap();
@@ -156,7 +163,7 @@ fn a_shape_beyond_the_reserved_limits_is_an_error() {
     let mut backend = CpuBackend::new(1).unwrap();
     backend.reserve(&LIMITS).unwrap();
     for case in
-        [Heads::new(1, 2).attend(&[600], Plain), Classifier::new(384, 1, 1101).classify(Plain)]
+        [Heads::new(1, 21).attend(&[6], Plain), Classifier::new(384, 1, 1101).classify(Plain)]
     {
         let error = Trial::run(&mut backend, Placement::Aligned, &case).err().unwrap();
         assert!(error.to_string().contains("exceeds the reserved limits"), "{error}");

@@ -44,7 +44,7 @@ pub fn compute<M: Multiplier>(
     mut output: MatrixMut<'_>,
     epilogue: Epilogue<'_>,
 ) {
-    let Product { left, right, store } = product;
+    let Product { left, right, store, .. } = product;
     let simd = multiplier.simd();
     let (left_panels, rest) = panels.buffer.get().split_at_mut(LEFT_LEN);
     let (right_panels, joined) = rest.split_at_mut(RIGHT_LEN);
@@ -100,7 +100,7 @@ impl<M: Multiplier> Block<'_, M> {
             let strips = ranges(left.rows, TILE_ROWS).map(|rows| left.slice_rows(rows));
             strips.zip(outputs).for_each(|(left, strip)| finish(left, strip));
         } else {
-            let strips = pack::left(self.multiplier.simd(), left, left_panels);
+            let strips = pack::left(self.multiplier.simd(), left, left_panels).iter();
             strips.zip(outputs).for_each(|(left, strip)| finish(left, strip));
         }
     }

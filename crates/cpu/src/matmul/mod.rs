@@ -5,8 +5,10 @@
 
 mod block;
 mod multiplier;
-mod pack;
+pub mod pack;
+pub mod packed;
 mod pairs;
+mod thin;
 mod tile;
 
 use coord_compute::ops::Store;
@@ -18,10 +20,12 @@ pub use block::Panels;
 use block::WIDTH;
 pub use multiplier::Products;
 use multiplier::{Emulated, Plain};
-use tile::{TILE_ROWS, tile_columns};
+pub use tile::{MOST_COLUMNS, TILE_ROWS, tile_columns};
 
 /// Fewer multiplications than this do not pay for waking a thread.
 const TASK_WORK: usize = 1 << 21;
+/// Reading an operand from memory takes as long as multiplying it with this many rows.
+const ROWS_PER_READ: usize = 32;
 /// More tasks than threads even out the time that a thread loses to other programs.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -34,12 +38,20 @@ pub struct Product<'a> {
     pub left: Matrix<'a>,
     pub right: Matrix<'a>,
     pub store: Store,
+    /// Whether the whole product suits [`thin`]. Its parts keep this, and so their bits.
+    is_thin: bool,
 }
 
 impl<'a> Product<'a> {
     pub fn new(left: Matrix<'a>, right: Matrix<'a>, store: Store) -> Self {
         assert_eq!(left.columns, right.rows);
-        Self { left, right, store }
+        let is_thin =
+            left.rows <= thin::MOST_ROWS && left.column_stride == 1 && right.row_stride == 1;
+        Self { left, right, store, is_thin }
+    }
+
+    pub fn first_columns(self, count: usize) -> Self {
+        Self { right: self.right.slice_columns(0..count), ..self }
     }
 
     /// The height and width of the parts of the output that threads take.
@@ -50,7 +62,8 @@ impl<'a> Product<'a> {
     fn cut<S: Simd>(&self, wanted: usize) -> (usize, usize) {
         let rows = self.left.rows;
         let columns = self.right.columns;
-        let wanted = wanted.min(rows * columns * self.left.columns / TASK_WORK);
+        let work = rows.max(ROWS_PER_READ) * columns * self.left.columns;
+        let wanted = wanted.min(work / TASK_WORK);
         let mut down = 1;
         let mut across = columns.div_ceil(WIDTH);
         // Each task packs its own right operand, so a cut between rows costs the more.
@@ -85,12 +98,16 @@ impl<'a> Product<'a> {
         self,
         simd: S,
         panels: &mut Panels,
-        output: MatrixMut<'_>,
+        mut output: MatrixMut<'_>,
         epilogue: Epilogue<'_>,
     ) {
         let Self { left, right, .. } = self;
         assert_eq!((output.rows().len(), output.columns().len()), (left.rows, right.columns));
         match panels.products {
+            Products::F32 if self.is_thin => {
+                thin::compute(simd, self, output.reborrow());
+                epilogue(output.reborrow());
+            }
             Products::F32 => block::compute(Plain(simd), self, panels, output, epilogue),
             Products::EmulatedBf16 => {
                 block::compute(Emulated(simd), self, panels, output, epilogue)

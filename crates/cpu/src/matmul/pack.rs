@@ -1,8 +1,10 @@
 //! Copies operands into panels: a few columns wide, with their rows one after another, which is
 //! the order in which a tile reads them.
 
+use coord_compute::ops::Store;
+
 use super::tile::{TILE_ROWS, tile_columns};
-use crate::matrix::{Matrix, ranges};
+use crate::matrix::{Matrix, MatrixMut, ranges};
 use crate::simd::Simd;
 
 /// How many rows ahead of the copy memory is asked for.
@@ -25,20 +27,100 @@ pub fn right<'a, S: Simd>(simd: S, matrix: Matrix<'_>, panels: &'a mut [f32]) ->
     &panels[..len]
 }
 
-/// Packs a matrix whose columns are contiguous, and returns its strips.
-pub fn left<'a>(
-    simd: impl Simd,
-    matrix: Matrix<'_>,
-    panels: &'a mut [f32],
-) -> impl Iterator<Item = Matrix<'a>> {
+/// A packed left operand.
+#[derive(Clone, Copy)]
+pub struct Strips<'a> {
+    data: &'a [f32],
+    rows: usize,
+    columns: usize,
+}
+
+impl<'a> Strips<'a> {
+    #[inline(always)]
+    pub fn iter(self) -> impl Iterator<Item = Matrix<'a>> {
+        let Self { data, rows, columns } = self;
+        (0..rows.div_ceil(TILE_ROWS)).map(move |strip| Matrix {
+            data: &data[strip * TILE_ROWS * columns..],
+            rows: TILE_ROWS.min(rows - strip * TILE_ROWS),
+            columns,
+            row_stride: 1,
+            column_stride: TILE_ROWS,
+        })
+    }
+}
+
+/// Packs a matrix whose columns are contiguous.
+pub fn left<'a>(simd: impl Simd, matrix: Matrix<'_>, panels: &'a mut [f32]) -> Strips<'a> {
     let len = matrix.columns * matrix.rows.next_multiple_of(TILE_ROWS);
     let to = &mut panels[..len];
     simd.vectorize(
         #[inline(always)]
         move || copy(simd, matrix.transposed(), TILE_ROWS, to),
     );
-    let strips = panels[..len].chunks_exact(matrix.columns * TILE_ROWS);
-    strips.map(|strip| Matrix::new(strip, TILE_ROWS).transposed())
+    Strips { data: &panels[..len], rows: matrix.rows, columns: matrix.columns }
+}
+
+/// Closes the gaps between rows, which would crowd them into a few sets of the cache.
+#[inline(always)]
+pub fn rows<'a>(simd: impl Simd, matrix: Matrix<'_>, buffer: &'a mut [f32]) -> Matrix<'a> {
+    let buffer = &mut buffer[..matrix.rows * matrix.columns];
+    for (row, to) in buffer.chunks_exact_mut(matrix.columns).enumerate() {
+        simd.prefetch_after(matrix.row(row), LOOKAHEAD * matrix.row_stride);
+        to.copy_from_slice(matrix.row(row));
+    }
+    Matrix::new(buffer, matrix.columns)
+}
+
+/// The reverse of [`right`], for panels of `height` rows. It multiplies by `factor` on the way.
+#[inline(always)]
+pub fn unpack<S: Simd>(
+    simd: S,
+    panels: &[f32],
+    height: usize,
+    factor: f32,
+    mut output: MatrixMut<'_>,
+    store: Store,
+) {
+    let width = tile_columns::<S>();
+    let ahead = LOOKAHEAD * output.stride();
+    for row in 0..output.rows().len() {
+        let to = output.row(row);
+        simd.prefetch_after(to, ahead);
+        let whole = to.len() / width;
+        let from = |panel: usize| &panels[(panel * height + row) * width..];
+        let mut runs = to.chunks_exact_mut(width);
+        for (panel, to) in runs.by_ref().enumerate() {
+            put(simd, &from(panel)[..width], factor, to, store);
+        }
+        let rest = runs.into_remainder();
+        if !rest.is_empty() {
+            put(simd, from(whole), factor, rest, store);
+        }
+    }
+}
+
+/// As [`unpack`], for one panel whose columns become the rows of `output`.
+#[inline(always)]
+pub fn unpack_transposed<S: Simd>(
+    simd: S,
+    panel: &[f32],
+    spare: &mut [f32],
+    factor: f32,
+    output: MatrixMut<'_>,
+    store: Store,
+) {
+    let width = tile_columns::<S>();
+    let panels = right(simd, Matrix::new(panel, width).transposed(), spare);
+    unpack(simd, panels, width, factor, output, store);
+}
+
+#[inline(always)]
+fn put(simd: impl Simd, from: &[f32], factor: f32, to: &mut [f32], store: Store) {
+    let elements = to.iter_mut().zip(from);
+    match store {
+        Store::Overwrite => elements.for_each(|(to, from)| *to = from * factor),
+        Store::Add => elements.for_each(|(to, &from)| *to = simd.fma(from, factor, *to)),
+    }
 }
 
 #[inline(always)]

@@ -9,9 +9,11 @@ use crate::simd::{LINE, Simd};
 
 pub const TILE_ROWS: usize = 6;
 /// The most that [`Simd::TILE_VECTORS`] may be. The compiler drops the vectors that go unused.
-const MOST_VECTORS: usize = 4;
+pub const MOST_VECTORS: usize = 4;
+/// The width of the widest tile of any instruction set.
+pub const MOST_COLUMNS: usize = MOST_VECTORS * LINE;
 
-type Sums<M> = [[Vector<M>; MOST_VECTORS]; TILE_ROWS];
+type Sums<M, const ROWS: usize> = [[Vector<M>; MOST_VECTORS]; ROWS];
 
 pub const fn tile_columns<S: Simd>() -> usize {
     S::TILE_VECTORS * S::LANES
@@ -36,11 +38,19 @@ pub fn multiply<M: Multiplier>(
     }
     // Unrolling pays only with a constant stride; otherwise the addresses outnumber the registers.
     let sums = match left.column_stride {
-        1 => sum_terms::<M, 4>(multiplier, Matrix { column_stride: 1, ..left }, panel),
-        TILE_ROWS => {
-            sum_terms::<M, 4>(multiplier, Matrix { column_stride: TILE_ROWS, ..left }, panel)
-        }
-        _ => sum_terms::<M, 1>(multiplier, left, panel),
+        1 => sum_terms::<M, TILE_ROWS, 4>(
+            multiplier,
+            Matrix { column_stride: 1, ..left },
+            panel,
+            width,
+        ),
+        TILE_ROWS => sum_terms::<M, TILE_ROWS, 4>(
+            multiplier,
+            Matrix { column_stride: TILE_ROWS, ..left },
+            panel,
+            width,
+        ),
+        _ => sum_terms::<M, TILE_ROWS, 1>(multiplier, left, panel, width),
     };
     if rows == TILE_ROWS && output.columns().len() == width {
         for (row, sums) in sums.into_iter().enumerate() {
@@ -48,7 +58,7 @@ pub fn multiply<M: Multiplier>(
         }
         return;
     }
-    let mut spilled = [[0.0; MOST_VECTORS * LINE]; TILE_ROWS];
+    let mut spilled = [[0.0; MOST_COLUMNS]; TILE_ROWS];
     for (row, sums) in sums.into_iter().enumerate() {
         store_row(simd, sums, &mut spilled[row], Store::Overwrite);
     }
@@ -60,41 +70,42 @@ pub fn multiply<M: Multiplier>(
 }
 
 #[inline(always)]
-fn store_row<S: Simd>(simd: S, sums: [S::Vector; MOST_VECTORS], row: &mut [f32], store: Store) {
+pub fn store_row<S: Simd>(simd: S, sums: [S::Vector; MOST_VECTORS], row: &mut [f32], store: Store) {
     for (vector, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
         let to = &mut row[vector * S::LANES..];
         simd.store(if store == Store::Add { simd.add(simd.load(to), sum) } else { sum }, to);
     }
 }
 
+/// The rows of `panel` start `stride` elements apart.
 #[inline(always)]
-fn sum_terms<M: Multiplier, const UNROLL: usize>(
+pub fn sum_terms<M: Multiplier, const ROWS: usize, const UNROLL: usize>(
     multiplier: M,
     left: Matrix<'_>,
     panel: &[f32],
-) -> Sums<M> {
-    let width = tile_columns::<M::Simd>();
-    assert!(left.rows > 0 && left.columns > 0 && panel.len() == left.columns * width);
+    stride: usize,
+) -> Sums<M, ROWS> {
+    assert!(left.rows > 0 && left.columns > 0 && panel.len() == left.columns * stride);
     let last = (left.rows - 1) * left.row_stride + (left.columns - 1) * left.column_stride;
     assert!(last < left.data.len());
     // A short strip repeats its last row, whose extra sums are thrown away.
-    let rows: [*const f32; TILE_ROWS] = std::array::from_fn(|row| {
+    let rows: [*const f32; ROWS] = std::array::from_fn(|row| {
         left.data.as_ptr().wrapping_add(row.min(left.rows - 1) * left.row_stride)
     });
 
-    let mut sums = [[multiplier.simd().splat(0.0); MOST_VECTORS]; TILE_ROWS];
+    let mut sums = [[multiplier.simd().splat(0.0); MOST_VECTORS]; ROWS];
     let mut offset = 0usize;
-    let groups = panel.chunks_exact(UNROLL * width);
+    let groups = panel.chunks_exact(UNROLL * stride);
     let rest = groups.remainder();
     for group in groups {
         for term in 0..UNROLL {
-            // SAFETY: the panel has one run of `width` for each column of `left`, so `offset` is
+            // SAFETY: the panel has one run of `stride` for each column of `left`, so `offset` is
             // that of a column, and the last of these lies in `left.data` as asserted above.
-            unsafe { add_term(multiplier, &mut sums, &rows, offset, &group[term * width..]) };
+            unsafe { add_term(multiplier, &mut sums, &rows, offset, &group[term * stride..]) };
             offset = offset.wrapping_add(left.column_stride);
         }
     }
-    for right in rest.chunks_exact(width) {
+    for right in rest.chunks_exact(stride) {
         // SAFETY: as in the loop above.
         unsafe { add_term(multiplier, &mut sums, &rows, offset, right) };
         offset = offset.wrapping_add(left.column_stride);
@@ -105,15 +116,15 @@ fn sum_terms<M: Multiplier, const UNROLL: usize>(
 /// # Safety
 /// The element at `offset` from each of `rows` must be readable.
 #[inline(always)]
-unsafe fn add_term<M: Multiplier>(
+unsafe fn add_term<M: Multiplier, const ROWS: usize>(
     multiplier: M,
-    sums: &mut Sums<M>,
-    rows: &[*const f32; TILE_ROWS],
+    sums: &mut Sums<M, ROWS>,
+    rows: &[*const f32; ROWS],
     offset: usize,
     right: &[f32],
 ) {
     let simd = multiplier.simd();
-    for row in 0..TILE_ROWS {
+    for row in 0..ROWS {
         // SAFETY: the caller promises it.
         let left = simd.splat(unsafe { rows[row].wrapping_add(offset).read() });
         for vector in 0..M::Simd::TILE_VECTORS {

@@ -72,8 +72,7 @@ impl Kernel for Linear<'_> {
             return Ok(());
         };
         let width = if self.gated { outputs / 2 } else { outputs };
-        let right = affine.product.right.slice_columns(0..width);
-        let shape = Product { right, ..affine.product }.task_shape(simd, threads);
+        let shape = affine.product.first_columns(width).task_shape(simd, threads);
         let mut argument = argument.host_write()?;
         let mut second_half = MatrixMut::new(&mut argument, outputs);
         let arguments = second_half.take_columns(width).tiles(shape);
