@@ -52,18 +52,63 @@ fn a_plan_accounts_for_the_weights_the_batch_and_the_shards() {
 fn a_plan_says_when_nothing_fits_and_refuses_what_makes_no_sense() {
     let sandbox = Sandbox::new();
     let plan = |flags: &str| sandbox.coord(&format!("plan {flags}"));
-    let stdout = plan("--arch bert_large --memory 4GiB --train_batch_size 8").succeeds().stdout;
+    let stdout = plan("--arch bert_large --memory 4GiB --train_batch_size 8")
+        .refused(&["nothing fits"])
+        .stdout;
     assert!(stdout.contains("Not even one record fits") && stdout.contains("lacking"), "{stdout}");
+    let large = plan("--arch llama_8b --memory 80GiB --gpus 8 --json");
+    let large: Value =
+        serde_json::from_str(&large.refused(&["state alone do not fit"]).stdout).unwrap();
+    // As Meta's model card counts them.
+    assert!(large["parameters"] == 8_030_261_248_u64 && large["max_batch_size"] == 0, "{large}");
+    let long = "--arch llama_1b --memory 40GiB --max_seq_length 32768";
+    let stdout = plan(long).refused(&[]).stdout;
+    assert!(
+        stdout.contains("Try --recompute_activations") && !stdout.contains("alone"),
+        "{stdout}"
+    );
+    plan(&format!("{long} --recompute_activations --optimizer lamb")).succeeds();
+    plan("--table --memory 1GiB").succeeds();
     plan("--memory 12GiB").refused(&["--arch", "--table"]);
     for (flags, phrase) in [
         ("--memory 12", "a unit"),
         ("--memory 0GB", "above 0"),
         ("--memory 1e99GB", "16TiB"),
         ("--memory 1GB --max_seq_length 513", "512 positions"),
+        ("--memory 1GB --max_seq_length 32769", "32768"),
         ("--memory 1GB --max_predictions_per_seq 129", "128 tokens"),
         ("--memory 1GB --gpus 9 --train_batch_size 8", "9 GPUs"),
     ] {
         plan(&format!("--arch bert_base {flags}")).refused(&[phrase]);
+    }
+}
+
+#[test]
+fn memory_is_linear_in_the_length() {
+    let long =
+        r#"--model_changes {"max_position_embeddings":32768} --memory 80GiB --train_batch_size 1"#;
+    for arch in ["llama_mini", "modernbert_tiny"] {
+        let [short, long] = [8192, 32_768].map(|length| {
+            let memory =
+                &plan(&format!("--arch {arch} {long} --max_seq_length {length}"))["memory"];
+            memory["activations"].as_f64().unwrap() + memory["scratch"].as_f64().unwrap()
+        });
+        assert!(long < 4.01 * short, "{arch}: {long} against {short}");
+    }
+}
+
+#[test]
+fn a_launch_refuses_a_model_that_the_machine_cannot_hold_before_it_reads_the_text() {
+    let sandbox = Sandbox::new();
+    let huge = r#"{"num_hidden_layers":1024,"hidden_size":16384,"intermediate_size":65536}"#;
+    let line = format!(
+        "launch --input_file sample.txt --arch llama_8b --model_changes {huge} --output_dir job"
+    );
+    for flags in ["--ranks 2", "--dry_run"] {
+        sandbox
+            .coord(&format!("{line} {flags}"))
+            .refused(&["state alone do not fit", "this machine"]);
+        assert!(!sandbox.path("job/shards").exists());
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod coverage;
 mod google;
+mod modern;
 mod nvidia;
 mod settings;
 #[path = "../support/mod.rs"]

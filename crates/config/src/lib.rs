@@ -20,7 +20,7 @@ pub mod spelling;
 mod tests;
 pub mod values;
 
-pub use dialects::{LaunchCommand, Part};
+pub use dialects::{LaunchCommand, Part, default_optimizer};
 pub use family::{Family, ModelSummary};
 pub use notices::{Notices, log_ignored};
 pub use paths::absolute_patterns;

@@ -15,7 +15,7 @@ mod training;
 mod whole_words;
 
 pub use records::{GooglesOrder, StreamedOrder, encode_texts};
-pub use settings::Settings;
+pub use settings::{MAX_SEQ_LENGTH, Settings};
 pub use source::Source;
 pub use spill::{Spill, SpillState};
 pub use statistics::Statistics;

@@ -1,12 +1,12 @@
 //! What decides the records, besides the text and the tokenizer.
 
 use anyhow::{Result, ensure};
-use coord_job::{MaskingSettings, TokenFormat, TokenLayout};
+use coord_job::{MaskingSettings, SpecialIds, TokenFormat, TokenLayout};
 use serde::Serialize;
 
 use crate::Tokenizer;
 
-const MAX_SEQ_LENGTH: usize = 32_768;
+pub const MAX_SEQ_LENGTH: usize = 32_768;
 const MAX_DUPE_FACTOR: usize = 10_000;
 
 /// The flags of Google's `create_pretraining_data.py`, and the layout.
@@ -65,14 +65,22 @@ impl Settings {
 
     /// How token shards made with these settings are described to a task.
     pub fn token_format(&self, tokenizer: &Tokenizer) -> Option<TokenFormat> {
+        let specials =
+            if self.is_masked() { tokenizer.specials() } else { tokenizer.causal_specials() };
+        self.token_format_with(tokenizer.size(), specials)
+    }
+
+    /// Likewise, where no tokenizer is at hand.
+    pub fn token_format_with(
+        &self,
+        vocab_size: usize,
+        specials: SpecialIds,
+    ) -> Option<TokenFormat> {
         Some(TokenFormat {
             layout: self.layout?,
             max_seq_length: self.max_seq_length,
-            vocab_size: tokenizer.size(),
-            specials: match self.is_masked() {
-                true => tokenizer.specials(),
-                false => tokenizer.causal_specials(),
-            },
+            vocab_size,
+            specials,
             masking: self.is_masked().then_some(MaskingSettings {
                 probability: self.masked_lm_prob,
                 max_predictions: self.max_predictions_per_seq,

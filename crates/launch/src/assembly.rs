@@ -1,6 +1,7 @@
 //! Puts the job together from its settings, data, model and ranks.
 
 use anyhow::{Context, Result};
+use coord_cluster::workers::Source;
 use coord_config::{LaunchCommand, Notices, Ranks, Resolved, Scale, Settings, log_ignored};
 use coord_coordinator::{Cluster, Launch, TensorBoard, Tolerance};
 use coord_data::{Corpus, Data, Division, Inputs, OwnShards, Preprocessing};
@@ -13,14 +14,19 @@ use coord_store::Url;
 
 use crate::earlier::Earlier;
 use crate::evaluation::Evaluated;
+use crate::memory::RankMemory;
 use crate::model::{ModelSource, dimension};
 use crate::tokenizer;
+
+/// Stands for a preset's vocabulary until the data is read.
+const SMALLEST_VOCABULARY: usize = 256;
 
 /// All that a job is made of, once the workers have answered, and before any data is read.
 pub struct Assembler {
     settings: Settings,
     model: ModelSource,
     ranks: Ranks,
+    memory: Option<RankMemory>,
     earlier: Option<Earlier>,
     own_shards: OwnShards,
 }
@@ -43,6 +49,7 @@ impl Assembler {
     pub fn new(
         command: &LaunchCommand,
         model: ModelSource,
+        source: &Source,
         cluster: &Cluster,
         folder: &JobFolder,
     ) -> Result<Self> {
@@ -56,7 +63,8 @@ impl Assembler {
         let earlier = Earlier::read(folder)?;
         let stored = earlier.as_ref().map(|earlier| &earlier.settings);
         let settings = command.translate_for(model.summary()?, stored)?;
-        Ok(Self { settings, model, ranks, earlier, own_shards: OwnShards::of(folder)? })
+        let memory = RankMemory::of(&ranks, matches!(source, Source::Local));
+        Ok(Self { settings, model, ranks, memory, earlier, own_shards: OwnShards::of(folder)? })
     }
 
     /// Runs `work` off this thread, which keeps answering the workers' pings.
@@ -83,11 +91,24 @@ impl Assembler {
             let paths = texts.into_iter().flat_map(Inputs::paths).cloned().collect();
             settings.text.texts(paths).check_flags()?;
         }
-        Notices::logged(|notices| {
+        let decisions = Notices::logged(|notices| {
             let evaluates = settings.evaluates(files.evaluates_split, notices);
             let stored = earlier.as_ref().map(|earlier| &earlier.settings);
-            Ok(Decisions { scale: settings.scale(&self.ranks, stored, notices)?, files, evaluates })
-        })
+            let scale = settings.scale(&self.ranks, stored, notices);
+            scale.map(|scale| Decisions { scale, files, evaluates })
+        })?;
+        if self.model.summary()?.is_some() {
+            let smallest = self.model.spec(Some(SMALLEST_VOCABULARY), None)?;
+            self.check_memory(&self.model.registry.assemble(&smallest)?, &decisions.scale)?;
+        }
+        Ok(decisions)
+    }
+
+    fn check_memory(&self, task: &Assembly, scale: &Scale) -> Result<()> {
+        let check = |memory: &RankMemory| {
+            memory.check(&task.layout, self.settings.algorithm(), scale.precision)
+        };
+        self.memory.iter().try_for_each(check)
     }
 
     pub fn assemble(&self, Decisions { files, scale, evaluates }: Decisions) -> Result<Assembled> {
@@ -105,6 +126,7 @@ impl Assembler {
         let vocab_size = data.tokenizer.loaded().map(|tokenizer| tokenizer.size());
         let spec = model.spec(vocab_size, data.dataset.token_format())?;
         let task = model.registry.assemble(&spec)?;
+        self.check_memory(&task, &scale)?;
         if needs_weights {
             model.check_against_weights(&spec)?;
             model.check_importable(&initial_weights, &task)?;

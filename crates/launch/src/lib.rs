@@ -9,6 +9,7 @@ mod earlier;
 mod evaluation;
 mod fill_mask;
 mod generate;
+mod memory;
 mod model;
 mod outage;
 mod output;
@@ -159,7 +160,7 @@ impl<'a> Request<'a> {
                 "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
             );
         }
-        let assembler = Assembler::new(self.command, self.model, &cluster, folder)?;
+        let assembler = Assembler::new(self.command, self.model, &self.source, &cluster, folder)?;
         let Assembled { launch, settings, listing } =
             assembler.run(self.corpus, Assembler::assemble).await?;
         if launch.job.train {
@@ -173,7 +174,7 @@ impl<'a> Request<'a> {
     async fn dry_run(self, spec: ClusterSpec, folder: &JobFolder) -> Result<String> {
         let hosts = spec.hosts.clone();
         let cluster = Cluster::attach(spec, folder).await?;
-        let assembler = Assembler::new(self.command, self.model, &cluster, folder)?;
+        let assembler = Assembler::new(self.command, self.model, &self.source, &cluster, folder)?;
         let outline = assembler.run(self.corpus, Outline::of).await?;
         if let Outline::Checked(job, _) = &outline {
             folder.check_job(job)?;

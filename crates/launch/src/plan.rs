@@ -3,24 +3,36 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
+use coord_config::default_optimizer;
 use coord_config::flags::{ModelFlags, PlanFlags, Precision};
 use coord_config::values::MAX_BATCH;
 use coord_data::RecordDefaults;
-use coord_job::{Algorithm, ModelSpec, OrRefuse};
-use coord_model::{Catalogue, Registry, positions};
+use coord_job::{OrRefuse, SpecialIds, TokenFormat, refuse};
+use coord_model::{Registry, positions};
 use coord_shard_tool::Settings;
-use coord_trainer::plan::{Question, mebibytes};
+use coord_telemetry::output::Stdout;
+use coord_trainer::plan::{Plan, Question, mebibytes};
 use serde::Serialize;
 
-use crate::model::ModelSource;
+use crate::model::{ModelSource, dimension};
 
 /// Those of the table in the README of Google's BERT.
 const TABLE_MODELS: [&str; 2] = ["bert_base", "bert_large"];
 const TABLE_LENGTHS: [usize; 6] = [64, 128, 256, 320, 384, 512];
 
 pub fn plan(flags: &PlanFlags, registry: &Registry) -> Result<()> {
-    let text = if flags.table { table(flags, registry) } else { one_plan(flags, registry) };
-    Ok(write!(coord_telemetry::output::Stdout, "{}", text.or_refuse()?)?)
+    if flags.table {
+        return Ok(write!(Stdout, "{}", table(flags, registry).or_refuse()?)?);
+    }
+    let length = flags.max_seq_length.map(|length| length as usize);
+    let plan = answer(flags, flags.model.arch.as_deref(), length, registry).or_refuse()?;
+    let text = if flags.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() };
+    write!(Stdout, "{text}")?;
+    match plan.shortfall() {
+        Some(shortfall) if flags.json => refuse!("{shortfall}"),
+        Some(_) => refuse!("nothing fits a card of {}", mebibytes(flags.memory)),
+        None => Ok(()),
+    }
 }
 
 #[derive(Serialize)]
@@ -30,22 +42,11 @@ struct Cell {
     max_batch_size: usize,
 }
 
-fn one_plan(flags: &PlanFlags, registry: &Registry) -> Result<String> {
-    let model = model(flags, flags.model.arch.as_deref(), registry)?;
-    let usual =
-        RecordDefaults::new(None, positions(&model)?, Catalogue(registry).text_layout(&model))
-            .max_seq_length;
-    let length = flags.max_seq_length.map_or(usual, |length| length as usize);
-    let plan = question(flags, &model, length, registry).answer()?;
-    Ok(if flags.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() })
-}
-
 fn table(flags: &PlanFlags, registry: &Registry) -> Result<String> {
     let mut cells = vec![];
     for arch in TABLE_MODELS {
-        let model = model(flags, Some(arch), registry)?;
         for length in TABLE_LENGTHS {
-            let plan = question(flags, &model, length, registry).answer()?;
+            let plan = answer(flags, Some(arch), Some(length), registry)?;
             cells.push(Cell { arch, max_seq_length: length, max_batch_size: plan.max_batch_size });
         }
     }
@@ -63,16 +64,6 @@ fn table(flags: &PlanFlags, registry: &Registry) -> Result<String> {
     Ok([heading].into_iter().chain(cells.iter().map(line)).collect())
 }
 
-fn model(flags: &PlanFlags, arch: Option<&str>, registry: &Registry) -> Result<ModelSpec> {
-    ensure!(
-        arch.is_some() || flags.model.model_config.is_some(),
-        "no model is named. Give --arch (such as bert_base), --model_config or --table"
-    );
-    let vocab_size = flags.vocab_size.map(|size| size as usize);
-    let flags = ModelFlags { arch: arch.map(String::from), ..flags.model.clone() };
-    ModelSource::new(&flags, registry, None)?.spec(vocab_size, None)
-}
-
 fn precision(flags: &PlanFlags) -> coord_job::Precision {
     match flags.precision {
         Precision::F32 => coord_job::Precision::F32,
@@ -81,19 +72,39 @@ fn precision(flags: &PlanFlags) -> coord_job::Precision {
     }
 }
 
-fn question<'a>(
+fn answer(
     flags: &PlanFlags,
-    model: &'a ModelSpec,
-    length: usize,
-    registry: &'a Registry,
-) -> Question<'a> {
-    let ample = Settings { max_seq_length: length, ..Settings::default() }.ample_predictions();
-    Question {
+    arch: Option<&str>,
+    length: Option<usize>,
+    registry: &Registry,
+) -> Result<Plan> {
+    ensure!(
+        arch.is_some() || flags.model.model_config.is_some(),
+        "no model is named. Give --arch (such as bert_base), --model_config or --table"
+    );
+    let named = ModelFlags { arch: arch.map(String::from), ..flags.model.clone() };
+    let source = ModelSource::new(&named, registry, None)?;
+    let summary = source.summary()?;
+    let vocab_size = flags.vocab_size.map(|size| size as usize);
+    let bare = source.spec(vocab_size, None)?;
+    let layout = source.text_layout()?;
+    let usual = RecordDefaults::new(summary.map(|it| it.family), positions(&bare)?, layout);
+    let mut records = Settings {
+        layout,
+        max_seq_length: length.unwrap_or(usual.max_seq_length),
+        masked_lm_prob: flags.masked_lm_prob.unwrap_or(usual.masked_lm_prob),
+        ..Settings::default()
+    };
+    records.max_predictions_per_seq =
+        flags.max_predictions_per_seq.map_or(records.ample_predictions(), |count| count as usize);
+    // Only in token shards are documents kept apart, which takes memory.
+    let tokens = summary.and(token_format(&records, dimension(&bare, "vocab_size")?));
+    let question = Question {
         registry,
-        model,
-        length,
-        predictions: flags.max_predictions_per_seq.map_or(ample, |count| count as usize),
-        optimizer: Algorithm::default(),
+        model: &source.spec(vocab_size, tokens)?,
+        length: records.max_seq_length,
+        predictions: records.max_predictions_per_seq,
+        optimizer: flags.optimizer.unwrap_or(default_optimizer(summary)).algorithm(),
         precision: precision(flags),
         recomputes: flags.recompute_activations,
         memory: flags.memory,
@@ -101,5 +112,12 @@ fn question<'a>(
         gpus: flags.gpus as usize,
         global_batch: flags.train_batch_size.map(|batch| batch as usize),
         max_batch: MAX_BATCH as usize,
-    }
+    };
+    question.answer()
+}
+
+/// That of the shards that a launch would make. The special tokens' ids have no bearing on memory.
+fn token_format(records: &Settings, vocab_size: usize) -> Option<TokenFormat> {
+    let specials = SpecialIds { start: 0, end: 0, pad: None, unknown: None, mask: Some(0) };
+    records.token_format_with(vocab_size, specials)
 }

@@ -2,6 +2,7 @@
 //! each is for, and the Windows side only how it differs.
 
 pub mod files;
+pub mod memory;
 pub mod runtime;
 #[cfg_attr(unix, path = "unix/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]

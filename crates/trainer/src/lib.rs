@@ -11,7 +11,7 @@ mod feed;
 mod generation;
 mod loader;
 mod loss_scale;
-mod memory;
+pub mod memory;
 pub mod order;
 mod permutation;
 pub mod plan;

@@ -1,9 +1,9 @@
-//! What a rank allocates on a card, and how many records fit it. Nothing here takes any memory.
+//! What a rank allocates on its device, and how many records fit it. Nothing here takes any memory.
 
 use anyhow::Result;
 use coord_compute::{Element, Limits};
-use coord_job::{Algorithm, Precision};
-use coord_model::{Assembly, Features, Network, record_tokens};
+use coord_job::{Algorithm, Precision, refuse};
+use coord_model::{Assembly, Features, Layout, Network, record_tokens};
 use coord_optim::{StateLayout, state_layouts};
 use serde::Serialize;
 
@@ -11,7 +11,7 @@ use serde::Serialize;
 const CARD_TOKENS: usize = 65536;
 
 /// All that decides a model's memory, but for the size of the micro-batch.
-pub struct Workload<'a> {
+pub(crate) struct Workload<'a> {
     pub assembly: &'a Assembly,
     pub optimizer: Algorithm,
     pub features: Features,
@@ -19,7 +19,7 @@ pub struct Workload<'a> {
     pub recomputes: bool,
 }
 
-/// The bytes of each thing that a rank keeps on its card.
+/// The bytes of each thing that a rank keeps on its device.
 #[derive(Serialize)]
 pub struct Footprint {
     /// With their 16-bit copy, if there is one.
@@ -31,26 +31,48 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// The part that no size of batch or record changes.
+    pub fn of_state(layout: &Layout, optimizer: Algorithm, precision: Precision) -> Self {
+        let bytes_in = |precision| (layout.buffer_len() * Element::from(precision).bytes()) as u64;
+        let working = if precision == Precision::F32 { 0 } else { bytes_in(precision) };
+        Self {
+            weights: bytes_in(Precision::F32) + working,
+            gradients: bytes_in(Precision::F32),
+            optimizer: state_layouts(optimizer, layout).iter().map(StateLayout::bytes).sum(),
+            activations: 0,
+            scratch: 0,
+        }
+    }
+
+    /// Refuses weights and state that take more than the `usable` bytes of `device`.
+    pub fn check_state(&self, device: &str, usable: u64) -> Result<()> {
+        let needed = self.weights + self.gradients + self.optimizer;
+        if needed > usable {
+            refuse!(
+                "the weights and their state alone do not fit: with its gradients and optimizer, \
+                 the model needs at least {} MiB, and {device} has {} MiB for it. Every rank holds \
+                 all of that, so choose a smaller model, or give each rank more memory",
+                needed.div_ceil(1 << 20),
+                usable >> 20
+            );
+        }
+        Ok(())
+    }
+
     pub fn total(&self) -> u64 {
         self.weights + self.gradients + self.optimizer + self.activations + self.scratch
     }
 }
 
-pub struct Card<'a> {
-    /// Its whole memory.
-    pub bytes: u64,
-    pub scratch_bytes: &'a dyn Fn(&Limits) -> u64,
+/// What a rank may allocate of a card with so many `bytes`. The rest is left to the driver and
+/// libraries. NCCL alone can take 1.6 GB, and takes it after the arena.
+pub fn usable_on_card(bytes: u64) -> u64 {
+    bytes - (bytes / 10).max(3 << 30).min(bytes / 4)
 }
 
-impl Card<'_> {
-    /// Left to the driver and libraries. NCCL alone can take 1.6 GB, and takes it after the arena.
-    pub fn reserved_bytes(&self) -> u64 {
-        (self.bytes / 10).max(3 << 30).min(self.bytes / 4)
-    }
-
-    pub fn usable_bytes(&self) -> u64 {
-        self.bytes - self.reserved_bytes()
-    }
+pub(crate) struct Budget<'a> {
+    pub usable_bytes: u64,
+    pub scratch_bytes: &'a dyn Fn(&Limits) -> u64,
 }
 
 impl Workload<'_> {
@@ -59,27 +81,22 @@ impl Workload<'_> {
         self.assembly.network(&self.features, records, self.recomputes)
     }
 
-    pub fn footprint(&self, card: &Card<'_>, records: usize) -> Result<Footprint> {
+    pub fn footprint(&self, budget: &Budget<'_>, records: usize) -> Result<Footprint> {
         let network = self.network(records)?;
-        let layout = &self.assembly.layout;
-        let bytes_in = |precision| (layout.buffer_len() * Element::from(precision).bytes()) as u64;
-        let working = if self.precision == Precision::F32 { 0 } else { bytes_in(self.precision) };
         Ok(Footprint {
-            weights: bytes_in(Precision::F32) + working,
-            gradients: bytes_in(Precision::F32),
-            optimizer: state_layouts(self.optimizer, layout).iter().map(StateLayout::bytes).sum(),
             activations: network.arena.bytes(self.precision),
-            scratch: (card.scratch_bytes)(&network.limits),
+            scratch: (budget.scratch_bytes)(&network.limits),
+            ..Footprint::of_state(&self.assembly.layout, self.optimizer, self.precision)
         })
     }
 
-    /// The most records, up to `limit`, that fit the card at once. It may be none.
-    pub fn most_records(&self, card: &Card<'_>, limit: usize) -> Result<usize> {
+    /// The most records, up to `limit`, that fit at once. It may be none.
+    pub fn most_records(&self, budget: &Budget<'_>, limit: usize) -> Result<usize> {
         let mut fits = 0;
         let mut too_many = limit + 1;
         while fits + 1 < too_many {
             let middle = fits.midpoint(too_many);
-            if self.footprint(card, middle)?.total() <= card.usable_bytes() {
+            if self.footprint(budget, middle)?.total() <= budget.usable_bytes {
                 fits = middle;
             } else {
                 too_many = middle;
@@ -99,6 +116,6 @@ impl Workload<'_> {
 }
 
 /// The largest of the fewest nearly equal parts of `records` that hold no more than `most`.
-pub fn even_part(records: usize, most: usize) -> usize {
+pub(crate) fn even_part(records: usize, most: usize) -> usize {
     records.div_ceil(records.div_ceil(most))
 }

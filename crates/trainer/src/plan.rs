@@ -8,7 +8,7 @@ use coord_job::{Algorithm, ModelSpec, Precision};
 use coord_model::{Registry, features_of_length, positions};
 use serde::Serialize;
 
-use crate::memory::{Card, Footprint, Workload, even_part};
+use crate::memory::{Budget, Footprint, Workload, even_part, usable_on_card};
 
 /// A model on one kind of card.
 #[derive(Clone, Copy)]
@@ -74,8 +74,8 @@ impl Question<'_> {
         let features = features_of_length(length, predictions);
         let workload = Workload { assembly, optimizer, features, precision, recomputes };
         let scratch_bytes = &|limits: &Limits| (self.scratch_bytes)(precision, limits);
-        let card = Card { bytes: self.memory, scratch_bytes };
-        let largest = workload.most_records(&card, self.max_batch)?;
+        let budget = Budget { usable_bytes: usable_on_card(self.memory), scratch_bytes };
+        let largest = workload.most_records(&budget, self.max_batch)?;
         let accumulation = self.global_batch.filter(|_| largest > 0).map(|train_batch_size| {
             let share = train_batch_size.div_ceil(gpus);
             let micro_batch_size = even_part(share, largest.min(workload.ample_records()));
@@ -83,7 +83,7 @@ impl Question<'_> {
             Accumulation { train_batch_size, micro_batch_size, accumulation_steps }
         });
         let records = accumulation.as_ref().map_or(largest.max(1), |it| it.micro_batch_size);
-        let footprint = workload.footprint(&card, records)?;
+        let footprint = workload.footprint(&budget, records)?;
         Ok(Plan {
             parameters: assembly.parameter_count(),
             max_seq_length: length,
@@ -98,8 +98,8 @@ impl Question<'_> {
                 records,
                 allocated: footprint.total(),
                 footprint,
-                reserved: card.reserved_bytes(),
-                card: card.bytes,
+                reserved: self.memory - budget.usable_bytes,
+                card: self.memory,
             },
         })
     }
@@ -123,6 +123,18 @@ impl Question<'_> {
     }
 }
 
+impl Plan {
+    /// Why nothing fits, and what would help. `None` if a record fits.
+    pub fn shortfall(&self) -> Option<String> {
+        let Memory { footprint, card, reserved, .. } = &self.memory;
+        let recompute = if self.recompute_activations { "" } else { "--recompute_activations, " };
+        (self.max_batch_size == 0).then(|| match footprint.check_state("the card", card - reserved) {
+            Err(why) => format!("Not even one record fits, because {why}"),
+            Ok(()) => format!("Not even one record fits. Try {recompute}shorter records, a smaller model or a larger card"),
+        })
+    }
+}
+
 pub fn mebibytes(bytes: u64) -> String {
     format!("{} MiB", (bytes + (1 << 19)) >> 20)
 }
@@ -138,13 +150,8 @@ impl fmt::Display for Plan {
             self.max_predictions_per_seq
         )?;
         writeln!(out, "{}", self.memory)?;
-        if self.max_batch_size == 0 {
-            let recompute =
-                if self.recompute_activations { "" } else { "--recompute_activations, " };
-            return writeln!(
-                out,
-                "Not even one record fits. Try {recompute}shorter records, a smaller model or a larger card."
-            );
+        if let Some(shortfall) = self.shortfall() {
+            return writeln!(out, "{shortfall}.");
         }
         writeln!(out, "{:<20}{} records on each GPU", "largest batch", self.max_batch_size)?;
         if let Some(Accumulation { train_batch_size, micro_batch_size, accumulation_steps }) =

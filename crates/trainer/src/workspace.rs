@@ -7,7 +7,7 @@ use coord_compute::{Backend, Limits};
 use coord_job::{Job, OrRefuse, Precision, refuse};
 use coord_model::{Arena, Assembly, Features, Network};
 
-use crate::memory::{Card, Workload, even_part};
+use crate::memory::{Budget, Workload, even_part, usable_on_card};
 use crate::order::share;
 
 /// On the host, more tokens at once take more memory and compute no faster.
@@ -90,30 +90,37 @@ pub(crate) fn choose_capacity(
     records: usize,
 ) -> Result<usize> {
     const SHRINK: &str = "choose a smaller model, shorter records";
-    let workload = workload(assembly, job);
-    let records = records.max(1);
+    let mut workload = workload(assembly, job);
     // Refuses a model that cannot recompute, if it is asked to.
     workload.network(1)?;
-    let asked = job.micro_batch.map(|asked| asked as usize);
-    let Some(bytes) = backend.memory_bytes() else {
-        return Ok(even_part(records, asked.map_or_else(|| host_records(&workload), Ok)?));
+    let (usable_bytes, usual) = match backend.memory_bytes() {
+        Some(bytes) => (usable_on_card(bytes), workload.ample_records()),
+        None => {
+            // The host keeps everything in `f32`.
+            workload.precision = Precision::F32;
+            (coord_os::memory::limit().unwrap_or(u64::MAX), host_records(&workload)?)
+        }
     };
-    let card = Card { bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
-    let wanted = asked.unwrap_or(workload.ample_records()).min(records);
-    let fits = workload.most_records(&card, wanted)?;
+    let budget =
+        Budget { usable_bytes, scratch_bytes: &|limits: &Limits| backend.scratch_bytes(limits) };
+    let device = backend.description();
+    let records = records.max(1);
+    let wanted = job.micro_batch.map_or(usual, |asked| asked as usize).min(records);
+    let fits = workload.most_records(&budget, wanted)?;
     let (too_many, advice) = match fits {
-        0 if workload.recomputes => (1, format!("{SHRINK} or a larger card")),
-        0 => (1, format!("{SHRINK}, a larger card or --recompute_activations")),
-        _ if fits < wanted && asked.is_some() => {
+        0 if workload.recomputes => (1, format!("{SHRINK} or more memory")),
+        0 => (1, format!("{SHRINK}, more memory or --recompute_activations")),
+        _ if fits < wanted && job.micro_batch.is_some() => {
             (wanted, format!("set --micro_batch_size to {fits}, or omit it"))
         }
         _ => return Ok(even_part(records, fits)),
     };
+    let footprint = workload.footprint(&budget, too_many)?;
+    footprint.check_state(&device, usable_bytes)?;
     refuse!(
-        "the model with a micro-batch of {too_many} needs {} MiB, and {} has {} MiB for it; {advice}",
-        workload.footprint(&card, too_many)?.total().div_ceil(1 << 20),
-        backend.description(),
-        card.usable_bytes() >> 20
+        "the model with a micro-batch of {too_many} needs {} MiB, and {device} has {} MiB for it; {advice}",
+        footprint.total().div_ceil(1 << 20),
+        usable_bytes >> 20
     );
 }
 
@@ -121,7 +128,8 @@ pub(crate) fn choose_capacity(
 mod tests {
     use coord_compute::reference::Reference;
     use coord_job::{DataSpec, OptimizerSpec, Recipe};
-    use coord_model::{Catalogue, Registry, features_of_length};
+    use coord_model::{Catalogue, Choices, Registry, features_of_length};
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -148,5 +156,30 @@ mod tests {
         assert_eq!([5, 32, 33, 256].map(|it| capacity("bert_mini", None, it)), [5, 32, 17, 32]);
         assert_eq!([5, 8, 9, 256].map(|it| capacity("bert_base", None, it)), [5, 8, 5, 8]);
         assert_eq!([5, 256].map(|it| capacity("bert_base", Some(64), it)), [5, 64]);
+    }
+
+    #[test]
+    fn the_host_takes_long_records_one_by_one_and_refuses_what_no_machine_holds() {
+        let capacity = |changes: Value, micro_batch, records| {
+            let registry = Registry::builtin();
+            let (mut job, _) = job("llama_tiny", micro_batch);
+            let choices =
+                Choices { changes: serde_json::from_value(changes)?, ..Choices::default() };
+            job.recipe.model = Catalogue(&registry).choose(&job.recipe.model, &choices)?;
+            job.recipe.data.features = features_of_length(32_768, 0);
+            choose_capacity(
+                &Reference::default(),
+                &registry.assemble(&job.recipe.model)?,
+                &job,
+                records,
+            )
+        };
+        assert_eq!(capacity(json!({}), None, 32).unwrap(), 1);
+        let huge =
+            json!({"num_hidden_layers": 1024, "hidden_size": 16_384, "intermediate_size": 65_536});
+        let message = capacity(huge, None, 1).unwrap_err().to_string();
+        assert!(message.contains("state alone do not fit"), "{message}");
+        let message = capacity(json!({}), Some(1 << 20), 1 << 20).unwrap_err().to_string();
+        assert!(message.contains("set --micro_batch_size to"), "{message}");
     }
 }

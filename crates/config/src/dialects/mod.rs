@@ -17,7 +17,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 
 use crate::family::ModelSummary;
-use crate::flags::LaunchFlags;
+use crate::flags::{LaunchFlags, Optimizer};
 use crate::notices::Notices;
 use crate::settings::{Settings, Stored};
 use nvidia::NvidiaFlags;
@@ -43,6 +43,11 @@ impl Dialect {
             Self::Modern => "coord's own for this model",
         }
     }
+}
+
+/// That of a launch that names neither an optimizer nor a dialect.
+pub fn default_optimizer(model: Option<ModelSummary>) -> Optimizer {
+    model.map_or(google::DEFAULTS.optimizer, |_| modern::OPTIMIZER)
 }
 
 /// What a registry has under a name.

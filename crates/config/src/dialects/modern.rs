@@ -7,10 +7,12 @@ use crate::family::{Family, ModelSummary};
 use crate::flags::{EvalOrder, Optimizer, Scheduler};
 use crate::settings::{Hyperparameters, Scaled, Warmup};
 
+pub const OPTIMIZER: Optimizer = Optimizer::Adamw;
+
 /// A job that has begun keeps the numbers of its `stored` optimizer, whatever its length is now.
 pub fn defaults(model: ModelSummary, stored: Option<&OptimizerSpec>) -> Hyperparameters {
     let decoder = Hyperparameters {
-        optimizer: Optimizer::Adamw,
+        optimizer: OPTIMIZER,
         lr_scheduler: Scheduler::Wsd,
         adam_betas: [0.9, 0.95],
         adam_eps: 1e-8,

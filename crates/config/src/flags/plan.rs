@@ -2,32 +2,34 @@
 
 use clap::{Args, value_parser};
 
-use super::{ModelFlags, Precision};
-use crate::values::batch;
+use super::{ModelFlags, Optimizer, Precision};
+use crate::values::{batch, probability};
 
-const MAX_LENGTH: i64 = 1 << 20;
+const MAX_LENGTH: i64 = coord_corpus::MAX_SEQ_LENGTH as i64;
 const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
 
 #[derive(Args)]
-#[command(mut_args = |flag| match flag.get_id().as_str() {
-    "arch" => flag.help("A preset, such as bert_base, or a registered model"),
-    _ => flag,
-})]
 pub struct PlanFlags {
     /// One card's memory, such as 12GiB, 80GB or 24564MiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: u64,
     #[command(flatten)]
     pub model: ModelFlags,
-    /// Tokens in the vocabulary of an --arch [default: 30522]
+    /// Tokens in the vocabulary of an --arch [default: the published model's, or 30522]
     #[arg(long, value_name = "N", display_order = 3, conflicts_with = "model_config", value_parser = value_parser!(u32).range(1..))]
     pub vocab_size: Option<u32>,
-    /// Tokens in a record [default: 128, or a causal model's context up to 2048]
+    /// Tokens in a record [default: as in a launch on raw text]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
     pub max_seq_length: Option<u32>,
-    /// Masked tokens in a record [default: 15% of the length]
+    /// The share of tokens to mask [default: 0.15; 0.3 for ModernBERT]
+    #[arg(long, value_name = "X", value_parser = probability)]
+    pub masked_lm_prob: Option<f64>,
+    /// The most masked tokens in a record [default: that share of the length]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LENGTH))]
     pub max_predictions_per_seq: Option<u32>,
+    /// The optimizer whose state is counted [default: as in a launch]
+    #[arg(long, value_name = "NAME", value_enum)]
+    pub optimizer: Option<Optimizer>,
     /// auto is bf16, as on Ampere and later; fp16 takes as much
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     pub precision: Precision,

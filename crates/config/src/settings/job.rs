@@ -75,7 +75,7 @@ impl Settings {
         let floor = self.cosine.min_lr_ratio.unwrap_or(0.0);
         let names = self.no_weight_decay_names.iter().map(|name| name.trim().to_owned());
         OptimizerSpec {
-            algorithm: hyper.optimizer.algorithm(),
+            algorithm: self.algorithm(),
             schedule: match hyper.lr_scheduler {
                 Scheduler::Linear => Schedule::Linear,
                 Scheduler::LinearFromPeak => Schedule::LinearFromPeak,

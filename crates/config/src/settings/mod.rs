@@ -9,7 +9,7 @@ mod stored;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use coord_job::Schedule;
+use coord_job::{Algorithm, Schedule};
 use coord_store::Url;
 use serde::Serialize;
 
@@ -172,6 +172,10 @@ impl Settings {
 
     pub(crate) fn asks_for_evaluation(&self) -> bool {
         self.do_eval.unwrap_or(!self.eval_file.is_empty() || self.eval_interval.is_some())
+    }
+
+    pub fn algorithm(&self) -> Algorithm {
+        self.hyper.optimizer.algorithm()
     }
 
     pub fn seed(&self) -> u64 {

@@ -1,0 +1,153 @@
+//! The defaults of Llama, Mistral, Qwen, ModernBERT and XLM-RoBERTa.
+
+use std::f64::consts::PI;
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{SAMPLE, Sandbox, assert_same_run};
+use crate::{assert_rates, recipe, saved_settings};
+
+const SMALL: &str = "--train_batch_size 2 --threads 1";
+
+/// With `text.txt`, and `TYPE.json` for a small model of each type.
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    let text = fs::read_to_string(SAMPLE).unwrap();
+    sandbox.write("text.txt", text.lines().take(60).collect::<Vec<_>>().join("\n"));
+    for model_type in ["llama", "mistral", "qwen2", "qwen3", "modernbert", "xlm-roberta", "gpt2"] {
+        let config = json!({
+            "model_type": model_type, "vocab_size": 300, "hidden_size": 16, "intermediate_size": 24,
+            "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
+            "max_position_embeddings": 32_768, "pad_token_id": 0,
+        });
+        sandbox.write(&format!("{model_type}.json"), config.to_string());
+    }
+    sandbox
+}
+
+fn launch(flags: &str) -> String {
+    format!("launch --input_file text.txt {SMALL} {flags}")
+}
+
+fn tokens(sandbox: &Sandbox, job: &str) -> Value {
+    recipe(sandbox, job)["model"]["config"]["tokens"].take()
+}
+
+/// With a warm-up of 2 steps and a decay of 4.
+fn wsd(completed: f64, total: f64) -> f64 {
+    let decayed = ((completed - (total - 4.0)) / 4.0).max(0.0);
+    3e-3 * (completed / 2.0).min(1.0) * (1.0 + (PI * decayed).cos()) / 2.0
+}
+
+#[test]
+fn a_job_says_what_it_chose_and_keeps_it_when_it_is_made_longer() {
+    let sandbox = sandbox();
+    let line = launch("--arch llama_tiny --max_seq_length 16 --output_dir job");
+    let chosen = "--optimizer adamw --learning_rate 3e-3 --lr_scheduler wsd --num_warmup_steps 2 \
+        --num_decay_steps 4 --adam_betas 0.9,0.95 --adam_eps 1e-8 --weight_decay 0.1 --clip_norm 1";
+    sandbox.coord(&format!("{line} --num_train_steps 20")).exits(0, &[chosen]);
+    assert_rates(&sandbox, "job", 20, |completed| wsd(completed, 20.0));
+    sandbox.coord("launch --config job/coord.toml --output_dir again").exits(0, &[chosen]);
+    assert_same_run(&sandbox.metrics("again"), &sandbox.metrics("job"), 0.0);
+
+    sandbox.coord(&format!("{line} --num_train_steps 30")).exits(0, &[chosen]);
+    sandbox.coord("launch --output_dir again --num_train_steps 30").exits(0, &[chosen]);
+    let total = |completed| if completed < 20.0 { 20.0 } else { 30.0 };
+    assert_rates(&sandbox, "job", 30, |completed| wsd(completed, total(completed)));
+    assert_same_run(&sandbox.metrics("again"), &sandbox.metrics("job"), 0.0);
+    sandbox.coord(&format!("{line} --num_decay_steps 5")).refused(&["different job"]);
+
+    let continued = launch("--init_checkpoint job/final --max_seq_length 16 --output_dir more");
+    sandbox
+        .coord(&format!("{continued} --num_train_steps 1"))
+        .exits(0, &["adamw --learning_rate 3e-4"]);
+}
+
+#[test]
+fn each_type_has_its_own_optimizer_and_records() {
+    let sandbox = sandbox();
+    for (model, algorithm, beta2, length, masked) in [
+        ("mistral", "adamw", 0.95, 2048, None),
+        ("qwen2", "adamw", 0.95, 2048, None),
+        ("qwen3", "adamw", 0.95, 2048, None),
+        ("modernbert", "adamw", 0.98, 1024, Some((0.3, 308))),
+        ("xlm-roberta", "adamw", 0.98, 512, Some((0.15, 77))),
+        ("gpt2", "google_adam", 0.999, 2048, None),
+    ] {
+        let flags = format!("--model_config {model}.json --output_dir {model} --num_train_steps 1");
+        sandbox
+            .coord(&launch(&format!(
+                "{flags} --eval_file text.txt --max_eval_steps 1 --eval_batch_size 1"
+            )))
+            .succeeds();
+        let optimizer = &recipe(&sandbox, model)["optimizer"];
+        assert!(optimizer["algorithm"] == algorithm && optimizer["beta2"] == beta2, "{optimizer}");
+        let tokens = tokens(&sandbox, model);
+        assert_eq!(tokens["max_seq_length"], length, "{model}");
+        let masking = &tokens["masking"];
+        assert_eq!(
+            masking["probability"].as_f64().zip(masking["max_predictions"].as_u64()),
+            masked
+        );
+    }
+    let vocabulary = String::from_utf8(sandbox.read("modernbert/shards/vocab.txt")).unwrap();
+    assert!(vocabulary.lines().any(|token| token == "T"), "it keeps case");
+}
+
+#[test]
+fn a_named_dialect_and_flags_win_over_the_models_defaults() {
+    let sandbox = sandbox();
+    let line = |flags: &str| launch(&format!("--max_seq_length 16 --num_train_steps 2 {flags}"));
+    sandbox.coord(&line("--arch llama_tiny --dialect google --output_dir google")).succeeds();
+    sandbox.coord("launch --output_dir google --num_train_steps 3").succeeds();
+    assert_rates(&sandbox, "google", 3, |completed| 5e-5 * completed / 10_000.0);
+    assert_eq!(recipe(&sandbox, "google")["optimizer"]["algorithm"], "google_adam");
+
+    let own = "--arch modernbert_tiny --masked_lm_prob 0.5 --attend_across_documents \
+        --lr_scheduler cosine --min_lr_ratio 0.5 --learning_rate 1e-3 --output_dir own";
+    sandbox.coord(&line(own)).succeeds();
+    sandbox.coord("launch --output_dir own").succeeds();
+    assert_rates(&sandbox, "own", 2, |completed| [1e-3, 7.5e-4][completed as usize]);
+    assert_eq!(tokens(&sandbox, "own")["masking"]["max_predictions"], 8);
+    let masks = |job| recipe(&sandbox, job)["model"]["config"]["document_masking"].as_bool();
+    assert_eq!([masks("google"), masks("own")], [Some(true), Some(false)]);
+    assert_eq!(saved_settings(&sandbox, "own")["optimizer"].as_str(), Some("adamw"));
+
+    for (flags, phrase) in [
+        ("--arch llama_tiny --lr_scheduler cosine --num_decay_steps 1", "--lr_scheduler wsd"),
+        ("--arch bert_tiny --min_lr_ratio 0.1", "--lr_scheduler cosine or wsd"),
+        ("--arch llama_tiny --adam_betas 0.9,0.999999999", "rounds to 1"),
+        (
+            "--arch llama_1b --model_changes {\"num_hidden_layers\":1} --max_seq_length 32769",
+            "32768",
+        ),
+    ] {
+        sandbox.coord(&line(&format!("{flags} --output_dir refused"))).refused(&[phrase]);
+    }
+    let shards = "launch --input_file own/shards --arch modernbert_tiny --output_dir refused";
+    sandbox.coord(&format!("{shards} --masked_lm_prob 0.3")).refused(&["made with 0.5"]);
+}
+
+#[test]
+fn records_of_32768_tokens_train_from_raw_text_and_from_shards() {
+    let sandbox = sandbox();
+    // A window keeps the arithmetic small.
+    let model =
+        r#"--model_config mistral.json --model_changes {"sliding_window":64} --num_train_steps 1"#;
+    sandbox.write("text.txt", sandbox.read("text.txt").repeat(40));
+    sandbox.coord(&launch(&format!("{model} --max_seq_length 32768 --output_dir raw"))).succeeds();
+    let create = "create --input_file text.txt --tokenizer raw/final --layout packed --shards 1";
+    sandbox
+        .shard_tool(&format!("{create} --max_seq_length 32769 --output_dir long"))
+        .refused(&["32768"]);
+    sandbox.shard_tool(&format!("{create} --max_seq_length 32768 --output_dir long")).succeeds();
+    sandbox
+        .coord(&format!("launch --input_file long {model} {SMALL} --output_dir made"))
+        .succeeds();
+    for job in ["raw", "made"] {
+        let step = &sandbox.metrics(job)[0];
+        assert!(step["tokens"].as_u64() > Some(32_768), "{step}");
+        assert!((step["loss"].as_f64().unwrap() - 300_f64.ln()).abs() < 0.1, "{step}");
+    }
+}
