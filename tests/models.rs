@@ -155,6 +155,8 @@ fn generate_goes_on_with_what_a_job_has_learned() {
     let [first, again, other] =
         [1, 1, 2].map(|seed| text(&format!("--temperature 5 --seed {seed}")));
     assert!(first == again && first != other, "{first} {again} {other}");
+    assert_eq!(generate("job", "- the keeper", "").succeeds().stderr, "");
+    assert_eq!(generate("job", "--- the keeper", "").succeeds().stderr, "");
     generate("job", "the", "--temperature -1").refused(&["--temperature"]);
 
     let short = r#"--model_changes {"hidden_size":32,"max_position_embeddings":48}"#;
@@ -166,6 +168,34 @@ fn generate_goes_on_with_what_a_job_has_learned() {
         .coord(&format!("launch {masked} {SMALL} --train_batch_size 1 --output_dir masked"))
         .succeeds();
     generate("masked", "the", "").refused(&["modernbert model", "fill-mask"]);
+}
+
+#[test]
+fn a_configuration_must_suit_the_vocabulary_and_the_first_weights() {
+    let sandbox = sandbox();
+    let config = |name: &str, keys: &str| {
+        let sizes = r#""num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1"#;
+        sandbox.write(
+            name,
+            format!(r#"{{"model_type": "qwen2", "vocab_size": 300, {sizes}, {keys}}}"#),
+        );
+        format!("--model_config {name}")
+    };
+    let job = "--input_file sample.txt --max_seq_length 16 --ranks 1 --num_train_steps 1";
+    let launch = |flags: String| {
+        let small = r#"--model_changes {"hidden_size":32,"head_dim":16,"intermediate_size":48}"#;
+        launch(&sandbox, &format!("{job} {small} {flags}"))
+    };
+    // Token 70 is an ordinary one here, and [PAD] is 0.
+    launch(config("first.json", r#""pad_token_id": 70"#) + " --output_dir first").succeeds();
+    let exported: serde_json::Value =
+        serde_json::from_slice(&sandbox.read("first/final/config.json")).unwrap();
+    assert_eq!(exported["pad_token_id"], 0);
+
+    let next = " --init_checkpoint first --output_dir next";
+    launch(config("theta.json", r#""pad_token_id": 0, "rope_theta": 5e5"#) + next)
+        .refused(&["rope_theta is 500000"]);
+    launch(config("unused.json", r#""pad_token_id": 0, "sliding_window": 8"#) + next).succeeds();
 }
 
 #[test]

@@ -84,6 +84,7 @@ enum Command {
         /// A job's --output_dir, a checkpoint, or a Hugging Face folder or hub name
         model: PathBuf,
         /// The text to go on with; it is not printed again
+        #[arg(allow_hyphen_values = true)]
         prompt: String,
         /// Stop after this many tokens, unless the model ends its text sooner
         #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]

@@ -248,6 +248,32 @@ def test_an_encoder_trains_as_in_transformers(tmp_path, masked, name):
     assert_trains_alike(tmp_path, shards, len(rows), kind, model, loss_of, EVERY_WAY)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3", "modernbert"])
+def test_weights_start_as_transformers_starts_them(tmp_path, packed, masked, model_type):
+    is_causal = model_type == "qwen3"
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
+    keys = (DECODER if is_causal else MODERNBERT) | {"hidden_size": 96, "initializer_range": 0.1}
+    torch.manual_seed(1)
+    model = kind.from_config(
+        transformers.AutoConfig.for_model(model_type, tie_word_embeddings=False, **keys)
+    )
+    model.config.save_pretrained(tmp_path)
+    flags = {
+        "input_file": (packed if is_causal else masked)[0],
+        "model_config": tmp_path / "config.json",
+    }
+    flags |= {"train_batch_size": 1, "num_train_steps": 1, "learning_rate": 1e-30, "device": "cpu"}
+    run("coord", "launch", output_dir=tmp_path / "job", ranks=1, **flags)
+    ours = load_whole(kind, tmp_path / "job/final").state_dict()
+    for name, theirs in model.state_dict().items():
+        # The mean of the fourth powers tells a truncated distribution from a whole one.
+        for power, tolerance in [(2, 0.05), (4, 0.08)]:
+            found, expected = (
+                it.pow(power).mean().item() ** (1 / power) for it in (ours[name], theirs)
+            )
+            assert found == pytest.approx(expected, rel=tolerance, abs=1e-20), name
+
+
 def greedy(model, tokenizer, prompt, count):
     ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     made = model.generate(

@@ -74,6 +74,13 @@ pub fn respell(mut command: &Command, args: impl IntoIterator<Item = OsString>) 
             break;
         }
         let (name, value) = flag.split_once('=').map_or((flag, None), |(n, v)| (n, Some(v)));
+        // No flag has a space in its name, but a prompt may begin with dashes.
+        if name.contains(char::is_whitespace)
+            && command.get_positionals().any(Arg::is_allow_hyphen_values_set)
+        {
+            respelled.push(arg);
+            continue;
+        }
         let name = name.replace('-', "_");
         let names_a_switch =
             |name: &str| command.get_arguments().any(|arg| is_named(arg, name) && is_switch(arg));

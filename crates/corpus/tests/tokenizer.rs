@@ -119,6 +119,20 @@ fn the_configuration_names_the_end_token_whatever_is_spelled_like_one() {
 }
 
 #[test]
+fn the_end_of_a_chat_models_turn_ends_no_document() {
+    let file = ("tokenizer.json", read_json("bpe.json").to_string());
+    let config = json!({
+        "bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>",
+        "unk_token": "<|endoftext|>", "tokenizer_class": "PreTrainedTokenizerFast",
+    });
+    let folder = folder_with(&[file, ("tokenizer_config.json", config.to_string())]);
+    let tokenizer = Tokenizer::load(folder.path(), None).unwrap();
+    let ids = tokenizer.causal_specials();
+    assert_eq!([ids.start, ids.end].map(|id| tokenizer.token(id)), [Some("<|endoftext|>"); 2]);
+    assert_eq!(ids.pad, None);
+}
+
+#[test]
 fn a_tokenizer_that_needs_other_code_is_refused() {
     let config = |config: Value| ("tokenizer_config.json", config.to_string());
     let (words, file) =

@@ -10,7 +10,7 @@ use coord_config::small_file;
 use coord_job::random::derive;
 use coord_job::{ModelSpec, OrRefuse, TokenLayout};
 use coord_model::{Catalogue, Generator, Registry};
-use coord_telemetry::output::Stdout;
+use coord_telemetry::output::ignore_broken_pipe;
 use coord_telemetry::printable;
 use serde_json::Value;
 
@@ -39,15 +39,22 @@ pub fn generate(dir: &Path, prompt: &str, sampling: &Sampling, registry: &Regist
         Ok(())
     };
     let model = SavedModel::open(dir, registry, check).or_refuse()?;
+    ignore_broken_pipe(go_on(&model, prompt, sampling))
+}
+
+fn go_on(model: &SavedModel<'_>, prompt: &str, sampling: &Sampling) -> Result<()> {
     let tokenizer = &model.tokenizer;
-    let mut unread = Vec::from_iter(tokenizer.document_start());
-    unread.extend(tokenizer.encode(prompt).or_refuse()?);
+    let mut unread = tokenizer.encode(prompt).or_refuse()?;
+    // A chat template spells the start token out.
+    if let Some(start) = tokenizer.document_start().filter(|start| unread.first() != Some(start)) {
+        unread.insert(0, start);
+    }
     if unread.is_empty() {
         unread.push(tokenizer.causal_specials().start);
     }
     // The last token is only written, so it needs no position.
     let room = model.room_after(&unread).or_refuse()? + 1;
-    let ends = end_tokens(&model).or_refuse()?;
+    let ends = end_tokens(model).or_refuse()?;
     let seed = sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
 
     // Whether a token starts with a space may depend on the text before it.
@@ -119,9 +126,10 @@ fn whole_characters(bytes: &[u8]) -> &[u8] {
 /// A model's text must not steer the terminal.
 fn show(bytes: &[u8]) -> Result<()> {
     let mut text = String::from_utf8_lossy(bytes).into_owned();
-    if std::io::stdout().is_terminal() {
+    let mut out = std::io::stdout();
+    if out.is_terminal() {
         text = text.split('\n').map(printable).collect::<Vec<_>>().join("\n");
     }
-    Stdout.write_all(text.as_bytes())?;
-    Ok(Stdout.flush()?)
+    out.write_all(text.as_bytes())?;
+    Ok(out.flush()?)
 }

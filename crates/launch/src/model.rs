@@ -9,7 +9,7 @@ use coord_config::{Family, ModelSummary, log_ignored, small_file};
 use coord_data::find_weights;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
-use coord_model::{Assembly, Catalogue, Choices, Registry};
+use coord_model::{Assembly, Catalogue, Choices, DOCUMENTS_KEY, Registry};
 
 /// Settings that change what weights compute, though not their shapes.
 const ARITHMETIC_KEYS: [&str; 5] =
@@ -28,8 +28,6 @@ const CONTEXT_KEYS: [&str; 10] = [
     "global_attn_every_n_layers",
     "layer_types",
 ];
-
-const DOCUMENTS_KEY: &str = "document_masking";
 
 pub struct ModelSource {
     pub registry: Registry,
@@ -114,15 +112,30 @@ impl ModelSource {
         if self.attends_across_documents && !base.config[DOCUMENTS_KEY].is_null() {
             choices.changes.insert(DOCUMENTS_KEY.into(), false.into());
         }
+        if let Some(format) = tokens.filter(|_| self.has_foreign_padding(base)) {
+            choices.changes.entry("pad_token_id").or_insert(format.specials.pad.into());
+        }
         catalogue.choose(base, &choices)
+    }
+
+    /// Whether a configuration names a padding token that may be another vocabulary's. Under the
+    /// job's own, that id could be an ordinary token, whose embedding would stay zero.
+    fn has_foreign_padding(&self, spec: &ModelSpec) -> bool {
+        let family = self.family(spec);
+        self.weights.is_none()
+            && !spec.config["pad_token_id"].is_null()
+            && matches!(family, Some(Family::Llama | Family::ModernBert))
+    }
+
+    fn family(&self, spec: &ModelSpec) -> Option<Family> {
+        let name = spec.config["model_type"].as_str()?;
+        Family::of(name).filter(|_| Catalogue(&self.registry).is_built_in(spec, name))
     }
 
     /// `None` unless the model has defaults of its own.
     pub fn summary(&self) -> Result<Option<ModelSummary>> {
         let spec = self.spec(None, None)?;
-        let name = spec.config["model_type"].as_str();
-        let built_in = name.filter(|name| Catalogue(&self.registry).is_built_in(&spec, name));
-        let Some(family) = built_in.and_then(Family::of) else { return Ok(None) };
+        let Some(family) = self.family(&spec) else { return Ok(None) };
         let hidden_size = dimension(&spec, "hidden_size")?;
         Ok(Some(ModelSummary { family, hidden_size, is_pretrained: self.weights.is_some() }))
     }
@@ -166,6 +179,9 @@ impl ModelSource {
         let theirs = theirs?;
         let mut keys = [&ARITHMETIC_KEYS[..], &["pad_token_id"]].concat();
         keys.extend(CONTEXT_KEYS.iter().filter(|key| !self.choices.changes.contains_key(**key)));
+        if [spec, &theirs].iter().any(|it| it.config["use_sliding_window"] == false) {
+            keys.retain(|key| !["sliding_window", "max_window_layers"].contains(key));
+        }
         check_agreement(spec, &theirs, &path, &keys)?;
         let lesser = [
             "hidden_act",

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coord_job::refuse;
+use coord_job::{SpecialIds, refuse};
 use serde_json::Value;
 
 use crate::api::{Graph, Loss, Model, Settings, TOKENS_KEY, Task};
@@ -33,8 +33,21 @@ impl Parts {
         keys.remove(TOKENS_KEY);
         if let Some(format) = Settings::new(stored)?.tokens()? {
             // Generation must stop at the token that ended the documents, whatever a file said.
-            keys.entry("bos_token_id").and_modify(|id| *id = format.specials.start.into());
-            keys.entry("eos_token_id").and_modify(|id| *id = format.specials.end.into());
+            let SpecialIds { start, end, .. } = format.specials;
+            let ids = [
+                ("bos_token_id", start),
+                ("cls_token_id", start),
+                ("eos_token_id", end),
+                ("sep_token_id", end),
+            ];
+            for (key, id) in ids {
+                let lists_it = |stated: &&mut Value| {
+                    stated.as_array().is_some_and(|all| all.contains(&id.into()))
+                };
+                if let Some(stated) = keys.get_mut(key).filter(|stated| !lists_it(stated)) {
+                    *stated = id.into();
+                }
+            }
         }
         Ok(config)
     }

@@ -94,7 +94,12 @@ impl Catalogue<'_> {
             if spec.config.get(key).is_none() {
                 // A key that the model does not know may be meant for another task or loss.
                 if other_task.is_none() && loss.is_none() {
-                    refuse!("the model {} has no setting {key}", spec.config["model_type"]);
+                    let known = spec.config.as_object().into_iter().flat_map(Map::keys);
+                    let known = known.map(String::as_str).collect::<Vec<_>>().join(", ");
+                    refuse!(
+                        "the model {} has no setting {key}. It has {known}",
+                        spec.config["model_type"]
+                    );
                 }
                 spec.config[key] = value.clone();
             }

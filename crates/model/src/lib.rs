@@ -23,6 +23,7 @@ pub mod scores;
 mod tasks;
 mod weights;
 
+pub use api::settings::DOCUMENTS_KEY;
 pub use arena::{Arena, ArenaLayout};
 pub use assembly::Assembly;
 pub use catalogue::{Catalogue, Choices, positions};

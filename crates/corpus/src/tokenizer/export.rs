@@ -51,7 +51,7 @@ impl Tokenizer {
     }
 
     fn specials_of(&self, model: &Export<'_>) -> SpecialIds {
-        if model.is_causal { self.specials.causal } else { self.specials.masked }
+        if model.is_causal { self.specials.named } else { self.specials.masked }
     }
 
     /// How the model's records were laid out.

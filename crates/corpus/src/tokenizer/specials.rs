@@ -10,6 +10,12 @@ use super::pipeline::Pipeline;
 const STARTS: [&str; 2] = ["<s>", "[CLS]"];
 const ENDS: [&str; 6] =
     ["</s>", "<|endoftext|>", "[SEP]", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>"];
+/// A chat model names the first of each pair as its end token, though it ends only a turn.
+const TURN_AND_DOCUMENT_ENDS: [[&str; 2]; 3] = [
+    ["<|im_end|>", "<|endoftext|>"],
+    ["<|eot_id|>", "<|end_of_text|>"],
+    ["<end_of_turn>", "<eos>"],
+];
 const PADS: [&str; 3] = ["<pad>", "<|pad|>", "[PAD]"];
 const UNKNOWNS: [&str; 2] = ["<unk>", "[UNK]"];
 const MASKS: [&str; 3] = ["<mask>", "<|mask|>", "[MASK]"];
@@ -18,6 +24,8 @@ const MASKS: [&str; 3] = ["<mask>", "<|mask|>", "[MASK]"];
 pub struct Specials {
     /// With the tokens that enclose a record.
     pub masked: SpecialIds,
+    /// As the configuration names them for a causal model.
+    pub named: SpecialIds,
     /// With the tokens that stand around a document.
     pub causal: SpecialIds,
     /// Whether a causal model reads its start token before each document and prompt, as Llama does.
@@ -47,7 +55,7 @@ impl Specials {
             )?;
         let start = before.or(role("bos_token")).or(role("cls_token")).or(spelled(&STARTS));
         let unknown = pipeline.steps.model["unk_token"].as_str().and_then(|it| pipeline.id(it));
-        let causal = SpecialIds {
+        let named = SpecialIds {
             start: start.unwrap_or(end),
             end,
             pad: role("pad_token").or(spelled(&PADS)),
@@ -55,16 +63,27 @@ impl Specials {
             unknown: unknown.or(role("unk_token")).or(spelled(&UNKNOWNS)).filter(|&id| id != end),
             mask: role("mask_token").or(spelled(&MASKS)),
         };
-        let masked = SpecialIds { end: after.or(role("sep_token")).unwrap_or(end), ..causal };
-        let ids = [Some(causal.start), Some(end), causal.pad, causal.unknown, causal.mask];
-        for id in ids.into_iter().chain([Some(masked.end)]).flatten() {
+        let masked = SpecialIds { end: after.or(role("sep_token")).unwrap_or(end), ..named };
+        let document_end = TURN_AND_DOCUMENT_ENDS
+            .iter()
+            .find(|[of_turn, _]| pipeline.id(of_turn) == Some(end))
+            .and_then(|[_, of_document]| spelled(&[of_document]));
+        // Its start and padding tokens may be those of a turn too.
+        let causal = document_end.map_or(named, |document_end| SpecialIds {
+            start: before.unwrap_or(document_end),
+            end: document_end,
+            pad: named.pad.filter(|&pad| pad != end),
+            ..named
+        });
+        let ids = [Some(named.start), Some(end), named.pad, named.unknown, named.mask];
+        for id in ids.into_iter().chain([Some(masked.end), document_end]).flatten() {
             pipeline.special(&pipeline.vocabulary.tokens()[id as usize].clone().into())?;
         }
         // One that also ends its texts is an encoder's, unless it says otherwise.
         let is_decoders = after.is_none()
             || pipeline.class == Some(Class::Llama)
             || pipeline.config.get("add_bos_token") == Some(&Value::Bool(true));
-        Ok(Self { masked, causal, starts_documents: before.is_some() && is_decoders })
+        Ok(Self { masked, named, causal, starts_documents: before.is_some() && is_decoders })
     }
 }
 

@@ -31,11 +31,13 @@ impl Documents {
         if self.adds_starts { length.div_ceil(8) } else { 0 }
     }
 
-    /// A document ends with its end token. Masking leaves those alone, and makes none.
+    /// A document ends with its end token, or in some token files where the next one's start token
+    /// stands. Masking leaves those alone, and makes none.
     pub(crate) fn separate(self, example: &mut Example) {
         let SpecialIds { start, end, .. } = self.specials;
         let ids = &example.tokens.ids;
-        for next in (1..ids.len()).filter(|&next| ids[next - 1] == end) {
+        let starts_one = |id| id == start && id != end && !self.adds_starts;
+        for next in (1..ids.len()).filter(|&next| ids[next - 1] == end || starts_one(ids[next])) {
             // Where one token plays both parts, the second of two in a row starts a document.
             let is_start = start == end && example.documents.last() == Some(&(next - 1));
             if !is_start {
@@ -81,6 +83,7 @@ mod tests {
     #[test]
     fn a_document_keeps_its_own_start_and_end_tokens() {
         assert_eq!(separated(1, false, &[0, 1, 5, 0, 1, 6, 0]).documents, [1, 4]);
+        assert_eq!(separated(1, false, &[1, 5, 1, 6, 7, 1]).documents, [2, 5]);
         assert_eq!(separated(0, false, &[5, 0, 6, 7, 0, 8]).documents, [2, 5]);
         assert_eq!(separated(0, false, &[5, 0, 0, 6, 0, 0, 7]).documents, [2, 5]);
     }

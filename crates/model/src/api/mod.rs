@@ -6,7 +6,7 @@ mod documents;
 mod example;
 mod host;
 mod model;
-mod settings;
+pub(crate) mod settings;
 mod task;
 
 pub use self::check::{check_layer, check_loss};

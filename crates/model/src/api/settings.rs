@@ -12,7 +12,7 @@ pub(crate) const TOKENS_KEY: &str = "tokens";
 /// Names the loss, unless it is cross-entropy.
 pub(crate) const LOSS_KEY: &str = "loss";
 /// Whether the documents that are packed into a record are kept from attending to one another.
-pub(crate) const DOCUMENTS_KEY: &str = "document_masking";
+pub const DOCUMENTS_KEY: &str = "document_masking";
 
 const MOST_SIZE: u64 = 1 << 22;
 const MOST_LENGTH: u64 = 1 << 24;

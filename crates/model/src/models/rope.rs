@@ -62,6 +62,21 @@ impl Parameters {
         Settings::of(&self.1)
     }
 
+    /// Refuses a setting beside those of the layer types, where nothing would read it.
+    pub fn check_only_for(&self, layer_types: [&str; 2]) -> Result<()> {
+        let says_nothing = |value: &Value| value.is_null() || value == "default";
+        let stray = self
+            .1
+            .iter()
+            .find(|(key, value)| !layer_types.contains(&key.as_str()) && !says_nothing(value));
+        let Some((key, _)) = stray else { return Ok(()) };
+        bail!(
+            "{} holds {key} beside its layer types; put it under {}",
+            self.0,
+            layer_types.join(" and ")
+        )
+    }
+
     /// Adds the keys of `other`, which win.
     pub fn overridden(mut self, other: &Self) -> Self {
         self.1.extend(other.1.clone());
@@ -153,6 +168,9 @@ impl Scaling {
         let original = || settings.length(ORIGINAL, keys.length(ORIGINAL, positions)?);
         let key = if keys.get("rope_type").is_some() { "rope_type" } else { "type" };
         Ok(Some(match keys.text(key)?.unwrap_or("default") {
+            "default" if keys.get(key).is_none() && keys.given("factor").is_some() => {
+                bail!("factor needs a rope_type; add linear, llama3 or yarn")
+            }
             "default" => return Ok(None),
             "linear" => Self::Linear { factor: required(keys, "factor")? },
             "llama3" => Self::Llama3(Llama3::read(keys, original()?)?),

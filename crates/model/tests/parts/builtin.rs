@@ -165,6 +165,8 @@ fn a_key_of_a_modern_model_that_would_change_its_results_is_refused_by_name() {
             json!({"rope_type": "llama3", "factor": 8}),
             "low_freq_factor is missing",
         ),
+        ("llama", "rope_scaling", json!({"factor": 4, "ropetype": "yarn"}), "needs a rope_type"),
+        ("modernbert", "rope_parameters", linear.clone(), "beside its layer types"),
         ("llama", "partial_rotary_factor", json!(0.5), "0.5"),
         ("llama", "quantization_config", json!({"bits": 4}), "quantized"),
         ("llama", "is_causal", json!(false), "false"),

@@ -155,7 +155,7 @@ fn a_graph_that_cannot_work_is_refused() {
         "twice",
     );
     type Step = fn(&mut Graph, Value) -> Value;
-    let cases: [(Step, _); 8] = [
+    let cases: [(Step, _); 13] = [
         (|graph, input| graph.recomputable(|graph| graph.recomputable(|_| input)), "nests"),
         (
             |graph, input| {
@@ -168,6 +168,29 @@ fn a_graph_that_cannot_work_is_refused() {
         (|graph, input| graph.dense("wide", &input, 7, None), "rows of 7 and a table of width 6"),
         (|graph, input| graph.dense("empty", &input, 0, None), "empty has no outputs"),
         (|graph, input| graph.attention(&input, Attention::new(4)), "6 columns"),
+        (
+            |graph, input| graph.attention(&input, Attention::new(3).key_value_heads(2)),
+            "cannot share 2",
+        ),
+        (|graph, input| graph.attention(&input, Attention::new(1).window(Some(0))), "window of 0"),
+        (
+            |graph, input| {
+                let some = graph.predicted_rows(&input);
+                graph.attention(&some, Attention::new(1))
+            },
+            "follows predicted_rows",
+        ),
+        (
+            |graph, input| {
+                let rotary = graph.rotary(&[1.0, 0.1], 1.0);
+                graph.rotary_attention(input, Attention::new(1), rotary, None)
+            },
+            "a rotary for heads of 4",
+        ),
+        (
+            |graph, input| graph.linear(&input, Linear::new("odd", 7).gate(Activation::Silu)),
+            "7 outputs in half",
+        ),
         (|graph, input| graph.dropout(input, 1.0), "dropout rate of 1"),
         (|graph, input| (graph.dense("idle", &input, 6, None), input).1, "idle never reaches"),
     ];

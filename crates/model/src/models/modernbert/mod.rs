@@ -165,6 +165,7 @@ fn global_layers(
 /// Of the global layers, and of the local ones.
 fn ropes(settings: &Settings<'_>, positions: usize) -> Result<[Rope; 2]> {
     let by_type = Parameters::at(settings, "rope_parameters")?.unwrap_or_default();
+    by_type.check_only_for(["full_attention", "sliding_attention"])?;
     let scaling = Parameters::at(settings, "rope_scaling")?;
     let read = |layer_type, theta| {
         let own = Parameters::at(&by_type.settings(), layer_type).context("rope_parameters")?;
