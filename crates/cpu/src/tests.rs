@@ -163,7 +163,7 @@ fn a_shape_beyond_the_reserved_limits_is_an_error() {
     let mut backend = CpuBackend::new(1).unwrap();
     backend.reserve(&LIMITS).unwrap();
     for case in
-        [Heads::new(1, 21).attend(&[6], Plain), Classifier::new(384, 1, 1101).classify(Plain)]
+        [Heads::new(1, 21).attend(&[6], Plain), Classifier::new(384, 1, 1105).classify(Plain)]
     {
         let error = Trial::run(&mut backend, Placement::Aligned, &case).err().unwrap();
         assert!(error.to_string().contains("exceeds the reserved limits"), "{error}");

@@ -5,17 +5,16 @@ use coord_compute::ops::Store;
 
 use super::multiplier::{Multiplier, Products};
 use super::tile::{self, TILE_ROWS, tile_columns};
+use super::upcoming::{HEIGHT, Upcoming};
 use super::{Epilogue, Product, pack, pairs};
 use crate::matrix::{Matrix, MatrixMut, even_size, ranges};
 use crate::scratch::Scratch;
-use crate::simd::{LINE, Simd};
+use crate::simd::LINE;
 
 /// The words of each sum in one block.
 const DEPTH: usize = 256;
 /// The columns of the right operand in one block, before rounding up to whole tiles.
 pub const WIDTH: usize = 256;
-/// The rows of the left operand that are packed at a time, where it needs packing.
-const HEIGHT: usize = 16 * TILE_ROWS;
 /// A transposed left operand that spans fewer elements than this is read where it lies.
 const CACHED_SPAN: usize = 32 * 1024;
 
@@ -54,11 +53,18 @@ pub fn compute<M: Multiplier>(
         let epilogue: Epilogue<'_> =
             if terms.end == left.columns { &mut *epilogue } else { &mut |_| {} };
         let left = left.slice_columns(terms.clone());
+        let later = terms.end..right.rows.min(terms.end + terms.len());
+        let next = (!later.is_empty()).then(|| right.slice_rows(later));
         let right = right.slice_rows(terms);
         for output in output.reborrow().column_blocks(width) {
             let right = right.slice_columns(output.columns());
             let right = words(multiplier, right.transposed(), joined).transposed();
-            let block = Block { multiplier, panels: pack::right(simd, right, right_panels), store };
+            let block = Block {
+                multiplier,
+                panels: pack::right(simd, right, right_panels),
+                store,
+                next: next.map(|next| next.slice_columns(output.columns())),
+            };
             for output in output.row_blocks(HEIGHT) {
                 let left = words(multiplier, left.slice_rows(output.rows()), joined);
                 block.multiply(left, left_panels, output, epilogue);
@@ -81,6 +87,8 @@ struct Block<'a, M> {
     multiplier: M,
     panels: &'a [f32],
     store: Store,
+    /// The block that will be packed after it.
+    next: Option<Matrix<'a>>,
 }
 
 impl<M: Multiplier> Block<'_, M> {
@@ -91,37 +99,41 @@ impl<M: Multiplier> Block<'_, M> {
         output: MatrixMut<'_>,
         epilogue: Epilogue<'_>,
     ) {
-        let mut finish = |left: Matrix<'_>, mut strip: MatrixMut<'_>| {
-            self.multiply_strip(left, strip.reborrow());
+        let mut finish = |left: Matrix<'_>, next_left, mut strip: MatrixMut<'_>| {
+            let next_right = Upcoming::share_of(self.next, strip.rows().start / TILE_ROWS);
+            self.multiply_strip(left, next_left, next_right, strip.reborrow());
             epilogue(strip);
         };
         let outputs = output.row_blocks(TILE_ROWS);
         if left.column_stride * left.columns < CACHED_SPAN {
-            let strips = ranges(left.rows, TILE_ROWS).map(|rows| left.slice_rows(rows));
-            strips.zip(outputs).for_each(|(left, strip)| finish(left, strip));
+            for (rows, output) in ranges(left.rows, TILE_ROWS).zip(outputs) {
+                let strip = left.slice_rows(rows);
+                finish(strip, Upcoming::next_strip(strip), output);
+            }
         } else {
             let strips = pack::left(self.multiplier.simd(), left, left_panels).iter();
-            strips.zip(outputs).for_each(|(left, strip)| finish(left, strip));
+            for (index, (strip, output)) in strips.zip(outputs).enumerate() {
+                finish(strip, Upcoming::next_rows(left, index), output);
+            }
         }
     }
 
-    fn multiply_strip(&self, left: Matrix<'_>, mut output: MatrixMut<'_>) {
-        let Self { multiplier, panels, store } = *self;
+    fn multiply_strip(
+        &self,
+        left: Matrix<'_>,
+        next_left: Upcoming<TILE_ROWS>,
+        next_right: Upcoming<2>,
+        mut output: MatrixMut<'_>,
+    ) {
+        let Self { multiplier, panels, store, .. } = *self;
         multiplier.enable(
             #[inline(always)]
             move || {
-                let simd = multiplier.simd();
                 let width = tile_columns::<M::Simd>();
-                let next_strip = left.data.as_ptr().wrapping_add(TILE_ROWS * left.row_stride);
+                let tiles = output.columns().len().div_ceil(width);
                 for (index, panel) in panels.chunks_exact(left.columns * width).enumerate() {
-                    if left.column_stride == 1 {
-                        for row in 0..TILE_ROWS {
-                            for line in (0..width).step_by(LINE) {
-                                let offset = row * left.row_stride + index * width + line;
-                                simd.prefetch(next_strip.wrapping_add(offset));
-                            }
-                        }
-                    }
+                    next_left.prefetch(multiplier.simd(), index, tiles);
+                    next_right.prefetch(multiplier.simd(), index, tiles);
                     tile::multiply(multiplier, left, panel, output.take_columns(width), store);
                 }
             },

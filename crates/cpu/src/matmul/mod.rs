@@ -4,12 +4,14 @@
 //! not change with the way the output is shared among threads.
 
 mod block;
+mod cut;
 mod multiplier;
 pub mod pack;
 pub mod packed;
 mod pairs;
 mod thin;
 mod tile;
+mod upcoming;
 
 use coord_compute::ops::Store;
 
@@ -17,17 +19,9 @@ use super::Threads;
 use super::matrix::{Matrix, MatrixMut};
 use super::simd::Simd;
 pub use block::Panels;
-use block::WIDTH;
 pub use multiplier::Products;
 use multiplier::{Emulated, Plain};
 pub use tile::{MOST_COLUMNS, TILE_ROWS, tile_columns};
-
-/// Fewer multiplications than this do not pay for waking a thread.
-const TASK_WORK: usize = 1 << 21;
-/// Reading an operand from memory takes as long as multiplying it with this many rows.
-const ROWS_PER_READ: usize = 32;
-/// More tasks than threads even out the time that a thread loses to other programs.
-const TASKS_PER_THREAD: usize = 4;
 
 /// Is given each finished strip of the output while that is still in cache.
 pub type Epilogue<'a> = &'a mut dyn FnMut(MatrixMut<'_>);
@@ -56,22 +50,7 @@ impl<'a> Product<'a> {
 
     /// The height and width of the parts of the output that threads take.
     pub fn task_shape<S: Simd>(&self, _: S, threads: &Threads) -> (usize, usize) {
-        self.cut::<S>(fine_tasks(threads))
-    }
-
-    fn cut<S: Simd>(&self, wanted: usize) -> (usize, usize) {
-        let rows = self.left.rows;
-        let columns = self.right.columns;
-        let work = rows.max(ROWS_PER_READ) * columns * self.left.columns;
-        let wanted = wanted.min(work / TASK_WORK);
-        let mut down = 1;
-        let mut across = columns.div_ceil(WIDTH);
-        // Each task packs its own right operand, so a cut between rows costs the more.
-        while down * across < wanted {
-            if rows / down > 2 * columns / across { down *= 2 } else { across *= 2 }
-        }
-        let height = rows.div_ceil(down).next_multiple_of(TILE_ROWS);
-        (height, columns.div_ceil(across).next_multiple_of(tile_columns::<S>()))
+        cut::task_shape::<S>(self, threads.threads())
     }
 
     /// The factors of one part of the output.
@@ -80,12 +59,12 @@ impl<'a> Product<'a> {
         Self { left, right: self.right.slice_columns(output.columns()), ..self }
     }
 
-    fn tasks<S: Simd>(
+    fn tasks(
         self,
-        wanted: usize,
+        shape: (usize, usize),
         output: &mut [f32],
     ) -> impl Iterator<Item = (Self, MatrixMut<'_>)> {
-        let tiles = MatrixMut::new(output, self.right.columns).tiles(self.cut::<S>(wanted));
+        let tiles = MatrixMut::new(output, self.right.columns).tiles(shape);
         tiles.map(move |tile| (self.part(&tile), tile))
     }
 
@@ -118,21 +97,17 @@ impl<'a> Product<'a> {
     }
 }
 
-fn fine_tasks(threads: &Threads) -> usize {
-    if threads.threads() == 1 { 1 } else { threads.threads() * TASKS_PER_THREAD }
-}
-
 /// Computes two products into their outputs. The smaller output loses more by being cut up, so it
-/// goes first in large tasks, and small tasks of the other even out the threads.
+/// goes first, and the smaller tasks of the other even out the threads.
 pub fn compute_pair<S: Simd>(
     simd: S,
     threads: &mut Threads,
     mut pair: [(Product<'_>, &mut [f32]); 2],
 ) {
     pair.sort_unstable_by_key(|(_, output)| output.len());
-    let [(small, small_output), (large, large_output)] = pair;
-    let tasks = (small.tasks::<S>(threads.threads(), small_output))
-        .chain(large.tasks::<S>(fine_tasks(threads), large_output));
+    let tasks =
+        pair.map(|(product, output)| product.tasks(product.task_shape(simd, threads), output));
+    let tasks = tasks.into_iter().flatten();
     threads.for_each(tasks, |workspace, (product, tile)| {
         product.compute(simd, &mut workspace.panels, tile);
     });

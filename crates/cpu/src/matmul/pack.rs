@@ -9,6 +9,8 @@ use crate::simd::Simd;
 
 /// How many rows ahead of the copy memory is asked for.
 const LOOKAHEAD: usize = 8;
+/// How many rows share the work of finding their place in a panel.
+const COPIED_TOGETHER: usize = 4;
 
 /// The last panel is filled up with zeros.
 pub fn right<'a, S: Simd>(simd: S, matrix: Matrix<'_>, panels: &'a mut [f32]) -> &'a [f32] {
@@ -86,15 +88,14 @@ pub fn unpack<S: Simd>(
     for row in 0..output.rows().len() {
         let to = output.row(row);
         simd.prefetch_after(to, ahead);
-        let whole = to.len() / width;
-        let from = |panel: usize| &panels[(panel * height + row) * width..];
-        let mut runs = to.chunks_exact_mut(width);
-        for (panel, to) in runs.by_ref().enumerate() {
-            put(simd, &from(panel)[..width], factor, to, store);
+        let at = |column: usize| (column / width * height + row) * width + column % width;
+        let whole = to.len() - to.len() % S::LANES;
+        for (index, to) in to.chunks_exact_mut(S::LANES).enumerate() {
+            put(simd, &panels[at(index * S::LANES)..], factor, to, store);
         }
-        let rest = runs.into_remainder();
-        if !rest.is_empty() {
-            put(simd, from(whole), factor, rest, store);
+        for (column, to) in (whole..).zip(&mut to[whole..]) {
+            let earlier = if store == Store::Add { *to } else { 0.0 };
+            *to = simd.fma(panels[at(column)], factor, earlier);
         }
     }
 }
@@ -115,28 +116,48 @@ pub fn unpack_transposed<S: Simd>(
 }
 
 #[inline(always)]
-fn put(simd: impl Simd, from: &[f32], factor: f32, to: &mut [f32], store: Store) {
-    let elements = to.iter_mut().zip(from);
-    match store {
-        Store::Overwrite => elements.for_each(|(to, from)| *to = from * factor),
-        Store::Add => elements.for_each(|(to, &from)| *to = simd.fma(from, factor, *to)),
-    }
+fn put<S: Simd>(simd: S, from: &[f32], factor: f32, to: &mut [f32], store: Store) {
+    let earlier = if store == Store::Add { simd.load(to) } else { simd.splat(0.0) };
+    simd.store(simd.mul_add(simd.load(from), simd.splat(factor), earlier), to);
 }
 
 #[inline(always)]
 fn copy(simd: impl Simd, matrix: Matrix<'_>, width: usize, panels: &mut [f32]) {
-    for row in 0..matrix.rows {
-        simd.prefetch_after(matrix.row(row), LOOKAHEAD * matrix.row_stride);
-        let runs = matrix.row(row).chunks_exact(width);
-        let rest = runs.remainder();
-        let mut at = row * width;
-        for run in runs {
-            panels[at..at + width].copy_from_slice(run);
-            at += matrix.rows * width;
+    let together = matrix.rows - matrix.rows % COPIED_TOGETHER;
+    for first in (0..together).step_by(COPIED_TOGETHER) {
+        copy_rows::<COPIED_TOGETHER>(simd, matrix, first, width, panels);
+    }
+    for row in together..matrix.rows {
+        copy_rows::<1>(simd, matrix, row, width, panels);
+    }
+}
+
+#[inline(always)]
+fn copy_rows<const ROWS: usize>(
+    simd: impl Simd,
+    matrix: Matrix<'_>,
+    first: usize,
+    width: usize,
+    panels: &mut [f32],
+) {
+    let mut rows = [&[][..]; ROWS];
+    for (index, row) in rows.iter_mut().enumerate() {
+        *row = matrix.row(first + index);
+        simd.prefetch_after(row, LOOKAHEAD * matrix.row_stride);
+    }
+    let mut at = first * width;
+    let whole = matrix.columns - matrix.columns % width;
+    for column in (0..whole).step_by(width) {
+        for (to, row) in panels[at..][..ROWS * width].chunks_exact_mut(width).zip(rows) {
+            to.copy_from_slice(&row[column..][..width]);
         }
-        if !rest.is_empty() {
-            panels[at..at + width].fill(0.0);
-            panels[at..at + rest.len()].copy_from_slice(rest);
+        at += matrix.rows * width;
+    }
+    if whole < matrix.columns {
+        for (to, row) in panels[at..][..ROWS * width].chunks_exact_mut(width).zip(rows) {
+            for (column, to) in (whole..).zip(to) {
+                *to = row.get(column).copied().unwrap_or(0.0);
+            }
         }
     }
 }

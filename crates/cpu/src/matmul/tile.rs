@@ -37,7 +37,7 @@ pub fn multiply<M: Multiplier>(
         }
     }
     // Unrolling pays only with a constant stride; otherwise the addresses outnumber the registers.
-    let sums = match left.column_stride {
+    let mut sums = match left.column_stride {
         1 => sum_terms::<M, TILE_ROWS, 4>(
             multiplier,
             Matrix { column_stride: 1, ..left },
@@ -53,8 +53,16 @@ pub fn multiply<M: Multiplier>(
         _ => sum_terms::<M, TILE_ROWS, 1>(multiplier, left, panel, width),
     };
     if rows == TILE_ROWS && output.columns().len() == width {
+        // All loads come first. One would wait for a store that lies a multiple of 4 KiB away.
+        if store == Store::Add {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (vector, sum) in sums[..M::Simd::TILE_VECTORS].iter_mut().enumerate() {
+                    *sum = simd.add(simd.load(&output.row(row)[vector * M::Simd::LANES..]), *sum);
+                }
+            }
+        }
         for (row, sums) in sums.into_iter().enumerate() {
-            store_row(simd, sums, output.row(row), store);
+            store_row(simd, sums, output.row(row), Store::Overwrite);
         }
         return;
     }

@@ -7,16 +7,22 @@ use super::*;
 use crate::groups::{add, group_height};
 use crate::math::exp;
 use crate::matmul::{Product, compute_pair};
-use crate::matrix::{Matrix, even_size, ranges};
+use crate::matrix::{Matrix, MatrixMut, even_size, ranges};
 use crate::reduce::{max, sum};
+use crate::simd::LINE;
 
 /// The most rows whose logits are held. Every block reads the weights anew, so few are better.
 const BLOCK_ROWS: usize = 384;
 /// The classes that one task or one partial sum covers.
 const CLASS_RUN: usize = 1024;
 
+/// An odd number of cache lines, since rows of a round vocabulary would crowd a few sets of the cache.
+fn stride(classes: usize) -> usize {
+    (classes.div_ceil(LINE) | 1) * LINE
+}
+
 fn logits_len(rows: usize, classes: usize) -> usize {
-    rows.min(BLOCK_ROWS) * classes
+    rows.min(BLOCK_ROWS) * stride(classes)
 }
 
 #[derive(Clone, Copy, Default)]
@@ -45,9 +51,10 @@ impl Kernel for Classify<'_> {
         let mut loss = f64::from(totals[0]);
         let mut correct = f64::from(totals[1]);
         for block in ranges(rows, even_size(rows, BLOCK_ROWS, 6)) {
-            let logits = &mut scratch.get()[..block.len() * classes];
+            let logits = &mut scratch.get()[..block.len() * stride(classes)];
             let input = input.slice_rows(block.clone());
-            Affine::new(input, weight, bias.as_deref()).compute(simd, threads, logits);
+            let output = MatrixMut::new(logits, stride(classes)).take_columns(classes);
+            Affine::new(input, weight, bias.as_deref()).compute(simd, threads, output);
             let labels = &labels[block.clone()];
             let row_weights = &row_weights[block.clone()];
             let verdicts = judge_rows(simd, threads, logits, labels, row_weights, self);
@@ -58,7 +65,8 @@ impl Kernel for Classify<'_> {
             if let Some(grads) = self.grads {
                 let input_grad = &grads.input_grad.slice(block.start * inputs..block.end * inputs);
                 let grads = ClassifyGrads { input_grad, ..grads };
-                propagate(simd, threads, Matrix::new(logits, classes), input, weight, grads)?;
+                let logit_grads = Matrix::new(logits, stride(classes)).slice_columns(0..classes);
+                propagate(simd, threads, logit_grads, input, weight, grads)?;
             }
         }
         totals.copy_from_slice(&[loss as f32, correct as f32]);
@@ -77,14 +85,14 @@ fn judge_rows(
     let classes = op.shape.outputs;
     let mut verdicts = [Verdict::default(); BLOCK_ROWS];
     let height = group_height(labels.len(), classes);
-    let groups = logits.chunks_mut(height * classes).zip(verdicts.chunks_mut(height));
+    let groups = logits.chunks_mut(height * stride(classes)).zip(verdicts.chunks_mut(height));
     threads.for_each(groups.enumerate(), |_, (group, (logits, verdicts))| {
-        for (index, logits) in logits.chunks_exact_mut(classes).enumerate() {
+        for (index, logits) in logits.chunks_exact_mut(stride(classes)).enumerate() {
             let row = group * height + index;
             let scale = op.grads.map(|grads| grads.scale * row_weights[row]);
             verdicts[index] = simd.vectorize(
                 #[inline(always)]
-                move || judge(simd, logits, labels[row] as usize, scale),
+                move || judge(simd, &mut logits[..classes], labels[row] as usize, scale),
             );
         }
     });

@@ -20,10 +20,9 @@ impl<'a> Affine<'a> {
         Self { product: Product::new(input, weight.transposed(), Store::Overwrite), bias }
     }
 
-    pub fn compute(self, simd: impl Simd, threads: &mut Threads, output: &mut [f32]) {
+    pub fn compute(self, simd: impl Simd, threads: &mut Threads, output: MatrixMut<'_>) {
         let shape = self.product.task_shape(simd, threads);
-        let tiles = MatrixMut::new(output, self.product.right.columns).tiles(shape);
-        threads.for_each(tiles, |workspace, tile| {
+        threads.for_each(output.tiles(shape), |workspace, tile| {
             self.compute_tile(simd, &mut workspace.panels, tile, |_, _, _| {});
         });
     }
@@ -68,7 +67,7 @@ impl Kernel for Linear<'_> {
         let weight = Matrix::new(&weight, inputs);
         let affine = Affine::new(Matrix::new(&input, inputs), weight, bias.as_deref());
         let Some((activation, argument)) = self.activation else {
-            affine.compute(simd, threads, &mut output);
+            affine.compute(simd, threads, MatrixMut::new(&mut output, outputs));
             return Ok(());
         };
         let width = if self.gated { outputs / 2 } else { outputs };

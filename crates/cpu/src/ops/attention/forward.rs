@@ -91,7 +91,7 @@ pub fn forward<S: Simd>(
             total[lane] = 1.0 / total[lane];
         }
         let sums = &mut sums[index * sums_len..][..size * width];
-        scale_lanes::<S>(sums, total);
+        scale_lanes(simd, sums, total);
         pack::unpack_transposed(simd, sums, spare, 1.0, output, Store::Overwrite);
     }
 }
@@ -128,15 +128,16 @@ fn extend_softmax<S: Simd>(simd: S, scores: &mut [f32], softmax: &mut [f32], sum
         totals[lane] = simd.fma(totals[lane], factors[lane], added[lane]);
         earlier[lane] = largest[lane];
     }
-    scale_lanes::<S>(sums, &factors);
+    scale_lanes(simd, sums, &factors);
 }
 
 #[inline(always)]
-fn scale_lanes<S: Simd>(rows: &mut [f32], factors: &[f32]) {
+fn scale_lanes<S: Simd>(simd: S, rows: &mut [f32], factors: &[f32]) {
     let width = tile_columns::<S>();
     for row in rows.chunks_exact_mut(width) {
-        for (value, factor) in row.iter_mut().zip(&factors[..width]) {
-            *value *= factor;
+        for (run, factors) in row.chunks_exact_mut(S::LANES).zip(factors[..width].chunks(S::LANES))
+        {
+            simd.store(simd.mul_add(simd.load(run), simd.load(factors), simd.splat(0.0)), run);
         }
     }
 }
