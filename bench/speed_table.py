@@ -20,6 +20,8 @@ from goals import HEADER, Options, Row
 # The module that measures each part.
 PARTS = {
     "training": "cpu_training",
+    "rotary": "rotary_training",
+    "lengths": "lengths",
     "all-reduce": "all_reduce",
     "scaling": "scaling",
     "decoding": "decoding",

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -81,11 +82,11 @@ class Peer:
         return statistics.mean(self.ask()["seconds"] for _ in range(steps))
 
 
-def start_pytorch(setup: str, recipe: dict[str, Any]) -> Peer:
-    flags = recipe | ENDLESS | {"setup": setup}
+def start_pytorch(script: str, setup: str, recipe: Mapping[str, Any]) -> Peer:
+    flags = {**recipe, **ENDLESS, "setup": setup}
     del flags["save_checkpoints_steps"]
     words = [f"--{name}={value}" for name, value in flags.items()]
-    return Peer("pytorch_bert.py", recipe["threads"], "--paced", *words)
+    return Peer(script, recipe["threads"], "--paced", *words)
 
 
 def coord_tokens_a_second(scratch: Path, recipe: dict[str, Any], steps: int) -> float:
