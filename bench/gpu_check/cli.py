@@ -19,7 +19,7 @@ from .archives import PROGRAMS
 from .processes import Failure
 from .session import Session
 
-MODES = ["correctness", "speed", "pack"]
+MODES = ["correctness", "speed", "decoder-speed", "pack"]
 ENDING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 # With the time to end what is still running, that is under eight minutes.
 SECONDS = 460
@@ -60,10 +60,10 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def check(session: Session, launch_flags: list[str]) -> bool:
     try:
-        if session.flags.mode == "speed":
-            speed.run(session)
-        else:
+        if session.flags.mode == "correctness":
             correctness.run(session, launch_flags)
+        else:
+            speed.run(session)
     except KeyboardInterrupt:
         session.verdicts.append(("FAILED", "FAILED  the check was cut short"))
     finally:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import programs
 
-from . import driver, ranks
-from .inputs import BASE, SMALL
+from . import decoders, driver, ranks
+from .models import BASE, SMALL
 from .processes import Failure
 from .session import Metrics, Session, Skipped, json_lines, metrics_of, options
 from .training import TOLERANCES, Jobs, agree
@@ -28,8 +28,15 @@ def conformance(session: Session, depth: str) -> str:
         if line.startswith(("running", "FAILED")):
             session.say(f"        {line}")
 
-    with session.start(programs.command("coord", "check-gpu", depth=depth), share=0.5) as process:
-        output = process.finish(show)
+    def run_in(precision: str) -> str:
+        words = programs.command("coord", "check-gpu", depth=depth, precision=precision)
+        with session.start(words, share=0.6) as process:
+            return process.finish(show)
+
+    # Most of the time goes to making and comparing numbers, which takes one of the host's cores.
+    precisions = [precision for precision in TOLERANCES if driver.has(precision)]
+    with ThreadPoolExecutor(len(precisions)) as pool:
+        output = "".join(pool.map(run_in, precisions))
     return f"{sum(line.startswith('ok') for line in output.splitlines())} cases"
 
 
@@ -164,8 +171,12 @@ def run(session: Session, launch_flags: list[str]) -> None:
     checks["all GPUs give the CPU's losses"] = partial(all_gpus, jobs)
     for precision in TOLERANCES:
         checks[f"{precision} agrees with PyTorch"] = partial(parity.check, precision)
+    decoder = decoders.Parity(jobs)
+    for precision in TOLERANCES:
+        checks[f"a decoder in {precision} agrees with PyTorch"] = partial(decoder.check, precision)
     if not launch_flags:
         checks["a large model gives the CPU's losses"] = partial(at_full_size, jobs)
+        checks["a large decoder gives the CPU's losses"] = partial(decoders.at_full_size, jobs)
 
     with ThreadPoolExecutor(max(2, min(6, (os.cpu_count() or 1) // 2))) as pool:
         try:
@@ -174,7 +185,8 @@ def run(session: Session, launch_flags: list[str]) -> None:
         except KeyboardInterrupt:
             session.end_all()
             raise
-    # These need the card to themselves: one for the ranks' deadlines, and one for its memory.
+    # These need the card to themselves: one for the ranks' deadlines, and two for its memory.
     session.check("a killed rank rejoins the same run", partial(ranks.killed_rank, jobs))
     if not launch_flags:
         session.check("a batch that fills every card trains", partial(filling_batch, jobs))
+        session.check("a decoder trains on a long record", partial(decoders.long_record, jobs))

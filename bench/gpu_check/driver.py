@@ -32,10 +32,13 @@ def first_card() -> tuple[str, int]:
     return name.value.decode(), major.value
 
 
+def has(precision: str) -> bool:
+    return first_card()[1] >= {"f32": 0, "fp16": 7, "bf16": 8}[precision]
+
+
 def require(precision: str) -> None:
-    name, major = first_card()
-    if major < {"f32": 0, "fp16": 7, "bf16": 8}[precision]:
-        raise Skipped(f"{name} has no {precision}")
+    if not has(precision):
+        raise Skipped(f"{first_card()[0]} has no {precision}")
 
 
 @contextlib.contextmanager

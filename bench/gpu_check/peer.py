@@ -3,8 +3,6 @@
 import argparse
 import json
 import sys
-import time
-import traceback
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -16,12 +14,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import BertConfig, BertForPreTraining
 
+from . import peer_decoder
+from .peer_timing import matmul_rate, report, report_rates, training_seconds
+
 # A batch on the device, with the rows and labels of its predictions.
 Prepared = tuple[Batch, Tensor, Tensor]
-
-
-def report(**results: float) -> None:
-    print(json.dumps(results), flush=True)
 
 
 def build(flags: argparse.Namespace, **changes: object) -> BertForPreTraining:
@@ -56,30 +53,6 @@ def parity(flags: argparse.Namespace) -> None:
         model.zero_grad()
 
 
-def seconds_for(work: Callable[[int], object], warm: int, timed: int, device: str) -> float:
-    """The host waits for the device only before and after the timed rounds."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for index in range(warm):
-        work(index)
-    wait()
-    started = time.perf_counter()
-    for index in range(warm, warm + timed):
-        work(index)
-    wait()
-    return time.perf_counter() - started
-
-
-def best_type(device: str) -> torch.dtype:
-    """What `--precision auto` picks."""
-    major = torch.cuda.get_device_capability()[0] if device == "cuda" else 0
-    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-
-
-def matmul_rate(size: int, device: str) -> float:
-    a, b = torch.randn(2, size, size, device=device, dtype=best_type(device))
-    return 20 * 2 * size**3 / seconds_for(lambda _: a @ b.T, 5, 20, device)
-
-
 def compiled(model: BertForPreTraining, how: str) -> Callable[..., Losses]:
     if how == "whole":
         whole: Callable[..., Losses] = torch.compile(pytorch_bert.masked_losses)
@@ -99,31 +72,22 @@ def compiled(model: BertForPreTraining, how: str) -> Callable[..., Losses]:
 
 
 def token_rate(flags: argparse.Namespace, setup: str, batches: list[Prepared]) -> float:
-    model, kind = build(flags), best_type(flags.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-6, fused=True)
-    scaler = torch.amp.GradScaler(flags.device, enabled=kind == torch.float16)
+    model = build(flags)
     tokens = sum(int(batch["input_mask"].sum()) for batch, _, _ in batches[flags.warm :])
     losses = pytorch_bert.plain_losses if setup == "plain" else pytorch_bert.masked_losses
     if setup == "compiled":
         losses = compiled(model, flags.compile)
 
-    def step(index: int) -> None:
+    def loss_of(index: int) -> Tensor:
         batch, rows, labels = batches[index]
         if setup != "plain":
             # Given a mask of two dimensions, Hugging Face waits for the device to inspect it.
             batch = batch | {"input_mask": batch["input_mask"].bool()[:, None, None, :]}
         for varying in (rows, labels):
             torch._dynamo.maybe_mark_dynamic(varying, 0)
-        with torch.autocast(flags.device, kind, enabled=kind != torch.float32):
-            loss = torch.add(*losses(model, batch, rows, labels))
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+        return torch.add(*losses(model, batch, rows, labels))
 
-    return tokens / seconds_for(step, flags.warm, flags.timed, flags.device)
+    return tokens / training_seconds(flags, model, loss_of)
 
 
 def speed(flags: argparse.Namespace) -> None:
@@ -133,25 +97,19 @@ def speed(flags: argparse.Namespace) -> None:
     if len(records["input_ids"]) <= flags.batch:
         sys.exit("the text is too short for a batch: give a longer --corpus")
     drawn = islice(pytorch_bert.shuffled_batches(records, flags.batch), flags.warm + flags.timed)
-    batches, failed = [prepare(batch, flags.device) for batch in drawn], []
-    for setup in ["plain", "masked", "compiled"]:
-        try:
-            report(**{setup: token_rate(flags, setup, batches)})
-        except RuntimeError:
-            traceback.print_exc()
-            failed.append(setup)
-    if failed:
-        sys.exit(f"these set-ups failed: {', '.join(failed)}")
+    batches = [prepare(batch, flags.device) for batch in drawn]
+    report_rates(["plain", "eager", "compiled"], lambda setup: token_rate(flags, setup, batches))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = {"parity": parity, "speed": speed}
+    tasks |= {"decoder_parity": peer_decoder.parity, "decoder_speed": peer_decoder.speed}
     parser.add_argument("task", choices=tasks)
     for kind, names in [
         (str, "device compile"),
         (Path, "shards config save_to"),
-        (int, "batch warm timed matmul_size num_train_steps num_warmup_steps"),
+        (int, "batch warm timed matmul_size num_train_steps num_warmup_steps end_token"),
         (float, "learning_rate"),
     ]:
         for name in names.split():

@@ -1,4 +1,4 @@
-"""`gpu-check speed`: the goals for throughput and memory, and the time in each kernel."""
+"""`gpu-check speed` and `decoder-speed`: the goals, and the time in each kernel."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -7,13 +7,17 @@ from itertools import pairwise
 from pathlib import Path
 
 from . import driver
-from .inputs import BASE, LARGE, SMALL, Inputs, Model
+from .inputs import Inputs
+from .models import BASE, LARGE, LLAMA_1B, QWEN3, SMALL, SMALL_DECODER, SMOLLM2, Decoder, Model
 from .processes import Failure
 from .session import Metrics, Session, json_lines, options
 
-OVER_STRONGEST, OVER_PLAIN, OF_MATMUL_RATE = 1.3, 2.5, 0.55
+# Over the strongest PyTorch, over plain Hugging Face, and of the matmul rate. A decoder has no
+# padding or masking to save on.
+BERT_GOALS = (1.3, 2.5, 0.55)
+DECODER_GOALS = (1.0, 1.3, 0.5)
 # The largest batches in 12 GB, by length, from the README of Google's BERT.
-GOOGLES_BATCHES = {
+GOOGLES_BATCHES: dict[Model, dict[int, int]] = {
     BASE: {64: 64, 128: 32, 256: 16, 320: 14, 384: 12, 512: 6},
     LARGE: {64: 12, 128: 6, 256: 2, 320: 1, 384: 0, 512: 0},
 }
@@ -29,9 +33,17 @@ class Case:
     operations_a_token: float = 0
     padding: float = 0
     matmul_rate: float = 0
+    # Of a micro-batch.
+    tokens: int = 32768
 
     def __str__(self) -> str:
         return f"{self.model.name} at {self.length}"
+
+    def is_decoder(self) -> bool:
+        return isinstance(self.model, Decoder)
+
+    def goals(self) -> tuple[float, float, float]:
+        return DECODER_GOALS if self.is_decoder() else BERT_GOALS
 
     def ratios(self) -> list[tuple[float | None, float]]:
         """Each goal's measure, if all that it needs has run, and the goal."""
@@ -40,15 +52,13 @@ class Case:
         peak = self.operations_a_token and self.matmul_rate / self.operations_a_token
         return [
             (ours / theirs if ours and theirs else None, goal)
-            for theirs, goal in [
-                (strongest, OVER_STRONGEST),
-                (rates.get("plain"), OVER_PLAIN),
-                (peak, OF_MATMUL_RATE),
-            ]
+            for theirs, goal in zip(
+                [strongest, rates.get("plain"), peak], self.goals(), strict=True
+            )
         ]
 
     def row(self) -> list[str]:
-        names = ["coord", "compiled", "masked", "plain"]
+        names = ["coord", "compiled", "eager", "plain"]
         cells = [f"{self.rates[name]:,.0f}" if name in self.rates else "-" for name in names]
         for ratio, goal in self.ratios():
             shown = f"{ratio or 0:.0%}" if goal < 1 else f"{ratio or 0:.2f}x"
@@ -67,23 +77,38 @@ def tokens_a_second(steps: Metrics) -> float:
     return float(sum(step["tokens"] for step in steps[1:]) / (steps[-1]["time"] - steps[0]["time"]))
 
 
+def cases(mode: str, small: bool) -> list[Case]:
+    if small:
+        return [Case(SMALL if mode == "speed" else SMALL_DECODER, 16, tokens=64)]
+    if mode == "speed":
+        return [Case(model, length) for model in [BASE, LARGE] for length in [128, 512]]
+    # These leave plain Hugging Face room for all its logits in 80 GB.
+    return [
+        Case(SMOLLM2, 2048, tokens=16384),
+        Case(QWEN3, 8192, tokens=8192),
+        Case(LLAMA_1B, 2048, tokens=8192),
+    ]
+
+
 class Speed:
     def __init__(self, session: Session) -> None:
         self.session, self.inputs = session, Inputs(session)
         small = session.flags.small
-        self.tokens, self.warm, self.timed = (64, 1, 2) if small else (32768, 4, 12)
-        self.cases = [Case(model, length) for model in [BASE, LARGE] for length in [128, 512]]
+        self.warm, self.timed = (1, 2) if small else (4, 12)
+        self.cases = cases(session.flags.mode, small)
         self.memory_bytes, self.batches = 12 << 30, GOOGLES_BATCHES
         if small:
-            self.cases = [Case(SMALL, 16)]
             self.memory_bytes, self.batches = 128 << 20, {SMALL: {16: 2, 32: 0}}
 
-    def shards(self, length: int) -> Path:
-        return self.inputs.shards(length, 16 * self.tokens)
+    def shards(self, model: Model, length: int) -> Path:
+        make = self.inputs.packed_shards if isinstance(model, Decoder) else self.inputs.shards
+        return make(length, 16 * self.cases[0].tokens)
 
     def job(self, model: Model, length: int, batch: int, steps: int = 1000) -> list[str]:
-        return options(
-            input_file=self.shards(length),
+        # PyTorch's fastest attention takes each record as one text, so both sides do.
+        as_one_text = ["--attend_across_documents"] if isinstance(model, Decoder) else []
+        return as_one_text + options(
+            input_file=self.shards(model, length),
             bert_config_file=self.inputs.config(model),
             train_batch_size=batch,
             micro_batch_size=batch,
@@ -93,10 +118,10 @@ class Speed:
         )
 
     def time_coord(self, case: Case) -> str:
-        lengths, predictions = self.inputs.census(self.shards(case.length))
+        lengths, predictions = self.inputs.census(self.shards(case.model, case.length))
         case.padding = 1 - statistics.mean(lengths) / case.length
         case.operations_a_token = case.model.operations(lengths, predictions) / sum(lengths)
-        words = self.job(case.model, case.length, self.tokens // case.length)
+        words = self.job(case.model, case.length, case.tokens // case.length)
         steps = self.session.first_steps(self.warm + self.timed, words)[self.warm - 1 :]
         if not all(step["loss"] and step["grad_norm"] for step in steps):
             raise Failure("the loss or the gradient is not finite")
@@ -107,11 +132,11 @@ class Speed:
     def time_peer(self, case: Case) -> None:
         flags = self.session.flags
         with self.session.peer(
-            "speed",
+            "decoder_speed" if case.is_decoder() else "speed",
             1 if flags.whole_graph or flags.small else 0.25,
-            shards=self.shards(case.length),
+            shards=self.shards(case.model, case.length),
             config=self.inputs.config(case.model),
-            batch=self.tokens // case.length,
+            batch=case.tokens // case.length,
             warm=self.warm,
             timed=self.timed,
             matmul_size=128 if flags.small else 8192,
@@ -127,7 +152,7 @@ class Speed:
     def time_kernels(self, case: Case) -> None:
         """In a run of its own, since the events that time the kernels slow the step."""
         path = self.session.path("kernel-times").with_suffix(".jsonl")
-        words = self.job(case.model, case.length, self.tokens // case.length, self.timed)
+        words = self.job(case.model, case.length, case.tokens // case.length, self.timed)
         with self.session.launch(words, COORD_KERNEL_TIMES=str(path)) as (launch, _):
             launch.finish()
         kernels = sorted(json_lines(path.read_text()), key=lambda kernel: -kernel["milliseconds"])
@@ -166,13 +191,12 @@ class Speed:
 
     def tabulate_goals(self) -> None:
         head = ["real tokens a second", "padding", "coord", "PyTorch, compiled", "PyTorch, eager"]
-        head += ["plain Hugging Face", f"over the strongest (goal {OVER_STRONGEST}x)"]
-        head += [
-            f"over plain (goal {OVER_PLAIN}x)",
-            f"of the matmul rate (goal {OF_MATMUL_RATE:.0%})",
-        ]
+        over_strongest, over_plain, of_matmul = self.cases[0].goals()
+        head += ["plain Hugging Face", f"over the strongest (goal {over_strongest}x)"]
+        head += [f"over plain (goal {over_plain}x)", f"of the matmul rate (goal {of_matmul:.0%})"]
         matmul = max(case.matmul_rate for case in self.cases)
-        title = f"{self.tokens} tokens a micro-batch; PyTorch on {self.session.flags.peer_device}, "
+        tokens = " or ".join(dict.fromkeys(str(case.tokens) for case in self.cases))
+        title = f"{tokens} tokens a micro-batch; PyTorch on {self.session.flags.peer_device}, "
         title += f"where a large product ran at {matmul / 1e12:.3g} TFLOP/s"
         self.session.table(title, [head, *(case.row() for case in self.cases if case.rates)])
 
@@ -185,7 +209,8 @@ def run(session: Session) -> None:
         session.check(f"coord trains {case}", partial(speed.time_coord, case))
     for case in speed.cases[:2]:
         session.check(f"the kernels of {case} are timed", partial(speed.time_kernels, case))
-    session.check("twice Google's batches fit", speed.fit_batches)
+    if session.flags.mode == "speed":
+        session.check("twice Google's batches fit", speed.fit_batches)
     for case in speed.cases:
         session.check(f"PyTorch trains {case}", partial(speed.time_peer, case))
     for case in speed.cases:

@@ -3,7 +3,8 @@
 import threading
 from pathlib import Path
 
-from .inputs import SAMPLE, SMALL, TINY, Inputs
+from .inputs import SAMPLE, Inputs
+from .models import SMALL, TINY
 from .processes import Failure
 from .session import Metrics, Session, metrics_of, options
 

@@ -18,6 +18,7 @@ mod kernels;
 mod libraries;
 mod mistakes;
 mod models;
+mod modern_models;
 mod plans;
 mod precisions;
 mod programs;

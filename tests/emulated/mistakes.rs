@@ -44,7 +44,7 @@ fn a_wrong_transpose_is_noticed() {
 
 #[test]
 fn an_overrun_is_noticed() {
-    with_mistake("scalar_t rows[TILE][D + WIDE]", "scalar_t rows[TILE - 1][D + WIDE]", |_| {
+    with_mistake("scalar_t rows[TILE][D + WIDE]", "scalar_t rows[TILE + 1][D + WIDE]", |_| {
         assert!(emulator().events("trap in ")[0].starts_with("fused_attention"));
     });
 }

@@ -14,11 +14,11 @@ use crate::support::{SMALL_JOB, assert_same_run};
 
 const LIMITS: Limits = Limits {
     rows: 12_000,
-    width: 1024,
+    width: 4096,
     sequences: 2,
     sequence_length: 512,
     heads: 2,
-    head_size: 64,
+    head_size: 128,
     position_bias: true,
     classified_rows: 70,
     classes: 30_522,
@@ -90,6 +90,10 @@ fn layers_pass_on_their_fast_paths(precision: Precision) {
             LayerShape::Linear(Dense::from(linear).activated(Activation::GeluTanh)),
             LayerShape::Linear(Dense::new(1, 1, 1)),
             LayerShape::Norm { kind: NormKind::Layer, biased: true, width: 1024 },
+            LayerShape::Linear(Dense::new(70, 24, 2080).unbiased().gated(Activation::Silu)),
+            LayerShape::Linear(Dense::new(3, 40_000, 16).gated(Activation::GeluErf)),
+            LayerShape::Norm { kind: NormKind::Rms, biased: false, width: 4096 },
+            LayerShape::Attention { heads: Heads::llama(2, 1, 128).normed(), length: 70 },
             LayerShape::Attention { heads: Heads::new(2, 64).causal(), length },
             LayerShape::Attention { heads: Heads::new(1, 64).biased(32, 70), length: 70 },
             LayerShape::Classifier(LinearShape { rows: 9, inputs: 16, outputs: 30_522 }),
@@ -117,6 +121,16 @@ fn large_layers_pass_their_check_in_fp16() {
 }
 
 #[test]
+fn a_weight_that_does_not_fit_twice_is_checked_in_part() {
+    on_cards(&[(0, 80)], &[("COORD_EMULATOR_MEMORY_MIB", "128")], 1, |_| {
+        let gpu = &mut CudaBackend::with_precision(0, Bf16)?;
+        gpu.reserve(&Limits { rows: 1, ..LIMITS })?;
+        // With its gradient, it takes 99 MiB.
+        gpu.check_layers(&[LayerShape::Linear(Dense::new(1, 4096, 4224).unbiased())])
+    });
+}
+
+#[test]
 fn a_product_that_loses_one_token_of_a_full_batch_stops_the_job() {
     // 16 records of 32 tokens. Every other sum of the job, and of the quick suite, is shorter.
     let machine = Machine::with(&[(0, 80)]).set("COORD_EMULATOR_DEEPEST_SUM", 511);
@@ -125,12 +139,12 @@ fn a_product_that_loses_one_token_of_a_full_batch_stops_the_job() {
 }
 
 #[test]
-fn a_fast_kernel_that_fails_beyond_its_first_head_gives_way_to_the_plain_one() {
+fn a_fast_kernel_that_fails_beyond_its_second_head_gives_way_to_the_plain_one() {
     let machine = Machine::with(&[(0, 80)])
-        .set("COORD_EMULATOR_REPLACE", "stages[1].first, share.view(qkv, 0, 3)")
-        .set("COORD_EMULATOR_WITH", "stages[1].first, share.view(qkv, own_head(), 3)");
-    let config = r#"{"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 1,
-        "num_attention_heads": 2, "intermediate_size": 32, "max_position_embeddings": 32}"#;
+        .set("COORD_EMULATOR_REPLACE", "stages[lead].first, share.queries(qkv, share.head)")
+        .set("COORD_EMULATOR_WITH", "stages[lead].first, share.queries(qkv, share.head % 2)");
+    let config = r#"{"vocab_size": 300, "hidden_size": 96, "num_hidden_layers": 1,
+        "num_attention_heads": 3, "intermediate_size": 32, "max_position_embeddings": 32}"#;
     machine.sandbox.write("bert.json", config);
     let launch = |flags: &str| {
         machine.coord(&format!("launch {SMALL_JOB} --num_train_steps 2 {flags}")).succeeds()

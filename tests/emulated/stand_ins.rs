@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use anyhow::Result;
-use coord_nvidia::{Device, Memory, Module, Stream};
+use coord_nvidia::{Block, Device, Memory, Module, Stream};
 
 use crate::emulator::Fault;
 use crate::ranks::{emulator, failure, on_cards, on_ranks};
@@ -12,14 +12,20 @@ const SOURCE: &str =
     concat!(include_str!("../../crates/cuda/src/kernels/ptx.cuh"), include_str!("probes.cu"));
 
 /// What a kernel of probes.cu leaves of the numbers from 0 to 255.
-fn probe(card: usize, kernel: &'static CStr, threads: u32) -> Result<Vec<f32>> {
+fn probe(card: usize, kernel: &'static CStr, threads: usize) -> Result<Vec<f32>> {
     let device = Device::open(card)?;
     let stream = Stream::new(&device)?;
     let module = Module::compile(&device, SOURCE)?;
     let mut data: Vec<f32> = (0..256).map(|at| at as f32).collect();
     let memory = Memory::allocate(&device, data.len())?;
     stream.upload(bytemuck::cast_slice(&data), memory.span())?;
-    module.launch(&stream, kernel, [1; 3], threads, &[memory.span().into()])?;
+    module.launch(
+        &stream,
+        kernel,
+        [1; 3],
+        Block { threads, shared_bytes: 0 },
+        &[memory.span().into()],
+    )?;
     stream.download(memory.span(), bytemuck::cast_slice_mut(&mut data))?;
     Ok(data)
 }

@@ -1,6 +1,8 @@
 """bench/gpu-check's own logic, on the stand-ins at a tiny size, with PyTorch on the CPU."""
 
+import argparse
 import contextlib
+import json
 import os
 import re
 import signal
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import programs
 import pytest
-from gpu_check import inputs, speed, training
+from gpu_check import models, speed, training
 from gpu_check.processes import Failure
 
 CARD = "GPU-00c0ffee-0123-4567-89ab-cdef01234500"
@@ -100,9 +102,11 @@ def test_correctness_runs_every_check_and_goes_on_past_a_failure(gpu_check, tmp_
     assert names(summary, "FAILED") == {"compute-sanitizer's racecheck"}
     skipped = {"compute-sanitizer's synccheck", "all GPUs give the CPU's losses"}
     assert names(summary, "skipped") == skipped
-    assert len(names(summary, "ok")) == 13
+    assert len(names(summary, "ok")) == 18
     assert re.search(r"ok +the CPU's instruction sets .* with .*portable", summary)
     assert {"bf16 agrees with PyTorch", "a killed rank rejoins the same run"} < names(summary, "ok")
+    assert re.search(r"ok +a decoder in f32 agrees with PyTorch: loss .* grad_norm", summary)
+    assert "ok      a decoder trains on a long record: 40 tokens" in summary
     assert f"rank 1 joined on {CARD}" in (tmp_path / "events").read_text()
     assert (tmp_path / "compute-sanitizer.calls").read_text().count("check-gpu") == 3
     logs = logs_in(tmp_path / "logs.tar.gz")
@@ -182,6 +186,27 @@ def test_speed_prints_the_goals_the_kernels_and_the_memory(gpu_check):
     assert "| a small BERT | 16 | 2 | 4 | yes |\n| a small BERT | 32 | 0 | 2 | yes |" in summary
 
 
+def test_a_decoders_speed_is_held_to_pytorchs(gpu_check):
+    summary = gpu_check("decoder-speed", programs.BIN_DIR)
+    assert names(summary, "FAILED") == {"the goals for a small decoder at 16"}
+    row = re.search(r"^\| a small decoder at 16 \|(.*)\|$", summary, re.MULTILINE)[1].split("|")
+    ours, *theirs = (float(cell.replace(",", "")) for cell in row[1:5])
+    assert float(row[5].split("x")[0]) == pytest.approx(ours / max(theirs), abs=0.011)
+    assert "| fused_key_value_grad_128 | 1 |" in summary
+
+
+def test_the_timed_decoder_computes_hugging_faces_loss(tmp_path):
+    import torch
+    from gpu_check import peer_decoder
+
+    (tmp_path / "config.json").write_text(json.dumps(models.TINY_DECODER.config()))
+    model = peer_decoder.build(argparse.Namespace(config=tmp_path / "config.json", device="cpu"))
+    ids = torch.randint(1000, (2, 24))
+    torch.testing.assert_close(
+        peer_decoder.lean_loss(model, None)(ids), model(input_ids=ids, labels=ids).loss
+    )
+
+
 def test_a_batch_that_does_not_fit_is_reported(gpu_check, tmp_path):
     # An emulated card's memory is counted for each process, so the ballast cannot shrink it.
     wrapper = tmp_path / "bin"
@@ -201,15 +226,30 @@ def test_operations_are_counted_as_pytorch_counts_them():
     from transformers import BertConfig, BertForPreTraining
 
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        model = BertForPreTraining(BertConfig(**inputs.BASE.config(), attn_implementation="eager"))
+        model = BertForPreTraining(BertConfig(**models.BASE.config(), attn_implementation="eager"))
         hidden = model.bert(torch.zeros(2, 512, dtype=torch.int64)).last_hidden_state
         model.cls.predictions(hidden[0, :150]).sum().backward()
-    counted = inputs.BASE.operations([512, 512], 150)
+    counted = models.BASE.operations([512, 512], 150)
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-4)
 
 
+def test_a_decoders_operations_are_counted_as_pytorch_counts_them():
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**models.QWEN3.config())
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model(torch.zeros(1, 512, dtype=torch.int64)).logits.sum().backward()
+    # Eager attention also computes the scores above the diagonal: six products of 128 terms each.
+    hidden = 28 * 16 * (512 * 511 // 2) * 6 * 2 * 128
+    counted = models.QWEN3.operations([512], 512)
+    assert counted + hidden == pytest.approx(counter.get_total_flops(), rel=1e-4)
+
+
 def test_a_goal_needs_its_measurements_and_the_strongest_peer():
-    case = speed.Case(inputs.BASE, 128, {"coord": 130, "plain": 50, "masked": 90}, 5, 0, 1000)
+    case = speed.Case(models.BASE, 128, {"coord": 130, "plain": 50, "eager": 90}, 5, 0, 1000)
     with pytest.raises(Failure, match="missing"):
         case.meets_its_goals()
     case.rates["compiled"] = 80

@@ -119,7 +119,7 @@ def test_every_kernel_compiles(compilations, target):
     has_tensor_cores = precision != "F32" and architecture >= 75
     host_code = "".join(path.read_text("utf-8") for path in CUDA.rglob("*.rs"))
     launched = set(re.findall(r'\bc"(\w+)"', host_code))
-    attention = {name for name in launched if re.fullmatch(r"fused_\w+_(32|64)", name)}
+    attention = {name for name in launched if re.fullmatch(r"fused_\w+_(32|64|128)", name)}
     expected = launched if has_tensor_cores else launched - attention
     usage = re.findall(r"properties for (\w+)\n.* (\d+) bytes stack frame, (\d+) bytes spill", log)
     assert {name for name, _, _ in usage} == expected

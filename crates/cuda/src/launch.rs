@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use anyhow::{Context, Result, ensure};
 use coord_compute::{Buffer, Dropout};
 use coord_job::Precision;
-use coord_nvidia::{Argument, Matrix, Span};
+use coord_nvidia::{Argument, Block, Matrix, Span};
 
 use super::scratch::Scratch;
 use super::{CudaBackend, locate};
@@ -43,11 +43,16 @@ pub(crate) const WIDE: usize = 8;
 /// The most blocks over a flat array. It is the same on every card, as the order of a sum must be.
 pub(crate) const FLAT_BLOCKS: usize = 2048;
 
-/// `launch!(backend, name, grid; arguments…)`, in blocks of [`THREADS`].
+/// `launch!(backend, name, grid; arguments…)`, in blocks of [`THREADS`] unless another count
+/// follows the grid.
 macro_rules! launch {
     ($backend:expr, $kernel:expr, $grid:expr; $($argument:expr),*) => {
-        $backend.launch($kernel, $grid, $crate::launch::THREADS, &[$($argument.into()),*])
+        launch!($backend, $kernel, $grid, $crate::launch::THREADS; $($argument),*)
     };
+    ($backend:expr, $kernel:expr, $grid:expr, $threads:expr; $($argument:expr),*) => {{
+        let block = coord_nvidia::Block { threads: $threads, shared_bytes: 0 };
+        $backend.launch($kernel, $grid, block, &[$($argument.into()),*])
+    }};
 }
 
 pub(crate) fn warp_per_row(rows: usize) -> [usize; 3] {
@@ -83,11 +88,11 @@ impl CudaBackend {
         &self,
         kernel: &'static CStr,
         grid: [usize; 3],
-        threads: usize,
+        block: Block,
         arguments: &[Argument],
     ) -> Result<()> {
         self.timed(kernel.to_str()?, || {
-            self.kernels.launch(&self.stream, kernel, grid, threads as u32, arguments)
+            self.kernels.launch(&self.stream, kernel, grid, block, arguments)
         })
     }
 
@@ -120,6 +125,10 @@ impl CudaBackend {
 
     pub(crate) fn optional_tensor(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
         buffer.map(|buffer| self.tensor(buffer)).transpose()
+    }
+
+    pub(crate) fn optional_words(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
+        buffer.map(|buffer| self.words(buffer)).transpose()
     }
 
     pub(crate) fn matrix(&self, buffer: &Buffer, [rows, columns]: [usize; 2]) -> Result<Matrix> {

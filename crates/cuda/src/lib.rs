@@ -6,10 +6,11 @@ mod launch;
 mod ops;
 mod paths;
 mod scratch;
+mod slow_layers;
 mod sums;
 mod timer;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +35,10 @@ pub struct CudaBackend {
     precision: Precision,
     paths: Paths,
     checked_layers: Vec<LayerShape>,
+    /// Why layers take plain paths, as far as the user has been told.
+    known_causes: Vec<String>,
+    /// Set when cuBLASLt has no algorithm for a product with its epilogue.
+    lacks_an_epilogue: Cell<bool>,
     timer: Option<RefCell<Timer>>,
     kernels: Module,
     blas: Blas,
@@ -68,6 +73,8 @@ impl CudaBackend {
             precision,
             paths: Paths::asked_for(),
             checked_layers: Vec::new(),
+            known_causes: Vec::new(),
+            lacks_an_epilogue: Cell::new(false),
             timer: Timer::if_asked_for(&stream).map(RefCell::new),
             kernels: Module::compile(&device, &launch::program(precision, ops::SOURCES))?,
             blas: Blas::new(stream.clone())?,
@@ -158,7 +165,9 @@ impl Backend for CudaBackend {
     }
 
     fn check_layers(&mut self, layers: &[LayerShape]) -> Result<()> {
+        self.lacks_an_epilogue.set(false);
         layers.iter().try_for_each(|&layer| self.check_layer(layer))?;
+        self.warn_of_slow_layers(layers);
         self.reset_timer();
         Ok(())
     }

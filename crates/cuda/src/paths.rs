@@ -5,6 +5,7 @@ use std::thread::available_parallelism;
 use anyhow::{Context, Result};
 use coord_compute::LayerShape;
 use coord_compute::conformance::{self, Depth, Oracle, layers};
+use coord_compute::ops::linear::Dense;
 use coord_cpu::CpuBackend;
 
 use crate::CudaBackend;
@@ -33,9 +34,12 @@ impl Paths {
     }
 
     pub(crate) fn asked_for() -> Self {
-        let setting = std::env::var_os(PLAIN_KERNELS_VARIABLE).unwrap_or_default();
-        Self::all(setting.is_empty() || setting == "0")
+        Self::all(!plain_is_asked_for())
     }
+}
+
+pub(crate) fn plain_is_asked_for() -> bool {
+    std::env::var_os(PLAIN_KERNELS_VARIABLE).is_some_and(|it| !it.is_empty() && it != "0")
 }
 
 struct FastPath {
@@ -53,7 +57,7 @@ const FAST_PATHS: [FastPath; 4] = [
         is_taken_by: |case| !case.starts_with("attention"),
     },
     FastPath {
-        name: "fused LayerNorm",
+        name: "fused norms",
         switch: |paths| &mut paths.fused_norm,
         is_taken_by: |case| case.starts_with("add_norm"),
     },
@@ -99,7 +103,7 @@ impl CudaBackend {
         }
         if let LayerShape::Classifier(shape) = layer {
             for product in classify::products(self.precision, shape) {
-                self.check_layer(LayerShape::Linear(product.into()))?;
+                self.check_layer(LayerShape::Linear(Dense::from(product).unbiased()))?;
             }
         }
         let limits = self.scratch()?.limits;

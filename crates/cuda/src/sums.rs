@@ -38,16 +38,18 @@ impl FirstStage {
 pub fn add_column_sums(
     gpu: &CudaBackend,
     values: Matrix,
-    factors: Option<Span>,
+    factors: Option<Matrix>,
     sums: Span,
 ) -> Result<()> {
     let [rows, width] = values.shape();
     let stride = values.stride();
-    let wide = gpu.wide(stride, &[Some(values.span()), factors]);
+    let factor_stride = factors.map_or(0, Matrix::stride);
+    let factors = factors.map(Matrix::span);
+    let wide = gpu.wide(stride, &[Some(values.span())]) && gpu.wide(factor_stride, &[factors]);
     let read = if wide { width.next_multiple_of(WIDE) } else { width };
     let FirstStage { grid, partial } = FirstStage::new(gpu, [rows, read], wide)?;
     launch!(gpu, c"sum_columns", grid;
-        values.span(), factors, partial.span(), rows, read, stride, wide)?;
+        values.span(), factors, partial.span(), rows, read, stride, factor_stride, wide)?;
     add_partial_sums(gpu, partial.columns(0..width)?, sums)
 }
 

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use coord_job::Gpu;
 use cudarc::driver::sys;
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+};
 
 use crate::driver;
 
@@ -19,6 +21,7 @@ pub struct Device {
     context: sys::CUcontext,
     gpu: Gpu,
     multiprocessors: usize,
+    most_shared_bytes: usize,
 }
 
 // SAFETY: any thread may make a context current, and the driver locks it.
@@ -46,11 +49,19 @@ impl Device {
             gpu.architecture
         );
         let count = driver::attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let shared =
+            driver::attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let mut context = null_mut();
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }
             .with_context(|| format!("cannot open {} ({})", gpu.name, gpu.uuid))?;
-        Ok(Arc::new(Self { handle, context, gpu, multiprocessors: count as usize }))
+        Ok(Arc::new(Self {
+            handle,
+            context,
+            gpu,
+            multiprocessors: count as usize,
+            most_shared_bytes: shared as usize,
+        }))
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -64,6 +75,11 @@ impl Device {
 
     pub fn multiprocessors(&self) -> usize {
         self.multiprocessors
+    }
+
+    /// The shared memory that a block may ask for.
+    pub fn most_shared_bytes(&self) -> usize {
+        self.most_shared_bytes
     }
 
     /// Makes this the calling thread's GPU.

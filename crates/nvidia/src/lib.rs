@@ -26,7 +26,7 @@ pub use inventory::visible_gpus;
 pub use libraries::{FIXED_VARIABLES, KERNEL_CACHE_VARIABLE, rank_environment, rank_libraries};
 pub use mailbox::Mailbox;
 pub use memory::{Memory, Span};
-pub use module::{Argument, Module};
+pub use module::{Argument, Block, MOST_ARGUMENTS, Module};
 pub use nccl_build::check_nccl_suits_driver;
 pub use staging::Staging;
 pub use stream::{Event, Stream};

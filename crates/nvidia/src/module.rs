@@ -13,9 +13,9 @@ use cudarc::driver::sys;
 
 use crate::{Device, KERNEL_CACHE_VARIABLE, Span, Stream, cache, nvrtc};
 
-const MOST_ARGUMENTS: usize = 16;
+pub const MOST_ARGUMENTS: usize = 16;
 /// Capacity for every kernel's handle, so that a launch never allocates.
-const KERNELS: usize = 64;
+const KERNELS: usize = 96;
 
 /// A kernel's parameter in little-endian words, of which the driver reads as many bytes as the
 /// kernel declares. So a `usize` serves an integer of any width.
@@ -53,6 +53,14 @@ impl From<Option<Span>> for Argument {
     }
 }
 
+/// What each block of a grid gets.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub threads: usize,
+    /// Of dynamic shared memory. A kernel is always launched with the same.
+    pub shared_bytes: usize,
+}
+
 pub struct Module {
     device: Arc<Device>,
     handle: sys::CUmodule,
@@ -87,23 +95,31 @@ impl Module {
         Ok(Self { device: device.clone(), handle, functions })
     }
 
-    fn function(&self, kernel: &'static CStr) -> Result<sys::CUfunction> {
+    fn function(&self, kernel: &'static CStr, shared_bytes: u32) -> Result<sys::CUfunction> {
         let mut functions = self.functions.borrow_mut();
-        let function = functions.entry(kernel).or_insert(null_mut());
-        if function.is_null() {
-            // SAFETY: the pointers are valid for the call.
-            unsafe { call!(cuModuleGetFunction(function, self.handle, kernel.as_ptr()))? };
+        if let Some(&function) = functions.get(kernel) {
+            return Ok(function);
         }
-        Ok(*function)
+        let mut function = null_mut();
+        // SAFETY: the pointers are valid for the call.
+        unsafe { call!(cuModuleGetFunction(&mut function, self.handle, kernel.as_ptr()))? };
+        if shared_bytes > 0 {
+            // A block gets more than 48 KiB only if its kernel has asked for them.
+            let name = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is this module's.
+            unsafe { call!(cuFuncSetAttribute(function, name, shared_bytes.try_into()?))? };
+        }
+        functions.insert(kernel, function);
+        Ok(function)
     }
 
-    /// Queues an `extern "C"` kernel on a grid of blocks of `threads`. An empty grid does nothing.
+    /// Queues an `extern "C"` kernel on a grid of blocks. An empty grid does nothing.
     pub fn launch(
         &self,
         stream: &Stream,
         kernel: &'static CStr,
         grid: [usize; 3],
-        threads: u32,
+        block: Block,
         arguments: &[Argument],
     ) -> Result<()> {
         if grid.contains(&0) {
@@ -114,15 +130,29 @@ impl Module {
         values[..arguments.len()].copy_from_slice(arguments);
         let mut pointers = values.each_mut().map(|value| value.0.as_mut_ptr().cast::<c_void>());
         let pointers = pointers.as_mut_ptr();
-        // The driver refuses a grid that is too large.
-        let [x, y, z] = grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
+        // The driver refuses a grid or a block that is too large.
+        let saturated = |count| u32::try_from(count).unwrap_or(u32::MAX);
+        let [x, y, z] = grid.map(saturated);
+        let [threads, shared] = [block.threads, block.shared_bytes].map(saturated);
         let stream = stream.bind()?;
         // SAFETY: the driver copies the parameters during the call, and a kernel reaches only
         // device memory.
         let launch = |function| unsafe {
-            call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, pointers, null_mut()))
+            call!(cuLaunchKernel(
+                function,
+                x,
+                y,
+                z,
+                threads,
+                1,
+                1,
+                shared,
+                stream,
+                pointers,
+                null_mut()
+            ))
         };
-        self.function(kernel)
+        self.function(kernel, shared)
             .and_then(launch)
             .with_context(|| format!("cannot launch {kernel:?} on a grid of {grid:?}"))
     }

@@ -81,13 +81,15 @@ float expf(float), exp2f(float), logf(float), log2f(float), log1pf(float), sqrtf
 float erff(float), erfcf(float), tanhf(float), powf(float, float), fmaf(float, float, float);
 float sinf(float), cosf(float), floorf(float), ceilf(float), rintf(float);
 float fabsf(float), copysignf(float, float);
-double sqrt(double), fabs(double), exp(double), log(double);
+double sqrt(double), fabs(double), exp(double), log(double), sin(double), cos(double);
 void* memcpy(void*, const void*, size_t);
 }
 
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float rsqrtf(float a) { return 1 / sqrtf(a); }
+inline float sinpif(float a) { return sin(a * 3.14159265358979323846); }
+inline float cospif(float a) { return cos(a * 3.14159265358979323846); }
 inline bool isfinite(float a) { return __builtin_isfinite(a); }
 inline bool isnan(float a) { return a != a; }
 inline bool isinf(float a) { return __builtin_isinf(a); }

@@ -31,8 +31,8 @@ pub enum Depth {
     Quick,
     /// Also edge cases, larger shapes, unaligned buffers and a second run for the same bits.
     Full,
-    /// The shapes of BERT-base, BERT-large and GPT-2, for real GPUs: grids that fill a card several
-    /// times over, and the products for which cuBLASLt picks the algorithms that a job gets.
+    /// The shapes of published models, from BERT to Llama 3 8B, for real GPUs: grids that fill a card
+    /// several times over, and the products for which cuBLASLt picks the algorithms that a job gets.
     Production,
 }
 

@@ -29,6 +29,11 @@ pub enum Expect {
     Close,
     /// Close, give or take so many roundings to the precision under test.
     Rounded(u32),
+    /// Likewise, in rows of `width`, some of which sum far larger terms than the rest.
+    RoundedByRow {
+        times: u32,
+        width: usize,
+    },
     Scratch,
 }
 

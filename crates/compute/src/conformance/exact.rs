@@ -5,67 +5,108 @@
 use anyhow::{Context, Result, ensure};
 use bytemuck::cast_slice;
 use coord_job::random::derive;
+use half::f16;
 
 use crate::case::formats::{decode, encode, rounding_error};
-use crate::ops::{Activation, GatherRows, Linear, LinearBackward, LinearShape, Store};
-use crate::{Backend, Buffer};
+use crate::ops::linear::Dense;
+use crate::ops::{GatherRows, Linear, LinearBackward, LinearShape, Store};
+use crate::{Backend, Buffer, Element};
 
 /// Rows repeat after so many. It is odd, so that no tile or split is a multiple of it.
 const PERIOD: usize = 7;
 /// The rows of each result that are compared, from its first to its last.
 const ROWS_COMPARED: usize = 12;
+/// A weight of up to this many elements fits, with its gradient, in what a plan leaves free.
+const SMALL_WEIGHT: usize = 1 << 24;
 
-pub fn linear(
-    backend: &mut dyn Backend,
-    shape: LinearShape,
-    activation: Option<Activation>,
-) -> Result<()> {
+pub fn linear(backend: &mut dyn Backend, layer: Dense) -> Result<()> {
+    let shape = within_memory(backend, layer.shape);
     // Batches have any count of tokens, and one past a multiple of 64 is the easiest to lose.
     let ragged = (shape.rows > 64).then(|| (shape.rows - 2) / 64 * 64 + 1);
     ragged.into_iter().chain([shape.rows]).filter(|&rows| rows > 0).try_for_each(|rows| {
         let shape = LinearShape { rows, ..shape };
-        both_passes(backend, shape, activation).with_context(|| format!("linear {shape}"))
+        both_passes(backend, Dense { shape, ..layer }).with_context(|| format!("linear {shape}"))
     })
 }
 
-fn both_passes(
+/// The check has a weight and a gradient of its own, which a job that fills its device may have no
+/// room for. Then it takes fewer outputs.
+fn within_memory(backend: &mut dyn Backend, mut shape: LinearShape) -> LinearShape {
+    let size = backend.compute_type().bytes();
+    let words = |LinearShape { rows, inputs, outputs }| {
+        outputs * inputs + (outputs * inputs + 2 * rows * (inputs + outputs)) * size / 4
+    };
+    while shape.outputs > 64
+        && shape.outputs * shape.inputs > SMALL_WEIGHT
+        && backend.allocate(words(shape)).is_err()
+    {
+        shape.outputs = (shape.outputs / 2).next_multiple_of(16);
+    }
+    shape
+}
+
+fn both_passes(backend: &mut dyn Backend, layer: Dense) -> Result<()> {
+    let LinearShape { rows, inputs, outputs } = layer.shape;
+    let [x, w] = [(1, inputs), (2, inputs)].map(Signs::new);
+    let factors = [&x.repeated(backend, rows)?, &w.repeated(backend, outputs)?];
+    forward(backend, layer, [&x, &w], factors)?;
+    backward(backend, layer, [&x, &w], factors)
+}
+
+/// A 16-bit result may be rounded before something is added to it, and again after.
+fn rounding(backend: &dyn Backend) -> f64 {
+    2.0 * rounding_error(backend.precision())
+}
+
+fn forward(
     backend: &mut dyn Backend,
-    shape: LinearShape,
-    activation: Option<Activation>,
+    layer: Dense,
+    [x, w]: [&Signs; 2],
+    [input, weight]: [&Buffer; 2],
+) -> Result<()> {
+    let Dense { shape, biased, activation, gated } = layer;
+    let LinearShape { rows, inputs, outputs } = shape;
+    let element = backend.compute_type();
+    let width = layer.output_width();
+    let b = Signs::new((3, outputs));
+    let bias = &b.repeated(backend, 1)?;
+    let output = &backend.allocate_as(element, rows * width)?;
+    let argument = activation.map(|_| backend.allocate_as(element, rows * outputs)).transpose()?;
+    backend.linear(Linear {
+        shape,
+        input,
+        weight,
+        bias: biased.then_some(bias),
+        activation: activation.zip(argument.as_ref()),
+        gated,
+        output,
+    })?;
+    let products = table(|row, column| (0..inputs).map(|k| x.at(row, k) * w.at(column, k)).sum());
+    let sum = |row: usize, column: usize| {
+        products[row % PERIOD][column % PERIOD] + f64::from(biased) * b.at(0, column)
+    };
+    let rounding = rounding(backend);
+    compare(backend, "the product", argument.as_ref().unwrap_or(output), outputs, rounding, sum)?;
+    let Some(activation) = activation else { return Ok(()) };
+    let activated = |row, column| {
+        let value = if gated { sum(row, width + column) } else { 1.0 };
+        activation.reference(sum(row, column)).0 * value
+    };
+    // A gate multiplies two rounded numbers, and rounds the result.
+    let rounding = if gated { 2.5 * rounding } else { rounding };
+    compare(backend, "output", output, width, rounding + 1e-3, activated)
+}
+
+/// The products alone, since an activation's slopes would make their terms inexact.
+fn backward(
+    backend: &mut dyn Backend,
+    Dense { shape, biased, .. }: Dense,
+    [x, w]: [&Signs; 2],
+    [input, weight]: [&Buffer; 2],
 ) -> Result<()> {
     let LinearShape { rows, inputs, outputs } = shape;
-    let [x, w, b, dy] = [(1, inputs), (2, inputs), (3, outputs), (4, outputs)].map(Signs::new);
-    let input = &x.repeated(backend, rows)?;
-    let weight = &w.repeated(backend, outputs)?;
-    let element = backend.compute_type();
-    // A 16-bit result may be rounded before its bias is added, and again after.
-    let rounding = 2.0 * rounding_error(backend.precision());
-    {
-        let bias = &b.repeated(backend, 1)?;
-        let output = &backend.allocate_as(element, rows * outputs)?;
-        let argument =
-            activation.map(|_| backend.allocate_as(element, rows * outputs)).transpose()?;
-        let activation = activation.zip(argument.as_ref());
-        backend.linear(Linear {
-            shape,
-            input,
-            weight,
-            bias: Some(bias),
-            activation,
-            gated: false,
-            output,
-        })?;
-        let dot = |row, column| (0..inputs).map(|k| x.at(row, k) * w.at(column, k)).sum::<f64>();
-        let products = table(dot);
-        let sum =
-            |row: usize, column: usize| products[row % PERIOD][column % PERIOD] + b.at(0, column);
-        let product = argument.as_ref().unwrap_or(output);
-        compare(backend, "the product", product, outputs, rounding, sum)?;
-        if let Some((activation, _)) = activation {
-            let activated = |row, column| activation.reference(sum(row, column)).0;
-            compare(backend, "output", output, outputs, rounding + 1e-3, activated)?;
-        }
-    }
+    let rounding = rounding(backend);
+    let dy = Signs::new((4, outputs));
     let bias_grad = &backend.allocate(outputs)?;
     let op = LinearBackward {
         shape,
@@ -74,10 +115,10 @@ fn both_passes(
         activation: None,
         gated: false,
         output_grad: &dy.repeated(backend, rows)?,
-        input_grad: &backend.allocate_as(element, rows * inputs)?,
+        input_grad: &backend.allocate_as(input.element(), rows * inputs)?,
         input_grad_store: Store::Overwrite,
         weight_grad: &backend.allocate(outputs * inputs)?,
-        bias_grad: Some(bias_grad),
+        bias_grad: biased.then_some(bias_grad),
     };
     backend.linear_backward(op)?;
     let folded = table(|row, first| (first..outputs).step_by(PERIOD).map(|k| dy.at(row, k)).sum());
@@ -87,7 +128,7 @@ fn both_passes(
     let of_weight = |row, column| over_period(|k| copies(k) * dy.at(k, row) * x.at(k, column));
     compare(backend, "weight_grad", op.weight_grad, inputs, 0.0, of_weight)?;
     let of_bias = |_, column| over_period(|k| copies(k) * dy.at(k, column));
-    compare(backend, "bias_grad", bias_grad, outputs, 0.0, of_bias)
+    op.bias_grad.map_or(Ok(()), |grad| compare(backend, "bias_grad", grad, outputs, 0.0, of_bias))
 }
 
 fn table(entry: impl Fn(usize, usize) -> f64) -> [[f64; PERIOD]; PERIOD] {
@@ -149,7 +190,11 @@ fn compare(
         for (column, found) in decode(part.element(), &bytes).into_iter().enumerate() {
             let expected = expected(row, column);
             let is_close = (f64::from(found) - expected).abs() <= 0.25 + rounding * expected.abs();
-            ensure!(is_close, "{name}[{row}, {column}] is {found}, not {expected}");
+            // The product of a wide gate's two sums can be beyond fp16.
+            let overflows = part.element() == Element::F16
+                && found == expected.signum() as f32 * f32::INFINITY
+                && (1.0 + rounding) * expected.abs() > f16::MAX.to_f64();
+            ensure!(is_close || overflows, "{name}[{row}, {column}] is {found}, not {expected}");
         }
     }
     Ok(())

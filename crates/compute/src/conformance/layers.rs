@@ -13,7 +13,7 @@ use crate::ops::attention::Heads;
 use crate::ops::classify::Classifier;
 use crate::ops::linear::Dense;
 use crate::ops::norm::Norm;
-use crate::ops::{LinearShape, NormKind};
+use crate::ops::{LinearShape, NormKind, Store};
 use crate::{Backend, Limits};
 
 /// One of a model's layers, at its largest micro-batch. An operation needs a variant only if a
@@ -27,6 +27,10 @@ pub enum LayerShape {
 }
 
 const FEW_ROWS: usize = 5;
+/// The longest sequence on which all of a job's heads are checked.
+const LONGEST_WHOLE: usize = 1024;
+/// The window within which a longer one is.
+const NARROW_WINDOW: usize = 100;
 
 /// `backend` has reserved the `limits` of the layer's model. `oracle` is faster than the reference.
 pub fn check(
@@ -36,15 +40,23 @@ pub fn check(
     layer: LayerShape,
 ) -> Result<()> {
     let cases = match layer {
-        LayerShape::Linear(layer) => return exact::linear(backend, layer.shape, layer.activation),
+        LayerShape::Linear(layer) => {
+            exact::linear(backend, layer)?;
+            if !layer.gated {
+                return Ok(());
+            }
+            let LinearShape { rows, inputs, outputs } = layer.shape;
+            let shape = LinearShape { rows: FEW_ROWS.min(rows), inputs: inputs.min(8), outputs };
+            vec![Dense { shape, ..layer }.backward(Store::Overwrite, Plain)]
+        }
         LayerShape::Norm { kind, biased, width } => {
-            let norm = Norm { kind, biased, ..Norm::new(FEW_ROWS.min(limits.rows), width) };
+            let norm = Norm::new(FEW_ROWS.min(limits.rows), width);
+            let norm = Norm { kind, biased, sum: kind == NormKind::Rms, ..norm };
             vec![norm.forward(Plain), norm.backward()]
         }
         LayerShape::Attention { heads, length } => {
-            // A short sequence first, so that the long one starts within a tile.
-            let lengths = [length.min(3) as u32, length as u32];
-            vec![heads.attend(&lengths[usize::from(limits.sequences < 2)..], Plain)]
+            let case = |(heads, length): (Heads, _)| heads.attend(&lengths(limits, length), Plain);
+            affordable(heads, length).into_iter().map(case).collect()
         }
         LayerShape::Classifier(LinearShape { rows, inputs, outputs }) => {
             let classifier = Classifier::new(FEW_ROWS.min(rows), inputs.min(8), outputs);
@@ -61,6 +73,26 @@ pub fn check(
         let case = Case { tolerance, ..case };
         run_case(&mut *oracle, backend, &case, Depth::Quick).context(case.name)
     })
+}
+
+/// Heads and lengths that stand for a job's attention, whose own cost grows with its heads and with
+/// the square of its length: all heads on a shorter sequence, and one head on the whole.
+fn affordable(heads: Heads, length: usize) -> Vec<(Heads, usize)> {
+    if length <= LONGEST_WHOLE {
+        return vec![(heads, length)];
+    }
+    let window = heads.window.map(|window| window.min(LONGEST_WHOLE / 2));
+    let narrow = heads.window.map_or(NARROW_WINDOW, |window| window.min(NARROW_WINDOW));
+    let one = Heads { count: 1, ..heads }.grouped(1).window(narrow);
+    vec![(Heads { window, ..heads }, LONGEST_WHOLE), (one, length)]
+}
+
+/// A short sequence first, if the limits allow two, so that the long one starts within a tile.
+fn lengths(limits: &Limits, length: usize) -> Vec<u32> {
+    let short = length.min(3);
+    let long = length.min(limits.rows.saturating_sub(short));
+    let lengths = if limits.sequences < 2 || long == 0 { vec![length] } else { vec![short, long] };
+    lengths.into_iter().map(|length| length as u32).collect()
 }
 
 /// How the names of the layer's cases start.

@@ -65,14 +65,22 @@ pub fn run_against(
             return vec![outcome];
         }
     };
-    let outcome = |case: Case| {
-        report(Progress::Started(&case.name));
-        let result = run_case(&mut *oracle, backend, &case, depth);
-        let outcome = Outcome { case: case.name, result };
-        report(Progress::Ended(&outcome));
-        outcome
+    let mut outcomes = Vec::new();
+    let mut run = |case: &str, body: &mut dyn FnMut() -> Result<()>| {
+        if chosen(case) {
+            report(Progress::Started(case));
+            let outcome = Outcome { case: case.into(), result: body() };
+            report(Progress::Ended(&outcome));
+            outcomes.push(outcome);
+        }
     };
-    cases.into_iter().filter(|case| chosen(&case.name)).map(outcome).collect()
+    for case in cases {
+        run(&case.name, &mut || run_case(&mut *oracle, backend, &case, depth));
+    }
+    for layer in suite::large_layers(depth) {
+        run(&format!("linear {} exactly", layer.describe()), &mut || exact::linear(backend, layer));
+    }
+    outcomes
 }
 
 fn reserved(oracle: Oracle, limits: &Limits) -> Result<Box<dyn Backend>> {

@@ -121,6 +121,9 @@ pub(super) fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
         Depth::Production => vec![
             Classifier::new(2500, 768, 30_522).classify(Plain),
             Classifier::new(700, 768, 50_257).unbiased().classify(Plain),
+            // The vocabularies of Qwen and mmBERT.
+            Classifier::new(300, 32, 151_936).unbiased().classify(Plain),
+            Classifier::new(100, 16, 256_000).classify(Plain),
         ],
     }
 }

@@ -2,7 +2,7 @@
 
 use super::scalar::{add_scaled, read, write};
 use super::*;
-use crate::case::{EDGE_SHAPES, TOKENS};
+use crate::case::{EDGE_SHAPES, ROWS, TOKENS};
 
 /// `table[indices[r]] += input[r]`. Indices may repeat. `table` is `f32` if it is a parameter's
 /// gradient, and in the compute type if it is an activation's: its [`Buffer::element`] tells.
@@ -40,7 +40,7 @@ impl Operation for ScatterAddRows<'_> {
     }
 }
 
-pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
+pub(super) fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
     use Table::{Activation, Padded, Parameter};
     match depth {
         Depth::Quick => vec![
@@ -69,8 +69,35 @@ pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
             scatter_add_rows(TOKENS, 768, 30_522, Parameter),
             scatter_add_rows(TOKENS, 768, 2, Parameter),
             scatter_add_rows(2459, 768, TOKENS, Activation),
+            scatter_add_rows(ROWS, 576, 49_152, Padded),
+            far_rows(precision),
         ],
     }
+}
+
+/// Adds to the last rows of a table of over 2³¹ bytes, which 32-bit offsets would miss, and looks
+/// them up again. The table stays on its device.
+fn far_rows(precision: Precision) -> Case {
+    const WIDTH: usize = 4096;
+    const USED: usize = 100;
+    let entries = (1 << 31) / (WIDTH * Element::from(precision).bytes()) + USED;
+    case(
+        format!("scatter_add_rows and gather_rows width={WIDTH} entries={entries}"),
+        move |trial| {
+            let input = &trial.input("input", USED * WIDTH, 1.0)?;
+            // The first rows are looked up too, since an offset that wraps round lands there.
+            let indices: Vec<_> =
+                (entries - USED..entries).chain(0..USED).map(|it| it as u32).collect();
+            let indices = &trial.buffer("indices", Expect::Exact, &indices)?;
+            let output = &trial.output("output", Expect::Exact, 2 * USED * WIDTH)?;
+            let table = &trial.backend.allocate_as(input.element(), entries * WIDTH)?;
+            let last = &indices.prefix(USED);
+            let op = ScatterAddRows { width: WIDTH, input, indices: last, padding: None, table };
+            trial.backend.scatter_add_rows(op)?;
+            let store = Store::Overwrite;
+            trial.backend.gather_rows(GatherRows { width: WIDTH, table, indices, output, store })
+        },
+    )
 }
 
 /// Whose gradient the table is.

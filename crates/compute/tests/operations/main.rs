@@ -3,3 +3,4 @@
 mod faults;
 mod gradients;
 mod intercept;
+mod layers;

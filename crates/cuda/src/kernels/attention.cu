@@ -61,49 +61,47 @@ INLINE void add_weighted_rows(Patch& sums, const Patch& weights, View values, Ti
     }
 }
 
-INLINE void store_patch(const Share& share, const Patch& patch, float factor, scalar_t* matrix,
-                        int part, int parts) {
-    matrix = share.own(matrix, part, parts);
+INLINE void store_patch(const Patch& patch, float factor, View to) {
     EACH_IN_PATCH(i, j) {
         int row = patch_row(i), column = first_column() + patch_column(j);
-        if (share.row + row < share.length && column < share.head_size)
-            matrix[row * (parts * share.width) + column] = narrow(patch[i][j] * factor);
+        if (row < to.rows && column < to.columns)
+            to.writable()[row * to.stride + column] = narrow(patch[i][j] * factor);
     }
 }
 
-INLINE float score(float product, float scale, const PositionBias& bias, const Share& share,
-                   int query, int key) {
-    if (key >= share.seen_by(query)) return negative_infinity();
-    return product * scale + bias.at(key - query);
+// The score of a query of `head` and a key. One is the block's `own` row, and one the `other`.
+template <Rows ROWS>
+INLINE float score(float product, const Heads& heads, const PositionBias& bias, const Share& share,
+                   u32 head, int own, int other) {
+    if (!share.sees(own, other)) return negative_infinity();
+    return product * heads.scale + bias.at(ROWS * (other - own), head, heads.count);
 }
 
-TILE_KERNEL attention(const scalar_t* qkv, Sequences sequences, float scale, Dropout dropout,
-                      PositionBias bias, float* log_sum_exp, scalar_t* output, u32* fault,
-                      int head_size) {
+TILE_KERNEL attention(ATTENTION_PARAMETERS, float* log_sum_exp, scalar_t* output, u32* fault) {
     __shared__ Tiles tiles;
-    Share share(sequences, head_size);
-    if (share.row >= share.length) return;
+    Share share(sequences, heads, heads.size, BY_QUERY);
     bias.check(fault);
-    View queries = share.view(qkv, 0, 3).from(share.row, 0);
-    View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
+    View queries = share.queries(qkv, share.head).from(share.row, 0);
+    View keys = share.keys(qkv), values = share.values(qkv);
 
     Patch mixed = {};
     float largest[PATCH], total[PATCH] = {};
     EACH(i, PATCH) largest[i] = negative_infinity();
-    for (int first = 0; first < share.seen_by(share.row + TILE - 1); first += TILE) {
+    for (int first = share.begin(); first < share.end(); first += TILE) {
         Patch scores = {};
         add_dot_products(scores, queries, keys.from(first, 0), tiles);
         EACH(i, PATCH) {
-            int query = share.row + patch_row(i);
+            int query = share.clamped(share.row + patch_row(i));
             float peak = largest[i], sum = 0.0f;
             EACH(j, PATCH) {
                 int key = first + patch_column(j);
-                scores[i][j] = score(scores[i][j], scale, bias, share, query, key);
+                scores[i][j] =
+                    score<BY_QUERY>(scores[i][j], heads, bias, share, share.head, query, key);
                 peak = fmaxf(peak, scores[i][j]);
             }
             peak = across_lanes<SIDE>(peak, Largest());
             float shrink = expf(largest[i] - peak);
-            RowMask mask = share.mask(dropout, query);
+            RowMask mask = share.mask(dropout, share.head, query);
             EACH(j, PATCH) {
                 float weight = expf(scores[i][j] - peak);
                 sum += weight;
@@ -120,9 +118,9 @@ TILE_KERNEL attention(const scalar_t* qkv, Sequences sequences, float scale, Dro
         EACH(j, PATCH) mixed[i][j] /= sum;
         int query = share.row + patch_row(i);
         if (query < share.length && first_column() + patch_column(0) == 0)
-            log_sum_exp[share.statistics + query] = largest[i] + logf(sum);
+            log_sum_exp[share.statistic(share.head, query)] = largest[i] + logf(sum);
     }
-    store_patch(share, mixed, 1.0f, output, 0, 1);
+    store_patch(mixed, 1.0f, share.outputs(output, share.head).from(share.row, 0));
 }
 
 // The mean gradient of each query's probabilities, which is output · output_grad: [heads, rows].
@@ -158,31 +156,30 @@ INLINE float sum_by_bucket(const Tile& grads, int rows, int distance, const Posi
 }
 
 // With a bias, each tile also leaves its part of the table's gradient in `partial`.
-TILE_KERNEL attention_query_grad(const scalar_t* qkv, Sequences sequences, float scale,
-                                 Dropout dropout, PositionBias bias, const float* log_sum_exp,
+TILE_KERNEL attention_query_grad(ATTENTION_PARAMETERS, const float* log_sum_exp,
                                  const float* mean_grad, const scalar_t* output_grad,
-                                 scalar_t* qkv_grad, int head_size, float* partial) {
+                                 scalar_t* qkv_grad, float* partial) {
     __shared__ Tiles tiles;
-    Share share(sequences, head_size);
-    View keys = share.view(qkv, 1, 3), values = share.view(qkv, 2, 3);
+    const Share& share = in_shared_memory(Share(sequences, heads, heads.size, BY_QUERY));
+    View queries = share.queries(qkv, share.head).from(share.row, 0);
+    View incoming = share.outputs(output_grad, share.head).from(share.row, 0);
+    View keys = share.keys(qkv), values = share.values(qkv);
     bool sums_buckets = bias.table && blockIdx.z == 0;
-    int end = share.row < share.length ? share.seen_by(share.row + TILE - 1) : 0;
 
     Patch query_grad = {};
     float bucket_grad = 0.0f;
-    for (int first = 0; first < end; first += TILE) {
+    for (int first = share.begin(); first < share.end(); first += TILE) {
         Patch scores = {}, grads = {};
-        View queries = share.view(qkv, 0, 3).from(share.row, 0);
-        View incoming = share.view(output_grad, 0, 1).from(share.row, 0);
         add_dot_products(scores, queries, keys.from(first, 0), tiles);
         add_dot_products(grads, incoming, values.from(first, 0), tiles);
         EACH(i, PATCH) {
             int query = share.clamped(share.row + patch_row(i));
-            RowMask mask = share.mask(dropout, query);
-            u64 at = share.statistics + query;
+            RowMask mask = share.mask(dropout, share.head, query);
+            u64 at = share.statistic(share.head, query);
             EACH(j, PATCH) {
                 int key = first + patch_column(j);
-                float logit = score(scores[i][j], scale, bias, share, query, key);
+                float logit =
+                    score<BY_QUERY>(scores[i][j], heads, bias, share, share.head, query, key);
                 float grad = grads[i][j] * kept(dropout, mask, key) - mean_grad[at];
                 grads[i][j] = expf(logit - log_sum_exp[at]) * grad;
             }
@@ -191,42 +188,43 @@ TILE_KERNEL attention_query_grad(const scalar_t* qkv, Sequences sequences, float
         if (sums_buckets)
             bucket_grad += sum_by_bucket(tiles.left, queries.rows, first - share.row, bias);
     }
-    store_patch(share, query_grad, scale, qkv_grad, 0, 3);
-    if (sums_buckets) bias.store_grad(partial, own_tile(), threadIdx.x, bucket_grad);
+    store_patch(query_grad, heads.scale, share.queries(qkv_grad, share.head).from(share.row, 0));
+    if (sums_buckets) bias.store_grad(partial, own_tile(BY_QUERY), threadIdx.x, bucket_grad);
 }
 
-// Here a tile's rows are keys and its columns are queries.
-TILE_KERNEL attention_key_value_grad(const scalar_t* qkv, Sequences sequences, float scale,
-                                     Dropout dropout, PositionBias bias, const float* log_sum_exp,
+// Here a tile's rows are keys, and its columns are queries of each head that shares those.
+TILE_KERNEL attention_key_value_grad(ATTENTION_PARAMETERS, const float* log_sum_exp,
                                      const float* mean_grad, const scalar_t* output_grad,
-                                     scalar_t* qkv_grad, int head_size) {
+                                     scalar_t* qkv_grad) {
     __shared__ Tiles tiles;
-    Share share(sequences, head_size);
-    if (share.row >= share.length) return;
-    View queries = share.view(qkv, 0, 3), incoming = share.view(output_grad, 0, 1);
-    View keys = share.view(qkv, 1, 3).from(share.row, 0);
-    View values = share.view(qkv, 2, 3).from(share.row, 0);
+    const Share& share = in_shared_memory(Share(sequences, heads, heads.size, BY_KEY));
+    View keys = share.keys(qkv).from(share.row, 0), values = share.values(qkv).from(share.row, 0);
 
     Patch key_grad = {}, value_grad = {};
-    for (int first = share.causal ? share.row : 0; first < share.length; first += TILE) {
-        Patch weights = {}, grads = {};
-        add_dot_products(weights, keys, queries.from(first, 0), tiles);
-        add_dot_products(grads, values, incoming.from(first, 0), tiles);
-        EACH(j, PATCH) {
-            int query = share.clamped(first + patch_column(j));
-            RowMask mask = share.mask(dropout, query);
-            u64 at = share.statistics + query;
-            EACH(i, PATCH) {
-                int key = share.row + patch_row(i);
-                float logit = score(weights[i][j], scale, bias, share, query, key);
-                float probability = expf(logit - log_sum_exp[at]), keep = kept(dropout, mask, key);
-                weights[i][j] = probability * keep;
-                grads[i][j] = probability * (grads[i][j] * keep - mean_grad[at]);
+    for (u32 head = share.head; head < share.end_head; ++head) {
+        View queries = share.queries(qkv, head), incoming = share.outputs(output_grad, head);
+        for (int first = share.begin(); first < share.end(); first += TILE) {
+            Patch weights = {}, grads = {};
+            add_dot_products(weights, keys, queries.from(first, 0), tiles);
+            add_dot_products(grads, values, incoming.from(first, 0), tiles);
+            EACH(j, PATCH) {
+                int query = share.clamped(first + patch_column(j));
+                RowMask mask = share.mask(dropout, head, query);
+                u64 at = share.statistic(head, query);
+                EACH(i, PATCH) {
+                    int key = share.row + patch_row(i);
+                    float logit =
+                        score<BY_KEY>(weights[i][j], heads, bias, share, head, key, query);
+                    float probability = expf(logit - log_sum_exp[at]);
+                    float keep = kept(dropout, mask, key);
+                    weights[i][j] = probability * keep;
+                    grads[i][j] = probability * (grads[i][j] * keep - mean_grad[at]);
+                }
             }
+            add_weighted_rows(value_grad, weights, incoming.from(first, first_column()), tiles);
+            add_weighted_rows(key_grad, grads, queries.from(first, first_column()), tiles);
         }
-        add_weighted_rows(value_grad, weights, incoming.from(first, first_column()), tiles);
-        add_weighted_rows(key_grad, grads, queries.from(first, first_column()), tiles);
     }
-    store_patch(share, key_grad, scale, qkv_grad, 1, 3);
-    store_patch(share, value_grad, 1.0f, qkv_grad, 2, 3);
+    store_patch(key_grad, heads.scale, share.keys(qkv_grad).from(share.row, 0));
+    store_patch(value_grad, 1.0f, share.values(qkv_grad).from(share.row, 0));
 }

@@ -6,6 +6,8 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 // The size of a block, unless a kernel says otherwise. THREADS in launch.rs is the same.
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / WARP;
+// The warps of the largest block that combines values across itself.
+constexpr int MOST_WARPS = 8;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
@@ -45,13 +47,13 @@ INLINE T across_lanes(T value, Combine combine) {
 }
 
 template <typename T, typename Combine> INLINE T across_block(T value, Combine combine) {
-    __shared__ T of_warp[WARPS];
+    __shared__ T of_warp[MOST_WARPS];
     value = across_lanes(value, combine);
     __syncthreads();  // An earlier call may still be reading.
     if (lane() == 0) of_warp[warp()] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int other = 1; other < WARPS; ++other) value = combine(value, of_warp[other]);
+    for (u32 other = 1; other < blockDim.x / WARP; ++other) value = combine(value, of_warp[other]);
     return value;
 }
 

@@ -10,22 +10,19 @@ INLINE float* staged_bias(int stage) {
     return diagonals[stage];
 }
 
-// Looks up a tile whose corner is at `distance`. The scores will be multiplied by `scale`.
-INLINE void stage_bias(int stage, const PositionBias& bias, int distance, float scale) {
-    float value = bias.at(distance + (int)threadIdx.x - TILE);
-    staged_bias(stage)[threadIdx.x] = value * ptx::reciprocal(scale);
+// Looks up a tile whose corner is at `distance`. The scores are yet to be scaled.
+INLINE void stage_bias(int stage, const PositionBias& bias, const Heads& heads, u32 head,
+                       int distance) {
+    float value = bias.at(distance + (int)threadIdx.x - TILE, head, heads.count);
+    staged_bias(stage)[threadIdx.x] = value * ptx::reciprocal(heads.scale);
 }
 
-// What a tile's rows are, as the way in which the distance changes along one.
-enum Rows { BY_QUERY = 1, BY_KEY = -1 };
-
-// `scores` start at the tile's column `first`. Those from column `end` on are left alone.
-template <Rows ROWS, int N>
-INLINE void add_bias(Product<N>& scores, int stage, int first, int end = TILE) {
+// `scores` start at the tile's column `first`.
+template <Rows ROWS, int N> INLINE void add_bias(Product<N>& scores, int stage, int first) {
     const float* diagonal = staged_bias(stage) + TILE;
     EACH(block, N / 8) EACH(e, 4) {
         int column = first + product_column(block, e);
-        if (column < end) scores.at[block][e] += diagonal[ROWS * (column - product_row(e))];
+        scores.at[block][e] += diagonal[ROWS * (column - product_row(e))];
     }
 }
 
@@ -72,7 +69,7 @@ struct BiasGrad {
 
     INLINE void finish(const PositionBias& bias, float factor, float* partial) {
         hand_in(bias);
-        u32 part = own_tile() * WARPS + warp();
+        u64 part = (u64)own_tile(BY_QUERY) * WARPS + warp();
         EACH(half, 2) bias.store_grad(partial, part, lane() + half * WARP, sums[half] * factor);
     }
 };

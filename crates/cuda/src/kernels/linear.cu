@@ -1,7 +1,7 @@
 // What surrounds the matrix products of a linear layer.
 
 // As `activation_code` in linear.rs numbers them.
-enum Activation { GELU_ERF, GELU_TANH, RELU, TANH };
+enum Activation { GELU_ERF, GELU_TANH, RELU, TANH, SILU };
 
 constexpr float SQRT_HALF = 0.70710678118654752f;
 constexpr float SQRT_TWO_OVER_PI = 0.79788456080286536f;
@@ -39,11 +39,17 @@ INLINE Point hyperbolic_tangent(float x) {
     return {t, 1.0f - t * t};
 }
 
+INLINE Point silu(float x) {
+    float gate = ptx::reciprocal(1.0f + ptx::exp2(-LOG2_E * x));
+    return {x * gate, fmaf(x * gate, 1.0f - gate, gate)};
+}
+
 template <int N> INLINE void activate(int activation, const float (&x)[N], Point (&points)[N]) {
     switch (activation) {
         case GELU_ERF: EACH(i, N) points[i] = gelu_erf(x[i]); break;
         case GELU_TANH: EACH(i, N) points[i] = gelu_tanh(x[i]); break;
         case RELU: EACH(i, N) points[i] = relu(x[i]); break;
+        case SILU: EACH(i, N) points[i] = silu(x[i]); break;
         default: EACH(i, N) points[i] = hyperbolic_tangent(x[i]);
     }
 }
@@ -71,7 +77,7 @@ INLINE void finish_row(scalar_t* row, const scalar_t* bias, scalar_t* activated,
     }
 }
 
-// `bias` is null if the product has added it, and `activated` if there is no activation.
+// `bias` is null if there is none left to add, and `activated` if there is no activation.
 KERNEL bias_activation(scalar_t* __restrict__ values, const scalar_t* __restrict__ bias,
                        scalar_t* __restrict__ activated, u64 rows, int width, int activation,
                        bool wide) {
@@ -95,9 +101,79 @@ INLINE void apply_slopes(scalar_t* grad, const scalar_t* argument, float* partia
     });
 }
 
-// Turns the gradient of an activation into its argument's, and begins the sum for the bias's.
+// Turns the gradient of an activation into its argument's, and begins the sum for the bias's
+// unless `partial` is null.
 KERNEL activation_backward(scalar_t* __restrict__ grad, const scalar_t* __restrict__ argument,
                            float* __restrict__ partial, u64 rows, int width, int activation,
                            bool wide) {
     IN_PACKS(wide, apply_slopes, grad, argument, partial, rows, width, activation);
+}
+
+// A row of a gate's argument is `half` gates, and then as many values.
+template <int N>
+INLINE void gate_row(scalar_t* row, const scalar_t* bias, scalar_t* output, int half,
+                     int activation) {
+    for (int first = 0; first < half; first += HELD * WARP * N) {
+        Pack<scalar_t, N> held[HELD][2];
+        each_held_pack<N>(first, half, [&](int slot, int column) {
+            EACH(side, 2) held[slot][side] = pack_at<N>(row + side * half + column);
+        });
+        each_held_pack<N>(first, half, [&](int slot, int column) {
+            float halves[2][N];
+            EACH(side, 2) {
+                EACH(i, N) halves[side][i] = held[slot][side][i];
+                if (!bias) continue;
+                add(bias + side * half + column, halves[side]);
+                store(row + side * half + column, halves[side]);
+            }
+            Point points[N];
+            activate(activation, halves[0], points);
+            EACH(i, N) halves[1][i] *= points[i].value;
+            store(output + column, halves[1]);
+        });
+    }
+}
+
+// As `bias_activation`, but the output is `half` as wide as its argument.
+KERNEL bias_gate(scalar_t* __restrict__ argument, const scalar_t* __restrict__ bias,
+                 scalar_t* __restrict__ output, u64 rows, int half, int activation, bool wide) {
+    if (warp_row() >= rows) return;
+    u64 start = warp_row() * half;
+    IN_PACKS(wide, gate_row, argument + 2 * start, bias, output + start, half, activation);
+}
+
+template <int N>
+INLINE void gate_grads(const scalar_t* grad, scalar_t* argument, float* partial, u64 rows, int half,
+                       int activation) {
+    int column = summed_column<N>();
+    float sums[2][N] = {};
+    u64 first = column < half ? blockIdx.y * WARPS + warp() : rows;
+    for (u64 row = first; row < rows; row += gridDim.y * WARPS) {
+        scalar_t* own = argument + 2 * row * half + column;
+        float grads[N], halves[2][N];
+        load(grad + row * half + column, grads);
+        EACH(side, 2) load(own + side * half, halves[side]);
+        Point points[N];
+        activate(activation, halves[0], points);
+        EACH(i, N) {
+            halves[0][i] = grads[i] * halves[1][i] * points[i].slope;
+            halves[1][i] = grads[i] * points[i].value;
+        }
+        EACH(side, 2) {
+            store(own + side * half, halves[side]);
+            EACH(i, N) sums[side][i] += halves[side][i];
+        }
+    }
+    if (!partial) return;
+    EACH(side, 2) {
+        across_warps(sums[side]);
+        if (warp() == 0 && column < half)
+            store(partial + (u64)(2 * blockIdx.y + side) * half + column, sums[side]);
+    }
+}
+
+// As `activation_backward`, but the argument becomes its own gradient.
+KERNEL gate_backward(const scalar_t* __restrict__ grad, scalar_t* __restrict__ argument,
+                     float* __restrict__ partial, u64 rows, int half, int activation, bool wide) {
+    IN_PACKS(wide, gate_grads, grad, argument, partial, rows, half, activation);
 }

@@ -1,8 +1,12 @@
-// Dropout, the residual and LayerNorm in one, a warp for each row. The fused kernels read a row
-// once and hold it in registers; the others take any width, and read it again for each pass.
+// Dropout, the residual and LayerNorm or RMSNorm in one. The fused kernels read a row once and hold
+// it in the registers of a warp, or of a block if it is long. The others take any width, give a row
+// to a warp, and read it again for each pass.
 
-// What a lane sees of one row of two matrices, of which the second may be null.
-template <int N, bool HOLDS> struct RowPair {
+#define LONG_ROW_KERNEL(blocks) \
+    extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, blocks)
+
+// What a thread sees of one row of two matrices, of which the second may be null.
+template <int N, bool HOLDS, Team TEAM> struct RowPair {
     const scalar_t *first_row, *second_row;
     int width;
     Pack<scalar_t, N> first[HOLDS ? HELD : 1], second[HOLDS ? HELD : 1];
@@ -12,7 +16,7 @@ template <int N, bool HOLDS> struct RowPair {
           second_row(of_second ? of_second + row * columns : nullptr),
           width(columns) {
         if constexpr (HOLDS)
-            each_held_pack<N>(0, width, [&](int slot, int column) { fetch(slot, column); });
+            each_held_pack<N, TEAM>(0, width, [&](int slot, int column) { fetch(slot, column); });
     }
 
     INLINE void fetch(int slot, int column) {
@@ -23,7 +27,7 @@ template <int N, bool HOLDS> struct RowPair {
     // Calls visit(slot, column) for each pack, which then lies in that slot.
     template <typename Visit> INLINE void each(Visit visit) {
         if constexpr (HOLDS) {
-            each_held_pack<N>(0, width, visit);
+            each_held_pack<N, TEAM>(0, width, visit);
         } else {
             for (int column = lane() * N; column < width; column += WARP * N) {
                 fetch(0, column);
@@ -33,21 +37,24 @@ template <int N, bool HOLDS> struct RowPair {
     }
 };
 
-INLINE float row_mean(float own_sum, int width) {
-    return across_lanes(own_sum, Sum()) * ptx::reciprocal(width);
+template <Team TEAM> INLINE float row_mean(float own_sum, int width) {
+    float sum = TEAM == A_WARP ? across_lanes(own_sum, Sum()) : across_block(own_sum, Sum());
+    return sum * ptx::reciprocal(width);
 }
 
+// `bias` may be null. RMSNorm is not `centred`: it takes the mean to be 0.
 #define NORM_PARAMETERS                                                                     \
     scalar_t *values, const scalar_t *residual, scalar_t *stream, const float *gain,        \
         const float *bias, float *inverse_deviation, scalar_t *output, u64 rows, int width, \
-        float epsilon, Dropout dropout
-#define NORM_ARGUMENTS \
-    values, residual, stream, gain, bias, inverse_deviation, output, rows, width, epsilon, dropout
+        float epsilon, Dropout dropout, bool centred
+#define NORM_ARGUMENTS                                                                     \
+    values, residual, stream, gain, bias, inverse_deviation, output, rows, width, epsilon, \
+        dropout, centred
 
-template <int N, bool HOLDS = false> INLINE void normalise(NORM_PARAMETERS) {
-    u64 row = warp_row(), start = row * width;
+template <int N, bool HOLDS = false, Team TEAM = A_WARP> INLINE void normalise(NORM_PARAMETERS) {
+    u64 row = TEAM == A_WARP ? warp_row() : blockIdx.x, start = row * width;
     if (row >= rows) return;
-    RowPair<N, HOLDS> inputs(values, residual, row, width);
+    RowPair<N, HOLDS, TEAM> inputs(values, residual, row, width);
     RowMask mask = row_mask(dropout, row, 0);
     float sums[HOLDS ? HELD : 1][N];
     auto combine = [&](int slot, int column) {
@@ -61,17 +68,18 @@ template <int N, bool HOLDS = false> INLINE void normalise(NORM_PARAMETERS) {
         combine(slot, column);
         EACH(i, N) total += sums[slot][i];
     });
-    float mean = row_mean(total, width);
+    float mean = centred ? row_mean<TEAM>(total, width) : 0.0f;
     inputs.each([&](int slot, int column) {
         if (!HOLDS) combine(slot, column);
         EACH(i, N) squares += (sums[slot][i] - mean) * (sums[slot][i] - mean);
     });
-    float inverse = ptx::reciprocal(sqrtf(row_mean(squares, width) + epsilon));
-    if (lane() == 0) inverse_deviation[row] = inverse;
+    float inverse = ptx::reciprocal(sqrtf(row_mean<TEAM>(squares, width) + epsilon));
+    if ((TEAM == A_WARP ? lane() : threadIdx.x) == 0) inverse_deviation[row] = inverse;
 
     inputs.each([&](int slot, int column) {
         if (!HOLDS) combine(slot, column);
-        Pack<float, N> gains = pack_at<N>(gain + column), biases = pack_at<N>(bias + column);
+        Pack<float, N> gains = pack_at<N>(gain + column);
+        Pack<float, N> biases = bias ? pack_at<N>(bias + column) : Pack<float, N>{};
         float(&result)[N] = sums[slot];
         if (stream) store(stream + start + column, result);
         EACH(i, N) result[i] = (result[i] - mean) * inverse;
@@ -83,17 +91,22 @@ template <int N, bool HOLDS = false> INLINE void normalise(NORM_PARAMETERS) {
 
 KERNEL add_norm(NORM_PARAMETERS, bool wide) { IN_PACKS(wide, normalise, NORM_ARGUMENTS); }
 KERNEL fused_add_norm(NORM_PARAMETERS) { normalise<WIDE, true>(NORM_ARGUMENTS); }
+LONG_ROW_KERNEL(2) fused_long_add_norm(NORM_PARAMETERS) {
+    normalise<WIDE, true, A_BLOCK>(NORM_ARGUMENTS);
+}
 
 #define NORM_GRAD_PARAMETERS                                                                       \
     const scalar_t *normalised, const float *inverse_deviation, const float *gain, scalar_t *grad, \
-        const scalar_t *stream_grad, scalar_t *input_grad, u64 rows, int width, Dropout dropout
-#define NORM_GRAD_ARGUMENTS \
-    normalised, inverse_deviation, gain, grad, stream_grad, input_grad, rows, width, dropout
+        const scalar_t *stream_grad, scalar_t *input_grad, u64 rows, int width, Dropout dropout,   \
+        bool centred
+#define NORM_GRAD_ARGUMENTS                                                                   \
+    normalised, inverse_deviation, gain, grad, stream_grad, input_grad, rows, width, dropout, \
+        centred
 
 // One row's gradients. It shows note(slot, i, grad, normalised) each element that comes in.
-template <int N, bool HOLDS, typename Note>
+template <int N, bool HOLDS, Team TEAM, typename Note>
 INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
-    RowPair<N, HOLDS> inputs(grad, normalised, row, width);
+    RowPair<N, HOLDS, TEAM> inputs(grad, normalised, row, width);
     RowMask mask = row_mask(dropout, row, 0);
     float inverse = inverse_deviation[row], mean = 0.0f, projection = 0.0f;
     inputs.each([&](int slot, int column) {
@@ -105,8 +118,8 @@ INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
             projection += incoming * gains[i] * unit;
         }
     });
-    mean = row_mean(mean, width);
-    projection = row_mean(projection, width);
+    mean = centred ? row_mean<TEAM>(mean, width) : 0.0f;
+    projection = row_mean<TEAM>(projection, width);
 
     inputs.each([&](int slot, int column) {
         u64 at = row * width + column;
@@ -125,27 +138,40 @@ INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
 
 template <int N> INLINE void norm_grads_alone(NORM_GRAD_PARAMETERS) {
     auto ignore = [](int, int, float, float) {};
-    if (warp_row() < rows) norm_grads<N, false>(warp_row(), ignore, NORM_GRAD_ARGUMENTS);
+    if (warp_row() < rows) norm_grads<N, false, A_WARP>(warp_row(), ignore, NORM_GRAD_ARGUMENTS);
 }
 
 KERNEL add_norm_backward(NORM_GRAD_PARAMETERS, bool wide) {
     IN_PACKS(wide, norm_grads_alone, NORM_GRAD_ARGUMENTS);
 }
 
-// Each block also leaves its part of the gain's gradient and the bias's: [blocks, 2, width].
-RESIDENT_KERNEL(3) fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial) {
+// Each block also leaves its part of the gain's gradient, and with two `parts` that of the bias's:
+// [blocks, parts, width].
+template <Team TEAM> INLINE void fused_norm_grads(NORM_GRAD_PARAMETERS, float* partial, int parts) {
     float sums[2][HELD][WIDE] = {};
     auto note = [&](int slot, int i, float incoming, float unit) {
         sums[0][slot][i] += incoming * unit;
         sums[1][slot][i] += incoming;
     };
-    for (u64 row = warp_row(); row < rows; row += gridDim.x * WARPS)
-        norm_grads<WIDE, true>(row, note, NORM_GRAD_ARGUMENTS);
+    u32 teams = TEAM == A_WARP ? gridDim.x * WARPS : gridDim.x;
+    for (u64 row = TEAM == A_WARP ? warp_row() : blockIdx.x; row < rows; row += teams)
+        norm_grads<WIDE, true, TEAM>(row, note, NORM_GRAD_ARGUMENTS);
     EACH(part, 2) {
-        EACH(slot, HELD) across_warps(sums[part][slot]);
-        if (warp() != 0) continue;
-        each_held_pack<WIDE>(0, width, [&](int slot, int column) {
-            store(partial + (u64)(2 * blockIdx.x + part) * width + column, sums[part][slot]);
+        if (part == parts) return;
+        if constexpr (TEAM == A_WARP) {
+            EACH(slot, HELD) across_warps(sums[part][slot]);
+            if (warp() != 0) continue;
+        }
+        each_held_pack<WIDE, TEAM>(0, width, [&](int slot, int column) {
+            store(partial + (u64)(parts * blockIdx.x + part) * width + column, sums[part][slot]);
         });
     }
+}
+
+RESIDENT_KERNEL(3) fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial, int parts) {
+    fused_norm_grads<A_WARP>(NORM_GRAD_ARGUMENTS, partial, parts);
+}
+
+LONG_ROW_KERNEL(1) fused_long_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial, int parts) {
+    fused_norm_grads<A_BLOCK>(NORM_GRAD_ARGUMENTS, partial, parts);
 }

@@ -95,10 +95,15 @@ template <int N, typename T> INLINE void store(T* to, const float (&values)[N]) 
 // The packs of a row that a lane holds at once, so that their loads are in flight together.
 constexpr int HELD = 4;
 
-// Calls visit(slot, column) for a lane's HELD packs of a warp's row, from column `first` on.
-template <int N, typename Visit> INLINE void each_held_pack(int first, int width, Visit visit) {
+// The threads that share a row.
+enum Team { A_WARP, A_BLOCK };
+
+// Calls visit(slot, column) for a thread's HELD packs of its team's row, from column `first` on.
+template <int N, Team TEAM = A_WARP, typename Visit>
+INLINE void each_held_pack(int first, int width, Visit visit) {
     EACH(slot, HELD) {
-        int column = first + (slot * WARP + lane()) * N;
+        int pack = TEAM == A_WARP ? slot * WARP + lane() : slot * blockDim.x + threadIdx.x;
+        int column = first + pack * N;
         if (column < width) visit(slot, column);
     }
 }

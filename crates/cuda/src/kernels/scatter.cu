@@ -51,9 +51,11 @@ struct Table {
     void* values;
     u32 rows, width;
     bool holds_floats;
+    // The row that nothing is added to. Without one, it is beyond the table.
+    u32 padding;
 
     template <int N> INLINE void add_to(u32 index, int column, float (&sums)[N]) const {
-        if (index >= rows) return;
+        if (index >= rows || index == padding) return;
         u64 at = (u64)index * width + column;
         holds_floats ? add((float*)values + at, sums) : add((scalar_t*)values + at, sums);
         holds_floats ? store((float*)values + at, sums) : store((scalar_t*)values + at, sums);

@@ -133,11 +133,11 @@ INLINE void add_weighted_rows(Product<D>& sums, const Product<N>& weights,
     }
 }
 
-// Writes a warp's rows, a thread's two times its `factors`, to a matrix of `rows` rows. They pass
+// Writes a warp's rows, a thread's two times its `factors`, to the first rows of `to`. They pass
 // through `tile`, which no warp may still be reading, to leave 16 bytes at a time.
 template <int D>
 INLINE void store_rows(const Product<D>& product, const float (&factors)[2], SharedTile<D>& tile,
-                       scalar_t* to, u32 stride, int rows) {
+                       View to) {
     EACH(block, D / 8) EACH(half, 2) {
         const float* pair = &product.at[block][2 * half];
         *(u32*)&tile.rows[product_row(2 * half)][product_column(block, 0)] =
@@ -148,8 +148,8 @@ INLINE void store_rows(const Product<D>& product, const float (&factors)[2], Sha
     int column = lane() % PACKS * WIDE;
     EACH(i, WARP_ROWS * PACKS / WARP) {
         int row = warp() * WARP_ROWS + lane() / PACKS + i * (WARP / PACKS);
-        if (row >= rows) return;
-        scalar_t* place = to + (row * stride + column);
+        if (row >= to.rows) return;
+        scalar_t* place = to.writable() + (row * (u32)to.stride + column);
         *(Pack<scalar_t, WIDE>*)place = pack_at<WIDE>(&tile.rows[row][column]);
     }
 }

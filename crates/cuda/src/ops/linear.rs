@@ -6,7 +6,7 @@ use coord_job::Precision;
 use coord_nvidia::{Epilogue, Matrix, Product, Span};
 
 use super::*;
-use crate::launch::{WIDE, in_packs, warp_per_row};
+use crate::launch::{WIDE, in_packs, warp_columns, warp_per_row};
 use crate::sums::{FirstStage, add_column_sums, add_partial_sums};
 
 /// `enum Activation` of linear.cu.
@@ -69,7 +69,10 @@ impl Layer {
         if !(gpu.paths.epilogues && aligned) {
             return Ok(false);
         }
-        gpu.timed("matmul_forward", || gpu.blas.multiply_with(&self.product(output), epilogue))
+        let multiply = || gpu.blas.multiply_with(&self.product(output), epilogue);
+        let done = gpu.timed("matmul_forward", multiply)?;
+        gpu.lacks_an_epilogue.update(|lacked| lacked || !done);
+        Ok(done)
     }
 
     pub fn propagate(
@@ -94,28 +97,35 @@ impl Kernel for Linear<'_> {
     fn run(self, gpu: &CudaBackend) -> Result<()> {
         let LinearShape { rows, outputs, .. } = self.shape;
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
-        let bias = gpu.tensor(self.bias.expect("TODO"))?;
-        let output = gpu.matrix(self.output, [rows, outputs])?;
+        let width = if self.gated { outputs / 2 } else { outputs };
+        let output = gpu.matrix(self.output, [rows, width])?;
         let (activation, argument) = self.activation.unzip();
         let product = argument.map_or(Ok(output), |it| gpu.matrix(it, [rows, outputs]))?;
+        let bias = gpu.optional_tensor(self.bias)?;
         // cuBLASLt's GELU is the tanh form, to an accuracy that it does not state.
-        if activation == Some(Activation::GeluTanh) && gpu.precision != Precision::F32 {
+        let has_its_gelu = activation == Some(Activation::GeluTanh) && !self.gated;
+        if let Some(bias) = bias.filter(|_| has_its_gelu && gpu.precision != Precision::F32) {
             let epilogue = Epilogue { bias, gelu_argument: Some(product.span()) };
             if layer.apply_with(gpu, output, epilogue)? {
                 return Ok(());
             }
         }
-        let biased = layer.apply_with(gpu, product, Epilogue { bias, gelu_argument: None })?;
+        let biased = match bias {
+            Some(bias) => layer.apply_with(gpu, product, Epilogue { bias, gelu_argument: None })?,
+            None => false,
+        };
         if !biased {
             layer.apply(gpu, product)?;
-        } else if activation.is_none() {
+        }
+        let bias = bias.filter(|_| !biased);
+        if bias.is_none() && activation.is_none() {
             return Ok(());
         }
-        let bias = (!biased).then_some(bias);
+        let kernel = if self.gated { c"bias_gate" } else { c"bias_activation" };
         let activated = activation.map(|_| output.span());
-        launch!(gpu, c"bias_activation", warp_per_row(rows);
-            product.span(), bias, activated, rows, outputs, activation.map_or(0, activation_code),
-            gpu.wide(outputs, &[Some(product.span()), bias, activated]))
+        launch!(gpu, kernel, warp_per_row(rows);
+            product.span(), bias, activated, rows, width, activation.map_or(0, activation_code),
+            gpu.wide(width, &[Some(product.span()), bias, activated]))
     }
 }
 
@@ -125,25 +135,34 @@ impl Kernel for LinearBackward<'_> {
     }
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let LinearShape { rows, outputs, .. } = self.shape;
-        if rows == 0 {
+        if self.shape.rows == 0 {
             return Ok(());
         }
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let grads = Layer::grads(gpu, self.shape, [self.input_grad, self.weight_grad])?;
-        let grad = gpu.matrix(self.output_grad, [rows, outputs])?;
-        let bias_grad = gpu.words(self.bias_grad.expect("TODO"))?;
-        if let Some((activation, argument)) = self.activation {
-            let argument = gpu.tensor(argument)?;
-            let wide = gpu.wide(outputs, &[Some(grad.span()), Some(argument)]);
-            let FirstStage { grid, partial } = FirstStage::new(gpu, [rows, outputs], wide)?;
-            launch!(gpu, c"activation_backward", grid;
-                grad.span(), argument, partial.span(), rows, outputs,
-                activation_code(activation), wide)?;
-            add_partial_sums(gpu, partial, bias_grad)?;
-        } else {
-            add_column_sums(gpu, grad, None, bias_grad)?;
-        }
-        layer.propagate(gpu, grad, grads, self.input_grad_store)
+        layer.propagate(gpu, product_grad(gpu, &self)?, grads, self.input_grad_store)
     }
+}
+
+/// Carries the output's gradient back through the activation, and adds to the bias's.
+fn product_grad(gpu: &CudaBackend, op: &LinearBackward<'_>) -> Result<Matrix> {
+    let LinearShape { rows, outputs, .. } = op.shape;
+    let width = if op.gated { outputs / 2 } else { outputs };
+    let grad = gpu.matrix(op.output_grad, [rows, width])?;
+    let bias_grad = gpu.optional_words(op.bias_grad)?;
+    let Some((activation, argument)) = op.activation else {
+        bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, grad, None, sums))?;
+        return Ok(grad);
+    };
+    let argument = gpu.matrix(argument, [rows, outputs])?;
+    let wide = gpu.wide(width, &[Some(grad.span()), Some(argument.span())]);
+    // Without a bias nothing is summed, and only the grid is of use.
+    let summed = if bias_grad.is_some() { outputs } else { width };
+    let FirstStage { grid: [_, parts, _], partial } = FirstStage::new(gpu, [rows, summed], wide)?;
+    let kernel = if op.gated { c"gate_backward" } else { c"activation_backward" };
+    launch!(gpu, kernel, [width.div_ceil(warp_columns(wide)), parts, 1];
+        grad.span(), argument.span(), bias_grad.map(|_| partial.span()), rows, width,
+        activation_code(activation), wide)?;
+    bias_grad.map_or(Ok(()), |sums| add_partial_sums(gpu, partial, sums))?;
+    Ok(if op.gated { argument } else { grad })
 }

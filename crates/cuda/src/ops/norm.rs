@@ -1,19 +1,39 @@
-//! LayerNorm.
+//! LayerNorm and RMSNorm.
 
-use coord_compute::ops::{AddNorm, AddNormBackward};
+use coord_compute::ops::{AddNorm, AddNormBackward, NormKind};
 use coord_nvidia::{Argument, Matrix};
 
 use super::*;
-use crate::launch::{WARPS, warp_per_row};
+use crate::launch::{THREADS, WARP, WARPS, warp_per_row};
 use crate::sums::{FirstStage, add_column_sums, add_partial_sums};
 
-/// The widest row that a warp holds in registers: `HELD · WARP · WIDE` of numbers.cu.
+/// The columns that a warp holds in registers: `HELD · WARP · WIDE` of numbers.cu.
 const HELD_COLUMNS: usize = 1024;
-/// As in norm.cu: the blocks of the fused backward pass that share a multiprocessor.
+/// As in common.cu. In the backward pass, so many warps with long rows fill a multiprocessor.
+const MOST_WARPS: usize = 8;
+pub const MOST_FUSED_COLUMNS: usize = MOST_WARPS * HELD_COLUMNS;
+/// As in norm.cu: the blocks with short rows that do.
 const RESIDENT_BLOCKS: usize = 3;
 
-fn is_fused(gpu: &CudaBackend, width: usize, wide: bool) -> bool {
-    gpu.paths.fused_norm && wide && width <= HELD_COLUMNS
+/// What holds a row while it is worked on.
+#[derive(Clone, Copy)]
+enum Holder {
+    /// It is read again for each stage.
+    Memory,
+    Warp,
+    Block {
+        warps: usize,
+    },
+}
+
+impl Holder {
+    fn of(gpu: &CudaBackend, width: usize, wide: bool) -> Self {
+        match width.div_ceil(HELD_COLUMNS) {
+            _ if !(gpu.paths.fused_norm && wide && width <= MOST_FUSED_COLUMNS) => Self::Memory,
+            1 => Self::Warp,
+            warps => Self::Block { warps },
+        }
+    }
 }
 
 impl Kernel for AddNorm<'_> {
@@ -27,22 +47,31 @@ impl Kernel for AddNorm<'_> {
         let residual = gpu.optional_tensor(self.residual)?;
         let sum = gpu.optional_tensor(self.sum)?;
         let gain = gpu.words(self.gain)?;
-        let bias = gpu.words(self.bias.expect("TODO"))?;
-        let wide =
-            gpu.wide(width, &[Some(input), Some(output), residual, sum, Some(gain), Some(bias)]);
-        // The fused kernel has no last parameter.
-        let kernel = if is_fused(gpu, width, wide) { c"fused_add_norm" } else { c"add_norm" };
-        launch!(gpu, kernel, warp_per_row(rows);
+        let bias = gpu.optional_words(self.bias)?;
+        let wide = gpu.wide(width, &[Some(input), Some(output), residual, sum, Some(gain), bias]);
+        let (kernel, grid, threads) = match Holder::of(gpu, width, wide) {
+            Holder::Memory => (c"add_norm", warp_per_row(rows), THREADS),
+            Holder::Warp => (c"fused_add_norm", warp_per_row(rows), THREADS),
+            Holder::Block { warps } => (c"fused_long_add_norm", [rows, 1, 1], warps * WARP),
+        };
+        // The fused kernels have no last parameter.
+        launch!(gpu, kernel, grid, threads;
             input, residual, sum, gain, bias, gpu.words(self.inverse_deviation)?, output, rows,
-            width, self.epsilon, gpu.masks(self.dropout)?, wide)
+            width, self.epsilon, gpu.masks(self.dropout)?, self.kind == NormKind::Layer, wide)
     }
 }
 
 impl Kernel for AddNormBackward<'_> {
     fn scratch(sizing: &Sizing) -> Words {
-        let width = sizing.limits.width;
-        let fused = RESIDENT_BLOCKS * sizing.multiprocessors * 2 * width.min(HELD_COLUMNS);
-        Words::of_sums(fused.max(FirstStage::most_words(sizing.multiprocessors, width)))
+        let Sizing { multiprocessors, limits, .. } = *sizing;
+        let columns = match limits.width {
+            ..=HELD_COLUMNS => RESIDENT_BLOCKS * limits.width,
+            _ => MOST_FUSED_COLUMNS,
+        };
+        // Each block leaves two rows of sums, and has two rows to work on or more.
+        let of_few_rows = limits.rows.div_ceil(2) * limits.width.min(MOST_FUSED_COLUMNS);
+        let fused = 2 * of_few_rows.min(multiprocessors * columns);
+        Words::of_sums(fused.max(FirstStage::most_words(multiprocessors, limits.width)))
     }
 
     fn run(self, gpu: &CudaBackend) -> Result<()> {
@@ -50,32 +79,44 @@ impl Kernel for AddNormBackward<'_> {
         let width = self.width;
         let grad = gpu.matrix(self.grad, [rows, width])?;
         let input_grad = gpu.tensor(self.input_grad)?;
-        let normalised = gpu.tensor(self.normalised)?;
+        let normalised = gpu.matrix(self.normalised, [rows, width])?;
         let gain = gpu.words(self.gain)?;
         let gain_grad = gpu.words(self.gain_grad)?;
-        let bias_grad = gpu.words(self.bias_grad.expect("TODO"))?;
+        let bias_grad = gpu.optional_words(self.bias_grad)?;
         let inverse_deviation = gpu.words(self.inverse_deviation)?;
         let sum_grad = gpu.optional_tensor(self.sum_grad)?;
         let masks = gpu.masks(self.dropout)?;
-        let launch = |kernel, grid, last: Argument| {
-            launch!(gpu, kernel, grid;
-                normalised, inverse_deviation, gain, grad.span(), sum_grad, input_grad, rows, width,
-                masks, last)
+        let launch = |kernel, grid, threads, last: [Argument; 2]| {
+            launch!(gpu, kernel, grid, threads;
+                normalised.span(), inverse_deviation, gain, grad.span(), sum_grad, input_grad, rows,
+                width, masks, self.kind == NormKind::Layer, last[0], last[1])
         };
 
-        let spans = [Some(grad.span()), Some(input_grad), Some(normalised), Some(gain), sum_grad];
-        let wide = gpu.wide(width, &spans);
-        if !is_fused(gpu, width, wide) {
-            add_column_sums(gpu, grad, Some(normalised), gain_grad)?;
-            add_column_sums(gpu, grad, None, bias_grad)?;
-            return launch(c"add_norm_backward", warp_per_row(rows), wide.into());
-        }
-        let resident = RESIDENT_BLOCKS * gpu.stream.device().multiprocessors();
-        let blocks = rows.div_ceil(2 * WARPS).min(resident);
-        let partial = take(&gpu.scratch()?.partial_sums, blocks * 2 * width)?;
-        launch(c"fused_add_norm_backward", [blocks, 1, 1], partial.into())?;
-        let partial = Matrix::new(partial, blocks, 2 * width)?;
+        let spans = [grad.span(), input_grad, normalised.span(), gain].map(Some);
+        let wide = gpu.wide(width, &spans) && gpu.wide(width, &[sum_grad]);
+        let multiprocessors = gpu.stream.device().multiprocessors();
+        let (kernel, blocks, threads) = match Holder::of(gpu, width, wide) {
+            Holder::Warp => {
+                let blocks = rows.div_ceil(2 * WARPS).min(RESIDENT_BLOCKS * multiprocessors);
+                (c"fused_add_norm_backward", blocks, THREADS)
+            }
+            Holder::Block { warps } => {
+                let blocks = rows.div_ceil(2).min(MOST_WARPS / warps * multiprocessors);
+                (c"fused_long_add_norm_backward", blocks, warps * WARP)
+            }
+            Holder::Memory => {
+                add_column_sums(gpu, grad, Some(normalised), gain_grad)?;
+                bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, grad, None, sums))?;
+                let last = [wide.into(), Argument::default()];
+                return launch(c"add_norm_backward", warp_per_row(rows), THREADS, last);
+            }
+        };
+        let parts = 1 + usize::from(bias_grad.is_some());
+        let partial = take(&gpu.scratch()?.partial_sums, blocks * parts * width)?;
+        launch(kernel, [blocks, 1, 1], threads, [partial.into(), parts.into()])?;
+        let partial = Matrix::new(partial, blocks, parts * width)?;
         add_partial_sums(gpu, partial.columns(0..width)?, gain_grad)?;
+        let Some(bias_grad) = bias_grad else { return Ok(()) };
         add_partial_sums(gpu, partial.columns(width..2 * width)?, bias_grad)
     }
 }

@@ -34,7 +34,8 @@ impl Kernel for ScatterAddRows<'_> {
         let holds_floats = self.table.element() == Element::Word;
         let target = if holds_floats { gpu.words(self.table)? } else { gpu.tensor(self.table)? };
         let shape = word_pair(target.len() / width, width);
-        let table = Argument([target.address(), shape, holds_floats.into()]);
+        let last = word_pair(holds_floats.into(), self.padding.unwrap_or(u32::MAX) as usize);
+        let table = Argument([target.address(), shape, last]);
         let input = gpu.tensor(self.input)?;
         let wide = gpu.wide(width, &[Some(input), Some(target)]);
         let blocks = rows.div_ceil(PIECE * WARPS);

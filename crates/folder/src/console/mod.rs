@@ -3,6 +3,7 @@
 mod backlog;
 
 use std::cell::{RefCell, RefMut};
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use coord_job::JobEvent;
@@ -10,6 +11,8 @@ use coord_job::JobEvent;
 use crate::Location;
 use crate::text_log::{Source, TextLog};
 use backlog::{Backlog, Receipt};
+
+const WARNINGS_REMEMBERED: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Level {
@@ -43,12 +46,14 @@ impl Notice {
 pub struct Console {
     log: Rc<RefCell<TextLog>>,
     backlog: Rc<RefCell<Backlog>>,
+    /// The ranks' warnings that have been shown.
+    relayed: Rc<RefCell<HashSet<String>>>,
 }
 
 impl Console {
     pub fn open(folder: Location) -> Self {
         let log = RefCell::new(TextLog::new(folder)).into();
-        Self { log, backlog: RefCell::new(Backlog::start()).into() }
+        Self { log, backlog: RefCell::new(Backlog::start()).into(), relayed: Rc::default() }
     }
 
     pub fn say(&self, text: impl Into<String>) {
@@ -78,9 +83,19 @@ impl Console {
         self.log.borrow_mut().append(source, text);
     }
 
-    /// A line from a rank of a launch, which is shown as part of our own log.
+    /// A line from a rank of a launch, which is shown as part of our own log. Ranks on like devices
+    /// warn of the same things, so a warning that has been shown goes only into the files.
     pub fn relay(&self, rank: u32, line: &str) {
         self.record(Source::Rank(rank), line);
+        if line.starts_with("warning: ") {
+            let mut relayed = self.relayed.borrow_mut();
+            if relayed.contains(line) {
+                return;
+            }
+            if relayed.len() < WARNINGS_REMEMBERED {
+                relayed.insert(line.into());
+            }
+        }
         let text = format!("[rank {rank}] {line}");
         self.backlog().push_notice(Notice { text, rank: Some(rank), ..Notice::default() });
     }

@@ -12,6 +12,7 @@ pub fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
                 Heads::new(1, 6).causal().biased(3, 2).attend(&[5], Plain),
                 Heads::llama(2, 1, 6).normed().window(3).attend(&[5, 1, 3], Plain),
                 Heads::new(2, 6).rotated().window(2).attend(&[5, 3], Plain),
+                Heads::llama(1, 1, 16).normed().attend(&[3], Plain),
             ];
             if precision != Precision::F32 {
                 all.extend([
@@ -20,6 +21,7 @@ pub fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
                     Heads::new(1, 64).biased(32, 9).attend(&[35], Plain),
                     Heads::new(1, 32).causal().attend(&[67], Plain),
                     Heads::new(1, 32).undropped().attend(&[19, 1], Plain),
+                    Heads::llama(2, 1, 128).normed().window(5).attend(&[13], Plain),
                 ]);
             }
             all
@@ -56,6 +58,12 @@ pub fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
             Heads::new(1, 64).rotated().window(65).attend(&[261], Plain),
             Heads::new(2, 8).undropped().rotated().window(9).attend(&[200, 9], Plain),
             Heads::new(2, 8).grouped(1).normed().window(50).biased(32, 40).attend(&[150], Plain),
+            Heads::new(2, 64).grouped(1).window(20).biased(32, 40).attend(&[150], Plain),
+            Heads::new(1, 128).rotated().window(30).attend(&[2, 140], Plain),
+            Heads::llama(4, 2, 32).window(1).attend(&[70], Plain),
+            Heads::llama(4, 2, 32).normed().window(17).attend(&[1, 100], Plain),
+            Heads::new(4, 7).grouped(2).normed().attend(&[9, 2], Plain),
+            Heads::llama(1, 1, 80).normed().attend(&[9], Plain),
         ],
         Depth::Production => vec![
             Heads::new(12, 64).attend(&lengths(64, 128), Plain),
@@ -63,6 +71,15 @@ pub fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
             Heads::new(12, 32).undropped().attend(&lengths(8, 512), Plain),
             Heads::new(12, 64).causal().attend(&lengths(4, 1024), Plain),
             Heads::new(12, 64).biased(32, 128).attend(&lengths(8, 512), Plain),
+            // SmolLM2-135M, with many short documents.
+            Heads::llama(9, 3, 64).attend(&[&[2048], &lengths(60, 64)[..]].concat(), Plain),
+            // Qwen3-0.6B, Llama 3.2 1B and Llama 3 8B.
+            Heads::llama(16, 8, 128).normed().attend(&[1500, 1, 548], Plain),
+            Heads::llama(32, 8, 64).attend(&[77, 2048], Plain),
+            Heads::llama(32, 8, 128).attend(&[1100, 300], Plain),
+            // One group of Mistral's heads, beyond its window, and ModernBERT's local layers.
+            Heads::llama(4, 1, 128).window(4096).attend(&[5000], Plain),
+            Heads::new(12, 64).undropped().rotated().window(65).attend(&[3000, 100], Plain),
         ],
     }
 }
@@ -73,9 +90,9 @@ fn lengths(count: u32, longest: u32) -> Vec<u32> {
 }
 
 /// Tensor cores take the probabilities rounded.
-const OF_OUTPUT: Expect = Expect::Rounded(8);
+const OF_OUTPUT: u32 = 8;
 /// The gradients of the scores are differences from a mean that comes of the rounded output.
-const OF_GRADS: Expect = Expect::Rounded(32);
+const OF_GRADS: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
@@ -168,8 +185,13 @@ impl Heads {
         let rotary = self.rotary.then(|| rotary_table(trial, rows, self.size / 2)).transpose()?;
         let is_prepared = self.qk_norm || self.rotary;
         let of_qkv = if is_prepared { Expect::Rounded(1) } else { Expect::Exact };
-        // Queries and keys that were normalised or rotated are rounded again before they meet.
-        let of_totals = if is_prepared { Expect::Rounded(4) } else { Expect::Close };
+        // A query and a key that were normalised or rotated are each rounded before they meet.
+        let of_totals = if is_prepared { Expect::Rounded(2) } else { Expect::Close };
+        // That moves each weight, which shows most in the large rows of queries that see few keys.
+        let rounded = |times, width| match is_prepared {
+            true => Expect::RoundedByRow { times, width },
+            false => Expect::Rounded(times),
+        };
         let forward = Attention {
             heads: self.count,
             key_value_heads: self.key_value_heads,
@@ -192,13 +214,13 @@ impl Heads {
                 of_totals,
                 &vec![f32::NAN; self.count * rows],
             )?,
-            output: &trial.output("output", OF_OUTPUT, rows * width)?,
+            output: &trial.output("output", rounded(OF_OUTPUT, width), rows * width)?,
         };
         trial.backend.attention(forward)?;
         let op = AttentionBackward {
             forward,
             output_grad: &trial.input("output_grad", rows * width, 1.0)?,
-            qkv_grad: &trial.output("qkv_grad", OF_GRADS, rows * qkv_width)?,
+            qkv_grad: &trial.output("qkv_grad", rounded(OF_GRADS, qkv_width), rows * qkv_width)?,
             position_bias_grad: bias.as_ref().map(|[.., grad]| grad),
             qk_gains_grad: norm.as_ref().map(|[.., grad]| grad),
         };
@@ -212,7 +234,7 @@ fn qk_norm(trial: &mut Trial<'_>, heads: usize, size: usize) -> Result<[Buffer; 
         trial.f32_input("gains", 2 * size, 2.0)?,
         trial.output("normalised", Expect::Rounded(1), heads * size)?,
         trial.f32_output("inverse_deviation", heads)?,
-        trial.f32_random("qk_gains_grad", OF_GRADS, 2 * size, 1.0)?,
+        trial.f32_random("qk_gains_grad", Expect::Rounded(OF_GRADS), 2 * size, 1.0)?,
     ])
 }
 
@@ -231,6 +253,6 @@ fn position_bias(
     Ok([
         trial.f32_input("position_bias", count * heads, 2.0)?,
         trial.buffer("buckets", Expect::Exact, &buckets)?,
-        trial.f32_random("position_bias_grad", OF_GRADS, count * heads, 1.0)?,
+        trial.f32_random("position_bias_grad", Expect::Rounded(OF_GRADS), count * heads, 1.0)?,
     ])
 }

@@ -62,6 +62,8 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                 (Dense::new(ROWS, 3072, 768), Overwrite, Plain),
                 (Dense::new(ROWS, 576, 3072).unbiased().gated(Silu), Overwrite, Plain),
                 (Dense::new(ROWS, 768, 2304).unbiased().gated(GeluErf), Overwrite, Plain),
+                // The gate of Llama 3 8B. Its whole product is among the suite's large layers.
+                (Dense::new(259, 64, 28_672).unbiased().gated(Silu), Overwrite, Plain),
             ];
             layers.into_iter().flat_map(both).collect()
         }
@@ -103,7 +105,7 @@ impl Dense {
         if self.gated { self.shape.outputs / 2 } else { self.shape.outputs }
     }
 
-    fn describe(self) -> String {
+    pub(crate) fn describe(self) -> String {
         let Self { shape, biased, activation, gated } = self;
         format!("{shape} activation={activation:?} bias={biased} gated={gated}")
     }

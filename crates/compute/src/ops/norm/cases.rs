@@ -20,6 +20,7 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                 all.extend(both(Norm::rms(7, width)));
                 all.extend(both(Norm { biased: false, ..Norm::new(7, width) }));
             }
+            all.extend(both(Norm::rms(2, 1032)));
         }
         Depth::Full => {
             for width in [130, 136] {
@@ -36,15 +37,20 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
             for (rows, width) in [(0, 8), (270, 26), (9, 576), (3, 1100), (5, 1096)] {
                 all.extend(both(Norm::rms(rows, width)));
             }
+            for (rows, width) in [(9, 8192), (80, 2056), (2, 8200)] {
+                all.extend(both(Norm::new(rows, width)));
+            }
             all.push(Norm { residual: false, ..Norm::rms(5, 136) }.forward(Data::Ties));
         }
         Depth::Production => {
             for (width, sum) in [(768, false), (1024, false), (1280, true)] {
                 all.extend(both(Norm { sum, ..Norm::new(ROWS, width) }));
             }
-            all.extend(
-                [576, 2048, 4096].into_iter().flat_map(|width| both(Norm::rms(ROWS, width))),
-            );
+            // The wider a row, the fewer of them fill a card.
+            for (rows, width) in [(ROWS, 576), (2051, 2048), (1027, 4096), (515, 8192)] {
+                all.extend(both(Norm::rms(rows, width)));
+            }
+            all.extend(both(Norm { biased: false, dropout: false, ..Norm::new(ROWS, 768) }));
         }
     }
     all
