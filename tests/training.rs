@@ -1,5 +1,6 @@
 //! Jobs that run to their end, through the real programs.
 
+mod exports;
 mod support;
 
 use std::collections::{HashMap, HashSet};
@@ -43,7 +44,7 @@ fn raw_chinese_text_becomes_a_model_with_its_tokenizer() {
     assert_eq!(ended.stdout, "模型/final\n");
     assert_eq!(
         sandbox.list("模型/final"),
-        ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
+        ["README.md", "config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
     );
 
     let vocabulary = String::from_utf8(sandbox.read("模型/final/vocab.txt")).unwrap();

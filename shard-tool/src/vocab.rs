@@ -24,8 +24,9 @@ pub fn vocab(
     let name = output_file.display();
     let extension = output_file.extension().unwrap_or_default();
     match kind {
-        VocabularyKind::ByteLevelBpe if extension == "txt" => {
-            refuse!("--kind bpe writes JSON, not {name}; call the file tokenizer.json")
+        VocabularyKind::ByteLevelBpe | VocabularyKind::QwenBpe if extension == "txt" => {
+            let kind = if kind == VocabularyKind::QwenBpe { "qwen" } else { "bpe" };
+            refuse!("--kind {kind} writes JSON, not {name}; call the file tokenizer.json")
         }
         VocabularyKind::WordPiece { .. } if extension == "json" => {
             refuse!("{name} would hold lines, not JSON; call it vocab.txt, or add --kind bpe")

@@ -1,14 +1,20 @@
-"""Each built-in model from raw text, with default flags, through the pipelines of transformers."""
+"""Each built-in model from raw text through the pipelines of transformers, and in its version 4."""
 
 import itertools
 import json
+import os
 import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import programs
 import pytest
 import tokenizer_families
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from published_models import (
     IGNORED,
     assert_scores,
@@ -190,3 +196,141 @@ def test_a_tokenizer_that_starts_its_texts_does_so_in_training_too(tmp_path):
     assert (final / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
     ids = [*tokenizer(text).input_ids, tokenizer.eos_token_id]
     assert records([tmp_path / "job/eval-shards"]) == [{"input_ids": ids}]
+
+
+# .ci/run installs it there.
+TRANSFORMERS_4 = Path(f"{sys.prefix}-transformers-4")
+DOCUMENT = " The 2024 mill's  wheel,\tcafe\u0301 (and) 河边。"
+SIZES = {
+    "vocab_size": 400,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    # Large enough for a wrong angle or window to show in the logits.
+    "initializer_range": 0.3,
+}
+DECODER = {"num_key_value_heads": 2, "head_dim": 12, "rope_theta": 500}
+STRETCHED = {"factor": 8, "original_max_position_embeddings": 16}
+LLAMA_3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
+YARN = STRETCHED | {"rope_type": "yarn"}
+LINEAR = {"rope_type": "linear", "factor": 2}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3}
+LAYERS = ["sliding_attention", "full_attention", "sliding_attention"]
+MODERNBERT = {"local_attention": 4, "global_rope_theta": 900, "local_rope_theta": 30}
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+SHARDS, BF16 = {"max_shard_size": "20KB"}, {"export_precision": "bf16"}
+# The keys of each model's configuration, and the flags of its job. A name starts with the model_type.
+CASES = {
+    "llama": (DECODER | TIED, SHARDS),
+    "llama of Llama 3": (DECODER | {"rope_scaling": LLAMA_3, "attention_bias": True}, {}),
+    "llama of Llama 2": (DECODER | {"rope_scaling": LINEAR}, {"tokenizer": "llama_2_class"}),
+    "mistral": (DECODER | {"sliding_window": 3}, SHARDS | BF16 | {"tokenizer": "llama_2_class"}),
+    "qwen2": (DECODER | TIED | WINDOWS | {"max_window_layers": 1}, {}),
+    "qwen2 with YaRN": (DECODER | {"rope_scaling": YARN}, BF16),
+    "qwen3": (DECODER | WINDOWS | {"layer_types": LAYERS}, {}),
+    "modernbert": (MODERNBERT | {"global_attn_every_n_layers": 2}, SHARDS | BF16),
+    "modernbert with YaRN": (MODERNBERT | UNTIED | {"rope_scaling": YARN}, {}),
+    "modernbert without a period": (MODERNBERT | {"layer_types": LAYERS}, {}),
+    "xlm-roberta": (
+        {"vocab_size": 250_002, "hidden_size": 8, "type_vocab_size": 1},
+        SHARDS | {"tokenizer": "FacebookAI/xlm-roberta-base"},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """Each case's job, and what transformers 4 and 5 made of its export."""
+    assert TRANSFORMERS_4.is_dir(), "install it as .ci/run does"
+    folder = tmp_path_factory.mktemp("exports")
+    (folder / "document.txt").write_bytes(DOCUMENT.encode())
+    (folder / "held-out.jsonl").write_text(json.dumps({"text": DOCUMENT}))
+    (folder / "text.txt").write_text(TEXTS[0].read_text()[:4000])
+    tokenizer_families.build("llama_2_class", [TEXTS[0].read_text()], folder / "llama_2_class", 400)
+    environment = os.environ | {"XDG_CONFIG_HOME": str(folder / "config")}
+    jobs = {name: folder / f"job-{number}" for number, name in enumerate(CASES)}
+    for name, (keys, flags) in CASES.items():
+        config = folder / "model.json"
+        config.write_text(json.dumps(SIZES | keys | {"model_type": name.split()[0]}))
+        flags = flags | {"input_file": "text.txt", "eval_file": "held-out.jsonl", "threads": 1}
+        flags |= {"max_seq_length": 64, "train_batch_size": 2, "num_train_steps": 1}
+        launch = programs.command(
+            "coord", "launch", model_config=config, output_dir=jobs[name], **flags
+        )
+        subprocess.run(launch, cwd=folder, env=environment, check=True)
+
+    def load(version):
+        script, results = Path(__file__).with_name("load_exports.py"), folder / f"{version}.pt"
+        words = [sys.executable, script, folder / "document.txt", results]
+        path = {"PYTHONPATH": str(TRANSFORMERS_4)} if version == "4.57." else {}
+        subprocess.run(
+            [*words, *(job / "final" for job in jobs.values())], env=environment | path, check=True
+        )
+        loaded = torch.load(results)
+        assert loaded["version"].startswith(version)
+        return loaded
+
+    with ThreadPoolExecutor() as pool:
+        old, new = pool.map(load, ["4.57.", "5."])
+    return {
+        name: (job, old[str(job / "final")], new[str(job / "final")]) for name, job in jobs.items()
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "without a period" not in name])
+def test_transformers_4_and_5_load_an_export_without_complaint_and_agree(exports, name):
+    (keys, flags), (job, old, new) = CASES[name], exports[name]
+    is_causal = "head_dim" in keys
+    (record,) = records([job / "eval-shards"])
+    assert (job / "final/model.safetensors").exists() == ("max_shard_size" not in flags)
+    for loaded in (old, new):
+        assert loaded.get("error") is None and loaded["complaints"] == []
+        assert "missing_keys" in loaded["report"] and not any(loaded["report"].values())
+        assert loaded["dtype"] == (
+            "torch.bfloat16" if "export_precision" in flags else "torch.float32"
+        )
+        assert loaded["is_tied"] == keys.get("tie_word_embeddings", not is_causal)
+        assert list(loaded["inputs"]) == ["input_ids", "attention_mask"]
+        end = [loaded["end"]] if is_causal else []
+        assert loaded["inputs"]["input_ids"] + end == record["input_ids"]
+        starts = is_causal and "tokenizer" in flags
+        assert loaded["start"] == (record["input_ids"][0] if starts else None)
+    torch.testing.assert_close(old["logits"], new["logits"], rtol=1e-4, atol=1e-4)
+    if is_causal:
+        loss = torch.nn.functional.cross_entropy(
+            new["logits"], torch.tensor(record["input_ids"][1:])
+        )
+        ours = json.loads((job / "evaluations.jsonl").read_text())["loss"]
+        assert loss.item() == pytest.approx(ours, rel=1e-2 if "export_precision" in flags else 1e-4)
+
+
+def test_transformers_4_fails_on_layers_that_it_would_compute_wrongly(exports):
+    _, old, new = exports["modernbert without a period"]
+    assert "TypeError" in old["error"]
+    assert new["complaints"] == [] and not any(new["report"].values())
+
+
+def test_bf16_shards_hold_the_checkpoint_as_pytorch_rounds_it(exports):
+    job = exports["mistral"][0]
+    index = json.loads((job / "final/model.safetensors.index.json").read_text())
+    weights = load_file(job / "checkpoint-1/model.safetensors")
+    assert index["weight_map"].keys() == weights.keys()
+    for name, shard in index["weight_map"].items():
+        assert torch.equal(load_file(job / "final" / shard)[name], weights[name].bfloat16())
+
+
+@torch.no_grad()
+def test_the_hub_reads_the_card_and_its_example_runs(exports, monkeypatch):
+    for name, tag in [("qwen3", "text-generation"), ("modernbert", "fill-mask")]:
+        monkeypatch.chdir(exports[name][0] / "final")
+        card = ModelCard.load("README.md")
+        assert card.data.to_dict() == {
+            "library_name": "transformers",
+            "pipeline_tag": tag,
+            "tags": ["coord"],
+        }
+        example = {}
+        exec(card.text.split("```python")[1].split("```")[0], example)  # noqa: S102
+        assert f"| Parameters | {example['model'].num_parameters():,}, in " in card.text

@@ -147,6 +147,37 @@ def test_final_is_never_a_mix_of_two_exports(store: FussyStore, recipe: Flags) -
     assert set(store.objects("job/final")) == {*later, "README.md"}
 
 
+def test_an_export_in_shards_replaces_one_file_and_is_read_back(
+    store: FussyStore, recipe: Flags, tmp_path: Path
+) -> None:
+    index, sharded = "model.safetensors.index.json", {"max_shard_size": "20KB"}
+    run("coord", "launch", **recipe)
+    earlier = store.objects("job/final")
+    seen: list[dict[str, bytes]] = []
+    store.refuse = lambda _: seen.append(store.objects("job/final"))
+    run("coord", "launch", **recipe | sharded | {"export_precision": "bf16"})
+    store.refuse = lambda _: None
+    later = store.objects("job/final")
+    assert "model.safetensors" not in later and later["README.md"] != earlier["README.md"]
+    usable = [export for export in seen if {index, "model.safetensors"} & export.keys()]
+    assert earlier in usable and all(export in (earlier, later) for export in usable)
+
+    store.put("job/final/consolidated.safetensors", b"the same weights again")
+    store.refuse = lambda call: DENIED if "consolidated" in call.key else None
+    flags = {"init_checkpoint": f"{JOB}/final", "output_dir": tmp_path / "next"}
+    run("coord", "launch", **recipe | flags)
+
+    store.put("job/final/README.md", edited := b"Mine.\n" + later["README.md"])
+    assert "README.md is yours" in run("coord", "launch", **recipe)
+    last = store.objects("job/final")
+    assert set(last) == {*earlier, "consolidated.safetensors"} and last["README.md"] == edited
+
+    store.refuse = lambda call: DENIED if call.name in DELETES else None
+    assert "so it was emptied" in run("coord", "launch", **recipe | sharded)
+    assert store.objects("job/final")["model.safetensors"] == b""
+    run("coord", "launch", **recipe | flags | {"output_dir": tmp_path / "last"})
+
+
 def test_shards_are_uploaded_with_keys_that_may_not_delete(
     store: FussyStore, recipe: Flags, tmp_path: Path
 ) -> None:

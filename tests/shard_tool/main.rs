@@ -238,6 +238,7 @@ fn text_that_would_spoil_a_run_gets_a_warning() {
 fn raw_chinese_is_prepared_into_as_many_shards_as_it_fills() {
     let folder = Folder::new();
     prepare(Preparation {
+        is_for_qwen2: false,
         texts: Texts { paths: vec![folder.path("chinese.txt")], ..Texts::default() },
         output_dir: folder.path("job/data"),
         tokenizer: None,

@@ -19,6 +19,7 @@ use coord_cluster::files::BlockReader;
 use coord_cluster::hosts::HostsFile;
 use coord_cluster::pool::HostPool;
 use coord_folder::checkpoints::Checkpoints;
+use coord_folder::export::Export;
 use coord_folder::retention::{Cleanup, Pruner, Retention};
 use coord_folder::{ClusterRecord, Console, Interruption, Interruptions, JobFolder, Upkeep};
 use coord_job::{Job, OrRefuse, Refusal, Report, StallFreeClock, Supervision};
@@ -42,10 +43,11 @@ pub struct Launch {
     pub job: Job,
     /// The training shards, then the held-out ones.
     pub dataset: Dataset,
-    /// The files of a model to start from, unless the folder has a checkpoint.
+    /// The files of a model to start from. There are none if the folder has a checkpoint.
     pub initial_weights: Vec<PathBuf>,
     /// Names and contents of files to put beside every saved model.
     pub companions: Vec<(String, Vec<u8>)>,
+    pub export: Export,
     pub tensorboard: Option<TensorBoard>,
     /// Steps between lines of progress. `None` goes by time.
     pub log_interval: Option<u64>,
@@ -99,6 +101,7 @@ struct Driver<'a> {
     journal: Journal<'a>,
     record: ClusterRecord,
     checkpoints: Checkpoints,
+    export: Export,
     pruner: Pruner,
     is_short_of_space: bool,
     soundness: Soundness,
@@ -210,7 +213,9 @@ impl Driver<'_> {
         let mut model = None;
         if outcome == Outcome::Finished && self.job.train {
             self.free_space_now();
-            match self.checkpoints.export_final(self.job.steps) {
+            // The card is made from the logs.
+            self.journal.flush();
+            match self.export.write(&self.checkpoints, self.job) {
                 Ok(path) => model = Some(path),
                 Err(error) => outcome = Outcome::Failed(format!("{error:#}")),
             }

@@ -26,17 +26,22 @@ impl<'a> Driver<'a> {
         cluster: Cluster,
         folder: &'a JobFolder,
     ) -> Result<Self> {
-        let Launch { initial_weights, companions, tolerance, .. } = launch;
+        let Launch { initial_weights, companions, export, tolerance, .. } = launch;
         let Cluster { spec, mut record, pool, .. } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
         let tokenizer_bytes = companions.iter().map(|(_, it)| it.len() as u64).sum();
-        let sizes = Sizes::of(launch.parameters, launch.optimizer_bytes, tokenizer_bytes);
+        let sizes = Sizes::of(
+            launch.parameters,
+            launch.optimizer_bytes,
+            tokenizer_bytes,
+            export.format.precision,
+        );
         let checkpoints = Checkpoints::new(folder, companions)?;
         checkpoints.check_none_is_foreign()?;
         let saved_step = checkpoints.newest_whole()?;
         if let Some(step) = saved_step {
-            check_resumable(job, &checkpoints, step, !initial_weights.is_empty())?;
+            check_resumable(job, &checkpoints, step)?;
         }
         let console = Console::open(folder.location());
         let step = saved_step.unwrap_or(0);
@@ -84,6 +89,7 @@ impl<'a> Driver<'a> {
             soundness: Soundness::new(job),
             unproven_checkpoint: None,
             checkpoints,
+            export,
             blocks: Arc::new(BlockReader::new(job, launch.dataset)),
             initial_weights,
             is_local: spec.hosts_file.is_none(),
@@ -162,23 +168,13 @@ fn first_origin(job: &Job, checkpoints: &Checkpoints, has_weights: bool) -> Resu
     }
 }
 
-fn check_resumable(
-    job: &Job,
-    checkpoints: &Checkpoints,
-    step: u64,
-    has_weights: bool,
-) -> Result<()> {
+fn check_resumable(job: &Job, checkpoints: &Checkpoints, step: u64) -> Result<()> {
     ensure!(
         !job.train || step <= job.steps,
         "{} is past --num_train_steps {}. Raise that, or choose another --output_dir",
         checkpoints.path(step).display(),
         job.steps
     );
-    if has_weights {
-        tracing::warn!(
-            "--init_checkpoint is not read, since the job has a checkpoint of its own. To start from it, choose another --output_dir"
-        );
-    }
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,8 +11,14 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 /// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 const WIDENED_AT_ONCE: usize = 1 << 15;
+const PART_LEN: usize = 1 << 20;
+
+/// Cuts a tensor's elements into parts of a few megabytes, since one table may take gigabytes.
+pub fn parts(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(PART_LEN).map(move |start| start..len.min(start + PART_LEN))
+}
 
 pub struct TensorFile {
     path: PathBuf,
@@ -41,24 +48,30 @@ impl TensorFile {
     /// Fills `values`, which has the size of `shape`, from a tensor of f32, f16 or bf16.
     /// A tensor of another shape is an error.
     pub fn read(&mut self, name: &str, shape: &[usize], values: &mut [f32]) -> Result<()> {
-        self.read_tensor(name, shape, values)
+        assert_eq!(values.len(), shape.iter().product::<usize>());
+        self.read_part(name, shape, 0, values)
+    }
+
+    /// Likewise, from the tensor's element `start` on.
+    pub fn read_part(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        start: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        assert!(start + values.len() <= shape.iter().product());
+        self.fill(name, shape, start, values)
             .with_context(|| format!("cannot read tensor {name} of {}", self.path.display()))
     }
 
-    /// Gives a [`NotFinite`](crate::NotFinite) for the first tensor that is not finite.
-    pub fn check_finite(&mut self) -> Result<()> {
-        let mut values = Vec::new();
-        for name in self.names() {
-            let shape = self.header.info(&name).map(|info| info.shape.clone()).unwrap_or_default();
-            values.resize(shape.iter().product(), 0.0);
-            self.read(&name, &shape, &mut values)?;
-            crate::check_finite(&name, &values)?;
-        }
-        Ok(())
-    }
-
-    fn read_tensor(&mut self, name: &str, shape: &[usize], values: &mut [f32]) -> Result<()> {
-        assert_eq!(values.len(), shape.iter().product::<usize>());
+    fn fill(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        start: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
         let info = self.header.info(name).context("the file has no such tensor")?;
         ensure!(
             info.shape == shape,
@@ -66,7 +79,8 @@ impl TensorFile {
              weights were made with",
             info.shape
         );
-        self.file.seek(SeekFrom::Start(self.data_start + info.data_offsets.0 as u64))?;
+        let offset = info.data_offsets.0 + start * info.dtype.bitsize() / 8;
+        self.file.seek(SeekFrom::Start(self.data_start + offset as u64))?;
         match info.dtype {
             Dtype::F32 => Ok(self.file.read_exact(bytemuck::cast_slice_mut(values))?),
             Dtype::F16 => widen(&mut self.file, values, |bits| f16::from_bits(bits).to_f32()),

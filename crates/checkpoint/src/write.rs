@@ -81,9 +81,8 @@ impl<V: Values> Checkpoint<'_, V> {
 }
 
 fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_, impl Values>]) -> Result<()> {
-    let header = header(tensors)?;
-    file.write_all(&(header.len() as u64).to_le_bytes())?;
-    file.write_all(&header)?;
+    let shapes = tensors.iter().map(|tensor| (&tensor.name[..], tensor.shape));
+    file.write_all(&header(shapes, Dtype::F32)?)?;
     tensors.iter().try_for_each(|tensor| write_tensor(file, tensor))
 }
 
@@ -106,17 +105,20 @@ fn write_tensor(file: &mut dyn Write, tensor: &Tensor<'_, impl Values>) -> Resul
     Ok(())
 }
 
-fn header(tensors: &[Tensor<'_, impl Values>]) -> Result<Vec<u8>> {
+/// All of a safetensors file that comes before the values of these tensors.
+pub(crate) fn header<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
+    dtype: Dtype,
+) -> Result<Vec<u8>> {
     let mut end = 0;
-    let entries = tensors.iter().map(|tensor| {
+    let entries = tensors.map(|(name, shape)| {
         let start = end;
-        end += tensor.shape.iter().product::<usize>() * size_of::<f32>();
-        let shape = tensor.shape.to_vec();
-        (tensor.name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name.to_owned(), TensorInfo { dtype, shape: shape.into(), data_offsets: (start, end) })
     });
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
     let mut header = serde_json::to_vec(&Metadata::new(Some(format), entries.collect())?)?;
     // Readers that map the file need the data aligned.
     header.resize(header.len().next_multiple_of(8), b' ');
-    Ok(header)
+    Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
 }

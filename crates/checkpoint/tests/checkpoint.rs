@@ -1,3 +1,5 @@
+mod export;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 

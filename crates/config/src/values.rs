@@ -93,6 +93,24 @@ pub fn time(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time such as 30s, 10m or 2h, of 30 days at most")
 }
 
+/// As in `transformers`, a GB is 10⁹ bytes. A bare number is bytes.
+pub fn bytes(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_uppercase();
+    let (digits, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let scaled = |base: f64, prefix: &str| {
+        let power = ["K", "M", "G", "T"].iter().position(|it| *it == prefix)?;
+        Some(base.powi(power as i32 + 1))
+    };
+    let factor = match (unit.strip_suffix("IB"), unit.strip_suffix('B').unwrap_or(unit)) {
+        (Some(prefix), _) => scaled(1024.0, prefix),
+        (None, "") => Some(1.0),
+        (None, prefix) => scaled(1000.0, prefix),
+    };
+    let size = number(digits, |_| true).zip(factor).map(|(count, factor)| (count * factor).round());
+    let size = size.filter(|size| (1e3..=1e15).contains(size));
+    size.map(|size| size as u64).ok_or("expected a size from 1KB to 1000TB, such as 5GB or 500MiB")
+}
+
 pub fn heartbeat_timeout(text: &str) -> Result<Duration, &'static str> {
     let timeout = Some(time(text)?).filter(|&time| time >= SHORTEST_HEARTBEAT_TIMEOUT);
     timeout.ok_or("expected 500ms or more, or healthy ranks would be taken for lost")
@@ -101,6 +119,22 @@ pub fn heartbeat_timeout(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_are_decimal_unless_they_say_otherwise() {
+        for (text, size) in [
+            ("5GB", 5_000_000_000),
+            ("1.5 mb", 1_500_000),
+            ("2GiB", 2 << 30),
+            ("4096", 4096),
+            ("3K", 3000),
+        ] {
+            assert_eq!(bytes(text), Ok(size));
+        }
+        for text in ["", "GB", "5", "-1GB", "0GB", "infGB", "1e9TB", "5 parsecs", "5é"] {
+            assert!(bytes(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn times_take_a_unit_or_mean_seconds() {

@@ -19,6 +19,8 @@ pub struct Preprocessing<'a> {
     /// That of token shards, or `None` for BERT's masked records.
     pub layout: Option<TokenLayout>,
     pub family: Option<Family>,
+    /// `transformers` cuts such a model's text in Qwen's way, whatever its tokenizer says.
+    pub is_for_qwen2: bool,
 }
 
 /// How a model's raw text is cut and masked, unless flags say otherwise.

@@ -28,6 +28,7 @@ pub fn shards(
         tokenizer: tokenizer.loaded(),
         vocab_size: how.vocab_size,
         lower_case: tokenizer.lower_case().or(how.defaults().keeps_case.then_some(false)),
+        is_for_qwen2: how.is_for_qwen2,
         settings,
         shards: SHARDS,
     };
@@ -76,6 +77,7 @@ fn describe(preparation: &Preparation<'_>) -> Result<Value> {
         "format_version": 1,
         "text": texts.paths.iter().map(|path| hash(path)).collect::<Result<Vec<_>>>()?,
         "vocabulary": vocabulary.unwrap_or(preparation.vocab_size as u64),
+        "qwen2": (preparation.is_for_qwen2 && tokenizer.is_none()).then_some(true),
         "layout": settings.layout,
         "--do_lower_case": preparation.lower_case.unwrap_or(settings.is_masked()),
         "--do_whole_word_mask": settings.do_whole_word_mask.then_some(true),

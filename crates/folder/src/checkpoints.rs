@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use coord_checkpoint::{JobIdentity, MODEL_FILES, NewerFormat, TensorFile, WEIGHTS_FILE};
+use coord_checkpoint::{JobIdentity, NewerFormat};
 use coord_job::checkpoint_folder;
-use coord_os::files::{entries, sync};
+use coord_os::files::{cannot_write, entries, sync};
 
 use crate::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER};
 
@@ -123,9 +123,18 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Puts a checkpoint that has been checked in its place.
+    /// Puts a checkpoint that has been checked in its place. One that is there is passed over.
     pub fn adopt(&self, draft: &Draft, step: u64) -> Result<()> {
-        self.publish(draft, &checkpoint_folder(step), &self.passed_over_path(step)).map(drop)
+        let publish = || {
+            draft.sync()?;
+            let path = self.path(step);
+            if path.symlink_metadata().is_ok() {
+                fs::rename(&path, self.passed_over_path(step))?;
+            }
+            fs::rename(draft.path(), &path)?;
+            sync(&self.folder.path())
+        };
+        publish().with_context(|| cannot_write(&self.path(step)))
     }
 
     /// Moves the checkpoints after `step` out of the way.
@@ -168,25 +177,8 @@ impl Checkpoints {
             .collect()
     }
 
-    /// Copies the model of a checkpoint to `final/`.
-    pub fn export_final(&self, step: u64) -> Result<PathBuf> {
-        // A rank checks the weights that it saves, but one of an earlier release did not.
-        let weights = self.path(step).join(WEIGHTS_FILE);
-        let checked = TensorFile::open(&weights).and_then(|mut file| file.check_finite());
-        checked.with_context(|| format!("cannot export {}", weights.display()))?;
-        let draft = self.draft(FINAL_FOLDER)?;
-        for name in MODEL_FILES {
-            let from = self.path(step).join(name);
-            fs::copy(&from, draft.path().join(name))
-                .with_context(|| format!("cannot copy {}", from.display()))?;
-        }
-        for (name, contents) in self.companions.iter() {
-            let path = draft.path().join(name);
-            fs::write(&path, contents)
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        let replaced = Draft { folder: self.folder.clone(), name: "replaced".into() };
-        self.publish(&draft, FINAL_FOLDER, &replaced.path())
+    pub(crate) fn companions(&self) -> &[(String, Vec<u8>)] {
+        &self.companions
     }
 
     pub fn draft(&self, name: &str) -> Result<Draft> {
@@ -194,22 +186,6 @@ impl Checkpoints {
         let path = draft.path();
         fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(draft)
-    }
-
-    /// Whatever has the name already is moved to `displaced`.
-    fn publish(&self, draft: &Draft, name: &str, displaced: &Path) -> Result<PathBuf> {
-        let publish = || {
-            fs::read_dir(draft.path())?.try_for_each(|file| sync(&file?.path()))?;
-            sync(&draft.path())?;
-            let path = self.folder.path().join(name);
-            if path.symlink_metadata().is_ok() {
-                fs::rename(&path, displaced)?;
-            }
-            fs::rename(draft.path(), &path)?;
-            sync(&self.folder.path()).map(|()| path)
-        };
-        publish()
-            .with_context(|| format!("cannot write {}", self.folder.path().join(name).display()))
     }
 }
 
@@ -260,6 +236,11 @@ pub struct Draft {
 impl Draft {
     pub fn path(&self) -> PathBuf {
         self.folder.scratch().join(&self.name)
+    }
+
+    pub(crate) fn sync(&self) -> std::io::Result<()> {
+        fs::read_dir(self.path())?.try_for_each(|file| sync(&file?.path()))?;
+        sync(&self.path())
     }
 }
 

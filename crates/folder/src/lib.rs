@@ -3,6 +3,7 @@
 pub mod checkpoints;
 mod cluster_record;
 mod console;
+pub mod export;
 mod identity;
 mod interruptions;
 mod json_log;

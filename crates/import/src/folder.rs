@@ -7,11 +7,11 @@ use anyhow::{Result, bail, ensure};
 
 use crate::{identify, tensorflow};
 
-pub const SAFETENSORS_FILE: &str = "model.safetensors";
+pub const SAFETENSORS_FILE: &str = coord_checkpoint::WEIGHTS_FILE;
 /// What may hold the weights in a Hugging Face folder, best first.
 pub const WEIGHT_FILES: [&str; 4] = [
     SAFETENSORS_FILE,
-    "model.safetensors.index.json",
+    coord_checkpoint::INDEX_FILE,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
@@ -103,7 +103,8 @@ fn newest_checkpoint(job: &Path) -> Option<PathBuf> {
     let last = last_sound_step(job).unwrap_or(u64::MAX);
     let numbered = checkpoints.filter_map(|path| Some((step(&path)?, path)));
     let newest: Option<(u64, _)> = numbered.filter(|&(step, _)| step <= last).max();
-    let finished = Some(job.join("final")).filter(|path| path.join(SAFETENSORS_FILE).is_file());
+    let finished =
+        Some(job.join("final")).filter(|path| coord_checkpoint::weights_in(path).is_some());
     newest.map(|(_, path)| path).or(finished)
 }
 

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use coord_checkpoint::CONFIG_FILE;
+use coord_checkpoint::{CONFIG_FILE, Shards, weights_in};
+use coord_os::files::parent_of;
 
 use crate::folder::SAFETENSORS_FILE;
 use crate::tensorflow::{self, with_suffix};
@@ -26,6 +27,7 @@ pub struct Pretrained {
     format: Format,
     /// For TensorFlow, the prefix of its files.
     path: PathBuf,
+    hub_name: Option<String>,
 }
 
 impl Pretrained {
@@ -50,11 +52,17 @@ impl Pretrained {
         let folder = hub.fetch(&model, hub::Wanted::Model(check)).with_context(|| {
             format!("no folder here has that name and a {SAFETENSORS_FILE}, so the hub was tried")
         })?;
-        Self::in_folder(&folder).context("the hub's model has no safetensors or PyTorch weights")
+        let found = Self::in_folder(&folder)
+            .context("the hub's model has no safetensors or PyTorch weights")?;
+        Ok(Self { hub_name: Some(model.repository), ..found })
     }
 
     fn on_disk(path: &Path) -> Option<Self> {
-        let checkpoint = |prefix: &Path| Self { format: Format::TensorFlow, path: prefix.into() };
+        let checkpoint = |prefix: &Path| Self {
+            format: Format::TensorFlow,
+            path: prefix.into(),
+            hub_name: None,
+        };
         if with_suffix(path, ".index").is_file() {
             return Some(checkpoint(path));
         }
@@ -77,7 +85,7 @@ impl Pretrained {
                 _ => Format::PyTorch,
             },
         };
-        Some(Self { format, path: path.into() })
+        Some(Self { format, path: path.into(), hub_name: None })
     }
 
     fn in_folder(folder: &Path) -> Option<Self> {
@@ -92,6 +100,11 @@ impl Pretrained {
     /// Where the weights are, for messages.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The repository that they came from, if they were named on the hub.
+    pub fn hub_name(&self) -> Option<&str> {
+        self.hub_name.as_deref()
     }
 
     /// Whether they are in a file that `save_pretrained` writes together with its `config.json`.
@@ -140,10 +153,13 @@ impl Pretrained {
         }
     }
 
-    /// The weights as one `model.safetensors`, which is written into `scratch` if they are not that.
+    /// A `model.safetensors`, or the index of its shards: whichever is read from that file's folder.
+    /// Weights in any other form are written into `scratch`, a tensor at a time and in their own type.
     pub fn to_safetensors(&self, scratch: &Path) -> Result<PathBuf> {
+        let is_folders = weights_in(parent_of(&self.path)).is_some_and(|it| it == self.path);
         let tensors = match self.format {
-            Format::Safetensors if self.path.ends_with(SAFETENSORS_FILE) => {
+            Format::Safetensors if is_folders => return Ok(self.path.clone()),
+            Format::Sharded if is_folders && Shards::open(&self.path).is_ok() => {
                 return Ok(self.path.clone());
             }
             Format::Safetensors => sharded::safetensors(&self.path),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -51,8 +52,14 @@ pub struct View {
 }
 
 impl View {
-    /// The view's elements in row-major order.
-    pub fn gather(&self, store: &[u8], dtype: Dtype) -> Result<Vec<u8>> {
+    /// The view's elements in row-major order. `read` gives a range of the store's `store_bytes`,
+    /// and is asked only for the view's own, since one store may hold a whole model.
+    pub fn gather(
+        &self,
+        dtype: Dtype,
+        store_bytes: u64,
+        read: impl FnOnce(Range<u64>) -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
         let width = element_bytes(dtype);
         let bytes = byte_count(dtype, &self.shape)?;
         if bytes == 0 {
@@ -62,15 +69,24 @@ impl View {
             self.shape.iter().zip(&self.strides).try_fold(self.start, |at, (size, stride)| {
                 at.checked_add((size - 1).checked_mul(*stride)?)
             });
-        ensure!(
+        let fits = |last: &usize| {
             self.shape.len() == self.strides.len()
-                && bytes <= store.len()
-                && last.is_some_and(|last| last < store.len() / width),
-            "it reaches beyond its storage"
-        );
+                && bytes as u64 <= store_bytes
+                && (*last as u64) < store_bytes / width as u64
+        };
+        let last = last.filter(fits).context("it reaches beyond its storage")?;
+        let span = read((self.start * width) as u64..((last + 1) * width) as u64)?;
+        if self.is_row_major() {
+            return Ok(span);
+        }
         let mut gathered = Vec::with_capacity(bytes);
-        append(&mut gathered, &store[self.start * width..], &self.shape, &self.strides, width);
+        append(&mut gathered, &span, &self.shape, &self.strides, width);
         Ok(gathered)
+    }
+
+    fn is_row_major(&self) -> bool {
+        let mut axes = self.shape.iter().zip(&self.strides).rev();
+        axes.try_fold(1, |next, (size, &stride)| (stride == next).then_some(next * size)).is_some()
     }
 }
 

@@ -8,12 +8,13 @@ use coord_data::{Corpus, Data, Division, Inputs, OwnShards, Preprocessing};
 use coord_folder::{JobFolder, Retention};
 use coord_import::Pretrained;
 use coord_job::{Job, ModelSpec, Recipe, Schedule, counted};
-use coord_model::{Assembly, positions};
+use coord_model::{Assembly, Catalogue, positions};
 use coord_records::Dataset;
 use coord_store::Url;
 
 use crate::earlier::Earlier;
 use crate::evaluation::Evaluated;
+use crate::export::Exported;
 use crate::memory::RankMemory;
 use crate::model::{ModelSource, dimension};
 use crate::tokenizer;
@@ -116,10 +117,15 @@ impl Assembler {
         let earlier = self.earlier.as_ref();
         // A job that has a checkpoint of its own goes on from that, whatever it started from.
         let needs_weights = !earlier.is_some_and(|earlier| earlier.has_checkpoint);
+        let mut initial_weights = vec![];
         if needs_weights {
             model.check_files()?;
+            initial_weights = model.weight_files(&own_shards.folder.scratch())?;
+        } else if model.weights.is_some() {
+            tracing::warn!(
+                "--init_checkpoint is not read, since the job has a checkpoint of its own. To start from it, choose another --output_dir"
+            );
         }
-        let initial_weights = model.weight_files(&own_shards.folder.scratch())?;
 
         let how = self.preprocessing()?;
         let data = self.open_data(&files, &how)?;
@@ -156,8 +162,12 @@ impl Assembler {
         let job = settings.job(&resolved, spec, data.dataset.spec(), evaluation, overrides);
         self.announce(&job, &resolved, task.parameter_count());
 
-        let companions =
-            exported.map(|it| tokenizer::files(it, model, &job.recipe.model, &data.dataset));
+        let spec = &job.recipe.model;
+        let companions = exported.map(|it| tokenizer::files(it, model, spec, &data.dataset));
+        let mut companions = companions.transpose()?.unwrap_or_default();
+        let exported = Exported { source: model, spec, assembly: &task, tokenizer: exported };
+        companions.extend(exported.generation_file());
+        let export = exported.export(settings.export);
         let Settings { watching, faults, .. } = settings;
         let logdir = watching.tensorboard_logdir.as_deref().filter(|_| !settings.placement.dry_run);
         let launch = Launch {
@@ -167,7 +177,8 @@ impl Assembler {
             ),
             job,
             initial_weights,
-            companions: companions.transpose()?.unwrap_or_default(),
+            companions,
+            export,
             dataset: held_out.into_iter().try_fold(data.dataset, Dataset::chain)?,
             tensorboard: logdir.map(TensorBoard::create).transpose()?,
             log_interval: watching.log_interval,
@@ -194,6 +205,7 @@ impl Assembler {
             positions: positions(&spec)?,
             layout: self.model.text_layout()?,
             family: self.model.summary()?.map(|model| model.family),
+            is_for_qwen2: Catalogue(&self.model.registry).is_built_in(&spec, "qwen2"),
         })
     }
 

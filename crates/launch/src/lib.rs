@@ -7,6 +7,7 @@ mod assembly;
 mod dry_run;
 mod earlier;
 mod evaluation;
+mod export;
 mod fill_mask;
 mod generate;
 mod memory;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use coord_checkpoint::CONFIG_FILE;
+use coord_checkpoint::{CONFIG_FILE, shards_of};
 use coord_config::flags::ModelFlags;
 use coord_config::{Family, ModelSummary, log_ignored, small_file};
 use coord_data::find_weights;
@@ -197,13 +197,15 @@ impl ModelSource {
         Ok(())
     }
 
-    /// The first weights, as ranks read them. Other formats are converted into `scratch`.
+    /// The first weights, as ranks read them: one file, or an index and then its shards. Other
+    /// formats are converted into `scratch`.
     pub fn weight_files(&self, scratch: &Path) -> Result<Vec<PathBuf>> {
-        let convert = |weights: &Pretrained| {
-            let name = || format!("--init_checkpoint {}", weights.path().display());
-            weights.to_safetensors(scratch).with_context(name)
-        };
-        self.weights.iter().map(convert).collect()
+        let Some(weights) = &self.weights else { return Ok(vec![]) };
+        let name = || format!("--init_checkpoint {}", weights.path().display());
+        let first = weights.to_safetensors(scratch).with_context(name)?;
+        let mut files = [vec![first.clone()], shards_of(&first).with_context(name)?].concat();
+        files.dedup();
+        Ok(files)
     }
 }
 

@@ -3,6 +3,7 @@
 //! So an outage of the bucket never holds up training or a checkpoint.
 
 mod contents;
+mod folders;
 mod leftovers;
 mod owner;
 mod pull;

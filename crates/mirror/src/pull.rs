@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use coord_checkpoint::{JobIdentity, NewerFormat, WEIGHTS_FILE};
+use coord_checkpoint::{INDEX_FILE, JobIdentity, NewerFormat, WEIGHTS_FILE};
 use coord_folder::checkpoints::{Checkpoints, FINAL_FOLDER, foreign};
 use coord_folder::{JOB_FILE, JobFolder, recipe_in};
 use coord_job::checkpoint_folder;
@@ -120,6 +120,6 @@ impl Place {
 }
 
 fn has_model(contents: &Contents) -> bool {
-    let weights = format!("{FINAL_FOLDER}/{WEIGHTS_FILE}");
-    !contents.whole_steps().is_empty() || contents.get(&weights).is_some()
+    let is_exported = |name| contents.get(&format!("{FINAL_FOLDER}/{name}")).is_some();
+    !contents.whole_steps().is_empty() || [WEIGHTS_FILE, INDEX_FILE].into_iter().any(is_exported)
 }

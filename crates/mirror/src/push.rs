@@ -4,26 +4,23 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use coord_checkpoint::{MANIFEST_FILE, WEIGHTS_FILE};
+use coord_checkpoint::MANIFEST_FILE;
 use coord_folder::checkpoints::{FINAL_FOLDER, remove_unseen, steps_in};
 use coord_folder::text_log::LOGS_FOLDER;
 use coord_folder::{Retention, STATUS_FILE};
 use coord_job::checkpoint_folder;
-use coord_store::Object;
 
 use crate::contents::{Contents, LOGS, SETTINGS, is_of_job, manifest_of};
+use crate::folders::{FolderUpload, files_in};
 use crate::{Owner, Place, leftovers};
 
 /// Between uploads of the logs, if no checkpoint takes them along sooner.
 const LOGS_INTERVAL: Duration = Duration::from_secs(600);
 /// Uploaded checkpoints that stay in the folder: one to go back to, and one in case it is damaged.
 const KEPT_IN_FOLDER: usize = 2;
-/// A larger file is not downloaded to see whether it has changed.
-const MAX_COMPARED_BYTES: u64 = 32 << 20;
 
 pub struct Pusher {
     pub place: Place,
@@ -109,7 +106,7 @@ impl Pusher {
             self.prune()?;
         }
         if self.place.folder.join(FINAL_FOLDER).exists() {
-            self.push_folder(FINAL_FOLDER, WEIGHTS_FILE)?;
+            FolderUpload::new(&self.place, &self.owner, FINAL_FOLDER)?.send_export()?;
         }
         // Only now, since it takes the folder's lock to tell a running job from a dead one.
         if self.place.folder.join(STATUS_FILE).exists() {
@@ -163,7 +160,7 @@ impl Pusher {
 
     fn push_checkpoint(&mut self, step: u64, manifest: Vec<u8>) -> Result<()> {
         let name = checkpoint_folder(step);
-        match self.push_folder(&name, MANIFEST_FILE) {
+        match FolderUpload::new(&self.place, &self.owner, &name)?.send_checkpoint() {
             // Newer ones have pushed it out of the folder meanwhile.
             Err(_) if !self.place.folder.join(&name).exists() => return Ok(()),
             other => other?,
@@ -183,44 +180,6 @@ impl Pusher {
             self.sent_contents.contains_key(&manifest) && self.changed(manifest).is_none()
         });
         leftovers::note_uploaded(&self.place.folder, &steps);
-    }
-
-    /// `last` is the file without which the folder is of no use. The bucket never has it beside
-    /// the files of another upload, and keeps the earlier one meanwhile if nothing else differs.
-    fn push_folder(&self, folder: &str, last: &str) -> Result<()> {
-        let bucket = &self.place.bucket;
-        let path = self.place.folder.join(folder);
-        let stored = bucket.list(&self.place.url.join(folder)?)?;
-        let find = |name: &str| stored.iter().find(|object| object.url.file_name() == name);
-        let mut changed = vec![];
-        for name in files_in(&path)?.into_iter().filter(|name| name != last) {
-            if !find(&name).map_or(Ok(false), |object| self.is_same(object, &path.join(&name)))? {
-                changed.push(name);
-            }
-        }
-        if let Some(Object { url, .. }) = find(last).filter(|_| !changed.is_empty())
-            && !bucket.try_delete(url)?
-        {
-            bucket.put(url, vec![])?;
-        }
-        for Object { url, .. } in &stored {
-            let is_ours = coord_job::TOKENIZER_FILES.contains(&url.file_name());
-            if is_ours && path.exists() && !path.join(url.file_name()).exists() {
-                bucket.try_delete(url)?;
-            }
-        }
-        for name in changed.iter().map(String::as_str).chain([last]) {
-            // A large file takes long enough for another launch to begin.
-            self.owner.check(&self.place)?;
-            self.push_file(&format!("{folder}/{name}"))?;
-        }
-        Ok(())
-    }
-
-    fn is_same(&self, object: &Object, path: &Path) -> Result<bool> {
-        Ok(object.bytes == path.metadata()?.len()
-            && object.bytes <= MAX_COMPARED_BYTES
-            && self.place.bucket.get(&object.url)? == Some(fs::read(path)?))
     }
 
     fn push_file(&self, name: &str) -> Result<()> {
@@ -262,9 +221,4 @@ impl Pusher {
         kept.extend(&self.damaged);
         contents.steps().range(..newest).filter(|step| !kept.contains(step)).copied().collect()
     }
-}
-
-fn files_in(folder: &Path) -> Result<Vec<String>> {
-    let files = fs::read_dir(folder)?.flatten().filter(|entry| entry.path().is_file());
-    Ok(files.filter_map(|entry| entry.file_name().into_string().ok()).collect())
 }

@@ -69,6 +69,8 @@ pub struct Preparation<'a> {
     pub tokenizer: Option<&'a Tokenizer>,
     pub vocab_size: usize,
     pub lower_case: Option<bool>,
+    /// Whether a BPE that is trained must cut text as Qwen's does.
+    pub is_for_qwen2: bool,
     pub settings: Settings,
     /// There are fewer if the text gives fewer records.
     pub shards: usize,
@@ -90,6 +92,7 @@ pub fn prepare(preparation: Preparation<'_>) -> Result<()> {
                 (false, Some(true)) => refuse!(
                     "a causal model gets a byte-level BPE, which keeps case. Leave out --do_lower_case"
                 ),
+                (false, _) if preparation.is_for_qwen2 => VocabularyKind::QwenBpe,
                 (false, _) => VocabularyKind::ByteLevelBpe,
             };
             trained = train(texts, preparation.vocab_size, kind)?;

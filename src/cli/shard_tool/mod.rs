@@ -104,6 +104,8 @@ enum Kind {
     Wordpiece,
     /// A tokenizer.json that loses nothing of the text, as GPT-2 has
     Bpe,
+    /// Such a tokenizer.json that cuts text as Qwen's does, which a qwen2 model needs
+    Qwen,
 }
 
 pub fn definition() -> clap::Command {
@@ -125,7 +127,11 @@ fn run(command: Command) -> Result<()> {
                 (Kind::Bpe, Some(true)) => {
                     refuse!("--kind bpe keeps case; leave out --do_lower_case")
                 }
+                (Kind::Qwen, Some(true)) => {
+                    refuse!("--kind qwen keeps case; leave out --do_lower_case")
+                }
                 (Kind::Bpe, _) => VocabularyKind::ByteLevelBpe,
+                (Kind::Qwen, _) => VocabularyKind::QwenBpe,
             };
             let inputs = text.texts(training_inputs(&files, &[&output_file])?);
             let tokens = tool::vocab(&inputs, size, kind, &output_file, overwrite)?;

@@ -8,6 +8,7 @@
 //! own `coord.toml`. A new flag in such a group needs nothing but its field.
 
 mod evaluation;
+mod export;
 mod faults;
 mod optimizer;
 mod placement;
@@ -23,6 +24,7 @@ use serde_json::{Map, Value};
 
 use crate::values::{MAX_STEPS, batch, interval, object};
 pub use evaluation::{EvalOrder, EvalSteps, EvaluationFlags};
+pub use export::{ExportFlags, ExportPrecision};
 pub use faults::FaultFlags;
 pub use optimizer::{
     CosineFlags, DecayFlags, LossScaleFlags, Optimizer, OptimizerFlags, Scheduler,
@@ -76,6 +78,8 @@ pub struct LaunchFlags {
     pub optimizer: OptimizerFlags,
     #[command(flatten)]
     pub evaluation: EvaluationFlags,
+    #[command(flatten)]
+    pub export: ExportFlags,
     #[command(flatten)]
     pub records: RecordFlags,
     #[command(flatten)]

@@ -14,8 +14,9 @@ use coord_store::Url;
 use serde::Serialize;
 
 use crate::flags::{
-    CosineFlags, DecayFlags, EvalOrder, FaultFlags, LaunchFlags, LossScaleFlags, ModelFlags,
-    Optimizer, PlacementFlags, RecordFlags, Scheduler, StepFlags, TextFlags, WatchingFlags,
+    CosineFlags, DecayFlags, EvalOrder, ExportFlags, FaultFlags, LaunchFlags, LossScaleFlags,
+    ModelFlags, Optimizer, PlacementFlags, RecordFlags, Scheduler, StepFlags, TextFlags,
+    WatchingFlags,
 };
 pub use earlier::{Stored, StoredEvaluation};
 pub(crate) use hyperparameters::{Hyperparameters, Interval, Scaled, Warmup};
@@ -55,6 +56,8 @@ pub struct Settings {
     pub placement: PlacementFlags,
     #[serde(flatten)]
     pub faults: FaultFlags,
+    #[serde(flatten)]
+    pub export: ExportFlags,
 
     #[serde(skip)]
     pub(crate) do_train: Option<bool>,
@@ -102,6 +105,7 @@ impl Settings {
             text: flags.text.clone(),
             placement: flags.placement.clone(),
             faults: flags.faults.clone(),
+            export: flags.export,
             do_train: flags.do_train,
             do_eval: flags.evaluation.do_eval,
             max_steps: flags.num_train_steps,

@@ -6,8 +6,7 @@ use coord_records::TokenizerKind;
 use serde_json::{Map, Value, json};
 
 use super::files::{CONFIG, Files};
-use super::patterns::QWEN;
-use super::steps::{Steps, byte_level};
+use super::steps::{Steps, byte_level, qwens_steps};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
@@ -150,15 +149,8 @@ impl Class {
             ),
             Self::Gpt2 | Self::Roberta => (Value::Null, byte_level(has_prefix, true), json!({})),
             Self::Qwen2 => {
-                let split = json!({
-                    "type": "Split", "pattern": {"Regex": QWEN}, "behavior": "Isolated", "invert": false,
-                });
-                let both = [split, byte_level(has_prefix, false)];
-                (
-                    json!({"type": "NFC"}),
-                    json!({"type": "Sequence", "pretokenizers": both}),
-                    json!({}),
-                )
+                let [normalizer, pre_tokenizer] = qwens_steps(has_prefix);
+                (normalizer, pre_tokenizer, json!({}))
             }
             Self::XlmRoberta => {
                 let listed = steps.normalizer["normalizers"].as_array().into_iter().flatten();

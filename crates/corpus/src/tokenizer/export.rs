@@ -1,7 +1,7 @@
 //! The tokenizer's files for a trained model, with which `transformers` gives it the ids that it
 //! was trained on. Each choice of files is read back to see that it does.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coord_job::SpecialIds;
 use coord_records::TokenizerKind;
 use serde_json::{Map, Value, json};
@@ -10,6 +10,7 @@ use super::Tokenizer;
 use super::classes::Class;
 use super::files::{CONFIG, Files, JSON};
 use super::pipeline::{Casing, Pipeline};
+use super::steps::Steps;
 use super::template::Template;
 
 const LENGTH_KEY: &str = "model_max_length";
@@ -42,12 +43,46 @@ impl Tokenizer {
             });
             files.contents.insert(CONFIG, self.config(class, model));
             if !self.is_served_by(&files, model)? {
-                let template = self.template(model).write(self.tokens());
-                files.contents.insert(JSON, self.pipeline.to_json(template).to_string().into());
+                files.contents.insert(JSON, self.json(model));
                 files.contents.insert(CONFIG, self.config(Class::Generic, model));
+                if model.model_type == "qwen2" {
+                    self.check_is_qwens(&files)?;
+                }
             }
         }
+        if self.is_rebuilt_otherwise(&files)? {
+            files.contents.insert(JSON, self.json(model));
+        }
         Ok(files.contents.into_iter().map(|(name, contents)| (name.into(), contents)).collect())
+    }
+
+    fn json(&self, model: &Export<'_>) -> Vec<u8> {
+        self.pipeline.to_json(self.template(model).write(self.tokens())).to_string().into()
+    }
+
+    /// Whether its class cuts text otherwise than `tokenizer.json` says. Training follows the class,
+    /// as `transformers` 5 does, but version 4 and most other tools follow the file.
+    fn is_rebuilt_otherwise(&self, files: &Files) -> Result<bool> {
+        // Version 4 too sets BERT's steps by the configuration.
+        let rebuilds = !matches!(self.pipeline.class, None | Some(Class::Generic | Class::Bert));
+        if !rebuilds || self.kind != TokenizerKind::Json {
+            return Ok(false);
+        }
+        let (mut written, _) = Steps::read(files, self.kind)?;
+        written.tidy()?;
+        let used = &self.pipeline.steps;
+        Ok(written.normalizer != used.normalizer || written.pre_tokenizer != used.pre_tokenizer)
+    }
+
+    /// No file can keep `transformers` 5 from building a Qwen2's tokenizer in Qwen's way.
+    fn check_is_qwens(&self, files: &Files) -> Result<()> {
+        let theirs = Pipeline::new(files, TokenizerKind::Json, Casing::default())?;
+        ensure!(
+            theirs.class.is_some() && theirs.fingerprint() == self.fingerprint(),
+            "{} cuts text otherwise than Qwen does, and transformers cuts a qwen2 model's text in Qwen's way regardless, so the export would get other ids than it was trained on. Use Qwen's tokenizer or one from `shard-tool vocab --kind qwen`, or train a qwen3 or llama model, which may have any",
+            self.name()
+        );
+        Ok(())
     }
 
     fn specials_of(&self, model: &Export<'_>) -> SpecialIds {
@@ -85,9 +120,7 @@ impl Tokenizer {
         let gives_types = match theirs.config.get(INPUTS_KEY).and_then(Value::as_array) {
             Some(names) => Some(names.contains(&TYPES.into())),
             // It gives them in transformers 4, and not in 5.
-            None if theirs.class == Some(Class::Generic) && model.earlier_positions.is_none() => {
-                None
-            }
+            None if theirs.class == Some(Class::Generic) => None,
             None => Some(theirs.class == Some(Class::Bert)),
         };
         let claimed = theirs.config.get(LENGTH_KEY);
@@ -120,6 +153,10 @@ impl Tokenizer {
         // transformers 4 sets the pre-tokenizer by this key.
         if steps.pre_tokenizer["add_prefix_space"] == true {
             config["add_prefix_space"] = true.into();
+        }
+        // Without this key, transformers 4 takes it to be true.
+        if class == Class::Llama && config["legacy"].is_null() {
+            config["legacy"] = false.into();
         }
         let SpecialIds { start, end, pad, unknown, mask } = self.specials_of(model);
         let (start_key, end_key) = match model.is_causal {

@@ -116,6 +116,10 @@ impl Tokenizer {
         self.tokens().get(id as usize).map(String::as_str)
     }
 
+    pub fn is_special(&self, id: u32) -> bool {
+        self.pipeline.added.get(&id).is_some_and(|token| token.special)
+    }
+
     /// Those of masked models.
     pub fn specials(&self) -> SpecialIds {
         self.specials.masked

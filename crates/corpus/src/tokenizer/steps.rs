@@ -141,6 +141,15 @@ impl Steps {
     }
 }
 
+/// The normalizer and the pre-tokenizer.
+pub fn qwens_steps(add_prefix_space: bool) -> [Value; 2] {
+    let split = json!({
+        "type": "Split", "pattern": {"Regex": super::patterns::QWEN}, "behavior": "Isolated", "invert": false,
+    });
+    let both = [split, byte_level(add_prefix_space, false)];
+    [json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": both})]
+}
+
 pub fn byte_level(add_prefix_space: bool, use_regex: bool) -> Value {
     json!({
         "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true,

@@ -1,17 +1,19 @@
-//! A byte-level BPE with GPT-2's pre-tokenizer, whose tokens respect characters and Chinese words.
+//! A byte-level BPE with GPT-2's or Qwen's pre-tokenizer, whose tokens respect characters and
+//! Chinese words.
 
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
+use unicode_normalization::UnicodeNormalization;
 
 use super::count_words;
 use super::merges::Merger;
 use crate::text::Texts;
 use crate::tokenizer::bpe::{CHARACTERS, byte_of};
 use crate::tokenizer::patterns::Pattern;
-use crate::tokenizer::steps::byte_level;
+use crate::tokenizer::steps::{byte_level, qwens_steps};
 use crate::{Progress, Tokenizer, chinese};
 
 /// Not `<pad>` and `<mask>`, which stand in web pages.
@@ -20,8 +22,17 @@ pub const SMALLEST: usize = SPECIAL_TOKENS.len() + CHARACTERS.len();
 /// A longer run is counted in parts, since merging within a word takes the square of its length.
 const MAX_WORD_BYTES: usize = 96;
 
-pub fn train(texts: &Texts, size: usize, progress: Progress<'_>) -> Result<Tokenizer> {
-    let words = count_words(texts, progress, split, |_, _| {})?;
+pub fn train(
+    texts: &Texts,
+    size: usize,
+    is_qwens: bool,
+    progress: Progress<'_>,
+) -> Result<Tokenizer> {
+    let cut = |text: &str, visit: &mut dyn FnMut(&str)| match is_qwens {
+        true => split(&text.nfc().collect::<String>(), Pattern::Gpt4 { digits: 1 }, visit),
+        false => split(text, Pattern::Gpt2, visit),
+    };
+    let words = count_words(texts, progress, cut, |_, _| {})?;
     let id_of = |byte| SPECIAL_TOKENS.len() as u32 + u32::from(byte);
     let spelled = words.into_iter().map(|(word, count)| (word.bytes().map(id_of).collect(), count));
     let alphabet = SPECIAL_TOKENS.into_iter().map(String::from).chain(CHARACTERS.map(String::from));
@@ -36,7 +47,7 @@ pub fn train(texts: &Texts, size: usize, progress: Progress<'_>) -> Result<Token
     // As text, which older releases of `tokenizers` read too.
     let merges = merges.iter().map(|pair| pair.map(|id| &tokens[id as usize][..]).join(" "));
     let bytes = byte_level(false, true);
-    let file = json!({
+    let mut file = json!({
         "version": "1.0",
         "added_tokens": added.collect::<Value>(),
         "pre_tokenizer": bytes,
@@ -48,13 +59,16 @@ pub fn train(texts: &Texts, size: usize, progress: Progress<'_>) -> Result<Token
             "merges": merges.collect::<Value>(),
         },
     });
+    if is_qwens {
+        [file["normalizer"], file["pre_tokenizer"]] = qwens_steps(false);
+    }
     Tokenizer::parse(&format!("{file}\n"), Path::new("tokenizer.json"), None)
 }
 
 /// To the pre-tokenizer a whole Chinese clause is one word. Most clauses occur once, and merges
 /// across their words would change with every prompt, so they are counted word by word.
-fn split(text: &str, visit: &mut dyn FnMut(&str)) {
-    for word in text.split(SPECIAL_TOKENS[0]).flat_map(|text| Pattern::Gpt2.words(text)) {
+fn split(text: &str, pattern: Pattern, visit: &mut dyn FnMut(&str)) {
+    for word in text.split(SPECIAL_TOKENS[0]).flat_map(|text| pattern.words(text)) {
         let runs = chinese::runs(word).flat_map(|run| {
             let start = Some(run.start).filter(|&start| &word[..start] != " ");
             start.into_iter().chain(chinese::later_words(word, run.clone())).chain([run.end])

@@ -18,8 +18,12 @@ type Counts<T> = FxHashMap<T, u64>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum VocabularyKind {
-    WordPiece { lower_case: bool },
+    WordPiece {
+        lower_case: bool,
+    },
     ByteLevelBpe,
+    /// A byte-level BPE with Qwen's normalizer and pre-tokenizer in place of GPT-2's.
+    QwenBpe,
 }
 
 /// A vocabulary of `size` tokens, or fewer if every word is a token by then. `progress` counts the
@@ -32,7 +36,7 @@ pub fn train_vocabulary(
 ) -> Result<Tokenizer> {
     let smallest = match kind {
         VocabularyKind::WordPiece { .. } => wordpiece::SMALLEST,
-        VocabularyKind::ByteLevelBpe => bpe::SMALLEST,
+        VocabularyKind::ByteLevelBpe | VocabularyKind::QwenBpe => bpe::SMALLEST,
     };
     ensure!(
         (smallest..=MAX_TOKENS).contains(&size),
@@ -42,7 +46,8 @@ pub fn train_vocabulary(
         VocabularyKind::WordPiece { lower_case } => {
             wordpiece::train(texts, size, lower_case, progress)
         }
-        VocabularyKind::ByteLevelBpe => bpe::train(texts, size, progress),
+        VocabularyKind::ByteLevelBpe => bpe::train(texts, size, false, progress),
+        VocabularyKind::QwenBpe => bpe::train(texts, size, true, progress),
     }
 }
 

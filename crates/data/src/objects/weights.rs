@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use coord_checkpoint::{CONFIG_FILE, OPTIMIZER_FILE};
+use coord_checkpoint::{CONFIG_FILE, INDEX_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, shards_of};
 use coord_import::{ConfigCheck, Hub, Pretrained};
 use coord_mirror::newest_checkpoint;
-use coord_store::{Bucket, Url};
+use coord_store::{Bucket, Object, Url};
 
 const WEIGHT_ENDINGS: [&str; 6] = [".safetensors", ".bin", ".index", ".pt", ".pth", ".ckpt"];
 
@@ -24,6 +24,8 @@ fn download(name: &Path, check: ConfigCheck<'_>) -> Result<PathBuf> {
     let objects = bucket.list(&folder)?;
     let mut named: Vec<_> = objects.iter().map(|object| (object.url.file_name(), object)).collect();
     named.retain(|(name, _)| *name != OPTIMIZER_FILE && !name.contains('\\'));
+    // Where the bucket forbids deleting, an export that was replaced leaves these empty.
+    named.retain(|(name, object)| object.bytes > 0 || ![WEIGHTS_FILE, INDEX_FILE].contains(name));
     let is_weights = |name: &str| WEIGHT_ENDINGS.iter().any(|end| name.ends_with(end));
     ensure!(
         named.iter().any(|(name, object)| is_weights(name) && object.bytes > 0),
@@ -36,5 +38,19 @@ fn download(name: &Path, check: ConfigCheck<'_>) -> Result<PathBuf> {
     {
         check(&bucket.cached(&[config])?.join(CONFIG_FILE))?;
     }
+    if let Some(wanted) = safetensors_among(&bucket, &named)? {
+        named.retain(|(name, _)| !is_weights(name) || wanted.iter().any(|it| it.ends_with(name)));
+    }
     bucket.cached(&named)
+}
+
+/// The files that will be read, if they are safetensors. A published folder may hold the same
+/// weights again, as Mistral's consolidated.safetensors or as PyTorch's files.
+fn safetensors_among(bucket: &Bucket, named: &[(&str, &Object)]) -> Result<Option<Vec<PathBuf>>> {
+    let find = |wanted: &str| named.iter().find(|(name, _)| *name == wanted);
+    if find(WEIGHTS_FILE).is_some() {
+        return Ok(Some(vec![WEIGHTS_FILE.into()]));
+    }
+    let Some(&index) = find(INDEX_FILE) else { return Ok(None) };
+    Ok(shards_of(&bucket.cached(&[index])?.join(INDEX_FILE)).ok())
 }

@@ -1,5 +1,7 @@
 //! Which checkpoints go, as pure functions. Lists of steps are in rising order.
 
+use coord_checkpoint::ExportPrecision;
+
 /// One to go back to, and one in case that is damaged.
 const NEWEST_NEVER_THINNED: usize = 2;
 /// One part in this many of the disk is left to everything else on it.
@@ -31,9 +33,17 @@ pub struct Sizes {
 
 impl Sizes {
     /// A checkpoint has the weights in f32, and the optimizer's state.
-    pub fn of(parameters: u64, optimizer_bytes: u64, tokenizer_bytes: u64) -> Self {
-        let model = 4 * parameters + tokenizer_bytes + SMALL_FILES_BYTES;
-        Self { checkpoint: model + optimizer_bytes, model }
+    pub fn of(
+        parameters: u64,
+        optimizer_bytes: u64,
+        tokenizer_bytes: u64,
+        export: ExportPrecision,
+    ) -> Self {
+        let others = tokenizer_bytes + SMALL_FILES_BYTES;
+        Self {
+            checkpoint: 4 * parameters + optimizer_bytes + others,
+            model: export.bytes() * parameters + others,
+        }
     }
 
     /// For the next checkpoint, the copy that a worker on the same disk has of it, and `final/`.
@@ -112,8 +122,9 @@ mod tests {
 
     #[test]
     fn the_readmes_job_would_take_1_3_terabytes() {
-        let total =
-            count_ahead(0, 1_000_000, 1000) * Sizes::of(110_106_428, 880_851_424, 0).checkpoint;
+        let sizes = Sizes::of(110_106_428, 880_851_424, 0, ExportPrecision::Bf16);
+        assert_eq!(sizes.model / 1_000_000, 220);
+        let total = count_ahead(0, 1_000_000, 1000) * sizes.checkpoint;
         assert_eq!(total / (100 * GB), 13);
         assert_eq!([(0, 5), (3, 5), (4, 4)].map(|(from, to)| count_ahead(from, to, 2)), [3, 2, 0]);
     }

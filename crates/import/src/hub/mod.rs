@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_checkpoint::CONFIG_FILE;
+use coord_checkpoint::{CONFIG_FILE, GENERATION_FILE};
 use coord_job::TOKENIZER_FILES;
 use ureq::http::Method;
 
@@ -189,7 +189,7 @@ impl Wanted<'_> {
             check(&folder.join(CONFIG_FILE))?;
         }
         let settings = TOKENIZER_FILES.into_iter().filter(|name| !is_vocabulary(name));
-        for name in settings.chain(["generation_config.json"]).chain(vocabularies()) {
+        for name in settings.chain([GENERATION_FILE]).chain(vocabularies()) {
             snapshot.fetch(name)?;
         }
         if needs_weights {

@@ -6,7 +6,8 @@ mod layout;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, Read, Seek};
+use std::io::{self, BufReader, Read, Seek};
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -33,17 +34,35 @@ enum Storages {
 }
 
 impl Storages {
-    fn read(&self, key: &str) -> Result<Vec<u8>> {
+    fn gather(&self, key: &str, view: &View, dtype: Dtype) -> Result<Vec<u8>> {
         match self {
             Self::Zipped { archive, folder } => {
-                member(&mut archive.borrow_mut(), &format!("{folder}/data/{key}"))
+                let name = format!("{folder}/data/{key}");
+                let mut archive = archive.borrow_mut();
+                let member = archive.by_name(&name).with_context(|| name.clone())?;
+                let size = member.size();
+                view.gather(dtype, size, |range| part_of(member, range, size).context(name))
             }
             Self::Appended { file, places } => {
-                let (offset, length) = places.get(key).context("its storage is missing")?;
-                read_range(file, *offset, *length)
+                let &(offset, length) = places.get(key).context("its storage is missing")?;
+                let held = file.metadata()?.len().saturating_sub(offset);
+                ensure!(length <= held, "its storage lies beyond the file's end; copy it again");
+                view.gather(dtype, length, |range| {
+                    read_range(file, offset + range.start, range.end - range.start)
+                })
             }
         }
     }
+}
+
+/// The rest of the member is passed through, so that its checksum and its size are checked.
+fn part_of(mut member: impl Read, range: Range<u64>, size: u64) -> Result<Vec<u8>> {
+    let before = io::copy(&mut (&mut member).take(range.start), &mut io::sink())?;
+    let mut bytes = Vec::new();
+    (&mut member).take(range.end - range.start).read_to_end(&mut bytes)?;
+    let found = before + bytes.len() as u64 + io::copy(&mut member, &mut io::sink())?;
+    ensure!(found == size, "it has {found} bytes, and the archive says {size}");
+    Ok(bytes)
 }
 
 /// Whether a file that starts so may be one.
@@ -69,7 +88,7 @@ pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
         let shape = view.shape.clone();
         let key = key.to_owned();
         let storages = storages.clone();
-        let load = Box::new(move || view.gather(&storages.read(&key)?, dtype));
+        let load = Box::new(move || storages.gather(&key, &view, dtype));
         tensors.push(Tensor { name, dtype, shape, load });
     }
     layout::check_whole(&pickle, &tensors, &path.display().to_string())?;

@@ -115,7 +115,7 @@ impl Variable {
         let load = Box::new(move || {
             let values = self.read(&data).with_context(|| data.display().to_string())?;
             match transposed {
-                Some(view) => view.gather(&values, dtype),
+                Some(view) => view.gather(dtype, values.len() as u64, |_all| Ok(values)),
                 None => Ok(values),
             }
         });

@@ -34,12 +34,15 @@ fn convert_with(name: &Path, hub: &Hub) -> Result<Weights> {
     let scratch = tempfile::tempdir()?;
     let weights = Pretrained::find(name, hub, &|_| Ok(()))?;
     weights.check_files()?;
-    let bytes = fs::read(weights.to_safetensors(scratch.path())?)?;
-    let file = SafeTensors::deserialize(&bytes).expect("what is converted is whole");
-    let tensors = file.iter().map(|(name, tensor)| {
-        (name.into(), (tensor.dtype(), tensor.shape().into(), tensor.data().into()))
-    });
-    Ok(tensors.collect())
+    let mut tensors = Weights::new();
+    for path in coord_checkpoint::shards_of(&weights.to_safetensors(scratch.path())?)? {
+        let bytes = fs::read(path)?;
+        let file = SafeTensors::deserialize(&bytes).expect("what is converted is whole");
+        tensors.extend(file.iter().map(|(name, tensor)| {
+            (name.into(), (tensor.dtype(), tensor.shape().into(), tensor.data().into()))
+        }));
+    }
+    Ok(tensors)
 }
 
 fn convert(name: &Path) -> Result<Weights> {

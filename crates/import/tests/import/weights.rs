@@ -69,6 +69,27 @@ fn pytorchs_two_formats_and_sharded_safetensors_hold_the_same_weights() {
 }
 
 #[test]
+fn shards_are_rewritten_only_if_a_rank_could_not_read_them_where_they_are() {
+    let copy = copy_of("sharded");
+    let path = |name: &str| copy.path().join(name);
+    let index = path("model.safetensors.index.json");
+    let is_rewritten = || {
+        let scratch = tempfile::tempdir().unwrap();
+        let weights = Pretrained::find(&index, &Hub::new(|_| None), &|_| Ok(())).unwrap();
+        assert_eq!(convert(&index).unwrap(), convert(&fixture("sharded")).unwrap());
+        weights.to_safetensors(scratch.path()).unwrap().starts_with(scratch.path())
+    };
+    assert!(!is_rewritten());
+    // It would be read in place of the index that was named.
+    fs::copy(path("model-1.safetensors"), path("model.safetensors")).unwrap();
+    assert!(is_rewritten());
+    fs::remove_file(path("model.safetensors")).unwrap();
+    fs::rename(path("model-1.safetensors"), path("第一.safetensors")).unwrap();
+    fs::write(&index, fs::read_to_string(&index).unwrap().replace("model-1", "第一")).unwrap();
+    assert!(is_rewritten());
+}
+
+#[test]
 fn an_index_may_name_only_files_that_are_beside_it() {
     let copy = copy_of("sharded");
     fs::remove_file(copy.path().join("model-2.safetensors")).unwrap();

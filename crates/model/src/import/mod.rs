@@ -4,8 +4,8 @@ mod names;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-use coord_checkpoint::{TensorFile, WEIGHTS_FILE, check_finite};
+use anyhow::{Context, Result, bail, ensure};
+use coord_checkpoint::{Shards, WEIGHTS_FILE, check_finite, parts, weights_in};
 use coord_compute::Backend;
 use coord_job::OrRefuse;
 use coord_job::random::derive;
@@ -61,14 +61,16 @@ pub(crate) fn initialize_checked(
     fill(backend, assembly, weights, 0, Some(import.or_refuse()?))
 }
 
-/// Refuses a safetensors file unless the model, given its tensors, computes what the file's own
-/// model did. Heads may be missing or left over. It needs no device.
+/// Refuses a safetensors file or index unless the model, given its tensors, computes what the file's
+/// own model did. Heads may be missing or left over. It needs no device.
 pub fn check_importable(assembly: &Assembly, file: &Path) -> Result<()> {
     let mut import = Import::open(file, assembly, true)?;
     let mut staging = Vec::new();
     for tensor in assembly.layout.tensors() {
-        staging.resize(tensor.range.len(), 0.0);
-        import.read(tensor, &mut staging)?;
+        for part in parts(tensor.range.len()) {
+            staging.resize(part.len(), 0.0);
+            import.read(tensor, part.start, &mut staging)?;
+        }
     }
     Ok(())
 }
@@ -82,15 +84,26 @@ fn fill(
 ) -> Result<ImportReport> {
     let mut staging = Vec::new();
     for (tensor, index) in assembly.layout.tensors().iter().zip(0..) {
-        staging.resize(tensor.range.len(), 0.0);
-        if let Some(import) = &mut import
-            && import.read(tensor, &mut staging).or_refuse()?
-        {
-            tensor.arrange(&mut staging);
-        } else {
-            tensor.init.fill(derive(Stream::Weights.key(seed), index), &mut staging);
-        }
         let place = weights.values().slice(tensor.range.clone());
+        match import.as_mut().filter(|import| import.has(tensor)) {
+            Some(import) if !tensor.transposed => {
+                for part in parts(place.len()) {
+                    staging.resize(part.len(), 0.0);
+                    import.read(tensor, part.start, &mut staging).or_refuse()?;
+                    backend.upload(bytemuck::cast_slice(&staging), &place.slice(part))?;
+                }
+                continue;
+            }
+            Some(import) => {
+                staging.resize(place.len(), 0.0);
+                import.read(tensor, 0, &mut staging).or_refuse()?;
+                tensor.arrange(&mut staging);
+            }
+            None => {
+                staging.resize(place.len(), 0.0);
+                tensor.init.fill(derive(Stream::Weights.key(seed), index), &mut staging);
+            }
+        }
         backend.upload(bytemuck::cast_slice(&staging), &place)?;
     }
     weights.refresh_working(backend)?;
@@ -98,7 +111,7 @@ fn fill(
 }
 
 struct Import {
-    file: TensorFile,
+    file: Shards,
     /// The file, for messages.
     shown: String,
     mapping: Mapping,
@@ -107,7 +120,7 @@ struct Import {
 
 impl Import {
     fn open(path: &Path, assembly: &Assembly, is_checked: bool) -> Result<Self> {
-        let file = TensorFile::open(path)?;
+        let file = Shards::open(path)?;
         let shown = path.display().to_string();
         let mapping = Mapping::new(&file.names(), assembly);
         check_not_transposed(&file, &mapping, assembly, &shown)?;
@@ -137,35 +150,39 @@ impl Import {
         Ok(())
     }
 
-    /// False if the file lacks the tensor.
-    fn read(&mut self, tensor: &StoredTensor, values: &mut [f32]) -> Result<bool> {
+    fn has(&self, tensor: &StoredTensor) -> bool {
+        self.mapping.stored_names.contains_key(&tensor.name)
+    }
+
+    /// Fills `values` from the tensor's element `start` on, if the file has the tensor.
+    fn read(&mut self, tensor: &StoredTensor, start: usize, values: &mut [f32]) -> Result<()> {
         let names = self.mapping.stored_names.get(&tensor.name);
         let Some((stored, twins)) = names.and_then(|names| names.split_first()) else {
-            return Ok(false);
+            return Ok(());
         };
-        self.file.read(stored, &tensor.shape, values)?;
+        self.file.read_part(stored, &tensor.shape, start, values)?;
         if !self.is_checked {
-            return Ok(true);
+            return Ok(());
         }
         if let Err(error) = check_finite(stored, values) {
             bail!("{}: {error}. Name weights from before their job diverged", self.shown);
         }
         for twin in twins {
             let mut others = vec![0.0; values.len()];
-            self.file.read(twin, &tensor.shape, &mut others)?;
+            self.file.read_part(twin, &tensor.shape, start, &mut others)?;
             ensure!(
                 others == values,
                 "{twin} differs from {stored} in {}, and the model has one tensor for both. Name weights that were trained with the two tied",
                 self.shown
             );
         }
-        Ok(true)
+        Ok(())
     }
 }
 
 /// nanoGPT uses GPT-2's names for another model, so loading its matrices transposed is not enough.
 fn check_not_transposed(
-    file: &TensorFile,
+    file: &Shards,
     mapping: &Mapping,
     assembly: &Assembly,
     shown: &str,
@@ -186,12 +203,10 @@ fn check_not_transposed(
 }
 
 fn weights_file(folder: &Path) -> Result<PathBuf> {
-    let path = folder.join(WEIGHTS_FILE);
-    ensure!(
-        path.is_file(),
-        "{} does not exist; give --init_checkpoint a folder that Hugging Face's save_pretrained \
-         wrote as one safetensors file",
-        path.display()
-    );
-    Ok(path)
+    weights_in(folder).with_context(|| {
+        format!(
+            "{} does not exist; give --init_checkpoint a folder that Hugging Face's save_pretrained wrote",
+            folder.join(WEIGHTS_FILE).display()
+        )
+    })
 }

@@ -119,6 +119,9 @@ pub fn presets(sizes: &[(&'static str, usize, usize, usize)], common: &Value) ->
 /// Adds what Hugging Face needs to choose a class.
 pub fn for_hugging_face(mut config: Value, class: &str) -> Value {
     config["architectures"] = [class].into();
+    // Under an older version or none, `transformers` takes a large tokenizer for a faulty one of
+    // Mistral's, and advises a repair that would change the ids.
+    config["transformers_version"] = "5.0.0".into();
     if let Some(keys) = config.as_object_mut() {
         keys.entry("tie_word_embeddings").or_insert(true.into());
         keys.remove(DOCUMENTS_KEY);

@@ -72,6 +72,12 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(file, name)
 }
 
+/// Swaps two files or folders in one step. Not every file system can.
+pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, first, CWD, second, RenameFlags::EXCHANGE)?)
+}
+
 /// Opens or creates a file to be locked and appended to. Whoever can read a file can lock it, so it
 /// is open only to this user, and to the group of a folder that the group may write.
 pub fn open_lock(path: &Path) -> io::Result<File> {

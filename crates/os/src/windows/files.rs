@@ -111,6 +111,10 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     })
 }
 
+pub fn exchange(_first: &Path, _second: &Path) -> io::Result<()> {
+    Err(ErrorKind::Unsupported.into())
+}
+
 /// A handle that only appends cannot be locked.
 pub fn open_lock(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create(true).open(path)

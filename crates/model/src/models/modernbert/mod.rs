@@ -153,7 +153,8 @@ fn global_layers(
     settings: &Settings<'_>,
     layers: usize,
 ) -> Result<(usize, Option<Vec<LayerType>>)> {
-    let stated = settings.size("global_attn_every_n_layers", 3)?;
+    const PERIOD: &str = "global_attn_every_n_layers";
+    let stated = settings.given(PERIOD).map_or(Ok(3), |_| settings.size(PERIOD, 3))?;
     let Some(types) = config::layer_types(settings, layers, |layer| periodic(stated, layer))?
     else {
         return Ok((stated, None));
@@ -227,6 +228,11 @@ impl Model for ModernBert {
     }
 
     fn exported_config(&self) -> Option<Value> {
-        Some(for_hugging_face(json!(self), "ModernBertForMaskedLM"))
+        let mut config = for_hugging_face(json!(self), "ModernBertForMaskedLM");
+        if self.layer_types.is_some() {
+            // `transformers` 4 would go by the period and compute another model. This makes it fail.
+            config["global_attn_every_n_layers"] = Value::Null;
+        }
+        Some(config)
     }
 }
