@@ -151,3 +151,16 @@ fn records_of_32768_tokens_train_from_raw_text_and_from_shards() {
         assert!((step["loss"].as_f64().unwrap() - 300_f64.ln()).abs() < 0.1, "{step}");
     }
 }
+
+/// It was stored after 10 steps, and `continued/` has the metrics of the same job made longer.
+#[test]
+fn a_stored_llama_goes_on_with_its_own_optimizer_and_schedule() {
+    let sandbox = Sandbox::new();
+    let mut copy = sandbox.command("cp", "-R");
+    copy.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-of-llama/.")).arg(".");
+    sandbox.spawn(copy).wait().succeeds();
+    let resume = "launch --input_file text.txt --model_config llama.json --tokenizer vocab.txt \
+        --train_batch_size 2 --output_dir job --num_train_steps 20";
+    sandbox.coord(resume).exits(0, &["resuming from job/checkpoint-10"]);
+    assert_same_run(&sandbox.metrics("job"), &sandbox.metrics("continued"), 1e-4);
+}
