@@ -33,17 +33,19 @@ class Inputs:
             if not folder.exists():
                 # Documents of many records each, so that there is no more padding than books give.
                 text = self.text(tokens, min(60 * length, tokens))
-                masks = {"max_predictions_per_seq": -(-length * 15 // 100), "dupe_factor": 1}
-                self.create_shards(folder, text, "wordpiece", max_seq_length=length, **masks)
+                flags = {"max_predictions_per_seq": -(-length * 15 // 100), "dupe_factor": 1}
+                flags |= {"max_seq_length": length, "shards": 8}
+                self.create_shards(folder, text, "wordpiece", **flags)
         return folder
 
     def packed_shards(self, length: int, tokens: int) -> Path:
-        """Likewise for a decoder, with a few documents in most records."""
+        """Likewise for a decoder on one rank, with a few documents in most records."""
         folder = self.session.folder / f"packed-{length}-{tokens}"
         with self.lock:
             if not folder.exists():
                 text = self.text(tokens, length)
-                self.create_shards(folder, text, "bpe", max_seq_length=length, layout="packed")
+                flags = {"max_seq_length": length, "layout": "packed", "shards": 1}
+                self.create_shards(folder, text, "bpe", **flags)
         return folder
 
     def end_token(self, packed_shards: Path) -> int:
@@ -57,7 +59,7 @@ class Inputs:
         size = SMALL.vocabulary - 1 if self.session.flags.small else 1000
         words = ["shard-tool", "vocab", str(self.session.flags.corpus or SAMPLE)]
         self.session.run(programs.command(*words, kind=kind, size=size, output_file=tokenizer))
-        flags |= {"input_file": source, "vocab_file": tokenizer, "output_dir": folder, "shards": 8}
+        flags |= {"input_file": source, "vocab_file": tokenizer, "output_dir": folder}
         self.session.run(programs.command("shard-tool", "create", **flags))
 
     def text(self, tokens: int, document: int) -> str:
