@@ -41,6 +41,8 @@ fn a_finished_job_exports_again_in_another_form_and_leaves_nothing_stale() {
     sandbox.coord("launch --output_dir out --num_train_steps 3").succeeds();
     assert_eq!(weights_in(&sandbox, "out/final"), shards);
     assert_eq!(sandbox.status("out")["state"], "finished");
+    sandbox.launch("--output_dir out --num_train_steps 3").succeeds();
+    assert_eq!(weights_in(&sandbox, "out/final"), shards);
     sandbox.coord("launch --output_dir out --export_precision f32 --max_shard_size 1GB").succeeds();
     assert_eq!(weights_in(&sandbox, "out/final"), ["model.safetensors"]);
     let model = |folder| sandbox.read(&format!("out/{folder}/model.safetensors"));
@@ -112,6 +114,28 @@ fn the_card_follows_the_job_until_the_user_edits_it() {
 }
 
 #[test]
+fn a_new_export_loses_nothing_that_the_user_has_changed() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let sandbox = Sandbox::new();
+    sandbox.coord(&format!("launch {BRIEFLY} {LLAMA} --output_dir out")).succeeds();
+    sandbox.coord("launch --output_dir out --export_precision bf16").succeeds();
+    assert!(!sandbox.path("out/replaced").exists());
+    let original = text(&sandbox, "out/final/generation_config.json");
+    sandbox.write("out/final/chat_template.jinja", "mine");
+    fs::set_permissions(sandbox.path("out/final"), fs::Permissions::from_mode(0o700)).unwrap();
+    for (number, edit) in [(1, "{}"), (2, "{ }")] {
+        sandbox.write("out/final/generation_config.json", edit);
+        let kept = format!("out/replaced/{number}/generation_config.json");
+        sandbox.coord("launch --output_dir out").exits(0, &[&kept]);
+        assert_eq!(text(&sandbox, &kept), edit);
+    }
+    assert_eq!(text(&sandbox, "out/final/generation_config.json"), original);
+    assert_eq!(text(&sandbox, "out/final/chat_template.jinja"), "mine");
+    assert_eq!(sandbox.path("out/final").metadata().unwrap().permissions().mode() & 0o777, 0o700);
+}
+
+#[test]
 fn a_causal_model_keeps_its_first_weights_ways_of_generating_and_names_no_path() {
     let sandbox = Sandbox::new();
     sandbox.coord(&format!("launch {BRIEFLY} {LLAMA} --output_dir secret --do_eval")).succeeds();
@@ -143,6 +167,12 @@ fn a_causal_model_keeps_its_first_weights_ways_of_generating_and_names_no_path()
         assert!(
             card.contains("pipeline_tag: text-generation\n") && card.contains("Continued from")
         );
+        // Neither depends on what a later launch names.
+        fs::remove_dir_all(sandbox.path(job).join("final")).unwrap();
+        let config = "--model_config secret/final/config.json --output_dir";
+        sandbox.coord(&format!("launch {BRIEFLY} {config} {job}")).succeeds();
+        assert_eq!(generation(&format!("{job}/final")), kept);
+        assert_eq!(text(&sandbox, &format!("{job}/final/README.md")), card);
         assert_eq!(card.contains("\nbase_model: \"owner/model\"\n"), job == "of-hub");
         let root = sandbox.path("").display().to_string();
         assert!(
@@ -152,7 +182,7 @@ fn a_causal_model_keeps_its_first_weights_ways_of_generating_and_names_no_path()
 }
 
 #[test]
-fn a_qwen2_is_refused_a_tokenizer_that_transformers_would_not_follow() {
+fn a_qwen2_keeps_a_tokenizer_that_transformers_would_overrule() {
     let sandbox = Sandbox::new();
     let model = r#"--arch qwen2_500m --model_changes {"hidden_size":28,"intermediate_size":8,"head_dim":2,"num_hidden_layers":1}"#;
     let launch = |kind: &str| {
@@ -161,6 +191,16 @@ fn a_qwen2_is_refused_a_tokenizer_that_transformers_would_not_follow() {
         sandbox
             .coord(&format!("launch {BRIEFLY} {model} --tokenizer {kind}.json --output_dir {kind}"))
     };
-    launch("bpe").refused(&["bpe.json cuts text otherwise than Qwen", "--kind qwen"]);
+    let has_code = |job: &str| sandbox.path(job).join("final/tokenization_plain.py").exists();
+    launch("bpe").succeeds();
     launch("qwen").succeeds();
+    let next = "--init_checkpoint bpe/final --output_dir next";
+    sandbox.coord(&format!("launch {BRIEFLY} {next}")).succeeds();
+    assert_eq!(["bpe", "qwen", "next"].map(has_code), [true, false, true]);
+    let shard = |job: &str| {
+        let shards = sandbox.list(&format!("{job}/shards"));
+        let first = shards.iter().find(|name| name.ends_with(".tfrecord")).unwrap();
+        sandbox.read(&format!("{job}/shards/{first}"))
+    };
+    assert!(shard("next") == shard("bpe"));
 }

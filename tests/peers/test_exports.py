@@ -229,6 +229,7 @@ CASES = {
     "mistral": (DECODER | {"sliding_window": 3}, SHARDS | BF16 | {"tokenizer": "llama_2_class"}),
     "qwen2": (DECODER | TIED | WINDOWS | {"max_window_layers": 1}, {}),
     "qwen2 with YaRN": (DECODER | {"rope_scaling": YARN}, BF16),
+    "qwen2 of Llama 2": (DECODER, {"tokenizer": "llama_2_class"}),
     "qwen3": (DECODER | WINDOWS | {"layer_types": LAYERS}, {}),
     "modernbert": (MODERNBERT | {"global_attn_every_n_layers": 2}, SHARDS | BF16),
     "modernbert with YaRN": (MODERNBERT | UNTIED | {"rope_scaling": YARN}, {}),
@@ -304,6 +305,15 @@ def test_transformers_4_and_5_load_an_export_without_complaint_and_agree(exports
         )
         ours = json.loads((job / "evaluations.jsonl").read_text())["loss"]
         assert loss.item() == pytest.approx(ours, rel=1e-2 if "export_precision" in flags else 1e-4)
+
+
+def test_a_qwen2s_own_tokenizer_also_loads_as_remote_code(exports, tmp_path, monkeypatch):
+    job, _, loaded = exports["qwen2 of Llama 2"]
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job / "final", trust_remote_code=True)
+    assert type(tokenizer).__name__ == "PlainTokenizer"
+    assert tokenizer(DOCUMENT)["input_ids"] == loaded["inputs"]["input_ids"]
 
 
 def test_transformers_4_fails_on_layers_that_it_would_compute_wrongly(exports):

@@ -57,6 +57,11 @@ fn a_job_says_what_it_chose_and_keeps_it_when_it_is_made_longer() {
     assert_rates(&sandbox, "job", 30, |completed| wsd(completed, total(completed)));
     assert_same_run(&sandbox.metrics("again"), &sandbox.metrics("job"), 0.0);
     sandbox.coord(&format!("{line} --num_decay_steps 5")).refused(&["different job"]);
+    sandbox
+        .coord(&format!("{line} --num_train_steps 5"))
+        .refused(&["begun for 30 steps", "6 or more"]);
+    let other = "--output_dir cosine --lr_scheduler cosine --num_train_steps 2";
+    sandbox.coord(&format!("launch --config job/coord.toml {other}")).succeeds();
 
     let continued = launch("--init_checkpoint job/final --max_seq_length 16 --output_dir more");
     sandbox
@@ -127,6 +132,8 @@ fn a_named_dialect_and_flags_win_over_the_models_defaults() {
     }
     let shards = "launch --input_file own/shards --arch modernbert_tiny --output_dir refused";
     sandbox.coord(&format!("{shards} --masked_lm_prob 0.3")).refused(&["made with 0.5"]);
+    let packed = "launch --input_file google/shards --arch modernbert_tiny --output_dir refused";
+    sandbox.coord(&format!("{packed} --masked_lm_prob 0.3")).refused(&["--layout sentences"]);
 }
 
 #[test]

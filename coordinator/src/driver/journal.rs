@@ -7,7 +7,8 @@ use coord_checkpoint::JobIdentity;
 use coord_folder::status::{State, Status};
 use coord_folder::text_log::Source;
 use coord_folder::{
-    Console, EVALUATIONS_FILE, EVENTS_FILE, JobFolder, JsonLog, Level, METRICS_FILE, RESULTS_FILE,
+    Console, EVALUATIONS_FILE, EVENTS_FILE, FirstWeights, JobFolder, JsonLog, Level, METRICS_FILE,
+    RESULTS_FILE,
 };
 use coord_job::{Coverage, EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
 use coord_os::files::Durability;
@@ -22,6 +23,7 @@ use crate::progress::Progress;
 pub struct Journal<'a> {
     folder: &'a JobFolder,
     job: &'a Job,
+    first_weights: FirstWeights,
     pub metrics: JsonLog,
     pub evaluations: JsonLog,
     events: JsonLog,
@@ -60,6 +62,7 @@ impl<'a> Journal<'a> {
         step: u64,
         tensorboard: Option<TensorBoard>,
         log_interval: Option<u64>,
+        first_weights: FirstWeights,
     ) -> Result<Self> {
         // A damaged status must not keep a job from resuming.
         let earlier = folder.earlier_status().ok().flatten();
@@ -69,6 +72,7 @@ impl<'a> Journal<'a> {
         Ok(Self {
             folder,
             job,
+            first_weights,
             metrics: log(METRICS_FILE)?,
             evaluations: log(EVALUATIONS_FILE)?,
             events: log(EVENTS_FILE)?,
@@ -94,7 +98,7 @@ impl<'a> Journal<'a> {
     /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
     pub fn begin(&mut self, identity: &JobIdentity, step: u64, rewound: bool) -> Result<()> {
         if self.job.train && !std::mem::replace(&mut self.has_begun, true) {
-            self.folder.write_job(identity, &self.job.recipe)?;
+            self.folder.write_job(identity, &self.job.recipe, &self.first_weights)?;
         }
         if rewound {
             self.forget_after(step)?;

@@ -52,6 +52,7 @@ impl<'a> Driver<'a> {
             step,
             launch.tensorboard,
             launch.log_interval,
+            export.card.first_weights.clone(),
         )?;
 
         let former = former_hosts(&record, &spec.hosts);
@@ -108,7 +109,11 @@ impl<'a> Driver<'a> {
         driver.watch_hosts(former)?;
         // Its id must be stored before a checkpoint that a host has kept is sealed with it.
         if let Some(recipe) = folder.recipe()? {
-            folder.write_job(driver.checkpoints.identity(), &recipe)?;
+            folder.write_job(
+                driver.checkpoints.identity(),
+                &recipe,
+                &driver.export.card.first_weights,
+            )?;
         }
         driver.write_record()?;
         folder.announce_page();

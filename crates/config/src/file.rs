@@ -12,6 +12,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Id};
 use toml::{Spanned, Value};
 
+use crate::flags::Scheduler;
 use crate::small_file;
 use crate::spelling::is_named;
 
@@ -37,6 +38,7 @@ impl Values {
         let is_given = |flag: &&Arg| {
             given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
         };
+        let schedule = given.get_one::<Scheduler>("lr_scheduler");
         let given: Vec<_> = launch.get_arguments().filter(is_given).collect();
         let mut seen = HashSet::new();
         let mut kept: Vec<(&Arg, String)> = Vec::new();
@@ -44,7 +46,12 @@ impl Values {
             let (flag, value) = check_entry(launch, &key.replace('-', "_"), value)?;
             let id = flag.get_id();
             ensure!(seen.insert(id), "{id} is set twice. Keep one");
-            if given.iter().any(|&other| other == flag || exclude(launch, flag, other)) {
+            // A saved job's file has it, though the user never gave it.
+            let is_of_another_schedule =
+                id == "num_decay_steps" && schedule.is_some_and(|&it| it != Scheduler::Wsd);
+            if is_of_another_schedule
+                || given.iter().any(|&other| other == flag || exclude(launch, flag, other))
+            {
                 return Ok(());
             }
             if let Some((rival, _)) = kept.iter().find(|(other, _)| exclude(launch, flag, other)) {

@@ -201,6 +201,10 @@ fn check_record_flags(dataset: &Dataset, flags: RecordFlags) -> Result<()> {
             || format.is_none_or(|format| format.masking.is_some_and(|it| it.whole_word)),
         "the shards were made without --do_whole_word_mask. Leave the flag out, or make them again"
     );
+    ensure!(
+        flags.masked_lm_prob.is_none() || format.is_none_or(|format| format.masking.is_some()),
+        "--masked_lm_prob does not apply to packed records, of which a masked model always hides 15%. Leave the flag out, or make shards with --layout sentences"
+    );
     let probability = format.and_then(|format| format.masking).map(|it| it.probability);
     if let Some((given, stored)) = flags.masked_lm_prob.zip(probability) {
         ensure!(

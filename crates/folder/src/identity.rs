@@ -13,7 +13,7 @@ use crate::checkpoints::steps_in;
 use crate::{JOB_FILE, JobFolder, JsonLog, METRICS_FILE, read_versioned, with_remedy};
 
 /// Version 2 names the optimizer and its schedule, which in version 1 are Google's. Version 3 has
-/// the job's id.
+/// the job's id, and may say what weights it began with.
 const FORMAT_VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
@@ -22,6 +22,18 @@ struct Stored {
     #[serde(flatten)]
     identity: Option<JobIdentity>,
     recipe: Recipe,
+    first_weights: Option<FirstWeights>,
+}
+
+/// What a job began with, as far as its model card may tell.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FirstWeights {
+    Seed,
+    /// With the repository's name.
+    Hub(String),
+    /// Their place is the user's own business.
+    Unnamed,
 }
 
 fn stored_in(folder: &Path) -> Result<Option<Stored>> {
@@ -42,6 +54,10 @@ impl JobFolder {
     /// The recipe of the job that has trained here, if one has.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
         recipe_in(&self.path())
+    }
+
+    pub fn first_weights(&self) -> Result<Option<FirstWeights>> {
+        Ok(stored_in(&self.path())?.and_then(|it| it.first_weights))
     }
 
     pub fn has_checkpoint(&self) -> Result<bool> {
@@ -100,10 +116,16 @@ impl JobFolder {
         Ok(())
     }
 
-    pub fn write_job(&self, identity: &JobIdentity, recipe: &Recipe) -> Result<()> {
+    pub fn write_job(
+        &self,
+        identity: &JobIdentity,
+        recipe: &Recipe,
+        first_weights: &FirstWeights,
+    ) -> Result<()> {
+        let first_weights = Some(first_weights.clone());
         let identity = Some(identity.clone());
         let recipe = recipe.clone();
-        let stored = Stored { format_version: FORMAT_VERSION, identity, recipe };
+        let stored = Stored { format_version: FORMAT_VERSION, identity, recipe, first_weights };
         self.keep_file(JOB_FILE, serde_json::to_vec_pretty(&stored)?)
     }
 }

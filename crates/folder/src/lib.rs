@@ -29,7 +29,7 @@ use serde::de::DeserializeOwned;
 pub use cluster_record::{Address, ClusterRecord, RECORD_FILE};
 pub use console::{Console, Level};
 pub use coord_checkpoint::{JOB_FILE, STATUS_FILE};
-pub use identity::recipe_in;
+pub use identity::{FirstWeights, recipe_in};
 pub use interruptions::{Interruption, Interruptions};
 pub use json_log::JsonLog;
 pub use location::Location;

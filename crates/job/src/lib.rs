@@ -33,7 +33,9 @@ pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Job, ModelSpec, Recipe};
 pub use supervision::Supervision;
-pub use tokens::{MaskingSettings, SpecialIds, TOKENIZER_FILES, TokenFormat, TokenLayout};
+pub use tokens::{
+    MaskingSettings, SpecialIds, TOKENIZER_CODE_FILE, TOKENIZER_FILES, TokenFormat, TokenLayout,
+};
 pub use wording::{counted, first_few};
 
 /// Where a worker listens unless it is told otherwise.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The files that may make up a Hugging Face tokenizer.
-pub const TOKENIZER_FILES: [&str; 11] = [
+pub const TOKENIZER_FILES: [&str; 12] = [
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
@@ -15,7 +15,11 @@ pub const TOKENIZER_FILES: [&str; 11] = [
     "sentencepiece.bpe.model",
     "spiece.model",
     "chat_template.jinja",
+    TOKENIZER_CODE_FILE,
 ];
+
+/// One that an export may need. It is only ever written, and never read or fetched.
+pub const TOKENIZER_CODE_FILE: &str = "tokenization_plain.py";
 
 /// How text is arranged in the `input_ids` of token shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -116,7 +116,7 @@ impl Assembler {
         let Self { settings, model, own_shards, .. } = self;
         let earlier = self.earlier.as_ref();
         // A job that has a checkpoint of its own goes on from that, whatever it started from.
-        let needs_weights = !earlier.is_some_and(|earlier| earlier.has_checkpoint);
+        let needs_weights = !earlier.is_some_and(|earlier| earlier.checkpoint.is_some());
         let mut initial_weights = vec![];
         if needs_weights {
             model.check_files()?;
@@ -157,6 +157,9 @@ impl Assembler {
             do_eval: evaluates,
             scale,
         };
+        if let Some(earlier) = earlier.filter(|_| settings.trains()) {
+            earlier.settings.check_length(resolved.timeline.num_train_steps)?;
+        }
         let evaluation = evaluates.then(|| evaluated.evaluation(settings, &resolved));
         let overrides = tokenizer::config_overrides(exported, &spec, &model.registry);
         let job = settings.job(&resolved, spec, data.dataset.spec(), evaluation, overrides);
@@ -165,7 +168,9 @@ impl Assembler {
         let spec = &job.recipe.model;
         let companions = exported.map(|it| tokenizer::files(it, model, spec, &data.dataset));
         let mut companions = companions.transpose()?.unwrap_or_default();
-        let exported = Exported { source: model, spec, assembly: &task, tokenizer: exported };
+        let resumed = earlier.filter(|earlier| earlier.checkpoint.is_some());
+        let exported =
+            Exported { source: model, spec, assembly: &task, tokenizer: exported, resumed };
         companions.extend(exported.generation_file());
         let export = exported.export(settings.export);
         let Settings { watching, faults, .. } = settings;

@@ -4,13 +4,14 @@ use anyhow::{Context, Result};
 use coord_checkpoint::{ExportFormat, ExportPrecision, GENERATION_FILE};
 use coord_config::flags::{self, ExportFlags};
 use coord_config::small_file;
-use coord_folder::export::{Card, Export, FirstWeights, Pipeline};
-use coord_import::Pretrained;
+use coord_folder::FirstWeights;
+use coord_folder::export::{Card, Export, Pipeline};
 use coord_job::{ModelSpec, TokenLayout};
 use coord_model::{Assembly, Catalogue};
 use coord_shard_tool::Tokenizer;
 use serde_json::{Map, Value, json};
 
+use crate::earlier::Earlier;
 use crate::model::ModelSource;
 
 /// `transformers` objects to these unless `do_sample` is set.
@@ -23,25 +24,33 @@ pub struct Exported<'a> {
     pub spec: &'a ModelSpec,
     pub assembly: &'a Assembly,
     pub tokenizer: Option<&'a Tokenizer>,
+    /// Of a job that has a checkpoint, which goes on whatever weights this launch names.
+    pub resumed: Option<&'a Earlier>,
 }
 
 impl Exported<'_> {
     pub fn export(&self, flags: ExportFlags) -> Export {
         let precision = match flags.export_precision {
-            flags::ExportPrecision::F32 => ExportPrecision::F32,
-            flags::ExportPrecision::Bf16 => ExportPrecision::Bf16,
-        };
-        let name = |weights: &Pretrained| match weights.hub_name() {
-            Some(name) => FirstWeights::Hub(name.into()),
-            None => FirstWeights::Unnamed,
+            None | Some(flags::ExportPrecision::F32) => ExportPrecision::F32,
+            Some(flags::ExportPrecision::Bf16) => ExportPrecision::Bf16,
         };
         let card = Card {
             pipeline: self.pipeline(),
-            first_weights: self.source.weights.as_ref().map(name),
+            first_weights: self.first_weights(),
             parameters: self.assembly.parameter_count(),
             has_tokenizer: self.tokenizer.is_some(),
         };
-        Export { format: ExportFormat { precision, max_shard_bytes: flags.max_shard_size }, card }
+        let max_shard_bytes = flags.max_shard_size.unwrap_or(ExportFlags::DEFAULT_SHARD_BYTES);
+        Export { format: ExportFormat { precision, max_shard_bytes }, card }
+    }
+
+    fn first_weights(&self) -> FirstWeights {
+        let named = match self.source.weights.as_ref().map(|weights| weights.hub_name()) {
+            None => FirstWeights::Seed,
+            Some(Some(name)) => FirstWeights::Hub(name.into()),
+            Some(None) => FirstWeights::Unnamed,
+        };
+        self.resumed.and_then(|job| job.first_weights.clone()).unwrap_or(named)
     }
 
     fn is_causal(&self) -> bool {
@@ -78,7 +87,9 @@ impl Exported<'_> {
     }
 
     fn earlier_generation_config(&self) -> Result<Map<String, Value>> {
-        let Some(path) = self.source.weights.as_ref().and_then(|it| it.beside(GENERATION_FILE))
+        let checkpoint = self.resumed.and_then(|job| job.checkpoint.as_ref());
+        let own = checkpoint.map(|it| it.join(GENERATION_FILE)).filter(|it| it.is_file());
+        let Some(path) = own.or_else(|| self.source.weights.as_ref()?.beside(GENERATION_FILE))
         else {
             return Ok(Map::new());
         };

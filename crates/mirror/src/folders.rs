@@ -6,8 +6,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coord_checkpoint::{INDEX_FILE, MANIFEST_FILE, WEIGHTS_FILE};
-use coord_folder::export::{CARD_FILE, MAX_CARD_BYTES, is_exported, is_our_card, keeps_card};
+use coord_checkpoint::{INDEX_FILE, MANIFEST_FILE, WEIGHTS_FILE, is_of_weights};
+use coord_folder::export::{
+    CARD_FILE, CHAT_TEMPLATE_FILE, MAX_CARD_BYTES, is_exported, is_our_card, keeps_card,
+};
 use coord_store::{Object, Url};
 
 use crate::{Owner, Place};
@@ -110,8 +112,17 @@ impl<'a> FolderUpload<'a> {
     fn remove_stale(&self) -> Result<()> {
         for Object { url, .. } in &self.stored {
             let name = url.file_name();
-            if is_exported(name) && self.path.exists() && !self.path.join(name).exists() {
-                self.place.bucket.try_delete(url)?;
+            let is_stale =
+                is_exported(name) && self.path.exists() && !self.path.join(name).exists();
+            // Nothing reads shards that no index lists, and an added chat template is the user's.
+            if is_stale
+                && name != CHAT_TEMPLATE_FILE
+                && !self.place.bucket.try_delete(url)?
+                && !is_of_weights(name)
+            {
+                tracing::warn!(
+                    "{url} is of an earlier export, and may not be deleted. Delete it before you load the model"
+                );
             }
         }
         Ok(())

@@ -104,7 +104,7 @@ enum Kind {
     Wordpiece,
     /// A tokenizer.json that loses nothing of the text, as GPT-2 has
     Bpe,
-    /// Such a tokenizer.json that cuts text as Qwen's does, which a qwen2 model needs
+    /// Such a tokenizer.json that cuts text as Qwen's does, which suits a qwen2 model
     Qwen,
 }
 

@@ -108,7 +108,7 @@ impl LaunchCommand {
         let unheard = &mut Notices::default();
         let settings = self.settings(self.dialect(unheard)?, model, stored, unheard)?;
         settings.check_optimizer()?;
-        Ok(settings.keeping_decay_of(stored))
+        Ok(settings.keeping(stored))
     }
 
     fn settings(

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::Result;
-use coord_job::{OptimizerSpec, Precision, Recipe};
+use anyhow::{Result, ensure};
+use coord_job::{OptimizerSpec, Precision, Recipe, Schedule};
 use toml::Table;
 
 use crate::file::{FIRST_RANKS_KEY, VERSION_KEY, check_version};
-use crate::flags::EvalOrder;
+use crate::flags::{EvalOrder, ExportFlags};
 use crate::small_file;
 
 pub struct Stored {
@@ -15,6 +15,8 @@ pub struct Stored {
     pub(crate) optimizer: OptimizerSpec,
     pub(super) first_ranks: Option<u32>,
     pub(super) precision: Option<Precision>,
+    pub(super) export: ExportFlags,
+    steps: Option<u64>,
     pub evaluation: Option<StoredEvaluation>,
 }
 
@@ -40,7 +42,26 @@ impl Stored {
             optimizer: recipe.optimizer.clone(),
             first_ranks: get(FIRST_RANKS_KEY).and_then(|n| n.try_into().ok()).filter(|&n| n > 0),
             precision: get("precision").and_then(|name| name.try_into().ok()),
+            export: ExportFlags {
+                export_precision: get("export_precision").and_then(|name| name.try_into().ok()),
+                max_shard_size: get("max_shard_size").and_then(|size| size.try_into().ok()),
+            },
+            steps: get("num_train_steps").and_then(|steps| steps.try_into().ok()),
             evaluation: order.map(|order| StoredEvaluation { eval_file, order }),
         })
+    }
+
+    /// Refuses to cut the job so short that it would never reach its learning rate.
+    pub fn check_length(&self, steps: u64) -> Result<()> {
+        let OptimizerSpec { warmup_steps, schedule, .. } = self.optimizer;
+        let (Schedule::Wsd { decay_steps, .. }, Some(planned)) = (schedule, self.steps) else {
+            return Ok(());
+        };
+        let least = warmup_steps.saturating_add(decay_steps).min(planned);
+        ensure!(
+            steps >= least,
+            "this job was begun for {planned} steps, with a warm-up of {warmup_steps} and a decay of {decay_steps}, which do not fit into {steps}. Give --num_train_steps {least} or more, or start a shorter job in another --output_dir"
+        );
+        Ok(())
     }
 }

@@ -158,9 +158,13 @@ impl Settings {
         Ok(())
     }
 
-    /// The length of WSD's decay was made for the job's first length, and is part of its recipe.
-    pub(crate) fn keeping_decay_of(mut self, stored: Option<&Stored>) -> Self {
-        if let Some(Schedule::Wsd { decay_steps, .. }) = stored.map(|it| it.optimizer.schedule)
+    /// Fills in what a `stored` job keeps until a flag says otherwise.
+    pub(crate) fn keeping(mut self, stored: Option<&Stored>) -> Self {
+        let Some(Stored { optimizer, export, .. }) = stored else { return self };
+        self.export.export_precision = self.export.export_precision.or(export.export_precision);
+        self.export.max_shard_size = self.export.max_shard_size.or(export.max_shard_size);
+        // It was made for the job's first length, and is part of its recipe.
+        if let Schedule::Wsd { decay_steps, .. } = optimizer.schedule
             && self.hyper.lr_scheduler == Scheduler::Wsd
         {
             self.cosine.num_decay_steps.get_or_insert(decay_steps);

@@ -42,9 +42,26 @@ const NAMES: [(&str, Class); 15] = [
 /// These cut words in Python, so even a `tokenizer.json` beside them is not the whole of them.
 const WITH_OWN_CODE: [&str; 4] = ["BertJapanese", "RoFormer", "Cpm", "Bertweet"];
 
+/// `transformers` 5 cuts a qwen2 model's text in Qwen's way, whatever class its tokenizer names, unless
+/// the tokenizer also has an `auto_map`. This one names a class that adds nothing to the generic one.
+pub fn plain_auto_map() -> Value {
+    json!({"AutoTokenizer": [null, "tokenization_plain.PlainTokenizer"]})
+}
+
+/// Only `trust_remote_code=True` has it loaded.
+pub const PLAIN_CODE: &str = "from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    \"\"\"Follows tokenizer.json, which transformers would overrule for this type of model.\"\"\"
+";
+
 impl Class {
     /// The class that `AutoTokenizer` chooses, if it is one of those known here.
     pub fn of(files: &Files, config: &Map<String, Value>) -> Result<Option<Self>> {
+        if config.get("auto_map") == Some(&plain_auto_map()) {
+            return Ok(Some(Self::Generic));
+        }
         let declared = [config, &files.model_config]
             .into_iter()
             .find_map(|keys| keys.get("tokenizer_class")?.as_str());

@@ -1,13 +1,13 @@
 //! The tokenizer's files for a trained model, with which `transformers` gives it the ids that it
 //! was trained on. Each choice of files is read back to see that it does.
 
-use anyhow::{Result, ensure};
-use coord_job::SpecialIds;
+use anyhow::Result;
+use coord_job::{SpecialIds, TOKENIZER_CODE_FILE};
 use coord_records::TokenizerKind;
 use serde_json::{Map, Value, json};
 
 use super::Tokenizer;
-use super::classes::Class;
+use super::classes::{Class, PLAIN_CODE, plain_auto_map};
 use super::files::{CONFIG, Files, JSON};
 use super::pipeline::{Casing, Pipeline};
 use super::steps::Steps;
@@ -45,13 +45,18 @@ impl Tokenizer {
             if !self.is_served_by(&files, model)? {
                 files.contents.insert(JSON, self.json(model));
                 files.contents.insert(CONFIG, self.config(Class::Generic, model));
-                if model.model_type == "qwen2" {
-                    self.check_is_qwens(&files)?;
+                if model.model_type == "qwen2" && !self.is_served_by(&files, model)? {
+                    let mut config = Value::Object(files.object(CONFIG)?);
+                    config["auto_map"] = plain_auto_map();
+                    files.contents.insert(CONFIG, format!("{config:#}\n").into());
                 }
             }
         }
         if self.is_rebuilt_otherwise(&files)? {
             files.contents.insert(JSON, self.json(model));
+        }
+        if files.object(CONFIG)?.get("auto_map") == Some(&plain_auto_map()) {
+            files.contents.insert(TOKENIZER_CODE_FILE, PLAIN_CODE.into());
         }
         Ok(files.contents.into_iter().map(|(name, contents)| (name.into(), contents)).collect())
     }
@@ -72,17 +77,6 @@ impl Tokenizer {
         written.tidy()?;
         let used = &self.pipeline.steps;
         Ok(written.normalizer != used.normalizer || written.pre_tokenizer != used.pre_tokenizer)
-    }
-
-    /// No file can keep `transformers` 5 from building a Qwen2's tokenizer in Qwen's way.
-    fn check_is_qwens(&self, files: &Files) -> Result<()> {
-        let theirs = Pipeline::new(files, TokenizerKind::Json, Casing::default())?;
-        ensure!(
-            theirs.class.is_some() && theirs.fingerprint() == self.fingerprint(),
-            "{} cuts text otherwise than Qwen does, and transformers cuts a qwen2 model's text in Qwen's way regardless, so the export would get other ids than it was trained on. Use Qwen's tokenizer or one from `shard-tool vocab --kind qwen`, or train a qwen3 or llama model, which may have any",
-            self.name()
-        );
-        Ok(())
     }
 
     fn specials_of(&self, model: &Export<'_>) -> SpecialIds {

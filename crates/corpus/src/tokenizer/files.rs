@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_job::TOKENIZER_FILES;
+use coord_job::{TOKENIZER_CODE_FILE, TOKENIZER_FILES};
 use coord_os::files::cannot_read;
 use coord_records::TokenizerKind;
 use serde_json::{Map, Value};
@@ -68,7 +68,10 @@ impl Files {
 
     pub fn among(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let mut files = Self::default();
-        for name in TOKENIZER_FILES.into_iter().filter(|name| is_wanted(name)) {
+        for name in TOKENIZER_FILES
+            .into_iter()
+            .filter(|&name| name != TOKENIZER_CODE_FILE && is_wanted(name))
+        {
             let path = folder.join(name);
             let contents = match name.ends_with(".model") {
                 true => fs::read(&path).with_context(|| cannot_read(&path))?,

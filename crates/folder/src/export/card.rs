@@ -7,6 +7,7 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 
 use super::history::History;
+use crate::FirstWeights;
 
 pub const CARD_FILE: &str = "README.md";
 /// No card of ours is longer.
@@ -19,8 +20,7 @@ const SEAL: &str = "<!-- coord replaces this card with each export, until it is 
 pub struct Card {
     /// `None` for a model that `transformers` has no class for.
     pub pipeline: Option<Pipeline>,
-    /// `None` if the launch named none.
-    pub first_weights: Option<FirstWeights>,
+    pub first_weights: FirstWeights,
     pub parameters: u64,
     pub has_tokenizer: bool,
 }
@@ -29,13 +29,6 @@ pub struct Card {
 pub enum Pipeline {
     TextGeneration,
     FillMask,
-}
-
-pub enum FirstWeights {
-    /// With the repository's name.
-    Hub(String),
-    /// Their place is the user's own business.
-    Unnamed,
 }
 
 /// Whether we wrote it, and nobody has changed it since.
@@ -69,7 +62,7 @@ impl Card {
             };
             keys += &format!("library_name: transformers\npipeline_tag: {tag}\n");
         }
-        if let Some(FirstWeights::Hub(name)) = &self.first_weights {
+        if let FirstWeights::Hub(name) = &self.first_weights {
             // A JSON string is a YAML string too.
             keys += &format!("base_model: {}\n", json!(name));
         }
@@ -89,10 +82,11 @@ impl Card {
             ("Architecture", format!("{} ({sizes})", model_type(&job.recipe))),
             ("Parameters", format!("{}, in {}", HumanCount(self.parameters), precision.name())),
         ];
-        rows.extend(self.first_weights.as_ref().map(|weights| match weights {
-            FirstWeights::Hub(name) => ("Continued from", code(name)),
-            FirstWeights::Unnamed => ("Continued from", "earlier weights".into()),
-        }));
+        rows.extend(match &self.first_weights {
+            FirstWeights::Seed => None,
+            FirstWeights::Hub(name) => Some(("Continued from", code(name))),
+            FirstWeights::Unnamed => Some(("Continued from", "earlier weights".into())),
+        });
         rows
     }
 

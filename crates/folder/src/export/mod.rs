@@ -1,6 +1,7 @@
 //! `final/`: the model of a job's last checkpoint as it is handed out, with its card.
 
 mod card;
+mod edits;
 mod history;
 
 use std::fs;
@@ -12,9 +13,12 @@ use coord_checkpoint::{CONFIG_FILE, ExportFormat, GENERATION_FILE, is_of_weights
 use coord_job::{Job, TOKENIZER_FILES};
 use coord_os::files::{cannot_read, cannot_write, exchange, sync};
 
-pub use self::card::{CARD_FILE, Card, FirstWeights, MAX_CARD_BYTES, Pipeline, is_our_card};
+pub use self::card::{CARD_FILE, Card, MAX_CARD_BYTES, Pipeline, is_our_card};
 use self::history::History;
 use crate::checkpoints::{Checkpoints, FINAL_FOLDER};
+
+/// Users add one to a base model's export. It changes no id, so it may stay beside the next.
+pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
 
 /// What a launch asks of its `final/`.
 pub struct Export {
@@ -45,6 +49,7 @@ impl Export {
         }
         draft.sync().with_context(|| cannot_write(&draft.path()))?;
         let path = checkpoints.folder().join(FINAL_FOLDER);
+        edits::save(&path, &draft.path(), &checkpoints.folder())?;
         keep_users_files(&path, &draft.path())?;
         let displaced = checkpoints.draft("replaced")?;
         replace_folder(&draft.path(), &path, &displaced.path().join(FINAL_FOLDER))
@@ -61,7 +66,10 @@ fn keep_users_files(earlier: &Path, draft: &Path) -> Result<()> {
     for entry in fs::read_dir(earlier).with_context(|| cannot_read(earlier))? {
         let name = entry.with_context(|| cannot_read(earlier))?.file_name();
         let path = earlier.join(&name);
-        if name.to_str().is_some_and(is_exported) || name == CARD_FILE && holds_our_card(&path) {
+        let is_added_template = name == CHAT_TEMPLATE_FILE && !draft.join(&name).exists();
+        if name.to_str().is_some_and(is_exported) && !is_added_template
+            || name == CARD_FILE && holds_our_card(&path)
+        {
             continue;
         }
         if name == CARD_FILE {
@@ -73,7 +81,8 @@ fn keep_users_files(earlier: &Path, draft: &Path) -> Result<()> {
             format!("cannot keep {path} beside the new model. Move it away, and launch again")
         })?;
     }
-    sync(draft).with_context(|| cannot_write(draft))
+    let mode = earlier.metadata().with_context(|| cannot_read(earlier))?.permissions();
+    sync(draft).and_then(|()| fs::set_permissions(draft, mode)).with_context(|| cannot_write(draft))
 }
 
 /// What to say of a card that is left as it is.

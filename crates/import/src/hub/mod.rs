@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_checkpoint::{CONFIG_FILE, GENERATION_FILE};
-use coord_job::TOKENIZER_FILES;
+use coord_job::{TOKENIZER_CODE_FILE, TOKENIZER_FILES};
 use ureq::http::Method;
 
 use client::{Answer, Client};
@@ -188,7 +188,9 @@ impl Wanted<'_> {
             );
             check(&folder.join(CONFIG_FILE))?;
         }
-        let settings = TOKENIZER_FILES.into_iter().filter(|name| !is_vocabulary(name));
+        let settings = TOKENIZER_FILES
+            .into_iter()
+            .filter(|&name| !is_vocabulary(name) && name != TOKENIZER_CODE_FILE);
         for name in settings.chain([GENERATION_FILE]).chain(vocabularies()) {
             snapshot.fetch(name)?;
         }
