@@ -10,6 +10,8 @@ from .processes import Failure
 from .session import Metrics, json_lines, metrics_of, options
 from .training import TOLERANCES, Jobs, agree
 
+LONGEST = 32768
+
 
 class Parity:
     """PyTorch trains once in f32. One batch holds every record, so their order cannot matter."""
@@ -84,7 +86,7 @@ def long_record(jobs: Jobs) -> str:
     """The job's own check runs at this length too, and must turn no fast path off."""
     session = jobs.session
     # The vocabulary's weights would take most of the time, and other checks have them.
-    words = job(jobs, replace(LLAMA_8B, vocabulary=8192), 32768)
+    words = job(jobs, replace(LLAMA_8B, vocabulary=8192), LONGEST)
     words += ["--device=cuda", "--ranks=1", "--attend_across_documents"]
     with session.launch(words) as (process, folder):
         process.wait_until(lambda: len(metrics_of(folder)) >= 2, "step 2")
@@ -93,4 +95,7 @@ def long_record(jobs: Jobs) -> str:
     steps = metrics_of(folder)[:2]
     if not all(step["loss"] and step["grad_norm"] for step in steps):
         raise Failure("the loss or the gradient is not finite")
-    return f"{max(step['tokens'] for step in steps)} tokens"
+    tokens = max(step["tokens"] for step in steps)
+    if tokens < LONGEST and not session.flags.small:
+        raise Failure(f"the longer record had only {tokens} tokens")
+    return f"{tokens} tokens"

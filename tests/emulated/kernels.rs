@@ -4,8 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use coord_compute::conformance::{self, Depth};
+use coord_compute::ops::attention::Heads;
 use coord_compute::ops::{Linear, LinearShape};
-use coord_compute::{Backend, Buffer};
+use coord_compute::{Backend, Buffer, LayerShape, Limits};
 use coord_cuda::{CudaBackend, KERNEL_TIMES_VARIABLE, PLAIN_KERNELS_VARIABLE};
 use coord_job::Precision::{self, Bf16, F32, Fp16};
 
@@ -53,6 +54,29 @@ fn every_operation_agrees_with_the_reference_in_bf16() {
 #[test]
 fn every_operation_agrees_with_the_reference_in_fp16_on_turing() {
     conforms_on(75, Fp16);
+}
+
+/// Such a card has too little shared memory to load one tile while it computes another.
+#[test]
+fn heads_of_128_span_several_tiles_on_a_card_with_less_shared_memory() {
+    on_cards(&[(0, 86)], &[], 1, |_| {
+        let gpu = &mut CudaBackend::with_precision(0, Bf16)?;
+        let limits = Limits {
+            rows: 150,
+            width: 512,
+            sequences: 2,
+            sequence_length: 140,
+            heads: 2,
+            head_size: 128,
+            position_bias: false,
+            classified_rows: 1,
+            classes: 1,
+        };
+        gpu.reserve(&limits)?;
+        gpu.check_layers(&[LayerShape::Attention { heads: Heads::llama(2, 1, 128), length: 140 }])?;
+        assert!(!launched().contains(&"attention".into()), "{:?}", launched());
+        Ok(())
+    });
 }
 
 #[test]

@@ -60,10 +60,6 @@ impl JobFolder {
         Ok(stored_in(&self.path())?.and_then(|it| it.first_weights))
     }
 
-    pub fn has_checkpoint(&self) -> Result<bool> {
-        Ok(!steps_in(&self.path())?.is_empty())
-    }
-
     /// A job that has no id yet gets that of this launch.
     pub fn identity(&self) -> Result<JobIdentity> {
         let anonymous_up_to = match stored_in(&self.path())? {

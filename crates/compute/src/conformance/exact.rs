@@ -20,7 +20,7 @@ const ROWS_COMPARED: usize = 12;
 const SMALL_WEIGHT: usize = 1 << 24;
 
 pub fn linear(backend: &mut dyn Backend, layer: Dense) -> Result<()> {
-    let shape = within_memory(backend, layer.shape);
+    let shape = layer.shape;
     // Batches have any count of tokens, and one past a multiple of 64 is the easiest to lose.
     let ragged = (shape.rows > 64).then(|| (shape.rows - 2) / 64 * 64 + 1);
     ragged.into_iter().chain([shape.rows]).filter(|&rows| rows > 0).try_for_each(|rows| {
@@ -31,7 +31,7 @@ pub fn linear(backend: &mut dyn Backend, layer: Dense) -> Result<()> {
 
 /// The check has a weight and a gradient of its own, which a job that fills its device may have no
 /// room for. Then it takes fewer outputs.
-fn within_memory(backend: &mut dyn Backend, mut shape: LinearShape) -> LinearShape {
+pub fn within_memory(backend: &mut dyn Backend, mut shape: LinearShape) -> LinearShape {
     let size = backend.compute_type().bytes();
     let words = |LinearShape { rows, inputs, outputs }| {
         outputs * inputs + (outputs * inputs + 2 * rows * (inputs + outputs)) * size / 4

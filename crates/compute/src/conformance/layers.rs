@@ -41,7 +41,8 @@ pub fn check(
 ) -> Result<()> {
     let cases = match layer {
         LayerShape::Linear(layer) => {
-            exact::linear(backend, layer)?;
+            let shape = exact::within_memory(backend, layer.shape);
+            exact::linear(backend, Dense { shape, ..layer })?;
             if !layer.gated {
                 return Ok(());
             }

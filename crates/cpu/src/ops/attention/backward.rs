@@ -202,6 +202,13 @@ fn whole_strips(keys: Range<usize>, whole: &Range<usize>) -> Range<usize> {
         ..whole.end.min(whole.start + own.end.next_multiple_of(TILE_ROWS))
 }
 
+/// The total of huge scores may be rounded to far below the largest, which must not overflow.
+#[inline(always)]
+fn probability(simd: impl Simd, score: f32, total: f32) -> f32 {
+    let exponent = score - total;
+    exp2(simd, if exponent > 0.0 { 0.0 } else { exponent })
+}
+
 /// Turns `scores` into probabilities after dropout, and their `grads` into those of the scores.
 #[inline(always)]
 fn through_softmax<S: Simd>(
@@ -219,16 +226,16 @@ fn through_softmax<S: Simd>(
     if let Some(mask) = mask {
         for (key, (scores, grads)) in rows {
             for lane in 0..width {
-                let probability = exp2(simd, scores[lane] - totals[lane]);
+                let share = probability(simd, scores[lane], totals[lane]);
                 let factor = mask.factor(lane, key);
-                grads[lane] = probability * simd.fma(grads[lane], factor, -mean_grads[lane]);
-                scores[lane] = probability * factor;
+                grads[lane] = share * simd.fma(grads[lane], factor, -mean_grads[lane]);
+                scores[lane] = share * factor;
             }
         }
     } else {
         for (_, (scores, grads)) in rows {
             for lane in 0..width {
-                scores[lane] = exp2(simd, scores[lane] - totals[lane]);
+                scores[lane] = probability(simd, scores[lane], totals[lane]);
                 grads[lane] = scores[lane] * (grads[lane] - mean_grads[lane]);
             }
         }

@@ -126,8 +126,8 @@ impl Kernel for AttentionBackward<'_> {
 }
 
 /// Each sequence is cut into parts. In a round, the queries of each part meet the keys that lie
-/// `round` parts before them, counted in a circle. So even one long head keeps many threads busy,
-/// no two tasks write the same gradient, and the order of its terms is fixed.
+/// `round` parts before them, counted in a circle. So a round has a task for each part and
+/// head of keys, no two tasks write the same gradient, and the order of its terms is fixed.
 fn tasks<'a>(
     op: Attention<'a>,
     round: usize,
