@@ -116,7 +116,7 @@ impl Assembler {
         let Self { settings, model, own_shards, .. } = self;
         let earlier = self.earlier.as_ref();
         // A job that has a checkpoint of its own goes on from that, whatever it started from.
-        let needs_weights = !earlier.is_some_and(|earlier| earlier.checkpoint.is_some());
+        let needs_weights = earlier.is_none_or(|earlier| earlier.checkpoint.is_none());
         let mut initial_weights = vec![];
         if needs_weights {
             model.check_files()?;

@@ -1,7 +1,7 @@
 //! Matrix products, and how they are shared among threads.
 //!
-//! The order in which an element's terms are added depends only on their number, so the bits do
-//! not change with the way the output is shared among threads.
+//! The order in which an element's terms are added depends only on the whole product's shape and
+//! strides, so the bits do not change with the way the output is shared among threads.
 
 mod block;
 mod cut;

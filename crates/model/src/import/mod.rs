@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coord_checkpoint::{Shards, WEIGHTS_FILE, check_finite, parts, weights_in};
 use coord_compute::Backend;
-use coord_job::OrRefuse;
 use coord_job::random::derive;
+use coord_job::{OrRefuse, first_few};
 
-use self::names::{Mapping, listed};
+use self::names::Mapping;
 use crate::layout::StoredTensor;
 use crate::{Assembly, Stream, Weights};
 
@@ -31,7 +31,7 @@ impl ImportReport {
             ("holds these tensors, which the model does not use", &self.unused),
         ] {
             if !names.is_empty() {
-                tracing::warn!("--init_checkpoint {what}: {}", listed(names, NAMES_SHOWN));
+                tracing::warn!("--init_checkpoint {what}: {}", first_few(names, NAMES_SHOWN));
             }
         }
     }

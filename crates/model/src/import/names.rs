@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
+use coord_job::first_few;
 
 use super::ImportReport;
 use crate::Assembly;
@@ -148,12 +149,12 @@ impl Mapping {
         ensure!(
             adapters.is_empty(),
             "{file} holds the tensors of an adapter, which the model would leave out: {}. Merge the adapter into its base model, as PEFT's merge_and_unload() does, and name what save_pretrained() then writes",
-            listed(&adapters, NAMES_SHOWN)
+            listed(&adapters)
         );
         ensure!(
             !self.stored_names.is_empty(),
             "no tensor in {file} belongs to this model (it has {}). Name weights of the same architecture",
-            listed(&self.report.unused, NAMES_SHOWN)
+            listed(&self.report.unused)
         );
         let faults = [
             ("lacks tensors of the model's body", &self.missing_from_body),
@@ -164,7 +165,7 @@ impl Mapping {
         ];
         let faults = faults.iter().filter(|(_, names)| !names.is_empty());
         let faults: Vec<_> =
-            faults.map(|(what, names)| format!("{what}: {}", listed(names, NAMES_SHOWN))).collect();
+            faults.map(|(what, names)| format!("{what}: {}", listed(names))).collect();
         ensure!(
             faults.is_empty(),
             "{file} {}. Name all the weights of a model of this architecture, with the configuration that they were made with",
@@ -174,10 +175,6 @@ impl Mapping {
     }
 }
 
-pub(super) fn listed(names: &[String], most: usize) -> String {
-    match names.split_at(names.len().min(most)) {
-        ([], _) => "no weights".into(),
-        (shown, []) => shown.join(", "),
-        (shown, rest) => format!("{} and {} more", shown.join(", "), rest.len()),
-    }
+fn listed(names: &[String]) -> String {
+    if names.is_empty() { "no weights".into() } else { first_few(names, NAMES_SHOWN) }
 }
