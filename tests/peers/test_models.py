@@ -108,7 +108,6 @@ def test_roberta_trains_as_in_transformers(tmp_path):
     # A stored mask may draw [PAD] as its random token, which RoBERTa's own masking never does.
     positions = {"position_ids": torch.arange(1, 161)[None]}
     model = perturbed(transformers.RobertaForMaskedLM(config))
-    model.roberta.embeddings.word_embeddings.padding_idx = None
     model.save_pretrained(tmp_path / "start")
     last = assert_trains_alike(tmp_path, model, batch[0] | positions, batch[1])
     exported = load_whole(transformers.AutoModelForMaskedLM, tmp_path / "job/final")

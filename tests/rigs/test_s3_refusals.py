@@ -168,7 +168,7 @@ def test_an_export_in_shards_replaces_one_file_and_is_read_back(
     run("coord", "launch", **recipe | flags)
 
     store.put("job/final/README.md", edited := b"Mine.\n" + later["README.md"])
-    assert "README.md is yours" in run("coord", "launch", **recipe)
+    assert "README.md is yours" in run("coord", "launch", **recipe, max_shard_size="5GB")
     last = store.objects("job/final")
     assert set(last) == {*earlier, "consolidated.safetensors"} and last["README.md"] == edited
 
