@@ -12,7 +12,7 @@ use coord_shard_tool::Tokenizer;
 use serde_json::{Map, Value, json};
 
 use crate::earlier::Earlier;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, token_ids};
 
 /// `transformers` objects to these unless `do_sample` is set.
 const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "typical_p"];
@@ -101,11 +101,9 @@ impl Exported<'_> {
     /// such as the end of a turn. Under another vocabulary those may be ordinary tokens.
     fn end_tokens(&self, tokenizer: &Tokenizer, earlier: &Map<String, Value>) -> Vec<u32> {
         let of_config = self.source.weights.as_ref().map(|_| &self.spec.config["eos_token_id"]);
-        let learned = earlier.get("eos_token_id").or(of_config).into_iter();
-        let learned =
-            learned.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        let learned = earlier.get("eos_token_id").or(of_config);
         let mut ends = vec![tokenizer.causal_specials().end];
-        for id in learned.filter_map(|id| u32::try_from(id.as_u64()?).ok()) {
+        for id in learned.into_iter().flat_map(token_ids) {
             if tokenizer.is_special(id) && !ends.contains(&id) {
                 ends.push(id);
             }

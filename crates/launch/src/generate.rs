@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coord_checkpoint::CONFIG_FILE;
+use coord_checkpoint::{CONFIG_FILE, GENERATION_FILE};
 use coord_config::small_file;
 use coord_job::random::derive;
 use coord_job::{ModelSpec, OrRefuse, TokenLayout};
@@ -14,6 +14,7 @@ use coord_telemetry::output::ignore_broken_pipe;
 use coord_telemetry::printable;
 use serde_json::Value;
 
+use crate::model::token_ids;
 use crate::saved_model::SavedModel;
 
 pub struct Sampling {
@@ -89,14 +90,10 @@ fn go_on(model: &SavedModel<'_>, prompt: &str, sampling: &Sampling) -> Result<()
 /// The token that ends a document, and those at which the model's own files say to stop.
 fn end_tokens(model: &SavedModel<'_>) -> Result<Vec<u32>> {
     let mut ends = vec![model.tokenizer.causal_specials().end];
-    for path in
-        [CONFIG_FILE, "generation_config.json"].iter().filter_map(|it| model.weights.beside(it))
-    {
+    for path in [CONFIG_FILE, GENERATION_FILE].iter().filter_map(|it| model.weights.beside(it)) {
         let config: Value = serde_json::from_str(&small_file::read_text(&path)?)
             .with_context(|| format!("{} is not JSON", path.display()))?;
-        let named = &config["eos_token_id"];
-        let ids = named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice);
-        ends.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        ends.extend(token_ids(&config["eos_token_id"]));
     }
     Ok(ends)
 }

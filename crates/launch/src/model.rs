@@ -10,6 +10,7 @@ use coord_data::find_weights;
 use coord_import::Pretrained;
 use coord_job::{ModelSpec, TokenFormat, TokenLayout};
 use coord_model::{Assembly, Catalogue, Choices, DOCUMENTS_KEY, Registry};
+use serde_json::Value;
 
 /// Settings that change what weights compute, though not their shapes.
 const ARITHMETIC_KEYS: [&str; 5] =
@@ -237,4 +238,10 @@ pub fn dimension(spec: &ModelSpec, name: &str) -> Result<usize> {
         .as_u64()
         .map(|size| size as usize)
         .with_context(|| format!("the model has no {name}"))
+}
+
+/// The ids of a key such as `eos_token_id`, which holds one or a list of them.
+pub fn token_ids(value: &Value) -> impl Iterator<Item = u32> {
+    let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok())
 }
