@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import os
 import shutil
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,8 +13,9 @@ import programs
 
 from . import decoders, driver, ranks
 from .models import BASE, SMALL
+from .parity import Parity
 from .processes import Failure
-from .session import Metrics, Session, Skipped, json_lines, metrics_of, options
+from .session import Metrics, Session, Skipped, json_lines, options
 from .training import TOLERANCES, Jobs, agree
 
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
@@ -93,34 +93,14 @@ def all_gpus(jobs: Jobs) -> str:
     return jobs.agrees_with_cpu(jobs.train(jobs.recipe(device="cuda", precision="f32")), "f32")
 
 
-class Parity:
-    """PyTorch trains once in f32. One batch holds every record, so their order cannot matter."""
-
+class BertParity(Parity):
     def __init__(self, jobs: Jobs) -> None:
-        self.jobs, self.lock = jobs, threading.Lock()
-        self.start = jobs.session.path("start")
-        self.theirs: Metrics = []
         steps = 3 if jobs.session.flags.small else 10
         self.schedule = {"num_train_steps": steps, "num_warmup_steps": 1, "learning_rate": 1e-3}
+        super().__init__(jobs, self.schedule)
 
-    def check(self, precision: str) -> str:
-        driver.require(precision)
-        jobs, inputs = self.jobs, self.jobs.inputs
-        shards = inputs.shards(jobs.length, 16 * jobs.length)
-        with self.lock:
-            self.theirs = self.theirs or self.train_peer(shards)
-        words = options(
-            input_file=shards,
-            init_checkpoint=self.start,
-            train_batch_size=len(inputs.census(shards)[0]),
-            device="cuda",
-            ranks=1,
-            precision=precision,
-            **self.schedule,
-        )
-        ours, tolerance = metrics_of(jobs.train(words)), TOLERANCES[precision]
-        losses = agree(ours, self.theirs, tolerance)
-        return f"{losses}, {agree(ours[:2], self.theirs[:2], tolerance, 'grad_norm')}"
+    def shards(self) -> Path:
+        return self.jobs.inputs.shards(self.jobs.length, 16 * self.jobs.length)
 
     def train_peer(self, shards: Path) -> Metrics:
         config = self.jobs.inputs.config(self.jobs.model)
@@ -157,7 +137,7 @@ def filling_batch(jobs: Jobs) -> None:
 
 def run(session: Session, launch_flags: list[str]) -> None:
     jobs = Jobs(session, launch_flags)
-    parity = Parity(jobs)
+    parity = BertParity(jobs)
     checks: dict[str, Callable[[], str | None]] = {}
     depth = "quick" if session.flags.small else "production"
     checks["every operation agrees with the reference"] = partial(conformance, session, depth)
@@ -171,7 +151,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
     checks["all GPUs give the CPU's losses"] = partial(all_gpus, jobs)
     for precision in TOLERANCES:
         checks[f"{precision} agrees with PyTorch"] = partial(parity.check, precision)
-    decoder = decoders.Parity(jobs)
+    decoder = decoders.DecoderParity(jobs)
     for precision in TOLERANCES:
         checks[f"a decoder in {precision} agrees with PyTorch"] = partial(decoder.check, precision)
     if not launch_flags:

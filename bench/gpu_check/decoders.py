@@ -1,54 +1,35 @@
 """The correctness check's decoders: against PyTorch, against the CPU, and on a long record."""
 
-import threading
 from dataclasses import replace
 from pathlib import Path
 
-from . import driver
 from .models import LLAMA_8B, QWEN3, SMALL_DECODER, TINY_DECODER, Decoder
+from .parity import Parity
 from .processes import Failure
 from .session import Metrics, json_lines, metrics_of, options
-from .training import TOLERANCES, Jobs, agree
+from .training import Jobs, agree
 
 LONGEST = 32768
 
 
-class Parity:
-    """PyTorch trains once in f32. One batch holds every record, so their order cannot matter."""
-
+class DecoderParity(Parity):
     def __init__(self, jobs: Jobs) -> None:
-        self.jobs, self.lock = jobs, threading.Lock()
-        self.start = jobs.session.path("start")
-        self.theirs: Metrics = []
         small = jobs.session.flags.small
         self.model, self.length = (SMALL_DECODER, 40) if small else (TINY_DECODER, 512)
         self.tokens = (2 if small else 8) * self.length
         self.schedule = {"num_train_steps": 2 if small else 10, "learning_rate": 1e-3}
+        optimizer = {
+            "optimizer": "adamw",
+            "lr_scheduler": "cosine",
+            "num_warmup_steps": 0,
+            "adam_betas": "(0.9,0.95)",
+            "adam_eps": 1e-6,
+            "weight_decay": 0,
+        }
+        super().__init__(jobs, {**optimizer, **self.schedule})
 
-    def check(self, precision: str) -> str:
-        driver.require(precision)
-        jobs, inputs = self.jobs, self.jobs.inputs
-        shards = inputs.packed_shards(self.length, self.tokens)
-        with self.lock:
-            self.theirs = self.theirs or self.train_peer(shards)
-        words = options(
-            input_file=shards,
-            init_checkpoint=self.start,
-            train_batch_size=len(inputs.census(shards)[0]),
-            device="cuda",
-            ranks=1,
-            precision=precision,
-            optimizer="adamw",
-            lr_scheduler="cosine",
-            num_warmup_steps=0,
-            adam_betas="(0.9,0.95)",
-            adam_eps=1e-6,
-            weight_decay=0,
-            **self.schedule,
-        )
-        ours, tolerance = metrics_of(jobs.train(words)), TOLERANCES[precision]
-        losses = agree(ours, self.theirs, tolerance)
-        return f"{losses}, {agree(ours[:2], self.theirs[:2], tolerance, 'grad_norm')}"
+    def shards(self) -> Path:
+        return self.jobs.inputs.packed_shards(self.length, self.tokens)
 
     def train_peer(self, shards: Path) -> Metrics:
         inputs = self.jobs.inputs
