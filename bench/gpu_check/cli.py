@@ -14,12 +14,12 @@ from pathlib import Path
 
 import programs
 
-from . import archives, correctness, speed
+from . import archives, correctness, goals, memory, paths, speed
 from .archives import PROGRAMS
 from .processes import Failure
 from .session import Session
 
-MODES = ["correctness", "speed", "decoder-speed", "pack"]
+MODES = ["correctness", *goals.CASES, "memory", "paths", "pack"]
 ENDING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 # With the time to end what is still running, that is under eight minutes.
 SECONDS = 460
@@ -63,7 +63,7 @@ def check(session: Session, launch_flags: list[str]) -> bool:
         if session.flags.mode == "correctness":
             correctness.run(session, launch_flags)
         else:
-            speed.run(session)
+            {"memory": memory.run, "paths": paths.run}.get(session.flags.mode, speed.run)(session)
     except KeyboardInterrupt:
         session.verdicts.append(("FAILED", "FAILED  the check was cut short"))
     finally:

@@ -26,15 +26,19 @@ class Inputs:
         path.write_text(json.dumps(model.config() | changes))
         return path
 
-    def shards(self, length: int, tokens: int) -> Path:
+    def shards(
+        self, length: int, tokens: int, masked_percent: int = 15, short_percent: int = 10
+    ) -> Path:
         """BERT's records of this length, from text of about that many tokens."""
-        folder = self.session.folder / f"shards-{length}-{tokens}"
+        folder = self.session.folder / f"shards-{length}-{tokens}-{masked_percent}-{short_percent}"
         with self.lock:
             if not folder.exists():
                 # Documents of many records each, so that there is no more padding than books give.
                 text = self.text(tokens, min(60 * length, tokens))
-                flags = {"max_predictions_per_seq": -(-length * 15 // 100), "dupe_factor": 1}
-                flags |= {"max_seq_length": length, "shards": 8}
+                flags: dict[str, object] = {"max_seq_length": length, "shards": 8, "dupe_factor": 1}
+                flags["masked_lm_prob"] = masked_percent / 100
+                flags["short_seq_prob"] = short_percent / 100
+                flags["max_predictions_per_seq"] = -(-length * masked_percent // 100)
                 self.create_shards(folder, text, "wordpiece", **flags)
         return folder
 

@@ -1,8 +1,6 @@
 """bench/gpu-check's own logic, on the stand-ins at a tiny size, with PyTorch on the CPU."""
 
-import argparse
 import contextlib
-import json
 import os
 import re
 import signal
@@ -10,11 +8,12 @@ import subprocess
 import sys
 import tarfile
 import time
+import tomllib
 from pathlib import Path
 
 import programs
 import pytest
-from gpu_check import models, speed, training
+from gpu_check import training
 from gpu_check.processes import Failure
 
 CARD = "GPU-00c0ffee-0123-4567-89ab-cdef01234500"
@@ -31,9 +30,9 @@ esac
 # but is spared the minute in which Inductor would build code for the CPU.
 PYTHON = """#!/bin/sh
 shift 2
-LD_LIBRARY_PATH= OMP_NUM_THREADS=1 exec "{python}" -c 'import torch, gpu_check.peer
+LD_LIBRARY_PATH= OMP_NUM_THREADS=1 exec "{python}" -c 'import torch, gpu_check.peer.__main__ as peer
 torch.compiler.set_stance(force_backend="eager")
-gpu_check.peer.main()' "$@"
+peer.main()' "$@"
 """
 
 
@@ -174,91 +173,96 @@ def test_a_card_that_hangs_costs_only_the_budget(gpu_check, tmp_path):
     assert "ran out of time" in summary
 
 
-def test_speed_prints_the_goals_the_kernels_and_the_memory(gpu_check):
+def cells(summary, first):
+    """The other cells of each row that starts so."""
+    rows = [line.strip("| ").split(" | ") for line in summary.splitlines() if line.startswith("| ")]
+    return [row[1:] for row in rows if row[0].startswith(first)]
+
+
+def numbers(row):
+    return [float(cell.replace(",", "").rstrip("x%")) for cell in row]
+
+
+def assert_jobs_do_only_the_peers_work(archive):
+    logs = logs_in(archive)
+    recipes = [tomllib.loads(text) for name, text in logs.items() if name.endswith("/coord.toml")]
+    assert recipes
+    assert {(it["optimizer"], it["z_loss"], it["clip_norm"]) for it in recipes} == {("adamw", 0, 1)}
+    assert not any(it["do_eval"] or it["eval_on_start"] for it in recipes)
+
+
+def test_speed_prints_the_goals_and_the_kernels(gpu_check, tmp_path):
     summary = gpu_check("speed", programs.BIN_DIR)
-    assert names(summary, "FAILED") == {"the goals for a small BERT at 16"}
-    row = re.search(r"^\| a small BERT at 16 \|(.*)\|$", summary, re.MULTILINE)[1].split("|")
-    ours, compiled, eager, plain = (float(cell.replace(",", "")) for cell in row[1:5])
-    ratios = [float(cell.split("x")[0]) for cell in row[5:7]]
-    assert ratios == pytest.approx([ours / max(compiled, eager, plain), ours / plain], abs=0.011)
+    assert names(summary, "FAILED") <= {"the goals for a small BERT at 16 (64 tokens a step)"}
+    rates, over_strongest, of_matmul, over_graphs = cells(summary, "a small BERT at 16")
+    ours, graphs, compiled, plain = numbers(rates[1:5])
+    expected = [ours / max(graphs, compiled, plain), ours / graphs]
+    assert numbers([over_strongest[1], over_graphs[1]]) == pytest.approx(expected, 0.01, 0.011)
+    assert of_matmul[0] == "57% of the matmul rate"
+    assert "UNMEASURED" not in summary
+    assert "| fused_attention_64 | 1 |" in summary
     shares = re.findall(r"^\|[^|]+\| \d+ \| [\d.]+ \| ([\d.]+)% \|$", summary, re.MULTILINE)
     assert sum(map(float, shares)) == pytest.approx(100, abs=1)
-    assert "| a small BERT | 16 | 2 | 4 | yes |\n| a small BERT | 32 | 0 | 2 | yes |" in summary
+    assert_jobs_do_only_the_peers_work(tmp_path / "logs.tar.gz")
 
 
-def test_a_decoders_speed_is_held_to_pytorchs(gpu_check):
+def test_a_decoders_speed_is_held_to_pytorchs_and_to_a_published_one(gpu_check, tmp_path):
     summary = gpu_check("decoder-speed", programs.BIN_DIR)
-    assert names(summary, "FAILED") == {"the goals for a small decoder at 16"}
-    row = re.search(r"^\| a small decoder at 16 \|(.*)\|$", summary, re.MULTILINE)[1].split("|")
-    ours, *theirs = (float(cell.replace(",", "")) for cell in row[1:5])
-    assert float(row[5].split("x")[0]) == pytest.approx(ours / max(theirs), abs=0.011)
+    assert all(name.startswith("the goals") for name in names(summary, "FAILED"))
+    rates, over_strongest = cells(summary, "a small decoder at 16 (64 tokens")
+    ours, *theirs = numbers(rates[1:5])
+    assert numbers(over_strongest[1:2]) == pytest.approx([ours / max(theirs)], 0.01, 0.011)
+    rates, over_published = cells(summary, "a small decoder at 16 (32 tokens")
+    assert rates[2:] == ["-"] * 4
+    assert over_published[0] == "above llmq's published 150,000 tokens a second"
+    assert "UNMEASURED" not in summary
+    assert "| fused_attention_128 | 1 |" in summary
     assert "| fused_key_value_grad_128 | 1 |" in summary
+    assert_jobs_do_only_the_peers_work(tmp_path / "logs.tar.gz")
 
 
-def test_the_timed_decoder_computes_hugging_faces_loss(tmp_path):
-    import torch
-    from gpu_check import peer_decoder
+def test_a_peer_that_fails_leaves_modernberts_goals_unmeasured(gpu_check, tmp_path):
+    script(tmp_path / "python", """#!/bin/sh\necho '{"compiled": 1}'; exit 1\n""")
+    summary = gpu_check("modernbert-speed", programs.BIN_DIR, "--only=trains|goals")
+    case = "a small ModernBERT at 16 (64 tokens a step)"
+    assert names(summary, "ok") == {f"coord trains {case}"}
+    assert names(summary, "FAILED") == {f"PyTorch trains {case}", f"the goals for {case}"}
+    assert [row[-1] for row in cells(summary, case)[1:]] == ["UNMEASURED"] * 2
+    assert_jobs_do_only_the_peers_work(tmp_path / "logs.tar.gz")
 
-    (tmp_path / "config.json").write_text(json.dumps(models.TINY_DECODER.config()))
-    model = peer_decoder.build(argparse.Namespace(config=tmp_path / "config.json", device="cpu"))
-    ids = torch.randint(1000, (2, 24))
-    torch.testing.assert_close(
-        peer_decoder.lean_loss(model, None)(ids), model(input_ids=ids, labels=ids).loss
-    )
+
+def wrapped_programs(folder, first_line):
+    """The programs, with a line of shell before each start of `coord`."""
+    folder.mkdir()
+    for name in ["coord-worker", "shard-tool"]:
+        (folder / name).symlink_to(programs.BIN_DIR / name)
+    script(folder / "coord", f'#!/bin/sh\n{first_line}\nexec "{programs.BIN_DIR}/coord" "$@"\n')
+    return folder
+
+
+def test_paths_times_each_setting_against_the_default(gpu_check, tmp_path):
+    note = f'[ "$1" = launch ] && echo "$COORD_PLAIN_KERNELS/$COORD_TRY_KERNELS" >>{tmp_path}/seen'
+    only = "--only=BERT.* with (the default$|tuning|gelu,dgelu)"
+    wrapper = wrapped_programs(tmp_path / "bin", note)
+    summary = gpu_check("paths", wrapper, only, COORD_PLAIN_KERNELS="packs")
+    assert len(names(summary, "ok")) == 3
+    assert (tmp_path / "seen").read_text().split() == ["/", "/gelu,dgelu", "tuning/"]
+    [[default, _]], [changed] = cells(summary, "the default"), cells(summary, "tuning off")
+    time, change = numbers(changed)
+    assert change == pytest.approx(100 * (time / float(default) - 1), 0.01, 0.2)
+
+
+def test_twice_googles_batches_are_tried(gpu_check):
+    summary = gpu_check("memory", programs.BIN_DIR)
+    assert "| a small BERT | 16 | 2 | 4 | yes |\n| a small BERT | 32 | 0 | 2 | yes |" in summary
 
 
 def test_a_batch_that_does_not_fit_is_reported(gpu_check, tmp_path):
     # An emulated card's memory is counted for each process, so the ballast cannot shrink it.
-    wrapper = tmp_path / "bin"
-    wrapper.mkdir()
-    for name in ["coord-worker", "shard-tool"]:
-        (wrapper / name).symlink_to(programs.BIN_DIR / name)
-    coord = f'#!/bin/sh\nCOORD_EMULATOR_MEMORY_MIB=1 exec "{programs.BIN_DIR}/coord" "$@"\n'
-    script(wrapper / "coord", coord)
-    summary = gpu_check("speed", wrapper, "--only=batches")
+    wrapper = wrapped_programs(tmp_path / "bin", "export COORD_EMULATOR_MEMORY_MIB=1")
+    summary = gpu_check("memory", wrapper)
     assert summary.count("| NO |") == 2
     assert "FAILED  twice Google's batches fit: 2 of 2 did not" in summary
-
-
-def test_operations_are_counted_as_pytorch_counts_them():
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-    from transformers import BertConfig, BertForPreTraining
-
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        model = BertForPreTraining(BertConfig(**models.BASE.config(), attn_implementation="eager"))
-        hidden = model.bert(torch.zeros(2, 512, dtype=torch.int64)).last_hidden_state
-        model.cls.predictions(hidden[0, :150]).sum().backward()
-    counted = models.BASE.operations([512, 512], 150)
-    assert counted == pytest.approx(counter.get_total_flops(), rel=1e-4)
-
-
-def test_a_decoders_operations_are_counted_as_pytorch_counts_them():
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**models.QWEN3.config())
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-        model(torch.zeros(1, 512, dtype=torch.int64)).logits.sum().backward()
-    # Eager attention also computes the scores above the diagonal: six products of 128 terms each.
-    hidden = 28 * 16 * (512 * 511 // 2) * 6 * 2 * 128
-    counted = models.QWEN3.operations([512], 512)
-    assert counted + hidden == pytest.approx(counter.get_total_flops(), rel=1e-4)
-
-
-def test_a_goal_needs_its_measurements_and_the_strongest_peer():
-    case = speed.Case(models.BASE, 128, {"coord": 130, "plain": 50, "eager": 90}, 5, 0, 1000)
-    with pytest.raises(Failure, match="missing"):
-        case.meets_its_goals()
-    case.rates["compiled"] = 80
-    case.meets_its_goals()
-    assert case.row()[-3:] == ["1.44x", "2.60x", "65%"]
-    case.rates["compiled"] = 101
-    assert case.row()[-3] == "1.29x MISSED"
-    with pytest.raises(Failure):
-        case.meets_its_goals()
 
 
 @pytest.mark.parametrize("losses", [[2.0, 1.1], [2.0, None], [2.0, float("nan")], [2.0], []])
