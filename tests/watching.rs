@@ -105,6 +105,10 @@ fn the_page_can_be_turned_off_and_a_port_that_is_taken_is_refused() {
     assert!(lines.iter().all(|line| line.get("page").is_none()));
     let progress = lines.iter().rfind(|line| line.get("tokens_per_second").is_some()).unwrap();
     assert_eq!(progress["loss"], sandbox.metrics("out")[1]["loss"]);
+    let sum = |key| sandbox.metrics("out").iter().map(|it| it[key].as_f64().unwrap()).sum::<f64>();
+    let [flops, tokens] =
+        ["model_flops_per_second", "tokens_per_second"].map(|it| progress[it].as_f64().unwrap());
+    assert!((flops / tokens * sum("tokens") / sum("model_flops") - 1.0).abs() < 1e-9);
 }
 
 #[test]

@@ -1,10 +1,15 @@
-"""The table of the time that a step spends in each kernel."""
+"""The table of the time that a step spends in each kernel, beside the ledger's estimate."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
+import programs
+
+from . import driver
 from .goals import Case
-from .session import Metrics, json_lines, metrics_of
+from .models import Decoder
+from .processes import Failure
+from .session import Metrics, json_lines, metrics_of, options
 from .timed_jobs import TimedJobs
 
 KERNELS_SHOWN = 14
@@ -46,20 +51,49 @@ def mean_step(jobs: TimedJobs, case: Case) -> Metrics:
     ]
 
 
+def ledger(jobs: TimedJobs, case: Case) -> dict[str, float]:
+    """The milliseconds that `coord plan` gives each kernel, for records with no padding."""
+    flags = options(
+        card=driver.first_card()[0],
+        model_config=jobs.inputs.config(case.model),
+        max_seq_length=case.length,
+        train_batch_size=case.tokens // case.length,
+        optimizer="adamw",
+    )
+    flags += ["--attend_across_documents"] if isinstance(case.model, Decoder) else []
+    output = jobs.session.run(programs.command("coord", "plan", "--ledger", "--json", *flags))
+    milliseconds: dict[str, float] = defaultdict(float)
+    for part, entries in json_lines(output)[0]["estimate"]["ledger"].items():
+        times = case.micro_batches if part == "micro_batch" else 1
+        for entry in entries:
+            milliseconds[entry["kernel"]] += 1e3 * times * entry["seconds"]
+    return milliseconds
+
+
 def longest_first(kernels: Metrics) -> Metrics:
     """The shortest ones share a row."""
     kernels = sorted(kernels, key=lambda kernel: -kernel["milliseconds"])
     if rest := kernels[KERNELS_SHOWN:]:
-        sums = {key: sum(kernel[key] for kernel in rest) for key in ["calls", "milliseconds"]}
+        keys = ["calls", "milliseconds", "estimate"]
+        sums = {key: sum(kernel[key] for kernel in rest) for key in keys}
         kernels[KERNELS_SHOWN:] = [{"kernel": f"{len(rest)} others", **sums}]
     return kernels
 
 
-def time_kernels(jobs: TimedJobs, case: Case) -> None:
-    kernels = longest_first(mean_step(jobs, case))
+def time_kernels(jobs: TimedJobs, case: Case) -> str | None:
+    measured, remark = mean_step(jobs, case), None
+    try:
+        estimates = ledger(jobs, case)
+    except Failure as reason:
+        estimates, remark = {}, f"there is no ledger to compare with\n{reason}"
+    kernels = longest_first([it | {"estimate": estimates.get(it["kernel"], 0)} for it in measured])
     total = sum(kernel["milliseconds"] for kernel in kernels)
-    rows = [["kernel", "calls a step", "ms a step", "share"]]
+    rows = [["kernel", "calls a step", "ms a step", "share", "ms in the ledger"]]
     for kernel in kernels:
-        calls, time = kernel["calls"], kernel["milliseconds"]
-        rows.append([kernel["kernel"], f"{calls:.0f}", f"{time:.2f}", f"{time / total:.1%}"])
-    jobs.session.table(f"{case}: {total:.1f} ms a step in kernels", rows)
+        calls, time, estimate = kernel["calls"], kernel["milliseconds"], kernel["estimate"]
+        cells = [f"{calls:.0f}", f"{time:.2f}", f"{time / total:.1%}"]
+        rows.append([kernel["kernel"], *cells, f"{estimate:.3f}" if estimate else "-"])
+    title = f"{case}: {total:.1f} ms a step in kernels"
+    title += f", and {sum(estimates.values()):.1f} in the ledger" if estimates else ""
+    jobs.session.table(title, rows)
+    return remark

@@ -32,7 +32,8 @@ fn conforms_on(architecture: u32, precision: Precision) {
         let gpu = &mut CudaBackend::with_precision(0, precision)?;
         gpu.check()?;
         let checked = launched();
-        assert_eq!(checked.contains(&"fused_key_value_grad_64".into()), precision != F32);
+        let rows = if architecture < 80 { "" } else { "tall_" };
+        assert_eq!(checked.contains(&format!("fused_key_value_grad_{rows}64")), precision != F32);
         assert_conforms(gpu, Depth::Full);
         assert_eq!(launched(), checked);
         // A new backend has turned no fast path off.
@@ -48,7 +49,7 @@ fn every_operation_agrees_with_the_reference_in_f32() {
 
 #[test]
 fn every_operation_agrees_with_the_reference_in_bf16() {
-    conforms_on(80, Bf16);
+    conforms_on(90, Bf16);
 }
 
 #[test]

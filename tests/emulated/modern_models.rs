@@ -9,7 +9,8 @@ use crate::refusals::Machine;
 use crate::support::{SMALL_JOB, assert_same_run};
 
 /// The kernels that a fast path stands in for.
-const PLAIN: [&str; 5] = [
+const PLAIN: [&str; 6] = [
+    "add_partial_sums",
     "attention",
     "attention_query_grad",
     "attention_key_value_grad",
@@ -77,7 +78,7 @@ fn llama_with_biases() {
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "mlp_bias": true,
         "attention_bias": true, "pad_token_id": 0,
     });
-    trains_as_on_the_cpu("llama_tiny", changes, &["fused_key_value_grad_64", "gate_backward"]);
+    trains_as_on_the_cpu("llama_tiny", changes, &["fused_key_value_grad_tall_64", "gate_backward"]);
 }
 
 #[test]
@@ -86,7 +87,7 @@ fn mistral_with_a_window_and_long_norms() {
         "model_type": "mistral", "hidden_size": 1032, "num_attention_heads": 1, "head_dim": 64,
         "num_key_value_heads": 1, "sliding_window": 9, "initializer_range": 0.04,
     });
-    let fast = ["fused_attention_64", "fused_long_add_norm", "fused_long_add_norm_backward"];
+    let fast = ["fused_attention_tall_64", "fused_long_add_norm", "fused_long_add_norm_backward"];
     trains_as_on_the_cpu("llama_tiny", changes, &fast);
 }
 
@@ -107,7 +108,7 @@ fn qwen3() {
 #[test]
 fn modernbert() {
     let changes = json!({"num_attention_heads": 1, "num_hidden_layers": 2, "local_attention": 16});
-    trains_as_on_the_cpu("modernbert_tiny", changes, &["fused_attention_64", "bias_gate"]);
+    trains_as_on_the_cpu("modernbert_tiny", changes, &["fused_attention_tall_64", "bias_gate"]);
 }
 
 #[test]

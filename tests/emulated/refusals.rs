@@ -85,12 +85,6 @@ fn a_card_too_old_for_the_kernels_the_precision_or_cuda_13() {
 }
 
 #[test]
-fn rounded_gradients_between_gpus() {
-    let machine = Machine::with(&[(0, 80), (1, 80)]);
-    machine.refuses("--allreduce_precision bf16", &["CPU ranks", "--allreduce_precision f32"]);
-}
-
-#[test]
 fn cards_that_are_hidden() {
     let machine = Machine::with(&[(0, 80), (1, 80)]).set("CUDA_VISIBLE_DEVICES", "-1");
     machine.refuses("--device cuda", &[r#"CUDA_VISIBLE_DEVICES="-1" selects none of the 2"#]);

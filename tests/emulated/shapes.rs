@@ -49,6 +49,8 @@ fn a_weight_gradient_sums_every_token_where_split_k_would_drop_some() {
                 input_grad_store: Store::Overwrite,
                 weight_grad: &gpu.allocate(64)?,
                 bias_grad: None,
+                input_activation: None,
+                input_bias_grad: None,
             };
             gpu.linear_backward(op)?;
             let mut sums = [0_f32; 64];
@@ -65,7 +67,7 @@ fn a_weight_gradient_sums_every_token_where_split_k_would_drop_some() {
 #[test]
 fn a_job_has_the_same_gradient_on_a_card_where_split_k_would_drop_tokens() {
     let first_step = |architecture| {
-        let machine = Machine::with(&[(0, architecture)]);
+        let machine = Machine::with(&[(0, architecture)]).set("COORD_TRY_KERNELS", "gelu,dgelu");
         let text = "--input_file sample.txt --vocab_file vocab.txt --dupe_factor 1";
         let records = "--max_seq_length 29 --max_predictions_per_seq 3 --output_dir short";
         machine.sandbox.shard_tool(&format!("create {text} {records} --shards 1")).succeeds();
@@ -77,7 +79,9 @@ fn a_job_has_the_same_gradient_on_a_card_where_split_k_would_drop_tokens() {
     let split = first_step(90);
     // Nine whole blocks and four tokens more.
     assert_eq!(split["tokens"], 580);
-    assert_eq!(split["grad_norm"], whole["grad_norm"]);
+    // A sum that is split differs in its last bits.
+    let [split, whole] = [split, whole].map(|step| step["grad_norm"].as_f64().unwrap());
+    assert!((split / whole - 1.0).abs() < 1e-7, "{split} against {whole}");
 }
 
 fn layers_pass_on_their_fast_paths(precision: Precision) {

@@ -67,6 +67,7 @@ enum {
     CUBLASLT_EPILOGUE_DEFAULT = 1,
     CUBLASLT_EPILOGUE_BIAS = 4,
     CUBLASLT_EPILOGUE_GELU_AUX_BIAS = 164,
+    CUBLASLT_EPILOGUE_DGELU = 192,
 };
 enum cublasLtMatrixLayoutAttribute_t {
     CUBLASLT_MATRIX_LAYOUT_ROWS = 2,
@@ -118,7 +119,13 @@ enum ncclResult_t {
     ncclRemoteError = 6,
     ncclInProgress = 7,
 };
-enum ncclDataType_t { ncclUint8 = 1, ncclUint32 = 3, ncclUint64 = 5, ncclFloat32 = 7 };
+enum ncclDataType_t {
+    ncclUint8 = 1,
+    ncclUint32 = 3,
+    ncclUint64 = 5,
+    ncclFloat32 = 7,
+    ncclBfloat16 = 9,
+};
 enum ncclRedOp_t { ncclSum = 0 };
 // Later members are not touched.
 struct ncclConfig_t {

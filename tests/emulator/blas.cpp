@@ -65,18 +65,18 @@ cublasStatus_t check_product(const Matmul& it, const Gpu& gpu) {
                      (a.type != CUDA_R_16BF || gpu.architecture >= 80);
     const Operation& operation = it.operation;
     uint64_t stride = operation.before_gelu_stride;
-    if (operation.has_gelu() && (stride % 8 != 0 || stride < d.rows))
+    if (operation.has_argument() && (stride % 8 != 0 || stride < d.rows))
         return CUBLAS_STATUS_INVALID_VALUE;
     // The manual promises no algorithm for an epilogue, so a caller must be able to do without.
-    bool is_modelled = operation.epilogue == CUBLASLT_EPILOGUE_BIAS || operation.has_gelu();
-    bool has_epilogue =
-        !operation.has_bias() || (is_modelled && !number("COORD_EMULATOR_NO_EPILOGUES", 0));
+    bool is_modelled = operation.has_bias() || operation.has_dgelu();
+    bool has_epilogue = operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT ||
+                        (is_modelled && !number("COORD_EMULATOR_NO_EPILOGUES", 0));
     return has_types && has_epilogue ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 uint32_t epilogue_alignment(const Operation& it) {
     return alignment_of((it.has_bias() ? (uintptr_t)it.bias : 0) |
-                        (it.has_gelu() ? (uintptr_t)it.before_gelu : 0));
+                        (it.has_argument() ? (uintptr_t)it.before_gelu : 0));
 }
 
 bool serves(const Algorithm& algorithm, const Matmul& it) {
@@ -117,7 +117,8 @@ bool has_its_memory(const Matmul& it) {
     Layout before_gelu = {d.type, d.rows, d.columns, uint64_t(operation.before_gelu_stride)};
     return (!operation.has_bias() ||
             is_device_memory(operation.bias, d.rows * d.element_bytes())) &&
-           (!operation.has_gelu() || is_device_memory(operation.before_gelu, before_gelu.bytes()));
+           (!operation.has_argument() ||
+            is_device_memory(operation.before_gelu, before_gelu.bytes()));
 }
 
 template <typename T>
@@ -294,8 +295,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
         (uintptr_t)workspace % 256 != 0 || !is_device_memory(workspace, workspace_bytes))
         return CUBLAS_STATUS_INVALID_VALUE;
     it.terms = terms_summed(*algorithm, it.columns(it.A));
-    CUresult error = enqueue(stream, [it] {
+    it.terms_of_a_split = round_up(it.columns(it.A) / algorithm->splits, BLOCK_K);
+    if (it.operation.has_argument())
+        record(it.operation.has_gelu() ? "applied GELU" : "applied DGELU");
+    if (algorithm->splits == number("COORD_EMULATOR_WRONG_SPLITS", 0)) --it.terms;
+    bool is_slow = algorithm->splits == number("COORD_EMULATOR_SLOW_SPLITS", 3);
+    CUresult error = enqueue(stream, [it, is_slow] {
         it.compute();
+        if (is_slow) pass_time(std::chrono::minutes(1));
         return true;
     });
     return error ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;

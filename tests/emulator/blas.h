@@ -20,8 +20,10 @@ struct Operation {
     void *bias = nullptr, *before_gelu = nullptr;
     int64_t before_gelu_stride = 0;
 
-    bool has_bias() const { return epilogue != CUBLASLT_EPILOGUE_DEFAULT; }
+    bool has_bias() const { return epilogue == CUBLASLT_EPILOGUE_BIAS || has_gelu(); }
     bool has_gelu() const { return epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
+    bool has_dgelu() const { return epilogue == CUBLASLT_EPILOGUE_DGELU; }
+    bool has_argument() const { return has_gelu() || has_dgelu(); }
 };
 
 struct Matmul {
@@ -32,6 +34,8 @@ struct Matmul {
     float alpha = 0, beta = 0;
     // How many terms of each sum, from the first, the algorithm adds up.
     uint64_t terms = 0;
+    // How many of them it adds up apart from the rest.
+    uint64_t terms_of_a_split = 0;
 
     // Of op(A), op(B), C or D.
     uint64_t rows(int of) const { return is_turned(of) ? layouts[of].columns : layouts[of].rows; }

@@ -112,6 +112,17 @@ struct ncclComm {
         }
     }
 
+    // As in a ring, the sum is rounded each time that it leaves a rank.
+    void sum_rounded(emulator::b16* to, size_t count) {
+        using namespace emulator;
+        for (size_t index = 0; index < count; ++index) {
+            auto of = [&](int other) { return ((b16*)members[other].piece)[index]; };
+            to[index] = of(0);
+            for (int other = 1; other < ranks; ++other)
+                to[index] = to_bf16(from_bf16(to[index]) + from_bf16(of(other)));
+        }
+    }
+
     void combine(Collective call, char* to, size_t bytes) {
         for (Member* other = members; other < members + ranks; ++other)
             if (memcmp(&other->call, &call, sizeof call))
@@ -120,6 +131,8 @@ struct ncclComm {
             memcpy(to, members[call.root].piece, bytes);
         else if (call.type == ncclFloat32)
             sum<float>(to, bytes);
+        else if (call.type == ncclBfloat16)
+            sum_rounded((emulator::b16*)to, bytes / 2);
         else
             sum<uint64_t>(to, bytes);
     }
@@ -137,7 +150,8 @@ struct ncclComm {
             if (own().progress % 2 == 1) {
                 own().call = call;
                 memcpy(own().piece, from + done, piece);
-                if (garbles && call.type == ncclFloat32) memset(own().piece, 0, piece);
+                if (garbles && call.type != ncclUint64 && call.root < 0)
+                    memset(own().piece, 0, piece);
             } else {
                 combine(call, to + done, piece);
                 done += piece;

@@ -61,7 +61,8 @@ static int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return gpu.architecture / 10;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return gpu.architecture % 10;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 3;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+            return number("COORD_EMULATOR_MULTIPROCESSORS", 3);
         case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return most_shared_bytes(gpu);
         default: return -1;
     }

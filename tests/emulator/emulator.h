@@ -4,6 +4,7 @@
 
 #include <abi.h>
 
+#include <chrono>
 #include <functional>
 #include <string>
 #include <vector>
@@ -67,6 +68,8 @@ CUresult enqueue(CUstream stream, std::function<bool()> work);
 // Counts as a wait of the host for all that the stream holds.
 void count_wait(CUstream stream);
 CUresult finish_all_streams();
+// Moves on the clock that events read.
+void pass_time(std::chrono::minutes time);
 
 struct Launch {
     const Gpu* gpu;

@@ -34,7 +34,9 @@ static Gpu described(const std::string& entry) {
     std::vector<std::string> fields = split(entry, ':');
     if (fields.size() < 2 || fields[0].size() != 40) die("not <uuid>:<sm>[:mig]: " + entry);
     size_t bytes = number("COORD_EMULATOR_MEMORY_MIB", 1024) << 20;
-    Gpu gpu = {fields[0], "Emulated sm_" + fields[1], std::stoi(fields[1]), bytes, {}};
+    std::string name = variable("COORD_EMULATOR_NAME");
+    if (name.empty()) name = "Emulated sm_" + fields[1];
+    Gpu gpu = {fields[0], name, std::stoi(fields[1]), bytes, {}};
     if (fields.back() != "mig") return gpu;
     for (const char* slice : {"a", "b"}) {
         std::string uuid = "MIG" + gpu.uuid.substr(3).replace(3, 1, slice);

@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `GPUS` | the host's cards in the order of the bus: `<uuid>:<sm>[:mig],…` |
 //! | `DIR` | a folder that all hosts share, for NCCL, faults and the `events` file |
+//! | `NAME`, `MULTIPROCESSORS` | each card's, `Emulated sm_<sm>` and 3 if not set |
 //! | `MEMORY_MIB` | each card's memory, 1024 if not set |
 //! | `RECORD_MEMORY` | if 1, each allocation records the memory in use |
 //! | `DRIVER` | the driver's version of CUDA, 13000 if not set |
@@ -13,6 +14,9 @@
 //! | `NVRTC` | NVRTC's major version |
 //! | `NCCL` | NCCL's version, 23000 if not set |
 //! | `DEEPEST_SUM` | cuBLASLt leaves out the terms of a sum beyond so many: a fault that nobody knows of |
+//! | `SLOW_SPLITS` | the algorithm that splits its sums so many times takes a minute by the card's clock; 3 if not set |
+//! | `WRONG_SPLITS` | the algorithm that splits so many times leaves out a term |
+//! | `WRONG_DGELU` | if 1, that epilogue does nothing |
 //! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
 //! | `ABORT_GARBLES` | if 1, a rank that was cut off feeds its peers wrong sums when it aborts |
 //! | `SEED` | decides the order of lanes, warps, blocks and streams |

@@ -63,7 +63,8 @@ ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, nc
     check_alive(comm);
     if (comm->unfinished) return fail(ncclInvalidArgument, "an earlier call is still in progress");
     if (comm->error) return fail(comm->error, "an earlier collective has failed");
-    size_t size = type == ncclUint64 ? 8 : type == ncclUint8 ? 1 : 4, bytes = count * size;
+    size_t size = type == ncclUint64 ? 8 : type == ncclUint8 ? 1 : type == ncclBfloat16 ? 2 : 4;
+    size_t bytes = count * size;
     if (comm->gpu != current_gpu() || !is_device_memory(from, bytes) ||
         !is_device_memory(to, bytes) || ((uintptr_t)from | (uintptr_t)to) % size != 0)
         return fail(ncclInvalidArgument, "the buffers are not on the communicator's GPU");
@@ -114,8 +115,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, CUstream stream) {
-    if (operation != ncclSum || (type != ncclFloat32 && type != ncclUint64))
-        return fail(ncclInvalidArgument, "only sums of f32 and u64 are modelled");
+    if (operation != ncclSum || (type != ncclFloat32 && type != ncclBfloat16 && type != ncclUint64))
+        return fail(ncclInvalidArgument, "only sums of f32, bf16 and u64 are modelled");
+    if (type == ncclBfloat16) record("summed in bf16: " + std::to_string(count));
     return start(comm, from, to, count, type, -1, stream);
 }
 

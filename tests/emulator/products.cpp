@@ -27,6 +27,11 @@ void store(cudaDataType type, const void* data, size_t at, float value) {
 // cuBLASLt's GELU is the approximation by tanh.
 float gelu(float x) { return 0.5 * x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
 
+float gelu_slope(double x) {
+    double scale = sqrt(2 / M_PI), t = tanh(scale * (x + 0.044715 * x * x * x));
+    return 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x);
+}
+
 // op(A) or op(B) in f32, column by column, and each column padded to whole batches.
 struct Factor {
     size_t rows, columns, stride;
@@ -53,20 +58,27 @@ struct Factor {
 void Matmul::compute() const {
     Factor a(*this, A), b(*this, B);
     cudaDataType type = layouts[D].type;
+    bool has_slopes = !number("COORD_EMULATOR_WRONG_DGELU", 0);
     for (size_t column = 0; column < b.columns; ++column) {
         for (size_t first = 0; first < a.rows; first += BATCH) {
             Floats sums = {}, factors;
-            for (size_t k = 0; k < terms; ++k) {
-                memcpy(&factors, &a.at(first, k), sizeof factors);
-                sums += factors * b.at(k, column);
+            for (size_t split = 0; split < terms; split += terms_of_a_split) {
+                Floats part = {};
+                for (size_t k = split; k < std::min(terms, split + terms_of_a_split); ++k) {
+                    memcpy(&factors, &a.at(first, k), sizeof factors);
+                    part += factors * b.at(k, column);
+                }
+                sums += part;
             }
             for (size_t row = first; row < std::min(first + BATCH, a.rows); ++row) {
                 float value = alpha * sums[row - first];
                 if (beta != 0)
                     value += beta * load(type, data[C], column * layouts[C].stride + row);
                 if (operation.has_bias()) value += load(type, operation.bias, row);
+                size_t at = column * operation.before_gelu_stride + row;
+                if (operation.has_dgelu() && has_slopes)
+                    value *= gelu_slope(load(type, operation.before_gelu, at));
                 if (operation.has_gelu()) {
-                    size_t at = column * operation.before_gelu_stride + row;
                     store(type, operation.before_gelu, at, value);
                     value = gelu(value);
                 }

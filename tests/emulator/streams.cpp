@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <memory>
@@ -96,7 +97,11 @@ CUresult at_end_of(CUstream stream, decltype(poll) wait, const char* call) {
     return wait(stream, position, call);
 }
 
+std::atomic<long> skipped_minutes{0};
+
 }  // namespace
+
+void emulator::pass_time(std::chrono::minutes time) { skipped_minutes += time.count(); }
 
 CUresult emulator::enqueue(CUstream stream, std::function<bool()> work) {
     std::lock_guard guard(streams_lock);
@@ -173,7 +178,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     if (event->is_timed) {
         event->time = std::make_shared<std::chrono::steady_clock::time_point>();
         stream->waiting.push_back([time = event->time] {
-            *time = std::chrono::steady_clock::now();
+            *time = std::chrono::steady_clock::now() + std::chrono::minutes(skipped_minutes);
             return true;
         });
     }

@@ -192,7 +192,7 @@ def assert_jobs_do_only_the_peers_work(archive):
 
 
 def test_speed_prints_the_goals_and_the_kernels(gpu_check, tmp_path):
-    summary = gpu_check("speed", programs.BIN_DIR)
+    summary = gpu_check("speed", programs.BIN_DIR, COORD_EMULATOR_NAME="NVIDIA A100-SXM4-80GB")
     assert names(summary, "FAILED") <= {"the goals for a small BERT at 16 (64 tokens a step)"}
     rates, over_strongest, of_matmul, over_graphs = cells(summary, "a small BERT at 16")
     ours, graphs, compiled, plain = numbers(rates[1:5])
@@ -200,8 +200,10 @@ def test_speed_prints_the_goals_and_the_kernels(gpu_check, tmp_path):
     assert numbers([over_strongest[1], over_graphs[1]]) == pytest.approx(expected, 0.01, 0.011)
     assert of_matmul[0] == "57% of the matmul rate"
     assert "UNMEASURED" not in summary
-    assert "| fused_attention_64 | 1 |" in summary
-    shares = re.findall(r"^\|[^|]+\| \d+ \| [\d.]+ \| ([\d.]+)% \|$", summary, re.MULTILINE)
+    calls, *_, in_ledger = cells(summary, "fused_attention_tall_64")[0]
+    assert calls == "1"
+    assert float(in_ledger) > 0
+    shares = re.findall(r"^\|[^|]+\| \d+ \| [\d.]+ \| ([\d.]+)% \|", summary, re.MULTILINE)
     assert sum(map(float, shares)) == pytest.approx(100, abs=1)
     assert_jobs_do_only_the_peers_work(tmp_path / "logs.tar.gz")
 
@@ -217,6 +219,7 @@ def test_a_decoders_speed_is_held_to_pytorchs_and_to_a_published_one(gpu_check, 
     assert over_published[0] == "above llmq's published 150,000 tokens a second"
     assert "UNMEASURED" not in summary
     assert "| fused_attention_128 | 1 |" in summary
+    assert "there is no ledger to compare with" in summary
     assert "| fused_key_value_grad_128 | 1 |" in summary
     assert_jobs_do_only_the_peers_work(tmp_path / "logs.tar.gz")
 

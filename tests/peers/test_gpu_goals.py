@@ -1,5 +1,8 @@
 """What bench/gpu-check counts as work, and when it calls a goal met."""
 
+import json
+
+import programs
 import pytest
 import torch
 from gpu_check import goals, models, paths
@@ -86,6 +89,20 @@ def test_the_timed_decoders_have_their_published_sizes(model, published):
 
 def verdicts(case, rates):
     return [goals.verdict(goal, Measured(rates, 5, 0, 1000)) for goal in case.goals]
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "predictions"),
+    [(models.BASE, 512, 77), (models.MODERNBERT, 1024, 300), (models.QWEN2, 1024, 1023)],
+)
+def test_coords_model_flops_are_those_operations(model, length, predictions, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(model.config()))
+    flags = {"model_config": tmp_path / "config.json", "max_seq_length": length, "card": "H100"}
+    flags |= {} if model is models.QWEN2 else {"max_predictions_per_seq": predictions}
+    command = programs.command("coord", "plan", "--json", train_batch_size=2, **flags)
+    estimate = json.loads(programs.run(command))["estimate"]
+    counted = estimate["model_flops_per_second"] * estimate["step_seconds"]
+    assert counted == pytest.approx(model.operations([length] * 2, 2 * predictions), rel=1e-4)
 
 
 def test_a_goal_needs_both_fast_setups_and_takes_the_fastest_that_ran():

@@ -3,24 +3,22 @@
 Neither needs a GPU. The libraries and headers are those of pip's `nvidia` packages.
 """
 
-import ctypes
 import os
 import re
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
-import nvidia
 import pytest
+from real_nvrtc import CUDA, ROOT, compile_text, installed, resources, source
 
-ROOT = Path(__file__).resolve().parents[2]
-CUDA = ROOT / "crates/cuda/src"
-OPERATIONS = ROOT / "crates/compute/src/ops/mod.rs"
 EMULATOR = ROOT / "tests/emulator"
 # The list in docs/gpu.md. CUDA 13 starts at sm_75.
 ARCHITECTURES = [60, 61, 70, 75, 80, 86, 89, 90, 100, 120]
 FIRST_ARCHITECTURE = {"F32": 60, "F16": 70, "BF16": 80}
+TALL_WARPS = [80, 90, 100]
+# In bytes. It keeps its place in the walk over tiles there, as test_budgets.py sees to.
+SPILLS = {"fused_key_value_grad_tall_64": 24}
 # What the libraries' headers need of those that only come with, or only work with, nvcc.
 COMPILER_HEADERS = {
     "crt/host_defines.h": "".join(
@@ -54,58 +52,13 @@ def is_chosen(cuda, architecture, precision):
 TARGETS = [target for target in EVERY_TARGET if is_chosen(*target)]
 
 
-def installed(pattern):
-    found = sorted(path for folder in nvidia.__path__ for path in Path(folder).glob(pattern))
-    assert found, f"pip's nvidia packages hold no {pattern}"
-    return found[0]
-
-
-def source(precision):
-    """The files as the backend joins them."""
-    operations = re.findall(r"^ {12}(\w+): [A-Z]", OPERATIONS.read_text("utf-8"), re.MULTILINE)
-    files = [CUDA / "launch.rs", *(CUDA / f"ops/{name}.rs" for name in operations)]
-    names = re.findall(r'"(\w+\.cuh?)"', "".join(file.read_text("utf-8") for file in files))
-    assert sorted(names) == sorted(path.name for path in (CUDA / "kernels").iterdir())
-    return f"#define PRECISION {precision}\n" + "".join(
-        f'#line 1 "{name}"\n' + (CUDA / "kernels" / name).read_text("utf-8") for name in names
-    )
-
-
-def compile_kernels(cuda, architecture, precision):
-    """The compiler's log, the PTX and the cubin."""
-    # Where there is a driver, NVRTC would answer from its cache, with no report on registers.
-    os.environ["CUDA_CACHE_DISABLE"] = "1"
-    library = installed(f"*/lib/libnvrtc.so.{cuda}")
-    for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))
-    nvrtc = ctypes.CDLL(str(library))
-    program = ctypes.c_void_p()
-    text = source(precision).encode()
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None) == 0
-
-    def output(name):
-        size = ctypes.c_size_t()
-        assert getattr(nvrtc, f"nvrtcGet{name}Size")(program, ctypes.byref(size)) == 0
-        buffer = ctypes.create_string_buffer(size.value)
-        assert getattr(nvrtc, f"nvrtcGet{name}")(program, buffer) == 0
-        return buffer.raw
-
-    fixed = re.findall(rb'c"(--[^"]+)"', (ROOT / "crates/nvidia/src/nvrtc.rs").read_bytes())
-    options = [b"--gpu-architecture=sm_%d" % architecture, *fixed, b"--ptxas-options=-v"]
-    array = (ctypes.c_char_p * len(options))(*options)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), array)
-    log = output("ProgramLog").decode()
-    assert status == 0, log
-    return log, output("PTX").decode(), output("CUBIN")
-
-
 @pytest.fixture(scope="module")
 def compilations(request):
     """The chosen tests' targets, compiled on all cores."""
     chosen = [item for item in request.session.items if "compilations" in item.fixturenames]
     targets = [item.callspec.params["target"] for item in chosen]
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as pool:
-        yield {target: pool.submit(compile_kernels, *target) for target in targets}
+        yield {it: pool.submit(compile_text, *it[:2], source(it[2])) for it in targets}
         pool.shutdown(cancel_futures=True)
 
 
@@ -120,13 +73,14 @@ def test_every_kernel_compiles(compilations, target):
     host_code = "".join(path.read_text("utf-8") for path in CUDA.rglob("*.rs"))
     launched = set(re.findall(r'\bc"(\w+)"', host_code))
     attention = {name for name in launched if re.fullmatch(r"fused_\w+_(32|64|128)", name)}
-    expected = launched if has_tensor_cores else launched - attention
-    usage = re.findall(r"properties for (\w+)\n.* (\d+) bytes stack frame, (\d+) bytes spill", log)
-    assert {name for name, _, _ in usage} == expected
-    assert [entry for entry in usage if entry[1:] != ("0", "0")] == []
+    tall = {name for name in attention if "_tall_" in name}
+    absent = attention if not has_tensor_cores else set() if architecture in TALL_WARPS else tall
+    usage = resources(log)
+    assert usage.keys() == launched - absent
+    assert {name: it for name, it in usage.items() if max(it[:2]) > SPILLS.get(name, 0)} == {}
 
     kernels = {part.split("(")[0]: part for part in ptx.split(".entry ")[1:]}
-    for name in attention if has_tensor_cores else []:
+    for name in attention - absent:
         assert "mma.sync" in kernels[name]
         assert ("cp.async" in kernels[name]) == (architecture >= 80)
     # The same bits on every run need a fixed order; on every card, no fused update.

@@ -76,7 +76,8 @@ def test_a_job_trains_and_stops_behind_ctrl_s_and_then_shows_every_line(tmp_path
             launch.wait()
 
     rows = rows_shown(screen)
-    lines = [re.fullmatch(r"step (\d+)/100000  loss .* tokens/s  [^░]* left", row) for row in rows]
+    progress = r"step (\d+)/100000  loss .* tokens/s  [^░]* left  [\d.]+ \w?FLOP/s"
+    lines = [re.fullmatch(progress, row) for row in rows]
     assert [int(line[1]) for line in lines if line] == list(range(1, steps() + 1))
     assert sum("░" in row for row in rows) == 1
     assert rows[-2:] == [f"stopped at step {steps()}; the same command resumes", ""]

@@ -116,6 +116,8 @@ def test_a_job_with_a_hostile_host_is_watched_through_a_failure(browser, recipe,
     with visit(browser, report_of(job.output_dir, tmp_path)) as page:
         expect(page.locator("#state")).to_have_text("stopped")
         expect(page.locator("#tiles strong").first).to_have_text(f"{job.status()['step']:,}")
+        tile = page.locator("#tiles .card", has_text="Model FLOP/s")
+        expect(tile.locator("strong")).to_have_text(re.compile(r"[\d.]+ [MG]"))
         page.check("#troubles")
         expect(page.locator("#events li", has_text="Rank lost")).to_have_count(2)
         expect(page.locator("#events li", has_text="Joined")).to_have_count(0)

@@ -54,6 +54,7 @@ pub struct Past {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most events are reports, and none is kept")]
 pub enum Event {
     /// `running` are the slots that have a process already.
     HostUp {

@@ -16,7 +16,8 @@ pub use export::{ExportFormat, ExportPrecision};
 pub use finite::{NotFinite, check_finite};
 pub use identity::{JOB_FILE, JobIdentity, STATUS_FILE, last_sound_step};
 pub use manifest::{
-    Counters, FORMAT_VERSION, NewerFormat, Progress, counters, files, progress, seal, verify,
+    Counters, FORMAT_VERSION, NewerFormat, Progress, algorithms, counters, files, progress, seal,
+    verify,
 };
 pub use read::{TensorFile, parts};
 pub use shards::{Shards, is_of_weights, shards_of, weights_in};

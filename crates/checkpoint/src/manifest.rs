@@ -6,15 +6,16 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coord_job::Algorithms;
 use serde::{Deserialize, Serialize};
 
 use crate::file::{FileSum, write_file, write_json};
 use crate::{CONFIG_FILE, MANIFEST_FILE, OPTIMIZER_FILE, WEIGHTS_FILE};
 
-/// Version 3 names the job, and lists the tokenizer's files too.
+/// Version 3 names the job and its algorithms, and lists the tokenizer's files too.
 pub const FORMAT_VERSION: u32 = 3;
 
-/// A real manifest has a few hundred bytes.
+/// A real manifest has a few kilobytes.
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
 /// How far a job had come.
@@ -62,6 +63,9 @@ pub(crate) struct Manifest {
     pub progress: Progress,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub optimizer: Option<Counters>,
+    /// Those that GPUs have chosen so far. A checkpoint without them has them chosen anew.
+    #[serde(default, skip_serializing_if = "Algorithms::is_empty")]
+    pub algorithms: Algorithms,
     pub files: BTreeMap<String, FileSum>,
 }
 
@@ -111,6 +115,11 @@ pub fn progress(dir: &Path) -> Result<Progress> {
 /// Likewise.
 pub fn counters(dir: &Path) -> Result<Option<Counters>> {
     Ok(Manifest::read(dir)?.optimizer)
+}
+
+/// Likewise.
+pub fn algorithms(dir: &Path) -> Result<Algorithms> {
+    Ok(Manifest::read(dir)?.algorithms)
 }
 
 /// The paths of the checkpoint's files, with the manifest last.

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use coord_job::Algorithms;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -52,6 +53,7 @@ pub fn transpose(values: &[f32], width: usize) -> Vec<f32> {
 pub struct Checkpoint<'a, V = &'a [f32]> {
     pub progress: Progress,
     pub counters: Option<Counters>,
+    pub algorithms: Algorithms,
     /// What `config.json` holds.
     pub config: &'a serde_json::Value,
     pub weights: Vec<Tensor<'a, V>>,
@@ -73,6 +75,7 @@ impl<V: Values> Checkpoint<'_, V> {
             job: None,
             progress: self.progress,
             optimizer: self.counters,
+            algorithms: self.algorithms.clone(),
             files,
         };
         write_file(dir, MANIFEST_FILE, |file| write_json(file, &manifest))?;

@@ -28,6 +28,7 @@ fn written() -> TempDir {
     let checkpoint = Checkpoint {
         progress: PROGRESS,
         counters: None,
+        algorithms: Default::default(),
         config: &json!({"model_type": "bert"}),
         weights: vec![tensor("dense.weight")],
         optimizer: vec![tensor("m.dense.weight"), tensor("v.dense.weight")],
@@ -104,6 +105,13 @@ fn version_3_names_its_job_and_guards_its_tokenizer() {
     }
     edit(&sealed.path().join("vocab.txt"), |bytes| bytes[1] = b'B');
     assert_says(verify(sealed.path()).unwrap_err(), &["vocab.txt", "checksum"]);
+}
+
+#[test]
+fn version_3_holds_the_algorithms_that_gpus_have_chosen() {
+    let words = |version| coord_checkpoint::algorithms(&fixture(version)).unwrap().to_words();
+    assert_eq!(words("version-3"), [u64::MAX - 58, 32_768, 2]);
+    assert!(words("version-2").is_empty());
 }
 
 #[test]

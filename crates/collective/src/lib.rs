@@ -6,7 +6,7 @@ pub mod ring;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use coord_compute::Buffer;
 
 pub use abort::Abort;
@@ -25,9 +25,7 @@ pub trait Collective: Send {
 
     /// As [`Collective::start_all_reduce`] at half the bytes: whatever leaves a rank is rounded to
     /// `bf16`. Ranks add in `f32`, and still end with the same bits.
-    fn start_rounded_all_reduce(&mut self, _values: &Buffer) -> Result<()> {
-        bail!("this collective sums in f32 only; give --allreduce_precision f32")
-    }
+    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()>;
 
     /// Returns once every all-reduce that was started is seen to be complete.
     fn wait(&mut self) -> Result<()>;

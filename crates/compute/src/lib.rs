@@ -14,7 +14,7 @@ use std::any::Any;
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
-use coord_job::Precision;
+use coord_job::{Algorithms, Precision};
 
 pub use buffer::{Buffer, Element, Storage};
 pub use conformance::layers::LayerShape;
@@ -78,6 +78,20 @@ pub trait Backend: Any + Send {
     /// Allocates the scratch memory for operations within `limits`, which from then on allocate
     /// nothing. It is called before the first operation, and may be called again.
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// The FLOP/s that its maker gives for products in this precision, if that is known.
+    fn peak_flops(&self) -> Option<f64> {
+        None
+    }
+
+    /// Times its library's algorithms for those of the layers' products that `known` does not cover,
+    /// and returns the fastest. It does not use them yet.
+    fn tune(&mut self, _layers: &[LayerShape], _known: &Algorithms) -> Result<Algorithms> {
+        Ok(Algorithms::default())
+    }
+
+    /// Its products take these algorithms from now on. They may be those of other devices too.
+    fn use_algorithms(&mut self, _algorithms: &Algorithms) {}
 
     /// Fails if it gets one of these layers wrong. It follows [`Backend::reserve`], and is for a
     /// device whose libraries choose their code by the shape.

@@ -1,6 +1,7 @@
 //! The backend for processors. Its results have the same bits for any number of threads.
 
 mod activation;
+mod column_sums;
 mod groups;
 mod isa;
 mod mask;

@@ -2,13 +2,8 @@
 
 use std::ffi::CStr;
 
-use anyhow::{Context, Result, ensure};
-use coord_compute::{Buffer, Dropout};
 use coord_job::Precision;
-use coord_nvidia::{Argument, Block, Matrix, Span};
-
-use super::scratch::Scratch;
-use super::{CudaBackend, locate};
+use coord_nvidia::{Argument, Block, Span};
 
 /// The text of files in `kernels/`, with their names for the compiler's messages.
 macro_rules! source {
@@ -21,7 +16,7 @@ macro_rules! source {
 }
 
 /// What any operation's kernels may use.
-const SHARED: &str = source!("ptx.cuh", "common.cu", "numbers.cu", "sums.cu", "runs.cu");
+const SHARED: &str = source!("ptx.cuh", "common.cu", "numbers.cu", "sums.cu", "runs.cu", "wire.cu");
 
 /// All the kernels, as one file.
 pub(crate) fn program(precision: Precision, operations: &[&str]) -> String {
@@ -37,22 +32,101 @@ pub(crate) fn program(precision: Precision, operations: &[&str]) -> String {
 pub(crate) const THREADS: usize = 128;
 pub(crate) const WARP: usize = 32;
 pub(crate) const WARPS: usize = THREADS / WARP;
+pub(crate) const MOST_WARPS: usize = 8;
 /// As in numbers.cu: the elements of a pack.
 pub(crate) const WIDE: usize = 8;
 
 /// The most blocks over a flat array. It is the same on every card, as the order of a sum must be.
 pub(crate) const FLAT_BLOCKS: usize = 2048;
 
-/// `launch!(backend, name, grid; arguments…)`, in blocks of [`THREADS`] unless another count
-/// follows the grid.
+/// A kernel's argument, and what it tells the ledger. A span counts as read or written once.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Operand {
+    pub value: Argument,
+    /// That the kernel moves to or from the card's memory through it.
+    pub bytes: usize,
+    /// Whether it keeps the kernel off a fast path.
+    pub is_plain: bool,
+}
+
+macro_rules! operands {
+    ($($kind:ty => $bytes:expr),*) => {$(
+        impl From<$kind> for Operand {
+            fn from(value: $kind) -> Self {
+                moving($bytes(value), value)
+            }
+        }
+    )*};
+}
+operands! {
+    usize => |_| 0,
+    bool => |_| 0,
+    f32 => |_| 0,
+    Argument => |_| 0,
+    Span => Span::bytes,
+    Option<Span> => |span: Option<Span>| span.map_or(0, Span::bytes)
+}
+
+pub(crate) fn moving(bytes: usize, value: impl Into<Argument>) -> Operand {
+    Operand { value: value.into(), bytes, is_plain: false }
+}
+
+/// A span that the kernel reads, and writes again.
+pub(crate) fn updated(span: Span) -> Operand {
+    moving(2 * span.bytes(), span)
+}
+
+/// A kernel's `wide`.
+pub(crate) fn packs(wide: bool) -> Operand {
+    Operand { is_plain: !wide, ..wide.into() }
+}
+
+/// What a kernel does besides moving its operands, where that may take longer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub flops: u64,
+    pub is_on_tensor_cores: bool,
+    /// That warps issue.
+    pub instructions: u64,
+    /// The loads that a warp waits for one after another.
+    pub round_trips: usize,
+}
+
+impl Work {
+    /// Products of tiles in shared memory, which take about as many other instructions as FMAs.
+    pub fn without_tensor_cores(flops: u64) -> Self {
+        Self { flops, instructions: flops / WARP as u64, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Launch<'a> {
+    pub kernel: &'static CStr,
+    pub grid: [usize; 3],
+    pub block: Block,
+    pub operands: &'a [Operand],
+    /// Only the ledger asks.
+    pub work: &'a dyn Fn() -> Work,
+}
+
+/// `launch!(gpu, name, grid; operands…)`, in blocks of [`THREADS`] unless another count follows the
+/// grid. Its [`Work`] may follow the operands, after a semicolon.
 macro_rules! launch {
-    ($backend:expr, $kernel:expr, $grid:expr; $($argument:expr),*) => {
-        launch!($backend, $kernel, $grid, $crate::launch::THREADS; $($argument),*)
+    ($gpu:expr, $kernel:expr, $grid:expr; $($rest:tt)*) => {
+        launch!($gpu, $kernel, $grid, $crate::launch::THREADS; $($rest)*)
     };
-    ($backend:expr, $kernel:expr, $grid:expr, $threads:expr; $($argument:expr),*) => {{
-        let block = coord_nvidia::Block { threads: $threads, shared_bytes: 0 };
-        $backend.launch($kernel, $grid, block, &[$($argument.into()),*])
-    }};
+    ($gpu:expr, $kernel:expr, $grid:expr, $threads:expr; $($operand:expr),*) => {
+        launch!($gpu, $kernel, $grid, $threads; $($operand),*; Default::default())
+    };
+    ($gpu:expr, $kernel:expr, $grid:expr, $threads:expr; $($operand:expr),*; $work:expr) => {
+        $gpu.queue.launch($crate::launch::Launch {
+            kernel: $kernel,
+            grid: $grid,
+            block: coord_nvidia::Block { threads: $threads, shared_bytes: 0 },
+            operands: &[$($operand.into()),*],
+            work: &|| $work,
+        })
+    };
 }
 
 pub(crate) fn warp_per_row(rows: usize) -> [usize; 3] {
@@ -81,73 +155,4 @@ pub(crate) fn word_pair(first: usize, second: usize) -> u64 {
 /// Whether every row of `width` elements in these spans starts on 16 bytes.
 pub(crate) fn in_packs(width: usize, spans: &[Option<Span>]) -> bool {
     width.is_multiple_of(WIDE) && spans.iter().flatten().all(|span| span.alignment() >= 16)
-}
-
-impl CudaBackend {
-    pub(crate) fn launch(
-        &self,
-        kernel: &'static CStr,
-        grid: [usize; 3],
-        block: Block,
-        arguments: &[Argument],
-    ) -> Result<()> {
-        self.timed(kernel.to_str()?, || {
-            self.kernels.launch(&self.stream, kernel, grid, block, arguments)
-        })
-    }
-
-    pub(crate) fn timed<T>(&self, name: &'static str, work: impl Fn() -> Result<T>) -> Result<T> {
-        match &self.timer {
-            Some(timer) => timer.borrow_mut().time(name, work),
-            None => work(),
-        }
-    }
-
-    pub(crate) fn span(&self, buffer: &Buffer) -> Result<Span> {
-        locate(buffer, self.stream.device())
-    }
-
-    /// A buffer in the backend's compute type.
-    pub(crate) fn tensor(&self, buffer: &Buffer) -> Result<Span> {
-        self.span_of(self.precision, buffer)
-    }
-
-    /// A buffer of `f32` or `u32`.
-    pub(crate) fn words(&self, buffer: &Buffer) -> Result<Span> {
-        self.span_of(Precision::F32, buffer)
-    }
-
-    fn span_of(&self, format: Precision, buffer: &Buffer) -> Result<Span> {
-        let span = self.span(buffer)?;
-        ensure!(span.format() == format, "a buffer holds {}, not {format}", span.format());
-        Ok(span)
-    }
-
-    pub(crate) fn optional_tensor(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
-        buffer.map(|buffer| self.tensor(buffer)).transpose()
-    }
-
-    pub(crate) fn optional_words(&self, buffer: Option<&Buffer>) -> Result<Option<Span>> {
-        buffer.map(|buffer| self.words(buffer)).transpose()
-    }
-
-    pub(crate) fn matrix(&self, buffer: &Buffer, [rows, columns]: [usize; 2]) -> Result<Matrix> {
-        Matrix::new(self.tensor(buffer)?, rows, columns)
-    }
-
-    /// Whether a kernel is to move these rows 16 bytes at a time.
-    pub(crate) fn wide(&self, width: usize, spans: &[Option<Span>]) -> bool {
-        self.paths.packs && in_packs(width, spans)
-    }
-
-    /// `struct Dropout` of common.cu.
-    pub(crate) fn masks(&self, dropout: Option<Dropout<'_>>) -> Result<Argument> {
-        let Some(dropout) = dropout else { return Ok(Argument::default()) };
-        let last = word_pair(dropout.threshold() as usize, dropout.scale().to_bits() as usize);
-        Ok(Argument([dropout.key, self.words(dropout.origins)?.address(), last]))
-    }
-
-    pub(crate) fn scratch(&self) -> Result<&Scratch> {
-        self.scratch.as_ref().context("no memory has been reserved")
-    }
 }

@@ -1,130 +1,133 @@
-//! The fast paths, each of which has a plain counterpart, and the check that chooses between them.
-
-use std::thread::available_parallelism;
+//! The fast paths, each of which has a plain counterpart, and the variables that choose between them.
 
 use anyhow::{Context, Result};
-use coord_compute::LayerShape;
-use coord_compute::conformance::{self, Depth, Oracle, layers};
-use coord_compute::ops::linear::Dense;
-use coord_cpu::CpuBackend;
 
-use crate::CudaBackend;
-use crate::ops::classify;
-
-/// Set to anything but 0, it keeps a GPU to the plain paths.
+/// The names of the fast paths to turn off, between commas, or 1 for all.
 pub const PLAIN_KERNELS_VARIABLE: &str = "COORD_PLAIN_KERNELS";
+/// The names of those to turn on, on a card that does not take them unasked.
+pub const TRY_KERNELS_VARIABLE: &str = "COORD_TRY_KERNELS";
 
-/// The threads of a check on the CPU. The ranks of a host all check at the same time.
-const MOST_THREADS: usize = 4;
-const CPU: Oracle =
-    || Ok(Box::new(CpuBackend::new(available_parallelism()?.get().min(MOST_THREADS))?));
+/// Before it, cuBLASLt is reported to apply GELU to `bf16` in a slow pass of its own.
+const HOPPER: u32 = 90;
 
-/// Which fast paths may be taken, where an operation's shapes allow.
-#[derive(Clone, Copy)]
-pub(crate) struct Paths {
-    pub(crate) packs: bool,
-    pub(crate) fused_norm: bool,
-    pub(crate) epilogues: bool,
-    pub(crate) fused_attention: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    Packs,
+    FusedNorm,
+    MergedSums,
+    Epilogues,
+    Gelu,
+    Dgelu,
+    FusedAttention,
+    TallWarps,
+    BiasSums,
+    Tuning,
 }
+
+impl Path {
+    /// A path comes after those that it builds on.
+    pub const ALL: [Self; 10] = [
+        Self::Packs,
+        Self::FusedNorm,
+        Self::MergedSums,
+        Self::Epilogues,
+        Self::Gelu,
+        Self::Dgelu,
+        Self::FusedAttention,
+        Self::TallWarps,
+        Self::BiasSums,
+        Self::Tuning,
+    ];
+
+    /// In the variables, and in a sentence.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Packs => ("packs", "16-byte loads"),
+            Self::FusedNorm => ("fused_norm", "fused norms"),
+            Self::MergedSums => ("merged_sums", "merged sums"),
+            Self::Epilogues => ("epilogues", "cuBLASLt's epilogues"),
+            Self::Gelu => ("gelu", "cuBLASLt's GELU"),
+            Self::Dgelu => ("dgelu", "cuBLASLt's DGELU"),
+            Self::FusedAttention => ("fused_attention", "fused attention"),
+            Self::TallWarps => ("tall_warps", "attention's warps of 32 rows"),
+            Self::BiasSums => ("bias_sums", "fused bias sums"),
+            Self::Tuning => ("tuning", "cuBLASLt's timed algorithms"),
+        }
+    }
+
+    pub fn description(self) -> &'static str {
+        self.names().1
+    }
+}
+
+/// A set of fast paths. One that is in it is taken where an operation's shapes allow.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Paths(u16);
 
 impl Paths {
-    fn all(on: bool) -> Self {
-        Self { packs: on, fused_norm: on, epilogues: on, fused_attention: on }
+    const ALL: Self = Self((1 << Path::ALL.len()) - 1);
+
+    /// Those that a card takes if no variable is set.
+    pub fn usual(architecture: u32) -> Self {
+        if architecture >= HOPPER {
+            Self::ALL
+        } else {
+            Self::ALL.without(Path::Gelu).without(Path::Dgelu)
+        }
     }
 
-    pub(crate) fn asked_for() -> Self {
-        Self::all(!plain_is_asked_for())
+    /// With the changes that the variables ask for.
+    pub fn asked_for(architecture: u32) -> Result<Self> {
+        let tried = Self::in_variable(TRY_KERNELS_VARIABLE)?;
+        Ok(Self(Self::usual(architecture).0 | tried.0).except(Self::turned_off()?))
     }
-}
 
-pub(crate) fn plain_is_asked_for() -> bool {
-    std::env::var_os(PLAIN_KERNELS_VARIABLE).is_some_and(|it| !it.is_empty() && it != "0")
-}
+    pub(crate) fn turned_off() -> Result<Self> {
+        Self::in_variable(PLAIN_KERNELS_VARIABLE)
+    }
 
-struct FastPath {
-    name: &'static str,
-    switch: fn(&mut Paths) -> &mut bool,
-    /// Whether the case of this name takes it.
-    is_taken_by: fn(&str) -> bool,
-}
+    fn in_variable(variable: &str) -> Result<Self> {
+        let value = std::env::var_os(variable).unwrap_or_default();
+        Self::named(&value.to_string_lossy()).with_context(|| format!("{variable} cannot be read"))
+    }
 
-/// A path comes after those that it builds on.
-const FAST_PATHS: [FastPath; 4] = [
-    FastPath {
-        name: "16-byte loads",
-        switch: |paths| &mut paths.packs,
-        is_taken_by: |case| !case.starts_with("attention"),
-    },
-    FastPath {
-        name: "fused norms",
-        switch: |paths| &mut paths.fused_norm,
-        is_taken_by: |case| case.starts_with("add_norm"),
-    },
-    FastPath {
-        name: "cuBLASLt's epilogues",
-        switch: |paths| &mut paths.epilogues,
-        is_taken_by: |case| case.starts_with("linear "),
-    },
-    FastPath {
-        name: "fused attention",
-        switch: |paths| &mut paths.fused_attention,
-        is_taken_by: |case| case.starts_with("attention"),
-    },
-];
-
-impl CudaBackend {
-    /// The check before a job's first step. It fails if a plain kernel disagrees with the
-    /// reference; a fast path that does is turned off, with a warning. As after
-    /// [`conformance::run`], a model must reserve afterwards.
-    pub fn check(&mut self) -> Result<()> {
-        let mut wanted = std::mem::replace(&mut self.paths, Paths::all(false));
-        conformance::check(self, Depth::Quick)?;
-        for FastPath { name, switch, is_taken_by } in FAST_PATHS {
-            if !*switch(&mut wanted) {
-                continue;
+    /// As the variables name them.
+    pub fn named(names: &str) -> Result<Self> {
+        let mut names = names.split(',').map(str::trim);
+        names.try_fold(Self::default(), |paths, name| match name {
+            "" | "0" => Ok(paths),
+            "1" => Ok(Self::ALL),
+            _ => {
+                let path = Path::ALL.into_iter().find(|path| path.names().0 == name);
+                let known = Path::ALL.map(|path| path.names().0).join(", ");
+                path.map(|path| paths.with(path)).with_context(|| {
+                    format!("no fast path is named {name:?}. Give 1 for all, or some of: {known}")
+                })
             }
-            *switch(&mut self.paths) = true;
-            let Err(error) = conformance::check_some(self, is_taken_by) else { continue };
-            *switch(&mut self.paths) = false;
-            // A kernel that has crashed takes the whole context with it.
-            conformance::check_some(self, is_taken_by).with_context(|| {
-                format!("the GPU fails after {name} ({error:#}); set {PLAIN_KERNELS_VARIABLE}=1")
-            })?;
-            tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
-        }
-        Ok(())
+        })
     }
 
-    /// Likewise for one of the job's own layers, unless it has passed before.
-    pub(crate) fn check_layer(&mut self, layer: LayerShape) -> Result<()> {
-        if self.checked_layers.contains(&layer) {
-            return Ok(());
-        }
-        if let LayerShape::Classifier(shape) = layer {
-            for product in classify::products(self.precision, shape) {
-                self.check_layer(LayerShape::Linear(Dense::from(product).unbiased()))?;
-            }
-        }
-        let limits = self.scratch()?.limits;
-        if let Err(error) = layers::check(CPU, self, &limits, layer) {
-            let Some(name) = self.turn_off_the_path_that_fails(layer)? else { return Err(error) };
-            tracing::warn!("training goes on with plain kernels in place of {name}: {error:#}");
-        }
-        self.checked_layers.push(layer);
-        Ok(())
+    pub fn except(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
     }
 
-    fn turn_off_the_path_that_fails(&mut self, layer: LayerShape) -> Result<Option<&'static str>> {
-        let limits = self.scratch()?.limits;
-        for FastPath { name, switch, is_taken_by } in FAST_PATHS.into_iter().rev() {
-            if is_taken_by(layers::operation(layer)) && std::mem::take(switch(&mut self.paths)) {
-                if layers::check(CPU, self, &limits, layer).is_ok() {
-                    return Ok(Some(name));
-                }
-                *switch(&mut self.paths) = true;
-            }
-        }
-        Ok(None)
+    pub(crate) fn are_all(self) -> bool {
+        self == Self::ALL
+    }
+
+    pub(crate) fn has(self, path: Path) -> bool {
+        self.with(path) == self
+    }
+
+    pub(crate) fn with(self, path: Path) -> Self {
+        Self(self.0 | 1 << path as u16)
+    }
+
+    pub(crate) fn without(self, path: Path) -> Self {
+        self.except(Self::default().with(path))
+    }
+
+    pub(crate) fn iter(self) -> impl DoubleEndedIterator<Item = Path> {
+        Path::ALL.into_iter().filter(move |&path| self.has(path))
     }
 }

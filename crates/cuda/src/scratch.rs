@@ -1,20 +1,25 @@
 //! The memory that operations work in. They run one after another, so they share it.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result};
 use coord_compute::Limits;
 use coord_job::Precision;
-use coord_nvidia::{Blas, Device, Memory, Span};
+use coord_nvidia::{Blas, Span};
 
 /// Cards with fewer get as much memory, so that a plan made without the card is exact.
-pub const PLANNED_MULTIPROCESSORS: usize = 256;
+const PLANNED_MULTIPROCESSORS: usize = 256;
 
 /// What the size of the scratch memory depends on.
 pub struct Sizing {
     pub precision: Precision,
     pub multiprocessors: usize,
     pub limits: Limits,
+}
+
+impl Sizing {
+    pub fn new(precision: Precision, multiprocessors: usize, limits: &Limits) -> Self {
+        let multiprocessors = multiprocessors.max(PLANNED_MULTIPROCESSORS);
+        Self { precision, multiprocessors, limits: *limits }
+    }
 }
 
 /// The length of each part of a [`Scratch`].
@@ -42,22 +47,16 @@ impl Words {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Scratch {
     /// Those that it was sized for.
     pub limits: Limits,
     /// The first stage of a sum.
-    pub partial_sums: Memory,
+    pub partial_sums: Span,
     /// Logits, sorted indices, or what attention notes of each query.
-    pub values: Memory,
+    pub values: Span,
 }
 
-impl Scratch {
-    pub fn allocate(device: &Arc<Device>, limits: Limits, words: Words) -> Result<Self> {
-        let partial_sums = Memory::allocate(device, words.partial_sums)?;
-        Ok(Self { limits, partial_sums, values: Memory::allocate(device, words.values)? })
-    }
-}
-
-pub fn take(memory: &Memory, len: usize) -> Result<Span> {
-    memory.span().slice(0..len).context("the shapes exceed the limits that were reserved")
+pub fn take(memory: Span, len: usize) -> Result<Span> {
+    memory.slice(0..len).context("the shapes exceed the limits that were reserved")
 }

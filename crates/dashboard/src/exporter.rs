@@ -65,6 +65,12 @@ fn describe_training(out: &mut Exposition, view: &View<'_>) {
     if let Some(speed) = view.speed.filter(|_| view.status.state == State::Running) {
         out.gauge("tokens_per_second", "Recent throughput.", speed.tokens_per_second);
         out.gauge("step_seconds", "The mean time of recent steps.", speed.step_seconds);
+        out.gauge(
+            "model_flops_per_second",
+            "Recent model FLOPs, on all ranks.",
+            speed.model_flops_per_second,
+        );
+        out.gauge("model_flops_utilization", "That as a share of the cards' peak.", speed.mfu);
     }
 }
 

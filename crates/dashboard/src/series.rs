@@ -21,6 +21,9 @@ pub struct Step {
     pub grad_norm: Option<f64>,
     #[serde(default)]
     pub tokens: u64,
+    pub model_flops: Option<f64>,
+    pub model_flops_per_second: Option<f64>,
+    pub mfu: Option<f64>,
     #[serde(default)]
     pub skipped: bool,
 }
@@ -73,6 +76,8 @@ struct Span {
     grad_norm: Spread,
     /// Tokens a second by the wall clock, so a pause shows as a dip.
     throughput: Spread,
+    #[serde(skip)]
+    model_flops_per_second: Spread,
     skipped: u64,
 }
 
@@ -89,6 +94,10 @@ impl Span {
             learning_rate: Spread::of(step.learning_rate, 1.0),
             grad_norm: Spread::of(step.grad_norm, 1.0),
             throughput: Spread::of(speed, seconds),
+            model_flops_per_second: Spread::of(
+                speed.and(step.model_flops).map(|flops| flops / seconds),
+                seconds,
+            ),
             skipped: step.skipped.into(),
         }
     }
@@ -101,6 +110,7 @@ impl Span {
         self.learning_rate.absorb(&next.learning_rate);
         self.grad_norm.absorb(&next.grad_norm);
         self.throughput.absorb(&next.throughput);
+        self.model_flops_per_second.absorb(&next.model_flops_per_second);
     }
 }
 
@@ -122,6 +132,9 @@ pub struct Series {
 pub struct Speed {
     pub tokens_per_second: f64,
     pub step_seconds: f64,
+    pub model_flops_per_second: Option<f64>,
+    /// That as a share of the cards' peak.
+    pub mfu: Option<f64>,
 }
 
 impl Series {
@@ -173,12 +186,20 @@ impl Series {
         let recent = self.latest.iter().rev().take(SPEED_WINDOW);
         let timed = recent.filter(|span| span.throughput.weight > 0.0);
         let mut total = Spread::EMPTY;
+        let mut flops = Spread::EMPTY;
         let mut steps = 0.0;
         for span in timed.take_while(|span| span.time - span.throughput.weight >= since) {
             total.absorb(&span.throughput);
+            flops.absorb(&span.model_flops_per_second);
             steps += 1.0;
         }
-        Some(Speed { tokens_per_second: total.mean()?, step_seconds: total.weight / steps })
+        let peak = self.newest.and_then(|step| Some(step.model_flops_per_second? / step.mfu?));
+        Some(Speed {
+            tokens_per_second: total.mean()?,
+            step_seconds: total.weight / steps,
+            model_flops_per_second: flops.mean(),
+            mfu: flops.mean().zip(peak).map(|(flops, peak)| flops / peak),
+        })
     }
 }
 
@@ -208,6 +229,24 @@ mod tests {
             assert!(has(77_777) || span.loss.mean() == Some(2.0));
         }
         assert_eq!(series.latest.len(), LATEST_STEPS);
+    }
+
+    #[test]
+    fn the_share_of_the_peak_is_that_of_the_time_between_the_steps() {
+        let mut series = Series::default();
+        // Each step takes 1 s on cards with a peak of 1,000 FLOP/s, and as long again passes.
+        let flops = Some(600.0);
+        for n in 1..4 {
+            let plain = step(n, 2.0 * n as f64, Some(1.0));
+            series.push(Step {
+                model_flops: flops,
+                model_flops_per_second: flops,
+                mfu: Some(0.6),
+                ..plain
+            });
+        }
+        let speed = series.speed(0.0).unwrap();
+        assert_eq!((speed.model_flops_per_second, speed.mfu), (Some(300.0), Some(0.3)));
     }
 
     #[test]

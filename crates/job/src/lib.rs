@@ -1,5 +1,6 @@
 //! The typed job, its ids and its events. Nothing here does I/O.
 
+mod algorithms;
 mod clock;
 mod data;
 mod device;
@@ -17,6 +18,7 @@ mod supervision;
 mod tokens;
 mod wording;
 
+pub use algorithms::{Algorithms, Choice};
 pub use clock::StallFreeClock;
 pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
@@ -38,7 +40,7 @@ pub use supervision::Supervision;
 pub use tokens::{
     MaskingSettings, SpecialIds, TOKENIZER_CODE_FILE, TOKENIZER_FILES, TokenFormat, TokenLayout,
 };
-pub use wording::{counted, first_few, rounded};
+pub use wording::{counted, describe_flops, first_few, rounded};
 
 /// Where a worker listens unless it is told otherwise.
 pub const DEFAULT_PORT: u16 = 7070;

@@ -114,6 +114,7 @@ pub struct Form {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "most reports are of steps, and none is kept")]
 pub enum Report {
     /// It will apply no update in any generation up to this one. A new process says this first.
     Idle {

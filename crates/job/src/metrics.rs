@@ -22,6 +22,15 @@ pub struct StepMetrics {
     /// The same by source, in a job that has `--source`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub source_tokens: BTreeMap<String, u64>,
+    /// The arithmetic of this step's products, forward and back, on all ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_flops: Option<f64>,
+    /// The same over the time that the step took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_flops_per_second: Option<f64>,
+    /// Model FLOPs utilisation: that as a share of the cards' peak, if all their peaks are known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mfu: Option<f64>,
     pub world_size: u32,
     /// Unix seconds at the step's end.
     pub time: f64,

@@ -29,7 +29,7 @@ pub struct Job {
     pub recompute_activations: bool,
     /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).
     pub profile: bool,
-    /// The form in which gradients travel between ranks: `f32`, or between CPU ranks `bf16`.
+    /// The form in which gradients travel between ranks: `f32` or `bf16`.
     pub allreduce_precision: Precision,
     /// Keys for the saved `config.json` that play no part in training, and so none in the recipe.
     pub config_overrides: serde_json::Map<String, serde_json::Value>,

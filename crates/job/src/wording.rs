@@ -29,3 +29,14 @@ pub fn rounded(count: f64) -> String {
     let decimals = usize::from(number < 9.995) + usize::from(number < 99.95);
     format!("{number:.decimals$}{letter}")
 }
+
+/// Such as `412 TFLOP/s (42% of peak)`.
+pub fn describe_flops(per_second: f64, share_of_peak: Option<f64>) -> String {
+    let units = [(1e15, "P"), (1e12, "T"), (1e9, "G")];
+    let (size, prefix) =
+        units.into_iter().find(|&(size, _)| per_second >= size).unwrap_or((1e6, "M"));
+    let number = per_second / size;
+    let decimals = usize::from(number < 100.0) + usize::from(number < 10.0);
+    let share = share_of_peak.map(|share| format!(" ({:.0}% of peak)", 100.0 * share));
+    format!("{number:.decimals$} {prefix}FLOP/s{}", share.unwrap_or_default())
+}

@@ -6,6 +6,7 @@
 mod assembly;
 mod dry_run;
 mod earlier;
+mod estimate;
 mod eval;
 mod evaluation;
 mod export;

@@ -1,11 +1,12 @@
-//! `coord plan`: what fits a card of a given size, with no GPU at hand.
+//! `coord plan`: what fits a card, and how fast it would train, with no GPU at hand.
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use coord_config::default_optimizer;
 use coord_config::flags::{ModelFlags, PlanFlags, Precision};
 use coord_config::values::MAX_BATCH;
+use coord_cuda::Card;
 use coord_data::RecordDefaults;
 use coord_job::{OrRefuse, SpecialIds, TokenFormat, refuse};
 use coord_model::{Registry, positions};
@@ -14,23 +15,54 @@ use coord_telemetry::output::Stdout;
 use coord_trainer::plan::{Plan, Question, mebibytes};
 use serde::Serialize;
 
+use crate::estimate::Estimate;
 use crate::model::{ModelSource, dimension};
 
 /// Those of the table in the README of Google's BERT.
 const TABLE_MODELS: [&str; 2] = ["bert_base", "bert_large"];
 const TABLE_LENGTHS: [usize; 6] = [64, 128, 256, 320, 384, 512];
 
+/// The flags, with the card that they name and what follows from it.
+struct Planning<'a> {
+    flags: &'a PlanFlags,
+    registry: &'a Registry,
+    card: Option<Card>,
+    memory: u64,
+    precision: coord_job::Precision,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    plan: Plan,
+    /// With `--card`, if anything fits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    estimate: Option<Estimate>,
+}
+
 pub fn plan(flags: &PlanFlags, registry: &Registry) -> Result<()> {
+    let card = flags.card.as_deref().map(Card::named).transpose().context("--card").or_refuse()?;
+    let memory =
+        flags.memory.or(card.map(Card::memory_bytes)).context("give --memory or --card")?;
+    let planning = &Planning { flags, registry, card, memory, precision: precision(flags, card) };
+    card.map_or(Ok(()), |card| card.check_precision(planning.precision)).or_refuse()?;
+    if flags.network_gbit.is_some() && flags.gpus == 1 {
+        refuse!("--network_gbit is the link between GPUs, and the plan is for one. Add --gpus");
+    }
     if flags.table {
-        return Ok(write!(Stdout, "{}", table(flags, registry).or_refuse()?)?);
+        return Ok(write!(Stdout, "{}", table(planning).or_refuse()?)?);
     }
     let length = flags.max_seq_length.map(|length| length as usize);
-    let plan = answer(flags, flags.model.arch.as_deref(), length, registry).or_refuse()?;
-    let text = if flags.json { serde_json::to_string(&plan)? + "\n" } else { plan.to_string() };
-    write!(Stdout, "{text}")?;
-    match plan.shortfall() {
+    let answer = answer(planning, flags.model.arch.as_deref(), length).or_refuse()?;
+    if flags.json {
+        writeln!(Stdout, "{}", serde_json::to_string(&answer)?)?;
+    } else {
+        write!(Stdout, "{}", answer.plan)?;
+        answer.estimate.iter().try_for_each(|estimate| write!(Stdout, "\n{estimate}"))?;
+    }
+    match answer.plan.shortfall() {
         Some(shortfall) if flags.json => refuse!("{shortfall}"),
-        Some(_) => refuse!("nothing fits a card of {}", mebibytes(flags.memory)),
+        Some(_) => refuse!("nothing fits a card of {}", mebibytes(memory)),
         None => Ok(()),
     }
 }
@@ -42,21 +74,21 @@ struct Cell {
     max_batch_size: usize,
 }
 
-fn table(flags: &PlanFlags, registry: &Registry) -> Result<String> {
+fn table(planning: &Planning<'_>) -> Result<String> {
     let mut cells = vec![];
     for arch in TABLE_MODELS {
         for length in TABLE_LENGTHS {
-            let plan = answer(flags, Some(arch), Some(length), registry)?;
+            let plan = answer(planning, Some(arch), Some(length))?.plan;
             cells.push(Cell { arch, max_seq_length: length, max_batch_size: plan.max_batch_size });
         }
     }
-    if flags.json {
+    if planning.flags.json {
         return Ok(serde_json::to_string(&cells)? + "\n");
     }
     let heading = format!(
         "the largest batch on a card of {}, in {}\n\nmodel       length  batch\n",
-        mebibytes(flags.memory),
-        precision(flags)
+        mebibytes(planning.memory),
+        planning.precision
     );
     let line = |cell: &Cell| {
         format!("{:<12}{:>6}{:>7}\n", cell.arch, cell.max_seq_length, cell.max_batch_size)
@@ -64,20 +96,19 @@ fn table(flags: &PlanFlags, registry: &Registry) -> Result<String> {
     Ok([heading].into_iter().chain(cells.iter().map(line)).collect())
 }
 
-fn precision(flags: &PlanFlags) -> coord_job::Precision {
+fn precision(flags: &PlanFlags, card: Option<Card>) -> coord_job::Precision {
     match flags.precision {
+        Precision::Auto if let Some(card) = card => {
+            coord_job::Precision::best_for(card.architecture)
+        }
         Precision::F32 => coord_job::Precision::F32,
         Precision::Fp16 => coord_job::Precision::Fp16,
         Precision::Auto | Precision::Bf16 => coord_job::Precision::Bf16,
     }
 }
 
-fn answer(
-    flags: &PlanFlags,
-    arch: Option<&str>,
-    length: Option<usize>,
-    registry: &Registry,
-) -> Result<Plan> {
+fn answer(planning: &Planning<'_>, arch: Option<&str>, length: Option<usize>) -> Result<Answer> {
+    let &Planning { flags, registry, card, memory, precision } = planning;
     ensure!(
         arch.is_some() || flags.model.model_config.is_some(),
         "no model is named. Give --arch (such as bert_base), --model_config or --table"
@@ -105,15 +136,18 @@ fn answer(
         length: records.max_seq_length,
         predictions: records.max_predictions_per_seq,
         optimizer: flags.optimizer.unwrap_or(default_optimizer(summary)).algorithm(),
-        precision: precision(flags),
+        precision,
         recomputes: flags.recompute_activations,
-        memory: flags.memory,
+        memory,
         scratch_bytes: coord_cuda::planned_scratch_bytes,
         gpus: flags.gpus as usize,
         global_batch: flags.train_batch_size.map(|batch| batch as usize),
         max_batch: MAX_BATCH as usize,
     };
-    question.answer()
+    let plan = question.answer()?;
+    let card = card.filter(|_| plan.max_batch_size > 0 && !flags.table);
+    let estimate = card.map(|card| Estimate::new(card, question, flags)).transpose()?;
+    Ok(Answer { plan, estimate })
 }
 
 /// That of the shards that a launch would make. The special tokens' ids have no bearing on memory.

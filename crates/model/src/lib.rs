@@ -28,7 +28,7 @@ pub use arena::{Arena, ArenaLayout};
 pub use assembly::Assembly;
 pub use catalogue::{Catalogue, Choices, positions, token_format};
 pub use features::{Features, features_of_length, record_tokens};
-pub use graph::{Backward, Network};
+pub use graph::{Backward, FLOPS_OF_A_MULTIPLY_ADD, Network};
 pub use import::{ImportReport, check_importable, initialize};
 pub use inference::{Generator, Predictor, Trained};
 pub use init::Init;

@@ -57,6 +57,11 @@ impl Drop for Memory {
 }
 
 impl Span {
+    /// Words that lie as an allocation's would, but are none: for work that is planned and not run.
+    pub fn unallocated(len: usize) -> Self {
+        Self { address: 256, len, format: Precision::F32 }
+    }
+
     pub fn address(self) -> u64 {
         self.address
     }

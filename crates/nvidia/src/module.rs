@@ -1,17 +1,15 @@
 //! Kernels that are loaded on a GPU.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
-use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys;
 
-use crate::{Device, KERNEL_CACHE_VARIABLE, Span, Stream, cache, nvrtc};
+use crate::{Device, Span, Stream, cache, nvrtc};
 
 pub const MOST_ARGUMENTS: usize = 16;
 /// Capacity for every kernel's handle, so that a launch never allocates.
@@ -64,24 +62,20 @@ pub struct Block {
 pub struct Module {
     device: Arc<Device>,
     handle: sys::CUmodule,
-    functions: RefCell<HashMap<&'static CStr, sys::CUfunction>>,
+    functions: Mutex<HashMap<&'static CStr, sys::CUfunction>>,
 }
 
 // SAFETY: a module belongs to its context, not to a thread.
 unsafe impl Send for Module {}
+// SAFETY: as for `Send`; the driver locks it.
+unsafe impl Sync for Module {}
 
 impl Module {
     /// Compiles CUDA C++ for the device, or takes it from the cache, and loads it.
     pub fn compile(device: &Arc<Device>, source: &str) -> Result<Self> {
         let compiler = nvrtc::Compiler::for_architecture(device.architecture())?;
-        let folder = std::env::var_os(KERNEL_CACHE_VARIABLE).filter(|folder| !folder.is_empty());
-        let cubin = match folder.map(PathBuf::from) {
-            Some(folder) => {
-                let key = format!("{compiler:?}\n{source}");
-                cache::get_or_make(&folder, &key, || compiler.compile(source))?
-            }
-            None => compiler.compile(source)?,
-        };
+        let key = format!("{compiler:?}\n{source}");
+        let cubin = cache::get_or_make("cubin", &key, || compiler.compile(source))?;
         device.bind()?;
         let mut handle = null_mut();
         // SAFETY: the image is whole, as NVRTC made it, and the driver copies it.
@@ -91,12 +85,12 @@ impl Module {
                 format!("the driver refuses the kernels that NVRTC {major}.{minor} compiled")
             },
         )?;
-        let functions = RefCell::new(HashMap::with_capacity(KERNELS));
+        let functions = Mutex::new(HashMap::with_capacity(KERNELS));
         Ok(Self { device: device.clone(), handle, functions })
     }
 
     fn function(&self, kernel: &'static CStr, shared_bytes: u32) -> Result<sys::CUfunction> {
-        let mut functions = self.functions.borrow_mut();
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&function) = functions.get(kernel) {
             return Ok(function);
         }

@@ -13,7 +13,7 @@ use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_cpu::CpuBackend;
 use coord_cuda::CudaBackend;
-use coord_job::{DeviceKind, Form, RankAssignment, RankSpec};
+use coord_job::{DeviceKind, Form, Precision, RankAssignment, RankSpec};
 
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
 /// dies is noticed by the coordinator long before this.
@@ -104,7 +104,12 @@ impl Rendezvous {
             Self::Nccl(_) => {
                 let backend = (backend as &dyn Any).downcast_ref().context("NCCL needs a GPU")?;
                 let id = &form.first_contact;
-                Box::new(Nccl::connect(backend, id, rank, world_size, COLLECTIVE_DEADLINE, abort)?)
+                let mut nccl =
+                    Nccl::connect(backend, id, rank, world_size, COLLECTIVE_DEADLINE, abort)?;
+                if spec.job.allreduce_precision == Precision::Bf16 {
+                    nccl.prepare_rounding(backend)?;
+                }
+                Box::new(nccl)
             }
         })
     }

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coord_collective::Abort;
 use coord_collective::ring::Unanswered;
-use coord_job::{Form, OrRefuse, Origin, RankAssignment, RankSpec, Report, incoming_folder};
+use coord_job::{
+    DeviceKind, Form, OrRefuse, Origin, RankAssignment, RankSpec, Report, incoming_folder,
+};
 use coord_model::Registry;
 use coord_trainer::order::slots_of;
 use coord_trainer::{BadRecord, Requests, Trainer};
@@ -40,6 +42,7 @@ pub struct Rank {
     /// Records that it computes in a step.
     share: u32,
     has_stepped: bool,
+    tells_of_network: bool,
 }
 
 impl Rank {
@@ -62,6 +65,7 @@ impl Rank {
             abort: Abort::default(),
             share: 1,
             has_stepped: false,
+            tells_of_network: false,
         })
     }
 
@@ -180,6 +184,7 @@ impl Rank {
         self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));
         self.share = share;
         self.has_stepped = false;
+        self.tells_of_network = rank == 0 && self.spec.device == DeviceKind::Cuda;
         self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
@@ -202,7 +207,14 @@ impl Rank {
         let _grace = (!self.has_stepped).then(|| self.heartbeat.grace_period(Grace::Together));
         let began = Instant::now();
         self.heartbeat.begin_step();
-        let outcome = self.trainer.step(requests)?;
+        let mut outcome = self.trainer.step(requests)?;
+        let metrics = &mut outcome.metrics;
+        let rate = metrics.model_flops.map(|flops| flops / began.elapsed().as_secs_f64());
+        metrics.model_flops_per_second = rate;
+        metrics.mfu = rate.zip(self.trainer.peak_flops()).map(|(rate, peak)| rate / peak);
+        if let Some(share) = outcome.network_share.filter(|_| self.tells_of_network) {
+            tracing::info!("{share}");
+        }
         self.heartbeat.end_step(began.elapsed());
         if std::mem::replace(&mut self.has_stepped, true) {
             self.heartbeat.note_pace(outcome.computed, self.share);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use coord_collective::Collective;
 use coord_job::Precision;
-use coord_model::{Parameter, Weights};
+use coord_model::{Layout, Parameter, Weights};
 
 /// Every bucket costs a round trip, and nothing travels until the first is whole.
 const BUCKETS: usize = 16;
@@ -11,13 +11,18 @@ const MAX_BUCKET_LEN: usize = 8 << 20;
 /// The last bucket overlaps nothing, so towards the end buckets shrink, by up to this factor.
 const TAPER: usize = 4;
 
+/// The first matrix of a model is finished last, so nothing is gained by cutting it.
+pub(crate) fn overlapped_len(layout: &Layout) -> usize {
+    let first_matrix = layout.tensors().iter().find(|it| it.shape.len() > 1);
+    first_matrix.map_or(0, |tensor| tensor.range.start)
+}
+
 /// One step's all-reduce. The cuts depend on the layout alone, so all ranks make the same calls.
 pub(crate) struct Reduction<'a> {
     collective: &'a mut dyn Collective,
     weights: &'a Weights,
     is_rounded: bool,
     bucket_len: usize,
-    /// The first matrix of a model is finished last, so nothing is gained by cutting it.
     overlapped_len: usize,
     /// Elements whose all-reduce has started.
     started: usize,
@@ -26,13 +31,12 @@ pub(crate) struct Reduction<'a> {
 impl<'a> Reduction<'a> {
     pub fn new(collective: &'a mut dyn Collective, weights: &'a Weights, wire: Precision) -> Self {
         let bucket_len = (weights.sums().len() / BUCKETS + 1).next_power_of_two();
-        let first_matrix = weights.layout().tensors().iter().find(|it| it.shape.len() > 1);
         Self {
             collective,
             weights,
             is_rounded: wire == Precision::Bf16,
             bucket_len: bucket_len.min(MAX_BUCKET_LEN),
-            overlapped_len: first_matrix.map_or(0, |tensor| tensor.range.start),
+            overlapped_len: overlapped_len(weights.layout()),
             started: 0,
         }
     }

@@ -120,7 +120,7 @@ impl Joined<'_> {
         batches: Range<u64>,
         token_bytes: Option<&[u16]>,
     ) -> Result<Sums> {
-        let Workspace { network, arena, capacity } = self.workspace;
+        let Workspace { network, arena, capacity, .. } = self.workspace;
         let Replica { backend, weights, .. } = self.replica;
         let feed = &mut self.loader.feed;
         let upcoming = batches.clone().flat_map(|batch| plan.micro_batches(batch, *capacity));

@@ -7,6 +7,7 @@ use coord_job::Job;
 use coord_model::{Assembly, Profiler};
 
 use crate::loader::Loader;
+use crate::network_share::NetworkWatch;
 use crate::replica::Replica;
 use crate::workspace::Workspace;
 
@@ -15,6 +16,9 @@ pub(crate) struct Generation {
     /// This rank's share of each batch.
     pub slots: Range<u32>,
     pub profiler: Profiler,
+    pub network_watch: NetworkWatch,
+    /// Of all its devices together, if each one's is known.
+    pub peak_flops: Option<f64>,
     /// False after a failure, which leaves the collective and the gradients in an unknown state.
     pub usable: bool,
 }
@@ -27,6 +31,7 @@ pub(crate) struct Joined<'a> {
     pub collective: &'a mut dyn Collective,
     pub slots: &'a Range<u32>,
     pub profiler: &'a mut Profiler,
+    pub network_watch: &'a mut NetworkWatch,
     pub workspace: &'a mut Workspace,
     pub replica: &'a mut Replica,
 }

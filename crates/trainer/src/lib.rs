@@ -6,6 +6,7 @@
 mod batches;
 mod buckets;
 mod copy_on_write;
+mod dry_step;
 mod eval_plan;
 mod evaluate;
 mod feed;
@@ -13,6 +14,7 @@ mod generation;
 mod loader;
 mod loss_scale;
 pub mod memory;
+pub mod network_share;
 pub mod order;
 mod permutation;
 pub mod plan;
@@ -21,10 +23,12 @@ mod snapshot;
 mod state;
 mod step;
 mod trainer;
+mod tuning;
 mod workspace;
 
 pub use batches::Batches;
 pub use coord_checkpoint::NotFinite;
+pub use dry_step::DryStep;
 pub use eval_plan::evaluation_records;
 pub use feed::{BadRecord, BlockSource};
 pub use order::ORDER_VERSION;

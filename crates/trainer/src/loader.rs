@@ -7,7 +7,7 @@ use anyhow::Result;
 use coord_job::Job;
 use coord_job::random::derive;
 use coord_model::scores::COUNTS;
-use coord_model::{Network, Stream};
+use coord_model::{FLOPS_OF_A_MULTIPLY_ADD, Network, Stream};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Batches;
@@ -22,12 +22,12 @@ pub(crate) struct BatchStats(pub Vec<u64>);
 
 impl BatchStats {
     pub fn zero(sources: usize) -> Self {
-        Self(vec![0; 1 + COUNTS + sources])
+        Self(vec![0; 2 + COUNTS + sources])
     }
 
     /// By source.
     pub fn tokens(&self) -> &[u64] {
-        &self.0[1 + COUNTS..]
+        &self.0[2 + COUNTS..]
     }
 
     /// A sum of hashes, so that it is the same however the slots are dealt.
@@ -35,9 +35,13 @@ impl BatchStats {
         self.0[0]
     }
 
+    pub fn model_flops(&self) -> f64 {
+        FLOPS_OF_A_MULTIPLY_ADD * self.0[1] as f64
+    }
+
     /// The loss's counts.
     pub fn counts(&self) -> &[u64] {
-        &self.0[1..][..COUNTS]
+        &self.0[2..][..COUNTS]
     }
 }
 
@@ -80,7 +84,7 @@ impl Loader {
         network.begin_batch(Some(derive(self.mask_key, completed)));
         let records = self.batches.counts(completed, slots);
         let mut stats = BatchStats::zero(records.len());
-        let (digest, rest) = stats.0.split_at_mut(1);
+        let (digest, rest) = stats.0.split_at_mut(2);
         let (counts, tokens) = rest.split_at_mut(COUNTS);
         let mut sources = records.into_iter().enumerate().flat_map(|(it, n)| repeat_n(it, n));
         let mut slot = slots.start;
@@ -90,6 +94,7 @@ impl Loader {
             slot += 1;
             Ok(())
         })?;
+        stats.0[1] = network.multiply_adds();
         Ok(stats)
     }
 

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use coord_compute::Limits;
+use coord_compute::{Backend, Limits};
 use coord_job::{Algorithm, ModelSpec, Precision};
-use coord_model::{Registry, features_of_length, positions};
+use coord_model::{Assembly, Registry, features_of_length, positions};
 use serde::Serialize;
 
+use crate::dry_step::DryStep;
 use crate::memory::{Budget, Footprint, Workload, even_part, usable_on_card};
 
 /// A model on one kind of card.
@@ -68,11 +69,10 @@ struct Memory {
 
 impl Question<'_> {
     pub fn answer(self) -> Result<Plan> {
-        let Self { length, predictions, optimizer, precision, recomputes, gpus, .. } = self;
+        let Self { length, precision, recomputes, gpus, .. } = self;
         self.check()?;
         let assembly = &self.registry.assemble(self.model)?;
-        let features = features_of_length(length, predictions);
-        let workload = Workload { assembly, optimizer, features, precision, recomputes };
+        let workload = self.workload(assembly);
         let scratch_bytes = &|limits: &Limits| (self.scratch_bytes)(precision, limits);
         let budget = Budget { usable_bytes: usable_on_card(self.memory), scratch_bytes };
         let largest = workload.most_records(&budget, self.max_batch)?;
@@ -102,6 +102,25 @@ impl Question<'_> {
                 card: self.memory,
             },
         })
+    }
+
+    /// The step that a launch would take, or without a batch the largest with no accumulation.
+    /// Returns its global batch too, and the records of its micro-batch.
+    pub fn dry_step(self, backend: &mut dyn Backend) -> Result<(DryStep, [usize; 2])> {
+        let plan = self.answer()?;
+        let assembly = &self.registry.assemble(self.model)?;
+        let workload = self.workload(assembly);
+        let records = plan.max_batch_size.min(workload.ample_records());
+        let sizes = (plan.accumulation.as_ref()).map_or([self.gpus * records, records], |it| {
+            [it.train_batch_size, it.micro_batch_size]
+        });
+        Ok((DryStep::new(&workload, backend, sizes[1])?, sizes))
+    }
+
+    fn workload(self, assembly: &Assembly) -> Workload<'_> {
+        let Self { optimizer, precision, recomputes, .. } = self;
+        let features = features_of_length(self.length, self.predictions);
+        Workload { assembly, optimizer, features, precision, recomputes }
     }
 
     fn check(&self) -> Result<()> {

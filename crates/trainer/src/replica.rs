@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
 use coord_compute::{Backend, Buffer, HostStorage};
-use coord_job::{Job, refuse};
+use coord_job::{Algorithms, Job, refuse};
 use coord_model::{Assembly, StoredTensor, Weights, initialize};
 use coord_optim::Optimizer;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
@@ -24,6 +24,8 @@ pub(crate) struct Replica {
     pub optimizer: Optimizer,
     /// `None` while the buffers do not hold the whole state of any step.
     pub state: Option<TrainerState>,
+    /// Those that the job's products take. They are stored and shared with the state.
+    pub algorithms: Algorithms,
     /// Whether another rank's device multiplies matrices to other bits.
     pub has_unlike_peers: bool,
     /// Those of the snapshots of this step.
@@ -41,6 +43,7 @@ impl Replica {
             weights,
             optimizer,
             state: None,
+            algorithms: Algorithms::default(),
             has_unlike_peers: false,
             views: Vec::new(),
             backend,
@@ -115,6 +118,7 @@ impl Replica {
         }
         coord_checkpoint::verify(dir)?;
         let counters = coord_checkpoint::counters(dir)?;
+        self.algorithms = coord_checkpoint::algorithms(dir)?;
         self.detach_views();
         self.state = None;
         let backend = &mut *self.backend;
@@ -174,6 +178,13 @@ impl Replica {
         collective.sum_counters(&mut unlike)?;
         self.has_unlike_peers = unlike != [0];
         Ok(())
+    }
+
+    pub fn peak_flops_of_all(&self, collective: &mut dyn Collective) -> Result<Option<f64>> {
+        let mut sums = self.backend.peak_flops().map_or([0, 1], |peak| [(peak / 1e6) as u64, 0]);
+        collective.sum_counters(&mut sums)?;
+        let [megaflops, unknown] = sums;
+        Ok((unknown == 0).then_some(megaflops as f64 * 1e6))
     }
 
     pub fn checksum(&mut self) -> Result<u64> {

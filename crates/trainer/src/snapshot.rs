@@ -8,6 +8,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use bytemuck::allocation::try_zeroed_vec;
 use coord_checkpoint::{Checkpoint, Progress, Tensor, Values, check_finite};
+use coord_job::Algorithms;
 use coord_model::StoredTensor;
 
 use crate::ORDER_VERSION;
@@ -99,6 +100,7 @@ impl Values for &Saved {
 /// The state after a step, for another thread to write while training goes on.
 pub struct Snapshot {
     state: TrainerState,
+    algorithms: Algorithms,
     config: serde_json::Value,
     tensors: Vec<Saved>,
     len: usize,
@@ -124,7 +126,7 @@ impl Snapshot {
             }
             len += buffer.len();
         }
-        Ok(Self { state, config, tensors, len })
+        Ok(Self { state, algorithms: replica.algorithms.clone(), config, tensors, len })
     }
 
     /// Of the tensors, which are nearly all of a checkpoint.
@@ -145,6 +147,8 @@ impl Snapshot {
         let (weights, optimizer) = tensors.partition(|tensor| tensor.values.is_weight);
         let progress = Progress { step: self.state.steps, order_version: ORDER_VERSION };
         let counters = Some(self.state.counters());
-        Checkpoint { progress, counters, config: &self.config, weights, optimizer }.write(dir)
+        let algorithms = self.algorithms.clone();
+        Checkpoint { progress, counters, algorithms, config: &self.config, weights, optimizer }
+            .write(dir)
     }
 }

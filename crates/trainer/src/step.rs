@@ -12,6 +12,7 @@ use crate::buckets::Reduction;
 use crate::generation::Joined;
 use crate::loader::BatchStats;
 use crate::loss_scale::LossScale;
+use crate::network_share::{NetworkShare, NetworkWatch};
 use crate::replica::Replica;
 use crate::state::TrainerState;
 use crate::workspace::{Workspace, micro_batches};
@@ -40,6 +41,8 @@ pub struct StepOutcome {
     pub agreed: Requests,
     /// The part of the step in which this rank read and computed, and did not wait for the others.
     pub computed: Duration,
+    /// One of a generation's first steps has it.
+    pub network_share: Option<NetworkShare>,
 }
 
 /// A batch whose gradients every rank holds.
@@ -50,6 +53,7 @@ struct Pass {
     grad_norm: f64,
     agreed: Requests,
     waited: Duration,
+    network_share: Option<f64>,
     /// The profile since the last all-reduce, summed over the ranks.
     timings: Vec<u64>,
 }
@@ -76,6 +80,7 @@ impl Joined<'_> {
             timings.extend(&pass.timings);
         }
         let rate = next_rate(&self.job.recipe.optimizer, completed, self.job.steps, last_rate);
+        self.network_watch.note(waited, started.elapsed());
         // The copy for a slow checkpoint says nothing of this rank's pace.
         let copying = Instant::now();
         self.replica.detach_views();
@@ -99,6 +104,9 @@ impl Joined<'_> {
             source_tokens: (self.loader.batches.mixture().sources.iter().zip(pass.stats.tokens()))
                 .filter_map(|(source, &tokens)| Some((source.name.clone()?, tokens)))
                 .collect(),
+            model_flops: Some(pass.stats.model_flops()),
+            model_flops_per_second: None,
+            mfu: None,
             world_size: self.collective.world_size() as u32,
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             batch_digest: format!("{:016x}", pass.stats.digest()),
@@ -111,7 +119,11 @@ impl Joined<'_> {
             profile: self.profiler.mean_seconds(&timings, self.collective.world_size()),
         };
         let computed = started.elapsed().saturating_sub(waited);
-        Ok(StepOutcome { metrics, agreed: pass.agreed, computed })
+        let parts = micro_batches(self.slots.len(), self.workspace.capacity).count();
+        let measured =
+            |share| NetworkShare::measured(share, self.job, self.collective.world_size(), parts);
+        let network_share = pass.network_share.map(measured);
+        Ok(StepOutcome { metrics, agreed: pass.agreed, computed, network_share })
     }
 
     fn charge(&mut self, phase: &str) -> Result<()> {
@@ -132,6 +144,13 @@ impl Joined<'_> {
         let decoded = next.as_ref().and_then(|next| next.as_ref().ok());
         let mut counters = decoded.cloned().unwrap_or(BatchStats::zero(stats.tokens().len())).0;
         counters.extend([own.checkpoint, own.pause, decoded.is_none()].map(u64::from));
+        let first_share = counters.len();
+        let world_size = self.collective.world_size();
+        counters.extend(self.network_watch.counters(
+            self.collective.rank(),
+            world_size,
+            next.is_none(),
+        ));
         let first_timing = counters.len();
         counters.extend(self.profiler.take());
         // A generation's first step is not timed, since it warms up caches and connections.
@@ -149,6 +168,7 @@ impl Joined<'_> {
         self.charge(OPTIMIZER)?;
 
         let timings = counters.split_off(first_timing);
+        let network_share = NetworkWatch::share(&counters.split_off(first_share));
         let votes = counters.split_off(stats.0.len());
         let [checkpoint, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
         match next {
@@ -162,6 +182,7 @@ impl Joined<'_> {
             grad_norm: summary.sum_of_squares.sqrt() / factor(scale),
             agreed: Requests { checkpoint, pause },
             waited,
+            network_share,
             timings,
         })
     }
@@ -181,7 +202,7 @@ impl Joined<'_> {
 
     /// Queues the micro-batches, and the all-reduce of their gradients and totals.
     fn compute(&mut self, completed: u64, counts: &[u64], loss_scale: f64) -> Result<()> {
-        let Workspace { network, arena, capacity } = self.workspace;
+        let Workspace { network, arena, capacity, .. } = self.workspace;
         let Replica { backend, weights, .. } = self.replica;
         let mut reduction = Reduction::new(self.collective, weights, self.job.allreduce_precision);
         for records in micro_batches(self.slots.len(), *capacity) {
@@ -202,7 +223,7 @@ impl Joined<'_> {
 
     /// Of this rank's first micro-batch, without dropout, and scaled up as if it were the whole batch.
     fn loss_of_first_records(&mut self, stats: &BatchStats) -> Result<f64> {
-        let Workspace { network, arena, capacity } = self.workspace;
+        let Workspace { network, arena, capacity, .. } = self.workspace;
         let Replica { backend, weights, .. } = self.replica;
         let Some(records) = micro_batches(self.slots.len(), *capacity).next() else {
             return Ok(0.0);

@@ -11,11 +11,12 @@ use coord_model::{Assembly, Profiler, Registry};
 
 use crate::generation::{Generation, Joined};
 use crate::loader::Loader;
+use crate::network_share::NetworkWatch;
 use crate::order::slots_of;
 use crate::replica::Replica;
 use crate::snapshot::SpareMemory;
 use crate::workspace::{Workspace, choose_capacity};
-use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate};
+use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate, tuning};
 
 pub struct Trainer {
     job: Job,
@@ -63,6 +64,11 @@ impl Trainer {
         &*self.replica.backend
     }
 
+    /// Of all the devices that it has joined, if each one's is known.
+    pub fn peak_flops(&self) -> Option<f64> {
+        self.generation.as_ref()?.peak_flops
+    }
+
     /// `None` until it has state, and after a load or a transfer that broke off.
     pub fn completed_steps(&self) -> Option<u64> {
         self.replica.state.map(|state| state.steps)
@@ -87,23 +93,44 @@ impl Trainer {
         self.leave();
         let rank = collective.rank();
         let slots = slots_of(rank, collective.world_size(), self.job.recipe.global_batch);
+        let capacity = choose_capacity(self.backend(), &self.assembly, &self.job, slots.len())?;
         let generation = self.generation.insert(Generation {
             collective,
             slots,
             profiler: Profiler::default(),
+            network_watch: NetworkWatch::default(),
+            peak_flops: None,
             usable: false,
         });
-        let backend = &mut *self.replica.backend;
-        let capacity = choose_capacity(backend, &self.assembly, &self.job, generation.slots.len())?;
-        self.workspace.take_if(|workspace| workspace.capacity != capacity);
-        if self.workspace.is_none() {
-            self.workspace =
-                Some(Workspace::allocate(backend, &self.assembly, &self.job, capacity)?);
+        let collective = &mut *generation.collective;
+        self.replica.backend.zero(self.replica.weights.sums())?;
+        self.replica.share(collective, source)?;
+
+        let Replica { backend, algorithms, .. } = &mut self.replica;
+        let backend = &mut **backend;
+        // Only a card has algorithms to choose between.
+        let is_tuned = backend.memory_bytes().is_some();
+        if is_tuned {
+            *algorithms = tuning::broadcast(collective, algorithms, source)?;
         }
-        backend.zero(self.replica.weights.sums())?;
-        self.replica.share(&mut *generation.collective, source)?;
+        self.workspace
+            .take_if(|it| it.capacity != capacity || !algorithms.begins_with(&it.algorithms));
+        let reserve = || Workspace::reserve(backend, &self.assembly, &self.job, capacity);
+        let network = self.workspace.is_none().then(reserve).transpose()?;
+        if is_tuned {
+            let layers = network.as_ref().map_or(&[][..], |network| &network.layer_shapes);
+            let timed = backend.tune(layers, algorithms)?;
+            tuning::agree(collective, algorithms, timed)?;
+            backend.use_algorithms(algorithms);
+        }
+        if let Some(network) = network {
+            self.workspace =
+                Some(Workspace::allocate(backend, network, capacity, algorithms.clone())?);
+        }
+        // It comes last, so that no rank goes on before all have passed their checks.
+        generation.peak_flops = self.replica.peak_flops_of_all(collective)?;
         if self.job.recipe.optimizer.algorithm == Algorithm::Muon {
-            self.replica.compare_devices(&mut *generation.collective)?;
+            self.replica.compare_devices(collective)?;
         }
         generation.usable = true;
         // Rank 0 is the one that writes checkpoints.
@@ -186,6 +213,7 @@ impl Trainer {
             collective: &mut *generation.collective,
             slots: &generation.slots,
             profiler: &mut generation.profiler,
+            network_watch: &mut generation.network_watch,
             workspace,
             replica: &mut self.replica,
         });

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use coord_compute::{Backend, Limits};
-use coord_job::{Job, OrRefuse, Precision, refuse};
+use coord_job::{Algorithms, Job, OrRefuse, Precision, refuse};
 use coord_model::{Arena, Assembly, Features, Network};
 
 use crate::memory::{Budget, Workload, even_part, usable_on_card};
@@ -21,24 +21,35 @@ pub(crate) struct Workspace {
     pub arena: Arena,
     /// The most records in a micro-batch.
     pub capacity: usize,
+    /// Those that its layers were checked with.
+    pub algorithms: Algorithms,
 }
 
 impl Workspace {
-    pub fn allocate(
+    /// The first half of making one, after which the backend can be tuned for the network's layers.
+    pub fn reserve(
         backend: &mut dyn Backend,
         assembly: &Assembly,
         job: &Job,
         capacity: usize,
-    ) -> Result<Self> {
+    ) -> Result<Network> {
         let network = workload(assembly, job).network(capacity)?;
-        backend.reserve(&network.limits)?;
+        backend.reserve(&network.limits).map(|()| network)
+    }
+
+    pub fn allocate(
+        backend: &mut dyn Backend,
+        network: Network,
+        capacity: usize,
+        algorithms: Algorithms,
+    ) -> Result<Self> {
         // Before the arena, whose memory the check's buffers take.
         let checked = backend.check_layers(&network.layer_shapes).with_context(|| {
             let device = backend.description();
             format!("{device} failed the check at this job's shapes, so nothing is trained on it")
         });
         checked.or_refuse()?;
-        Ok(Self { arena: Arena::allocate(backend, network.arena)?, network, capacity })
+        Ok(Self { arena: Arena::allocate(backend, network.arena)?, network, capacity, algorithms })
     }
 }
 

@@ -21,6 +21,7 @@ fn checkpoint_of(vectors: &[&[f32]]) -> TempDir {
     let checkpoint = Checkpoint {
         progress: crate::PROGRESS,
         counters: None,
+        algorithms: Default::default(),
         config: &json!({"model_type": "own", "torch_dtype": "float16"}),
         weights: weights.collect(),
         optimizer: vec![],

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use coord_nvidia::{Span, Stream};
-use cudarc::nccl::sys::ncclDataType_t::{ncclFloat32, ncclUint32, ncclUint64};
+use cudarc::nccl::sys::ncclDataType_t::{ncclBfloat16, ncclFloat32, ncclUint32, ncclUint64};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
 use cudarc::nccl::sys::{self, ncclResult_t};
 
@@ -71,6 +71,7 @@ pub fn unique_id() -> Result<Vec<u8>> {
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     SumFloats,
+    SumRounded,
     SumCounters,
     Broadcast { root: usize },
 }
@@ -140,6 +141,9 @@ impl Communicator {
             match operation {
                 Operation::SumFloats => {
                     sys::ncclAllReduce(data, data, len, ncclFloat32, ncclSum, handle, stream)
+                }
+                Operation::SumRounded => {
+                    sys::ncclAllReduce(data, data, len, ncclBfloat16, ncclSum, handle, stream)
                 }
                 Operation::SumCounters => {
                     sys::ncclAllReduce(data, data, len / 2, ncclUint64, ncclSum, handle, stream)

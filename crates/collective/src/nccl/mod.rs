@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::Buffer;
-use coord_cuda::{CudaBackend, locate};
-use coord_nvidia::{Event, Stream};
+use coord_cuda::{CudaBackend, Rounder, locate};
+use coord_nvidia::{Event, Span, Stream};
 
 use crate::{Abort, Collective};
 use counters::{COUNTERS_AT_ONCE, Counters};
@@ -30,6 +30,8 @@ pub struct Nccl {
     /// On the backend's stream, before and after it waits for the other ranks.
     stalled: [Event; 2],
     counters: Counters,
+    /// Without one, gradients travel in `f32`.
+    rounder: Option<Rounder>,
     /// Keeps alive what NCCL is working on.
     in_flight: Vec<Buffer>,
 }
@@ -65,15 +67,38 @@ impl Nccl {
             handover,
             stalled,
             counters,
+            rounder: None,
             in_flight,
         })
     }
 
-    /// Queues `operation` behind the backend's work so far.
-    fn start(&mut self, operation: Operation, values: &Buffer) -> Result<()> {
+    /// All ranks call it before their first [`Collective::start_rounded_all_reduce`]. If one's
+    /// kernels fail their check, all go on in `f32`.
+    pub fn prepare_rounding(&mut self, backend: &CudaBackend) -> Result<()> {
+        let rounder = backend.rounder(self.stream.clone())?;
+        let checked = rounder.check().inspect_err(|error| {
+            tracing::warn!(
+                "gradients travel in f32, since this GPU rounds them wrongly: {error:#}"
+            );
+        });
+        let mut failures = [u64::from(checked.is_err())];
+        // It is kept from here on, since freeing it would wait for a collective that has failed.
+        self.rounder = Some(rounder);
+        self.sum_counters(&mut failures)?;
+        self.rounder.take_if(|_| failures != [0]);
+        Ok(())
+    }
+
+    /// Holds NCCL's next work back until the backend has done its work on `values`.
+    fn take_over(&mut self, values: &Buffer) -> Result<Span> {
         let span = locate(values, self.stream.device())?;
         self.stream.follow(&self.compute, &mut self.handover)?;
         self.in_flight.push(values.clone());
+        Ok(span)
+    }
+
+    fn start(&mut self, operation: Operation, values: &Buffer) -> Result<()> {
+        let span = self.take_over(values)?;
         self.session.call(operation, span)
     }
 
@@ -118,6 +143,15 @@ impl Collective for Nccl {
 
     fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
         self.start(Operation::SumFloats, values)
+    }
+
+    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+        let span = self.take_over(values)?;
+        let Some(rounder) = &self.rounder else {
+            return self.session.call(Operation::SumFloats, span);
+        };
+        let started = rounder.around(span, |it| self.session.call(Operation::SumRounded, it));
+        started.inspect_err(|_| self.session.abort())
     }
 
     fn wait(&mut self) -> Result<()> {

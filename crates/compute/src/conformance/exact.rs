@@ -64,7 +64,7 @@ fn forward(
     [x, w]: [&Signs; 2],
     [input, weight]: [&Buffer; 2],
 ) -> Result<()> {
-    let Dense { shape, biased, activation, gated } = layer;
+    let Dense { shape, biased, activation, gated, .. } = layer;
     let LinearShape { rows, inputs, outputs } = shape;
     let element = backend.compute_type();
     let width = layer.output_width();
@@ -97,10 +97,10 @@ fn forward(
     compare(backend, "output", output, width, rounding + 1e-3, activated)
 }
 
-/// The products alone, since an activation's slopes would make their terms inexact.
+/// Without the layer's own activation, whose slopes would make the products' terms inexact.
 fn backward(
     backend: &mut dyn Backend,
-    Dense { shape, biased, .. }: Dense,
+    Dense { shape, biased, after, .. }: Dense,
     [x, w]: [&Signs; 2],
     [input, weight]: [&Buffer; 2],
 ) -> Result<()> {
@@ -119,10 +119,16 @@ fn backward(
         input_grad_store: Store::Overwrite,
         weight_grad: &backend.allocate(outputs * inputs)?,
         bias_grad: biased.then_some(bias_grad),
+        input_activation: after.map(|activation| (activation, input)),
+        input_bias_grad: None,
     };
     backend.linear_backward(op)?;
     let folded = table(|row, first| (first..outputs).step_by(PERIOD).map(|k| dy.at(row, k)).sum());
-    let of_input = |row: usize, column| over_period(|k| folded[row % PERIOD][k] * w.at(k, column));
+    let of_input = |row: usize, column| {
+        let slope = after.map_or(1.0, |activation| activation.reference(x.at(row, column)).1);
+        slope * over_period(|k| folded[row % PERIOD][k] * w.at(k, column))
+    };
+    let rounding = if after.is_some() { rounding + 1e-3 } else { rounding };
     compare(backend, "input_grad", op.input_grad, inputs, rounding, of_input)?;
     let copies = |row: usize| rows.saturating_sub(row).div_ceil(PERIOD) as f64;
     let of_weight = |row, column| over_period(|k| copies(k) * dy.at(k, row) * x.at(k, column));

@@ -61,3 +61,11 @@ pub fn dropped(values: &[f64], width: usize, dropout: Option<Dropout<'_>>) -> Re
     }
     Ok(result)
 }
+
+/// Adds every row of `matrix` to `sums`, if that is given.
+pub fn add_column_sums(matrix: &[f64], sums: Option<&Buffer>) -> Result<()> {
+    let Some(sums) = sums else { return Ok(()) };
+    let mut totals = vec![0.0; sums.len()];
+    matrix.chunks(sums.len()).for_each(|row| add_scaled(&mut totals, 1.0, row));
+    write(sums, Store::Add, &totals)
+}

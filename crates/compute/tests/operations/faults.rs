@@ -53,7 +53,7 @@ fn a_backend_without_faults_passes() {
 
 #[test]
 fn the_quick_check_catches_a_fault_in_each_operation() {
-    let faults: [(&str, &str, Hook); 16] = [
+    let faults: [(&str, &str, Hook); 19] = [
         ("memory", "zeroed[0]", fault!(b, Op::Zero(_) => Ok(()))),
         (
             "gather_rows",
@@ -103,6 +103,24 @@ fn the_quick_check_catches_a_fault_in_each_operation() {
             "output[",
             fault!(b, Op::Attention(op) =>
             b.attention(Attention { dropout: op.dropout.map(rekeyed), ..op })),
+        ),
+        (
+            "linear_backward",
+            "input_bias_grad[",
+            fault!(b, Op::LinearBackward(op) =>
+            b.linear_backward(LinearBackward { input_bias_grad: None, ..op })),
+        ),
+        (
+            "add_norm_backward",
+            "input_bias_grad[",
+            fault!(b, Op::AddNormBackward(op) =>
+            b.add_norm_backward(AddNormBackward { input_bias_grad: None, ..op })),
+        ),
+        (
+            "attention",
+            "qkv_bias_grad[",
+            fault!(b, Op::AttentionBackward(op) =>
+            b.attention_backward(AttentionBackward { qkv_bias_grad: None, ..op })),
         ),
         ("attention", "qkv_grad[0] is NaN", fault!(b, Op::AttentionBackward(_) => Ok(()))),
         (

@@ -88,6 +88,8 @@ fn linear_gradients() {
             input_grad_store: Store::Overwrite,
             weight_grad: &zeros(24),
             bias_grad: Some(bias_grad),
+            input_activation: None,
+            input_bias_grad: None,
         };
         Reference::default().linear_backward(op).unwrap();
         let pairs = [(input, op.input_grad), (weight, op.weight_grad), (bias, bias_grad)];
@@ -147,6 +149,7 @@ fn check_norm(kind: NormKind) {
         input_grad: &zeros(18),
         gain_grad: &zeros(6),
         bias_grad: Some(bias_grad),
+        input_bias_grad: None,
     };
     Reference::default().add_norm_backward(op).unwrap();
     assert_gradients(loss, &[(input, op.input_grad), (residual, op.grad)]);
@@ -194,6 +197,7 @@ fn check_attention(causal: bool, position_bias: Option<PositionBias<'_>>) {
         qkv_grad,
         position_bias_grad,
         qk_gains_grad: None,
+        qkv_bias_grad: None,
     };
     Reference::default().attention_backward(op).unwrap();
     assert_gradients(loss, &[(forward.qkv, qkv_grad)]);
@@ -242,6 +246,7 @@ fn grouped_normed_and_rotated_attention_gradients() {
         qkv_grad,
         position_bias_grad: None,
         qk_gains_grad: Some(gains_grad),
+        qkv_bias_grad: None,
     };
     Reference::default().attention_backward(op).unwrap();
     assert_gradients(loss, &[(qkv, qkv_grad), (gains, gains_grad)]);

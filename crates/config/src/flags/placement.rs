@@ -28,7 +28,7 @@ pub struct PlacementFlags {
     #[arg(long)]
     #[serde(skip)]
     pub(crate) precision: Option<Precision>,
-    /// The form in which gradients travel between ranks; bf16 halves the bytes, for CPU ranks
+    /// The form in which gradients travel between ranks; bf16 halves the bytes
     #[arg(long, value_enum, default_value_t = AllreducePrecision::F32)]
     pub allreduce_precision: AllreducePrecision,
     /// Ranks on this machine, without --nodes [default: one for each GPU, or one CPU rank]
@@ -93,6 +93,15 @@ pub enum Precision {
 pub enum AllreducePrecision {
     F32,
     Bf16,
+}
+
+impl From<AllreducePrecision> for coord_job::Precision {
+    fn from(precision: AllreducePrecision) -> Self {
+        match precision {
+            AllreducePrecision::F32 => Self::F32,
+            AllreducePrecision::Bf16 => Self::Bf16,
+        }
+    }
 }
 
 #[derive(Clone, Serialize)]

@@ -2,8 +2,8 @@
 
 use clap::{Args, value_parser};
 
-use super::{ModelFlags, Optimizer, Precision};
-use crate::values::{batch, probability};
+use super::{AllreducePrecision, ModelFlags, Optimizer, Precision};
+use crate::values::{batch, probability, tokens};
 
 const MAX_LENGTH: i64 = coord_corpus::MAX_SEQ_LENGTH as i64;
 const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
@@ -11,8 +11,11 @@ const MAX_MEMORY: f64 = (1_u64 << 44) as f64;
 #[derive(Args)]
 pub struct PlanFlags {
     /// One card's memory, such as 12GiB, 80GB or 24564MiB
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub memory: u64,
+    #[arg(long, value_name = "SIZE", value_parser = size, required_unless_present = "card")]
+    pub memory: Option<u64>,
+    /// A card, such as H100 or "RTX 4090", to estimate the speed on. It gives --memory its default
+    #[arg(long, value_name = "NAME")]
+    pub card: Option<String>,
     #[command(flatten)]
     pub model: ModelFlags,
     /// Tokens in the vocabulary of an --arch [default: the published model's, or 30522]
@@ -30,7 +33,7 @@ pub struct PlanFlags {
     /// The optimizer whose state is counted [default: as in a launch]
     #[arg(long, value_name = "NAME", value_enum)]
     pub optimizer: Option<Optimizer>,
-    /// auto is bf16, as on Ampere and later; fp16 takes as much
+    /// auto is the best that the --card has, or else bf16; fp16 takes as much memory
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     pub precision: Precision,
     /// Plan for a launch with this flag
@@ -42,12 +45,29 @@ pub struct PlanFlags {
     /// GPUs in the job
     #[arg(long, alias = "ranks", value_name = "N", default_value_t = 1, value_parser = batch())]
     pub gpus: u32,
+    /// Tokens to estimate the days for, such as 500M or 1.5B [default: 20 for each parameter]
+    #[arg(long, value_name = "N", requires = "card", value_parser = tokens)]
+    pub num_train_tokens: Option<u64>,
+    /// The slowest link between the GPUs, in Gbit/s [default: the network is not counted]
+    #[arg(long, value_name = "X", requires = "card", value_parser = gigabits)]
+    pub network_gbit: Option<f64>,
+    /// The form in which gradients travel over it
+    #[arg(long, value_enum, requires = "network_gbit", default_value_t = AllreducePrecision::F32)]
+    pub allreduce_precision: AllreducePrecision,
+    /// List each launch of a step, with its grid, bytes, FLOPs and estimated time
+    #[arg(long, requires = "card")]
+    pub ledger: bool,
     /// Print the largest batches of bert_base and bert_large, at lengths 64 to 512
-    #[arg(long, conflicts_with_all = ["arch", "model_config", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus"])]
+    #[arg(long, conflicts_with_all = ["arch", "model_config", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus", "num_train_tokens", "network_gbit", "ledger"])]
     pub table: bool,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+fn gigabits(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number| (0.001..=1e6).contains(number));
+    number.ok_or("expected a number from 0.001 to 1000000, such as 10 or 25".into())
 }
 
 /// A bare number is refused, since it could mean bytes, MiB as in `nvidia-smi`, or GB.

@@ -1,13 +1,12 @@
 //! Makes the job that ranks receive.
 
 use coord_job::{
-    DataSpec, Evaluation, Job, LossScaling, Mixture, ModelSpec, OptimizerSpec, Precision, Recipe,
-    Schedule,
+    DataSpec, Evaluation, Job, LossScaling, Mixture, ModelSpec, OptimizerSpec, Recipe, Schedule,
 };
 use serde_json::{Map, Value};
 
 use super::{Resolved, Settings};
-use crate::flags::{AllreducePrecision, DecayFlags, Scheduler};
+use crate::flags::{DecayFlags, Scheduler};
 
 impl Settings {
     pub fn job(
@@ -42,10 +41,7 @@ impl Settings {
             },
             recompute_activations: self.step.recompute_activations,
             profile: self.watching.profile,
-            allreduce_precision: match self.placement.allreduce_precision {
-                AllreducePrecision::F32 => Precision::F32,
-                AllreducePrecision::Bf16 => Precision::Bf16,
-            },
+            allreduce_precision: self.placement.allreduce_precision.into(),
             config_overrides,
         }
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::rules::{self, Sizes};
 use super::{Interval, Scaled, Settings};
-use crate::flags::{AllreducePrecision, EvalOrder, Precision};
+use crate::flags::{EvalOrder, Precision};
 use crate::notices::Notices;
 use crate::values::{fits_f32, multiplied};
 
@@ -156,12 +156,6 @@ impl Settings {
             !self.trains() || train_batch_size as usize >= ranks.count || takes_spares,
             "--train_batch_size {train_batch_size} is the batch of all ranks together, too small for {ranks}. Raise it to {} or more",
             ranks.count
-        );
-        ensure!(
-            self.placement.allreduce_precision == AllreducePrecision::F32
-                || ranks.device == DeviceKind::Cpu,
-            "--allreduce_precision bf16 is for CPU ranks, and GPUs sum their gradients in f32. Give \
-             --allreduce_precision f32"
         );
         if let Some(slice) = ranks.gpus.iter().find(|gpu| gpu.uuid.starts_with("MIG-")) {
             ensure!(

@@ -4,7 +4,8 @@ use coord_compute::ops::{Activation, Linear, LinearBackward, LinearShape, Store}
 
 use super::*;
 use crate::activation::{activate, through_activation, through_gate};
-use crate::groups::{GROUPS, add, add_all, group_height};
+use crate::column_sums::{add_column_sums, each_group};
+use crate::groups::{GROUPS, add};
 use crate::matmul::{Panels, Product, compute_pair};
 use crate::matrix::{Matrix, MatrixMut};
 
@@ -113,29 +114,35 @@ impl Kernel for LinearBackward<'_> {
         if rows == 0 {
             return Ok(());
         }
-        let height = group_height(rows, outputs);
-        let groups = if self.bias_grad.is_some() { rows.div_ceil(height) } else { 0 };
-        scratch.require("linear_backward", groups * outputs)?;
-        let sums = &mut scratch.get()[..groups * outputs];
         let grads = match self.activation {
             Some((activation, argument)) if self.gated => {
-                gate_grads(simd, threads, self, activation, argument, sums)?;
+                let grads = &*self.output_grad.host_read::<f32>()?;
+                each_group(
+                    simd,
+                    threads,
+                    scratch,
+                    (argument, outputs),
+                    self.bias_grad,
+                    #[inline(always)]
+                    |at, arguments| {
+                        let grads = grads[at / 2..].chunks(outputs / 2);
+                        for (row, grads) in arguments.chunks_exact_mut(outputs).zip(grads) {
+                            through_gate(simd, activation, row, grads);
+                        }
+                    },
+                )?;
                 argument
             }
-            Some((activation, argument)) => {
-                activation_grads(simd, threads, self, activation, argument, sums)?;
+            Some(activation) => {
+                let grads = (self.output_grad, outputs);
+                apply_slopes(simd, threads, scratch, activation, grads, self.bias_grad)?;
                 self.output_grad
             }
             None => {
-                let grads = self.output_grad.host_read()?;
-                let groups = grads.chunks(height * outputs).zip(sums.chunks_mut(outputs));
-                threads.for_each(groups, |_, (grads, sums)| sum_columns(simd, grads, Some(sums)));
+                add_column_sums(simd, threads, scratch, self.output_grad, self.bias_grad)?;
                 self.output_grad
             }
         };
-        if let Some(bias_grad) = self.bias_grad {
-            add_all(&mut bias_grad.host_write()?, sums);
-        }
 
         let input = self.input.host_read()?;
         let weight = self.weight.host_read()?;
@@ -146,73 +153,32 @@ impl Kernel for LinearBackward<'_> {
         let to_input = Product::new(grads, Matrix::new(&weight, inputs), self.input_grad_store);
         let to_weight = Product::new(grads.transposed(), Matrix::new(&input, inputs), Store::Add);
         compute_pair(simd, threads, [(to_input, &mut input_grad), (to_weight, &mut weight_grad)]);
-        Ok(())
+        drop(input_grad);
+        let Some(activation) = self.input_activation else { return Ok(()) };
+        let grads = (self.input_grad, inputs);
+        apply_slopes(simd, threads, scratch, activation, grads, self.input_bias_grad)
     }
 }
 
-/// Leaves the argument's gradient in `output_grad`, and each group's part of the bias's in `sums`.
-fn activation_grads(
+/// Turns the gradient of an activation into its argument's, and adds to that of the bias before it.
+fn apply_slopes(
     simd: impl Simd,
     threads: &mut Threads,
-    op: LinearBackward<'_>,
-    activation: Activation,
-    argument: &Buffer,
-    sums: &mut [f32],
+    scratch: &mut Scratch,
+    (activation, argument): (Activation, &Buffer),
+    (grads, width): (&Buffer, usize),
+    bias_grad: Option<&Buffer>,
 ) -> Result<()> {
-    let width = op.shape.outputs;
-    let len = group_height(op.shape.rows, width) * width;
-    let arguments = argument.host_read()?;
-    let mut grads = op.output_grad.host_write()?;
-    let mut sums = sums.chunks_mut(width);
-    let groups = grads.chunks_mut(len).zip(arguments.chunks(len)).map(|it| (it, sums.next()));
-    threads.for_each(groups, |_, ((grads, arguments), sums)| {
-        simd.vectorize(
-            #[inline(always)]
-            || through_activation(simd, activation, arguments, grads),
-        );
-        sum_columns(simd, grads, sums);
-    });
-    Ok(())
-}
-
-/// As [`activation_grads`], but the gradient is left in `argument`, which alone is wide enough.
-fn gate_grads(
-    simd: impl Simd,
-    threads: &mut Threads,
-    op: LinearBackward<'_>,
-    activation: Activation,
-    argument: &Buffer,
-    sums: &mut [f32],
-) -> Result<()> {
-    let width = op.shape.outputs;
-    let len = group_height(op.shape.rows, width) * width;
-    let mut arguments = argument.host_write()?;
-    let grads = op.output_grad.host_read()?;
-    let mut sums = sums.chunks_mut(width);
-    let groups = arguments.chunks_mut(len).zip(grads.chunks(len / 2)).map(|it| (it, sums.next()));
-    threads.for_each(groups, |_, ((arguments, grads), sums)| {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                for (row, grads) in arguments.chunks_exact_mut(width).zip(grads.chunks(width / 2)) {
-                    through_gate(simd, activation, row, grads);
-                }
-            },
-        );
-        sum_columns(simd, arguments, sums);
-    });
-    Ok(())
-}
-
-fn sum_columns(simd: impl Simd, rows: &[f32], sums: Option<&mut [f32]>) {
-    let Some(sums) = sums else { return };
-    simd.vectorize(
+    let arguments = &*argument.host_read::<f32>()?;
+    each_group(
+        simd,
+        threads,
+        scratch,
+        (grads, width),
+        bias_grad,
         #[inline(always)]
-        move || {
-            sums.fill(0.0);
-            for row in rows.chunks_exact(sums.len()) {
-                add(sums, row);
-            }
+        |at, grads| {
+            through_activation(simd, activation, &arguments[at..][..grads.len()], grads);
         },
-    );
+    )
 }

@@ -3,6 +3,7 @@
 use coord_compute::ops::{AddNorm, AddNormBackward};
 
 use super::*;
+use crate::column_sums::add_column_sums;
 use crate::groups::{GROUPS, add, group_height};
 use crate::mask::{Mask, Masks, read_origins};
 use crate::matrix::{Matrix, MatrixMut};
@@ -115,7 +116,8 @@ impl Kernel for AddNormBackward<'_> {
             add(&mut gain_grad, &sums[..width]);
             add(bias_grad.as_deref_mut().unwrap_or_default(), &sums[width..]);
         }
-        Ok(())
+        drop(input_grad);
+        add_column_sums(simd, threads, scratch, self.input_grad, self.input_bias_grad)
     }
 }
 

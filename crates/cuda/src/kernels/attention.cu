@@ -160,7 +160,7 @@ TILE_KERNEL attention_query_grad(ATTENTION_PARAMETERS, const float* log_sum_exp,
                                  const float* mean_grad, const scalar_t* output_grad,
                                  scalar_t* qkv_grad, float* partial) {
     __shared__ Tiles tiles;
-    const Share& share = in_shared_memory(Share(sequences, heads, heads.size, BY_QUERY));
+    Share share(sequences, heads, heads.size, BY_QUERY);
     View queries = share.queries(qkv, share.head).from(share.row, 0);
     View incoming = share.outputs(output_grad, share.head).from(share.row, 0);
     View keys = share.keys(qkv), values = share.values(qkv);
@@ -197,7 +197,7 @@ TILE_KERNEL attention_key_value_grad(ATTENTION_PARAMETERS, const float* log_sum_
                                      const float* mean_grad, const scalar_t* output_grad,
                                      scalar_t* qkv_grad) {
     __shared__ Tiles tiles;
-    const Share& share = in_shared_memory(Share(sequences, heads, heads.size, BY_KEY));
+    Share share(sequences, heads, heads.size, BY_KEY);
     View keys = share.keys(qkv).from(share.row, 0), values = share.values(qkv).from(share.row, 0);
 
     Patch key_grad = {}, value_grad = {};

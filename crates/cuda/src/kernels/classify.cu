@@ -7,18 +7,24 @@ struct Logits {
     const scalar_t* bias;
     u32 packed, classes;
 
-    template <int N> INLINE void read(u32 at, float (&logits)[N]) const {
-        load(values + at, logits);
-        if (bias) add(bias + at, logits);
+    INLINE void read(u32 at, float (&logit)[1]) const {
+        load(values + at, logit);
+        if (bias) add(bias + at, logit);
     }
 
     // Calls visit(at, logits) for this thread's share, in rising order.
     template <typename Visit> INLINE void each(Visit visit) const {
-#pragma unroll 2
-        for (u32 at = threadIdx.x * WIDE; at < packed; at += THREADS * WIDE) {
-            float logits[WIDE];
-            read(at, logits);
-            visit(at, logits);
+#pragma unroll 1
+        for (u32 first = 0; first < packed; first += HELD * THREADS * WIDE) {
+            Pack<scalar_t, WIDE> held[HELD];
+            each_held_pack<WIDE, A_BLOCK>(
+                first, packed, [&](int slot, int at) { held[slot] = pack_at<WIDE>(values + at); });
+            each_held_pack<WIDE, A_BLOCK>(first, packed, [&](int slot, int at) {
+                float logits[WIDE];
+                EACH(i, WIDE) logits[i] = held[slot][i];
+                if (bias) add(bias + at, logits);
+                visit(at, logits);
+            });
         }
         for (u32 at = packed + threadIdx.x; at < classes; at += THREADS) {
             float logit[1];

@@ -13,6 +13,8 @@ constexpr float LOG2_E = 1.4426950408889634f;
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 // Keeps to so few registers that this many blocks share a multiprocessor.
 #define RESIDENT_KERNEL(blocks) extern "C" __global__ void __launch_bounds__(THREADS, blocks)
+#define LARGE_BLOCK_KERNEL(blocks) \
+    extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, blocks)
 // A loop that is unrolled, so that the arrays which it indexes stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 

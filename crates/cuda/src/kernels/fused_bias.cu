@@ -1,5 +1,5 @@
 // The position bias within attention on tensor cores. All scores on a diagonal of a tile share
-// their distance, and so their bias and their bucket.
+// their distance, and so their bias and their bucket. A warp has 16 rows here.
 
 #if HAS_TENSOR_CORES
 
@@ -18,11 +18,11 @@ INLINE void stage_bias(int stage, const PositionBias& bias, const Heads& heads, 
 }
 
 // `scores` start at the tile's column `first`.
-template <Rows ROWS, int N> INLINE void add_bias(Product<N>& scores, int stage, int first) {
+template <Rows ROWS, int N> INLINE void add_bias(Product<N, 1>& scores, int stage, int first) {
     const float* diagonal = staged_bias(stage) + TILE;
     EACH(block, N / 8) EACH(e, 4) {
         int column = first + product_column(block, e);
-        scores.at[block][e] += diagonal[ROWS * (column - product_row(e))];
+        scores.at[block][e] += diagonal[ROWS * (column - product_row<1>(e))];
     }
 }
 
@@ -35,20 +35,20 @@ struct BiasGrad {
     // Of buckets lane() and lane() + WARP.
     float sums[2];
 
-    INLINE void add(const PositionBias& bias, const Product<STEP>& grads) {
+    INLINE void add(const PositionBias& bias, const Product<STEP, 1>& grads) {
         // The padding gives the pairs that a half-warp writes different banks.
         __shared__ Pack<float, 2> pairs[TILE][(STEP + 8) / 2];
         __syncwarp();
         EACH(block, STEP / 8) EACH(half, 2) {
             const float* pair = &grads.at[block][2 * half];
-            pairs[product_row(2 * half)][product_column(block, 0) / 2] = {pair[0], pair[1]};
+            pairs[product_row<1>(2 * half)][product_column(block, 0) / 2] = {pair[0], pair[1]};
         }
         __syncwarp();
         // Going down from its column and round the edge, a lane meets two diagonals.
         float upper = 0.0f;
-        EACH(row, WARP_ROWS) {
+        EACH(row, MMA_ROWS) {
             int column = lane() + row;
-            float grad = ((const float*)pairs[warp() * WARP_ROWS + row])[column % STEP];
+            float grad = ((const float*)pairs[warp() * MMA_ROWS + row])[column % STEP];
             upper += column < STEP ? grad : 0.0f;
             begun += column < STEP ? 0.0f : grad;
         }

@@ -90,15 +90,19 @@ KERNEL bias_activation(scalar_t* __restrict__ values, const scalar_t* __restrict
 template <int N>
 INLINE void apply_slopes(scalar_t* grad, const scalar_t* argument, float* partial, u64 rows,
                          int width, int activation) {
-    sum_rows_into<N, 1>(partial, rows, width, [&](u64 row, int column, float(&grads)[N]) {
-        float arguments[N];
+    int column = summed_column<N>();
+    float sums[N] = {};
+    each_summed_row(column < width ? rows : 0, [&](u64 row) {
+        float grads[N], arguments[N];
         Point points[N];
         load(grad + row * width + column, grads);
         load(argument + row * width + column, arguments);
         activate(activation, arguments, points);
         EACH(i, N) grads[i] *= points[i].slope;
         store(grad + row * width + column, grads);
+        EACH(i, N) sums[i] += grads[i];
     });
+    if (partial) leave_sums(sums, partial + (u64)blockIdx.y * width, width);
 }
 
 // Turns the gradient of an activation into its argument's, and begins the sum for the bias's
@@ -147,8 +151,7 @@ INLINE void gate_grads(const scalar_t* grad, scalar_t* argument, float* partial,
                        int activation) {
     int column = summed_column<N>();
     float sums[2][N] = {};
-    u64 first = column < half ? blockIdx.y * WARPS + warp() : rows;
-    for (u64 row = first; row < rows; row += gridDim.y * WARPS) {
+    each_summed_row(column < half ? rows : 0, [&](u64 row) {
         scalar_t* own = argument + 2 * row * half + column;
         float grads[N], halves[2][N];
         load(grad + row * half + column, grads);
@@ -163,13 +166,9 @@ INLINE void gate_grads(const scalar_t* grad, scalar_t* argument, float* partial,
             store(own + side * half, halves[side]);
             EACH(i, N) sums[side][i] += halves[side][i];
         }
-    }
+    });
     if (!partial) return;
-    EACH(side, 2) {
-        across_warps(sums[side]);
-        if (warp() == 0 && column < half)
-            store(partial + (u64)(2 * blockIdx.y + side) * half + column, sums[side]);
-    }
+    EACH(side, 2) leave_sums(sums[side], partial + (u64)(2 * blockIdx.y + side) * half, half);
 }
 
 // As `activation_backward`, but the argument becomes its own gradient.

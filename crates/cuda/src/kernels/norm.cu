@@ -2,9 +2,6 @@
 // it in the registers of a warp, or of a block if it is long. The others take any width, give a row
 // to a warp, and read it again for each pass.
 
-#define LONG_ROW_KERNEL(blocks) \
-    extern "C" __global__ void __launch_bounds__(MOST_WARPS * WARP, blocks)
-
 // What a thread sees of one row of two matrices, of which the second may be null.
 template <int N, bool HOLDS, Team TEAM> struct RowPair {
     const scalar_t *first_row, *second_row;
@@ -91,7 +88,7 @@ template <int N, bool HOLDS = false, Team TEAM = A_WARP> INLINE void normalise(N
 
 KERNEL add_norm(NORM_PARAMETERS, bool wide) { IN_PACKS(wide, normalise, NORM_ARGUMENTS); }
 KERNEL fused_add_norm(NORM_PARAMETERS) { normalise<WIDE, true>(NORM_ARGUMENTS); }
-LONG_ROW_KERNEL(2) fused_long_add_norm(NORM_PARAMETERS) {
+LARGE_BLOCK_KERNEL(2) fused_long_add_norm(NORM_PARAMETERS) {
     normalise<WIDE, true, A_BLOCK>(NORM_ARGUMENTS);
 }
 
@@ -103,9 +100,10 @@ LONG_ROW_KERNEL(2) fused_long_add_norm(NORM_PARAMETERS) {
     normalised, inverse_deviation, gain, grad, stream_grad, input_grad, rows, width, dropout, \
         centred
 
-// One row's gradients. It shows note(slot, i, grad, normalised) each element that comes in.
-template <int N, bool HOLDS, Team TEAM, typename Note>
-INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
+// One row's gradients. It shows note(slot, i, grad, normalised) each element that comes in,
+// and note_input(slot, values) each pack of the input's gradient.
+template <int N, bool HOLDS, Team TEAM, typename Note, typename NoteInput>
+INLINE void norm_grads(u64 row, Note note, NoteInput note_input, NORM_GRAD_PARAMETERS) {
     RowPair<N, HOLDS, TEAM> inputs(grad, normalised, row, width);
     RowMask mask = row_mask(dropout, row, 0);
     float inverse = inverse_deviation[row], mean = 0.0f, projection = 0.0f;
@@ -133,45 +131,86 @@ INLINE void norm_grads(u64 row, Note note, NORM_GRAD_PARAMETERS) {
         store(grad + at, result);
         drop(result, dropout, mask, column);
         store(input_grad + at, result);
+        note_input(slot, result);
     });
 }
 
 template <int N> INLINE void norm_grads_alone(NORM_GRAD_PARAMETERS) {
-    auto ignore = [](int, int, float, float) {};
-    if (warp_row() < rows) norm_grads<N, false, A_WARP>(warp_row(), ignore, NORM_GRAD_ARGUMENTS);
+    if (warp_row() >= rows) return;
+    auto ignore = [](auto...) {};
+    norm_grads<N, false, A_WARP>(warp_row(), ignore, ignore, NORM_GRAD_ARGUMENTS);
 }
 
 KERNEL add_norm_backward(NORM_GRAD_PARAMETERS, bool wide) {
     IN_PACKS(wide, norm_grads_alone, NORM_GRAD_ARGUMENTS);
 }
 
-// Each block also leaves its part of the gain's gradient, and with two `parts` that of the bias's:
-// [blocks, parts, width].
-template <Team TEAM> INLINE void fused_norm_grads(NORM_GRAD_PARAMETERS, float* partial, int parts) {
-    float sums[2][HELD][WIDE] = {};
+// A thread's sums of its held packs, for which it has no registers left. Neighbouring threads have
+// neighbouring 16 bytes, and so different banks.
+template <int BLOCK> struct SharedSums {
+    Pack<float, WIDE / 2> halves[HELD][2][BLOCK];
+
+    INLINE void get(int slot, float (&sums)[WIDE]) const {
+        EACH(half, 2) {
+            Pack<float, WIDE / 2> pack = halves[slot][half][threadIdx.x];
+            EACH(i, WIDE / 2) sums[half * WIDE / 2 + i] = pack[i];
+        }
+    }
+
+    INLINE void set(int slot, const float (&sums)[WIDE]) {
+        EACH(half, 2) {
+            const float* four = sums + half * WIDE / 2;
+            halves[slot][half][threadIdx.x] = {four[0], four[1], four[2], four[3]};
+        }
+    }
+};
+
+#define FUSED_NORM_GRAD_PARAMETERS \
+    NORM_GRAD_PARAMETERS, float *partial, bool biased, bool sums_input
+
+// Each block also leaves a row of `partial`: its part of the gain's gradient, then of the bias's if
+// it is `biased`, then of the column sums of the input's gradient if it `sums_input`.
+template <Team TEAM> INLINE void fused_norm_grads(FUSED_NORM_GRAD_PARAMETERS) {
+    __shared__ SharedSums<TEAM == A_WARP ? THREADS : MOST_WARPS * WARP> of_input;
+    float of_gain[HELD][WIDE] = {}, of_bias[HELD][WIDE] = {};
+    EACH(slot, HELD) of_input.set(slot, of_gain[slot]);
     auto note = [&](int slot, int i, float incoming, float unit) {
-        sums[0][slot][i] += incoming * unit;
-        sums[1][slot][i] += incoming;
+        of_gain[slot][i] += incoming * unit;
+        of_bias[slot][i] += incoming;
+    };
+    auto note_input = [&](int slot, const float(&values)[WIDE]) {
+        if (!sums_input) return;
+        float sums[WIDE];
+        of_input.get(slot, sums);
+        EACH(i, WIDE) sums[i] += values[i];
+        of_input.set(slot, sums);
     };
     u32 teams = TEAM == A_WARP ? gridDim.x * WARPS : gridDim.x;
     for (u64 row = TEAM == A_WARP ? warp_row() : blockIdx.x; row < rows; row += teams)
-        norm_grads<WIDE, true, TEAM>(row, note, NORM_GRAD_ARGUMENTS);
-    EACH(part, 2) {
-        if (part == parts) return;
-        if constexpr (TEAM == A_WARP) {
-            EACH(slot, HELD) across_warps(sums[part][slot]);
-            if (warp() != 0) continue;
+        norm_grads<WIDE, true, TEAM>(row, note, note_input, NORM_GRAD_ARGUMENTS);
+
+    partial += (u64)blockIdx.x * (1 + biased + sums_input) * width;
+    auto leave = [&](float(&sums)[HELD][WIDE]) {
+        if constexpr (TEAM == A_WARP) EACH(slot, HELD) across_warps(sums[slot]);
+        if (TEAM == A_BLOCK || warp() == 0) {
+            each_held_pack<WIDE, TEAM>(
+                0, width, [&](int slot, int column) { store(partial + column, sums[slot]); });
         }
-        each_held_pack<WIDE, TEAM>(0, width, [&](int slot, int column) {
-            store(partial + (u64)(parts * blockIdx.x + part) * width + column, sums[part][slot]);
-        });
-    }
+        partial += width;
+    };
+    leave(of_gain);
+    if (biased) leave(of_bias);
+    if (!sums_input) return;
+    float sums[HELD][WIDE];
+    EACH(slot, HELD) of_input.get(slot, sums[slot]);
+    leave(sums);
 }
 
-RESIDENT_KERNEL(3) fused_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial, int parts) {
-    fused_norm_grads<A_WARP>(NORM_GRAD_ARGUMENTS, partial, parts);
+// A row of f32 takes twice the registers.
+RESIDENT_KERNEL(PRECISION == F32 ? 2 : 3) fused_add_norm_backward(FUSED_NORM_GRAD_PARAMETERS) {
+    fused_norm_grads<A_WARP>(NORM_GRAD_ARGUMENTS, partial, biased, sums_input);
 }
 
-LONG_ROW_KERNEL(1) fused_long_add_norm_backward(NORM_GRAD_PARAMETERS, float* partial, int parts) {
-    fused_norm_grads<A_BLOCK>(NORM_GRAD_ARGUMENTS, partial, parts);
+LARGE_BLOCK_KERNEL(1) fused_long_add_norm_backward(FUSED_NORM_GRAD_PARAMETERS) {
+    fused_norm_grads<A_BLOCK>(NORM_GRAD_ARGUMENTS, partial, biased, sums_input);
 }

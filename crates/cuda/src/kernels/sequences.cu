@@ -47,12 +47,17 @@ struct View {
     INLINE scalar_t* writable() const { return const_cast<scalar_t*>(first); }
 };
 
+// The compiler knows that a shuffle's result is the same in all lanes, and keeps what follows from
+// it in the warp's uniform registers, which leaves a thread's own for the tiles.
+INLINE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // A block's share of the work. Rows are counted from the start of its sequence.
 struct Share {
     u32 start, all_rows;
     int length;
     int row;            // The tile's first.
     int before, after;  // How far an own row sees.
+    int own_warp;
     int head_size;
     u32 heads, shared_heads;
     u32 key_head;
@@ -62,9 +67,10 @@ struct Share {
 
     INLINE Share(const Sequences& sequences, const Heads& shape, int size, Rows rows) {
         const u32* tile = sequences.tiles + 3 * (u64)own_tile(rows);
-        start = tile[0];
-        length = tile[1];
-        row = tile[2];
+        start = uniform(tile[0]);
+        length = uniform(tile[1]);
+        row = uniform(tile[2]);
+        own_warp = uniform(warp());
         all_rows = sequences.rows;
         before = rows == BY_QUERY ? sequences.behind : sequences.ahead;
         after = rows == BY_QUERY ? sequences.ahead : sequences.behind;
@@ -115,14 +121,6 @@ struct Share {
         return row_mask(dropout, start + clamped(query), index);
     }
 };
-
-// For a kernel that is short of registers: in shared memory, a share takes none.
-INLINE const Share& in_shared_memory(const Share& share) {
-    __shared__ Share copy;
-    if (threadIdx.x == 0) copy = share;
-    __syncthreads();
-    return copy;
-}
 
 // `PositionBias` of position_bias.rs. Without one, `table` is null.
 struct PositionBias {

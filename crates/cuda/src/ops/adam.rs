@@ -17,7 +17,7 @@ pub struct Spans {
 }
 
 impl Spans {
-    pub fn of(gpu: &CudaBackend, op: AdamUpdate<'_>) -> Result<Self> {
+    pub fn of(gpu: &Gpu, op: AdamUpdate<'_>) -> Result<Self> {
         let parameters = gpu.span(op.parameters)?;
         let grads = gpu.span(op.grads)?;
         let m = gpu.span(op.first_moment)?;
@@ -31,11 +31,11 @@ impl Spans {
 impl Kernel for AdamUpdate<'_> {
     const SOURCE: &'static str = source!("adam.cu");
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let Spans { parameters, grads, m, v, working, wide } = Spans::of(gpu, self)?;
         launch!(gpu, c"adam_update", in_runs(parameters.len(), FLAT_BLOCKS);
-            parameters, grads, m, v, working, parameters.len(), wide,
-            self.grad_scale, self.beta1, self.beta2, self.epsilon,
+            updated(parameters), updated(grads), updated(m), updated(v), working, parameters.len(),
+            packs(wide), self.grad_scale, self.beta1, self.beta2, self.epsilon,
             self.weight_decay, self.learning_rate)
     }
 }

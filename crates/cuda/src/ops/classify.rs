@@ -71,14 +71,14 @@ impl Kernel for Classify<'_> {
         }
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let LinearShape { rows, outputs: classes, .. } = self.shape;
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let size = block_size(gpu.precision, rows);
         for first in (0..rows).step_by(size) {
             let block = first..rows.min(first + size);
             let span =
-                take(&gpu.scratch()?.values, logits_words(gpu.precision, block.len(), classes))?;
+                take(gpu.scratch()?.values, logits_words(gpu.precision, block.len(), classes))?;
             let logits = Matrix::new(span.cast(gpu.precision), block.len(), stride(classes))?;
             for range in class_ranges(classes) {
                 part(layer, &block, &range)?.apply(gpu, logits.columns(range)?)?;
@@ -93,27 +93,24 @@ impl Kernel for Classify<'_> {
     }
 }
 
-fn cross_entropy(
-    gpu: &CudaBackend,
-    op: &Classify<'_>,
-    block: &Range<usize>,
-    logits: Matrix,
-) -> Result<()> {
+fn cross_entropy(gpu: &Gpu, op: &Classify<'_>, block: &Range<usize>, logits: Matrix) -> Result<()> {
     let [rows, classes] = logits.shape();
     let bias = gpu.optional_tensor(op.bias)?;
     let labels = gpu.words(op.labels)?.slice(block.clone())?;
     let row_weights = gpu.words(op.row_weights)?.slice(block.clone())?;
-    let scores = Matrix::new(take(&gpu.scratch()?.partial_sums, 2 * rows)?, rows, 2)?;
+    let scores = Matrix::new(take(gpu.scratch()?.partial_sums, 2 * rows)?, rows, 2)?;
+    let passes = if op.grads.is_some() { 3 } else { 1 };
     launch!(gpu, c"cross_entropy", [rows, 1, 1];
-        logits.span(), logits.stride(), bias, labels, row_weights, scores.span(), classes,
+        moving(passes * logits.bytes(), logits.span()), logits.stride(), bias, labels, row_weights,
+        scores.span(), classes,
         op.grads.is_some(), op.grads.map_or(0.0, |grads| grads.scale),
         op.grads.map_or(0.0, |grads| grads.z_loss),
-        gpu.wide(logits.stride(), &[bias]), gpu.fault.span())?;
-    add_partial_sums(gpu, scores, gpu.words(op.totals)?)
+        packs(gpu.wide(logits.stride(), &[bias])), gpu.fault)?;
+    add_partial_sums(gpu, scores, &[gpu.words(op.totals)?])
 }
 
 fn propagate(
-    gpu: &CudaBackend,
+    gpu: &Gpu,
     shape: LinearShape,
     layer: Layer,
     grads: ClassifyGrads<'_>,

@@ -8,14 +8,15 @@ use crate::launch::warp_per_row;
 impl Kernel for GatherRows<'_> {
     const SOURCE: &'static str = source!("gather.cu");
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let rows = self.indices.len();
         let table_rows = self.table.len() / self.width;
         let table = gpu.tensor(self.table)?;
         let output = gpu.tensor(self.output)?;
+        let adds = self.store == Store::Add;
         launch!(gpu, c"gather_rows", warp_per_row(rows);
-            table, table_rows, gpu.words(self.indices)?, output, rows, self.width,
-            self.store == Store::Add, gpu.wide(self.width, &[Some(table), Some(output)]),
-            gpu.fault.span())
+            moving(table.bytes().min(output.bytes()), table), table_rows, gpu.words(self.indices)?,
+            if adds { updated(output) } else { output.into() }, rows, self.width, adds,
+            packs(gpu.wide(self.width, &[Some(table), Some(output)])), gpu.fault)
     }
 }

@@ -16,16 +16,17 @@ impl Kernel for LambUpdate<'_> {
         Words::of_sums(4 * LAMB_BLOCKS)
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let LambUpdate { adam, corrections: [first, second] } = self;
         let Spans { parameters, grads, m, v, working, wide } = Spans::of(gpu, adam)?;
         let len = parameters.len();
         let grid = in_runs(len, LAMB_BLOCKS);
-        let partial = take(&gpu.scratch()?.partial_sums, 4 * grid[0])?;
-        launch!(gpu, c"lamb_direct", grid; parameters, grads, m, v, len, wide,
+        let partial = take(gpu.scratch()?.partial_sums, 4 * grid[0])?;
+        launch!(gpu, c"lamb_direct", grid;
+            parameters, updated(grads), updated(m), updated(v), len, packs(wide),
             adam.grad_scale, adam.beta1, adam.beta2, adam.epsilon, adam.weight_decay,
             first, second, partial)?;
         launch!(gpu, c"lamb_descend", grid;
-            parameters, grads, working, len, wide, adam.learning_rate, partial)
+            updated(parameters), updated(grads), working, len, packs(wide), adam.learning_rate, partial)
     }
 }

@@ -9,6 +9,10 @@ use super::*;
 use crate::launch::{WIDE, in_packs, warp_columns, warp_per_row};
 use crate::sums::{FirstStage, add_column_sums, add_partial_sums};
 
+const FORWARD: &str = "matmul_forward";
+const INPUT_GRAD: &str = "matmul_input_grad";
+const WEIGHT_GRAD: &str = "matmul_weight_grad";
+
 /// `enum Activation` of linear.cu.
 fn activation_code(activation: Activation) -> usize {
     match activation {
@@ -28,19 +32,11 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn values(
-        gpu: &CudaBackend,
-        shape: LinearShape,
-        [input, weight]: [&Buffer; 2],
-    ) -> Result<Self> {
+    pub fn values(gpu: &Gpu, shape: LinearShape, [input, weight]: [&Buffer; 2]) -> Result<Self> {
         Self::new(shape, gpu.tensor(input)?, gpu.tensor(weight)?)
     }
 
-    pub fn grads(
-        gpu: &CudaBackend,
-        shape: LinearShape,
-        [input, weight]: [&Buffer; 2],
-    ) -> Result<Self> {
+    pub fn grads(gpu: &Gpu, shape: LinearShape, [input, weight]: [&Buffer; 2]) -> Result<Self> {
         Self::new(shape, gpu.tensor(input)?, gpu.words(weight)?)
     }
 
@@ -52,49 +48,56 @@ impl Layer {
     }
 
     fn product(self, output: Matrix) -> Product {
-        Product { left: self.input, right: self.weight.transpose(), output, add: false }
+        Product::new(self.input, self.weight.transpose(), output)
     }
 
-    pub fn apply(self, gpu: &CudaBackend, output: Matrix) -> Result<()> {
-        gpu.timed("matmul_forward", || gpu.blas.multiply(&self.product(output)))
+    pub fn apply(self, gpu: &Gpu, output: Matrix) -> Result<()> {
+        gpu.multiply(FORWARD, self.product(output))
     }
 
-    /// Says whether it was done. cuBLASLt's epilogues are only asked for what tensor cores take.
-    fn apply_with(self, gpu: &CudaBackend, output: Matrix, epilogue: Epilogue) -> Result<bool> {
-        let [input, weight, stored] = [self.input, self.weight, output].map(Matrix::span);
-        let spans = [input, weight, stored, epilogue.bias].map(Some);
-        let aligned = self.input.stride().is_multiple_of(WIDE)
-            && in_packs(output.stride(), &spans)
-            && in_packs(output.stride(), &[epilogue.gelu_argument]);
-        if !(gpu.paths.epilogues && aligned) {
-            return Ok(false);
-        }
-        let multiply = || gpu.blas.multiply_with(&self.product(output), epilogue);
-        let done = gpu.timed("matmul_forward", multiply)?;
-        gpu.lacks_an_epilogue.update(|lacked| lacked || !done);
-        Ok(done)
+    fn to_input(self, output_grad: Matrix, grads: Self, store: Store) -> Product {
+        Product { add: store == Store::Add, ..Product::new(output_grad, self.weight, grads.input) }
+    }
+
+    fn to_weight(self, output_grad: Matrix, grads: Self) -> Product {
+        Product { add: true, ..Product::new(output_grad.transpose(), self.input, grads.weight) }
     }
 
     pub fn propagate(
         self,
-        gpu: &CudaBackend,
+        gpu: &Gpu,
         output_grad: Matrix,
         grads: Self,
         input_store: Store,
     ) -> Result<()> {
-        let add = input_store == Store::Add;
-        let product = Product { left: output_grad, right: self.weight, output: grads.input, add };
-        gpu.timed("matmul_input_grad", || gpu.blas.multiply(&product))?;
-        let left = output_grad.transpose();
-        let product = Product { left, right: self.input, output: grads.weight, add: true };
-        gpu.timed("matmul_weight_grad", || gpu.blas.multiply(&product))
+        gpu.multiply(INPUT_GRAD, self.to_input(output_grad, grads, input_store))?;
+        gpu.multiply(WEIGHT_GRAD, self.to_weight(output_grad, grads))
     }
+}
+
+/// Says whether it was done. cuBLASLt's epilogues are only asked for what tensor cores take.
+fn multiply_with(
+    gpu: &Gpu,
+    name: &'static str,
+    product: Product,
+    epilogue: Epilogue,
+) -> Result<bool> {
+    let Product { left, right, output, .. } = product;
+    let aligned = [left, right, output].iter().all(|it| in_packs(it.stride(), &[Some(it.span())]))
+        && in_packs(WIDE, &[epilogue.bias(), epilogue.argument()]);
+    let product = Product { epilogue: Some(epilogue), ..product };
+    Ok(gpu.paths.has(Path::Epilogues) && aligned && gpu.queue.multiply(name, &product)?)
+}
+
+/// cuBLASLt's GELU is the tanh form, to an accuracy that it does not state.
+fn has_its_gelu(gpu: &Gpu, path: Path, activation: Activation) -> bool {
+    gpu.paths.has(path) && activation == Activation::GeluTanh && gpu.precision != Precision::F32
 }
 
 impl Kernel for Linear<'_> {
     const SOURCE: &'static str = source!("linear.cu");
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let LinearShape { rows, outputs, .. } = self.shape;
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let width = if self.gated { outputs / 2 } else { outputs };
@@ -102,16 +105,17 @@ impl Kernel for Linear<'_> {
         let (activation, argument) = self.activation.unzip();
         let product = argument.map_or(Ok(output), |it| gpu.matrix(it, [rows, outputs]))?;
         let bias = gpu.optional_tensor(self.bias)?;
-        // cuBLASLt's GELU is the tanh form, to an accuracy that it does not state.
-        let has_its_gelu = activation == Some(Activation::GeluTanh) && !self.gated;
-        if let Some(bias) = bias.filter(|_| has_its_gelu && gpu.precision != Precision::F32) {
-            let epilogue = Epilogue { bias, gelu_argument: Some(product.span()) };
-            if layer.apply_with(gpu, output, epilogue)? {
+        let is_gelu = activation.is_some_and(|it| has_its_gelu(gpu, Path::Gelu, it)) && !self.gated;
+        if let Some(bias) = bias.filter(|_| is_gelu) {
+            let epilogue = Epilogue::Gelu { bias, argument: product.span() };
+            if multiply_with(gpu, FORWARD, layer.product(output), epilogue)? {
                 return Ok(());
             }
         }
         let biased = match bias {
-            Some(bias) => layer.apply_with(gpu, product, Epilogue { bias, gelu_argument: None })?,
+            Some(bias) => {
+                multiply_with(gpu, FORWARD, layer.product(product), Epilogue::Bias(bias))?
+            }
             None => false,
         };
         if !biased {
@@ -123,9 +127,10 @@ impl Kernel for Linear<'_> {
         }
         let kernel = if self.gated { c"bias_gate" } else { c"bias_activation" };
         let activated = activation.map(|_| output.span());
+        let values = if bias.is_some() { updated(product.span()) } else { product.span().into() };
         launch!(gpu, kernel, warp_per_row(rows);
-            product.span(), bias, activated, rows, width, activation.map_or(0, activation_code),
-            gpu.wide(width, &[Some(product.span()), bias, activated]))
+            values, bias, activated, rows, width, activation.map_or(0, activation_code),
+            packs(gpu.wide(width, &[Some(product.span()), bias, activated])))
     }
 }
 
@@ -134,35 +139,66 @@ impl Kernel for LinearBackward<'_> {
         Words::of_sums(FirstStage::most_words(sizing.multiprocessors, sizing.limits.width))
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         if self.shape.rows == 0 {
             return Ok(());
         }
         let layer = Layer::values(gpu, self.shape, [self.input, self.weight])?;
         let grads = Layer::grads(gpu, self.shape, [self.input_grad, self.weight_grad])?;
-        layer.propagate(gpu, product_grad(gpu, &self)?, grads, self.input_grad_store)
+        let output_grad = product_grad(gpu, &self)?;
+        let Some((activation, argument)) = self.input_activation else {
+            return layer.propagate(gpu, output_grad, grads, self.input_grad_store);
+        };
+        let argument = gpu.matrix(argument, grads.input.shape())?;
+        let bias_grad = gpu.optional_words(self.input_bias_grad)?;
+        let to_input = layer.to_input(output_grad, grads, Store::Overwrite);
+        let dgelu = Epilogue::Dgelu { argument: argument.span() };
+        if has_its_gelu(gpu, Path::Dgelu, activation)
+            && multiply_with(gpu, INPUT_GRAD, to_input, dgelu)?
+        {
+            // DGELU_BGRAD would round these sums to 16 bits.
+            bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, grads.input, None, sums))?;
+        } else {
+            gpu.multiply(INPUT_GRAD, to_input)?;
+            apply_slopes(gpu, activation, argument, grads.input, bias_grad)?;
+        }
+        gpu.multiply(WEIGHT_GRAD, layer.to_weight(output_grad, grads))
     }
 }
 
 /// Carries the output's gradient back through the activation, and adds to the bias's.
-fn product_grad(gpu: &CudaBackend, op: &LinearBackward<'_>) -> Result<Matrix> {
+fn product_grad(gpu: &Gpu, op: &LinearBackward<'_>) -> Result<Matrix> {
     let LinearShape { rows, outputs, .. } = op.shape;
-    let width = if op.gated { outputs / 2 } else { outputs };
-    let grad = gpu.matrix(op.output_grad, [rows, width])?;
+    let grad = gpu.matrix(op.output_grad, [rows, if op.gated { outputs / 2 } else { outputs }])?;
     let bias_grad = gpu.optional_words(op.bias_grad)?;
     let Some((activation, argument)) = op.activation else {
         bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, grad, None, sums))?;
         return Ok(grad);
     };
-    let argument = gpu.matrix(argument, [rows, outputs])?;
+    apply_slopes(gpu, activation, gpu.matrix(argument, [rows, outputs])?, grad, bias_grad)
+}
+
+/// Returns the gradient of `argument`. That takes the place of `grad`, or else of a gate's
+/// argument, which is twice as wide.
+fn apply_slopes(
+    gpu: &Gpu,
+    activation: Activation,
+    argument: Matrix,
+    grad: Matrix,
+    bias_grad: Option<Span>,
+) -> Result<Matrix> {
+    let [rows, width] = grad.shape();
     let wide = gpu.wide(width, &[Some(grad.span()), Some(argument.span())]);
     // Without a bias nothing is summed, and only the grid is of use.
-    let summed = if bias_grad.is_some() { outputs } else { width };
+    let summed = bias_grad.map_or(width, Span::len);
     let FirstStage { grid: [_, parts, _], partial } = FirstStage::new(gpu, [rows, summed], wide)?;
-    let kernel = if op.gated { c"gate_backward" } else { c"activation_backward" };
+    let (kernel, operands, result) = match argument.shape() == grad.shape() {
+        true => (c"activation_backward", [updated(grad.span()), argument.span().into()], grad),
+        false => (c"gate_backward", [grad.span().into(), updated(argument.span())], argument),
+    };
     launch!(gpu, kernel, [width.div_ceil(warp_columns(wide)), parts, 1];
-        grad.span(), argument.span(), bias_grad.map(|_| partial.span()), rows, width,
-        activation_code(activation), wide)?;
-    bias_grad.map_or(Ok(()), |sums| add_partial_sums(gpu, partial, sums))?;
-    Ok(if op.gated { argument } else { grad })
+        operands[0], operands[1], bias_grad.map(|_| partial.span()), rows, width,
+        activation_code(activation), packs(wide))?;
+    bias_grad.map_or(Ok(()), |sums| add_partial_sums(gpu, partial, &[sums]))?;
+    Ok(result)
 }

@@ -4,7 +4,9 @@
 use anyhow::Result;
 use coord_compute::ops::{self, Op};
 
-use crate::CudaBackend;
+use crate::gpu::Gpu;
+use crate::launch::{moving, packs, updated};
+use crate::paths::Path;
 use crate::scratch::{Sizing, Words, take};
 
 /// An operation's implementation. Its arguments have been checked.
@@ -17,7 +19,7 @@ trait Kernel {
         Words::default()
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()>;
+    fn run(self, gpu: &Gpu) -> Result<()>;
 }
 
 macro_rules! declare {
@@ -30,7 +32,7 @@ macro_rules! declare {
             [$($(ops::$op::scratch(sizing),)+)*].into_iter().fold(Words::default(), Words::max)
         }
 
-        pub fn run(op: Op<'_>, gpu: &CudaBackend) -> Result<()> {
+        pub(crate) fn run(op: Op<'_>, gpu: &Gpu) -> Result<()> {
             match op {
                 $($(Op::$op(op) => op.run(gpu),)+)*
             }

@@ -5,7 +5,7 @@ use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, SMALLEST_NORM};
 use coord_nvidia::{Matrix, Product};
 
 use super::*;
-use crate::launch::{FLAT_BLOCKS, WIDE, flat, in_runs};
+use crate::launch::{FLAT_BLOCKS, WIDE, Work, flat, in_runs};
 
 /// Every block of the second pass reads the sums of all blocks of the first.
 const MUON_BLOCKS: usize = FLAT_BLOCKS / 2;
@@ -19,7 +19,7 @@ impl Kernel for MuonUpdate<'_> {
         Words::of_sums(2 * MUON_BLOCKS)
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let parameters = gpu.words(self.parameters)?;
         let grads = gpu.words(self.grads)?;
         let momentum = gpu.words(self.momentum)?;
@@ -34,17 +34,19 @@ impl Kernel for MuonUpdate<'_> {
         let spans = [Some(parameters), Some(grads), Some(momentum), working, Some(x.span())];
         let wide = gpu.wide(WIDE, &spans);
         let grid = in_runs(len, MUON_BLOCKS);
-        let partial = take(&gpu.scratch()?.partial_sums, 2 * grid[0])?;
+        let partial = take(gpu.scratch()?.partial_sums, 2 * grid[0])?;
         launch!(gpu, c"muon_direct", grid;
-            grads, momentum, len, wide, self.grad_scale, self.beta, partial)?;
+            updated(grads), updated(momentum), len, packs(wide), self.grad_scale, self.beta, partial)?;
         launch!(gpu, c"muon_normalise", grid;
-            grads, x.span(), len, wide, SMALLEST_NORM as f32, partial)?;
+            grads, x.span(), len, packs(wide), SMALLEST_NORM as f32, partial)?;
 
         let multiply = |left, right, output| match self.is_portable {
             true => portable_product(gpu, left, right, output),
-            false => gpu.timed("matmul_muon", || {
-                gpu.blas.multiply(&Product { left, right, output, add: false })
-            }),
+            // Every rank must get the same bits, also one whose check has turned tuning off.
+            false => {
+                let product = Product { is_tunable: false, ..Product::new(left, right, output) };
+                gpu.multiply("matmul_muon", product)
+            }
         };
         let [a, b, c] = COEFFICIENTS;
         for _ in 0..ITERATIONS {
@@ -52,19 +54,22 @@ impl Kernel for MuonUpdate<'_> {
             multiply(lying, lying.transpose(), gram)?;
             multiply(gram, gram, square)?;
             launch!(gpu, c"muon_polynomial", flat(side * side);
-                gram.span(), square.span(), side, a, b, c)?;
+                updated(gram.span()), square.span(), side, a, b, c)?;
             if rows > columns { multiply(x, gram, next) } else { multiply(gram, x, next) }?;
             std::mem::swap(&mut x, &mut next);
         }
-        launch!(gpu, c"muon_descend", grid; parameters, grads, working, x.span(), len, wide,
+        launch!(gpu, c"muon_descend", grid;
+            updated(parameters), updated(grads), working, x.span(), len, packs(wide),
             self.learning_rate, self.step_size, self.weight_decay)
     }
 }
 
 /// Of whole matrices. cuBLASLt's bits depend on the card and on its own version, and these do not.
-fn portable_product(gpu: &CudaBackend, left: Matrix, right: Matrix, output: Matrix) -> Result<()> {
+fn portable_product(gpu: &Gpu, left: Matrix, right: Matrix, output: Matrix) -> Result<()> {
     let [rows, columns] = output.shape();
+    let depth = left.shape()[1];
     let grid = [columns.div_ceil(PORTABLE_TILE), rows.div_ceil(PORTABLE_TILE), 1];
     launch!(gpu, c"portable_product", grid; left.span(), left.is_transposed(), right.span(),
-        right.is_transposed(), output.span(), rows, columns, left.shape()[1])
+        right.is_transposed(), output.span(), rows, columns, depth;
+        Work::without_tensor_cores((2 * rows * columns * depth) as u64))
 }

@@ -1,19 +1,22 @@
 //! LayerNorm and RMSNorm.
 
 use coord_compute::ops::{AddNorm, AddNormBackward, NormKind};
-use coord_nvidia::{Argument, Matrix};
+use coord_job::Precision;
+use coord_nvidia::Matrix;
 
 use super::*;
-use crate::launch::{THREADS, WARP, WARPS, warp_per_row};
+use crate::launch::{MOST_WARPS, Operand, THREADS, WARP, WARPS, warp_per_row};
 use crate::sums::{FirstStage, add_column_sums, add_partial_sums};
 
 /// The columns that a warp holds in registers: `HELD · WARP · WIDE` of numbers.cu.
 const HELD_COLUMNS: usize = 1024;
-/// As in common.cu. In the backward pass, so many warps with long rows fill a multiprocessor.
-const MOST_WARPS: usize = 8;
+/// In the backward pass, the warps that hold such a row fill a multiprocessor.
 pub const MOST_FUSED_COLUMNS: usize = MOST_WARPS * HELD_COLUMNS;
+
 /// As in norm.cu: the blocks with short rows that do.
-const RESIDENT_BLOCKS: usize = 3;
+fn resident_blocks(precision: Precision) -> usize {
+    if precision == Precision::F32 { 2 } else { 3 }
+}
 
 /// What holds a row while it is worked on.
 #[derive(Clone, Copy)]
@@ -27,9 +30,11 @@ enum Holder {
 }
 
 impl Holder {
-    fn of(gpu: &CudaBackend, width: usize, wide: bool) -> Self {
+    fn of(gpu: &Gpu, width: usize, wide: bool) -> Self {
         match width.div_ceil(HELD_COLUMNS) {
-            _ if !(gpu.paths.fused_norm && wide && width <= MOST_FUSED_COLUMNS) => Self::Memory,
+            _ if !(gpu.paths.has(Path::FusedNorm) && wide && width <= MOST_FUSED_COLUMNS) => {
+                Self::Memory
+            }
             1 => Self::Warp,
             warps => Self::Block { warps },
         }
@@ -39,7 +44,7 @@ impl Holder {
 impl Kernel for AddNorm<'_> {
     const SOURCE: &'static str = source!("norm.cu");
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let rows = self.inverse_deviation.len();
         let width = self.width;
         let input = gpu.tensor(self.input)?;
@@ -56,25 +61,25 @@ impl Kernel for AddNorm<'_> {
         };
         // The fused kernels have no last parameter.
         launch!(gpu, kernel, grid, threads;
-            input, residual, sum, gain, bias, gpu.words(self.inverse_deviation)?, output, rows,
-            width, self.epsilon, gpu.masks(self.dropout)?, self.kind == NormKind::Layer, wide)
+            updated(input), residual, sum, gain, bias, gpu.words(self.inverse_deviation)?, output,
+            rows, width, self.epsilon, gpu.masks(self.dropout)?, self.kind == NormKind::Layer, wide)
     }
 }
 
 impl Kernel for AddNormBackward<'_> {
     fn scratch(sizing: &Sizing) -> Words {
-        let Sizing { multiprocessors, limits, .. } = *sizing;
+        let Sizing { precision, multiprocessors, limits } = *sizing;
         let columns = match limits.width {
-            ..=HELD_COLUMNS => RESIDENT_BLOCKS * limits.width,
+            ..=HELD_COLUMNS => resident_blocks(precision) * limits.width,
             _ => MOST_FUSED_COLUMNS,
         };
-        // Each block leaves two rows of sums, and has two rows to work on or more.
+        // Each block leaves three rows of sums, and has two rows to work on or more.
         let of_few_rows = limits.rows.div_ceil(2) * limits.width.min(MOST_FUSED_COLUMNS);
-        let fused = 2 * of_few_rows.min(multiprocessors * columns);
+        let fused = 3 * of_few_rows.min(multiprocessors * columns);
         Words::of_sums(fused.max(FirstStage::most_words(multiprocessors, limits.width)))
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let rows = self.inverse_deviation.len();
         let width = self.width;
         let grad = gpu.matrix(self.grad, [rows, width])?;
@@ -86,18 +91,26 @@ impl Kernel for AddNormBackward<'_> {
         let inverse_deviation = gpu.words(self.inverse_deviation)?;
         let sum_grad = gpu.optional_tensor(self.sum_grad)?;
         let masks = gpu.masks(self.dropout)?;
-        let launch = |kernel, grid, threads, last: [Argument; 2]| {
+        let launch = |kernel, grid, threads, last: [Operand; 3]| {
             launch!(gpu, kernel, grid, threads;
-                normalised.span(), inverse_deviation, gain, grad.span(), sum_grad, input_grad, rows,
-                width, masks, self.kind == NormKind::Layer, last[0], last[1])
+                normalised.span(), inverse_deviation, gain, updated(grad.span()), sum_grad,
+                input_grad, rows, width, masks, self.kind == NormKind::Layer, last[0], last[1],
+                last[2])
+        };
+
+        let input_bias_grad = gpu.optional_words(self.input_bias_grad)?;
+        let sum_input_apart = || {
+            let input_grad = Matrix::new(input_grad, rows, width)?;
+            input_bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, input_grad, None, sums))
         };
 
         let spans = [grad.span(), input_grad, normalised.span(), gain].map(Some);
         let wide = gpu.wide(width, &spans) && gpu.wide(width, &[sum_grad]);
-        let multiprocessors = gpu.stream.device().multiprocessors();
+        let multiprocessors = gpu.hardware.multiprocessors;
         let (kernel, blocks, threads) = match Holder::of(gpu, width, wide) {
             Holder::Warp => {
-                let blocks = rows.div_ceil(2 * WARPS).min(RESIDENT_BLOCKS * multiprocessors);
+                let blocks =
+                    rows.div_ceil(2 * WARPS).min(resident_blocks(gpu.precision) * multiprocessors);
                 (c"fused_add_norm_backward", blocks, THREADS)
             }
             Holder::Block { warps } => {
@@ -107,16 +120,22 @@ impl Kernel for AddNormBackward<'_> {
             Holder::Memory => {
                 add_column_sums(gpu, grad, Some(normalised), gain_grad)?;
                 bias_grad.map_or(Ok(()), |sums| add_column_sums(gpu, grad, None, sums))?;
-                let last = [wide.into(), Argument::default()];
-                return launch(c"add_norm_backward", warp_per_row(rows), THREADS, last);
+                let last = [wide.into(), Operand::default(), Operand::default()];
+                launch(c"add_norm_backward", warp_per_row(rows), THREADS, last)?;
+                return sum_input_apart();
             }
         };
-        let parts = 1 + usize::from(bias_grad.is_some());
-        let partial = take(&gpu.scratch()?.partial_sums, blocks * parts * width)?;
-        launch(kernel, [blocks, 1, 1], threads, [partial.into(), parts.into()])?;
-        let partial = Matrix::new(partial, blocks, parts * width)?;
-        add_partial_sums(gpu, partial.columns(0..width)?, gain_grad)?;
-        let Some(bias_grad) = bias_grad else { return Ok(()) };
-        add_partial_sums(gpu, partial.columns(width..2 * width)?, bias_grad)
+        let of_input = input_bias_grad.filter(|_| gpu.paths.has(Path::BiasSums));
+        let mut sums = [gain_grad; 3];
+        let mut parts = 1;
+        for sum in [bias_grad, of_input].into_iter().flatten() {
+            sums[parts] = sum;
+            parts += 1;
+        }
+        let partial = take(gpu.scratch()?.partial_sums, blocks * parts * width)?;
+        let last = [partial.into(), bias_grad.is_some().into(), of_input.is_some().into()];
+        launch(kernel, [blocks, 1, 1], threads, last)?;
+        add_partial_sums(gpu, Matrix::new(partial, blocks, parts * width)?, &sums[..parts])?;
+        if of_input.is_some() { Ok(()) } else { sum_input_apart() }
     }
 }

@@ -8,7 +8,7 @@ use crate::launch::warp_per_row;
 impl Kernel for RotaryTable<'_> {
     const SOURCE: &'static str = source!("rotary.cu");
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let rows = self.positions.len();
         launch!(gpu, c"rotary_table", warp_per_row(rows);
             gpu.words(self.frequencies)?, gpu.words(self.positions)?, gpu.words(self.table)?, rows,

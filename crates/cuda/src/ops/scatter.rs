@@ -23,13 +23,13 @@ impl Kernel for ScatterAddRows<'_> {
         words(sizing.limits.rows, sizing.limits.width)
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
+    fn run(self, gpu: &Gpu) -> Result<()> {
         let rows = self.indices.len();
         let width = self.width;
         let scratch = gpu.scratch()?;
         let words = words(rows, width);
-        let sorted = sort(gpu, gpu.words(self.indices)?, take(&scratch.values, words.values)?)?;
-        let carried = take(&scratch.partial_sums, words.partial_sums)?;
+        let sorted = sort(gpu, gpu.words(self.indices)?, take(scratch.values, words.values)?)?;
+        let carried = take(scratch.partial_sums, words.partial_sums)?;
 
         let holds_floats = self.table.element() == Element::Word;
         let target = if holds_floats { gpu.words(self.table)? } else { gpu.tensor(self.table)? };
@@ -39,15 +39,16 @@ impl Kernel for ScatterAddRows<'_> {
         let input = gpu.tensor(self.input)?;
         let wide = gpu.wide(width, &[Some(input), Some(target)]);
         let blocks = rows.div_ceil(PIECE * WARPS);
+        let touched = target.slice(0..target.len().min(input.len()))?;
         launch!(gpu, c"scatter_pieces", [blocks, width.div_ceil(warp_columns(wide)), 1];
-            input, sorted, rows, table, carried, wide, gpu.fault.span())?;
+            input, sorted, rows, moving(2 * touched.bytes(), table), carried, packs(wide), gpu.fault)?;
         launch!(gpu, c"scatter_carried", [blocks, width.div_ceil(WARP), 1];
             sorted, rows, table, carried)
     }
 }
 
 /// Returns the half of `keys` that holds the rows' keys in order.
-fn sort(gpu: &CudaBackend, indices: Span, keys: Span) -> Result<Span> {
+fn sort(gpu: &Gpu, indices: Span, keys: Span) -> Result<Span> {
     let rows = indices.len();
     let runs = keys.slice(0..2 * rows)?;
     let sorted = keys.slice(2 * rows..4 * rows)?;

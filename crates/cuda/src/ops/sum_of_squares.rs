@@ -1,8 +1,7 @@
 //! The gradient's norm.
 
-use anyhow::Context;
 use coord_compute::Buffer;
-use coord_compute::ops::{SumOfSquares, Summary};
+use coord_compute::ops::SumOfSquares;
 use coord_nvidia::Span;
 
 use super::*;
@@ -18,39 +17,25 @@ impl Kernel for SumOfSquares<'_> {
         Words::of_sums(2 * FLAT_BLOCKS)
     }
 
-    fn run(self, gpu: &CudaBackend) -> Result<()> {
-        let partial = start_squares(gpu, self.values)?;
+    fn run(self, gpu: &Gpu) -> Result<()> {
+        let partial = start(gpu, self.values)?;
         let mut sums = vec![0; partial.bytes()];
-        gpu.read(partial, &mut sums)?;
+        gpu.queue.read(partial, &mut sums)?;
         self.sum.set(add_up(&sums));
         Ok(())
     }
 }
 
 /// Queues the sum, and returns where an `f64` for each block will lie.
-fn start_squares(gpu: &CudaBackend, values: &Buffer) -> Result<Span> {
+pub fn start(gpu: &Gpu, values: &Buffer) -> Result<Span> {
     let grid = in_runs(values.len(), FLAT_BLOCKS);
     let values = gpu.words(values)?;
-    let partial = take(&gpu.scratch()?.partial_sums, 2 * grid[0])?;
+    let partial = take(gpu.scratch()?.partial_sums, 2 * grid[0])?;
     let wide = gpu.wide(WIDE, &[Some(values)]);
-    launch!(gpu, c"sum_of_squares", grid; values, values.len(), wide, partial)?;
+    launch!(gpu, c"sum_of_squares", grid; values, values.len(), packs(wide), partial)?;
     Ok(partial)
 }
 
-fn add_up(partial_sums: &[u8]) -> f64 {
+pub fn add_up(partial_sums: &[u8]) -> f64 {
     partial_sums.as_chunks().0.iter().fold(0.0, |total, &sum| total + f64::from_ne_bytes(sum))
-}
-
-pub fn start_summary(gpu: &mut CudaBackend, grads: &Buffer, totals: &Buffer) -> Result<()> {
-    let spans = [gpu.fault.span(), gpu.words(totals)?, start_squares(gpu, grads)?];
-    gpu.summary.fetch(&spans)
-}
-
-pub fn summary(gpu: &mut CudaBackend, totals: &Buffer) -> Result<Summary> {
-    let received = gpu.summary.receive()?.split_first_chunk();
-    let (&fault, rest) = received.context("no summary was started")?;
-    let (totals, sums) = rest.split_at_checked(totals.bytes()).context("the totals differ")?;
-    let totals = totals.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect();
-    let summary = Summary { sum_of_squares: add_up(sums), totals };
-    gpu.after_wait(fault).map(|()| summary)
 }

@@ -31,6 +31,12 @@ function short(number) {
   return isExtreme ? Number(number.toPrecision(3)).toExponential() : COMPACT.format(number);
 }
 
+function flops(number) {
+  if (number == null) return "–";
+  const [size, prefix] = [[1e15, "P"], [1e12, "T"], [1e9, "G"]].find(([size]) => number >= size) ?? [1e6, "M"];
+  return `${Number((number / size).toPrecision(3))} ${prefix}`;
+}
+
 function duration(seconds) {
   if (seconds < 0.9995) return `${Number((seconds * 1000).toPrecision(3))} ms`;
   if (seconds < 60) return `${Number(seconds.toPrecision(3))} s`;

@@ -70,6 +70,7 @@ function trainingTiles() {
     tile("Step", whole(status.step), status.last_step > 0 ? progress : ""),
     tile("Loss", last && !last.loss ? "not finite" : short(last?.loss[0]), evaluated && `${short(evaluated[0])} in evaluation`),
     tile("Tokens a second", short(speed?.tokens_per_second), `${short(steps.tokens)} in all`),
+    tile("Model FLOP/s", flops(speed?.model_flops_per_second), speed?.mfu != null ? `${Math.round(100 * speed.mfu)}% of peak` : ""),
     tile("Step time", speed ? duration(speed.step_seconds) : "–", left > 0 ? `${duration(left)} left` : ""),
     tile("Last checkpoint", saved ? whole(saved.step) : "none", saved && `${duration(Math.max(0, job.time - saved.time))} ago`),
   ];

@@ -28,6 +28,7 @@ pub(super) struct Batch {
     /// Their `token` is an index into `tokens`.
     pub predictions: Vec<Prediction>,
     pub records: Vec<Entry>,
+    pub multiply_adds: u64,
 }
 
 impl Batch {
@@ -37,6 +38,7 @@ impl Batch {
         self.documents.clear();
         self.predictions.clear();
         self.records.clear();
+        self.multiply_adds = 0;
     }
 
     pub fn push(&mut self, slot: u32, example: &Example) {

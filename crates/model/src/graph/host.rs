@@ -90,6 +90,8 @@ impl HostLoss {
                 input_grad_store: Store::Overwrite,
                 weight_grad: grads.weight_grad,
                 bias_grad: grads.bias_grad,
+                input_activation: None,
+                input_bias_grad: None,
             })?;
         }
         upload(backend, &sums, totals)

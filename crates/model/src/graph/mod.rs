@@ -5,6 +5,7 @@
 
 mod batch;
 mod cache;
+mod flops;
 mod host;
 mod inputs;
 mod network;
@@ -19,6 +20,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use coord_compute::{LayerShape, Limits};
 
+pub use self::flops::FLOPS_OF_A_MULTIPLY_ADD;
+use self::flops::Flops;
 pub(crate) use self::inputs::{Capacity, RowSet};
 use self::inputs::{Constant, DropoutSite};
 pub use self::network::Network;
@@ -26,7 +29,7 @@ pub use self::nodes::{Activation, Attention, Index, Linear, Norm, Rotary, Table}
 pub use self::pass::Backward;
 use self::pass::Pass;
 use self::planner::Planner;
-use self::tensor::{Operand, Place, Tensor};
+use self::tensor::{Epilogue, Operand, Place, Tensor};
 use crate::api::Loss;
 use crate::bounds::Bounds;
 use crate::{ArenaLayout, Declaration, Init, Parameter};
@@ -81,6 +84,7 @@ pub struct Graph {
     bounds: Bounds,
     limits: Limits,
     layer_shapes: Vec<LayerShape>,
+    flops: Flops,
     /// The first one, which is reported when the graph is finished.
     mistake: Option<String>,
 }
@@ -135,6 +139,7 @@ impl Graph {
             bounds: Bounds::default(),
             limits: capacity.limits(),
             layer_shapes: Vec::new(),
+            flops: Flops::default(),
             mistake: None,
         }
     }
@@ -171,6 +176,7 @@ impl Graph {
     fn read(&mut self, value: &Value) -> Operand {
         let tensor = &mut self.tensors[value.0.tensor];
         tensor.is_kept = true;
+        tensor.readers += 1;
         if tensor.stretch.is_some_and(|own| own + 1 != self.stretches.len()) {
             self.mistake.get_or_insert(format!(
                 "the output of {} is recomputable, and is read after the next such stretch has begun",
@@ -186,7 +192,15 @@ impl Graph {
         let matrix = self.arena.matrix(self.capacity.of(rows), width);
         let place = Place { matrix, rows, is_part: false };
         let stretch = self.open_stretch;
-        self.add_tensor(Tensor { name: name.into(), place, whole: None, is_kept: false, stretch })
+        self.add_tensor(Tensor {
+            name: name.into(),
+            place,
+            whole: None,
+            is_kept: false,
+            stretch,
+            epilogue: None,
+            readers: 0,
+        })
     }
 
     fn add_tensor(&mut self, tensor: Tensor) -> Operand {

@@ -12,10 +12,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::batch::Batch;
 use super::cache::KeyValueCache;
+use super::flops::Flops;
 use super::inputs::Uploader;
 use super::planner::{Merge, Planner};
 use super::{Backward, Graph, Node, Pass};
-use crate::api::{Example, Record, Task};
+use crate::api::{Example, Prediction, Record, Task};
 use crate::bounds::Bounds;
 use crate::{Arena, ArenaLayout, Layout, Weights, scores};
 
@@ -36,6 +37,7 @@ pub struct Network {
     nodes: Vec<Box<dyn Node>>,
     /// For each node, the last one's first.
     merges: Vec<Vec<Merge>>,
+    flops: Flops,
     task: Arc<dyn Task>,
     /// `None` in evaluation.
     mask_key: Option<u64>,
@@ -66,18 +68,21 @@ impl Network {
             node.plan_backward(&mut planner)?;
             merges.push(planner.end_node());
         }
+        let layer_shapes =
+            planner.layer_shapes.into_iter().rev().chain(graph.layer_shapes).collect();
         let needs_identity = graph.needs_identity || merges.iter().any(|it| !it.is_empty());
         stretches.retain(|stretch| graph.recomputes && !stretch.is_empty());
         Ok(Self {
             uploader: Uploader::new(&mut arena, capacity, graph.constants, needs_identity),
             limits: graph.limits,
-            layer_shapes: graph.layer_shapes,
+            layer_shapes,
             arena,
             layout,
             bounds,
             recomputed: stretches,
             nodes,
             merges,
+            flops: graph.flops,
             task,
             mask_key: None,
             example: Example {
@@ -112,7 +117,26 @@ impl Network {
         self.bounds.check_example(&self.example)?;
         scores::count(counts, &self.example);
         self.batch.push(slot, &self.example);
+        self.batch.multiply_adds += self.flops.multiply_adds(&self.example);
         Ok(self.example.tokens.len() as u64)
+    }
+
+    /// Appends `records` that are each one document of `length` tokens, with all the
+    /// predictions that one can have. Only their sizes mean anything.
+    pub fn push_full(&mut self, records: u32, length: usize) {
+        self.example.clear();
+        self.example.tokens.extend(&vec![0; length], 0);
+        let prediction = |token| Prediction { token, label: 0, weight: 1.0 };
+        let predictions = self.example.most_predictions.min(length);
+        self.example.predictions.extend((0..predictions).map(prediction));
+        (0..records).for_each(|slot| self.batch.push(slot, &self.example));
+        self.batch.multiply_adds += u64::from(records) * self.flops.multiply_adds(&self.example);
+    }
+
+    /// Of the batch's forward pass. [`FLOPS_OF_A_MULTIPLY_ADD`](super::FLOPS_OF_A_MULTIPLY_ADD)
+    /// makes model FLOPs of them.
+    pub fn multiply_adds(&self) -> u64 {
+        self.batch.multiply_adds
     }
 
     /// What the batch asks the model to predict.

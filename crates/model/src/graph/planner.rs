@@ -2,10 +2,12 @@
 //! last reader of its tensor back to the node that made it, so a few buffers serve all nodes in turn.
 
 use anyhow::{Context, Result};
+use coord_compute::LayerShape;
 use coord_compute::ops::Store;
 
 use super::inputs::Capacity;
-use super::tensor::{Operand, Place, Tensor};
+use super::tensor::{Epilogue, Operand, Place, Tensor};
+use crate::Parameter;
 use crate::arena::{ArenaLayout, Matrix};
 
 /// After a node's backward pass, its `share` of a gradient is added to the `total`. That is needed
@@ -34,6 +36,10 @@ pub(super) struct Planner<'a> {
     buffers: Vec<GradBuffer>,
     /// For each tensor, what its readers have contributed so far.
     grads: Vec<Option<Grad>>,
+    /// The tensors whose reader goes back through their [`Epilogue`].
+    taken_over: Vec<usize>,
+    /// Of the nodes whose code depends on the plan, the last one's first.
+    pub layer_shapes: Vec<LayerShape>,
     merges: Vec<Merge>,
     /// Buffers that are free once this node is done.
     spent: Vec<usize>,
@@ -42,7 +48,17 @@ pub(super) struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(arena: &'a mut ArenaLayout, capacity: Capacity, tensors: &'a [Tensor]) -> Self {
         let grads = vec![None; tensors.len()];
-        Self { arena, capacity, tensors, grads, buffers: vec![], merges: vec![], spent: vec![] }
+        Self {
+            arena,
+            capacity,
+            tensors,
+            grads,
+            buffers: vec![],
+            taken_over: vec![],
+            layer_shapes: vec![],
+            merges: vec![],
+            spent: vec![],
+        }
     }
 
     /// The node is the last to need this output's gradient, and may overwrite it.
@@ -77,6 +93,28 @@ impl<'a> Planner<'a> {
         if so_far.is_some() && whole.is_none() {
             input.store = Store::Add;
         }
+    }
+
+    /// The node goes back through the activation that made this input, and the bias before it, if
+    /// it is given them.
+    pub fn take_activation(&mut self, input: Operand) -> Option<Epilogue> {
+        self.take_over(input, true)
+    }
+
+    /// Likewise for a bias with no activation.
+    pub fn take_bias(&mut self, input: Operand) -> Option<Parameter> {
+        self.take_over(input, false)?.bias
+    }
+
+    fn take_over(&mut self, input: Operand, is_activated: bool) -> Option<Epilogue> {
+        let Tensor { epilogue, readers, .. } = self.tensors[input.tensor];
+        epilogue
+            .filter(|it| readers <= 1 && it.activation.is_some() == is_activated)
+            .inspect(|_| self.taken_over.push(input.tensor))
+    }
+
+    pub fn is_taken_over(&self, output: Operand) -> bool {
+        self.taken_over.contains(&output.tensor)
     }
 
     /// Returns what must follow the node's backward pass.

@@ -1,8 +1,9 @@
 //! What flows between nodes, and where it lies.
 
-use coord_compute::ops::Store;
+use coord_compute::ops::{Activation, Store};
 
 use super::inputs::RowSet;
+use crate::Parameter;
 use crate::arena::Matrix;
 
 /// Rows of activations, or of their gradients, in the arena.
@@ -25,6 +26,18 @@ pub(super) struct Tensor {
     pub is_kept: bool,
     /// The number of the recomputable stretch that makes it.
     pub stretch: Option<usize>,
+    /// If it is a dense layer's output as that layer left it, and has no gate.
+    pub epilogue: Option<Epilogue>,
+    pub readers: usize,
+}
+
+/// What follows a dense layer's product. The only reader of its output can do this part of the
+/// layer's backward pass, while it has the gradient at hand.
+#[derive(Clone, Copy)]
+pub(super) struct Epilogue {
+    pub bias: Option<Parameter>,
+    /// With its argument.
+    pub activation: Option<(Activation, Matrix)>,
 }
 
 /// A tensor as an input or output of one node.

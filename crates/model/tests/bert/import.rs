@@ -21,6 +21,7 @@ fn folder(tensors: &[(&str, &[usize], f32)]) -> TempDir {
     let checkpoint = Checkpoint {
         progress: Progress { step: 0, order_version: 1 },
         counters: None,
+        algorithms: Default::default(),
         config: &json!({}),
         weights: weights.collect(),
         optimizer: Vec::new(),

@@ -223,9 +223,16 @@ fn nanogpts_transposed_weights_are_refused_by_their_cause() {
     let weights = vec![Tensor { name: fused.name.clone(), shape, values, transposed: false }];
     let progress = Progress { step: 0, order_version: 1 };
     let folder = tempfile::tempdir().unwrap();
-    Checkpoint { progress, counters: None, config: &json!({}), weights, optimizer: vec![] }
-        .write(folder.path())
-        .unwrap();
+    Checkpoint {
+        progress,
+        counters: None,
+        algorithms: Default::default(),
+        config: &json!({}),
+        weights,
+        optimizer: vec![],
+    }
+    .write(folder.path())
+    .unwrap();
     let checked = check_importable(&task, &folder.path().join("model.safetensors"));
     assert_refused(checked.or_refuse(), &["c_attn.weight", "is transposed, as nanoGPT saves it"]);
 }

@@ -57,6 +57,11 @@ impl Matrix {
         self.span
     }
 
+    /// Of its own elements, without those between its rows.
+    pub fn bytes(self) -> usize {
+        self.stored[0] * self.stored[1] * self.span.element_bytes()
+    }
+
     /// Elements from one stored row to the next.
     pub fn stride(self) -> usize {
         self.stride
@@ -69,13 +74,36 @@ impl Matrix {
     }
 }
 
-/// What cuBLASLt does to each row of a product before it stores it.
+/// What cuBLASLt does to each row of a product before it stores it. A bias has the output's format,
+/// and so has an `argument`, which is laid out as the output is. GELU is the tanh form.
 #[derive(Clone, Copy, Debug)]
-pub struct Epilogue {
-    /// In the output's format.
-    pub bias: Span,
-    /// Applies the tanh form of GELU, and leaves its argument here, laid out as the output is.
-    pub gelu_argument: Option<Span>,
+pub enum Epilogue {
+    Bias(Span),
+    /// Adds the bias, leaves the sum in `argument`, and applies GELU.
+    Gelu {
+        bias: Span,
+        argument: Span,
+    },
+    /// Multiplies by GELU's slope at `argument`.
+    Dgelu {
+        argument: Span,
+    },
+}
+
+impl Epilogue {
+    pub fn bias(self) -> Option<Span> {
+        match self {
+            Self::Bias(bias) | Self::Gelu { bias, .. } => Some(bias),
+            Self::Dgelu { .. } => None,
+        }
+    }
+
+    pub fn argument(self) -> Option<Span> {
+        match self {
+            Self::Gelu { argument, .. } | Self::Dgelu { argument } => Some(argument),
+            Self::Bias(_) => None,
+        }
+    }
 }
 
 /// `output = left · right`, or `output += left · right`, summed in `f32`. The factors share a
@@ -86,4 +114,27 @@ pub struct Product {
     pub right: Matrix,
     pub output: Matrix,
     pub add: bool,
+    pub epilogue: Option<Epilogue>,
+    /// Whether it may take an algorithm that was chosen by timing.
+    pub is_tunable: bool,
+}
+
+impl Product {
+    pub fn new(left: Matrix, right: Matrix, output: Matrix) -> Self {
+        Self { left, right, output, add: false, epilogue: None, is_tunable: true }
+    }
+
+    /// The same product of other memory, which `place` gives for each of its spans.
+    pub fn moved(mut self, mut place: impl FnMut(Span) -> Result<Span>) -> Result<Self> {
+        let mut spans = vec![&mut self.left.span, &mut self.right.span, &mut self.output.span];
+        match &mut self.epilogue {
+            None => {}
+            Some(Epilogue::Bias(span) | Epilogue::Dgelu { argument: span }) => spans.push(span),
+            Some(Epilogue::Gelu { bias, argument }) => spans.extend([bias, argument]),
+        }
+        for span in spans {
+            *span = place(*span)?;
+        }
+        Ok(self)
+    }
 }

@@ -9,8 +9,10 @@ macro_rules! blas {
 }
 
 mod faults;
+mod kind;
 mod matrix;
 mod plan;
+mod tuning;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -19,11 +21,13 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use coord_job::Algorithms;
 use cudarc::cublaslt::sys::{self, cublasStatus_t};
 
 use crate::{Memory, Stream};
+use kind::Kind;
 pub use matrix::{Epilogue, Matrix, Product};
-use plan::{Kind, Plan};
+use plan::Plan;
 
 /// More than a model needs, so that the table of plans never grows.
 const PLANS: usize = 1024;
@@ -53,6 +57,7 @@ impl<T> Drop for Owned<T> {
 
 pub struct Blas {
     plans: RefCell<HashMap<Kind, Plan>>,
+    algorithms: Algorithms,
     workspace: Memory,
     handle: Owned<sys::cublasLtContext>,
     stream: Arc<Stream>,
@@ -76,27 +81,45 @@ impl Blas {
         let mut handle = Owned(null_mut(), sys::cublasLtDestroy);
         // SAFETY: the pointer is valid for the call, and the allocation has bound the device.
         unsafe { blas!(cublasLtCreate(&mut handle.0))? };
-        Ok(Self { plans: RefCell::new(HashMap::with_capacity(PLANS)), workspace, handle, stream })
+        Ok(Self {
+            plans: RefCell::new(HashMap::with_capacity(PLANS)),
+            algorithms: Algorithms::default(),
+            workspace,
+            handle,
+            stream,
+        })
     }
 
-    pub fn version(&self) -> usize {
+    /// cuBLASLt repeats its bits, and its offers, within one version, on cards of one name and size.
+    pub fn fingerprint(&self) -> String {
+        let device = self.stream.device();
         // SAFETY: it takes no arguments, and `new` has found the library.
-        unsafe { sys::cublasLtGetVersion() }
+        let version = unsafe { sys::cublasLtGetVersion() };
+        format!("{} {} {version}", device.gpu().name, device.multiprocessors())
     }
 
-    pub fn multiply(&self, product: &Product) -> Result<()> {
-        let [left, right] = [product.left, product.right].map(Matrix::shape);
-        let done = self.run(product, None)?;
-        ensure!(done, "cuBLASLt has no way to multiply {left:?} by {right:?}");
-        Ok(())
+    /// Any product that they do not cover takes the heuristic's first choice.
+    pub fn use_algorithms(&mut self, algorithms: &Algorithms) {
+        if self.algorithms != *algorithms {
+            self.algorithms.clone_from(algorithms);
+            self.plans.get_mut().clear();
+        }
     }
 
-    /// Returns `false`, having queued nothing, if cuBLASLt lacks the epilogue for this product.
-    pub fn multiply_with(&self, product: &Product, epilogue: Epilogue) -> Result<bool> {
-        self.run(product, Some(epilogue))
+    fn plan(&self, kind: Kind, epilogue: Option<Epilogue>) -> Result<Plan> {
+        let mut plan = Plan::new(self, kind, epilogue)?;
+        let choice = self.algorithms.find(kind.name(&self.fingerprint()), kind.tokens() as u64);
+        if let Some(choice) = choice.filter(|_| kind.is_tunable) {
+            let timed = Plan::new(self, kind.with_tokens(choice.rows as usize), epilogue)?;
+            if let Some(&fastest) = timed.candidates.get(choice.candidate as usize) {
+                plan.prefer(Some(fastest));
+            }
+        }
+        Ok(plan)
     }
 
-    fn run(&self, product: &Product, epilogue: Option<Epilogue>) -> Result<bool> {
+    /// Returns `false`, having queued nothing, if cuBLASLt has no algorithm for this product.
+    pub fn multiply(&self, product: &Product) -> Result<bool> {
         let Product { left, right, output, .. } = *product;
         let [rows, depth] = left.shape();
         let [right_depth, columns] = right.shape();
@@ -115,11 +138,11 @@ impl Blas {
         }
         self.stream.bind()?;
         let mut plans = self.plans.borrow_mut();
-        let kind = Kind::of(product, epilogue);
+        let kind = Kind::of(product);
         let plan = match plans.entry(kind) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plan::new(self, kind, epilogue)?),
+            Entry::Vacant(entry) => entry.insert(self.plan(kind, product.epilogue)?),
         };
-        plan.run(self, product, epilogue)
+        plan.run(self, product)
     }
 }

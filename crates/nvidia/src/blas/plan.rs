@@ -1,5 +1,4 @@
-//! cuBLASLt's descriptors and algorithm for one kind of product. Read column-major, as cuBLASLt
-//! reads it, memory holds each matrix's transpose, so it computes outputᵀ = rightᵀ · leftᵀ.
+//! cuBLASLt's descriptors and algorithm for one kind of product.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -14,31 +13,16 @@ use cudarc::cublaslt::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F}
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasStatus_t};
 
 use super::faults::Extent;
-use super::{Blas, Epilogue, Matrix, Owned, Product, check};
+use super::kind::{Kind, Layout, WIDEST_ALIGNMENT, extent, matrices};
+use super::{Blas, Epilogue, Owned, Product, check};
 use crate::Span;
 
-type Algorithm = sys::cublasLtMatmulAlgo_t;
+pub(super) type Algorithm = sys::cublasLtMatmulAlgo_t;
 
 /// How many of the heuristic's choices are considered.
 const CANDIDATES: usize = 8;
 
-/// All that cuBLASLt is told of a matrix before it chooses an algorithm.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Layout {
-    format: Precision,
-    stored: [usize; 2],
-    stride: usize,
-    transposed: bool,
-    /// cuBLASLt assumes 256 bytes unless told, and a slice may start at any element.
-    alignment: u32,
-}
-
 impl Layout {
-    fn of(matrix: Matrix) -> Self {
-        let Matrix { span, stored, stride, transposed } = matrix;
-        Self { format: span.format(), stored, stride, transposed, alignment: span.alignment() }
-    }
-
     fn describe(self) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
         let format = match self.format {
             Precision::F32 => CUDA_R_32F,
@@ -54,50 +38,6 @@ impl Layout {
     }
 }
 
-/// The products that share a plan. They differ only in the stored rows of `left`, which count
-/// tokens and so change with every batch. Here those are rounded up to eight sizes an octave, so
-/// the algorithm depends on a product's shape alone, never on what was multiplied before.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Kind {
-    /// cuBLASLt's A, B, and C, which is also D.
-    layouts: [Layout; 3],
-    /// The alignments of the bias and of GELU's argument.
-    epilogue: Option<(u32, Option<u32>)>,
-}
-
-fn matrices(product: &Product) -> [Matrix; 3] {
-    [product.right, product.left, product.output]
-}
-
-impl Kind {
-    pub(super) fn of(product: &Product, epilogue: Option<Epilogue>) -> Self {
-        let mut layouts = matrices(product).map(Layout::of);
-        let tokens = rounded(product.left.stored[0]);
-        layouts[1].stored[0] = tokens;
-        match (product.left.transposed, product.right.transposed) {
-            (false, _) => layouts[2].stored[0] = tokens,
-            (true, false) => layouts[0].stored[0] = tokens,
-            (true, true) => layouts[1] = Layout::of(product.left),
-        }
-        let alignments = |Epilogue { bias, gelu_argument }| {
-            (bias.alignment(), gelu_argument.map(Span::alignment))
-        };
-        Self { layouts, epilogue: epilogue.map(alignments) }
-    }
-}
-
-fn extent([a, b, c]: [Layout; 3]) -> Extent {
-    let spans = [a, b, c].map(|layout| layout.stored[0] * layout.stride);
-    Extent {
-        depth: b.stored[usize::from(!b.transposed)],
-        span: spans.into_iter().fold(0, usize::max),
-    }
-}
-
-fn rounded(tokens: usize) -> usize {
-    tokens.next_multiple_of((tokens.next_power_of_two() / 16).max(8))
-}
-
 pub(super) struct Plan {
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
@@ -105,7 +45,8 @@ pub(super) struct Plan {
     preferences: [Owned<sys::cublasLtMatmulPreferenceOpaque_t>; 2],
     /// That of the layouts as they are now.
     extent: Extent,
-    /// The choice for the rounded shape.
+    /// What the heuristic offers for the rounded shape.
+    pub(super) candidates: Vec<Algorithm>,
     algorithm: Option<Algorithm>,
     /// The last count of tokens, and the algorithm that multiplies it.
     fitted: Option<(usize, Option<Algorithm>)>,
@@ -127,34 +68,40 @@ impl Plan {
                 preference(kind.layouts, 0)?,
             ],
             extent: extent(kind.layouts),
+            candidates: Vec::new(),
             algorithm: None,
             fitted: None,
         };
         // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
         plan.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(a.transposed))?;
         plan.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(b.transposed))?;
-        match epilogue.map(|epilogue| epilogue.gelu_argument) {
-            None => {}
-            Some(None) => plan.set_epilogue(cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?,
-            Some(Some(_)) => {
-                plan.set_epilogue(cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_AUX_BIAS)?;
-                plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c.stride as i64)?;
-            }
+        let name = match epilogue {
+            None => cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DEFAULT,
+            Some(Epilogue::Bias(_)) => cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,
+            Some(Epilogue::Gelu { .. }) => cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+            Some(Epilogue::Dgelu { .. }) => cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DGELU,
+        };
+        plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE, name as u32)?;
+        if epilogue.and_then(Epilogue::argument).is_some() {
+            plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c.stride as i64)?;
         }
-        // The heuristic takes these pointers' alignment from their values.
-        plan.point_at(epilogue)?;
-        plan.algorithm = plan.choose(blas)?;
+        // The heuristic takes these pointers' alignment from their values, and follows neither. It
+        // is shown that of the kind, so that its offers do not depend on which buffer came first.
+        plan.point_at(epilogue, |span| span.address() | u64::from(WIDEST_ALIGNMENT))?;
+        plan.candidates = plan.ask(blas)?;
+        plan.prefer(plan.candidates.first().copied());
         Ok(plan)
     }
 
+    /// It is taken for every count of tokens that it serves.
+    pub(super) fn prefer(&mut self, algorithm: Option<Algorithm>) {
+        self.algorithm = algorithm;
+        self.fitted = None;
+    }
+
     /// Queues the product, unless cuBLASLt has no algorithm for it.
-    pub(super) fn run(
-        &mut self,
-        blas: &Blas,
-        product: &Product,
-        epilogue: Option<Epilogue>,
-    ) -> Result<bool> {
-        self.point_at(epilogue)?;
+    pub(super) fn run(&mut self, blas: &Blas, product: &Product) -> Result<bool> {
+        self.point_at(product.epilogue, Span::address)?;
         let Some(algorithm) = self.fit(blas, product)? else { return Ok(false) };
         if self.queue(blas, product, &algorithm)? {
             return Ok(true);
@@ -234,9 +181,13 @@ impl Plan {
         }
     }
 
-    /// The heuristic's first choice that has no known fault. Timing several would give other bits
-    /// on another day.
     fn choose(&self, blas: &Blas) -> Result<Option<Algorithm>> {
+        Ok(self.ask(blas)?.first().copied())
+    }
+
+    /// The heuristic's choices that have no known fault, the likeliest first.
+    fn ask(&self, blas: &Blas) -> Result<Vec<Algorithm>> {
+        let mut safe = Vec::new();
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
         let handle = blas.handle.0;
         let operation = self.operation.0;
@@ -258,22 +209,22 @@ impl Plan {
             }
             for result in results.iter().take(found as usize) {
                 if self.extent.is_safe_with(&result.algo)? {
-                    return Ok(Some(result.algo));
+                    safe.push(result.algo);
                 }
             }
+            if !safe.is_empty() {
+                break;
+            }
         }
-        Ok(None)
+        Ok(safe)
     }
 
-    fn point_at(&self, epilogue: Option<Epilogue>) -> Result<()> {
-        let Some(Epilogue { bias, gelu_argument }) = epilogue else { return Ok(()) };
-        self.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address())?;
-        let Some(argument) = gelu_argument else { return Ok(()) };
-        self.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, argument.address())
-    }
-
-    fn set_epilogue(&self, epilogue: cublasLtEpilogue_t) -> Result<()> {
-        self.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)
+    fn point_at(&self, epilogue: Option<Epilogue>, address: fn(Span) -> u64) -> Result<()> {
+        if let Some(bias) = epilogue.and_then(Epilogue::bias) {
+            self.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
+        }
+        let Some(argument) = epilogue.and_then(Epilogue::argument) else { return Ok(()) };
+        self.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, address(argument))
     }
 
     fn set<T: Copy>(&self, name: Attribute, value: T) -> Result<()> {
@@ -313,12 +264,4 @@ fn preference(
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &c.alignment.to_ne_bytes())?;
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &c.alignment.to_ne_bytes())?;
     Ok(preference)
-}
-
-#[test]
-fn token_counts_share_few_sizes_close_above_them() {
-    assert_eq!([1, 8, 9, 1000, 30_721, 32_768].map(rounded), [8, 8, 16, 1024, 32_768, 32_768]);
-    let sizes: std::collections::HashSet<_> = (1..=65_536).map(rounded).collect();
-    assert!(sizes.len() < 100);
-    assert!((64..=65_536).all(|tokens| (tokens..=tokens + tokens / 8).contains(&rounded(tokens))));
 }

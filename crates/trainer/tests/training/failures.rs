@@ -121,6 +121,10 @@ impl<C: Collective> Collective for Poisoned<C> {
         self.inner.start_all_reduce(values)
     }
 
+    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+        self.inner.start_rounded_all_reduce(values)
+    }
+
     fn wait(&mut self) -> Result<()> {
         self.steps += 1;
         self.inner.wait()

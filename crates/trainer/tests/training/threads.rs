@@ -63,6 +63,10 @@ impl Collective for Threads {
         Ok(())
     }
 
+    fn start_rounded_all_reduce(&mut self, _: &Buffer) -> Result<()> {
+        unimplemented!("these tests' jobs sum in f32")
+    }
+
     fn wait(&mut self) -> Result<()> {
         for (buffer, at_start) in std::mem::take(&mut self.started) {
             ensure!(bits(&buffer)? == at_start, "a bucket was written during its all-reduce");

@@ -51,6 +51,7 @@ pub fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
             Heads::new(1, 8).causal().biased(5, 9).attend(&[140], Plain),
             Heads::llama(2, 1, 8).normed().attend(&[], Plain),
             Heads::llama(3, 1, 64).attend(&[1, 131, 2], Plain),
+            Heads { qkv_bias: true, ..Heads::llama(2, 1, 64) }.attend(&[33, 70], Plain),
             Heads::llama(2, 1, 128).normed().attend(&[70, 1], Plain),
             Heads::llama(2, 2, 64).window(70).attend(&[261], Plain),
             Heads::llama(3, 1, 26).window(1).attend(&[33, 7], Plain),
@@ -106,6 +107,8 @@ pub struct Heads {
     pub rotary: bool,
     /// The buckets and the reach of a position bias.
     pub bias: Option<(usize, usize)>,
+    /// Whether the backward pass sums the gradient of the bias of the layer before.
+    pub qkv_bias: bool,
 }
 
 impl Heads {
@@ -121,11 +124,13 @@ impl Heads {
             qk_norm: false,
             rotary: false,
             bias: None,
+            qkv_bias: true,
         }
     }
 
     pub fn llama(count: usize, key_value_heads: usize, size: usize) -> Self {
-        Self::new(count, size).grouped(key_value_heads).undropped().causal().rotated()
+        let heads = Self { qkv_bias: false, ..Self::new(count, size) };
+        heads.grouped(key_value_heads).undropped().causal().rotated()
     }
 
     pub fn grouped(self, key_value_heads: usize) -> Self {
@@ -223,8 +228,11 @@ impl Heads {
             qkv_grad: &trial.output("qkv_grad", rounded(OF_GRADS, qkv_width), rows * qkv_width)?,
             position_bias_grad: bias.as_ref().map(|[.., grad]| grad),
             qk_gains_grad: norm.as_ref().map(|[.., grad]| grad),
+            qkv_bias_grad: None,
         };
-        trial.backend.attention_backward(op)
+        let sums = &trial.f32_random("qkv_bias_grad", Expect::Rounded(OF_GRADS), qkv_width, 1.0)?;
+        let qkv_bias_grad = self.qkv_bias.then_some(sums);
+        trial.backend.attention_backward(AttentionBackward { qkv_bias_grad, ..op })
     }
 }
 

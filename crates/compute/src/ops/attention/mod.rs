@@ -137,6 +137,9 @@ pub struct AttentionBackward<'a> {
     pub position_bias_grad: Option<&'a Buffer>,
     /// `f32 [2, head_size]`, given exactly when there is a `qk_norm`.
     pub qk_gains_grad: Option<&'a Buffer>,
+    /// `f32`, the gradient of the bias of the layer that made `qkv`. Each row of `qkv_grad` is
+    /// added to it.
+    pub qkv_bias_grad: Option<&'a Buffer>,
 }
 
 impl Operation for AttentionBackward<'_> {
@@ -150,6 +153,7 @@ impl Operation for AttentionBackward<'_> {
         check.grad_of("position_bias_grad", table, self.position_bias_grad)?;
         let gains = self.forward.qk_norm.map(|norm| norm.gains);
         check.grad_of("qk_gains_grad", gains, self.qk_gains_grad)?;
+        check.optional("qkv_bias_grad", self.qkv_bias_grad, &[self.forward.qkv_width()])?;
         check.shape("qkv_grad", self.qkv_grad, &[rows, self.forward.qkv_width()])
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::ops::position_bias::Bias;
 use crate::ops::rotary::rotate;
-use crate::ops::scalar::{add_scaled, dot, log_sum_exp, mask, read, row, write};
+use crate::ops::scalar::{add_column_sums, add_scaled, dot, log_sum_exp, mask, read, row, write};
 use crate::ops::*;
 
 pub fn forward(op: Attention<'_>) -> Result<()> {
@@ -60,6 +60,7 @@ pub fn backward(op: AttentionBackward<'_>) -> Result<()> {
         write(table_grad, Store::Add, &bias_grad)?;
     }
     prepare_backward(op, &mut grad)?;
+    add_column_sums(&grad, op.qkv_bias_grad)?;
     write(op.qkv_grad, Store::Overwrite, &grad)
 }
 

@@ -20,6 +20,8 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                     all.extend(both((layer.activated(activation), Overwrite, Plain)));
                 }
                 all.extend(both((layer.unbiased().activated(GeluTanh), Overwrite, Plain)));
+                all.push(layer.after(GeluTanh).backward(Overwrite, Plain));
+                all.push(layer.unbiased().after(GeluErf).backward(Overwrite, Plain));
             }
             for layer in [Dense::new(7, 11, 38), Dense::new(7, 8, 48)] {
                 all.extend(both((layer.gated(GeluErf), Add, Plain)));
@@ -49,6 +51,11 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                 (Dense::new(1, 40, 208).unbiased().gated(Silu), Overwrite, Plain),
                 (Dense::new(133, 16, 80).gated(GeluTanh), Add, Plain),
                 (Dense::new(35, 24, 1088).unbiased().gated(Silu), Add, Plain),
+                (Dense::new(0, 8, 8).after(GeluTanh), Overwrite, Plain),
+                (Dense::new(133, 272, 16).after(GeluTanh), Overwrite, Plain),
+                (Dense::new(35, 40, 24).activated(Tanh).after(GeluErf), Overwrite, Plain),
+                (Dense::new(67, 131, 9).after(Relu), Overwrite, Plain),
+                (Dense::new(9, 16, 8).unbiased().after(GeluTanh), Overwrite, Large),
                 (Dense::new(270, 13, 1098).unbiased().gated(GeluErf), Overwrite, Plain),
             ];
             layers.into_iter().flat_map(both).collect()
@@ -60,6 +67,7 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                 (Dense::new(ROWS, 768, 3072).activated(GeluErf), Add, Plain),
                 (Dense::new(ROWS, 1024, 4096).activated(GeluTanh), Add, Plain),
                 (Dense::new(ROWS, 3072, 768), Overwrite, Plain),
+                (Dense::new(ROWS, 3072, 768).after(GeluTanh), Overwrite, Plain),
                 (Dense::new(ROWS, 576, 3072).unbiased().gated(Silu), Overwrite, Plain),
                 (Dense::new(ROWS, 768, 2304).unbiased().gated(GeluErf), Overwrite, Plain),
                 // The gate of Llama 3 8B. Its whole product is among the suite's large layers.
@@ -76,11 +84,13 @@ pub struct Dense {
     pub biased: bool,
     pub activation: Option<Activation>,
     pub gated: bool,
+    /// The activation of the layer before, which this one's backward pass goes back through.
+    pub after: Option<Activation>,
 }
 
 impl From<LinearShape> for Dense {
     fn from(shape: LinearShape) -> Self {
-        Self { shape, biased: true, activation: None, gated: false }
+        Self { shape, biased: true, activation: None, gated: false, after: None }
     }
 }
 
@@ -101,17 +111,21 @@ impl Dense {
         Self { gated: true, ..self.activated(activation) }
     }
 
+    pub fn after(self, activation: Activation) -> Self {
+        Self { after: Some(activation), ..self }
+    }
+
     pub fn output_width(self) -> usize {
         if self.gated { self.shape.outputs / 2 } else { self.shape.outputs }
     }
 
     pub(crate) fn describe(self) -> String {
-        let Self { shape, biased, activation, gated } = self;
-        format!("{shape} activation={activation:?} bias={biased} gated={gated}")
+        let Self { shape, biased, activation, gated, after } = self;
+        format!("{shape} activation={activation:?} bias={biased} gated={gated} after={after:?}")
     }
 
     pub fn forward(self, data: Data) -> Case {
-        let Self { shape, biased, activation, gated } = self;
+        let Self { shape, biased, activation, gated, .. } = self;
         let LinearShape { rows, inputs, outputs } = shape;
         case(format!("linear {}", self.describe()), move |trial| {
             let input = &trial.input("input", rows * inputs, 2.0)?;
@@ -130,7 +144,7 @@ impl Dense {
     }
 
     pub fn backward(self, store: Store, data: Data) -> Case {
-        let Self { shape, biased, activation, gated } = self;
+        let Self { shape, biased, activation, gated, after } = self;
         let LinearShape { rows, inputs, outputs } = shape;
         case(format!("linear_backward {} store={store:?}", self.describe()), move |trial| {
             let spread = if data == Data::Large { 200.0 } else { 3.0 };
@@ -141,6 +155,7 @@ impl Dense {
                 Some(_) => [Expect::Scratch, Expect::Rounded(3), Expect::Rounded(3)],
                 None => [Expect::Exact, Expect::Rounded(2), Expect::Close],
             };
+            let of_input = if after.is_some() { Expect::Rounded(5) } else { of_input };
             let op = LinearBackward {
                 shape,
                 input: &trial.input("input", rows * inputs, 1.0)?,
@@ -157,11 +172,19 @@ impl Dense {
                 input_grad_store: store,
                 weight_grad: &trial.f32_random("weight_grad", of_weight, outputs * inputs, 1.0)?,
                 bias_grad: None,
+                input_activation: None,
+                input_bias_grad: None,
             };
             let bias_grad = &trial.f32_updated("bias_grad", outputs, 1.0)?;
-            trial
-                .backend
-                .linear_backward(LinearBackward { bias_grad: biased.then_some(bias_grad), ..op })
+            let op = LinearBackward { bias_grad: biased.then_some(bias_grad), ..op };
+            let Some(activation) = after else { return trial.backend.linear_backward(op) };
+            let argument = &trial.input("the input's argument", rows * inputs, spread)?;
+            let sums = &trial.f32_random("input_bias_grad", of_input, inputs, 1.0)?;
+            trial.backend.linear_backward(LinearBackward {
+                input_activation: Some((activation, argument)),
+                input_bias_grad: biased.then_some(sums),
+                ..op
+            })
         })
         .with(data)
     }

@@ -6,7 +6,7 @@ use std::fmt;
 
 pub use self::cases::Dense;
 pub(super) use self::cases::cases;
-use super::scalar::{add_scaled, dot, read, row, write};
+use super::scalar::{add_column_sums, add_scaled, dot, read, row, write};
 use super::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -119,7 +119,7 @@ impl Operation for Linear<'_> {
     }
 }
 
-/// `weight_grad` and `bias_grad` are `f32`.
+/// The gradients of weights and biases are `f32`.
 #[derive(Clone, Copy)]
 pub struct LinearBackward<'a> {
     pub shape: LinearShape,
@@ -133,8 +133,13 @@ pub struct LinearBackward<'a> {
     pub input_grad: &'a Buffer,
     pub input_grad_store: Store,
     pub weight_grad: &'a Buffer,
-    /// Given exactly when there is a bias.
+    /// `None` without a bias, or if a later operation has added to it already.
     pub bias_grad: Option<&'a Buffer>,
+    /// The activation that made `input`, and its argument. `input_grad` is then overwritten with
+    /// the gradient of that argument, and the layer before goes back as if it had no activation.
+    pub input_activation: Option<(Activation, &'a Buffer)>,
+    /// `[inputs]`, the gradient of that layer's bias. It is given only with `input_activation`.
+    pub input_bias_grad: Option<&'a Buffer>,
 }
 
 impl Operation for LinearBackward<'_> {
@@ -146,7 +151,19 @@ impl Operation for LinearBackward<'_> {
         check.shape("output_grad", self.output_grad, &[rows, width])?;
         check.shape("input_grad", self.input_grad, &[rows, inputs])?;
         check.shape("weight_grad", self.weight_grad, &[outputs, inputs])?;
-        check.optional("bias_grad", self.bias_grad, &[outputs])
+        check.optional("bias_grad", self.bias_grad, &[outputs])?;
+        check.optional("the input's argument", self.input_activation.unzip().1, &[rows, inputs])?;
+        match self.input_activation {
+            Some(_) => ensure!(
+                self.input_grad_store == Store::Overwrite,
+                "linear_backward: a gradient that is added to cannot go through an activation"
+            ),
+            None => ensure!(
+                self.input_bias_grad.is_none(),
+                "linear_backward: input_bias_grad needs input_activation"
+            ),
+        }
+        check.optional("input_bias_grad", self.input_bias_grad, &[inputs])
     }
 
     fn reference(self) -> Result<()> {
@@ -156,20 +173,26 @@ impl Operation for LinearBackward<'_> {
             if self.gated {
                 output_grad = gate_grads(activation, &arguments, &output_grad, self.shape.outputs);
             } else {
-                for (grad, x) in output_grad.iter_mut().zip(arguments) {
-                    *grad *= activation.reference(x).1;
-                }
+                apply_slopes(activation, &arguments, &mut output_grad);
             }
             // Other backends overwrite it, so a caller that reads it again must fail here too.
             let scratch = if self.gated { argument } else { self.output_grad };
             write(scratch, Store::Overwrite, &output_grad)?;
         }
-        let [input_grad, weight_grad, bias_grad] =
+        let [mut input_grad, weight_grad, bias_grad] =
             self.shape.grads(&read(self.input)?, &read(self.weight)?, &output_grad);
+        if let Some((activation, argument)) = self.input_activation {
+            apply_slopes(activation, &read(argument)?, &mut input_grad);
+        }
+        add_column_sums(&input_grad, self.input_bias_grad)?;
         write(self.input_grad, self.input_grad_store, &input_grad)?;
         write(self.weight_grad, Store::Add, &weight_grad)?;
         self.bias_grad.map_or(Ok(()), |buffer| write(buffer, Store::Add, &bias_grad))
     }
+}
+
+fn apply_slopes(activation: Activation, arguments: &[f64], grads: &mut [f64]) {
+    grads.iter_mut().zip(arguments).for_each(|(grad, &x)| *grad *= activation.reference(x).1);
 }
 
 /// The gradient of a gate's `arguments`, which are rows of `width`, from that of its output.

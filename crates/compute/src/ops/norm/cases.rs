@@ -13,6 +13,7 @@ pub fn cases(depth: Depth, _: Precision) -> Vec<Case> {
                     dropout: on,
                     residual: on,
                     sum: !on,
+                    input_bias: on,
                     ..Norm::new(7, width)
                 }));
             }
@@ -66,19 +67,39 @@ pub struct Norm {
     pub residual: bool,
     /// As a pre-norm block calls it.
     pub sum: bool,
+    /// Whether its backward pass sums the gradient of the bias of the layer before.
+    pub input_bias: bool,
 }
 
 impl Norm {
     /// As BERT calls it in training.
     pub fn new(rows: usize, width: usize) -> Self {
         let kind = NormKind::Layer;
-        Self { kind, biased: true, rows, width, dropout: true, residual: true, sum: false }
+        Self {
+            kind,
+            biased: true,
+            rows,
+            width,
+            dropout: true,
+            residual: true,
+            sum: false,
+            input_bias: true,
+        }
     }
 
     /// As Llama calls it.
     pub fn rms(rows: usize, width: usize) -> Self {
         let kind = NormKind::Rms;
-        Self { kind, biased: false, rows, width, dropout: false, residual: true, sum: true }
+        Self {
+            kind,
+            biased: false,
+            rows,
+            width,
+            dropout: false,
+            residual: true,
+            sum: true,
+            input_bias: false,
+        }
     }
 
     fn describe(self) -> String {
@@ -87,7 +108,7 @@ impl Norm {
     }
 
     pub fn forward(self, data: Data) -> Case {
-        let Self { kind, biased, rows, width, dropout, residual, sum } = self;
+        let Self { kind, biased, rows, width, dropout, residual, sum, .. } = self;
         case(format!("add_norm {} residual={residual}", self.describe()), move |trial| {
             let mut input = trial.values(rows * width, 1.0);
             match data {
@@ -118,25 +139,31 @@ impl Norm {
     }
 
     pub fn backward(self) -> Case {
-        let Self { kind, biased, rows, width, dropout, sum, .. } = self;
-        case(format!("add_norm_backward {}", self.describe()), move |trial| {
-            let sum_grad = trial.input("sum_grad", rows * width, 1.0)?;
-            let origins = trial.origins(rows)?;
-            let bias_grad = trial.f32_updated("bias_grad", width, 1.0)?;
-            let op = AddNormBackward {
-                kind,
-                width,
-                normalised: &trial.input("normalised", rows * width, 1.7)?,
-                inverse_deviation: &trial.f32_input("inverse_deviation", rows, 2.0)?,
-                dropout: dropout.then(|| Trial::dropout(&origins)),
-                gain: &trial.f32_input("gain", width, 2.0)?,
-                grad: &trial.random("grad", ROUNDED_ONCE, rows * width, 1.0)?,
-                sum_grad: sum.then_some(&sum_grad),
-                input_grad: &trial.output("input_grad", ROUNDED_ONCE, rows * width)?,
-                gain_grad: &trial.f32_updated("gain_grad", width, 1.0)?,
-                bias_grad: biased.then_some(&bias_grad),
-            };
-            trial.backend.add_norm_backward(op)
-        })
+        let Self { kind, biased, rows, width, dropout, sum, input_bias, .. } = self;
+        case(
+            format!("add_norm_backward {} input_bias={input_bias}", self.describe()),
+            move |trial| {
+                let sum_grad = trial.input("sum_grad", rows * width, 1.0)?;
+                let origins = trial.origins(rows)?;
+                let bias_grad = trial.f32_updated("bias_grad", width, 1.0)?;
+                let op = AddNormBackward {
+                    kind,
+                    width,
+                    normalised: &trial.input("normalised", rows * width, 1.7)?,
+                    inverse_deviation: &trial.f32_input("inverse_deviation", rows, 2.0)?,
+                    dropout: dropout.then(|| Trial::dropout(&origins)),
+                    gain: &trial.f32_input("gain", width, 2.0)?,
+                    grad: &trial.random("grad", ROUNDED_ONCE, rows * width, 1.0)?,
+                    sum_grad: sum.then_some(&sum_grad),
+                    input_grad: &trial.output("input_grad", ROUNDED_ONCE, rows * width)?,
+                    gain_grad: &trial.f32_updated("gain_grad", width, 1.0)?,
+                    bias_grad: biased.then_some(&bias_grad),
+                    input_bias_grad: None,
+                };
+                let sums = &trial.f32_random("input_bias_grad", Expect::Rounded(3), width, 1.0)?;
+                let input_bias_grad = input_bias.then_some(sums);
+                trial.backend.add_norm_backward(AddNormBackward { input_bias_grad, ..op })
+            },
+        )
     }
 }

@@ -4,7 +4,7 @@ mod cases;
 
 pub use self::cases::Norm;
 pub(super) use self::cases::cases;
-use super::scalar::{add_scaled, dot, dropped, read, row, write};
+use super::scalar::{add_column_sums, add_scaled, dot, dropped, read, row, write};
 use super::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +112,7 @@ impl Operation for AddNorm<'_> {
     }
 }
 
-/// `inverse_deviation`, `gain`, `gain_grad` and `bias_grad` are `f32`.
+/// `inverse_deviation`, `gain` and the gradients of parameters are `f32`.
 #[derive(Clone, Copy)]
 pub struct AddNormBackward<'a> {
     pub kind: NormKind,
@@ -131,6 +131,9 @@ pub struct AddNormBackward<'a> {
     pub gain_grad: &'a Buffer,
     /// Given exactly when there is a bias.
     pub bias_grad: Option<&'a Buffer>,
+    /// `[width]`, the gradient of the bias of the layer that made the input. Each row of
+    /// `input_grad` is added to it.
+    pub input_bias_grad: Option<&'a Buffer>,
 }
 
 impl Operation for AddNormBackward<'_> {
@@ -145,7 +148,8 @@ impl Operation for AddNormBackward<'_> {
         check.optional("sum_grad", self.sum_grad, &[rows, width])?;
         check.shape("input_grad", self.input_grad, &[rows, width])?;
         check.shape("gain_grad", self.gain_grad, &[width])?;
-        check.optional("bias_grad", self.bias_grad, &[width])
+        check.optional("bias_grad", self.bias_grad, &[width])?;
+        check.optional("input_bias_grad", self.input_bias_grad, &[width])
     }
 
     fn reference(self) -> Result<()> {
@@ -165,7 +169,9 @@ impl Operation for AddNormBackward<'_> {
             add_scaled(&mut sum_grad, 1.0, &read(later)?);
         }
         write(self.grad, Store::Overwrite, &sum_grad)?;
-        write(self.input_grad, Store::Overwrite, &dropped(&sum_grad, width, self.dropout)?)?;
+        let input_grad = dropped(&sum_grad, width, self.dropout)?;
+        write(self.input_grad, Store::Overwrite, &input_grad)?;
+        add_column_sums(&input_grad, self.input_bias_grad)?;
         write(self.gain_grad, Store::Add, &gain_grad)?;
         self.bias_grad.map_or(Ok(()), |buffer| write(buffer, Store::Add, &bias_grad))
     }

@@ -13,6 +13,7 @@ use coord_compute::ops::{Attention, AttentionBackward, PositionBias, Store};
 use self::backward::{PART, Saved, Task};
 use self::head::{Head, Shared, Sight, within};
 use super::*;
+use crate::column_sums::add_column_sums;
 use crate::mask::{Masks, read_origins};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::position_bias::{Bias, Biases};
@@ -121,7 +122,8 @@ impl Kernel for AttentionBackward<'_> {
         if let Some((bias, grad)) = bias.zip(self.position_bias_grad) {
             bias.add_sums(bias_sums, grad)?;
         }
-        prepare::backward(simd, threads, scratch, self)
+        prepare::backward(simd, threads, scratch, self)?;
+        add_column_sums(simd, threads, scratch, self.qkv_grad, self.qkv_bias_grad)
     }
 }
 

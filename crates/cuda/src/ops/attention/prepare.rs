@@ -5,7 +5,8 @@ use coord_compute::ops::QkNorm;
 use coord_nvidia::{Argument, Matrix, Span};
 
 use super::plan::Plan;
-use crate::launch::{WARP, WIDE, warp_per_row};
+use crate::launch::{WARP, WIDE, moving, packs, warp_per_row};
+use crate::paths::Path;
 use crate::scratch::{Sizing, Words, take};
 use crate::sums::{FirstStage, add_column_sums, add_partial_sums};
 
@@ -31,13 +32,18 @@ impl Teams {
         let normalised = gpu.optional_tensor(norm.map(|norm| norm.normalised))?;
         let inverses = gpu.optional_words(norm.map(|norm| norm.inverse_deviation))?;
         // The check before step 1 tries these packs with the rest of attention's fast path.
-        let wide = gpu.paths.fused_attention
+        let wide = gpu.paths.has(Path::FusedAttention)
             && head_size.is_multiple_of(2)
             && gpu.wide(head_size / 2, &[Some(matrix), plan.rotary, gains, normalised]);
-        let packs = head_size.div_ceil(if wide { 2 * WIDE } else { 2 });
+        let pairs = head_size.div_ceil(if wide { 2 * WIDE } else { 2 });
         let norm = [gains, normalised, inverses].map(|span| span.unwrap_or_default().address());
-        Ok(Self { norm: Argument(norm), lanes: packs.next_power_of_two().min(WARP), wide })
+        Ok(Self { norm: Argument(norm), lanes: pairs.next_power_of_two().min(WARP), wide })
     }
+}
+
+/// Of the queries and keys.
+fn prepared_bytes(plan: &Plan<'_>) -> usize {
+    plan.output.bytes() / plan.heads * (plan.heads + plan.key_value_heads)
 }
 
 fn pass(plan: &Plan<'_>, matrix: Span, norm: Option<QkNorm<'_>>, direction: f32) -> Result<()> {
@@ -45,9 +51,11 @@ fn pass(plan: &Plan<'_>, matrix: Span, norm: Option<QkNorm<'_>>, direction: f32)
         return Ok(());
     }
     let epsilon = norm.map_or(0.0, |norm| norm.epsilon);
+    let passes = if norm.is_some() { 3 } else { 2 };
     let Teams { norm, lanes, wide } = Teams::new(plan, matrix, norm)?;
     launch!(plan.gpu, c"prepare_heads", warp_per_row(plan.rows);
-        matrix, plan.rows, plan.shape(), norm, lanes, wide, epsilon, direction)
+        moving(passes * prepared_bytes(plan), matrix), plan.rows, plan.shape(), norm, lanes,
+        packs(wide), epsilon, direction)
 }
 
 pub fn forward(plan: &Plan<'_>, norm: Option<QkNorm<'_>>) -> Result<()> {
@@ -70,15 +78,15 @@ pub fn norm_backward(
     let width = normed_heads * head_size;
     let grads = Matrix::new(qkv_grad, rows, qkv_grad.len() / rows)?.columns(0..width)?;
     // The gains' gradient is summed over the rows first, and then over the heads.
-    let of_heads = take(&gpu.scratch()?.values, width)?;
-    gpu.stream.zero(of_heads)?;
+    let of_heads = take(gpu.scratch()?.values, width)?;
+    gpu.queue.zero(of_heads)?;
     add_column_sums(gpu, grads, Some(gpu.matrix(norm.normalised, [rows, width])?), of_heads)?;
     let of_heads = Matrix::new(of_heads, normed_heads, head_size)?;
     for (gain, heads) in [0..heads, heads..normed_heads].into_iter().enumerate() {
         let sums = gains_grad.slice(gain * head_size..(gain + 1) * head_size)?;
-        add_partial_sums(gpu, of_heads.rows(heads)?, sums)?;
+        add_partial_sums(gpu, of_heads.rows(heads)?, &[sums])?;
     }
     let Teams { norm, lanes, wide } = Teams::new(plan, qkv_grad, Some(norm))?;
     launch!(gpu, c"qk_norm_backward", warp_per_row(rows);
-        qkv_grad, rows, plan.shape(), norm, lanes, wide)
+        moving(3 * prepared_bytes(plan), qkv_grad), rows, plan.shape(), norm, lanes, packs(wide))
 }

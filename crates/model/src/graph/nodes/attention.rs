@@ -116,8 +116,10 @@ impl Graph {
             dropout: options.dropout > 0.0,
             qk_norm: qk_norm.is_some(),
             rotary: rotary.is_some(),
+            qkv_bias: self.tensors[qkv.tensor].epilogue.is_some_and(|it| it.bias.is_some()),
             ..Heads::new(heads, head_size)
         };
+        self.flops.add_attention(shape);
         self.layer_shapes.push(LayerShape::Attention { heads: shape, length });
         let qk_norm = qk_norm.map(|names| self.qk_norm(names, heads + key_value_heads, head_size));
         let dropout = self.dropout_site(options.dropout);
@@ -137,6 +139,7 @@ impl Graph {
             log_sum_exp,
             rotary,
             qk_norm,
+            qkv_bias: None,
         });
         Value(output)
     }
@@ -184,6 +187,8 @@ struct SelfAttention {
     log_sum_exp: Matrix,
     rotary: Option<Rotary>,
     qk_norm: Option<QkNorm>,
+    /// That of the layer before, if this node sums its gradient.
+    qkv_bias: Option<Parameter>,
 }
 
 #[derive(Clone, Copy)]
@@ -254,6 +259,7 @@ impl Node for SelfAttention {
     }
 
     fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()> {
+        self.qkv_bias = planner.take_bias(self.qkv);
         planner.overwrite(&mut self.qkv);
         planner.consume(&mut self.output)
     }
@@ -263,6 +269,7 @@ impl Node for SelfAttention {
         let qkv_grad = &pass.grad(self.qkv);
         let bias_grad = self.options.position_bias.map(|(table, _)| pass.weights.grad(table));
         let gains_grad = self.qk_norm.map(|norm| pass.weights.grad(norm.gains));
+        let qkv_bias_grad = self.qkv_bias.map(|bias| pass.weights.grad(bias));
         self.with_arguments(pass, |backend, forward| {
             backend.attention_backward(AttentionBackward {
                 forward,
@@ -270,6 +277,7 @@ impl Node for SelfAttention {
                 qkv_grad,
                 position_bias_grad: bias_grad.as_ref(),
                 qk_gains_grad: gains_grad.as_ref(),
+                qkv_bias_grad: qkv_bias_grad.as_ref(),
             })
         })
     }

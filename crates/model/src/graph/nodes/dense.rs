@@ -4,8 +4,7 @@ use anyhow::Result;
 use coord_compute::ops::{self, LinearBackward, LinearShape};
 use coord_compute::{Buffer, LayerShape};
 
-use crate::arena::Matrix;
-use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, Value};
+use crate::graph::{Backward, Epilogue, Graph, Node, Operand, Pass, Planner, Value};
 use crate::{Declaration, Init, Parameter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,12 +127,22 @@ impl Graph {
         let activation = options.activation.map(Activation::of_backend);
         let rows = self.capacity.of(input.rows());
         let shape = LinearShape { rows, inputs: input.width(), outputs };
-        let layer = ops::linear::Dense { shape, biased, activation, gated };
-        self.layer_shapes.push(LayerShape::Linear(layer));
+        let layer = ops::linear::Dense { shape, biased, activation, gated, after: None };
+        self.flops.add_product(input.rows(), shape);
         self.limits.width = self.limits.width.max(outputs);
         let activation = activation.map(|kind| (kind, self.arena.matrix(rows, outputs)));
         let output = self.output(name, input.rows(), layer.output_width().max(1));
-        self.push(Dense { input, output, outputs, weight, bias, activation, gated });
+        let epilogue = Epilogue { bias, activation };
+        self.tensors[output.tensor].epilogue = Some(epilogue).filter(|_| !gated);
+        self.push(Dense {
+            input,
+            output,
+            layer,
+            weight,
+            epilogue,
+            is_taken_over: false,
+            before: None,
+        });
         Value(output)
     }
 }
@@ -141,24 +150,32 @@ impl Graph {
 struct Dense {
     input: Operand,
     output: Operand,
-    /// The columns of the product, of which a gate leaves half.
-    outputs: usize,
+    /// At the largest micro-batch.
+    layer: ops::linear::Dense,
     weight: Parameter,
-    bias: Option<Parameter>,
-    /// The activation and its argument.
-    activation: Option<(ops::Activation, Matrix)>,
-    gated: bool,
+    epilogue: Epilogue,
+    /// Whether the reader of its output goes back through its `epilogue`.
+    is_taken_over: bool,
+    /// That of the layer before, if this one goes back through it.
+    before: Option<Epilogue>,
 }
 
 impl Dense {
     fn shape(&self, pass: &Pass<'_>) -> LinearShape {
-        let rows = pass.row_count(self.input);
-        LinearShape { rows, inputs: self.input.width(), outputs: self.outputs }
+        LinearShape { rows: pass.row_count(self.input), ..self.layer.shape }
     }
 
-    fn activation(&self, pass: &Pass<'_>) -> Option<(ops::Activation, Buffer)> {
-        self.activation.map(|(kind, argument)| (kind, pass.saved(argument, self.input)))
+    fn activation(
+        &self,
+        of: Option<Epilogue>,
+        pass: &Pass<'_>,
+    ) -> Option<(ops::Activation, Buffer)> {
+        of?.activation.map(|(kind, argument)| (kind, pass.saved(argument, self.input)))
     }
+}
+
+fn borrowed(activation: &Option<(ops::Activation, Buffer)>) -> Option<(ops::Activation, &Buffer)> {
+    activation.as_ref().map(|(kind, argument)| (*kind, argument))
 }
 
 impl Node for Dense {
@@ -171,30 +188,38 @@ impl Node for Dense {
             shape: self.shape(pass),
             input: &pass.value(self.input),
             weight: &pass.weights.value(self.weight),
-            bias: self.bias.map(|bias| pass.weights.value(bias)).as_ref(),
-            activation: self.activation(pass).as_ref().map(|(kind, argument)| (*kind, argument)),
-            gated: self.gated,
+            bias: self.epilogue.bias.map(|bias| pass.weights.value(bias)).as_ref(),
+            activation: borrowed(&self.activation(Some(self.epilogue), pass)),
+            gated: self.layer.gated,
             output: &pass.value(self.output),
         })
     }
 
     fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()> {
+        self.is_taken_over = planner.is_taken_over(self.output);
+        self.before = planner.take_activation(self.input);
+        let after = self.before.and_then(|it| it.activation).unzip().0;
+        planner.layer_shapes.push(LayerShape::Linear(ops::linear::Dense { after, ..self.layer }));
         planner.accumulate(&mut self.input);
         planner.consume(&mut self.output)
     }
 
     fn backward(&self, pass: &mut Pass<'_>, backward: &mut Backward<'_>) -> Result<()> {
+        let own = Some(self.epilogue).filter(|_| !self.is_taken_over);
+        let bias_grad = |of: Option<Epilogue>| Some(pass.weights.grad(of?.bias?));
         pass.backend.linear_backward(LinearBackward {
             shape: self.shape(pass),
             input: &pass.value(self.input),
             weight: &pass.weights.value(self.weight),
-            activation: self.activation(pass).as_ref().map(|(kind, argument)| (*kind, argument)),
-            gated: self.gated,
+            activation: borrowed(&self.activation(own, pass)),
+            gated: self.layer.gated,
             output_grad: &pass.grad(self.output),
             input_grad: &pass.grad(self.input),
             input_grad_store: self.input.store,
             weight_grad: &pass.weights.grad(self.weight),
-            bias_grad: self.bias.map(|bias| pass.weights.grad(bias)).as_ref(),
+            bias_grad: bias_grad(own).as_ref(),
+            input_activation: borrowed(&self.activation(self.before, pass)),
+            input_bias_grad: bias_grad(self.before).as_ref(),
         })?;
         // Whatever was declared after this layer is used only after it.
         (backward.finished)(self.weight)

@@ -10,6 +10,7 @@ impl Graph {
     pub fn dropout(&mut self, input: Value, rate: f32) -> Value {
         let site = self.dropout_site(rate);
         let value = self.overwritable(input);
+        self.tensors[value.tensor].epilogue = None;
         self.push(Dropout { value, site });
         Value(value)
     }

@@ -94,6 +94,7 @@ impl Graph {
             gain: self.parameter(format!("{name}.weight"), &[width], Init::Constant(1.0)),
             bias: biased
                 .then(|| self.parameter(format!("{name}.bias"), &[width], Init::Constant(0.0))),
+            input_bias: None,
             inverse_deviation: self.arena.words(self.capacity.of(input.rows()), 1),
         };
         self.push(node);
@@ -112,6 +113,8 @@ struct Normalise {
     norm: Norm,
     gain: Parameter,
     bias: Option<Parameter>,
+    /// That of the layer before, if this node sums its gradient.
+    input_bias: Option<Parameter>,
     inverse_deviation: Matrix,
 }
 
@@ -145,6 +148,7 @@ impl Node for Normalise {
             // It has no gradient if nothing reads it.
             planner.consume(sum).ok();
         }
+        self.input_bias = planner.take_bias(self.input);
         planner.overwrite(&mut self.input);
         Ok(())
     }
@@ -162,6 +166,7 @@ impl Node for Normalise {
             input_grad: &pass.grad(self.input),
             gain_grad: &pass.weights.grad(self.gain),
             bias_grad: self.bias.map(|bias| pass.weights.grad(bias)).as_ref(),
+            input_bias_grad: self.input_bias.map(|bias| pass.weights.grad(bias)).as_ref(),
         })
     }
 }

@@ -38,6 +38,7 @@ impl Graph {
             )
         });
         self.limits.classes = self.limits.classes.max(classes.rows);
+        self.flops.add_product(input.rows(), shape);
         self.layer_shapes.push(LayerShape::Classifier(shape));
         let bias = bias.map(|name| self.parameter(name, &[classes.rows], Init::Constant(0.0)));
         let mut node = Predict { input, classes, bias, head: Head::Tokens, host_loss: None };

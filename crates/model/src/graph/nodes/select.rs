@@ -25,7 +25,7 @@ impl Graph {
     pub(crate) fn split(&mut self, Value(whole): Value) -> [Value; 2] {
         [RowSet::Predictions, RowSet::Firsts].map(|rows| {
             let place = Place { rows, is_part: true, ..whole.place };
-            let like = self.tensors[whole.tensor].clone();
+            let like = Tensor { epilogue: None, ..self.tensors[whole.tensor].clone() };
             Value(self.add_tensor(Tensor { place, whole: Some(whole.tensor), ..like }))
         })
     }

@@ -1,5 +1,7 @@
 //! What the programs say before a job and of its steps: `plan`, `--dry_run` and `--profile`.
 
+mod ledger;
+#[path = "../support/mod.rs"]
 mod support;
 
 use serde_json::Value;
