@@ -56,7 +56,7 @@ struct Peak {
 
 // `scores` takes each row's weighted loss and weighted hit. With `backward`, the logits become
 // their own gradient, and zeros fill their last pack.
-RESIDENT_KERNEL(8)
+RESIDENT_KERNEL(PRECISION == F32 ? 6 : 8)
 cross_entropy(scalar_t* logits, u64 stride, const scalar_t* bias, const u32* labels,
               const float* row_weights, float* scores, u32 classes, bool backward, float scale,
               float z_loss, bool wide, u32* fault) {

@@ -171,8 +171,10 @@ INLINE void gate_grads(const scalar_t* grad, scalar_t* argument, float* partial,
     EACH(side, 2) leave_sums(sums[side], partial + (u64)(2 * blockIdx.y + side) * half, half);
 }
 
-// As `activation_backward`, but the argument becomes its own gradient.
-KERNEL gate_backward(const scalar_t* __restrict__ grad, scalar_t* __restrict__ argument,
-                     float* __restrict__ partial, u64 rows, int half, int activation, bool wide) {
+// As `activation_backward`, but the argument becomes its own gradient. Only in bf16 does it fit 64
+// registers on every card.
+RESIDENT_KERNEL(PRECISION == BF16 ? 8 : 6)
+gate_backward(const scalar_t* __restrict__ grad, scalar_t* __restrict__ argument,
+              float* __restrict__ partial, u64 rows, int half, int activation, bool wide) {
     IN_PACKS(wide, gate_grads, grad, argument, partial, rows, half, activation);
 }
