@@ -99,9 +99,12 @@ class Case:
     # Of a micro-batch, with its padding.
     tokens: int = 32768
     micro_batches: int = 1
+    # PyTorch's side has AdamW only.
+    optimizer: str = "adamw"
 
     def __str__(self) -> str:
-        return f"{self.model.name} at {self.length} ({self.step_tokens} tokens a step)"
+        under = "" if self.optimizer == "adamw" else f" under {self.optimizer}"
+        return f"{self.model.name} at {self.length} ({self.step_tokens} tokens a step){under}"
 
     @property
     def step_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """`gpu-check paths`: what each of coord's fast paths saves in a step."""
 
 import statistics
+from dataclasses import replace
 from functools import partial
 
 from . import driver
@@ -15,6 +16,7 @@ HOPPER = 9
 # These are off by default before Hopper, so there they are turned on. The second needs the first.
 TRIED = {"gelu": "gelu", "dgelu": "gelu,dgelu"}
 DEFAULT = "the default"
+UNDER_MUON = {DEFAULT: {}, "batched_products off": {PLAIN: "batched_products"}}
 
 
 def settings(major: int) -> dict[str, dict[str, str]]:
@@ -61,5 +63,7 @@ def run(session: Session) -> None:
     except (Failure, OSError):
         # There is no card, as the check above has said.
         return
-    for mode in ["speed", "decoder-speed"]:
-        time_paths(jobs, cases(mode, session.flags.small)[0], runs)
+    bert, llama = (cases(mode, session.flags.small)[0] for mode in ["speed", "decoder-speed"])
+    time_paths(jobs, bert, runs)
+    time_paths(jobs, llama, runs)
+    time_paths(jobs, replace(llama, optimizer="muon"), UNDER_MUON)

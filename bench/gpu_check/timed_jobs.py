@@ -14,7 +14,6 @@ LEARNING_RATE = 1e-5
 # Every job is cut short long before, which spares it the time to save a large model.
 STEPS = 1000
 RECIPE = options(
-    optimizer="adamw",
     learning_rate=LEARNING_RATE,
     num_warmup_steps=0,
     clip_norm=1,
@@ -74,6 +73,7 @@ class TimedJobs:
         as_one_text = ["--attend_across_documents"] if isinstance(case.model, Decoder) else []
         own = options(
             input_file=self.shards(case),
+            optimizer=case.optimizer,
             bert_config_file=self.inputs.config(case.model),
             train_batch_size=case.step_tokens // case.length,
             micro_batch_size=case.tokens // case.length,

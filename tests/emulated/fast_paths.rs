@@ -112,3 +112,9 @@ fn wrong_bias_sums_give_way() {
 fn a_wrong_dgelu_gives_way() {
     gives_way(Machine::with(&[(0, 90)]).set("COORD_EMULATOR_WRONG_DGELU", 1), "cuBLASLt's DGELU");
 }
+
+#[test]
+fn wrong_batched_products_give_way() {
+    let machine = Machine::with(&[(0, 90)]).set("COORD_EMULATOR_WRONG_BATCHES", 1);
+    gives_way(machine, "Muon's batched products");
+}

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use anyhow::Result;
-use coord_compute::conformance::{self, Depth};
+use anyhow::{Context, Result};
+use coord_compute::conformance::{self, Depth, REFERENCE};
 use coord_compute::ops::attention::Heads;
 use coord_compute::ops::{Linear, LinearShape};
 use coord_compute::{Backend, Buffer, LayerShape, Limits};
@@ -55,6 +55,19 @@ fn every_operation_agrees_with_the_reference_in_bf16() {
 #[test]
 fn every_operation_agrees_with_the_reference_in_fp16_on_turing() {
     conforms_on(75, Fp16);
+}
+
+/// Its warps have 16 rows, as Turing's, but it copies tiles in the background, as Hopper does.
+#[test]
+fn attention_agrees_with_the_reference_on_a_consumer_card() {
+    on_cards(&[(0, 89)], &[], 1, |_| {
+        let gpu = &mut CudaBackend::with_precision(0, Bf16)?;
+        let chosen = |case: &str| case.starts_with("attention") && case.contains("size: 64,");
+        let outcomes = conformance::run_against(REFERENCE, gpu, Depth::Full, chosen, &mut |_| {});
+        outcomes.into_iter().try_for_each(|it| it.result.context(it.case))?;
+        assert!(launched().contains(&"fused_key_value_grad_64".into()), "{:?}", launched());
+        Ok(())
+    });
 }
 
 /// Such a card has too little shared memory to load one tile while it computes another.

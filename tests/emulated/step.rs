@@ -117,6 +117,44 @@ fn muon_lamb_adamw_and_uni_cores_adam_follow_the_reference_with_the_same_bits_on
     });
 }
 
+/// On like cards, of which the second may run its check first.
+fn muon_takes_batches(variables: &[(&str, &str)], checks: bool, expected: bool) {
+    on_cards(&[(0, 80), (1, 80)], variables, 2, |rank| {
+        let mut job = job(F32);
+        job.recipe.optimizer = OptimizerSpec {
+            algorithm: coord_job::Algorithm::Muon,
+            ..OptimizerSpec::google(1e-2, 1)
+        };
+        let mut backend = CudaBackend::new(rank)?;
+        if checks && rank == 1 {
+            backend.check()?;
+        }
+        let mut trainer = Blocks::new(&job).feed_on(&job, backend)?;
+        trainer.initialize(None)?;
+        join(&mut trainer, rank, "id", &Abort::default())?;
+        let batches = || emulator().events("multiplied a batch").len();
+        let before = batches();
+        assert_follows_the_reference(&steps(&mut trainer, 3)?, &job)?;
+        assert_eq!(batches() > before, expected);
+        assert_replicas_agree(&mut trainer, rank, "id")
+    });
+}
+
+#[test]
+fn muon_multiplies_matrices_of_one_shape_as_a_batch() {
+    muon_takes_batches(&[], false, true);
+}
+
+#[test]
+fn muon_multiplies_them_one_by_one_if_cublaslt_offers_no_algorithm() {
+    muon_takes_batches(&[("COORD_EMULATOR_NO_BATCHES", "1")], false, false);
+}
+
+#[test]
+fn no_rank_takes_batches_once_the_check_of_one_has_rejected_them() {
+    muon_takes_batches(&[("COORD_EMULATOR_WRONG_BATCHES", "1")], true, false);
+}
+
 #[test]
 fn an_overflow_repeats_the_step_and_the_scale_survives_a_checkpoint_and_a_join() {
     on_ranks(2, |rank| {

@@ -4,6 +4,7 @@
 use std::fs;
 
 use anyhow::Result;
+use coord_compute::ops::LinearShape;
 use coord_compute::ops::linear::Dense;
 use coord_compute::{Backend, LayerShape, Limits};
 use coord_cuda::{CudaBackend, PLAIN_KERNELS_VARIABLE};
@@ -111,4 +112,33 @@ fn a_faster_algorithm_that_is_wrong_gives_way_to_the_heuristics_first() {
 #[test]
 fn tuning_can_be_turned_off() {
     with_variables(&[(SLOW, "9"), (PLAIN_KERNELS_VARIABLE, "tuning")], false);
+}
+
+/// The candidates that are chosen for `layer`, on a card with only so many words free.
+fn candidates(gpu: &mut CudaBackend, layer: LayerShape, free_words: usize) -> Result<Vec<u64>> {
+    let spare = gpu.allocate(free_words)?;
+    let ballast: Vec<_> = (0..28).rev().filter_map(|power| gpu.allocate(1 << power).ok()).collect();
+    drop(spare);
+    let timed = serde_json::to_value(gpu.tune(&[layer], &Algorithms::default())?)?;
+    drop(ballast);
+    Ok(timed.as_array().unwrap().iter().map(|it| it["candidate"].as_u64().unwrap()).collect())
+}
+
+#[test]
+fn no_algorithm_is_chosen_that_the_check_would_not_see() {
+    on_cards(&[(0, 90)], &[(SLOW, "9"), ("COORD_EMULATOR_MEMORY_MIB", "64")], 1, |_| {
+        let gpu = &mut CudaBackend::with_precision(0, Bf16)?;
+        gpu.reserve(&Limits { classified_rows: 704, classes: 72, ..LIMITS })?;
+        let classes =
+            |outputs| LayerShape::Classifier(LinearShape { rows: 704, inputs: 8, outputs });
+        assert!(candidates(gpu, classes(64), 1 << 20)?.contains(&1));
+        // These logits have gaps between their rows.
+        assert!(candidates(gpu, classes(72), 1 << 20)?.is_empty());
+
+        // Each of its products takes about 11,400 words.
+        let layer = |rows| LayerShape::Linear(Dense::new(rows, 16, 16));
+        assert_eq!(candidates(gpu, layer(704), 25_000)?, [0; 3]);
+        assert!(candidates(gpu, layer(640), 40_000)?.contains(&1));
+        Ok(())
+    });
 }

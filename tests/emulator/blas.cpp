@@ -36,12 +36,13 @@ static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 uint32_t alignment_of(uint64_t bytes) { return (bytes | 16) & -(bytes | 16); }
 
 uint32_t shape_alignment(const Layout& it) {
-    return alignment_of((it.stride | it.rows) * it.element_bytes());
+    return alignment_of((it.stride | it.rows | it.batch_stride) * it.element_bytes());
 }
 
 uint64_t kind_of(const Matmul& it) {
     return it.is_turned(it.A) | it.is_turned(it.B) << 1 | it.layouts[it.A].type << 8 |
-           it.layouts[it.D].type << 16 | uint64_t(it.operation.epilogue) << 32;
+           it.layouts[it.D].type << 16 | (it.layouts[it.D].batch_count > 1) << 2 |
+           uint64_t(it.operation.epilogue) << 32;
 }
 
 Matmul describe(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
@@ -53,8 +54,13 @@ Matmul describe(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublas
 cublasStatus_t check_product(const Matmul& it, const Gpu& gpu) {
     auto [a, b, c, d] = it.layouts;
     for (const Layout& layout : it.layouts)
-        if (layout.rows == 0 || layout.columns == 0 || layout.stride < layout.rows)
+        if (layout.rows == 0 || layout.columns == 0 || layout.stride < layout.rows ||
+            layout.batch_count != d.batch_count)
             return CUBLAS_STATUS_INVALID_VALUE;
+    if (d.batch_count < 1 || (d.batch_count > 1 && d.batch_stride < int64_t(d.matrix_len())))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    if (d.batch_count > 1 && number("COORD_EMULATOR_NO_BATCHES", 0))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     if (it.columns(it.A) != it.rows(it.B) || it.rows(it.A) != d.rows ||
         it.columns(it.B) != d.columns || c.rows != d.rows || c.columns != d.columns)
         return CUBLAS_STATUS_INVALID_VALUE;
@@ -119,6 +125,15 @@ bool has_its_memory(const Matmul& it) {
             is_device_memory(operation.bias, d.rows * d.element_bytes())) &&
            (!operation.has_argument() ||
             is_device_memory(operation.before_gelu, before_gelu.bytes()));
+}
+
+Matmul nth(Matmul it, int32_t index) {
+    for (int of = it.A; of <= it.D; ++of) {
+        const Layout& layout = it.layouts[of];
+        size_t bytes = index * layout.batch_stride * layout.element_bytes();
+        if (it.data[of]) it.data[of] = (const char*)it.data[of] + bytes;
+    }
+    return it;
 }
 
 template <typename T>
@@ -201,6 +216,9 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
         case CUBLASLT_MATRIX_LAYOUT_ROWS: return set_attribute(it.rows, value, size);
         case CUBLASLT_MATRIX_LAYOUT_COLS: return set_attribute(it.columns, value, size);
         case CUBLASLT_MATRIX_LAYOUT_LD: return set_attribute(it.stride, value, size);
+        case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return set_attribute(it.batch_count, value, size);
+        case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET:
+            return set_attribute(it.batch_stride, value, size);
         default: return CUBLAS_STATUS_INVALID_VALUE;
     }
 }
@@ -300,8 +318,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
         record(it.operation.has_gelu() ? "applied GELU" : "applied DGELU");
     if (algorithm->splits == number("COORD_EMULATOR_WRONG_SPLITS", 0)) --it.terms;
     bool is_slow = algorithm->splits == number("COORD_EMULATOR_SLOW_SPLITS", 3);
-    CUresult error = enqueue(stream, [it, is_slow] {
-        it.compute();
+    int32_t count = it.layouts[it.D].batch_count;
+    if (count > 1) {
+        record("multiplied a batch");
+        // Nothing promises that a batch is summed in the order of a single product.
+        it.terms_of_a_split = 8;
+        count -= number("COORD_EMULATOR_WRONG_BATCHES", 0);
+    }
+    CUresult error = enqueue(stream, [it, is_slow, count] {
+        for (int32_t index = 0; index < count; ++index) nth(it, index).compute();
         if (is_slow) pass_time(std::chrono::minutes(1));
         return true;
     });

@@ -8,9 +8,14 @@ namespace emulator {
 struct Layout {
     cudaDataType type;
     uint64_t rows, columns, stride;
+    int32_t batch_count = 1;
+    int64_t batch_stride = 0;
 
     size_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
-    size_t bytes() const { return element_bytes() * ((columns - 1) * stride + rows); }
+    size_t matrix_len() const { return (columns - 1) * stride + rows; }
+    size_t bytes() const {
+        return element_bytes() * ((batch_count - 1) * batch_stride + matrix_len());
+    }
 };
 
 struct Operation {
@@ -44,7 +49,7 @@ struct Matmul {
     }
     bool is_turned(int of) const { return of < C && operation.transpose[of] == CUBLAS_OP_T; }
 
-    // products.cpp
+    // products.cpp. It computes the first matrix of a batch.
     void compute() const;
 };
 

@@ -18,6 +18,8 @@
 //! | `WRONG_SPLITS` | the algorithm that splits so many times leaves out a term |
 //! | `WRONG_DGELU` | if 1, that epilogue does nothing |
 //! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
+//! | `WRONG_BATCHES` | cuBLASLt leaves out so many matrices at the end of a batch |
+//! | `NO_BATCHES` | if 1, cuBLASLt has no algorithm for a batch |
 //! | `ABORT_GARBLES` | if 1, a rank that was cut off feeds its peers wrong sums when it aborts |
 //! | `SEED` | decides the order of lanes, warps, blocks and streams |
 //! | `REPLACE`, `WITH` | a mistake to plant in the kernels' source |

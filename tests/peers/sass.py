@@ -83,10 +83,10 @@ def innermost(ranges):
     return [it for it in ranges if not any(holds(it, other) for other in ranges)]
 
 
-def streaming_loops(code):
-    """The innermost loops that have the kernel's widest loads, or all of it if no loop has."""
-    widest = max(it.loaded_bytes() for it in code)
-    found = [it for it in loops(code) if any(code[at].loaded_bytes() == widest for at in it)]
+def streaming_loops(code, load_bytes=None):
+    """The innermost loops with such loads, by default the widest, or all of it if no loop has."""
+    size = load_bytes or max(it.loaded_bytes() for it in code)
+    found = [it for it in loops(code) if any(code[at].loaded_bytes() == size for at in it)]
     return innermost(found) or [range(len(code))]
 
 

@@ -31,7 +31,8 @@ STREAMING = {
     "cross_entropy": (FULL, 4),
     "gather_rows": (32, 1),
     "dropout_rows": (32, 1),
-    "scatter_pieces": (FULL, 1),
+    "scatter_pieces": (FULL, 4),
+    "scatter_carried": (FULL, 10),
     "sum_of_squares": (32, 2),
     "adam_update": (FULL, 4),
     "lamb_direct": (MOST, 4),
@@ -42,6 +43,8 @@ STREAMING = {
     "round_for_wire": (32, 2),
     "widen_from_wire": (32, 1),
 }
+# Its widest loads are those of a binary search, each of which needs the one before.
+STREAMED_BYTES = {"scatter_carried": 4}
 # Each pass's products of a pair of tiles.
 PASSES = {"attention": 2, "query_grad": 3, "key_value_grad": 4}
 # The most registers, and for each pass the most instructions for each mma, without dropout and with.
@@ -52,8 +55,8 @@ ATTENTION = {
     "128": (EIGHT_WARPS, [(4.5, 7.3), (3.3, 5.1), (4.1, 5.5)]),
     "biased_64": (EIGHT_WARPS, [(8.3, 13.7), (10.7, 14.4), (5.4, 8.1)]),
 }
-# Release 0.1.0 summed rows so. Each turn of the unrolled loop may be its last, so the compiler puts
-# a branch, and with it a wait, between any two loads.
+# Each turn of this unrolled loop may be its last, so the compiler puts a branch, and with it a wait,
+# between any two loads.
 SERIAL_LOOP = """
 #pragma unroll {unroll}
     for (u64 row = blockIdx.y * WARPS + warp(); row < rows; row += gridDim.y * WARPS) {body}
@@ -92,7 +95,8 @@ def streaming_faults(kernels):
         (code, used), (registers, loads) = kernels[name], STREAMING[name]
         if used.registers > registers or used.spilled_bytes:
             yield f"{name} takes {used}"
-        fewest = min(sass.loads_in_flight(code, loop) for loop in sass.streaming_loops(code))
+        loops = sass.streaming_loops(code, STREAMED_BYTES.get(name))
+        fewest = min(sass.loads_in_flight(code, loop) for loop in loops)
         if fewest < loads:
             yield f"{name} has {fewest} in flight, not {loads}"
 

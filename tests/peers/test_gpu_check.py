@@ -255,6 +255,15 @@ def test_paths_times_each_setting_against_the_default(gpu_check, tmp_path):
     assert change == pytest.approx(100 * (time / float(default) - 1), 0.01, 0.2)
 
 
+def test_paths_times_muon_with_and_without_its_batches(gpu_check, tmp_path):
+    note = f'[ "$1" = launch ] && echo "$COORD_PLAIN_KERNELS: $*" >>{tmp_path}/seen'
+    summary = gpu_check("paths", wrapped_programs(tmp_path / "bin", note), "--only=under muon")
+    assert len(names(summary, "ok")) == 2
+    launches = (tmp_path / "seen").read_text().splitlines()
+    assert [line.split(":")[0] for line in launches] == ["", "batched_products"]
+    assert all("--optimizer=muon" in line for line in launches)
+
+
 def test_twice_googles_batches_are_tried(gpu_check):
     summary = gpu_check("memory", programs.BIN_DIR)
     assert "| a small BERT | 16 | 2 | 4 | yes |\n| a small BERT | 32 | 0 | 2 | yes |" in summary

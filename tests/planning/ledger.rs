@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::support::Sandbox;
 
 const BERT_BASE: &str = "--arch bert_base --max_seq_length 128 --train_batch_size 256";
-/// The fast paths that release 0.1.0 lacks.
+/// The fast paths that the release lacks.
 const NEWER_PATHS: [&str; 4] = ["merged_sums", "bias_sums", "dgelu", "tall_warps"];
 
 struct Estimate(Value);
@@ -49,7 +49,8 @@ fn assert_near(found: f64, expected: f64, tolerance: f64) {
     assert!((found / expected - 1.0).abs() <= tolerance, "{found} is not {expected}");
 }
 
-/// The expected figures were counted apart, from the machine code of that release.
+/// The launches and the time of each group were counted apart, from the release's machine code.
+/// Three of the ledger's constants are fitted to the two totals, so those only hold the fit.
 #[test]
 fn without_the_newer_paths_the_ledger_is_that_of_the_release() {
     let release = Estimate::without(&NEWER_PATHS.join(","), BERT_BASE);
@@ -83,7 +84,7 @@ fn bert_base_takes_under_39_ms_and_each_newer_path_saves_some() {
     }
 }
 
-/// The shares are the goals of docs/gpu.md, and 640 TFLOP/s is the ledger's rate for products.
+/// The shares are those of docs/gpu.md, with BERT's where it names none. 640 TFLOP/s is the ledger's rate for products.
 #[test]
 fn production_shapes_take_no_plain_path_and_keep_the_card_busy() {
     for (model, length, batch, share_of_products) in [
@@ -103,6 +104,29 @@ fn production_shapes_take_no_plain_path_and_keep_the_card_busy() {
         let share = estimate.number("model_flops_per_second") / 640e12;
         assert!(share > share_of_products, "{flags}: {share}");
     }
+}
+
+#[test]
+fn qwens_shape_is_estimated_above_llmqs_published_speed() {
+    let job = "--arch qwen2_500m --max_seq_length 1024 --train_batch_size 512 --optimizer adamw";
+    assert!(Estimate::of(job).number("tokens_per_second") > 150e3);
+}
+
+#[test]
+fn muon_adds_under_a_tenth_to_a_small_llamas_step_with_the_same_arithmetic() {
+    let job = "--arch llama_135m --max_seq_length 2048 --train_batch_size 16";
+    let adamw = Estimate::of(&format!("{job} --optimizer adamw")).number("step_seconds");
+    let [batched, singly] = ["", "batched_products"].map(|off| Estimate::without(off, job));
+    assert!(batched.number("step_seconds") < 1.1 * adamw);
+    assert!(singly.number("step_seconds") > 1.15 * adamw);
+    // Each of 30 layers has seven matrices, and each of five iterations three products.
+    let flops = |short: f64, long: f64| 2.0 * short * short * (long + short + long);
+    let of_layer =
+        2.0 * flops(576.0, 576.0) + 2.0 * flops(192.0, 576.0) + 3.0 * flops(576.0, 1536.0);
+    for estimate in [&batched, &singly] {
+        assert_near(estimate.total(&["matmul_muon"], "flops").1, 30.0 * 5.0 * of_layer, 1e-9);
+    }
+    assert_eq!(singly.total(&["matmul_muon"], "flops").0, 30 * 7 * 15);
 }
 
 #[test]

@@ -31,5 +31,6 @@ def best_type(device: str) -> torch.dtype:
 
 
 def matmul_rate(size: int, device: str) -> float:
+    """The best of ten rounds, so that a card whose clock is still rising eases no goal."""
     a, b = torch.randn(2, size, size, device=device, dtype=best_type(device))
-    return 20 * 2 * size**3 / seconds_for(lambda _: a @ b.T, 5, 20, device)
+    return 20 * 2 * size**3 / min(seconds_for(lambda _: a @ b.T, 5, 20, device) for _ in range(10))

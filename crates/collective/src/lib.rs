@@ -24,7 +24,7 @@ pub trait Collective: Send {
     fn start_all_reduce(&mut self, values: &Buffer) -> Result<()>;
 
     /// As [`Collective::start_all_reduce`] at half the bytes: whatever leaves a rank is rounded to
-    /// `bf16`. Ranks add in `f32`, and still end with the same bits.
+    /// `bf16`. The ranks still end with the same bits.
     fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()>;
 
     /// Returns once every all-reduce that was started is seen to be complete.

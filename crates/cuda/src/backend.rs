@@ -160,7 +160,7 @@ impl Queue for CudaBackend {
 
     fn multiply(&self, name: &'static str, product: &Product) -> Result<bool> {
         let done = self.timed(name, || self.blas.multiply(product))?;
-        self.lacks_an_epilogue.update(|lacked| lacked || !done);
+        self.lacks_an_epilogue.update(|lacked| lacked || (!done && product.epilogue.is_some()));
         Ok(done)
     }
 
@@ -186,7 +186,8 @@ impl Backend for CudaBackend {
     }
 
     fn product_fingerprint(&self) -> String {
-        self.blas.fingerprint()
+        // cuBLASLt may sum a batch in another order than each of its matrices.
+        format!("{} {}", self.blas.fingerprint(), self.paths.has(Path::BatchedProducts))
     }
 
     fn memory_bytes(&self) -> Option<u64> {

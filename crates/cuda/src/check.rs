@@ -28,6 +28,7 @@ fn is_taken_by(path: Path) -> fn(&str) -> bool {
         }
         Path::FusedAttention | Path::TallWarps => |case| case.starts_with("attention"),
         Path::BiasSums => |case| case.starts_with("add_norm") || case.starts_with("attention"),
+        Path::BatchedProducts => |case| case.starts_with("muon"),
     }
 }
 

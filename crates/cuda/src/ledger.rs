@@ -55,7 +55,7 @@ impl Ledger {
     }
 
     pub(crate) fn products(self) -> Vec<Product> {
-        let product = |queued| if let Queued::Product(_, it) = queued { Some(it) } else { None };
+        let product = |queued| if let Queued::Product(_, it) = queued { Some(*it) } else { None };
         self.queued.into_inner().into_iter().filter_map(product).collect()
     }
 
@@ -87,7 +87,7 @@ impl Queue for Ledger {
     }
 
     fn multiply(&self, name: &'static str, product: &Product) -> Result<bool> {
-        self.note(product.output.span().is_empty(), Queued::Product(name, *product));
+        self.note(product.output.span().is_empty(), Queued::Product(name, Box::new(*product)));
         Ok(true)
     }
 

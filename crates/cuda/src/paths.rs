@@ -21,12 +21,13 @@ pub(crate) enum Path {
     FusedAttention,
     TallWarps,
     BiasSums,
+    BatchedProducts,
     Tuning,
 }
 
 impl Path {
     /// A path comes after those that it builds on.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Packs,
         Self::FusedNorm,
         Self::MergedSums,
@@ -36,6 +37,7 @@ impl Path {
         Self::FusedAttention,
         Self::TallWarps,
         Self::BiasSums,
+        Self::BatchedProducts,
         Self::Tuning,
     ];
 
@@ -51,6 +53,7 @@ impl Path {
             Self::FusedAttention => ("fused_attention", "fused attention"),
             Self::TallWarps => ("tall_warps", "attention's warps of 32 rows"),
             Self::BiasSums => ("bias_sums", "fused bias sums"),
+            Self::BatchedProducts => ("batched_products", "Muon's batched products"),
             Self::Tuning => ("tuning", "cuBLASLt's timed algorithms"),
         }
     }

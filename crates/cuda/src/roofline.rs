@@ -40,7 +40,7 @@ pub struct Entry {
     pub kernel: &'static str,
     /// In blocks. cuBLASLt and the driver choose their own.
     pub grid: Option<[usize; 3]>,
-    /// A product's rows, columns, and terms in each sum.
+    /// A product's rows, columns, and terms in each sum. Its bytes and FLOPs are of its whole batch.
     pub product: Option<[usize; 3]>,
     pub bytes: u64,
     pub flops: u64,
@@ -53,10 +53,9 @@ pub struct Entry {
 }
 
 /// A launch before it has a time.
-#[derive(Clone, Copy)]
 pub(crate) enum Queued {
     Kernel { name: &'static str, grid: [usize; 3], bytes: usize, work: Work, is_plain: bool },
-    Product(&'static str, Product),
+    Product(&'static str, Box<Product>),
     Memset { bytes: usize },
 }
 
@@ -90,7 +89,8 @@ impl Queued {
         };
         match self {
             Self::Memset { bytes } => entry("memset", bytes, moving(bytes)),
-            Self::Product(name, Product { left, right, output, add, epilogue, .. }) => {
+            Self::Product(name, product) => {
+                let Product { left, right, output, add, epilogue, .. } = *product;
                 let argument = epilogue.and_then(|it| it.argument()).map_or(0, |it| it.bytes());
                 let bytes = left.bytes()
                     + right.bytes()
@@ -98,7 +98,7 @@ impl Queued {
                     + argument;
                 let [rows, columns] = output.shape();
                 let product = [rows, columns, left.shape()[1]];
-                let flops = 2 * product.iter().product::<usize>() as u64;
+                let flops = (2 * output.count() * product.iter().product::<usize>()) as u64;
                 let seconds = moving(bytes).max(flops as f64 / flops_a_second);
                 Entry { product: Some(product), flops, ..entry(name, bytes, seconds) }
             }

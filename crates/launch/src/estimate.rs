@@ -190,7 +190,7 @@ impl fmt::Display for Estimate {
 }
 
 fn list(out: &mut fmt::Formatter<'_>, title: &str, entries: &[Entry]) -> fmt::Result {
-    let milliseconds = 1e3 * entries.iter().map(|entry| entry.seconds).sum::<f64>();
+    let milliseconds = 1e3 * seconds(entries, |_| true);
     writeln!(out, "\n{title}: {} launches, {milliseconds:.2} ms", entries.len())?;
     writeln!(
         out,

@@ -2,19 +2,19 @@
 
 use coord_compute::ops::{AdamUpdate, LambUpdate};
 
-use crate::rule::{Arguments, Rule};
+use crate::rule::{Arguments, Rule, Takes};
 
 const MOMENTS: &[&str] = &["m", "v"];
 
 pub static GOOGLE_ADAM: Rule = Rule {
     state: MOMENTS,
-    is_elementwise: true,
+    takes: Takes::Neighbours,
     update: |backend, arguments| backend.adam_update(adam(arguments, 1.0)),
 };
 
 pub static UNI_CORE_ADAM: Rule = Rule {
     state: MOMENTS,
-    is_elementwise: true,
+    takes: Takes::Neighbours,
     update: |backend, arguments| {
         let [first, second] = bias_corrections(arguments);
         backend.adam_update(adam(arguments, second.sqrt() / first))
@@ -25,7 +25,7 @@ pub static UNI_CORE_ADAM: Rule = Rule {
 /// corrections `c` cost the device nothing.
 pub static ADAMW: Rule = Rule {
     state: MOMENTS,
-    is_elementwise: true,
+    takes: Takes::Neighbours,
     update: |backend, arguments| {
         let Arguments { spec, update, .. } = arguments;
         // The moments are weighted by the betas as `f32` holds them.
@@ -39,7 +39,7 @@ pub static ADAMW: Rule = Rule {
 
 pub static LAMB: Rule = Rule {
     state: MOMENTS,
-    is_elementwise: false,
+    takes: Takes::One,
     update: |backend, arguments| {
         let corrections = bias_corrections(arguments).map(|correction| correction as f32);
         backend.lamb_update(LambUpdate { adam: adam(arguments, 1.0), corrections })

@@ -5,7 +5,7 @@ use std::ops::Range;
 use coord_job::{Algorithm, OptimizerSpec};
 use coord_model::{Layout, StoredTensor};
 
-use crate::rule::Rule;
+use crate::rule::{Rule, Takes};
 use crate::{adam, muon};
 
 /// An algorithm may give different rules to different tensors.
@@ -31,29 +31,44 @@ pub(crate) struct Span<'a> {
     pub group: ParameterGroup,
     /// Within the flat buffers of the weights.
     pub range: Range<usize>,
-    pub first_tensor: &'a StoredTensor,
+    /// In their order in memory.
+    pub tensors: Vec<&'a StoredTensor>,
 }
 
-/// An elementwise rule takes neighbours of one group together, with the zeros between them. Any
-/// other takes each tensor alone.
+impl Span<'_> {
+    fn has_room_for(&self, group: ParameterGroup, tensor: &StoredTensor, is_next: bool) -> bool {
+        let first = self.tensors[0];
+        let ParameterGroup { rule, decays } = self.group;
+        let is_taken = match rule.takes {
+            Takes::Neighbours => is_next,
+            Takes::One => false,
+            Takes::Batch(most) => {
+                (&first.shape, first.transposed) == (&tensor.shape, tensor.transposed)
+                    && self.tensors.len() < most(first)
+            }
+        };
+        std::ptr::eq(rule, group.rule) && decays == group.decays && is_taken
+    }
+}
+
 pub(crate) fn spans<'a>(spec: &OptimizerSpec, layout: &'a Layout) -> Vec<Span<'a>> {
     let is_spared = |name: &str| spec.no_decay_names.iter().any(|part| name.contains(part));
-    let alone = |tensor: &'a StoredTensor| {
+    let mut tensors: Vec<_> = layout.tensors().iter().collect();
+    tensors.sort_by_key(|tensor| tensor.range.start);
+    let mut spans: Vec<Span<'_>> = Vec::new();
+    let mut end = 0;
+    for tensor in tensors {
         let decays = tensor.range.start < layout.decayed_len() && !is_spared(&tensor.name);
         let group = ParameterGroup { rule: rule_of(spec.algorithm, tensor), decays };
-        Span { group, range: tensor.range.clone(), first_tensor: tensor }
-    };
-    let mut spans: Vec<_> = layout.tensors().iter().map(alone).collect();
-    spans.sort_by_key(|span| span.range.start);
-    spans.dedup_by(|next, span| {
-        let ParameterGroup { rule, decays } = span.group;
-        let is_alike = std::ptr::eq(rule, next.group.rule) && decays == next.group.decays;
-        let joins = is_alike && rule.is_elementwise;
-        if joins {
-            span.range.end = next.range.end;
+        match spans.iter_mut().find(|it| it.has_room_for(group, tensor, it.range.end == end)) {
+            Some(span) => {
+                span.range.end = tensor.range.end;
+                span.tensors.push(tensor);
+            }
+            None => spans.push(Span { group, range: tensor.range.clone(), tensors: vec![tensor] }),
         }
-        joins
-    });
+        end = tensor.range.end;
+    }
     spans
 }
 
@@ -86,5 +101,36 @@ pub(crate) mod tests {
         assert_eq!(found(&adam), [(0..8, true), (16..35, false)]);
         let lamb = found(&OptimizerSpec::nvidia_lamb(1.0, 0));
         assert_eq!(lamb, [(0..4, true), (4..8, true), (16..22, true), (32..35, false)]);
+    }
+
+    #[test]
+    fn muon_takes_matrices_of_one_shape_and_decay_together_while_their_scratch_is_small() {
+        let matrix = |name: &str, shape: &[usize]| Declaration {
+            is_hidden_matrix: true,
+            ..Declaration::new(vec![name.into()], shape, Init::Constant(0.0))
+        };
+        // Each of these needs 16M elements of scratch, and a batch has 32M.
+        let large = [2048, 2048];
+        let layout = Layout::new(&[
+            matrix("g", &large),
+            matrix("spared", &[2, 3]),
+            matrix("f", &[2, 3]),
+            matrix("e", &large),
+            Declaration::new(vec!["table".into()], &[2, 3], Init::Constant(0.0)),
+            Declaration { transposed: true, ..matrix("turned", &[3, 2]) },
+            matrix("c", &[3, 5]),
+            matrix("b", &[2, 3]),
+            matrix("a", &large),
+        ]);
+        let spec = OptimizerSpec {
+            algorithm: Algorithm::Muon,
+            no_decay_names: vec!["spared".into()],
+            ..OptimizerSpec::google(1.0, 0)
+        };
+        let names =
+            |span: &Span<'_>| Vec::from_iter(span.tensors.iter().map(|it| &*it.name)).join(" ");
+        let found: Vec<_> = spans(&spec, &layout).iter().map(names).collect();
+        assert_eq!(found, ["a e", "b f", "c", "turned", "table", "spared", "g"]);
+        assert_eq!(muon::scratch_len(Algorithm::Muon, &layout), 32 << 20);
     }
 }

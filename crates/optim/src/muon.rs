@@ -4,26 +4,30 @@ use coord_compute::ops::MuonUpdate;
 use coord_job::Algorithm;
 use coord_model::{Layout, StoredTensor};
 
-use crate::rule::Rule;
+use crate::rule::{Rule, Takes};
 
 /// PyTorch's default.
 const MOMENTUM: f32 = 0.95;
 /// The root mean square of AdamW's steps. With it, one rate and one decay suit both (Liu et al.
 /// 2025, and PyTorch's `match_rms_adamw`).
 const ADAMW_RMS: f64 = 0.2;
+/// The scratch of a batch, in elements. Its products then have hundreds of tiles, which fill a card.
+const BATCH_SCRATCH: usize = 32 << 20;
 
 pub static MUON: Rule = Rule {
     state: &["m"],
-    is_elementwise: false,
+    takes: Takes::Batch(most_in_a_batch),
     update: |backend, arguments| {
         let shape = shape_in_memory(arguments.first_tensor);
+        let scratch = arguments.starts.len() * MuonUpdate::scratch_elements(shape);
         backend.muon_update(MuonUpdate {
             shape,
+            starts: arguments.starts,
             parameters: &arguments.parameters,
             working: arguments.working.as_ref(),
             grads: &arguments.grads,
             momentum: &arguments.state[0],
-            scratch: &arguments.scratch.prefix(MuonUpdate::scratch_elements(shape)),
+            scratch: &arguments.scratch.prefix(scratch),
             grad_scale: arguments.grad_scale as f32,
             learning_rate: arguments.update.learning_rate as f32,
             beta: MOMENTUM,
@@ -39,9 +43,20 @@ fn shape_in_memory(matrix: &StoredTensor) -> [usize; 2] {
     if matrix.transposed { [columns, rows] } else { [rows, columns] }
 }
 
+fn scratch_for(matrix: &StoredTensor) -> usize {
+    MuonUpdate::scratch_elements(shape_in_memory(matrix))
+}
+
+fn most_in_a_batch(matrix: &StoredTensor) -> usize {
+    (BATCH_SCRATCH / scratch_for(matrix)).max(1)
+}
+
 /// The elements of the compute type that an algorithm works in, besides its state.
 pub fn scratch_len(algorithm: Algorithm, model: &Layout) -> usize {
-    let matrices = model.tensors().iter().filter(|it| it.is_hidden_matrix);
-    let lens = matrices.map(|it| MuonUpdate::scratch_elements(shape_in_memory(it)));
-    if algorithm == Algorithm::Muon { lens.max().unwrap_or(0) } else { 0 }
+    let matrices = || model.tensors().iter().filter(|it| it.is_hidden_matrix);
+    let of_batch = |matrix: &StoredTensor| {
+        let alike = matrices().filter(|it| shape_in_memory(it) == shape_in_memory(matrix));
+        alike.take(most_in_a_batch(matrix)).count() * scratch_for(matrix)
+    };
+    if algorithm == Algorithm::Muon { matrices().map(of_batch).max().unwrap_or(0) } else { 0 }
 }

@@ -24,6 +24,7 @@ struct Call {
     group: ParameterGroup,
     range: Range<usize>,
     first_tensor: StoredTensor,
+    starts: Vec<usize>,
     state: Vec<Buffer>,
 }
 
@@ -38,14 +39,18 @@ impl Optimizer {
             let buffer = backend.allocate(layout.len)?;
             state.push((layout, buffer));
         }
-        let call = |Span { group, range, first_tensor }| {
+        let call = |Span { group, range, tensors }| {
+            let starts: Vec<_> = tensors.iter().map(|it| it.range.start - range.start).collect();
+            let last = tensors.len() - 1;
             let part = |name: &&str| {
                 let (layout, buffer) = state.iter().find(|(layout, _)| layout.name == *name)?;
-                layout.start_of(first_tensor).map(|start| buffer.slice(start..start + range.len()))
+                let start = layout.start_of(tensors[0])?;
+                let is_as_far_apart = layout.start_of(tensors[last])? == start + starts[last];
+                is_as_far_apart.then(|| buffer.slice(start..start + range.len()))
             };
             let state: Option<_> = group.rule.state.iter().map(part).collect();
             let state = state.expect("the state is laid out from the same rules");
-            Call { group, range, first_tensor: first_tensor.clone(), state }
+            Call { group, range, first_tensor: tensors[0].clone(), starts, state }
         };
         let calls = spans(spec, model).into_iter().map(call).collect();
         let scratch = match scratch_len(spec.algorithm, model) {
@@ -74,7 +79,7 @@ impl Optimizer {
         update: Update,
     ) -> Result<()> {
         let grad_scale = self.clipping(update.grad_norm) / update.loss_scale;
-        for Call { group, range, first_tensor, state } in &self.calls {
+        for Call { group, range, first_tensor, starts, state } in &self.calls {
             let arguments = Arguments {
                 parameters: weights.values().slice(range.clone()),
                 working: weights.working().map(|working| working.slice(range.clone())),
@@ -82,6 +87,7 @@ impl Optimizer {
                 state,
                 scratch: &self.scratch,
                 first_tensor,
+                starts,
                 grad_scale,
                 weight_decay: if group.decays { self.spec.weight_decay } else { 0.0 },
                 spec: &self.spec,

@@ -10,10 +10,20 @@ pub(crate) struct Rule {
     /// It keeps an `f32` under each of these names for each element that it updates. They start as
     /// zeros, and checkpoints store them as `<name>.<parameter>`.
     pub state: &'static [&'static str],
-    /// Whether it treats each element alone, so that one call may take neighbouring tensors.
-    pub is_elementwise: bool,
+    pub takes: Takes,
     /// Leaves the gradients zero, writes the working copy, and does not wait for the device.
     pub update: fn(&mut dyn Backend, &Arguments<'_>) -> Result<()>,
+}
+
+/// The tensors of a group that one call of a rule updates.
+#[derive(Clone, Copy)]
+pub(crate) enum Takes {
+    /// Neighbours, with the zeros between them, for a rule that treats each element alone.
+    Neighbours,
+    One,
+    /// Tensors of one shape, wherever they lie, up to as many as the function gives for one of
+    /// them. Every other rule of the algorithm must keep this one's state too.
+    Batch(fn(&StoredTensor) -> usize),
 }
 
 /// What differs from one update to the next.
@@ -39,6 +49,8 @@ pub(crate) struct Arguments<'a> {
     pub state: &'a [Buffer],
     pub scratch: &'a Buffer,
     pub first_tensor: &'a StoredTensor,
+    /// Where each tensor starts in the buffers.
+    pub starts: &'a [usize],
     /// Clips the gradients, and divides the loss scale out.
     pub grad_scale: f64,
     /// That of the parameters' group.

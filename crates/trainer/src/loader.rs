@@ -21,27 +21,33 @@ const MAX_LOOKAHEAD_STEPS: u64 = 32;
 pub(crate) struct BatchStats(pub Vec<u64>);
 
 impl BatchStats {
+    /// Where each part starts.
+    const DIGEST: usize = 0;
+    const MULTIPLY_ADDS: usize = 1;
+    const COUNTS: usize = 2;
+    const TOKENS: usize = Self::COUNTS + COUNTS;
+
     pub fn zero(sources: usize) -> Self {
-        Self(vec![0; 2 + COUNTS + sources])
+        Self(vec![0; Self::TOKENS + sources])
     }
 
     /// By source.
     pub fn tokens(&self) -> &[u64] {
-        &self.0[2 + COUNTS..]
+        &self.0[Self::TOKENS..]
     }
 
     /// A sum of hashes, so that it is the same however the slots are dealt.
     pub fn digest(&self) -> u64 {
-        self.0[0]
+        self.0[Self::DIGEST]
     }
 
     pub fn model_flops(&self) -> f64 {
-        FLOPS_OF_A_MULTIPLY_ADD * self.0[1] as f64
+        FLOPS_OF_A_MULTIPLY_ADD * self.0[Self::MULTIPLY_ADDS] as f64
     }
 
     /// The loss's counts.
     pub fn counts(&self) -> &[u64] {
-        &self.0[2..][..COUNTS]
+        &self.0[Self::COUNTS..Self::TOKENS]
     }
 }
 
@@ -84,17 +90,18 @@ impl Loader {
         network.begin_batch(Some(derive(self.mask_key, completed)));
         let records = self.batches.counts(completed, slots);
         let mut stats = BatchStats::zero(records.len());
-        let (digest, rest) = stats.0.split_at_mut(2);
-        let (counts, tokens) = rest.split_at_mut(COUNTS);
+        let mut digest = 0_u64;
+        let (counts, tokens) = stats.0[BatchStats::COUNTS..].split_at_mut(COUNTS);
         let mut sources = records.into_iter().enumerate().flat_map(|(it, n)| repeat_n(it, n));
         let mut slot = slots.start;
         self.feed.read(|record| {
             tokens[sources.next().unwrap_or(0)] += network.push(slot, record, counts)?;
-            digest[0] = digest[0].wrapping_add(xxh3_64_with_seed(record, slot.into()));
+            digest = digest.wrapping_add(xxh3_64_with_seed(record, slot.into()));
             slot += 1;
             Ok(())
         })?;
-        stats.0[1] = network.multiply_adds();
+        stats.0[BatchStats::DIGEST] = digest;
+        stats.0[BatchStats::MULTIPLY_ADDS] = network.multiply_adds();
         Ok(stats)
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use coord_job::{Job, Precision};
+use coord_job::Precision;
 
 /// A share that is not worth a larger batch.
 pub const SMALL_SHARE: f64 = 0.1;
@@ -62,14 +62,19 @@ pub struct NetworkShare {
 
 impl NetworkShare {
     /// Of a step of `micro_batches` on each rank.
-    pub(crate) fn measured(share: f64, job: &Job, ranks: usize, micro_batches: usize) -> Self {
+    pub(crate) fn measured(
+        share: f64,
+        batch: usize,
+        wire: Precision,
+        ranks: usize,
+        micro_batches: usize,
+    ) -> Self {
         // A larger batch may be cut into micro-batches of as little as half the size. The last
         // backward pass then overlaps half as much.
         let uncovered = (1.0 - share) * BACKWARD_SHARE / 2.0 / micro_batches.max(1) as f64;
         let at_worst = (share + uncovered) / (1.0 + uncovered);
-        let batch = job.recipe.global_batch as usize;
         let hiding_batch = Some(batch_for_the_same_wait(at_worst, batch, ranks));
-        Self { share, batch, hiding_batch, wire: job.allreduce_precision }
+        Self { share, batch, hiding_batch, wire }
     }
 }
 
@@ -107,4 +112,12 @@ fn the_share_is_the_least_of_any_rank_after_the_first_step() {
     assert_eq!(NetworkWatch::share(&[750_000, 500_000]), Some(0.5));
     // 3 s of waiting are a tenth of a step that computes for 27 s in place of 1.
     assert_eq!(batch_for_the_same_wait(0.75, 100, 8), 2704);
+}
+
+#[test]
+fn the_batch_that_a_launch_names_hides_the_wait_even_in_micro_batches_of_half_the_size() {
+    // A step of 4 s waits for 1. Half of the last of two backward passes of 1 s each is uncovered,
+    // and 1.5 s are a tenth of a step that computes for 13.5 s in place of 3.
+    let found = NetworkShare::measured(0.25, 101, Precision::F32, 2, 2);
+    assert_eq!(found.hiding_batch, Some(456));
 }

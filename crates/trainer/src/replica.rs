@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use crate::ORDER_VERSION;
 use crate::copy_on_write::CopyOnWrite;
 use crate::state::TrainerState;
+use crate::tuning;
 
 /// Weights in one download of a checksum.
 const HASHED_AT_ONCE: usize = 1 << 20;
@@ -140,6 +141,10 @@ impl Replica {
         let state = TrainerState::decode(offered).with_context(|| {
             format!("rank {source} is to send its weights to the others, but has none")
         })?;
+        // They come first, so that no rank has the state without them if this breaks off.
+        if tuning::is_tuned(&*self.backend) {
+            self.algorithms = tuning::broadcast(collective, &self.algorithms, source)?;
+        }
         let mut lacking = [u64::from(self.state != Some(state))];
         collective.sum_counters(&mut lacking)?;
         if lacking == [0] {

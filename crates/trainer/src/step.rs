@@ -120,8 +120,9 @@ impl Joined<'_> {
         };
         let computed = started.elapsed().saturating_sub(waited);
         let parts = micro_batches(self.slots.len(), self.workspace.capacity).count();
+        let (batch, wire) = (self.job.recipe.global_batch as usize, self.job.allreduce_precision);
         let measured =
-            |share| NetworkShare::measured(share, self.job, self.collective.world_size(), parts);
+            |share| NetworkShare::measured(share, batch, wire, self.collective.world_size(), parts);
         let network_share = pass.network_share.map(measured);
         Ok(StepOutcome { metrics, agreed: pass.agreed, computed, network_share })
     }

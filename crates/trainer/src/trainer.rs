@@ -16,7 +16,7 @@ use crate::order::slots_of;
 use crate::replica::Replica;
 use crate::snapshot::SpareMemory;
 use crate::workspace::{Workspace, choose_capacity};
-use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate, tuning};
+use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate};
 
 pub struct Trainer {
     job: Job,
@@ -105,28 +105,8 @@ impl Trainer {
         let collective = &mut *generation.collective;
         self.replica.backend.zero(self.replica.weights.sums())?;
         self.replica.share(collective, source)?;
-
-        let Replica { backend, algorithms, .. } = &mut self.replica;
-        let backend = &mut **backend;
-        // Only a card has algorithms to choose between.
-        let is_tuned = backend.memory_bytes().is_some();
-        if is_tuned {
-            *algorithms = tuning::broadcast(collective, algorithms, source)?;
-        }
-        self.workspace
-            .take_if(|it| it.capacity != capacity || !algorithms.begins_with(&it.algorithms));
-        let reserve = || Workspace::reserve(backend, &self.assembly, &self.job, capacity);
-        let network = self.workspace.is_none().then(reserve).transpose()?;
-        if is_tuned {
-            let layers = network.as_ref().map_or(&[][..], |network| &network.layer_shapes);
-            let timed = backend.tune(layers, algorithms)?;
-            tuning::agree(collective, algorithms, timed)?;
-            backend.use_algorithms(algorithms);
-        }
-        if let Some(network) = network {
-            self.workspace =
-                Some(Workspace::allocate(backend, network, capacity, algorithms.clone())?);
-        }
+        let Self { workspace, replica, assembly, job, .. } = self;
+        Workspace::renew(workspace, replica, collective, assembly, job, capacity)?;
         // It comes last, so that no rank goes on before all have passed their checks.
         generation.peak_flops = self.replica.peak_flops_of_all(collective)?;
         if self.job.recipe.optimizer.algorithm == Algorithm::Muon {

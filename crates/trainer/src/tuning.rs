@@ -3,7 +3,13 @@
 
 use anyhow::Result;
 use coord_collective::Collective;
+use coord_compute::Backend;
 use coord_job::Algorithms;
+
+/// Only a card has algorithms to choose between.
+pub(crate) fn is_tuned(backend: &dyn Backend) -> bool {
+    backend.memory_bytes().is_some()
+}
 
 /// Gives every rank those of rank `root`.
 pub(crate) fn broadcast(

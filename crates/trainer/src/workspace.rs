@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use coord_collective::Collective;
 use coord_compute::{Backend, Limits};
 use coord_job::{Algorithms, Job, OrRefuse, Precision, refuse};
 use coord_model::{Arena, Assembly, Features, Network};
 
 use crate::memory::{Budget, Workload, even_part, usable_on_card};
 use crate::order::share;
+use crate::replica::Replica;
+use crate::tuning;
 
 /// On the host, more tokens at once take more memory and compute no faster.
 const HOST_TOKENS: usize = 4096;
@@ -22,22 +25,40 @@ pub(crate) struct Workspace {
     /// The most records in a micro-batch.
     pub capacity: usize,
     /// Those that its layers were checked with.
-    pub algorithms: Algorithms,
+    algorithms: Algorithms,
 }
 
 impl Workspace {
-    /// The first half of making one, after which the backend can be tuned for the network's layers.
-    pub fn reserve(
-        backend: &mut dyn Backend,
+    /// Makes one, unless the one that is `kept` still serves. All ranks call it, since they agree on
+    /// the algorithms that they have timed for its layers.
+    pub fn renew(
+        kept: &mut Option<Self>,
+        Replica { backend, algorithms, .. }: &mut Replica,
+        collective: &mut dyn Collective,
         assembly: &Assembly,
         job: &Job,
         capacity: usize,
-    ) -> Result<Network> {
-        let network = workload(assembly, job).network(capacity)?;
-        backend.reserve(&network.limits).map(|()| network)
+    ) -> Result<()> {
+        let backend = &mut **backend;
+        kept.take_if(|it| it.capacity != capacity || !algorithms.begins_with(&it.algorithms));
+        let network =
+            kept.is_none().then(|| workload(assembly, job).network(capacity)).transpose()?;
+        if let Some(network) = &network {
+            backend.reserve(&network.limits)?;
+        }
+        if tuning::is_tuned(backend) {
+            let layers = network.as_ref().map_or(&[][..], |network| &network.layer_shapes);
+            let timed = backend.tune(layers, algorithms)?;
+            tuning::agree(collective, algorithms, timed)?;
+            backend.use_algorithms(algorithms);
+        }
+        if let Some(network) = network {
+            *kept = Some(Self::allocate(backend, network, capacity, algorithms.clone())?);
+        }
+        Ok(())
     }
 
-    pub fn allocate(
+    fn allocate(
         backend: &mut dyn Backend,
         network: Network,
         capacity: usize,

@@ -1,5 +1,6 @@
 //! Muon's update, as `torch.optim.Muon` makes it with Nesterov momentum.
 
+use anyhow::Context;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::scalar::{dot, read, write};
@@ -11,8 +12,9 @@ pub const COEFFICIENTS: [f32; 3] = [3.4445, -4.7750, 2.0315];
 pub const ITERATIONS: usize = 5;
 pub const SMALLEST_NORM: f64 = 1e-7;
 
-/// Muon for one matrix. The iteration stores its matrices in the compute type; every other buffer
-/// but the working copy is `f32`. Outside the products, each step is rounded on its own:
+/// Muon for each of some matrices of one shape. The iteration stores its matrices in the compute
+/// type; every other buffer but the working copy is `f32`. Outside the products, each step is
+/// rounded on its own:
 ///
 /// ```text
 /// g = grad · grad_scale
@@ -26,12 +28,14 @@ pub const SMALLEST_NORM: f64 = 1e-7;
 pub struct MuonUpdate<'a> {
     /// Rows and columns.
     pub shape: [usize; 2],
+    /// Where each matrix starts in the next four buffers, in order. What lies between is left alone.
+    pub starts: &'a [usize],
     pub parameters: &'a Buffer,
     /// Receives the new parameters, rounded to the compute type. `None` where that is `f32`.
     pub working: Option<&'a Buffer>,
     pub grads: &'a Buffer,
     pub momentum: &'a Buffer,
-    /// Of [`Self::scratch_elements`] elements of the compute type.
+    /// Of the compute type, with [`Self::scratch_elements`] for each matrix.
     pub scratch: &'a Buffer,
     pub grad_scale: f32,
     pub learning_rate: f32,
@@ -43,50 +47,61 @@ pub struct MuonUpdate<'a> {
     pub is_portable: bool,
 }
 
-/// Each part of the scratch starts on 16 bytes, if the whole does.
+/// One matrix's part of each buffer.
+pub struct MuonMatrix {
+    pub parameters: Buffer,
+    pub working: Option<Buffer>,
+    pub grads: Buffer,
+    pub momentum: Buffer,
+}
+
+/// Each matrix in the scratch starts on 16 bytes, if the whole does.
 const ALIGNMENT: usize = 16;
 
 impl MuonUpdate<'_> {
     pub fn scratch_elements(shape: [usize; 2]) -> usize {
-        Self::part_lens(shape).iter().map(|len| len.next_multiple_of(ALIGNMENT)).sum()
+        Self::part_lens(shape).iter().sum()
     }
 
     fn part_lens([rows, columns]: [usize; 2]) -> [usize; 4] {
         let side = rows.min(columns);
         [rows * columns, rows * columns, side * side, side * side]
+            .map(|len| len.next_multiple_of(ALIGNMENT))
     }
 
-    /// Room for `X` twice, for `G` and for `G²`.
+    /// Room for `X` twice, for `G` and for `G²`. Each holds those of all the matrices, evenly spaced.
     pub fn scratch_parts(&self) -> [Buffer; 4] {
         let mut end = 0;
         Self::part_lens(self.shape).map(|len| {
             let start = end;
-            end += len.next_multiple_of(ALIGNMENT);
-            self.scratch.slice(start..start + len)
+            end += self.starts.len() * len;
+            self.scratch.slice(start..end)
         })
     }
-}
 
-impl Operation for MuonUpdate<'_> {
-    fn check(&self, compute_type: Element) -> Result<()> {
-        let check = Check("muon_update");
-        ensure!(!self.shape.contains(&0), "muon_update: the matrix is empty");
-        check.shape("parameters", self.parameters, &self.shape)?;
-        check.optional("working", self.working, &self.shape)?;
-        check.shape("grads", self.grads, &self.shape)?;
-        check.shape("momentum", self.momentum, &self.shape)?;
-        check.shape("scratch", self.scratch, &[Self::scratch_elements(self.shape)])?;
-        ensure!(
-            compute_type != Element::Word || self.working.is_none(),
-            "muon_update: f32 parameters have no working copy"
-        );
-        Ok(())
+    pub fn matrices(&self) -> impl Iterator<Item = MuonMatrix> {
+        self.starts.iter().map(|&start| {
+            let part = |buffer: &Buffer| buffer.slice(start..start + self.matrix_len());
+            MuonMatrix {
+                parameters: part(self.parameters),
+                working: self.working.map(part),
+                grads: part(self.grads),
+                momentum: part(self.momentum),
+            }
+        })
     }
 
-    fn reference(self) -> Result<()> {
+    pub fn matrix_len(&self) -> usize {
+        self.shape[0] * self.shape[1]
+    }
+
+    fn reference_for(&self, matrix: MuonMatrix) -> Result<()> {
         let mut direction = Vec::new();
-        for (grad, m) in
-            self.grads.host_write::<f32>()?.iter_mut().zip(&mut *self.momentum.host_write::<f32>()?)
+        for (grad, m) in matrix
+            .grads
+            .host_write::<f32>()?
+            .iter_mut()
+            .zip(&mut *matrix.momentum.host_write::<f32>()?)
         {
             let share = (1.0 - self.beta) * (std::mem::take(grad) * self.grad_scale);
             *m = self.beta * *m + share;
@@ -99,9 +114,35 @@ impl Operation for MuonUpdate<'_> {
         };
         let [rate, size, decay] =
             [self.learning_rate, self.step_size, self.weight_decay].map(f64::from);
-        let parameters = read(self.parameters)?.into_iter().zip(direction);
+        let parameters = read(&matrix.parameters)?.into_iter().zip(direction);
         let moved: Vec<_> = parameters.map(|(p, x)| p - rate * (size * x + decay * p)).collect();
-        write(self.parameters, Store::Overwrite, &moved)
+        write(&matrix.parameters, Store::Overwrite, &moved)
+    }
+}
+
+impl Operation for MuonUpdate<'_> {
+    fn check(&self, compute_type: Element) -> Result<()> {
+        let check = Check("muon_update");
+        let len = self.matrix_len();
+        let last = self.starts.last().filter(|_| len > 0);
+        let whole = [last.context("muon_update: there is no matrix, or it is empty")? + len];
+        let are_apart = self.starts.is_sorted_by(|start, next| start + len <= *next);
+        ensure!(are_apart, "muon_update: the matrices overlap, or are out of order");
+        check.shape("parameters", self.parameters, &whole)?;
+        check.optional("working", self.working, &whole)?;
+        check.shape("grads", self.grads, &whole)?;
+        check.shape("momentum", self.momentum, &whole)?;
+        let scratch = [self.starts.len(), Self::scratch_elements(self.shape)];
+        check.shape("scratch", self.scratch, &scratch)?;
+        ensure!(
+            compute_type != Element::Word || self.working.is_none(),
+            "muon_update: f32 parameters have no working copy"
+        );
+        Ok(())
+    }
+
+    fn reference(self) -> Result<()> {
+        self.matrices().try_for_each(|matrix| self.reference_for(matrix))
     }
 }
 
@@ -133,21 +174,27 @@ fn transpose(matrix: &[f64], width: usize) -> Vec<f64> {
 }
 
 pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
-    let both_ways = |shapes: &[([usize; 2], f32)]| -> Vec<_> {
-        let ways = |&(shape, spread)| [false, true].map(|it| muon_update(shape, spread, it));
-        shapes.iter().flat_map(ways).collect()
+    let both_ways = |batches: &[(usize, [usize; 2], f32)]| -> Vec<_> {
+        let ways =
+            |&(count, shape, spread)| [false, true].map(|it| muon_update(count, shape, spread, it));
+        batches.iter().flat_map(ways).collect()
     };
     match depth {
-        Depth::Quick => vec![muon_update([8, 24], 1.0, false), muon_update([13, 5], 1.0, true)],
+        Depth::Quick => vec![
+            muon_update(1, [8, 24], 1.0, false),
+            muon_update(3, [8, 24], 1.0, false),
+            muon_update(2, [13, 5], 1.0, false),
+            muon_update(2, [13, 5], 1.0, true),
+        ],
         Depth::Full => both_ways(&[
-            ([1, 1], 1.0),
-            ([1, 9], 1.0),
-            ([9, 3], 0.0),
-            ([72, 16], 1e-3),
-            ([3, 300], 1e3),
-            ([67, 131], 1.0),
+            (1, [1, 1], 1.0),
+            (3, [1, 9], 1.0),
+            (2, [9, 3], 0.0),
+            (3, [72, 16], 1e-3),
+            (2, [3, 300], 1e3),
+            (1, [67, 131], 1.0),
         ]),
-        Depth::Production => both_ways(&[([576, 1536], 1e-3), ([3072, 768], 1e-3)]),
+        Depth::Production => both_ways(&[(3, [576, 1536], 1e-3), (1, [3072, 768], 1e-3)]),
     }
 }
 
@@ -156,23 +203,25 @@ pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
 const TOLERANCE: f64 = 2e-4;
 const ITERATED: Expect = Expect::Rounded(256);
 
-/// `spread` is the size of the gradients.
-fn muon_update(shape: [usize; 2], spread: f32, is_portable: bool) -> Case {
-    let name = format!("muon_update shape={shape:?} grads={spread:?} portable={is_portable}");
-    let len = shape[0] * shape[1];
+/// `spread` is the size of the gradients. The gaps between the matrices differ.
+fn muon_update(count: usize, shape: [usize; 2], spread: f32, is_portable: bool) -> Case {
+    let name = format!(
+        "muon_update matrices={count} shape={shape:?} grads={spread:?} portable={is_portable}"
+    );
+    let each = shape[0] * shape[1];
+    let starts: Vec<_> = (0..count).map(|index| index * (each + 8 * index)).collect();
+    let len = starts[count - 1] + each;
     let case = case(name, move |trial| {
         let working = trial.output("working", ITERATED, len)?;
+        let scratch = count * MuonUpdate::scratch_elements(shape);
         let op = MuonUpdate {
             shape,
+            starts: &starts,
             parameters: &trial.f32_random("parameters", ITERATED, len, 0.02)?,
             working: Some(&working).filter(|working| working.element() != Element::Word),
             grads: &trial.f32_random("grads", Expect::Exact, len, spread)?,
             momentum: &trial.f32_random("momentum", Expect::Exact, len, spread / 8.0)?,
-            scratch: &trial.output(
-                "scratch",
-                Expect::Scratch,
-                MuonUpdate::scratch_elements(shape),
-            )?,
+            scratch: &trial.output("scratch", Expect::Scratch, scratch)?,
             grad_scale: 0.37,
             learning_rate: 0.3,
             beta: 0.95,
@@ -187,7 +236,10 @@ fn muon_update(shape: [usize; 2], spread: f32, is_portable: bool) -> Case {
         // The reference keeps no working copy, so what it would hold is rounded here.
         let mut parameters = vec![0.0; len];
         trial.backend.download(op.parameters, cast_slice_mut(&mut parameters))?;
-        trial.backend.upload(cast_slice(&rounded(trial.precision, &parameters)), &working)
+        let parameters = rounded(trial.precision, &parameters);
+        starts.iter().map(|&start| start..start + each).try_for_each(|matrix| {
+            trial.backend.upload(cast_slice(&parameters[matrix.clone()]), &working.slice(matrix))
+        })
     });
     Case { tolerance: TOLERANCE, ..case }
 }

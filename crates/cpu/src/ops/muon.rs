@@ -1,6 +1,6 @@
 //! Muon's update. Its products are in `f32`, whatever the job's precision.
 
-use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, SMALLEST_NORM};
+use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, MuonMatrix, SMALLEST_NORM};
 use coord_compute::ops::{MuonUpdate, Store};
 
 use super::sum_of_squares::sum_run;
@@ -12,39 +12,52 @@ use crate::simd::Portable;
 
 impl Kernel for MuonUpdate<'_> {
     fn run(self, simd: impl Simd, threads: &mut Threads, _: &mut Scratch) -> Result<()> {
-        let parts = self.scratch_parts();
-        let [x, next, gram, square] = parts.each_ref().map(Buffer::host_write::<f32>);
-        let (mut x, mut next, mut gram, mut square) = (x?, next?, gram?, square?);
-        let (mut x, mut next) = (&mut x[..], &mut next[..]);
-        normalised_direction(self, simd, threads, x)?;
-        for _ in 0..ITERATIONS {
-            let matrix = Matrix::new(x, self.shape[1]);
-            match self.is_portable {
-                true => iterate(Portable, threads, matrix, [next, &mut gram, &mut square]),
-                false => iterate(simd, threads, matrix, [next, &mut gram, &mut square]),
-            }
-            std::mem::swap(&mut x, &mut next);
-        }
-        let len = run_len(x.len());
-        let mut parameters = self.parameters.host_write::<f32>()?;
-        threads.for_each(parameters.chunks_mut(len).zip(x.chunks(len)), |_, (p, x)| {
-            for (p, x) in p.iter_mut().zip(x) {
-                *p -= self.learning_rate * (self.step_size * x + self.weight_decay * *p);
-            }
-        });
-        Ok(())
+        self.matrices().try_for_each(|matrix| update(self, &matrix, simd, threads))
     }
+}
+
+/// Every matrix works in the scratch of the first, which is still in the cache.
+fn update(
+    op: MuonUpdate<'_>,
+    matrix: &MuonMatrix,
+    simd: impl Simd,
+    threads: &mut Threads,
+) -> Result<()> {
+    let parts = op.scratch_parts();
+    let [x, next, gram, square] = parts.each_ref().map(Buffer::host_write::<f32>);
+    let (mut x, mut next, mut gram, mut square) = (x?, next?, gram?, square?);
+    let (mut x, mut next) = (&mut x[..op.matrix_len()], &mut next[..op.matrix_len()]);
+    let side = op.shape[0].min(op.shape[1]);
+    let (gram, square) = (&mut gram[..side * side], &mut square[..side * side]);
+    normalised_direction(op, matrix, simd, threads, x)?;
+    for _ in 0..ITERATIONS {
+        let last = Matrix::new(x, op.shape[1]);
+        match op.is_portable {
+            true => iterate(Portable, threads, last, [next, gram, square]),
+            false => iterate(simd, threads, last, [next, gram, square]),
+        }
+        std::mem::swap(&mut x, &mut next);
+    }
+    let len = run_len(x.len());
+    let mut parameters = matrix.parameters.host_write::<f32>()?;
+    threads.for_each(parameters.chunks_mut(len).zip(x.chunks(len)), |_, (p, x)| {
+        for (p, x) in p.iter_mut().zip(x) {
+            *p -= op.learning_rate * (op.step_size * x + op.weight_decay * *p);
+        }
+    });
+    Ok(())
 }
 
 /// Moves the gradients into the momentum, and writes the matrix that the iteration starts from.
 fn normalised_direction(
     op: MuonUpdate<'_>,
+    matrix: &MuonMatrix,
     simd: impl Simd,
     threads: &mut Threads,
     x: &mut [f32],
 ) -> Result<()> {
-    let mut grads = op.grads.host_write::<f32>()?;
-    let mut momentum = op.momentum.host_write::<f32>()?;
+    let mut grads = matrix.grads.host_write::<f32>()?;
+    let mut momentum = matrix.momentum.host_write::<f32>()?;
     let len = run_len(x.len());
     let mut squares = [0.0; GROUPS];
     let runs = grads.chunks_mut(len).zip(momentum.chunks_mut(len)).zip(x.chunks_mut(len));

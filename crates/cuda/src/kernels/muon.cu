@@ -38,9 +38,11 @@ KERNEL muon_normalise(const float* directions, scalar_t* normalised, u64 count, 
     });
 }
 
-// gram = a·I + b·gram + c·square
-KERNEL muon_polynomial(scalar_t* gram, const scalar_t* square, u64 side, float a, float b,
-                       float c) {
+// gram = a·I + b·gram + c·square, for a matrix in each row of the grid.
+KERNEL muon_polynomial(scalar_t* gram, const scalar_t* square, u64 side, u64 spacing, float a,
+                       float b, float c) {
+    gram += blockIdx.y * spacing;
+    square += blockIdx.y * spacing;
     for (u64 at = first_element(); at < side * side; at += grid_threads()) {
         float sum = __fadd_rn(__fmul_rn(b, widen(gram[at])), __fmul_rn(c, widen(square[at])));
         gram[at] = narrow(at % (side + 1) == 0 ? __fadd_rn(sum, a) : sum);

@@ -71,6 +71,10 @@ INLINE bool continues(const u64* sorted, u32 piece) {
 INLINE u32 own_piece() { return warp_row(); }
 template <int N> INLINE u32 own_column() { return (blockIdx.y * WARP + lane()) * N; }
 
+// The rows that a warp of each kernel asks for at once. As in sums.cu, those beyond the last repeat
+// it, so that no branch comes between the loads.
+constexpr int ROWS_OF_A_PIECE_AT_ONCE = 4, CARRIED_AT_ONCE = 16;
+
 template <int N>
 INLINE void sum_piece(const scalar_t* input, const u64* sorted, u32 rows, Table table,
                       float* carried) {
@@ -78,14 +82,25 @@ INLINE void sum_piece(const scalar_t* input, const u64* sorted, u32 rows, Table 
     if (column >= table.width) return;
     bool carries = continues(sorted, piece);
     float sums[N] = {};
-    for (u32 at = piece * PIECE; at < end; ++at) {
-        u64 key = sorted[at];
-        add(input + (u64)(u32)key * table.width + column, sums);
-        if (at + 1 < end && index_of(sorted[at + 1]) == index_of(key)) continue;
-        if (carries) store(carried + (u64)piece * table.width + column, sums);
-        else table.add_to(index_of(key), column, sums);
-        carries = false;
-        EACH(i, N) sums[i] = 0.0f;
+    constexpr int BATCH = ROWS_OF_A_PIECE_AT_ONCE;
+#pragma unroll 1
+    for (u32 first = piece * PIECE; first < end; first += BATCH) {
+        u64 keys[BATCH + 1];
+        Pack<scalar_t, N> terms[BATCH];
+        EACH(turn, BATCH + 1) keys[turn] = sorted[min(first + turn, end - 1)];
+        EACH(turn, BATCH) {
+            terms[turn] = pack_at<N>(input + (u64)(u32)keys[turn] * table.width + column);
+        }
+        EACH(turn, BATCH) {
+            u32 at = first + turn, index = index_of(keys[turn]);
+            EACH(i, N) sums[i] += terms[turn][i];
+            bool ends = at + 1 == end || index_of(keys[turn + 1]) != index;
+            if (!ends) continue;
+            if (carries) store(carried + (u64)piece * table.width + column, sums);
+            else table.add_to(index, column, sums);
+            carries = false;
+            EACH(i, N) sums[i] = 0.0f;
+        }
     }
 }
 
@@ -105,10 +120,15 @@ KERNEL scatter_carried(const u64* __restrict__ sorted, u32 rows, Table table,
     if (piece * PIECE >= rows || column >= table.width || !continues(sorted, piece)) return;
     u32 index = index_of(sorted[piece * PIECE]);
     if (continues(sorted, piece - 1) && index_of(sorted[(piece - 1) * PIECE]) == index) return;
-    u32 end = keys_below(sorted, rows, (u64)index << 32 | 0xffffffffu);
+    u32 end = (keys_below(sorted, rows, (u64)index << 32 | 0xffffffffu) + PIECE - 1) / PIECE;
     float sum[1] = {};
-#pragma unroll 16
-    for (u32 at = piece; at < (end + PIECE - 1) / PIECE; ++at)
-        add(carried + (u64)at * table.width + column, sum);
+#pragma unroll 1
+    for (u32 first = piece; first < end; first += CARRIED_AT_ONCE) {
+        float terms[CARRIED_AT_ONCE];
+        EACH(i, CARRIED_AT_ONCE) {
+            terms[i] = carried[(u64)min(first + i, end - 1) * table.width + column];
+        }
+        EACH(i, CARRIED_AT_ONCE) sum[0] += first + i < end ? terms[i] : 0.0f;
+    }
     table.add_to(index, column, sum);
 }

@@ -5,6 +5,7 @@ use coord_job::Precision;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::faults::Extent;
+use super::matrix::Batch;
 use super::{Matrix, Product};
 use crate::Span;
 
@@ -22,14 +23,22 @@ pub(super) struct Layout {
     pub stored: [usize; 2],
     pub stride: usize,
     pub transposed: bool,
+    pub batch: Batch,
     /// cuBLASLt assumes 256 bytes unless told, and a slice may start at any element.
     pub alignment: u32,
 }
 
 impl Layout {
     pub fn of(matrix: Matrix) -> Self {
-        let Matrix { span, stored, stride, transposed } = matrix;
-        Self { format: span.format(), stored, stride, transposed, alignment: alignment(span) }
+        let Matrix { span, stored, stride, transposed, batch } = matrix;
+        Self {
+            format: span.format(),
+            stored,
+            stride,
+            transposed,
+            batch,
+            alignment: alignment(span),
+        }
     }
 }
 
@@ -52,12 +61,16 @@ pub(super) fn matrices(product: &Product) -> [Matrix; 3] {
 impl Kind {
     pub fn of(product: &Product) -> Self {
         let spans = product.epilogue.map_or([None; 2], |it| [it.bias(), it.argument()]);
+        let layouts = matrices(product).map(Layout::of);
+        // The check of a job's layers has no gaps between rows, so it would not see the choice.
+        let is_checked = layouts.iter().all(|it| it.stride == it.stored[1] && it.batch.count == 1);
         let kind = Self {
-            layouts: matrices(product).map(Layout::of),
+            layouts,
             epilogue: spans.map(|span| span.map_or(0, alignment)),
-            is_tunable: product.is_tunable,
+            is_tunable: product.is_tunable && is_checked,
         };
-        kind.with_tokens(rounded(kind.tokens()))
+        // With more rows, the matrices of a batch would overlap.
+        if product.left.count() > 1 { kind } else { kind.with_tokens(rounded(kind.tokens())) }
     }
 
     pub fn tokens(self) -> usize {
@@ -77,7 +90,7 @@ impl Kind {
 
     /// A name for all but its tokens, on the `device`. Checkpoints store it.
     pub fn name(self, device: &str) -> u64 {
-        let describe = |Layout { format, stored, stride, transposed, alignment }| {
+        let describe = |Layout { format, stored, stride, transposed, alignment, .. }| {
             format!("{format} {stored:?} {stride} {transposed} {alignment}")
         };
         let layouts = self.with_tokens(0).layouts.map(describe).join(", ");
@@ -86,7 +99,8 @@ impl Kind {
 }
 
 pub(super) fn extent([a, b, c]: [Layout; 3]) -> Extent {
-    let spans = [a, b, c].map(|layout| layout.stored[0] * layout.stride);
+    let spans =
+        [a, b, c].map(|it| (it.batch.count - 1) * it.batch.stride + it.stored[0] * it.stride);
     Extent {
         depth: b.stored[usize::from(!b.transposed)],
         span: spans.into_iter().fold(0, usize::max),

@@ -6,20 +6,66 @@ use anyhow::{Result, ensure};
 
 use crate::Span;
 
-/// A row-major matrix, or its transpose.
+/// A row-major matrix, or its transpose. It may stand for a batch of such matrices.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
     pub(super) span: Span,
     pub(super) stored: [usize; 2],
     pub(super) stride: usize,
     pub(super) transposed: bool,
+    pub(super) batch: Batch,
+}
+
+/// Matrices of one shape, which a product multiplies each with its like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Batch {
+    pub count: usize,
+    /// Elements from one matrix to the next.
+    pub stride: usize,
+}
+
+impl Batch {
+    pub const ONE: Self = Self { count: 1, stride: 0 };
 }
 
 impl Matrix {
     pub fn new(span: Span, rows: usize, columns: usize) -> Result<Self> {
         let len = span.len();
         ensure!(len == rows * columns, "{len} elements are not a {rows} × {columns} matrix");
-        Ok(Self { span, stored: [rows, columns], stride: columns, transposed: false })
+        Ok(Self {
+            span,
+            stored: [rows, columns],
+            stride: columns,
+            transposed: false,
+            batch: Batch::ONE,
+        })
+    }
+
+    /// One matrix at the start of each of `count` equal parts of `span`. They must be multiples of
+    /// 16 bytes, so that all are aligned as the first is.
+    pub fn batch(span: Span, count: usize, [rows, columns]: [usize; 2]) -> Result<Self> {
+        let first = Self::new(span.slice(0..rows * columns)?, rows, columns)?;
+        if count == 1 {
+            return Ok(first);
+        }
+        let len = span.len();
+        ensure!(
+            count > 0 && span.bytes().is_multiple_of(16 * count) && len / count >= rows * columns,
+            "{len} elements are not {count} aligned matrices of {rows} × {columns}"
+        );
+        Ok(Self { span, batch: Batch { count, stride: len / count }, ..first })
+    }
+
+    /// The matrices in its batch.
+    pub fn count(self) -> usize {
+        self.batch.count
+    }
+
+    /// One matrix of its batch.
+    pub fn nth(self, index: usize) -> Result<Self> {
+        ensure!(index < self.count(), "a batch of {} has no matrix {index}", self.count());
+        let span = self.span.slice(index * self.batch.stride..self.span.len())?;
+        Self { span, batch: Batch::ONE, ..self }.rows(0..self.stored[0])
     }
 
     pub fn transpose(self) -> Self {
@@ -41,6 +87,7 @@ impl Matrix {
     }
 
     fn part(self, rows: Range<usize>, columns: Range<usize>) -> Result<Self> {
+        ensure!(self.count() == 1, "a batch of matrices has no parts");
         let inside = rows.end <= self.stored[0] && columns.end <= self.stored[1];
         ensure!(inside, "{rows:?} × {columns:?} leaves a matrix of {:?}", self.stored);
         let elements = match rows.is_empty() || columns.is_empty() {
@@ -59,7 +106,7 @@ impl Matrix {
 
     /// Of its own elements, without those between its rows.
     pub fn bytes(self) -> usize {
-        self.stored[0] * self.stored[1] * self.span.element_bytes()
+        self.count() * self.stored[0] * self.stored[1] * self.span.element_bytes()
     }
 
     /// Elements from one stored row to the next.

@@ -127,7 +127,8 @@ impl Blas {
             depth > 0
                 && depth == right_depth
                 && !output.transposed
-                && output.stored == [rows, columns],
+                && output.stored == [rows, columns]
+                && [left.count(), right.count()] == [output.count(); 2],
             "cannot multiply {:?} by {:?} into {:?}",
             left.shape(),
             right.shape(),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use coord_job::Precision;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{self as Attribute, *};
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
-use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::CUBLASLT_MATRIX_LAYOUT_COLS;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::{self as LayoutAttribute, *};
 use cudarc::cublaslt::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasStatus_t};
 
@@ -34,7 +34,19 @@ impl Layout {
         let mut layout = Owned(null_mut(), sys::cublasLtMatrixLayoutDestroy);
         // SAFETY: the pointer is valid for the call.
         unsafe { blas!(cublasLtMatrixLayoutCreate(&mut layout.0, format, rows, columns, stride))? };
+        if self.batch.count > 1 {
+            layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, i32::try_from(self.batch.count)?)?;
+            layout.set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, self.batch.stride as i64)?;
+        }
         Ok(layout)
+    }
+}
+
+impl Owned<sys::cublasLtMatrixLayoutOpaque_t> {
+    fn set<T: Copy>(&self, name: LayoutAttribute, value: T) -> Result<()> {
+        let value = (&raw const value).cast();
+        // SAFETY: the size is the value's own, and cuBLASLt checks it against the attribute's.
+        unsafe { blas!(cublasLtMatrixLayoutSetAttribute(self.0, name, value, size_of::<T>())) }
     }
 }
 
@@ -85,10 +97,7 @@ impl Plan {
         if epilogue.and_then(Epilogue::argument).is_some() {
             plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c.stride as i64)?;
         }
-        // The heuristic takes these pointers' alignment from their values, and follows neither. It
-        // is shown that of the kind, so that its offers do not depend on which buffer came first.
-        plan.point_at(epilogue, |span| span.address() | u64::from(WIDEST_ALIGNMENT))?;
-        plan.candidates = plan.ask(blas)?;
+        plan.candidates = plan.ask(blas, epilogue)?;
         plan.prefer(plan.candidates.first().copied());
         Ok(plan)
     }
@@ -101,17 +110,17 @@ impl Plan {
 
     /// Queues the product, unless cuBLASLt has no algorithm for it.
     pub(super) fn run(&mut self, blas: &Blas, product: &Product) -> Result<bool> {
-        self.point_at(product.epilogue, Span::address)?;
         let Some(algorithm) = self.fit(blas, product)? else { return Ok(false) };
         if self.queue(blas, product, &algorithm)? {
             return Ok(true);
         }
         // The check of an algorithm is documented to miss some of the reasons for a refusal.
-        let Some(exact) = self.choose(blas)? else { return Ok(false) };
+        let Some(exact) = self.choose(blas, product)? else { return Ok(false) };
         self.queue(blas, product, &exact)
     }
 
     fn queue(&self, blas: &Blas, product: &Product, algorithm: &Algorithm) -> Result<bool> {
+        self.point_at(product.epilogue, Span::address)?;
         let pointer = |span: Span| span.address() as *mut c_void;
         let [a, b, c] = matrices(product).map(|matrix| pointer(matrix.span()));
         let [of_a, of_b, of_c] = self.layouts.each_ref().map(|layout| layout.0);
@@ -152,11 +161,7 @@ impl Plan {
         self.fitted = None;
         self.extent = extent(matrices(product).map(Layout::of));
         for (layout, matrix) in self.layouts.iter().zip(matrices(product)) {
-            let name = CUBLASLT_MATRIX_LAYOUT_COLS;
-            let value = matrix.stored[0] as u64;
-            let value = (&raw const value).cast();
-            // SAFETY: the attribute is a `uint64_t`.
-            unsafe { blas!(cublasLtMatrixLayoutSetAttribute(layout.0, name, value, 8))? };
+            layout.set(CUBLASLT_MATRIX_LAYOUT_COLS, matrix.stored[0] as u64)?;
         }
         let algorithm = match self.algorithm {
             Some(algorithm)
@@ -164,7 +169,7 @@ impl Plan {
             {
                 Some(algorithm)
             }
-            _ => self.choose(blas)?,
+            _ => self.choose(blas, product)?,
         };
         Ok(self.fitted.insert((tokens, algorithm)).1)
     }
@@ -181,12 +186,15 @@ impl Plan {
         }
     }
 
-    fn choose(&self, blas: &Blas) -> Result<Option<Algorithm>> {
-        Ok(self.ask(blas)?.first().copied())
+    fn choose(&self, blas: &Blas, product: &Product) -> Result<Option<Algorithm>> {
+        Ok(self.ask(blas, product.epilogue)?.first().copied())
     }
 
     /// The heuristic's choices that have no known fault, the likeliest first.
-    fn ask(&self, blas: &Blas) -> Result<Vec<Algorithm>> {
+    fn ask(&self, blas: &Blas, epilogue: Option<Epilogue>) -> Result<Vec<Algorithm>> {
+        // The heuristic takes these pointers' alignment from their values, and follows neither. It
+        // is shown that of the kind, so that its offers do not depend on which buffer came first.
+        self.point_at(epilogue, |span| span.address() | u64::from(WIDEST_ALIGNMENT))?;
         let mut safe = Vec::new();
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.0);
         let handle = blas.handle.0;

@@ -29,8 +29,8 @@ impl Blas {
         let fingerprint = self.fingerprint();
         let mut covered = known.clone();
         let mut open = Vec::new();
-        for product in products.iter().filter(|it| it.is_tunable && !it.output.span().is_empty()) {
-            let kind = Kind::of(product);
+        let kinds = products.iter().map(|product| (Kind::of(product), product));
+        for (kind, product) in kinds.filter(|(kind, it)| kind.is_tunable && it.output.bytes() > 0) {
             let first = Choice {
                 product: kind.name(&fingerprint),
                 rows: kind.tokens() as u64,
@@ -64,8 +64,11 @@ impl Blas {
             memory.push(own);
             span
         });
-        // A job that fills its card may have no room for a second copy of a large weight.
-        let Ok(product) = placed else { return Ok(0) };
+        // A job that fills its card may have no room for a second copy of a large weight, or for
+        // the check of the choice, which takes up to three times this memory.
+        let words: usize = memory.iter().map(|memory| memory.span().len()).sum();
+        let room = placed.and_then(|it| Memory::allocate(device, 2 * words).map(|_| it));
+        let Ok(product) = room else { return Ok(0) };
         let mut plan = Plan::new(self, Kind::of(&product), product.epilogue)?;
         let candidates = plan.candidates.clone();
         if candidates.len() < 2 {
