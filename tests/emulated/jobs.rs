@@ -3,7 +3,7 @@
 use crate::cluster::Cluster;
 use crate::emulator::{Card, Emulator, uuid};
 use crate::refusals::Machine;
-use crate::support::{Ended, Sandbox, Worker, assert_same_run};
+use crate::support::{Ended, SMALL_JOB, Sandbox, Worker, assert_same_run};
 
 /// The card that each rank joined NCCL on, as the stand-in saw it, and the cards that computed.
 #[track_caller]
@@ -43,6 +43,17 @@ fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
         .succeeds();
     assert!(!compiled.is_empty());
     assert_eq!(emulator.events("compiled for "), compiled, "the workers keep compiled kernels");
+}
+
+#[test]
+fn a_launch_warns_once_that_unlike_cards_slow_muon_down() {
+    for (second, warnings) in [(80, 0), (90, 1)] {
+        let flags = "--output_dir job --num_train_steps 1 --optimizer muon";
+        let ended = Machine::with(&[(0, 80), (1, second)])
+            .coord(&format!("launch {SMALL_JOB} {flags}"))
+            .succeeds();
+        assert_eq!(ended.stderr.matches("slower matrix product").count(), warnings);
+    }
 }
 
 /// Launches one step on a worker that has three cards and inherited `visible`.

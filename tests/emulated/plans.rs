@@ -36,7 +36,7 @@ fn assert_runs_as_planned(machine: &Machine, flags: &str) -> Value {
 
 #[test]
 fn the_largest_batch_runs_whole_and_a_larger_one_in_parts() {
-    for flags in ["--precision f32", "--precision bf16 --recompute_activations"] {
+    for flags in ["--precision f32", "--precision bf16 --recompute_activations --optimizer muon"] {
         let machine = machine();
         let largest = plan(&machine, BERT, flags)["max_batch_size"].as_u64().unwrap();
         let with_batch = |batch| format!("{flags} --train_batch_size {batch}");

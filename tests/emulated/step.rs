@@ -132,10 +132,14 @@ fn muon_takes_batches(variables: &[(&str, &str)], checks: bool, expected: bool) 
         let mut trainer = Blocks::new(&job).feed_on(&job, backend)?;
         trainer.initialize(None)?;
         join(&mut trainer, rank, "id", &Abort::default())?;
-        let batches = || emulator().events("multiplied a batch").len();
-        let before = batches();
+        let counts = || {
+            ["multiplied a batch", "launched portable_product"]
+                .map(|it| emulator().events(it).len())
+        };
+        let [batches, portable] = counts();
         assert_follows_the_reference(&steps(&mut trainer, 3)?, &job)?;
-        assert_eq!(batches() > before, expected);
+        let [more_batches, more_portable] = counts();
+        assert_eq!((more_batches > batches, more_portable), (expected, portable));
         assert_replicas_agree(&mut trainer, rank, "id")
     });
 }

@@ -136,9 +136,11 @@ fn no_algorithm_is_chosen_that_the_check_would_not_see() {
         assert!(candidates(gpu, classes(72), 1 << 20)?.is_empty());
 
         // Each of its products takes about 11,400 words.
-        let layer = |rows| LayerShape::Linear(Dense::new(rows, 16, 16));
-        assert_eq!(candidates(gpu, layer(704), 25_000)?, [0; 3]);
-        assert!(candidates(gpu, layer(640), 40_000)?.contains(&1));
+        let layer = LayerShape::Linear(Dense::new(704, 16, 16));
+        // What the host has kept of a job with less room, or with more, makes no difference.
+        assert_eq!(candidates(gpu, layer, 25_000)?, [0; 3]);
+        assert!(candidates(gpu, layer, 40_000)?.contains(&1));
+        assert_eq!(candidates(gpu, layer, 25_000)?, [0; 3]);
         Ok(())
     });
 }

@@ -67,6 +67,11 @@ pub trait Backend: Any + Send {
         self.description()
     }
 
+    /// Whether one call multiplies many matrices of one shape.
+    fn batches_products(&self) -> bool {
+        false
+    }
+
     /// The device's whole memory, never what happens to be free. `None` for the host.
     fn memory_bytes(&self) -> Option<u64> {
         None

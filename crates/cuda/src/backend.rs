@@ -186,8 +186,11 @@ impl Backend for CudaBackend {
     }
 
     fn product_fingerprint(&self) -> String {
-        // cuBLASLt may sum a batch in another order than each of its matrices.
-        format!("{} {}", self.blas.fingerprint(), self.paths.has(Path::BatchedProducts))
+        self.blas.fingerprint()
+    }
+
+    fn batches_products(&self) -> bool {
+        self.paths.has(Path::BatchedProducts)
     }
 
     fn memory_bytes(&self) -> Option<u64> {

@@ -11,7 +11,7 @@ use crate::cards::Card;
 use crate::gpu::{Gpu, Hardware, Queue, part_of};
 use crate::launch::Launch;
 use crate::ops::{self, sum_of_squares};
-use crate::paths::Paths;
+use crate::paths::{Path, Paths};
 use crate::roofline::{Entry, Queued};
 use crate::scratch::{Scratch, Sizing, Words};
 use crate::slow_layers;
@@ -108,6 +108,10 @@ impl Backend for Ledger {
 
     fn precision(&self) -> Precision {
         self.precision
+    }
+
+    fn batches_products(&self) -> bool {
+        self.paths.has(Path::BatchedProducts)
     }
 
     fn scratch_bytes(&self, limits: &Limits) -> u64 {

@@ -31,6 +31,7 @@ impl RankMemory {
 
     pub fn check(&self, layout: &Layout, optimizer: Algorithm, precision: Precision) -> Result<()> {
         let stored = if self.is_host { Precision::F32 } else { precision };
-        Footprint::of_state(layout, optimizer, stored).check_state(&self.device, self.usable_bytes)
+        Footprint::of_state(layout, optimizer, stored, self.is_host)
+            .check_state(&self.device, self.usable_bytes)
     }
 }

@@ -51,7 +51,11 @@ impl Span<'_> {
     }
 }
 
-pub(crate) fn spans<'a>(spec: &OptimizerSpec, layout: &'a Layout) -> Vec<Span<'a>> {
+pub(crate) fn spans<'a>(
+    spec: &OptimizerSpec,
+    layout: &'a Layout,
+    is_batched: bool,
+) -> Vec<Span<'a>> {
     let is_spared = |name: &str| spec.no_decay_names.iter().any(|part| name.contains(part));
     let mut tensors: Vec<_> = layout.tensors().iter().collect();
     tensors.sort_by_key(|tensor| tensor.range.start);
@@ -60,7 +64,9 @@ pub(crate) fn spans<'a>(spec: &OptimizerSpec, layout: &'a Layout) -> Vec<Span<'a
     for tensor in tensors {
         let decays = tensor.range.start < layout.decayed_len() && !is_spared(&tensor.name);
         let group = ParameterGroup { rule: rule_of(spec.algorithm, tensor), decays };
-        match spans.iter_mut().find(|it| it.has_room_for(group, tensor, it.range.end == end)) {
+        let is_alone = !is_batched && matches!(group.rule.takes, Takes::Batch(_));
+        let open = spans.iter_mut().find(|it| it.has_room_for(group, tensor, it.range.end == end));
+        match open.filter(|_| !is_alone) {
             Some(span) => {
                 span.range.end = tensor.range.end;
                 span.tensors.push(tensor);
@@ -93,7 +99,7 @@ pub(crate) mod tests {
     #[test]
     fn adam_takes_runs_of_tensors_and_lamb_each_part_of_a_fused_matrix() {
         let found = |spec: &OptimizerSpec| -> Vec<_> {
-            spans(spec, &layout()).into_iter().map(|it| (it.range, it.group.decays)).collect()
+            spans(spec, &layout(), true).into_iter().map(|it| (it.range, it.group.decays)).collect()
         };
         let mut adam = OptimizerSpec::google(1.0, 0);
         assert_eq!(found(&adam), [(0..22, true), (32..35, false)]);
@@ -129,8 +135,11 @@ pub(crate) mod tests {
         };
         let names =
             |span: &Span<'_>| Vec::from_iter(span.tensors.iter().map(|it| &*it.name)).join(" ");
-        let found: Vec<_> = spans(&spec, &layout).iter().map(names).collect();
-        assert_eq!(found, ["a e", "b f", "c", "turned", "table", "spared", "g"]);
-        assert_eq!(muon::scratch_len(Algorithm::Muon, &layout), 32 << 20);
+        let found =
+            |is_batched| Vec::from_iter(spans(&spec, &layout, is_batched).iter().map(names));
+        assert_eq!(found(true), ["a e", "b f", "c", "turned", "table", "spared", "g"]);
+        assert_eq!(muon::scratch_len(Algorithm::Muon, &layout, true), 32 << 20);
+        assert_eq!(found(false), ["a", "b", "c", "turned", "table", "e", "f", "spared", "g"]);
+        assert_eq!(muon::scratch_len(Algorithm::Muon, &layout, false), 16 << 20);
     }
 }

@@ -33,7 +33,7 @@ pub static MUON: Rule = Rule {
             beta: MOMENTUM,
             step_size: (ADAMW_RMS * (shape[0].max(shape[1]) as f64).sqrt()) as f32,
             weight_decay: arguments.weight_decay as f32,
-            is_portable: arguments.update.is_portable,
+            products: arguments.update.products,
         })
     },
 };
@@ -52,11 +52,12 @@ fn most_in_a_batch(matrix: &StoredTensor) -> usize {
 }
 
 /// The elements of the compute type that an algorithm works in, besides its state.
-pub fn scratch_len(algorithm: Algorithm, model: &Layout) -> usize {
+pub fn scratch_len(algorithm: Algorithm, model: &Layout, is_batched: bool) -> usize {
     let matrices = || model.tensors().iter().filter(|it| it.is_hidden_matrix);
     let of_batch = |matrix: &StoredTensor| {
         let alike = matrices().filter(|it| shape_in_memory(it) == shape_in_memory(matrix));
-        alike.take(most_in_a_batch(matrix)).count() * scratch_for(matrix)
+        let most = if is_batched { most_in_a_batch(matrix) } else { 1 };
+        alike.take(most).count() * scratch_for(matrix)
     };
     if algorithm == Algorithm::Muon { matrices().map(of_batch).max().unwrap_or(0) } else { 0 }
 }

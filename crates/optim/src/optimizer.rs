@@ -52,8 +52,9 @@ impl Optimizer {
             let state = state.expect("the state is laid out from the same rules");
             Call { group, range, first_tensor: tensors[0].clone(), starts, state }
         };
-        let calls = spans(spec, model).into_iter().map(call).collect();
-        let scratch = match scratch_len(spec.algorithm, model) {
+        let is_batched = backend.batches_products();
+        let calls = spans(spec, model, is_batched).into_iter().map(call).collect();
+        let scratch = match scratch_len(spec.algorithm, model, is_batched) {
             // It is never used, and a card cannot allocate nothing.
             0 => state[0].1.prefix(0),
             len => backend.allocate_as(backend.compute_type(), len)?,

@@ -1,6 +1,7 @@
 //! What an update rule is, and what it is given.
 
 use anyhow::Result;
+use coord_compute::ops::muon::Products;
 use coord_compute::{Backend, Buffer};
 use coord_job::OptimizerSpec;
 use coord_model::StoredTensor;
@@ -22,7 +23,8 @@ pub(crate) enum Takes {
     Neighbours,
     One,
     /// Tensors of one shape, wherever they lie, up to as many as the function gives for one of
-    /// them. Every other rule of the algorithm must keep this one's state too.
+    /// them, or one if the device does not batch its products. Every other rule of the algorithm
+    /// must keep this one's state too.
     Batch(fn(&StoredTensor) -> usize),
 }
 
@@ -36,8 +38,8 @@ pub struct Update {
     pub grad_norm: f64,
     /// What the stored gradients are too large by.
     pub loss_scale: f64,
-    /// Whether the replicas' devices multiply matrices to different bits, unless they take care.
-    pub is_portable: bool,
+    /// The same for all replicas.
+    pub products: Products,
 }
 
 /// The buffers are equally long, but for the scratch.

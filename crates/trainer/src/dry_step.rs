@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use coord_compute::Backend;
+use coord_compute::ops::muon::Products;
 use coord_job::OptimizerSpec;
 use coord_model::{
     Arena, Backward, FLOPS_OF_A_MULTIPLY_ADD, Network, Profiler, Weights, record_tokens, scores,
@@ -77,7 +78,7 @@ impl DryStep {
             learning_rate: 1e-4,
             grad_norm: 1.0,
             loss_scale: 1.0,
-            is_portable: false,
+            products: Products::Batched,
         };
         self.optimizer.update(backend, &self.weights, update)
     }

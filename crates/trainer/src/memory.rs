@@ -17,6 +17,7 @@ pub(crate) struct Workload<'a> {
     pub features: Features,
     pub precision: Precision,
     pub recomputes: bool,
+    pub is_on_host: bool,
 }
 
 /// The bytes of each thing that a rank keeps on its device.
@@ -32,11 +33,18 @@ pub struct Footprint {
 
 impl Footprint {
     /// The part that no size of batch or record changes.
-    pub fn of_state(layout: &Layout, optimizer: Algorithm, precision: Precision) -> Self {
+    pub fn of_state(
+        layout: &Layout,
+        optimizer: Algorithm,
+        precision: Precision,
+        is_on_host: bool,
+    ) -> Self {
         let bytes_in = |precision| (layout.buffer_len() * Element::from(precision).bytes()) as u64;
         let working = if precision == Precision::F32 { 0 } else { bytes_in(precision) };
         let state: u64 = state_layouts(optimizer, layout).iter().map(StateLayout::bytes).sum();
-        let scratch = scratch_len(optimizer, layout) * Element::from(precision).bytes();
+        // A card that does not batch its products is charged too, so that all take one micro-batch.
+        let scratch =
+            scratch_len(optimizer, layout, !is_on_host) * Element::from(precision).bytes();
         Self {
             weights: bytes_in(Precision::F32) + working,
             gradients: bytes_in(Precision::F32),
@@ -88,7 +96,12 @@ impl Workload<'_> {
         Ok(Footprint {
             activations: network.arena.bytes(self.precision),
             scratch: (budget.scratch_bytes)(&network.limits),
-            ..Footprint::of_state(&self.assembly.layout, self.optimizer, self.precision)
+            ..Footprint::of_state(
+                &self.assembly.layout,
+                self.optimizer,
+                self.precision,
+                self.is_on_host,
+            )
         })
     }
 

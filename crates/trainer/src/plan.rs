@@ -120,7 +120,7 @@ impl Question<'_> {
     fn workload(self, assembly: &Assembly) -> Workload<'_> {
         let Self { optimizer, precision, recomputes, .. } = self;
         let features = features_of_length(self.length, self.predictions);
-        Workload { assembly, optimizer, features, precision, recomputes }
+        Workload { assembly, optimizer, features, precision, recomputes, is_on_host: false }
     }
 
     fn check(&self) -> Result<()> {

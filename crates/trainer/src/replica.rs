@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use anyhow::{Context, Result};
 use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
+use coord_compute::ops::muon::Products;
 use coord_compute::{Backend, Buffer, HostStorage};
 use coord_job::{Algorithms, Job, refuse};
 use coord_model::{Assembly, StoredTensor, Weights, initialize};
@@ -27,8 +28,8 @@ pub(crate) struct Replica {
     pub state: Option<TrainerState>,
     /// Those that the job's products take. They are stored and shared with the state.
     pub algorithms: Algorithms,
-    /// Whether another rank's device multiplies matrices to other bits.
-    pub has_unlike_peers: bool,
+    /// The fastest way to multiply that gives every rank's device the same bits.
+    pub products: Products,
     /// Those of the snapshots of this step.
     views: Vec<Weak<CopyOnWrite>>,
     /// Last, so that it outlives its buffers.
@@ -45,7 +46,7 @@ impl Replica {
             optimizer,
             state: None,
             algorithms: Algorithms::default(),
-            has_unlike_peers: false,
+            products: Products::OneByOne,
             views: Vec::new(),
             backend,
         })
@@ -179,9 +180,21 @@ impl Replica {
         let own = xxh3_64(self.backend.product_fingerprint().as_bytes()) >> 24;
         let mut sum = [own];
         collective.sum_counters(&mut sum)?;
-        let mut unlike = [u64::from(sum != [own * collective.world_size() as u64])];
-        collective.sum_counters(&mut unlike)?;
-        self.has_unlike_peers = unlike != [0];
+        let is_unlike = sum != [own * collective.world_size() as u64];
+        let mut ranks = [is_unlike, !self.backend.batches_products()].map(u64::from);
+        collective.sum_counters(&mut ranks)?;
+        let products = match ranks {
+            [0, 0] => Products::Batched,
+            [0, _] => Products::OneByOne,
+            _ => Products::Portable,
+        };
+        if products == Products::Portable && self.products != products && collective.rank() == 0 {
+            tracing::warn!(
+                "the ranks differ in their GPU, version of cuBLASLt or instruction set, so Muon \
+                 takes a slower matrix product that gives them all the same bits"
+            );
+        }
+        self.products = products;
         Ok(())
     }
 

@@ -243,7 +243,7 @@ impl Joined<'_> {
         scale: Option<LossScale>,
     ) -> Result<()> {
         let before = self.replica.state()?;
-        let Replica { backend, weights, optimizer, state, has_unlike_peers, .. } = self.replica;
+        let Replica { backend, weights, optimizer, state, products, .. } = self.replica;
         if !grad_norm.is_finite() {
             backend.zero(weights.sums())?;
             *state = Some(before.after_skip(learning_rate));
@@ -257,7 +257,7 @@ impl Joined<'_> {
             learning_rate,
             grad_norm,
             loss_scale: factor(scale),
-            is_portable: *has_unlike_peers,
+            products: *products,
         };
         optimizer.update(&mut **backend, weights, update)?;
         let scale = scale.map(|scale| scale.after_update(self.job.loss_scaling.window));

@@ -109,7 +109,7 @@ impl Trainer {
         Workspace::renew(workspace, replica, collective, assembly, job, capacity)?;
         // It comes last, so that no rank goes on before all have passed their checks.
         generation.peak_flops = self.replica.peak_flops_of_all(collective)?;
-        if self.job.recipe.optimizer.algorithm == Algorithm::Muon {
+        if self.job.train && self.job.recipe.optimizer.algorithm == Algorithm::Muon {
             self.replica.compare_devices(collective)?;
         }
         generation.usable = true;

@@ -41,8 +41,10 @@ impl Workspace {
     ) -> Result<()> {
         let backend = &mut **backend;
         kept.take_if(|it| it.capacity != capacity || !algorithms.begins_with(&it.algorithms));
-        let network =
-            kept.is_none().then(|| workload(assembly, job).network(capacity)).transpose()?;
+        let network = kept
+            .is_none()
+            .then(|| workload(backend, assembly, job).network(capacity))
+            .transpose()?;
         if let Some(network) = &network {
             backend.reserve(&network.limits)?;
         }
@@ -74,13 +76,14 @@ impl Workspace {
     }
 }
 
-fn workload<'a>(assembly: &'a Assembly, job: &Job) -> Workload<'a> {
+fn workload<'a>(backend: &dyn Backend, assembly: &'a Assembly, job: &Job) -> Workload<'a> {
     Workload {
         assembly,
         optimizer: job.recipe.optimizer.algorithm,
         features: all_features(job),
         precision: job.precision,
         recomputes: job.recompute_activations,
+        is_on_host: backend.memory_bytes().is_none(),
     }
 }
 
@@ -116,7 +119,7 @@ pub(crate) fn choose_capacity(
     records: usize,
 ) -> Result<usize> {
     const SHRINK: &str = "choose a smaller model, shorter records";
-    let mut workload = workload(assembly, job);
+    let mut workload = workload(backend, assembly, job);
     // Refuses a model that cannot recompute, if it is asked to.
     workload.network(1)?;
     let (usable_bytes, usual) = match backend.memory_bytes() {

@@ -42,9 +42,19 @@ pub struct MuonUpdate<'a> {
     pub beta: f32,
     pub step_size: f32,
     pub weight_decay: f32,
-    /// Gives the same bits on every device of this kind, more slowly. Otherwise only devices with
-    /// the same [`Backend::product_fingerprint`](crate::Backend::product_fingerprint) agree.
-    pub is_portable: bool,
+    pub products: Products,
+}
+
+/// How an update multiplies, from the fastest way to the slowest. Each may give other bits, so all
+/// replicas take the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Products {
+    /// Many matrices in one call, on a device that [does so](crate::Backend::batches_products).
+    Batched,
+    OneByOne,
+    /// Gives the same bits on every device of this kind. The others do so only on devices with the
+    /// same [`Backend::product_fingerprint`](crate::Backend::product_fingerprint).
+    Portable,
 }
 
 /// One matrix's part of each buffer.
@@ -174,17 +184,20 @@ fn transpose(matrix: &[f64], width: usize) -> Vec<f64> {
 }
 
 pub(super) fn cases(depth: Depth, _: Precision) -> Vec<Case> {
+    use Products::{Batched, Portable};
+    // The plain paths multiply one by one.
     let both_ways = |batches: &[(usize, [usize; 2], f32)]| -> Vec<_> {
-        let ways =
-            |&(count, shape, spread)| [false, true].map(|it| muon_update(count, shape, spread, it));
+        let ways = |&(count, shape, spread)| {
+            [Batched, Portable].map(|it| muon_update(count, shape, spread, it))
+        };
         batches.iter().flat_map(ways).collect()
     };
     match depth {
         Depth::Quick => vec![
-            muon_update(1, [8, 24], 1.0, false),
-            muon_update(3, [8, 24], 1.0, false),
-            muon_update(2, [13, 5], 1.0, false),
-            muon_update(2, [13, 5], 1.0, true),
+            muon_update(1, [8, 24], 1.0, Batched),
+            muon_update(3, [8, 24], 1.0, Batched),
+            muon_update(2, [13, 5], 1.0, Batched),
+            muon_update(2, [13, 5], 1.0, Portable),
         ],
         Depth::Full => both_ways(&[
             (1, [1, 1], 1.0),
@@ -204,10 +217,9 @@ const TOLERANCE: f64 = 2e-4;
 const ITERATED: Expect = Expect::Rounded(256);
 
 /// `spread` is the size of the gradients. The gaps between the matrices differ.
-fn muon_update(count: usize, shape: [usize; 2], spread: f32, is_portable: bool) -> Case {
-    let name = format!(
-        "muon_update matrices={count} shape={shape:?} grads={spread:?} portable={is_portable}"
-    );
+fn muon_update(count: usize, shape: [usize; 2], spread: f32, products: Products) -> Case {
+    let name =
+        format!("muon_update matrices={count} shape={shape:?} grads={spread:?} {products:?}");
     let each = shape[0] * shape[1];
     let starts: Vec<_> = (0..count).map(|index| index * (each + 8 * index)).collect();
     let len = starts[count - 1] + each;
@@ -227,7 +239,7 @@ fn muon_update(count: usize, shape: [usize; 2], spread: f32, is_portable: bool) 
             beta: 0.95,
             step_size: 1.7,
             weight_decay: 2.0,
-            is_portable,
+            products,
         };
         trial.backend.muon_update(op)?;
         if op.working.is_some() {

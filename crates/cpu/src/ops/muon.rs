@@ -1,6 +1,6 @@
 //! Muon's update. Its products are in `f32`, whatever the job's precision.
 
-use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, MuonMatrix, SMALLEST_NORM};
+use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, MuonMatrix, Products, SMALLEST_NORM};
 use coord_compute::ops::{MuonUpdate, Store};
 
 use super::sum_of_squares::sum_run;
@@ -32,7 +32,7 @@ fn update(
     normalised_direction(op, matrix, simd, threads, x)?;
     for _ in 0..ITERATIONS {
         let last = Matrix::new(x, op.shape[1]);
-        match op.is_portable {
+        match op.products == Products::Portable {
             true => iterate(Portable, threads, last, [next, gram, square]),
             false => iterate(simd, threads, last, [next, gram, square]),
         }

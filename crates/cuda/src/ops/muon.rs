@@ -1,7 +1,7 @@
 //! Muon's update.
 
 use coord_compute::ops::MuonUpdate;
-use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, MuonMatrix, SMALLEST_NORM};
+use coord_compute::ops::muon::{COEFFICIENTS, ITERATIONS, MuonMatrix, Products, SMALLEST_NORM};
 use coord_nvidia::{Matrix, Product, Span};
 
 use super::*;
@@ -33,7 +33,7 @@ impl Kernel for MuonUpdate<'_> {
         for (index, matrix) in self.matrices().enumerate() {
             normalised_direction(self, gpu, &matrix, x.nth(index)?.span())?;
         }
-        let multiply = |left, right, output| multiply(gpu, self.is_portable, [left, right, output]);
+        let multiply = |left, right, output| multiply(gpu, self.products, [left, right, output]);
         let [a, b, c] = COEFFICIENTS;
         let grid = [flat(side * side)[0], count, 1];
         for _ in 0..ITERATIONS {
@@ -72,17 +72,17 @@ fn descend(op: MuonUpdate<'_>, gpu: &Gpu, matrix: &MuonMatrix, x: Span) -> Resul
 }
 
 /// The product of one matrix is too small to fill a card, so a batch takes one launch if it can.
-fn multiply(gpu: &Gpu, is_portable: bool, [left, right, output]: [Matrix; 3]) -> Result<()> {
+fn multiply(gpu: &Gpu, products: Products, [left, right, output]: [Matrix; 3]) -> Result<()> {
     // Every rank must get the same bits, also one whose check has turned tuning off.
     let product =
         |left, right, output| Product { is_tunable: false, ..Product::new(left, right, output) };
-    let is_batched = !is_portable && gpu.paths.has(Path::BatchedProducts);
+    let is_batched = products == Products::Batched && gpu.paths.has(Path::BatchedProducts);
     if is_batched && gpu.queue.multiply("matmul_muon", &product(left, right, output))? {
         return Ok(());
     }
     (0..output.count()).try_for_each(|index| {
         let (left, right, output) = (left.nth(index)?, right.nth(index)?, output.nth(index)?);
-        match is_portable {
+        match products == Products::Portable {
             true => portable_product(gpu, left, right, output),
             false => gpu.multiply("matmul_muon", product(left, right, output)),
         }

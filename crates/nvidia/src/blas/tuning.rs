@@ -19,7 +19,8 @@ impl Blas {
     /// The fastest algorithms for those `products` that `known` does not cover. Their memory is not
     /// touched: they are timed on memory of their own, which `fill` gives its numbers.
     ///
-    /// The host keeps the result, so that the next job with these products gets the same bits.
+    /// The host keeps the result, so that the next job with these products, and room for the same
+    /// of them, gets the same bits.
     pub fn tune(
         &self,
         products: &[Product],
@@ -41,34 +42,44 @@ impl Blas {
                 open.push((first, product));
             }
         }
-        if open.is_empty() {
-            return Ok(Algorithms::default());
+        // Before the cache is asked, whose times may be of a job with more or less room.
+        let timed: Vec<_> = open.iter_mut().filter(|(_, it)| self.has_room_for(it)).collect();
+        if !timed.is_empty() {
+            let key = Vec::from_iter(timed.iter().map(|(it, _)| (it.product, it.rows)));
+            let time_all = || timed.iter().map(|(_, it)| self.fastest(it, fill)).collect();
+            let fastest = cache::get_or_make("algorithms", &format!("{key:?}"), time_all)?;
+            for ((choice, _), candidate) in timed.into_iter().zip(fastest) {
+                choice.candidate = candidate.into();
+            }
         }
-        let key = format!("{:?}", covered.beyond(known).to_words());
-        let time_all = || open.iter().map(|(_, product)| self.fastest(product, fill)).collect();
-        let fastest = cache::get_or_make("algorithms", &key, time_all)?;
         let mut chosen = Algorithms::default();
-        for ((first, _), candidate) in open.iter().zip(fastest) {
-            chosen.add(Choice { candidate: candidate.into(), ..*first });
-        }
+        open.into_iter().for_each(|(choice, _)| chosen.add(choice));
         Ok(chosen)
+    }
+
+    /// A job that fills its card may have no room for a second copy of a large weight, or for the
+    /// check of the choice, which takes up to three times the product's memory.
+    fn has_room_for(&self, product: &Product) -> bool {
+        self.on_own_memory(product).is_ok_and(|(_, memory)| {
+            let words: usize = memory.iter().map(|memory| memory.span().len()).sum();
+            Memory::allocate(self.stream.device(), 2 * words).is_ok()
+        })
+    }
+
+    fn on_own_memory(&self, product: &Product) -> Result<(Product, Vec<Memory>)> {
+        let mut memory = Vec::new();
+        let product = product.moved(|like| {
+            let own = Memory::allocate(self.stream.device(), like.bytes().div_ceil(4))?;
+            let span = own.span().cast(like.format()).slice(0..like.len());
+            memory.push(own);
+            span
+        })?;
+        Ok((product, memory))
     }
 
     /// Its place among the candidates.
     fn fastest(&self, product: &Product, fill: &dyn Fn(Span) -> Result<()>) -> Result<u8> {
-        let device = self.stream.device();
-        let mut memory = Vec::new();
-        let placed = product.moved(|like| {
-            let own = Memory::allocate(device, like.bytes().div_ceil(4))?;
-            let span = own.span().cast(like.format()).slice(0..like.len());
-            memory.push(own);
-            span
-        });
-        // A job that fills its card may have no room for a second copy of a large weight, or for
-        // the check of the choice, which takes up to three times this memory.
-        let words: usize = memory.iter().map(|memory| memory.span().len()).sum();
-        let room = placed.and_then(|it| Memory::allocate(device, 2 * words).map(|_| it));
-        let Ok(product) = room else { return Ok(0) };
+        let (product, memory) = self.on_own_memory(product)?;
         let mut plan = Plan::new(self, Kind::of(&product), product.epilogue)?;
         let candidates = plan.candidates.clone();
         if candidates.len() < 2 {

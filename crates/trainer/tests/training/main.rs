@@ -1,7 +1,9 @@
+mod algorithms;
 mod data;
 mod evaluation;
 mod failures;
 mod invariance;
+mod memory;
 mod recovery;
 mod rig;
 mod sampling;

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coord_collective::Collective;
 use coord_compute::Buffer;
 use coord_trainer::Trainer;
@@ -17,12 +17,20 @@ pub struct Threads {
     started: Vec<(Buffer, Vec<u64>)>,
     /// Steps and broadcasts that succeed before one fails, after it has done its work.
     pub successes: usize,
+    /// Sums of counters that succeed before one fails.
+    pub sums: usize,
 }
 
 impl Threads {
     fn group(size: usize) -> Vec<Self> {
-        let alone =
-            |rank| Self { rank, to: vec![], from: vec![], started: vec![], successes: usize::MAX };
+        let alone = |rank| Self {
+            rank,
+            to: vec![],
+            from: vec![],
+            started: vec![],
+            successes: usize::MAX,
+            sums: usize::MAX,
+        };
         let mut group: Vec<_> = (0..size).map(alone).collect();
         for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
             let (sender, receiver) = channel();
@@ -64,7 +72,7 @@ impl Collective for Threads {
     }
 
     fn start_rounded_all_reduce(&mut self, _: &Buffer) -> Result<()> {
-        unimplemented!("these tests' jobs sum in f32")
+        bail!("these tests' jobs sum in f32")
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -91,6 +99,7 @@ impl Collective for Threads {
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
         let all = self.all_gather(counters)?;
+        self.sums = self.sums.checked_sub(1).context("the link broke")?;
         for (index, sum) in counters.iter_mut().enumerate() {
             *sum = all.iter().map(|theirs| theirs[index]).fold(0, u64::wrapping_add);
         }
