@@ -109,6 +109,11 @@ fn wrong_bias_sums_give_way() {
 }
 
 #[test]
+fn a_wrong_gelu_gives_way() {
+    gives_way(Machine::with(&[(0, 90)]).set("COORD_EMULATOR_WRONG_GELU", 1), "cuBLASLt's GELU");
+}
+
+#[test]
 fn a_wrong_dgelu_gives_way() {
     gives_way(Machine::with(&[(0, 90)]).set("COORD_EMULATOR_WRONG_DGELU", 1), "cuBLASLt's DGELU");
 }

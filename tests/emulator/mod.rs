@@ -16,7 +16,7 @@
 //! | `DEEPEST_SUM` | cuBLASLt leaves out the terms of a sum beyond so many: a fault that nobody knows of |
 //! | `SLOW_SPLITS` | the algorithm that splits its sums so many times takes a minute by the card's clock; 3 if not set |
 //! | `WRONG_SPLITS` | the algorithm that splits so many times leaves out a term |
-//! | `WRONG_DGELU` | if 1, that epilogue does nothing |
+//! | `WRONG_GELU`, `WRONG_DGELU` | if 1, that epilogue leaves the product as it is |
 //! | `NO_EPILOGUES` | if 1, cuBLASLt has no algorithm with an epilogue |
 //! | `WRONG_BATCHES` | cuBLASLt leaves out so many matrices at the end of a batch |
 //! | `NO_BATCHES` | if 1, cuBLASLt has no algorithm for a batch |

@@ -58,6 +58,7 @@ struct Factor {
 void Matmul::compute() const {
     Factor a(*this, A), b(*this, B);
     cudaDataType type = layouts[D].type;
+    bool activates = !number("COORD_EMULATOR_WRONG_GELU", 0);
     bool has_slopes = !number("COORD_EMULATOR_WRONG_DGELU", 0);
     for (size_t column = 0; column < b.columns; ++column) {
         for (size_t first = 0; first < a.rows; first += BATCH) {
@@ -80,7 +81,7 @@ void Matmul::compute() const {
                     value *= gelu_slope(load(type, operation.before_gelu, at));
                 if (operation.has_gelu()) {
                     store(type, operation.before_gelu, at, value);
-                    value = gelu(value);
+                    if (activates) value = gelu(value);
                 }
                 store(type, data[D], column * layouts[D].stride + row, value);
             }
