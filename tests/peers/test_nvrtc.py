@@ -40,7 +40,7 @@ EVERY_TARGET = [
 # Each takes seconds. So, unless all are asked for, each NVRTC compiles once for each architecture:
 # in its default precision, but for these.
 OTHER_PRECISIONS = {(12, 86): "F16", (12, 89): "F32", (12, 100): "F32", (12, 120): "F16"}
-ALSO = [(13, 80, "F32"), (13, 90, "F16")]
+ALSO = [(13, 80, "F32"), (13, 90, "F16"), (13, 120, "F32")]
 
 
 def is_chosen(cuda, architecture, precision):

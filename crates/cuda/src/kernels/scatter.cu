@@ -105,9 +105,10 @@ INLINE void sum_piece(const scalar_t* input, const u64* sorted, u32 rows, Table 
 }
 
 // Only the piece in which an index begins adds to the table. The later ones leave their sums in
-// `carried`, a row for each piece.
-KERNEL scatter_pieces(const scalar_t* __restrict__ input, const u64* __restrict__ sorted, u32 rows,
-                      Table table, float* __restrict__ carried, bool wide, u32* fault) {
+// `carried`, a row for each piece. Without a bound, it spills on Blackwell in f32.
+RESIDENT_KERNEL(6)
+scatter_pieces(const scalar_t* __restrict__ input, const u64* __restrict__ sorted, u32 rows,
+               Table table, float* __restrict__ carried, bool wide, u32* fault) {
     if (own_piece() * PIECE >= rows) return;
     if (first_element() + blockIdx.y == 0 && index_of(sorted[rows - 1]) >= table.rows) *fault = 1;
     IN_PACKS(wide, sum_piece, input, sorted, rows, table, carried);
