@@ -36,7 +36,13 @@ pub(crate) struct Span<'a> {
 }
 
 impl Span<'_> {
-    fn has_room_for(&self, group: ParameterGroup, tensor: &StoredTensor, is_next: bool) -> bool {
+    fn has_room_for(
+        &self,
+        group: ParameterGroup,
+        tensor: &StoredTensor,
+        is_next: bool,
+        is_batched: bool,
+    ) -> bool {
         let first = self.tensors[0];
         let ParameterGroup { rule, decays } = self.group;
         let is_taken = match rule.takes {
@@ -44,7 +50,7 @@ impl Span<'_> {
             Takes::One => false,
             Takes::Batch(most) => {
                 (&first.shape, first.transposed) == (&tensor.shape, tensor.transposed)
-                    && self.tensors.len() < most(first)
+                    && self.tensors.len() < most(first, is_batched)
             }
         };
         std::ptr::eq(rule, group.rule) && decays == group.decays && is_taken
@@ -64,9 +70,10 @@ pub(crate) fn spans<'a>(
     for tensor in tensors {
         let decays = tensor.range.start < layout.decayed_len() && !is_spared(&tensor.name);
         let group = ParameterGroup { rule: rule_of(spec.algorithm, tensor), decays };
-        let is_alone = !is_batched && matches!(group.rule.takes, Takes::Batch(_));
-        let open = spans.iter_mut().find(|it| it.has_room_for(group, tensor, it.range.end == end));
-        match open.filter(|_| !is_alone) {
+        match spans
+            .iter_mut()
+            .find(|it| it.has_room_for(group, tensor, it.range.end == end, is_batched))
+        {
             Some(span) => {
                 span.range.end = tensor.range.end;
                 span.tensors.push(tensor);

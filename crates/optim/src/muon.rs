@@ -47,8 +47,8 @@ fn scratch_for(matrix: &StoredTensor) -> usize {
     MuonUpdate::scratch_elements(shape_in_memory(matrix))
 }
 
-fn most_in_a_batch(matrix: &StoredTensor) -> usize {
-    (BATCH_SCRATCH / scratch_for(matrix)).max(1)
+fn most_in_a_batch(matrix: &StoredTensor, is_batched: bool) -> usize {
+    if is_batched { (BATCH_SCRATCH / scratch_for(matrix)).max(1) } else { 1 }
 }
 
 /// The elements of the compute type that an algorithm works in, besides its state.
@@ -56,8 +56,7 @@ pub fn scratch_len(algorithm: Algorithm, model: &Layout, is_batched: bool) -> us
     let matrices = || model.tensors().iter().filter(|it| it.is_hidden_matrix);
     let of_batch = |matrix: &StoredTensor| {
         let alike = matrices().filter(|it| shape_in_memory(it) == shape_in_memory(matrix));
-        let most = if is_batched { most_in_a_batch(matrix) } else { 1 };
-        alike.take(most).count() * scratch_for(matrix)
+        alike.take(most_in_a_batch(matrix, is_batched)).count() * scratch_for(matrix)
     };
     if algorithm == Algorithm::Muon { matrices().map(of_batch).max().unwrap_or(0) } else { 0 }
 }

@@ -23,9 +23,9 @@ pub(crate) enum Takes {
     Neighbours,
     One,
     /// Tensors of one shape, wherever they lie, up to as many as the function gives for one of
-    /// them, or one if the device does not batch its products. Every other rule of the algorithm
+    /// them and for whether the device batches its products. Every other rule of the algorithm
     /// must keep this one's state too.
-    Batch(fn(&StoredTensor) -> usize),
+    Batch(fn(&StoredTensor, bool) -> usize),
 }
 
 /// What differs from one update to the next.
