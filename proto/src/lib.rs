@@ -5,7 +5,7 @@ mod convert;
 use std::io::Read;
 
 /// Raised whenever a coordinator and a worker of different releases could misread each other.
-pub const PROTOCOL_VERSION: u32 = 6;
+pub const PROTOCOL_VERSION: u32 = 7;
 
 /// Room for the largest message, which is a block of 256 records.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

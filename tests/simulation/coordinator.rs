@@ -208,12 +208,12 @@ impl World {
                 self.bytes_sent += coord_proto::frame(&ToRank::from(command.clone())).len();
                 self.request(host as usize, ToHost::Command(slot, command));
             }
-            Action::SendState { host, generation, checkpoint } => {
+            Action::SendState { host, generation, checkpoint, .. } => {
                 self.check(checkpoint == self.disk.saved.map(|it| it.0), || {
                     "an old checkpoint is sent".into()
                 });
                 self.hosts[host as usize].incoming = self.disk.saved;
-                self.transfer(host, Event::StateSent { generation, result: Ok(()) });
+                self.transfer(host, Event::StateSent { generation, result: Ok(vec![host]) });
             }
             Action::Begin { step, rewound } => {
                 self.check(step <= recorded, || format!("steps {recorded} to {step} are missing"));
@@ -233,8 +233,8 @@ impl World {
                 self.disk.recorded += 1;
             }
             Action::RecordEvaluation { step, .. } => self.disk.evaluated = step,
-            Action::Collect { host, version, .. } => {
-                self.transfer(host, Event::Collected { version, result: Ok(()) })
+            Action::Collect { hosts, version, .. } => {
+                self.transfer(hosts[0], Event::Collected { version, result: Ok(()) })
             }
             Action::AcknowledgeCheckpoint(step) => {
                 (0..self.hosts.len())

@@ -90,6 +90,7 @@ impl Worker for WorkerService {
             cpu_slots: host.offer.cpu_slots(gpus.is_empty()),
             gpus: gpus.into_iter().map(Into::into).collect(),
             tasks: host.tasks.clone(),
+            memory_bytes: coord_os::memory::limit().unwrap_or(0),
             worker_address: ip(request.local_addr())?.to_string(),
             coordinator_address: ip(request.remote_addr())?.to_string(),
         }))

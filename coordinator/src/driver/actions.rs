@@ -26,7 +26,7 @@ impl Driver<'_> {
             Action::Start(id) => self.start_rank(id),
             Action::Kill(id) => self.send(id.host, Message::Kill(id.slot)),
             Action::Send(id, command) => self.deliver(id, RankInput::Command(command)),
-            Action::SendState { host, generation, checkpoint } => {
+            Action::SendState { host, generation, checkpoint, .. } => {
                 self.send_state(host, generation, checkpoint)
             }
             Action::Begin { step, rewound } => {
@@ -51,7 +51,9 @@ impl Driver<'_> {
                 self.journal.record_evaluation(step, &results);
                 self.mark_best(results.get("loss").map(|&loss| (step, loss)));
             }
-            Action::Collect { host, version, reason } => self.collect(host, version, reason),
+            Action::Collect { hosts, version, reason, .. } => {
+                self.collect(hosts[0], version, reason)
+            }
             Action::AcknowledgeCheckpoint(step) => {
                 self.saved_step = Some(step);
                 self.mark_best([]);
@@ -110,6 +112,7 @@ impl Driver<'_> {
             }
             let result = async { put_all(remote, files?, generation).await }
                 .await
+                .map(|()| vec![host])
                 .map_err(|error| format!("{error:#}"));
             Done::Event(Event::StateSent { generation, result })
         }));

@@ -75,7 +75,7 @@ impl Driver<'_> {
         let entry = &mut self.pool.hosts[index];
         let member = MemberId { host, slot };
         match message.message.context("the worker sent a message of an unknown kind")? {
-            Message::Alive(_) | Message::Programs(_) => {}
+            Message::Alive(_) | Message::Programs(_) | Message::Backups(_) => {}
             Message::Started(pid) => _ = entry.state.pids.insert(slot, pid),
             Message::Output(line) => match self.ranks.binary_search(&member) {
                 Ok(rank) => self.console.relay(rank as u32, &line),

@@ -74,12 +74,17 @@ impl Machine {
                 self.phase = Phase::SendingState { contacts };
                 let host = self.membership.ranks[formation.source as usize].host;
                 let checkpoint = (formation.origin == Origin::Checkpoint).then_some(formation.step);
-                self.actions.push(Action::SendState { host, generation, checkpoint });
+                self.actions.push(Action::SendState {
+                    host,
+                    others: vec![],
+                    generation,
+                    checkpoint,
+                });
             }
         }
     }
 
-    pub(super) fn on_state_sent(&mut self, generation: u64, result: Result<(), String>) {
+    pub(super) fn on_state_sent(&mut self, generation: u64, result: Result<Vec<u32>, String>) {
         let (Phase::SendingState { contacts }, Some(formation)) = (&mut self.phase, self.formation)
         else {
             return;
@@ -89,7 +94,7 @@ impl Machine {
         }
         let contacts = std::mem::take(contacts);
         match result {
-            Ok(()) => self.form(&contacts, formation),
+            Ok(_) => self.form(&contacts, formation),
             Err(error) => self.kill(self.membership.ranks[formation.source as usize], error),
         }
     }

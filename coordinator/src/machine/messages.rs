@@ -7,12 +7,7 @@ use coord_job::{
     Command, JobEvent, Origin, RecordId, Report, SaveReason, StateVersion, StepMetrics, Supervision,
 };
 
-/// A device of the job. Its process may be replaced, and its rank changes with the generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct MemberId {
-    pub host: u32,
-    pub slot: u32,
-}
+pub use coord_job::MemberId;
 
 /// The part of the job that membership depends on.
 #[derive(Clone, Copy)]
@@ -84,9 +79,10 @@ pub enum Event {
         how: String,
         last_output: Vec<String>,
     },
+    /// With the hosts that now have it, which include the one that had to.
     StateSent {
         generation: u64,
-        result: Result<(), String>,
+        result: Result<Vec<u32>, String>,
     },
     /// The checkpoint that was to be sent has been damaged since it was saved.
     CheckpointLost {
@@ -123,6 +119,8 @@ pub enum Action {
     /// Copy a checkpoint, or else the first weights, to a host. Answered by [`Event::StateSent`].
     SendState {
         host: u32,
+        /// They are given it too, if they can read it where it lies.
+        others: Vec<u32>,
         generation: u64,
         checkpoint: Option<u64>,
     },
@@ -140,7 +138,9 @@ pub enum Action {
     },
     /// Answered by [`Event::Collected`].
     Collect {
-        host: u32,
+        /// One that has it whole, or those whose parts make it whole.
+        hosts: Vec<u32>,
+        is_in_parts: bool,
         version: StateVersion,
         reason: SaveReason,
     },

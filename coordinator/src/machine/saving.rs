@@ -178,7 +178,8 @@ impl Machine {
             if Some(step) > self.saves.saved && self.is_in_line(version) {
                 self.saves.collecting = Some((version, offer));
                 self.actions.push(Action::Collect {
-                    host: offer.host,
+                    hosts: vec![offer.host],
+                    is_in_parts: false,
                     version,
                     reason: offer.reason,
                 });

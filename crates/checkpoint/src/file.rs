@@ -25,9 +25,9 @@ impl FileSum {
 }
 
 /// Passes bytes on, and sums them.
-struct Summing<W> {
-    inner: W,
-    sum: FileSum,
+pub(crate) struct Summing<W> {
+    pub inner: W,
+    pub sum: FileSum,
 }
 
 impl<W: Write> Write for Summing<W> {

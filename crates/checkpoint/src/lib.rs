@@ -8,6 +8,7 @@ mod file;
 mod finite;
 mod identity;
 mod manifest;
+mod part;
 mod read;
 mod shards;
 mod write;
@@ -19,6 +20,7 @@ pub use manifest::{
     Counters, FORMAT_VERSION, NewerFormat, Progress, algorithms, counters, files, progress, seal,
     verify,
 };
+pub use part::{Extent, FilePart, Part, Receipt, TENSOR_FILES, Written};
 pub use read::{TensorFile, parts};
 pub use shards::{Shards, is_of_weights, shards_of, weights_in};
 pub use write::{Checkpoint, Tensor, Values, transpose};

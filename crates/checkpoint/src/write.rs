@@ -89,7 +89,7 @@ fn write_tensors(file: &mut dyn Write, tensors: &[Tensor<'_, impl Values>]) -> R
     tensors.iter().try_for_each(|tensor| write_tensor(file, tensor))
 }
 
-fn write_tensor(file: &mut dyn Write, tensor: &Tensor<'_, impl Values>) -> Result<()> {
+pub(crate) fn write_tensor(file: &mut dyn Write, tensor: &Tensor<'_, impl Values>) -> Result<()> {
     let mut len = 0;
     let mut whole = Vec::new();
     tensor.values.each_run(&mut |run| {

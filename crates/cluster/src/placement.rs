@@ -181,6 +181,7 @@ mod tests {
             processors: 8,
             gpus: (0..gpus).map(gpu).collect(),
             cpu_slots,
+            memory_bytes: None,
             tasks: vec![],
             worker_address: [127, 0, 0, 1].into(),
             coordinator_address: [127, 0, 0, 1].into(),

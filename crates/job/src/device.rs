@@ -29,6 +29,8 @@ pub struct Inventory {
     /// The machine's own name, which workers that share its processors have in common.
     pub machine: String,
     pub processors: u32,
+    /// The host's, if its system tells.
+    pub memory_bytes: Option<u64>,
     pub gpus: Vec<Gpu>,
     /// CPU ranks, offered instead of GPUs.
     pub cpu_slots: u32,

@@ -10,6 +10,8 @@ mod messages;
 mod metrics;
 mod mixture;
 mod optimizer;
+mod ownership;
+mod pieces;
 mod precision;
 pub mod random;
 mod refusal;
@@ -33,6 +35,8 @@ pub use messages::{
 pub use metrics::StepMetrics;
 pub use mixture::{Mixture, Skip, Source, consecutive_ranges};
 pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
+pub use ownership::{MemberId, Ownership};
+pub use pieces::{PieceSet, ZeroStage, divide_pieces};
 pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};
 pub use spec::{Fork, Job, ModelSpec, Recipe};

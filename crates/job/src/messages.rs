@@ -40,10 +40,22 @@ impl StateVersion {
         format!("saved-{}-{}", self.generation, self.step)
     }
 
+    /// Likewise for sharded state, of which a host's ranks leave their pieces in one folder.
+    pub fn part_folder(self) -> String {
+        format!("part-{}-{}", self.generation, self.step)
+    }
+
     pub fn of_folder(name: &str) -> Option<Self> {
-        let (generation, step) = name.strip_prefix("saved-")?.split_once('-')?;
-        let version = Self { generation: generation.parse().ok()?, step: step.parse().ok()? };
-        (version.folder() == name).then_some(version)
+        Self::in_name(name).filter(|version| version.folder() == name)
+    }
+
+    pub fn of_part_folder(name: &str) -> Option<Self> {
+        Self::in_name(name).filter(|version| version.part_folder() == name)
+    }
+
+    fn in_name(name: &str) -> Option<Self> {
+        let (generation, step) = name.split_once('-')?.1.split_once('-')?;
+        Some(Self { generation: generation.parse().ok()?, step: step.parse().ok()? })
     }
 }
 

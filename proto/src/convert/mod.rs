@@ -63,6 +63,7 @@ impl TryFrom<wire::Description> for Inventory {
             worker_id: description.worker_id,
             machine: description.machine,
             processors: description.processors,
+            memory_bytes: Some(description.memory_bytes).filter(|&bytes| bytes > 0),
             gpus: description.gpus.into_iter().map(Into::into).collect(),
             cpu_slots: description.cpu_slots,
             tasks: description.tasks,

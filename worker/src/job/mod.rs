@@ -228,6 +228,7 @@ impl Job {
             processes: self.ranks.pids().collect(),
             checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
             uncollected: uncollected::describe(&self.host.state, Some(&self.id)),
+            parts: vec![],
         };
         link.replies.send(0, Message::Holdings(holdings));
         for (slot, line) in self.unsent_output.drain(..) {

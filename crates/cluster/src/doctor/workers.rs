@@ -195,6 +195,7 @@ fn misplacement(hosts: &[Host], examined: &[Examined]) -> Option<Verdict> {
             processors: 1,
             gpus,
             cpu_slots,
+            memory_bytes: None,
             tasks: vec![],
             worker_address: anywhere,
             coordinator_address: anywhere,
