@@ -9,6 +9,7 @@ mod folders;
 mod hosts;
 mod identity;
 mod messages;
+mod parts;
 mod privacy;
 mod ranks;
 mod state_folders;

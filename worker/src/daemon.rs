@@ -129,6 +129,7 @@ fn services(host: &Arc<Host>, calls: mpsc::Sender<Call>) -> Services {
     let services = Services::default().add(DoctorServer::new(DoctorService(host.clone())));
     #[cfg(unix)]
     let services = services.add(crate::programs::server(host.clone()));
+    let services = services.add(crate::transfers::server(host.clone()));
     services.add(worker.max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 

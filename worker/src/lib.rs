@@ -19,6 +19,7 @@ mod store;
 mod supervisor;
 #[cfg_attr(windows, path = "no_systemd.rs")]
 mod systemd;
+mod transfers;
 mod uncollected;
 
 use std::net::SocketAddr;

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use coord_proto::wire::{FileChunk, FromWorker, from_worker};
+use coord_proto::wire::{Extent, FileChunk, FromWorker, from_worker};
 use coord_transport::files;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -27,9 +27,16 @@ pub fn ip(end: Option<SocketAddr>) -> tonic::Result<IpAddr> {
 }
 
 pub fn stream_file(path: PathBuf) -> ReceiverStream<tonic::Result<FileChunk>> {
+    stream_extents(path, vec![files::WHOLE])
+}
+
+pub fn stream_extents(
+    path: PathBuf,
+    extents: Vec<Extent>,
+) -> ReceiverStream<tonic::Result<FileChunk>> {
     let (chunks, stream) = mpsc::channel(2);
     tokio::spawn(async move {
-        if let Err(error) = files::send(&path, &chunks, Ok).await {
+        if let Err(error) = files::send_extents(&path, &extents, &chunks, Ok).await {
             let _ = chunks.send(Err(refusal(error))).await;
         }
     });

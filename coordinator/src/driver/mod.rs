@@ -9,6 +9,7 @@ mod journal;
 mod rank_settings;
 mod soundness;
 mod start;
+mod transfers;
 mod upkeep;
 
 use std::path::PathBuf;

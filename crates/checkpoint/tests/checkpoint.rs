@@ -1,4 +1,5 @@
 mod export;
+mod part;
 
 use std::fs;
 use std::path::{Path, PathBuf};

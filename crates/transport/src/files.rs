@@ -1,13 +1,14 @@
 //! Files as streams of chunks that end in a checksum.
 
+use std::io::SeekFrom;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coord_os::files::{cannot_read, cannot_write};
-use coord_proto::wire::FileChunk;
 use coord_proto::wire::file_chunk::Part;
+use coord_proto::wire::{Extent, FileChunk};
 use tokio::fs::File;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_stream::{Stream, StreamExt};
 
@@ -15,6 +16,8 @@ use crate::root_cause;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 128;
+/// All of a file, whatever its size.
+pub const WHOLE: Extent = Extent { offset: 0, bytes: u64::MAX };
 
 /// Checks a name that came over the wire, so that it can only name an entry of the folder it is in.
 pub fn plain_name(name: &str) -> Result<&str> {
@@ -35,37 +38,82 @@ pub async fn send<T>(
     chunks: &mpsc::Sender<T>,
     wrap: fn(FileChunk) -> T,
 ) -> Result<()> {
+    send_extents(path, &[WHOLE], chunks, wrap).await
+}
+
+/// Likewise for these extents, one after the other.
+pub async fn send_extents<T>(
+    path: &Path,
+    extents: &[Extent],
+    chunks: &mpsc::Sender<T>,
+    wrap: fn(FileChunk) -> T,
+) -> Result<()> {
     let unreadable = || cannot_read(path);
+    let send = |part| chunks.send(wrap(FileChunk { part: Some(part) }));
     let mut file = File::open(path).await.with_context(unreadable)?;
     let mut checksum = 0;
-    loop {
-        let mut data = Vec::with_capacity(CHUNK_BYTES as usize);
-        (&mut file).take(CHUNK_BYTES).read_to_end(&mut data).await.with_context(unreadable)?;
-        checksum = crc32c::crc32c_append(checksum, &data);
-        let at_end = data.is_empty();
-        let part = if at_end { Part::Checksum(checksum) } else { Part::Data(data) };
-        if chunks.send(wrap(FileChunk { part: Some(part) })).await.is_err() || at_end {
-            return Ok(());
+    for extent in extents {
+        file.seek(SeekFrom::Start(extent.offset)).await.with_context(unreadable)?;
+        let mut left = extent.bytes;
+        while left > 0 {
+            let wanted = left.min(CHUNK_BYTES);
+            let mut data = Vec::with_capacity(wanted as usize);
+            (&mut file).take(wanted).read_to_end(&mut data).await.with_context(unreadable)?;
+            if data.is_empty() {
+                ensure!(*extent == WHOLE, "{}: it is cut short", unreadable());
+                break;
+            }
+            left -= data.len() as u64;
+            checksum = crc32c::crc32c_append(checksum, &data);
+            if send(Part::Data(data)).await.is_err() {
+                return Ok(());
+            }
         }
     }
+    let _ = send(Part::Checksum(checksum)).await;
+    Ok(())
 }
 
 /// Writes what [`send`] sent. The file is whole only if this succeeds; it is not yet synced.
 pub async fn receive(
-    mut chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
+    chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
     path: &Path,
 ) -> Result<File> {
+    let file = File::create(path).await.with_context(|| cannot_write(path))?;
+    receive_extents(chunks, file, path, &[WHOLE]).await
+}
+
+/// Likewise for [`send_extents`], into the `file` at `path`, whose other bytes stay as they are.
+pub async fn receive_extents(
+    mut chunks: impl Stream<Item = tonic::Result<FileChunk>> + Unpin,
+    mut file: File,
+    path: &Path,
+    extents: &[Extent],
+) -> Result<File> {
     let unwritable = || cannot_write(path);
-    let mut file = File::create(path).await.with_context(unwritable)?;
-    let mut checksum = 0;
+    let damaged = || format!("{} was damaged on the way", path.display());
+    let mut later = extents.iter().filter(|extent| extent.bytes > 0);
+    let (mut left, mut checksum) = (0, 0);
     while let Some(chunk) = chunks.next().await {
         match chunk.map_err(|status| anyhow!(root_cause(&status)))?.part {
             Some(Part::Data(data)) => {
+                if left == 0 {
+                    let extent = later.next().with_context(damaged)?;
+                    file.seek(SeekFrom::Start(extent.offset)).await.with_context(unwritable)?;
+                    left = extent.bytes;
+                }
+                // No chunk spans two extents.
+                left = left.checked_sub(data.len() as u64).with_context(damaged)?;
                 checksum = crc32c::crc32c_append(checksum, &data);
                 file.write_all(&data).await.with_context(unwritable)?;
+                // A seek would hold back the error of a write that is still under way.
+                if left == 0 {
+                    file.flush().await.with_context(unwritable)?;
+                }
             }
             Some(Part::Checksum(expected)) => {
-                ensure!(checksum == expected, "{} was damaged on the way", path.display());
+                let is_all = extents == [WHOLE] || (left == 0 && later.next().is_none());
+                ensure!(is_all && checksum == expected, damaged());
                 file.flush().await.with_context(unwritable)?;
                 return Ok(file);
             }

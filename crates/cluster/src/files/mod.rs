@@ -1,15 +1,19 @@
-//! Files on their way to and from a worker: checkpoints here, a program's folders in `trees`, and
-//! the blocks of shards in `blocks`. Every transfer is checksummed, and ends when its host is lost.
+//! Files on their way to and from a worker: checkpoints in `collect`, a program's folders in `trees`,
+//! and the blocks of shards in `blocks`. Every transfer is checksummed, and ends when its host is lost.
 
 mod blocks;
+mod collect;
 mod trees;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use coord_checkpoint::Receipt;
+use coord_os::files::cannot_write;
 use coord_proto::wire::programs_client::ProgramsClient;
+use coord_proto::wire::transfers_client::TransfersClient;
 use coord_proto::wire::worker_client::WorkerClient;
-use coord_proto::wire::{FileChunk, JobFile, file_chunk};
+use coord_proto::wire::{Extent, FileChunk, FileExtents, JobFile, JobFolder, file_chunk};
 use coord_transport::{files, root_cause};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,6 +21,7 @@ use tonic::Status;
 use tonic::transport::Channel;
 
 pub use blocks::BlockReader;
+pub use collect::Collection;
 pub use trees::TRANSFERS_AT_ONCE;
 
 /// The files of one worker, for as long as it is held.
@@ -27,6 +32,7 @@ pub struct RemoteFiles {
     /// Its host's.
     pub name: String,
     pub(crate) worker: WorkerClient<Channel>,
+    pub(crate) transfers: TransfersClient<Channel>,
     /// On a connection of its own, so that no heartbeat waits behind a program's checkpoint.
     pub(crate) programs: ProgramsClient<Channel>,
     pub(crate) attachment: String,
@@ -58,6 +64,10 @@ impl RemoteFiles {
         JobFile { attachment: self.attachment.clone(), folder: folder.into(), name: name.into() }
     }
 
+    fn extents_of(&self, folder: &str, name: &str, extents: Vec<Extent>) -> FileExtents {
+        FileExtents { file: Some(self.job_file(folder, name)), extents }
+    }
+
     /// Copies a local file into one of the job's folders on the worker.
     pub async fn put_checkpoint_file(&self, path: &Path, folder: &str) -> Result<()> {
         let name = path.file_name().and_then(|name| name.to_str()).context("a file has no name")?;
@@ -68,15 +78,28 @@ impl RemoteFiles {
         self.unless_lost(transfer).await.context("its host was lost")?
     }
 
-    /// Copies a file into the local folder `into`, and syncs it.
-    pub async fn get_checkpoint_file(&self, folder: &str, name: &str, into: &Path) -> Result<()> {
+    /// Copies extents of a file to their offsets in its namesake in the local folder `into`.
+    async fn get_extents(&self, file: FileExtents, into: &Path) -> Result<()> {
+        let name = &file.file.as_ref().context("a file has no name")?.name;
         let path = into.join(files::plain_name(name)?);
         let transfer = async {
-            let chunks = self.worker.clone().get_file(self.job_file(folder, name)).await;
-            let file = files::receive(chunks.map_err(call_failed)?.into_inner(), &path).await?;
-            file.sync_all().await.with_context(|| format!("cannot write {}", path.display()))
+            let chunks = self.transfers.clone().get_extents(file.clone()).await;
+            let chunks = chunks.map_err(call_failed)?.into_inner();
+            let mut options = tokio::fs::File::options();
+            let opened = options.write(true).create(true).truncate(false).open(&path).await;
+            let opened = opened.with_context(|| cannot_write(&path))?;
+            files::receive_extents(chunks, opened, &path, &file.extents).await.map(drop)
         };
         self.unless_lost(transfer).await.context("its host was lost")?
+    }
+
+    async fn get_receipt(&self, folder: &str) -> Result<Receipt> {
+        let folder = JobFolder { attachment: self.attachment.clone(), folder: folder.into() };
+        let mut transfers = self.transfers.clone();
+        let receipt = self.unless_lost(transfers.get_receipt(folder)).await;
+        Receipt::from_json(
+            &receipt.context("its host was lost")?.map_err(call_failed)?.get_ref().json,
+        )
     }
 }
 

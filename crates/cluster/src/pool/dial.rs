@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use coord_job::Inventory;
 use coord_proto::wire::programs_client::ProgramsClient;
+use coord_proto::wire::transfers_client::TransfersClient;
 use coord_proto::wire::worker_client::WorkerClient;
 use coord_proto::wire::{Dismissal, Empty, FromWorker, JobId, Open, ToWorker, to_worker};
 use coord_proto::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
@@ -48,7 +49,7 @@ pub struct Unanswered {
 }
 
 pub struct Described {
-    client: WorkerClient<Channel>,
+    channel: Channel,
     pub inventory: Inventory,
     /// `None` for a worker of a release that has no checks.
     pub peer: Option<Peer>,
@@ -146,9 +147,10 @@ impl Dialer {
         .await?;
         check_protocol(description.protocol, &description.release)?;
         let inventory: Inventory = description.try_into()?;
-        let mut peer = in_time(async { Ok(Peer::locate(host, channel).await.ok()) }).await?;
+        let mut peer =
+            in_time(async { Ok(Peer::locate(host, channel.clone()).await.ok()) }).await?;
         peer.iter_mut().for_each(|peer| peer.network.offers_gpus = !inventory.gpus.is_empty());
-        Ok(Described { client, inventory, peer })
+        Ok(Described { channel, inventory, peer })
     }
 
     /// `index` is the host's place in the pool.
@@ -158,7 +160,8 @@ impl Dialer {
         host: &Host,
         described: Described,
     ) -> Result<(Link, Replies)> {
-        let Described { mut client, inventory, peer } = described;
+        let Described { channel, inventory, peer } = described;
+        let mut client = client(channel.clone());
         let attachment = format!("{}-{index}", self.launch);
         let (requests, queued) = mpsc::unbounded_channel();
         let open = Open {
@@ -179,6 +182,7 @@ impl Dialer {
             id: self.links_made.fetch_add(1, Ordering::Relaxed),
             name: host.to_string(),
             worker: client,
+            transfers: TransfersClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES),
             programs: programs.max_decoding_message_size(MAX_MESSAGE_BYTES),
             attachment,
             link,
