@@ -7,6 +7,7 @@ use coord_cluster::hosts::Host;
 use coord_cluster::placement::Member;
 use coord_cluster::pool::{ClusterSpec, HostPool, PoolHost};
 use coord_folder::{ClusterRecord, JobFolder};
+use coord_job::Inventory;
 
 pub struct Cluster {
     pub(crate) spec: ClusterSpec,
@@ -54,6 +55,18 @@ impl Cluster {
 
     pub fn members(&self) -> &[Member] {
         &self.members
+    }
+
+    /// Each machine's name, its ranks, and its memory if that is known. It may have several workers.
+    pub fn machines(&self) -> Vec<(&str, u64, Option<u64>)> {
+        let mut machines = BTreeMap::new();
+        for host in self.pool.hosts.iter().filter(|it| !it.members.is_empty()) {
+            if let Some(Inventory { machine, memory_bytes, .. }) = &host.inventory {
+                machines.entry(machine).or_insert((&machine[..], 0, *memory_bytes)).1 +=
+                    host.members.len() as u64;
+            }
+        }
+        machines.into_values().collect()
     }
 
     /// Whether every host has answered.

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytemuck::Pod;
-use coord_collective::Collective;
 use coord_collective::nccl::{self, Nccl};
+use coord_collective::{Collective, Exchange};
 use coord_compute::ops::{Classify, ClassifyGrads, GatherRows, LinearShape, Store};
 use coord_compute::reference::Reference;
 use coord_compute::{Backend, Buffer, Limits};
 use coord_cuda::CudaBackend;
+use coord_job::Precision;
 
 use crate::ranks::{PATIENT, failure, from_rank_0, on_cards, on_ranks};
 
@@ -114,8 +115,8 @@ fn ranks_sum_and_broadcast_after_the_backends_work() {
         let values = put(gpu, &(0..70_000).map(|at| (at + rank) as f32).collect::<Vec<_>>())?;
         // Nothing waits for this but the all-reduce, and the stand-in runs it no sooner.
         gpu.zero(&values.prefix(rank))?;
-        peers.start_all_reduce(&values.prefix(1001))?;
-        peers.start_all_reduce(&values.slice(1001..70_000))?;
+        peers.start(Exchange::AllReduce(Precision::F32), &values.prefix(1001))?;
+        peers.start(Exchange::AllReduce(Precision::F32), &values.slice(1001..70_000))?;
         peers.wait()?;
         let sums = [0.0, 3.0].into_iter().chain((2..70_000).map(|at| (3 * at + 3) as f32));
         assert!(get(gpu, &values)?.into_iter().eq(sums));
@@ -149,7 +150,7 @@ fn a_rank_that_falls_silent_is_given_up_on() {
         from_rank_0(1 - rank, "ready", || Ok(Vec::new()))?;
         let mut peers = join(gpu, rank, 2, Duration::from_secs(2))?;
         if rank == 0 {
-            peers.start_all_reduce(&gpu.allocate(8)?)?;
+            peers.start(Exchange::AllReduce(Precision::F32), &gpu.allocate(8)?)?;
             assert!(failure(peers.wait()).contains("waited 2s for the other ranks"));
             assert!(failure(peers.sum_counters(&mut [1])).contains("aborted"));
         }
@@ -162,7 +163,7 @@ fn a_rank_that_aborts_fails_its_peers_wait() {
     on_ranks(2, |rank| {
         let gpu = &mut CudaBackend::new(rank)?;
         let mut peers = join(gpu, rank, 2, PATIENT)?;
-        peers.start_all_reduce(&gpu.allocate(8)?)?;
+        peers.start(Exchange::AllReduce(Precision::F32), &gpu.allocate(8)?)?;
         if rank == 0 {
             assert!(failure(peers.wait()).contains("remote process exited"));
         }

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use coord_collective::nccl::{self, Nccl};
-use coord_collective::{Abort, Collective};
+use coord_collective::{Abort, Collective, Exchange};
 use coord_compute::Backend;
 use coord_cuda::CudaBackend;
+use coord_job::Precision;
 
 use crate::ranks::{PATIENT, from_rank_0, on_cards};
 use crate::refusals::Machine;
@@ -21,7 +22,7 @@ fn sums_to(variables: &[(&str, &str)], len: usize, expected: f32) {
         let buffer = gpu.allocate(len + 8)?;
         let mut values = vec![own; buffer.len()];
         gpu.upload(bytemuck::cast_slice(&values), &buffer)?;
-        nccl.start_rounded_all_reduce(&buffer.prefix(len))?;
+        nccl.start(Exchange::AllReduce(Precision::Bf16), &buffer.prefix(len))?;
         nccl.wait()?;
         gpu.download(&buffer, bytemuck::cast_slice_mut(&mut values))?;
         assert!(values[..len].iter().all(|&sum| sum == expected), "{:?}", &values[..9]);

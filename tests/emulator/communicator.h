@@ -22,7 +22,8 @@ constexpr size_t PIECE_BYTES = 128 << 10;
 struct Collective {
     size_t bytes;
     ncclDataType_t type;
-    int root;  // -1 for a sum.
+    int16_t root;  // -1 for a sum that all receive.
+    int16_t sums;
 };
 
 struct Member {
@@ -127,8 +128,10 @@ struct ncclComm {
         for (Member* other = members; other < members + ranks; ++other)
             if (memcmp(&other->call, &call, sizeof call))
                 emulator::die("the ranks make different calls");
-        if (call.root >= 0)
+        if (!call.sums)
             memcpy(to, members[call.root].piece, bytes);
+        else if (call.root >= 0 && call.root != rank)
+            return;
         else if (call.type == ncclFloat32)
             sum<float>(to, bytes);
         else if (call.type == ncclBfloat16)
@@ -150,7 +153,7 @@ struct ncclComm {
             if (own().progress % 2 == 1) {
                 own().call = call;
                 memcpy(own().piece, from + done, piece);
-                if (garbles && call.type != ncclUint64 && call.root < 0)
+                if (garbles && call.type != ncclUint64 && call.sums)
                     memset(own().piece, 0, piece);
             } else {
                 combine(call, to + done, piece);

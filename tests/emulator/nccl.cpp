@@ -59,7 +59,7 @@ ncclResult_t join(ncclComm_t* joined, int ranks, ncclUniqueId id, int rank) {
 }
 
 ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, ncclDataType_t type,
-                   int root, CUstream stream) {
+                   int root, bool sums, CUstream stream) {
     check_alive(comm);
     if (comm->unfinished) return fail(ncclInvalidArgument, "an earlier call is still in progress");
     if (comm->error) return fail(comm->error, "an earlier collective has failed");
@@ -70,7 +70,7 @@ ncclResult_t start(ncclComm_t comm, const void* from, void* to, size_t count, nc
         return fail(ncclInvalidArgument, "the buffers are not on the communicator's GPU");
     auto queue = [=] {
         CUresult error = enqueue(stream, [=, done = size_t(0)]() mutable {
-            return comm->advance({bytes, type, root}, (const char*)from, (char*)to, done);
+            return comm->advance({bytes, type, (int16_t)root, sums}, (const char*)from, (char*)to, done);
         });
         return error ? fail(ncclUnhandledCudaError, "the GPU or the stream is unusable")
                      : ncclSuccess;
@@ -118,14 +118,23 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
     if (operation != ncclSum || (type != ncclFloat32 && type != ncclBfloat16 && type != ncclUint64))
         return fail(ncclInvalidArgument, "only sums of f32, bf16 and u64 are modelled");
     if (type == ncclBfloat16) record("summed in bf16: " + std::to_string(count));
-    return start(comm, from, to, count, type, -1, stream);
+    return start(comm, from, to, count, type, -1, true, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, CUstream stream) {
     if ((type != ncclUint32 && type != ncclUint8) || root < 0 || root >= comm->ranks)
         return fail(ncclInvalidArgument, "type or root");
-    return start(comm, from, to, count, type, root, stream);
+    return start(comm, from, to, count, type, root, false, stream);
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t operation, int root, ncclComm_t comm, CUstream stream) {
+    if (operation != ncclSum || (type != ncclFloat32 && type != ncclBfloat16))
+        return fail(ncclInvalidArgument, "only sums of f32 and bf16 are modelled");
+    if (root < 0 || root >= comm->ranks) return fail(ncclInvalidArgument, "root");
+    if (type == ncclBfloat16) record("summed in bf16: " + std::to_string(count));
+    return start(comm, from, to, count, type, root, true, stream);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

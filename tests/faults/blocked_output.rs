@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::Signal;
 
 use crate::support::job::{ENDLESS, Job};
-use crate::support::{SMALL_JOB, Sandbox, send_signal, wait_until};
+use crate::support::{SMALL_JOB, Sandbox, send_signal, stage_flag, wait_until};
 
 /// A program whose streams are the test's to choose. It is killed when this is dropped.
 struct Program(Child);
@@ -51,7 +51,10 @@ fn coord(sandbox: &Sandbox, line: &str) -> Command {
 }
 
 fn launch(sandbox: &Sandbox, flags: &str) -> Command {
-    coord(sandbox, &format!("launch {SMALL_JOB} --output_dir out --log_interval 1 {flags}"))
+    coord(
+        sandbox,
+        &format!("launch {SMALL_JOB} {} --output_dir out --log_interval 1 {flags}", stage_flag()),
+    )
 }
 
 /// Reads to the end, and checks that there is a line for each step, in order.

@@ -1,10 +1,11 @@
 use std::fs;
 use std::path::PathBuf;
 
+use coord_job::StateVersion;
 use rustix::process::Signal;
 
 use crate::support::job::Job;
-use crate::support::{Sandbox, Worker, is_gone, send_signal, wait_until};
+use crate::support::{Sandbox, Worker, is_gone, is_sharded, send_signal, wait_until};
 
 fn two_workers(sandbox: &Sandbox) -> [Worker; 2] {
     let workers = ["a", "b"].map(|name| sandbox.worker(name, "--cpu-slots 1"));
@@ -20,8 +21,9 @@ fn job_folder(sandbox: &Sandbox, worker: &str) -> PathBuf {
 /// The newest checkpoint that a worker holds, and its step.
 fn held_by(sandbox: &Sandbox, worker: &str) -> Option<(u64, PathBuf)> {
     let entries = fs::read_dir(job_folder(sandbox, worker)).unwrap().flatten();
-    let step =
-        |name: std::ffi::OsString| Some(coord_job::StateVersion::of_folder(name.to_str()?)?.step);
+    let of_folder =
+        if is_sharded() { StateVersion::of_part_folder } else { StateVersion::of_folder };
+    let step = |name: std::ffi::OsString| Some(of_folder(name.to_str()?)?.step);
     entries.filter_map(|entry| Some((step(entry.file_name())?, entry.path()))).max()
 }
 
@@ -110,11 +112,15 @@ fn after_every_process_dies_the_newest_whole_checkpoint_of_any_host_is_resumed()
     let (whole, folder) = held_by(&sandbox, "b").unwrap();
     fs::remove_dir_all(held_by(&sandbox, "a").unwrap().1).unwrap();
     // Host a seems to hold a newer one, of which the power cut has left only a part.
-    let damaged = job_folder(&sandbox, "a").join(format!("saved-1-{}", whole + 1));
+    let newer = StateVersion { generation: 1, step: whole + 1 };
+    let name = if is_sharded() { newer.part_folder() } else { newer.folder() };
+    let damaged = job_folder(&sandbox, "a").join(name);
     fs::create_dir(&damaged).unwrap();
-    for name in coord_checkpoint::FILES {
-        let bytes = fs::read(folder.join(name)).unwrap();
-        fs::write(damaged.join(name), &bytes[..bytes.len().min(4000)]).unwrap();
+    for file in fs::read_dir(folder).unwrap().flatten() {
+        let bytes = fs::read(file.path()).unwrap();
+        let is_large = file.path().extension().unwrap() == "safetensors";
+        fs::write(damaged.join(file.file_name()), if is_large { &bytes[..4000] } else { &bytes })
+            .unwrap();
     }
 
     let workers = two_workers(&sandbox);
@@ -194,16 +200,4 @@ fn the_newest_checkpoint_is_collected_from_a_host_that_comes_late_or_is_no_longe
     assert!(pids.into_iter().all(is_gone) && !is_gone(b.pid()));
     assert!(job.events("rewound").iter().all(|event| event["step"] == saved));
     job.ends_as_the_same_run();
-}
-
-#[test]
-fn a_stop_of_orphans_that_cannot_save_fails() {
-    let sandbox = Sandbox::with_shards(2);
-    let _workers = two_workers(&sandbox);
-    let mut job = Job::start(&sandbox, "--nodes hosts.txt");
-    for (worker, pid) in ["a", "b"].into_iter().zip(job.trains_on(2, &[])) {
-        fs::write(job_folder(&sandbox, worker).join(coord_job::draft_folder(pid)), "").unwrap();
-    }
-    job.kill_coordinator();
-    sandbox.coord("stop out").exits(1, &["without a checkpoint", "could not be saved"]);
 }

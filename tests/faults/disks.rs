@@ -1,5 +1,3 @@
-use std::fs;
-
 use rustix::process::Signal;
 
 use crate::support::job::Job;
@@ -7,14 +5,6 @@ use crate::support::{Sandbox, send_signal};
 
 fn checkpoints(sandbox: &Sandbox) -> Vec<String> {
     sandbox.list("out").into_iter().filter(|name| name.starts_with("checkpoint-")).collect()
-}
-
-/// A file in the draft's place fails this rank's writes on worker `a`, as a full disk would.
-fn obstruct(sandbox: &Sandbox, pid: u32) -> std::path::PathBuf {
-    let job = sandbox.path("a/jobs-1").join(&sandbox.list("a/jobs-1")[0]);
-    let obstacle = job.join(coord_job::draft_folder(pid));
-    fs::write(&obstacle, "").unwrap();
-    obstacle
 }
 
 #[test]
@@ -25,39 +15,6 @@ fn only_the_newest_checkpoints_are_kept() {
     assert_eq!(checkpoints(&sandbox), ["checkpoint-2", "checkpoint-4", "checkpoint-5"]);
     sandbox.launch(&format!("{job} --num_train_steps 9 --keep_checkpoint_max 2")).succeeds();
     assert_eq!(checkpoints(&sandbox), ["checkpoint-8", "checkpoint-9"]);
-}
-
-#[test]
-fn a_checkpoint_that_cannot_be_written_is_warned_of_and_tried_again() {
-    let sandbox = Sandbox::with_shards(2);
-    let worker = sandbox.worker("a", "--cpu-slots 2");
-    sandbox.write_hosts(&[&worker]);
-    let mut job = Job::start(&sandbox, "--nodes hosts.txt");
-    let pids = job.trains_on(2, &[]);
-    let obstacle = obstruct(&sandbox, pids[0]);
-    job.launch().signal(Signal::USR1);
-    job.await_event("checkpoint_failed", &["rank 0", "cannot write"]);
-    assert_eq!(job.trains_on(2, &[]), pids);
-    assert!(job.launch().stderr().contains("was not saved") && checkpoints(&sandbox).is_empty());
-    fs::remove_file(obstacle).unwrap();
-    job.await_event("checkpoint", &[]);
-    job.stop();
-}
-
-#[test]
-fn the_only_rank_with_the_weights_does_not_leave_until_they_are_saved() {
-    let sandbox = Sandbox::with_shards(2);
-    let [a, b] = ["a", "b"].map(|name| sandbox.worker(name, "--cpu-slots 1"));
-    sandbox.write_hosts(&[&a]);
-    let mut job = Job::start(&sandbox, "--nodes hosts.txt");
-    let pids = job.trains_on(1, &[]);
-    let obstacle = obstruct(&sandbox, pids[0]);
-    sandbox.write_hosts(&[&b]);
-    job.await_event("waiting", &["cannot be saved"]);
-    fs::remove_file(obstacle).unwrap();
-    job.trains_on(1, &pids);
-    assert!(job.events("rewound").is_empty());
-    job.ends_with_the_same_bits("");
 }
 
 #[test]

@@ -16,3 +16,4 @@ mod state_folders;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
+mod unwritable;

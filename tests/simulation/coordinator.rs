@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use coord_coordinator::machine::{
-    Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules, Unsaved,
+    Action, Event, Machine, MemberId, Membership, Outcome, Past, Rules, Unsaved, WaitReason,
 };
-use coord_job::{Command, Origin, StateVersion};
+use coord_job::{Command, Origin, PieceSet, SaveReason, Sharding, StateVersion};
 use coord_proto::wire::ToRank;
 
 use crate::faults::Fault;
+use crate::state::State;
 use crate::world::{CHECKPOINT_INTERVAL, EVALUATION_INTERVAL, Happening, SUPERVISION, World};
 
 pub struct Coordinator {
@@ -25,8 +26,8 @@ pub struct Disk {
     may_be_live: bool,
     pub recorded: u64,
     evaluated: u64,
-    /// The newest checkpoint's step and bits.
-    pub saved: Option<(u64, u64)>,
+    /// The newest checkpoint.
+    pub saved: Option<State>,
     pub is_full: bool,
 }
 
@@ -46,7 +47,14 @@ impl World {
         }
         let shape = self.shape;
         let disk = &self.disk;
+        let piece_bytes = Vec::from_iter((0..shape.pieces as u64).map(|piece| 1 + piece % 5));
+        let capacity = piece_bytes.iter().sum::<u64>() * shape.capacity / 100;
         let rules = Rules {
+            sharding: (shape.copies > 0).then_some(Sharding {
+                piece_bytes,
+                capacity,
+                copies: shape.copies,
+            }),
             last_step: Some(shape.last_step),
             checkpoint_interval: CHECKPOINT_INTERVAL,
             evaluates: shape.evaluates,
@@ -62,7 +70,7 @@ impl World {
             recorded_step: disk.recorded,
             evaluated_step: disk.evaluated,
             unevaluated_start: (shape.evaluates && disk.recorded == 0).then_some(0),
-            saved_step: disk.saved.map(|(step, _)| step),
+            saved_step: disk.saved.map(|it| it.step),
             first_origin: Ok(Origin::Seed),
         };
         let machine = Machine::new(rules, past, shape.hosts as u32);
@@ -99,6 +107,8 @@ impl World {
                         self.request(host, ToHost::Ping { recorded: self.disk.recorded });
                     }
                 }
+                // A worker keeps a caller waiting until its orphans have saved.
+                None if self.hosts[host].is_winding_down() && self.hosts[host].admits() => {}
                 None if self.hosts[host].admits() => {
                     let link = self.attach(host);
                     self.coordinator.as_mut().unwrap().links[host] = Some((link, self.now));
@@ -135,9 +145,7 @@ impl World {
     fn poll(&mut self) {
         let Some(coordinator) = &mut self.coordinator else { return };
         for action in coordinator.machine.poll(self.now - coordinator.started) {
-            if std::env::var_os("SIMULATION_TRACE").is_some() {
-                println!("{:?} {action:?}", self.now);
-            }
+            self.trace(|| format!("{action:?}"));
             self.perform(action);
         }
     }
@@ -149,26 +157,30 @@ impl World {
         }
     }
 
-    fn transfer(&mut self, host: u32, event: Event) {
+    fn transfer(&mut self, hosts: Vec<u32>, event: Event) {
         let launch = self.coordinator.as_ref().unwrap().launch;
         let delay = self.dice.up_to(1500);
-        self.after(delay, Happening::Transferred { launch, host: host as usize, event });
+        self.after(delay, Happening::Transferred { launch, hosts, event });
     }
 
-    pub fn on_transferred(&mut self, launch: u64, host: usize, mut event: Event) {
+    pub fn on_transferred(&mut self, launch: u64, hosts: &[u32], mut event: Event) {
         let Some(coordinator) = self.coordinator.as_ref().filter(|it| it.launch == launch) else {
             return;
         };
-        let is_linked =
-            coordinator.links[host].is_some_and(|(link, _)| self.hosts[host].carries(link));
+        let is_linked = |&host: &usize| {
+            coordinator.links[host].is_some_and(|(link, _)| self.hosts[host].carries(link))
+        };
         if let Event::Collected { version, result } = &mut event {
-            match self.hosts[host]
-                .checkpoints
-                .get(version)
-                .filter(|_| is_linked && !self.disk.is_full)
+            let part = |&host: &u32| {
+                let host = Some(host as usize).filter(is_linked)?;
+                self.hosts[host].checkpoints.0.get(version).cloned()
+            };
+            match hosts.iter().map(part).collect::<Option<Vec<_>>>().filter(|_| !self.disk.is_full)
             {
-                Some(&bits) => self.publish(*version, bits),
-                None => {
+                Some(parts) if PieceSet::union(parts.iter().map(|it| &it.1)).unwrap().is_all() => {
+                    self.publish(*version, &parts)
+                }
+                _ => {
                     *result =
                         Err(Unsaved { error: String::new(), is_folders_fault: self.disk.is_full })
                 }
@@ -177,11 +189,12 @@ impl World {
         self.tell_coordinator(event);
     }
 
-    fn publish(&mut self, version: StateVersion, bits: u64) {
-        self.check(Some(version.step) > self.disk.saved.map(|it| it.0), || {
+    fn publish(&mut self, version: StateVersion, parts: &[(State, PieceSet)]) {
+        self.check(Some(version.step) > self.disk.saved.map(|it| it.step), || {
             format!("{version:?} is old")
         });
-        self.disk.saved = Some((version.step, bits));
+        self.check(parts.iter().all(|it| it.0 == parts[0].0), || format!("{parts:?} are mixed"));
+        self.disk.saved = Some(parts[0].0);
     }
 
     fn perform(&mut self, action: Action) {
@@ -208,17 +221,22 @@ impl World {
                 self.bytes_sent += coord_proto::frame(&ToRank::from(command.clone())).len();
                 self.request(host as usize, ToHost::Command(slot, command));
             }
-            Action::SendState { host, generation, checkpoint, .. } => {
-                self.check(checkpoint == self.disk.saved.map(|it| it.0), || {
+            Action::SendState { host, mut others, generation, checkpoint } => {
+                self.check(checkpoint == self.disk.saved.map(|it| it.step), || {
                     "an old checkpoint is sent".into()
                 });
-                self.hosts[host as usize].incoming = self.disk.saved;
-                self.transfer(host, Event::StateSent { generation, result: Ok(vec![host]) });
+                others.retain(|_| self.dice.one_in(2));
+                let hosts = [others, vec![host]].concat();
+                for &host in &hosts {
+                    self.hosts[host as usize].incoming = self.disk.saved.map(|it| (generation, it));
+                }
+                self.transfer(vec![host], Event::StateSent { generation, result: Ok(hosts) });
             }
             Action::Begin { step, rewound } => {
                 self.check(step <= recorded, || format!("steps {recorded} to {step} are missing"));
-                let must_keep = self.shape.spares_first_host && !self.spared_rank_lost_its_state;
-                self.check(!must_keep || step + 1 >= recorded, || {
+                let must_keep = self.shape.spared_hosts > 0 && !self.spared_rank_lost_its_state;
+                let kept = self.backed_up.unwrap_or(recorded.saturating_sub(1)).min(recorded);
+                self.check(!must_keep || step >= kept, || {
                     format!("back from {recorded} to {step}")
                 });
                 if rewound {
@@ -233,8 +251,10 @@ impl World {
                 self.disk.recorded += 1;
             }
             Action::RecordEvaluation { step, .. } => self.disk.evaluated = step,
-            Action::Collect { hosts, version, .. } => {
-                self.transfer(hosts[0], Event::Collected { version, result: Ok(()) })
+            Action::Collect { hosts, version, reason, .. } => {
+                self.seen.orphans_parts_collected +=
+                    usize::from(reason == SaveReason::Orphaned && hosts.len() > 1);
+                self.transfer(hosts, Event::Collected { version, result: Ok(()) })
             }
             Action::AcknowledgeCheckpoint(step) => {
                 (0..self.hosts.len())
@@ -242,6 +262,7 @@ impl World {
             }
             Action::Dismiss(host) => self.request(host as usize, ToHost::End),
             Action::End(outcome) => self.end(&outcome),
+            Action::Wait(WaitReason::TooLittleMemory { .. }) => self.seen.waits_for_memory += 1,
             Action::Wait(_) | Action::RecordEvent(_) => {}
         }
     }
@@ -252,7 +273,7 @@ impl World {
         let disk = &self.disk;
         match outcome {
             Outcome::Finished => {
-                let is_whole = disk.recorded == last && disk.saved.map(|it| it.0) == Some(last);
+                let is_whole = disk.recorded == last && disk.saved.map(|it| it.step) == Some(last);
                 self.check(is_whole, || {
                     format!("finished at {}, saved {:?}", disk.recorded, disk.saved)
                 });

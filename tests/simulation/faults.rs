@@ -72,16 +72,15 @@ impl World {
     /// Faults often come in bursts, so that they fall into each other's recoveries.
     pub fn schedule_faults(&mut self) {
         let mut at = Duration::ZERO;
-        let first_host = usize::from(self.shape.spares_first_host);
-        at += Duration::from_secs(2 * first_host as u64);
+        let first_host = self.shape.spared_hosts;
+        at += Duration::from_secs(2 * first_host.min(1) as u64);
         for _ in 0..2 + self.dice.below(10) {
             let gap = [20, 1500, 6000, 12_000][self.dice.below(4)];
             at += self.dice.up_to(gap);
             let host = first_host + self.dice.below(self.shape.hosts - first_host);
             let fault = FAULTS[self.dice.below(FAULTS.len())];
             // Either end of a broken link may be quarantined, and drift may cost a checkpoint.
-            if !(self.shape.spares_first_host && matches!(fault, CutFromPeers | Partition | Drift))
-            {
+            if !(first_host > 0 && matches!(fault, CutFromPeers | Partition | Drift)) {
                 self.schedule_fault(at, host, fault);
             }
         }
@@ -90,6 +89,7 @@ impl World {
     pub fn strike(&mut self, host: usize, fault: Fault) {
         self.faults_struck += 1;
         let id = MemberId { host: host as u32, slot: self.dice.below(self.shape.slots) as u32 };
+        self.trace(|| format!("{fault:?} strikes {id:?}"));
         match fault {
             KillRank => self.end_process(id),
             Sicken(health) => self.sicken(id, health),

@@ -1,14 +1,17 @@
-//! A stand-in for a worker, and for the network between it and the coordinator.
+//! A stand-in for a worker, around its real decisions for orphans, and for the network between it
+//! and the coordinator.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
-use coord_job::{Command, Report, StateVersion};
+use coord_job::{Command, Report, StatePart};
+use coord_worker::orphans::{WindDown, superseded};
 
 use crate::coordinator::ToHost;
 use crate::faults::Fault;
 use crate::rank::{Health, Rank};
+use crate::state::{State, Stored};
 use crate::world::{Happening, SUPERVISION, World};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,15 +24,17 @@ enum Power {
 
 pub struct Host {
     pub ranks: Vec<Option<Rank>>,
-    /// With their bits.
-    pub checkpoints: BTreeMap<StateVersion, u64>,
-    pub incoming: Option<(u64, u64)>,
+    pub checkpoints: Stored,
+    pub backups: Stored,
+    /// With the generation that it was sent for.
+    pub incoming: Option<(u64, State)>,
     pub cuts_from_peers: u32,
     pub cuts_from_coordinator: u32,
     pub is_congested: bool,
     power: Power,
     /// If not, its orphans stop only because of their own leases.
     winds_down: bool,
+    wind_down: Option<WindDown>,
     /// Unacknowledged steps and evaluations, and their generations.
     kept: BTreeMap<(u64, bool), (u64, Report)>,
     link: Option<u64>,
@@ -44,7 +49,9 @@ impl Host {
     pub fn new(slots: usize, winds_down: bool) -> Self {
         Self {
             ranks: (0..slots).map(|_| None).collect(),
-            checkpoints: BTreeMap::new(),
+            checkpoints: Stored::default(),
+            backups: Stored::default(),
+            wind_down: None,
             incoming: None,
             cuts_from_peers: 0,
             cuts_from_coordinator: 0,
@@ -75,6 +82,10 @@ impl Host {
 
     pub fn admits(&self) -> bool {
         self.is_reachable() && self.power == Power::On
+    }
+
+    pub fn is_winding_down(&self) -> bool {
+        self.wind_down.is_some()
     }
 
     pub fn carries(&self, link: u64) -> bool {
@@ -130,9 +141,11 @@ impl World {
             name: format!("host {index}"),
             slots: host.ranks.len() as u32,
             running: running.iter().map(|id| id.slot).collect(),
-            checkpoints: host.checkpoints.keys().copied().collect(),
+            checkpoints: host.checkpoints.parts(),
         };
-        let events = kept.chain([up]).collect();
+        let events = kept
+            .chain([Event::Backups { host: index as u32, parts: host.backups.parts() }, up])
+            .collect();
         self.send(index, events);
         self.command_all(index, &Command::Renew);
         link
@@ -154,6 +167,8 @@ impl World {
 
     pub fn kill_worker(&mut self, host: usize, refuses: bool) {
         self.hosts[host].link = None;
+        self.hosts[host].wind_down = None;
+        self.hosts[host].backups = Stored::default();
         self.hosts[host].power = if refuses { Power::Refusing } else { Power::Silent };
         self.ids_on(host).into_iter().for_each(|id| self.end_process(id));
     }
@@ -182,9 +197,10 @@ impl World {
                 self.command_all(index, &Command::Renew);
             }
             ToHost::AcknowledgeCheckpoint(step) => {
-                host.checkpoints.retain(|version, _| version.step > step)
+                host.checkpoints.0.retain(|version, _| version.step > step)
             }
             ToHost::End => {
+                host.backups = Stored::default();
                 host.link = None;
                 self.ids_on(index).into_iter().for_each(|id| self.end_process(id));
             }
@@ -193,6 +209,7 @@ impl World {
 
     pub fn report(&mut self, member: MemberId, report: Report) {
         let host = &mut self.hosts[member.host as usize];
+        host.wind_down.iter_mut().for_each(|it| it.on_report(member.slot, &report, self.now));
         let kept = match &report {
             Report::Stepped { generation, metrics, .. } => {
                 Some(((metrics.step, false), *generation))
@@ -214,19 +231,30 @@ impl World {
         self.send(member.host as usize, vec![exited]);
     }
 
-    pub fn on_written(&mut self, id: MemberId, process: u64, event: Event) {
-        let Event::Report { report: Report::Saved { version, .. }, .. } = event else {
+    pub fn on_written(&mut self, id: MemberId, process: u64, report: Report, state: State) {
+        let Report::Saved { part: part @ StatePart { version, .. }, .. } = &report else {
             unreachable!()
         };
+        let version = *version;
         let Some(rank) = self.rank(id).filter(|rank| rank.process == process) else { return };
         rank.last_saved = Some(version);
-        let bits = rank.bits_being_saved;
-        let index = id.host as usize;
-        self.hosts[index].checkpoints.insert(version, bits);
-        if self.hosts[index].link.is_none() {
+        let host = &mut self.hosts[id.host as usize];
+        let is_same = host.checkpoints.add(part, state);
+        let is_orphan = host.link.is_none();
+        if host.wind_down.is_none() {
+            superseded(&host.checkpoints.parts(), is_orphan)
+                .for_each(|it| _ = host.checkpoints.0.remove(&it));
+        }
+        self.check(is_same, || format!("{state:?} is saved as {version:?}"));
+        self.report(id, report);
+        if is_orphan {
             self.command(id, Command::Release(version));
         }
-        self.send(index, vec![event]);
+    }
+
+    pub fn report_backups(&mut self, host: u32) {
+        let parts = self.hosts[host as usize].backups.parts();
+        self.send(host as usize, vec![Event::Backups { host, parts }]);
     }
 
     pub fn host_tick(&mut self, index: usize) {
@@ -249,26 +277,40 @@ impl World {
         self.send(index, beats);
         let host = &self.hosts[index];
         let is_orphaned = host.link.is_none();
-        match host.power {
-            Power::Stopping { deadline } if is_orphaned || now > deadline => {
-                self.wind_down(index);
-                self.kill_worker(index, true);
-                let downtime = self.dice.up_to(10_000);
-                self.after(downtime, Happening::Heal(index, Fault::KillWorker));
-            }
-            _ if is_orphaned && host.winds_down && silence > SUPERVISION.orphan_timeout => {
-                self.wind_down(index)
-            }
-            _ => {}
+        let is_stopping =
+            matches!(host.power, Power::Stopping { deadline } if is_orphaned || now > deadline);
+        let has_expired = is_orphaned && host.winds_down && silence > SUPERVISION.orphan_timeout;
+        if (is_stopping || has_expired || host.wind_down.is_some())
+            && self.wind_down(index)
+            && is_stopping
+        {
+            self.kill_worker(index, true);
+            let downtime = self.dice.up_to(10_000);
+            self.after(downtime, Happening::Heal(index, Fault::KillWorker));
         }
     }
 
-    fn wind_down(&mut self, host: usize) {
-        let ranks =
-            self.hosts[host].ranks.iter().flatten().filter(|rank| rank.health == Health::Sound);
-        let newest =
-            ranks.filter_map(|rank| rank.state).max().filter(|(version, _)| version.step > 0);
-        self.hosts[host].checkpoints.extend(newest);
-        self.ids_on(host).into_iter().for_each(|id| self.end_process(id));
+    /// Returns whether the ranks are gone.
+    fn wind_down(&mut self, index: usize) -> bool {
+        let ids = self.ids_on(index);
+        if self.hosts[index].wind_down.is_none() {
+            self.detach(index);
+            self.hosts[index].wind_down =
+                Some(WindDown::begin(ids.iter().map(|id| id.slot), self.now));
+            self.command_all(index, &WindDown::HALT);
+        }
+        let Host { wind_down, ranks, backups, .. } = &mut self.hosts[index];
+        let is_alive = |slot: u32| ranks[slot as usize].is_some();
+        if let Some(commands) =
+            wind_down.as_mut().unwrap().advance(is_alive, &backups.parts(), self.now)
+        {
+            for (slot, command) in commands {
+                self.command(MemberId { host: index as u32, slot }, command);
+            }
+            return false;
+        }
+        (*wind_down, *backups) = Default::default();
+        ids.into_iter().for_each(|id| self.end_process(id));
+        true
     }
 }

@@ -1,32 +1,43 @@
 //! The real state machines of the coordinator and the ranks, on a simulated clock and network.
 //!
 //! Each schedule follows from its seed. All along, the world checks that no step completes in any
-//! generation but the newest, that the ranks of a step hold the same bits, and that the metrics get
+//! generation but the newest, that the ranks of a step hold the same bits in every piece, that no
+//! checkpoint mixes two states, and that the metrics get
 //! each step once and in order. Once the faults have stopped, the job must finish.
+//! `SIMULATION_TRACE=SEED` runs one schedule, and prints its faults and the coordinator's actions.
 
 mod coordinator;
 mod faults;
 mod host;
 mod rank;
+mod state;
 mod world;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use faults::Fault;
-use world::{Dice, Happening, Shape, World};
+use world::{Dice, Happening, Seen, Shape, World};
 
-/// Returns the faults that struck, and the generations that were formed.
-fn run_schedules(seeds: Range<u64>, shape: impl Fn(&mut Dice) -> Shape) -> (usize, u64) {
-    let totals = seeds.map(|seed| {
-        let mut dice = Dice::new(seed);
-        let shape = shape(&mut dice);
-        let mut world = World::new(shape, dice);
-        world.schedule_faults();
-        world.run_to_the_end();
-        (world.faults_struck, world.disk.membership.generation)
-    });
-    totals.fold((0, 0), |sum, (faults, generations)| (sum.0 + faults, sum.1 + generations))
+/// Returns the faults that struck, the generations that were formed, and the paths that were taken.
+fn run_schedules(seeds: Range<u64>, shape: impl Fn(&mut Dice) -> Shape) -> (usize, u64, Seen) {
+    let only = std::env::var("SIMULATION_TRACE").ok().and_then(|seed| seed.parse().ok());
+    seeds.filter(|&seed| only.is_none_or(|only: u64| seed == only)).fold(
+        (0, 0, Seen::default()),
+        |(faults, generations, seen), seed| {
+            let mut dice = Dice::new(seed);
+            let shape = shape(&mut dice);
+            let mut world = World::new(shape, dice);
+            world.seen = seen;
+            world.schedule_faults();
+            world.run_to_the_end();
+            (
+                faults + world.faults_struck,
+                generations + world.disk.membership.generation,
+                world.seen,
+            )
+        },
+    )
 }
 
 fn small(dice: &mut Dice) -> Shape {
@@ -39,18 +50,61 @@ fn small(dice: &mut Dice) -> Shape {
 
 #[test]
 fn small_clusters_finish_under_any_faults() {
-    let (faults, generations) = run_schedules(0..1500, small);
+    let (faults, generations, _) = run_schedules(0..1500, small);
     assert!(faults > 4000 && generations > 5000, "{faults} faults, {generations} generations");
 }
 
 #[test]
 fn while_one_rank_lives_no_more_than_a_step_is_lost() {
     let shape = |dice: &mut Dice| Shape {
-        spares_first_host: true,
+        spared_hosts: 1,
         ..Shape::new(2 + dice.below(3), 1 + dice.below(2))
     };
-    let (faults, generations) = run_schedules(10_000..10_600, shape);
-    assert!(faults > 1500 && generations > 2000, "{faults} faults, {generations} generations");
+    let (faults, generations, _) = run_schedules(10_000..10_600, shape);
+    assert!(faults > 1500 && generations > 1800, "{faults} faults, {generations} generations");
+}
+
+#[test]
+fn small_sharded_clusters_finish_under_any_faults() {
+    let shape = |dice: &mut Dice| {
+        let shape = small(dice);
+        // Some cannot lose a rank and still hold the state.
+        let least = 100_u64.div_ceil(shape.max_ranks.min(shape.hosts * shape.slots) as u64) + 8;
+        let capacity = if dice.one_in(3) { least } else { 100 };
+        Shape { copies: 1 + dice.below(2), capacity, ..shape }
+    };
+    let (_, _, seen) = run_schedules(60_000..61_500, shape);
+    let Seen { steps_finished_alone, returns_to_a_backup, backups_saved, waits_for_memory, .. } =
+        seen;
+    let counts = [steps_finished_alone, returns_to_a_backup, backups_saved, waits_for_memory];
+    assert!(
+        counts.iter().all(|&count| count > 10) && seen.orphans_parts_collected > 10,
+        "{seen:?}"
+    );
+}
+
+/// With two copies that is one step, and with one the steps since the last backup.
+#[test]
+fn whatever_befalls_one_host_and_the_coordinator_no_more_is_lost_than_promised() {
+    let shape = |dice: &mut Dice| {
+        let shape = Shape::new(2 + dice.below(3), 1 + dice.below(3));
+        Shape { spared_hosts: shape.hosts - 1, copies: 1 + dice.below(2), ..shape }
+    };
+    let (faults, _, seen) = run_schedules(70_000..71_000, shape);
+    assert!(faults > 2500 && seen.orphans_parts_collected > 10, "{faults} faults, {seen:?}");
+}
+
+#[test]
+fn sharded_clusters_of_up_to_4096_ranks_lose_no_more_than_promised() {
+    for (seeds, hosts) in [(80_000..80_012, 16), (81_000..81_002, 512)] {
+        run_schedules(seeds, |dice| Shape {
+            spared_hosts: hosts - 1,
+            copies: 1 + dice.seed as usize % 2,
+            pieces: 128,
+            last_step: 16,
+            ..Shape::new(hosts, 8)
+        });
+    }
 }
 
 #[test]

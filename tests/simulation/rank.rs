@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use coord_coordinator::machine::{self as coordinator, MemberId};
+use coord_coordinator::machine::MemberId;
 use coord_job::random::derive;
 use coord_job::{
-    Activity, Command, Form, Origin, RankAssignment, Report, StateVersion, StepMetrics,
+    Activity, Command, Form, PieceSet, RankAssignment, Report, StatePart, StateVersion, StepMetrics,
 };
 use coord_rank::machine::{Action, Event, Machine, Plan, Requests};
 
+use crate::state::{Memory, State};
 use crate::world::{CHECKPOINT_INTERVAL, EVALUATION_INTERVAL, Happening, SUPERVISION, World};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,9 +34,14 @@ enum Doing {
 
 #[derive(Clone, Copy)]
 enum Purpose {
-    Join { is_source: bool },
+    Join,
     Step(Requests),
     Evaluate,
+    /// The ranks meet before they write, and after.
+    BackUp {
+        version: StateVersion,
+        is_written: bool,
+    },
 }
 
 pub enum Outcome {
@@ -43,8 +49,7 @@ pub enum Outcome {
     Computed,
     /// With the source's or the step's state, and the ranks' votes.
     Completed {
-        step: u64,
-        bits: u64,
+        state: State,
         agreed: Requests,
     },
     Broken,
@@ -54,10 +59,9 @@ pub struct Rank {
     pub process: u64,
     pub health: Health,
     pub sick_since: Duration,
-    /// The bits are a hash of all that went into the weights.
-    pub state: Option<(StateVersion, u64)>,
+    pub memory: Memory,
     pub last_saved: Option<StateVersion>,
-    pub bits_being_saved: u64,
+    form: Option<Form>,
     machine: Machine,
     inbox: VecDeque<(Command, Duration)>,
     doing: Doing,
@@ -106,9 +110,9 @@ impl World {
             process: self.next_serial(),
             health: Health::Sound,
             sick_since: self.now,
-            state: None,
+            memory: Memory::default(),
             last_saved: None,
-            bits_being_saved: 0,
+            form: None,
             machine: Machine::new(plan, self.now),
             inbox: VecDeque::new(),
             doing: Doing::Work,
@@ -142,7 +146,7 @@ impl World {
 
     pub fn flip_a_bit(&mut self, id: MemberId) {
         if let Some(rank) = self.rank(id) {
-            rank.has_drifted = rank.state.is_some();
+            rank.has_drifted = rank.memory.state.is_some();
         }
     }
 
@@ -181,7 +185,7 @@ impl World {
     }
 
     fn perform_for(&mut self, id: MemberId, action: Action) {
-        let now = self.now;
+        let (now, shape) = (self.now, self.shape);
         let rank = self.rank(id).unwrap();
         match action {
             Action::Prepare(assignment) => {
@@ -192,48 +196,62 @@ impl World {
                     Report::Ready { generation: assignment.generation, contact: vec![0; 20] },
                 );
             }
-            Action::Join(assignment, form) => self.begin_join(id, assignment, &form),
+            Action::Join(assignment, form) => {
+                self.load(id, assignment.rank, &form);
+                self.rank(id).unwrap().form = Some(form);
+                self.compute(id, Purpose::Join, 50);
+            }
+            Action::BackUp(StatePart { version, .. }) => {
+                self.compute(id, Purpose::BackUp { version, is_written: false }, 5)
+            }
+            Action::FinishStep => {
+                let state = rank.memory.prepared.unwrap();
+                rank.memory.update(state);
+                let metrics = StepMetrics { step: state.step, ..StepMetrics::default() };
+                rank.machine.handle(Event::FinishedStep(metrics), now);
+                self.seen.steps_finished_alone += 1;
+            }
             Action::Step(requests) => self.compute(id, Purpose::Step(requests), 600),
             Action::Evaluate => self.compute(id, Purpose::Evaluate, 600),
             Action::Leave => {
-                rank.machine.handle(Event::Left { step: rank.state.map(|it| it.0.step) }, now)
+                let Memory { state, pieces, prepared } = &rank.memory;
+                let pieces = match shape.copies {
+                    0 => PieceSet::whole(),
+                    _ => PieceSet::from_fn(shape.pieces, |piece| pieces.contains_key(&piece)),
+                };
+                let step = state.map(|it| it.step);
+                rank.machine
+                    .handle(Event::Left { step, pieces, is_prepared: prepared.is_some() }, now)
             }
             Action::ReportStep { generation, metrics } => {
                 self.report(id, Report::Stepped { generation, metrics, records: vec![] });
             }
             Action::Checksum(version) => {
-                let sum = rank.state.unwrap().1 ^ if rank.has_drifted { rank.process } else { 0 };
-                self.report(id, Report::Checksum { version, sum });
+                let sum = rank.memory.state.unwrap().bits
+                    ^ if rank.has_drifted { rank.process } else { 0 };
+                self.report(id, Report::Checksum { version, sum, pieces: BTreeMap::new() });
             }
-            Action::Save(version, reason) => {
+            Action::Save { part, reason, held } => {
                 let process = rank.process;
-                let (own, bits) = rank.state.unwrap();
-                rank.bits_being_saved = bits;
-                self.check(own == version, || format!("{own:?} is saved as {version:?}"));
-                let report = Report::Saved { version, reason, error: None };
-                let event = coordinator::Event::Report { member: id, report };
+                let state = self.state_to_save(id, &part, &held);
+                self.seen.backups_saved += usize::from(held != part.pieces);
+                let report = Report::Saved { part, reason, error: None };
                 let delay = self.dice.up_to(1500);
-                self.after(delay, Happening::Written { id, process, event });
+                self.after(delay, Happening::Written { id, process, report, state });
             }
             Action::Report(report) => self.report(id, report),
         }
     }
 
-    fn begin_join(&mut self, id: MemberId, assignment: RankAssignment, form: &Form) {
-        let is_source = assignment.rank == form.source;
-        let incoming = self.hosts[id.host as usize].incoming;
+    fn write_backup(&mut self, id: MemberId, version: StateVersion, state: State) {
         let rank = self.rank(id).unwrap();
-        let had_state = rank.state.is_some();
-        rank.state = rank.state.filter(|_| !form.forget);
-        if is_source && form.origin != Origin::Memory {
-            let (step, bits) =
-                incoming.filter(|_| form.origin == Origin::Checkpoint).unwrap_or((0, 0));
-            rank.state = Some((StateVersion { generation: 0, step }, bits));
-        }
-        let has_state = rank.state.is_some();
-        self.check(has_state || !is_source, || "the source has no state".into());
-        self.spared_rank_lost_its_state |= id.host == 0 && had_state && !has_state;
-        self.compute(id, Purpose::Join { is_source }, 50);
+        let ownership = &rank.form.as_ref().unwrap().resharding.as_ref().unwrap().ownership;
+        let part =
+            StatePart { version, pieces: ownership.backed_up_by(rank.assignment.rank as usize) };
+        let is_same = self.hosts[id.host as usize].backups.add(&part, state);
+        self.check(is_same, || format!("{state:?} is backed up as {version:?}"));
+        self.report_backups(id.host);
+        self.compute(id, Purpose::BackUp { version, is_written: true }, 30);
     }
 
     fn compute(&mut self, id: MemberId, purpose: Purpose, milliseconds: usize) {
@@ -245,6 +263,7 @@ impl World {
     pub fn on_rank_done(&mut self, id: MemberId, turn: u64, outcome: Outcome) {
         let now = self.now;
         let unanswered = self.unanswered_neighbour(id);
+        let is_sharded = self.shape.copies > 0;
         let Some(rank) = self.rank(id).filter(|it| it.turn == turn && it.health == Health::Sound)
         else {
             return;
@@ -255,6 +274,10 @@ impl World {
             (Outcome::Started, _) => None,
             (Outcome::Computed, _) if !rank.is_aborted || assignment.world_size == 1 => {
                 rank.doing = Doing::Collective;
+                if is_sharded && matches!(rank.purpose, Purpose::Step(_)) {
+                    rank.memory.prepared =
+                        rank.memory.state.map(|it| next(it, assignment.generation));
+                }
                 let collective =
                     self.collectives.entry((assignment.generation, round)).or_default();
                 collective.arrived.push(id);
@@ -263,16 +286,25 @@ impl World {
             }
             (Outcome::Computed | Outcome::Broken, purpose) => Some(Event::Broken {
                 message: String::new(),
-                suspect: unanswered.filter(|_| matches!(purpose, Purpose::Join { .. })),
+                suspect: unanswered.filter(|_| matches!(purpose, Purpose::Join)),
             }),
             (Outcome::Completed { .. }, Purpose::Evaluate) => {
                 Some(Event::Evaluated(BTreeMap::new()))
             }
-            (Outcome::Completed { step, bits, agreed }, purpose) => {
-                rank.has_drifted &= rank.state.is_some();
-                rank.state = Some((StateVersion { generation: assignment.generation, step }, bits));
+            (Outcome::Completed { state, .. }, Purpose::BackUp { version, is_written: false }) => {
+                return self.write_backup(id, version, state);
+            }
+            (Outcome::Completed { .. }, Purpose::BackUp { version, .. }) => {
+                self.hosts[id.host as usize].backups.0.retain(|&kept, _| kept >= version);
+                self.report_backups(id.host);
+                Some(Event::BackedUp { is_complete: true })
+            }
+            (Outcome::Completed { state, agreed }, purpose) => {
+                rank.has_drifted &= rank.memory.state.is_some();
+                rank.memory.update(state);
+                let step = state.step;
                 Some(match purpose {
-                    Purpose::Join { .. } => Event::Joined { step, backend: String::new() },
+                    Purpose::Join => Event::Joined { step, backend: String::new() },
                     _ => Event::Stepped {
                         metrics: StepMetrics { step, ..StepMetrics::default() },
                         agreed,
@@ -280,6 +312,7 @@ impl World {
                 })
             }
         };
+        let rank = self.rank(id).unwrap();
         rank.doing = Doing::Nothing;
         event.into_iter().for_each(|event| rank.machine.handle(event, now));
         self.serve(id);
@@ -329,42 +362,60 @@ impl World {
         {
             return;
         }
-        let ids = self.collectives.remove(&key).unwrap().arrived;
+        let mut ids = self.collectives.remove(&key).unwrap().arrived;
+        ids.sort_unstable();
         let newest = self.disk.membership.generation;
         self.check(generation == newest, || {
             format!("generation {generation} is live beside {newest}")
         });
-        let (step, bits, agreed) = self.combine(&ids, generation);
-        ids.into_iter()
-            .for_each(|id| self.finish_within(id, 30, Outcome::Completed { step, bits, agreed }));
+        let outcome = self.combine(&ids, generation);
+        for id in ids {
+            let completed = outcome.map(|(state, agreed)| Outcome::Completed { state, agreed });
+            self.finish_within(id, 30, completed.unwrap_or(Outcome::Broken));
+        }
     }
 
-    fn combine(&mut self, ids: &[MemberId], generation: u64) -> (u64, u64, Requests) {
-        let part = |id: &MemberId| {
-            self.rank(*id).map(|it| (it.purpose, it.state.map(|(at, bits)| (at.step, bits))))
-        };
-        let parts: Vec<_> = ids.iter().map(part).map(Option::unwrap).collect();
-        let source =
-            parts.iter().find(|(purpose, _)| matches!(purpose, Purpose::Join { is_source: true }));
-        let (step, bits) = source.unwrap_or(&parts[0]).1.unwrap();
+    /// `ids` are in order of rank. `None` if a transfer of pieces breaks off.
+    fn combine(&mut self, ids: &[MemberId], generation: u64) -> Option<(State, Requests)> {
+        let first = self.rank(ids[0]).unwrap();
+        let (purpose, form) = (first.purpose, first.form.clone().unwrap());
+        let is_join = matches!(purpose, Purpose::Join);
+        let state = self.rank(ids[form.source as usize]).unwrap().memory.state.unwrap();
         let mut agreed = Requests::default();
-        for (&id, &(purpose, state)) in ids.iter().zip(&parts) {
-            let is_sent_state = source.is_some() && state.is_none_or(|(own, _)| own != step);
-            self.check(is_sent_state || state == Some((step, bits)), || {
-                format!("{id:?} has other weights")
-            });
+        for &id in ids {
+            let rank = self.rank(id).unwrap();
+            let (own, purpose) = (rank.memory.state, rank.purpose);
+            let is_sent_state = is_join
+                && own.is_none_or(|own| own.step != state.step && form.resharding.is_none());
+            self.check(is_sent_state || own == Some(state), || format!("{id:?} has other weights"));
             if is_sent_state {
-                self.spared_rank_lost_its_state |= id.host == 0 && state.is_some();
-                self.rank(id).unwrap().state = None;
+                self.spared_rank_lost_its_state |= id.host == 0 && own.is_some();
+                let rank = self.rank(id).unwrap();
+                (rank.memory.state, rank.has_drifted) = (None, false);
             }
             if let Purpose::Step(own) = purpose {
-                (agreed.checkpoint, agreed.pause) =
-                    (agreed.checkpoint | own.checkpoint, agreed.pause | own.pause);
+                agreed.checkpoint |= own.checkpoint;
+                agreed.pause |= own.pause;
+                agreed.backup |= own.backup;
             }
         }
-        match parts[0].0 {
-            Purpose::Step(_) => (step + 1, derive(bits, generation), agreed),
-            _ => (step, bits, agreed),
+        if is_join && !self.transfer_pieces(ids, &form, state) {
+            return None;
         }
+        self.check_pieces(ids, &form, state);
+        let has_one_copy = form.resharding.is_some_and(|it| it.ownership.copies == 1);
+        match purpose {
+            Purpose::Step(_) => {
+                self.backed_up = has_one_copy.then(|| self.backed_up.unwrap_or(0));
+                return Some((next(state, generation), agreed));
+            }
+            Purpose::BackUp { is_written: true, .. } => self.backed_up = Some(state.step),
+            _ => {}
+        }
+        Some((state, agreed))
     }
+}
+
+fn next(State { step, bits }: State, generation: u64) -> State {
+    State { step: step + 1, bits: derive(bits, generation) }
 }

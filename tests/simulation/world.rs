@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
-use coord_job::Supervision;
 use coord_job::random::derive;
+use coord_job::{Report, Supervision};
 
 use crate::coordinator::{Coordinator, Disk, ToHost};
 use crate::faults::Fault;
 use crate::host::Host;
 use crate::rank::{Collective, Outcome};
+use crate::state::State;
 
 pub const SUPERVISION: Supervision = Supervision {
     heartbeat_timeout: Duration::from_secs(6),
@@ -32,8 +33,13 @@ pub struct Shape {
     pub max_ranks: usize,
     pub last_step: u64,
     pub evaluates: bool,
-    /// No fault strikes host 0.
-    pub spares_first_host: bool,
+    /// No fault strikes so many of the first hosts.
+    pub spared_hosts: usize,
+    /// Of sharded state. Zero is for state that is not sharded.
+    pub copies: usize,
+    pub pieces: usize,
+    /// What a rank can hold, in percent of one whole copy.
+    pub capacity: u64,
 }
 
 impl Shape {
@@ -46,7 +52,10 @@ impl Shape {
             max_ranks,
             last_step: 32,
             evaluates: false,
-            spares_first_host: false,
+            spared_hosts: 0,
+            copies: 0,
+            pieces: 24,
+            capacity: 100,
         }
     }
 }
@@ -96,12 +105,13 @@ pub enum Happening {
     Written {
         id: MemberId,
         process: u64,
-        event: Event,
+        report: Report,
+        state: State,
     },
     /// For the coordinator of this launch.
     Transferred {
         launch: u64,
-        host: usize,
+        hosts: Vec<u32>,
         event: Event,
     },
     HostTick(usize),
@@ -112,6 +122,16 @@ pub enum Happening {
     /// Likewise from the other hosts.
     Isolation(usize),
     Heal(usize, Fault),
+}
+
+/// How often the rarer paths were taken.
+#[derive(Debug, Default)]
+pub struct Seen {
+    pub steps_finished_alone: usize,
+    pub returns_to_a_backup: usize,
+    pub backups_saved: usize,
+    pub orphans_parts_collected: usize,
+    pub waits_for_memory: usize,
 }
 
 pub struct World {
@@ -125,7 +145,10 @@ pub struct World {
     pub collectives: BTreeMap<(u64, u64), Collective>,
     /// A rank of the spared host was being sent newer state when the transfer broke.
     pub spared_rank_lost_its_state: bool,
+    /// The step of the newest backup that all ranks have written, while a generation has one copy.
+    pub backed_up: Option<u64>,
     pub faults_struck: usize,
+    pub seen: Seen,
     pub hosts_of_killed_ranks: BTreeSet<u32>,
     pub bytes_sent: usize,
     pub is_finished: bool,
@@ -145,7 +168,9 @@ impl World {
             disk: Disk::default(),
             collectives: BTreeMap::new(),
             spared_rank_lost_its_state: false,
+            backed_up: None,
             faults_struck: 0,
+            seen: Seen::default(),
             hosts_of_killed_ranks: BTreeSet::new(),
             bytes_sent: 0,
             is_finished: false,
@@ -172,6 +197,12 @@ impl World {
         self.queue.insert(key, happening);
     }
 
+    pub fn trace(&self, line: impl FnOnce() -> String) {
+        if std::env::var_os("SIMULATION_TRACE").is_some() {
+            println!("{:?} {}", self.now, line());
+        }
+    }
+
     #[track_caller]
     pub fn check(&self, holds: bool, what: impl FnOnce() -> String) {
         assert!(holds, "seed {} at {:?}, {:?}: {}", self.dice.seed, self.now, self.shape, what());
@@ -188,9 +219,11 @@ impl World {
                 }
                 Happening::ToHost { host, link, message } => self.on_request(host, link, message),
                 Happening::RankDone { id, turn, outcome } => self.on_rank_done(id, turn, outcome),
-                Happening::Written { id, process, event } => self.on_written(id, process, event),
-                Happening::Transferred { launch, host, event } => {
-                    self.on_transferred(launch, host, event)
+                Happening::Written { id, process, report, state } => {
+                    self.on_written(id, process, report, state)
+                }
+                Happening::Transferred { launch, hosts, event } => {
+                    self.on_transferred(launch, &hosts, event)
                 }
                 Happening::HostTick(host) => {
                     self.host_tick(host);

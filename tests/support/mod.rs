@@ -24,6 +24,15 @@ pub const SMALL_BERT: &str = r#"{"vocab_size": 300, "hidden_size": 32, "num_hidd
 pub const SMALL_JOB: &str = "--input_file shards --bert_config_file bert.json --train_batch_size 7 \
     --learning_rate 1e-3 --num_warmup_steps 2 --threads 1";
 
+/// Whether these are the tests of `tests/sharded`.
+pub fn is_sharded() -> bool {
+    env!("CARGO_CRATE_NAME") == "sharded"
+}
+
+pub fn stage_flag() -> &'static str {
+    if is_sharded() { "--zero_stage 3" } else { "" }
+}
+
 /// A working folder, which also holds the user's keys.
 pub struct Sandbox {
     folder: tempfile::TempDir,
@@ -108,7 +117,7 @@ impl Sandbox {
 
     /// Starts [`SMALL_JOB`] with further flags.
     pub fn start_launch(&self, flags: &str) -> Running {
-        self.start_coord(&format!("launch {SMALL_JOB} {flags}"))
+        self.start_coord(&format!("launch {SMALL_JOB} {} {flags}", stage_flag()))
     }
 
     pub fn launch(&self, flags: &str) -> Ended {

@@ -9,6 +9,7 @@ mod host;
 mod job;
 mod metrics;
 mod nccl_settings;
+pub mod orphans;
 mod process;
 #[cfg_attr(windows, path = "no_programs.rs")]
 mod programs;

@@ -133,7 +133,7 @@ impl Worker for WorkerService {
         self.calls.send(Call::Dismiss { job: job.clone(), done }).await.map_err(refusal)?;
         let error = ended.await.unwrap_or(Ok(None)).map_err(refusal)?;
         let folder = self.host.state.jobs().map_err(refusal)?.join(job);
-        let saved_step = store::checkpoints_in(&folder).last().map(|version| version.step);
+        let saved_step = store::checkpoints_in(&folder).last().map(|it| it.version.step);
         Ok(Response::new(Dismissal { saved_step, error }))
     }
 

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use coord_job::StateVersion;
+use coord_checkpoint::Receipt;
+use coord_job::{StatePart, StateVersion};
 use coord_os::files::{self, Durability};
 use coord_proto::wire::{FromRank, from_rank};
 use coord_transport::copy_layout;
@@ -96,13 +97,15 @@ impl Store {
     }
 
     /// Oldest first.
-    pub fn checkpoints(&self) -> Vec<StateVersion> {
+    pub fn checkpoints(&self) -> Vec<StatePart> {
         self.folder().map(|folder| checkpoints_in(&folder)).unwrap_or_default()
     }
 
     pub fn remove_checkpoints(&self, mut is_unwanted: impl FnMut(StateVersion) -> bool) {
-        for version in self.checkpoints().into_iter().filter(|&version| is_unwanted(version)) {
-            self.remove(&version.folder());
+        let Ok(folder) = self.folder() else { return };
+        for name in names_in(&folder).filter(|name| version_of(name).is_some_and(&mut is_unwanted))
+        {
+            self.remove(&name);
         }
     }
 
@@ -110,27 +113,35 @@ impl Store {
     pub fn remove(&self, name: &str) {
         let _ = self.folder().map(|folder| fs::remove_dir_all(folder.join(name)));
     }
-
-    pub fn keep_newest_checkpoints(&self, count: usize) {
-        let oldest_kept = self.checkpoints().into_iter().rev().take(count).next_back();
-        self.remove_checkpoints(|version| oldest_kept.is_none_or(|kept| version < kept));
-    }
 }
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> {
     files::entries(folder).filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-pub fn checkpoints_in(folder: &Path) -> Vec<StateVersion> {
-    let mut versions: Vec<_> =
-        names_in(folder).filter_map(|name| StateVersion::of_folder(&name)).collect();
-    versions.sort_unstable();
-    versions
+fn version_of(name: &str) -> Option<StateVersion> {
+    StateVersion::of_folder(name).or(StateVersion::of_part_folder(name))
+}
+
+/// What the folder `name` holds of a checkpoint, if anything.
+fn checkpoint_in(folder: &Path, name: &str) -> Option<StatePart> {
+    StateVersion::of_folder(name).map(StatePart::whole).or_else(|| {
+        let version = StateVersion::of_part_folder(name)?;
+        Some(StatePart { version, pieces: Receipt::of_folder(&folder.join(name)).ok()?.pieces })
+    })
+}
+
+/// Whole ones and parts of ones, oldest first.
+pub fn checkpoints_in(folder: &Path) -> Vec<StatePart> {
+    let mut all: Vec<_> =
+        names_in(folder).filter_map(|name| checkpoint_in(folder, &name)).collect();
+    all.sort_unstable_by_key(|part| part.version);
+    all
 }
 
 fn remove_partial_files(folder: &Path) {
     let kept = [REPORTS_FILE, OWNER_FILE, copy_layout::ROOT, code_copy::SENT_FILE];
-    let is_whole = |name: &str| kept.contains(&name) || StateVersion::of_folder(name).is_some();
+    let is_whole = |name: &str| kept.contains(&name) || checkpoint_in(folder, name).is_some();
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));

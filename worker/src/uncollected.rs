@@ -35,8 +35,11 @@ pub fn describe(state: &StateFolder, except: Option<&str>) -> Vec<String> {
 
 fn checkpoint(folder: &Path) -> Option<(String, u64)> {
     let checkpoints = checkpoints_in(folder);
-    let bytes = checkpoints.iter().map(|it| bytes_below(&folder.join(it.folder()))).sum();
-    Some((format!("its checkpoint of step {}", checkpoints.last()?.step), bytes))
+    let names = checkpoints.iter().flat_map(|it| [it.version.folder(), it.version.part_folder()]);
+    let bytes = names.map(|name| bytes_below(&folder.join(name))).sum();
+    let newest = checkpoints.last()?;
+    let what = if newest.pieces.is_all() { "its checkpoint" } else { "a part of its checkpoint" };
+    Some((format!("{what} of step {}", newest.version.step), bytes))
 }
 
 fn written(folder: &Path) -> Option<(String, u64)> {

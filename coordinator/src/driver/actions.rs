@@ -57,13 +57,14 @@ impl Driver<'_> {
     }
 
     /// On a full disk the job goes on unnoted: a later launch learns the generation from the ranks.
-    fn note(&mut self, Membership { generation, oldest_valid, ranks }: Membership) {
+    fn note(&mut self, Membership { generation, oldest_valid, rewound_to, ranks }: Membership) {
         self.upload.take().inspect(|upload| upload.abort());
         self.journal.status.generation = generation;
         self.journal.status.ranks =
             ranks.iter().zip(0..).map(|(&id, rank)| self.rank_status(id, rank)).collect();
         self.record.generation = generation;
         self.record.oldest_valid_generation = oldest_valid;
+        self.record.rewound_to = rewound_to.map(|it| [it.generation, it.step]);
         let host = |index: u32| self.pool.hosts[index as usize].host.to_record();
         self.record.ranks = ranks.iter().map(|id| (host(id.host), id.slot)).collect();
         self.ranks = ranks;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use coord_cluster::pool::HostEvent;
 use coord_cluster::wording;
-use coord_job::Report;
+use coord_job::{Report, StatePart};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, BlockKey, FromWorker, to_worker};
 
@@ -75,7 +75,11 @@ impl Driver<'_> {
         let entry = &mut self.pool.hosts[index];
         let member = MemberId { host, slot };
         match message.message.context("the worker sent a message of an unknown kind")? {
-            Message::Alive(_) | Message::Programs(_) | Message::Backups(_) => {}
+            Message::Alive(_) | Message::Programs(_) => {}
+            Message::Backups(wire::Backups { parts }) => {
+                let parts = parts.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
+                return Ok(Some(Event::Backups { host, parts }));
+            }
             Message::Started(pid) => _ = entry.state.pids.insert(slot, pid),
             Message::Output(line) => match self.ranks.binary_search(&member) {
                 Ok(rank) => self.console.relay(rank as u32, &line),
@@ -85,7 +89,7 @@ impl Driver<'_> {
             Message::BlockWantedLater(key) => self.read_block(host, key, false),
             Message::Holdings(holdings) => {
                 let is_leaving = entry.state.listing != Listing::Listed;
-                let up = self.on_holdings(index, holdings);
+                let up = self.on_holdings(index, holdings)?;
                 self.handle(up);
                 return Ok(
                     is_leaving.then(|| Event::HostLeaving { host, reason: TAKEN_OUT.into() })
@@ -118,7 +122,7 @@ impl Driver<'_> {
         Ok(None)
     }
 
-    fn on_holdings(&mut self, index: usize, holdings: wire::Holdings) -> Event {
+    fn on_holdings(&mut self, index: usize, holdings: wire::Holdings) -> Result<Event> {
         let entry = &mut self.pool.hosts[index];
         entry.state.pids = holdings.processes.into_iter().collect();
         for left in holdings.uncollected {
@@ -127,13 +131,15 @@ impl Driver<'_> {
         if !entry.state.pids.is_empty() {
             self.console.say(format!("taking over the ranks that are running on {}", entry.host));
         }
-        Event::HostUp {
+        let whole = holdings.checkpoints.into_iter().map(|it| Ok(StatePart::whole(it.into())));
+        let parts = holdings.parts.into_iter().map(TryInto::try_into);
+        Ok(Event::HostUp {
             host: index as u32,
             name: entry.host.to_string(),
             slots: entry.members.len() as u32,
             running: entry.state.pids.keys().copied().collect(),
-            checkpoints: holdings.checkpoints.into_iter().map(Into::into).collect(),
-        }
+            checkpoints: whole.chain(parts).collect::<Result<_>>()?,
+        })
     }
 
     fn read_block(&mut self, host: u32, key: BlockKey, is_needed: bool) {

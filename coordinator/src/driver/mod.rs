@@ -24,7 +24,7 @@ use coord_folder::checkpoints::Checkpoints;
 use coord_folder::export::Export;
 use coord_folder::retention::{Cleanup, Pruner, Retention};
 use coord_folder::{ClusterRecord, Console, Interruption, Interruptions, JobFolder, Upkeep};
-use coord_job::{Job, OrRefuse, Refusal, Report, StallFreeClock, Supervision};
+use coord_job::{Job, OrRefuse, Refusal, Report, Sharding, StallFreeClock, Supervision};
 use coord_os::runtime::every;
 use coord_proto::wire::{Empty, to_worker};
 use coord_records::Dataset;
@@ -43,6 +43,7 @@ const ACKNOWLEDGE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Launch {
     pub job: Job,
+    pub sharding: Option<Sharding>,
     /// The training shards, then the held-out ones.
     pub dataset: Dataset,
     /// The files of a model to start from. There are none if the folder has a checkpoint.
@@ -210,7 +211,8 @@ impl Driver<'_> {
         self.tasks.shutdown().await;
         self.tend_folder(true);
         // After a failure, a checkpoint that is still on a worker may be the newest.
-        self.release(!matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_))).await;
+        let has_failed = matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_));
+        self.release(!has_failed && !self.machine.awaits_parts()).await;
         outcome = self.judge(outcome);
         let mut model = None;
         if outcome == Outcome::Finished && self.job.train {

@@ -9,7 +9,7 @@ use coord_cluster::hosts::{Host, HostsFile};
 use coord_folder::checkpoints::Checkpoints;
 use coord_folder::retention::{Pruner, Sizes};
 use coord_folder::{ClusterRecord, Console, JobFolder, Upkeep};
-use coord_job::{Job, Origin, StallFreeClock};
+use coord_job::{Job, Origin, Sharding, StallFreeClock, StateVersion};
 use tokio::task::JoinSet;
 
 use super::evaluations::comparable_losses;
@@ -27,7 +27,7 @@ impl<'a> Driver<'a> {
         cluster: Cluster,
         folder: &'a JobFolder,
     ) -> Result<Self> {
-        let Launch { initial_weights, companions, export, tolerance, .. } = launch;
+        let Launch { initial_weights, companions, export, tolerance, sharding, .. } = launch;
         let Cluster { spec, mut record, pool, .. } = cluster;
         let supervision = tolerance.supervision;
         folder.check_job(job)?;
@@ -80,7 +80,7 @@ impl<'a> Driver<'a> {
         });
 
         let mut driver = Self {
-            machine: Machine::new(rules(job, tolerance), past, hosts.len() as u32),
+            machine: Machine::new(rules(job, tolerance, sharding), past, hosts.len() as u32),
             clock: StallFreeClock::start(),
             job,
             pool,
@@ -163,6 +163,7 @@ fn past_membership(record: &ClusterRecord, hosts: &[Host], generation: u64) -> M
     Membership {
         generation: record.generation.max(generation),
         oldest_valid: record.oldest_valid_generation,
+        rewound_to: record.rewound_to.map(|[generation, step]| StateVersion { generation, step }),
         ranks,
     }
 }
@@ -192,8 +193,7 @@ fn check_resumable(job: &Job, checkpoints: &Checkpoints, step: u64) -> Result<()
     Ok(())
 }
 
-fn rules(job: &Job, tolerance: Tolerance) -> Rules {
-    let batch = if job.train { job.recipe.global_batch as usize } else { usize::MAX };
+fn rules(job: &Job, tolerance: Tolerance, sharding: Option<Sharding>) -> Rules {
     let mut secret = [0; 32];
     secret.chunks_mut(16).for_each(|half| half.copy_from_slice(uuid::Uuid::new_v4().as_bytes()));
     Rules {
@@ -202,7 +202,8 @@ fn rules(job: &Job, tolerance: Tolerance) -> Rules {
         evaluates: job.evaluation.is_some(),
         evaluation_interval: job.evaluation.as_ref().and_then(|evaluation| evaluation.interval),
         min_ranks: tolerance.min_ranks as usize,
-        max_ranks: job.recipe.data.shards.len().min(batch),
+        max_ranks: job.max_ranks(),
+        sharding,
         supervision: tolerance.supervision,
         secret,
     }

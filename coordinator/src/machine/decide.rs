@@ -3,7 +3,7 @@
 use coord_job::{Origin, SaveReason, StateVersion};
 
 use super::generation::Formation;
-use super::registry::Life;
+use super::registry::{Life, Member};
 use super::saving::Saving;
 use super::{Action, Machine, MemberId, Outcome, WaitReason};
 
@@ -16,27 +16,42 @@ impl Machine {
         {
             return;
         }
-        let expects_more = (!registry.starting.is_empty() && self.now < self.starters_until)
-            || self.now < self.hosts_until;
-        if expects_more && self.verdict.is_none() {
+        let is_dying = |it: &Member| matches!(it.life, Life::Dying { .. });
+        let has_starters = !registry.starting.is_empty()
+            || (self.rules.sharding.is_some() && registry.members.values().any(is_dying));
+        let expects_more =
+            (has_starters && self.now < self.starters_until) || self.now < self.hosts_until;
+        if self.finish_steps() {
             return;
         }
-        let newest = self.newest_state();
+        let newest = self.newest_among(|_, member| member.life == Life::Up);
+        if self.verdict.is_none() && (expects_more || self.awaits_backup(newest)) {
+            return;
+        }
         let step = newest.map(|version| version.step).or(self.saves.saved).unwrap_or(0);
-        let saving = match newest.zip(self.reason_to_save(newest, step)) {
-            Some((version, reason)) => self.save(version, reason),
-            None => Saving::Done,
-        };
-        let is_collecting = self.saves.is_collecting();
-        if matches!(saving, Saving::UnderWay)
-            || (is_collecting && !self.can_train_from(newest, step))
+        if let Some(version) = self.partly_saved_after(step)
+            && matches!(self.save(version, SaveReason::Shortage), Saving::UnderWay)
         {
             return;
         }
+        let ranks = self.next_ranks(newest);
+        let keeps_state =
+            newest.is_some_and(|it| self.is_whole_among(it, ranks.iter().copied(), None));
+        let can_go_on = self.can_hold(&ranks) && keeps_state;
+        let saving = match newest.zip(self.reason_to_save(step, can_go_on)) {
+            Some((version, reason)) => self.save(version, reason),
+            None => Saving::Done,
+        };
+        // Training need not wait for a checkpoint that is on its way, unless that is of a later step.
+        let can_train = can_go_on
+            && !self.saves.is_collecting_after(step)
+            && self.verdict.is_none()
+            && Some(step) < self.rules.last_step;
+        if matches!(saving, Saving::UnderWay) || (self.saves.is_collecting() && !can_train) {
+            return;
+        }
         let stranded = self.saves.stranded_after(step);
-        let is_only_with_leavers = self.usable_holder(newest).is_none();
-        let is_held_up =
-            stranded.is_some() || is_only_with_leavers || self.rules.last_step == Some(step);
+        let is_held_up = stranded.is_some() || !keeps_state || self.rules.last_step == Some(step);
         match (self.verdict.clone(), stranded.map_or(saving, Saving::Failed)) {
             (Some(verdict), saving) => self.end(self.last_word(verdict, saving, step)),
             (None, Saving::Failed(error)) if is_held_up => {
@@ -46,17 +61,17 @@ impl Machine {
         }
     }
 
-    /// The newest state in memory, unless the job's folder has a later one.
-    fn newest_state(&self) -> Option<StateVersion> {
-        let states = self.registry.members.values().filter_map(|member| member.holding);
-        let is_of_use = |version: &StateVersion| {
-            version.generation >= self.membership.oldest_valid
-                && Some(version.step) >= self.saves.saved
-        };
-        states.filter(is_of_use).max()
+    /// A later state that is whole only with what orphans have left on their hosts' disks.
+    fn partly_saved_after(&self, step: u64) -> Option<StateVersion> {
+        self.states().take_while(|version| version.step > step).find(|&version| {
+            let members = self.members_where(|_, member| member.life == Life::Up);
+            self.saves
+                .written(version)
+                .is_some_and(|it| self.is_whole_among(version, members, Some(&it)))
+        })
     }
 
-    fn reason_to_save(&self, newest: Option<StateVersion>, step: u64) -> Option<SaveReason> {
+    fn reason_to_save(&self, step: u64, can_go_on: bool) -> Option<SaveReason> {
         let is_worthless = match self.verdict {
             Some(Outcome::NotFinite { .. }) => true,
             // Asking for this checkpoint is the way to wait for an earlier one, which may be sound.
@@ -71,19 +86,8 @@ impl Machine {
             Some(SaveReason::Stop)
         } else {
             let is_short = self.registry.usable().count() < self.rules.min_ranks;
-            (is_short || self.usable_holder(newest).is_none()).then_some(SaveReason::Shortage)
+            (is_short || !can_go_on).then_some(SaveReason::Shortage)
         }
-    }
-
-    fn usable_holder(&self, newest: Option<StateVersion>) -> Option<MemberId> {
-        self.registry.holders(newest?).find(|(_, member)| member.is_usable()).map(|(id, _)| id)
-    }
-
-    /// Whether nothing depends on a checkpoint that is on its way.
-    fn can_train_from(&self, newest: Option<StateVersion>, step: u64) -> bool {
-        self.verdict.is_none()
-            && Some(step) < self.rules.last_step
-            && self.usable_holder(newest).is_some()
     }
 
     fn last_word(&self, verdict: Outcome, saving: Saving, step: u64) -> Outcome {
@@ -128,8 +132,11 @@ impl Machine {
         }
         let have = self.registry.usable().count();
         let need = if is_trained { 1 } else { self.rules.min_ranks };
+        let ranks = self.next_ranks(newest);
         if have < need {
-            self.wait_for_ranks(have, need);
+            self.wait_for_ranks(WaitReason::TooFewRanks { have, need });
+        } else if !self.can_hold(&ranks) {
+            self.wait_for_ranks(WaitReason::TooLittleMemory { have });
         } else if self.live_until.is_some_and(|deadline| self.now < deadline) {
             self.wait(WaitReason::Lease);
         } else if (newest.is_none() || step + 1 < self.steps.recorded)
@@ -138,23 +145,25 @@ impl Machine {
         {
             self.wait(WaitReason::SilentState);
         } else {
-            self.choose_formation(newest, step, is_trained);
+            self.choose_formation(ranks, newest, step, is_trained);
         }
     }
 
-    fn wait_for_ranks(&mut self, have: usize, need: usize) {
+    fn wait_for_ranks(&mut self, reason: WaitReason) {
         let mut lives = self.registry.members.values().map(|member| member.life);
         if lives.clone().any(|life| matches!(life, Life::Starting { .. } | Life::Dying { .. })) {
             return;
         }
-        let is_hopeless = have == 0 && !self.registry.has_hosts_down() && lives.next().is_some();
+        let is_hopeless = self.registry.usable().next().is_none()
+            && !self.registry.has_hosts_down()
+            && lives.next().is_some();
         if is_hopeless {
             self.end(Outcome::Failed(format!(
                 "no rank is left to train with. {}",
                 self.watch.last_quarantine
             )));
         } else {
-            self.wait(WaitReason::TooFewRanks { have, need });
+            self.wait(reason);
         }
     }
 
@@ -165,25 +174,25 @@ impl Machine {
         }
     }
 
-    fn choose_formation(&mut self, newest: Option<StateVersion>, step: u64, is_trained: bool) {
+    fn choose_formation(
+        &mut self,
+        ranks: Vec<MemberId>,
+        newest: Option<StateVersion>,
+        step: u64,
+        is_trained: bool,
+    ) {
+        // If some of its pieces are only with spares, it has been saved by now.
+        let newest = newest.filter(|&it| self.is_whole_among(it, ranks.iter().copied(), None));
         let origin = match (newest, self.saves.saved, &self.first_origin) {
             (Some(_), ..) => Origin::Memory,
             (None, Some(_), _) => Origin::Checkpoint,
             (None, None, Ok(origin)) => *origin,
             (None, None, Err(why)) => return self.end(Outcome::Refused(why.clone())),
         };
-        // Those that have the state come first, so that a spare takes a rank only if one is free.
-        let mut candidates: Vec<_> = self
-            .registry
-            .usable()
-            .map(|(id, it)| (newest.is_some() && it.holding != newest, id))
-            .collect();
-        candidates.sort_unstable();
-        let mut ranks: Vec<_> =
-            candidates.into_iter().take(self.rules.max_ranks).map(|(_, id)| id).collect();
-        let source = ranks[0];
-        ranks.sort_unstable();
-        let source = ranks.binary_search(&source).expect("it is among them") as u32;
+        let holds = |id: &MemberId| self.registry.members[id].version() == newest;
+        let can_read = |&id: &MemberId| newest.and_then(|it| self.pieces_at_hand(id, it)).is_some();
+        let source = newest.and(ranks.iter().position(holds).or(ranks.iter().position(can_read)));
+        let source = source.unwrap_or(0) as u32;
         let was_missed = self.rules.evaluation_interval.is_some_and(|interval| {
             step.is_multiple_of(interval)
                 && step > self.steps.evaluated

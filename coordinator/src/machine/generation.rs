@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use coord_job::{Command, EventKind, Form, Origin, RankAssignment, StateVersion};
+use coord_job::{
+    Command, EventKind, Form, Origin, PieceSet, RankAssignment, Resharding, StateVersion,
+};
 
-use super::{Action, Machine, MemberId, timers};
+use super::{Action, Machine, MemberId, Membership, timers};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Phase {
@@ -69,7 +71,7 @@ impl Machine {
         }
         let contacts: Vec<_> = contacts.drain(..).flatten().collect();
         match formation.origin {
-            Origin::Memory | Origin::Seed => self.form(&contacts, formation),
+            Origin::Memory | Origin::Seed => self.form(&contacts, formation, &[]),
             Origin::Weights | Origin::Checkpoint => {
                 self.phase = Phase::SendingState { contacts };
                 let host = self.membership.ranks[formation.source as usize].host;
@@ -94,18 +96,36 @@ impl Machine {
         }
         let contacts = std::mem::take(contacts);
         match result {
-            Ok(_) => self.form(&contacts, formation),
+            Ok(hosts) => self.form(&contacts, formation, &hosts),
             Err(error) => self.kill(self.membership.ranks[formation.source as usize], error),
         }
     }
 
-    fn form(&mut self, contacts: &[Vec<u8>], formation: Formation) {
+    /// `None` without sharding, or if a backup has gone since the ranks were chosen. `hosts` have the files that the state is loaded from.
+    fn resharding(&self, formation: Formation, hosts: &[u32]) -> Option<Resharding> {
+        let ownership = self.ownership()?.clone();
+        let Membership { generation, ranks, .. } = &self.membership;
+        let loaded = StateVersion { generation: *generation, step: formation.step };
+        let at_hand = |&id: &MemberId| {
+            let can_load = formation.origin == Origin::Seed || hosts.contains(&id.host);
+            let held = formation.version.and_then(|version| self.pieces_at_hand(id, version));
+            held.unwrap_or_else(|| PieceSet::from_fn(ownership.ranks.len(), |_| can_load))
+        };
+        let senders = ownership.senders(&Vec::from_iter(ranks.iter().map(at_hand)))?;
+        Some(Resharding { version: formation.version.unwrap_or(loaded), ownership, senders })
+    }
+
+    fn form(&mut self, contacts: &[Vec<u8>], formation: Formation, hosts: &[u32]) {
+        let resharding = self.resharding(formation, hosts);
+        if resharding.is_none() && self.rules.sharding.is_some() {
+            return self.halt();
+        }
         self.phase = Phase::Training { pausing: false };
         self.watch.last_progress = self.now;
         let Formation { source, origin, version, evaluate, .. } = formation;
         let generation = self.membership.generation;
         for (rank, id) in self.membership.ranks.clone().into_iter().enumerate() {
-            let holding = self.registry.members.get(&id).and_then(|member| member.holding);
+            let holding = self.registry.members.get(&id).and_then(|member| member.version());
             let form = Form {
                 generation,
                 first_contact: contacts[0].clone(),
@@ -115,6 +135,7 @@ impl Machine {
                 origin,
                 forget: holding != version && holding.is_some_and(|own| own.step == formation.step),
                 evaluate,
+                resharding: resharding.clone(),
             };
             self.send(id, Command::Form(form));
         }
@@ -129,11 +150,12 @@ impl Machine {
             return;
         }
         self.watch.last_progress = self.now;
-        if let Some(Formation { origin, .. }) = self.formation.take() {
+        if let Some(Formation { origin, version: from, .. }) = self.formation.take() {
             // The one step that may be repeated has the same batch and weights, so its line stands.
             let rewound = origin != Origin::Memory || self.steps.recorded > version.step + 1;
             if rewound {
                 self.membership.oldest_valid = version.generation;
+                self.membership.rewound_to = from.filter(|_| self.rules.sharding.is_some());
                 self.actions.push(Action::Note(self.membership.clone()));
             }
             self.begin_steps(version.step, rewound);
@@ -142,8 +164,13 @@ impl Machine {
         if self.steps.is_evaluating_last && self.membership.oldest_valid < version.generation {
             return;
         }
-        let reason =
+        let mut reason =
             format!("generation {}: {} trains on {backend}", version.generation, self.name(id));
+        let copies = self.ownership().map(|it| it.copies);
+        if self.rank_of(id) == Some(0) && copies < self.rules.sharding.as_ref().map(|it| it.copies)
+        {
+            reason += ". These ranks hold one copy of the state, so a failure goes back to its last backup";
+        }
         self.record_at(version.step, EventKind::Join, Some(id), reason);
     }
 

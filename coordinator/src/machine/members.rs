@@ -1,6 +1,6 @@
 //! Hosts and processes that come, go and fail.
 
-use coord_job::{EventKind, StateVersion};
+use coord_job::{EventKind, Holding};
 
 use super::registry::{Life, Member, Presence};
 use super::{Action, Machine, MemberId, Outcome, Phase, timers};
@@ -39,7 +39,7 @@ impl Machine {
             self.await_silent(host);
         }
         self.registry.set_presence(host, Presence::Down);
-        self.saves.forget_host(host);
+        self.forget_checkpoints_on(host);
         let members = self.registry.on_host(host);
         members.iter().for_each(|&id| self.registry.remove(id));
         let had_ranks = !self.ranks_on(host).is_empty();
@@ -95,7 +95,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<StateVersion>) {
+    pub(super) fn on_idle(&mut self, id: MemberId, generation: u64, holding: Option<Holding>) {
         // It came to rest in an earlier generation, and has since been given a rank or a halt.
         if self.registry.unsettled.contains(&id)
             && generation < self.membership.generation
@@ -143,6 +143,9 @@ impl Machine {
     fn lose(&mut self, id: MemberId, is_its_fault: bool) {
         self.registry.set_life(id, Life::Dying { is_its_fault });
         self.saves.forget_writer(id);
+        if self.rules.sharding.is_some() {
+            self.await_replacement();
+        }
         if self.rank_of(id).is_some() {
             self.watch.trouble = None;
             self.halt();
@@ -209,16 +212,22 @@ impl Machine {
     fn start(&mut self, id: MemberId) {
         self.registry.set_life(id, Life::Starting { since: self.now });
         self.actions.push(Action::Start(id));
+        self.await_replacement();
+    }
+
+    fn await_replacement(&mut self) {
         // Before the first generation, every rank is waited for.
         if self.starters_until != std::time::Duration::MAX {
-            self.starters_until = self.starters_until.max(self.now + timers::REPLACEMENT);
+            self.starters_until = self
+                .starters_until
+                .max(self.now + timers::replacement(self.rules.sharding.is_some()));
         }
     }
 
     /// Lets go of the leaving hosts that have neither a process nor a checkpoint to collect.
     pub(super) fn dismiss_hosts(&mut self) {
         for host in self.registry.leaving_hosts.clone() {
-            if self.registry.on_host(host).is_empty() && !self.saves.needs_host(host) {
+            if self.registry.on_host(host).is_empty() && !self.has_checkpoint_on(host) {
                 self.registry.set_presence(host, Presence::Down);
                 self.actions.push(Action::Dismiss(host));
             }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use coord_job::{
-    Command, JobEvent, Origin, RecordId, Report, SaveReason, StateVersion, StepMetrics, Supervision,
+    Command, JobEvent, Origin, RecordId, Report, SaveReason, Sharding, StatePart, StateVersion,
+    StepMetrics, Supervision,
 };
 
 pub use coord_job::MemberId;
 
 /// The part of the job that membership depends on.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Rules {
     /// `None` for a job that only evaluates.
     pub last_step: Option<u64>,
@@ -20,6 +21,7 @@ pub struct Rules {
     pub min_ranks: usize,
     pub max_ranks: usize,
     pub supervision: Supervision,
+    pub sharding: Option<Sharding>,
     /// Shared by the ranks of this launch alone.
     pub secret: [u8; 32],
 }
@@ -30,6 +32,8 @@ pub struct Membership {
     pub generation: u64,
     /// States and steps of earlier generations belong to a stretch that was since trained again.
     pub oldest_valid: u64,
+    /// But for this one: the sharded state that the job went back to, which keeps its name.
+    pub rewound_to: Option<StateVersion>,
     /// In order of rank.
     pub ranks: Vec<MemberId>,
 }
@@ -57,7 +61,12 @@ pub enum Event {
         name: String,
         slots: u32,
         running: Vec<u32>,
-        checkpoints: Vec<StateVersion>,
+        checkpoints: Vec<StatePart>,
+    },
+    /// All that a host now keeps in its memory.
+    Backups {
+        host: u32,
+        parts: Vec<StatePart>,
     },
     /// It may come again, with `ranks_ended` once that is known.
     HostDown {
@@ -177,6 +186,10 @@ pub enum WaitReason {
         have: usize,
         need: usize,
     },
+    /// The ranks that it has cannot hold the sharded state.
+    TooLittleMemory {
+        have: usize,
+    },
     /// No rank of the last generation is known to have stopped.
     Lease,
     /// The newest state may be on a host that is silent.
@@ -190,6 +203,11 @@ impl fmt::Display for WaitReason {
             Self::TooFewRanks { have, need } => write!(
                 formatter,
                 "the job has {have} of the {need} ranks that --min_ranks asks for. It goes on when a host comes back, or is added to the hosts file"
+            ),
+            Self::TooLittleMemory { have } => write!(
+                formatter,
+                "the model does not fit the {} that the job has. It goes on when a host comes back, or is added to the hosts file",
+                coord_job::counted(*have, "rank")
             ),
             Self::Lease => formatter.write_str(
                 "the hosts that were training cannot be reached, and may be training still. The job goes on when one answers, or when their --orphan_timeout has passed",

@@ -9,15 +9,17 @@ mod decide;
 mod generation;
 mod members;
 mod messages;
+mod parts;
 mod registry;
 mod saving;
+mod states;
 mod steps;
 mod timers;
 mod watch;
 
 use std::time::Duration;
 
-use coord_job::{Command, EventKind, JobEvent, Origin, Report};
+use coord_job::{Command, EventKind, JobEvent, Origin, Ownership, Report};
 
 use generation::{Formation, Phase};
 pub use messages::{
@@ -35,6 +37,8 @@ pub struct Machine {
     phase: Phase,
     /// How the present generation starts, until its first rank has joined.
     formation: Option<Formation>,
+    /// The ranks that were last considered, and which pieces each would hold.
+    placed: (Vec<MemberId>, Option<Ownership>),
     /// While the last generation may be live: when its lease is sure to have run out.
     live_until: Option<Duration>,
     registry: Registry,
@@ -62,9 +66,9 @@ impl Machine {
     /// Times count from now. Each of the first `hosts` is waited for, until it is up or down.
     pub fn new(rules: Rules, past: Past, hosts: u32) -> Self {
         Self {
-            rules,
             phase: Phase::Resting,
             formation: None,
+            placed: (vec![], None),
             live_until: past.may_be_live.then(|| rules.supervision.lease_with_margin()),
             registry: Registry::awaiting(hosts),
             steps: Steps::new(past.recorded_step, past.evaluated_step, past.unevaluated_start),
@@ -82,6 +86,7 @@ impl Machine {
             next_check: Duration::ZERO,
             has_changed: true,
             actions: vec![],
+            rules,
         }
     }
 
@@ -93,12 +98,14 @@ impl Machine {
         self.has_changed |= !matches!(
             event,
             Event::Report { report: Report::Beat { .. } | Report::Stepped { .. }, .. }
+                | Event::Backups { .. }
         );
         match event {
             Event::HostUp { host, name, slots, running, checkpoints } => {
                 self.on_host_up(host, name, slots, &running);
-                checkpoints.into_iter().for_each(|version| self.on_checkpoint_found(host, version));
+                checkpoints.into_iter().for_each(|part| self.on_checkpoint_found(host, part));
             }
+            Event::Backups { host, parts } => _ = self.registry.backups.insert(host, parts),
             Event::HostDown { host, reason, ranks_ended } => {
                 self.on_host_down(host, &reason, ranks_ended);
             }
@@ -166,16 +173,17 @@ impl Machine {
                 self.on_step(generation, metrics, records);
             }
             Report::Evaluated { version, results } => self.on_evaluation(version, results),
-            Report::Saved { version, reason, error } => self.on_saved(id, version, reason, error),
+            Report::Saved { part, reason, error } => self.on_saved(id, part, reason, error),
             Report::NotFinite { version, tensor } => self.on_not_finite(version, tensor),
             Report::Joined { version, backend } => self.on_joined(id, version, &backend),
             _ if !is_heard => {}
             Report::Idle { generation, holding, saving } => {
-                self.saves.is_on_its_way |= saving;
+                // A part is no sign that the other parts will come.
+                self.saves.is_on_its_way |= saving && self.rules.sharding.is_none();
                 self.on_idle(id, generation, holding);
             }
             Report::Ready { generation, contact } => self.on_ready(id, generation, contact),
-            Report::Checksum { version, sum } => self.on_checksum(id, version, sum),
+            Report::Checksum { version, sum, pieces } => self.on_checksum(id, version, sum, pieces),
             Report::Beat { activity, pace } => self.on_beat(id, activity, pace),
             Report::Broken { generation, message, suspect } => {
                 self.on_broken(id, generation, &message, suspect);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coord_job::{Activity, StateVersion};
+use coord_job::{Activity, Holding, StatePart, StateVersion};
 
 use super::MemberId;
 
@@ -26,7 +26,7 @@ pub enum Life {
 pub struct Member {
     pub life: Life,
     /// As of its last [`Report::Idle`](coord_job::Report::Idle).
-    pub holding: Option<StateVersion>,
+    pub holding: Option<Holding>,
     /// It wants to go at the next step boundary.
     pub leaving: bool,
     /// Why it was killed.
@@ -59,6 +59,10 @@ impl Member {
         }
     }
 
+    pub fn version(&self) -> Option<StateVersion> {
+        self.holding.as_ref().map(|it| it.part.version)
+    }
+
     pub fn is_usable(&self) -> bool {
         self.life == Life::Up && !self.leaving
     }
@@ -77,6 +81,8 @@ pub struct Registry {
     pub members: BTreeMap<MemberId, Member>,
     hosts: BTreeMap<u32, (String, Presence)>,
     hosts_down: usize,
+    /// What each host that can be reached keeps in its memory.
+    pub backups: BTreeMap<u32, Vec<StatePart>>,
     /// Hosts of the launch that have not yet said what they hold.
     pub awaited_hosts: BTreeSet<u32>,
     /// Those that are down, and may have newer state than the others.
@@ -103,6 +109,9 @@ impl Registry {
 
     pub fn set_presence(&mut self, host: u32, presence: Presence) {
         self.awaited_hosts.remove(&host);
+        if presence == Presence::Down {
+            self.backups.remove(&host);
+        }
         match presence {
             Presence::Leaving => self.leaving_hosts.insert(host),
             _ => self.leaving_hosts.remove(&host),
@@ -153,11 +162,5 @@ impl Registry {
             .iter()
             .filter(|(_, member)| member.is_usable())
             .map(|(&id, member)| (id, member))
-    }
-
-    pub fn holders(&self, version: StateVersion) -> impl Iterator<Item = (MemberId, &Member)> {
-        let holders =
-            self.members.iter().filter(move |(_, member)| member.holding == Some(version));
-        holders.map(|(&id, member)| (id, member))
     }
 }

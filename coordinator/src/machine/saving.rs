@@ -1,11 +1,12 @@
-//! Checkpoints on their way from a rank to the job's folder.
+//! Checkpoints on their way from the ranks to the job's folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coord_job::{Command, EventKind, SaveReason, StateVersion};
+use coord_job::{Command, EventKind, PieceSet, SaveReason, StatePart, StateVersion, divide_pieces};
 
-use super::registry::Presence;
+use super::parts::Parts;
+use super::registry::{Life, Presence};
 use super::{Action, Machine, MemberId, Outcome, Phase, Unsaved, timers};
 
 /// Hosts that are asked in turn for the same checkpoint.
@@ -17,12 +18,13 @@ pub enum Saving {
     Failed(String),
 }
 
-/// A checkpoint on a worker's disk.
-#[derive(Clone, Copy)]
+/// A whole checkpoint on the workers' disks.
+#[derive(Clone)]
 struct Offer {
-    host: u32,
+    hosts: Vec<u32>,
+    is_in_parts: bool,
     reason: SaveReason,
-    /// The rank that may be waiting to write its next one.
+    /// The rank that wrote the last of it, and may be waiting to write its next one.
     writer: Option<MemberId>,
 }
 
@@ -33,13 +35,15 @@ pub struct Saves {
     /// A rank that came to rest has a checkpoint that is not yet released.
     pub is_on_its_way: bool,
     is_requested: bool,
-    /// By step, generation and host.
+    /// By step, generation and first host.
     offers: BTreeMap<(u64, u64, u32), Offer>,
     /// Those that the job's folder had no space for.
     stranded: BTreeMap<(u64, u64, u32), Offer>,
     collecting: Option<(StateVersion, Offer)>,
-    /// A resting rank that was told to save, and its deadline.
-    writer: Option<(MemberId, StateVersion, Duration)>,
+    parts: Parts,
+    /// Resting ranks that were told to save, and their deadlines.
+    writers: BTreeMap<MemberId, (StateVersion, Duration)>,
+    last_failed: Option<StateVersion>,
     failed_hosts: BTreeSet<u32>,
     last_error: String,
     failures_in_a_row: u32,
@@ -52,29 +56,33 @@ impl Saves {
     }
 
     pub fn is_being_written(&self) -> bool {
-        self.writer.is_some()
+        !self.writers.is_empty()
     }
 
     pub fn is_collecting(&self) -> bool {
         self.collecting.is_some() || !self.offers.is_empty()
     }
 
-    pub fn needs_host(&self, host: u32) -> bool {
-        let collected = self.collecting.iter().map(|(_, offer)| offer);
-        collected
-            .chain(self.offers.values())
-            .chain(self.stranded.values())
-            .any(|offer| offer.host == host)
+    pub fn is_collecting_after(&self, step: u64) -> bool {
+        let offered = self.offers.keys().map(|&(step, ..)| step);
+        offered.chain(self.collecting.iter().map(|(it, _)| it.step)).any(|later| later > step)
     }
 
     pub fn forget_writer(&mut self, id: MemberId) {
-        self.writer.take_if(|(writer, ..)| *writer == id);
+        self.writers.remove(&id);
     }
 
-    pub fn forget_host(&mut self, host: u32) {
-        self.writer.take_if(|(writer, ..)| writer.host == host);
-        self.offers.retain(|_, offer| offer.host != host);
-        self.stranded.retain(|_, offer| offer.host != host);
+    pub fn note_progress(&mut self, id: MemberId, now: Duration) {
+        self.writers.entry(id).and_modify(|(_, deadline)| *deadline = now + timers::WRITE);
+    }
+
+    pub fn states_in_parts(&self) -> impl Iterator<Item = StateVersion> {
+        self.parts.states()
+    }
+
+    /// The pieces of a state that lie on the workers' disks.
+    pub fn written(&self, version: StateVersion) -> Option<PieceSet> {
+        self.parts.written(version)
     }
 
     /// Why a checkpoint later than `step` is still on its host.
@@ -109,37 +117,101 @@ impl Machine {
         self.saves.is_requested || (was_due && !is_on_its_way && self.saves.retry_at.is_none())
     }
 
-    /// Brings a resting rank's state to the job's folder.
-    pub(super) fn save(&mut self, version: StateVersion, reason: SaveReason) -> Saving {
+    /// Whether a host that is leaving must stay for the sake of a checkpoint.
+    pub(super) fn has_checkpoint_on(&self, host: u32) -> bool {
+        let Saves { collecting, offers, stranded, parts, writers, .. } = &self.saves;
+        let collected = collecting.iter().map(|(_, offer)| offer);
+        collected.chain(offers.values()).chain(stranded.values()).any(|it| it.hosts.contains(&host))
+            || (parts.are_on(host) && (!self.has_begun || !writers.is_empty()))
+    }
+
+    /// Whether the workers have parts of a checkpoint whose other parts may yet be found.
+    pub fn awaits_parts(&self) -> bool {
+        !self.has_begun && self.saves.parts.states().any(|it| Some(it.step) > self.saves.saved)
+    }
+
+    pub(super) fn forget_checkpoints_on(&mut self, host: u32) {
         let saves = &mut self.saves;
-        if saves.is_collecting() {
+        saves.writers.retain(|writer, _| writer.host != host);
+        saves.parts.forget_host(host, None);
+        saves.stranded.retain(|_, offer| !offer.hosts.contains(&host));
+        let lost: Vec<_> = saves.offers.extract_if(.., |_, it| it.hosts.contains(&host)).collect();
+        for ((step, generation, _), offer) in lost {
+            let version = StateVersion { generation, step };
+            self.offer_parts(version, offer.reason, None);
+            self.settle(version, offer, None);
+        }
+    }
+
+    /// Brings the resting ranks' state to the job's folder.
+    pub(super) fn save(&mut self, version: StateVersion, reason: SaveReason) -> Saving {
+        if self.saves.is_collecting() {
             return Saving::UnderWay;
         }
-        let is_untried = |id: &MemberId| !saves.failed_hosts.contains(&id.host);
-        let writer = self.registry.holders(version).map(|(id, _)| id).find(is_untried);
-        let Some(writer) = writer.filter(|_| saves.failed_hosts.len() < HOSTS_TRIED) else {
-            return Saving::Failed(saves.last_error.clone());
-        };
-        saves.writer = Some((writer, version, self.now + timers::WRITE));
-        self.send(writer, Command::SaveNow(reason));
+        let failed = &self.saves.failed_hosts;
+        let can_write = |id: MemberId, life| life == Life::Up && !failed.contains(&id.host);
+        let able = || self.members_where(|id, member| can_write(id, member.life));
+        let written = self.saves.written(version);
+        if failed.len() >= HOSTS_TRIED || !self.is_whole_among(version, able(), written.as_ref()) {
+            return Saving::Failed(self.saves.last_error.clone());
+        }
+        let holders = able().filter_map(|id| Some((id, self.pieces_at_hand(id, version)?)));
+        let shares = divide_pieces(&Vec::from_iter(holders), written.as_ref());
+        if written.is_none() {
+            self.saves.parts.forget(|it| it == version);
+        }
+        for (writer, pieces) in shares {
+            self.saves.writers.insert(writer, (version, self.now + timers::WRITE));
+            self.send(writer, Command::SaveNow(StatePart { version, pieces }, reason));
+        }
         Saving::UnderWay
     }
 
     pub(super) fn on_saved(
         &mut self,
         id: MemberId,
-        version: StateVersion,
+        part: StatePart,
         reason: SaveReason,
         error: Option<String>,
     ) {
-        self.saves.writer.take_if(|&mut (writer, wanted, _)| (writer, wanted) == (id, version));
-        let offer = Offer { host: id.host, reason, writer: Some(id) };
+        let (version, is_in_parts) = (part.version, part.pieces.is_sharded());
+        if self.saves.writers.get(&id).is_some_and(|&(wanted, _)| wanted == version) {
+            self.saves.writers.remove(&id);
+        }
+        let offer = Offer { hosts: vec![id.host], is_in_parts, reason, writer: Some(id) };
         match error {
             Some(error) => {
-                self.settle(version, offer, Some(Err(format!("{}: {error}", self.name(id)))))
+                self.saves.parts.forget_host(id.host, Some(version));
+                // The ranks of one checkpoint often fail together.
+                let is_known = self.saves.last_failed.replace(version) == Some(version)
+                    && is_in_parts
+                    && self.saves.retry_at.is_some();
+                self.saves.failed_hosts.insert(id.host);
+                let result = (!is_known).then(|| Err(format!("{}: {error}", self.name(id))));
+                self.settle(version, offer, result);
+            }
+            None if is_in_parts => {
+                self.saves.parts.add(id.host, part);
+                // The last writer alone is kept waiting, which holds up all.
+                if !self.offer_parts(version, reason, Some(id)) {
+                    self.send(id, Command::Release(version));
+                }
             }
             None => self.offer(version, offer),
         }
+    }
+
+    /// Returns whether they make a whole checkpoint.
+    fn offer_parts(
+        &mut self,
+        version: StateVersion,
+        reason: SaveReason,
+        writer: Option<MemberId>,
+    ) -> bool {
+        let hosts = self.saves.parts.offer(version);
+        hosts
+            .map(|hosts| self.offer(version, Offer { hosts, is_in_parts: true, reason, writer }))
+            .is_some()
     }
 
     pub(super) fn on_not_finite(&mut self, version: StateVersion, tensor: String) {
@@ -156,14 +228,22 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_checkpoint_found(&mut self, host: u32, version: StateVersion) {
-        self.offer(version, Offer { host, reason: SaveReason::Orphaned, writer: None });
+    pub(super) fn on_checkpoint_found(&mut self, host: u32, part: StatePart) {
+        let (version, reason) = (part.version, SaveReason::Orphaned);
+        if part.pieces.is_sharded() {
+            self.saves.parts.add(host, part);
+            self.offer_parts(version, reason, None);
+        } else {
+            self.offer(
+                version,
+                Offer { hosts: vec![host], is_in_parts: false, reason, writer: None },
+            );
+        }
     }
 
     fn offer(&mut self, version: StateVersion, offer: Offer) {
-        if let Some(displaced) =
-            self.saves.offers.insert((version.step, version.generation, offer.host), offer)
-        {
+        let key = (version.step, version.generation, offer.hosts[0]);
+        if let Some(displaced) = self.saves.offers.insert(key, offer) {
             self.settle(version, displaced, None);
         }
     }
@@ -176,16 +256,12 @@ impl Machine {
         {
             let version = StateVersion { generation, step };
             if Some(step) > self.saves.saved && self.is_in_line(version) {
+                let Offer { hosts, is_in_parts, reason, .. } = offer.clone();
                 self.saves.collecting = Some((version, offer));
-                self.actions.push(Action::Collect {
-                    hosts: vec![offer.host],
-                    is_in_parts: false,
-                    version,
-                    reason: offer.reason,
-                });
+                self.actions.push(Action::Collect { hosts, is_in_parts, version, reason });
             } else {
                 if Some(step) > self.saves.saved && offer.writer.is_none() {
-                    let host = self.registry.host_name(offer.host);
+                    let host = self.registry.host_name(offer.hosts[0]);
                     let reason = format!(
                         "the copy on {host} came after the job had gone back to an earlier step"
                     );
@@ -201,18 +277,21 @@ impl Machine {
         let is_forming = self.phase != Phase::Resting;
         let is_overtaken =
             self.formation.is_some_and(|it| is_forming && version.step > it.step + 1);
-        version.generation >= self.membership.oldest_valid && !is_overtaken
+        self.is_valid(version) && !is_overtaken
     }
 
     pub(super) fn on_collected(&mut self, version: StateVersion, result: Result<(), Unsaved>) {
         let Some((_, offer)) = self.saves.collecting.take() else { return };
         let is_stranded = result.as_ref().is_err_and(|unsaved| unsaved.is_folders_fault);
-        if is_stranded && self.registry.presence(offer.host) != Presence::Down {
+        if is_stranded && offer.hosts.iter().all(|&it| self.registry.presence(it) != Presence::Down)
+        {
             let stranded = &mut self.saves.stranded;
-            let key = (version.step, version.generation, offer.host);
-            stranded.insert(key, Offer { writer: None, ..offer });
+            let key = (version.step, version.generation, offer.hosts[0]);
+            stranded.insert(key, Offer { writer: None, ..offer.clone() });
             stranded.retain(|&(step, ..), _| step >= version.step);
             self.saves.retry_at.get_or_insert(self.now + timers::save_again(0));
+        } else if result.is_err() {
+            self.offer_parts(version, offer.reason, None);
         }
         self.settle(version, offer, Some(result.map_err(|unsaved| unsaved.error)));
     }
@@ -227,6 +306,7 @@ impl Machine {
                 saves.failures_in_a_row = 0;
                 saves.is_requested &= offer.reason == SaveReason::Orphaned;
                 saves.stranded.retain(|&(step, ..), _| step > version.step);
+                saves.parts.forget(|it| it.step <= version.step);
                 saves.forgive_failures();
                 self.actions.push(Action::AcknowledgeCheckpoint(version.step));
                 self.record_at(
@@ -238,7 +318,7 @@ impl Machine {
             }
             Some(Err(error)) => {
                 if offer.writer.is_some() {
-                    saves.failed_hosts.insert(offer.host);
+                    saves.failed_hosts.insert(offer.hosts[0]);
                     saves.retry_at = Some(self.now + timers::save_again(saves.failures_in_a_row));
                     saves.failures_in_a_row += 1;
                     saves.is_requested = false;
@@ -255,8 +335,11 @@ impl Machine {
 
     pub(super) fn check_saves(&mut self) {
         // A writer waits for its last checkpoint to be collected.
-        if let (Some((.., deadline)), Some(_)) = (&mut self.saves.writer, self.saves.collecting) {
-            *deadline = self.now + timers::WRITE;
+        if self.saves.collecting.is_some() {
+            self.saves
+                .writers
+                .values_mut()
+                .for_each(|(_, deadline)| *deadline = self.now + timers::WRITE);
         }
         if self.saves.retry_at.take_if(|at| self.now >= *at).is_some() {
             self.saves.forgive_failures();
@@ -265,9 +348,9 @@ impl Machine {
         if self.saves.retry_at.is_none() && self.phase == Phase::Resting {
             self.saves.offers.append(&mut self.saves.stranded);
         }
-        if let Some((writer, ..)) = self.saves.writer.filter(|&(.., deadline)| self.now >= deadline)
-        {
-            self.kill(writer, format!("it did not write a checkpoint within {:?}", timers::WRITE));
+        let late = self.saves.writers.iter().filter(|(_, (_, deadline))| self.now >= *deadline);
+        for writer in Vec::from_iter(late.map(|(&writer, _)| writer)) {
+            self.kill(writer, format!("it wrote nothing of a checkpoint for {:?}", timers::WRITE));
         }
     }
 }

@@ -28,6 +28,15 @@ pub struct Trouble {
 }
 
 #[derive(Default)]
+struct Checksums {
+    replicated: Vec<(MemberId, u64)>,
+    /// Each piece's first holder to report it.
+    pieces: BTreeMap<u32, (MemberId, u64)>,
+    /// The holders of pieces whose copies differ.
+    disputes: Vec<[MemberId; 2]>,
+}
+
+#[derive(Default)]
 pub struct Watch {
     pub last_progress: Duration,
     /// Since when a member has been ready to join.
@@ -38,7 +47,8 @@ pub struct Watch {
     pub last_quarantine: String,
     troubles_in_a_row: u32,
     suspicions: BTreeMap<u32, u32>,
-    checksums: BTreeMap<u64, Vec<(MemberId, u64)>>,
+    /// By step.
+    checksums: BTreeMap<u64, Checksums>,
     next_pace_check: Duration,
 }
 
@@ -69,6 +79,7 @@ impl Machine {
             if has_rank {
                 self.watch.last_progress = self.now;
             }
+            self.saves.note_progress(id, self.now);
         } else if member.overdue_since.is_some_and(|since| self.now > since + patience) {
             self.kill(id, format!("it hung, and did not halt within {patience:.0?}"));
         } else if has_rank
@@ -156,6 +167,8 @@ impl Machine {
                     self.dismiss_member(id);
                 }
             }
+            // The newest state may have gone with it.
+            return true;
         } else if !was_training || self.watch.troubles_in_a_row >= TROUBLES_TO_FAIL {
             self.conclude(Outcome::Failed(format!(
                 "the ranks cannot work together: {message}. Check that the hosts reach each other on any TCP port, and for GPUs that NCCL_SOCKET_IFNAME names the right interface"
@@ -165,40 +178,54 @@ impl Machine {
         false
     }
 
-    /// Never the only host, nor one without which more than a step would be lost.
+    /// Never the only host, nor one without which more would be lost than its death may cost.
     fn most_suspect_host(&self, newest: Option<StateVersion>) -> Option<u32> {
         let training: BTreeSet<u32> = self.membership.ranks.iter().map(|id| id.host).collect();
-        let needed: BTreeSet<u32> = match newest {
-            Some(newest) => {
-                let before = StateVersion { step: newest.step.saturating_sub(1), ..newest };
-                let will_do = self.steps.recorded <= newest.step;
-                let behind = self.registry.holders(before).filter(|_| will_do);
-                self.registry.holders(newest).chain(behind).map(|(id, _)| id.host).collect()
-            }
-            None => training.clone(),
+        let can_spare = |host: u32| {
+            let Some(newest) = newest else { return training.len() > 1 };
+            let left = self.newest_among(|id, it| id.host != host && it.life == Life::Up);
+            let before = StateVersion { step: newest.step.saturating_sub(1), ..newest };
+            let has_backups = self.registry.backups.values().any(|parts| !parts.is_empty());
+            left == Some(newest)
+                || (left == Some(before) && self.steps.recorded <= newest.step)
+                || (left.is_some() && has_backups)
         };
-        let candidates =
-            training.into_iter().filter(|host| needed.iter().any(|other| other != host));
-        candidates.max_by_key(|host| self.watch.suspicions.get(host))
+        let mut candidates = Vec::from_iter(training.iter().copied());
+        candidates.sort_by_key(|host| self.watch.suspicions.get(host));
+        candidates.into_iter().rfind(|&host| can_spare(host))
     }
 
-    pub(super) fn on_checksum(&mut self, id: MemberId, version: StateVersion, sum: u64) {
+    pub(super) fn on_checksum(
+        &mut self,
+        id: MemberId,
+        version: StateVersion,
+        sum: u64,
+        pieces: BTreeMap<u32, u64>,
+    ) {
         if version.generation != self.membership.generation {
             return;
         }
-        let sums = self.watch.checksums.entry(version.step).or_default();
-        sums.push((id, sum));
-        if sums.len() < self.membership.ranks.len() {
+        let all = self.watch.checksums.entry(version.step).or_default();
+        all.replicated.push((id, sum));
+        for (piece, sum) in pieces {
+            let (first, theirs) = *all.pieces.entry(piece).or_insert((id, sum));
+            all.disputes.extend((theirs != sum).then_some([first, id]));
+        }
+        if all.replicated.len() < self.membership.ranks.len() {
             return;
         }
-        let mut sums = self.watch.checksums.remove(&version.step).unwrap_or_default();
+        let Checksums { replicated: mut sums, disputes, .. } =
+            self.watch.checksums.remove(&version.step).unwrap_or_default();
         sums.sort_unstable_by_key(|&(id, sum)| (sum, id));
         // A majority, if there is one, holds the middle.
-        let usual = sums[sums.len() / 2].1;
+        let (usual_rank, usual) = sums[sums.len() / 2];
         let odd: Vec<_> = sums.iter().filter(|(_, sum)| *sum != usual).map(|&(id, _)| id).collect();
-        if 2 * odd.len() >= sums.len() {
-            let one = self.name(odd[0]);
-            let other = self.name(sums[sums.len() / 2].0);
+        // Two holders cannot outvote each other, unless one is wrong about what all ranks hold too.
+        let unsettled = disputes.into_iter().find(|pair| !pair.iter().any(|id| odd.contains(id)));
+        if let Some(pair) =
+            (2 * odd.len() >= sums.len()).then(|| [odd[0], usual_rank]).or(unsettled)
+        {
+            let [one, other] = pair.map(|id| self.name(id));
             return self.end(Outcome::Failed(format!(
                 "the weights of {one} and {other} differ at step {}, and no majority tells which are right. Test their devices; the same command resumes from the last checkpoint",
                 version.step
@@ -211,8 +238,8 @@ impl Machine {
                     format!("its weights differ from the others' at step {}", version.step),
                 );
             }
-            // It is rank 0 that writes the checkpoints, so the newest may have the wrong weights.
-            if self.rank_of(id) == Some(0) {
+            // It writes checkpoints, so the newest may have the wrong weights.
+            if self.rank_of(id) == Some(0) || self.rules.sharding.is_some() {
                 self.request_save();
             }
         }

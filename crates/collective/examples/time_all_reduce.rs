@@ -6,24 +6,23 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_collective::Collective;
 use coord_collective::ring::{Ring, RingListener, RingOptions};
+use coord_collective::{Collective, Exchange};
 use coord_compute::{Buffer, HostStorage};
+use coord_job::Precision;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const WARM_GROUPS: usize = 2;
 const TIMED_GROUPS: usize = 5;
-
-type Start = fn(&mut Ring, &Buffer) -> Result<()>;
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [rank, ranks, address, format, sizes @ ..] = &arguments[..] else {
         bail!("usage: time_all_reduce RANK RANKS ADDRESS f32|bf16 BYTES:REPEATS...");
     };
-    let start: Start = match format.as_str() {
-        "f32" => Ring::start_all_reduce,
-        "bf16" => Ring::start_rounded_all_reduce,
+    let wire = match format.as_str() {
+        "f32" => Precision::F32,
+        "bf16" => Precision::Bf16,
         _ => bail!("{format} is neither f32 nor bf16"),
     };
     let listener = RingListener::bind(address.parse()?)?;
@@ -42,18 +41,23 @@ fn main() -> Result<()> {
     for size in sizes {
         let (bytes, repeats) = size.split_once(':').context("a size is BYTES:REPEATS")?;
         let values = HostStorage::allocate(bytes.parse::<usize>()? / size_of::<f32>())?;
-        println!("{:e}", median_time(&mut ring, start, &values, repeats.parse()?)?.as_secs_f64());
+        println!("{:e}", median_time(&mut ring, wire, &values, repeats.parse()?)?.as_secs_f64());
     }
     Ok(())
 }
 
 /// Checks one sum, and then times zeros, since they stay zeros.
-fn median_time(ring: &mut Ring, start: Start, values: &Buffer, repeats: u32) -> Result<Duration> {
+fn median_time(
+    ring: &mut Ring,
+    wire: Precision,
+    values: &Buffer,
+    repeats: u32,
+) -> Result<Duration> {
     let ranks = ring.world_size() as f32;
     let mut time = |repeats: u32| {
         let started = Instant::now();
         for _ in 0..repeats {
-            start(ring, values)?;
+            ring.start(Exchange::AllReduce(wire), values)?;
             ring.wait()?;
         }
         started.elapsed().checked_div(repeats).context("there are no repeats")

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
-use coord_collective::{Abort, Collective};
+use coord_collective::{Abort, Collective, Exchange};
 use coord_compute::{Buffer, HostStorage};
+use coord_job::Precision;
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -68,12 +69,12 @@ fn values_of(rank: usize, len: usize) -> Buffer {
 
 /// Checks that all ranks get the same bits over every kind of link, and returns the largest
 /// relative error. The longest bucket takes three ranks two rounds.
-fn error_of_sums(world_size: usize, start: fn(&mut Ring, &Buffer) -> Result<()>) -> f64 {
+fn error_of_sums(world_size: usize, wire: Precision) -> f64 {
     let edges = [0, 0, 1, 3, 10, 3001, 30_000, 830_001];
     let sum = |mut ring: Ring| {
         let buffer = values_of(ring.rank(), 830_001);
         for bucket in edges.windows(2) {
-            start(&mut ring, &buffer.slice(bucket[0]..bucket[1])).unwrap();
+            ring.start(Exchange::AllReduce(wire), &buffer.slice(bucket[0]..bucket[1])).unwrap();
         }
         ring.wait().unwrap();
         buffer.host_read::<u32>().unwrap().to_vec()
@@ -90,26 +91,50 @@ fn error_of_sums(world_size: usize, start: fn(&mut Ring, &Buffer) -> Result<()>)
 #[test]
 fn buckets_of_any_length_sum_to_the_same_bits_everywhere() {
     for world_size in [2, 3, 5] {
-        assert!(error_of_sums(world_size, Ring::start_all_reduce) < 1e-6);
+        assert!(error_of_sums(world_size, Precision::F32) < 1e-6);
     }
 }
 
 #[test]
 fn rounded_sums_have_the_same_bits_everywhere_and_the_error_of_bf16() {
     for world_size in [2, 3] {
-        let error = error_of_sums(world_size, Ring::start_rounded_all_reduce);
+        let error = error_of_sums(world_size, Precision::Bf16);
         assert!((1e-3..world_size as f64 / 256.0).contains(&error), "{error}");
     }
 }
 
 #[test]
+fn a_root_receives_the_sum_and_hands_it_on_while_later_exchanges_are_queued() {
+    for (world_size, sharers) in [(2, 0), (3, 2), (5, usize::MAX)] {
+        on_ring(world_size, sharers, |mut ring| {
+            let buffers: Vec<_> =
+                (0..world_size).map(|root| values_of(ring.rank(), 1 + 99_999 * root)).collect();
+            let mut marks = vec![];
+            for (root, buffer) in buffers.iter().enumerate() {
+                ring.start(Exchange::Reduce { wire: Precision::F32, root }, buffer).unwrap();
+                ring.start(Exchange::Broadcast { root }, buffer).unwrap();
+                marks.push(ring.mark().unwrap());
+            }
+            for (buffer, mark) in buffers.iter().zip(marks) {
+                ring.wait_for(mark).unwrap();
+                for (index, sum) in buffer.host_read::<f32>().unwrap().iter().enumerate() {
+                    let expected: f32 = (0..world_size).map(|rank| value(rank, index)).sum();
+                    assert!((sum / expected - 1.0).abs() < 1e-6);
+                }
+            }
+            ring.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
 fn sums_that_are_not_finite_have_the_same_bits_too() {
-    for start in [Ring::start_all_reduce, Ring::start_rounded_all_reduce] {
+    for wire in [Precision::F32, Precision::Bf16] {
         let sums = on_ring(2, usize::MAX, |mut ring| {
             let buffer = values_of(0, 3);
             let own = [[0x7fc1_0000, 0x7f80_0001, 0x7f80_0000], [0xffc2_0000, 0, 0]][ring.rank()];
             buffer.host_write::<u32>().unwrap().copy_from_slice(&own);
-            start(&mut ring, &buffer).and_then(|()| ring.wait()).unwrap();
+            ring.start(Exchange::AllReduce(wire), &buffer).and_then(|()| ring.wait()).unwrap();
             buffer.host_read::<u32>().unwrap().to_vec()
         });
         assert_eq!(sums[0], sums[1]);
@@ -123,7 +148,7 @@ fn an_all_reduce_goes_on_while_its_rank_does_something_else() {
     for sharers in [0, 2] {
         let other_is_done = Barrier::new(2);
         on_ring(2, sharers, |mut ring| {
-            ring.start_all_reduce(&values_of(0, 1 << 20)).unwrap();
+            ring.start(Exchange::AllReduce(Precision::F32), &values_of(0, 1 << 20)).unwrap();
             let result = (ring.rank() == 1).then(|| ring.wait());
             other_is_done.wait();
             result.unwrap_or_else(|| ring.wait()).unwrap();
@@ -154,7 +179,7 @@ fn a_rank_that_leaves_is_named() {
     for (sharers, len) in [(0, 100), (2, 100), (0, 1 << 20), (2, 1 << 20)] {
         let results = on_ring(2, sharers, |mut ring| -> Result<()> {
             if ring.rank() == 0 {
-                ring.start_all_reduce(&values_of(0, len))?;
+                ring.start(Exchange::AllReduce(Precision::F32), &values_of(0, len))?;
                 ring.wait()?;
             }
             Ok(())
@@ -176,7 +201,7 @@ fn an_abort_or_a_drop_ends_an_all_reduce_that_the_other_rank_never_joins() {
             (Ring::connect_with(listener, &options, sharing).unwrap(), options)
         });
         let (mut ring, options) = ranks.remove(0);
-        ring.start_all_reduce(&values_of(0, 1 << 20)).unwrap();
+        ring.start(Exchange::AllReduce(Precision::F32), &values_of(0, 1 << 20)).unwrap();
         while options.bytes_moved.load(Ordering::Relaxed) == 0 {
             std::thread::yield_now();
         }
@@ -185,7 +210,7 @@ fn an_abort_or_a_drop_ends_an_all_reduce_that_the_other_rank_never_joins() {
             assert_eq!(ring.wait().unwrap_err().to_string(), "the collective was aborted");
         }
         drop(ring);
-        ranks[0].0.start_all_reduce(&values_of(1, 1 << 20)).unwrap();
+        ranks[0].0.start(Exchange::AllReduce(Precision::F32), &values_of(1, 1 << 20)).unwrap();
         let ended = ranks[0].0.sum_counters(&mut [1]);
         assert_eq!(ended.unwrap_err().to_string(), "no connection with rank 0");
     }

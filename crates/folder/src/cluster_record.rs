@@ -27,6 +27,9 @@ pub struct ClusterRecord {
     pub keys_folder: PathBuf,
     pub generation: u64,
     pub oldest_valid_generation: u64,
+    /// The generation and the step of the sharded state that that generation began with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rewound_to: Option<[u64; 2]>,
     /// The host and slot of each rank of that generation.
     #[serde(rename = "seats")]
     pub ranks: Vec<(Address, u32)>,

@@ -29,13 +29,13 @@ pub use device::{DeviceKind, Gpu, Inventory};
 pub use evaluation::{Coverage, EvalOrder, EvalPart, Evaluation, SOURCE_SEPARATOR};
 pub use events::{EventKind, JobEvent};
 pub use messages::{
-    Activity, Command, Form, Origin, RankAssignment, RankSpec, Report, SaveReason, StateVersion,
-    checkpoint_folder, draft_folder, incoming_folder,
+    Activity, Command, Form, Holding, Origin, RankAssignment, RankSpec, Report, Resharding,
+    SaveReason, StatePart, StateVersion, checkpoint_folder, draft_folder, incoming_folder,
 };
 pub use metrics::StepMetrics;
 pub use mixture::{Mixture, Skip, Source, consecutive_ranges};
 pub use optimizer::{Algorithm, OptimizerSpec, Schedule};
-pub use ownership::{MemberId, Ownership};
+pub use ownership::{MemberId, Ownership, Sharding};
 pub use pieces::{PieceSet, ZeroStage, divide_pieces};
 pub use precision::{LossScaling, Precision, PrecisionRequest};
 pub use refusal::{OrRefuse, Refusal};

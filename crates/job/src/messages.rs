@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{DeviceKind, Job, RecordId, StepMetrics, Supervision};
+use crate::{DeviceKind, Job, Ownership, PieceSet, RecordId, StepMetrics, Supervision};
 
 /// What a rank process keeps for its whole life.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,10 +59,32 @@ impl StateVersion {
     }
 }
 
+/// Some pieces of one state, or all of one that is not sharded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StatePart {
+    pub version: StateVersion,
+    pub pieces: PieceSet,
+}
+
+impl StatePart {
+    pub fn whole(version: StateVersion) -> Self {
+        Self { version, pieces: PieceSet::whole() }
+    }
+}
+
+/// What a rank at rest has in its memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub part: StatePart,
+    /// The state that [`Command::FinishStep`] would make of it. A sharded rank applies an update
+    /// only once all have their gradients, so if any has that state, all others can reach it.
+    pub prepared: Option<StateVersion>,
+}
+
 /// Where a generation's source rank takes the training state from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    /// It has the state already.
+    /// It has the state already, or its host has a backup.
     Memory,
     Seed,
     /// The seed, then the model in [`incoming_folder`].
@@ -91,7 +113,7 @@ pub enum Command {
     /// Answered by [`Report::Ready`].
     Prepare(RankAssignment),
     Form(Form),
-    /// Have rank 0 save a checkpoint after the next step.
+    /// Save a checkpoint after the next step.
     Save,
     /// End this generation after the next step. Answered by [`Report::Idle`].
     Pause,
@@ -100,8 +122,11 @@ pub enum Command {
     Halt {
         generation: u64,
     },
-    /// To a rank that is idle. Answered by [`Report::Saved`].
-    SaveNow(SaveReason),
+    /// To a rank that is idle, and has these pieces or their backups. Answered by [`Report::Saved`].
+    SaveNow(StatePart, SaveReason),
+    /// To a rank that is idle: apply the update that it has [prepared](Holding::prepared).
+    /// Answered by [`Report::Idle`].
+    FinishStep,
     /// This checkpoint no longer holds up the next.
     Release(StateVersion),
     /// The coordinator was just heard from, so the lease starts anew.
@@ -123,6 +148,18 @@ pub struct Form {
     pub forget: bool,
     /// Evaluate before the first step.
     pub evaluate: bool,
+    pub resharding: Option<Resharding>,
+}
+
+/// How a generation's ranks come by their pieces.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resharding {
+    /// The state keeps this name until the next step, so that pieces from before and after a
+    /// transfer that breaks off are known to belong together.
+    pub version: StateVersion,
+    pub ownership: Ownership,
+    /// For each piece, the rank that sends it. Without one, its holders have it or can read it.
+    pub senders: Vec<Option<u32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,7 +168,7 @@ pub enum Report {
     /// It will apply no update in any generation up to this one. A new process says this first.
     Idle {
         generation: u64,
-        holding: Option<StateVersion>,
+        holding: Option<Holding>,
         saving: bool,
     },
     /// `contact` is how its peers find it.
@@ -149,18 +186,20 @@ pub enum Report {
         metrics: StepMetrics,
         records: Vec<RecordId>,
     },
-    /// A hash of the weights.
+    /// Hashes of the weights that all ranks hold, and of each piece that a second rank holds.
     Checksum {
         version: StateVersion,
         sum: u64,
+        pieces: BTreeMap<u32, u64>,
     },
     Evaluated {
         version: StateVersion,
         results: BTreeMap<String, f64>,
     },
-    /// A checkpoint awaits collection in [`StateVersion::folder`], or could not be written.
+    /// It awaits collection in [`StateVersion::folder`] or [`StateVersion::part_folder`], or could
+    /// not be written.
     Saved {
-        version: StateVersion,
+        part: StatePart,
         reason: SaveReason,
         error: Option<String>,
     },

@@ -79,19 +79,54 @@ impl Ownership {
         PieceSet::from_fn(self.ranks.len(), |piece| self.owner(piece) == rank)
     }
 
-    /// With one copy, the pieces that it keeps in its host's memory.
+    /// With one copy, the pieces that it keeps in its host's memory. They include its own, since a
+    /// host that is lost takes along what it kept for the others.
     pub fn backed_up_by(&self, rank: usize) -> PieceSet {
-        PieceSet::from_fn(self.ranks.len(), |piece| self.ranks[piece][1] as usize == rank)
+        PieceSet::from_fn(self.ranks.len(), |piece| self.ranks[piece].contains(&(rank as u32)))
     }
 
-    /// The sum of the `sizes` that the fullest rank holds.
-    pub fn largest_load(&self, sizes: &[u64]) -> u64 {
+    /// The rank that holds the most, and the sum of its pieces' `sizes`.
+    pub fn fullest(&self, sizes: &[u64]) -> (usize, u64) {
         let ranks = self.ranks.iter().flatten().max().map_or(0, |&last| last as usize + 1);
         let mut loads = vec![0; ranks];
         for (piece, size) in sizes.iter().enumerate() {
             self.holders(piece).iter().for_each(|&rank| loads[rank as usize] += size);
         }
-        loads.into_iter().max().unwrap_or(0)
+        loads.into_iter().enumerate().max_by_key(|&(_, load)| load).unwrap_or_default()
+    }
+
+    /// For each piece that one of its holders lacks, a rank that can send it. `at_hand` are, by
+    /// rank, the pieces that it has or can read. `None` if no rank has some piece.
+    pub fn senders(&self, at_hand: &[PieceSet]) -> Option<Vec<Option<u32>>> {
+        let sender = |piece: usize| {
+            let has_it = |&rank: &u32| at_hand[rank as usize].contains(piece);
+            let mut holders = self.holders(piece).iter().copied();
+            if holders.clone().all(|rank| has_it(&rank)) {
+                return Some(None);
+            }
+            holders.find(has_it).or_else(|| (0..at_hand.len() as u32).find(has_it)).map(Some)
+        };
+        (0..self.ranks.len()).map(sender).collect()
+    }
+}
+
+/// How a job's state is sharded, for those who decide which ranks hold it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sharding {
+    /// What each piece takes of its holder's memory.
+    pub piece_bytes: Vec<u64>,
+    /// What a rank has for pieces, beside a micro-batch.
+    pub capacity: u64,
+    /// There is only one while the ranks have no memory for two.
+    pub copies: usize,
+}
+
+impl Sharding {
+    /// `None` if these ranks cannot hold the state.
+    pub fn ownership(&self, members: &[MemberId]) -> Option<Ownership> {
+        let copies = (1..=self.copies.min(members.len())).rev();
+        let mut choices = copies.map(|copies| Ownership::new(&self.piece_bytes, members, copies));
+        choices.find(|it| it.fullest(&self.piece_bytes).1 <= self.capacity)
     }
 }
 
@@ -182,7 +217,7 @@ mod tests {
             (&[8, 2, 1], 1, 1.0 / 11.0),
         ];
         for (slots, copies, least) in cases {
-            let load = Ownership::new(&sizes(), &cluster(slots), copies).largest_load(&sizes());
+            let load = Ownership::new(&sizes(), &cluster(slots), copies).fullest(&sizes()).1;
             assert!(load as f64 <= 1.03 * least * total, "{slots:?} × {copies}: {load}");
         }
     }

@@ -72,6 +72,10 @@ impl PieceSet {
         Self::from_fn(1, |_| true)
     }
 
+    pub fn is_sharded(&self) -> bool {
+        self.count > 1
+    }
+
     /// `None` if there are no `sets`.
     pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let mut sets = sets.into_iter();

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DataSpec, Evaluation, LossScaling, Mixture, OptimizerSpec, Precision, ShardSummary};
+use crate::{
+    DataSpec, Evaluation, LossScaling, Mixture, OptimizerSpec, Precision, ShardSummary, ZeroStage,
+};
 
 /// A recipe, and the settings that may change when it resumes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +29,9 @@ pub struct Job {
     pub loss_scaling: LossScaling,
     /// Trades arithmetic for memory.
     pub recompute_activations: bool,
+    /// What of the state is sharded between the ranks.
+    #[serde(default, skip_serializing_if = "ZeroStage::is_unsharded")]
+    pub zero_stage: ZeroStage,
     /// Whether the steps fill in [`StepMetrics::profile`](crate::StepMetrics::profile).
     pub profile: bool,
     /// The form in which gradients travel between ranks: `f32` or `bf16`.
@@ -49,10 +54,17 @@ impl Job {
             precision: Precision::F32,
             loss_scaling: LossScaling::default(),
             recompute_activations: false,
+            zero_stage: ZeroStage::Unsharded,
             profile: false,
             allreduce_precision: Precision::F32,
             config_overrides: serde_json::Map::new(),
         }
+    }
+
+    /// Each rank needs a shard, and a record of every batch.
+    pub fn max_ranks(&self) -> usize {
+        let batch = if self.train { self.recipe.global_batch as usize } else { usize::MAX };
+        self.recipe.data.shards.len().min(batch)
     }
 
     /// The training shards, then the held-out ones, as [`BlockId`](crate::BlockId) numbers them.

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coord_cluster::workers::Source;
 use coord_config::{LaunchCommand, Notices, Ranks, Scale, Settings};
 use coord_coordinator::{Cluster, Launch, TensorBoard, Tolerance};
 use coord_data::{Corpus, Data, Files, JobFiles, Opener, OwnShards, Preprocessing};
@@ -16,7 +15,7 @@ use coord_store::Url;
 use crate::earlier::Earlier;
 use crate::evaluation::HeldOut;
 use crate::export::Exported;
-use crate::memory::RankMemory;
+use crate::memory::Memory;
 use crate::model::{ModelSource, dimension};
 use crate::planner::{Planned, Planner};
 use crate::{fork, mixture, tokenizer};
@@ -29,7 +28,7 @@ pub struct Assembler {
     settings: Settings,
     model: ModelSource,
     ranks: Ranks,
-    memory: Option<RankMemory>,
+    memory: Memory,
     earlier: Option<Earlier>,
     own_shards: OwnShards,
 }
@@ -56,7 +55,6 @@ impl Assembler {
         command: &LaunchCommand,
         first: &Settings,
         model: ModelSource,
-        source: &Source,
         cluster: &Cluster,
         folder: &JobFolder,
     ) -> Result<Self> {
@@ -71,7 +69,7 @@ impl Assembler {
         let stored = earlier.as_ref().map(|earlier| &earlier.settings);
         let settings = command.translate_for(model.summary()?, stored)?;
         earlier.iter().try_for_each(|earlier| mixture::check_sources(&settings, earlier))?;
-        let memory = RankMemory::of(&ranks, matches!(source, Source::Local));
+        let memory = Memory::of(&ranks, cluster, settings.step.sharding);
         let own_shards = OwnShards::of(folder, earlier.as_ref().and_then(Earlier::fork_from))?;
         Ok(Self { settings, model, ranks, memory, earlier, own_shards })
     }
@@ -111,10 +109,7 @@ impl Assembler {
     }
 
     fn check_memory(&self, task: &Assembly, scale: &Scale) -> Result<()> {
-        let check = |memory: &RankMemory| {
-            memory.check(&task.layout, self.settings.algorithm(), scale.precision)
-        };
-        self.memory.iter().try_for_each(check)
+        self.memory.check(&task.layout, self.settings.algorithm(), scale.precision)
     }
 
     pub fn assemble(&self, Decisions { files, scale }: Decisions) -> Result<Assembled> {
@@ -149,8 +144,13 @@ impl Assembler {
             model,
             earlier: earlier.as_ref(),
         };
-        let Planned { job, settings, dataset, tokenizer } =
+        let Planned { mut job, settings, dataset, tokenizer } =
             planner.plan(&files, data, held_out, (spec, &task))?;
+        let choice = self.memory.choose(&task, &job)?;
+        job.zero_stage = choice.stage;
+        if job.train && !choice.stage.is_unsharded() {
+            tracing::info!("{choice}");
+        }
         let fork_from = earlier.as_ref().and_then(Earlier::fork_from).map(Path::to_owned);
         let spec = &job.recipe.model;
         let exported = tokenizer.exported();
@@ -168,6 +168,7 @@ impl Assembler {
                 &task.layout,
             ),
             job,
+            sharding: choice.sharding(),
             initial_weights,
             companions,
             export,

@@ -184,8 +184,8 @@ impl<'a> Request<'a> {
     }
 
     fn assembler(self, cluster: &Cluster, folder: &JobFolder) -> Result<(Assembler, Corpus)> {
-        let Self { command, settings, model, source, corpus, .. } = self;
-        Ok((Assembler::new(command, &settings, model, &source, cluster, folder)?, corpus))
+        let Self { command, settings, model, corpus, .. } = self;
+        Ok((Assembler::new(command, &settings, model, cluster, folder)?, corpus))
     }
 
     async fn dry_run(self, spec: ClusterSpec, folder: &JobFolder) -> Result<String> {

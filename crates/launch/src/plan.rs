@@ -16,6 +16,7 @@ use coord_trainer::plan::{Plan, Question, mebibytes};
 use serde::Serialize;
 
 use crate::estimate::Estimate;
+use crate::memory::wish_of;
 use crate::model::{ModelSource, dimension};
 
 /// Those of the table in the README of Google's BERT.
@@ -141,6 +142,8 @@ fn answer(planning: &Planning<'_>, arch: Option<&str>, length: Option<usize>) ->
         memory,
         scratch_bytes: coord_cuda::planned_scratch_bytes,
         gpus: flags.gpus as usize,
+        hosts: flags.hosts as usize,
+        wish: wish_of(flags.sharding),
         global_batch: flags.train_batch_size.map(|batch| batch as usize),
         max_batch: MAX_BATCH as usize,
     };

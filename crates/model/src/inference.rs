@@ -103,7 +103,7 @@ impl Predictor {
         example.tokens.extend(tokens, position);
         indices.iter().for_each(|&index| example.predict(index, 0));
         self.network.set_example(&example).or_refuse()?;
-        self.network.compute(&mut *self.backend, &self.weights, &self.arena, 0..1, None)?;
+        self.network.compute(&mut *self.backend, &mut &self.weights, &self.arena, 0..1, None)?;
         let logits =
             std::mem::take(&mut *self.logits.0.lock().unwrap_or_else(PoisonError::into_inner));
         if logits.iter().flatten().any(|logit| !logit.is_finite()) {

@@ -25,14 +25,17 @@ pub enum Init {
 }
 
 impl Init {
-    pub(crate) fn fill(self, key: u64, values: &mut [f32]) {
+    /// Fills `values` from a tensor's element `first` on, which is even.
+    pub(crate) fn fill(self, key: u64, first: usize, values: &mut [f32]) {
         match self {
             Self::Constant(value) => values.fill(value),
-            Self::TruncatedNormal(deviation) => fill_truncated(key, deviation, values),
-            Self::Normal(deviation) => fill_normal(key, deviation, values),
+            Self::TruncatedNormal(deviation) => fill_truncated(key, deviation, first, values),
+            Self::Normal(deviation) => fill_normal(key, deviation, first, values),
             Self::NormalButRow { deviation, row, width } => {
-                fill_normal(key, deviation, values);
-                values.chunks_mut(width).skip(row).take(1).for_each(|row| row.fill(0.0));
+                fill_normal(key, deviation, first, values);
+                let [start, end] =
+                    [row, row + 1].map(|it| (it * width).saturating_sub(first).min(values.len()));
+                values[start..end].fill(0.0);
             }
         }
     }
@@ -59,21 +62,21 @@ static QUANTILES: LazyLock<[f32; INTERVALS + 1]> = LazyLock::new(|| {
 });
 
 /// By Box and Muller's transform, two values at a time.
-fn fill_normal(key: u64, deviation: f32, values: &mut [f32]) {
+fn fill_normal(key: u64, deviation: f32, first: usize, values: &mut [f32]) {
     const UNIT: f32 = 1.0 / (1_u64 << 32) as f32;
     let pairs = values.par_chunks_mut(2).with_min_len(VALUES_PER_TASK);
     pairs.enumerate().for_each(|(index, pair)| {
-        let bits = derive(key, index as u64);
+        let bits = derive(key, (first / 2 + index) as u64);
         let radius = deviation * (-2.0 * libm::logf(((bits >> 32) + 1) as f32 * UNIT)).sqrt();
         let (sine, cosine) = libm::sincosf(bits as u32 as f32 * UNIT * std::f32::consts::TAU);
         pair.iter_mut().zip([cosine, sine]).for_each(|(value, part)| *value = radius * part);
     });
 }
 
-fn fill_truncated(key: u64, deviation: f32, values: &mut [f32]) {
+fn fill_truncated(key: u64, deviation: f32, first: usize, values: &mut [f32]) {
     let quantiles = &*QUANTILES;
     values.par_chunks_mut(VALUES_PER_TASK).enumerate().for_each(|(task, chunk)| {
-        for (value, index) in chunk.iter_mut().zip((task * VALUES_PER_TASK) as u64..) {
+        for (value, index) in chunk.iter_mut().zip((first + task * VALUES_PER_TASK) as u64..) {
             let bits = derive(key, index);
             let interval = (bits >> (u64::BITS - INTERVAL_BITS)) as usize;
             let fraction = f32::from(bits as u16) / 65536.0;
@@ -91,7 +94,7 @@ mod tests {
     #[test]
     fn follows_the_normal_distribution_but_for_the_padding_row() {
         let mut values = vec![1.0; 400_001];
-        Init::NormalButRow { deviation: 0.5, row: 2, width: 3 }.fill(5, &mut values);
+        Init::NormalButRow { deviation: 0.5, row: 2, width: 3 }.fill(5, 0, &mut values);
         let zeros: Vec<_> = (0..values.len()).filter(|&index| values[index] == 0.0).collect();
         assert_eq!(zeros, [6, 7, 8]);
         for (bound, share) in [(-1.5, 0.00135), (-0.5, 0.15866), (0.0, 0.5), (1.0, 0.97725)] {
@@ -103,7 +106,7 @@ mod tests {
     #[test]
     fn follows_the_truncated_normal_distribution() {
         let mut values = vec![0.0; 400_000];
-        Init::TruncatedNormal(0.02).fill(5, &mut values);
+        Init::TruncatedNormal(0.02).fill(5, 0, &mut values);
         let mean_of = |term: &dyn Fn(f64) -> f64| {
             values.iter().map(|&value| term(f64::from(value) / 0.02)).sum::<f64>() / 400_000.0
         };

@@ -15,7 +15,15 @@ pub(crate) const ALIGNMENT: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parameter(pub(crate) usize);
 
+impl Parameter {
+    /// Its place among [`Layout::parameters`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
 /// A parameter is stored as one tensor, or as several that lie one after another.
+#[derive(Clone, Debug)]
 pub struct Declaration {
     /// The name and the shape of each. All are matrices, or all are vectors.
     pub tensors: Vec<(String, Vec<usize>)>,
@@ -54,6 +62,12 @@ pub struct StoredTensor {
 }
 
 impl StoredTensor {
+    /// Of a matrix.
+    pub fn shape_in_memory(&self) -> [usize; 2] {
+        let [rows, columns] = [self.shape[0], self.shape[1]];
+        if self.transposed { [columns, rows] } else { [rows, columns] }
+    }
+
     /// Puts `values`, as a file holds them, in the order of the flat buffers.
     pub fn arrange(&self, values: &mut [f32]) {
         if self.transposed {
@@ -64,6 +78,7 @@ impl StoredTensor {
 
 #[derive(Clone, Debug)]
 pub struct Layout {
+    declarations: Vec<Declaration>,
     ranges: Vec<Range<usize>>,
     tensors: Vec<StoredTensor>,
     decayed_len: usize,
@@ -86,7 +101,28 @@ impl Layout {
         let decayed_len = place_all(true);
         let buffer_len = place_all(false);
         let tensors = declarations.iter().zip(&ranges).flat_map(stored_tensors).collect();
-        Self { ranges, tensors, decayed_len, buffer_len }
+        Self { declarations: declarations.to_vec(), ranges, tensors, decayed_len, buffer_len }
+    }
+
+    /// One that has only these parameters, in this order.
+    pub fn subset(&self, parameters: &[Parameter]) -> Self {
+        Self::new(&Vec::from_iter(parameters.iter().map(|it| self.declarations[it.0].clone())))
+    }
+
+    /// One that has only so many of a matrix's `rows`, as they lie in memory.
+    pub fn of_rows(matrix: &StoredTensor, rows: usize) -> Self {
+        let StoredTensor { init, transposed, is_hidden_matrix, .. } = *matrix;
+        let tensors = vec![(matrix.name.clone(), vec![rows, matrix.shape_in_memory()[1]])];
+        Self::new(&[Declaration { tensors, init, transposed, is_hidden_matrix }])
+    }
+
+    pub fn is_hidden_matrix(&self, parameter: Parameter) -> bool {
+        self.declarations[parameter.0].is_hidden_matrix
+    }
+
+    /// In the order of declaration.
+    pub fn parameters(&self) -> impl Iterator<Item = Parameter> + use<> {
+        (0..self.ranges.len()).map(Parameter)
     }
 
     pub fn range(&self, parameter: Parameter) -> Range<usize> {

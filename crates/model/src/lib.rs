@@ -28,14 +28,14 @@ pub use arena::{Arena, ArenaLayout};
 pub use assembly::Assembly;
 pub use catalogue::{Catalogue, Choices, positions, token_format};
 pub use features::{Features, features_of_length, record_tokens};
-pub use graph::{Backward, FLOPS_OF_A_MULTIPLY_ADD, Network};
-pub use import::{ImportReport, check_importable, initialize};
+pub use graph::{Backward, FLOPS_OF_A_MULTIPLY_ADD, Network, Visit};
+pub use import::{ImportReport, InitialWeights, check_importable, initialize, upload_parts};
 pub use inference::{Generator, Predictor, Trained};
 pub use init::Init;
 pub use layout::{Declaration, Layout, Parameter, StoredTensor};
 pub use profiler::Profiler;
 pub use registry::Registry;
-pub use weights::Weights;
+pub use weights::{Parameters, Weights};
 
 /// A job's seed feeds several generators, which these numbers keep apart.
 #[derive(Clone, Copy)]

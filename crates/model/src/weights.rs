@@ -8,6 +8,49 @@ use coord_compute::{Backend, Buffer, Element};
 use crate::scores::TOTALS;
 use crate::{Layout, Parameter};
 
+/// Where a pass finds the parameters. Matrices need to be there only during the
+/// [visits](crate::Visit) that use them.
+pub trait Parameters {
+    /// In the compute type, as tables, weight matrices and linear biases are used.
+    fn value(&self, parameter: Parameter) -> Buffer;
+
+    /// In `f32`, as the gains and biases of a LayerNorm are used.
+    fn master(&self, parameter: Parameter) -> Buffer;
+
+    /// In `f32`.
+    fn grad(&self, parameter: Parameter) -> Buffer;
+
+    fn totals(&self) -> Buffer;
+
+    /// Comes before each visit.
+    fn enter(&mut self, _backend: &mut dyn Backend) -> Result<()> {
+        Ok(())
+    }
+
+    /// Comes after each visit.
+    fn leave(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Parameters for &Weights {
+    fn value(&self, parameter: Parameter) -> Buffer {
+        self.working().unwrap_or(&self.values).slice(self.layout.range(parameter))
+    }
+
+    fn master(&self, parameter: Parameter) -> Buffer {
+        self.values.slice(self.layout.range(parameter))
+    }
+
+    fn grad(&self, parameter: Parameter) -> Buffer {
+        self.sums.slice(self.layout.range(parameter))
+    }
+
+    fn totals(&self) -> Buffer {
+        Weights::totals(self)
+    }
+}
+
 pub struct Weights {
     layout: Arc<Layout>,
     values: Buffer,
@@ -56,21 +99,6 @@ impl Weights {
 
     pub fn totals(&self) -> Buffer {
         self.sums.slice(self.values.len()..self.sums.len())
-    }
-
-    /// In the compute type, as tables, weight matrices and linear biases are used.
-    pub fn value(&self, parameter: Parameter) -> Buffer {
-        self.working().unwrap_or(&self.values).slice(self.layout.range(parameter))
-    }
-
-    /// In `f32`, as the gains and biases of a LayerNorm are used.
-    pub fn master(&self, parameter: Parameter) -> Buffer {
-        self.values.slice(self.layout.range(parameter))
-    }
-
-    /// In `f32`.
-    pub fn grad(&self, parameter: Parameter) -> Buffer {
-        self.sums.slice(self.layout.range(parameter))
     }
 
     /// Returns the loss's totals and sets them back to zero.

@@ -167,6 +167,16 @@ impl Event {
         unsafe { call!(cuEventSynchronize(self.handle)) }
     }
 
+    /// Whether the stream has reached the mark. It never waits.
+    pub fn is_reached(&self) -> Result<bool> {
+        self.device.bind()?;
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.handle) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check("cuEventQuery", code).map(|()| true),
+        }
+    }
+
     /// Both events are [`Self::timed`], and have been reached.
     pub fn milliseconds_since(&self, start: &Self) -> Result<f32> {
         self.device.bind()?;

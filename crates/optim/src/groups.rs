@@ -19,6 +19,11 @@ pub(crate) fn rule_of(algorithm: Algorithm, tensor: &StoredTensor) -> &'static R
     }
 }
 
+/// Whether each element of `tensor` is updated alone, so that several ranks can share the work.
+pub fn is_elementwise(algorithm: Algorithm, tensor: &StoredTensor) -> bool {
+    matches!(rule_of(algorithm, tensor).takes, Takes::Neighbours)
+}
+
 /// What the parameters of a group have in common.
 #[derive(Clone, Copy)]
 pub(crate) struct ParameterGroup {

@@ -12,8 +12,9 @@ mod rule;
 mod schedule;
 mod state;
 
+pub use groups::is_elementwise;
 pub use muon::scratch_len;
-pub use optimizer::Optimizer;
+pub use optimizer::{Optimizer, allocate_scratch};
 pub use rule::Update;
 pub use schedule::{learning_rate, next_rate};
 pub use state::{StateLayout, state_layouts, stored_bytes};

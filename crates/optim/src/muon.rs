@@ -18,7 +18,7 @@ pub static MUON: Rule = Rule {
     state: &["m"],
     takes: Takes::Batch(most_in_a_batch),
     update: |backend, arguments| {
-        let shape = shape_in_memory(arguments.first_tensor);
+        let shape = arguments.first_tensor.shape_in_memory();
         let scratch = arguments.starts.len() * MuonUpdate::scratch_elements(shape);
         backend.muon_update(MuonUpdate {
             shape,
@@ -38,13 +38,8 @@ pub static MUON: Rule = Rule {
     },
 };
 
-fn shape_in_memory(matrix: &StoredTensor) -> [usize; 2] {
-    let [rows, columns] = [matrix.shape[0], matrix.shape[1]];
-    if matrix.transposed { [columns, rows] } else { [rows, columns] }
-}
-
 fn scratch_for(matrix: &StoredTensor) -> usize {
-    MuonUpdate::scratch_elements(shape_in_memory(matrix))
+    MuonUpdate::scratch_elements(matrix.shape_in_memory())
 }
 
 fn most_in_a_batch(matrix: &StoredTensor, is_batched: bool) -> usize {
@@ -55,7 +50,7 @@ fn most_in_a_batch(matrix: &StoredTensor, is_batched: bool) -> usize {
 pub fn scratch_len(algorithm: Algorithm, model: &Layout, is_batched: bool) -> usize {
     let matrices = || model.tensors().iter().filter(|it| it.is_hidden_matrix);
     let of_batch = |matrix: &StoredTensor| {
-        let alike = matrices().filter(|it| shape_in_memory(it) == shape_in_memory(matrix));
+        let alike = matrices().filter(|it| it.shape_in_memory() == matrix.shape_in_memory());
         alike.take(most_in_a_batch(matrix, is_batched)).count() * scratch_for(matrix)
     };
     if algorithm == Algorithm::Muon { matrices().map(of_batch).max().unwrap_or(0) } else { 0 }

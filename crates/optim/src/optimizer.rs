@@ -34,6 +34,19 @@ impl Optimizer {
         spec: &OptimizerSpec,
         model: &Layout,
     ) -> Result<Self> {
+        let is_batched = backend.batches_products();
+        let scratch = allocate_scratch(backend, spec.algorithm, model, is_batched)?;
+        Self::with_scratch(backend, spec, model, scratch, is_batched)
+    }
+
+    /// One of several that take turns with the same `scratch`.
+    pub fn with_scratch(
+        backend: &mut dyn Backend,
+        spec: &OptimizerSpec,
+        model: &Layout,
+        scratch: Option<Buffer>,
+        is_batched: bool,
+    ) -> Result<Self> {
         let mut state = Vec::new();
         for layout in state_layouts(spec.algorithm, model) {
             let buffer = backend.allocate(layout.len)?;
@@ -52,13 +65,8 @@ impl Optimizer {
             let state = state.expect("the state is laid out from the same rules");
             Call { group, range, first_tensor: tensors[0].clone(), starts, state }
         };
-        let is_batched = backend.batches_products();
         let calls = spans(spec, model, is_batched).into_iter().map(call).collect();
-        let scratch = match scratch_len(spec.algorithm, model, is_batched) {
-            // It is never used, and a card cannot allocate nothing.
-            0 => state[0].1.prefix(0),
-            len => backend.allocate_as(backend.compute_type(), len)?,
-        };
+        let scratch = scratch.unwrap_or_else(|| state[0].1.prefix(0));
         Ok(Self { spec: spec.clone(), state, scratch, calls })
     }
 
@@ -79,12 +87,24 @@ impl Optimizer {
         weights: &Weights,
         update: Update,
     ) -> Result<()> {
+        self.update_buffers(backend, weights.values(), weights.working(), weights.sums(), update)
+    }
+
+    /// Likewise, for buffers that are laid out as its model's.
+    pub fn update_buffers(
+        &self,
+        backend: &mut dyn Backend,
+        values: &Buffer,
+        working: Option<&Buffer>,
+        grads: &Buffer,
+        update: Update,
+    ) -> Result<()> {
         let grad_scale = self.clipping(update.grad_norm) / update.loss_scale;
         for Call { group, range, first_tensor, starts, state } in &self.calls {
             let arguments = Arguments {
-                parameters: weights.values().slice(range.clone()),
-                working: weights.working().map(|working| working.slice(range.clone())),
-                grads: weights.sums().slice(range.clone()),
+                parameters: values.slice(range.clone()),
+                working: working.map(|working| working.slice(range.clone())),
+                grads: grads.slice(range.clone()),
                 state,
                 scratch: &self.scratch,
                 first_tensor,
@@ -108,4 +128,15 @@ impl Optimizer {
         let limit = self.spec.clip_norm;
         if limit > 0.0 { (limit / (grad_norm + margin)).min(1.0) } else { 1.0 }
     }
+}
+
+/// `None` for an algorithm that needs none, since a card cannot allocate nothing.
+pub fn allocate_scratch(
+    backend: &mut dyn Backend,
+    algorithm: Algorithm,
+    model: &Layout,
+    is_batched: bool,
+) -> Result<Option<Buffer>> {
+    let len = scratch_len(algorithm, model, is_batched);
+    (len > 0).then(|| backend.allocate_as(backend.compute_type(), len)).transpose()
 }

@@ -23,7 +23,7 @@ pub enum Grace {
     Together,
 }
 
-/// No grace period is longer.
+/// A grace period ends this long after the rank last showed any progress.
 const GRACE_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 /// A step on a GPU may take this many times as long as recent ones before it counts as stuck.
@@ -132,6 +132,7 @@ impl Heartbeat {
         state.computed = Default::default();
     }
 
+    /// Over the ring, or into a checkpoint.
     pub fn bytes_moved(&self) -> Arc<AtomicU64> {
         self.bytes_moved.clone()
     }
@@ -151,11 +152,19 @@ impl Heartbeat {
         let processor_time = if on_cpu { self.main_thread.ticks() } else { Some(0) };
         let state = self.state();
         let progress = state.progress + self.bytes_moved.load(Ordering::Relaxed);
+        let progressed_at = before
+            .progressed_at
+            .filter(|_| progress == before.progress)
+            .unwrap_or_else(Instant::now);
         let is_computing = state.waits == 0
             && processor_time.is_none_or(|_| processor_time != before.processor_time);
         let is_in_grace = state.grace_periods.iter().any(|&(grace, since)| {
-            let holds = grace != Grace::Together || !(on_cpu || state.abort.is_triggered());
-            holds && since.elapsed() < GRACE_LIMIT
+            let holds = match grace {
+                Grace::OwnWork => state.waits == 0,
+                Grace::Coordinator => true,
+                Grace::Together => !(on_cpu || state.abort.is_triggered()),
+            };
+            holds && since.max(progressed_at).elapsed() < GRACE_LIMIT
         });
         let is_on_gpu =
             !on_cpu && state.device_busy_until.is_some_and(|until| Instant::now() < until);
@@ -166,7 +175,7 @@ impl Heartbeat {
         } else {
             Activity::Stuck
         };
-        *before = Signs { progress, processor_time };
+        *before = Signs { progress, progressed_at: Some(progressed_at), processor_time };
         let (time, records) = state.computed;
         Report::Beat { activity, pace: (records > 0.0).then(|| time.div_f64(records)) }
     }
@@ -175,6 +184,7 @@ impl Heartbeat {
 #[derive(Default)]
 struct Signs {
     progress: u64,
+    progressed_at: Option<Instant>,
     /// `None` where the system does not tell, and then the rank has the benefit of the doubt.
     processor_time: Option<u64>,
 }

@@ -1,5 +1,6 @@
 //! The rank process, which joins the trainer to its worker.
 
+mod backups;
 mod blocks;
 mod device_check;
 mod devices;

@@ -10,8 +10,9 @@ use coord_collective::Abort;
 use coord_job::{Command, RankSpec};
 use coord_os::channel;
 use coord_proto::RankInput;
-use coord_proto::wire::{BlockKey, Folder, ToRank};
+use coord_proto::wire::{BackupFiles, BlockKey, Folder, ToRank};
 
+use crate::backups::Backups;
 use crate::blocks::WorkerBlocks;
 use crate::heartbeat::Heartbeat;
 use crate::job_folder::JobFolder;
@@ -23,6 +24,7 @@ pub struct Link {
     pub heartbeat: Arc<Heartbeat>,
     pub blocks: WorkerBlocks,
     pub job_folder: JobFolder,
+    pub backups: Backups,
 }
 
 /// A command, which may wait for a step to end before it is read.
@@ -50,15 +52,24 @@ impl Link {
         let (order_sender, orders) = mpsc::channel();
         let (block_sender, arriving) = mpsc::channel();
         let (folder_sender, folders) = mpsc::channel();
+        let (backup_sender, backup_files) = mpsc::channel();
         let listener_heartbeat = heartbeat.clone();
         std::thread::Builder::new().name("link".into()).spawn(move || {
-            listen(socket, &listener_heartbeat, &order_sender, &block_sender, &folder_sender);
+            listen(
+                socket,
+                &listener_heartbeat,
+                &order_sender,
+                &block_sender,
+                &folder_sender,
+                &backup_sender,
+            );
             // Exit handlers could wait for a stuck GPU.
             coord_os::process::kill_self();
         })?;
         let blocks = WorkerBlocks::new(&spec.job, reporter.clone(), heartbeat.clone(), arriving);
         let job_folder = JobFolder::new(reporter.clone(), folders);
-        Ok((Self { orders, reporter, heartbeat, blocks, job_folder }, *spec))
+        let backups = Backups::new(reporter.clone(), backup_files);
+        Ok((Self { orders, reporter, heartbeat, blocks, job_folder, backups }, *spec))
     }
 }
 
@@ -73,6 +84,7 @@ fn listen(
     orders: &Sender<Order>,
     blocks: &Sender<(BlockKey, Vec<u8>)>,
     folders: &Sender<Folder>,
+    backups: &Sender<BackupFiles>,
 ) {
     while let Ok(input) = read(&mut socket) {
         match input {
@@ -88,6 +100,7 @@ fn listen(
             }
             RankInput::Block { key, records } => drop(blocks.send((key, records))),
             RankInput::Folder(folder) => drop(folders.send(folder)),
+            RankInput::BackupFiles(files) => drop(backups.send(files)),
             RankInput::Spec(_) => {}
         }
     }

@@ -4,10 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use coord_job::{
-    Command, Form, Job, Origin, RankAssignment, Report, SaveReason, StateVersion, StepMetrics,
-    Supervision,
+    Command, Form, Holding, Job, Origin, Ownership, PieceSet, RankAssignment, Report, SaveReason,
+    StatePart, StateVersion, StepMetrics, Supervision,
 };
 pub use coord_trainer::Requests;
+
+/// Ranks train for this many times as long as a backup took before the next, so backups cost 3%.
+const BACKUP_SPACING: u32 = 32;
+/// After a backup for which some host had no memory.
+const BACKUP_RETRY: Duration = Duration::from_secs(60);
 
 /// The part of the job that decides what comes next.
 #[derive(Clone, Copy)]
@@ -42,7 +47,11 @@ pub enum Event {
         agreed: Requests,
     },
     Evaluated(BTreeMap<String, f64>),
-    /// The answer to a join, step or evaluation whose collective failed or was aborted.
+    BackedUp {
+        is_complete: bool,
+    },
+    FinishedStep(StepMetrics),
+    /// The answer to a join, step, backup or evaluation whose collective failed or was aborted.
     Broken {
         message: String,
         suspect: Option<u32>,
@@ -50,6 +59,9 @@ pub enum Event {
     /// `step` is that of the state which the trainer still has.
     Left {
         step: Option<u64>,
+        pieces: PieceSet,
+        /// Whether it can finish the step that broke off.
+        is_prepared: bool,
     },
 }
 
@@ -63,6 +75,11 @@ pub enum Action {
     Step(Requests),
     /// Answered by [`Event::Evaluated`].
     Evaluate,
+    /// Copy these pieces to the worker's memory, together with the other ranks. Answered by
+    /// [`Event::BackedUp`].
+    BackUp(StatePart),
+    /// Answered by [`Event::FinishedStep`].
+    FinishStep,
     /// Abort the collective and wait for the device. Answered by [`Event::Left`].
     Leave,
     /// Send [`Report::Stepped`], with the records of a skipped step.
@@ -73,7 +90,12 @@ pub enum Action {
     /// Send [`Report::Checksum`].
     Checksum(StateVersion),
     /// Copy the state aside, write it in the background, and send [`Report::Saved`].
-    Save(StateVersion, SaveReason),
+    Save {
+        part: StatePart,
+        reason: SaveReason,
+        /// Those of the pieces that it holds. The others are in its host's backups.
+        held: PieceSet,
+    },
     Report(Report),
 }
 
@@ -81,7 +103,8 @@ pub enum Action {
 #[expect(clippy::large_enum_variant, reason = "the agenda holds a few entries, mostly actions")]
 enum Entry {
     Do(Action),
-    Save(SaveReason),
+    Save(StatePart, SaveReason),
+    FinishStep,
     SayIdle,
 }
 
@@ -95,6 +118,13 @@ pub struct Machine {
     training: bool,
     evaluate_on_joining: bool,
     holding: Option<StateVersion>,
+    pieces: PieceSet,
+    /// The state after the step that it began last, until it is known that it cannot finish that.
+    prepared: Option<StateVersion>,
+    /// That of its generation, if the state is sharded.
+    ownership: Option<Ownership>,
+    /// When the next backup is due, or when the present one began.
+    backup_time: Duration,
     agenda: VecDeque<Entry>,
     /// What the coordinator asked for, and the ranks have not yet agreed on.
     requests: Requests,
@@ -112,6 +142,10 @@ impl Machine {
             training: false,
             evaluate_on_joining: false,
             holding: None,
+            pieces: PieceSet::whole(),
+            prepared: None,
+            ownership: None,
+            backup_time: now,
             agenda: [Entry::SayIdle].into(),
             requests: Requests::default(),
             unreleased: None,
@@ -126,13 +160,28 @@ impl Machine {
             Event::Joined { step, backend } => self.on_joined(step, backend),
             Event::Stepped { metrics, agreed } => self.on_step(metrics, agreed),
             Event::Evaluated(results) => {
-                if let Some(version) = self.holding {
+                if let Some(StateVersion { step, .. }) = self.holding {
+                    let version = StateVersion { generation: self.generation, step };
                     let report = Report::Evaluated { version, results };
                     self.agenda.push_front(Entry::Do(Action::Report(report)));
                 }
             }
+            Event::BackedUp { is_complete } => {
+                let pause = now.saturating_sub(self.backup_time) * BACKUP_SPACING;
+                self.backup_time = now + if is_complete { pause } else { pause.max(BACKUP_RETRY) };
+            }
+            Event::FinishedStep(metrics) => {
+                self.holding = self.prepared.take();
+                if let Some(StateVersion { generation, .. }) = self.holding {
+                    self.agenda.push_front(Entry::Do(Action::ReportStep { generation, metrics }));
+                }
+            }
             Event::Broken { message, suspect } => self.break_off(message, suspect),
-            Event::Left { step } => self.holding = self.holding.filter(|it| Some(it.step) == step),
+            Event::Left { step, pieces, is_prepared } => {
+                self.holding = self.holding.filter(|it| Some(it.step) == step);
+                self.pieces = pieces;
+                self.prepared = self.prepared.filter(|_| is_prepared);
+            }
         }
     }
 
@@ -143,25 +192,39 @@ impl Machine {
                 self.break_off("its lease ran out".into(), None);
             }
             let Some(entry) = self.agenda.pop_front() else {
-                return self.training.then_some(Action::Step(self.requests));
+                return self.training.then(|| self.begin_step(now));
             };
-            match (entry, self.holding) {
-                (Entry::Do(Action::Join(assignment, form)), _) => {
-                    self.holding = self.holding.filter(|_| !form.forget);
-                    return Some(Action::Join(assignment, form));
+            match entry {
+                Entry::Do(Action::Join(assignment, form)) => {
+                    return Some(self.begin_join(assignment, form, now));
                 }
-                (Entry::Do(action), _) => return Some(action),
-                (Entry::SayIdle, holding) => {
-                    let generation = self.generation;
+                Entry::Do(action) => {
+                    if matches!(action, Action::BackUp(_)) {
+                        self.backup_time = now;
+                    }
+                    return Some(action);
+                }
+                Entry::SayIdle => {
+                    let Self { generation, prepared, .. } = *self;
+                    let part = |version| StatePart { version, pieces: self.pieces.clone() };
+                    let holding = self.holding.map(|it| Holding { part: part(it), prepared });
                     let saving = self.unreleased.is_some();
                     return Some(Action::Report(Report::Idle { generation, holding, saving }));
                 }
-                (Entry::Save(reason), Some(version)) if self.unreleased.is_none() => {
-                    self.unreleased = Some(version);
-                    return Some(Action::Save(version, reason));
+                Entry::FinishStep if self.prepared.is_some() => return Some(Action::FinishStep),
+                Entry::FinishStep => {}
+                Entry::Save(part, reason) if self.unreleased.is_none() => {
+                    self.unreleased = Some(part.version);
+                    let is_held = |piece| {
+                        self.holding == Some(part.version)
+                            && self.pieces.contains(piece)
+                            && part.pieces.contains(piece)
+                    };
+                    let held = PieceSet::from_fn(part.pieces.count(), is_held);
+                    return Some(Action::Save { part, reason, held });
                 }
-                (Entry::Save(_), holding) if holding.is_none() || holding == self.unreleased => {}
-                (entry @ Entry::Save(_), _) => {
+                Entry::Save(part, _) if self.unreleased == Some(part.version) => {}
+                entry @ Entry::Save(..) => {
                     self.agenda.push_front(entry);
                     return None;
                 }
@@ -169,9 +232,30 @@ impl Machine {
         }
     }
 
+    fn begin_join(&mut self, assignment: RankAssignment, mut form: Form, now: Duration) -> Action {
+        self.prepared = None;
+        self.ownership = form.resharding.as_ref().map(|it| it.ownership.clone());
+        self.holding = match &form.resharding {
+            Some(resharding) => {
+                form.forget = self.holding != Some(resharding.version);
+                Some(resharding.version)
+            }
+            None => self.holding.filter(|_| !form.forget),
+        };
+        // The pieces have other keepers now.
+        self.backup_time = now;
+        Action::Join(assignment, form)
+    }
+
+    fn begin_step(&mut self, now: Duration) -> Action {
+        let generation = self.generation;
+        self.prepared = self.holding.map(|it| StateVersion { generation, step: it.step + 1 });
+        Action::Step(Requests { backup: now >= self.backup_time, ..self.requests })
+    }
+
     /// Whether the others are kept waiting for the coordinator to take a checkpoint.
     pub fn awaits_release(&self) -> bool {
-        matches!(self.agenda.front(), Some(Entry::Save(_)))
+        matches!(self.agenda.front(), Some(Entry::Save(..)))
     }
 
     fn on_command(&mut self, command: Command, now: Duration) {
@@ -191,7 +275,8 @@ impl Machine {
                 self.end_generation();
                 self.agenda.extend([Entry::Do(Action::Leave), Entry::SayIdle]);
             }
-            Command::SaveNow(reason) => self.agenda.push_back(Entry::Save(reason)),
+            Command::SaveNow(part, reason) => self.agenda.push_back(Entry::Save(part, reason)),
+            Command::FinishStep => self.agenda.extend([Entry::FinishStep, Entry::SayIdle]),
             Command::Release(version) => {
                 self.unreleased = self.unreleased.filter(|&it| it != version)
             }
@@ -209,7 +294,10 @@ impl Machine {
 
     fn on_joined(&mut self, step: u64, backend: String) {
         let version = StateVersion { generation: self.generation, step };
-        self.holding = Some(version);
+        match self.ownership.as_ref().zip(self.assignment) {
+            Some((ownership, it)) => self.pieces = ownership.held_by(it.rank as usize),
+            None => self.holding = Some(version),
+        }
         self.queue(Action::Report(Report::Joined { version, backend }));
         if self.evaluate_on_joining {
             self.queue(Action::Evaluate);
@@ -222,6 +310,7 @@ impl Machine {
         let step = metrics.step;
         let version = StateVersion { generation: self.generation, step };
         self.holding = Some(version);
+        self.prepared = None;
         self.requests.checkpoint &= !agreed.checkpoint;
         self.queue(Action::ReportStep { generation: self.generation, metrics });
         let has_peers = self.assignment.is_some_and(|assignment| assignment.world_size > 1);
@@ -232,17 +321,34 @@ impl Machine {
         }
         // The coordinator asks for the last checkpoint and evaluation, once the ranks are idle.
         if step < last_step {
-            let is_due = step.is_multiple_of(self.plan.checkpoint_interval);
-            if self.assignment.is_some_and(|it| it.rank == 0) && (is_due || agreed.checkpoint) {
+            let rank = self.assignment.map_or(0, |it| it.rank as usize);
+            // After a pause a rank may leave, and with one copy its pieces must stay.
+            if let Some(ownership) = self.ownership.as_ref().filter(|it| it.copies == 1)
+                && (agreed.backup || agreed.pause)
+            {
+                self.queue(Action::BackUp(StatePart {
+                    version,
+                    pieces: ownership.backed_up_by(rank),
+                }));
+            }
+            let is_due = step.is_multiple_of(self.plan.checkpoint_interval) || agreed.checkpoint;
+            if let Some(pieces) = is_due.then(|| self.share_of_checkpoint(rank)).flatten() {
                 let reason =
                     if agreed.checkpoint { SaveReason::Requested } else { SaveReason::Interval };
-                self.agenda.push_back(Entry::Save(reason));
+                self.agenda.push_back(Entry::Save(StatePart { version, pieces }, reason));
             }
             if self.plan.evaluation_interval.is_some_and(|interval| step.is_multiple_of(interval)) {
                 self.queue(Action::Evaluate);
             }
         }
         self.go_on(step < last_step && !agreed.pause);
+    }
+
+    fn share_of_checkpoint(&self, rank: usize) -> Option<PieceSet> {
+        match &self.ownership {
+            Some(ownership) => Some(ownership.owned_by(rank)).filter(|it| !it.is_empty()),
+            None => (rank == 0).then(PieceSet::whole),
+        }
     }
 
     /// A rank that comes to rest keeps its collective, which a peer may still be finishing.

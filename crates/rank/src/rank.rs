@@ -9,12 +9,14 @@ use anyhow::{Context, Result};
 use coord_collective::Abort;
 use coord_collective::ring::Unanswered;
 use coord_job::{
-    DeviceKind, Form, OrRefuse, Origin, RankAssignment, RankSpec, Report, incoming_folder,
+    DeviceKind, Form, OrRefuse, Origin, RankAssignment, RankSpec, Refusal, Report, Resharding,
+    incoming_folder,
 };
 use coord_model::Registry;
 use coord_trainer::order::slots_of;
-use coord_trainer::{BadRecord, Requests, Trainer};
+use coord_trainer::{BadRecord, Requests, Source, Trainer};
 
+use crate::backups::Backups;
 use crate::devices::{self, Rendezvous};
 use crate::heartbeat::{Grace, Heartbeat};
 use crate::job_folder::{JobFolder, Removed};
@@ -34,6 +36,7 @@ pub struct Rank {
     heartbeat: Arc<Heartbeat>,
     spec: RankSpec,
     job_folder: JobFolder,
+    backups: Backups,
     trainer: Trainer,
     lookahead: Lookahead,
     rendezvous: Option<Rendezvous>,
@@ -47,7 +50,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(link: Link, spec: RankSpec, cache_bytes: u64, registry: &Registry) -> Result<Self> {
-        let Link { orders, reporter, heartbeat, blocks, job_folder } = link;
+        let Link { orders, reporter, heartbeat, blocks, job_folder, backups } = link;
         let opening = heartbeat.grace_period(Grace::OwnWork);
         let backend = devices::open_backend(&spec).or_refuse()?;
         let lookahead = Lookahead::new(&spec, cache_bytes, blocks.hinter())?;
@@ -59,6 +62,7 @@ impl Rank {
             heartbeat,
             spec,
             job_folder,
+            backups,
             trainer,
             lookahead,
             rendezvous: None,
@@ -119,11 +123,26 @@ impl Rank {
                     self.trainer.evaluate(evaluation.context("there is nothing to evaluate")?)?;
                 return Ok(Some(Event::Evaluated(results)));
             }
+            Action::BackUp(part) => {
+                let _grace = self.heartbeat.grace_period(Grace::Together);
+                let is_complete = self.backups.make(&mut self.trainer, part)?;
+                return Ok(Some(Event::BackedUp { is_complete }));
+            }
+            Action::FinishStep => {
+                let _grace = self.heartbeat.grace_period(Grace::OwnWork);
+                let metrics = self.trainer.finish_step()?;
+                self.trainer.settle()?;
+                return Ok(Some(Event::FinishedStep(metrics)));
+            }
             Action::Leave => {
                 self.rendezvous = None;
                 self.trainer.leave();
                 self.trainer.settle()?;
-                return Ok(Some(Event::Left { step: self.trainer.completed_steps() }));
+                return Ok(Some(Event::Left {
+                    step: self.trainer.completed_steps(),
+                    pieces: self.trainer.pieces(),
+                    is_prepared: self.trainer.is_prepared(),
+                }));
             }
             Action::Prepare(assignment) => {
                 self.trainer.leave();
@@ -140,14 +159,19 @@ impl Rank {
                 self.reporter.report(Report::Stepped { generation, metrics, records });
             }
             Action::Checksum(version) => {
-                self.reporter.report(Report::Checksum { version, sum: self.trainer.checksum()? });
-            }
-            Action::Save(version, reason) => {
                 let _grace = self.heartbeat.grace_period(Grace::OwnWork);
-                let snapshot = self.trainer.snapshot();
+                let (sum, pieces) = (self.trainer.checksum()?, self.trainer.piece_checksums()?);
+                self.reporter.report(Report::Checksum { version, sum, pieces });
+            }
+            Action::Save { part, reason, held } => {
+                let _grace = self.heartbeat.grace_period(Grace::OwnWork);
+                let backups =
+                    if held == part.pieces { vec![] } else { self.backups.of(part.version)? };
+                let snapshot = self.trainer.snapshot_of(&part.pieces, &held, &backups);
+                let snapshot = snapshot.map(|it| it.counting(self.heartbeat.bytes_moved()));
                 let reporter = self.reporter.clone();
                 let folder = self.job_folder.clone();
-                saving::write_in_background(snapshot, folder, version, reason, reporter);
+                saving::write_in_background(snapshot, folder, part, reason, reporter);
             }
             Action::Report(report) => self.reporter.report(report),
         }
@@ -168,14 +192,19 @@ impl Rank {
             rendezvous.connect(&self.spec, assignment, form, backend, &self.abort, moved)
         };
         let collective = Watched::new(collective.context(Interrupted)?, self.heartbeat.clone());
-        if assignment.rank == form.source {
-            match self.load(form) {
-                // That is no mistake in the job, and the next rank is sent it again.
-                Err(error) if error.is::<Removed>() => return Err(error),
-                loaded => loaded.or_refuse()?,
+        match &form.resharding {
+            Some(resharding) => self.join_sharded(collective, form, resharding)?,
+            None => {
+                if assignment.rank == form.source {
+                    match self.load(form) {
+                        // That is no mistake in the job, and the next rank is sent it again.
+                        Err(error) if error.is::<Removed>() => return Err(error),
+                        loaded => loaded.or_refuse()?,
+                    }
+                }
+                self.trainer.join(Box::new(collective), form.source as usize)?;
             }
         }
-        self.trainer.join(Box::new(collective), form.source as usize)?;
         let step = self.trainer.completed_steps().context("the source rank had no state")?;
         let rank = assignment.rank as usize;
         let world_size = assignment.world_size as usize;
@@ -187,6 +216,33 @@ impl Rank {
         self.tells_of_network = rank == 0 && self.spec.device == DeviceKind::Cuda;
         self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
+    }
+
+    /// Any rank may have pieces to load, and does so between its exchanges with the others.
+    fn join_sharded(
+        &mut self,
+        collective: Watched,
+        form: &Form,
+        resharding: &Resharding,
+    ) -> Result<()> {
+        let _grace = self.heartbeat.grace_period(Grace::OwnWork);
+        let backups = self.backups.of(resharding.version)?;
+        let join = |from: Source<'_>| {
+            self.trainer.join_sharded(Box::new(collective), form.source as usize, resharding, from)
+        };
+        match form.origin {
+            Origin::Memory => return join(Source::Backups(&backups)),
+            Origin::Seed => return join(Source::Start(None)),
+            Origin::Weights | Origin::Checkpoint => {}
+        }
+        let folder = &self.job_folder.path()?.join(incoming_folder(form.generation));
+        let is_start = form.origin == Origin::Weights;
+        match join(if is_start { Source::Start(Some(folder)) } else { Source::Checkpoint(folder) })
+        {
+            Err(error) if error.is::<Refusal>() && !folder.exists() => Err(Removed.into()),
+            // The join has ended for all ranks by now, so none still reads it.
+            joined => joined.map(|()| _ = std::fs::remove_dir_all(folder)),
+        }
     }
 
     fn load(&mut self, form: &Form) -> Result<()> {

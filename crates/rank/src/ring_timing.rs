@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coord_collective::ring::{Ring, RingListener, RingOptions};
-use coord_collective::{Abort, Collective};
+use coord_collective::{Abort, Collective, Exchange};
 use coord_compute::HostStorage;
+use coord_job::Precision;
 use coord_proto::wire::ring_event::Event;
 use coord_proto::wire::ring_order::Order;
 use coord_proto::wire::{RingEvent, RingOrder, RingPlace, RingTiming};
@@ -50,7 +51,7 @@ fn measure(ring: &mut Ring, budget: Duration) -> Result<RingTiming> {
         values.host_write()?.fill(0.0_f32);
         ring.sum_counters(&mut [0])?;
         let round = Instant::now();
-        ring.start_all_reduce(&values)?;
+        ring.start(Exchange::AllReduce(Precision::F32), &values)?;
         ring.wait()?;
         let took = round.elapsed();
         best = best.min(took);

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_job::{Report, SaveReason, StateVersion, draft_folder};
+use coord_job::{Report, SaveReason, StatePart, draft_folder};
+use coord_os::files::cannot_write;
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot};
 
@@ -18,19 +19,19 @@ const ATTEMPTS: usize = 3;
 pub fn write_in_background(
     snapshot: Result<Snapshot>,
     job_folder: JobFolder,
-    version: StateVersion,
+    part: StatePart,
     reason: SaveReason,
     reporter: Reporter,
 ) {
     std::thread::spawn(move || {
         // Any other checkpoint is synced where it is collected.
         let is_only_copy = reason == SaveReason::Orphaned;
-        let result = snapshot.and_then(|it| persist(&it, &job_folder, version, is_only_copy));
+        let result = snapshot.and_then(|it| persist(&it, &job_folder, &part, is_only_copy));
         if let Some(NotFinite(tensor)) = result.as_ref().err().and_then(|it| it.downcast_ref()) {
-            reporter.report(Report::NotFinite { version, tensor: tensor.clone() });
+            reporter.report(Report::NotFinite { version: part.version, tensor: tensor.clone() });
         }
         let error = result.err().map(|error| format!("{error:#}"));
-        reporter.report(Report::Saved { version, reason, error });
+        reporter.report(Report::Saved { part, reason, error });
     });
 }
 
@@ -38,7 +39,7 @@ pub fn write_in_background(
 fn persist(
     snapshot: &Snapshot,
     job_folder: &JobFolder,
-    version: StateVersion,
+    StatePart { version, pieces }: &StatePart,
     sync: bool,
 ) -> Result<()> {
     use ErrorKind::{NotFound, QuotaExceeded, StaleNetworkFileHandle, StorageFull};
@@ -46,13 +47,11 @@ fn persist(
     let mut first_error = None;
     for _ in 0..ATTEMPTS {
         let folder = job_folder.with_free_space(wanted)?;
-        let draft = folder.join(draft_folder(std::process::id()));
-        // The draft of the last attempt has moved with the folder.
-        let _ = fs::remove_dir_all(&draft);
-        let Err(error) = write(snapshot, &draft, &folder.join(version.folder()), sync) else {
-            return Ok(());
+        let written = match pieces.is_sharded() {
+            true => write_part(snapshot, &folder.join(version.part_folder()), sync),
+            false => write_whole(snapshot, &folder, &folder.join(version.folder()), sync),
         };
-        let _ = fs::remove_dir_all(draft);
+        let Err(error) = written else { return Ok(()) };
         let kind = error.chain().find_map(|cause| cause.downcast_ref().map(io::Error::kind));
         first_error.get_or_insert(error);
         wanted.was_full = matches!(kind, Some(StorageFull | QuotaExceeded));
@@ -63,17 +62,35 @@ fn persist(
     first_error.map_or(Ok(()), Err)
 }
 
-fn write(snapshot: &Snapshot, draft: &Path, folder: &Path, sync: bool) -> Result<()> {
-    let unwritable = || format!("cannot write {}", folder.display());
-    if !folder.exists() {
-        fs::create_dir(draft).with_context(unwritable)?;
+fn write_whole(snapshot: &Snapshot, parent: &Path, folder: &Path, sync: bool) -> Result<()> {
+    let draft = &parent.join(draft_folder(std::process::id()));
+    // The draft of the last attempt has moved with the folder.
+    let _ = fs::remove_dir_all(draft);
+    let write = || {
+        fs::create_dir(draft).with_context(|| cannot_write(folder))?;
         snapshot.write(draft)?;
-        fs::rename(draft, folder).with_context(unwritable)?;
+        fs::rename(draft, folder).with_context(|| cannot_write(folder))
+    };
+    if !folder.exists() {
+        write().inspect_err(|_| _ = fs::remove_dir_all(draft))?;
     }
-    if sync {
-        let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-        for path in files.chain(folder.ancestors().take(2).map(Into::into)) {
-            coord_os::files::sync(&path).with_context(unwritable)?;
+    if sync { sync_all(folder) } else { Ok(()) }
+}
+
+/// The host's other ranks write into the same files. Without these pieces theirs are of no use, and
+/// a full disk needs the space.
+fn write_part(snapshot: &Snapshot, folder: &Path, sync: bool) -> Result<()> {
+    snapshot.write(folder).inspect_err(|_| _ = fs::remove_dir_all(folder))?;
+    if sync { sync_all(folder) } else { Ok(()) }
+}
+
+fn sync_all(folder: &Path) -> Result<()> {
+    let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    for path in files.chain(folder.ancestors().take(2).map(Into::into)) {
+        match coord_os::files::sync(&path) {
+            // Another rank has renamed its receipt.
+            Err(error) if error.kind() == ErrorKind::NotFound && folder.exists() => {}
+            synced => synced.with_context(|| cannot_write(folder))?,
         }
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coord_collective::Collective;
+use coord_collective::{Collective, Exchange, Mark};
 use coord_compute::Buffer;
 
 use crate::heartbeat::Heartbeat;
@@ -45,12 +45,16 @@ impl Collective for Watched {
         self.inner.world_size()
     }
 
-    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.watch(|inner| inner.start_all_reduce(values))
+    fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
+        self.watch(|inner| inner.start(exchange, values))
     }
 
-    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.watch(|inner| inner.start_rounded_all_reduce(values))
+    fn mark(&mut self) -> Result<Mark> {
+        self.watch(|inner| inner.mark())
+    }
+
+    fn wait_for(&mut self, mark: Mark) -> Result<Duration> {
+        self.watch(|inner| inner.wait_for(mark))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -67,9 +71,5 @@ impl Collective for Watched {
         then: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Duration> {
         self.watch(|inner| inner.finish(counters, then))
-    }
-
-    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
-        self.watch(|inner| inner.broadcast(values, root))
     }
 }

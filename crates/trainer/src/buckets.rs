@@ -1,7 +1,7 @@
 //! Cuts the gradients into pieces whose all-reduce starts while the backward pass goes on.
 
 use anyhow::Result;
-use coord_collective::Collective;
+use coord_collective::{Collective, Exchange};
 use coord_job::Precision;
 use coord_model::{Layout, Parameter, Weights};
 
@@ -21,7 +21,7 @@ pub(crate) fn overlapped_len(layout: &Layout) -> usize {
 pub(crate) struct Reduction<'a> {
     collective: &'a mut dyn Collective,
     weights: &'a Weights,
-    is_rounded: bool,
+    wire: Precision,
     bucket_len: usize,
     overlapped_len: usize,
     /// Elements whose all-reduce has started.
@@ -34,7 +34,7 @@ impl<'a> Reduction<'a> {
         Self {
             collective,
             weights,
-            is_rounded: wire == Precision::Bf16,
+            wire,
             bucket_len: bucket_len.min(MAX_BUCKET_LEN),
             overlapped_len: overlapped_len(weights.layout()),
             started: 0,
@@ -49,11 +49,11 @@ impl<'a> Reduction<'a> {
     /// Starts to sum all that is left. The loss's totals go with it, unless it is rounded.
     pub fn start_the_rest(mut self) -> Result<()> {
         self.start_whole_buckets(self.overlapped_len)?;
-        if !self.is_rounded {
+        if self.wire == Precision::F32 {
             return self.start_up_to(self.weights.sums().len());
         }
         self.start_up_to(self.weights.grads().len())?;
-        self.collective.start_all_reduce(&self.weights.totals())
+        self.collective.start(Exchange::AllReduce(Precision::F32), &self.weights.totals())
     }
 
     fn start_whole_buckets(&mut self, ready: usize) -> Result<()> {
@@ -71,11 +71,7 @@ impl<'a> Reduction<'a> {
     fn start_up_to(&mut self, end: usize) -> Result<()> {
         let bucket = self.weights.sums().slice(self.started..end);
         self.started = end;
-        if self.is_rounded {
-            self.collective.start_rounded_all_reduce(&bucket)
-        } else {
-            self.collective.start_all_reduce(&bucket)
-        }
+        self.collective.start(Exchange::AllReduce(self.wire), &bucket)
     }
 }
 

@@ -1,7 +1,8 @@
 //! State in host memory, which a checkpoint's writer reads where it lies. Weights and optimizer state
 //! stay as they are until the end of the next step, and only what is unwritten by then is copied aside.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coord_checkpoint::Values;
@@ -9,6 +10,9 @@ use coord_compute::Buffer;
 
 /// Elements that are read at a time. Training never waits for more than their copy.
 const CHUNK: usize = 1 << 16;
+
+/// A writer is waited for while it takes so many chunks in each such time, which is 50 MB/s.
+const FAST: (usize, Duration) = (40, Duration::from_millis(200));
 
 enum Chunk {
     Shared {
@@ -50,6 +54,24 @@ impl CopyOnWrite {
 
     fn chunks(&self) -> impl Iterator<Item = MutexGuard<'_, Chunk>> {
         self.0.iter().map(|chunk| chunk.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// Returns once all `views` have been read, or their writer is too slow to wait for.
+pub(crate) fn await_fast_writer(views: &[Weak<CopyOnWrite>]) {
+    let is_unread =
+        |chunk: &MutexGuard<'_, Chunk>| matches!(**chunk, Chunk::Shared { was_read: false, .. });
+    let unread = || -> usize {
+        views.iter().filter_map(Weak::upgrade).map(|it| it.chunks().filter(is_unread).count()).sum()
+    };
+    let (chunks, period) = FAST;
+    let (mut left, mut since) = (unread(), Instant::now());
+    while left > chunks && since.elapsed() < period {
+        std::thread::sleep(period / 20);
+        let now_left = unread();
+        if now_left + chunks <= left {
+            (left, since) = (now_left, Instant::now());
+        }
     }
 }
 

@@ -66,7 +66,13 @@ impl DryStep {
             finished: &mut |_| Ok(()),
             profiler: &mut Profiler::default(),
         };
-        self.network.compute(backend, &self.weights, &self.arena, 0..self.records, Some(backward))
+        self.network.compute(
+            backend,
+            &mut &self.weights,
+            &self.arena,
+            0..self.records,
+            Some(backward),
+        )
     }
 
     /// All that follows the last micro-batch.

@@ -1,4 +1,5 @@
-//! Evaluation. Each rank takes a run of whole batches, so the ranks meet only at the end of a part.
+//! Evaluation. Each rank takes a run of whole batches, so unless their weights are sharded the
+//! ranks meet only at the end of a part.
 
 use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
@@ -11,8 +12,7 @@ use coord_model::scores::{COUNTS, TOTALS};
 
 use crate::eval_plan::Plan;
 use crate::generation::Joined;
-use crate::replica::Replica;
-use crate::workspace::{Workspace, all_features};
+use crate::workspace::all_features;
 
 /// Micro-batches whose blocks are requested ahead.
 const LOOKAHEAD: usize = 16;
@@ -99,7 +99,9 @@ impl Joined<'_> {
     fn evaluate_part(&mut self, evaluation: &Evaluation, plan: &Plan) -> Result<Means> {
         let batches = plan.batches_of(self.collective.rank(), self.collective.world_size());
         self.loader.clear();
+        let lacking = self.passes_lacking(plan, batches.clone())?;
         let own = self.evaluate_batches(plan, batches, evaluation.token_bytes.as_deref())?;
+        (0..lacking).try_for_each(|_| self.infer(0..0))?;
         let sums = self.sum_over_ranks(own)?;
         let scores = &self.assembly.scores;
         let results = scores.results(&sums.totals, &sums.counts);
@@ -114,21 +116,30 @@ impl Joined<'_> {
         })
     }
 
+    /// How many fewer micro-batches this rank has than another that needs its weights for them.
+    fn passes_lacking(&mut self, plan: &Plan, batches: Range<u64>) -> Result<u64> {
+        if self.replica.shards.is_none() {
+            return Ok(0);
+        }
+        let capacity = self.workspace.capacity;
+        let own = batches.map(|batch| plan.micro_batches(batch, capacity).count() as u64).sum();
+        Ok(self.collective.all_gather(&[own])?.into_iter().fold(own, u64::max) - own)
+    }
+
     fn evaluate_batches(
         &mut self,
         plan: &Plan,
         batches: Range<u64>,
         token_bytes: Option<&[u16]>,
     ) -> Result<Sums> {
-        let Workspace { network, arena, capacity, .. } = self.workspace;
-        let Replica { backend, weights, .. } = self.replica;
-        let feed = &mut self.loader.feed;
-        let upcoming = batches.clone().flat_map(|batch| plan.micro_batches(batch, *capacity));
+        let capacity = self.workspace.capacity;
+        let upcoming = batches.clone().flat_map(|batch| plan.micro_batches(batch, capacity));
         let mut upcoming = upcoming.map(|indices| indices.map(|at| plan.record(at)).collect());
         let mut sums = Sums::default();
         for batch in batches {
             let mut counts = [0; COUNTS];
-            for records in plan.micro_batches(batch, *capacity) {
+            for records in plan.micro_batches(batch, capacity) {
+                let (feed, network) = (&mut self.loader.feed, &mut self.workspace.network);
                 while feed.queued() < LOOKAHEAD
                     && feed.queued_blocks() < LOOKAHEAD_BLOCKS
                     && let Some(queued) = upcoming.next()
@@ -143,9 +154,9 @@ impl Joined<'_> {
                     sums.bytes += bytes.map_or(0, |&bytes| u64::from(bytes));
                     sums.predictions += 1;
                 }
-                network.compute(&mut **backend, weights, arena, 0..records.count(), None)?;
+                self.infer(0..records.count())?;
             }
-            let totals = weights.take_totals(&mut **backend)?;
+            let totals = self.replica.weights.take_totals(&mut *self.replica.backend)?;
             sums.loss +=
                 plan.weight_of(batch..batch + 1) * self.assembly.scores.loss(&totals, &counts);
             add_to(&mut sums.totals, &totals);
@@ -154,7 +165,7 @@ impl Joined<'_> {
         Ok(sums)
     }
 
-    /// Each rank fills its own row of a table of bits, so that all add the same `f64`s in order.
+    /// Each rank's sums travel as bits, so that all add the same `f64`s in order.
     fn sum_over_ranks(&mut self, own: Sums) -> Result<Sums> {
         let mut whole = [&own.counts[..], &[own.predictions, own.bytes]].concat();
         self.collective.sum_counters(&mut whole)?;
@@ -162,10 +173,8 @@ impl Joined<'_> {
             (whole[..COUNTS].try_into()?, whole[COUNTS], whole[COUNTS + 1]);
         let mut sums = Sums { counts, predictions, bytes, ..Sums::default() };
         let row: Vec<u64> = [own.loss].into_iter().chain(own.totals).map(f64::to_bits).collect();
-        let mut table = vec![0; row.len() * self.collective.world_size()];
-        table[row.len() * self.collective.rank()..][..row.len()].copy_from_slice(&row);
-        self.collective.sum_counters(&mut table)?;
-        let table: Vec<f64> = table.into_iter().map(f64::from_bits).collect();
+        let table: Vec<f64> =
+            self.collective.all_gather(&row)?.into_iter().map(f64::from_bits).collect();
         for row in table.chunks(row.len()) {
             sums.loss += row[0];
             add_to(&mut sums.totals, &row[1..]);

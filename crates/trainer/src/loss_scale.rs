@@ -24,6 +24,10 @@ impl LossScale {
         (job.precision == Precision::Fp16).then_some(Self { factor, age })
     }
 
+    pub fn factor_of(scale: Option<Self>) -> f64 {
+        scale.map_or(1.0, |scale| scale.factor)
+    }
+
     /// The scale to try after an overflow, if there is a smaller one.
     pub fn halved(self) -> Option<Self> {
         let factor = SMALLEST.max(self.factor / 2.0);

@@ -2,15 +2,18 @@
 
 use anyhow::Result;
 use coord_compute::{Element, Limits};
-use coord_job::{Algorithm, Precision, refuse};
+use coord_job::{Algorithm, PieceSet, Precision, ZeroStage, refuse};
 use coord_model::{Assembly, Features, Layout, Network, record_tokens};
 use coord_optim::{StateLayout, scratch_len, state_layouts};
 use serde::Serialize;
+
+use crate::sharded::ShardPlan;
 
 /// On the largest cards, more tokens at once take more memory and compute no faster.
 const CARD_TOKENS: usize = 65536;
 
 /// All that decides a model's memory, but for the size of the micro-batch.
+#[derive(Clone)]
 pub(crate) struct Workload<'a> {
     pub assembly: &'a Assembly,
     pub optimizer: Algorithm,
@@ -18,6 +21,8 @@ pub(crate) struct Workload<'a> {
     pub precision: Precision,
     pub recomputes: bool,
     pub is_on_host: bool,
+    /// With sharding, the pieces that the rank holds.
+    pub share: Option<(&'a ShardPlan, &'a PieceSet)>,
 }
 
 /// The bytes of each thing that a rank keeps on its device.
@@ -60,8 +65,8 @@ impl Footprint {
         if needed > usable {
             refuse!(
                 "the weights and their state alone do not fit: with its gradients and optimizer, \
-                 the model needs at least {} MiB, and {device} has {} MiB for it. Every rank holds \
-                 all of that, so choose a smaller model, or give each rank more memory",
+                 the model needs at least {} MiB, and {device} has {} MiB for it. Shard them over \
+                 more ranks with --zero_stage auto, choose a smaller model, or give each rank more memory",
                 needed.div_ceil(1 << 20),
                 usable >> 20
             );
@@ -96,13 +101,24 @@ impl Workload<'_> {
         Ok(Footprint {
             activations: network.arena.bytes(self.precision),
             scratch: (budget.scratch_bytes)(&network.limits),
-            ..Footprint::of_state(
-                &self.assembly.layout,
-                self.optimizer,
-                self.precision,
-                self.is_on_host,
-            )
+            ..self.state()
         })
+    }
+
+    /// The part that no size of batch or record changes.
+    pub fn state(&self) -> Footprint {
+        let Self { assembly, optimizer, precision, is_on_host, .. } = *self;
+        match self.share {
+            Some((plan, pieces)) => plan.footprint(pieces, precision, is_on_host),
+            None => Footprint::of_state(&assembly.layout, optimizer, precision, is_on_host),
+        }
+    }
+
+    /// `None` at stage 0.
+    pub fn shard_plan(&self, stage: ZeroStage) -> Result<Option<ShardPlan>> {
+        let plan =
+            || ShardPlan::new(&self.assembly.layout, &self.network(1)?, self.optimizer, stage);
+        (!stage.is_unsharded()).then(plan).transpose()
     }
 
     /// The most records, up to `limit`, that fit at once. It may be none.

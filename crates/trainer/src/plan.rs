@@ -4,12 +4,13 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use coord_compute::{Backend, Limits};
-use coord_job::{Algorithm, ModelSpec, Precision};
+use coord_job::{Algorithm, MemberId, ModelSpec, Precision, ZeroStage};
 use coord_model::{Assembly, Registry, features_of_length, positions};
 use serde::Serialize;
 
 use crate::dry_step::DryStep;
 use crate::memory::{Budget, Footprint, Workload, even_part, usable_on_card};
+use crate::sharding::{Choice, Wish};
 
 /// A model on one kind of card.
 #[derive(Clone, Copy)]
@@ -26,6 +27,9 @@ pub struct Question<'a> {
     /// The scratch memory that the card's backend takes.
     pub scratch_bytes: fn(Precision, &Limits) -> u64,
     pub gpus: usize,
+    /// That share them equally.
+    pub hosts: usize,
+    pub wish: Wish,
     pub global_batch: Option<usize>,
     /// The largest batch that a launch accepts, at which the search ends.
     pub max_batch: usize,
@@ -38,6 +42,13 @@ pub struct Plan {
     max_predictions_per_seq: usize,
     precision: Precision,
     recompute_activations: bool,
+    fits: bool,
+    pub zero_stage: ZeroStage,
+    /// How many GPUs hold each part of the state.
+    pub state_copies: usize,
+    /// What is sharded, and what a failure costs.
+    #[serde(skip)]
+    sharding: String,
     /// The most records that fit one card at once.
     pub max_batch_size: usize,
     gpus: usize,
@@ -75,6 +86,13 @@ impl Question<'_> {
         let workload = self.workload(assembly);
         let scratch_bytes = &|limits: &Limits| (self.scratch_bytes)(precision, limits);
         let budget = Budget { usable_bytes: usable_on_card(self.memory), scratch_bytes };
+        let member = |rank| MemberId {
+            host: (rank * self.hosts / gpus) as u32,
+            slot: (rank % gpus.div_ceil(self.hosts)) as u32,
+        };
+        let members: Vec<_> = (0..gpus).map(member).collect();
+        let choice = Choice::new(&workload, &budget, &members, self.wish, 1)?;
+        let workload = Workload { share: choice.share(), ..workload };
         let largest = workload.most_records(&budget, self.max_batch)?;
         let accumulation = self.global_batch.filter(|_| largest > 0).map(|train_batch_size| {
             let share = train_batch_size.div_ceil(gpus);
@@ -90,6 +108,10 @@ impl Question<'_> {
             max_predictions_per_seq: workload.network(1)?.limits.classified_rows,
             precision,
             recompute_activations: recomputes,
+            fits: largest > 0,
+            zero_stage: choice.stage,
+            state_copies: choice.copies(),
+            sharding: choice.to_string(),
             max_batch_size: largest,
             gpus,
             min_shards: gpus,
@@ -120,7 +142,15 @@ impl Question<'_> {
     fn workload(self, assembly: &Assembly) -> Workload<'_> {
         let Self { optimizer, precision, recomputes, .. } = self;
         let features = features_of_length(self.length, self.predictions);
-        Workload { assembly, optimizer, features, precision, recomputes, is_on_host: false }
+        Workload {
+            assembly,
+            optimizer,
+            features,
+            precision,
+            recomputes,
+            is_on_host: false,
+            share: None,
+        }
     }
 
     fn check(&self) -> Result<()> {
@@ -134,6 +164,7 @@ impl Question<'_> {
             predictions <= max_seq_length,
             "--max_predictions_per_seq {predictions} is more than a record's {max_seq_length} tokens. Lower it"
         );
+        ensure!(self.hosts <= gpus, "--hosts {} is more than --gpus {gpus}. Lower it", self.hosts);
         ensure!(
             self.global_batch.is_none_or(|batch| batch >= gpus),
             "--train_batch_size is the batch of all ranks together, too small for {gpus} GPUs. Raise it to {gpus} or more"
@@ -182,7 +213,11 @@ impl fmt::Display for Plan {
                 "accumulation"
             )?;
         }
-        writeln!(out, "{:<20}{} or more, one for each GPU", "shards", self.min_shards)
+        writeln!(out, "{:<20}{} or more, one for each GPU", "shards", self.min_shards)?;
+        if self.gpus > 1 || !self.zero_stage.is_unsharded() {
+            writeln!(out, "\n{}.", self.sharding)?;
+        }
+        Ok(())
     }
 }
 

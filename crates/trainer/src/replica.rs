@@ -1,30 +1,42 @@
 //! One rank's copy of the state of training, and the ways in which it comes and goes.
 
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result};
-use coord_checkpoint::{OPTIMIZER_FILE, Progress, TensorFile, WEIGHTS_FILE};
 use coord_collective::Collective;
 use coord_compute::ops::muon::Products;
 use coord_compute::{Backend, Buffer, HostStorage};
-use coord_job::{Algorithms, Job, refuse};
-use coord_model::{Assembly, StoredTensor, Weights, initialize};
-use coord_optim::Optimizer;
+use coord_job::{Algorithms, Job};
+use coord_model::{Assembly, Weights};
+use coord_optim::{Optimizer, Update};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::ORDER_VERSION;
-use crate::copy_on_write::CopyOnWrite;
+use crate::copy_on_write::{self, CopyOnWrite};
+use crate::loss_scale::LossScale;
+use crate::piece::Piece;
+use crate::sharded::{ShardPlan, Shards};
+use crate::source::Reader;
 use crate::state::TrainerState;
 use crate::tuning;
 
 /// Weights in one download of a checksum.
 const HASHED_AT_ONCE: usize = 1 << 20;
 
+/// All that an update needs beside the gradients.
+#[derive(Clone, Copy)]
+pub(crate) struct Decision {
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+    pub loss_scale: Option<LossScale>,
+}
+
 pub(crate) struct Replica {
+    /// What every rank holds in `weights` and `optimizer`: the whole model, but for any `shards`.
+    pub replicated: Arc<Piece>,
     pub weights: Weights,
     pub optimizer: Optimizer,
-    /// `None` while the buffers do not hold the whole state of any step.
+    pub shards: Option<Shards>,
+    /// `None` while the buffers do not hold the state of any step.
     pub state: Option<TrainerState>,
     /// Those that the job's products take. They are stored and shared with the state.
     pub algorithms: Algorithms,
@@ -37,13 +49,20 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    pub fn allocate(mut backend: Box<dyn Backend>, assembly: &Assembly, job: &Job) -> Result<Self> {
-        let weights = Weights::allocate(&mut *backend, &assembly.layout)?;
-        let optimizer =
-            Optimizer::allocate(&mut *backend, &job.recipe.optimizer, &assembly.layout)?;
+    pub fn allocate(
+        mut backend: Box<dyn Backend>,
+        assembly: &Assembly,
+        job: &Job,
+        plan: Option<ShardPlan>,
+    ) -> Result<Self> {
+        let (spec, model) = (&job.recipe.optimizer, &assembly.layout);
+        let whole = || Arc::new(Piece::new(model, model.clone(), spec.algorithm));
+        let replicated = plan.as_ref().map_or_else(whole, |plan| plan.replicated.clone());
         Ok(Self {
-            weights,
-            optimizer,
+            weights: Weights::allocate(&mut *backend, &replicated.layout)?,
+            optimizer: Optimizer::allocate(&mut *backend, spec, &replicated.layout)?,
+            shards: plan.map(|plan| Shards::new(&mut *backend, plan, spec)).transpose()?,
+            replicated,
             state: None,
             algorithms: Algorithms::default(),
             products: Products::OneByOne,
@@ -56,26 +75,10 @@ impl Replica {
         self.weights.values().storage::<HostStorage>().is_some()
     }
 
-    /// The buffers that a checkpoint holds, with their tensors: the weights, then the optimizer's.
-    pub fn saved_buffers(&self) -> Vec<(Buffer, Vec<StoredTensor>)> {
-        let weights = (self.weights.values().clone(), self.weights.layout().tensors().to_vec());
-        let state = self.optimizer.state().iter();
-        let state = state.map(|(layout, buffer)| (buffer.clone(), layout.tensors.clone()));
-        [weights].into_iter().chain(state).collect()
-    }
-
-    pub fn saved_len(&self) -> usize {
-        self.saved_buffers().iter().map(|(buffer, _)| buffer.len()).sum()
-    }
-
-    /// Copies the saved buffers end to end.
-    pub fn download(&mut self, mut target: &mut [f32]) -> Result<()> {
-        for (buffer, _) in self.saved_buffers() {
-            let part;
-            (part, target) = target.split_at_mut(buffer.len());
-            self.backend.download(&buffer, bytemuck::cast_slice_mut(part))?;
-        }
-        Ok(())
+    /// Those of the replicated piece.
+    pub fn buffers(&self) -> Vec<Buffer> {
+        let state = self.optimizer.state().iter().map(|(_, buffer)| buffer);
+        [self.weights.values()].into_iter().chain(state).cloned().collect()
     }
 
     /// Keeps showing a tensor in host memory as it is now.
@@ -87,6 +90,10 @@ impl Replica {
 
     /// Comes before anything that writes the weights or the optimizer's state.
     pub fn detach_views(&mut self) {
+        // A job is sharded for want of memory, which a copy would take.
+        if self.shards.is_some() {
+            copy_on_write::await_fast_writer(&self.views);
+        }
         self.views.drain(..).filter_map(|view| view.upgrade()).for_each(|view| view.detach());
     }
 
@@ -94,48 +101,60 @@ impl Replica {
         self.state.context("this rank has no weights yet")
     }
 
-    pub fn initialize(
-        &mut self,
-        assembly: &Assembly,
-        job: &Job,
-        folder: Option<&Path>,
-    ) -> Result<()> {
-        self.detach_views();
+    pub fn forget(&mut self) {
         self.state = None;
-        let backend = &mut *self.backend;
-        initialize(backend, assembly, &self.weights, job.recipe.seed, folder)?.warn();
-        self.optimizer.reset(backend)?;
-        self.state = Some(TrainerState::new(job, 0, None));
+        self.shards.iter_mut().for_each(Shards::forget);
+    }
+
+    /// Takes the state that `reader` has, but for its sharded pieces.
+    pub fn load(&mut self, reader: &mut Reader<'_>) -> Result<()> {
+        let (state, algorithms) = reader.state()?;
+        self.detach_views();
+        self.forget();
+        let buffers = self.buffers();
+        reader.load(&mut *self.backend, (None, &self.replicated), &buffers)?;
+        self.weights.refresh_working(&mut *self.backend)?;
+        if state.steps > 0 {
+            self.algorithms = algorithms;
+        }
+        self.state = Some(state);
         Ok(())
     }
 
-    pub fn restore(&mut self, job: &Job, dir: &Path) -> Result<()> {
-        let Progress { step, order_version } = coord_checkpoint::progress(dir)?;
-        if order_version != ORDER_VERSION {
-            refuse!(
-                "{} follows version {order_version} of the data order, and this coord has version \
-                 {ORDER_VERSION}; resume it with the release that wrote it",
-                dir.display()
-            );
+    pub fn zero_grads(&mut self) -> Result<()> {
+        self.backend.zero(self.weights.sums())?;
+        self.shards.iter().try_for_each(|shards| shards.zero_grads(&mut *self.backend))
+    }
+
+    /// Moves the state on by a step, and leaves the gradients and totals zero.
+    pub fn update(&mut self, job: &Job, decision: Decision) -> Result<()> {
+        let Decision { grad_norm, learning_rate, loss_scale } = decision;
+        let before = self.state()?;
+        if !grad_norm.is_finite() {
+            self.zero_grads()?;
+            self.state = Some(before.after_skip(learning_rate));
+            return Ok(());
         }
-        coord_checkpoint::verify(dir)?;
-        let counters = coord_checkpoint::counters(dir)?;
-        self.algorithms = coord_checkpoint::algorithms(dir)?;
         self.detach_views();
-        self.state = None;
         let backend = &mut *self.backend;
-        let mut file = TensorFile::open(&dir.join(WEIGHTS_FILE))?;
-        load(backend, &mut file, self.weights.layout().tensors(), self.weights.values())?;
-        let mut file = TensorFile::open(&dir.join(OPTIMIZER_FILE))?;
-        for (layout, buffer) in self.optimizer.state() {
-            load(backend, &mut file, &layout.tensors, buffer)?;
-        }
-        self.weights.refresh_working(backend)?;
-        self.state = Some(TrainerState::new(job, step, counters));
+        backend.zero(&self.weights.totals())?;
+        // An update that a device error cuts short leaves the state of no step.
+        self.state = None;
+        let update = Update {
+            number: before.updates + 1,
+            learning_rate,
+            grad_norm,
+            loss_scale: LossScale::factor_of(loss_scale),
+            products: self.products,
+        };
+        self.optimizer.update(backend, &self.weights, update)?;
+        self.shards.iter_mut().try_for_each(|shards| shards.update(backend, update))?;
+        let scale = loss_scale.map(|scale| scale.after_update(job.loss_scaling.window));
+        self.state = Some(before.after_update(learning_rate, grad_norm, scale));
         Ok(())
     }
 
-    /// Gives every rank the state of rank `source`. Nothing is sent if all have it already.
+    /// Gives every rank the replicated state of rank `source`. Nothing is sent if all have it already.
     pub fn share(&mut self, collective: &mut dyn Collective, source: usize) -> Result<()> {
         let mut offered = TrainerState::encode(self.state.filter(|_| collective.rank() == source));
         collective.sum_counters(&mut offered)?;
@@ -152,7 +171,9 @@ impl Replica {
             return Ok(());
         }
         self.detach_views();
-        self.state.take_if(|own| *own != state);
+        if self.state != Some(state) {
+            self.forget();
+        }
         // A broadcast that breaks off spoils its target, so a rank that has this state already
         // takes it into the gradients, and throws it away.
         let has_it = self.state.is_some() && collective.rank() != source;
@@ -205,9 +226,8 @@ impl Replica {
         Ok((unknown == 0).then_some(megaflops as f64 * 1e6))
     }
 
-    pub fn checksum(&mut self) -> Result<u64> {
+    pub fn checksum(&mut self, values: &Buffer) -> Result<u64> {
         self.state()?;
-        let values = self.weights.values();
         let mut hash = Xxh3Default::new();
         let mut bytes = Vec::new();
         for start in (0..values.len()).step_by(HASHED_AT_ONCE) {
@@ -218,20 +238,4 @@ impl Replica {
         }
         Ok(hash.digest())
     }
-}
-
-fn load(
-    backend: &mut dyn Backend,
-    file: &mut TensorFile,
-    tensors: &[StoredTensor],
-    flat: &Buffer,
-) -> Result<()> {
-    let mut staging = Vec::new();
-    for tensor in tensors {
-        staging.resize(tensor.range.len(), 0.0);
-        file.read(&tensor.name, &tensor.shape, &mut staging)?;
-        tensor.arrange(&mut staging);
-        backend.upload(bytemuck::cast_slice(&staging), &flat.slice(tensor.range.clone()))?;
-    }
-    Ok(())
 }

@@ -3,19 +3,21 @@
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
+use coord_compute::Backend;
 use coord_job::StepMetrics;
 use coord_job::random::derive;
-use coord_model::{Backward, Network, Profiler, Stream};
-use coord_optim::{Update, next_rate};
+use coord_model::{Backward, Network, Parameter, Parameters, Profiler, Stream};
+use coord_optim::next_rate;
 
 use crate::buckets::Reduction;
-use crate::generation::Joined;
+use crate::generation::{Joined, Prepared};
 use crate::loader::BatchStats;
 use crate::loss_scale::LossScale;
 use crate::network_share::{NetworkShare, NetworkWatch};
-use crate::replica::Replica;
+use crate::replica::{Decision, Replica};
+use crate::sharded::{self, Gathering};
 use crate::state::TrainerState;
-use crate::workspace::{Workspace, micro_batches};
+use crate::workspace::{Workspace, cut_evenly, micro_batches};
 
 // The phases of a profile that lie outside the network.
 const ALL_REDUCE_WAIT: &str = "all_reduce_wait";
@@ -33,6 +35,8 @@ pub struct Requests {
     pub checkpoint: bool,
     /// Wait for a new generation.
     pub pause: bool,
+    /// Copy the pieces to the hosts' memory.
+    pub backup: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,7 +75,7 @@ impl Joined<'_> {
         while let Some(smaller) = loss_scale.and_then(LossScale::halved)
             && pass.overflowed()
         {
-            self.replica.backend.zero(self.replica.weights.sums())?;
+            self.replica.zero_grads()?;
             self.loader.clear();
             loss_scale = Some(smaller);
             overflows += 1;
@@ -88,13 +92,9 @@ impl Joined<'_> {
         // No later step will show what the last update has done to the weights.
         let is_last = completed + 1 == self.job.steps;
         let before = is_last.then(|| self.loss_of_first_records(&pass.stats)).transpose()?;
-        self.update(pass.grad_norm, rate, loss_scale)?;
-        self.charge(OPTIMIZER)?;
-        let after = is_last.then(|| self.loss_of_first_records(&pass.stats)).transpose()?;
-        let loss_rise = before.zip(after).map(|(before, after)| after - before);
 
         let parts = self.assembly.scores.loss_parts(&pass.totals, pass.stats.counts());
-        let metrics = StepMetrics {
+        let mut metrics = StepMetrics {
             step: completed + 1,
             loss: finite(self.assembly.scores.loss(&pass.totals, pass.stats.counts())),
             loss_parts: parts.map(|(name, part)| (name.to_owned(), finite(part))).collect(),
@@ -111,15 +111,31 @@ impl Joined<'_> {
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
             batch_digest: format!("{:016x}", pass.stats.digest()),
             skipped: !pass.grad_norm.is_finite(),
-            loss_rise: loss_rise
-                .map(|rise| rise.min(f32::MAX.into()))
-                .filter(|&it| it > SMALL_RISE),
+            loss_rise: None,
             loss_scale: loss_scale.map(|scale| scale.factor),
             overflows,
             profile: self.profiler.mean_seconds(&timings, self.collective.world_size()),
         };
+        let decision = Decision { grad_norm: pass.grad_norm, learning_rate: rate, loss_scale };
+        if self.replica.shards.is_some() {
+            // An update cannot be undone, and the state of a step is whole only if all have applied
+            // it. So none begins before all could finish it alone.
+            *self.prepared = Some(Prepared { decision, metrics: metrics.clone() });
+            let waiting = Instant::now();
+            self.collective.barrier()?;
+            waited += waiting.elapsed();
+            *self.prepared = None;
+        }
+        self.replica.update(self.job, decision)?;
+        self.charge(OPTIMIZER)?;
+        let after = is_last.then(|| self.loss_of_first_records(&pass.stats));
+        // Sharded ranks need each other for that, and the step stands even if one is lost by now.
+        let after = after.filter(|it| it.is_ok() || self.replica.shards.is_none()).transpose()?;
+        let rise = before.zip(after).map(|(before, after)| (after - before).min(f32::MAX.into()));
+        metrics.loss_rise = rise.filter(|&rise| rise > SMALL_RISE);
+
         let computed = started.elapsed().saturating_sub(waited);
-        let parts = micro_batches(self.slots.len(), self.workspace.capacity).count();
+        let parts = self.micro_batches;
         let (batch, wire) = (self.job.recipe.global_batch as usize, self.job.allreduce_precision);
         let measured =
             |share| NetworkShare::measured(share, batch, wire, self.collective.world_size(), parts);
@@ -139,12 +155,13 @@ impl Joined<'_> {
     /// and the norm come back with them, so that the host waits for the device only once.
     fn pass(&mut self, completed: u64, scale: Option<LossScale>, own: Requests) -> Result<Pass> {
         let (stats, waited_to_start) = self.batch(completed)?;
-        self.compute(completed, stats.counts(), factor(scale))?;
+        let factor = LossScale::factor_of(scale);
+        let mut waited = waited_to_start + self.compute(completed, stats.counts(), factor)?;
         let next = (completed + 1 < self.job.steps).then(|| self.read_batch(completed + 1));
         self.charge(Network::INPUT)?;
         let decoded = next.as_ref().and_then(|next| next.as_ref().ok());
         let mut counters = decoded.cloned().unwrap_or(BatchStats::zero(stats.tokens().len())).0;
-        counters.extend([own.checkpoint, own.pause, decoded.is_none()].map(u64::from));
+        counters.extend([own.checkpoint, own.pause, own.backup, decoded.is_none()].map(u64::from));
         let first_share = counters.len();
         let world_size = self.collective.world_size();
         counters.extend(self.network_watch.counters(
@@ -161,17 +178,20 @@ impl Joined<'_> {
                 Profiler::start(phases.chain([ALL_REDUCE_WAIT, OPTIMIZER, BETWEEN_STEPS]));
         }
 
-        let Replica { backend, weights, .. } = self.replica;
+        let Replica { backend, weights, shards, .. } = self.replica;
         let summarise = &mut || backend.start_summary(&weights.grads(), &weights.totals());
-        let waited = waited_to_start + self.collective.finish(&mut counters, summarise)?;
+        waited += self.collective.finish(&mut counters, summarise)?;
         self.profiler.charge_now(ALL_REDUCE_WAIT);
-        let summary = backend.summary(&weights.grads(), &weights.totals())?;
+        let mut summary = backend.summary(&weights.grads(), &weights.totals())?;
+        if let Some(shards) = shards {
+            summary.sum_of_squares += shards.sum_of_squares(&mut **backend, self.collective)?;
+        }
         self.charge(OPTIMIZER)?;
 
         let timings = counters.split_off(first_timing);
         let network_share = NetworkWatch::share(&counters.split_off(first_share));
         let votes = counters.split_off(stats.0.len());
-        let [checkpoint, pause, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
+        let [checkpoint, pause, backup, any_lacks_next] = std::array::from_fn(|at| votes[at] > 0);
         match next {
             Some(Err(_)) => self.loader.read_ahead = next,
             _ if any_lacks_next => self.loader.clear(),
@@ -180,8 +200,8 @@ impl Joined<'_> {
         Ok(Pass {
             stats,
             totals: summary.totals.into_iter().map(f64::from).collect(),
-            grad_norm: summary.sum_of_squares.sqrt() / factor(scale),
-            agreed: Requests { checkpoint, pause },
+            grad_norm: summary.sum_of_squares.sqrt() / factor,
+            agreed: Requests { checkpoint, pause, backup },
             waited,
             network_share,
             timings,
@@ -201,68 +221,61 @@ impl Joined<'_> {
         Ok((stats, started.elapsed()))
     }
 
-    /// Queues the micro-batches, and the all-reduce of their gradients and totals.
-    fn compute(&mut self, completed: u64, counts: &[u64], loss_scale: f64) -> Result<()> {
-        let Workspace { network, arena, capacity, .. } = self.workspace;
-        let Replica { backend, weights, .. } = self.replica;
-        let mut reduction = Reduction::new(self.collective, weights, self.job.allreduce_precision);
-        for records in micro_batches(self.slots.len(), *capacity) {
-            let is_last = records.end == self.slots.len();
+    /// Queues the micro-batches, and the sums of their gradients and totals over the ranks. Returns
+    /// how long it has waited for the others meanwhile.
+    fn compute(&mut self, completed: u64, counts: &[u64], loss_scale: f64) -> Result<Duration> {
+        let Workspace { network, arena, .. } = self.workspace;
+        let Replica { backend, weights, shards, .. } = self.replica;
+        let (backend, weights, wire) = (&mut **backend, &*weights, self.job.allreduce_precision);
+        let mut run = |backend: &mut dyn Backend,
+                       parameters: &mut dyn Parameters,
+                       records,
+                       finished: &mut dyn FnMut(Parameter) -> Result<()>| {
             let backward = Backward {
                 dropout_key: derive(Stream::Dropout.key(self.job.recipe.seed), completed),
                 counts,
                 loss_scale: loss_scale as f32,
                 z_loss: self.job.recipe.optimizer.z_loss as f32,
-                finished: &mut |matrix| if is_last { reduction.finished(matrix) } else { Ok(()) },
+                finished,
                 profiler: self.profiler,
             };
-            network.compute(&mut **backend, weights, arena, records, Some(backward))?;
+            network.compute(backend, parameters, arena, records, Some(backward))
+        };
+        let parts = cut_evenly(self.slots.len(), self.micro_batches).zip(1..);
+        let parts = parts.map(|(records, number)| (records, number == self.micro_batches));
+        let mut waited = Duration::ZERO;
+        if let Some(shards) = shards {
+            for (records, is_last) in parts {
+                let pass = sharded::Pass::Training { wire, is_last };
+                let mut gathering = Gathering::new(shards, weights, self.collective, pass)?;
+                run(backend, &mut gathering, records, &mut |_| Ok(()))?;
+                waited += gathering.finish(backend)?;
+            }
+            Reduction::new(self.collective, weights, wire).start_the_rest()?;
+        } else {
+            let mut reduction = Reduction::new(self.collective, weights, wire);
+            for (records, is_last) in parts {
+                let finished = &mut |it| if is_last { reduction.finished(it) } else { Ok(()) };
+                run(backend, &mut &*weights, records, finished)?;
+            }
+            reduction.start_the_rest()?;
         }
-        reduction.start_the_rest()?;
-        self.charge(ALL_REDUCE_WAIT)
+        self.charge(ALL_REDUCE_WAIT).map(|()| waited)
     }
 
     /// Of this rank's first micro-batch, without dropout, and scaled up as if it were the whole batch.
     fn loss_of_first_records(&mut self, stats: &BatchStats) -> Result<f64> {
-        let Workspace { network, arena, capacity, .. } = self.workspace;
-        let Replica { backend, weights, .. } = self.replica;
-        let Some(records) = micro_batches(self.slots.len(), *capacity).next() else {
-            return Ok(0.0);
-        };
-        let scale = f64::from(self.job.recipe.global_batch) / records.len() as f64;
-        backend.zero(&weights.totals())?;
-        network.compute(&mut **backend, weights, arena, records, None)?;
-        Ok(scale * self.assembly.scores.loss(&weights.take_totals(&mut **backend)?, stats.counts()))
-    }
-
-    /// Moves the state on by a step, and leaves the gradients and totals zero.
-    fn update(
-        &mut self,
-        grad_norm: f64,
-        learning_rate: f64,
-        scale: Option<LossScale>,
-    ) -> Result<()> {
-        let before = self.replica.state()?;
-        let Replica { backend, weights, optimizer, state, products, .. } = self.replica;
-        if !grad_norm.is_finite() {
-            backend.zero(weights.sums())?;
-            *state = Some(before.after_skip(learning_rate));
-            return Ok(());
+        let records =
+            micro_batches(self.slots.len(), self.workspace.capacity).next().unwrap_or(0..0);
+        let scale = f64::from(self.job.recipe.global_batch) / records.len().max(1) as f64;
+        self.replica.backend.zero(&self.replica.weights.totals())?;
+        self.infer(records)?;
+        if self.replica.shards.is_some() {
+            // What was gathered is not to be trusted before this.
+            self.collective.wait()?;
         }
-        backend.zero(&weights.totals())?;
-        // An update that a device error cuts short leaves the state of no step.
-        *state = None;
-        let update = Update {
-            number: before.updates + 1,
-            learning_rate,
-            grad_norm,
-            loss_scale: factor(scale),
-            products: *products,
-        };
-        optimizer.update(&mut **backend, weights, update)?;
-        let scale = scale.map(|scale| scale.after_update(self.job.loss_scaling.window));
-        *state = Some(before.after_update(learning_rate, grad_norm, scale));
-        Ok(())
+        let totals = self.replica.weights.take_totals(&mut *self.replica.backend)?;
+        Ok(scale * self.assembly.scores.loss(&totals, stats.counts()))
     }
 }
 
@@ -271,10 +284,6 @@ impl Pass {
     fn overflowed(&self) -> bool {
         !self.grad_norm.is_finite() && self.totals.iter().all(|total| total.is_finite())
     }
-}
-
-fn factor(scale: Option<LossScale>) -> f64 {
-    scale.map_or(1.0, |scale| scale.factor)
 }
 
 fn finite(value: f64) -> Option<f64> {

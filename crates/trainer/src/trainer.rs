@@ -1,22 +1,27 @@
 //! One rank's trainer: its state, and its place among the other ranks.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coord_collective::Collective;
 use coord_compute::Backend;
-use coord_job::{Algorithm, Evaluation, Job, OrRefuse, RecordId, refuse};
+use coord_job::{
+    Algorithm, Evaluation, Job, OrRefuse, PieceSet, RecordId, Resharding, StepMetrics, refuse,
+};
 use coord_model::{Assembly, Profiler, Registry};
 
-use crate::generation::{Generation, Joined};
+use crate::generation::{Generation, Joined, Prepared};
 use crate::loader::Loader;
 use crate::network_share::NetworkWatch;
 use crate::order::slots_of;
 use crate::replica::Replica;
+use crate::sharded::{Backups, Shards};
 use crate::snapshot::SpareMemory;
-use crate::workspace::{Workspace, choose_capacity};
-use crate::{BlockSource, Requests, Snapshot, StepOutcome, evaluate};
+use crate::source::Reader;
+use crate::workspace::{Workspace, choose_capacity, workload};
+use crate::{Backup, BlockSource, Requests, Snapshot, Source, StepOutcome, evaluate};
 
 pub struct Trainer {
     job: Job,
@@ -26,6 +31,7 @@ pub struct Trainer {
     /// Before the buffers, so that an all-reduce is aborted before they are freed.
     generation: Option<Generation>,
     workspace: Option<Workspace>,
+    prepared: Option<Prepared>,
     replica: Replica,
 }
 
@@ -48,14 +54,17 @@ impl Trainer {
         if let Some(evaluation) = &job.evaluation {
             evaluate::check(job, &assembly, evaluation)?;
         }
-        choose_capacity(&*backend, &assembly, job, 1)?;
+        let plan = workload(&*backend, &assembly, job).shard_plan(job.zero_stage)?;
+        let no_pieces = &PieceSet::none(0);
+        choose_capacity(&*backend, &assembly, job, 1, plan.as_ref().map(|it| (it, no_pieces)))?;
         Ok(Self {
             job: job.clone(),
             loader,
             spare: SpareMemory::default(),
             generation: None,
             workspace: None,
-            replica: Replica::allocate(backend, &assembly, job)?,
+            prepared: None,
+            replica: Replica::allocate(backend, &assembly, job, plan)?,
             assembly,
         })
     }
@@ -74,28 +83,78 @@ impl Trainer {
         self.replica.state.map(|state| state.steps)
     }
 
+    /// Those that it holds of its state.
+    pub fn pieces(&self) -> PieceSet {
+        self.replica.shards.as_ref().map_or_else(PieceSet::whole, Shards::held)
+    }
+
+    /// Whether [`Trainer::finish_step`] can complete a step that broke off.
+    pub fn is_prepared(&self) -> bool {
+        self.prepared.is_some()
+    }
+
     /// Starts at step 0, from the seed and the matching tensors of a Hugging Face folder.
     /// It leaves the collective, if it had one.
     pub fn initialize(&mut self, weights: Option<&Path>) -> Result<()> {
-        self.leave();
-        self.replica.initialize(&self.assembly, &self.job, weights)
+        self.load(Source::Start(weights))
     }
 
     /// Verifies a checkpoint and loads it. It leaves the collective, if it had one.
     pub fn restore(&mut self, checkpoint: &Path) -> Result<()> {
+        // One of another data order is refused before it is read.
+        Reader::new(Source::Checkpoint(checkpoint), &self.assembly, &self.job, None).state()?;
+        coord_checkpoint::verify(checkpoint)?;
+        self.load(Source::Checkpoint(checkpoint))
+    }
+
+    fn load(&mut self, source: Source<'_>) -> Result<()> {
         self.leave();
-        self.replica.restore(&self.job, checkpoint)
+        self.replica.load(&mut Reader::new(source, &self.assembly, &self.job, None))
     }
 
     /// Takes a place among the ranks of `collective`, and the state of rank `source`. All of them
     /// call it. After an error in any method, joining another collective lets training go on.
     pub fn join(&mut self, collective: Box<dyn Collective>, source: usize) -> Result<()> {
+        ensure!(
+            self.replica.shards.is_none(),
+            "sharded ranks must be told which pieces are theirs"
+        );
+        self.join_from(collective, source, None)
+    }
+
+    /// Likewise. Rank `source` gives only what is replicated. A rank reads from `from` whatever it
+    /// is to send or to hold, if it lacks that and nobody sends it. Its pieces, if it has any, are
+    /// of this state.
+    pub fn join_sharded(
+        &mut self,
+        collective: Box<dyn Collective>,
+        source: usize,
+        resharding: &Resharding,
+        from: Source<'_>,
+    ) -> Result<()> {
+        self.join_from(collective, source, Some((resharding, from)))
+    }
+
+    fn join_from(
+        &mut self,
+        collective: Box<dyn Collective>,
+        source: usize,
+        sharded: Option<(&Resharding, Source<'_>)>,
+    ) -> Result<()> {
         self.leave();
+        self.prepared = None;
+        let Self { workspace, replica, assembly, job, .. } = self;
         let rank = collective.rank();
-        let slots = slots_of(rank, collective.world_size(), self.job.recipe.global_batch);
-        let capacity = choose_capacity(self.backend(), &self.assembly, &self.job, slots.len())?;
+        let slots = slots_of(rank, collective.world_size(), job.recipe.global_batch);
+        let plan = replica.shards.as_ref().map(|shards| shards.plan.clone());
+        let sharded = sharded.zip(plan.as_deref());
+        // All ranks leave room for the most pieces that any holds, as the launch has planned.
+        let most = sharded.map(|((it, _), plan)| plan.fullest(&it.ownership));
+        let share = plan.as_deref().zip(most.as_ref());
+        let capacity = choose_capacity(&*replica.backend, assembly, job, slots.len(), share)?;
         let generation = self.generation.insert(Generation {
             collective,
+            micro_batches: slots.len().div_ceil(capacity),
             slots,
             profiler: Profiler::default(),
             network_watch: NetworkWatch::default(),
@@ -103,19 +162,36 @@ impl Trainer {
             usable: false,
         });
         let collective = &mut *generation.collective;
-        self.replica.backend.zero(self.replica.weights.sums())?;
-        self.replica.share(collective, source)?;
-        let Self { workspace, replica, assembly, job, .. } = self;
+        replica.backend.zero(replica.weights.sums())?;
+        let mut saved_bytes = if rank == 0 { replica.replicated.bytes() } else { 0 };
+        if let Some(((resharding, from), plan)) = sharded {
+            let reader = &mut Reader::new(from, assembly, job, Some(plan));
+            if rank == source && replica.state.is_none() {
+                replica.load(reader).or_refuse()?;
+            }
+            replica.share(collective, source)?;
+            let shards = replica.shards.as_mut().expect("it has their plan");
+            // Pieces that come need the arena's memory, until those that go have gone.
+            workspace.take_if(|_| {
+                resharding.senders.iter().any(Option::is_some)
+                    || shards.held() != resharding.ownership.held_by(rank)
+            });
+            shards.reshard(&mut *replica.backend, collective, resharding, reader)?;
+            let counts = collective.all_gather(&[generation.micro_batches as u64])?;
+            generation.micro_batches = counts.into_iter().max().unwrap_or(0) as usize;
+            saved_bytes = plan.state_bytes(&resharding.ownership.owned_by(rank));
+        } else {
+            replica.share(collective, source)?;
+        }
         Workspace::renew(workspace, replica, collective, assembly, job, capacity)?;
         // It comes last, so that no rank goes on before all have passed their checks.
-        generation.peak_flops = self.replica.peak_flops_of_all(collective)?;
-        if self.job.train && self.job.recipe.optimizer.algorithm == Algorithm::Muon {
-            self.replica.compare_devices(collective)?;
+        generation.peak_flops = replica.peak_flops_of_all(collective)?;
+        if job.train && job.recipe.optimizer.algorithm == Algorithm::Muon {
+            replica.compare_devices(collective)?;
         }
         generation.usable = true;
-        // Rank 0 is the one that writes checkpoints.
-        if rank == 0 && self.job.train && !self.replica.is_on_host() {
-            self.spare.prepare(self.replica.saved_len());
+        if saved_bytes > 0 && job.train && !replica.is_on_host() {
+            self.spare.prepare(saved_bytes as usize / size_of::<f32>());
         }
         Ok(())
     }
@@ -129,7 +205,8 @@ impl Trainer {
     /// Leaves, and drops the state, so that the next [`Trainer::join`] replaces it.
     pub fn forget(&mut self) {
         self.leave();
-        self.replica.state = None;
+        self.prepared = None;
+        self.replica.forget();
     }
 
     /// Waits for what the device still has to do after [`Trainer::leave`]. If the device is lost,
@@ -139,9 +216,20 @@ impl Trainer {
         self.replica.backend.download(&any, &mut [0; 4]).inspect_err(|_| self.forget())
     }
 
-    /// A hash of the master weights, which identical replicas share.
+    /// A hash of the master weights that every rank holds.
     pub fn checksum(&mut self) -> Result<u64> {
-        self.replica.checksum()
+        self.replica.checksum(&self.replica.weights.values().clone())
+    }
+
+    /// Likewise for each of its pieces that another rank holds too.
+    pub fn piece_checksums(&mut self) -> Result<BTreeMap<u32, u64>> {
+        let has_twins = |it: &&Shards| it.ownership().is_ok_and(|it| it.copies > 1);
+        let Some(shards) = self.replica.shards.as_ref().filter(has_twins) else {
+            return Ok(BTreeMap::new());
+        };
+        let values = |piece| Some((piece as u32, shards.buffers(piece)?.swap_remove(0)));
+        let all: Vec<_> = shards.held().iter().filter_map(values).collect();
+        all.iter().map(|(piece, values)| Ok((*piece, self.replica.checksum(values)?))).collect()
     }
 
     /// The global batch of `step`, by slot. Steps count from 1, as in the metrics.
@@ -168,6 +256,12 @@ impl Trainer {
         self.together(|joined| joined.step(requests))
     }
 
+    /// Applies the update of a sharded step that broke off when only that was left.
+    pub fn finish_step(&mut self) -> Result<StepMetrics> {
+        let Prepared { decision, metrics } = self.prepared.take().context("no step is prepared")?;
+        self.replica.update(&self.job, decision).map(|()| metrics)
+    }
+
     /// Every rank calls it and gets the result. Training goes on as if it had not been called.
     /// Held-out shards must be those of the job.
     pub fn evaluate(&mut self, evaluation: &Evaluation) -> Result<BTreeMap<String, f64>> {
@@ -175,10 +269,58 @@ impl Trainer {
         self.together(|joined| joined.evaluate(evaluation))
     }
 
+    /// Of all that it holds.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let held = &self.pieces();
+        self.snapshot_of(held, held, &[])
+    }
+
+    /// Of these `pieces` of a state. Those that are not `held` are read from its `backups`.
+    pub fn snapshot_of(
+        &mut self,
+        pieces: &PieceSet,
+        held: &PieceSet,
+        backups: &[Backup],
+    ) -> Result<Snapshot> {
         let mut config = self.assembly.exported_config.clone();
         self.job.config_overrides.iter().for_each(|(key, value)| config[key] = value.clone());
-        Snapshot::take(&mut self.replica, config, &self.spare)
+        let plan = self.replica.shards.as_ref().map(|shards| shards.plan.clone());
+        let Some(plan) = plan.filter(|_| held != pieces) else {
+            return Snapshot::take(&mut self.replica, held, config, &self.spare);
+        };
+        let backups = &Backups::open(backups, &plan)?;
+        let snapshot = match held.is_empty() {
+            true => Snapshot::of_backups(backups, &plan, config)?,
+            false => Snapshot::take(&mut self.replica, held, config, &self.spare)?,
+        };
+        snapshot.completed(pieces, backups, &plan)
+    }
+
+    /// Of a backup of these pieces, but for a few words.
+    pub fn backup_bytes(&self, pieces: &PieceSet) -> u64 {
+        self.replica.shards.as_ref().map_or(0, |shards| shards.plan.state_bytes(pieces))
+    }
+
+    /// Writes into `file` the pieces that [this rank backs up](coord_job::Ownership::backed_up_by).
+    /// Every rank calls it, and none writes unless all have a file. `written` hears of this rank's
+    /// write before any rank can learn that all have succeeded, which is what it returns.
+    pub fn back_up(
+        &mut self,
+        file: Option<File>,
+        written: &mut dyn FnMut(&std::io::Result<()>),
+    ) -> Result<bool> {
+        self.together(|Joined { collective, replica, .. }| {
+            let mut failures = [u64::from(file.is_none())];
+            collective.sum_counters(&mut failures)?;
+            let Some(file) = file.filter(|_| failures == [0]) else { return Ok(false) };
+            let (buffers, state) = (replica.buffers(), (replica.state()?, &replica.algorithms));
+            let shards = replica.shards.as_ref().context("only sharded state has backups")?;
+            let result =
+                shards.back_up(&mut *replica.backend, *collective, file, &buffers, state)?;
+            written(&result);
+            failures = [u64::from(result.is_err())];
+            collective.sum_counters(&mut failures).map(|()| failures == [0])
+        })
     }
 
     fn together<T>(&mut self, work: impl FnOnce(&mut Joined<'_>) -> Result<T>) -> Result<T> {
@@ -192,6 +334,8 @@ impl Trainer {
             loader: &mut self.loader,
             collective: &mut *generation.collective,
             slots: &generation.slots,
+            micro_batches: generation.micro_batches,
+            prepared: &mut self.prepared,
             profiler: &mut generation.profiler,
             network_watch: &mut generation.network_watch,
             workspace,

@@ -34,9 +34,7 @@ pub(crate) fn agree(
 ) -> Result<()> {
     loop {
         timed = timed.beyond(known);
-        let mut has_more = vec![0; collective.world_size()];
-        has_more[collective.rank()] = u64::from(!timed.is_empty());
-        collective.sum_counters(&mut has_more)?;
+        let has_more = collective.all_gather(&[u64::from(!timed.is_empty())])?;
         let Some(first) = has_more.iter().position(|&it| it > 0) else { return Ok(()) };
         known.extend(&broadcast(collective, &timed, first)?);
     }

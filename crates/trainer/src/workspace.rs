@@ -5,12 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use coord_collective::Collective;
 use coord_compute::{Backend, Limits};
-use coord_job::{Algorithms, Job, OrRefuse, Precision, refuse};
+use coord_job::{Algorithms, Job, OrRefuse, PieceSet, Precision, refuse};
 use coord_model::{Arena, Assembly, Features, Network};
 
 use crate::memory::{Budget, Workload, even_part, usable_on_card};
 use crate::order::share;
 use crate::replica::Replica;
+use crate::sharded::ShardPlan;
 use crate::tuning;
 
 /// On the host, more tokens at once take more memory and compute no faster.
@@ -76,7 +77,11 @@ impl Workspace {
     }
 }
 
-fn workload<'a>(backend: &dyn Backend, assembly: &'a Assembly, job: &Job) -> Workload<'a> {
+pub(crate) fn workload<'a>(
+    backend: &dyn Backend,
+    assembly: &'a Assembly,
+    job: &Job,
+) -> Workload<'a> {
     Workload {
         assembly,
         optimizer: job.recipe.optimizer.algorithm,
@@ -84,6 +89,7 @@ fn workload<'a>(backend: &dyn Backend, assembly: &'a Assembly, job: &Job) -> Wor
         precision: job.precision,
         recomputes: job.recompute_activations,
         is_on_host: backend.memory_bytes().is_none(),
+        share: None,
     }
 }
 
@@ -97,9 +103,12 @@ pub(crate) fn all_features(job: &Job) -> Features {
 
 /// Cuts `records` into as few micro-batches as `capacity` allows, of nearly equal size.
 pub(crate) fn micro_batches(records: usize, capacity: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = records.div_ceil(capacity) as u64;
-    (0..count)
-        .map(move |index| share(index, count, records as u64))
+    cut_evenly(records, records.div_ceil(capacity))
+}
+
+pub(crate) fn cut_evenly(records: usize, count: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count as u64)
+        .map(move |index| share(index, count as u64, records as u64))
         .map(|part| part.start as usize..part.end as usize)
 }
 
@@ -117,9 +126,10 @@ pub(crate) fn choose_capacity(
     assembly: &Assembly,
     job: &Job,
     records: usize,
+    share: Option<(&ShardPlan, &PieceSet)>,
 ) -> Result<usize> {
     const SHRINK: &str = "choose a smaller model, shorter records";
-    let mut workload = workload(backend, assembly, job);
+    let mut workload = Workload { share, ..workload(backend, assembly, job) };
     // Refuses a model that cannot recompute, if it is asked to.
     workload.network(1)?;
     let (usable_bytes, usual) = match backend.memory_bytes() {
@@ -182,7 +192,7 @@ mod tests {
     fn the_host_takes_1024_to_4096_tokens_in_equal_parts_unless_told_otherwise() {
         let capacity = |arch, micro_batch, records| {
             let (job, assembly) = job(arch, micro_batch);
-            choose_capacity(&Reference::default(), &assembly, &job, records).unwrap()
+            choose_capacity(&Reference::default(), &assembly, &job, records, None).unwrap()
         };
         assert_eq!([5, 32, 33, 256].map(|it| capacity("bert_mini", None, it)), [5, 32, 17, 32]);
         assert_eq!([5, 8, 9, 256].map(|it| capacity("bert_base", None, it)), [5, 8, 5, 8]);
@@ -203,6 +213,7 @@ mod tests {
                 &registry.assemble(&job.recipe.model)?,
                 &job,
                 records,
+                None,
             )
         };
         assert_eq!(capacity(json!({}), None, 32).unwrap(), 1);

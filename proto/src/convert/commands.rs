@@ -1,8 +1,9 @@
 //! What a rank is sent.
 
-use anyhow::{Context, Error, Result};
-use coord_job::{Command, DeviceKind, Form, RankSpec};
+use anyhow::{Context, Error, Result, ensure};
+use coord_job::{Command, DeviceKind, Form, Ownership, RankSpec, Resharding};
 
+use super::required_part;
 use crate::wire::to_rank::Message;
 use crate::wire::{self, Empty};
 
@@ -13,6 +14,7 @@ pub enum RankInput {
     Command(Command),
     Block { key: wire::BlockKey, records: Vec<u8> },
     Folder(wire::Folder),
+    BackupFiles(wire::BackupFiles),
 }
 
 impl From<RankInput> for wire::ToRank {
@@ -27,6 +29,7 @@ impl From<RankInput> for wire::ToRank {
                 address: spec.address.to_string(),
             }),
             RankInput::Folder(folder) => Message::Folder(folder),
+            RankInput::BackupFiles(files) => Message::BackupFiles(files),
             RankInput::Command(command) => return command.into(),
             RankInput::Block { key, records } => {
                 Message::Block(wire::Block { key: Some(key), records })
@@ -49,11 +52,16 @@ impl From<Command> for wire::ToRank {
                 origin: wire::Origin::from(form.origin).into(),
                 forget: form.forget,
                 evaluate: form.evaluate,
+                resharding: form.resharding.map(Into::into),
             }),
             Command::Save => Message::Save(Empty {}),
             Command::Pause => Message::Pause(Empty {}),
             Command::Halt { generation } => Message::Halt(generation),
-            Command::SaveNow(reason) => Message::SaveNow(wire::SaveReason::from(reason).into()),
+            Command::SaveNow(part, reason) => Message::SaveNow(wire::SaveNow {
+                part: Some(part.into()),
+                reason: wire::SaveReason::from(reason).into(),
+            }),
+            Command::FinishStep => Message::FinishStep(Empty {}),
             Command::Release(version) => Message::Release(version.into()),
             Command::Renew => Message::Renew(Empty {}),
         };
@@ -80,6 +88,7 @@ impl TryFrom<wire::ToRank> for RankInput {
                 return Ok(Self::Block { key: key.context("a block has no key")?, records });
             }
             Message::Folder(folder) => return Ok(Self::Folder(folder)),
+            Message::BackupFiles(files) => return Ok(Self::BackupFiles(files)),
             Message::Prepare(assignment) => Command::Prepare(assignment.into()),
             Message::Form(form) => Command::Form(Form {
                 generation: form.generation,
@@ -90,16 +99,47 @@ impl TryFrom<wire::ToRank> for RankInput {
                 origin: wire::Origin::try_from(form.origin)?.into(),
                 forget: form.forget,
                 evaluate: form.evaluate,
+                resharding: form.resharding.map(TryInto::try_into).transpose()?,
             }),
             Message::Save(_) => Command::Save,
             Message::Pause(_) => Command::Pause,
             Message::Halt(generation) => Command::Halt { generation },
-            Message::SaveNow(reason) => {
-                Command::SaveNow(wire::SaveReason::try_from(reason)?.into())
+            Message::SaveNow(wire::SaveNow { part, reason }) => {
+                Command::SaveNow(required_part(part)?, wire::SaveReason::try_from(reason)?.into())
             }
+            Message::FinishStep(_) => Command::FinishStep,
             Message::Release(version) => Command::Release(version.into()),
             Message::Renew(_) => Command::Renew,
         };
         Ok(Self::Command(command))
+    }
+}
+
+impl From<Resharding> for wire::Resharding {
+    fn from(Resharding { version, ownership, senders }: Resharding) -> Self {
+        Self {
+            version: Some(version.into()),
+            copies: ownership.copies as u32,
+            ranks: ownership.ranks.into_flattened(),
+            senders: senders.into_iter().map(|it| it.map_or(-1, |rank| rank as i32)).collect(),
+        }
+    }
+}
+
+impl TryFrom<wire::Resharding> for Resharding {
+    type Error = Error;
+
+    fn try_from(
+        wire::Resharding { version, copies, ranks, senders }: wire::Resharding,
+    ) -> Result<Self> {
+        ensure!(
+            (1..=2).contains(&copies) && ranks.len() == 2 * senders.len(),
+            "the ownership is malformed"
+        );
+        Ok(Self {
+            version: version.context("the state has no name")?.into(),
+            ownership: Ownership { copies: copies as usize, ranks: ranks.as_chunks().0.to_vec() },
+            senders: senders.into_iter().map(|rank| rank.try_into().ok()).collect(),
+        })
     }
 }

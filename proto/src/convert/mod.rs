@@ -5,9 +5,10 @@ mod reports;
 
 use std::time::Duration;
 
+use anyhow::Context;
 use coord_job::{
-    Activity, Gpu, Inventory, Origin, RankAssignment, RecordId, SaveReason, StateVersion,
-    Supervision,
+    Activity, Gpu, Inventory, Origin, PieceSet, RankAssignment, RecordId, SaveReason, StatePart,
+    StateVersion, Supervision,
 };
 
 use crate::wire;
@@ -54,6 +55,37 @@ same_fields!(RankAssignment: generation, rank, world_size);
 same_fields!(StateVersion: generation, step);
 same_fields!(RecordId: shard, record);
 same_fields!(Gpu: uuid, name, memory_bytes, architecture);
+
+impl From<PieceSet> for wire::PieceSet {
+    fn from(pieces: PieceSet) -> Self {
+        Self { count: pieces.count() as u32, words: pieces.words().to_vec() }
+    }
+}
+
+impl From<wire::PieceSet> for PieceSet {
+    fn from(wire::PieceSet { count, words }: wire::PieceSet) -> Self {
+        Self::from_words(count as usize, words)
+    }
+}
+
+impl From<StatePart> for wire::Part {
+    fn from(StatePart { version, pieces }: StatePart) -> Self {
+        Self { version: Some(version.into()), pieces: Some(pieces.into()) }
+    }
+}
+
+impl TryFrom<wire::Part> for StatePart {
+    type Error = anyhow::Error;
+
+    fn try_from(part: wire::Part) -> anyhow::Result<Self> {
+        let (version, pieces) = part.version.zip(part.pieces).context("a part names no pieces")?;
+        Ok(Self { version: version.into(), pieces: pieces.into() })
+    }
+}
+
+fn required_part(part: Option<wire::Part>) -> anyhow::Result<StatePart> {
+    part.unwrap_or_default().try_into()
+}
 
 impl TryFrom<wire::Description> for Inventory {
     type Error = anyhow::Error;

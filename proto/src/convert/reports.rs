@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail};
-use coord_job::{Report, StateVersion};
+use coord_job::{Holding, Report, StateVersion};
 
+use super::required_part;
 use crate::wire::from_rank::Message;
 use crate::wire::{self, Empty};
 
@@ -12,7 +13,9 @@ impl From<Report> for wire::FromRank {
     fn from(report: Report) -> Self {
         let message = match report {
             Report::Idle { generation, holding, saving } => {
-                Message::Idle(wire::Idle { generation, holding: holding.map(Into::into), saving })
+                let prepared = holding.as_ref().and_then(|it| it.prepared).map(Into::into);
+                let holding = holding.map(|it| it.part.into());
+                Message::Idle(wire::Idle { generation, holding, saving, prepared })
             }
             Report::Ready { generation, contact } => {
                 Message::Ready(wire::Ready { generation, contact })
@@ -25,15 +28,16 @@ impl From<Report> for wire::FromRank {
                 metrics: serde_json::to_string(&metrics).expect("metrics' keys are strings"),
                 records: records.into_iter().map(Into::into).collect(),
             }),
-            Report::Checksum { version, sum } => {
-                Message::Checksum(wire::Checksum { version: Some(version.into()), sum })
+            Report::Checksum { version, sum, pieces } => {
+                let pieces = pieces.into_iter().collect();
+                Message::Checksum(wire::Checksum { version: Some(version.into()), sum, pieces })
             }
             Report::Evaluated { version, results } => Message::Evaluated(wire::Evaluated {
                 version: Some(version.into()),
                 results: results.into_iter().collect(),
             }),
-            Report::Saved { version, reason, error } => Message::Saved(wire::Saved {
-                version: Some(version.into()),
+            Report::Saved { part, reason, error } => Message::Saved(wire::Saved {
+                part: Some(part.into()),
                 reason: wire::SaveReason::from(reason).into(),
                 error,
             }),
@@ -68,8 +72,10 @@ impl TryFrom<wire::FromRank> for Report {
 
     fn try_from(message: wire::FromRank) -> Result<Self> {
         Ok(match message.message.context("a rank's report is of an unknown kind")? {
-            Message::Idle(wire::Idle { generation, holding, saving }) => {
-                Self::Idle { generation, holding: holding.map(Into::into), saving }
+            Message::Idle(wire::Idle { generation, holding, saving, prepared }) => {
+                let part = holding.map(TryInto::try_into).transpose()?;
+                let holding = part.map(|part| Holding { part, prepared: prepared.map(Into::into) });
+                Self::Idle { generation, holding, saving }
             }
             Message::Ready(wire::Ready { generation, contact }) => {
                 Self::Ready { generation, contact }
@@ -82,15 +88,17 @@ impl TryFrom<wire::FromRank> for Report {
                 metrics: serde_json::from_str(&metrics)?,
                 records: records.into_iter().map(Into::into).collect(),
             },
-            Message::Checksum(wire::Checksum { version, sum }) => {
-                Self::Checksum { version: required(version)?, sum }
-            }
+            Message::Checksum(wire::Checksum { version, sum, pieces }) => Self::Checksum {
+                version: required(version)?,
+                sum,
+                pieces: pieces.into_iter().collect(),
+            },
             Message::Evaluated(wire::Evaluated { version, results }) => Self::Evaluated {
                 version: required(version)?,
                 results: results.into_iter().collect(),
             },
-            Message::Saved(wire::Saved { version, reason, error }) => Self::Saved {
-                version: required(version)?,
+            Message::Saved(wire::Saved { part, reason, error }) => Self::Saved {
+                part: required_part(part)?,
                 reason: wire::SaveReason::try_from(reason)?.into(),
                 error,
             },
@@ -109,7 +117,10 @@ impl TryFrom<wire::FromRank> for Report {
                 Self::BadRecord { record: record.context("no record is named")?.into(), reason }
             }
             Message::Failed(wire::Failed { message, refused }) => Self::Failed { message, refused },
-            Message::BlockWanted(_) | Message::BlockWantedLater(_) | Message::FolderWanted(_) => {
+            Message::BlockWanted(_)
+            | Message::BlockWantedLater(_)
+            | Message::FolderWanted(_)
+            | Message::Backup(_) => {
                 bail!("a request to the worker is not a report")
             }
         })

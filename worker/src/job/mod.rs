@@ -1,10 +1,10 @@
 //! The one job that holds the worker: its ranks, and the traffic between them and a coordinator
 //! that may come and go.
 
+mod backups;
 mod blocks;
 mod ranks;
 mod relay;
-mod wind_down;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,17 +16,18 @@ use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty};
 
 use crate::host::Host;
+use crate::orphans::WindDown;
 use crate::process::Events;
 use crate::programs::Programs;
 use crate::replies::Replies;
 use crate::store::{self, Store};
 use crate::uncollected;
+use backups::Backups;
 use blocks::Fetches;
 use ranks::Ranks;
-use wind_down::WindDown;
 
 /// How long a worker that is stopping lets the coordinator take its ranks out, which may include
-/// a step and the collection of a checkpoint.
+/// a step and the collection of a checkpoint. It counts from when they last worked at a checkpoint.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 pub struct Job {
@@ -40,6 +41,7 @@ pub struct Job {
     /// In place of `ranks`, for `coord run`.
     programs: Programs,
     fetches: Fetches,
+    backups: Backups,
     /// The last lines that ranks printed without a coordinator, by slot.
     unsent_output: VecDeque<(u32, String)>,
     /// What the ranks were started with.
@@ -91,6 +93,7 @@ impl Job {
             ranks: Ranks::new(events),
             programs: Programs::default(),
             fetches: Fetches::default(),
+            backups: Backups::default(),
             unsent_output: VecDeque::new(),
             adoption: None,
             link: None,
@@ -150,7 +153,10 @@ impl Job {
 
     /// Has the ranks save and exit.
     pub fn wind_down(&mut self, now: Duration) {
-        self.wind_down.get_or_insert_with(|| WindDown::begin(&self.ranks, now));
+        if self.wind_down.is_none() {
+            self.ranks.send_to_all(&WindDown::HALT);
+            self.wind_down = Some(WindDown::begin(self.ranks.by_slot.keys().copied(), now));
+        }
     }
 
     pub fn is_winding_down(&self) -> bool {
@@ -183,10 +189,16 @@ impl Job {
             self.wind_down(now);
         }
         if let Some(wind_down) = &mut self.wind_down {
-            wind_down.advance(&mut self.ranks, now);
+            let is_alive = |slot| self.ranks.by_slot.contains_key(&slot);
+            match wind_down.advance(is_alive, &self.backups.parts(), now) {
+                Some(commands) => {
+                    commands.into_iter().for_each(|(slot, it)| self.ranks.send(slot, it))
+                }
+                None => self.ranks.kill_all(),
+            }
         }
-        if self.ranks.by_slot.is_empty() {
-            self.wind_down = None;
+        if self.wind_down.take_if(|_| self.ranks.by_slot.is_empty()).is_some() {
+            self.backups = Backups::default();
         }
         if let Some(Stage::Adopting(adoption)) = self.stage()
             && self.wind_down.is_none()
@@ -224,12 +236,15 @@ impl Job {
         if let Some(error) = self.save_error.take() {
             link.replies.send(0, Message::Output(error));
         }
+        let (parts, whole): (Vec<_>, _) =
+            self.store.checkpoints().into_iter().partition(|it| it.pieces.is_sharded());
         let holdings = wire::Holdings {
             processes: self.ranks.pids().collect(),
-            checkpoints: self.store.checkpoints().into_iter().map(Into::into).collect(),
+            checkpoints: whole.into_iter().map(|it| it.version.into()).collect(),
             uncollected: uncollected::describe(&self.host.state, Some(&self.id)),
-            parts: vec![],
+            parts: parts.into_iter().map(Into::into).collect(),
         };
+        link.replies.send(0, backups_message(&self.backups));
         link.replies.send(0, Message::Holdings(holdings));
         for (slot, line) in self.unsent_output.drain(..) {
             link.replies.send(slot, Message::Output(line));
@@ -262,7 +277,7 @@ impl Job {
     pub fn close(mut self) {
         self.host.detach();
         if matches!(self.stage(), Some(Stage::Ending { discard: true })) {
-            self.store.keep_newest_checkpoints(0);
+            self.store.remove_checkpoints(|_| true);
         }
         self.restore_files();
         let _ = self.store.folder().map(|folder| store::tidy(&folder));
@@ -283,4 +298,8 @@ impl Job {
             link.replies.send(slot, message);
         }
     }
+}
+
+fn backups_message(backups: &Backups) -> Message {
+    Message::Backups(wire::Backups { parts: backups.parts().into_iter().map(Into::into).collect() })
 }

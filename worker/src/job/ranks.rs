@@ -26,6 +26,7 @@ pub struct Rank {
     /// Why the worker killed it.
     killed_for: Option<String>,
     pub last_saved: Option<StateVersion>,
+    pub is_idle: bool,
 }
 
 impl Rank {
@@ -83,6 +84,7 @@ impl Ranks {
             last_output: VecDeque::new(),
             killed_for: None,
             last_saved: None,
+            is_idle: false,
         };
         self.by_slot.insert(slot, rank);
         Ok(pid)

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use coord_job::{Command, Report};
+use coord_job::{Activity, Command, Report, StatePart};
 use coord_proto::RankInput;
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, FromRank, ToWorker, from_rank, to_worker};
 
-use super::{Adoption, Job, Stage};
+use super::{Adoption, Job, LEAVE_DEADLINE, Stage, backups_message};
 use crate::metrics;
+use crate::orphans;
 use crate::process::Event;
 
 const UNSENT_LINES_KEPT: usize = 10_000;
@@ -101,7 +102,7 @@ impl Job {
         match event {
             Event::Report(report) => {
                 rank.last_heard = now;
-                self.on_rank_message(slot, report);
+                self.on_rank_message(slot, report, now);
             }
             Event::Output(line) => {
                 rank.note_output(&line);
@@ -121,7 +122,7 @@ impl Job {
         }
     }
 
-    fn on_rank_message(&mut self, slot: u32, message: FromRank) {
+    fn on_rank_message(&mut self, slot: u32, message: FromRank, now: Duration) {
         match message.message {
             Some(from_rank::Message::BlockWanted(key)) => match self.host.cache().get(key) {
                 Some(records) => {
@@ -141,6 +142,15 @@ impl Job {
             Some(from_rank::Message::FolderWanted(wanted)) => {
                 self.ranks.send(slot, RankInput::Folder(self.folder_with_space(wanted)));
             }
+            Some(from_rank::Message::Backup(wire::BackupRequest { request: Some(request) })) => {
+                let before = self.backups.parts();
+                if let Some(answer) = self.backups.on_request(slot, request) {
+                    self.ranks.send(slot, RankInput::BackupFiles(answer));
+                }
+                if self.backups.parts() != before {
+                    self.reply(0, backups_message(&self.backups));
+                }
+            }
             Some(from_rank::Message::Stepped(_) | from_rank::Message::Evaluated(_)) => {
                 if self.store.keep(&message) {
                     let is_step = matches!(message.message, Some(from_rank::Message::Stepped(_)));
@@ -150,7 +160,7 @@ impl Job {
             }
             _ => {
                 if let Ok(report) = Report::try_from(message.clone()) {
-                    self.on_report(slot, &report);
+                    self.on_report(slot, &report, now);
                 }
                 self.reply(slot, Message::Report(message));
             }
@@ -172,23 +182,34 @@ impl Job {
     }
 
     /// Without a coordinator, the worker stands in for it.
-    fn on_report(&mut self, slot: u32, report: &Report) {
+    fn on_report(&mut self, slot: u32, report: &Report, now: Duration) {
         let is_orphan = !self.is_commanded();
         if let Some(wind_down) = &mut self.wind_down {
-            wind_down.on_report(slot, report);
+            wind_down.on_report(slot, report, now);
         }
         let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
         match report {
-            &Report::Saved { version, ref error, .. } => {
+            &Report::Saved { part: StatePart { version, .. }, ref error, .. } => {
                 let failure = |error| format!("step {} could not be saved: {error}", version.step);
                 self.save_error = error.as_ref().filter(|_| is_orphan).map(failure);
                 self.save_error.iter().for_each(|error| tracing::warn!("{error}"));
                 rank.last_saved = Some(version);
-                // Another rank's checkpoint may still be on its way to the coordinator.
-                self.store.keep_newest_checkpoints(if is_orphan { 1 } else { 2 });
+                // What a wind-down saves of several states may each be needed.
+                if self.wind_down.is_none() {
+                    let old: Vec<_> =
+                        orphans::superseded(&self.store.checkpoints(), is_orphan).collect();
+                    self.store.remove_checkpoints(|version| old.contains(&version));
+                }
                 if is_orphan {
                     rank.process.send(Command::Release(version));
                 }
+            }
+            Report::Idle { .. } => rank.is_idle = true,
+            Report::Ready { .. } => rank.is_idle = false,
+            // A rank at rest has no other work than a checkpoint.
+            Report::Beat { activity: Activity::Working, .. } if rank.is_idle && !is_orphan => {
+                self.leave_by =
+                    self.leave_by.map(|it| if it > now { now + LEAVE_DEADLINE } else { it });
             }
             Report::Failed { message, .. } => rank.kill(message.clone()),
             _ => {}

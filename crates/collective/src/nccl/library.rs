@@ -7,8 +7,9 @@ use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
+use coord_job::Precision;
 use coord_nvidia::{Span, Stream};
-use cudarc::nccl::sys::ncclDataType_t::{ncclBfloat16, ncclFloat32, ncclUint32, ncclUint64};
+use cudarc::nccl::sys::ncclDataType_t::{ncclBfloat16, ncclFloat32, ncclUint8, ncclUint64};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
 use cudarc::nccl::sys::{self, ncclResult_t};
 
@@ -70,10 +71,14 @@ pub fn unique_id() -> Result<Vec<u8>> {
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
-    SumFloats,
-    SumRounded,
+    /// Of `f32` or `bf16`, for one rank or for all.
+    Sum {
+        root: Option<usize>,
+    },
     SumCounters,
-    Broadcast { root: usize },
+    Broadcast {
+        root: usize,
+    },
 }
 
 /// The fields of `ncclConfig_t` that every release has. NCCL reads as many bytes as `size` says,
@@ -136,21 +141,28 @@ impl Communicator {
         let stream = self.stream.bind()?.cast();
         let data = span.address() as *mut c_void;
         let len = span.len();
+        let floats = if span.format() == Precision::Bf16 { ncclBfloat16 } else { ncclFloat32 };
         // SAFETY: the communicator is alive, and the counts cover exactly the span.
         let result = unsafe {
             match operation {
-                Operation::SumFloats => {
-                    sys::ncclAllReduce(data, data, len, ncclFloat32, ncclSum, handle, stream)
+                Operation::Sum { root: None } => {
+                    sys::ncclAllReduce(data, data, len, floats, ncclSum, handle, stream)
                 }
-                Operation::SumRounded => {
-                    sys::ncclAllReduce(data, data, len, ncclBfloat16, ncclSum, handle, stream)
+                Operation::Sum { root: Some(root) } => {
+                    sys::ncclReduce(data, data, len, floats, ncclSum, root as i32, handle, stream)
                 }
                 Operation::SumCounters => {
                     sys::ncclAllReduce(data, data, len / 2, ncclUint64, ncclSum, handle, stream)
                 }
-                Operation::Broadcast { root } => {
-                    sys::ncclBroadcast(data, data, len, ncclUint32, root as i32, handle, stream)
-                }
+                Operation::Broadcast { root } => sys::ncclBroadcast(
+                    data,
+                    data,
+                    span.bytes(),
+                    ncclUint8,
+                    root as i32,
+                    handle,
+                    stream,
+                ),
             }
         };
         check("starting a collective", result)

@@ -4,15 +4,18 @@ mod counters;
 mod library;
 mod session;
 
+use std::cell::OnceCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::Buffer;
 use coord_cuda::{CudaBackend, Rounder, locate};
+use coord_job::Precision;
 use coord_nvidia::{Event, Span, Stream};
 
-use crate::{Abort, Collective};
+use crate::{Abort, Collective, Exchange, Mark};
 use counters::{COUNTERS_AT_ONCE, Counters};
 use library::Operation;
 pub use library::{preload, unique_id};
@@ -34,6 +37,10 @@ pub struct Nccl {
     rounder: Option<Rounder>,
     /// Keeps alive what NCCL is working on.
     in_flight: Vec<Buffer>,
+    /// The marks that may not have been reached, oldest first, and how many came before them.
+    marks: VecDeque<Event>,
+    marks_reached: u64,
+    spare_events: Vec<Event>,
 }
 
 impl Nccl {
@@ -69,10 +76,13 @@ impl Nccl {
             counters,
             rounder: None,
             in_flight,
+            marks: VecDeque::new(),
+            marks_reached: 0,
+            spare_events: Vec::new(),
         })
     }
 
-    /// All ranks call it before their first [`Collective::start_rounded_all_reduce`]. If one's
+    /// All ranks call it before their first sum in `bf16`. If one's
     /// kernels fail their check, all go on in `f32`.
     pub fn prepare_rounding(&mut self, backend: &CudaBackend) -> Result<()> {
         let rounder = backend.rounder(self.stream.clone())?;
@@ -95,11 +105,6 @@ impl Nccl {
         self.stream.follow(&self.compute, &mut self.handover)?;
         self.in_flight.push(values.clone());
         Ok(span)
-    }
-
-    fn start(&mut self, operation: Operation, values: &Buffer) -> Result<()> {
-        let span = self.take_over(values)?;
-        self.session.call(operation, span)
     }
 
     /// Sums `counters`, runs `queue`, and waits until `last` has done all its work, which includes
@@ -141,17 +146,47 @@ impl Collective for Nccl {
         self.world_size
     }
 
-    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.start(Operation::SumFloats, values)
+    fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
+        let (operation, wire) = match exchange {
+            Exchange::AllReduce(wire) => (Operation::Sum { root: None }, wire),
+            Exchange::Reduce { wire, root } => (Operation::Sum { root: Some(root) }, wire),
+            Exchange::Broadcast { root } => (Operation::Broadcast { root }, Precision::F32),
+        };
+        if let Operation::Sum { root: Some(root) } | Operation::Broadcast { root } = operation {
+            ensure!(root < self.world_size, "there is no rank {root} among {}", self.world_size);
+        }
+        let span = self.take_over(values)?;
+        let Some(rounder) = self.rounder.as_ref().filter(|_| wire == Precision::Bf16) else {
+            return self.session.call(operation, span);
+        };
+        let started = rounder.around(span, |it| self.session.call(operation, it));
+        started.inspect_err(|_| self.session.abort())
     }
 
-    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        let span = self.take_over(values)?;
-        let Some(rounder) = &self.rounder else {
-            return self.session.call(Operation::SumFloats, span);
-        };
-        let started = rounder.around(span, |it| self.session.call(Operation::SumRounded, it));
-        started.inspect_err(|_| self.session.abort())
+    fn mark(&mut self) -> Result<Mark> {
+        let event = self.spare_events.pop().map_or_else(|| Event::new(self.stream.device()), Ok);
+        let recorded = event.and_then(|mut event| event.record(&self.stream).map(|()| event));
+        self.marks.push_back(recorded.inspect_err(|_| self.session.abort())?);
+        Ok(Mark(self.marks_reached + self.marks.len() as u64))
+    }
+
+    /// The host waits, and not the backend's stream. So a rank whose peer hangs is seen to be
+    /// waiting, where it would else be stuck in the driver behind a full queue of launches.
+    fn wait_for(&mut self, Mark(number): Mark) -> Result<Duration> {
+        let count = number.saturating_sub(self.marks_reached) as usize;
+        let Some(last) = count.checked_sub(1) else { return Ok(Duration::ZERO) };
+        let idle_since = OnceCell::new();
+        let reached = self.session.wait_until(|| {
+            let is_reached = self.marks[last].is_reached()?;
+            if !is_reached && idle_since.get().is_none() && self.compute.is_idle()? {
+                idle_since.get_or_init(Instant::now);
+            }
+            Ok(is_reached)
+        });
+        reached.inspect_err(|_| self.session.abort())?;
+        self.spare_events.extend(self.marks.drain(..count));
+        self.marks_reached = number;
+        Ok(idle_since.get().map_or(Duration::ZERO, Instant::elapsed))
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -183,11 +218,5 @@ impl Collective for Nccl {
         self.sum_counters(rest)?;
         let milliseconds = self.stalled[1].milliseconds_since(&self.stalled[0])?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
-    }
-
-    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
-        ensure!(root < self.world_size, "there is no rank {root} among {}", self.world_size);
-        self.start(Operation::Broadcast { root }, values)?;
-        self.wait()
     }
 }

@@ -4,17 +4,33 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
+use coord_job::Precision;
 
 use super::coding::{Arrival, Format};
 use super::links::{Hop, Links};
+use crate::Exchange;
 
 /// The elements that one rank sums in one round: few enough to be in cache when they are passed on.
 const PART: usize = 256 << 10;
 /// Up to this many elements over all ranks, hops cost more than bytes.
 const GATHERED: usize = 16 << 10;
 
-pub fn all_reduce(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
+pub fn exchange(links: &mut Links, exchange: Exchange, values: &mut [f32]) -> Result<()> {
+    let format = |wire| if wire == Precision::Bf16 { Format::Bf16 } else { Format::Exact };
+    match exchange {
+        Exchange::AllReduce(wire) => all_reduce(links, values, format(wire)),
+        Exchange::Reduce { wire, root } => {
+            let first = (root + 1) % links.position.world_size;
+            pass_along(links, values, format(wire), first, Arrival::Add)
+        }
+        Exchange::Broadcast { root } => {
+            pass_along(links, values, Format::Exact, root, Arrival::Replace)
+        }
+    }
+}
+
+fn all_reduce(links: &mut Links, values: &mut [f32], format: Format) -> Result<()> {
     if links.position.world_size == 2 {
         swap_and_add(links, values, format)
     } else if values.len() * links.position.world_size <= GATHERED {
@@ -90,15 +106,22 @@ pub fn sum_counters(links: &mut Links, counters: &mut [u64]) -> Result<()> {
     Ok(())
 }
 
-pub fn broadcast(links: &mut Links, values: &mut [u32], root: usize) -> Result<()> {
+/// Once round the ring from rank `first`, each element as soon as it has come.
+fn pass_along(
+    links: &mut Links,
+    values: &mut [f32],
+    format: Format,
+    first: usize,
+    arrival: Arrival,
+) -> Result<()> {
     let len = values.len();
-    let is_root = links.position.rank == root;
-    let is_last = links.position.next() == root;
+    let is_first = links.position.rank == first;
+    let is_last = links.position.next() == first;
     let all_if = |condition| if condition { 0..len } else { 0..0 };
-    links.run(cast_slice_mut(values), Format::Exact, 2, |hop| Hop {
-        receive: all_if(hop == 0 && !is_root),
+    links.run(values, format, 2, |hop| Hop {
+        receive: all_if(hop == 0 && !is_first),
         send: all_if(hop == 1 && !is_last),
-        arrival: Arrival::Replace,
+        arrival,
         forwards: hop == 1,
     })
 }

@@ -1,5 +1,5 @@
 //! The embedded collective: the ranks form a ring, and host buffers travel round it, through shared
-//! memory within a host and over TCP between hosts. All-reduces run beside the backward pass.
+//! memory within a host and over TCP between hosts. Exchanges run beside the arithmetic.
 
 mod algorithms;
 mod coding;
@@ -14,14 +14,13 @@ mod wide;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_compute::Buffer;
 use coord_job::refuse;
 
-use crate::{Abort, Collective};
-use coding::Format;
+use crate::{Abort, Collective, Exchange, Mark};
 use links::Links;
 use reducer::Reducer;
 
@@ -121,12 +120,17 @@ impl Collective for Ring {
         self.world_size
     }
 
-    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.reducer.start(values, Format::Exact)
+    fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
+        self.reducer.start(exchange, values)
     }
 
-    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.reducer.start(values, Format::Bf16)
+    fn mark(&mut self) -> Result<Mark> {
+        Ok(self.reducer.mark())
+    }
+
+    fn wait_for(&mut self, mark: Mark) -> Result<Duration> {
+        let started = Instant::now();
+        self.reducer.wait_for(mark).map(|()| started.elapsed())
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -135,10 +139,5 @@ impl Collective for Ring {
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
         self.reducer.finish_then(|links| algorithms::sum_counters(links, counters))
-    }
-
-    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
-        self.reducer
-            .finish_then(|links| algorithms::broadcast(links, &mut values.host_write()?, root))
     }
 }

@@ -1,10 +1,11 @@
-//! Runs all-reduces in the order in which they were started: on a thread of their own while the
+//! Runs exchanges in the order in which they were started: on a thread of their own while the
 //! rank computes, and on the rank's once it waits, which spares it two changes of thread.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use coord_compute::Buffer;
@@ -12,11 +13,14 @@ use rustix::fd::OwnedFd;
 use rustix::net::Shutdown;
 
 use super::algorithms;
-use super::coding::Format;
 use super::links::Links;
+use crate::{Exchange, Mark};
 
 /// Less than this is not worth waking a thread for, and is left to the next wait.
 const LEAST_BYTES_IN_BACKGROUND: usize = 64 << 10;
+
+/// How soon a wait notices that the thread has panicked.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Reducer {
     work: Arc<Work>,
@@ -26,12 +30,16 @@ pub struct Reducer {
     thread: Option<JoinHandle<()>>,
     /// Started since the thread was last woken.
     unannounced_bytes: usize,
+    started: u64,
 }
 
 struct Work {
     /// Whoever holds the links empties the queue.
     links: Mutex<Links>,
-    queue: Mutex<VecDeque<(Buffer, Format)>>,
+    queue: Mutex<VecDeque<(Exchange, Buffer)>>,
+    /// How many have ended, well or not.
+    ended: Mutex<u64>,
+    one_has_ended: Condvar,
     failure: Mutex<Option<anyhow::Error>>,
     is_over: AtomicBool,
 }
@@ -43,6 +51,8 @@ impl Reducer {
         let work = Arc::new(Work {
             links: Mutex::new(links),
             queue: Mutex::default(),
+            ended: Mutex::default(),
+            one_has_ended: Condvar::new(),
             failure: Mutex::default(),
             is_over: AtomicBool::new(false),
         });
@@ -57,18 +67,49 @@ impl Reducer {
                 thread::yield_now();
             }
         })?;
-        Ok(Self { work, is_awaited, sockets, thread: Some(thread), unannounced_bytes: 0 })
+        Ok(Self {
+            work,
+            is_awaited,
+            sockets,
+            thread: Some(thread),
+            unannounced_bytes: 0,
+            started: 0,
+        })
     }
 
-    pub fn start(&mut self, values: &Buffer, format: Format) -> Result<()> {
+    pub fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
         self.work.check()?;
-        lock(&self.work.queue).push_back((values.clone(), format));
+        lock(&self.work.queue).push_back((exchange, values.clone()));
+        self.started += 1;
         self.unannounced_bytes += values.bytes();
         if self.unannounced_bytes >= LEAST_BYTES_IN_BACKGROUND {
-            self.unannounced_bytes = 0;
-            self.thread.iter().for_each(|thread| thread.thread().unpark());
+            self.announce();
         }
         Ok(())
+    }
+
+    fn announce(&mut self) {
+        self.unannounced_bytes = 0;
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    }
+
+    /// The thread takes up all that is queued, since other ranks may wait for it before this one does.
+    pub fn mark(&mut self) -> Mark {
+        self.announce();
+        Mark(self.started)
+    }
+
+    pub fn wait_for(&mut self, Mark(count): Mark) -> Result<()> {
+        let work = &self.work;
+        self.is_awaited.store(true, Ordering::Relaxed);
+        let mut ended = lock(&work.ended);
+        while *ended < count && work.is_usable() {
+            let woken = work.one_has_ended.wait_timeout(ended, LOOK_AGAIN);
+            ended = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        drop(ended);
+        self.is_awaited.store(false, Ordering::Relaxed);
+        work.check()
     }
 
     /// Completes all that was started, and then runs `operation`.
@@ -86,8 +127,10 @@ impl Reducer {
 impl Work {
     fn empty_queue(&self, links: &mut Links) {
         let next = || lock(&self.queue).pop_front();
-        while let Some((buffer, format)) = next() {
-            self.attempt(|| algorithms::all_reduce(links, &mut buffer.host_write()?, format));
+        while let Some((exchange, buffer)) = next() {
+            self.attempt(|| algorithms::exchange(links, exchange, &mut buffer.host_write()?));
+            *lock(&self.ended) += 1;
+            self.one_has_ended.notify_one();
         }
     }
 

@@ -1,4 +1,4 @@
-//! Zeroing and rounding whole buffers.
+//! Zeroing, rounding and copying whole buffers.
 
 use anyhow::bail;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -41,12 +41,37 @@ impl Operation for Narrow<'_> {
     }
 }
 
+/// Copies or adds `f32` values.
+#[derive(Clone, Copy)]
+pub struct CopyValues<'a> {
+    pub from: &'a Buffer,
+    pub to: &'a Buffer,
+    pub store: Store,
+}
+
+impl Operation for CopyValues<'_> {
+    fn check(&self, _: Element) -> Result<()> {
+        let len = self.from.len();
+        ensure!(self.to.len() == len, "cannot copy {len} elements into {}", self.to.len());
+        Ok(())
+    }
+
+    fn reference(self) -> Result<()> {
+        for (to, from) in
+            self.to.host_write::<f32>()?.iter_mut().zip(&*self.from.host_read::<f32>()?)
+        {
+            *to = if self.store == Store::Add { *to + from } else { *from };
+        }
+        Ok(())
+    }
+}
+
 pub(super) fn cases(depth: Depth, precision: Precision) -> Vec<Case> {
     match depth {
-        Depth::Quick if precision == Precision::F32 => vec![memory(7)],
-        Depth::Quick => vec![memory(7), narrow(7)],
-        Depth::Full => EDGE_LENGTHS.map(memory).into(),
-        Depth::Production => vec![memory(5_000_011), narrow(5_000_011)],
+        Depth::Quick if precision == Precision::F32 => vec![memory(7), copy(7)],
+        Depth::Quick => vec![memory(7), narrow(7), copy(7)],
+        Depth::Full => EDGE_LENGTHS.into_iter().flat_map(|len| [memory(len), copy(len)]).collect(),
+        Depth::Production => vec![memory(5_000_011), narrow(5_000_011), copy(5_000_011)],
     }
 }
 
@@ -65,6 +90,19 @@ fn memory(len: usize) -> Case {
         trial.backend.upload(cast_slice(&sent), &uploaded)?;
         trial.backend.download(&uploaded, cast_slice_mut(&mut values))?;
         trial.buffer("downloaded", Expect::Exact, &values).map(drop)
+    })
+}
+
+fn copy(len: usize) -> Case {
+    case(format!("memory copy len={len}"), move |trial| {
+        let values = trial.values(len, 1.0);
+        let from = &trial.buffer("from", Expect::Exact, &values)?;
+        for (name, store) in [("copied", Store::Overwrite), ("added", Store::Add)] {
+            let values = trial.values(len, 3.0);
+            let to = &trial.buffer(name, Expect::Exact, &values)?;
+            trial.backend.copy_values(CopyValues { from, to, store })?;
+        }
+        Ok(())
     })
 }
 

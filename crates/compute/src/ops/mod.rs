@@ -52,7 +52,7 @@ pub use sum_of_squares::Summary;
 macro_rules! operations {
     ($consumer:ident) => {
         $consumer! {
-            memory: Zero, Narrow;
+            memory: Zero, Narrow, CopyValues as copy_values;
             gather: GatherRows as gather_rows;
             scatter: ScatterAddRows as scatter_add_rows;
             dropout: ApplyDropout;

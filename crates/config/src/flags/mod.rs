@@ -15,6 +15,7 @@ mod fork;
 mod optimizer;
 mod placement;
 mod plan;
+mod sharding;
 mod sources;
 mod text;
 mod watching;
@@ -38,6 +39,7 @@ pub use placement::{
     AllreducePrecision, Device, PlacementFlags, Precision, ServiceName, WorkerFlags,
 };
 pub use plan::PlanFlags;
+pub use sharding::ShardingFlags;
 pub use sources::{SourceFlag, SourceFlags, SourceOption};
 pub use text::{RecordFlags, TextFlags};
 pub use watching::{PageFlags, PageListen, WatchingFlags};
@@ -141,4 +143,7 @@ pub struct StepFlags {
     /// Keep few activations, and compute the rest again: less memory, more time
     #[arg(long)]
     pub recompute_activations: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub sharding: ShardingFlags,
 }

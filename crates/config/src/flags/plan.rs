@@ -2,7 +2,7 @@
 
 use clap::{Args, value_parser};
 
-use super::{AllreducePrecision, ModelFlags, Optimizer, Precision};
+use super::{AllreducePrecision, ModelFlags, Optimizer, Precision, ShardingFlags};
 use crate::values::{batch, probability, tokens};
 
 const MAX_LENGTH: i64 = coord_corpus::MAX_SEQ_LENGTH as i64;
@@ -45,6 +45,11 @@ pub struct PlanFlags {
     /// GPUs in the job
     #[arg(long, alias = "ranks", value_name = "N", default_value_t = 1, value_parser = batch())]
     pub gpus: u32,
+    /// Hosts that those GPUs are spread over
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = batch())]
+    pub hosts: u32,
+    #[command(flatten)]
+    pub sharding: ShardingFlags,
     /// Tokens to estimate the days for, such as 500M or 1.5B [default: 20 for each parameter]
     #[arg(long, value_name = "N", requires = "card", value_parser = tokens)]
     pub num_train_tokens: Option<u64>,
@@ -58,7 +63,7 @@ pub struct PlanFlags {
     #[arg(long, requires = "card")]
     pub ledger: bool,
     /// Print the largest batches of bert_base and bert_large, at lengths 64 to 512
-    #[arg(long, conflicts_with_all = ["arch", "model_config", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus", "num_train_tokens", "network_gbit", "ledger"])]
+    #[arg(long, conflicts_with_all = ["arch", "model_config", "max_seq_length", "max_predictions_per_seq", "train_batch_size", "gpus", "hosts", "zero_stage", "state_copies", "num_train_tokens", "network_gbit", "ledger"])]
     pub table: bool,
     /// Print JSON
     #[arg(long)]

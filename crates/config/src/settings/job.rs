@@ -40,6 +40,7 @@ impl Settings {
                 window: self.loss_scale.loss_scale_window,
             },
             recompute_activations: self.step.recompute_activations,
+            zero_stage: self.step.sharding.stage().unwrap_or_default(),
             profile: self.watching.profile,
             allreduce_precision: self.placement.allreduce_precision.into(),
             config_overrides,

@@ -26,8 +26,8 @@ pub(crate) use self::inputs::{Capacity, RowSet};
 use self::inputs::{Constant, DropoutSite};
 pub use self::network::Network;
 pub use self::nodes::{Activation, Attention, Index, Linear, Norm, Rotary, Table};
-pub use self::pass::Backward;
-use self::pass::Pass;
+pub use self::pass::{Backward, Visit};
+use self::pass::{Pass, Stage};
 use self::planner::Planner;
 use self::tensor::{Epilogue, Operand, Place, Tensor};
 use crate::api::Loss;
@@ -40,6 +40,16 @@ trait Node: Send {
     fn phases(&self) -> [&'static str; 2];
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()>;
+
+    /// The weight matrices and tables that it uses, which a sharded rank has to gather for it.
+    fn matrices(&self) -> Vec<Parameter> {
+        Vec::new()
+    }
+
+    /// Whether it needs their values at this stage.
+    fn reads_matrices(&self, _stage: Stage) -> bool {
+        true
+    }
 
     /// Tells the planner what the backward pass does with the gradient of each operand.
     fn plan_backward(&mut self, planner: &mut Planner<'_>) -> Result<()>;

@@ -15,10 +15,10 @@ use super::cache::KeyValueCache;
 use super::flops::Flops;
 use super::inputs::Uploader;
 use super::planner::{Merge, Planner};
-use super::{Backward, Graph, Node, Pass};
+use super::{Backward, Graph, Node, Pass, Stage, Visit};
 use crate::api::{Example, Prediction, Record, Task};
 use crate::bounds::Bounds;
-use crate::{Arena, ArenaLayout, Layout, Weights, scores};
+use crate::{Arena, ArenaLayout, Layout, Parameters, scores};
 
 const RECOMPUTATION: &str = "recomputation";
 
@@ -35,6 +35,8 @@ pub struct Network {
     /// Stretches of nodes that keep their outputs in the same memory, in turn.
     pub(crate) recomputed: Vec<Range<usize>>,
     nodes: Vec<Box<dyn Node>>,
+    /// The nodes in the order in which inference runs them, and training.
+    orders: [Vec<(usize, Stage)>; 2],
     /// For each node, the last one's first.
     merges: Vec<Vec<Merge>>,
     flops: Flops,
@@ -79,6 +81,7 @@ impl Network {
             arena,
             layout,
             bounds,
+            orders: orders(nodes.len(), &stretches),
             recomputed: stretches,
             nodes,
             merges,
@@ -98,6 +101,19 @@ impl Network {
     /// The phases of a profile that [`Network::compute`] charges.
     pub fn phases(&self) -> impl Iterator<Item = &'static str> {
         self.nodes.iter().flat_map(|node| node.phases()).chain([Self::INPUT, RECOMPUTATION])
+    }
+
+    /// What each run of a node uses, in the order of [`Network::compute`].
+    pub fn visits(&self, is_training: bool) -> Vec<Visit> {
+        let visit = |&(index, stage): &(usize, Stage)| {
+            let node = &self.nodes[index];
+            let matrices_if = |is_used| if is_used { node.matrices() } else { Vec::new() };
+            Visit {
+                reads: matrices_if(node.reads_matrices(stage)),
+                writes: matrices_if(stage == Stage::Backward),
+            }
+        };
+        self.orders[usize::from(is_training)].iter().map(visit).collect()
     }
 
     /// Empties the batch. For training, `mask_key` comes from the seed and the step, and keys any
@@ -158,39 +174,61 @@ impl Network {
     }
 
     /// Adds the share of `records`, which are no more than the capacity, to the loss's totals.
-    /// With `backward` it applies dropout, and adds their share to the gradients too.
+    /// With `backward` it applies dropout, and adds their share to the gradients too. With no records
+    /// it still makes every visit, in which other ranks may need this one.
     pub fn compute(
         &mut self,
         backend: &mut dyn Backend,
-        weights: &Weights,
+        weights: &mut dyn Parameters,
         arena: &Arena,
         records: Range<usize>,
-        backward: Option<Backward<'_>>,
+        mut backward: Option<Backward<'_>>,
     ) -> Result<()> {
+        let order = &self.orders[usize::from(backward.is_some())];
         if records.is_empty() {
-            return Ok(());
+            return order
+                .iter()
+                .try_for_each(|_| weights.enter(backend).and_then(|()| weights.leave()));
         }
         let dropout_key = backward.as_ref().map(|backward| backward.dropout_key);
         let inputs = &self.uploader.upload(backend, arena, &self.batch, records, dropout_key)?;
         let pass = &mut Pass { backend, weights, arena, inputs, cache: self.cache.as_mut() };
-        let Some(mut backward) = backward else {
-            return self.nodes.iter().try_for_each(|node| node.forward(pass));
+        let charge = |backward: &mut Option<Backward<'_>>, pass: &mut Pass<'_>, phase| {
+            backward.as_mut().map_or(Ok(()), |it| it.profiler.charge(pass.backend, phase))
         };
-        backward.profiler.charge(pass.backend, Self::INPUT)?;
-        for node in &self.nodes {
-            node.forward(pass)?;
-            backward.profiler.charge(pass.backend, node.phases()[0])?;
-        }
-        let mut handovers = self.recomputed.windows(2).rev().peekable();
-        for ((index, node), merges) in self.nodes.iter().enumerate().rev().zip(&self.merges) {
-            node.backward(pass, &mut backward)?;
-            merges.iter().try_for_each(|it| pass.gather(it.share, it.total, Store::Add))?;
-            backward.profiler.charge(pass.backend, node.phases()[1])?;
-            if let Some([earlier, _]) = handovers.next_if(|pair| pair[1].start == index) {
-                self.nodes[earlier.clone()].iter().try_for_each(|node| node.forward(pass))?;
-                backward.profiler.charge(pass.backend, RECOMPUTATION)?;
+        charge(&mut backward, pass, Self::INPUT)?;
+        for &(index, stage) in order {
+            let node = &self.nodes[index];
+            pass.weights.enter(pass.backend)?;
+            if let Some(backward) = backward.as_mut().filter(|_| stage == Stage::Backward) {
+                node.backward(pass, backward)?;
+                let merges = &self.merges[self.nodes.len() - 1 - index];
+                merges.iter().try_for_each(|it| pass.gather(it.share, it.total, Store::Add))?;
+            } else {
+                node.forward(pass)?;
             }
+            pass.weights.leave()?;
+            let phase = match stage {
+                Stage::Inference | Stage::Forward => node.phases()[0],
+                Stage::Recomputation => RECOMPUTATION,
+                Stage::Backward => node.phases()[1],
+            };
+            charge(&mut backward, pass, phase)?;
         }
         Ok(())
     }
+}
+
+/// Going back, each stretch that is `recomputed` is run again once the next is done with their memory.
+fn orders(nodes: usize, recomputed: &[Range<usize>]) -> [Vec<(usize, Stage)>; 2] {
+    let at = |stage| move |index| (index, stage);
+    let mut training: Vec<_> = (0..nodes).map(at(Stage::Forward)).collect();
+    let mut handovers = recomputed.windows(2).rev().peekable();
+    for index in (0..nodes).rev() {
+        training.push((index, Stage::Backward));
+        if let Some([earlier, _]) = handovers.next_if(|pair| pair[1].start == index) {
+            training.extend(earlier.clone().map(at(Stage::Recomputation)));
+        }
+    }
+    [(0..nodes).map(at(Stage::Inference)).collect(), training]
 }

@@ -8,7 +8,24 @@ use super::cache::KeyValueCache;
 use super::inputs::Inputs;
 use super::tensor::{Operand, Place};
 use crate::arena::Matrix;
-use crate::{Arena, Parameter, Profiler, Weights};
+use crate::{Arena, Parameter, Parameters, Profiler};
+
+/// When a node is run.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// The forward pass, with no backward pass to follow.
+    Inference,
+    Forward,
+    Recomputation,
+    Backward,
+}
+
+/// The weight matrices and tables that one run of a node uses. All other parameters are small.
+pub struct Visit {
+    pub reads: Vec<Parameter>,
+    /// Those whose gradients it adds to.
+    pub writes: Vec<Parameter>,
+}
 
 /// What training needs beyond evaluation.
 pub struct Backward<'a> {
@@ -29,7 +46,7 @@ pub struct Backward<'a> {
 /// One micro-batch on its way through the nodes.
 pub(super) struct Pass<'a> {
     pub backend: &'a mut dyn Backend,
-    pub weights: &'a Weights,
+    pub weights: &'a mut dyn Parameters,
     pub arena: &'a Arena,
     pub inputs: &'a Inputs<'a>,
     /// While a text is generated, the micro-batch goes on from the tokens in here.

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coord_checkpoint::{Shards, WEIGHTS_FILE, check_finite, parts, weights_in};
-use coord_compute::Backend;
+use coord_compute::{Backend, Buffer};
 use coord_job::random::derive;
 use coord_job::{OrRefuse, first_few};
 
 use self::names::Mapping;
 use crate::layout::StoredTensor;
-use crate::{Assembly, Stream, Weights};
+use crate::{Assembly, Layout, Stream, Weights};
 
 /// Where a folder of weights and the model disagree.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -46,8 +46,7 @@ pub fn initialize(
     seed: u64,
     folder: Option<&Path>,
 ) -> Result<ImportReport> {
-    let open = |folder| Import::open(&weights_file(folder)?, assembly, false);
-    fill(backend, assembly, weights, seed, folder.map(open).transpose().or_refuse()?)
+    InitialWeights::open(assembly, seed, folder)?.fill(backend, weights)
 }
 
 /// [`initialize`] and [`check_importable`] in one reading of the file.
@@ -58,7 +57,8 @@ pub(crate) fn initialize_checked(
     folder: &Path,
 ) -> Result<ImportReport> {
     let import = weights_file(folder).and_then(|file| Import::open(&file, assembly, true));
-    fill(backend, assembly, weights, 0, Some(import.or_refuse()?))
+    InitialWeights { layout: &assembly.layout, seed: 0, import: Some(import.or_refuse()?) }
+        .fill(backend, weights)
 }
 
 /// Refuses a safetensors file or index unless the model, given its tensors, computes what the file's
@@ -75,39 +75,90 @@ pub fn check_importable(assembly: &Assembly, file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn fill(
-    backend: &mut dyn Backend,
-    assembly: &Assembly,
-    weights: &Weights,
+/// Gives any part of any tensor, so that a rank need make only its own.
+pub struct InitialWeights<'a> {
+    layout: &'a Layout,
     seed: u64,
-    mut import: Option<Import>,
-) -> Result<ImportReport> {
-    let mut staging = Vec::new();
-    for (tensor, index) in assembly.layout.tensors().iter().zip(0..) {
-        let place = weights.values().slice(tensor.range.clone());
-        match import.as_mut().filter(|import| import.has(tensor)) {
-            Some(import) if !tensor.transposed => {
-                for part in parts(place.len()) {
-                    staging.resize(part.len(), 0.0);
-                    import.read(tensor, part.start, &mut staging).or_refuse()?;
-                    backend.upload(bytemuck::cast_slice(&staging), &place.slice(part))?;
-                }
-                continue;
-            }
-            Some(import) => {
-                staging.resize(place.len(), 0.0);
-                import.read(tensor, 0, &mut staging).or_refuse()?;
-                tensor.arrange(&mut staging);
-            }
-            None => {
-                staging.resize(place.len(), 0.0);
-                tensor.init.fill(derive(Stream::Weights.key(seed), index), &mut staging);
-            }
-        }
-        backend.upload(bytemuck::cast_slice(&staging), &place)?;
+    import: Option<Import>,
+}
+
+impl<'a> InitialWeights<'a> {
+    /// It refuses what [`initialize`] does.
+    pub fn open(assembly: &'a Assembly, seed: u64, folder: Option<&Path>) -> Result<Self> {
+        let open = |folder| Import::open(&weights_file(folder)?, assembly, false);
+        Ok(Self {
+            layout: &assembly.layout,
+            seed,
+            import: folder.map(open).transpose().or_refuse()?,
+        })
     }
-    weights.refresh_working(backend)?;
-    Ok(import.map(|import| import.mapping.report).unwrap_or_default())
+
+    /// Fills `place` from the layout's tensor number `index`, from its element `first` on. That is
+    /// even, and a transposed tensor is taken whole.
+    pub fn load(
+        &mut self,
+        backend: &mut dyn Backend,
+        index: usize,
+        first: usize,
+        place: &Buffer,
+    ) -> Result<()> {
+        let tensor = &self.layout.tensors()[index];
+        let key = derive(Stream::Weights.key(self.seed), index as u64);
+        match self.import.as_mut().filter(|import| import.has(tensor)) {
+            Some(import) => tensor.upload(backend, place, |start, values| {
+                import.read(tensor, first + start, values).or_refuse()
+            }),
+            None => upload_parts(backend, place, |start, values| {
+                tensor.init.fill(key, first + start, values);
+                Ok(())
+            }),
+        }
+    }
+
+    /// `None` without a folder.
+    pub fn report(&self) -> Option<&ImportReport> {
+        self.import.as_ref().map(|import| &import.mapping.report)
+    }
+
+    fn fill(mut self, backend: &mut dyn Backend, weights: &Weights) -> Result<ImportReport> {
+        for (index, tensor) in self.layout.tensors().iter().enumerate() {
+            self.load(backend, index, 0, &weights.values().slice(tensor.range.clone()))?;
+        }
+        weights.refresh_working(backend)?;
+        Ok(self.import.map(|import| import.mapping.report).unwrap_or_default())
+    }
+}
+
+impl StoredTensor {
+    /// Fills `place` with what `read` gives, from each start on, in the order of a file.
+    pub fn upload(
+        &self,
+        backend: &mut dyn Backend,
+        place: &Buffer,
+        mut read: impl FnMut(usize, &mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        if !self.transposed {
+            return upload_parts(backend, place, read);
+        }
+        let mut values = vec![0.0; place.len()];
+        read(0, &mut values)?;
+        self.arrange(&mut values);
+        backend.upload(bytemuck::cast_slice(&values), place)
+    }
+}
+
+/// Fills `place` with what `read` gives from each start on, a few megabytes at a time.
+pub fn upload_parts(
+    backend: &mut dyn Backend,
+    place: &Buffer,
+    mut read: impl FnMut(usize, &mut [f32]) -> Result<()>,
+) -> Result<()> {
+    let mut staging = Vec::new();
+    parts(place.len()).try_for_each(|part| {
+        staging.resize(part.len(), 0.0);
+        read(part.start, &mut staging)?;
+        backend.upload(bytemuck::cast_slice(&staging), &place.slice(part))
+    })
 }
 
 struct Import {

@@ -135,7 +135,9 @@ impl Rig {
             counts: &self.counts,
             finished,
         };
-        self.model.compute(backend, &self.weights, &self.arena, records, Some(backward)).unwrap();
+        self.model
+            .compute(backend, &mut &self.weights, &self.arena, records, Some(backward))
+            .unwrap();
         let totals = weights.take_totals(backend).unwrap();
         self.task.scores.loss(&totals, &self.counts)
     }

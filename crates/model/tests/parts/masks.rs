@@ -69,7 +69,7 @@ fn masker(
     move |key, slot| {
         model.begin_batch(key);
         model.push(slot, &record, &mut [0; 2]).unwrap();
-        model.compute(&mut backend, &weights, &arena, 0..1, None).unwrap();
+        model.compute(&mut backend, &mut &weights, &arena, 0..1, None).unwrap();
         std::mem::take(&mut seen.0.lock().unwrap())
     }
 }

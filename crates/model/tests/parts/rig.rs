@@ -92,7 +92,7 @@ impl Rig {
                 finished: &mut |_| Ok(()),
             };
             self.model
-                .compute(backend, &self.weights, &self.arena, records, Some(backward))
+                .compute(backend, &mut &self.weights, &self.arena, records, Some(backward))
                 .unwrap();
         }
         let totals = self.weights.take_totals(backend).unwrap();

@@ -1,7 +1,8 @@
 use std::fs;
+use std::time::Duration;
 
 use anyhow::Result;
-use coord_collective::{Collective, Solo};
+use coord_collective::{Collective, Exchange, Mark, Solo};
 use coord_compute::Buffer;
 use coord_compute::reference::Reference;
 use coord_job::{Job, Precision, Refusal};
@@ -114,15 +115,19 @@ impl<C: Collective> Collective for Poisoned<C> {
         self.inner.world_size()
     }
 
-    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
+    fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
         if (self.rank(), self.steps) == (1, 2) {
             values.host_write::<f32>()?[0] = f32::NAN;
         }
-        self.inner.start_all_reduce(values)
+        self.inner.start(exchange, values)
     }
 
-    fn start_rounded_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.inner.start_rounded_all_reduce(values)
+    fn mark(&mut self) -> Result<Mark> {
+        self.inner.mark()
+    }
+
+    fn wait_for(&mut self, mark: Mark) -> Result<Duration> {
+        self.inner.wait_for(mark)
     }
 
     fn wait(&mut self) -> Result<()> {

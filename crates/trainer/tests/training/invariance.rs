@@ -105,7 +105,9 @@ fn a_request_of_any_rank_is_agreed_by_all() {
         let rank = collective.rank();
         trainer.join(Box::new(collective), 0).unwrap();
         [(rank == 1, false), (false, false), (false, rank > 0)]
-            .map(|(checkpoint, pause)| trainer.step(Requests { checkpoint, pause }).unwrap().agreed)
+            .map(|(checkpoint, pause)| {
+                trainer.step(Requests { checkpoint, pause, backup: false }).unwrap().agreed
+            })
             .map(|agreed| (agreed.checkpoint, agreed.pause))
     });
     assert_eq!(agreed, [[(true, false), (false, false), (false, true)]; 3]);

@@ -7,5 +7,6 @@ mod memory;
 mod recovery;
 mod rig;
 mod sampling;
+mod sharding;
 mod threads;
 mod toy;

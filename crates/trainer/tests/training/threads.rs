@@ -1,12 +1,14 @@
 //! A collective of threads.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use coord_collective::Collective;
+use anyhow::{Context, Result, ensure};
+use coord_collective::{Collective, Exchange, Mark};
 use coord_compute::Buffer;
+use coord_job::Precision;
 use coord_trainer::Trainer;
 
 pub struct Threads {
@@ -14,7 +16,8 @@ pub struct Threads {
     to: Vec<Sender<Vec<u64>>>,
     from: Vec<Receiver<Vec<u64>>>,
     /// Each with its bits at the start, which must not change before the wait.
-    started: Vec<(Buffer, Vec<u64>)>,
+    started: VecDeque<(Exchange, Buffer, Vec<u64>)>,
+    ended: u64,
     /// Steps and broadcasts that succeed before one fails, after it has done its work.
     pub successes: usize,
     /// Sums of counters that succeed before one fails.
@@ -27,7 +30,8 @@ impl Threads {
             rank,
             to: vec![],
             from: vec![],
-            started: vec![],
+            started: VecDeque::new(),
+            ended: 0,
             successes: usize::MAX,
             sums: usize::MAX,
         };
@@ -40,7 +44,7 @@ impl Threads {
         group
     }
 
-    fn all_gather(&self, own: &[u64]) -> Result<Vec<Vec<u64>>> {
+    fn swap(&self, own: &[u64]) -> Result<Vec<Vec<u64>>> {
         self.to.iter().try_for_each(|peer| peer.send(own.to_vec()))?;
         let all = self.from.iter().map(Receiver::recv).collect::<Result<Vec<_>, _>>()?;
         ensure!(all.iter().all(|theirs| theirs.len() == own.len()), "the ranks' calls differ");
@@ -66,24 +70,44 @@ impl Collective for Threads {
         self.to.len()
     }
 
-    fn start_all_reduce(&mut self, values: &Buffer) -> Result<()> {
-        self.started.push((values.clone(), bits(values)?));
+    fn start(&mut self, exchange: Exchange, values: &Buffer) -> Result<()> {
+        self.started.push_back((exchange, values.clone(), bits(values)?));
         Ok(())
     }
 
-    fn start_rounded_all_reduce(&mut self, _: &Buffer) -> Result<()> {
-        bail!("these tests' jobs sum in f32")
+    fn mark(&mut self) -> Result<Mark> {
+        Ok(Mark(self.ended + self.started.len() as u64))
+    }
+
+    /// Nothing moves before it is waited for, so a rank that forgets to wait reads the old values.
+    fn wait_for(&mut self, Mark(count): Mark) -> Result<Duration> {
+        while self.ended < count
+            && let Some((exchange, buffer, at_start)) = self.started.pop_front()
+        {
+            ensure!(bits(&buffer)? == at_start, "a buffer was written during its exchange");
+            let all = self.swap(&at_start)?;
+            let sum = |index: usize| all.iter().map(|it| f32::from_bits(it[index] as u32)).sum();
+            for (index, value) in buffer.host_write::<f32>()?.iter_mut().enumerate() {
+                *value = match exchange {
+                    Exchange::AllReduce(Precision::F32) => sum(index),
+                    Exchange::Reduce { root, .. } if root == self.rank => sum(index),
+                    // As with NCCL, one that fails may leave anything behind.
+                    Exchange::Broadcast { root } if self.successes > 0 || root == self.rank => {
+                        f32::from_bits(all[root][index] as u32)
+                    }
+                    _ => f32::NAN,
+                };
+            }
+            self.ended += 1;
+            if matches!(exchange, Exchange::Broadcast { .. }) {
+                self.succeed()?;
+            }
+        }
+        Ok(Duration::ZERO)
     }
 
     fn wait(&mut self) -> Result<()> {
-        for (buffer, at_start) in std::mem::take(&mut self.started) {
-            ensure!(bits(&buffer)? == at_start, "a bucket was written during its all-reduce");
-            let all = self.all_gather(&at_start)?;
-            for (index, sum) in buffer.host_write::<f32>()?.iter_mut().enumerate() {
-                *sum = all.iter().map(|theirs| f32::from_bits(theirs[index] as u32)).sum();
-            }
-        }
-        Ok(())
+        self.wait_for(Mark(u64::MAX)).map(drop)
     }
 
     fn finish(
@@ -98,21 +122,12 @@ impl Collective for Threads {
     }
 
     fn sum_counters(&mut self, counters: &mut [u64]) -> Result<()> {
-        let all = self.all_gather(counters)?;
+        let all = self.swap(counters)?;
         self.sums = self.sums.checked_sub(1).context("the link broke")?;
         for (index, sum) in counters.iter_mut().enumerate() {
             *sum = all.iter().map(|theirs| theirs[index]).fold(0, u64::wrapping_add);
         }
         Ok(())
-    }
-
-    fn broadcast(&mut self, values: &Buffer, root: usize) -> Result<()> {
-        let all = self.all_gather(&bits(values)?)?;
-        for (value, &bits) in values.host_write::<u32>()?.iter_mut().zip(&all[root]) {
-            // As with NCCL, one that fails may leave anything behind.
-            *value = if self.successes == 0 && self.rank != root { 7 } else { bits as u32 };
-        }
-        self.succeed()
     }
 }
 

@@ -183,6 +183,10 @@ impl Node for Dense {
         ["dense_forward", "dense_backward"]
     }
 
+    fn matrices(&self) -> Vec<Parameter> {
+        vec![self.weight]
+    }
+
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {
         pass.backend.linear(ops::Linear {
             shape: self.shape(pass),

@@ -5,7 +5,7 @@ use coord_compute::Buffer;
 use coord_compute::ops::{GatherRows, ScatterAddRows, Store};
 
 use crate::graph::inputs::Inputs;
-use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, RowSet, Value};
+use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, RowSet, Stage, Value};
 use crate::{Init, Parameter};
 
 /// A matrix of learned rows.
@@ -102,6 +102,14 @@ struct Embed {
 impl Node for Embed {
     fn phases(&self) -> [&'static str; 2] {
         ["embedding"; 2]
+    }
+
+    fn matrices(&self) -> Vec<Parameter> {
+        self.terms.iter().map(|(table, _)| table.parameter).collect()
+    }
+
+    fn reads_matrices(&self, stage: Stage) -> bool {
+        stage != Stage::Backward
     }
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {

@@ -6,7 +6,7 @@ use coord_compute::ops::{Classify, ClassifyGrads, LinearShape};
 
 use super::embed::Table;
 use crate::graph::host::HostLoss;
-use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, RowSet, Value};
+use crate::graph::{Backward, Graph, Node, Operand, Pass, Planner, RowSet, Stage, Value};
 use crate::scores::Head;
 use crate::{Init, Parameter};
 
@@ -92,6 +92,14 @@ impl Predict {
 impl Node for Predict {
     fn phases(&self) -> [&'static str; 2] {
         ["loss"; 2]
+    }
+
+    fn matrices(&self) -> Vec<Parameter> {
+        vec![self.classes.parameter]
+    }
+
+    fn reads_matrices(&self, stage: Stage) -> bool {
+        matches!(stage, Stage::Inference | Stage::Backward)
     }
 
     fn forward(&self, pass: &mut Pass<'_>) -> Result<()> {

@@ -1,0 +1,74 @@
+//! The rank's side of the backups, which its worker keeps in memory.
+
+use std::fs::File;
+use std::sync::mpsc::Receiver;
+
+use anyhow::{Context, Result, bail};
+use coord_job::{StatePart, StateVersion};
+use coord_proto::wire::backup_request::Request;
+use coord_proto::wire::from_rank::Message;
+use coord_proto::wire::{BackupFile, BackupFiles, BackupRequest, BackupWanted};
+use coord_trainer::{Backup, Trainer};
+
+use crate::reporter::Reporter;
+
+pub struct Backups {
+    reporter: Reporter,
+    answers: Receiver<BackupFiles>,
+    has_warned: bool,
+}
+
+impl Backups {
+    pub fn new(reporter: Reporter, answers: Receiver<BackupFiles>) -> Self {
+        Self { reporter, answers, has_warned: false }
+    }
+
+    /// All that this host has of a state.
+    pub fn of(&self, version: StateVersion) -> Result<Vec<Backup>> {
+        self.ask(Request::Listing(version.into()))
+    }
+
+    /// Returns whether every rank has written its backup.
+    pub fn make(&mut self, trainer: &mut Trainer, part: StatePart) -> Result<bool> {
+        let (version, bytes) = (part.version.into(), trainer.backup_bytes(&part.pieces));
+        let wanted = Request::Wanted(BackupWanted { part: Some(part.into()), bytes });
+        let file = self.ask(wanted).and_then(|files| {
+            let Backup { path, .. } = files.first().context("its worker gave it no file")?;
+            Ok(File::options().write(true).open(path)?)
+        });
+        let file = file.inspect_err(|error| self.warn(&format!("{error:#}"))).ok();
+        let is_complete = trainer.back_up(file, &mut |result| match result {
+            Ok(()) => self.tell(Request::Written(version)),
+            Err(error) => self.warn(&error.to_string()),
+        })?;
+        if is_complete {
+            self.tell(Request::Complete(version));
+        }
+        Ok(is_complete)
+    }
+
+    fn warn(&mut self, why: &str) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(
+                "the state cannot be backed up in this host's memory, so a failure will go back to the last checkpoint: {why}"
+            );
+        }
+    }
+
+    fn tell(&self, request: Request) {
+        self.reporter.send(Message::Backup(BackupRequest { request: Some(request) }));
+    }
+
+    fn ask(&self, request: Request) -> Result<Vec<Backup>> {
+        self.tell(request);
+        let BackupFiles { files, error } = self.answers.recv()?;
+        if let Some(error) = error {
+            bail!(error);
+        }
+        let backup = |BackupFile { path, pieces }| Backup {
+            path: coord_os::files::name_from(&path).into(),
+            pieces: pieces.unwrap_or_default().into(),
+        };
+        Ok(files.into_iter().map(backup).collect())
+    }
+}
