@@ -120,7 +120,7 @@ def measure_torchrun(folder: Path, shards: Path, kills: int) -> dict[str, list[f
 
     torch.save(pytorch_bert.read_records(shards), folder / "records.pt")
     flags = {"arch": ARCH, "train_batch_size": BATCH, "save_checkpoints_steps": CHECKPOINT_STEPS}
-    with TorchrunJob(folder, records=folder / "records.pt", **flags) as job:
+    with TorchrunJob(folder, "torchrun_bert.py", 1, records=folder / "records.pt", **flags) as job:
         # Half-way between two checkpoints, where a failure falls on average.
         half_way = CHECKPOINT_STEPS * 3 // 2
         job.await_steps(2, half_way)

@@ -10,6 +10,7 @@ VOCABULARY, POSITIONS, MASKED_SHARE = 30_522, 512, 0.15
 # Of a step's arithmetic. Only this part can hide an all-reduce.
 BACKWARD_SHARE = 2 / 3
 GPUS_IN_A_HOST = 8
+TABLE_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,43 @@ def step_seconds(
     return (1 - BACKWARD_SHARE) * compute + max(backward, early) + late
 
 
+def sharded_step_seconds(
+    model: Bert, compute: float, ranks: int, link: Link, stage: int, copies: int
+) -> float:
+    """Likewise with sharded state, in one micro-batch and 16-bit weights.
+
+    A broadcast or a reduce takes its bytes once over every link, and an all-reduce nearly twice."""
+    hops = (ranks - 1) * link.latency
+    rounds = 1 if copies == 1 else 2 * (ranks - 1) / ranks
+
+    def gather(parameters: int, pieces: int) -> float:
+        return 2 * parameters / link.bandwidth + pieces * hops
+
+    def reduce(parameters: int, pieces: int) -> float:
+        return 4 * rounds * parameters / link.bandwidth + copies * pieces * hops
+
+    pieces = 6 * model.layers
+    layers, table = gather(model.matrices, pieces), gather(model.embeddings, TABLE_PIECES)
+    forward = table + max((1 - BACKWARD_SHARE) * compute, layers)
+    summed, table_summed = reduce(model.matrices, pieces), reduce(model.embeddings, TABLE_PIECES)
+    if stage == 1:
+        return forward + max(BACKWARD_SHARE * compute, summed) + table_summed
+    # The table also predicts, so it is gathered and reduced twice. It fills its pool, and so
+    # overlaps nothing.
+    return forward + table + max(BACKWARD_SHARE * compute, layers + summed) + 2 * table_summed
+
+
 def project(flags: argparse.Namespace) -> None:
     model, counts = BERTS[flags.arch], [8 << doubling for doubling in range(8)]
     compute = flags.batch * model.flops(flags.length) / (flags.tflops * 1e12)
     latency, within = flags.latency_us / 1e6, flags.host_gbyte * 1e9
+    state = f"stage {flags.zero_stage}, --state_copies {flags.state_copies}, " * bool(
+        flags.zero_stage
+    )
     print(
         f"A projection, not a measurement: {flags.arch}, {flags.batch} sequences of "
         f"{flags.length} on each GPU at {flags.tflops:g} TFLOP/s ({compute:.3f} s a step alone), "
-        f"f32 gradients,\none ring, {flags.latency_us:g} µs a hop, {GPUS_IN_A_HOST} GPUs in a "
+        f"{state}f32 gradients,\none ring, {flags.latency_us:g} µs a hop, {GPUS_IN_A_HOST} GPUs in a "
         f"host at {flags.host_gbyte:g} GB/s.\n"
     )
     print(f"| Projected efficiency, by GPUs | {' | '.join(f'{count:,}' for count in counts)} |")
@@ -75,7 +105,12 @@ def project(flags: argparse.Namespace) -> None:
         cells = []
         for gpus in counts:
             bandwidth = within if gpus <= GPUS_IN_A_HOST else min(within, gigabits * 1e9 / 8)
-            step = step_seconds(model, compute, gpus, Link(bandwidth, latency))
+            link = Link(bandwidth, latency)
+            if flags.zero_stage:
+                sharding = (flags.zero_stage, flags.state_copies)
+                step = sharded_step_seconds(model, compute, gpus, link, *sharding)
+            else:
+                step = step_seconds(model, compute, gpus, link)
             cells.append(f"{compute / step:.0%}")
         print(f"| {gigabits:,g} Gbit/s for each host | {' | '.join(cells)} |")
 
@@ -99,6 +134,8 @@ def main() -> None:
         ("latency_us", 3, "microseconds for a hop"),
     ]:
         parser.add_argument(f"--{name}", type=positive, default=default, help=meaning)
+    parser.add_argument("--zero_stage", type=int, choices=[0, 1, 3], default=0, help="as in coord")
+    parser.add_argument("--state_copies", type=int, choices=[1, 2], default=2, help="as in coord")
     networks = [25, 100, 400, 1600]
     parser.add_argument(
         "--network_gbit", type=positive, nargs="+", default=networks, help="Gbit/s for each host"

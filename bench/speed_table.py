@@ -24,6 +24,7 @@ PARTS = {
     "lengths": "lengths",
     "all-reduce": "all_reduce",
     "scaling": "scaling",
+    "sharding": "sharding",
     "decoding": "decoding",
 }
 

@@ -1,4 +1,4 @@
-"""Runs torchrun_bert.py on two torchrun nodes on loopback, tuned for quick recovery."""
+"""Runs a peer's script on two torchrun nodes on loopback, tuned for quick recovery."""
 
 import contextlib
 import os
@@ -27,16 +27,17 @@ def node_command(port: int, is_host: bool, fewest: int = 1) -> list[str]:
 class TorchrunJob:
     """For a `with` block, at whose end no process of it is left."""
 
-    def __init__(self, folder: Path, **flags: object) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, name: str, fewest: int, **flags: object) -> None:
+        """It trains only while it has the `fewest` nodes."""
+        self.folder, self.fewest = folder, fewest
         port = free_port()
-        script = [str(Path(__file__).with_name("torchrun_bert.py")), f"--output_dir={folder}"]
-        script += [f"--{name}={value}" for name, value in flags.items()]
+        script = [str(Path(__file__).with_name(name)), f"--output_dir={folder}"]
+        script += [f"--{flag}={value}" for flag, value in flags.items()]
         # Node 0 holds the rendezvous, whose loss torchrun does not survive, so it is never killed.
         self.agents = [self.start_node(port, node == 0, script) for node in range(NODES)]
 
     def start_node(self, port: int, is_host: bool, script: list[str]) -> subprocess.Popen[bytes]:
-        words = [*node_command(port, is_host), *script]
+        words = [*node_command(port, is_host, self.fewest), *script]
         with (self.folder / "torchrun.log").open("ab") as log:
             return subprocess.Popen(words, env=os.environ | TUNED_VARIABLES, stdout=log, stderr=log)
 

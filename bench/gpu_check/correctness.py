@@ -148,6 +148,10 @@ def run(session: Session, launch_flags: list[str]) -> None:
         name = f"{precision} gives the CPU's losses, and the same bits twice"
         checks[name] = partial(one_gpu, jobs, precision)
     checks["two NCCL ranks on one card give the CPU's losses"] = partial(ranks.two_ranks, jobs)
+    for stage, precision in [(1, "f32"), (3, "f32"), (3, "bf16")]:
+        checks[f"two ranks sharded at stage {stage} give the CPU's losses in {precision}"] = (
+            partial(ranks.two_ranks, jobs, precision, zero_stage=stage, state_copies=1)
+        )
     checks["all GPUs give the CPU's losses"] = partial(all_gpus, jobs)
     for precision in TOLERANCES:
         checks[f"{precision} agrees with PyTorch"] = partial(parity.check, precision)
@@ -167,6 +171,9 @@ def run(session: Session, launch_flags: list[str]) -> None:
             raise
     # These need the card to themselves: one for the ranks' deadlines, and two for its memory.
     session.check("a killed rank rejoins the same run", partial(ranks.killed_rank, jobs))
+    for copies, source in [(1, "a backup"), (2, "the second copy")]:
+        sharded = partial(ranks.killed_rank, jobs, zero_stage=3, state_copies=copies)
+        session.check(f"a killed sharded rank gets its pieces from {source}", sharded)
     if not launch_flags:
         session.check("a batch that fills every card trains", partial(filling_batch, jobs))
         session.check("a decoder trains on a long record", partial(decoders.long_record, jobs))

@@ -10,7 +10,7 @@ from pathlib import Path
 import programs
 
 from .processes import Failure, Process
-from .session import Session, metrics_of
+from .session import Metrics, Session, json_lines, metrics_of, options
 from .training import Jobs, agree
 
 ENDLESS = {"num_train_steps": 10**6, "save_checkpoints_steps": 10**6}
@@ -42,12 +42,17 @@ def two_hosts(session: Session) -> Iterator[Path]:
         yield hosts
 
 
-def two_ranks(jobs: Jobs) -> str:
+def two_ranks(jobs: Jobs, precision: str = "f32", **sharding: object) -> str:
     with two_hosts(jobs.session) as hosts:
-        job = jobs.train(jobs.recipe(nodes=hosts, device="cuda", precision="f32", min_ranks=2))
+        flags = {"nodes": hosts, "device": "cuda", "precision": precision, "min_ranks": 2}
+        job = jobs.train(jobs.recipe(**flags, **sharding))
     if {step["world_size"] for step in metrics_of(job)} != {2}:
         raise Failure("not every step had two ranks")
-    return jobs.agrees_with_cpu(job, "f32")
+    return jobs.agrees_with_cpu(job, precision)
+
+
+def events_of(job: Path, kind: str) -> Metrics:
+    return [it for it in json_lines((job / "events.jsonl").read_text()) if it["event"] == kind]
 
 
 def rank_pids(session: Session, job: Path) -> list[int]:
@@ -55,10 +60,13 @@ def rank_pids(session: Session, job: Path) -> list[int]:
     return [rank["pid"] for rank in status["ranks"]]
 
 
-def killed_rank(jobs: Jobs) -> str:
+def killed_rank(jobs: Jobs, **sharding: object) -> str:
     session, jobs = jobs.session, Jobs(jobs.session, [])
     words = jobs.recipe(device="cuda", precision="f32", **ENDLESS)
-    with two_hosts(session) as hosts, session.launch([*words, f"--nodes={hosts}"]) as (launch, job):
+    with (
+        two_hosts(session) as hosts,
+        session.launch([*words, *options(nodes=hosts, **sharding)]) as (launch, job),
+    ):
 
         def await_steps_on_two_ranks(since: int, what: str) -> None:
             launch.wait_until(
@@ -72,7 +80,11 @@ def killed_rank(jobs: Jobs) -> str:
         launch.wait_until(
             lambda: len(set(rank_pids(session, job)) - {victim}) == 2, "the rank was back"
         )
+        # With one copy the job first goes back to a backup.
+        launch.wait_until(lambda: len(events_of(job, "join")) >= 4, "the ranks had joined")
         await_steps_on_two_ranks(len(metrics_of(job)), "the new rank had trained")
+        if any(event["step"] == 0 for event in events_of(job, "rewound")):
+            raise Failure("the job went back to its start")
         if survivor not in rank_pids(session, job):
             raise Failure("the other rank was restarted too")
         disturbed = metrics_of(job)

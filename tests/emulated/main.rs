@@ -28,6 +28,7 @@ mod programs;
 mod ranks;
 mod refusals;
 mod shapes;
+mod sharding;
 mod stand_ins;
 mod step;
 mod tuning;

@@ -41,13 +41,13 @@ fn pair(job: &Job, rank: usize, name: &str) -> Result<Trainer> {
     join(&mut trainer, rank, name, &Abort::default()).map(|()| trainer)
 }
 
-fn steps(trainer: &mut Trainer, count: usize) -> Result<Vec<StepMetrics>> {
+pub fn steps(trainer: &mut Trainer, count: usize) -> Result<Vec<StepMetrics>> {
     let mut step = || Ok(StepMetrics { time: 0.0, ..trainer.step(Requests::default())?.metrics });
     (0..count).map(|_| step()).collect()
 }
 
 #[track_caller]
-fn assert_follows_the_reference(found: &[StepMetrics], job: &Job) -> Result<()> {
+pub fn assert_follows_the_reference(found: &[StepMetrics], job: &Job) -> Result<()> {
     let tolerance = if job.precision == F32 { 1e-4 } else { 2e-2 };
     let job = Job { precision: F32, ..job.clone() };
     let mut reference = Blocks::new(&job).feed(&job);

@@ -125,7 +125,10 @@ fn after_every_process_dies_the_newest_whole_checkpoint_of_any_host_is_resumed()
 
     let workers = two_workers(&sandbox);
     job.launch_again("");
-    job.await_event("checkpoint_failed", &["passing over", &workers[0].name(), "damaged"]);
+    job.await_event(
+        "checkpoint_failed",
+        &["passing over", &workers[0].name(), if is_sharded() { "cut short" } else { "damaged" }],
+    );
     assert_eq!(job.await_event("checkpoint", &["on a host"])["step"], whole);
     job.wait_for("new steps", |job| job.step() > whole + 5);
     job.ends_with_the_same_bits("--ranks 2");

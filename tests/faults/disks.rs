@@ -1,7 +1,7 @@
 use rustix::process::Signal;
 
 use crate::support::job::Job;
-use crate::support::{Sandbox, send_signal};
+use crate::support::{Sandbox, is_sharded, send_signal};
 
 fn checkpoints(sandbox: &Sandbox) -> Vec<String> {
     sandbox.list("out").into_iter().filter(|name| name.starts_with("checkpoint-")).collect()
@@ -34,7 +34,14 @@ fn a_lone_rank_goes_back_past_a_checkpoint_that_was_damaged_meanwhile_as_often_a
         send_signal(pids[0], Signal::KILL);
         pids = job.trains_on(1, &pids);
     }
-    assert!(job.launch().stderr().contains(&format!("passing over out/checkpoint-{damaged}")));
-    assert!(job.events("rewound").iter().map(|event| &event["step"]).eq(&[whole; 4]));
+    let returns: Vec<_> =
+        job.events("rewound").iter().filter_map(|it| it["step"].as_u64()).collect();
+    if is_sharded() {
+        // It has a backup, which may be newer than either checkpoint.
+        assert!(returns.iter().all(|&step| step >= whole), "{returns:?}");
+    } else {
+        assert!(job.launch().stderr().contains(&format!("passing over out/checkpoint-{damaged}")));
+        assert_eq!(returns, [whole; 4]);
+    }
     job.ends_with_the_same_bits("");
 }

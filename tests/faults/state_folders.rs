@@ -182,7 +182,9 @@ fn what_orphans_print_reaches_the_launch_that_takes_them_over() {
     let id = sandbox.list("a/jobs-1").remove(0);
     wait_until("the orphan's checkpoint", || {
         let names = sandbox.list(&format!("a/jobs-1/{id}"));
-        names.iter().filter_map(|it| StateVersion::of_folder(it)).any(|it| it.step > left_at + 60)
+        let version =
+            |it: &String| StateVersion::of_folder(it).or(StateVersion::of_part_folder(it));
+        names.iter().filter_map(version).any(|it| it.step > left_at + 60)
     });
     fs::write(format!("/proc/{rank}/fd/2"), "said while alone\n").unwrap();
     job.launch_again("");

@@ -35,6 +35,55 @@ fn twelve_gigabytes_hold_twice_googles_batch_in_every_precision() {
 }
 
 #[test]
+fn llama_8b_fits_eight_small_cards_and_eight_large_ones_twice() {
+    for optimizer in ["adamw", "muon"] {
+        let model =
+            format!("--arch llama_8b --gpus 8 --recompute_activations --optimizer {optimizer}");
+        let small = plan(&format!("{model} --memory 24GiB --max_seq_length 2048"));
+        assert!(
+            small["fits"] == true && small["zero_stage"] == 3 && small["state_copies"] == 1,
+            "{small}"
+        );
+        let large = plan(&format!("{model} --memory 80GiB --max_seq_length 8192"));
+        assert!(large["fits"] == true && large["state_copies"] == 2, "{large}");
+    }
+    // An eighth of 16 bytes for each of 8,030,261,248 parameters, and one table in bf16 and in f32.
+    let small = plan(
+        "--arch llama_8b --gpus 8 --recompute_activations --optimizer adamw --memory 24GiB --max_seq_length 2048",
+    );
+    let state: u64 = ["weights", "gradients", "optimizer"]
+        .iter()
+        .map(|it| small["memory"][it].as_u64().unwrap())
+        .sum();
+    let least = 2 * 8_030_261_248 + 6 * 128_256 * 4096;
+    assert!((least..least + least / 50).contains(&state), "{state}");
+}
+
+#[test]
+fn auto_shards_nothing_that_fits_and_prefers_two_copies_to_a_lower_stage() {
+    let choice = |flags: &str| {
+        let line =
+            format!("plan --arch llama_1b --optimizer adamw --max_seq_length 512 --json {flags}");
+        let plan: Value = serde_json::from_str(&Sandbox::new().coord(&line).stdout).unwrap();
+        format!("{} {} {}", plan["fits"], plan["zero_stage"], plan["state_copies"])
+    };
+    assert_eq!(choice("--gpus 8 --memory 40GiB"), "true 0 8");
+    assert_eq!(choice("--gpus 8 --memory 24GiB"), "true 1 2");
+    assert_eq!(choice("--gpus 8 --memory 14GiB"), "true 3 2");
+    assert_eq!(choice("--gpus 8 --memory 14GiB --state_copies 1"), "true 1 1");
+    assert_eq!(choice("--gpus 8 --memory 9GiB"), "true 3 1");
+    assert_eq!(choice("--gpus 8 --memory 24GiB --zero_stage 0"), "false 0 8");
+    assert_eq!(choice("--gpus 1 --memory 14GiB"), "false 0 1");
+    let ended =
+        Sandbox::new().coord("plan --arch llama_1b --gpus 8 --hosts 2 --memory 16GiB").succeeds();
+    assert!(
+        ended.stdout.contains("losing a rank or a host costs at most one step"),
+        "{}",
+        ended.stdout
+    );
+}
+
+#[test]
 fn a_plan_accounts_for_the_weights_the_batch_and_the_shards() {
     let base = "--arch bert_base --max_seq_length 512 --memory 12GiB";
     let plan = plan(&format!("{base} --precision f32 --gpus 3 --train_batch_size 1000"));

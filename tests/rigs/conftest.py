@@ -21,8 +21,14 @@ lasting_namespace = pytest.fixture(namespaces, name="lasting_namespace", scope="
 
 
 @pytest.fixture
-def job(tmp_path):
-    with LiveJob(tmp_path, small_recipe(tmp_path, shards=4)) as job:
+def zero_stage():
+    """A test that is parametrized by this name runs at those stages."""
+    return "auto"
+
+
+@pytest.fixture
+def job(tmp_path, zero_stage):
+    with LiveJob(tmp_path, small_recipe(tmp_path, shards=4) | {"zero_stage": zero_stage}) as job:
         yield job
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import itertools
+import json
 import os
 import signal
 import struct
@@ -27,6 +28,7 @@ def fill(disk):
 
 
 @pytest.mark.parametrize("whose", ["out", "host-0"])
+@pytest.mark.parametrize("zero_stage", [0, 3])
 def test_a_full_disk_costs_a_checkpoint_and_nothing_else(job, namespace, whose):
     mounts, disk = small_disk(namespace, job.folder / whose)
     job.add_host(prefix=mounts.enter)
@@ -41,7 +43,7 @@ def test_a_full_disk_costs_a_checkpoint_and_nothing_else(job, namespace, whose):
     contents = {file.name: file.read_bytes() for file in first.iterdir()}
 
     # Room that is freed meanwhile would let the checkpoint through.
-    job.wait_for("the worker's copy to go", lambda: not list(disk.glob("jobs-1/*/saved-*")))
+    job.wait_for("the worker's copy to go", lambda: not list(disk.glob("jobs-1/*/*-*-*")))
     fill(disk)
     job.coordinator.send_signal(signal.SIGUSR1)
     job.wait_for("a warning", lambda: "was not saved" in job.log.read_text())
@@ -70,6 +72,7 @@ def stop_main_thread(pid):
             return
 
 
+@pytest.mark.parametrize("zero_stage", [0, 3])
 def test_a_rank_whose_main_thread_stands_still_is_named_and_replaced(job):
     job.recipe["train_batch_size"] = 256
     for _ in range(3):
@@ -86,13 +89,14 @@ def test_a_rank_whose_main_thread_stands_still_is_named_and_replaced(job):
     job.check_same_run()
 
 
-def flip_a_weight(job, pid):
+def flip_a_weight(job, pid, name="bert.embeddings.word_embeddings.weight"):
     """With a learning rate of zero, the weights in memory are those of any checkpoint."""
     job.coordinator.send_signal(signal.SIGUSR1)
     folder = job.output_dir / f"checkpoint-{job.await_event('checkpoint')['step']}"
     stored = (folder / "model.safetensors").read_bytes()
-    data = stored[8 + struct.unpack("<Q", stored[:8])[0] :]
-    rows = (data[at : at + 32] for at in range(0, len(data), 128))
+    start = 8 + struct.unpack("<Q", stored[:8])[0]
+    first, end = (start + at for at in json.loads(stored[8:start])[name]["data_offsets"])
+    rows = (stored[at : at + 32] for at in range(first, end, 128))
     row = next(row for row in rows if len(set(row)) > 16)
     flipped = 0
     os.kill(pid, signal.SIGSTOP)
@@ -130,3 +134,31 @@ def test_two_replicas_that_differ_stop_the_job(job):
     assert job.coordinator.wait(120) == 1
     assert "no majority tells which are right" in job.log.read_text()
     assert len(list(job.output_dir.glob("checkpoint-*"))) == 1
+
+
+def test_two_copies_of_a_piece_that_differ_stop_the_job(job):
+    for _ in range(2):
+        job.add_host()
+    job.launch(learning_rate=0, checksum_steps=10, zero_stage=3)
+    flip_a_weight(job, job.trains_on(2)[1])
+    assert job.coordinator.wait(120) == 1
+    assert "no majority tells which are right" in job.log.read_text()
+    assert len(list(job.output_dir.glob("checkpoint-*"))) == 1
+
+
+def test_a_sharded_rank_that_drifts_in_what_all_hold_is_outvoted_and_healed(job):
+    for _ in range(3):
+        job.add_host()
+    # Gains that are all 1 could not be found in its memory.
+    job.launch(zero_stage=0, num_train_steps=3, num_warmup_steps=0, learning_rate=0.1)
+    assert job.coordinator.wait(120) == 0
+    start = job.output_dir.rename(job.folder / "first") / "final"
+    job.flags = {}
+    job.launch(learning_rate=0, checksum_steps=10, zero_stage=3, init_checkpoint=start)
+    pids = job.trains_on(3)
+    flip_a_weight(job, pids[2], "bert.embeddings.LayerNorm.weight")
+    assert job.await_event("loss", "weights differ")["rank"] == 2
+    assert job.trains_on(3, without=[pids[2]], steps=30)[:2] == pids[:2]
+    job.stop()
+    models = {path.read_bytes() for path in job.output_dir.glob("checkpoint-*/model.safetensors")}
+    assert len(models) == 1

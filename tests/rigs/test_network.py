@@ -55,6 +55,7 @@ def network(namespace, job):
     return Network(namespace, job)
 
 
+@pytest.mark.parametrize("zero_stage", [0, 3])
 def test_a_host_that_is_cut_off_is_left_behind_and_joins_again(job, network):
     job.launch(heartbeat_timeout=2)
     pids = job.trains_on(3)
@@ -69,6 +70,7 @@ def test_a_host_that_is_cut_off_is_left_behind_and_joins_again(job, network):
     job.check_same_run()
 
 
+@pytest.mark.parametrize("zero_stage", [0, 3])
 def test_ranks_train_on_while_the_coordinator_is_cut_off(job, network):
     job.launch(heartbeat_timeout=2)
     pids = job.trains_on(3, steps=100)
@@ -83,6 +85,7 @@ def test_ranks_train_on_while_the_coordinator_is_cut_off(job, network):
     job.check_same_run()
 
 
+@pytest.mark.parametrize("zero_stage", [0, 3])
 def test_a_host_that_only_its_peers_cannot_reach_is_set_aside(job, network):
     job.launch(heartbeat_timeout=2)
     pids = job.trains_on(3)

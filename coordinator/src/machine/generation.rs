@@ -167,9 +167,13 @@ impl Machine {
         let mut reason =
             format!("generation {}: {} trains on {backend}", version.generation, self.name(id));
         let copies = self.ownership().map(|it| it.copies);
-        if self.rank_of(id) == Some(0) && copies < self.rules.sharding.as_ref().map(|it| it.copies)
-        {
-            reason += ". These ranks hold one copy of the state, so a failure goes back to its last backup";
+        if std::mem::replace(&mut self.copies, copies).is_some_and(|it| Some(it) != copies) {
+            reason += match copies {
+                Some(1) => {
+                    ". These ranks hold one copy of the state, so a failure goes back to its last backup"
+                }
+                _ => ". These ranks hold two copies of the state",
+            };
         }
         self.record_at(version.step, EventKind::Join, Some(id), reason);
     }

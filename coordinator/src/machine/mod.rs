@@ -39,6 +39,8 @@ pub struct Machine {
     formation: Option<Formation>,
     /// The ranks that were last considered, and which pieces each would hold.
     placed: (Vec<MemberId>, Option<Ownership>),
+    /// Of sharded state, in the last generation that began.
+    copies: Option<usize>,
     /// While the last generation may be live: when its lease is sure to have run out.
     live_until: Option<Duration>,
     registry: Registry,
@@ -69,6 +71,7 @@ impl Machine {
             phase: Phase::Resting,
             formation: None,
             placed: (vec![], None),
+            copies: None,
             live_until: past.may_be_live.then(|| rules.supervision.lease_with_margin()),
             registry: Registry::awaiting(hosts),
             steps: Steps::new(past.recorded_step, past.evaluated_step, past.unevaluated_start),

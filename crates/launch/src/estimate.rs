@@ -7,7 +7,7 @@ use anyhow::Result;
 use coord_compute::Element;
 use coord_config::flags::PlanFlags;
 use coord_cuda::{Card, Entry, Ledger, Paths};
-use coord_job::{Precision, describe_flops};
+use coord_job::{Precision, ZeroStage, describe_flops};
 use coord_trainer::network_share::{
     BACKWARD_SHARE, NetworkShare, SMALL_SHARE, batch_for_the_same_wait,
 };
@@ -58,6 +58,8 @@ struct Step {
     batch: usize,
     /// On each GPU. The last may be a part of one.
     micro_batches: f64,
+    /// Of the state, which is less than all if it is sharded.
+    updated_share: f64,
     launches: Launches,
     /// For the network, if it is counted.
     waiting: Option<f64>,
@@ -80,17 +82,35 @@ impl Step {
         step.compute_micro_batch(ledger)?;
         let micro_batch = ledger.take_entries(card);
         step.update(ledger)?;
+        let plan = question.answer()?;
+        let micro_batches = batch.div_ceil(gpus) as f64 / records as f64;
         let waiting = flags.network_gbit.map(|gigabits| {
-            let size = Element::from(Precision::from(flags.allreduce_precision)).bytes();
-            // In a ring, each GPU sends all but its own part twice.
-            let bits = 2.0 * (gpus - 1) as f64 / gpus as f64 * (8 * size) as f64;
-            let [early, late] =
-                step.gradients().map(|count| count as f64 * bits / (gigabits * 1e9));
-            (early - BACKWARD_SHARE * seconds(&micro_batch, |_| true)).max(0.0) + late
+            let seconds_for = |precision: Precision| {
+                (8 * Element::from(precision).bytes()) as f64 / (gigabits * 1e9)
+            };
+            // In a ring, an all-reduce sends all but a GPU's own part twice. A reduce and a
+            // broadcast send everything once.
+            let rounds =
+                if plan.state_copies == 1 { 1.0 } else { 2.0 * (gpus - 1) as f64 / gpus as f64 };
+            let (sum, gather) =
+                (rounds * seconds_for(flags.allreduce_precision.into()), seconds_for(precision));
+            let [early, late] = step.gradients().map(|count| count as f64);
+            let compute = seconds(&micro_batch, |_| true);
+            let uncovered =
+                |each: f64, share: f64| (early * each - share * compute).max(0.0) + late * each;
+            let forward = uncovered(gather, 1.0 - BACKWARD_SHARE);
+            match plan.zero_stage {
+                ZeroStage::Unsharded => uncovered(sum, BACKWARD_SHARE),
+                ZeroStage::Optimizer => forward + uncovered(sum, BACKWARD_SHARE),
+                ZeroStage::Full => {
+                    micro_batches.ceil() * (forward + uncovered(gather + sum, BACKWARD_SHARE))
+                }
+            }
         });
         Ok(Self {
             batch,
-            micro_batches: batch.div_ceil(gpus) as f64 / records as f64,
+            micro_batches,
+            updated_share: plan.state_copies as f64 / gpus as f64,
             launches: Launches { micro_batch, update: ledger.take_entries(card) },
             waiting,
             model_flops: step.model_flops() * batch as f64 / records as f64,
@@ -101,7 +121,8 @@ impl Step {
 
     fn seconds_in(&self, counts: fn(&&Entry) -> bool) -> f64 {
         let Launches { micro_batch, update } = &self.launches;
-        self.micro_batches * seconds(micro_batch, counts) + seconds(update, counts)
+        self.micro_batches * seconds(micro_batch, counts)
+            + self.updated_share * seconds(update, counts)
     }
 
     fn seconds(&self) -> f64 {

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use coord_compute::Backend;
-use coord_job::StepMetrics;
 use coord_job::random::derive;
+use coord_job::{StepMetrics, ZeroStage};
 use coord_model::{Backward, Network, Parameter, Parameters, Profiler, Stream};
 use coord_optim::next_rate;
 
@@ -139,7 +139,11 @@ impl Joined<'_> {
         let (batch, wire) = (self.job.recipe.global_batch as usize, self.job.allreduce_precision);
         let measured =
             |share| NetworkShare::measured(share, batch, wire, self.collective.world_size(), parts);
-        let network_share = pass.network_share.map(measured);
+        let mut network_share = pass.network_share.map(measured);
+        // There every further micro-batch brings a wait of its own.
+        if self.job.zero_stage == ZeroStage::Full && parts > 1 {
+            network_share.iter_mut().for_each(|it| it.hiding_batch = None);
+        }
         Ok(StepOutcome { metrics, agreed: pass.agreed, computed, network_share })
     }
 

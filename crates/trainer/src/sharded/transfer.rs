@@ -40,7 +40,8 @@ impl Shards {
         for piece in wanted.iter().filter(|&piece| senders[piece].is_none()) {
             self.load(backend, reader, piece)?;
         }
-        let scratch = backend.allocate(SENT_AT_ONCE)?;
+        let largest = self.plan.pieces.iter().map(|it| it.piece.lens[0]).fold(1, usize::max);
+        let scratch = backend.allocate(largest.min(SENT_AT_ONCE))?;
         for (piece, root) in senders.iter().enumerate().filter_map(|(at, it)| Some((at, (*it)?))) {
             if is_sender(piece) {
                 self.load(backend, reader, piece)?;

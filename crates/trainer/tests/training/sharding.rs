@@ -236,3 +236,16 @@ fn backups_give_a_step_back_after_any_host_is_lost_and_can_be_saved() {
         assert_same_run(&train(&mut ranks, 1, None, 4), &expected[2..]);
     }
 }
+
+#[test]
+fn a_part_keeps_its_step_while_training_goes_on_past_a_writer_that_stands_still() {
+    let job = job(&[40], 6);
+    let mut ranks = ranks(&job, ZeroStage::Full, 3);
+    train(&mut ranks, 1, SEED, 2);
+    let expected = tensors(&checkpoint(&mut ranks));
+    let snapshots: Vec<_> = ranks.iter_mut().map(|it| it.snapshot().unwrap()).collect();
+    train(&mut ranks[..], 2, None, 3);
+    let dir = tempdir().unwrap();
+    snapshots.iter().for_each(|it| it.write(dir.path()).unwrap());
+    assert!(tensors(&dir) == expected && tensors(&checkpoint(&mut ranks)) != expected);
+}
