@@ -65,8 +65,9 @@ impl Footprint {
         if needed > usable {
             refuse!(
                 "the weights and their state alone do not fit: with its gradients and optimizer, \
-                 the model needs at least {} MiB, and {device} has {} MiB for it. Shard them over \
-                 more ranks with --zero_stage auto, choose a smaller model, or give each rank more memory",
+                 the model needs at least {} MiB, and {device} has {} MiB for it. More ranks \
+                 can share that, unless --zero_stage is 0. Or else choose a smaller model, or give \
+                 each rank more memory",
                 needed.div_ceil(1 << 20),
                 usable >> 20
             );
