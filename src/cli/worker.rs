@@ -33,6 +33,9 @@ pub(super) struct Cli {
     /// Disk space for cached blocks of shards, in GiB
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_GIB)]
     cache_gib: u16,
+    /// Move all weights and data through the coordinator, even where this host can reach them
+    #[arg(long)]
+    stream_only: bool,
     /// Also serve gRPC health, and nothing else, here without TLS, for Kubernetes' probes
     #[arg(long, value_name = "ADDR:PORT")]
     health_listen: Option<SocketAddr>,
@@ -60,6 +63,7 @@ pub fn run(registry: &Registry) -> Result<()> {
         offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
         cache_bytes: u64::from(cli.cache_gib) << 30,
         keeps_cache: true,
+        is_stream_only: cli.stream_only,
         tasks: registry.names(),
     };
     coord_worker::serve(settings, cli.health_listen, None)

@@ -3,6 +3,7 @@
 
 mod blocked_output;
 mod coordinator;
+mod direct;
 mod disks;
 mod divergence;
 mod folders;

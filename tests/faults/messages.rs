@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use crate::support::{Ended, SMALL_BERT, SMALL_JOB, Sandbox};
+use crate::support::{Ended, SMALL_BERT, SMALL_JOB, Sandbox, Worker};
 
 /// What only a launch and its own workers know of.
 const INTERNALS: [&str; 8] = [
@@ -53,10 +53,18 @@ fn bad_first_weights_are_reported_under_the_users_path() {
     let line = format!("launch --output_dir out --init_checkpoint renamed.safetensors {roberta}");
     assert_plain(sandbox.coord(&line).refused(&["no tensor in ./renamed.safetensors belongs"]));
 
-    // The worker has no room for its copy.
-    let line = "ulimit -f 60; trap '' XFSZ; $launch --init_checkpoint first/final";
-    let ended = shell(&sandbox, line);
-    assert_plain(ended.exits(1, &["the worker's copy of model.safetensors in ", "/out: "]));
+    // A worker that is sent a copy has no room for it.
+    let mut worker = sandbox.command("sh", "-c");
+    let flags = "--listen 127.0.0.1:0 --state_dir state --cpu_slots 1 --stream_only";
+    worker.arg(format!("ulimit -f 60; trap '' XFSZ; exec \"$0\" {flags}"));
+    worker.arg(env!("CARGO_BIN_EXE_coord-worker"));
+    let worker = Worker::start(worker);
+    sandbox.write_hosts(&[&worker]);
+    let ended = shell(&sandbox, "$launch --nodes hosts.txt --init_checkpoint first/final");
+    let mut ended = ended.exits(1, &["the worker's copy of model.safetensors in ", "/state: "]);
+    // The user has named this host.
+    ended.stderr = ended.stderr.replace(&worker.name(), "host");
+    assert_plain(ended);
 }
 
 #[test]

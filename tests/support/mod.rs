@@ -1,6 +1,7 @@
 //! Runs the real programs in a folder of their own.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod cluster;
 pub mod job;
 
 use std::fs;

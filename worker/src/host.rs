@@ -18,6 +18,7 @@ pub struct Host {
     pub worker_id: String,
     pub offer: Offer,
     pub tasks: Vec<String>,
+    pub is_stream_only: bool,
     /// As last described: the only GPUs that a process may be given.
     devices: Mutex<Devices>,
     attachment: Mutex<Option<Attachment>>,
@@ -40,6 +41,7 @@ impl Host {
             worker_id: uuid::Uuid::new_v4().to_string(),
             offer: settings.offer,
             tasks: settings.tasks.clone(),
+            is_stream_only: settings.is_stream_only,
             devices: Mutex::default(),
             attachment: Mutex::default(),
         })

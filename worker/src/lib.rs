@@ -54,6 +54,8 @@ pub struct Settings {
     pub cache_bytes: u64,
     /// Whether the cache outlasts the worker.
     pub keeps_cache: bool,
+    /// Whether weights and data go through the coordinator even where they could go directly.
+    pub is_stream_only: bool,
     /// The names in the task registry of this executable's ranks.
     pub tasks: Vec<String>,
 }

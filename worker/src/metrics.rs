@@ -20,8 +20,16 @@ pub(crate) struct Readings {
     pub uncollected_bytes: u64,
     pub cache_hits: u64,
     pub cache_misses: u64,
+    pub direct: DirectBytes,
     /// As last described, since listing them takes a process and wakes the driver.
     pub gpus: Vec<Gpu>,
+}
+
+/// What has not passed through the coordinator.
+#[derive(Clone, Default)]
+pub(crate) struct DirectBytes {
+    pub checkpoints: u64,
+    pub weights: u64,
 }
 
 static READINGS: LazyLock<Mutex<Readings>> = LazyLock::new(Mutex::default);
@@ -61,6 +69,10 @@ fn describe() -> Document {
     ] {
         out.counters(name, help, [(vec![], count as f64)]);
     }
+    let DirectBytes { checkpoints, weights } = now.direct;
+    let direct = [("checkpoints", checkpoints), ("weights", weights)];
+    let direct = direct.map(|(kind, bytes)| (vec![("kind", kind.into())], bytes as f64));
+    out.counters("worker_direct_bytes", "Bytes that did not pass through the coordinator.", direct);
     let gpus = now.gpus.into_iter().map(|gpu| {
         (vec![("device", gpu.uuid), ("device_name", gpu.name)], gpu.memory_bytes as f64)
     });

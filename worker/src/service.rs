@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
+use coord_os::files::cannot_write;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
@@ -162,7 +164,13 @@ impl Worker for WorkerService {
             }
             chunk
         });
-        files::receive(chunks, &path).await.inspect_err(discard).map_err(refusal)?;
+        // The name may be that of a link to the user's own file, which must not be written through.
+        let _ = std::fs::remove_file(&path);
+        let receive = async {
+            let file = std::fs::File::create_new(&path).with_context(|| cannot_write(&path))?;
+            files::receive_extents(chunks, file.into(), &path, &[files::WHOLE]).await
+        };
+        receive.await.inspect_err(discard).map_err(refusal)?;
         Ok(Response::new(Empty {}))
     }
 

@@ -16,8 +16,8 @@ impl Driver<'_> {
             Action::Start(id) => self.start_rank(id),
             Action::Kill(id) => self.send(id.host, Message::Kill(id.slot)),
             Action::Send(id, command) => self.deliver(id, RankInput::Command(command)),
-            Action::SendState { host, generation, checkpoint, .. } => {
-                self.send_state(host, generation, checkpoint)
+            Action::SendState { host, others, generation, checkpoint } => {
+                self.send_state(host, &others, generation, checkpoint)
             }
             Action::Begin { step, rewound } => {
                 if rewound {

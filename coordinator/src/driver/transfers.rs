@@ -1,16 +1,20 @@
 //! State on its way to the workers, and checkpoints on their way back.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result};
-use coord_cluster::files::{Collection, RemoteFiles};
+use anyhow::Context;
+use coord_cluster::files::{Collection, send_state};
 use coord_job::{SaveReason, StateVersion, incoming_folder};
 
 use super::{Done, Driver};
 use crate::machine::{Event, Unsaved};
 
 impl Driver<'_> {
-    pub(super) fn send_state(&mut self, host: u32, generation: u64, checkpoint: Option<u64>) {
+    pub(super) fn send_state(
+        &mut self,
+        host: u32,
+        others: &[u32],
+        generation: u64,
+        checkpoint: Option<u64>,
+    ) {
         let location = self.folder.location();
         let files = match checkpoint {
             Some(step) => {
@@ -19,7 +23,10 @@ impl Driver<'_> {
             }
             None => Ok(self.initial_weights.iter().map(|it| location.follow(it)).collect()),
         };
-        let remote = self.pool.hosts[host as usize].files();
+        let remote = |host: u32| self.pool.hosts[host as usize].files();
+        let first = remote(host);
+        let (others, remotes): (Vec<_>, Vec<_>) =
+            others.iter().filter_map(|&it| Some((it, remote(it)?))).unzip();
         let checkpoints = self.checkpoints.clone();
         let needs_check =
             checkpoint.is_some() && (self.verified.take() != checkpoint || files.is_err());
@@ -31,10 +38,14 @@ impl Driver<'_> {
             {
                 return Done::Event(Event::CheckpointLost { newest_whole });
             }
-            let result = async { put_all(remote, files?, generation).await }
-                .await
-                .map(|()| vec![host])
-                .map_err(|error| format!("{error:#}"));
+            let sending = async {
+                let (files, first) = (files?, first.context("its host was lost")?);
+                let (folder, scratch) = (incoming_folder(generation), location.scratch());
+                let linked = send_state(&files, &folder, &first, &remotes, &scratch).await?;
+                let linked = others.into_iter().zip(linked).filter(|it| it.1).map(|it| it.0);
+                anyhow::Ok([host].into_iter().chain(linked).collect())
+            };
+            let result = sending.await.map_err(|error| format!("{error:#}"));
             Done::Event(Event::StateSent { generation, result })
         }));
     }
@@ -57,12 +68,15 @@ impl Driver<'_> {
         let names = entries.clone().map(|it| it.host.to_string()).collect::<Vec<_>>().join(", ");
         let remotes: Option<Vec<_>> = entries.map(|it| it.files()).collect();
         let (checkpoints, folder) = (self.checkpoints.clone(), self.folder.location());
+        let retention = self.pruner.retention.clone();
         let collecting = async move {
             let hosts = remotes.context("its host was lost")?;
             Collection { hosts, is_in_parts, version, checkpoints, folder }.run().await
         };
         self.tasks.spawn(async move {
-            let result = collecting.await.map_err(|error| {
+            let result = collecting.await;
+            retention.note_linked(matches!(result, Ok(true)));
+            let result = result.map(drop).map_err(|error| {
                 // What goes wrong on the worker arrives as text.
                 let is_folders_fault = error.chain().any(|cause| cause.is::<std::io::Error>());
                 let error = match reason == SaveReason::Orphaned && !is_folders_fault {
@@ -74,13 +88,4 @@ impl Driver<'_> {
             Done::Event(Event::Collected { version, result })
         });
     }
-}
-
-async fn put_all(remote: Option<RemoteFiles>, files: Vec<PathBuf>, generation: u64) -> Result<()> {
-    let remote = remote.context("its host was lost")?;
-    for file in files {
-        let sending = remote.put_checkpoint_file(&file, &incoming_folder(generation)).await;
-        sending.with_context(|| format!("it could not be sent {}", file.display()))?;
-    }
-    Ok(())
 }

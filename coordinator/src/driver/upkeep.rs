@@ -43,8 +43,9 @@ impl Driver<'_> {
         is_lost
     }
 
-    /// A worker on the same disk needs space even to receive the checkpoint that the job resumes from.
+    /// Until a checkpoint has shown otherwise, a lone worker in the job's folder is taken to link its files.
     pub(super) fn plan_space(&mut self) {
+        self.pruner.retention.note_linked(self.is_local && self.pool.hosts.len() == 1);
         self.free_space_now();
         if let Some(forecast) = self.pruner.forecast(self.job, self.saved_step) {
             self.console.say(forecast);

@@ -11,4 +11,4 @@ pub mod temporary;
 pub mod text;
 pub mod user;
 
-pub use system::{channel, folder, privacy, process, signals};
+pub use system::{channel, folder, privacy, process, sharing, signals};

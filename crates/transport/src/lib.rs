@@ -3,6 +3,7 @@
 pub mod copy_layout;
 mod expiry;
 pub mod files;
+pub mod grant;
 mod keys;
 mod services;
 mod tls;

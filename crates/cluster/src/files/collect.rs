@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coord_checkpoint::{Extent, FILES, Receipt, TENSOR_FILES};
 use coord_folder::Location;
 use coord_folder::checkpoints::{Checkpoints, Draft};
@@ -12,6 +12,7 @@ use coord_transport::files::WHOLE;
 use futures_util::future::try_join_all;
 
 use super::RemoteFiles;
+use super::direct::Placed;
 
 /// Attempts to collect a checkpoint into a folder that keeps moving.
 const MAX_ATTEMPTS: u32 = 5;
@@ -34,9 +35,15 @@ struct Plan<'a> {
 
 impl Collection {
     /// It starts again if the job's folder is moved or deleted meanwhile. An error has an
-    /// [`std::io::Error`] among its causes only if that folder is at fault.
-    pub async fn run(self) -> Result<()> {
+    /// [`std::io::Error`] among its causes only if that folder is at fault. Returns whether the
+    /// checkpoint shares its space with the worker's copy.
+    pub async fn run(self) -> Result<bool> {
         let plan = self.plan().await?;
+        self.folder.await_return().await;
+        // Whatever went wrong, streaming either works or has the words for it.
+        if let Ok(is_linked) = self.place_directly(&plan).await {
+            return Ok(is_linked);
+        }
         let mut attempts = 1..MAX_ATTEMPTS;
         loop {
             self.folder.await_return().await;
@@ -44,7 +51,7 @@ impl Collection {
             let was_there = scratch.is_dir();
             match self.stream(&plan).await {
                 Err(_) if was_there && !scratch.is_dir() && attempts.next().is_some() => {}
-                outcome => return outcome,
+                outcome => return outcome.map(|()| false),
             }
         }
     }
@@ -72,7 +79,21 @@ impl Collection {
             let files = files.map(|(name, new)| host.extents_of(folder, name, joined(&new)));
             plan.shares.push((host, files.collect()));
         }
+        plan.shares.retain(|(_, files)| !files.is_empty());
         Ok(plan)
+    }
+
+    /// The hosts that reach the job's folder write there, and the others stream into the same draft.
+    async fn place_directly(&self, plan: &Plan<'_>) -> Result<bool> {
+        // Its name is never used again, so a worker that was given up can spoil no later draft.
+        let draft = self.checkpoints.draft(&format!("direct-{}", uuid::Uuid::new_v4()))?;
+        let into = draft.path();
+        let placing = plan.shares.iter().map(|(host, files)| host.copy_out(files, &into));
+        let placed = try_join_all(placing).await?;
+        ensure!(placed.iter().any(|&it| it != Placed::Declined), "no host reaches the folder");
+        let left = plan.shares.iter().zip(&placed).filter(|(_, it)| **it == Placed::Declined);
+        try_join_all(left.map(|((host, files), _)| self.stream_from(host, files, &into))).await?;
+        self.commit(draft, plan).await.map(|()| placed == [Placed::Linked])
     }
 
     async fn stream(&self, plan: &Plan<'_>) -> Result<()> {

@@ -1,11 +1,16 @@
-//! Files on their way to and from a worker: checkpoints in `collect`, a program's folders in `trees`,
-//! and the blocks of shards in `blocks`. Every transfer is checksummed, and ends when its host is lost.
+//! Files on their way to and from a worker: checkpoints in `collect` and `send`, a program's folders
+//! in `trees`, and the blocks of shards in `blocks`. `direct` spares them the way through this
+//! process. Every transfer is checked, and ends when its host is lost.
 
 mod blocks;
 mod collect;
+mod direct;
+mod send;
 mod trees;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, anyhow};
 use coord_checkpoint::Receipt;
@@ -22,6 +27,7 @@ use tonic::transport::Channel;
 
 pub use blocks::BlockReader;
 pub use collect::Collection;
+pub use send::send_state;
 pub use trees::TRANSFERS_AT_ONCE;
 
 /// The files of one worker, for as long as it is held.
@@ -38,6 +44,8 @@ pub struct RemoteFiles {
     pub(crate) attachment: String,
     /// Closes when the worker is given up, so that no transfer waits for a silent host.
     pub(crate) link: watch::Receiver<()>,
+    /// Whether it has hung on the job's folder.
+    pub(crate) is_stuck: Arc<AtomicBool>,
 }
 
 /// A call broke off because its host did, and not because the worker refused it.

@@ -186,6 +186,7 @@ impl Dialer {
             programs: programs.max_decoding_message_size(MAX_MESSAGE_BYTES),
             attachment,
             link,
+            is_stuck: Default::default(),
         };
         Ok((Link { inventory, files, peer, requests, _transfers: transfers }, replies))
     }

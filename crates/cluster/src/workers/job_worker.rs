@@ -78,6 +78,7 @@ pub fn serve(state_dir: &Path, tasks: Vec<String>) -> Result<()> {
         },
         cache_bytes: u64::from(cache_gib) << 30,
         keeps_cache: false,
+        is_stream_only: false,
         tasks,
     };
     coord_worker::serve(settings, None, Some(Box::pin(launch.end())))

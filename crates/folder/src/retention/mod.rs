@@ -26,6 +26,7 @@ struct Known {
     /// Until the job's metrics have been read, any checkpoint may be the last sound one.
     sound: Option<SoundSteps>,
     uploaded: Vec<u64>,
+    is_linked: bool,
     /// On held-out data, by step.
     losses: BTreeMap<u64, f64>,
 }
@@ -46,6 +47,11 @@ impl Retention {
     /// The steps of the whole checkpoints in the bucket.
     pub fn note_uploaded(&self, steps: Vec<u64>) {
         self.known.lock().unwrap().uploaded = steps;
+    }
+
+    /// Whether a checkpoint shares its space with the worker's copy.
+    pub fn note_linked(&self, is_linked: bool) {
+        self.known.lock().unwrap().is_linked = is_linked;
     }
 
     /// Of `steps`, which are in rising order, those that `--keep_checkpoint_max` removes.

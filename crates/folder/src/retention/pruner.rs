@@ -52,7 +52,7 @@ impl Pruner {
             return Cleanup::default();
         };
         let is_trained = newest == Some(self.last_step);
-        let needed = if is_trained { self.sizes.model } else { self.sizes.space_to_go_on() };
+        let needed = if is_trained { self.sizes.model } else { self.space_to_go_on() };
         let folder = self.checkpoints.folder();
         // A link to a checkpoint on another disk takes no space on this one.
         let takes_space = |name: &String| !folder.join(name).is_symlink();
@@ -107,11 +107,8 @@ impl Pruner {
             let at_the_end = (stored + ahead).min(keep_max);
             let growth = each.saturating_mul(at_the_end.saturating_sub(stored));
             let disk = Disk { free: disk.free.saturating_sub(growth), ..disk };
-            let is_short = !rules::has_space(
-                disk,
-                self.sizes.space_to_go_on(),
-                each.saturating_mul(at_the_end),
-            );
+            let is_short =
+                !rules::has_space(disk, self.space_to_go_on(), each.saturating_mul(at_the_end));
             if is_short && self.retention.url.is_none() {
                 line += ", so old ones will be thinned out";
             }
@@ -139,6 +136,10 @@ impl Pruner {
             Some(url) => format!("{url}/{}", checkpoint_folder(step)),
             None => self.checkpoints.path(step).display().to_string(),
         }
+    }
+
+    fn space_to_go_on(&self) -> u64 {
+        self.sizes.space_to_go_on(self.retention.known.lock().unwrap().is_linked)
     }
 
     /// `None` for a file system that does not tell.

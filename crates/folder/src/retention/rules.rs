@@ -46,9 +46,10 @@ impl Sizes {
         }
     }
 
-    /// For the next checkpoint, the copy that a worker on the same disk has of it, and `final/`.
-    pub fn space_to_go_on(self) -> u64 {
-        2 * self.checkpoint + self.model
+    /// For the next checkpoint, for `final/`, and unless it `is_linked`, for the copy that a worker
+    /// on the same disk has of the checkpoint.
+    pub fn space_to_go_on(self, is_linked: bool) -> u64 {
+        (if is_linked { 1 } else { 2 }) * self.checkpoint + self.model
     }
 }
 
@@ -153,7 +154,7 @@ mod tests {
         for step in 1..=1000 {
             steps.push(step);
             let disk = Disk { free: total - steps.len() as u64 * sizes.checkpoint, total };
-            let count = excess(disk, sizes.space_to_go_on(), sizes.checkpoint, steps.len());
+            let count = excess(disk, sizes.space_to_go_on(false), sizes.checkpoint, steps.len());
             let removed = thin(&steps, count, &sound(step - 1, &[]));
             steps.retain(|it| !removed.contains(it));
             // 100 GB less 7 for what is to come and 5 for others.

@@ -3,4 +3,5 @@ pub mod files;
 pub mod folder;
 pub mod privacy;
 pub mod process;
+pub mod sharing;
 pub mod signals;

@@ -3,6 +3,7 @@ pub mod files;
 pub mod folder;
 pub mod privacy;
 pub mod process;
+pub mod sharing;
 pub mod signals;
 
 use std::io;
