@@ -76,7 +76,7 @@ pub async fn run(
     mut interruptions: Interruptions,
 ) -> Result<Option<PathBuf>> {
     let job = launch.job.clone();
-    let mut driver = Driver::start(&job, launch, cluster, folder).or_refuse()?;
+    let mut driver = Driver::start(&job, launch, cluster, folder).await.or_refuse()?;
     let outcome = driver.drive(&mut interruptions).await;
     driver.finish(outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")))).await
 }

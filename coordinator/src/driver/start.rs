@@ -21,7 +21,7 @@ use crate::cluster::{Cluster, Listing};
 use crate::machine::{Event, Machine, MemberId, Membership, Past, Rules};
 
 impl<'a> Driver<'a> {
-    pub(super) fn start(
+    pub(super) async fn start(
         job: &'a Job,
         launch: Launch,
         cluster: Cluster,
@@ -40,7 +40,9 @@ impl<'a> Driver<'a> {
         );
         let checkpoints = Checkpoints::new(folder, companions)?;
         checkpoints.check_none_is_foreign()?;
-        let saved_step = checkpoints.newest_whole()?;
+        // A large one takes minutes to check, and the workers' pings must be answered meanwhile.
+        let checked = checkpoints.clone();
+        let saved_step = tokio::task::spawn_blocking(move || checked.newest_whole()).await??;
         if let Some(step) = saved_step {
             check_resumable(job, &checkpoints, step)?;
         }

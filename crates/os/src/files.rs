@@ -3,6 +3,7 @@
 use std::fs::{self, DirEntry, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::SystemTime;
 
 pub use crate::system::files::*;
 
@@ -56,6 +57,15 @@ pub fn bytes_below(folder: &Path) -> u64 {
         found => found.map_or(0, |file| file.len()),
     };
     entries(folder).map(size).sum()
+}
+
+/// When a file below `folder` was last written. Links are not followed.
+pub fn last_write_below(folder: &Path) -> Option<SystemTime> {
+    let time = |entry: DirEntry| match entry.metadata().ok()? {
+        found if found.is_dir() => last_write_below(&entry.path()),
+        file => file.modified().ok(),
+    };
+    entries(folder).filter_map(time).max()
 }
 
 /// The context of an error in reading.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_nvidia::KERNEL_CACHE_VARIABLE;
+use coord_os::files::last_write_below;
 use coord_os::folder::OpenFolder;
 use coord_worker::LISTENING;
 use tokio::process::Command;
@@ -21,7 +22,7 @@ use crate::remote::{Script, Session, Ssh, USERS_SHELL};
 /// It may include copying the program over a slow link.
 const START_DEADLINE: Duration = Duration::from_secs(300);
 const EXIT_DEADLINE: Duration = Duration::from_secs(30);
-/// For the worker of a launch that was just killed to save and exit.
+/// For the worker of a launch that was just killed to save and exit, since it last wrote anything.
 const PREDECESSOR_DEADLINE: Duration = Duration::from_secs(600);
 /// A stop that is sent to every process should reach the coordinator before a new worker does.
 const RESTART_DELAY: Duration = Duration::from_millis(200);
@@ -170,11 +171,17 @@ fn run_near(mut program: Command, state_dir: &Path) -> Result<Session> {
 }
 
 async fn await_predecessor(state_dir: &Path) {
-    let started = Instant::now();
+    let (mut since, mut written) = (Instant::now(), last_write_below(state_dir));
     if coord_worker::is_in_use(state_dir) {
         tracing::info!("waiting for the ranks of the last launch to save and exit");
     }
-    while coord_worker::is_in_use(state_dir) && started.elapsed() < PREDECESSOR_DEADLINE {
+    while coord_worker::is_in_use(state_dir) {
+        if since.elapsed() > PREDECESSOR_DEADLINE {
+            since = Instant::now();
+            if std::mem::replace(&mut written, last_write_below(state_dir)) == written {
+                return;
+            }
+        }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
