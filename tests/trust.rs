@@ -6,11 +6,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use coord_proto::PROTOCOL_VERSION;
+use coord_proto::wire::transfers_client::TransfersClient;
 use coord_proto::wire::worker_client::WorkerClient;
 use coord_proto::wire::worker_server::{Worker, WorkerServer};
 use coord_proto::wire::{
-    Adopt, Description, Dismissal, Empty, FileChunk, FromWorker, JobFile, JobId, Open, Start,
-    Supervision, ToWorker, from_worker, to_worker,
+    Adopt, CopyOut, Description, Dismissal, Empty, FileChunk, FileExtents, FromWorker, JobFile,
+    JobId, Open, Start, Supervision, ToWorker, from_worker, to_worker,
 };
 use coord_transport::{Keys, Role};
 use support::Sandbox;
@@ -136,11 +137,16 @@ async fn a_worker_serves_only_its_coordinator_its_job_folder_and_its_own_gpus() 
         ("ours", "x", "../../worker.lock", "plain file name"),
         ("theirs", "x", "y", "not attached"),
     ];
+    let mut client = TransfersClient::new(coord_transport::connect(&worker.name(), &keys).unwrap());
     for (attachment, folder, name, complaint) in cases {
         let file =
             JobFile { attachment: attachment.into(), folder: folder.into(), name: name.into() };
-        assert!(client.get_file(file).await.unwrap_err().message().contains(complaint));
+        let file = FileExtents { file: Some(file), extents: vec![] };
+        assert!(client.get_extents(file).await.unwrap_err().message().contains(complaint));
     }
+    let grant = sandbox.path("bert.json").into_os_string().into_encoded_bytes();
+    let request = CopyOut { attachment: "ours".into(), grant, files: vec![] };
+    assert!(client.copy_out(request).await.unwrap_err().message().contains("no grant"));
 }
 
 struct NewerWorker;
@@ -148,7 +154,6 @@ struct NewerWorker;
 #[tonic::async_trait]
 impl Worker for NewerWorker {
     type AttachStream = tokio_stream::Empty<tonic::Result<FromWorker>>;
-    type GetFileStream = tokio_stream::Empty<tonic::Result<FileChunk>>;
 
     async fn describe(&self, _: Request<Empty>) -> tonic::Result<Response<Description>> {
         Ok(Response::new(Description {
@@ -170,10 +175,6 @@ impl Worker for NewerWorker {
     }
 
     async fn put_file(&self, _: Request<Streaming<FileChunk>>) -> tonic::Result<Response<Empty>> {
-        Err(Status::unknown("not expected"))
-    }
-
-    async fn get_file(&self, _: Request<JobFile>) -> tonic::Result<Response<Self::GetFileStream>> {
         Err(Status::unknown("not expected"))
     }
 }

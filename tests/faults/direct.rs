@@ -4,9 +4,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use coord_cluster::files::send_state;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::cluster::{Cluster, STREAM_ONLY};
-use crate::support::{Sandbox, wait_until};
+use crate::support::job::Job;
+use crate::support::{Sandbox, send_signal, wait_until};
 
 /// Trains from first weights, resumes, and returns each file of the last checkpoint but its
 /// manifest, which names the job, with its owner, group, mode and number of links.
@@ -39,7 +41,9 @@ fn a_job_gives_the_same_files_directly_as_streamed() {
     let size = |name: &str| direct.sandbox.read(name).len() as u64;
     let weights = size("out/checkpoint-2/model.safetensors");
     let state = weights + size("out/checkpoint-2/optimizer.safetensors");
-    for (kind, least) in [("checkpoints", 2 * state), ("weights", weights / 2 + state)] {
+    for (kind, least) in
+        [("checkpoints", 2 * state), ("weights", weights / 2 + state), ("blocks", 1000)]
+    {
         assert!(direct.direct(kind)[0] >= least, "{kind}");
         assert_eq!(streamed.direct(kind), [0], "{kind}");
     }
@@ -80,4 +84,42 @@ fn links_outlast_the_jobs_folder_and_their_removal_leaves_the_files() {
         wait_until("the worker to close the files", || !holds_a_file());
         assert_eq!(sandbox.read("moved/model.safetensors"), names[0].as_bytes());
     });
+}
+
+/// Its worker caches nothing, so a new rank has every block read again.
+fn reading_directly() -> Cluster {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.create_shards("--output_dir many --shards 2 --dupe_factor 40");
+    Cluster::start(sandbox, &["--cache_gib 0"])
+}
+
+const MANY: &str = "--nodes hosts.txt --input_file many --train_batch_size 32";
+
+#[test]
+fn blocks_that_a_worker_no_longer_finds_come_from_the_coordinator() {
+    let cluster = reading_directly();
+    let mut job = Job::start(&cluster.sandbox, MANY);
+    let rank = job.trains_on(1, &[]);
+    assert_ne!(cluster.direct("blocks"), [0]);
+    fs::rename(cluster.sandbox.path("many"), cluster.sandbox.path("away")).unwrap();
+    // Its successor holds no block.
+    send_signal(rank[0], Signal::KILL);
+    job.trains_on(1, &rank);
+    fs::rename(cluster.sandbox.path("away"), cluster.sandbox.path("many")).unwrap();
+    job.ends_with_the_same_bits("--input_file many --train_batch_size 32");
+}
+
+#[test]
+fn a_shard_that_is_damaged_under_a_worker_is_named_by_the_coordinator() {
+    let cluster = reading_directly();
+    let mut job = Job::start(&cluster.sandbox, MANY);
+    let rank = job.trains_on(1, &[]);
+    assert_ne!(cluster.direct("blocks"), [0]);
+    for name in ["many/shard-00000.tfrecord", "many/shard-00001.tfrecord"] {
+        let mut bytes = cluster.sandbox.read(name);
+        bytes.iter_mut().skip(20).step_by(1000).for_each(|byte| *byte ^= 1);
+        cluster.sandbox.write(name, bytes);
+    }
+    let _ = kill_process(Pid::from_raw(rank[0] as i32).unwrap(), Signal::KILL);
+    job.take_launch().wait().exits(1, &["many/shard-0000", "byte"]);
 }

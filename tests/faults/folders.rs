@@ -17,7 +17,9 @@ struct Live {
 }
 
 fn start(sandbox: &Sandbox, folder: &str, is_local: bool) -> Live {
-    let worker = (!is_local).then(|| sandbox.worker("worker", "--cpu_slots 1 --cache_gib 0"));
+    // A local job writes and reads directly, so this one covers streaming.
+    let worker =
+        (!is_local).then(|| sandbox.worker("worker", "--cpu_slots 1 --cache_gib 0 --stream_only"));
     worker.iter().for_each(|worker| sandbox.write_hosts(&[worker]));
     let flags = format!(
         "launch --input_file sample.txt --bert_config_file bert.json --train_batch_size 7 \

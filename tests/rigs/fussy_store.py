@@ -26,6 +26,7 @@ class Call:
     name: str
     key: str
     access_key: str
+    is_presigned: bool
 
 
 def name_of(method: str, key: str, query: dict[str, list[str]]) -> str:
@@ -66,9 +67,8 @@ class FussyStore:
         query = parse_qs(request["QUERY_STRING"], keep_blank_values=True)
         signed = request.get("HTTP_AUTHORIZATION", request["QUERY_STRING"])
         signer = re.search(r"Credential=(\w+)", signed)
-        call = Call(
-            name_of(request["REQUEST_METHOD"], key, query), key, signer[1] if signer else ""
-        )
+        name = name_of(request["REQUEST_METHOD"], key, query)
+        call = Call(name, key, signer[1] if signer else "", "X-Amz-Signature" in query)
         with self.lock:
             self.calls.append(call)
             if refusal := self.refuse(call):

@@ -37,7 +37,7 @@ class Network:
                 ip link set eth0 up
                 ip link set lo up
                 {FILTER}""")
-            job.add_host(address, host.enter)
+            job.add_host(address, host.enter, stream_only=True)
 
     def drop(self, at, match):
         at.run(f"nft add rule inet faults in iifname != lo {match} counter drop")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -97,11 +98,15 @@ def test_a_job_outlives_a_restart_of_the_server_and_resumes_on_another_machine(
         # With a cache, the hosts would soon hold all of so small a corpus.
         uncached = [*server.network.enter, "sh", "-c", 'exec "$0" "$@" --cache_gib=0']
         for _ in range(2):
-            job.add_host(prefix=uncached)
+            job.add_host(prefix=uncached, metrics_listen="127.0.0.1:0")
         job.launch(**in_s3, save_checkpoints_steps=20)
         job.wait_for("an upload", lambda: "uploaded s3://lab/job/check" in job.log.read_text())
         (job.output_dir,) = (tmp_path / "XDG_STATE_HOME/coord/jobs").iterdir()
         assert json.loads(run("coord", "status", "s3://lab/job", "--json"))["state"] == "running"
+        # This server checks the signatures of presigned URLs.
+        (metrics,) = re.findall(r"metrics are at (\S+)", job.hosts[0].log.read_text())
+        shown = programs.run([*server.network.enter, "curl", "-sf", "--noproxy", "*", metrics])
+        assert re.search(r'direct_bytes_total{kind="blocks"} [1-9]', shown)
         server.stop(signal.SIGKILL)
         job.wait_for("the outage to be felt", lambda: "job waits for it" in job.log.read_text())
         server.start()

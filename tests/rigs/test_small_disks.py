@@ -39,7 +39,7 @@ def disk(job: LiveJob, namespace: Callable[[str], Namespace]) -> Path:
     assert sum(shard.stat().st_size for shard in shards.glob("*.tfrecord")) > 2 * DISK_BYTES
     # Each record of a batch comes from another block.
     job.recipe |= {"input_file": shards, "train_batch_size": 128}
-    job.list_host(Host(state, job.keys, prefix=mounts.enter))
+    job.list_host(Host(state, job.keys, prefix=mounts.enter, stream_only=True))
     job.launch()
     job.trains_on(1)
     return Path(f"/proc/{mounts.pid}/root{state}")

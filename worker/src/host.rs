@@ -1,6 +1,7 @@
 //! What the gRPC calls and the job share: this host's devices, folders and cache.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
@@ -19,6 +20,8 @@ pub struct Host {
     pub offer: Offer,
     pub tasks: Vec<String>,
     pub is_stream_only: bool,
+    /// Raised whenever more of a checkpoint has left this host.
+    pub has_sent_more: AtomicBool,
     /// As last described: the only GPUs that a process may be given.
     devices: Mutex<Devices>,
     attachment: Mutex<Option<Attachment>>,
@@ -42,6 +45,7 @@ impl Host {
             offer: settings.offer,
             tasks: settings.tasks.clone(),
             is_stream_only: settings.is_stream_only,
+            has_sent_more: AtomicBool::new(false),
             devices: Mutex::default(),
             attachment: Mutex::default(),
         })

@@ -30,6 +30,7 @@ pub(crate) struct Readings {
 pub(crate) struct DirectBytes {
     pub checkpoints: u64,
     pub weights: u64,
+    pub blocks: u64,
 }
 
 static READINGS: LazyLock<Mutex<Readings>> = LazyLock::new(Mutex::default);
@@ -69,8 +70,8 @@ fn describe() -> Document {
     ] {
         out.counters(name, help, [(vec![], count as f64)]);
     }
-    let DirectBytes { checkpoints, weights } = now.direct;
-    let direct = [("checkpoints", checkpoints), ("weights", weights)];
+    let DirectBytes { checkpoints, weights, blocks } = now.direct;
+    let direct = [("checkpoints", checkpoints), ("weights", weights), ("blocks", blocks)];
     let direct = direct.map(|(kind, bytes)| (vec![("kind", kind.into())], bytes as f64));
     out.counters("worker_direct_bytes", "Bytes that did not pass through the coordinator.", direct);
     let gpus = now.gpus.into_iter().map(|gpu| {

@@ -26,10 +26,6 @@ pub fn ip(end: Option<SocketAddr>) -> tonic::Result<IpAddr> {
     end.map(|end| end.ip().to_canonical()).ok_or_else(|| refusal("the connection has no address"))
 }
 
-pub fn stream_file(path: PathBuf) -> ReceiverStream<tonic::Result<FileChunk>> {
-    stream_extents(path, vec![files::WHOLE])
-}
-
 pub fn stream_extents(
     path: PathBuf,
     extents: Vec<Extent>,

@@ -9,18 +9,18 @@ use coord_os::files::cannot_write;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
-    Description, Dismissal, Empty, FileChunk, FromWorker, JobFile, JobId, Open, ToWorker,
-    file_chunk, to_worker,
+    Description, Dismissal, Empty, FileChunk, FromWorker, JobId, Open, ToWorker, file_chunk,
+    to_worker,
 };
 use coord_transport::files::{self, plain_name};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Streaming};
 
 use crate::cache::is_disk_full;
 use crate::host::Host;
-use crate::replies::{Replies, ip, refusal, stream_file};
+use crate::replies::{Replies, ip, refusal};
 use crate::store;
 use crate::supervisor::Call;
 
@@ -75,7 +75,6 @@ async fn forward(
 #[tonic::async_trait]
 impl Worker for WorkerService {
     type AttachStream = UnboundedReceiverStream<tonic::Result<FromWorker>>;
-    type GetFileStream = ReceiverStream<tonic::Result<FileChunk>>;
 
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
@@ -172,13 +171,5 @@ impl Worker for WorkerService {
         };
         receive.await.inspect_err(discard).map_err(refusal)?;
         Ok(Response::new(Empty {}))
-    }
-
-    async fn get_file(
-        &self,
-        request: Request<JobFile>,
-    ) -> tonic::Result<Response<Self::GetFileStream>> {
-        let (_, path) = self.host.locate(request.get_ref()).map_err(refusal)?;
-        Ok(Response::new(stream_file(path)))
     }
 }

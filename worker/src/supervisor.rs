@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coord_job::StallFreeClock;
-use coord_proto::wire::{Open, ToWorker};
+use coord_proto::wire::{BlockKey, Open, ToWorker};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::Shutdown;
@@ -36,6 +36,12 @@ pub enum Call {
     Request {
         stream: u64,
         request: ToWorker,
+    },
+    /// One that the worker has read itself.
+    Block {
+        attachment: String,
+        key: BlockKey,
+        records: Vec<u8>,
     },
     StreamEnded {
         stream: u64,
@@ -163,6 +169,11 @@ impl Supervisor {
                 if let Err(error) = job.on_request(request, now) {
                     job.detach(&format!("{error:#}"), now);
                 }
+            }
+            (Call::Block { attachment, key, records }, Some(job))
+                if job.attachment() == Some(&attachment) =>
+            {
+                job.on_block(key, records)
             }
             (Call::StreamEnded { stream, why }, Some(job)) if stream == self.stream => {
                 job.detach(&why, now)

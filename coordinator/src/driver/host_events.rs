@@ -137,11 +137,14 @@ impl Driver<'_> {
     }
 
     fn read_block(&mut self, host: u32, key: BlockKey, is_needed: bool) {
-        let reading = self.blocks.clone().read(key, is_needed);
+        let reading =
+            self.blocks.clone().read(key, is_needed, self.pool.hosts[host as usize].files());
         self.tasks.spawn(async move {
             match reading.await {
                 Err(error) if is_needed => Done::Event(Event::Fault(format!("{error:#}"))),
+                Ok(None) => Done::Nothing,
                 records => {
+                    let records = records.ok().flatten();
                     let block =
                         wire::Block { key: Some(key), records: records.unwrap_or_default() };
                     Done::Send(Some(host), to_worker::Message::Block(block))

@@ -48,6 +48,7 @@ impl Mirror {
         let place =
             Place { bucket: Bucket::of(&url)?, folder: coord_store::own_folder(&url)?, url };
         remove_abandoned(&place.folder);
+        place.bucket.note_copy(&place.url, &place.folder);
         Ok(Some(Self::at(place)))
     }
 

@@ -11,6 +11,7 @@ use coord_job::{
 };
 use rayon::prelude::*;
 
+use crate::block_place::{BlockPlace, ShardPlace};
 use crate::frame::{FRAME_BYTES, records_in};
 use crate::held::Held;
 use crate::index::ShardIndex;
@@ -138,6 +139,22 @@ impl Dataset {
                 shard.index.read_block(&shard.path, block, read)
             }
         }
+    }
+
+    /// For another host to read the block itself.
+    pub fn place_of(&self, id: BlockId) -> Result<(ShardPlace, BlockPlace)> {
+        let shard = &self.shards[id.shard as usize];
+        let place = match shard.local_file() {
+            Some(file) => ShardPlace::File(self.held.now(file)),
+            None => shard.storage.place(&shard.path)?,
+        };
+        Ok((place, shard.index.place_of(&shard.path, id.block as usize)?))
+    }
+
+    /// The folder, here or in a bucket, that a shard's blocks are read from.
+    pub fn folder_of(&self, shard: u32) -> &Path {
+        let shard = &self.shards[shard as usize];
+        coord_os::files::parent_of(shard.local_file().unwrap_or(&shard.path))
     }
 
     /// The file and byte offset of a record, for a message.

@@ -36,7 +36,8 @@ impl Held {
         held
     }
 
-    fn now(&self, shard: &Path) -> PathBuf {
+    /// Its path, as far as a renamed folder is followed.
+    pub fn now(&self, shard: &Path) -> PathBuf {
         let folder = self.folders.get(&Disk.companions(shard)).and_then(OpenFolder::path);
         folder.zip(shard.file_name()).map_or_else(|| shard.into(), |(now, name)| now.join(name))
     }

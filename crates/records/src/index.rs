@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use crate::block_place::BlockPlace;
 use crate::frame::{self, FRAME_BYTES};
 use crate::reader::{Block, MAX_BLOCK_BYTES, Reader, place};
 use crate::summary::{self, Features, Summarizer};
@@ -96,25 +97,34 @@ impl ShardIndex {
             && (0..blocks).all(has_sane_size)
     }
 
+    pub(crate) fn place_of(&self, path: &Path, block: usize) -> Result<BlockPlace> {
+        let end = (self.block_ends.get(block))
+            .with_context(|| format!("{} has no block {block}", path.display()))?;
+        let offset = self.block_start(block);
+        let records = BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS);
+        Ok(BlockPlace {
+            offset,
+            bytes: end - offset,
+            records,
+            checksum: self.block_checksums[block],
+        })
+    }
+
     pub(crate) fn read_block(
         &self,
         path: &Path,
         block: usize,
         read: impl FnOnce(Range<u64>) -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
-        let end = (self.block_ends.get(block))
-            .with_context(|| format!("{} has no block {block}", path.display()))?;
-        let start = self.block_start(block);
-        let bytes = read(start..*end)?;
-        let expected = BLOCK_RECORDS.min(self.records - block as u64 * BLOCK_RECORDS);
-        if xxh3_64(&bytes) == self.block_checksums[block]
-            && frame::split(&bytes).count() as u64 == expected
-        {
+        let BlockPlace { offset: start, bytes: length, records, checksum } =
+            self.place_of(path, block)?;
+        let bytes = read(start..start + length)?;
+        if xxh3_64(&bytes) == checksum && frame::split(&bytes).count() as u64 == records {
             return Ok(bytes);
         }
         check_records(path, start, &bytes)?;
         ensure!(
-            bytes.len() as u64 == end - start,
+            bytes.len() as u64 == length,
             "{}: the file ends early; copy or create it again",
             place(path, start + bytes.len() as u64)
         );

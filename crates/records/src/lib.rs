@@ -1,5 +1,6 @@
 //! TFRecord files, `tf.train.Example`, shard indexes and manifests. Nothing here knows a model.
 
+mod block_place;
 mod dataset;
 pub mod example;
 mod familiar;
@@ -19,6 +20,7 @@ mod unpacked;
 mod wire;
 mod writer;
 
+pub use block_place::{BlockPlace, ShardPlace};
 pub use dataset::Dataset;
 pub use frame::{Batch, FRAME_BYTES, Framed, Writer, records_in};
 pub use index::ShardIndex;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_os::files::cannot_read;
 
+use crate::block_place::ShardPlace;
 use crate::reader::{self, Reader, place};
 
 /// A place that holds shards, by names that look like paths.
@@ -18,6 +19,9 @@ pub trait Storage: Debug + Send + Sync {
 
     /// Less than `part`, if the shard ends early.
     fn read(&self, shard: &Path, part: Range<u64>) -> Result<Vec<u8>>;
+
+    /// Where another host may read it, with no credentials of its own.
+    fn place(&self, shard: &Path) -> Result<ShardPlace>;
 
     /// A folder on this machine with the manifest and the vocabulary that lie beside the shard.
     fn companions(&self, shard: &Path) -> PathBuf;
@@ -46,6 +50,10 @@ impl Storage for Disk {
             .and_then(|_| file.take(end - start).read_to_end(&mut bytes))
             .with_context(|| place(shard, start))?;
         Ok(bytes)
+    }
+
+    fn place(&self, shard: &Path) -> Result<ShardPlace> {
+        Ok(ShardPlace::File(shard.into()))
     }
 
     fn companions(&self, shard: &Path) -> PathBuf {

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
 use object_store::multipart::MultipartStore;
+use object_store::signer::Signer;
 use object_store::{Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
 
 use crate::Url;
@@ -44,6 +45,8 @@ pub struct Bucket {
     /// It waits longer for an answer, which comes only once the request has been sent whole.
     pub(crate) writer: Arc<dyn Store>,
     pub(crate) server: Option<Arc<Server>>,
+    /// The reader again, which shares its credentials.
+    pub(crate) signer: Option<Arc<dyn Signer>>,
     has_answered: Arc<AtomicBool>,
     /// Found by [`Bucket::probe`].
     pub(crate) lacks_multipart: bool,
@@ -55,7 +58,10 @@ impl Bucket {
         let server = Server::of(&url.bucket)?;
         let reader = Arc::new(server.client(SILENCE)?);
         let writer = Arc::new(server.client(OUTAGE)?);
-        Ok(Self::new(reader, writer, Some(Arc::new(server))))
+        Ok(Self {
+            signer: Some(reader.clone()),
+            ..Self::new(reader, writer, Some(Arc::new(server)))
+        })
     }
 
     /// An empty one in this process, for tests.
@@ -65,7 +71,14 @@ impl Bucket {
     }
 
     fn new(reader: Arc<dyn Store>, writer: Arc<dyn Store>, server: Option<Arc<Server>>) -> Self {
-        Self { reader, writer, server, has_answered: Arc::default(), lacks_multipart: false }
+        Self {
+            reader,
+            writer,
+            server,
+            signer: None,
+            has_answered: Arc::default(),
+            lacks_multipart: false,
+        }
     }
 
     /// Everything below `folder`, in the order of the keys.

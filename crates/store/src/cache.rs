@@ -49,6 +49,7 @@ impl Bucket {
             renamed.or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
         }
         let _ = fs::write(folder.join(USED_FILE), "\n");
+        objects.iter().for_each(|(name, it)| self.note_copy(&it.url, &folder.join(name)));
         Ok(folder)
     }
 }

@@ -11,7 +11,7 @@ use crate::credentials::{ProfileKeys, Source, keys_in_variables};
 use crate::runtime::start;
 use crate::settings::Settings;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+pub const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// The library's own retries are brief, since it cannot tell a bad certificate from an outage.
 const RETRIES: Duration = Duration::from_millis(250);
 
@@ -25,10 +25,7 @@ pub struct Server {
 impl Server {
     /// Nothing is sent yet.
     pub fn of(bucket: &str) -> Result<Self> {
-        #[allow(deprecated, reason = "the cluster's connections use ring too")]
-        let provider = rustls::crypto::ring::default_provider();
-        // It fails only if there is one already.
-        let _ = provider.install_default();
+        choose_cryptography();
         let settings = Settings::load()?;
         let source = Source::choose(&settings)?;
         let retry = RetryConfig { retry_timeout: RETRIES, ..RetryConfig::default() };
@@ -93,6 +90,13 @@ impl std::fmt::Debug for Server {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_struct("Server").field("source", &self.source).finish_non_exhaustive()
     }
+}
+
+pub fn choose_cryptography() {
+    #[allow(deprecated, reason = "the cluster's connections use ring too")]
+    let provider = rustls::crypto::ring::default_provider();
+    // It fails only if there is one already.
+    let _ = provider.install_default();
 }
 
 fn check_endpoint(endpoint: &str) -> Result<()> {

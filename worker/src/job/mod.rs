@@ -26,7 +26,7 @@ use ranks::Ranks;
 use wind_down::WindDown;
 
 /// How long a worker that is stopping lets the coordinator take its ranks out, which may include
-/// a step and the collection of a checkpoint.
+/// a step. It starts again for as long as a checkpoint is being collected.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 pub struct Job {
@@ -174,6 +174,10 @@ impl Job {
             && self.ranks.kill_frozen(adoption.supervision.heartbeat_timeout, now)
         {
             self.report_dying();
+        }
+        if self.host.has_sent_more.swap(false, std::sync::atomic::Ordering::Relaxed) {
+            self.leave_by =
+                self.leave_by.map(|it| if now < it { now + LEAVE_DEADLINE } else { it });
         }
         if self.leave_by.is_some_and(|deadline| now >= deadline || !self.is_commanded()) {
             self.detach("coord-worker was told to stop", now);

@@ -76,7 +76,7 @@ impl Job {
         self.reply(slot, answer);
     }
 
-    fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>) {
+    pub fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>) {
         if records.is_empty() {
             self.fetches.declined(key);
         } else {

@@ -20,7 +20,7 @@ use super::folders::ProgramFolders;
 use super::{numbering, prepare};
 use crate::code_copy;
 use crate::host::Host;
-use crate::replies::{refusal, stream_file};
+use crate::replies::{refusal, stream_extents};
 
 /// In the job's folder.
 const SHARDS_FOLDER: &str = "shards";
@@ -152,6 +152,7 @@ impl Programs for ProgramService {
 
     async fn get(&self, request: Request<TreeFile>) -> tonic::Result<Response<Self::GetStream>> {
         let (root, entry) = self.root_and_entry(request.into_inner()).await?;
-        Ok(Response::new(stream_file(tree::locate(&root, &entry.path).map_err(refusal)?)))
+        let path = tree::locate(&root, &entry.path).map_err(refusal)?;
+        Ok(Response::new(stream_extents(path, vec![coord_transport::files::WHOLE])))
     }
 }

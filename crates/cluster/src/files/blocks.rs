@@ -10,6 +10,8 @@ use coord_proto::wire::BlockKey;
 use coord_records::Dataset;
 use coord_store::Unavailable;
 
+use super::RemoteFiles;
+
 /// How long a bucket may be away. It is less than the time for which a waiting rank is excused.
 const OUTAGE: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -17,7 +19,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const DOUBT_AFTER_OUTAGE: Duration = Duration::from_secs(30);
 
 pub struct BlockReader {
-    dataset: Dataset,
+    dataset: Arc<Dataset>,
     by_fingerprint: HashMap<u64, u32>,
     /// When a read last found the bucket unavailable.
     last_outage: Mutex<Option<Instant>>,
@@ -27,20 +29,32 @@ impl BlockReader {
     pub fn new(job: &Job, mut dataset: Dataset) -> Self {
         dataset.hold_open();
         let by_fingerprint = job.shards().iter().map(|shard| shard.fingerprint).zip(0..).collect();
-        Self { dataset, by_fingerprint, last_outage: Mutex::default() }
+        Self { dataset: dataset.into(), by_fingerprint, last_outage: Mutex::default() }
     }
 
-    /// A block that `is_needed` is waited for through an outage.
-    pub async fn read(self: Arc<Self>, key: BlockKey, is_needed: bool) -> Result<Vec<u8>> {
+    /// `None` if the `worker` has read it itself. A block that `is_needed` is waited for through an
+    /// outage.
+    pub async fn read(
+        self: Arc<Self>,
+        key: BlockKey,
+        is_needed: bool,
+        worker: Option<RemoteFiles>,
+    ) -> Result<Option<Vec<u8>>> {
         let shard = self.by_fingerprint.get(&key.fingerprint);
         let shard = *shard.context("a worker asked for a shard of another job")?;
+        let id = BlockId { shard, block: key.block };
+        if let Some(worker) = worker
+            && worker.read_block(self.dataset.clone(), id, key).await
+        {
+            return Ok(None);
+        }
         let started = Instant::now();
         loop {
             let reader = self.clone();
-            let read = move || reader.dataset.read_block(BlockId { shard, block: key.block });
+            let read = move || reader.dataset.read_block(id);
             match tokio::task::spawn_blocking(read).await? {
                 Err(error) if self.may_pass(&error) && is_needed && started.elapsed() < OUTAGE => {}
-                read => return read,
+                read => return read.map(Some),
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }

@@ -1,10 +1,12 @@
 //! Files on their way to and from a worker: checkpoints in `collect` and `send`, a program's folders
-//! in `trees`, and the blocks of shards in `blocks`. `direct` spares them the way through this
-//! process. Every transfer is checked, and ends when its host is lost.
+//! in `trees`, and the blocks of shards in `blocks`. `direct`, `direct_blocks` and `download` spare
+//! them the way through this process. Every transfer is checked, and ends when its host is lost.
 
 mod blocks;
 mod collect;
 mod direct;
+mod direct_blocks;
+mod download;
 mod send;
 mod trees;
 
@@ -46,6 +48,8 @@ pub struct RemoteFiles {
     pub(crate) link: watch::Receiver<()>,
     /// Whether it has hung on the job's folder.
     pub(crate) is_stuck: Arc<AtomicBool>,
+    pub(crate) unreadable: Arc<direct_blocks::Pauses>,
+    pub(crate) is_on_this_machine: bool,
 }
 
 /// A call broke off because its host did, and not because the worker refused it.

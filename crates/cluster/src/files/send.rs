@@ -28,7 +28,14 @@ pub async fn send_state(
 }
 
 async fn copy(files: &[PathBuf], folder: &str, host: &RemoteFiles) -> Result<()> {
+    let mut may_download = true;
     for file in files {
+        if may_download && file.extension().is_some_and(|it| it == "safetensors") {
+            may_download = host.download(file, folder).await.is_ok();
+            if may_download {
+                continue;
+            }
+        }
         let sending = host.put_checkpoint_file(file, folder).await;
         sending.with_context(|| format!("it could not be sent {}", file.display()))?;
     }

@@ -187,6 +187,8 @@ impl Dialer {
             attachment,
             link,
             is_stuck: Default::default(),
+            unreadable: Default::default(),
+            is_on_this_machine: inventory.coordinator_address.is_loopback(),
         };
         Ok((Link { inventory, files, peer, requests, _transfers: transfers }, replies))
     }

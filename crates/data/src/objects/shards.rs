@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_records::{Dataset, Disk, Manifest, Reader, Storage, starts_as_tfrecord};
+use coord_records::{Dataset, Disk, Manifest, Reader, ShardPlace, Storage, starts_as_tfrecord};
 use coord_shard_tool::{Pattern as Matched, is_companion, is_metadata};
 use coord_store::{Bucket, Object, Url};
 use glob::{MatchOptions, Pattern};
@@ -178,6 +178,11 @@ impl Storage for Objects {
     fn read(&self, shard: &Path, part: Range<u64>) -> Result<Vec<u8>> {
         let (folder, object) = &self.0[shard];
         folder.bucket.read_once(&object.url, part)
+    }
+
+    fn place(&self, shard: &Path) -> Result<ShardPlace> {
+        let (folder, object) = &self.0[shard];
+        folder.bucket.presign(&object.url).map(ShardPlace::Url)
     }
 
     fn companions(&self, shard: &Path) -> PathBuf {
