@@ -97,3 +97,25 @@ fn first_weights_are_read_a_piece_at_a_time() {
     assert_same_run(&sharded, &whole, TOLERANCE);
     assert_ne!(whole[0]["loss"], sandbox.metrics("first")[0]["loss"]);
 }
+
+#[test]
+fn hosts_that_cannot_reach_the_jobs_folder_save_and_resume_through_the_coordinator() {
+    let sandbox = Sandbox::with_shards(4);
+    let workers =
+        [("a", "--stream_only"), ("b", "--stream_only"), ("c", "")].map(|(name, flag)| {
+            sandbox.worker(name, &format!("--cpu-slots {} {flag}", 1 + u8::from(name == "b")))
+        });
+    sandbox.write_hosts(&workers.each_ref());
+    let launch = |job: &str, steps: u32| {
+        let flags = "--nodes hosts.txt --state_copies 1 --lr_scheduler fixed";
+        sandbox.launch(&format!("--output_dir {job} {flags} --num_train_steps {steps}")).succeeds();
+    };
+    launch("calm", 6);
+    launch("out", 3);
+    launch("out", 6);
+    for file in ["model.safetensors", "optimizer.safetensors"] {
+        let [calm, out] =
+            ["calm", "out"].map(|job| sandbox.read(&format!("{job}/checkpoint-6/{file}")));
+        assert!(calm == out, "{file}");
+    }
+}

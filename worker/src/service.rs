@@ -4,21 +4,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
+use coord_os::files::cannot_write;
 use coord_proto::PROTOCOL_VERSION;
 use coord_proto::wire::worker_server::Worker;
 use coord_proto::wire::{
-    Description, Dismissal, Empty, FileChunk, FromWorker, JobFile, JobId, Open, ToWorker,
-    file_chunk, to_worker,
+    Description, Dismissal, Empty, FileChunk, FromWorker, JobId, Open, ToWorker, file_chunk,
+    to_worker,
 };
 use coord_transport::files::{self, plain_name};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Streaming};
 
 use crate::cache::is_disk_full;
 use crate::host::Host;
-use crate::replies::{Replies, ip, refusal, stream_file};
+use crate::replies::{Replies, ip, refusal};
 use crate::store;
 use crate::supervisor::Call;
 
@@ -73,7 +75,6 @@ async fn forward(
 #[tonic::async_trait]
 impl Worker for WorkerService {
     type AttachStream = UnboundedReceiverStream<tonic::Result<FromWorker>>;
-    type GetFileStream = ReceiverStream<tonic::Result<FileChunk>>;
 
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
@@ -162,15 +163,13 @@ impl Worker for WorkerService {
             }
             chunk
         });
-        files::receive(chunks, &path).await.inspect_err(discard).map_err(refusal)?;
+        // The name may be that of a link to the user's own file, which must not be written through.
+        let _ = std::fs::remove_file(&path);
+        let receive = async {
+            let file = std::fs::File::create_new(&path).with_context(|| cannot_write(&path))?;
+            files::receive_extents(chunks, file.into(), &path, &[files::WHOLE]).await
+        };
+        receive.await.inspect_err(discard).map_err(refusal)?;
         Ok(Response::new(Empty {}))
-    }
-
-    async fn get_file(
-        &self,
-        request: Request<JobFile>,
-    ) -> tonic::Result<Response<Self::GetFileStream>> {
-        let (_, path) = self.host.locate(request.get_ref()).map_err(refusal)?;
-        Ok(Response::new(stream_file(path)))
     }
 }

@@ -23,6 +23,9 @@ const REPORTS_FILE: &str = "reports";
 /// Says in words whose job it is. It may be missing.
 pub const OWNER_FILE: &str = "owner";
 
+/// Removing more bytes than this could hold up the worker's heartbeats.
+const SLOW_TO_REMOVE: u64 = 1 << 30;
+
 pub struct Store {
     state: Arc<StateFolder>,
     job: String,
@@ -111,7 +114,13 @@ impl Store {
 
     /// Removes a folder within the job's.
     pub fn remove(&self, name: &str) {
-        let _ = self.folder().map(|folder| fs::remove_dir_all(folder.join(name)));
+        let Ok(path) = self.folder().map(|folder| folder.join(name)) else { return };
+        let unseen = path.with_file_name(format!("removed-{name}"));
+        if files::bytes_below(&path) > SLOW_TO_REMOVE && fs::rename(&path, &unseen).is_ok() {
+            std::thread::spawn(move || fs::remove_dir_all(unseen));
+        } else {
+            let _ = fs::remove_dir_all(path);
+        }
     }
 }
 

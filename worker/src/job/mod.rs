@@ -27,7 +27,7 @@ use blocks::Fetches;
 use ranks::Ranks;
 
 /// How long a worker that is stopping lets the coordinator take its ranks out, which may include
-/// a step and the collection of a checkpoint. It counts from when they last worked at a checkpoint.
+/// a step. It starts again for as long as a checkpoint is being written or collected.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 pub struct Job {
@@ -169,6 +169,10 @@ impl Job {
         self.reply(0, Message::Leaving(Empty {}));
     }
 
+    fn postpone_leaving(&mut self, now: Duration) {
+        self.leave_by = self.leave_by.map(|it| if now < it { now + LEAVE_DEADLINE } else { it });
+    }
+
     /// Sees to all that depends on time, or on the ranks being gone.
     pub fn advance(&mut self, now: Duration) {
         self.watch_coordinator(now);
@@ -180,6 +184,9 @@ impl Job {
             && self.ranks.kill_frozen(adoption.supervision.heartbeat_timeout, now)
         {
             self.report_dying();
+        }
+        if self.host.has_sent_more.swap(false, std::sync::atomic::Ordering::Relaxed) {
+            self.postpone_leaving(now);
         }
         if self.leave_by.is_some_and(|deadline| now >= deadline || !self.is_commanded()) {
             self.detach("coord-worker was told to stop", now);

@@ -8,7 +8,7 @@ use coord_proto::RankInput;
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, FromRank, ToWorker, from_rank, to_worker};
 
-use super::{Adoption, Job, LEAVE_DEADLINE, Stage, backups_message};
+use super::{Adoption, Job, Stage, backups_message};
 use crate::metrics;
 use crate::orphans;
 use crate::process::Event;
@@ -77,7 +77,7 @@ impl Job {
         self.reply(slot, answer);
     }
 
-    fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>) {
+    pub fn on_block(&mut self, key: wire::BlockKey, records: Vec<u8>) {
         if records.is_empty() {
             self.fetches.declined(key);
         } else {
@@ -208,8 +208,7 @@ impl Job {
             Report::Ready { .. } => rank.is_idle = false,
             // A rank at rest has no other work than a checkpoint.
             Report::Beat { activity: Activity::Working, .. } if rank.is_idle && !is_orphan => {
-                self.leave_by =
-                    self.leave_by.map(|it| if it > now { now + LEAVE_DEADLINE } else { it });
+                self.postpone_leaving(now);
             }
             Report::Failed { message, .. } => rank.kill(message.clone()),
             _ => {}

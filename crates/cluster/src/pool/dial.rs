@@ -186,6 +186,9 @@ impl Dialer {
             programs: programs.max_decoding_message_size(MAX_MESSAGE_BYTES),
             attachment,
             link,
+            is_stuck: Default::default(),
+            unreadable: Default::default(),
+            is_on_this_machine: inventory.coordinator_address.is_loopback(),
         };
         Ok((Link { inventory, files, peer, requests, _transfers: transfers }, replies))
     }

@@ -4,4 +4,5 @@ pub mod folder;
 pub mod memory;
 pub mod privacy;
 pub mod process;
+pub mod sharing;
 pub mod signals;

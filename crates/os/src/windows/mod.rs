@@ -4,6 +4,7 @@ pub mod folder;
 pub mod memory;
 pub mod privacy;
 pub mod process;
+pub mod sharing;
 pub mod signals;
 
 use std::io;
