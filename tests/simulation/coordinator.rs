@@ -47,7 +47,7 @@ impl World {
         }
         let shape = self.shape;
         let disk = &self.disk;
-        let piece_bytes = Vec::from_iter((0..shape.pieces as u64).map(|piece| 1 + piece % 5));
+        let piece_bytes = shape.piece_bytes();
         let capacity = piece_bytes.iter().sum::<u64>() * shape.capacity / 100;
         let rules = Rules {
             sharding: (shape.copies > 0).then_some(Sharding {
@@ -234,7 +234,7 @@ impl World {
             }
             Action::Begin { step, rewound } => {
                 self.check(step <= recorded, || format!("steps {recorded} to {step} are missing"));
-                let must_keep = self.shape.spared_hosts > 0 && !self.spared_rank_lost_its_state;
+                let must_keep = self.shape.spares_some() && !self.spared_rank_lost_its_state;
                 let kept = self.backed_up.unwrap_or(recorded.saturating_sub(1)).min(recorded);
                 self.check(!must_keep || step >= kept, || {
                     format!("back from {recorded} to {step}")
@@ -291,6 +291,13 @@ impl World {
                     "cannot work together",
                 ];
                 self.check(explained.iter().any(|phrase| why.contains(phrase)), || why.clone());
+                let has_a_spare_copy =
+                    self.shape.spares_some() && self.shape.copies == 2 && self.backed_up.is_none();
+                let is_excused = self.has_lacked_space || self.spared_rank_lost_its_state;
+                self.check(
+                    !has_a_spare_copy || is_excused || !why.contains("could not be saved:"),
+                    || why.clone(),
+                );
             }
             Outcome::Refused(_) | Outcome::Diverged { .. } | Outcome::NotFinite { .. } => {
                 self.check(false, || format!("{outcome:?}"))

@@ -29,6 +29,7 @@ pub enum Fault {
     KillCoordinator,
     /// Of the job's folder.
     FullDisk,
+    FullWorkerDisk,
     /// `coord stop`, and the same command again.
     StopJob,
     Save,
@@ -36,7 +37,7 @@ pub enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 20] = [
+const FAULTS: [Fault; 21] = [
     KillRank,
     KillRank,
     KillRank,
@@ -55,6 +56,7 @@ const FAULTS: [Fault; 20] = [
     KillCoordinator,
     KillCoordinator,
     FullDisk,
+    FullWorkerDisk,
     StopJob,
     Save,
 ];
@@ -72,15 +74,16 @@ impl World {
     /// Faults often come in bursts, so that they fall into each other's recoveries.
     pub fn schedule_faults(&mut self) {
         let mut at = Duration::ZERO;
-        let first_host = self.shape.spared_hosts;
-        at += Duration::from_secs(2 * first_host.min(1) as u64);
+        let [first, end] = self.shape.struck_hosts;
+        let spares_some = self.shape.spares_some();
+        at += Duration::from_secs(2 * u64::from(spares_some));
         for _ in 0..2 + self.dice.below(10) {
             let gap = [20, 1500, 6000, 12_000][self.dice.below(4)];
             at += self.dice.up_to(gap);
-            let host = first_host + self.dice.below(self.shape.hosts - first_host);
+            let host = first + self.dice.below(end - first);
             let fault = FAULTS[self.dice.below(FAULTS.len())];
             // Either end of a broken link may be quarantined, and drift may cost a checkpoint.
-            if !(first_host > 0 && matches!(fault, CutFromPeers | Partition | Drift)) {
+            if !(spares_some && matches!(fault, CutFromPeers | Partition | Drift)) {
                 self.schedule_fault(at, host, fault);
             }
         }
@@ -106,7 +109,8 @@ impl World {
             }
             Congestion => self.hosts[host].is_congested = true,
             KillCoordinator => self.kill_coordinator(),
-            FullDisk => self.disk.is_full = true,
+            FullDisk => (self.disk.is_full, self.has_lacked_space) = (true, true),
+            FullWorkerDisk => (self.hosts[host].is_full, self.has_lacked_space) = (true, true),
             StopJob => self.tell_coordinator(Event::StopRequested),
             Save => self.tell_coordinator(Event::SaveRequested),
         }
@@ -126,6 +130,7 @@ impl World {
             Congestion => self.hosts[host].is_congested = false,
             KillCoordinator => self.launch(),
             FullDisk => self.disk.is_full = false,
+            FullWorkerDisk => self.hosts[host].is_full = false,
             _ => {}
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coord_coordinator::machine::{Event, MemberId};
 use coord_job::{Command, Report, StatePart};
-use coord_worker::orphans::{WindDown, superseded};
+use coord_worker::orphans::{WindDown, oldest_kept};
 
 use crate::coordinator::ToHost;
 use crate::faults::Fault;
@@ -31,6 +31,7 @@ pub struct Host {
     pub cuts_from_peers: u32,
     pub cuts_from_coordinator: u32,
     pub is_congested: bool,
+    pub is_full: bool,
     power: Power,
     /// If not, its orphans stop only because of their own leases.
     winds_down: bool,
@@ -56,6 +57,7 @@ impl Host {
             cuts_from_peers: 0,
             cuts_from_coordinator: 0,
             is_congested: false,
+            is_full: false,
             power: Power::On,
             winds_down,
             kept: BTreeMap::new(),
@@ -232,19 +234,20 @@ impl World {
     }
 
     pub fn on_written(&mut self, id: MemberId, process: u64, report: Report, state: State) {
-        let Report::Saved { part: part @ StatePart { version, .. }, .. } = &report else {
+        let Report::Saved { part: part @ StatePart { version, .. }, error, .. } = &report else {
             unreachable!()
         };
         let version = *version;
         let Some(rank) = self.rank(id).filter(|rank| rank.process == process) else { return };
         rank.last_saved = Some(version);
         let host = &mut self.hosts[id.host as usize];
-        let is_same = host.checkpoints.add(part, state);
-        let is_orphan = host.link.is_none();
-        if host.wind_down.is_none() {
-            superseded(&host.checkpoints.parts(), is_orphan)
-                .for_each(|it| _ = host.checkpoints.0.remove(&it));
+        let is_same = error.is_some() || host.checkpoints.add(part, state);
+        let (is_orphan, is_winding_down) = (host.link.is_none(), host.is_winding_down());
+        if error.is_some() && !is_winding_down && part.pieces.is_sharded() {
+            host.checkpoints.0.remove(&version);
         }
+        let oldest = oldest_kept(&host.checkpoints.parts(), is_orphan, is_winding_down);
+        host.checkpoints.0.retain(|&version, _| Some(version) >= oldest);
         self.check(is_same, || format!("{state:?} is saved as {version:?}"));
         self.report(id, report);
         if is_orphan {
@@ -280,10 +283,9 @@ impl World {
         let is_stopping =
             matches!(host.power, Power::Stopping { deadline } if is_orphaned || now > deadline);
         let has_expired = is_orphaned && host.winds_down && silence > SUPERVISION.orphan_timeout;
-        if (is_stopping || has_expired || host.wind_down.is_some())
-            && self.wind_down(index)
-            && is_stopping
-        {
+        let winds_down = is_stopping || has_expired || host.wind_down.is_some();
+        let has_ended = winds_down && self.wind_down(index);
+        if has_ended && is_stopping {
             self.kill_worker(index, true);
             let downtime = self.dice.up_to(10_000);
             self.after(downtime, Happening::Heal(index, Fault::KillWorker));

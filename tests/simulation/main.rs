@@ -16,6 +16,7 @@ mod world;
 use std::ops::Range;
 use std::time::Duration;
 
+use coord_job::{MemberId, Ownership};
 use faults::Fault;
 use world::{Dice, Happening, Seen, Shape, World};
 
@@ -56,9 +57,9 @@ fn small_clusters_finish_under_any_faults() {
 
 #[test]
 fn while_one_rank_lives_no_more_than_a_step_is_lost() {
-    let shape = |dice: &mut Dice| Shape {
-        spared_hosts: 1,
-        ..Shape::new(2 + dice.below(3), 1 + dice.below(2))
+    let shape = |dice: &mut Dice| {
+        let shape = Shape::new(2 + dice.below(3), 1 + dice.below(2));
+        Shape { struck_hosts: [1, shape.hosts], ..shape }
     };
     let (faults, generations, _) = run_schedules(10_000..10_600, shape);
     assert!(faults > 1500 && generations > 1800, "{faults} faults, {generations} generations");
@@ -76,11 +77,29 @@ fn small_sharded_clusters_finish_under_any_faults() {
     let (_, _, seen) = run_schedules(60_000..61_500, shape);
     let Seen { steps_finished_alone, returns_to_a_backup, backups_saved, waits_for_memory, .. } =
         seen;
-    let counts = [steps_finished_alone, returns_to_a_backup, backups_saved, waits_for_memory];
+    let counts = [
+        steps_finished_alone,
+        returns_to_a_backup,
+        backups_saved,
+        waits_for_memory,
+        seen.later_backups,
+    ];
     assert!(
         counts.iter().all(|&count| count > 10) && seen.orphans_parts_collected > 10,
         "{seen:?}"
     );
+}
+
+/// Among thousands of ranks, most hold no piece.
+fn striking_one_holder(shape: Shape, dice: &mut Dice) -> Shape {
+    let member = |rank: usize| MemberId {
+        host: (rank / shape.slots) as u32,
+        slot: (rank % shape.slots) as u32,
+    };
+    let members: Vec<_> = (0..shape.max_ranks).map(member).collect();
+    let ownership = Ownership::new(&shape.piece_bytes(), &members, shape.copies);
+    let host = ownership.owner(dice.below(shape.pieces)) / shape.slots;
+    Shape { struck_hosts: [host, host + 1], ..shape }
 }
 
 /// With two copies that is one step, and with one the steps since the last backup.
@@ -88,7 +107,7 @@ fn small_sharded_clusters_finish_under_any_faults() {
 fn whatever_befalls_one_host_and_the_coordinator_no_more_is_lost_than_promised() {
     let shape = |dice: &mut Dice| {
         let shape = Shape::new(2 + dice.below(3), 1 + dice.below(3));
-        Shape { spared_hosts: shape.hosts - 1, copies: 1 + dice.below(2), ..shape }
+        striking_one_holder(Shape { copies: 1 + dice.below(2), ..shape }, dice)
     };
     let (faults, _, seen) = run_schedules(70_000..71_000, shape);
     assert!(faults > 2500 && seen.orphans_parts_collected > 10, "{faults} faults, {seen:?}");
@@ -97,12 +116,12 @@ fn whatever_befalls_one_host_and_the_coordinator_no_more_is_lost_than_promised()
 #[test]
 fn sharded_clusters_of_up_to_4096_ranks_lose_no_more_than_promised() {
     for (seeds, hosts) in [(80_000..80_012, 16), (81_000..81_002, 512)] {
-        run_schedules(seeds, |dice| Shape {
-            spared_hosts: hosts - 1,
-            copies: 1 + dice.seed as usize % 2,
-            pieces: 128,
-            last_step: 16,
-            ..Shape::new(hosts, 8)
+        run_schedules(seeds, |dice| {
+            let copies = 1 + dice.seed as usize % 2;
+            striking_one_holder(
+                Shape { copies, pieces: 128, last_step: 16, ..Shape::new(hosts, 8) },
+                dice,
+            )
         });
     }
 }

@@ -235,7 +235,8 @@ impl World {
                 let process = rank.process;
                 let state = self.state_to_save(id, &part, &held);
                 self.seen.backups_saved += usize::from(held != part.pieces);
-                let report = Report::Saved { part, reason, error: None };
+                let error = self.hosts[id.host as usize].is_full.then(String::new);
+                let report = Report::Saved { part, reason, error };
                 let delay = self.dice.up_to(1500);
                 self.after(delay, Happening::Written { id, process, report, state });
             }
@@ -409,7 +410,10 @@ impl World {
                 self.backed_up = has_one_copy.then(|| self.backed_up.unwrap_or(0));
                 return Some((next(state, generation), agreed));
             }
-            Purpose::BackUp { is_written: true, .. } => self.backed_up = Some(state.step),
+            Purpose::BackUp { is_written: true, .. } => {
+                self.seen.later_backups += usize::from(self.backed_up > Some(0) && generation == 1);
+                self.backed_up = Some(state.step);
+            }
             _ => {}
         }
         Some((state, agreed))

@@ -33,8 +33,8 @@ pub struct Shape {
     pub max_ranks: usize,
     pub last_step: u64,
     pub evaluates: bool,
-    /// No fault strikes so many of the first hosts.
-    pub spared_hosts: usize,
+    /// Faults strike the hosts from the first of these up to the second.
+    pub struck_hosts: [usize; 2],
     /// Of sharded state. Zero is for state that is not sharded.
     pub copies: usize,
     pub pieces: usize,
@@ -43,6 +43,14 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn spares_some(self) -> bool {
+        self.struck_hosts != [0, self.hosts]
+    }
+
+    pub fn piece_bytes(self) -> Vec<u64> {
+        (0..self.pieces as u64).map(|piece| 1 + piece % 5).collect()
+    }
+
     pub fn new(hosts: usize, slots: usize) -> Self {
         let max_ranks = hosts * slots;
         Self {
@@ -52,7 +60,7 @@ impl Shape {
             max_ranks,
             last_step: 32,
             evaluates: false,
-            spared_hosts: 0,
+            struck_hosts: [0, hosts],
             copies: 0,
             pieces: 24,
             capacity: 100,
@@ -129,6 +137,7 @@ pub enum Happening {
 pub struct Seen {
     pub steps_finished_alone: usize,
     pub returns_to_a_backup: usize,
+    pub later_backups: usize,
     pub backups_saved: usize,
     pub orphans_parts_collected: usize,
     pub waits_for_memory: usize,
@@ -147,6 +156,7 @@ pub struct World {
     pub spared_rank_lost_its_state: bool,
     /// The step of the newest backup that all ranks have written, while a generation has one copy.
     pub backed_up: Option<u64>,
+    pub has_lacked_space: bool,
     pub faults_struck: usize,
     pub seen: Seen,
     pub hosts_of_killed_ranks: BTreeSet<u32>,
@@ -169,6 +179,7 @@ impl World {
             collectives: BTreeMap::new(),
             spared_rank_lost_its_state: false,
             backed_up: None,
+            has_lacked_space: false,
             faults_struck: 0,
             seen: Seen::default(),
             hosts_of_killed_ranks: BTreeSet::new(),

@@ -14,11 +14,24 @@ const HALT_PATIENCE: Duration = Duration::from_secs(5);
 /// For any rank that is waited for to show progress.
 const DEADLINE: Duration = Duration::from_secs(10 * 60);
 
-/// Which of the `stored` checkpoints, oldest first, a worker removes when a rank has saved.
-pub fn superseded(stored: &[StatePart], is_orphan: bool) -> impl Iterator<Item = StateVersion> {
-    // The one before may be on its way to the coordinator, or other hosts may lack the newest.
-    let is_enough = is_orphan && stored.last().is_some_and(|newest| newest.pieces.is_all());
-    stored.iter().rev().skip(if is_enough { 1 } else { 2 }).map(|part| part.version)
+/// When a rank has saved, a worker removes those of the `stored` checkpoints, oldest first, that
+/// come before this one.
+pub fn oldest_kept(
+    stored: &[StatePart],
+    is_orphan: bool,
+    is_winding_down: bool,
+) -> Option<StateVersion> {
+    let newest = &stored.last()?.pieces;
+    let count = match (newest.is_sharded(), newest.is_all()) {
+        (_, true) if is_orphan => 1,
+        // Any of the states that it saves may be the one that the other hosts have too.
+        _ if is_winding_down => return None,
+        // The one before may be on its way to the coordinator.
+        (false, _) => 2,
+        // A rank may be one checkpoint ahead of another, which has yet to finish the one before.
+        (true, _) => 3,
+    };
+    Some(stored[stored.len().saturating_sub(count)].version)
 }
 
 /// Ends the ranks of one host: they halt, save what may be needed, and exit.

@@ -81,7 +81,9 @@ impl Process {
 
     /// What is sent to a process that has ended is dropped.
     pub fn send(&self, message: impl Into<ToRank>) {
-        let _ = self.inbox.as_ref().map(|inbox| inbox.send(message.into()));
+        if let Some(inbox) = &self.inbox {
+            let _ = inbox.send(message.into());
+        }
     }
 
     /// Its end is reported like any other.

@@ -132,6 +132,12 @@ fn version_of(name: &str) -> Option<StateVersion> {
     StateVersion::of_folder(name).or(StateVersion::of_part_folder(name))
 }
 
+/// Even one that cannot be read now may be the only copy.
+fn is_checkpoint(folder: &Path, name: &str) -> bool {
+    StateVersion::of_folder(name).is_some()
+        || (StateVersion::of_part_folder(name).is_some() && Receipt::is_in(&folder.join(name)))
+}
+
 /// What the folder `name` holds of a checkpoint, if anything.
 fn checkpoint_in(folder: &Path, name: &str) -> Option<StatePart> {
     StateVersion::of_folder(name).map(StatePart::whole).or_else(|| {
@@ -150,7 +156,7 @@ pub fn checkpoints_in(folder: &Path) -> Vec<StatePart> {
 
 fn remove_partial_files(folder: &Path) {
     let kept = [REPORTS_FILE, OWNER_FILE, copy_layout::ROOT, code_copy::SENT_FILE];
-    let is_whole = |name: &str| kept.contains(&name) || checkpoint_in(folder, name).is_some();
+    let is_whole = |name: &str| kept.contains(&name) || is_checkpoint(folder, name);
     for name in names_in(folder).filter(|name| !is_whole(name)) {
         let _ =
             fs::remove_dir_all(folder.join(&name)).or_else(|_| fs::remove_file(folder.join(&name)));
@@ -166,7 +172,8 @@ pub fn remove_incoming(folder: &Path, kept: &str) {
 
 /// Whether a job's folder holds a checkpoint, or may hold what a user's program wrote.
 pub fn is_needed(folder: &Path) -> bool {
-    !checkpoints_in(folder).is_empty() || !matches!(code_copy::bytes_written(folder), Ok(None))
+    names_in(folder).any(|name| is_checkpoint(folder, &name))
+        || !matches!(code_copy::bytes_written(folder), Ok(None))
 }
 
 /// For a job with no process left. Its folder stays only if it [`is_needed`].

@@ -50,6 +50,9 @@ impl Machine {
         if matches!(saving, Saving::UnderWay) || (self.saves.is_collecting() && !can_train) {
             return;
         }
+        if self.saves_scattered_state(step) {
+            return;
+        }
         let stranded = self.saves.stranded_after(step);
         let is_held_up = stranded.is_some() || !keeps_state || self.rules.last_step == Some(step);
         match (self.verdict.clone(), stranded.map_or(saving, Saving::Failed)) {
@@ -69,6 +72,17 @@ impl Machine {
                 .written(version)
                 .is_some_and(|it| self.is_whole_among(version, members, Some(&it)))
         })
+    }
+
+    /// Ranks that are about to end leave their pieces of a later state on their hosts' disks, if
+    /// hosts that cannot be reached may have the rest. Returns whether they are writing them.
+    fn saves_scattered_state(&mut self, step: u64) -> bool {
+        let is_ending = self.verdict == Some(Outcome::Stopped)
+            || self.registry.members.values().any(|it| it.leaving && it.life == Life::Up);
+        let later = self.states().next().filter(|version| version.step > step);
+        is_ending
+            && !self.registry.silent_hosts.is_empty()
+            && later.is_some_and(|version| self.write_pieces(version, SaveReason::Orphaned))
     }
 
     fn reason_to_save(&self, step: u64, can_go_on: bool) -> Option<SaveReason> {

@@ -76,12 +76,10 @@ impl Machine {
                 self.phase = Phase::SendingState { contacts };
                 let host = self.membership.ranks[formation.source as usize].host;
                 let checkpoint = (formation.origin == Origin::Checkpoint).then_some(formation.step);
-                self.actions.push(Action::SendState {
-                    host,
-                    others: vec![],
-                    generation,
-                    checkpoint,
-                });
+                let mut others: Vec<_> = self.membership.ranks.iter().map(|id| id.host).collect();
+                others.dedup();
+                others.retain(|&other| other != host && self.rules.sharding.is_some());
+                self.actions.push(Action::SendState { host, others, generation, checkpoint });
             }
         }
     }

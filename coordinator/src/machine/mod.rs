@@ -181,8 +181,7 @@ impl Machine {
             Report::Joined { version, backend } => self.on_joined(id, version, &backend),
             _ if !is_heard => {}
             Report::Idle { generation, holding, saving } => {
-                // A part is no sign that the other parts will come.
-                self.saves.is_on_its_way |= saving && self.rules.sharding.is_none();
+                self.saves.is_on_its_way |= saving;
                 self.on_idle(id, generation, holding);
             }
             Report::Ready { generation, contact } => self.on_ready(id, generation, contact),

@@ -9,8 +9,8 @@ use super::parts::Parts;
 use super::registry::{Life, Presence};
 use super::{Action, Machine, MemberId, Outcome, Phase, Unsaved, timers};
 
-/// Hosts that are asked in turn for the same checkpoint.
-const HOSTS_TRIED: usize = 2;
+/// At the same checkpoint, each without the hosts that have failed.
+const ATTEMPTS: usize = 2;
 
 pub enum Saving {
     Done,
@@ -45,6 +45,8 @@ pub struct Saves {
     writers: BTreeMap<MemberId, (StateVersion, Duration)>,
     last_failed: Option<StateVersion>,
     failed_hosts: BTreeSet<u32>,
+    /// From several hosts at once, of which any may have been at fault.
+    failed_collections: usize,
     last_error: String,
     failures_in_a_row: u32,
     retry_at: Option<Duration>,
@@ -96,6 +98,7 @@ impl Saves {
 
     pub fn forgive_failures(&mut self) {
         self.failed_hosts.clear();
+        self.failed_collections = 0;
     }
 }
 
@@ -112,8 +115,10 @@ impl Machine {
     pub(super) fn is_save_owed(&mut self, step: u64) -> bool {
         let interval = self.rules.checkpoint_interval;
         let was_due = step / interval > self.saves.saved.unwrap_or(0) / interval;
-        let is_on_its_way =
-            std::mem::take(&mut self.saves.is_on_its_way) || self.saves.is_collecting();
+        // A part is no sign that the other parts will come.
+        let is_being_written =
+            std::mem::take(&mut self.saves.is_on_its_way) && self.rules.sharding.is_none();
+        let is_on_its_way = is_being_written || self.saves.is_collecting();
         self.saves.is_requested || (was_due && !is_on_its_way && self.saves.retry_at.is_none())
     }
 
@@ -127,7 +132,7 @@ impl Machine {
 
     /// Whether the workers have parts of a checkpoint whose other parts may yet be found.
     pub fn awaits_parts(&self) -> bool {
-        !self.has_begun && self.saves.parts.states().any(|it| Some(it.step) > self.saves.saved)
+        self.saves.parts.states().any(|it| Some(it.step) > self.saves.saved && self.is_valid(it))
     }
 
     pub(super) fn forget_checkpoints_on(&mut self, host: u32) {
@@ -148,14 +153,29 @@ impl Machine {
         if self.saves.is_collecting() {
             return Saving::UnderWay;
         }
-        let failed = &self.saves.failed_hosts;
-        let can_write = |id: MemberId, life| life == Life::Up && !failed.contains(&id.host);
-        let able = || self.members_where(|id, member| can_write(id, member.life));
+        let Saves { failed_hosts, failed_collections, .. } = &self.saves;
         let written = self.saves.written(version);
-        if failed.len() >= HOSTS_TRIED || !self.is_whole_among(version, able(), written.as_ref()) {
+        if failed_hosts.len() + failed_collections >= ATTEMPTS
+            || !self.is_whole_among(version, self.able_writers(), written.as_ref())
+        {
             return Saving::Failed(self.saves.last_error.clone());
         }
-        let holders = able().filter_map(|id| Some((id, self.pieces_at_hand(id, version)?)));
+        self.write_pieces(version, reason);
+        Saving::UnderWay
+    }
+
+    fn able_writers(&self) -> impl Iterator<Item = MemberId> {
+        self.members_where(|id, it| {
+            it.life == Life::Up && !self.saves.failed_hosts.contains(&id.host)
+        })
+    }
+
+    /// Has the resting ranks write what they have of a state and the disks lack. Returns whether
+    /// there is any.
+    pub(super) fn write_pieces(&mut self, version: StateVersion, reason: SaveReason) -> bool {
+        let written = self.saves.written(version);
+        let holders =
+            self.able_writers().filter_map(|id| Some((id, self.pieces_at_hand(id, version)?)));
         let shares = divide_pieces(&Vec::from_iter(holders), written.as_ref());
         if written.is_none() {
             self.saves.parts.forget(|it| it == version);
@@ -164,7 +184,7 @@ impl Machine {
             self.saves.writers.insert(writer, (version, self.now + timers::WRITE));
             self.send(writer, Command::SaveNow(StatePart { version, pieces }, reason));
         }
-        Saving::UnderWay
+        self.saves.is_being_written()
     }
 
     pub(super) fn on_saved(
@@ -318,7 +338,10 @@ impl Machine {
             }
             Some(Err(error)) => {
                 if offer.writer.is_some() {
-                    saves.failed_hosts.insert(offer.hosts[0]);
+                    match offer.hosts[..] {
+                        [host] => _ = saves.failed_hosts.insert(host),
+                        _ => saves.failed_collections += 1,
+                    }
                     saves.retry_at = Some(self.now + timers::save_again(saves.failures_in_a_row));
                     saves.failures_in_a_row += 1;
                     saves.is_requested = false;

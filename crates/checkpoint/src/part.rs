@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::{Algorithms, PieceSet};
@@ -135,15 +135,28 @@ impl<V: Values> FilePart<'_, V> {
 }
 
 impl Receipt {
-    /// All the receipts in `dir`, as one.
-    pub fn of_folder(dir: &Path) -> Result<Self> {
+    /// Whether a rank has finished a part there, even if that cannot be read now.
+    pub fn is_in(dir: &Path) -> bool {
+        Self::paths_in(dir).next().is_some()
+    }
+
+    fn paths_in(dir: &Path) -> impl Iterator<Item = PathBuf> {
         let is_receipt = |name: &str| name.starts_with(RECEIPT_PREFIX) && name.ends_with(".json");
         let entries =
-            files::entries(dir).filter(|it| it.file_name().to_str().is_some_and(is_receipt));
+            files::entries(dir).filter(move |it| it.file_name().to_str().is_some_and(is_receipt));
+        entries.map(|entry| entry.path())
+    }
+
+    /// All the receipts in `dir`, as one.
+    pub fn of_folder(dir: &Path) -> Result<Self> {
         let mut all: Option<Self> = None;
-        for path in entries.map(|entry| entry.path()) {
+        for path in Self::paths_in(dir) {
             let read = || Self::from_json(&fs::read(&path)?);
-            let receipt = read().with_context(|| cannot_read(&path))?;
+            let receipt = match read() {
+                // A power cut has torn it, which says nothing against the others.
+                Err(error) if error.is::<serde_json::Error>() => continue,
+                receipt => receipt.with_context(|| cannot_read(&path))?,
+            };
             match &mut all {
                 Some(all) => _ = all.merge(&receipt)?,
                 None => all = Some(receipt),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use coord_job::{StatePart, StateVersion};
 use coord_proto::wire::backup_request::Request;
 use coord_proto::wire::from_rank::Message;
-use coord_proto::wire::{BackupFile, BackupFiles, BackupRequest, BackupWanted};
+use coord_proto::wire::{BackupFile, BackupFiles, BackupRequest, BackupWanted, Empty};
 use coord_trainer::{Backup, Trainer};
 
 use crate::reporter::Reporter;
@@ -45,6 +45,10 @@ impl Backups {
             self.tell(Request::Complete(version));
         }
         Ok(is_complete)
+    }
+
+    pub fn discard(&self) {
+        self.tell(Request::Unneeded(Empty {}));
     }
 
     fn warn(&mut self, why: &str) {

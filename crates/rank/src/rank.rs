@@ -45,6 +45,7 @@ pub struct Rank {
     /// Records that it computes in a step.
     share: u32,
     has_stepped: bool,
+    has_two_copies: bool,
     tells_of_network: bool,
 }
 
@@ -69,6 +70,7 @@ impl Rank {
             abort: Abort::default(),
             share: 1,
             has_stepped: false,
+            has_two_copies: false,
             tells_of_network: false,
         })
     }
@@ -213,6 +215,7 @@ impl Rank {
         self.heartbeat.begin_generation(f64::from(share) / f64::from(self.share));
         self.share = share;
         self.has_stepped = false;
+        self.has_two_copies = form.resharding.as_ref().is_some_and(|it| it.ownership.copies == 2);
         self.tells_of_network = rank == 0 && self.spec.device == DeviceKind::Cuda;
         self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
@@ -274,6 +277,8 @@ impl Rank {
         self.heartbeat.end_step(began.elapsed());
         if std::mem::replace(&mut self.has_stepped, true) {
             self.heartbeat.note_pace(outcome.computed, self.share);
+        } else if self.has_two_copies {
+            self.backups.discard();
         }
         self.lookahead.advance(outcome.metrics.step, began.elapsed());
         Ok(Event::Stepped { metrics: outcome.metrics, agreed: outcome.agreed })

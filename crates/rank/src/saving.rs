@@ -77,10 +77,9 @@ fn write_whole(snapshot: &Snapshot, parent: &Path, folder: &Path, sync: bool) ->
     if sync { sync_all(folder) } else { Ok(()) }
 }
 
-/// The host's other ranks write into the same files. Without these pieces theirs are of no use, and
-/// a full disk needs the space.
+/// The host's other ranks write into the same files, so only the worker clears up after a failure.
 fn write_part(snapshot: &Snapshot, folder: &Path, sync: bool) -> Result<()> {
-    snapshot.write(folder).inspect_err(|_| _ = fs::remove_dir_all(folder))?;
+    snapshot.write(folder)?;
     if sync { sync_all(folder) } else { Ok(()) }
 }
 

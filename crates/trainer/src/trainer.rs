@@ -302,7 +302,8 @@ impl Trainer {
     }
 
     /// Writes into `file` the pieces that [this rank backs up](coord_job::Ownership::backed_up_by).
-    /// Every rank calls it, and none writes unless all have a file. `written` hears of this rank's
+    /// Every rank calls it, and none writes unless all have a file and the same replicated weights,
+    /// since a rank that is outvoted must leave nothing wrong behind. `written` hears of this rank's
     /// write before any rank can learn that all have succeeded, which is what it returns.
     pub fn back_up(
         &mut self,
@@ -310,15 +311,16 @@ impl Trainer {
         written: &mut dyn FnMut(&std::io::Result<()>),
     ) -> Result<bool> {
         self.together(|Joined { collective, replica, .. }| {
-            let mut failures = [u64::from(file.is_none())];
-            collective.sum_counters(&mut failures)?;
-            let Some(file) = file.filter(|_| failures == [0]) else { return Ok(false) };
+            let own =
+                [replica.checksum(&replica.weights.values().clone())?, u64::from(file.is_some())];
+            let all_agree = collective.all_gather(&own)?.chunks(2).all(|theirs| theirs == own);
+            let Some(file) = file.filter(|_| all_agree) else { return Ok(false) };
             let (buffers, state) = (replica.buffers(), (replica.state()?, &replica.algorithms));
             let shards = replica.shards.as_ref().context("only sharded state has backups")?;
             let result =
                 shards.back_up(&mut *replica.backend, *collective, file, &buffers, state)?;
             written(&result);
-            failures = [u64::from(result.is_err())];
+            let mut failures = [u64::from(result.is_err())];
             collective.sum_counters(&mut failures).map(|()| failures == [0])
         })
     }

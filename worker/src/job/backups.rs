@@ -13,6 +13,8 @@ struct Backup {
     part: StatePart,
     slot: u32,
     is_written: bool,
+    /// A rank may still be saving from it, so it is never written again.
+    was_listed: bool,
     bytes: u64,
     file: MemoryFile,
 }
@@ -30,8 +32,15 @@ impl Backups {
         let files = match request {
             Request::Wanted(wanted) => self.begin(slot, wanted, coord_os::memory::spare),
             Request::Listing(version) => {
-                let is_wanted = |it: &&Backup| it.is_written && it.part.version == version.into();
-                Ok(self.kept.iter().filter(is_wanted).map(Backup::to_wire).collect())
+                let wanted = self
+                    .kept
+                    .iter_mut()
+                    .filter(|it| it.is_written && it.part.version == version.into());
+                let list = |backup: &mut Backup| {
+                    backup.was_listed = true;
+                    backup.to_wire()
+                };
+                Ok(wanted.map(list).collect())
             }
             Request::Written(version) => {
                 let is_own =
@@ -40,7 +49,11 @@ impl Backups {
                 return None;
             }
             Request::Complete(version) => {
-                self.spares.extend(self.kept.extract_if(.., |it| it.part.version < version.into()));
+                self.give_up(|it| it < version.into());
+                return None;
+            }
+            Request::Unneeded(_) => {
+                *self = Self::default();
                 return None;
             }
         };
@@ -61,7 +74,19 @@ impl Backups {
         states.into_iter().map(|(version, pieces)| StatePart { version, pieces }).collect()
     }
 
-    /// A host with no memory for two backups gives up the older one first. `spare_memory` is
+    fn give_up(&mut self, is_unwanted: impl Fn(StateVersion) -> bool) {
+        let unwanted = self.kept.extract_if(.., |it| is_unwanted(it.part.version));
+        self.spares.extend(unwanted.filter(|it| !it.was_listed));
+    }
+
+    /// The oldest and the newest before `version`. The first was whole on all hosts, and the second
+    /// may be.
+    fn span_before(&self, version: StateVersion) -> Option<[StateVersion; 2]> {
+        let earlier = self.kept.iter().map(|it| it.part.version).filter(|&it| it < version);
+        Some([earlier.clone().min()?, earlier.max()?])
+    }
+
+    /// A host with no memory for two backups gives up the earlier one first. `spare_memory` is
     /// [`coord_os::memory::spare`].
     fn begin(
         &mut self,
@@ -71,6 +96,9 @@ impl Backups {
     ) -> Result<Vec<BackupFile>> {
         let part = StatePart::try_from(part.unwrap_or_default())?;
         self.kept.retain(|it| it.is_written || it.part.version == part.version);
+        if let Some([oldest, newest]) = self.span_before(part.version) {
+            self.give_up(|it| oldest < it && it < newest);
+        }
         let file = loop {
             if let Some(index) = self.spares.iter().position(|it| it.bytes == bytes) {
                 break self.spares.swap_remove(index).file;
@@ -79,17 +107,15 @@ impl Backups {
             let promised: u64 =
                 self.kept.iter().filter(|it| !it.is_written).map(|it| it.bytes).sum();
             let spare = spare_memory(all().map(|it| it.bytes).sum::<u64>() - promised);
-            let oldest =
-                self.kept.iter().map(|it| it.part.version).min().filter(|&it| it < part.version);
-            match (spare.filter(|&spare| spare < promised + bytes), oldest) {
+
+            match (spare.filter(|&spare| spare < promised + bytes), self.span_before(part.version))
+            {
                 (None, _) => {
                     self.spares.retain(|it| it.slot != slot);
                     break MemoryFile::create()?;
                 }
                 _ if !self.spares.is_empty() => self.spares.clear(),
-                (_, Some(oldest)) => {
-                    self.spares.extend(self.kept.extract_if(.., |it| it.part.version == oldest));
-                }
+                (_, Some([_, newest])) => self.give_up(|it| it == newest),
                 (Some(spare), None) => bail!(
                     "it needs {} MiB or more, and the host has {} MiB to spare",
                     (promised + bytes).div_ceil(1 << 20),
@@ -97,7 +123,7 @@ impl Backups {
                 ),
             }
         };
-        let backup = Backup { part, slot, is_written: false, bytes, file };
+        let backup = Backup { part, slot, is_written: false, was_listed: false, bytes, file };
         let files = vec![backup.to_wire()];
         self.kept.push(backup);
         Ok(files)

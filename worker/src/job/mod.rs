@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use coord_job::{Command, Report, Supervision};
+use coord_job::{Command, Report, StateVersion, Supervision};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty};
 
@@ -35,6 +35,7 @@ pub struct Job {
     pub owner: String,
     /// Why the orphans' last checkpoint failed.
     pub save_error: Option<String>,
+    failed_part: Option<StateVersion>,
     host: Arc<Host>,
     store: Store,
     ranks: Ranks,
@@ -88,6 +89,7 @@ impl Job {
             id: open.job.clone(),
             owner: open.owner.clone(),
             save_error: None,
+            failed_part: None,
             store: Store::open(host.state.clone(), &open.job)?,
             host,
             ranks: Ranks::new(events),

@@ -189,17 +189,24 @@ impl Job {
         }
         let Some(rank) = self.ranks.by_slot.get_mut(&slot) else { return };
         match report {
-            &Report::Saved { part: StatePart { version, .. }, ref error, .. } => {
-                let failure = |error| format!("step {} could not be saved: {error}", version.step);
-                self.save_error = error.as_ref().filter(|_| is_orphan).map(failure);
-                self.save_error.iter().for_each(|error| tracing::warn!("{error}"));
-                rank.last_saved = Some(version);
-                // What a wind-down saves of several states may each be needed.
-                if self.wind_down.is_none() {
-                    let old: Vec<_> =
-                        orphans::superseded(&self.store.checkpoints(), is_orphan).collect();
-                    self.store.remove_checkpoints(|version| old.contains(&version));
+            &Report::Saved { part: StatePart { version, ref pieces }, ref error, .. } => {
+                // A part that is saved does not make up for one that was not.
+                if error.is_some() || Some(version) > self.failed_part {
+                    let failure =
+                        |error| format!("step {} could not be saved: {error}", version.step);
+                    self.save_error = error.as_ref().filter(|_| is_orphan).map(failure);
+                    self.save_error.iter().for_each(|error| tracing::warn!("{error}"));
+                    self.failed_part = (error.is_some() && pieces.is_sharded()).then_some(version);
                 }
+                rank.last_saved = Some(version);
+                let is_winding_down = self.wind_down.is_some();
+                // It would take the space that the next attempt needs.
+                if error.is_some() && !is_winding_down {
+                    self.store.remove(&version.part_folder());
+                }
+                let oldest =
+                    orphans::oldest_kept(&self.store.checkpoints(), is_orphan, is_winding_down);
+                self.store.remove_checkpoints(|version| Some(version) < oldest);
                 if is_orphan {
                     rank.process.send(Command::Release(version));
                 }
