@@ -214,6 +214,8 @@ fn the_example_trains_its_own_task_model_and_loss_on_several_ranks() {
     assert!(metrics[0]["world_size"] == 2 && metrics[0]["prediction_loss"].is_number());
     assert_same_run(&metrics, &sandbox.metrics("one"), 1e-4);
     assert_learned(&losses(&sandbox, "two"));
+    launch(&format!("{own} --ranks 3 --zero_stage 3 --output_dir sharded")).succeeds();
+    assert_same_run(&sandbox.metrics("sharded"), &metrics, 1e-4);
 
     // With all of the target spread evenly, no model can do better than a guess.
     let mixed = r#"--arch roberta_tiny --loss smoothed --model_changes {"smoothing":1}"#;

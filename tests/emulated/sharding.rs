@@ -1,5 +1,7 @@
 //! Sharded state over NCCL.
 
+use std::fs;
+
 use anyhow::Result;
 use coord_collective::nccl::{self, Nccl};
 use coord_collective::{Abort, Collective, Solo};
@@ -9,25 +11,20 @@ use coord_job::{
     Algorithm, Job, LossScaling, MemberId, Ownership, Resharding, StateVersion, StepMetrics,
     ZeroStage,
 };
-use coord_trainer::Source;
+use coord_trainer::{Source, Trainer};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::emulator::Fault;
-use crate::ranks::{PATIENT, from_rank_0, on_cards};
+use crate::ranks::{PATIENT, emulator, from_rank_0, on_cards};
 use crate::refusals::Machine;
 use crate::step::{assert_follows_the_reference, steps};
 use crate::support::{Sandbox, job, send_signal};
 use crate::toy::{self, Blocks};
 
-/// The first steps of `rank` among `ranks`, in a communicator that is told from others by `name`.
-fn train(
-    job: &Job,
-    [rank, ranks]: [usize; 2],
-    copies: usize,
-    name: &str,
-) -> Result<Vec<StepMetrics>> {
+/// `rank` among `ranks`, in a communicator that is told from others by `name`.
+fn join(job: &Job, [rank, ranks]: [usize; 2], copies: usize, name: &str) -> Result<Trainer> {
     let backend = CudaBackend::with_precision(rank, job.precision)?;
     let collective: Box<dyn Collective> = if ranks == 1 {
         Box::new(Solo)
@@ -48,7 +45,32 @@ fn train(
         senders: vec![None; pieces],
     };
     trainer.join_sharded(collective, 0, &resharding, Source::Start(None))?;
-    steps(&mut trainer, 3)
+    Ok(trainer)
+}
+
+fn train(job: &Job, place: [usize; 2], copies: usize, name: &str) -> Result<Vec<StepMetrics>> {
+    steps(&mut join(job, place, copies, name)?, 3)
+}
+
+#[test]
+fn pieces_that_are_written_straight_from_the_card_are_those_of_a_copy_on_the_host() {
+    on_cards(&[(0, 80), (1, 80)], &[], 2, |rank| {
+        let job = Job { zero_stage: ZeroStage::Full, ..toy::job(&[50], 6) };
+        for copies in [1, 2] {
+            let mut trainer = join(&job, [rank, 2], copies, &copies.to_string())?;
+            steps(&mut trainer, 3)?;
+            let snapshot = trainer.snapshot()?;
+            assert_eq!(snapshot.is_on_device(), copies == 1);
+            trainer.write(&snapshot, &emulator().folder().join(format!("part-{copies}")))?;
+            // The other rank has written too by the end of this.
+            steps(&mut trainer, 1)?;
+        }
+        // A sum of two numbers has the same bits in either order.
+        let weights =
+            |copies| fs::read(emulator().folder().join(format!("part-{copies}/model.safetensors")));
+        assert!(weights(1)? == weights(2)?);
+        Ok(())
+    });
 }
 
 fn on_one_to_five_cards(algorithm: Algorithm) {

@@ -69,6 +69,18 @@ fn epochs_become_steps() {
 }
 
 #[test]
+fn its_bert_with_a_table_of_position_biases_can_be_sharded() {
+    let sandbox = example_data();
+    let command = "example_data --arch bert --batch-size 5 --ranks 2 --max-update 4 --lr 1e-3";
+    let [whole, sharded] = ["0", "3"].map(|stage| {
+        let flags = format!("--save-dir {stage} --zero_stage {stage} --state_copies 1");
+        start(&sandbox, &format!("{command} {SMALL} {flags}")).wait().succeeds();
+        sandbox.metrics(stage)
+    });
+    crate::support::assert_same_run(&sharded, &whole, 1e-4);
+}
+
+#[test]
 fn what_cannot_be_honoured_is_refused_with_the_reason() {
     let sandbox = example_data();
     let launch = |more: &str| start(&sandbox, &format!("{COMMAND} {SMALL} {more}")).wait();

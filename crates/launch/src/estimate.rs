@@ -94,6 +94,7 @@ impl Step {
                 if plan.state_copies == 1 { 1.0 } else { 2.0 * (gpus - 1) as f64 / gpus as f64 };
             let (sum, gather) =
                 (rounds * seconds_for(flags.allreduce_precision.into()), seconds_for(precision));
+            let gather = if plan.state_copies == gpus { 0.0 } else { gather };
             let [early, late] = step.gradients().map(|count| count as f64);
             let compute = seconds(&micro_batch, |_| true);
             let uncovered =

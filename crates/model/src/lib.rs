@@ -29,7 +29,7 @@ pub use assembly::Assembly;
 pub use catalogue::{Catalogue, Choices, positions, token_format};
 pub use features::{Features, features_of_length, record_tokens};
 pub use graph::{Backward, FLOPS_OF_A_MULTIPLY_ADD, Network, Visit};
-pub use import::{ImportReport, InitialWeights, check_importable, initialize, upload_parts};
+pub use import::{ImportReport, InitialWeights, check_importable, upload_parts};
 pub use inference::{Generator, Predictor, Trained};
 pub use init::Init;
 pub use layout::{Declaration, Layout, Parameter, StoredTensor};

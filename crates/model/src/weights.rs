@@ -22,9 +22,9 @@ pub trait Parameters {
 
     fn totals(&self) -> Buffer;
 
-    /// Comes before each visit.
-    fn enter(&mut self, _backend: &mut dyn Backend) -> Result<()> {
-        Ok(())
+    /// Comes before each visit. Returns whether it has waited for other ranks.
+    fn enter(&mut self, _backend: &mut dyn Backend) -> Result<bool> {
+        Ok(false)
     }
 
     /// Comes after each visit.

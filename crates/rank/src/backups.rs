@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coord_job::{StatePart, StateVersion};
@@ -10,17 +11,22 @@ use coord_proto::wire::from_rank::Message;
 use coord_proto::wire::{BackupFile, BackupFiles, BackupRequest, BackupWanted, Empty};
 use coord_trainer::{Backup, Trainer};
 
+use crate::machine::BACKUP_SPACING;
 use crate::reporter::Reporter;
+
+const WORTH_TELLING: Duration = Duration::from_secs(10);
 
 pub struct Backups {
     reporter: Reporter,
     answers: Receiver<BackupFiles>,
     has_warned: bool,
+    /// By rank 0.
+    made: u32,
 }
 
 impl Backups {
     pub fn new(reporter: Reporter, answers: Receiver<BackupFiles>) -> Self {
-        Self { reporter, answers, has_warned: false }
+        Self { reporter, answers, has_warned: false, made: 0 }
     }
 
     /// All that this host has of a state.
@@ -45,6 +51,17 @@ impl Backups {
             self.tell(Request::Complete(version));
         }
         Ok(is_complete)
+    }
+
+    /// The first two backups also fill new memory, so the third shows what later ones take.
+    pub fn note_time(&mut self, took: Duration) {
+        self.made += 1;
+        if self.made == 3 && took * BACKUP_SPACING > WORTH_TELLING {
+            let [took, pause] = [took, took * BACKUP_SPACING].map(|it| it.as_secs_f64());
+            tracing::info!(
+                "a backup takes {took:.1} s, so a failure may cost up to {pause:.0} s of training"
+            );
+        }
     }
 
     pub fn discard(&self) {

@@ -10,7 +10,7 @@ use coord_job::{
 pub use coord_trainer::Requests;
 
 /// Ranks train for this many times as long as a backup took before the next, so backups cost 3%.
-const BACKUP_SPACING: u32 = 32;
+pub const BACKUP_SPACING: u32 = 32;
 /// After a backup for which some host had no memory.
 const BACKUP_RETRY: Duration = Duration::from_secs(60);
 
@@ -93,7 +93,7 @@ pub enum Action {
     Save {
         part: StatePart,
         reason: SaveReason,
-        /// Those of the pieces that it holds. The others are in its host's backups.
+        /// Those of the pieces to take from its own memory. The others are in its host's backups.
         held: PieceSet,
     },
     Report(Report),
@@ -125,6 +125,8 @@ pub struct Machine {
     ownership: Option<Ownership>,
     /// When the next backup is due, or when the present one began.
     backup_time: Duration,
+    /// What it has backed up in this generation, last of all.
+    backed_up: Option<StatePart>,
     agenda: VecDeque<Entry>,
     /// What the coordinator asked for, and the ranks have not yet agreed on.
     requests: Requests,
@@ -146,6 +148,7 @@ impl Machine {
             prepared: None,
             ownership: None,
             backup_time: now,
+            backed_up: None,
             agenda: [Entry::SayIdle].into(),
             requests: Requests::default(),
             unreleased: None,
@@ -167,6 +170,14 @@ impl Machine {
                 }
             }
             Event::BackedUp { is_complete } => {
+                let pieces = self
+                    .ownership
+                    .as_ref()
+                    .zip(self.assignment)
+                    .map(|(all, it)| all.backed_up_by(it.rank as usize));
+                let part =
+                    self.holding.zip(pieces).map(|(version, pieces)| StatePart { version, pieces });
+                self.backed_up = part.filter(|_| is_complete);
                 let pause = now.saturating_sub(self.backup_time) * BACKUP_SPACING;
                 self.backup_time = now + if is_complete { pause } else { pause.max(BACKUP_RETRY) };
             }
@@ -215,10 +226,13 @@ impl Machine {
                 Entry::FinishStep => {}
                 Entry::Save(part, reason) if self.unreleased.is_none() => {
                     self.unreleased = Some(part.version);
+                    // Writing from a backup takes no further memory, and holds up no update.
+                    let backup = self.backed_up.as_ref().filter(|it| it.version == part.version);
                     let is_held = |piece| {
                         self.holding == Some(part.version)
                             && self.pieces.contains(piece)
                             && part.pieces.contains(piece)
+                            && backup.is_none_or(|it| !it.pieces.contains(piece))
                     };
                     let held = PieceSet::from_fn(part.pieces.count(), is_held);
                     return Some(Action::Save { part, reason, held });
@@ -244,6 +258,7 @@ impl Machine {
         };
         // The pieces have other keepers now.
         self.backup_time = now;
+        self.backed_up = None;
         Action::Join(assignment, form)
     }
 
@@ -322,16 +337,17 @@ impl Machine {
         // The coordinator asks for the last checkpoint and evaluation, once the ranks are idle.
         if step < last_step {
             let rank = self.assignment.map_or(0, |it| it.rank as usize);
+            let is_due = step.is_multiple_of(self.plan.checkpoint_interval) || agreed.checkpoint;
             // After a pause a rank may leave, and with one copy its pieces must stay.
             if let Some(ownership) = self.ownership.as_ref().filter(|it| it.copies == 1)
-                && (agreed.backup || agreed.pause)
+                && (agreed.backup || agreed.pause || is_due)
             {
                 self.queue(Action::BackUp(StatePart {
                     version,
                     pieces: ownership.backed_up_by(rank),
                 }));
             }
-            let is_due = step.is_multiple_of(self.plan.checkpoint_interval) || agreed.checkpoint;
+
             if let Some(pieces) = is_due.then(|| self.share_of_checkpoint(rank)).flatten() {
                 let reason =
                     if agreed.checkpoint { SaveReason::Requested } else { SaveReason::Interval };

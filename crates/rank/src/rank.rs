@@ -46,7 +46,8 @@ pub struct Rank {
     share: u32,
     has_stepped: bool,
     has_two_copies: bool,
-    tells_of_network: bool,
+    /// Whether it is rank 0.
+    is_first: bool,
 }
 
 impl Rank {
@@ -71,7 +72,7 @@ impl Rank {
             share: 1,
             has_stepped: false,
             has_two_copies: false,
-            tells_of_network: false,
+            is_first: false,
         })
     }
 
@@ -127,7 +128,11 @@ impl Rank {
             }
             Action::BackUp(part) => {
                 let _grace = self.heartbeat.grace_period(Grace::Together);
+                let began = Instant::now();
                 let is_complete = self.backups.make(&mut self.trainer, part)?;
+                if is_complete && self.is_first {
+                    self.backups.note_time(began.elapsed());
+                }
                 return Ok(Some(Event::BackedUp { is_complete }));
             }
             Action::FinishStep => {
@@ -173,7 +178,7 @@ impl Rank {
                 let snapshot = snapshot.map(|it| it.counting(self.heartbeat.bytes_moved()));
                 let reporter = self.reporter.clone();
                 let folder = self.job_folder.clone();
-                saving::write_in_background(snapshot, folder, part, reason, reporter);
+                saving::save(&mut self.trainer, snapshot, folder, (part, reason), reporter);
             }
             Action::Report(report) => self.reporter.report(report),
         }
@@ -216,7 +221,7 @@ impl Rank {
         self.share = share;
         self.has_stepped = false;
         self.has_two_copies = form.resharding.as_ref().is_some_and(|it| it.ownership.copies == 2);
-        self.tells_of_network = rank == 0 && self.spec.device == DeviceKind::Cuda;
+        self.is_first = rank == 0;
         self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }
@@ -271,7 +276,8 @@ impl Rank {
         let rate = metrics.model_flops.map(|flops| flops / began.elapsed().as_secs_f64());
         metrics.model_flops_per_second = rate;
         metrics.mfu = rate.zip(self.trainer.peak_flops()).map(|(rate, peak)| rate / peak);
-        if let Some(share) = outcome.network_share.filter(|_| self.tells_of_network) {
+        let tells_of_network = self.is_first && self.spec.device == DeviceKind::Cuda;
+        if let Some(share) = outcome.network_share.filter(|_| tells_of_network) {
             tracing::info!("{share}");
         }
         self.heartbeat.end_step(began.elapsed());

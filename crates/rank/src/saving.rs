@@ -1,4 +1,4 @@
-//! Writes checkpoints to the worker's disk while training goes on.
+//! Writes checkpoints to the worker's disk, while training goes on if they are in host memory.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -8,48 +8,58 @@ use anyhow::{Context, Result};
 use coord_job::{Report, SaveReason, StatePart, draft_folder};
 use coord_os::files::cannot_write;
 use coord_proto::wire::FolderWanted;
-use coord_trainer::{NotFinite, Snapshot};
+use coord_trainer::{NotFinite, Snapshot, Trainer};
 
 use crate::job_folder::JobFolder;
 use crate::reporter::Reporter;
 
 const ATTEMPTS: usize = 3;
 
-/// Reports [`Report::Saved`] when the folder is whole under its name, or could not be written.
-pub fn write_in_background(
+/// Writes a snapshot into a folder.
+type Write<'a> = &'a mut dyn FnMut(&Path) -> Result<()>;
+
+/// Reports [`Report::Saved`] when it is whole under its name, or could not be written.
+pub fn save(
+    trainer: &mut Trainer,
     snapshot: Result<Snapshot>,
     job_folder: JobFolder,
-    part: StatePart,
-    reason: SaveReason,
+    (part, reason): (StatePart, SaveReason),
     reporter: Reporter,
 ) {
-    std::thread::spawn(move || {
+    let finish = move |written: Result<(u64, Write<'_>)>| {
         // Any other checkpoint is synced where it is collected.
         let is_only_copy = reason == SaveReason::Orphaned;
-        let result = snapshot.and_then(|it| persist(&it, &job_folder, &part, is_only_copy));
+        let result = written.and_then(|it| persist(it, &job_folder, &part, is_only_copy));
         if let Some(NotFinite(tensor)) = result.as_ref().err().and_then(|it| it.downcast_ref()) {
             reporter.report(Report::NotFinite { version: part.version, tensor: tensor.clone() });
         }
         let error = result.err().map(|error| format!("{error:#}"));
         reporter.report(Report::Saved { part, reason, error });
-    });
+    };
+    match snapshot {
+        Ok(it) if it.is_on_device() => finish(Ok((it.bytes(), &mut |dir| trainer.write(&it, dir)))),
+        Ok(it) => {
+            _ = std::thread::spawn(move || finish(Ok((it.bytes(), &mut |dir| it.write(dir)))))
+        }
+        Err(error) => finish(Err(error)),
+    }
 }
 
 /// Tries again if the folder went away during the write, or its disk was full: a stop has no second chance.
 fn persist(
-    snapshot: &Snapshot,
+    (checkpoint_bytes, write): (u64, Write<'_>),
     job_folder: &JobFolder,
     StatePart { version, pieces }: &StatePart,
     sync: bool,
 ) -> Result<()> {
     use ErrorKind::{NotFound, QuotaExceeded, StaleNetworkFileHandle, StorageFull};
-    let mut wanted = FolderWanted { checkpoint_bytes: snapshot.bytes(), was_full: false };
+    let mut wanted = FolderWanted { checkpoint_bytes, was_full: false };
     let mut first_error = None;
     for _ in 0..ATTEMPTS {
         let folder = job_folder.with_free_space(wanted)?;
         let written = match pieces.is_sharded() {
-            true => write_part(snapshot, &folder.join(version.part_folder()), sync),
-            false => write_whole(snapshot, &folder, &folder.join(version.folder()), sync),
+            true => write_part(write, &folder.join(version.part_folder()), sync),
+            false => write_whole(write, &folder, &folder.join(version.folder()), sync),
         };
         let Err(error) = written else { return Ok(()) };
         let kind = error.chain().find_map(|cause| cause.downcast_ref().map(io::Error::kind));
@@ -62,24 +72,24 @@ fn persist(
     first_error.map_or(Ok(()), Err)
 }
 
-fn write_whole(snapshot: &Snapshot, parent: &Path, folder: &Path, sync: bool) -> Result<()> {
+fn write_whole(write: Write<'_>, parent: &Path, folder: &Path, sync: bool) -> Result<()> {
     let draft = &parent.join(draft_folder(std::process::id()));
     // The draft of the last attempt has moved with the folder.
     let _ = fs::remove_dir_all(draft);
-    let write = || {
+    let mut put_together = || {
         fs::create_dir(draft).with_context(|| cannot_write(folder))?;
-        snapshot.write(draft)?;
+        write(draft)?;
         fs::rename(draft, folder).with_context(|| cannot_write(folder))
     };
     if !folder.exists() {
-        write().inspect_err(|_| _ = fs::remove_dir_all(draft))?;
+        put_together().inspect_err(|_| _ = fs::remove_dir_all(draft))?;
     }
     if sync { sync_all(folder) } else { Ok(()) }
 }
 
 /// The host's other ranks write into the same files, so only the worker clears up after a failure.
-fn write_part(snapshot: &Snapshot, folder: &Path, sync: bool) -> Result<()> {
-    snapshot.write(folder)?;
+fn write_part(write: Write<'_>, folder: &Path, sync: bool) -> Result<()> {
+    write(folder)?;
     if sync { sync_all(folder) } else { Ok(()) }
 }
 

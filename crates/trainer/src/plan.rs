@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use coord_compute::{Backend, Limits};
-use coord_job::{Algorithm, MemberId, ModelSpec, Precision, ZeroStage};
+use coord_job::{Algorithm, MemberId, ModelSpec, Precision, ZeroStage, counted};
 use coord_model::{Assembly, Registry, features_of_length, positions};
 use serde::Serialize;
 
@@ -178,9 +178,13 @@ impl Plan {
     pub fn shortfall(&self) -> Option<String> {
         let Memory { footprint, card, reserved, .. } = &self.memory;
         let recompute = if self.recompute_activations { "" } else { "--recompute_activations, " };
+        let sharded = match self.zero_stage {
+            ZeroStage::Unsharded => String::new(),
+            stage => format!(" at stage {} on {}", u8::from(stage), counted(self.gpus, "GPU")),
+        };
         (self.max_batch_size == 0).then(|| match footprint.check_state("the card", card - reserved) {
-            Err(why) => format!("Not even one record fits, because {why}"),
-            Ok(()) => format!("Not even one record fits. Try {recompute}shorter records, a smaller model or a larger card"),
+            Err(why) => format!("Not even one record fits{sharded}, because {why}"),
+            Ok(()) => format!("Not even one record fits{sharded}. Try {recompute}shorter records, a smaller model or a larger card"),
         })
     }
 }

@@ -74,7 +74,11 @@ impl Choice {
                     Workload { share: Some((&plan, &PieceSet::none(0))), ..workload.clone() };
                 let capacity =
                     budget.usable_bytes.saturating_sub(bare.footprint(budget, records)?.total());
-                let sharding = Sharding { piece_bytes: plan.sizes(), capacity, copies };
+                let sharding = Sharding {
+                    piece_bytes: plan.sizes(),
+                    capacity,
+                    copies: wish.copies.unwrap_or(2),
+                };
                 let ownership = Ownership::new(&sharding.piece_bytes, members, copies);
                 choice.sharded =
                     Some(Sharded { fullest: plan.fullest(&ownership), plan, ownership, sharding });
@@ -118,14 +122,16 @@ impl Choice {
         let share = (job.recipe.global_batch as usize).div_ceil(members.len());
         let records = job.micro_batch.map_or(1, |asked| share.min(asked as usize));
         let choice = Self::new(&workload, budget, members, wish, records)?;
+        if can_wait && !choice.fits && wish.stage != Some(ZeroStage::Unsharded) {
+            let wish = Wish { stage: wish.stage.or(Some(ZeroStage::Full)), ..wish };
+            return Self::new(&workload, budget, members, wish, records);
+        }
         let footprint =
             Workload { share: choice.share(), ..workload }.footprint(budget, records)?;
         if choice.fits || choice.sharded.is_none() {
             return footprint.check_state(&memory.device, memory.usable_bytes).map(|()| choice);
         }
-        if can_wait {
-            return Ok(choice);
-        }
+
         let advice = [
             (wish.stage == Some(ZeroStage::Optimizer), "--zero_stage 3, "),
             (choice.copies() > 1, "--state_copies 1, "),

@@ -1,12 +1,12 @@
-//! The state that a checkpoint is written from. That of a card is first copied to the host, and
-//! that of the host is read where it lies.
+//! The state that a checkpoint is written from. That of a card is first copied to the host if there
+//! is memory for it, and that of the host is read where it lies.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytemuck::allocation::try_zeroed_vec;
 use coord_checkpoint::{Checkpoint, FilePart, Part, Progress, Tensor, Values, check_finite, parts};
 use coord_compute::{Backend, Buffer};
@@ -28,6 +28,8 @@ const PAGE: usize = 1024;
 pub(crate) struct SpareMemory {
     values: Arc<Mutex<Vec<f32>>>,
     is_prepared: bool,
+    /// Whether sharded pieces are copied too. Otherwise they are written straight from the card.
+    takes_pieces: bool,
 }
 
 impl SpareMemory {
@@ -42,6 +44,16 @@ impl SpareMemory {
             *values = try_zeroed_vec(len).unwrap_or_default();
             values.iter_mut().step_by(PAGE).for_each(|value| *value = 1.0);
         });
+    }
+
+    /// Likewise for this rank's `len` elements of a sharded state of `total_bytes`, if its host has
+    /// memory for all the ranks that it may have.
+    pub fn prepare_for_pieces(&mut self, len: usize, total_bytes: u64) {
+        if !self.takes_pieces && coord_os::memory::spare(0).is_none_or(|spare| spare >= total_bytes)
+        {
+            self.takes_pieces = true;
+            self.prepare(len);
+        }
     }
 
     fn fill(&self, backend: &mut dyn Backend, buffers: &[&Buffer]) -> Result<HostCopy> {
@@ -83,13 +95,17 @@ enum Location {
     Copied(Arc<HostCopy>, usize),
     InPlace(Arc<CopyOnWrite>),
     BackedUp(Stored, usize),
+    OnDevice(Buffer),
 }
+
+type Download<'a> = &'a dyn Fn(&Buffer, &mut [f32]) -> Result<()>;
 
 /// A slice on its way to a file.
 struct Writing<'a> {
     slice: &'a Slice,
     location: &'a Location,
     bytes_written: &'a AtomicU64,
+    download: Download<'a>,
 }
 
 impl Values for Writing<'_> {
@@ -111,6 +127,11 @@ impl Values for Writing<'_> {
             Location::BackedUp(stored, start) => runs.try_for_each(|run| {
                 let mut values = vec![0.0; run.len()];
                 stored.read(start + run.start, &mut values)?;
+                check_and_take(&values)
+            }),
+            Location::OnDevice(buffer) => runs.try_for_each(|run| {
+                let mut values = vec![0.0; run.len()];
+                (self.download)(&buffer.slice(run), &mut values)?;
                 check_and_take(&values)
             }),
         }
@@ -148,7 +169,8 @@ impl Snapshot {
             }
         }
         let buffers: Vec<_> = all.iter().flat_map(|(_, buffers)| buffers).collect();
-        let copy = (!replica.is_on_host()).then(|| spare.fill(&mut *replica.backend, &buffers));
+        let copies = !replica.is_on_host() && (plan.is_none() || spare.takes_pieces);
+        let copy = copies.then(|| spare.fill(&mut *replica.backend, &buffers));
         let copy = copy.transpose()?.map(Arc::new);
         let mut slices = Vec::new();
         let mut start = 0;
@@ -157,7 +179,8 @@ impl Snapshot {
                 let values = buffers[slice.buffer].slice(slice.tensor.range.clone());
                 let location = match &copy {
                     Some(copy) => Location::Copied(copy.clone(), start + piece.start_of(slice)),
-                    None => Location::InPlace(replica.view(&values)),
+                    None if replica.is_on_host() => Location::InPlace(replica.view(&values)),
+                    None => Location::OnDevice(values),
                 };
                 slices.push((slice.clone(), location));
             }
@@ -209,16 +232,26 @@ impl Snapshot {
         self.slices.iter().map(|(it, _)| (it.tensor.range.len() * size_of::<f32>()) as u64).sum()
     }
 
+    /// Whether it can be written only by [`Trainer::write`](crate::Trainer::write), before the next
+    /// step.
+    pub fn is_on_device(&self) -> bool {
+        self.slices.iter().any(|(_, location)| matches!(location, Location::OnDevice(_)))
+    }
+
     /// Writes a checkpoint, or its part of one, into `dir`, which is made if need be. Once training
     /// has gone on, a snapshot that has been written may fail to be written again. Weights that are
     /// not finite give a [`NotFinite`](coord_checkpoint::NotFinite).
     pub fn write(&self, dir: &Path) -> Result<()> {
+        self.write_with(dir, &|_, _| bail!("the state is still on its device"))
+    }
+
+    pub(crate) fn write_with(&self, dir: &Path, download: Download<'_>) -> Result<()> {
         let tensors = |is_weight: bool| {
             let of_file = self.slices.iter().filter(move |(it, _)| (it.buffer == 0) == is_weight);
             of_file.map(|(slice, location)| Tensor {
                 name: slice.tensor.name.clone(),
                 shape: &slice.tensor.shape,
-                values: Writing { slice, location, bytes_written: &self.bytes_written },
+                values: Writing { slice, location, bytes_written: &self.bytes_written, download },
                 transposed: slice.tensor.transposed,
             })
         };

@@ -128,9 +128,14 @@ impl Joined<'_> {
         }
         self.replica.update(self.job, decision)?;
         self.charge(OPTIMIZER)?;
-        let after = is_last.then(|| self.loss_of_first_records(&pass.stats));
-        // Sharded ranks need each other for that, and the step stands even if one is lost by now.
-        let after = after.filter(|it| it.is_ok() || self.replica.shards.is_none()).transpose()?;
+        let after = match is_last.then(|| self.loss_of_first_records(&pass.stats)).transpose() {
+            // Sharded ranks need each other for that, and the step stands even if one is lost by now.
+            Err(error) if self.replica.shards.is_some() => {
+                tracing::warn!("the last update could not be checked: {error:#}");
+                None
+            }
+            after => after?,
+        };
         let rise = before.zip(after).map(|(before, after)| (after - before).min(f32::MAX.into()));
         metrics.loss_rise = rise.filter(|&rise| rise > SMALL_RISE);
 

@@ -1,5 +1,6 @@
 //! One rank's trainer: its state, and its place among the other ranks.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
@@ -163,23 +164,25 @@ impl Trainer {
         });
         let collective = &mut *generation.collective;
         replica.backend.zero(replica.weights.sums())?;
-        let mut saved_bytes = if rank == 0 { replica.replicated.bytes() } else { 0 };
+
         if let Some(((resharding, from), plan)) = sharded {
             let reader = &mut Reader::new(from, assembly, job, Some(plan));
             if rank == source && replica.state.is_none() {
                 replica.load(reader).or_refuse()?;
             }
             replica.share(collective, source)?;
+            let moves_pieces = resharding.senders.iter().any(Option::is_some);
+            if moves_pieces {
+                // The ring takes what it sends for itself, which a checkpoint's writer may be reading.
+                replica.detach_views();
+            }
             let shards = replica.shards.as_mut().expect("it has their plan");
             // Pieces that come need the arena's memory, until those that go have gone.
-            workspace.take_if(|_| {
-                resharding.senders.iter().any(Option::is_some)
-                    || shards.held() != resharding.ownership.held_by(rank)
-            });
+            workspace
+                .take_if(|_| moves_pieces || shards.held() != resharding.ownership.held_by(rank));
             shards.reshard(&mut *replica.backend, collective, resharding, reader)?;
             let counts = collective.all_gather(&[generation.micro_batches as u64])?;
             generation.micro_batches = counts.into_iter().max().unwrap_or(0) as usize;
-            saved_bytes = plan.state_bytes(&resharding.ownership.owned_by(rank));
         } else {
             replica.share(collective, source)?;
         }
@@ -190,8 +193,17 @@ impl Trainer {
             replica.compare_devices(collective)?;
         }
         generation.usable = true;
-        if saved_bytes > 0 && job.train && !replica.is_on_host() {
-            self.spare.prepare(saved_bytes as usize / size_of::<f32>());
+        let len = |bytes: u64| bytes as usize / size_of::<f32>();
+        match sharded {
+            _ if replica.is_on_host() || !job.train => {}
+            // Rank 0 is the one that writes checkpoints.
+            None if rank == 0 => self.spare.prepare(len(replica.replicated.bytes())),
+            // With one copy they are written from the backups.
+            Some(((Resharding { ownership, .. }, _), plan)) if ownership.copies > 1 => {
+                let own = plan.state_bytes(&ownership.owned_by(rank));
+                self.spare.prepare_for_pieces(len(own), plan.whole().bytes());
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -294,6 +306,14 @@ impl Trainer {
             false => Snapshot::take(&mut self.replica, held, config, &self.spare)?,
         };
         snapshot.completed(pieces, backups, &plan)
+    }
+
+    /// Writes a snapshot of its present state, and reads from the device what was not copied.
+    pub fn write(&mut self, snapshot: &Snapshot, dir: &Path) -> Result<()> {
+        let backend = RefCell::new(&mut *self.replica.backend);
+        snapshot.write_with(dir, &|from, to| {
+            backend.borrow_mut().download(from, bytemuck::cast_slice_mut(to))
+        })
     }
 
     /// Of a backup of these pieces, but for a few words.

@@ -149,7 +149,8 @@ pub(crate) fn choose_capacity(
     let (too_many, advice) = match fits {
         0 if workload.recomputes => (1, format!("{SHRINK} or more memory")),
         0 => (1, format!("{SHRINK}, more memory or --recompute_activations")),
-        _ if fits < wanted && job.micro_batch.is_some() => {
+        // The launch has checked a sharded job, whose survivors must go on with larger shares.
+        _ if fits < wanted && job.micro_batch.is_some() && share.is_none() => {
             (wanted, format!("set --micro_batch_size to {fits}, or omit it"))
         }
         _ => return Ok(even_part(records, fits)),

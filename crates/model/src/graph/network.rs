@@ -20,6 +20,7 @@ use crate::api::{Example, Prediction, Record, Task};
 use crate::bounds::Bounds;
 use crate::{Arena, ArenaLayout, Layout, Parameters, scores};
 
+const GATHER_WAIT: &str = "gather_wait";
 const RECOMPUTATION: &str = "recomputation";
 
 /// Holds a batch of decoded records, and computes any part of it.
@@ -100,7 +101,11 @@ impl Network {
 
     /// The phases of a profile that [`Network::compute`] charges.
     pub fn phases(&self) -> impl Iterator<Item = &'static str> {
-        self.nodes.iter().flat_map(|node| node.phases()).chain([Self::INPUT, RECOMPUTATION])
+        self.nodes.iter().flat_map(|node| node.phases()).chain([
+            Self::INPUT,
+            RECOMPUTATION,
+            GATHER_WAIT,
+        ])
     }
 
     /// What each run of a node uses, in the order of [`Network::compute`].
@@ -188,7 +193,7 @@ impl Network {
         if records.is_empty() {
             return order
                 .iter()
-                .try_for_each(|_| weights.enter(backend).and_then(|()| weights.leave()));
+                .try_for_each(|_| weights.enter(backend).and_then(|_| weights.leave()));
         }
         let dropout_key = backward.as_ref().map(|backward| backward.dropout_key);
         let inputs = &self.uploader.upload(backend, arena, &self.batch, records, dropout_key)?;
@@ -199,7 +204,9 @@ impl Network {
         charge(&mut backward, pass, Self::INPUT)?;
         for &(index, stage) in order {
             let node = &self.nodes[index];
-            pass.weights.enter(pass.backend)?;
+            if pass.weights.enter(pass.backend)? {
+                charge(&mut backward, pass, GATHER_WAIT)?;
+            }
             if let Some(backward) = backward.as_mut().filter(|_| stage == Stage::Backward) {
                 node.backward(pass, backward)?;
                 let merges = &self.merges[self.nodes.len() - 1 - index];

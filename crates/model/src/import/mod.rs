@@ -37,19 +37,7 @@ impl ImportReport {
     }
 }
 
-/// Fills `weights`. A `folder` with a wrong shape or with no matching tensor is refused; the rest
-/// is for [`check_importable`] to judge, once, before a job begins.
-pub fn initialize(
-    backend: &mut dyn Backend,
-    assembly: &Assembly,
-    weights: &Weights,
-    seed: u64,
-    folder: Option<&Path>,
-) -> Result<ImportReport> {
-    InitialWeights::open(assembly, seed, folder)?.fill(backend, weights)
-}
-
-/// [`initialize`] and [`check_importable`] in one reading of the file.
+/// Fills `weights`, and makes the checks of [`check_importable`] in the same reading of the file.
 pub(crate) fn initialize_checked(
     backend: &mut dyn Backend,
     assembly: &Assembly,
@@ -83,7 +71,8 @@ pub struct InitialWeights<'a> {
 }
 
 impl<'a> InitialWeights<'a> {
-    /// It refuses what [`initialize`] does.
+    /// A `folder` with a wrong shape or with no matching tensor is refused; the rest is for
+    /// [`check_importable`] to judge, once, before a job begins.
     pub fn open(assembly: &'a Assembly, seed: u64, folder: Option<&Path>) -> Result<Self> {
         let open = |folder| Import::open(&weights_file(folder)?, assembly, false);
         Ok(Self {
@@ -120,7 +109,8 @@ impl<'a> InitialWeights<'a> {
         self.import.as_ref().map(|import| &import.mapping.report)
     }
 
-    fn fill(mut self, backend: &mut dyn Backend, weights: &Weights) -> Result<ImportReport> {
+    /// Loads every tensor.
+    pub fn fill(mut self, backend: &mut dyn Backend, weights: &Weights) -> Result<ImportReport> {
         for (index, tensor) in self.layout.tensors().iter().enumerate() {
             self.load(backend, index, 0, &weights.values().slice(tensor.range.clone()))?;
         }

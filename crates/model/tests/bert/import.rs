@@ -1,7 +1,7 @@
 use coord_checkpoint::{Checkpoint, Progress, Tensor};
 use coord_compute::reference::Reference;
 use coord_job::OrRefuse;
-use coord_model::{ImportReport, check_importable, initialize};
+use coord_model::{ImportReport, InitialWeights, check_importable};
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
@@ -34,7 +34,8 @@ fn folder(tensors: &[(&str, &[usize], f32)]) -> TempDir {
 fn import(dir: &TempDir) -> anyhow::Result<(Rig, ImportReport)> {
     let rig = Rig::new(task_with(json!({})), &[]);
     let backend = &mut Reference::default();
-    let report = initialize(backend, &rig.task, &rig.weights, 3, Some(dir.path()))?;
+    let report =
+        InitialWeights::open(&rig.task, 3, Some(dir.path()))?.fill(backend, &rig.weights)?;
     Ok((rig, report))
 }
 

@@ -96,7 +96,7 @@ impl Rig {
     pub fn new(task: Assembly, examples: &[Example]) -> Self {
         let backend = &mut Reference::default();
         let weights = Weights::allocate(backend, &task.layout).unwrap();
-        coord_model::initialize(backend, &task, &weights, 3, None).unwrap();
+        coord_model::InitialWeights::open(&task, 3, None).unwrap().fill(backend, &weights).unwrap();
         let mut model = task.network(&features(), examples.len(), false).unwrap();
         let mut counts = vec![0; scores::COUNTS];
         for (example, slot) in examples.iter().zip(0..) {

@@ -63,7 +63,7 @@ impl Rig {
     fn with_model(task: Assembly, mut model: Network) -> Self {
         let backend = &mut Reference::default();
         let weights = Weights::allocate(backend, &task.layout).unwrap();
-        coord_model::initialize(backend, &task, &weights, 3, None).unwrap();
+        coord_model::InitialWeights::open(&task, 3, None).unwrap().fill(backend, &weights).unwrap();
         // Gains of 1 and biases of 0 would hide mistakes.
         for (value, index) in weights.values().host_write::<f32>().unwrap().iter_mut().zip(0..) {
             *value += (derive(1, index) % 400) as f32 / 1000.0 - 0.2;

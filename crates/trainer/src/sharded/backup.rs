@@ -104,10 +104,18 @@ struct Writer {
 }
 
 impl Writer {
-    fn put(&mut self, bytes: &[u8]) {
-        if let Some(error) = self.file.as_mut().ok().and_then(|it| it.write_all(bytes).err()) {
+    fn attempt<T>(&mut self, call: impl FnOnce(&mut File) -> std::io::Result<T>) {
+        if let Some(error) = self.file.as_mut().ok().and_then(|file| call(file).err()) {
             self.file = Err(error);
         }
+    }
+
+    fn seek(&mut self, offset: u64) {
+        self.attempt(|file| file.seek(SeekFrom::Start(offset)));
+    }
+
+    fn put(&mut self, bytes: &[u8]) {
+        self.attempt(|file| file.write_all(bytes));
     }
 
     fn put_buffer(&mut self, backend: &mut dyn Backend, buffer: &Buffer) -> Result<()> {
@@ -138,26 +146,42 @@ impl Shards {
         (state, algorithms): (TrainerState, &Algorithms),
     ) -> Result<std::io::Result<()>> {
         let pools = self.pools()?;
-        let rank = collective.rank() as u32;
+        let rank = collective.rank();
         let mut writer = Writer { file: Ok(file), staging: Vec::new() };
         replicated.iter().try_for_each(|buffer| writer.put_buffer(backend, buffer))?;
-        for (piece, &[owner, keeper]) in pools.ownership.ranks.iter().enumerate() {
+        let ownership = &pools.ownership;
+        let mut offsets = vec![0; ownership.ranks.len()];
+        let mut end = self.plan.replicated.bytes();
+        for piece in ownership.backed_up_by(rank).iter() {
+            offsets[piece] = end;
+            end += self.plan.pieces[piece].piece.bytes();
+        }
+        // All ranks can do this at the same time, but only one can send.
+        for piece in ownership.owned_by(rank).iter() {
+            writer.seek(offsets[piece]);
+            self.buffers(piece)
+                .iter()
+                .flatten()
+                .try_for_each(|it| writer.put_buffer(backend, it))?;
+        }
+        for (piece, &[owner, keeper]) in
+            ownership.ranks.iter().enumerate().filter(|(_, it)| it[0] != it[1])
+        {
             let buffers = self.buffers(piece);
+            writer.seek(offsets[piece]);
             for (index, &len) in self.plan.pieces[piece].piece.lens.iter().enumerate() {
                 // Between steps, the pool of gradients has nothing else to do.
                 for (start, spare) in runs(len, &pools.grads) {
                     let own =
                         buffers.as_ref().map(|it| it[index].slice(start..start + spare.len()));
-                    let run = own.unwrap_or(spare);
-                    if owner != keeper {
-                        collective.broadcast(&run, owner as usize)?;
-                    }
-                    if rank == owner || rank == keeper {
-                        writer.put_buffer(backend, &run)?;
+                    collective.broadcast(own.as_ref().unwrap_or(&spare), owner as usize)?;
+                    if rank == keeper as usize {
+                        writer.put_buffer(backend, &spare)?;
                     }
                 }
             }
         }
+        writer.seek(end);
         if self.plan.stage == ZeroStage::Optimizer {
             self.zero_grads(backend)?;
         }

@@ -222,11 +222,12 @@ impl Parameters for Gathering<'_> {
         self.replicated.totals()
     }
 
-    fn enter(&mut self, backend: &mut dyn Backend) -> Result<()> {
+    fn enter(&mut self, backend: &mut dyn Backend) -> Result<bool> {
         let (Schedule { weights, grads, .. }, visit) = (self.schedule, self.visit);
         if !self.gathers {
-            return Ok(());
+            return Ok(false);
         }
+        let before = self.in_use;
         while let Some(next) =
             weights.get(self.pools.marks[0].len()).filter(|it| it.free_at <= visit)
         {
@@ -245,7 +246,7 @@ impl Parameters for Gathering<'_> {
             self.pools.starts[next.parameter.index()][1] = next.place.start;
             self.in_use[1] += 1;
         }
-        Ok(())
+        Ok(self.in_use != before)
     }
 
     fn leave(&mut self) -> Result<()> {
