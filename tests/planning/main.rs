@@ -107,7 +107,7 @@ fn a_plan_says_when_nothing_fits_and_refuses_what_makes_no_sense() {
         .refused(&["nothing fits"])
         .stdout;
     assert!(stdout.contains("Not even one record fits") && stdout.contains("lacking"), "{stdout}");
-    let large = plan("--arch llama_8b --memory 80GiB --gpus 8 --json");
+    let large = plan("--arch llama_8b --memory 80GiB --gpus 8 --zero_stage 0 --json");
     let large: Value =
         serde_json::from_str(&large.refused(&["state alone do not fit"]).stdout).unwrap();
     // As Meta's model card counts them.

@@ -6,7 +6,8 @@ use coord_config::flags::ShardingFlags;
 use coord_coordinator::Cluster;
 use coord_job::{Algorithm, Job, MemberId, Precision, ZeroStage};
 use coord_model::{Assembly, Layout};
-use coord_trainer::memory::{Footprint, usable_on_card};
+use coord_trainer::Footprint;
+use coord_trainer::memory::usable_on_card;
 use coord_trainer::sharding::{Choice, RankMemory, Wish};
 
 pub fn wish_of(flags: ShardingFlags) -> Wish {
@@ -35,6 +36,7 @@ impl Memory {
                 let known =
                     machines.filter_map(|(name, ranks, bytes)| Some((bytes? / ranks, name, ranks)));
                 let (usable_bytes, name, ranks) = known.min().unwrap_or((u64::MAX, "", 1));
+                let name = if name == coord_os::user::host_name() { "this machine" } else { name };
                 let device = if ranks == 1 {
                     name.into()
                 } else {
@@ -57,8 +59,7 @@ impl Memory {
         match self.members.len() as u64 {
             _ if self.can_grow => Ok(()),
             ranks @ 2.. if self.wish.stage != Some(ZeroStage::Unsharded) => {
-                let all = format!("the sum of its {ranks} ranks");
-                state(Precision::F32).check_state(&all, usable_bytes.saturating_mul(ranks))
+                state(Precision::F32).shared_by(ranks).check_state(device, *usable_bytes)
             }
             _ => state(if is_on_host { Precision::F32 } else { precision })
                 .check_state(device, *usable_bytes),

@@ -9,7 +9,8 @@ use coord_model::{Assembly, Registry, features_of_length, positions};
 use serde::Serialize;
 
 use crate::dry_step::DryStep;
-use crate::memory::{Budget, Footprint, Workload, even_part, usable_on_card};
+use crate::footprint::Footprint;
+use crate::memory::{Budget, Workload, even_part, usable_on_card};
 use crate::sharding::{Choice, Wish};
 
 /// A model on one kind of card.

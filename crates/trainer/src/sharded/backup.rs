@@ -17,8 +17,7 @@ use coord_job::{Algorithms, PieceSet, ZeroStage};
 use coord_model::upload_parts;
 use coord_os::files::FileExt;
 
-use super::transfer::runs;
-use super::{ShardPlan, Shards};
+use super::{ShardPlan, Shards, runs};
 use crate::state::TrainerState;
 
 /// What one rank has written of a state.

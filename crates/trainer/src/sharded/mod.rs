@@ -23,6 +23,15 @@ use gather::Pools;
 pub(crate) use gather::{Gathering, Pass};
 pub use plan::ShardPlan;
 
+/// The elements of one broadcast. Ranks that do not want them need memory for as many.
+const SENT_AT_ONCE: usize = 4 << 20;
+
+/// Cuts `len` elements into runs that fit `scratch`, and gives each run's start and place there.
+fn runs(len: usize, scratch: &Buffer) -> impl Iterator<Item = (usize, Buffer)> {
+    let most = scratch.len().min(SENT_AT_ONCE);
+    (0..len).step_by(most).map(move |start| (start, scratch.prefix(most.min(len - start))))
+}
+
 /// The master weights of a piece, and their optimizer's state.
 struct Held {
     values: Buffer,

@@ -10,7 +10,7 @@ use coord_model::{Layout, Network, Parameter, StoredTensor};
 use coord_optim::{is_elementwise, scratch_len};
 
 use super::schedule::Schedule;
-use crate::memory::Footprint;
+use crate::footprint::Footprint;
 use crate::piece::Piece;
 
 /// A piece that can be cut has no more than this part of the model, so that the ranks' loads even

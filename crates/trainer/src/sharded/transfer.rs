@@ -3,21 +3,12 @@
 
 use anyhow::Result;
 use coord_collective::Collective;
-use coord_compute::{Backend, Buffer};
+use coord_compute::Backend;
 use coord_job::{OrRefuse, Resharding};
 
 use super::gather::Pools;
-use super::{Held, Shards};
+use super::{Held, SENT_AT_ONCE, Shards, runs};
 use crate::source::Reader;
-
-/// The elements of one broadcast. Ranks that do not want them need memory for as many.
-pub(super) const SENT_AT_ONCE: usize = 4 << 20;
-
-/// Cuts `len` elements into runs that fit `scratch`, and gives each run's start and place there.
-pub(super) fn runs(len: usize, scratch: &Buffer) -> impl Iterator<Item = (usize, Buffer)> {
-    let most = scratch.len().min(SENT_AT_ONCE);
-    (0..len).step_by(most).map(move |start| (start, scratch.prefix(most.min(len - start))))
-}
 
 impl Shards {
     /// Every rank calls it.

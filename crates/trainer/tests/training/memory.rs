@@ -5,7 +5,7 @@ use coord_compute::{Backend, Buffer, Checked, HostStorage, Limits};
 use coord_job::{Algorithm, OptimizerSpec, Precision};
 use coord_model::Registry;
 use coord_optim::Optimizer;
-use coord_trainer::memory::Footprint;
+use coord_trainer::Footprint;
 
 use crate::rig::job;
 
