@@ -138,6 +138,10 @@ fn is_checkpoint(folder: &Path, name: &str) -> bool {
         || (StateVersion::of_part_folder(name).is_some() && Receipt::is_in(&folder.join(name)))
 }
 
+pub fn has_checkpoint(folder: &Path) -> bool {
+    names_in(folder).any(|name| is_checkpoint(folder, &name))
+}
+
 /// What the folder `name` holds of a checkpoint, if anything.
 fn checkpoint_in(folder: &Path, name: &str) -> Option<StatePart> {
     StateVersion::of_folder(name).map(StatePart::whole).or_else(|| {
@@ -172,8 +176,7 @@ pub fn remove_incoming(folder: &Path, kept: &str) {
 
 /// Whether a job's folder holds a checkpoint, or may hold what a user's program wrote.
 pub fn is_needed(folder: &Path) -> bool {
-    names_in(folder).any(|name| is_checkpoint(folder, &name))
-        || !matches!(code_copy::bytes_written(folder), Ok(None))
+    has_checkpoint(folder) || !matches!(code_copy::bytes_written(folder), Ok(None))
 }
 
 /// For a job with no process left. Its folder stays only if it [`is_needed`].

@@ -37,7 +37,10 @@ fn checkpoint(folder: &Path) -> Option<(String, u64)> {
     let checkpoints = checkpoints_in(folder);
     let names = checkpoints.iter().flat_map(|it| [it.version.folder(), it.version.part_folder()]);
     let bytes = names.map(|name| bytes_below(&folder.join(name))).sum();
-    let newest = checkpoints.last()?;
+    let Some(newest) = checkpoints.last() else {
+        let damaged = || ("a damaged part of a checkpoint".into(), bytes_below(folder));
+        return store::has_checkpoint(folder).then(damaged);
+    };
     let what = if newest.pieces.is_all() { "its checkpoint" } else { "a part of its checkpoint" };
     Some((format!("{what} of step {}", newest.version.step), bytes))
 }

@@ -212,7 +212,7 @@ impl Driver<'_> {
         self.tend_folder(true);
         // After a failure, a checkpoint that is still on a worker may be the newest.
         let has_failed = matches!(outcome, Outcome::Failed(_) | Outcome::Refused(_));
-        self.release(!has_failed && !self.machine.awaits_parts()).await;
+        self.release(!has_failed && !self.machine.awaits_parts(&outcome)).await;
         outcome = self.judge(outcome);
         let mut model = None;
         if outcome == Outcome::Finished && self.job.train {

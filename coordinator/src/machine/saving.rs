@@ -131,8 +131,10 @@ impl Machine {
     }
 
     /// Whether the workers have parts of a checkpoint whose other parts may yet be found.
-    pub fn awaits_parts(&self) -> bool {
-        self.saves.parts.states().any(|it| Some(it.step) > self.saves.saved && self.is_valid(it))
+    pub fn awaits_parts(&self, outcome: &Outcome) -> bool {
+        let is_finite = |own| !matches!(*outcome, Outcome::NotFinite { step, .. } if own >= step);
+        let is_of_use = |step| Some(step) > self.saves.saved && is_finite(step);
+        self.saves.parts.states().any(|it| is_of_use(it.step) && self.is_valid(it))
     }
 
     pub(super) fn forget_checkpoints_on(&mut self, host: u32) {

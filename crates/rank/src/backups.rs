@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use coord_job::{StatePart, StateVersion};
 use coord_proto::wire::backup_request::Request;
 use coord_proto::wire::from_rank::Message;
@@ -24,25 +24,44 @@ pub struct Backups {
     made: u32,
 }
 
+/// The worker leaves these files as they are until it is dropped.
+pub struct Listing {
+    pub backups: Vec<Backup>,
+    version: StateVersion,
+    reporter: Reporter,
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let request = Some(Request::Closed(self.version.into()));
+        self.reporter.send(Message::Backup(BackupRequest { request }));
+    }
+}
+
 impl Backups {
     pub fn new(reporter: Reporter, answers: Receiver<BackupFiles>) -> Self {
         Self { reporter, answers, has_warned: false, made: 0 }
     }
 
     /// All that this host has of a state.
-    pub fn of(&self, version: StateVersion) -> Result<Vec<Backup>> {
-        self.ask(Request::Listing(version.into()))
+    pub fn of(&self, version: StateVersion) -> Result<Listing> {
+        let backups = self.ask(Request::Listing(version.into()))?;
+        Ok(Listing { backups, version, reporter: self.reporter.clone() })
     }
 
     /// Returns whether every rank has written its backup.
     pub fn make(&mut self, trainer: &mut Trainer, part: StatePart) -> Result<bool> {
+        // A rank that will be outvoted must leave nothing wrong behind, nor displace a sound backup.
+        if !trainer.replicas_agree()? {
+            return Ok(false);
+        }
         let (version, bytes) = (part.version.into(), trainer.backup_bytes(&part.pieces));
         let wanted = Request::Wanted(BackupWanted { part: Some(part.into()), bytes });
         let file = self.ask(wanted).and_then(|files| {
-            let Backup { path, .. } = files.first().context("its worker gave it no file")?;
-            Ok(File::options().write(true).open(path)?)
+            let open = |it: &Backup| File::options().write(true).open(&it.path);
+            Ok(files.first().map(open).transpose()?)
         });
-        let file = file.inspect_err(|error| self.warn(&format!("{error:#}"))).ok();
+        let file = file.inspect_err(|error| self.warn(&format!("{error:#}"))).ok().flatten();
         let is_complete = trainer.back_up(file, &mut |result| match result {
             Ok(()) => self.tell(Request::Written(version)),
             Err(error) => self.warn(&error.to_string()),

@@ -172,13 +172,20 @@ impl Rank {
             }
             Action::Save { part, reason, held } => {
                 let _grace = self.heartbeat.grace_period(Grace::OwnWork);
-                let backups =
-                    if held == part.pieces { vec![] } else { self.backups.of(part.version)? };
-                let snapshot = self.trainer.snapshot_of(&part.pieces, &held, &backups);
+                let listing = (held != part.pieces).then(|| self.backups.of(part.version));
+                let listing = listing.transpose()?;
+                let backups = listing.as_ref().map_or(&[][..], |it| &it.backups);
+                let snapshot = self.trainer.snapshot_of(&part.pieces, &held, backups);
                 let snapshot = snapshot.map(|it| it.counting(self.heartbeat.bytes_moved()));
                 let reporter = self.reporter.clone();
                 let folder = self.job_folder.clone();
-                saving::save(&mut self.trainer, snapshot, folder, (part, reason), reporter);
+                saving::save(
+                    &mut self.trainer,
+                    (snapshot, listing),
+                    folder,
+                    (part, reason),
+                    reporter,
+                );
             }
             Action::Report(report) => self.reporter.report(report),
         }
@@ -234,12 +241,12 @@ impl Rank {
         resharding: &Resharding,
     ) -> Result<()> {
         let _grace = self.heartbeat.grace_period(Grace::OwnWork);
-        let backups = self.backups.of(resharding.version)?;
+        let listing = self.backups.of(resharding.version)?;
         let join = |from: Source<'_>| {
             self.trainer.join_sharded(Box::new(collective), form.source as usize, resharding, from)
         };
         match form.origin {
-            Origin::Memory => return join(Source::Backups(&backups)),
+            Origin::Memory => return join(Source::Backups(&listing.backups)),
             Origin::Seed => return join(Source::Start(None)),
             Origin::Weights | Origin::Checkpoint => {}
         }

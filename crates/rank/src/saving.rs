@@ -10,6 +10,7 @@ use coord_os::files::cannot_write;
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot, Trainer};
 
+use crate::backups::Listing;
 use crate::job_folder::JobFolder;
 use crate::reporter::Reporter;
 
@@ -21,7 +22,7 @@ type Write<'a> = &'a mut dyn FnMut(&Path) -> Result<()>;
 /// Reports [`Report::Saved`] when it is whole under its name, or could not be written.
 pub fn save(
     trainer: &mut Trainer,
-    snapshot: Result<Snapshot>,
+    (snapshot, read_from): (Result<Snapshot>, Option<Listing>),
     job_folder: JobFolder,
     (part, reason): (StatePart, SaveReason),
     reporter: Reporter,
@@ -30,6 +31,7 @@ pub fn save(
         // Any other checkpoint is synced where it is collected.
         let is_only_copy = reason == SaveReason::Orphaned;
         let result = written.and_then(|it| persist(it, &job_folder, &part, is_only_copy));
+        drop(read_from);
         if let Some(NotFinite(tensor)) = result.as_ref().err().and_then(|it| it.downcast_ref()) {
             reporter.report(Report::NotFinite { version: part.version, tensor: tensor.clone() });
         }

@@ -124,7 +124,12 @@ impl Choice {
         let choice = Self::new(&workload, budget, members, wish, records)?;
         if can_wait && !choice.fits && wish.stage != Some(ZeroStage::Unsharded) {
             let wish = Wish { stage: wish.stage.or(Some(ZeroStage::Full)), ..wish };
-            return Self::new(&workload, budget, members, wish, records);
+            let sharded = Self::new(&workload, budget, members, wish, records)?;
+            // More ranks do not help if the micro-batch leaves no room for any piece.
+            let has_room = sharded.sharded.as_ref().is_some_and(|it| it.sharding.capacity > 0);
+            if has_room && members.len() < job.max_ranks() {
+                return Ok(sharded);
+            }
         }
         let footprint =
             Workload { share: choice.share(), ..workload }.footprint(budget, records)?;
@@ -194,7 +199,7 @@ impl fmt::Display for Choice {
         }
         write!(
             out,
-            "{what}, with one copy, so losing {lost} costs the few steps since the last backup in host \
+            "{what}, with one copy, so losing {lost} costs the steps since the last backup in host \
              memory. A backup takes {} MiB on a host; without that, a loss goes back to the last checkpoint",
             sharded.backup_bytes(&self.members).div_ceil(1 << 20)
         )

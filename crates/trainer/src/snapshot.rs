@@ -17,7 +17,7 @@ use crate::ORDER_VERSION;
 use crate::copy_on_write::CopyOnWrite;
 use crate::piece::{Piece, Slice};
 use crate::replica::Replica;
-use crate::sharded::{Backups, ShardPlan, Stored};
+use crate::sharded::{Backups, ShardPlan, Shards, Stored};
 use crate::state::TrainerState;
 
 /// Elements in the smallest page of memory.
@@ -28,8 +28,6 @@ const PAGE: usize = 1024;
 pub(crate) struct SpareMemory {
     values: Arc<Mutex<Vec<f32>>>,
     is_prepared: bool,
-    /// Whether sharded pieces are copied too. Otherwise they are written straight from the card.
-    takes_pieces: bool,
 }
 
 impl SpareMemory {
@@ -46,14 +44,14 @@ impl SpareMemory {
         });
     }
 
-    /// Likewise for this rank's `len` elements of a sharded state of `total_bytes`, if its host has
-    /// memory for all the ranks that it may have.
-    pub fn prepare_for_pieces(&mut self, len: usize, total_bytes: u64) {
-        if !self.takes_pieces && coord_os::memory::spare(0).is_none_or(|spare| spare >= total_bytes)
-        {
-            self.takes_pieces = true;
-            self.prepare(len);
-        }
+    /// Whether `len` elements of sharded state can be copied. Otherwise they are written straight
+    /// from the card. The host must have memory for all the ranks that it may have, and with one
+    /// copy that memory is for the backups.
+    fn takes(&self, len: usize, shards: &Shards) -> bool {
+        let has_memory =
+            || coord_os::memory::spare(0).is_none_or(|it| it >= shards.plan.whole().bytes());
+        self.lock().len() >= len
+            || (shards.ownership().is_ok_and(|it| it.copies > 1) && has_memory())
     }
 
     fn fill(&self, backend: &mut dyn Backend, buffers: &[&Buffer]) -> Result<HostCopy> {
@@ -169,7 +167,9 @@ impl Snapshot {
             }
         }
         let buffers: Vec<_> = all.iter().flat_map(|(_, buffers)| buffers).collect();
-        let copies = !replica.is_on_host() && (plan.is_none() || spare.takes_pieces);
+        let len = buffers.iter().map(|buffer| buffer.len()).sum();
+        let copies =
+            !replica.is_on_host() && replica.shards.as_ref().is_none_or(|it| spare.takes(len, it));
         let copy = copies.then(|| spare.fill(&mut *replica.backend, &buffers));
         let copy = copy.transpose()?.map(Arc::new);
         let mut slices = Vec::new();

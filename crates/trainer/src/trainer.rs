@@ -193,17 +193,9 @@ impl Trainer {
             replica.compare_devices(collective)?;
         }
         generation.usable = true;
-        let len = |bytes: u64| bytes as usize / size_of::<f32>();
-        match sharded {
-            _ if replica.is_on_host() || !job.train => {}
-            // Rank 0 is the one that writes checkpoints.
-            None if rank == 0 => self.spare.prepare(len(replica.replicated.bytes())),
-            // With one copy they are written from the backups.
-            Some(((Resharding { ownership, .. }, _), plan)) if ownership.copies > 1 => {
-                let own = plan.state_bytes(&ownership.owned_by(rank));
-                self.spare.prepare_for_pieces(len(own), plan.whole().bytes());
-            }
-            _ => {}
+        // Rank 0 is the one that writes checkpoints.
+        if sharded.is_none() && rank == 0 && job.train && !replica.is_on_host() {
+            self.spare.prepare(replica.replicated.bytes() as usize / size_of::<f32>());
         }
         Ok(())
     }
@@ -321,9 +313,14 @@ impl Trainer {
         self.replica.shards.as_ref().map_or(0, |shards| shards.plan.state_bytes(pieces))
     }
 
+    /// Whether all ranks have the same replicated weights. Every rank calls it.
+    pub fn replicas_agree(&mut self) -> Result<bool> {
+        let own = self.checksum()?;
+        self.together(|it| Ok(it.collective.all_gather(&[own])?.iter().all(|&sum| sum == own)))
+    }
+
     /// Writes into `file` the pieces that [this rank backs up](coord_job::Ownership::backed_up_by).
-    /// Every rank calls it, and none writes unless all have a file and the same replicated weights,
-    /// since a rank that is outvoted must leave nothing wrong behind. `written` hears of this rank's
+    /// Every rank calls it, and none writes unless all have a file. `written` hears of this rank's
     /// write before any rank can learn that all have succeeded, which is what it returns.
     pub fn back_up(
         &mut self,
@@ -331,10 +328,9 @@ impl Trainer {
         written: &mut dyn FnMut(&std::io::Result<()>),
     ) -> Result<bool> {
         self.together(|Joined { collective, replica, .. }| {
-            let own =
-                [replica.checksum(&replica.weights.values().clone())?, u64::from(file.is_some())];
-            let all_agree = collective.all_gather(&own)?.chunks(2).all(|theirs| theirs == own);
-            let Some(file) = file.filter(|_| all_agree) else { return Ok(false) };
+            let mut lacking = [u64::from(file.is_none())];
+            collective.sum_counters(&mut lacking)?;
+            let Some(file) = file.filter(|_| lacking == [0]) else { return Ok(false) };
             let (buffers, state) = (replica.buffers(), (replica.state()?, &replica.algorithms));
             let shards = replica.shards.as_ref().context("only sharded state has backups")?;
             let result =

@@ -13,8 +13,6 @@ struct Backup {
     part: StatePart,
     slot: u32,
     is_written: bool,
-    /// A rank may still be saving from it, so it is never written again.
-    was_listed: bool,
     bytes: u64,
     file: MemoryFile,
 }
@@ -24,6 +22,8 @@ pub struct Backups {
     kept: Vec<Backup>,
     /// Those that are no longer needed. Pages that exist already fill several times as fast.
     spares: Vec<Backup>,
+    /// By slot, the states whose files a rank has open. Their memory cannot be freed or written over.
+    readers: Vec<(u32, StateVersion)>,
 }
 
 impl Backups {
@@ -32,15 +32,14 @@ impl Backups {
         let files = match request {
             Request::Wanted(wanted) => self.begin(slot, wanted, coord_os::memory::spare),
             Request::Listing(version) => {
-                let wanted = self
-                    .kept
-                    .iter_mut()
-                    .filter(|it| it.is_written && it.part.version == version.into());
-                let list = |backup: &mut Backup| {
-                    backup.was_listed = true;
-                    backup.to_wire()
-                };
-                Ok(wanted.map(list).collect())
+                self.readers.push((slot, version.into()));
+                let is_wanted = |it: &&Backup| it.is_written && it.part.version == version.into();
+                Ok(self.kept.iter().filter(is_wanted).map(Backup::to_wire).collect())
+            }
+            Request::Closed(version) => {
+                let index = self.readers.iter().position(|&it| it == (slot, version.into()))?;
+                self.readers.swap_remove(index);
+                return None;
             }
             Request::Written(version) => {
                 let is_own =
@@ -75,8 +74,11 @@ impl Backups {
     }
 
     fn give_up(&mut self, is_unwanted: impl Fn(StateVersion) -> bool) {
-        let unwanted = self.kept.extract_if(.., |it| is_unwanted(it.part.version));
-        self.spares.extend(unwanted.filter(|it| !it.was_listed));
+        self.spares.extend(self.kept.extract_if(.., |it| is_unwanted(it.part.version)));
+    }
+
+    pub fn on_exit(&mut self, slot: u32) {
+        self.readers.retain(|&(reader, _)| reader != slot);
     }
 
     /// The oldest and the newest before `version`. The first was whole on all hosts, and the second
@@ -99,8 +101,11 @@ impl Backups {
         if let Some([oldest, newest]) = self.span_before(part.version) {
             self.give_up(|it| oldest < it && it < newest);
         }
+        let open: Vec<_> = self.readers.iter().map(|&(_, version)| version).collect();
+        let is_open = |backup: &Backup| open.contains(&backup.part.version);
         let file = loop {
-            if let Some(index) = self.spares.iter().position(|it| it.bytes == bytes) {
+            let is_reusable = |it: &Backup| it.bytes == bytes && !is_open(it);
+            if let Some(index) = self.spares.iter().position(is_reusable) {
                 break self.spares.swap_remove(index).file;
             }
             let all = || self.kept.iter().chain(&self.spares);
@@ -111,10 +116,11 @@ impl Backups {
             match (spare.filter(|&spare| spare < promised + bytes), self.span_before(part.version))
             {
                 (None, _) => {
-                    self.spares.retain(|it| it.slot != slot);
+                    self.spares.retain(|it| it.slot != slot || is_open(it));
                     break MemoryFile::create()?;
                 }
-                _ if !self.spares.is_empty() => self.spares.clear(),
+                _ if !self.spares.iter().all(is_open) => self.spares.retain(is_open),
+                _ if all().any(is_open) => return Ok(vec![]),
                 (_, Some([_, newest])) => self.give_up(|it| it == newest),
                 (Some(spare), None) => bail!(
                     "it needs {} MiB or more, and the host has {} MiB to spare",
@@ -123,7 +129,7 @@ impl Backups {
                 ),
             }
         };
-        let backup = Backup { part, slot, is_written: false, was_listed: false, bytes, file };
+        let backup = Backup { part, slot, is_written: false, bytes, file };
         let files = vec![backup.to_wire()];
         self.kept.push(backup);
         Ok(files)
@@ -161,4 +167,29 @@ fn the_older_backup_stays_until_the_newer_is_complete_unless_memory_is_short() {
     assert_eq!(steps_kept(40).unwrap(), [vec![1], vec![1, 2], vec![2, 3]]);
     assert_eq!(steps_kept(35).unwrap(), [[1], [2], [3]]);
     assert!(steps_kept(15).unwrap_err().to_string().contains("to spare"));
+}
+
+#[test]
+fn a_backup_that_is_being_saved_is_neither_written_over_nor_counted_as_free() {
+    let version = |step| StateVersion { generation: 1, step };
+    let make = |backups: &mut Backups, step, memory: u64| {
+        let part = Some(StatePart::whole(version(step)).into());
+        let wanted = BackupWanted { part, bytes: 10 };
+        let file = backups.begin(0, wanted, |used| Some(memory - used)).unwrap().pop()?;
+        backups.on_request(0, Request::Written(version(step).into()));
+        backups.on_request(0, Request::Complete(version(step).into()));
+        Some(file.path)
+    };
+    for memory in [10, 20] {
+        let backups = &mut Backups::default();
+        let first = make(backups, 1, memory).unwrap();
+        (0..2).for_each(|slot| _ = backups.on_request(slot, Request::Listing(version(1).into())));
+        let second = make(backups, 2, memory);
+        assert!(second.is_some() == (memory == 20) && second.as_ref() != Some(&first));
+        backups.on_request(0, Request::Closed(version(1).into()));
+        assert_eq!(make(backups, 3, memory), None);
+        assert_eq!(backups.parts(), [StatePart::whole(version(memory / 10))]);
+        backups.on_exit(1);
+        assert_eq!(make(backups, 4, memory), Some(first));
+    }
 }

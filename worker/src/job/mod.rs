@@ -156,6 +156,8 @@ impl Job {
     /// Has the ranks save and exit.
     pub fn wind_down(&mut self, now: Duration) {
         if self.wind_down.is_none() {
+            // It saves all that a failed part lacked.
+            self.failed_part = None;
             self.ranks.send_to_all(&WindDown::HALT);
             self.wind_down = Some(WindDown::begin(self.ranks.by_slot.keys().copied(), now));
         }

@@ -115,6 +115,7 @@ impl Job {
                 self.unsent_output.push_back((slot, line));
             }
             Event::Exited(how) => {
+                self.backups.on_exit(slot);
                 if let Some(exited) = self.ranks.remove_exited(slot, how, &self.store) {
                     self.reply(slot, Message::Exited(exited));
                 }
