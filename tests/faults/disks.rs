@@ -30,7 +30,8 @@ fn a_lone_rank_goes_back_past_a_checkpoint_that_was_damaged_meanwhile_as_often_a
         [0, 1].map(|index| job.events("checkpoint")[index]["step"].as_u64().unwrap());
     sandbox.write(&format!("out/checkpoint-{damaged}/model.safetensors"), "");
     for _ in 0..4 {
-        job.wait_for("a clean record", |job| job.step() > damaged + 25);
+        let from = job.step().max(damaged);
+        job.wait_for("a clean record", |job| job.step() > from + 25);
         send_signal(pids[0], Signal::KILL);
         pids = job.trains_on(1, &pids);
     }
