@@ -13,7 +13,7 @@ from pathlib import Path
 import programs
 from goals import Options, Row, alternate
 from live_job import ENDLESS, Line, LiveJob, wait_until
-from recovery import IN_FLIGHT_SECONDS
+from recovery import cost_of_kill
 from torchrun_job import TorchrunJob
 from training_sides import Records
 
@@ -93,18 +93,13 @@ def fsdp_speed(sides: Sides, arch: str, share: int, setup: str) -> float:
         return TIMED_STEPS * 2 * share / timed(job.metrics())[1]
 
 
-def seconds_to_next_step(metrics: list[Line], killed: float) -> float:
-    ends = (step["time"] for step in metrics if step["time"] > killed + IN_FLIGHT_SECONDS)
-    return float(min(ends) - killed)
-
-
 def coord_recovery(sides: Sides, flags: dict[str, object]) -> float:
     with sides.coord("bert_mini", 2, 4, save_checkpoints_steps=CHECKPOINT_STEPS, **flags) as job:
         victim = job.trains_on(2, steps=CHECKPOINT_STEPS * 3 // 2)[1]
         killed = time.time()
         os.kill(victim, signal.SIGKILL)
         job.trains_on(2, without=[victim])
-        return seconds_to_next_step(job.metrics(), killed)
+        return cost_of_kill(job.metrics(), killed)[0]
 
 
 def fsdp_recovery(sides: Sides) -> float:
@@ -113,7 +108,7 @@ def fsdp_recovery(sides: Sides) -> float:
         killed = time.time()
         job.kill_trainer(1)
         job.await_steps(2, after=killed + 1)
-        return seconds_to_next_step(job.metrics(), killed)
+        return cost_of_kill(job.metrics(), killed)[0]
 
 
 def rows(options: Options) -> Iterator[Row]:

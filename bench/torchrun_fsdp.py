@@ -4,7 +4,6 @@ Rank 0 appends a JSON line to `metrics.jsonl` for each step.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import pytorch_bert
@@ -14,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torchrun_bert import append
+from torchrun_bert import train
 
 
 def main() -> None:
@@ -30,8 +29,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    mesh = init_device_mesh("cpu", (world_size,))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = pytorch_bert.build(flags.arch)
     # FSDP sees only the work that goes through `forward`.
     model.forward = lambda *batch: sum(pytorch_bert.masked_losses(model, *batch))
@@ -47,26 +45,13 @@ def main() -> None:
 
     # A checkpoint's metadata is written last.
     saved = flags.output_dir.glob("checkpoint-*/.metadata")
-    step = max((int(it.parent.name.split("-")[1]) for it in saved), default=0)
-    if step:
+    done = max((int(it.parent.name.split("-")[1]) for it in saved), default=0)
+    if done:
         loaded = state()
-        dcp.load(loaded, checkpoint_id=flags.output_dir / f"checkpoint-{step}")
+        dcp.load(loaded, checkpoint_id=flags.output_dir / f"checkpoint-{done}")
         weights, moments = loaded.values()
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
-    records = torch.load(flags.records, mmap=True)
-
-    while True:
-        first = step * flags.train_batch_size
-        chosen = torch.arange(first + rank, first + flags.train_batch_size, world_size)
-        batch = {name: values[chosen % len(values)] for name, values in records.items()}
-        model(batch, *pytorch_bert.masked_rows(batch)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        step += 1
-        if rank == 0:
-            line = {"step": step, "time": time.time(), "world_size": world_size}
-            append(flags.output_dir / "metrics.jsonl", **line)
+    for step in train(model, optimizer, flags, done):
         if step % flags.save_checkpoints_steps == 0:
             dcp.save(state(), checkpoint_id=flags.output_dir / f"checkpoint-{step}")
 
