@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import programs
-from browser import chromium
+from browser import chromium, pixel_of, settled
 from live_job import DEADLINE_SECONDS, LiveJob, fetch, footprint, small_recipe
 
 
@@ -43,15 +43,21 @@ def parse_in_python(path: Path) -> None:
             json.loads(line)
 
 
-def drawing_seconds(report: Path) -> float:
-    """What the page's thread spends on parsing, the script and the layout."""
+def visit(url: str, spike_at: int, show: Callable[[str, float], None], what: str) -> None:
+    """Opens the page, and then zooms to the spike in one turn of the wheel."""
     with chromium() as browser:
         page = browser.new_page()
-        session = page.context.new_cdp_session(page)
-        session.send("Performance.enable", {"timeDomain": "threadTicks"})
-        page.goto(report.as_uri(), timeout=DEADLINE_SECONDS * 1000)
-        readings = session.send("Performance.getMetrics")["metrics"]
-        return float(next(it["value"] for it in readings if it["name"] == "TaskDuration"))
+        page.set_default_timeout(DEADLINE_SECONDS * 1000)
+        page.goto("about:blank")
+        show(f"{what} opens", seconds(lambda: (page.goto(url), settled(page))))
+        page.mouse.move(*pixel_of(page, spike_at))
+        single = page.locator("#loss-legend", has_text="at step")
+        show(
+            f"{what} zooms to single steps",
+            seconds(lambda: (page.mouse.wheel(0, -1800), single.wait_for())),
+        )
+        page.locator("#events li", has_text="rose to 30.0").locator("button").click()
+        page.locator("#loss-legend", has_text=f"30.0000at step {spike_at:,}").wait_for()
 
 
 def measure(job: LiveJob, steps: int) -> None:
@@ -65,10 +71,11 @@ def measure(job: LiveJob, steps: int) -> None:
     )
 
     def show(what: str, took: float) -> None:
-        print(f"{what:<34}{took * 1e3:9.1f} ms{took / peer:9.4f} of Python's time")
+        print(f"{what:<54}{took * 1e3:9.1f} ms{took / peer:9.4f} of Python's time")
 
     before = footprint(job.coordinator.pid)[0]
-    show("the first request", seconds(lambda: fetch(data)))
+    visit(job.page(), steps // 3, show, "the page, at the first visit,")
+    visit(job.page(), steps // 3, show, "the page, at a later visit,")
     append_steps(metrics, range(steps + 1, steps + 101))
     show("a request after 100 more steps", seconds(lambda: fetch(data)))
     grown = footprint(job.coordinator.pid)[0] - before
@@ -77,12 +84,10 @@ def measure(job: LiveJob, steps: int) -> None:
         "coord report",
         seconds(lambda: programs.run(programs.command("coord", "report", job.output_dir))),
     )
-    show("Chromium's processor time for it", drawing_seconds(report))
-    spike = max(span["loss"][2] for span in json.loads(fetch(data))["steps"]["whole"])
+    visit(report.as_uri(), steps // 3, show, "the report")
     print(
-        f"the report has {report.stat().st_size / 1e3:.0f} kB; the coordinator grew by {grown:.1f} MB"
+        f"the report has {report.stat().st_size / 1e6:.1f} MB; the coordinator grew by {grown:.1f} MB"
     )
-    print(f"the one step with a loss of 30 shows as {spike}")
 
 
 def main() -> None:

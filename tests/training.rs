@@ -147,6 +147,7 @@ fn two_workers_train_with_no_shared_files() {
     assert_eq!((&status["state"], &status["step"]), (&"finished".into(), &12.into()));
     let expected = [
         ".coord-lock",
+        ".coord-page",
         "checkpoint-10",
         "checkpoint-12",
         "checkpoint-5",

@@ -127,6 +127,7 @@ async fn a_worker_serves_only_its_coordinator_its_job_folder_and_its_own_gpus() 
         match replies.message().await.unwrap().unwrap().message.unwrap() {
             from_worker::Message::NotStarted(why) => break why,
             from_worker::Message::Alive(_)
+            | from_worker::Message::GpuReadings(_)
             | from_worker::Message::Holdings(_)
             | from_worker::Message::Backups(_) => {}
             other => panic!("{other:?}"),

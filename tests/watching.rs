@@ -2,8 +2,10 @@
 
 mod support;
 
+use std::fs::Permissions;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use rustix::process::Signal;
@@ -28,10 +30,11 @@ fn get(page: &str, path: &str) -> String {
     answer.split_once("\r\n\r\n").unwrap().1.into()
 }
 
-/// What a page is drawn from.
+/// What a page draws its first job from.
 fn data_in(page: &str) -> Value {
     let rest = page.split_once(r#"id="data">"#).unwrap().1;
-    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
+    serde_json::from_str::<Value>(rest.split_once("</script>").unwrap().0).unwrap()["runs"][0]
+        .take()
 }
 
 /// A copy of a stored job's small files, as `out`.
@@ -67,7 +70,7 @@ fn a_running_job_is_seen_through_its_status_page_metrics_and_logs() {
     assert!(metrics.contains("\ncoord_events_total{event=\"loss\"} 1\n"), "{metrics}");
     let data = data_in(&get(&page, "/"));
     assert_eq!(data["events"]["loss"][0]["reason"], job.events("loss")[0]["reason"]);
-    assert!(data["steps"]["whole"].as_array().is_some_and(|spans| !spans.is_empty()));
+    assert!(data["overview"]["steps"].as_array().is_some_and(|spans| !spans.is_empty()));
 
     let log = job.launch().stderr();
     let steps = job.stop().len();
@@ -105,10 +108,11 @@ fn the_page_can_be_turned_off_and_a_port_that_is_taken_is_refused() {
     assert!(lines.iter().all(|line| line.get("page").is_none()));
     let progress = lines.iter().rfind(|line| line.get("tokens_per_second").is_some()).unwrap();
     assert_eq!(progress["loss"], sandbox.metrics("out")[1]["loss"]);
-    let sum = |key| sandbox.metrics("out").iter().map(|it| it[key].as_f64().unwrap()).sum::<f64>();
+    // The first step is slow, and counts only until there is a second.
+    let second = |key| sandbox.metrics("out")[1][key].as_f64().unwrap();
     let [flops, tokens] =
         ["model_flops_per_second", "tokens_per_second"].map(|it| progress[it].as_f64().unwrap());
-    assert!((flops / tokens * sum("tokens") / sum("model_flops") - 1.0).abs() < 1e-9);
+    assert!((flops / tokens * second("tokens") / second("model_flops") - 1.0).abs() < 1e-9);
 }
 
 #[test]
@@ -117,7 +121,7 @@ fn stored_jobs_have_reports() {
     for (version, first_loss) in [(1, 4.859_794), (2, 4.184_538)] {
         let job = format!("{FIXTURES}/job-version-{version}/job");
         let data = data_in(&sandbox.coord(&format!("report {job} -o -")).succeeds().stdout);
-        assert_eq!(data["steps"]["whole"][0]["loss"][0], first_loss);
+        assert_eq!(data["overview"]["loss"][0][0], first_loss);
         assert_eq!(data["events"]["checkpoint"][0]["step"], 2);
         sandbox.coord(&format!("logs {job} --follow")).exits(0, &["nothing is logged"]);
     }
@@ -143,11 +147,39 @@ fn a_report_names_damage_and_replaces_only_a_report() {
         assert_eq!(ended.stdout, "out/report.html\n");
     }
     let data = data_in(&String::from_utf8(sandbox.read("out/report.html")).unwrap());
-    assert_eq!(data["steps"]["tokens"], 42 + 41);
+    assert_eq!(data["whole_run"]["tokens"], 42 + 41);
     sandbox.coord("report out -o out/events.jsonl").refused(&["is not a report"]);
     sandbox.coord("report out -o missing/report.html").refused(&["missing/report.html"]);
     sandbox.coord("report missing").refused(&["holds no job"]);
     sandbox.coord("logs missing --follow").refused(&["holds no job"]);
+}
+
+#[test]
+fn jobs_of_any_release_are_compared_in_a_file_as_private_as_they_are() {
+    let sandbox = Sandbox::with_shards(1);
+    sandbox.launch("--output_dir out --num_train_steps 1 --seed 77").succeeds();
+    std::fs::set_permissions(sandbox.path("out"), Permissions::from_mode(0o700)).unwrap();
+    let ended = sandbox.coord(&format!("report out {FIXTURES}/job-version-1/job")).succeeds();
+    assert_eq!(ended.stdout, "comparison.html\n");
+    assert_eq!(sandbox.path("comparison.html").metadata().unwrap().permissions().mode() & 0o077, 0);
+    let page = String::from_utf8(sandbox.read("comparison.html")).unwrap();
+    assert!(page.contains(r#"{"name":"seed","values":["77","12345"]}"#));
+    sandbox.coord("report out missing").refused(&["missing holds no job"]);
+    sandbox.coord(&format!("report{}", " out".repeat(101))).refused(&["100 jobs at most"]);
+}
+
+#[test]
+fn a_stored_jobs_time_is_read() {
+    let job = format!("{FIXTURES}/job-with-times");
+    let sandbox = Sandbox::new();
+    let shown = sandbox.coord(&format!("status {job}")).succeeds().stdout;
+    assert!(
+        shown.contains("\n00:00:01 in all: 77% training, 9% evaluating, 7% saving, 7% starting\n"),
+        "{shown}"
+    );
+    let data = data_in(&sandbox.coord(&format!("report {job} -o -")).succeeds().stdout);
+    // Its second launch came a day after its first.
+    assert!(data["whole_run"]["seconds"].as_f64().unwrap() < 60.0);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod profile;
 mod progress;
 mod stop;
 mod tensorboard;
+mod timekeeper;
 
 pub use cluster::Cluster;
 pub use driver::{Launch, Tolerance, run};

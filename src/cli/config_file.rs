@@ -29,9 +29,14 @@ pub fn merge(program: Command, args: &[OsString]) -> Result<Command> {
     let Some((_, given)) = given else { return Ok(program) };
     let launch = program.find_subcommand(LAUNCH).expect("it has just been parsed").clone();
     let with = |values: &Values| program.clone().mut_subcommand(LAUNCH, |it| values.apply(it));
-    let mut paths = Vec::from_iter(find(&given));
+    let own = find(&given);
+    let stored = of_stored_job(&given).filter(|_| own.is_none() && !given.contains_id("fork_from"));
+    let mut paths = Vec::from_iter(own.or(stored.clone()));
     let read = paths.first().map(|path| Values::read(path, &launch, &given)).transpose()?;
     let mut values = read.unwrap_or_default();
+    if stored.is_some() {
+        values = values.as_asked(&given);
+    }
     // That file may be the one to ask for a fork.
     let so_far = if paths.is_empty() { None } else { glance(&with(&values)) };
     let so_far = so_far.as_ref().and_then(|it| it.subcommand_matches(LAUNCH)).unwrap_or(&given);
@@ -54,8 +59,7 @@ fn find(given: &ArgMatches) -> Option<PathBuf> {
         Some(path) => Some(path.clone()),
         // A fork has its job's settings, and not those that happen to lie here.
         None if given.contains_id("fork_from") => None,
-        None if Path::new(SETTINGS_FILE).exists() => Some(SETTINGS_FILE.into()),
-        None => of_stored_job(given),
+        None => Some(PathBuf::from(SETTINGS_FILE)).filter(|path| path.exists()),
     }
 }
 
@@ -67,7 +71,7 @@ fn of_fork(flags: &ArgMatches) -> Option<PathBuf> {
     Some(folder.join(SETTINGS_FILE)).filter(|path| path.exists())
 }
 
-/// A command that names a job's folder and no data can only mean to resume that job.
+/// A command that names a job's folder and no data can only mean that job.
 fn of_stored_job(given: &ArgMatches) -> Option<PathBuf> {
     let data = ["input_file", "source", "eval_file", "input_files_dir", "eval_files_dir", "data"];
     let names_data = data.iter().any(|flag| given.try_contains_id(flag).unwrap_or(false));

@@ -52,11 +52,12 @@ enum Command {
         #[arg(long, short)]
         timestamps: bool,
     },
-    /// Write a job's charts, hosts and events as one HTML file
+    /// Write a job's charts, hosts and events as one HTML file, or compare several jobs
     Report {
-        /// The job's --output_dir
-        dir: PathBuf,
-        /// Where to write the page; - is standard output [default: DIR/report.html]
+        /// Each job's --output_dir
+        #[arg(required = true, value_name = "DIR")]
+        dirs: Vec<PathBuf>,
+        /// Where to write the page; - is standard output [default: DIR/report.html, or comparison.html for several jobs]
         #[arg(long, short, alias = "output", value_name = "FILE")]
         output_file: Option<PathBuf>,
     },
@@ -123,7 +124,7 @@ pub fn run(registry: &Registry) -> Result<()> {
         Command::Logs { dir, rank, follow, timestamps } => {
             coord_dashboard::print_logs(&dir, &LogView { rank, follow, timestamps })
         }
-        Command::Report { dir, output_file } => coord_dashboard::write_report(&dir, output_file),
+        Command::Report { dirs, output_file } => coord_dashboard::write_report(&dirs, output_file),
         Command::Stop { dir } => coord_coordinator::stop(&dir),
         Command::Plan(flags) => coord_launch::plan(&flags, registry),
         Command::Doctor(flags) => super::doctor::run(flags),

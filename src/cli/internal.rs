@@ -8,7 +8,9 @@ use anyhow::Result;
 use coord_cluster::workers::job_worker;
 use coord_doctor::gather;
 use coord_model::Registry;
-use coord_worker::{PROBE_SUBCOMMAND, RANK_SUBCOMMAND, REAPER_SUBCOMMAND, RING_SUBCOMMAND};
+use coord_worker::{
+    MONITOR_SUBCOMMAND, PROBE_SUBCOMMAND, RANK_SUBCOMMAND, REAPER_SUBCOMMAND, RING_SUBCOMMAND,
+};
 
 use super::man;
 
@@ -24,6 +26,9 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
         (PROBE_SUBCOMMAND, required @ ([] | [_])) => {
             coord_worker::print_visible_gpus(!required.is_empty())
         }
+        (MONITOR_SUBCOMMAND, uuids) => coord_worker::print_gpu_stats(&Vec::from_iter(
+            uuids.iter().filter_map(|it| it.to_str()),
+        )),
         (job_worker::SUBCOMMAND, [state_dir]) => {
             job_worker::serve(Path::new(state_dir), registry.names())
         }

@@ -23,6 +23,18 @@ struct Memory {
     unsigned long long total, reserved, free, used;
 };
 
+struct Utilization {
+    unsigned gpu, memory;
+};
+
+// The sensors read the same on every card, but for one that is too hot. A slice has none.
+template <typename T>
+Status sense(const Gpu* gpu, T* to, T usual, T when_hot) {
+    if (gpu->uuid.rfind("MIG-", 0) == 0) return NOT_SUPPORTED;
+    *to = strikes(*gpu, "Hot") ? when_hot : usual;
+    return SUCCESS;
+}
+
 Status copy(const std::string& text, char* to, unsigned size) {
     if (text.size() >= size) return INSUFFICIENT_SIZE;
     strcpy(to, text.c_str());
@@ -75,7 +87,45 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Gpu** gpu) {
 
 int nvmlDeviceGetMemoryInfo_v2(const Gpu* gpu, Memory* memory) {
     if (memory->version != (sizeof(Memory) | 2 << 24)) return INVALID_ARGUMENT;
-    memory->total = memory->free = gpu->memory_bytes;
+    memory->total = gpu->memory_bytes;
+    memory->used = memory->total / 4;
+    memory->free = memory->total - memory->used;
     return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, const Gpu** found) {
+    *found = nullptr;
+    for (const Gpu& gpu : gpus_by_bus()) {
+        if (gpu.uuid == uuid) *found = &gpu;
+        for (const Gpu& slice : gpu.slices)
+            if (slice.uuid == uuid) *found = &slice;
+    }
+    return *found ? SUCCESS : NOT_FOUND;
+}
+
+int nvmlDeviceGetUtilizationRates(const Gpu* gpu, Utilization* percent) {
+    return sense(gpu, percent, {87, 40}, {100, 20});
+}
+
+int nvmlDeviceGetTemperature(const Gpu* gpu, int sensor, unsigned* celsius) {
+    return sensor == 0 ? sense(gpu, celsius, 61u, 93u) : INVALID_ARGUMENT;
+}
+
+int nvmlDeviceGetPowerUsage(const Gpu* gpu, unsigned* milliwatts) {
+    return sense(gpu, milliwatts, 312'400u, 180'000u);
+}
+
+int nvmlDeviceGetEnforcedPowerLimit(const Gpu* gpu, unsigned* milliwatts) {
+    return sense(gpu, milliwatts, 400'000u, 400'000u);
+}
+
+// Clock 1 is the multiprocessors'.
+int nvmlDeviceGetClockInfo(const Gpu* gpu, int clock, unsigned* megahertz) {
+    return clock == 1 ? sense(gpu, megahertz, 1410u, 480u) : NOT_SUPPORTED;
+}
+
+// 4 is the power limit, 8 a slowdown by the hardware, and 64 says that heat is its cause.
+int nvmlDeviceGetCurrentClocksThrottleReasons(const Gpu* gpu, unsigned long long* reasons) {
+    return sense(gpu, reasons, 4ull, 8ull | 64);
 }
 }

@@ -76,7 +76,7 @@ def test_the_crates_hold_the_kernels_the_protos_and_the_scripts(tmp_path):
         "coord-cuda": ("crates/cuda", "src/**/*.cu*"),
         "coord-proto": ("proto", "coord/**/*.proto"),
         "coord-cluster": ("crates/cluster", "src/**/*.sh"),
-        "coord-dashboard": ("crates/dashboard", "src/page/*"),
+        "coord-dashboard": ("crates/dashboard", "[sv]*/**/*.*"),
         "coord": (".", "deploy/**/*.service"),
     }
     for crate, (folder, pattern) in wanted.items():

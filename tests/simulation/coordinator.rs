@@ -263,7 +263,7 @@ impl World {
             Action::Dismiss(host) => self.request(host as usize, ToHost::End),
             Action::End(outcome) => self.end(&outcome),
             Action::Wait(WaitReason::TooLittleMemory { .. }) => self.seen.waits_for_memory += 1,
-            Action::Wait(_) | Action::RecordEvent(_) => {}
+            Action::Wait(_) | Action::RecordWork(_) | Action::RecordEvent(_) => {}
         }
     }
 

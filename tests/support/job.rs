@@ -117,7 +117,7 @@ impl<'a> Job<'a> {
         assert_eq!(status["step"], saved.unwrap());
         let hidden: Vec<_> =
             self.sandbox.list("out").into_iter().filter(|name| name.starts_with('.')).collect();
-        assert_eq!(hidden, [".coord-lock"]);
+        assert_eq!(hidden, [".coord-lock", ".coord-page"]);
         metrics
     }
 

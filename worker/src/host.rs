@@ -59,6 +59,10 @@ impl Host {
         *self.devices.lock().unwrap() = devices;
     }
 
+    pub fn gpu_uuids(&self) -> Vec<String> {
+        self.devices.lock().unwrap().gpus.iter().map(|gpu| gpu.uuid.clone()).collect()
+    }
+
     pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
         let offered = &self.devices.lock().unwrap().gpus;
         match uuids.iter().find(|&uuid| !offered.iter().any(|gpu| gpu.uuid == *uuid)) {

@@ -5,6 +5,7 @@ mod code_copy;
 mod daemon;
 mod devices;
 mod doctor;
+mod gpu_monitor;
 mod host;
 mod job;
 mod metrics;
@@ -32,6 +33,7 @@ use coord_transport::Keys;
 pub use daemon::{DEFAULT_CACHE_GIB, LISTENING, serve};
 pub use devices::{Offer, print_visible_gpus};
 pub use doctor::RING_SUBCOMMAND;
+pub use gpu_monitor::print_gpu_stats;
 pub use metrics::serve_metrics;
 pub use programs::reap;
 pub use state::is_in_use;
@@ -41,6 +43,8 @@ pub use uncollected::holds_uncollected;
 /// [`print_visible_gpus`].
 pub const RANK_SUBCOMMAND: &str = "__rank";
 pub const PROBE_SUBCOMMAND: &str = "__probe";
+/// And to call [`print_gpu_stats`].
+pub const MONITOR_SUBCOMMAND: &str = "__monitor";
 /// And to call [`reap`], as the parent of a user's program.
 pub const REAPER_SUBCOMMAND: &str = "__reap";
 

@@ -1,11 +1,12 @@
 //! The worker's metrics for Prometheus. They belong to the process, so that the server's thread reads
 //! them without asking the task that owns the job.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
-use coord_job::Gpu;
+use coord_job::{Gpu, GpuStats};
 use coord_telemetry::http::{Document, Server};
 use coord_telemetry::prometheus::Exposition;
 
@@ -23,6 +24,8 @@ pub(crate) struct Readings {
     pub direct: DirectBytes,
     /// As last described, since listing them takes a process and wakes the driver.
     pub gpus: Vec<Gpu>,
+    /// By UUID, while there is a job.
+    pub gpu_stats: BTreeMap<String, GpuStats>,
 }
 
 /// What has not passed through the coordinator.
@@ -74,9 +77,12 @@ fn describe() -> Document {
     let direct = [("checkpoints", checkpoints), ("weights", weights), ("blocks", blocks)];
     let direct = direct.map(|(kind, bytes)| (vec![("kind", kind.into())], bytes as f64));
     out.counters("worker_direct_bytes", "Bytes that did not pass through the coordinator.", direct);
-    let gpus = now.gpus.into_iter().map(|gpu| {
-        (vec![("device", gpu.uuid), ("device_name", gpu.name)], gpu.memory_bytes as f64)
-    });
-    out.gauges("worker_gpu_memory_bytes", "The memory of each GPU that was last offered.", gpus);
+    let labels = |gpu: &Gpu| vec![("device", gpu.uuid.clone()), ("device_name", gpu.name.clone())];
+    let sizes = now.gpus.iter().map(|gpu| (labels(gpu), gpu.memory_bytes as f64));
+    out.gauges("worker_gpu_memory_bytes", "The memory of each GPU that was last offered.", sizes);
+    for (name, help, value) in GpuStats::GAUGES {
+        let sample = |gpu| Some((labels(gpu), value(now.gpu_stats.get(&gpu.uuid)?)?));
+        out.gauges(&format!("worker_{name}"), help, now.gpus.iter().filter_map(sample));
+    }
     out.finish()
 }

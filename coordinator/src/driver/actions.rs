@@ -1,6 +1,7 @@
 //! Carries out the state machine's actions.
 
 use anyhow::Result;
+use coord_job::{EventKind, JobEvent};
 use coord_os::files::sync;
 use coord_proto::RankInput;
 use coord_proto::wire::to_worker::Message;
@@ -26,16 +27,17 @@ impl Driver<'_> {
                 self.journal.begin(self.checkpoints.identity(), step, rewound)?
             }
             Action::Wait(reason) => self.journal.wait(&reason),
-            Action::RecordStep(metrics, records) => {
+            Action::RecordStep(mut metrics, records) => {
                 if metrics.skipped {
                     let records: Vec<_> =
                         records.into_iter().map(|id| self.blocks.locate(id)).collect();
                     self.journal.record_skip(metrics.step, &records);
                 }
-                self.journal.record_step(&metrics);
+                self.journal.record_step(&mut metrics);
                 self.follow_loss(&metrics);
             }
-            Action::RecordEvent(event) => self.journal.record_event(&event),
+            Action::RecordWork(work) => self.journal.record_work(work),
+            Action::RecordEvent(event) => self.journal.record_event(&self.with_cause(event)),
             Action::RecordEvaluation { step, results } => {
                 self.soundness.note_evaluation(&results);
                 self.journal.record_evaluation(step, &results);
@@ -54,6 +56,16 @@ impl Driver<'_> {
             Action::End(outcome) => return Ok(Some(outcome)),
         }
         Ok(None)
+    }
+
+    /// A straggler's event keeps what its GPU's sensors said, which the status soon forgets.
+    fn with_cause(&self, mut event: JobEvent) -> JobEvent {
+        let rank = event.rank.filter(|_| event.event == EventKind::Slow);
+        let status = rank.and_then(|rank| self.journal.status.ranks.get(rank as usize));
+        if let Some(gpu) = status.and_then(|it| it.gpu.as_ref()) {
+            event.reason += &format!(". Its GPU: {gpu}");
+        }
+        event
     }
 
     /// On a full disk the job goes on unnoted: a later launch learns the generation from the ranks.

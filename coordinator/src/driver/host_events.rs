@@ -76,6 +76,7 @@ impl Driver<'_> {
         let member = MemberId { host, slot };
         match message.message.context("the worker sent a message of an unknown kind")? {
             Message::Alive(_) | Message::Programs(_) => {}
+            Message::GpuReadings(readings) => entry.note_gpus(readings),
             Message::Backups(wire::Backups { parts }) => {
                 let parts = parts.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
                 return Ok(Some(Event::Backups { host, parts }));

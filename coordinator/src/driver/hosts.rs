@@ -134,8 +134,9 @@ impl Driver<'_> {
         }
     }
 
-    /// Brings the ranks' paces and the idle hosts up to date.
+    /// Brings the ranks' paces and GPUs, the idle hosts and the estimates up to date.
     pub(super) fn refresh_status(&mut self) {
+        self.journal.refresh_times();
         let status = &mut self.journal.status;
         // The ranks cut the batch as evenly as it goes.
         let world_size = status.ranks.len() as u64;
@@ -147,6 +148,7 @@ impl Driver<'_> {
             let pace = self.machine.pace(id);
             rank.step_seconds = pace.map(|(pace, _)| pace.as_secs_f64() * records as f64);
             rank.straggler = pace.is_some_and(|(_, is_straggler)| is_straggler);
+            rank.gpu = self.pool.hosts[id.host as usize].gpu_stats(&rank.device);
             busy.insert(id.host as usize);
         }
         let hosts = self.pool.hosts.iter().enumerate();

@@ -1,25 +1,26 @@
 //! Everything that the job tells its user: on the terminal, in its logs and in its status file.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use anyhow::Result;
 use coord_checkpoint::JobIdentity;
-use coord_folder::status::{State, Status};
+use coord_folder::status::{Activity, State, Status};
 use coord_folder::text_log::Source;
 use coord_folder::{
     Console, EVALUATIONS_FILE, EVENTS_FILE, FirstWeights, JobFolder, JsonLog, Level, METRICS_FILE,
     RESULTS_FILE,
 };
-use coord_job::{EventKind, Job, JobEvent, StepMetrics, checkpoint_folder};
+use coord_job::{EventKind, Job, JobEvent, StepMetrics, Work, checkpoint_folder};
 use coord_os::files::Durability;
 use coord_telemetry::unix_time;
-use serde::Serialize;
 
 use super::evaluations::Line;
 use crate::TensorBoard;
 use crate::machine::{Outcome, WaitReason};
 use crate::profile::Profile;
 use crate::progress::Progress;
+use crate::timekeeper::{Plan, Timekeeper};
 
 pub struct Journal<'a> {
     folder: &'a JobFolder,
@@ -32,6 +33,10 @@ pub struct Journal<'a> {
     profile: Profile,
     console: Console,
     progress: Progress,
+    timekeeper: Timekeeper,
+    launched: Instant,
+    /// Once a generation has begun: the last step in the metrics that this launch did not train.
+    inherited_step: Option<u64>,
     pub status: Status,
     earlier: Option<Status>,
     /// The newest evaluation, until it is in its file.
@@ -41,17 +46,6 @@ pub struct Journal<'a> {
     missing_steps: u64,
     /// A full disk is warned of once, until a write succeeds again.
     is_failing: bool,
-}
-
-#[derive(Serialize)]
-struct Timed<T> {
-    time: f64,
-    #[serde(flatten)]
-    line: T,
-}
-
-fn timed<T>(line: T) -> Timed<T> {
-    Timed { time: unix_time(), line }
 }
 
 impl<'a> Journal<'a> {
@@ -69,6 +63,7 @@ impl<'a> Journal<'a> {
         let earlier = folder.earlier_status().ok().flatten();
         let generation = earlier.as_ref().map_or(0, |earlier| earlier.generation);
         let diverged = earlier.as_ref().and_then(|earlier| earlier.diverged);
+        let time_spent = earlier.as_ref().and_then(|earlier| earlier.time_spent);
         let log = |name| JsonLog::open(folder.location(), name);
         Ok(Self {
             folder,
@@ -80,7 +75,12 @@ impl<'a> Journal<'a> {
             tensorboard,
             console,
             progress: Progress::new(job.steps, log_interval),
+            timekeeper: Timekeeper::new(Plan::of(job), time_spent.unwrap_or_default()),
+            launched: Instant::now(),
+            inherited_step: None,
             status: Status {
+                stepped_at: earlier.as_ref().and_then(|earlier| earlier.stepped_at),
+                time_spent,
                 step,
                 last_step: job.steps,
                 generation,
@@ -96,19 +96,61 @@ impl<'a> Journal<'a> {
         })
     }
 
+    /// Marks in the history that the job had launches before this one.
+    pub fn record_launch(&mut self) {
+        let Some(earlier) = self.earlier.as_ref().filter(|_| self.job.train) else { return };
+        let step = earlier.step;
+        if earlier.state.is_under_way() {
+            let reason = format!("the last launch's coordinator died at step {step}");
+            self.record(EventKind::CoordinatorLost, step, reason);
+        }
+        self.record(EventKind::Restarted, step, "the job was launched again".into());
+    }
+
+    fn now(&self) -> f64 {
+        self.launched.elapsed().as_secs_f64()
+    }
+
+    pub fn record_work(&mut self, work: Work) {
+        self.timekeeper.turn_to(work, self.now());
+        self.refresh_times();
+    }
+
+    /// No generation is stepping.
+    pub fn rest(&mut self, activity: Activity) {
+        self.timekeeper.rest(activity, self.now());
+        if self.status.activity != Some(activity) {
+            self.refresh_times();
+        }
+    }
+
+    pub fn refresh_times(&mut self) {
+        let now = self.now();
+        self.status.activity = Some(self.timekeeper.activity(now));
+        self.status.speed = self.timekeeper.speed(now);
+        self.status.seconds_left = self.timekeeper.seconds_left(now);
+        if self.job.train {
+            self.status.time_spent = Some(self.timekeeper.spent(now));
+        }
+    }
+
     /// Only now does the folder become this job's, so a launch that was refused can be mended freely.
     pub fn begin(&mut self, identity: &JobIdentity, step: u64, rewound: bool) -> Result<()> {
         if self.job.train && !std::mem::replace(&mut self.has_begun, true) {
             self.folder.write_job(identity, &self.job.recipe, &self.first_weights)?;
         }
         if rewound {
+            self.timekeeper.lose(self.metrics.last_step(), step);
             self.forget_after(step)?;
         }
+        let recorded = self.metrics.last_step();
+        self.inherited_step = Some(self.inherited_step.unwrap_or(recorded).min(recorded));
         self.status.state = State::Running;
         self.status.step = step;
         self.status.waiting_for = None;
         self.tell_of_missing_steps(step);
-        self.progress.begin();
+        self.timekeeper.begin(step, self.now());
+        self.refresh_times();
         self.publish();
         Ok(())
     }
@@ -144,11 +186,22 @@ impl<'a> Journal<'a> {
         self.record(EventKind::Waiting, self.status.step, format!("waiting: {reason}"));
     }
 
-    pub fn record_step(&mut self, metrics: &StepMetrics) {
+    pub fn record_step(&mut self, metrics: &mut StepMetrics) {
+        let now = self.now();
+        if Some(self.metrics.last_step()) == self.inherited_step {
+            metrics.launch_seconds = Some(now);
+        }
+        self.timekeeper.note_step(metrics, now);
+        self.refresh_times();
+        self.status.stepped_at = Some(unix_time());
         self.status.step = metrics.step;
         self.status.loss = metrics.loss;
         self.profile.add(metrics);
-        self.progress.step(metrics).inspect(|line| self.console.record(Source::Coordinator, line));
+        if let Some((speed, left)) = self.status.speed.zip(self.status.seconds_left)
+            && let Some(line) = self.progress.step(metrics, speed, left)
+        {
+            self.console.record(Source::Coordinator, &line);
+        }
         self.tensorboard.iter_mut().for_each(|charts| charts.record_step(metrics));
         self.metrics.append(metrics.step, metrics);
     }
@@ -178,7 +231,7 @@ impl<'a> Journal<'a> {
         // Standard error is told of the job's end in another way.
         let record = |text: String| self.console.record(Source::Coordinator, &text);
         match event.event {
-            Join | Leave | Recovered | FolderMoved | Forked => say(reason.clone()),
+            Join | Rejoined | Leave | Recovered | FolderMoved | Forked => say(reason.clone()),
             Loss | Quarantined | Slow | Disconnected | Waiting | Rewound | FolderRestored
             | MetricsMissing | Diverged | Thinned | LowDisk => warn(reason.clone()),
             Checkpoint => say(format!("saved {checkpoint}")),
@@ -188,19 +241,19 @@ impl<'a> Journal<'a> {
             Stopped => say(format!("stopped at step {}; the same command resumes", event.step)),
             Finished => record(format!("finished at step {}", event.step)),
             Failed => record(format!("failed: {reason}")),
+            CoordinatorLost | Restarted | Evaluated => record(reason.clone()),
             Skipped => {}
         }
-        self.events.append(event.step, &timed(event));
+        self.events.append_timed(event.step, event);
     }
 
     pub fn record_evaluation(&mut self, step: u64, results: &BTreeMap<String, f64>) {
         let Some(evaluation) = &self.job.evaluation else { return };
-        self.progress.evaluated();
         let line = Line::new(self.job, evaluation, step, results);
         line.summary().lines().for_each(|text| self.console.say(text));
         self.unwritten_results = Some(line.results());
         self.tensorboard.iter_mut().for_each(|charts| charts.record_evaluation(step, results));
-        self.evaluations.append(step, &timed(line));
+        self.evaluations.append_timed(step, &line);
     }
 
     /// Writes out the logs. A disk that is full does not stop the job: what it has no space for is
@@ -262,6 +315,11 @@ impl<'a> Journal<'a> {
             self.console.say(self.profile.table());
         }
         let (state, event, reason) = match outcome {
+            Outcome::Finished if !self.job.train => (
+                State::Finished,
+                EventKind::Evaluated,
+                "a launch evaluated the model, and trained nothing",
+            ),
             Outcome::Finished => (State::Finished, EventKind::Finished, "the job is done"),
             Outcome::Stopped => (State::Stopped, EventKind::Stopped, "a stop was requested"),
             Outcome::Refused(why) | Outcome::Failed(why) => {
@@ -281,9 +339,8 @@ impl<'a> Journal<'a> {
             self.tell_of_missing_steps(self.status.step);
         }
         let error = (state == State::Failed).then(|| reason.into());
-        self.status.state = state;
-        self.status.error = error;
-        self.status.waiting_for = None;
+        self.refresh_times();
+        self.status = std::mem::take(&mut self.status).ended(state, error);
         self.record(event, self.status.step, reason.into());
         self.console.flush();
         self.write_logs()?;

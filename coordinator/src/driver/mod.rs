@@ -23,6 +23,7 @@ use coord_cluster::pool::HostPool;
 use coord_folder::checkpoints::Checkpoints;
 use coord_folder::export::Export;
 use coord_folder::retention::{Cleanup, Pruner, Retention};
+use coord_folder::status::Activity;
 use coord_folder::{ClusterRecord, Console, Interruption, Interruptions, JobFolder, Upkeep};
 use coord_job::{Job, OrRefuse, Refusal, Report, Sharding, StallFreeClock, Supervision};
 use coord_os::runtime::every;
@@ -168,6 +169,9 @@ impl Driver<'_> {
                     return Ok(outcome);
                 }
             }
+            if let Some(activity) = self.machine.activity() {
+                self.journal.rest(activity);
+            }
         }
     }
 
@@ -219,7 +223,8 @@ impl Driver<'_> {
             self.free_space_now();
             self.tell_of_best();
             // The card is made from the logs.
-            self.journal.flush();
+            self.journal.rest(Activity::Saving);
+            self.journal.publish();
             match self.export.write(&self.checkpoints, self.job) {
                 Ok(path) => model = Some(path),
                 Err(error) => outcome = Outcome::Failed(format!("{error:#}")),

@@ -125,6 +125,7 @@ impl<'a> Driver<'a> {
         }
         driver.write_record()?;
         folder.announce_page();
+        driver.journal.record_launch();
         if let Some(step) = saved_step.filter(|_| !may_be_live) {
             driver.announce_resume(step);
         }

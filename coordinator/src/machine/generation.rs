@@ -162,8 +162,9 @@ impl Machine {
         if self.steps.is_evaluating_last && self.membership.oldest_valid < version.generation {
             return;
         }
+        let verb = if self.steps.is_evaluating_last { "evaluates" } else { "trains" };
         let mut reason =
-            format!("generation {}: {} trains on {backend}", version.generation, self.name(id));
+            format!("generation {}: {} {verb} on {backend}", version.generation, self.name(id));
         let copies = self.ownership().map(|it| it.copies);
         if std::mem::replace(&mut self.copies, copies).is_some_and(|it| Some(it) != copies) {
             reason += match copies {
@@ -174,6 +175,13 @@ impl Machine {
             };
         }
         self.record_at(version.step, EventKind::Join, Some(id), reason);
+        if let Some(former) = self.lost.remove(&id) {
+            let reason = match self.rank_of(id) == Some(former) {
+                true => format!("rank {former} is back, on {}", self.registry.host_name(id.host)),
+                false => format!("rank {former} is back, now as {}", self.name(id)),
+            };
+            self.record_at(version.step, EventKind::Rejoined, Some(id), reason);
+        }
     }
 
     /// Ends the generation at a step boundary, or now if it is not stepping.

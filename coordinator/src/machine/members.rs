@@ -63,6 +63,9 @@ impl Machine {
     }
 
     fn record_loss(&mut self, id: MemberId, why: &str) {
+        if let Some(rank) = self.rank_of(id) {
+            self.lost.insert(id, rank);
+        }
         self.record(EventKind::Loss, Some(id), format!("{} was lost: {why}", self.name(id)));
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use coord_job::{
     Command, JobEvent, Origin, RecordId, Report, SaveReason, Sharding, StatePart, StateVersion,
-    StepMetrics, Supervision,
+    StepMetrics, Supervision, Work,
 };
 
 pub use coord_job::MemberId;
@@ -140,6 +140,7 @@ pub enum Action {
     },
     Wait(WaitReason),
     RecordStep(StepMetrics, Vec<RecordId>),
+    RecordWork(Work),
     RecordEvent(JobEvent),
     RecordEvaluation {
         step: u64,

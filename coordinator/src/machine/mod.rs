@@ -17,8 +17,10 @@ mod steps;
 mod timers;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use coord_folder::status::Activity;
 use coord_job::{Command, EventKind, JobEvent, Origin, Ownership, Report};
 
 use generation::{Formation, Phase};
@@ -47,6 +49,8 @@ pub struct Machine {
     steps: Steps,
     saves: Saves,
     watch: Watch,
+    /// The ranks that members had when they were lost, until they train again.
+    lost: BTreeMap<MemberId, u32>,
     /// Whether any generation of this launch has started.
     has_begun: bool,
     /// What the job ends with, once its ranks are at rest and their state is saved.
@@ -79,6 +83,7 @@ impl Machine {
             watch: Watch::default(),
             first_origin: past.first_origin,
             membership: past.membership,
+            lost: BTreeMap::new(),
             has_begun: false,
             verdict: None,
             starters_until: Duration::MAX,
@@ -100,8 +105,10 @@ impl Machine {
         }
         self.has_changed |= !matches!(
             event,
-            Event::Report { report: Report::Beat { .. } | Report::Stepped { .. }, .. }
-                | Event::Backups { .. }
+            Event::Report {
+                report: Report::Beat { .. } | Report::Stepped { .. } | Report::Began { .. },
+                ..
+            } | Event::Backups { .. }
         );
         match event {
             Event::HostUp { host, name, slots, running, checkpoints } => {
@@ -164,6 +171,20 @@ impl Machine {
         std::mem::take(&mut self.actions)
     }
 
+    /// `None` while the ranks step, and say themselves what they do.
+    pub fn activity(&self) -> Option<Activity> {
+        let has_generation =
+            matches!(self.phase, Phase::Training { .. }) && self.formation.is_none();
+        let is_ending = self.verdict.is_some() || Some(self.steps.recorded) >= self.rules.last_step;
+        Some(match has_generation {
+            true if self.steps.is_evaluating_last => Activity::Evaluating,
+            true => return None,
+            false if !self.has_begun => Activity::Starting,
+            false if is_ending && self.waiting_for.is_none() => Activity::Saving,
+            false => Activity::Recovering,
+        })
+    }
+
     fn on_report(&mut self, id: MemberId, report: Report) {
         let is_heard = self
             .registry
@@ -185,6 +206,13 @@ impl Machine {
                 self.on_idle(id, generation, holding);
             }
             Report::Ready { generation, contact } => self.on_ready(id, generation, contact),
+            Report::Began { version, work } => {
+                if version.generation == self.membership.generation
+                    && version.step >= self.steps.recorded
+                {
+                    self.actions.push(Action::RecordWork(work));
+                }
+            }
             Report::Checksum { version, sum, pieces } => self.on_checksum(id, version, sum, pieces),
             Report::Beat { activity, pace } => self.on_beat(id, activity, pace),
             Report::Broken { generation, message, suspect } => {

@@ -28,6 +28,16 @@ const ONCE_ZERO: [&str; 2] = ["z_loss", "eval_fraction"];
 const NOT_INHERITED: [&str; 5] =
     ["output_dir", "tensorboard_logdir", "page_listen", "num_decay_steps", "eval_fraction"];
 
+/// Each of these says whether to train, or for how long.
+const TRAINING_FLAGS: [&str; 6] = [
+    "do_train",
+    "num_train_steps",
+    "num_train_epochs",
+    "num_train_tokens",
+    "max_update",
+    "max_epoch",
+];
+
 /// Each flag that a file sets, with its values as the flag takes them.
 #[derive(Default)]
 pub struct Values(BTreeMap<Id, Vec<String>>);
@@ -48,6 +58,17 @@ impl Values {
         };
         all.0.retain(|id, values| own.contains(id) || !is_left(id, values));
         Ok(all)
+    }
+
+    /// For a stored job's values. `--do_eval` alone only evaluates, whatever that job was launched to do.
+    pub fn as_asked(mut self, given: &ArgMatches) -> Self {
+        let trains = TRAINING_FLAGS
+            .iter()
+            .any(|id| given.value_source(id) == Some(ValueSource::CommandLine));
+        if given.get_one::<bool>("do_eval") == Some(&true) && !trains {
+            self.0.insert("do_train".into(), vec!["false".into()]);
+        }
+        self
     }
 
     fn over(mut self, path: &Path, launch: &Command, given: &ArgMatches) -> Result<Self> {

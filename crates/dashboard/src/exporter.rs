@@ -2,20 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use coord_folder::status::{RankStatus, State, Status};
+use coord_folder::status::{RankStatus, State, Status, TimeSpent};
+use coord_job::GpuStats;
 use coord_telemetry::http::Document;
 use coord_telemetry::prometheus::{Exposition, Labels};
 
 use crate::history::View;
 
 /// These are counted from zero, so that an alert sees the first one as an increase.
-const EXPECTED_EVENTS: [&str; 11] = [
+const EXPECTED_EVENTS: [&str; 13] = [
     "checkpoint",
     "checkpoint_failed",
+    "coordinator_lost",
     "diverged",
     "loss",
     "low_disk",
     "recovered",
+    "restarted",
     "rewound",
     "set_aside",
     "skipped",
@@ -52,7 +55,7 @@ fn describe_training(out: &mut Exposition, view: &View<'_>) {
     out.gauge("target_step", "The step at which the job is done.", view.status.last_step as f64);
     let saved = view.events.newest("checkpoint").map(|mark| mark.step as f64);
     out.gauge("checkpoint_step", "The step of the newest checkpoint.", saved);
-    out.gauge("trained_tokens", "Tokens in all steps so far.", view.steps.tokens as f64);
+    out.gauge("trained_tokens", "Tokens in all steps so far.", view.steps.totals().tokens as f64);
     if let Some(step) = view.steps.newest {
         out.gauge("step_timestamp_seconds", "When the last step ended.", step.time);
         out.gauge("loss", "The last step's loss.", step.loss.unwrap_or(f64::NAN));
@@ -60,9 +63,13 @@ fn describe_training(out: &mut Exposition, view: &View<'_>) {
         let norm = step.grad_norm.unwrap_or(f64::NAN);
         out.gauge("gradient_norm", "The last step's gradient norm, before clipping.", norm);
     }
-    let evaluated = view.evaluations.newest.and_then(|evaluation| evaluation.loss);
-    out.gauge("evaluation_loss", "The loss of the last evaluation.", evaluated);
-    if let Some(speed) = view.speed.filter(|_| view.status.state == State::Running) {
+    out.gauge("evaluation_loss", "The loss of the last evaluation.", view.evaluations.newest_loss);
+    out.gauge("remaining_seconds", "The estimate of the time left.", view.status.seconds_left);
+    let spent = view.status.time_spent.iter().flat_map(TimeSpent::parts);
+    let spent =
+        spent.map(|(activity, seconds)| (vec![("activity", activity.to_string())], seconds));
+    out.gauges("spent_seconds", "Wall time over all launches.", spent);
+    if let Some(speed) = view.status.speed {
         out.gauge("tokens_per_second", "Recent throughput.", speed.tokens_per_second);
         out.gauge("step_seconds", "The mean time of recent steps.", speed.step_seconds);
         out.gauge(
@@ -92,4 +99,8 @@ fn describe_ranks(out: &mut Exposition, status: &Status) {
     out.gauges("rank_step_seconds", "A rank's time for a step, without its waiting.", times);
     let stragglers = ranks().map(|rank| (identity(rank), f64::from(rank.straggler)));
     out.gauges("rank_straggler", "1 for a rank that keeps the others waiting.", stragglers);
+    for (name, help, value) in GpuStats::GAUGES {
+        let sample = |rank: &RankStatus| Some((identity(rank), value(rank.gpu.as_ref()?)?));
+        out.gauges(&format!("rank_{name}"), help, ranks().filter_map(sample));
+    }
 }

@@ -1,44 +1,70 @@
-//! Keeps up with a job's files, reading each line once unless the job goes back.
+//! What is known of a job from its files.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coord_folder::status::{self, Status};
-use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE, Tail};
+use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE};
 use serde::Serialize;
 
-use crate::series::{Series, Speed};
+use crate::evaluations::Evaluations;
+use crate::log_reader::LogReader;
+use crate::steps::{Steps, Tile, TileId};
 use crate::timeline::Timeline;
 
-/// All that the page and Prometheus are told.
+/// All that the page and Prometheus are told of a job.
 #[derive(Serialize)]
 pub struct View<'a> {
     /// The folder's own name, without its path.
     pub name: String,
-    pub time: f64,
     pub status: Status,
-    pub speed: Option<Speed>,
-    pub steps: &'a Series,
-    pub evaluations: &'a Series,
+    pub steps: &'a Steps,
+    /// All steps in one tile.
+    overview: Tile,
+    whole_run: WholeRun,
+    pub evaluations: &'a Evaluations,
     pub events: &'a Timeline,
     /// A sentence for each file with lines that were passed over.
     pub damage: Vec<String>,
+    #[serde(skip)]
+    metrics_file: &'a Path,
+}
+
+/// Over all launches, without the time between them, and without what a fork began with.
+#[derive(Serialize)]
+struct WholeRun {
+    began_at: Option<f64>,
+    /// Or when it was last heard of.
+    ended_at: Option<f64>,
+    seconds: f64,
+    tokens: u64,
+    model_flops: f64,
+    /// How long that arithmetic would take at the cards' peak.
+    seconds_at_peak: f64,
+}
+
+impl View<'_> {
+    /// Those below the overview.
+    pub fn finer_tiles(&self) -> Result<Vec<(TileId, String)>> {
+        let pack = |id| Ok((id, self.steps.tile(self.metrics_file, id)?.packed()?));
+        self.steps.finer_tiles().map(pack).collect()
+    }
 }
 
 pub struct History {
     folder: PathBuf,
-    steps: Digest<Series>,
-    evaluations: Digest<Series>,
-    events: Digest<Timeline>,
+    steps: LogReader<Steps>,
+    evaluations: LogReader<Evaluations>,
+    events: LogReader<Timeline>,
 }
 
 impl History {
     pub fn new(folder: &Path) -> Self {
         Self {
             folder: folder.into(),
-            steps: Digest::new(folder.join(METRICS_FILE)),
-            evaluations: Digest::new(folder.join(EVALUATIONS_FILE)),
-            events: Digest::new(folder.join(EVENTS_FILE)),
+            steps: LogReader::new(folder.join(METRICS_FILE)),
+            evaluations: LogReader::new(folder.join(EVALUATIONS_FILE)),
+            events: LogReader::new(folder.join(EVENTS_FILE)),
         }
     }
 
@@ -49,71 +75,55 @@ impl History {
         }
     }
 
+    /// `None` if the job has gone back since that revision of its steps.
+    pub fn tile(&mut self, revision: &str, id: TileId) -> Result<Option<Tile>> {
+        self.steps.catch_up()?;
+        let steps = &self.steps.summary;
+        (steps.revision == revision).then(|| steps.tile(self.steps.path(), id)).transpose()
+    }
+
     pub fn view(&mut self) -> Result<View<'_>> {
         // A report may be read by those who may not know the page's address.
         let status = Status { page: None, ..status::read(&self.folder)? };
         let is_live = status::has_coordinator(&self.folder);
-        self.steps.catch_up(Series::push)?;
-        self.evaluations.catch_up(Series::push)?;
-        self.events.catch_up(Timeline::push)?;
-        let joined = self.events.summary.newest("join").map_or(0.0, |mark| mark.time);
+        self.steps.catch_up()?;
+        self.evaluations.catch_up()?;
+        self.events.catch_up()?;
         let path = self.folder.canonicalize().unwrap_or_default();
         let damage = [
             self.steps.damage(is_live),
             self.evaluations.damage(is_live),
             self.events.damage(is_live),
         ];
+        let steps = &self.steps.summary;
         Ok(View {
             name: path.file_name().unwrap_or_default().to_string_lossy().into(),
-            time: coord_telemetry::unix_time(),
+            whole_run: self.whole_run(&status)?,
             status,
-            speed: self.steps.summary.speed(joined),
-            steps: &self.steps.summary,
+            steps,
+            overview: steps.overview(),
             evaluations: &self.evaluations.summary,
             events: &self.events.summary,
             damage: damage.into_iter().flatten().collect(),
-        })
-    }
-}
-
-/// A file of JSON Lines, and what has been made of it so far.
-struct Digest<T> {
-    tail: Tail,
-    summary: T,
-    lines: u64,
-    /// The first line that was passed over, and how many were.
-    passed_over: Option<(u64, u64)>,
-}
-
-impl<T: Default> Digest<T> {
-    fn new(path: PathBuf) -> Self {
-        Self { tail: Tail::new(path), summary: T::default(), lines: 0, passed_over: None }
-    }
-
-    fn catch_up<Line: serde::de::DeserializeOwned>(
-        &mut self,
-        take: impl Fn(&mut T, Line) -> bool,
-    ) -> Result<()> {
-        if self.tail.restart_if_rewritten() {
-            self.summary = T::default();
-            self.lines = 0;
-            self.passed_over = None;
-        }
-        self.tail.read(u64::MAX, |line| {
-            self.lines += 1;
-            if !serde_json::from_slice(line).is_ok_and(|line| take(&mut self.summary, line)) {
-                self.passed_over.get_or_insert((self.lines, 0)).1 += 1;
-            }
+            metrics_file: self.steps.path(),
         })
     }
 
-    /// While the job is live, a last line without its end is only being written.
-    fn damage(&self, is_live: bool) -> Option<String> {
-        let is_torn = !is_live && self.tail.has_unread_bytes();
-        let (first, count) = self.passed_over.or(is_torn.then_some((self.lines + 1, 0)))?;
-        let count = count + u64::from(is_torn);
-        let file = self.tail.path().file_name()?.display();
-        let others = if count > 1 { format!(", with {} more", count - 1) } else { String::new() };
-        Some(format!("{file}:{first} is damaged or out of order, and is left out{others}"))
+    fn whole_run(&self, status: &Status) -> Result<WholeRun> {
+        let (steps, events) = (&self.steps.summary, &self.events.summary);
+        let first_step = events.newest("forked").map_or(0, |fork| fork.step);
+        let (start, end) = (steps.totals_at(self.steps.path(), first_step)?, steps.totals());
+        // Launches of earlier releases kept no account of their time, but their steps tell most of it.
+        let seconds = end.microseconds.saturating_sub(start.microseconds) as f64 / 1e6;
+        let ends = ["stopped", "finished", "failed"].map(|kind| Some(events.newest(kind)?.time));
+        let stepped_at = status.stepped_at.or(steps.newest.map(|step| step.time));
+        Ok(WholeRun {
+            began_at: events.began_at,
+            ended_at: ends.into_iter().chain([stepped_at]).flatten().reduce(f64::max),
+            seconds: status.time_spent.map_or(seconds, |spent| spent.total().max(seconds)),
+            tokens: end.tokens.saturating_sub(start.tokens),
+            model_flops: end.model_flops - start.model_flops,
+            seconds_at_peak: end.seconds_at_peak - start.seconds_at_peak,
+        })
     }
 }

@@ -2,61 +2,42 @@
 //! the status and the logs. They share nothing with the coordinator's loop, and work as well after
 //! the job.
 
+mod evaluations;
 mod exporter;
 mod history;
+mod log_reader;
 mod logs;
 mod page;
-mod series;
+mod report;
 mod server;
+mod settings;
 mod status;
+mod steps;
 mod timeline;
 
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use coord_job::{OrRefuse, refuse};
+use anyhow::Result;
+use coord_job::OrRefuse;
 use coord_mirror::folder_to_read;
-use coord_store::Url;
 use coord_telemetry::output::ignore_broken_pipe;
 
-use history::History;
 pub use logs::LogView;
+pub use report::write_report;
 pub use server::serve;
-
-const REPORT_FILE: &str = "report.html";
 
 pub fn print_status(output_dir: &Path, as_json: bool) -> Result<()> {
     let status = coord_folder::status::read(&folder_to_read(output_dir).or_refuse()?)?;
     print(&if as_json {
         serde_json::to_string(&status)? + "\n"
     } else {
-        status::describe(&status)?
+        status::describe(&status, coord_telemetry::unix_time())?
     })
 }
 
 pub fn print_logs(output_dir: &Path, view: &LogView) -> Result<()> {
     ignore_broken_pipe(logs::show(output_dir, view, &mut BufWriter::new(io::stdout())))
-}
-
-/// One HTML file that needs nothing else. A `file` of `-` is standard output.
-pub fn write_report(output_dir: &Path, file: Option<PathBuf>) -> Result<()> {
-    let mut history = History::new(&folder_to_read(output_dir).or_refuse()?);
-    let view = history.view().or_refuse()?;
-    view.damage.iter().for_each(|damage| tracing::warn!("{damage}"));
-    let page = page::render(&view, page::Mode::Report)?.body;
-    let folder = if Url::is_one(output_dir) { Path::new("") } else { output_dir };
-    let path = file.unwrap_or_else(|| folder.join(REPORT_FILE));
-    if path == Path::new("-") {
-        return print(&page);
-    }
-    if path.is_file() && !page::is_report(&path) {
-        refuse!("{} is not a report, so it stays. Name another --output_file", path.display());
-    }
-    std::fs::write(&path, page)
-        .with_context(|| format!("cannot write {}. Name another --output_file", path.display()))
-        .or_refuse()?;
-    print(&format!("{}\n", path.display()))
 }
 
 fn print(text: &str) -> Result<()> {

@@ -3,11 +3,12 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use coord_folder::status::{RankStatus, Status};
+use coord_folder::status::{Activity, RankStatus, Status, TimeSpent};
 use coord_job::{checkpoint_folder, counted};
-use coord_telemetry::printable;
+use coord_telemetry::{clock_time, printable};
 
-pub fn describe(status: &Status) -> Result<String> {
+/// `now` is the Unix time.
+pub fn describe(status: &Status, now: f64) -> Result<String> {
     let mut text = status.state.to_string();
     match status.restarts {
         Some(restarts @ 1..) => write!(text, " after {}", counted(restarts, "restart"))?,
@@ -23,6 +24,8 @@ pub fn describe(status: &Status) -> Result<String> {
         write!(text, ": {}", why.lines().map(printable).collect::<Vec<_>>().join("\n"))?;
     }
     text.push('\n');
+    text.extend(pace(status, now));
+    text.extend(status.time_spent.and_then(shares));
     if let Some(best) = status.best {
         writeln!(
             text,
@@ -42,7 +45,33 @@ pub fn describe(status: &Status) -> Result<String> {
     Ok(text)
 }
 
-fn row(rank: &RankStatus) -> [String; 7] {
+/// A line with the figures of the progress line.
+fn pace(status: &Status, now: f64) -> Option<String> {
+    let activity = status.activity?;
+    // A coordinator that is frozen cannot say so itself.
+    let is_news = |ago: &f64| activity != Activity::Training || *ago > 10.0;
+    let ago = status.stepped_at.map(|at| now - at).filter(is_news);
+    let speed = status.speed.filter(|_| activity == Activity::Training);
+    let parts = [
+        Some(activity.to_string()),
+        ago.map(|ago| format!("last step {} ago", clock_time(ago))),
+        speed.map(|speed| format!("{:.0} tokens/s", speed.tokens_per_second)),
+        status.seconds_left.map(|left| format!("{} left", clock_time(left))),
+    ];
+    Some(Vec::from_iter(parts.into_iter().flatten()).join(", ") + "\n")
+}
+
+fn shares(spent: TimeSpent) -> Option<String> {
+    let total = spent.total();
+    let share = |(activity, seconds): (Activity, f64)| {
+        let percent = (100.0 * seconds / total).round();
+        (percent > 0.0).then(|| format!("{percent}% {activity}"))
+    };
+    let shares = Vec::from_iter(spent.parts().into_iter().filter_map(share));
+    (total > 0.0).then(|| format!("{} in all: {}\n", clock_time(total), shares.join(", ")))
+}
+
+fn row(rank: &RankStatus) -> [String; 8] {
     let machine = rank.machine.as_ref().filter(|name| !name.is_empty() && **name != rank.host);
     let cells = [
         format!("rank {}", rank.rank),
@@ -51,6 +80,7 @@ fn row(rank: &RankStatus) -> [String; 7] {
         format!("pid {}", rank.pid.map_or("-".into(), |pid| pid.to_string())),
         rank.device.clone(),
         rank.step_seconds.map_or(String::new(), |it| format!("{:.1} ms/step", it * 1e3)),
+        rank.gpu.as_ref().map_or(String::new(), ToString::to_string),
         if rank.straggler { "STRAGGLER".into() } else { String::new() },
     ];
     cells.map(|cell| printable(&cell))

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::log_reader::Summary;
+
 const MAX_MARKS_OF_A_KIND: usize = 256;
 /// Thinning goes by step, and a job that keeps failing has all its events at one.
 const NEWEST_KEPT_WHOLE: usize = 32;
@@ -12,8 +14,6 @@ const NEWEST_KEPT_WHOLE: usize = 32;
 const MAX_KINDS: usize = 64;
 const MAX_KIND_BYTES: usize = 64;
 const MAX_REASON_BYTES: usize = 600;
-/// The ranks of one generation join within this many seconds of each other.
-const JOINING_SECONDS: f64 = 60.0;
 
 /// A line of `events.jsonl`, or the last of `count` that lie close together.
 #[derive(Deserialize, Serialize)]
@@ -24,21 +24,36 @@ pub struct Mark {
     reason: String,
     #[serde(skip_deserializing)]
     count: u64,
+    /// The further ranks that joined together with one that is counted.
+    #[serde(skip)]
+    fellows: u64,
 }
 
 impl Mark {
     fn absorb(&mut self, next: Self) {
-        *self = Self { count: self.count + next.count, ..next };
+        *self =
+            Self { count: self.count + next.count, fellows: self.fellows + next.fellows, ..next };
+    }
+
+    /// Such as `generation 2`, for a rank that joins one.
+    fn generation(&self) -> Option<&str> {
+        self.reason.split_once(": ").filter(|_| self.event == "join").map(|(start, _)| start)
     }
 }
 
 #[derive(Default, Serialize)]
-pub struct Timeline(BTreeMap<String, Vec<Mark>>);
+pub struct Timeline {
+    #[serde(flatten)]
+    marks: BTreeMap<String, Vec<Mark>>,
+    #[serde(skip)]
+    pub began_at: Option<f64>,
+}
 
-impl Timeline {
-    /// Returns whether it was taken.
-    pub fn push(&mut self, mut mark: Mark) -> bool {
-        let fits = self.0.len() < MAX_KINDS || self.0.contains_key(&mark.event);
+impl Summary for Timeline {
+    type Line = Mark;
+
+    fn push(&mut self, mut mark: Mark, _: u64) -> bool {
+        let fits = self.marks.len() < MAX_KINDS || self.marks.contains_key(&mark.event);
         if !fits || mark.event.len() > MAX_KIND_BYTES {
             return false;
         }
@@ -47,14 +62,14 @@ impl Timeline {
                 format!("{}…", &mark.reason[..mark.reason.floor_char_boundary(MAX_REASON_BYTES)]);
         }
         mark.count = 1;
-        let marks = self.0.entry(mark.event.clone()).or_default();
-        let joins_with = |last: &&mut Mark| {
-            last.event == "join"
-                && last.step == mark.step
-                && mark.time < last.time + JOINING_SECONDS
-        };
-        match marks.last_mut().filter(joins_with) {
-            Some(last) => last.absorb(mark),
+        self.began_at.get_or_insert(mark.time);
+        let marks = self.marks.entry(mark.event.clone()).or_default();
+        let generation = mark.generation();
+        match marks.last_mut().zip(generation).filter(|(last, _)| last.generation() == generation) {
+            Some((last, generation)) => {
+                last.fellows += 1;
+                last.reason = format!("{generation}: {} ranks work together", last.fellows + 1);
+            }
             None => marks.push(mark),
         }
         if marks.len() > MAX_MARKS_OF_A_KIND {
@@ -64,13 +79,17 @@ impl Timeline {
         }
         true
     }
+}
 
+impl Timeline {
     pub fn newest(&self, kind: &str) -> Option<&Mark> {
-        self.0.get(kind)?.last()
+        self.marks.get(kind)?.last()
     }
 
     pub fn counts(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.0.iter().map(|(kind, marks)| (kind.as_str(), marks.iter().map(|it| it.count).sum()))
+        self.marks.iter().map(|(kind, marks)| {
+            (kind.as_str(), marks.iter().map(|it| it.count + it.fellows).sum())
+        })
     }
 }
 
@@ -101,12 +120,13 @@ mod tests {
             time: step as f64,
             reason: "中".repeat(250),
             count: 0,
+            fellows: 0,
         };
         let mut timeline = Timeline::default();
-        timeline.push(mark("loss", 3));
-        (1..=10_000).for_each(|n| assert!(timeline.push(mark("checkpoint", n * 100))));
+        timeline.push(mark("loss", 3), 0);
+        (1..=10_000).for_each(|n| assert!(timeline.push(mark("checkpoint", n * 100), 0)));
         assert_eq!(timeline.counts().collect::<Vec<_>>(), [("checkpoint", 10_000), ("loss", 1)]);
-        let marks = &timeline.0["checkpoint"];
+        let marks = &timeline.marks["checkpoint"];
         assert!(marks.len() <= MAX_MARKS_OF_A_KIND && marks[0].step < 20_000);
         assert!(marks.windows(2).all(|pair| pair[1].step - pair[0].step < 20_000));
         assert_eq!(timeline.newest("checkpoint").unwrap().step, 1_000_000);

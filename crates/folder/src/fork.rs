@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use coord_job::{EventKind, JobEvent, Recipe, checkpoint_folder};
 use coord_os::files::{parent_of, sync};
 use serde::Deserialize;
-use serde_json::json;
 
 use crate::checkpoints::{Checkpoints, Draft};
 use crate::identity::unforkable;
@@ -66,10 +65,8 @@ impl JobFolder {
             .try_for_each(|name| fs::rename(self.scratch().join(name), self.path().join(name)))?;
         checkpoints.adopt(&draft, step)?;
         let reason = format!("forked from {}", original.display());
-        let mut event = json!(JobEvent { event: EventKind::Forked, step, rank: None, reason });
-        event["time"] = coord_telemetry::unix_time().into();
         let mut events = JsonLog::open(self.location(), EVENTS_FILE)?;
-        events.append(step, &event);
+        events.append_timed(step, &JobEvent { event: EventKind::Forked, step, rank: None, reason });
         events.flush()
     }
 }

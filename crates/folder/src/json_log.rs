@@ -69,6 +69,17 @@ impl JsonLog {
         self.lines += 1;
     }
 
+    /// Adds the key `time`.
+    pub fn append_timed(&mut self, step: u64, line: &impl Serialize) {
+        #[derive(Serialize)]
+        struct Timed<T> {
+            time: f64,
+            #[serde(flatten)]
+            line: T,
+        }
+        self.append(step, &Timed { time: coord_telemetry::unix_time(), line });
+    }
+
     pub fn flush(&mut self) -> Result<()> {
         if self.unwritten.is_empty() {
             return Ok(());

@@ -10,6 +10,7 @@ mod interruptions;
 mod json_log;
 mod live_page;
 mod location;
+mod pace;
 mod presence;
 pub mod retention;
 mod settings;
@@ -34,9 +35,10 @@ pub use fork::{ForkDraft, tokens_up_to};
 pub use identity::{DifferentJob, FirstWeights, first_weights_in, recipe_in};
 pub use interruptions::{Interruption, Interruptions};
 pub use json_log::JsonLog;
+pub use live_page::PageAddress;
 pub use location::Location;
 pub use retention::Retention;
-pub use settings::{INPUTS_FILE, SETTINGS_FILE};
+pub use settings::{INPUTS_FILE, SETTINGS_FILE, settings_in};
 pub use tail::Tail;
 pub use upkeep::{Change, Upkeep};
 
@@ -106,6 +108,7 @@ impl JobFolder {
 
 impl Drop for JobFolder {
     fn drop(&mut self) {
+        self.close_page();
         // A launch that was refused leaves no folder of its own making.
         self.location.release(self.was_created);
     }

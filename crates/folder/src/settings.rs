@@ -1,6 +1,7 @@
 //! `coord.toml`, the settings from which `coord launch` makes this job again.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::Result;
 use coord_job::Job;
@@ -12,6 +13,11 @@ pub const SETTINGS_FILE: &str = "coord.toml";
 pub const INPUTS_FILE: &str = "input-files.json";
 /// Tells our file from one that the user keeps in the folder.
 const HEADING: &str = "# Written by coord launch, and again at each launch that trains here.\n";
+
+/// The text of the settings that a launch has saved in `folder`.
+pub fn settings_in(folder: &Path) -> Option<String> {
+    fs::read_to_string(folder.join(SETTINGS_FILE)).ok().filter(|text| text.starts_with(HEADING))
+}
 
 impl JobFolder {
     /// Refuses a folder that holds another job, and leaves a file of the user's alone.

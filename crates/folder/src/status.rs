@@ -5,12 +5,13 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_job::{OrRefuse, refuse};
+use coord_job::{GpuStats, OrRefuse, refuse};
 use coord_os::files::{self, Durability};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster_record::ClusterRecord;
 use crate::live_page::secret_address;
+pub use crate::pace::{Activity, Speed, TimeSpent};
 pub use crate::presence::current_launch;
 use crate::{JobFolder, LOCK_FILE, STATUS_FILE, STOP_FILE, read_versioned, with_remedy};
 
@@ -66,6 +67,34 @@ pub struct Status {
     /// Hosts of the job that have no rank in it now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub idle_hosts: Vec<IdleHost>,
+    /// These three are only there while a launch is under way, and the last two only while it gets on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speed: Option<Speed>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_left: Option<f64>,
+    /// Unix seconds by the coordinator's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stepped_at: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_spent: Option<TimeSpent>,
+}
+
+impl Status {
+    /// Drops what holds only while the job is under way.
+    pub fn ended(self, state: State, error: Option<String>) -> Self {
+        Self {
+            state,
+            error,
+            waiting_for: None,
+            page: None,
+            activity: None,
+            speed: None,
+            seconds_left: None,
+            ..self
+        }
+    }
 }
 
 /// The checkpoint with the lowest held-out loss.
@@ -108,6 +137,8 @@ pub struct RankStatus {
     pub step_seconds: Option<f64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub straggler: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuStats>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -160,7 +191,7 @@ impl JobFolder {
         match self.earlier_status()? {
             Some(status) if status.state.is_under_way() => {
                 let step = saved_step.unwrap_or(status.step);
-                let status = Status { state: State::Stopped, step, waiting_for: None, ..status };
+                let status = Status { step, ..status.ended(State::Stopped, None) };
                 self.write_status(&status, Durability::Synced)
             }
             _ => Ok(()),
@@ -212,7 +243,7 @@ pub fn read(folder: &Path) -> Result<Status> {
                     "its coordinator died. Run the same `coord launch` again to go on, or `coord stop` to end any ranks that are left"
                 }
             };
-            Status { state: State::Failed, error: Some(error.into()), page: None, ..status }
+            status.ended(State::Failed, Some(error.into()))
         }
         (Some(stored), None) => stored.status,
         (None, None) => refuse!(

@@ -24,6 +24,11 @@ impl Tail {
         Self { path, offset: 0, landmark: vec![] }
     }
 
+    /// `offset` is where a line begins.
+    pub fn starting_at(path: PathBuf, offset: u64) -> Self {
+        Self { offset, ..Self::new(path) }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -50,7 +55,11 @@ impl Tail {
     }
 
     /// Passes on new lines, without their ends, until there are no more or `budget` bytes are read.
-    pub fn read(&mut self, budget: u64, each: impl FnMut(&[u8])) -> Result<()> {
+    pub fn read(&mut self, budget: u64, mut each: impl FnMut(&[u8])) -> Result<()> {
+        self.read_with_offsets(budget, |_, line| each(line))
+    }
+
+    pub fn read_with_offsets(&mut self, budget: u64, each: impl FnMut(u64, &[u8])) -> Result<()> {
         let Ok(metadata) = self.path.metadata() else { return Ok(()) };
         ensure!(metadata.is_file(), "{} is not a file", self.path.display());
         let end = metadata.len().min(self.offset.saturating_add(budget));
@@ -63,7 +72,7 @@ impl Tail {
         }
     }
 
-    fn read_to(&mut self, end: u64, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    fn read_to(&mut self, end: u64, mut each: impl FnMut(u64, &[u8])) -> io::Result<()> {
         let mut reader = BufReader::with_capacity(64 << 10, File::open(&self.path)?);
         reader.seek(SeekFrom::Start(self.offset))?;
         let mut line = Vec::new();
@@ -76,8 +85,8 @@ impl Tail {
                 }
                 length += reader.skip_until(b'\n')?;
             }
+            each(self.offset, &line);
             self.offset += length as u64;
-            each(&line);
         }
         // If the file was cut back just now, the empty landmark makes the next call start again.
         self.landmark = landmark(reader.get_ref(), self.offset).unwrap_or_default();

@@ -17,6 +17,8 @@ pub struct JobEvent {
 pub enum EventKind {
     Join,
     Loss,
+    /// A rank that was lost trains again.
+    Rejoined,
     Leave,
     /// A rank or a host keeps failing, and is left out for a while.
     #[serde(rename = "set_aside")]
@@ -45,6 +47,12 @@ pub enum EventKind {
     LowDisk,
     /// The job began here, with another job's checkpoint and history.
     Forked,
+    /// The last launch ended without a word.
+    CoordinatorLost,
+    /// A launch goes on with the job, or `coord run` starts its ranks again.
+    Restarted,
+    /// A launch that does not train has ended.
+    Evaluated,
     Stopped,
     Finished,
     Failed,

@@ -6,6 +6,7 @@ mod data;
 mod device;
 mod evaluation;
 mod events;
+mod gpu_stats;
 mod messages;
 mod metrics;
 mod mixture;
@@ -28,9 +29,10 @@ pub use data::{
 pub use device::{DeviceKind, Gpu, Inventory};
 pub use evaluation::{Coverage, EvalOrder, EvalPart, Evaluation, SOURCE_SEPARATOR};
 pub use events::{EventKind, JobEvent};
+pub use gpu_stats::GpuStats;
 pub use messages::{
     Activity, Command, Form, Holding, Origin, RankAssignment, RankSpec, Report, Resharding,
-    SaveReason, StatePart, StateVersion, checkpoint_folder, draft_folder, incoming_folder,
+    SaveReason, StatePart, StateVersion, Work, checkpoint_folder, draft_folder, incoming_folder,
 };
 pub use metrics::StepMetrics;
 pub use mixture::{Mixture, Skip, Source, consecutive_ranges};

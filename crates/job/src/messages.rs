@@ -186,6 +186,11 @@ pub enum Report {
         metrics: StepMetrics,
         records: Vec<RecordId>,
     },
+    /// Rank 0 has turned to other work, with its state at `version`.
+    Began {
+        version: StateVersion,
+        work: Work,
+    },
     /// Hashes of the weights that all ranks hold, and of each piece that a second rank holds.
     Checksum {
         version: StateVersion,
@@ -231,6 +236,15 @@ pub enum Report {
         message: String,
         refused: bool,
     },
+}
+
+/// What the ranks of a generation spend their time on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Training,
+    Evaluating,
+    /// The part of a checkpoint or a backup that holds up training.
+    Saving,
 }
 
 /// What a rank has been doing since its last heartbeat.

@@ -34,6 +34,10 @@ pub struct StepMetrics {
     pub world_size: u32,
     /// Unix seconds at the step's end.
     pub time: f64,
+    /// In the first step of a launch: the time since that began, which stands for the time since
+    /// the step before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch_seconds: Option<f64>,
     /// Sixteen hex digits: a hash of the records that the ranks read, and of their slots.
     pub batch_digest: String,
     /// The gradient was not finite, whatever the loss scale, so nothing was updated.

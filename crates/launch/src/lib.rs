@@ -55,6 +55,8 @@ pub fn launch(command: &LaunchCommand, registry: &Registry) -> Result<()> {
     let mut folder = outages.refuse_the_rest(output.claim(settings.placement.dry_run))?;
     let launched = coord_dashboard::serve(&mut folder, settings.watching.page.page_listen)
         .and_then(|()| coord_os::runtime::block_on(request.run(&folder, &mut output)));
+    // A folder that stands for a bucket is about to go.
+    folder.close_page();
     output.end(launched)
 }
 

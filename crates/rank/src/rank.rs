@@ -10,7 +10,7 @@ use coord_collective::Abort;
 use coord_collective::ring::Unanswered;
 use coord_job::{
     DeviceKind, Form, OrRefuse, Origin, RankAssignment, RankSpec, Refusal, Report, Resharding,
-    incoming_folder,
+    StateVersion, Work, incoming_folder,
 };
 use coord_model::Registry;
 use coord_trainer::order::slots_of;
@@ -48,6 +48,9 @@ pub struct Rank {
     has_two_copies: bool,
     /// Whether it is rank 0.
     is_first: bool,
+    generation: u64,
+    /// What the coordinator takes it to be doing.
+    work: Work,
 }
 
 impl Rank {
@@ -73,6 +76,8 @@ impl Rank {
             has_stepped: false,
             has_two_copies: false,
             is_first: false,
+            generation: 0,
+            work: Work::Training,
         })
     }
 
@@ -89,6 +94,9 @@ impl Rank {
                 machine.handle(Event::Command(command), arrived.saturating_duration_since(started));
             }
             let Some(action) = machine.next_action(started.elapsed()) else {
+                if machine.awaits_release() {
+                    self.turn_to(Work::Saving);
+                }
                 let _grace = machine
                     .awaits_release()
                     .then(|| self.heartbeat.grace_period(Grace::Coordinator));
@@ -115,7 +123,22 @@ impl Rank {
         Ok(Some(Event::Broken { message: causes(), suspect }))
     }
 
+    fn turn_to(&mut self, work: Work) {
+        if std::mem::replace(&mut self.work, work) != work
+            && let Some(step) = self.trainer.completed_steps().filter(|_| self.is_first)
+        {
+            let version = StateVersion { generation: self.generation, step };
+            self.reporter.report(Report::Began { version, work });
+        }
+    }
+
     fn perform(&mut self, action: Action) -> Result<Option<Event>> {
+        match action {
+            Action::Step(_) => self.turn_to(Work::Training),
+            Action::Evaluate => self.turn_to(Work::Evaluating),
+            Action::BackUp(_) | Action::Save { .. } => self.turn_to(Work::Saving),
+            _ => {}
+        }
         match action {
             Action::Join(assignment, form) => return self.join(assignment, &form).map(Some),
             Action::Step(requests) => return self.step(requests).map(Some),
@@ -229,6 +252,8 @@ impl Rank {
         self.has_stepped = false;
         self.has_two_copies = form.resharding.as_ref().is_some_and(|it| it.ownership.copies == 2);
         self.is_first = rank == 0;
+        self.generation = assignment.generation;
+        self.work = Work::Training;
         self.lookahead.restart(&self.spec.job, rank, world_size)?;
         Ok(Event::Joined { step, backend: self.trainer.backend().description() })
     }

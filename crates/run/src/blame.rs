@@ -67,16 +67,24 @@ pub fn lost_copy(host: &str) -> String {
     format!("the copy of the code on {host} was deleted, with what the program had written in it")
 }
 
-pub fn account(failure: &Failure, host: &str, last_lines: &LastLines) -> String {
+/// The account without the rank's own output.
+pub fn headline(failure: &Failure, host: &str) -> String {
     let rank = failure.rank;
-    let mut text = match &failure.cause {
+    match &failure.cause {
         Cause::Exit { how, .. } => format!("rank {rank} on {host} failed first ({how})"),
         Cause::HostLost(reason) => format!("rank {rank} was lost with {host}: {reason}"),
-        Cause::CopyLost => return lost_copy(host),
+        Cause::CopyLost => lost_copy(host),
         Cause::Silence(timeout) => format!(
             "no rank has printed for {timeout:?} (--silence_timeout), and rank {rank} on {host} has been silent the longest"
         ),
-    };
+    }
+}
+
+pub fn account(failure: &Failure, host: &str, last_lines: &LastLines) -> String {
+    let mut text = headline(failure, host);
+    if matches!(failure.cause, Cause::CopyLost) {
+        return text;
+    }
     let lines = &last_lines.0;
     text += if lines.is_empty() { ". It printed nothing" } else { ". Its last lines:" };
     let shown = lines.iter().skip(lines.len().saturating_sub(LINES_SHOWN));

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 /// One more closes the oldest, so clients that say nothing cannot keep others out.
@@ -26,6 +26,12 @@ const MAX_REQUEST_BYTES: usize = 32 << 10;
 /// the second limit.
 const SHORTEST_REST: Duration = Duration::from_millis(5);
 const LONGEST_REST: Duration = Duration::from_millis(500);
+/// A request with `?wait=SECONDS` is answered after that time, or when the server closes.
+const LONGEST_WAIT_SECONDS: u64 = 10;
+/// A client that polls so may be between two requests for this long.
+const LINGER: Duration = Duration::from_secs(1);
+/// Dropping the server never takes longer.
+const CLOSING_DEADLINE: Duration = Duration::from_secs(3);
 const FORBID_ALL: &str = "default-src 'none'";
 
 pub struct Document {
@@ -44,10 +50,12 @@ impl Document {
 /// Gives the document at a path, or `None` if there is none.
 type Site = dyn FnMut(&str) -> Result<Option<Document>> + Send;
 
-/// It serves until it is dropped.
+/// It serves until it is dropped, and then gives the clients that poll it a last answer.
 pub struct Server {
     address: SocketAddr,
-    _alive: oneshot::Sender<()>,
+    closing: watch::Sender<bool>,
+    /// Disconnects when the thread ends.
+    closed: Mutex<mpsc::Receiver<()>>,
 }
 
 impl Server {
@@ -58,28 +66,46 @@ impl Server {
         let listener = std::net::TcpListener::bind(listen)?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        let (alive, dropped) = oneshot::channel();
-        let is_private = address.ip().to_canonical().is_loopback();
-        let handler = Handler { site: Box::new(site), is_private, busy: Duration::ZERO };
+        let (closing, mut is_closing) = watch::channel(false);
+        let (alive, closed) = mpsc::channel();
+        let handler = Arc::new(Mutex::new(Handler {
+            site: Box::new(site),
+            is_private: address.ip().to_canonical().is_loopback(),
+            busy: Duration::ZERO,
+            is_closing: is_closing.clone(),
+            polled_until: Instant::now(),
+        }));
         let serve = move || -> Result<()> {
+            let _alive = alive;
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-                tokio::spawn(accept(
-                    TcpListener::from_std(listener)?,
-                    Arc::new(Mutex::new(handler)),
-                ));
-                let _ = dropped.await;
+                tokio::spawn(accept(TcpListener::from_std(listener)?, handler.clone()));
+                let _ = is_closing.changed().await;
+                if Instant::now() < handler.lock().unwrap().polled_until {
+                    tokio::time::sleep(LINGER).await;
+                }
                 Ok(())
             })
         };
         std::thread::Builder::new().name("http".into()).spawn(move || {
             serve().inspect_err(|error| tracing::warn!("cannot serve on {address}: {error:#}"))
         })?;
-        Ok(Self { address, _alive: alive })
+        Ok(Self { address, closing, closed: closed.into() })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.address.port()
     }
 
     /// It ends in a slash.
     pub fn url(&self) -> String {
         format!("http://{}/", self.address)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.closing.send_replace(true);
+        let _ = self.closed.lock().unwrap().recv_timeout(CLOSING_DEADLINE);
     }
 }
 
@@ -101,7 +127,12 @@ async fn accept(listener: TcpListener, handler: Arc<Mutex<Handler>>) {
 /// One request a connection, so that the rest between connections limits requests too.
 async fn serve_connection(stream: TcpStream, handler: Arc<Mutex<Handler>>) {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(handler.lock().unwrap().answer(&request)))
+        let handler = handler.clone();
+        async move {
+            let hold = handler.lock().unwrap().hold(&request);
+            hold.await;
+            Ok::<_, Infallible>(handler.lock().unwrap().answer(&request))
+        }
     });
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -117,9 +148,26 @@ struct Handler {
     is_private: bool,
     /// The time spent on answers since the last rest.
     busy: Duration,
+    is_closing: watch::Receiver<bool>,
+    polled_until: Instant,
 }
 
 impl Handler {
+    /// Completes when the request is to be answered.
+    fn hold(&mut self, request: &Request<Incoming>) -> impl Future<Output = ()> + use<> {
+        let seconds = request.uri().query().and_then(|it| it.strip_prefix("wait=")?.parse().ok());
+        let wait = seconds.map(|it: u64| Duration::from_secs(it.min(LONGEST_WAIT_SECONDS)));
+        if let Some(wait) = wait {
+            self.polled_until = self.polled_until.max(Instant::now() + wait + CLOSING_DEADLINE);
+        }
+        let mut is_closing = self.is_closing.clone();
+        async move {
+            if let Some(wait) = wait {
+                let _ = tokio::time::timeout(wait, is_closing.wait_for(|&it| it)).await;
+            }
+        }
+    }
+
     fn answer(&mut self, request: &Request<Incoming>) -> Response<String> {
         let started = Instant::now();
         let (status, document) = match self.find(request) {
@@ -210,6 +258,15 @@ mod tests {
             assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{host}: {answer}");
             assert!(answer.contains(FORBID_ALL) && answer.ends_with(end), "{answer}");
         }
+    }
+
+    #[test]
+    fn a_request_that_waits_is_answered_before_the_server_is_gone() {
+        let server = server();
+        let waiting = send(&server, "GET /?wait=10 HTTP/1.1\r\nHost: localhost\r\n\r\n");
+        assert!(ask(&server, "GET /?wait=0", "localhost").ends_with("hello"));
+        drop(server);
+        assert!(std::io::read_to_string(waiting).unwrap().ends_with("hello"));
     }
 
     #[test]

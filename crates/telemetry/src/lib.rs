@@ -9,4 +9,4 @@ pub mod prometheus;
 mod stream;
 mod text;
 
-pub use text::{printable, timestamp, unix_time};
+pub use text::{clock_time, printable, timestamp, unix_time};

@@ -1,12 +1,18 @@
 //! Times and foreign text, as logs show them.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// RFC 3339 in UTC, to the microsecond. Its width is fixed, so it sorts as text.
 pub fn timestamp(at: SystemTime) -> String {
     let at = time::OffsetDateTime::from(at);
     let (hour, minute, second, micros) = at.to_hms_micro();
     format!("{}T{hour:02}:{minute:02}:{second:02}.{micros:06}Z", at.date())
+}
+
+/// A length of time, such as `01:02:03` or `2d 00:00:10`.
+pub fn clock_time(seconds: f64) -> String {
+    let length = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
+    indicatif::FormattedDuration(length).to_string()
 }
 
 /// One line, in which nothing can steer a terminal.
@@ -30,8 +36,6 @@ pub fn unix_time() -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

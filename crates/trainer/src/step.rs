@@ -109,6 +109,7 @@ impl Joined<'_> {
             mfu: None,
             world_size: self.collective.world_size() as u32,
             time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+            launch_seconds: None,
             batch_digest: format!("{:016x}", pass.stats.digest()),
             skipped: !pass.grad_norm.is_finite(),
             loss_rise: None,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use coord_job::{
-    Activity, Gpu, Inventory, Origin, PieceSet, RankAssignment, RecordId, SaveReason, StatePart,
-    StateVersion, Supervision,
+    Activity, Gpu, GpuStats, Inventory, Origin, PieceSet, RankAssignment, RecordId, SaveReason,
+    StatePart, StateVersion, Supervision, Work,
 };
 
 use crate::wire;
@@ -51,10 +51,15 @@ macro_rules! same_fields {
 same_variants!(Origin: Memory, Seed, Weights, Checkpoint);
 same_variants!(SaveReason: Interval, Requested, Stop, LastStep, Shortage, Orphaned);
 same_variants!(Activity: Working, Waiting, Stuck);
+same_variants!(Work: Training, Evaluating, Saving);
 same_fields!(RankAssignment: generation, rank, world_size);
 same_fields!(StateVersion: generation, step);
 same_fields!(RecordId: shard, record);
 same_fields!(Gpu: uuid, name, memory_bytes, architecture);
+same_fields!(
+    GpuStats: utilization, memory_used_bytes, memory_total_bytes, temperature_celsius, power_watts,
+    power_limit_watts, clock_mhz, throttled_by
+);
 
 impl From<PieceSet> for wire::PieceSet {
     fn from(pieces: PieceSet) -> Self {

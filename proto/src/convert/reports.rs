@@ -28,6 +28,10 @@ impl From<Report> for wire::FromRank {
                 metrics: serde_json::to_string(&metrics).expect("metrics' keys are strings"),
                 records: records.into_iter().map(Into::into).collect(),
             }),
+            Report::Began { version, work } => Message::Began(wire::Began {
+                version: Some(version.into()),
+                work: wire::Work::from(work).into(),
+            }),
             Report::Checksum { version, sum, pieces } => {
                 let pieces = pieces.into_iter().collect();
                 Message::Checksum(wire::Checksum { version: Some(version.into()), sum, pieces })
@@ -87,6 +91,10 @@ impl TryFrom<wire::FromRank> for Report {
                 generation: required(version)?.generation,
                 metrics: serde_json::from_str(&metrics)?,
                 records: records.into_iter().map(Into::into).collect(),
+            },
+            Message::Began(wire::Began { version, work }) => Self::Began {
+                version: required(version)?,
+                work: wire::Work::try_from(work)?.into(),
             },
             Message::Checksum(wire::Checksum { version, sum, pieces }) => Self::Checksum {
                 version: required(version)?,

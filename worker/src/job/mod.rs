@@ -15,6 +15,7 @@ use coord_job::{Command, Report, StateVersion, Supervision};
 use coord_proto::wire::from_worker::Message;
 use coord_proto::wire::{self, Empty};
 
+use crate::gpu_monitor::GpuMonitor;
 use crate::host::Host;
 use crate::orphans::WindDown;
 use crate::process::Events;
@@ -53,6 +54,7 @@ pub struct Job {
     /// When the ranks must have left, because the worker is stopping.
     leave_by: Option<Duration>,
     next_beat: Duration,
+    gpu_monitor: Option<GpuMonitor>,
 }
 
 /// What a coordinator says when it takes command.
@@ -102,6 +104,7 @@ impl Job {
             orphaned_since: None,
             wind_down: None,
             leave_by: None,
+            gpu_monitor: None,
             next_beat: Duration::ZERO,
         })
     }
@@ -232,6 +235,9 @@ impl Job {
         } else if now >= self.next_beat {
             self.next_beat = now + supervision.beat_interval();
             link.replies.send(0, Message::Alive(Empty {}));
+            if let Some(readings) = self.gpu_monitor.as_mut().and_then(GpuMonitor::new_readings) {
+                link.replies.send(0, Message::GpuReadings(readings));
+            }
         }
     }
 
@@ -241,6 +247,8 @@ impl Job {
         link.stage = Stage::InCommand;
         self.adoption = Some(adoption);
         self.orphaned_since = None;
+        let gpus = self.host.gpu_uuids();
+        self.gpu_monitor = (!gpus.is_empty()).then(|| GpuMonitor::start(gpus));
         for report in self.store.reports() {
             link.replies.send(0, Message::Report(report.clone()));
         }

@@ -5,13 +5,15 @@ mod checks;
 pub(crate) mod dial;
 mod monitor;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coord_folder::status::RankStatus;
-use coord_job::{Gpu, Inventory};
+use coord_job::{Gpu, GpuStats, Inventory};
+use coord_proto::wire::GpuReadings;
 use coord_proto::wire::to_worker::Message;
 use dial::{Dialer, Replies, START_GRACE, Unanswered};
 pub use dial::{Link, dismiss};
@@ -57,6 +59,8 @@ pub struct PoolHost<State> {
     pub inventory: Option<Inventory>,
     pub members: Vec<Member>,
     pub state: State,
+    /// By UUID.
+    gpu_stats: HashMap<String, GpuStats>,
     /// What its worker has said before it is watched.
     replies: Option<Replies>,
     monitor: Option<JoinHandle<()>>,
@@ -127,6 +131,7 @@ impl<State: Default> HostPool<State> {
             inventory: None,
             members: vec![],
             state: State::default(),
+            gpu_stats: HashMap::new(),
             replies: None,
             monitor: None,
         });
@@ -199,6 +204,16 @@ impl<State> PoolHost<State> {
         self.inventory = Some(link.inventory.clone());
         self.members = members;
         self.link = Some(link);
+        self.gpu_stats.clear();
+    }
+
+    pub fn note_gpus(&mut self, readings: GpuReadings) {
+        self.gpu_stats = readings.gpus.into_iter().map(|(uuid, it)| (uuid, it.into())).collect();
+    }
+
+    /// The last that were read, while its worker is held.
+    pub fn gpu_stats(&self, uuid: &str) -> Option<GpuStats> {
+        self.link.as_ref().and(self.gpu_stats.get(uuid).cloned())
     }
 
     pub fn stop_watching(&mut self) {

@@ -1,89 +1,84 @@
-// Elements and numbers. Strings become text nodes, never markup.
+// Elements, numbers and times. Strings become text nodes, never markup.
 
 const byId = (id) => document.getElementById(id);
+const isLive = document.documentElement.dataset.mode === "live";
 
 function html(tag, className, ...children) {
   const element = document.createElement(tag);
-  element.className = className;
-  element.append(...children.filter((child) => child != null));
+  if (className) element.className = className;
+  element.append(...children.filter((child) => child));
   return element;
 }
 
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
+// Leaves alone what has not changed, and with it the reader's selection, focus and place.
+function fill(parent, children) {
+  const old = new Map([...parent.children].map((child) => [child.outerHTML, child]));
+  const wanted = children.map((child) => {
+    const same = old.get(child.outerHTML);
+    old.delete(child.outerHTML);
+    return same ?? child;
+  });
+  const kept = new Set(wanted);
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  wanted.forEach((child, index) => child === parent.children[index] || parent.insertBefore(child, parent.children[index] ?? null));
+}
+
+function meter(tone, share) {
+  const bar = html("div", tone);
+  bar.style.width = `${(100 * Math.min(1, share || 0)).toFixed(1)}%`;
+  return html("div", "meter", bar);
 }
 
 const WHOLE = new Intl.NumberFormat("en");
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const MOMENTS = {
+  second: new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" }),
+  minute: new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" }),
+};
 
 const whole = (number) => WHOLE.format(number);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const moment = (seconds) => (Math.abs(seconds) < 1e12 ? MOMENT.format(seconds * 1000) : "–");
+const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
+const joined = (...parts) => parts.filter((part) => part).join(" · ");
+const moment = (seconds, unit = "second") => (seconds != null && Math.abs(seconds) < 1e12 ? MOMENTS[unit].format(seconds * 1000) : "–");
 
 function short(number) {
-  if (number == null) return "–";
+  if (!Number.isFinite(number)) return "–";
   const size = Math.abs(number);
   const isExtreme = size >= 1e15 || (size > 0 && size < 0.01);
-  return isExtreme ? Number(number.toPrecision(3)).toExponential() : COMPACT.format(number);
+  return isExtreme ? Number(number.toPrecision(4)).toExponential() : COMPACT.format(number);
 }
 
+// With the digits of the progress line.
+const lossText = (loss) => (loss == null ? "not finite" : Math.abs(loss) >= 0.01 && Math.abs(loss) < 1000 ? loss.toFixed(4) : short(loss));
+
 function flops(number) {
-  if (number == null) return "–";
+  if (!(number > 0 && number < Infinity)) return "–";
   const [size, prefix] = [[1e15, "P"], [1e12, "T"], [1e9, "G"]].find(([size]) => number >= size) ?? [1e6, "M"];
   return `${Number((number / size).toPrecision(3))} ${prefix}`;
 }
 
-function duration(seconds) {
-  if (seconds < 0.9995) return `${Number((seconds * 1000).toPrecision(3))} ms`;
-  if (seconds < 60) return `${Number(seconds.toPrecision(3))} s`;
-  const part = (size, limit) => Math.floor(seconds / size) % limit;
+// In whole seconds at most, for what counts up or down.
+function roughly(seconds) {
+  const part = (size, limit) => Math.floor(Math.max(0, seconds) / size) % limit;
+  if (seconds < 60) return `${part(1, 60)} s`;
   if (seconds < 3600) return `${part(60, 60)} min ${part(1, 60)} s`;
   if (seconds < 86400) return `${part(3600, 24)} h ${part(60, 60)} min`;
   return `${whole(Math.floor(seconds / 86400))} d ${part(3600, 24)} h`;
 }
 
-// Each kind of event has a tone, and each tone a shape, so that colour is never the only sign.
-const EVENTS = new Map([
-  ["join", ["neutral", "Joined"]],
-  ["leave", ["neutral", "Left"]],
-  ["stopped", ["neutral", "Stopped"]],
-  ["finished", ["neutral", "Finished"]],
-  ["checkpoint", ["good", "Checkpoint"]],
-  ["recovered", ["neutral", "Loss came back"]],
-  ["forked", ["good", "Forked"]],
-  ["thinned", ["warning", "Checkpoints thinned"]],
-  ["low_disk", ["warning", "Disk nearly full"]],
-  ["slow", ["warning", "Straggler"]],
-  ["waiting", ["warning", "Waiting"]],
-  ["skipped", ["warning", "Step skipped"]],
-  ["folder_moved", ["neutral", "Folder moved"]],
-  ["folder_restored", ["warning", "Folder made again"]],
-  ["metrics_missing", ["warning", "Metrics missing"]],
-  ["rewound", ["warning", "Went back"]],
-  ["loss", ["failure", "Rank lost"]],
-  ["set_aside", ["failure", "Set aside"]],
-  ["disconnected", ["failure", "Disconnected"]],
-  ["checkpoint_failed", ["failure", "Not saved"]],
-  ["diverged", ["failure", "Diverged"]],
-  ["failed", ["failure", "Failed"]],
-]);
-const SHAPES = {
-  active: "M-6,-1h12v2h-12z",
-  evaluation: "M-3.5,0a3.5,3.5 0 1 0 7,0a3.5,3.5 0 1 0 -7,0",
-  neutral: "M-3.5,0a3.5,3.5 0 1 0 7,0a3.5,3.5 0 1 0 -7,0",
-  good: "M0,-5.5l5.5,5.5l-5.5,5.5l-5.5,-5.5z",
-  warning: "M-4,-4h8v8h-8z",
-  failure: "M0,-6.5l6.5,11.5h-13z",
-};
-
-function mark(tone, x, y, ...children) {
-  const attributes = { class: `mark ${tone}`, d: SHAPES[tone], transform: `translate(${x},${y})` };
-  return svg("path", attributes, ...children);
+function duration(seconds) {
+  if (seconds === 0) return "0 s";
+  if (seconds < 0.9995) return `${Number((seconds * 1000).toPrecision(3))} ms`;
+  return seconds < 59.95 ? `${Number(seconds.toPrecision(3))} s` : roughly(seconds);
 }
 
-const icon = (tone) => svg("svg", { "aria-hidden": true }, mark(tone, 7, 7));
-const isTrouble = (event) => event.tone === "failure" || event.tone === "warning";
+// The colour of a run, or of a source. The style sheet chooses its lightness for the theme.
+const HUES = [258, 50, 155, 330, 200, 20, 110, 295];
+const hueOf = (index) => (HUES[index % HUES.length] + 13 * Math.floor(index / HUES.length)) % 360;
+
+function swatch(hue, shape = "") {
+  const element = html("span", `swatch ${shape}`);
+  element.style.setProperty("--hue", hue);
+  return element;
+}

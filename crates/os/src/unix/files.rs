@@ -43,6 +43,11 @@ pub fn mode(file: &Metadata) -> u32 {
     file.mode()
 }
 
+/// Whether it is this user's, and closed to all others.
+pub fn is_private(file: &Metadata) -> bool {
+    file.uid() == rustix::process::geteuid().as_raw() && file.mode() & 0o077 == 0
+}
+
 pub fn set_mode(file: &File, mode: u32) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(mode))
 }

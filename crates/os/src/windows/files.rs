@@ -83,6 +83,11 @@ pub fn mode(_file: &Metadata) -> u32 {
     0o755
 }
 
+/// A file is as private as its folder.
+pub fn is_private(_file: &Metadata) -> bool {
+    true
+}
+
 pub fn set_mode(_file: &File, _mode: u32) -> io::Result<()> {
     Ok(())
 }

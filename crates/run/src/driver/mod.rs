@@ -11,7 +11,7 @@ use coord_cluster::pool::ClusterSpec;
 use coord_folder::status::State;
 use coord_folder::text_log::Source;
 use coord_folder::{Console, Interruptions, JobFolder};
-use coord_job::OrRefuse;
+use coord_job::{EventKind, OrRefuse};
 use coord_os::files::Durability;
 
 use crate::collection::Collection;
@@ -76,6 +76,11 @@ impl Run<'_> {
                 self.supervisor.ending = Ending::default();
             }
             let verdict = self.check_copies(&nodes, verdict).await;
+            if let Verdict::Restart(failure) | Verdict::Failed(failure) = &verdict {
+                let reason =
+                    blame::headline(failure, &self.supervisor.status.ranks[failure.rank].host);
+                self.supervisor.record(EventKind::Loss, Some(failure.rank as u32), reason);
+            }
             let collected = self.collect_at_rest(&nodes).await;
             if let (Verdict::Restart(_) | Verdict::Failed(_), Err(error)) = (&verdict, &collected) {
                 self.console.warn(format!("{error:#}"));
@@ -140,6 +145,13 @@ impl Run<'_> {
                 supervisor.status.error = Some(error);
             }
         }
+        // The error may hold the program's output, which only the logs and the status keep private.
+        let (event, reason) = match supervisor.status.state {
+            State::Finished => (EventKind::Finished, "every rank has ended well"),
+            State::Stopped => (EventKind::Stopped, "a stop was requested"),
+            _ => (EventKind::Failed, "the run has failed, and `coord logs` says why"),
+        };
+        supervisor.record(event, None, reason.into());
         supervisor.look_after_folder(true);
         supervisor.publish(Durability::Synced);
         let is_shown = |it: &Supervisor| !it.console.backlog().is_behind() || it.aborts > 0;

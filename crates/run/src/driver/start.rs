@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use coord_cluster::files::Unreachable;
 use coord_folder::status::State;
-use coord_job::counted;
+use coord_job::{EventKind, counted};
 use coord_proto::wire::to_programs::Message as Request;
 use coord_proto::wire::{Prepared, StartProgram};
 
@@ -88,6 +88,7 @@ impl Run<'_> {
                     self.console.say(format!("{}; waiting up to {join_timeout:?}", shortfall()));
                     supervisor.status.state = State::Waiting;
                     supervisor.status.waiting_for = Some(shortfall());
+                    supervisor.record(EventKind::Waiting, None, shortfall());
                 }
                 Rendezvous::TooFew => bail!(
                     "{}, after {join_timeout:?} (--join_timeout). With --nnodes MIN:MAX a run goes on with fewer\n{}",
@@ -140,10 +141,18 @@ impl Run<'_> {
         for absence in hosts::absences(&supervisor.pool) {
             self.console.warn(format!("starting without {absence}"));
         }
+        let ranks = format!("{} on {}", counted(world, "rank"), counted(nodes.len(), "host"));
+        let most = self.plan.options.rules.max_restarts;
+        let (event, reason) = match restarts {
+            0 => (EventKind::Join, format!("starting {ranks}")),
+            _ => (
+                EventKind::Restarted,
+                format!("restart {restarts} of at most {most}, with {ranks}"),
+            ),
+        };
+        supervisor.record(event, None, reason);
         self.console.say(format!(
-            "starting {} on {}, which meet at {} port {}; their logs are in {}",
-            counted(world, "rank"),
-            counted(nodes.len(), "host"),
+            "starting {ranks}, which meet at {} port {}; their logs are in {}",
             start.master_address(),
             prepared[0].master_port,
             self.folder.path().display()

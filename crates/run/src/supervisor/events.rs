@@ -35,6 +35,7 @@ impl Supervisor<'_> {
             HostEvent::Message(message) => match message.message {
                 Some(from_worker::Message::Programs(message)) => self.on_rank(index, message),
                 Some(from_worker::Message::Holdings(_)) => self.read_clock(index),
+                Some(from_worker::Message::GpuReadings(readings)) => entry.note_gpus(readings),
                 Some(from_worker::Message::Leaving(_)) => {
                     entry.state.is_leaving = true;
                     entry.absence = "its worker is stopping".into();

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_folder::status::Status;
-use coord_folder::{Console, Interruption, Interruptions, JobFolder, Upkeep};
-use coord_job::StallFreeClock;
+use coord_folder::{Console, EVENTS_FILE, Interruption, Interruptions, JobFolder, JsonLog, Upkeep};
+use coord_job::{EventKind, JobEvent, StallFreeClock};
 use coord_os::files::Durability;
 use coord_os::signals::{Signal, SignalKind, signal};
 use coord_proto::wire::ProgramSignal;
@@ -55,6 +55,7 @@ pub struct Supervisor<'a> {
     pub aborts: u32,
     /// Of the latest start.
     pub ending: Ending,
+    events: JsonLog,
     plan: &'a Plan,
     /// Until when the ranks may be acting on a signal.
     signalled_until: Duration,
@@ -88,6 +89,7 @@ impl<'a> Supervisor<'a> {
             is_closing: false,
             aborts: 0,
             ending: Ending::default(),
+            events: JsonLog::open(folder.location(), EVENTS_FILE)?,
             plan,
             signalled_until: Duration::ZERO,
             folder,
@@ -201,6 +203,9 @@ impl<'a> Supervisor<'a> {
             self.next_beat = now + hosts::supervision(self.plan).beat_interval();
             // This is also the heartbeat by which the workers know that we live.
             self.pool.send_to_all(&request(self.clock_request()));
+            for (status, rank) in self.status.ranks.iter_mut().zip(&self.ranks) {
+                status.gpu = self.pool.hosts[rank.host].gpu_stats(&status.device);
+            }
         }
         self.console.backlog().set_urgent(now < self.signalled_until);
         // Ranks that wait for our own output to be read are not silent.
@@ -217,14 +222,23 @@ impl<'a> Supervisor<'a> {
     /// Makes the run's folder again if it was deleted: at once if it `is_needed`, and otherwise soon.
     /// If that fails, whoever next writes in it says why.
     pub fn look_after_folder(&mut self, is_needed: bool) {
-        if let Ok(Some(change)) = self.upkeep.look(self.folder, false, is_needed) {
+        if let Ok(Some(change)) =
+            self.upkeep.look(self.folder, self.events.is_displaced(), is_needed)
+        {
+            let _ = self.events.restore();
             self.console.say(change.to_string());
         }
+    }
+
+    /// A run has no steps, so all its events are at step 0.
+    pub fn record(&mut self, event: EventKind, rank: Option<u32>, reason: String) {
+        self.events.append_timed(0, &JobEvent { event, step: 0, rank, reason });
     }
 
     /// Brings the logs and `status.json` up to date. What a full disk refuses is tried again.
     pub fn publish(&mut self, durability: Durability) {
         self.console.flush();
+        let _ = self.events.flush();
         let _ = self.folder.write_status(&self.status, durability);
     }
 
