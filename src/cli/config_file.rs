@@ -1,7 +1,7 @@
 //! Which `coord.toml` a launch reads.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{ArgMatches, Command};

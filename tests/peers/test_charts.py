@@ -33,16 +33,14 @@ def jobs(tmp_path_factory):
     """A mixture that was launched twice, and a fork of it whose rate makes a spike."""
     folder = tmp_path_factory.mktemp("jobs")
     first, fork = folder / "中文 <b>", folder / "fork"
-    sources = [
-        f"--source=manual:3:{programs.ROOT}/docs/[a-f]*.md",
-        f"--source=more:1:{programs.ROOT}/docs/[g-z]*.md",
-    ]
-    shape = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "vocab_size": 600}
+    samples = programs.ROOT / "samples"
+    sources = [f"--source=en:3:{samples}/sample.txt", f"--source=zh:1:{samples}/chinese.txt"]
+    shape = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "vocab_size": 400}
     shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}
     (folder / "llama.json").write_text(json.dumps(shape))
     flags = {"model_config": folder / "llama.json", "max_seq_length": 64, "train_batch_size": 16}
     flags |= {"eval_every_steps": 20, "save_checkpoints_steps": 20, "eval_fraction": 0.1}
-    flags |= {"device": "cpu", "threads": 1, "output_dir": first, "learning_rate": 0.01}
+    flags |= {"device": "cpu", "threads": 1, "output_dir": first, "learning_rate": 0.003}
     for steps in [40, STEPS]:
         programs.run(programs.command("coord", "launch", *sources, num_train_steps=steps, **flags))
     forked = {"fork_from": first / f"checkpoint-{FORK}", "output_dir": fork, "learning_rate": 3}
@@ -81,7 +79,7 @@ def test_an_evaluations_dot_names_both_losses_and_each_source(browser, jobs, rep
             ((value, where),) = legend(page, chart).values()
             assert (number(value), where) == (pytest.approx(step[chart], rel=1e-3), "at step 60")
         best = min(evaluations_of(jobs[0]).values(), key=lambda it: it["loss"])
-        star = page.locator("#marks .best")
+        star = page.locator("#marks > .best")
         star.click()
         expect(page.locator("#mark-reading")).to_contain_text(
             f"checkpoint-{best['step']} has the lowest"
@@ -147,21 +145,21 @@ def test_a_report_gives_the_whole_runs_speed_and_its_times(browser, jobs, report
 
 
 def test_jobs_are_laid_over_each_other_with_the_fork_and_its_spike(browser, jobs, tmp_path):
-    first, fork = jobs
+    first = jobs[0]
     lines = [programs.read_metrics(job) for job in jobs]
     with visit(browser, report_of(tmp_path, *jobs)) as page:
         expect(page.locator("#jobs thead label")).to_have_text([first.name, "fork"])
         differences = [
             row.locator("th, td").all_inner_texts() for row in page.locator(".settings tr").all()
         ]
-        assert ["learning_rate", "0.01", "3.0"] in differences
+        assert ["learning_rate", "0.003", "3.0"] in differences
         assert not any(row[0] in ["seed", "train_batch_size", "output_dir"] for row in differences)
         x, y = pixel_of(page, 85)
         page.mouse.move(x, y)
         for job, own in zip(jobs, lines, strict=True):
             assert legend(page)[f"{job.name}: training"] == reading(own[84])
             assert legend(page)[f"{job.name}: held-out"] == reading(evaluations_of(job)[FORK])
-        expect(page.locator("#marks .fork")).to_have_attribute(
+        expect(page.locator("#marks > .fork")).to_have_attribute(
             "title", re.compile(f"at step {FORK}: forked from .*中文 <b>")
         )
         spikes = page.locator("#events li", has_text="Loss spike")
@@ -170,7 +168,7 @@ def test_jobs_are_laid_over_each_other_with_the_fork_and_its_spike(browser, jobs
         step = int(spikes.last.locator("button").get_attribute("data-step"))
         assert step > FORK and lines[1][step - 1]["loss"] > 1.1 * lines[1][FORK - 1]["loss"]
         expect(spikes.last).to_contain_text(f"rose to {lines[1][step - 1]['loss']:.4f}")
-        expect(page.locator("#marks .warning[title*='Loss spike']").first).to_be_visible()
+        expect(page.locator("#marks > .warning[title*='Loss spike']").first).to_be_visible()
         spikes.last.locator("button").click()
         expect(page.locator("#position")).to_contain_text(f"step {step} ")
 
@@ -312,7 +310,7 @@ def test_a_stored_job_has_its_report(browser, tmp_path, version):
     folder = programs.ROOT / f"tests/fixtures/job-version-{version}/job"
     with visit(browser, report_of(tmp_path, folder)) as page:
         expect(page.locator("#state")).to_have_text("finished")
-        expect(page.locator("#marks .good")).to_have_count(1)
+        expect(page.locator("#marks > .good")).to_have_count(1)
         assert legend(page)["Training loss"] == reading(programs.read_metrics(folder)[-1])
 
 

@@ -65,7 +65,7 @@ def test_a_job_with_a_hostile_host_is_watched_through_failures_to_its_stop(
             job.trains_on(3, without=pids[1:2])
             expect(rows(page, "rank 1 is back")).to_have_count(1)
             expect(rows(page, "Joined").first).to_contain_text("3 ranks work together")
-            expect(page.locator("#marks .failure").first).to_have_attribute(
+            expect(page.locator("#marks > .failure").first).to_have_attribute(
                 "title", re.compile("SIGKILL")
             )
             expect(tile(page, "Ranks")).to_contain_text("3 hosts, 1 failure")
@@ -149,7 +149,7 @@ def test_the_page_outlives_a_killed_coordinator_and_keeps_its_secret(
             assert job.page() == url
             expect(rows(page, "Coordinator lost")).to_have_count(1)
             expect(rows(page, "launched again")).to_have_count(1)
-            expect(page.locator("#marks .failure")).to_have_count(1)
+            expect(page.locator("#marks > .failure")).to_have_count(1)
             expect(page.locator(".notice")).to_have_count(0)
 
 
