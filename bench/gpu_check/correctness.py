@@ -11,7 +11,7 @@ from pathlib import Path
 
 import programs
 
-from . import decoders, driver, ranks
+from . import decoders, driver, ranks, sensors
 from .models import BASE, SMALL
 from .parity import Parity
 from .processes import Failure
@@ -174,6 +174,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
     for copies, source in [(1, "a backup"), (2, "the second copy")]:
         sharded = partial(ranks.killed_rank, jobs, zero_stage=3, state_copies=copies)
         session.check(f"a killed sharded rank gets its pieces from {source}", sharded)
+    session.check("the status has the card's sensors", partial(sensors.sensors, jobs))
     if not launch_flags:
         session.check("a batch that fills every card trains", partial(filling_batch, jobs))
         session.check("a decoder trains on a long record", partial(decoders.long_record, jobs))

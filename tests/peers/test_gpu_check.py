@@ -101,7 +101,7 @@ def test_correctness_runs_every_check_and_goes_on_past_a_failure(gpu_check, tmp_
     assert names(summary, "FAILED") == {"compute-sanitizer's racecheck"}
     skipped = {"compute-sanitizer's synccheck", "all GPUs give the CPU's losses"}
     assert names(summary, "skipped") == skipped
-    assert len(names(summary, "ok")) == 23
+    assert len(names(summary, "ok")) == 24
     assert re.search(r"ok +the CPU's instruction sets .* with .*portable", summary)
     assert {"bf16 agrees with PyTorch", "a killed rank rejoins the same run"} < names(summary, "ok")
     assert re.search(r"ok +a decoder in f32 agrees with PyTorch: loss .* grad_norm", summary)

@@ -312,7 +312,9 @@ def test_a_run_shows_its_failure_and_its_restart(browser, tmp_path):
     assert "secret" not in (folder / "events.jsonl").read_text()
 
 
-def test_a_hot_gpu_shows_on_the_page_and_in_both_exporters(browser, endless_recipe, tmp_path):
+def test_a_straggler_shows_its_hot_gpu_on_the_page_and_in_both_exporters(
+    browser, endless_recipe, tmp_path
+):
     build = ["sh", programs.ROOT / "tests/emulator/build", programs.ROOT / "target/tmp"]
     libraries = subprocess.check_output(build, text=True).strip() + "/cuda-13"
     cool, hot = (f"GPU-0{card}c0ffee-0123-4567-89ab-cdef0123450{card}" for card in [1, 2])
@@ -331,9 +333,19 @@ def test_a_hot_gpu_shows_on_the_page_and_in_both_exporters(browser, endless_reci
             expect(page.locator(".verdict", has_text="throttled")).to_have_count(0)
             (tmp_path / f"{hot}.Hot").touch()
             expect(cells).to_have_text([*usual, "100%", "0.3/1.0", "93", "180/400", "480"])
-            expect(page.locator(".verdict").last).to_contain_text(
-                re.compile("ank 1.* throttled by temperature")
-            )
+            expect(page.locator(".verdict").last).to_contain_text("throttled by temperature")
+            slow = job.trains_on(2, steps=1)[1]
+
+            def is_reported():
+                # These pauses are the fault, not a wait.
+                os.kill(slow, signal.SIGSTOP)
+                time.sleep(0.3)
+                os.kill(slow, signal.SIGCONT)
+                return [it for it in job.events("slow") if it["rank"] == 1]
+
+            job.wait_for("the straggler", is_reported, poll=0.03)
+            cause = re.compile("rank 1 .* slower .* 93 °C, 180/400 W, throttled by temperature")
+            expect(rows(page, cause).first).to_be_visible()
             assert page.locator(".host").evaluate("it => it.scrollWidth <= it.clientWidth")
         assert "93 °C, 180/400 W, throttled by temperature" in status_of(job.output_dir)
         worker = scrape(re.search(r"http://\S+", host.log.read_text())[0])
