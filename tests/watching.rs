@@ -93,6 +93,29 @@ fn a_running_job_is_seen_through_its_status_page_metrics_and_logs() {
 }
 
 #[test]
+fn a_coordinator_that_freezes_has_no_speed_and_its_death_is_recorded_by_coord_stop() {
+    let sandbox = Sandbox::with_shards(1);
+    let worker = sandbox.worker("a", "--cpu_slots 1");
+    sandbox.write_hosts(&[&worker]);
+    let mut job = Job::start(&sandbox, "--nodes hosts.txt");
+    job.trains_on(1, &[]);
+    assert!(sandbox.status("out")["seconds_left"].is_f64());
+    job.launch().signal(Signal::STOP);
+    // The signal may let it write once more.
+    wait_until("the status to look a minute old", || {
+        let mut stored: Value = serde_json::from_slice(&sandbox.read("out/status.json")).unwrap();
+        stored["updated_at"] = (stored["updated_at"].as_f64().unwrap() - 60.0).into();
+        sandbox.write("out/status.json", stored.to_string());
+        let shown = sandbox.coord("status out").succeeds().stdout;
+        shown.contains("\nstalled, last step") && !shown.contains(" left")
+    });
+    job.launch().signal(Signal::KILL);
+    wait_until("its death", || sandbox.status("out")["state"] == "failed");
+    sandbox.coord("stop out").succeeds();
+    assert_eq!([job.events("coordinator_lost").len(), job.events("stopped").len()], [1, 1]);
+}
+
+#[test]
 fn the_page_can_be_turned_off_and_a_port_that_is_taken_is_refused() {
     let sandbox = Sandbox::with_shards(1);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -159,9 +182,15 @@ fn jobs_of_any_release_are_compared_in_a_file_as_private_as_they_are() {
     let sandbox = Sandbox::with_shards(1);
     sandbox.launch("--output_dir out --num_train_steps 1 --seed 77").succeeds();
     std::fs::set_permissions(sandbox.path("out"), Permissions::from_mode(0o700)).unwrap();
+    sandbox.write("comparison.html", "");
+    std::fs::set_permissions(sandbox.path("comparison.html"), Permissions::from_mode(0o644))
+        .unwrap();
+    sandbox.coord("report out -o alone.html").succeeds();
     let ended = sandbox.coord(&format!("report out {FIXTURES}/job-version-1/job")).succeeds();
     assert_eq!(ended.stdout, "comparison.html\n");
-    assert_eq!(sandbox.path("comparison.html").metadata().unwrap().permissions().mode() & 0o077, 0);
+    for name in ["comparison.html", "alone.html"] {
+        assert_eq!(sandbox.path(name).metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
     let page = String::from_utf8(sandbox.read("comparison.html")).unwrap();
     assert!(page.contains(r#"{"name":"seed","values":["77","12345"]}"#));
     sandbox.coord("report out missing").refused(&["missing holds no job"]);

@@ -92,7 +92,10 @@ fn steps_that_outlast_the_heartbeat_timeout_are_left_alone() {
         "--train_batch_size 128 --micro_batch_size 64 --heartbeat_timeout 1 --num_train_steps 3";
     cluster.sandbox.launch(&format!("--output_dir out {ON_GPUS} {slow}")).succeeds();
     let events = cluster.sandbox.json_lines("out/events.jsonl");
-    let kinds: Vec<_> =
-        events.iter().map(|it| &it["event"]).filter(|kind| *kind != "slow").collect();
+    let kinds: Vec<_> = events
+        .iter()
+        .map(|it| &it["event"])
+        .filter(|kind| *kind != "slow" && *kind != "stalled")
+        .collect();
     assert_eq!(kinds, ["join", "join", "checkpoint", "finished"]);
 }

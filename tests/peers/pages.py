@@ -25,16 +25,18 @@ def visit(browser, url, **options):
     page.set_default_timeout(DEADLINE_SECONDS * 1000)
     page.on("pageerror", lambda error: troubles.append(error.stack))
     page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda it: it.text.startswith("Failed to load") or troubles.append(it.text))
+    harmless = ("Failed to load", "Canvas2D: Multiple readback")
+    page.on("console", lambda it: it.text.startswith(harmless) or troubles.append(it.text))
     page.on("request", lambda request: asked.append(request.url))
     try:
         page.goto(url)
         yield page
         assert page.locator("img").count() == 0
-        assert not re.search("NaN|undefined|null|Infinity", page.locator("main").inner_text())
+        text = page.locator("main").inner_text()
+        assert not re.search("NaN|undefined|null|Infinity", text), text
     finally:
         page.close()
-        assert troubles == []
+        assert not troubles, troubles
     assert all(it.startswith((url, urljoin(url, "/proof/"))) for it in asked), asked
 
 

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import shutil
 import subprocess
 import tarfile
 from itertools import pairwise
@@ -18,12 +19,13 @@ from playwright.sync_api import expect
 
 STEPS = 120
 FORK = 80
-# The height at which a column of the canvas has the magenta of the held-out loss.
-FIND_DOT = """(x) => {
+# The height at which a column of the canvas is solid, and a channel leads the green: 0 for the
+# magenta of the held-out loss, and 2 for any curve.
+FIND_LINE = """([x, channel]) => {
     const canvas = document.querySelector("#loss canvas"), box = canvas.getBoundingClientRect();
     const { data } = canvas.getContext("2d").getImageData(x - box.left, 0, 1, canvas.height);
     const rows = [...Array(canvas.height).keys()].filter((y) =>
-        data[4 * y + 3] > 250 && data[4 * y] > data[4 * y + 1] + 60 && data[4 * y + 2] > data[4 * y + 1] + 60);
+        data[4 * y + 3] > 150 && data[4 * y + channel] > data[4 * y + 1] + 60);
     return box.top + rows[rows.length >> 1];
 }"""
 
@@ -67,7 +69,7 @@ def test_an_evaluations_dot_names_both_losses_and_each_source(browser, jobs, rep
     with visit(browser, report) as page:
         x, _ = pixel_of(page, 60)
         # Nearer to step 61 than to 60, but on the dot's rim.
-        page.mouse.move(x + 7, page.evaluate(FIND_DOT, x))
+        page.mouse.move(x + 7, page.evaluate(FIND_LINE, [x, 0]))
         assert legend(page) == {
             "Training loss": reading(step),
             "Held-out loss": reading(evaluation),
@@ -108,11 +110,6 @@ def test_the_loss_goes_by_tokens_and_by_time_without_that_between_launches(brows
             box = page.locator("#loss .u-over").bounding_box()
             page.mouse.move(box["x"] + box["width"] * sum(parts[:step]) / sum(parts), box["y"] + 1)
             assert legend(page)["Training loss"] == reading(lines[step - 1])
-        for option in ["Smooth", "Log scale"]:
-            before = page.locator("#loss canvas").evaluate("it => it.toDataURL()")
-            page.get_by_label(option).check()
-            assert settled(page).locator("#loss canvas").evaluate("it => it.toDataURL()") != before
-            assert legend(page)["Training loss"] == reading(lines[-1])
 
 
 def test_a_report_gives_the_whole_runs_speed_and_its_times(browser, jobs, report):
@@ -173,6 +170,30 @@ def test_jobs_are_laid_over_each_other_with_the_fork_and_its_spike(browser, jobs
         expect(page.locator("#position")).to_contain_text(f"step {step} ")
 
 
+def test_a_short_job_does_not_hold_back_the_view_of_a_longer_one(browser, jobs, tmp_path):
+    lines = programs.read_metrics(jobs[0])
+    short = programs.ROOT / "tests/fixtures/job-with-times"
+    with visit(browser, report_of(tmp_path, short, jobs[0])) as page:
+        drag(page, 60, 90)
+        page.mouse.move(*pixel_of(page, 70))
+        expect(page.locator("#position")).to_contain_text("step 70 ")
+        page.get_by_label("Tokens", exact=True).check()
+        _, first, _, last = settled(page).locator("#range").inner_text().split()
+        expected = [sum(it["tokens"] for it in lines[:step]) for step in [60, 90]]
+        assert [number(first), number(last)] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_later_evaluation_of_the_held_out_text_says_that_it_is_held_out(jobs, tmp_path):
+    copy = shutil.copytree(jobs[0], tmp_path / "copy")
+    programs.run(programs.command("coord", "launch", "--do_eval", output_dir=copy))
+    *_, before, after = whole_lines(copy / "evaluations.jsonl")
+    assert (after["step"], after["coverage"]["training_data"]) == (STEPS, False)
+    assert after["time"] > before["time"] and after["loss"] == pytest.approx(
+        before["loss"], rel=1e-6
+    )
+    assert whole_lines(copy / "events.jsonl")[-1]["event"] == "evaluated"
+
+
 def test_the_keyboard_reads_and_zooms(browser, jobs, report):
     lines = programs.read_metrics(jobs[0])
     with visit(browser, report) as page:
@@ -182,6 +203,12 @@ def test_the_keyboard_reads_and_zooms(browser, jobs, report):
         assert legend(page)["Training loss"] == reading(lines[-3])
         page.keyboard.press("+")
         assert range_in_view(page) == (59, 119)
+        for key in ["Home", "ArrowLeft"]:
+            page.keyboard.press(key)
+        assert range_in_view(page) == (44, 104)
+        page.mouse.move(*pixel_of(page, 60))
+        page.mouse.wheel(page.locator("#loss .u-over").bounding_box()["width"] / 10, 0)
+        expect(page.locator("#range")).to_have_text("Steps 50 to 110")
         page.keyboard.press("Escape")
         assert range_in_view(page) == (0, STEPS)
 
@@ -258,6 +285,23 @@ def test_a_long_job_zooms_to_single_steps_live_and_in_its_report(browser, endles
                 assert legend(page)["Training loss"] == reading(lines[99])
                 page.click("#zoom-latest")
                 assert range_in_view(page) == (26_500, 27_000)
+
+
+def test_smoothing_and_the_log_scale_put_a_curve_where_it_belongs(browser, tmp_path):
+    """The loss is 1 and 3 by turns, then 20, and then 200."""
+    shutil.copy(programs.ROOT / "tests/fixtures/job-version-2/job/status.json", tmp_path)
+    losses = [1, 3] * 100 + [20] * 200 + [200] * 200
+    lines = [{"step": step, "time": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(it) + "\n" for it in lines))
+    with visit(browser, report_of(tmp_path, tmp_path)) as page:
+        page.get_by_label("Smooth").check()
+        for scale, share in [(None, 18 / 198), ("Log scale", 0.5)]:
+            if scale:
+                page.get_by_label(scale).check()
+            low, middle, high = (
+                page.evaluate(FIND_LINE, [pixel_of(page, it)[0], 2]) for it in [100, 300, 500]
+            )
+            assert (low - middle) / (low - high) == pytest.approx(share, abs=0.02)
 
 
 def test_users_text_stays_text_in_both_themes(browser, tmp_path):

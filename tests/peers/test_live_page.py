@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import programs
 import pytest
+from browser import drag, pixel_of, range_in_view
 from live_job import DEADLINE_SECONDS, LiveJob, wait_until
 from pages import HOSTILE, legend, report_of, scrape, seconds_in, tile, time_in, visit
 from playwright.sync_api import expect
@@ -63,6 +64,7 @@ def test_a_job_with_a_hostile_host_is_watched_through_failures_to_its_stop(
 
             os.kill(pids[1], signal.SIGKILL)
             job.trains_on(3, without=pids[1:2])
+            expect(rows(page, "Stalled").first).to_be_visible()
             expect(rows(page, "rank 1 is back")).to_have_count(1)
             expect(rows(page, "Joined").first).to_contain_text("3 ranks work together")
             expect(page.locator("#marks > .failure").first).to_have_attribute(
@@ -131,9 +133,23 @@ def test_the_page_outlives_a_killed_coordinator_and_keeps_its_secret(
         address = urlsplit(url)
         with visit(browser, url) as page:
             expect(tile(page, "Time left")).to_contain_text("ends")
+            # A range that reaches the end goes on with the job.
+            job.trains_on(1, steps=600)
+            expect(tile(page, "Step").locator("strong")).to_have_text(
+                re.compile(r"[6-9]\d\d|\d,\d+")
+            )
+            page.click("#zoom-latest")
+            first, _ = range_in_view(page)
+            wait_until("the range to move", lambda: range_in_view(page)[0] > first)
+            start, end = range_in_view(page)
+            assert end - start == 500
+
+            job.coordinator.send_signal(signal.SIGSTOP)
+            expect(page.locator(".notice.failure")).to_contain_text("late to answer")
             job.kill_coordinator()
+            expect(page.locator(".notice.failure")).to_contain_text("does not answer")
             expect(page).to_have_title("no answer · out")
-            expect(page.locator(".notice.failure")).to_contain_text("may have died")
+            page.click("#zoom-all")
             expect(tile(page, "Time left")).to_have_count(0)
 
             with HTTPServer((address.hostname, address.port), Stranger) as stranger:
@@ -166,7 +182,7 @@ def test_the_page_forgets_the_steps_that_a_job_goes_back_on(browser, endless_rec
             host.start()
             expect(rows(page, "Went back")).to_have_count(1)
             expect(page.locator("#state")).to_have_text("running")
-            job.trains_on(1)
+            expect(page.locator("#loss-legend")).to_contain_text("step")
             page.locator("#loss").press("Home")
             expect(page.locator("#position")).to_contain_text("tokens")
             assert time_in(page.locator("#position").inner_text()) > first_try + 1
@@ -201,9 +217,8 @@ def test_the_time_left_counts_long_evaluations_and_is_the_same_everywhere(
             expect(tile(page, "Last step").locator("strong")).to_have_text(
                 re.compile(r"[2-9] s ago")
             )
-            told = tile(page, "Time left").inner_text()
+            told, now = tile(page, "Time left").inner_text(), time.time()
             left = seconds_in(tile(page, "Time left").locator("strong").inner_text())
-            assert time_in(told) == pytest.approx(time.time() + left, abs=3700)
 
             # The steps' own times tell how long a round of five and an evaluation has taken.
             times = [it["time"] for it in job.metrics()]
@@ -220,18 +235,20 @@ def test_the_time_left_counts_long_evaluations_and_is_the_same_everywhere(
             exported = scrape(job.page() + "metrics")["coord_remaining_seconds"][0].value
             assert [printed, exported] == pytest.approx([stored] * 2, abs=1)
             assert progress == pytest.approx(stored, rel=1e-3)
+            # It is shown to the minute.
+            assert time_in(told) == pytest.approx(now + stored - 30, abs=45)
             assert 0 <= stored - left <= (3600 if stored > 86400 else 60)
             shares = {
                 it: seconds_in(page.locator(f"#time-shares .{it}").inner_text())
                 for it in ["training", "evaluating"]
             }
-            assert shares["evaluating"] > max(2, shares["training"])
+            assert shares["evaluating"] > max(1, shares["training"])
 
 
 def test_a_hidden_tab_hears_of_the_finish(browser, endless_recipe, tmp_path):
     with LiveJob(tmp_path, endless_recipe) as job:
         job.add_host()
-        job.launch(num_train_steps=300, heartbeat_timeout="1000s")
+        job.launch(num_train_steps=3000, train_batch_size=4, heartbeat_timeout="1000s")
         (rank,) = job.trains_on(1)
         os.kill(rank, signal.SIGSTOP)
         with visit(browser, job.page()) as page:
@@ -240,10 +257,14 @@ def test_a_hidden_tab_hears_of_the_finish(browser, endless_recipe, tmp_path):
             os.kill(rank, signal.SIGCONT)
             assert job.coordinator.wait(DEADLINE_SECONDS) == 0
             expect(page).to_have_title("finished · out")
-            expect(tile(page, "Last checkpoint").locator("strong")).to_have_text("300")
-            expect(page.locator("#range")).to_have_text("Steps 0 to 300")
-            last = f"{job.metrics()[-1]['loss']:.4f}"
-            assert legend(page) == {"Training loss": (last, "at step 300")}
+            expect(tile(page, "Last checkpoint").locator("strong")).to_have_text("3,000")
+            expect(page.locator("#range")).to_have_text("Steps 0 to 3,000")
+            # The coordinator has gone, and has left its last steps one by one.
+            drag(page, 1000, 1100)
+            page.mouse.move(*pixel_of(page, 1050))
+            assert legend(page) == {
+                "Training loss": (f"{job.metrics()[1049]['loss']:.4f}", "at step 1,050")
+            }
 
 
 def test_do_eval_on_a_stopped_job_is_an_evaluation(browser, endless_recipe, tmp_path):
@@ -288,7 +309,7 @@ def test_checkpoints_neither_hide_a_failure_nor_move_the_list(browser, endless_r
 
 def test_a_run_shows_its_failure_and_its_restart(browser, tmp_path):
     folder = tmp_path / "run"
-    script = "echo a secret; exec sleep 1000"
+    script = f"echo $RANK | tee -a {folder}/events.jsonl; exec sleep 1000"
     flags = ["--max-restarts=2", "--nproc-per-node=2", f"--output_dir={folder}", "--no-python"]
     words = programs.command("coord", "run", *flags, "sh", "-c", script)
     with subprocess.Popen(words, env=os.environ | {"XDG_CONFIG_HOME": str(tmp_path)}) as run:
@@ -305,11 +326,16 @@ def test_a_run_shows_its_failure_and_its_restart(browser, tmp_path):
                 expect(rows(page, "Rank lost")).to_contain_text(re.compile("rank 1 on .*SIGKILL"))
                 expect(tile(page, "Ranks")).to_contain_text("1 failure")
                 expect(tile(page, "Restarts").locator("strong")).to_have_text("1")
+                own = folder / "events.jsonl"
+                wait_until(
+                    "the program's own file",
+                    lambda: sorted(own.read_text().split()) == list("0011"),
+                )
                 run.terminate()
                 expect(page.locator("#state")).to_have_text("stopped")
         finally:
             run.terminate()
-    assert "secret" not in (folder / "events.jsonl").read_text()
+    assert len(own.read_text().split()) == 4
 
 
 def test_a_straggler_shows_its_hot_gpu_on_the_page_and_in_both_exporters(

@@ -2,6 +2,7 @@
 //! driver cannot hang the worker.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::io::{self, Write};
 use std::process::Stdio;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use crate::{MONITOR_SUBCOMMAND, metrics};
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Older readings are withdrawn.
 const STALE_AFTER: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
 /// By UUID.
 type Readings = BTreeMap<String, GpuStats>;
@@ -38,10 +40,14 @@ impl GpuMonitor {
             sender.send_replace(readings);
         };
         let task = tokio::spawn(async move {
-            if let Err(error) = follow(&uuids, &publish).await {
-                tracing::debug!("the GPUs' sensors cannot be read: {error:#}");
+            for attempt in 0u64.. {
+                let Err(error) = follow(&uuids, &publish).await;
+                publish(Readings::new());
+                if attempt == 0 {
+                    tracing::warn!("the GPUs' sensors cannot be read for now: {error:#}");
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
             }
-            publish(Readings::new());
         });
         Self { readings, task }
     }
@@ -61,7 +67,7 @@ impl Drop for GpuMonitor {
     }
 }
 
-async fn follow(uuids: &[String], publish: &impl Fn(Readings)) -> Result<()> {
+async fn follow(uuids: &[String], publish: &impl Fn(Readings)) -> Result<Infallible> {
     let mut program = own_program();
     set_apart(&mut program).arg(MONITOR_SUBCOMMAND).args(uuids).kill_on_drop(true);
     let mut child =
@@ -71,7 +77,8 @@ async fn follow(uuids: &[String], publish: &impl Fn(Readings)) -> Result<()> {
         match timeout(STALE_AFTER, lines.next_line()).await {
             // NVIDIA's libraries may print lines of their own.
             Ok(line) => {
-                serde_json::from_str(&line?.context("its process has ended")?).map_or((), publish)
+                serde_json::from_str(&line?.context("the process that asks NVML has ended")?)
+                    .map_or((), publish)
             }
             Err(_) => publish(Readings::new()),
         }

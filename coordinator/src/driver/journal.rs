@@ -100,10 +100,7 @@ impl<'a> Journal<'a> {
     pub fn record_launch(&mut self) {
         let Some(earlier) = self.earlier.as_ref().filter(|_| self.job.train) else { return };
         let step = earlier.step;
-        if earlier.state.is_under_way() {
-            let reason = format!("the last launch's coordinator died at step {step}");
-            self.record(EventKind::CoordinatorLost, step, reason);
-        }
+        earlier.death().inspect(|event| self.record_event(event));
         self.record(EventKind::Restarted, step, "the job was launched again".into());
     }
 
@@ -126,7 +123,14 @@ impl<'a> Journal<'a> {
 
     pub fn refresh_times(&mut self) {
         let now = self.now();
-        self.status.activity = Some(self.timekeeper.activity(now));
+        self.status.updated_at = Some(unix_time());
+        let activity = self.timekeeper.activity(now);
+        if self.status.activity.replace(activity) != Some(activity) && activity == Activity::Stalled
+        {
+            let reason =
+                format!("step {} takes far longer than the ones before it", self.status.step + 1);
+            self.record_now(EventKind::Stalled, reason);
+        }
         self.status.speed = self.timekeeper.speed(now);
         self.status.seconds_left = self.timekeeper.seconds_left(now);
         if self.job.train {
@@ -241,7 +245,7 @@ impl<'a> Journal<'a> {
             Stopped => say(format!("stopped at step {}; the same command resumes", event.step)),
             Finished => record(format!("finished at step {}", event.step)),
             Failed => record(format!("failed: {reason}")),
-            CoordinatorLost | Restarted | Evaluated => record(reason.clone()),
+            Stalled | CoordinatorLost | Restarted | Evaluated => record(reason.clone()),
             Skipped => {}
         }
         self.events.append_timed(event.step, event);
@@ -320,6 +324,14 @@ impl<'a> Journal<'a> {
                 EventKind::Evaluated,
                 "a launch evaluated the model, and trained nothing",
             ),
+            Outcome::Stopped if !self.job.train => {
+                self.console.say("stopped before the evaluation had ended");
+                (
+                    State::Stopped,
+                    EventKind::Evaluated,
+                    "a launch was stopped before it had evaluated the model",
+                )
+            }
             Outcome::Finished => (State::Finished, EventKind::Finished, "the job is done"),
             Outcome::Stopped => (State::Stopped, EventKind::Stopped, "a stop was requested"),
             Outcome::Refused(why) | Outcome::Failed(why) => {

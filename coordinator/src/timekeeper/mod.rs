@@ -122,6 +122,8 @@ pub struct Timekeeper {
     checkpoints: Pause,
     /// When the last step that orphans trained ended, by their clock.
     orphans_time: Option<f64>,
+    /// How long the last of their steps took that followed no pause.
+    orphans_step_seconds: f64,
 }
 
 impl Timekeeper {
@@ -143,6 +145,7 @@ impl Timekeeper {
             evaluations: Pause { interval: plan.evaluation_interval, ..Pause::default() },
             checkpoints: Pause { interval: Some(plan.checkpoint_interval), ..Pause::default() },
             orphans_time: None,
+            orphans_step_seconds: 0.0,
         }
     }
 
@@ -210,20 +213,34 @@ impl Timekeeper {
             self.turn_to(Work::Training, now);
             self.time_step(metrics, now);
         } else if self.activity == Activity::Starting {
-            let before = self.orphans_time.replace(metrics.time);
-            self.spent.training += before.map_or(0.0, |before| (metrics.time - before).max(0.0));
+            self.time_orphans_step(metrics.time);
         }
         self.step = metrics.step;
         self.evaluations.reach(metrics.step, self.plan.last_step);
         self.checkpoints.reach(metrics.step, self.plan.last_step);
     }
 
+    /// Orphans say nothing of their pauses, but the plan tells when those were due.
+    fn time_orphans_step(&mut self, time: f64) {
+        let before = self.orphans_time.unwrap_or(time);
+        let seconds = (time - before).max(0.0);
+        self.orphans_time = Some(before + seconds);
+        let pause = if self.evaluations.is_owed { Activity::Evaluating } else { Activity::Saving };
+        if !self.evaluations.is_owed && !self.checkpoints.is_owed {
+            self.orphans_step_seconds = seconds;
+        }
+        let training = seconds.min(self.orphans_step_seconds);
+        self.spent.training += training;
+        self.spent.add(pause, seconds - training);
+    }
+
     fn time_step(&mut self, metrics: &StepMetrics, now: f64) {
         let whole = now - std::mem::replace(&mut self.since, now);
         // A stall must not spoil the speed, and yet a job that stays slower must find its new one.
         let seconds = whole.min(self.patience());
-        self.spent.training += seconds;
-        self.spent.recovering += whole - seconds;
+        let training = self.recent.step_seconds().filter(|_| seconds < whole).unwrap_or(whole);
+        self.spent.training += training;
+        self.spent.recovering += whole - training;
         let seconds = seconds + std::mem::take(&mut self.unscheduled_seconds);
         let is_first = self.steps_of_generation == 0;
         self.steps_of_generation += 1;

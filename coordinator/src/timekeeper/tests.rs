@@ -86,6 +86,14 @@ fn a_hang_and_the_steps_that_it_loses_count_as_recovering() {
 }
 
 #[test]
+fn a_stall_that_ends_counts_as_recovering_and_hardly_moves_the_speed() {
+    let (mut keeper, now) = trained(50);
+    keeper.note_step(&metrics(51), now + 600.0);
+    assert_near(keeper.spent(now + 600.0).recovering, 599.0);
+    assert!(keeper.speed(now + 600.0).unwrap().step_seconds < 1.2);
+}
+
+#[test]
 fn other_ranks_have_a_speed_of_their_own() {
     let (mut keeper, now) = trained(10);
     keeper.rest(Activity::Recovering, now);
@@ -100,8 +108,14 @@ fn other_ranks_have_a_speed_of_their_own() {
 fn the_steps_of_orphans_add_their_time_and_tell_no_speed() {
     let mut keeper = Timekeeper::new(PLAN, TimeSpent { training: 7.0, ..TimeSpent::default() });
     for step in 8..=12 {
-        keeper.note_step(&StepMetrics { time: 1e9 + step as f64, ..metrics(step) }, 0.5);
+        // They evaluate for 6 s after step 10.
+        keeper.note_step(
+            &StepMetrics { time: 1e9 + (step + step / 11 * 6) as f64, ..metrics(step) },
+            0.5,
+        );
     }
     keeper.begin(12, 1.0);
-    assert_eq!((keeper.spent(1.0).total(), keeper.speed(1.0)), (7.0 + 4.0 + 1.0, None));
+    let spent =
+        TimeSpent { starting: 1.0, training: 11.0, evaluating: 6.0, ..TimeSpent::default() };
+    assert_eq!((keeper.spent(1.0), keeper.speed(1.0)), (spent, None));
 }

@@ -28,9 +28,10 @@ const ONCE_ZERO: [&str; 2] = ["z_loss", "eval_fraction"];
 const NOT_INHERITED: [&str; 5] =
     ["output_dir", "tensorboard_logdir", "page_listen", "num_decay_steps", "eval_fraction"];
 
-/// Each of these says whether to train, or for how long.
-const TRAINING_FLAGS: [&str; 6] = [
+/// Each of these speaks of training.
+const TRAINING_FLAGS: [&str; 7] = [
     "do_train",
+    "eval_every_steps",
     "num_train_steps",
     "num_train_epochs",
     "num_train_tokens",

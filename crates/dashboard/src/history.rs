@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coord_folder::status::{self, Status};
-use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE};
+use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE, RUN_EVENTS_FILE};
 use serde::Serialize;
 
 use crate::evaluations::Evaluations;
@@ -88,6 +88,10 @@ impl History {
         let is_live = status::has_coordinator(&self.folder);
         self.steps.catch_up()?;
         self.evaluations.catch_up()?;
+        let of_a_run = self.folder.join(RUN_EVENTS_FILE);
+        if status.last_step == 0 && self.events.path() != of_a_run && of_a_run.exists() {
+            self.events = LogReader::new(of_a_run);
+        }
         self.events.catch_up()?;
         let path = self.folder.canonicalize().unwrap_or_default();
         let damage = [
@@ -115,11 +119,17 @@ impl History {
         let (start, end) = (steps.totals_at(self.steps.path(), first_step)?, steps.totals());
         // Launches of earlier releases kept no account of their time, but their steps tell most of it.
         let seconds = end.microseconds.saturating_sub(start.microseconds) as f64 / 1e6;
-        let ends = ["stopped", "finished", "failed"].map(|kind| Some(events.newest(kind)?.time));
         let stepped_at = status.stepped_at.or(steps.newest.map(|step| step.time));
+        // Later launches have trained nothing, and so do not move the end.
+        let ends =
+            || ["stopped", "finished", "failed"].into_iter().flat_map(|kind| events.times(kind));
+        let ended_at = match stepped_at {
+            Some(at) => ends().filter(|&end| end >= at).reduce(f64::min).or(stepped_at),
+            None => ends().reduce(f64::max),
+        };
         Ok(WholeRun {
             began_at: events.began_at,
-            ended_at: ends.into_iter().chain([stepped_at]).flatten().reduce(f64::max),
+            ended_at,
             seconds: status.time_spent.map_or(seconds, |spent| spent.total().max(seconds)),
             tokens: end.tokens.saturating_sub(start.tokens),
             model_flops: end.model_flops - start.model_flops,

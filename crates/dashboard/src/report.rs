@@ -1,10 +1,13 @@
 //! `coord report`: the page as one file that needs nothing else.
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coord_job::{OrRefuse, refuse};
 use coord_mirror::folder_to_read;
+use coord_os::{files, privacy};
 use coord_store::Url;
 
 use crate::history::History;
@@ -28,22 +31,31 @@ pub fn write_report(jobs: &[PathBuf], file: Option<PathBuf>) -> Result<()> {
     if path.is_file() && !page::is_report(&path) {
         refuse!("{} is not a report, so it stays. Name another --output_file", path.display());
     }
-    std::fs::write(&path, page)
+    write_as_private_as(jobs, &path, &page)
         .with_context(|| format!("cannot write {}. Name another --output_file", path.display()))
         .or_refuse()?;
     print(&format!("{}\n", path.display()))
 }
 
 fn default_path(jobs: &[PathBuf]) -> PathBuf {
-    let name = match jobs {
-        [job] if !Url::is_one(job) => return job.join(REPORT_FILE),
-        [_] => REPORT_FILE,
-        _ => COMPARISON_FILE,
-    };
-    // It lies outside the jobs' folders, which may be closed to other users.
+    match jobs {
+        [job] if !Url::is_one(job) => job.join(REPORT_FILE),
+        [_] => REPORT_FILE.into(),
+        _ => COMPARISON_FILE.into(),
+    }
+}
+
+/// The jobs may be closed to other users, and a report tells of their files and hosts.
+fn write_as_private_as(jobs: &[PathBuf], path: &Path, page: &str) -> io::Result<()> {
     let statuses = Vec::from_iter(jobs.iter().map(|job| job.join(coord_folder::STATUS_FILE)));
-    coord_os::privacy::inherit_from(&statuses, Path::new(name));
-    name.into()
+    privacy::inherit_from(&statuses, path);
+    let mut file = File::create(path)?;
+    let earlier = file.metadata()?;
+    if earlier.is_file() {
+        // Some file systems have no modes.
+        let _ = files::set_mode(&file, files::mode(&earlier) & !privacy::current_mask());
+    }
+    file.write_all(page.as_bytes())
 }
 
 fn render(jobs: &[PathBuf]) -> Result<String> {

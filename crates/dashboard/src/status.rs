@@ -48,9 +48,7 @@ pub fn describe(status: &Status, now: f64) -> Result<String> {
 /// A line with the figures of the progress line.
 fn pace(status: &Status, now: f64) -> Option<String> {
     let activity = status.activity?;
-    // A coordinator that is frozen cannot say so itself.
-    let is_news = |ago: &f64| activity != Activity::Training || *ago > 10.0;
-    let ago = status.stepped_at.map(|at| now - at).filter(is_news);
+    let ago = status.stepped_at.map(|at| now - at).filter(|_| activity != Activity::Training);
     let speed = status.speed.filter(|_| activity == Activity::Training);
     let parts = [
         Some(activity.to_string()),

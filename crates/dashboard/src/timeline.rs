@@ -86,6 +86,10 @@ impl Timeline {
         self.marks.get(kind)?.last()
     }
 
+    pub fn times(&self, kind: &str) -> impl Iterator<Item = f64> {
+        self.marks.get(kind).into_iter().flatten().map(|mark| mark.time)
+    }
+
     pub fn counts(&self) -> impl Iterator<Item = (&str, u64)> {
         self.marks.iter().map(|(kind, marks)| {
             (kind.as_str(), marks.iter().map(|it| it.count + it.fellows).sum())

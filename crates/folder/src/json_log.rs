@@ -127,7 +127,7 @@ impl JsonLog {
         let Some(mut file) = self.file.as_ref().filter(|_| self.is_displaced()) else {
             return Ok(());
         };
-        let draft = self.folder.scratch().join(self.name);
+        let draft = self.folder.scratch().join(self.name.replace('/', "-"));
         let mut copy = || {
             file.rewind()?;
             replace_through(&draft, &self.path(), file.take(self.whole_bytes), Durability::Synced)?;

@@ -45,6 +45,8 @@ pub use upkeep::{Change, Upkeep};
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const EVALUATIONS_FILE: &str = "evaluations.jsonl";
 pub const EVENTS_FILE: &str = "events.jsonl";
+/// Those of `coord run`, whose program may write files of any other name into the folder.
+pub const RUN_EVENTS_FILE: &str = "logs/events.jsonl";
 pub const RESULTS_FILE: &str = "eval_results.txt";
 /// The state folder of a worker that the job has started for itself. Slurm's nodes after the first
 /// add their place in the allocation, so that a checkpoint left there is found again on other nodes.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coord_job::{GpuStats, OrRefuse, refuse};
+use coord_job::{EventKind, GpuStats, JobEvent, OrRefuse, refuse};
 use coord_os::files::{self, Durability};
 use serde::{Deserialize, Serialize};
 
@@ -13,10 +13,13 @@ use crate::cluster_record::ClusterRecord;
 use crate::live_page::secret_address;
 pub use crate::pace::{Activity, Speed, TimeSpent};
 pub use crate::presence::current_launch;
-use crate::{JobFolder, LOCK_FILE, STATUS_FILE, STOP_FILE, read_versioned, with_remedy};
+use crate::{
+    EVENTS_FILE, JobFolder, JsonLog, LOCK_FILE, STATUS_FILE, STOP_FILE, read_versioned, with_remedy,
+};
 
 /// Version 2 adds the state `waiting`.
 const FORMAT_VERSION: u32 = 2;
+const FROZEN_SECONDS: f64 = 15.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -79,9 +82,32 @@ pub struct Status {
     pub stepped_at: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_spent: Option<TimeSpent>,
+    /// Of the estimates, which a launch renews every second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_at: Option<f64>,
 }
 
 impl Status {
+    /// For the status that a launch has left: the event of its coordinator's death, if it died.
+    pub fn death(&self) -> Option<JobEvent> {
+        let reason = format!("the coordinator died at step {}", self.step);
+        let event =
+            JobEvent { event: EventKind::CoordinatorLost, step: self.step, rank: None, reason };
+        self.state.is_under_way().then_some(event)
+    }
+
+    /// A coordinator that is frozen cannot say so itself. One that exports a model is silent too.
+    fn unless_frozen(self) -> Self {
+        let is_old =
+            self.updated_at.is_some_and(|at| coord_telemetry::unix_time() > at + FROZEN_SECONDS);
+        match self.activity {
+            Some(Activity::Training | Activity::Evaluating) if is_old => {
+                Self { activity: Some(Activity::Stalled), speed: None, seconds_left: None, ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// Drops what holds only while the job is under way.
     pub fn ended(self, state: State, error: Option<String>) -> Self {
         Self {
@@ -191,6 +217,13 @@ impl JobFolder {
         match self.earlier_status()? {
             Some(status) if status.state.is_under_way() => {
                 let step = saved_step.unwrap_or(status.step);
+                if let Some(death) = status.death().filter(|_| status.restarts.is_none()) {
+                    let reason = "a stop was requested".into();
+                    let stop = JobEvent { event: EventKind::Stopped, step, rank: None, reason };
+                    let mut events = JsonLog::open(self.location(), EVENTS_FILE)?;
+                    [death, stop].iter().for_each(|event| events.append_timed(event.step, event));
+                    events.flush()?;
+                }
                 let status = Status { step, ..status.ended(State::Stopped, None) };
                 self.write_status(&status, Durability::Synced)
             }
@@ -231,7 +264,7 @@ pub fn read(folder: &Path) -> Result<Status> {
         (Some(stored), Some(launch)) if stored.launch == launch => {
             let secret =
                 secret_address(folder, &launch).filter(|_| stored.status.state.is_under_way());
-            Status { page: secret.or(stored.status.page), ..stored.status }
+            Status { page: secret.or(stored.status.page), ..stored.status }.unless_frozen()
         }
         (stored, Some(_)) => {
             Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }

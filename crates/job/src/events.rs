@@ -24,6 +24,8 @@ pub enum EventKind {
     #[serde(rename = "set_aside")]
     Quarantined,
     Slow,
+    /// A step has taken far longer than the ones before it.
+    Stalled,
     /// The ranks are sound, but their generation could not go on.
     Disconnected,
     Waiting,

@@ -147,6 +147,9 @@ impl Evaluated<'_> {
         let sources = self.files.sources.iter().zip(&self.data.sources);
         let mut trained = sources.filter(|(source, _)| source.flags.weight > 0.0);
         let shards = dataset.spec().shards;
+        let own_shards = self.data.sources.iter().flat_map(|it| it.spec().shards);
+        let is_the_stored_job =
+            self.earlier.is_some_and(|it| own_shards.eq(it.recipe.data.shards.iter().copied()));
         match self.earlier {
             _ if held_out.is_some_and(|it| {
                 trained.clone().any(|(own, _)| share_a_text(it, &own.files.inputs))
@@ -155,7 +158,7 @@ impl Evaluated<'_> {
                 Some(true)
             }
             Some(earlier) if was_read_before_fork(earlier, held_out, &shards) => Some(true),
-            _ if self.settings.trains() => {
+            _ if self.settings.trains() || is_the_stored_job => {
                 Some(trained.any(|(_, it)| share_a_shard(&shards, &it.spec().shards)))
             }
             Some(earlier) if share_a_shard(&shards, &earlier.recipe.data.shards) => Some(true),

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coord_folder::{EVENTS_FILE, STATUS_FILE, WORKER_FOLDER, status};
+use coord_folder::{STATUS_FILE, WORKER_FOLDER, status};
 use coord_os::files;
 
 const FOLDER_PREFIX: &str = "coord-run-";
@@ -38,15 +38,7 @@ fn remove_old_logs(parent: &Path, user: u32) {
 }
 
 fn holds_only_old_logs(folder: &Path) -> bool {
-    let ours = [
-        ".coord-lock",
-        ".coord-page",
-        ".coord-scratch",
-        "logs",
-        EVENTS_FILE,
-        STATUS_FILE,
-        WORKER_FOLDER,
-    ];
+    let ours = [".coord-lock", ".coord-page", ".coord-scratch", "logs", STATUS_FILE, WORKER_FOLDER];
     // A run that was killed leaves its worker's state behind.
     let state = folder.join(WORKER_FOLDER);
     let is_ours = |entry: fs::DirEntry| ours.iter().any(|name| entry.file_name() == *name);

@@ -265,6 +265,8 @@ mod tests {
         let server = server();
         let waiting = send(&server, "GET /?wait=10 HTTP/1.1\r\nHost: localhost\r\n\r\n");
         assert!(ask(&server, "GET /?wait=0", "localhost").ends_with("hello"));
+        waiting.set_nonblocking(true).unwrap();
+        assert!(waiting.peek(&mut [0]).is_err(), "it is held while a later one is answered");
         drop(server);
         assert!(std::io::read_to_string(waiting).unwrap().ends_with("hello"));
     }

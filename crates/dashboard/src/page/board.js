@@ -5,10 +5,11 @@ const CHARTS = ["loss", "sources", "learning_rate", "throughput", "grad_norm"];
 const FEWEST_STEPS = 4;
 const LATEST_STEPS = 500;
 const STEPS_AROUND_AN_EVENT = 100;
-// Marks of one tone that are closer than this many pixels are drawn as one.
-const MARK_PIXELS = 4;
+// The marks of a lane that are closer than this many pixels are drawn as one, which tells of them all.
+const MARK_PIXELS = 8;
+const MOST_MARKS_TOLD = 4;
 // From the lowest to the one on top.
-const MARK_TONES = { good: "checkpoint", neutral: "start, join or end", fork: "fork", best: "best checkpoint", warning: "spike or warning", failure: "failure" };
+const MARK_TONES = { neutral: "start, join or end", good: "checkpoint", best: "best checkpoint", fork: "fork", warning: "spike or warning", failure: "failure" };
 
 class Board {
   #charts = CHARTS.map((name) => new Chart(name, (range) => this.zoomTo(range)));
@@ -20,6 +21,8 @@ class Board {
   // Null while all is in view.
   #zoom = null;
   #drawings = 0;
+  // Finds the point under a mouse, which may rest while the range moves.
+  #findHovered = null;
   pointed = null;
 
   constructor() {
@@ -37,17 +40,20 @@ class Board {
     return this.#zoom ?? [0, this.#extent];
   }
 
-  get #steps() {
-    return this.#jobs[this.#chosen].steps;
+  // The steps by which a place on the axis is read: the chosen job's if they reach it, or else the longest.
+  #stepsAt(x) {
+    const all = this.#jobs.map((job) => job.steps);
+    const longest = all.reduce((most, it) => (it.end(this.#axis) > most.end(this.#axis) ? it : most));
+    return all[this.#chosen].end(this.#axis) >= x ? all[this.#chosen] : longest;
   }
 
   show(jobs, chosen, axis) {
     const [before, wasAtTheEnd] = [this.#extent, this.#zoom?.[1] >= this.#extent];
     [this.#jobs, this.#chosen] = [jobs, chosen];
-    const end = ({ steps, events }) => Math.max(steps.overview.at(-1)?.[axis] ?? 0, ...events.map((it) => steps.convert(it.step, "step", axis)));
+    const end = ({ steps, events }) => Math.max(steps.end(axis), ...events.map((it) => steps.convert(it.step, "step", axis)));
     this.#extent = Math.max(...jobs.map(end)) || 1;
     // A range that reaches the end goes on with the job.
-    const follow = (x) => (axis === this.#axis ? x + (wasAtTheEnd ? this.#extent - before : 0) : this.#steps.convert(x, this.#axis, axis));
+    const follow = (x) => (axis === this.#axis ? x + (wasAtTheEnd ? this.#extent - before : 0) : this.#stepsAt(this.#zoom[1]).convert(x, this.#axis, axis));
     const range = this.#zoom?.map(follow);
     if (axis !== this.#axis) [this.#axis, this.pointed] = [axis, null];
     return this.zoomTo(range);
@@ -63,9 +69,11 @@ class Board {
   }
 
   #narrowest(centre) {
-    const step = this.#steps.convert(centre, this.#axis, "step");
-    const [from, to] = [Math.max(0, step - FEWEST_STEPS), step].map((it) => this.#steps.convert(it, "step", this.#axis));
-    return this.#axis === "step" ? FEWEST_STEPS : Math.min(to - from || Infinity, (FEWEST_STEPS * this.#extent) / (this.#steps.overview.at(-1)?.step ?? 1));
+    const steps = this.#stepsAt(centre);
+    const step = Math.max(FEWEST_STEPS, steps.convert(centre, this.#axis, "step"));
+    const [from, to] = [step - FEWEST_STEPS, step].map((it) => steps.convert(it, "step", this.#axis));
+    // A long pause nearby must not keep the reader from the steps around it.
+    return Math.min(to - from || Infinity, (FEWEST_STEPS * this.#extent) / (steps.end("step") || 1));
   }
 
   zoomBy(factor, centre = this.pointed ?? (this.#range[0] + this.#range[1]) / 2) {
@@ -77,18 +85,15 @@ class Board {
     this.zoomTo(this.#range.map((x) => x + share * (this.#range[1] - this.#range[0])));
   }
 
-  #zoomToSteps(from, to) {
-    return this.zoomTo([Math.max(0, from), to].map((step) => this.#steps.convert(step, "step", this.#axis)));
-  }
-
   showLatest() {
-    const last = this.#steps.overview.at(-1)?.step ?? 0;
-    this.#zoomToSteps(last - LATEST_STEPS, Math.max(last, this.#jobs[this.#chosen].run.status.step));
+    const steps = this.#stepsAt(Infinity);
+    this.zoomTo([steps.convert(Math.max(0, steps.end("step") - LATEST_STEPS), "step", this.#axis), this.#extent]);
   }
 
   async showStep(step) {
-    await this.#zoomToSteps(step - STEPS_AROUND_AN_EVENT, step + STEPS_AROUND_AN_EVENT);
-    this.point(this.#steps.convert(step, "step", this.#axis));
+    const { steps } = this.#jobs[this.#chosen];
+    await this.zoomTo([Math.max(0, step - STEPS_AROUND_AN_EVENT), step + STEPS_AROUND_AN_EVENT].map((it) => steps.convert(it, "step", this.#axis)));
+    this.point(steps.convert(step, "step", this.#axis));
     byId("loss").focus();
   }
 
@@ -107,7 +112,8 @@ class Board {
     await null;
     this.#drawMarks(marks, range);
     this.#describeRange(range);
-    this.point(isInView(this.pointed) ? this.pointed : null);
+    if (this.#findHovered) this.hover(this.#findHovered);
+    else this.point(isInView(this.pointed) ? this.pointed : null);
     byId("charts").ariaBusy = false;
   }
 
@@ -119,7 +125,8 @@ class Board {
   }
 
   #describeRange(range) {
-    const text = { step: (x) => whole(Math.round(x)), tokens: short, seconds: duration }[this.#axis];
+    const [brief, exact] = { step: [], tokens: [short], seconds: [duration, (x) => clockTime(x, 2)] }[this.#axis];
+    const text = brief && brief(range[0]) !== brief(range[1]) ? brief : (exact ?? ((x) => whole(Math.round(x))));
     byId("range").textContent = `${{ step: "Steps", tokens: "Tokens", seconds: "Time" }[this.#axis]} ${text(range[0])} to ${text(range[1])}`;
   }
 
@@ -130,23 +137,31 @@ class Board {
     const tones = Object.keys(MARK_TONES).filter((tone) => marks.some((it) => it.tone === tone));
     const pixel = (mark) => offsetLeft + (clientWidth * (mark.x - from)) / (to - from);
     const place = (together) => {
-      const button = html("button", `${together[0].tone} ${isTrouble(together[0]) ? "upper" : "lower"}`, icon(together[0].tone));
-      const told = together.slice(0, 3).map((it) => `${it.label} at step ${whole(it.step)}: ${it.text}`);
-      button.ariaLabel = button.title = joined(...told, together.length > 3 && `${together.length - 3} more`);
+      const top = together.reduce((one, other) => (tones.indexOf(other.tone) > tones.indexOf(one.tone) ? other : one));
+      const button = html("button", `${top.tone} ${isTrouble(top) ? "" : "lower"}`, icon(top.tone));
+      const told = [...new Set([top, ...together])].slice(0, MOST_MARKS_TOLD).map((it) => `${it.label} at step ${whole(it.step)}: ${it.text}`);
+      button.ariaLabel = button.title = joined(...told, together.length > told.length && `${together.length - told.length} more`);
       // The keyboard has the list of events.
       button.tabIndex = -1;
-      button.style.left = `${Math.round(pixel(together[0]))}px`;
+      button.style.left = `${Math.round(pixel(top))}px`;
       return button;
     };
-    const groups = (tone) => [...Map.groupBy(marks.filter((it) => it.tone === tone), (it) => Math.round(pixel(it) / MARK_PIXELS)).values()];
-    fill(strip, tones.flatMap(groups).map(place));
+    fill(strip, [...Map.groupBy(marks, (it) => `${isTrouble(it)} ${Math.round(pixel(it) / MARK_PIXELS)}`).values()].map(place));
+    if (![...strip.children].some((button) => button.title === byId("mark-reading").value)) byId("mark-reading").value = "";
     fill(byId("mark-legend"), tones.map((tone) => html("span", "", icon(tone), MARK_TONES[tone])));
   }
 
+  hover(find) {
+    this.point(find());
+    this.#findHovered = find;
+  }
+
   point(x) {
+    this.#findHovered = null;
     this.pointed = x ?? null;
     for (const chart of this.#charts) chart.read(this.pointed);
-    const span = x == null ? null : this.#steps.inView[bisect(this.#steps.inView, this.#axis, x)];
+    const spans = x == null ? [] : this.#stepsAt(x).inView;
+    const span = spans[bisect(spans, this.#axis, x)];
     byId("position").textContent = span ? joined(`step ${whole(span.step)}`, `${short(span.tokens)} tokens`, duration(span.seconds), moment(span.time)) : "";
   }
 }

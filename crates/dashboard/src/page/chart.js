@@ -2,6 +2,10 @@
 // One chart: uPlot draws the curves, and the legend under them gives their numbers.
 
 const AXIS_WIDTH = 62;
+const RIGHT_PADDING = 22;
+const DIGIT_WIDTH = 7;
+// A longer legend scrolls.
+const MOST_ENTRIES = 4;
 // A longer curve of evaluations has no dots.
 const MOST_DOTS = 120;
 const TIME_TICKS = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200]
@@ -14,14 +18,15 @@ const colour = (hue, opacity = 1) => `oklch(${themed("--shade")} ${hue} / ${opac
 // With as many digits as tell the ticks apart.
 function tickLabels(ticks, axis) {
   const gap = ticks[1] - ticks[0];
-  if (axis === "seconds") {
-    const two = (number) => String(Math.floor(number)).padStart(2, "0");
-    const rest = (seconds) => (gap < 1 ? (seconds % 60).toFixed(gap < 0.1 ? 3 : 1).replace(/^\d\./, "0$&") : two(seconds % 60));
-    return ticks.map((it) => (gap >= 86400 ? `${it / 86400} d` : `${Math.floor(it / 3600)}:${two((it / 60) % 60)}:${rest(it)}`));
-  }
+  if (axis === "seconds") return ticks.map((it) => (gap >= 86400 ? `${it / 86400} d` : clockTime(it, gap < 0.1 ? 3 : gap < 1 ? 1 : 0)));
   const labels = ticks.map(short);
   if (!axis) return new Set(labels).size === labels.length ? labels : ticks.map((it) => String(Number(it.toPrecision(7))));
   return ticks.at(-1) < 1e4 || gap < ticks.at(-1) / 1000 ? ticks.map(whole) : labels;
+}
+
+function fits(plot, tick, label) {
+  const { min, max } = plot.scales.x;
+  return ((max - tick) / (max - min)) * (plot.width - AXIS_WIDTH - RIGHT_PADDING) + RIGHT_PADDING >= (label.length * DIGIT_WIDTH) / 2;
 }
 
 class Chart {
@@ -71,14 +76,14 @@ class Chart {
   #build(layout) {
     const { axis } = this.#view;
     const [series, bands] = [[{}], []];
-    const areOverlaid = this.curves.filter((it) => !it.isEvaluation).length > 1;
-    for (const { hue, dash, hasBand, isEvaluation } of this.curves) {
+    for (const { hue, dash, hasBand, isEvaluation, isFaint } of this.curves) {
       if (hasBand) {
         bands.push({ series: [series.length + 1, series.length], fill: colour(hue, 0.16) });
         series.push(...[0, 1].map(() => ({ stroke: colour(hue, 0.35), width: 0.75, points: { show: false } })));
       }
       const hasFewPoints = (plot, index) => plot.data[index].filter((it) => it != null).length <= (isEvaluation ? MOST_DOTS : plot.width / 16);
-      series.push({ stroke: colour(hue, areOverlaid && !isEvaluation ? 0.6 : 1), width: isEvaluation ? 1.75 : 1.25, dash, points: { show: hasFewPoints, size: isEvaluation ? 7 : 4, fill: colour(hue) } });
+      const stroke = colour(hue, isFaint ? 0.5 : 1);
+      series.push({ stroke, width: isEvaluation ? 1.75 : 1.25, dash, points: { show: hasFewPoints, size: isEvaluation ? 7 : 4, fill: stroke } });
     }
     const look = { stroke: themed("--quiet"), font: "11px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: themed("--rule"), width: 1 } };
     this.#layout = layout;
@@ -86,14 +91,14 @@ class Chart {
     this.#plot = new uPlot({
       width: this.element.clientWidth,
       height: this.element.clientHeight,
-      padding: [8, 22, 0, 0],
+      padding: [8, RIGHT_PADDING, 0, 0],
       series,
       bands,
       legend: { show: false },
       cursor: { x: false, y: false, points: { show: false }, drag: { setScale: false, dist: 4 }, bind: { dblclick: () => null } },
       scales: { x: { time: false, range: () => this.#view.range }, y: { range: (_, least, greatest) => this.#valueRange(least, greatest) } },
       axes: [
-        { ...look, size: 24, space: 96, incrs: axis === "seconds" ? TIME_TICKS : WHOLE_TICKS, values: (_, ticks) => tickLabels(ticks, axis) },
+        { ...look, size: 24, space: 110, incrs: axis === "seconds" ? TIME_TICKS : WHOLE_TICKS, values: (plot, ticks) => tickLabels(ticks, axis).map((label, index) => (fits(plot, ticks[index], label) ? label : "")) },
         { ...look, size: AXIS_WIDTH, filter: (_, ticks) => ticks, splits: (...given) => this.#valueTicks(...given), values: (_, ticks) => tickLabels(ticks.map((it) => (this.#view.isLogarithmic ? 10 ** it : it))) },
       ],
       hooks: { drawAxes: [(plot) => this.#drawRules(plot)], setSelect: [(plot) => this.#select(plot)] },
@@ -156,13 +161,15 @@ class Chart {
       Math.hypot(left + this.#plot.valToPos(point.x, "x") - pointer.clientX, top + this.#plot.valToPos(this.#warp(point.y), "y") - pointer.clientY);
     const dots = this.curves.filter((it) => it.isEvaluation).flatMap(around).filter((dot) => distance(dot) <= reach);
     const points = dots.length > 0 ? dots : this.curves.flatMap(around);
-    return points.sort((a, b) => Math.abs(a.x - x) - Math.abs(b.x - x))[0]?.x;
+    const [from, to] = this.#view.range;
+    return points.filter((it) => it.x >= from && it.x <= to).sort((a, b) => Math.abs(a.x - x) - Math.abs(b.x - x))[0]?.x ?? x;
   }
 
-  // Those of all its points in view, in order.
+  // Those of all its points in view, in order. A range within one span has its own end in their place.
   get xs() {
     const [from, to] = this.#view.range;
-    return this.#plot.data[0].filter((x) => x >= from && x <= to);
+    const xs = this.#plot.data[0].filter((x) => x >= from && x <= to);
+    return xs.length > 0 ? xs : [to];
   }
 
   // With no `x`, it gives the last numbers in view.
@@ -172,11 +179,12 @@ class Chart {
     this.#cursor.hidden = x == null;
     this.#cursor.style.left = `${(100 * (x - from)) / (to - from)}%`;
     const entry = (curve) => {
-      const point = x == null ? curve.points.findLast((it) => it.x <= to) : pointAt(curve, x);
+      const point = x == null ? (curve.points.findLast((it) => it.x >= from && it.x <= to) ?? pointAt(curve, to)) : pointAt(curve, x);
       const shape = `${curve.isEvaluation ? "dot" : ""} dash-${DASHES.indexOf(curve.dash)}`;
       const value = html("b", "", point ? this.#text(point.values[0]) : "–");
-      return html("li", "", html("p", "", swatch(curve.hue, shape), `${curve.label} `, value), html("p", "quiet", point && describePoint(point, short)));
+      return html("li", "", html("p", "", swatch(curve.hue, shape), `${curve.label} `, value), html("p", "quiet", point && describePoint(point)));
     };
+    this.#legend.classList.toggle("long", this.curves.length > MOST_ENTRIES);
     fill(this.#legend, this.curves.map(entry));
   }
 }

@@ -3,7 +3,9 @@
 // job ends. So the page hears of the end, also in a tab whose timers the browser has slowed.
 
 const WAIT_SECONDS = { shown: 1, hidden: 10 };
-const PATIENCE_SECONDS = 20;
+// An answer that is this late is warned of, and after the second time it is given up.
+const LATE_SECONDS = 5;
+const PATIENCE_SECONDS = 120;
 const RETRY_MILLISECONDS = 2000;
 
 class Connection {
@@ -42,7 +44,8 @@ class Connection {
       this.#poll = new AbortController();
       try {
         if (!this.#isTrusted) await this.#checkServer();
-        const data = await this.#ask(`data.json?wait=${wait}`, this.#poll.signal);
+        const warning = setTimeout(() => onSilence("The coordinator is late to answer."), (wait + LATE_SECONDS) * 1000);
+        const data = await this.#ask(`data.json?wait=${wait}`, this.#poll.signal).finally(() => clearTimeout(warning));
         onData(data);
         if (isUnderWay(data.runs[0].status)) continue;
         // In the server's last second, tiles may still be had.

@@ -3,9 +3,10 @@
 // for, and `values`: its value, or a mean with the least and the greatest. The line goes through `y`.
 
 const HELD_OUT_HUE = 330;
-const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]];
 // A smoothed point is the mean of those within this share of the range on either side.
 const SMOOTHING = 0.015;
+// Among more, only the chosen job's evaluations are.
+const MOST_JOBS_IN_FULL_COLOUR = 4;
 const TITLES = { loss: "Training loss", learning_rate: "Learning rate", throughput: "Tokens a second", grad_norm: "Gradient norm" };
 
 // Near the ends the window narrows on both sides, so that a falling curve is not bent.
@@ -21,12 +22,12 @@ function smoothed(points) {
 function curvesOf(chart, jobs, chosen, { axis, isSmooth }) {
   const isComparison = jobs.length > 1;
   const sources = [...new Set(jobs.flatMap(({ run }) => run.evaluations.curves.map((curve) => curve.source)))].filter((it) => it != null);
-  const digests = [...new Set(jobs.flatMap(({ run }) => run.evaluations.curves.map((curve) => curve.data_digest)))];
+  const digests = digestsOf(jobs.map((job) => job.run));
 
   function ofSteps({ run, steps }, index) {
     const points = steps.inView.map((span) => ({ x: span[axis], y: span[chart][0], first: span.first, step: span.step, skipped: span.skipped, values: span[chart] }));
     const label = !isComparison ? TITLES[chart] : chart === "loss" ? `${run.name}: training` : run.name;
-    return { label, hue: hueOf(index), dash: [], hasBand: index === chosen, points: isSmooth && chart !== "learning_rate" ? smoothed(points) : points };
+    return { label, hue: hueOf(index), dash: DASHES[lapOf(index)], hasBand: index === chosen, isFaint: index !== chosen, points: isSmooth && chart !== "learning_rate" ? smoothed(points) : points };
   }
 
   function ofEvaluations({ run, steps }, index, curve) {
@@ -37,8 +38,9 @@ function curvesOf(chart, jobs, chosen, { axis, isSmooth }) {
     return {
       label: `${isComparison ? `${run.name}: ` : ""}${name}${digests.length > 1 ? ` (data set ${set + 1})` : ""}`,
       hue: isComparison ? hueOf(index) : source < 0 ? HELD_OUT_HUE : hueOf(source + 1),
-      dash: DASHES[(isComparison ? (source < 0 ? 1 : source) : set) % DASHES.length],
+      dash: DASHES[(isComparison ? (source < 0 ? lapOf(index) : source) : set) % DASHES.length],
       isEvaluation: true,
+      isFaint: index !== chosen && jobs.length > MOST_JOBS_IN_FULL_COLOUR,
       points: curve.points.map(([step, loss]) => ({ x: steps.convert(step, "step", axis), y: loss, first: step, step, values: [loss] })),
     };
   }
@@ -54,9 +56,9 @@ function pointAt({ points, isEvaluation }, x) {
   return isEvaluation && points[index]?.x !== x ? points[index - 1] : points[index];
 }
 
-function describePoint({ first, step, skipped, values: [value, least, greatest] }, text) {
+function describePoint({ first, step, skipped, values: [value, least, greatest] }) {
   const skips = skipped > 0 ? `, ${whole(skipped)} skipped` : "";
   if (first === step) return `at step ${whole(step)}${skips && ", skipped"}`;
-  const range = value == null || least === greatest ? "" : `, ${text(least)} to ${text(greatest)}`;
+  const range = value == null || least === greatest ? "" : `, ${short(least)} to ${short(greatest)}`;
   return `mean of steps ${whole(first)}–${whole(step)}${range}${skips}`;
 }

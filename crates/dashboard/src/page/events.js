@@ -21,6 +21,7 @@ const EVENTS = new Map([
   ["thinned", ["warning", "Checkpoints thinned"]],
   ["low_disk", ["warning", "Disk nearly full"]],
   ["slow", ["warning", "Straggler"]],
+  ["stalled", ["warning", "Stalled"]],
   ["waiting", ["warning", "Waiting"]],
   ["skipped", ["warning", "Step skipped"]],
   ["folder_restored", ["warning", "Folder made again"]],
@@ -55,12 +56,22 @@ function icon(tone) {
 
 const isTrouble = (event) => event.tone === "failure" || event.tone === "warning";
 
+// Steps that are skipped in a row make one event. Their records are left to events.jsonl.
+function joinSkips(skips) {
+  const rows = [];
+  for (const skip of skips) {
+    const before = rows.at(-1)?.step === skip.step - 1 ? rows.pop().count : 0;
+    rows.push({ ...skip, count: before + skip.count, reason: skip.reason.split(". ")[0] });
+  }
+  return rows;
+}
+
 // The newest first. The spikes and the best checkpoint count as events too.
 function eventsOf({ events, steps, status: { best } }) {
   const spike = ({ step, time, loss, level }) => ({
     event: "spike", step, time, reason: `the loss rose to ${lossText(loss)}, from about ${short(level)}`,
   });
-  const all = [...Object.values(events).flat(), ...steps.spikes.map(spike)];
+  const all = [...Object.values({ ...events, skipped: joinSkips(events.skipped ?? []) }).flat(), ...steps.spikes.map(spike)];
   if (best) {
     const time = events.checkpoint?.findLast((saved) => saved.step === best.step)?.time;
     all.push({ event: "best", step: best.step, time, reason: `checkpoint-${best.step} has the lowest held-out loss, ${lossText(best.loss)}` });

@@ -73,9 +73,19 @@ function duration(seconds) {
   return seconds < 59.95 ? `${Number(seconds.toPrecision(3))} s` : roughly(seconds);
 }
 
+// Such as 6:56:07, or 0:00:01.25 with two `decimals`.
+function clockTime(seconds, decimals) {
+  const [rest, fraction] = seconds.toFixed(decimals).split(".");
+  const two = (number) => String(Math.floor(number) % 60).padStart(2, "0");
+  return `${Math.floor(rest / 3600)}:${two(rest / 60)}:${two(rest)}${fraction ? `.${fraction}` : ""}`;
+}
+
 // The colour of a run, or of a source. The style sheet chooses its lightness for the theme.
 const HUES = [258, 50, 155, 330, 200, 20, 110, 295];
-const hueOf = (index) => (HUES[index % HUES.length] + 13 * Math.floor(index / HUES.length)) % 360;
+const hueOf = (index) => HUES[index % HUES.length];
+// When the colours come round again, the lines are dashed in another way.
+const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]];
+const lapOf = (index) => Math.floor(index / HUES.length) % DASHES.length;
 
 function swatch(hue, shape = "") {
   const element = html("span", `swatch ${shape}`);

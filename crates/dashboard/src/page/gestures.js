@@ -5,13 +5,18 @@ const MOUSE_REACH = 10;
 const FINGER_REACH = 22;
 // The wheel's pixels that double or halve the range.
 const WHEEL_PIXELS = 160;
+// A wheel that has scrolled the page within this time goes on doing so, also over a chart.
+const SCROLL_MILLISECONDS = 400;
+
+let pageScrolledAt = -Infinity;
+addEventListener("wheel", (event) => event.defaultPrevented || (pageScrolledAt = event.timeStamp), { passive: true });
 
 function listenToPointers(chart, board) {
   const { element } = chart;
   // The fingers that are down, each with the place on the axis that it holds.
   const fingers = new Map();
   const isFinger = (event) => event.pointerType === "touch";
-  const point = (event) => board.point(chart.pointNear(event, isFinger(event) ? FINGER_REACH : MOUSE_REACH));
+  const point = (event) => (isFinger(event) ? board.point(chart.pointNear(event, FINGER_REACH)) : board.hover(() => chart.pointNear(event, MOUSE_REACH)));
 
   function pinch() {
     const [one, other] = [...fingers.values()];
@@ -38,6 +43,8 @@ function listenToPointers(chart, board) {
   element.addEventListener("wheel", (event) => {
     const { deltaX, deltaY } = event;
     const isSideways = event.shiftKey || Math.abs(deltaX) > Math.abs(deltaY);
+    const isMeant = event.ctrlKey || chart.name === "loss" || element.matches(":focus");
+    if (!isMeant || (!event.ctrlKey && event.timeStamp < pageScrolledAt + SCROLL_MILLISECONDS)) return;
     // With nothing more to show, the wheel scrolls the page.
     if (!board.isZoomed && (isSideways || deltaY > 0)) return;
     event.preventDefault();

@@ -17,7 +17,7 @@ function show(isAskedFor) {
   const run = data.runs[chosen];
   const isCutOff = silence != null && isUnderWay(run.status);
   showHeader(data, run, isCutOff && silence);
-  // The tab's title is all that is seen of a hidden page. Its last tiles are worth fetching, though.
+  // The tab's title is all that is seen of a hidden page.
   if (document.hidden && isLive && isUnderWay(run.status)) return;
   const jobs = data.runs.map((run, index) => ({ run, steps: steps[index], events: eventsOf(run) }));
   const isCurrent = isLive && isUnderWay(run.status) && !isCutOff;
@@ -26,13 +26,14 @@ function show(isAskedFor) {
   showHosts(run, isCurrent);
   eventList.show(jobs[chosen].events, hasSteps(run), isAskedFor);
   for (const note of document.querySelectorAll(".chosen")) note.textContent = jobs.length > 1 ? run.name : "";
-  byId("charts").hidden = !data.runs.some(hasSteps);
+  byId("charts").hidden = !data.runs.some((it) => it.steps.count > 0 || it.status.last_step > 0);
   if (!byId("charts").hidden) board.show(jobs, chosen, choice("axis"));
 }
 
 function take(answer) {
   [data, silence] = [answer, null];
   data.runs.forEach((run, index) => steps[index].update(run));
+  if (isLive && !isUnderWay(data.runs[0].status)) steps[0].keepLastTiles();
   show(false);
 }
 
@@ -45,7 +46,7 @@ const CLICKS = {
   events: ({ target }) => target.dataset.step && board.showStep(Number(target.dataset.step)),
 };
 for (const [id, action] of Object.entries(CLICKS)) byId(id).addEventListener("click", action);
-addEventListener("change", () => show(true));
+addEventListener("change", ({ target }) => show(!target.closest("#charts")));
 addEventListener("resize", () => show(false));
 document.addEventListener("visibilitychange", () => show(false));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show(false));

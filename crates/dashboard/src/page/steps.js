@@ -6,6 +6,7 @@
 const FANOUT = 8;
 const TILE_SPANS = 2048;
 const MOST_TILES_KEPT = 24;
+const LAST_TILES_KEPT = 4;
 const ORIGIN = { step: 0, tokens: 0, seconds: 0 };
 
 function spansOf(tile) {
@@ -79,6 +80,19 @@ class Steps {
     tile.catch(() => this.#tiles.delete(key));
     if (this.#tiles.size > MOST_TILES_KEPT) this.#tiles.delete(this.#tiles.keys().next().value);
     return tile;
+  }
+
+  // For a server that is about to go.
+  keepLastTiles() {
+    const { top_level, count } = this.#summary;
+    for (let level = top_level - 1; level >= 0; level--) {
+      const tiles = Math.ceil(count / (TILE_SPANS * FANOUT ** level));
+      for (let index = Math.max(0, tiles - LAST_TILES_KEPT); index < tiles; index++) this.#tile(level, index);
+    }
+  }
+
+  end(axis) {
+    return this.overview.at(-1)?.[axis] ?? 0;
   }
 
   // If a tile cannot be had, as after the job's end, the coarser spans stand.

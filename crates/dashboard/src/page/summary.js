@@ -5,8 +5,8 @@ const ACTIVITIES = ["training", "evaluating", "saving", "recovering", "starting"
 const STATE_TONES = { running: "active", evaluating: "active", saving: "active", finished: "good", waiting: "warning", stalled: "warning", recovering: "warning", failed: "failure" };
 
 const isUnderWay = ({ state }) => ["starting", "running", "waiting"].includes(state);
-// A job that runs another program has ranks and events, but no steps.
-const hasSteps = ({ status, steps }) => status.last_step > 0 || steps.count > 0;
+// A job of `coord run` has ranks and events, but no steps.
+const hasSteps = ({ status }) => status.restarts == null;
 
 function stateOf(run) {
   const { state, activity, step } = run.status;
@@ -19,8 +19,8 @@ const evaluationName = (curve) => ({ false: "held-out", true: "on training data"
 // Of the curve that goes furthest, and among those the first, which is the job's own.
 function lastEvaluation({ evaluations }) {
   const ends = evaluations.curves.filter((curve) => curve.source == null).map((curve) => [curve, ...curve.points.at(-1)]);
-  const [curve, , loss] = ends.sort((a, b) => b[1] - a[1])[0] ?? [];
-  return curve && { name: evaluationName(curve), loss };
+  const [curve, step, loss] = ends.sort((a, b) => b[1] - a[1])[0] ?? [];
+  return curve && { name: evaluationName(curve), step, loss, digest: curve.data_digest };
 }
 
 function badge({ text, tone }) {
@@ -29,7 +29,7 @@ function badge({ text, tone }) {
 
 // `silence` is why the live page has had no answer from a job that was under way.
 function showHeader({ time, runs }, run, silence) {
-  const { error, waiting_for, activity, stepped_at } = run.status;
+  const { error, waiting_for, activity, stepped_at, ranks } = run.status;
   const state = silence ? { text: "no answer", tone: "failure" } : stateOf(run);
   const isComparison = runs.length > 1;
   const name = isComparison ? counted(runs.length, "job") : run.name;
@@ -38,11 +38,12 @@ function showHeader({ time, runs }, run, silence) {
   fill(byId("state"), isComparison ? [] : [badge(state)]);
   byId("updated").textContent = `${isLive ? "Updated" : "Report of"} ${moment(time)}`;
   const notices = [
-    ["failure", silence && `${silence} The last answer came at ${moment(time)}, and all below is of that time. The coordinator may have died, or your connection to it: “coord status” tells which.`],
+    ["failure", silence && `${silence} The last answer came at ${moment(time)}, and all below is of that time. The coordinator may have died or hung, or your connection to it: “coord status” tells which.`],
     ["failure", error && `Failed: ${error}`],
     ["warning", !silence && waiting_for && `Waiting: ${waiting_for}`],
     ["warning", !silence && activity === "stalled" && `Stalled: no step has ended since ${moment(stepped_at)}. A rank or a host may be hung.`],
-    ["neutral", isLive && !isUnderWay(run.status) && run.steps.top_level > 0 && "The launch has ended, so this page can load no finer detail. “coord report” has every step."],
+    ["neutral", state.text === "starting" && (ranks.length > 0 ? "The ranks are starting." : "The launch is preparing its data and its hosts. Making shards of a large corpus takes a while.")],
+    ["neutral", isLive && (silence || !isUnderWay(run.status)) && run.steps.top_level > 0 && "Without its coordinator, this page can zoom only as far as it has loaded. “coord report” has every step."],
     ...run.damage.map((damage) => ["warning", damage]),
   ];
   const prefix = isComparison ? `${run.name}: ` : "";
@@ -82,7 +83,7 @@ function trainingTiles(run, now) {
   const evaluation = lastEvaluation(run);
   return [
     tile("Step", whole(status.step), status.last_step > 0 && `of ${whole(status.last_step)}`, status.last_step > 0 && meter("active", status.step / status.last_step)),
-    tile("Loss", steps.newest ? lossText(steps.newest.loss) : "–", evaluation && `${evaluation.name} ${lossText(evaluation.loss)}`),
+    tile("Loss", steps.newest ? lossText(steps.newest.loss) : "–", evaluation && `${evaluation.name} ${lossText(evaluation.loss)} at step ${whole(evaluation.step)}`),
     ...(now == null ? wholeRunTiles(run) : presentTiles(run, now)),
     tile("Last checkpoint", saved ? whole(saved.step) : "none", saved && moment(saved.time)),
   ];

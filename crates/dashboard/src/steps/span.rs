@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Earlier releases did not mark the first step of a launch. Among theirs, a longer gap is taken for one.
+const LONGEST_UNMARKED_SECONDS: f64 = 600.0;
+
 /// What is charted of a line of `metrics.jsonl`.
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Step {
@@ -33,12 +36,17 @@ pub struct Totals {
     pub model_flops: f64,
     #[serde(skip)]
     pub seconds_at_peak: f64,
+    #[serde(skip)]
+    are_launches_marked: bool,
 }
 
 impl Totals {
     /// `None` if the step is out of order.
     pub fn after(&self, step: &Step) -> Option<Self> {
-        let since_last = if self.step == 0 { 0.0 } else { step.time - self.time };
+        let gap = step.time - self.time;
+        let is_known =
+            self.step > 0 && (self.are_launches_marked || gap <= LONGEST_UNMARKED_SECONDS);
+        let since_last = if is_known { gap } else { 0.0 };
         // An axis must rise with every step.
         let microseconds =
             ((step.launch_seconds.unwrap_or(since_last) * 1e6).round() as u64).max(1);
@@ -51,6 +59,7 @@ impl Totals {
             microseconds: self.microseconds.saturating_add(microseconds),
             // Any host may report a step, so the clocks' differences must not add up.
             time: if step.launch_seconds.is_some() { step.time } else { step.time.max(self.time) },
+            are_launches_marked: self.are_launches_marked || step.launch_seconds.is_some(),
             model_flops: self.model_flops + flops,
             seconds_at_peak: self.seconds_at_peak + at_peak.unwrap_or(0.0),
         })
@@ -124,6 +133,21 @@ impl Span {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_night_counts_only_where_the_steps_show_that_it_was_within_a_launch() {
+        for (first, expected) in [(None, 8), (Some(0.0), 8 + 40_001)] {
+            let time = |n: u64| (n + n / 6 * 40_000) as f64;
+            let step = |n| Step {
+                step: n,
+                time: time(n),
+                launch_seconds: first.filter(|_| n == 1),
+                ..Step::default()
+            };
+            let end = (1..=10).try_fold(Totals::default(), |totals, n| totals.after(&step(n)));
+            assert_eq!(end.unwrap().microseconds / 1_000_000, expected);
+        }
+    }
 
     #[test]
     fn hosts_whose_clocks_differ_make_a_run_no_longer() {

@@ -145,7 +145,6 @@ impl Run<'_> {
                 supervisor.status.error = Some(error);
             }
         }
-        // The error may hold the program's output, which only the logs and the status keep private.
         let (event, reason) = match supervisor.status.state {
             State::Finished => (EventKind::Finished, "every rank has ended well"),
             State::Stopped => (EventKind::Stopped, "a stop was requested"),

@@ -112,6 +112,14 @@ impl Run<'_> {
         if restarts == 0 {
             outputs.into_iter().chain(checkpoints).collect::<Result<()>>()?;
             self.folder.announce_page();
+            if self
+                .folder
+                .earlier_status()
+                .is_ok_and(|it| it.is_some_and(|it| it.state.is_under_way()))
+            {
+                let reason = "the last run's coordinator died, and its ranks with it".into();
+                supervisor.record(EventKind::CoordinatorLost, None, reason);
+            }
         }
         supervisor.ending = Ending::default();
         let start = Start { plan: self.plan, run_id: &self.run_id, restarts, nodes, prepared };

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coord_folder::status::Status;
-use coord_folder::{Console, EVENTS_FILE, Interruption, Interruptions, JobFolder, JsonLog, Upkeep};
+use coord_folder::{
+    Console, Interruption, Interruptions, JobFolder, JsonLog, RUN_EVENTS_FILE, Upkeep,
+};
 use coord_job::{EventKind, JobEvent, StallFreeClock};
 use coord_os::files::Durability;
 use coord_os::signals::{Signal, SignalKind, signal};
@@ -89,7 +91,7 @@ impl<'a> Supervisor<'a> {
             is_closing: false,
             aborts: 0,
             ending: Ending::default(),
-            events: JsonLog::open(folder.location(), EVENTS_FILE)?,
+            events: JsonLog::open(folder.location(), RUN_EVENTS_FILE)?,
             plan,
             signalled_until: Duration::ZERO,
             folder,
@@ -222,10 +224,7 @@ impl<'a> Supervisor<'a> {
     /// Makes the run's folder again if it was deleted: at once if it `is_needed`, and otherwise soon.
     /// If that fails, whoever next writes in it says why.
     pub fn look_after_folder(&mut self, is_needed: bool) {
-        if let Ok(Some(change)) =
-            self.upkeep.look(self.folder, self.events.is_displaced(), is_needed)
-        {
-            let _ = self.events.restore();
+        if let Ok(Some(change)) = self.upkeep.look(self.folder, false, is_needed) {
             self.console.say(change.to_string());
         }
     }
@@ -238,7 +237,7 @@ impl<'a> Supervisor<'a> {
     /// Brings the logs and `status.json` up to date. What a full disk refuses is tried again.
     pub fn publish(&mut self, durability: Durability) {
         self.console.flush();
-        let _ = self.events.flush();
+        let _ = self.events.restore().and_then(|()| self.events.flush());
         let _ = self.folder.write_status(&self.status, durability);
     }
 
