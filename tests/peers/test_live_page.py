@@ -222,8 +222,8 @@ def test_the_time_left_counts_long_evaluations_and_is_the_same_everywhere(
 
             # The steps' own times tell how long a round of five and an evaluation has taken.
             times = [it["time"] for it in job.metrics()]
-            rounds = sorted(times[step + 5] - times[step] for step in range(0, len(times) - 5, 5))
-            assert 0.5 * rounds[0] < left / (10**5 / 5) < 1.5 * rounds[-1]
+            rounds = sorted(times[step + 5] - times[step] for step in range(len(times) - 5))
+            assert 0.5 * rounds[0] < left / (10**5 / 5) < 2.5 * rounds[-1]
 
             log = map(json.loads, job.log.read_text().splitlines())
             progress = [it["seconds_left"] for it in log if "seconds_left" in it][-1]

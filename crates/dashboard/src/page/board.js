@@ -1,4 +1,3 @@
-
 // All the charts, which share an axis, a range and the point that is read, and the marks under the first.
 
 const CHARTS = ["loss", "sources", "learning_rate", "throughput", "grad_norm"];
@@ -9,7 +8,14 @@ const STEPS_AROUND_AN_EVENT = 100;
 const MARK_PIXELS = 8;
 const MOST_MARKS_TOLD = 4;
 // From the lowest to the one on top.
-const MARK_TONES = { neutral: "start, join or end", good: "checkpoint", best: "best checkpoint", fork: "fork", warning: "spike or warning", failure: "failure" };
+const MARK_TONES = {
+  neutral: "start, join or end",
+  good: "checkpoint",
+  best: "best checkpoint",
+  fork: "fork",
+  warning: "spike or warning",
+  failure: "failure",
+};
 
 class Board {
   #charts = CHARTS.map((name) => new Chart(name, (range) => this.zoomTo(range)));
@@ -28,7 +34,10 @@ class Board {
   constructor() {
     for (const chart of this.#charts) [listenToPointers, listenToKeys].forEach((listen) => listen(chart, this));
     for (const type of ["pointerover", "click"]) {
-      byId("marks").addEventListener(type, ({ target }) => (byId("mark-reading").value = target.closest("button")?.ariaLabel ?? ""));
+      byId("marks").addEventListener(
+        type,
+        ({ target }) => (byId("mark-reading").value = target.closest("button")?.ariaLabel ?? ""),
+      );
     }
   }
 
@@ -50,10 +59,14 @@ class Board {
   show(jobs, chosen, axis) {
     const [before, wasAtTheEnd] = [this.#extent, this.#zoom?.[1] >= this.#extent];
     [this.#jobs, this.#chosen] = [jobs, chosen];
-    const end = ({ steps, events }) => Math.max(steps.end(axis), ...events.map((it) => steps.convert(it.step, "step", axis)));
+    const end = ({ steps, events }) =>
+      Math.max(steps.end(axis), ...events.map((it) => steps.convert(it.step, "step", axis)));
     this.#extent = Math.max(...jobs.map(end)) || 1;
     // A range that reaches the end goes on with the job.
-    const follow = (x) => (axis === this.#axis ? x + (wasAtTheEnd ? this.#extent - before : 0) : this.#stepsAt(this.#zoom[1]).convert(x, this.#axis, axis));
+    const follow = (x) =>
+      axis === this.#axis
+        ? x + (wasAtTheEnd ? this.#extent - before : 0)
+        : this.#stepsAt(this.#zoom[1]).convert(x, this.#axis, axis);
     const range = this.#zoom?.map(follow);
     if (axis !== this.#axis) [this.#axis, this.pointed] = [axis, null];
     return this.zoomTo(range);
@@ -64,7 +77,8 @@ class Board {
     const [from, to] = range ?? [0, Infinity];
     const width = Math.max(to - from, this.#narrowest((from + to) / 2));
     const start = Math.max(0, Math.min((from + to - width) / 2, this.#extent - width));
-    this.#zoom = width < this.#extent ? [start, start + width >= this.#extent * (1 - 1e-12) ? this.#extent : start + width] : null;
+    this.#zoom =
+      width < this.#extent ? [start, start + width >= this.#extent * (1 - 1e-12) ? this.#extent : start + width] : null;
     return this.#draw();
   }
 
@@ -92,7 +106,11 @@ class Board {
 
   async showStep(step) {
     const { steps } = this.#jobs[this.#chosen];
-    await this.zoomTo([Math.max(0, step - STEPS_AROUND_AN_EVENT), step + STEPS_AROUND_AN_EVENT].map((it) => steps.convert(it, "step", this.#axis)));
+    await this.zoomTo(
+      [Math.max(0, step - STEPS_AROUND_AN_EVENT), step + STEPS_AROUND_AN_EVENT].map((it) =>
+        steps.convert(it, "step", this.#axis),
+      ),
+    );
     this.point(steps.convert(step, "step", this.#axis));
     byId("loss").focus();
   }
@@ -120,14 +138,19 @@ class Board {
   // All the events of the chosen job, and the forks of the others.
   #marksOf({ run, steps, events }, index) {
     const prefix = this.#jobs.length > 1 ? `${run.name}: ` : "";
-    const place = (event) => ({ ...event, label: prefix + event.label, x: steps.convert(event.step, "step", this.#axis) });
+    const place = (event) => ({
+      ...event,
+      label: prefix + event.label,
+      x: steps.convert(event.step, "step", this.#axis),
+    });
     return events.filter((it) => index === this.#chosen || it.tone === "fork").map(place);
   }
 
   #describeRange(range) {
     const [brief, exact] = { step: [], tokens: [short], seconds: [duration, (x) => clockTime(x, 2)] }[this.#axis];
     const text = brief && brief(range[0]) !== brief(range[1]) ? brief : (exact ?? ((x) => whole(Math.round(x))));
-    byId("range").textContent = `${{ step: "Steps", tokens: "Tokens", seconds: "Time" }[this.#axis]} ${text(range[0])} to ${text(range[1])}`;
+    byId("range").textContent =
+      `${{ step: "Steps", tokens: "Tokens", seconds: "Time" }[this.#axis]} ${text(range[0])} to ${text(range[1])}`;
   }
 
   // Troubles have a lane of their own, so that no checkpoint hides one.
@@ -139,16 +162,28 @@ class Board {
     const place = (together) => {
       const top = together.reduce((one, other) => (tones.indexOf(other.tone) > tones.indexOf(one.tone) ? other : one));
       const button = html("button", `${top.tone} ${isTrouble(top) ? "" : "lower"}`, icon(top.tone));
-      const told = [...new Set([top, ...together])].slice(0, MOST_MARKS_TOLD).map((it) => `${it.label} at step ${whole(it.step)}: ${it.text}`);
-      button.ariaLabel = button.title = joined(...told, together.length > told.length && `${together.length - told.length} more`);
+      const told = [...new Set([top, ...together])]
+        .slice(0, MOST_MARKS_TOLD)
+        .map((it) => `${it.label} at step ${whole(it.step)}: ${it.text}`);
+      button.ariaLabel = button.title = joined(
+        ...told,
+        together.length > told.length && `${together.length - told.length} more`,
+      );
       // The keyboard has the list of events.
       button.tabIndex = -1;
       button.style.left = `${Math.round(pixel(top))}px`;
       return button;
     };
-    fill(strip, [...Map.groupBy(marks, (it) => `${isTrouble(it)} ${Math.round(pixel(it) / MARK_PIXELS)}`).values()].map(place));
-    if (![...strip.children].some((button) => button.title === byId("mark-reading").value)) byId("mark-reading").value = "";
-    fill(byId("mark-legend"), tones.map((tone) => html("span", "", icon(tone), MARK_TONES[tone])));
+    fill(
+      strip,
+      [...Map.groupBy(marks, (it) => `${isTrouble(it)} ${Math.round(pixel(it) / MARK_PIXELS)}`).values()].map(place),
+    );
+    if (![...strip.children].some((button) => button.title === byId("mark-reading").value))
+      byId("mark-reading").value = "";
+    fill(
+      byId("mark-legend"),
+      tones.map((tone) => html("span", "", icon(tone), MARK_TONES[tone])),
+    );
   }
 
   hover(find) {
@@ -162,6 +197,8 @@ class Board {
     for (const chart of this.#charts) chart.read(this.pointed);
     const spans = x == null ? [] : this.#stepsAt(x).inView;
     const span = spans[bisect(spans, this.#axis, x)];
-    byId("position").textContent = span ? joined(`step ${whole(span.step)}`, `${short(span.tokens)} tokens`, duration(span.seconds), moment(span.time)) : "";
+    byId("position").textContent = span
+      ? joined(`step ${whole(span.step)}`, `${short(span.tokens)} tokens`, duration(span.seconds), moment(span.time))
+      : "";
   }
 }

@@ -1,4 +1,3 @@
-
 // The live page's line to its coordinator. The server holds each request for a while, or until the
 // job ends. So the page hears of the end, also in a tab whose timers the browser has slowed.
 
@@ -14,7 +13,9 @@ class Connection {
   #poll = new AbortController();
 
   async #ask(path, signal = new AbortController().signal) {
-    const answer = await fetch(path, { signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_SECONDS * 1000)]) });
+    const answer = await fetch(path, {
+      signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_SECONDS * 1000)]),
+    });
     if (!answer.ok) throw new Error("refused", { cause: await answer.text() });
     return answer.json();
   }
@@ -29,7 +30,9 @@ class Connection {
     const secret = location.pathname.match(/^\/([0-9a-f]{32})\/$/)?.[1];
     if (secret) {
       const [challenge, bytes] = [crypto.randomUUID(), (text) => new TextEncoder().encode(text)];
-      const key = await crypto.subtle.importKey("raw", bytes(secret), { name: "HMAC", hash: "SHA-256" }, false, ["verify"]);
+      const key = await crypto.subtle.importKey("raw", bytes(secret), { name: "HMAC", hash: "SHA-256" }, false, [
+        "verify",
+      ]);
       const proof = new Uint8Array(await this.#ask(`/proof/${challenge}`));
       if (!(await crypto.subtle.verify("HMAC", key, proof, bytes(challenge)))) throw new Error("it is another server");
     }
@@ -52,7 +55,11 @@ class Connection {
         await new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS / 4));
       } catch (error) {
         if (error.name === "AbortError") continue;
-        onSilence(error.cause && this.#isTrusted ? `The coordinator says: ${error.cause.trim()}.` : "The coordinator does not answer.");
+        onSilence(
+          error.cause && this.#isTrusted
+            ? `The coordinator says: ${error.cause.trim()}.`
+            : "The coordinator does not answer.",
+        );
       }
       this.#isTrusted = false;
       await new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS));

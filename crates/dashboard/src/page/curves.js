@@ -1,4 +1,3 @@
-
 // What each chart draws. A curve's point has its `x`, the steps from `first` to `step` that it stands
 // for, and `values`: its value, or a mean with the least and the greatest. The line goes through `y`.
 
@@ -7,7 +6,12 @@ const HELD_OUT_HUE = 330;
 const SMOOTHING = 0.015;
 // Among more, only the chosen job's evaluations are.
 const MOST_JOBS_IN_FULL_COLOUR = 4;
-const TITLES = { loss: "Training loss", learning_rate: "Learning rate", throughput: "Tokens a second", grad_norm: "Gradient norm" };
+const TITLES = {
+  loss: "Training loss",
+  learning_rate: "Learning rate",
+  throughput: "Tokens a second",
+  grad_norm: "Gradient norm",
+};
 
 // Near the ends the window narrows on both sides, so that a falling curve is not bent.
 function smoothed(points) {
@@ -21,18 +25,41 @@ function smoothed(points) {
 // Each of `jobs` has a `run`, its `steps` and its `events`. Only the chosen job shows its extremes.
 function curvesOf(chart, jobs, chosen, { axis, isSmooth }) {
   const isComparison = jobs.length > 1;
-  const sources = [...new Set(jobs.flatMap(({ run }) => run.evaluations.curves.map((curve) => curve.source)))].filter((it) => it != null);
+  const sources = [...new Set(jobs.flatMap(({ run }) => run.evaluations.curves.map((curve) => curve.source)))].filter(
+    (it) => it != null,
+  );
   const digests = digestsOf(jobs.map((job) => job.run));
 
   function ofSteps({ run, steps }, index) {
-    const points = steps.inView.map((span) => ({ x: span[axis], y: span[chart][0], first: span.first, step: span.step, skipped: span.skipped, values: span[chart] }));
+    const points = steps.inView.map((span) => ({
+      x: span[axis],
+      y: span[chart][0],
+      first: span.first,
+      step: span.step,
+      skipped: span.skipped,
+      values: span[chart],
+    }));
     const label = !isComparison ? TITLES[chart] : chart === "loss" ? `${run.name}: training` : run.name;
-    return { label, hue: hueOf(index), dash: DASHES[lapOf(index)], hasBand: index === chosen, isFaint: index !== chosen, points: isSmooth && chart !== "learning_rate" ? smoothed(points) : points };
+    return {
+      label,
+      hue: hueOf(index),
+      dash: DASHES[lapOf(index)],
+      hasBand: index === chosen,
+      isFaint: index !== chosen,
+      points: isSmooth && chart !== "learning_rate" ? smoothed(points) : points,
+    };
   }
 
   function ofEvaluations({ run, steps }, index, curve) {
     const kind = evaluationName(curve);
-    const name = curve.source != null ? `${curve.source}${kind === "held-out" ? "" : `, ${kind}`}` : isComparison ? kind : kind === "held-out" ? "Held-out loss" : `Loss ${kind}`;
+    const name =
+      curve.source != null
+        ? `${curve.source}${kind === "held-out" ? "" : `, ${kind}`}`
+        : isComparison
+          ? kind
+          : kind === "held-out"
+            ? "Held-out loss"
+            : `Loss ${kind}`;
     const set = digests.indexOf(curve.data_digest);
     const source = sources.indexOf(curve.source);
     return {
@@ -41,12 +68,20 @@ function curvesOf(chart, jobs, chosen, { axis, isSmooth }) {
       dash: DASHES[(isComparison ? (source < 0 ? lapOf(index) : source) : set) % DASHES.length],
       isEvaluation: true,
       isFaint: index !== chosen && jobs.length > MOST_JOBS_IN_FULL_COLOUR,
-      points: curve.points.map(([step, loss]) => ({ x: steps.convert(step, "step", axis), y: loss, first: step, step, values: [loss] })),
+      points: curve.points.map(([step, loss]) => ({
+        x: steps.convert(step, "step", axis),
+        y: loss,
+        first: step,
+        step,
+        values: [loss],
+      })),
     };
   }
 
   const isWanted = (curve) => chart === (curve.source == null ? "loss" : "sources");
-  const evaluations = jobs.flatMap((job, index) => job.run.evaluations.curves.filter(isWanted).map((curve) => ofEvaluations(job, index, curve)));
+  const evaluations = jobs.flatMap((job, index) =>
+    job.run.evaluations.curves.filter(isWanted).map((curve) => ofEvaluations(job, index, curve)),
+  );
   return chart === "sources" ? evaluations : [...jobs.map(ofSteps), ...evaluations];
 }
 

@@ -1,4 +1,3 @@
-
 // A run's events, and the list of them.
 
 const MOST_EVENTS_LISTED = 300;
@@ -69,16 +68,33 @@ function joinSkips(skips) {
 // The newest first. The spikes and the best checkpoint count as events too.
 function eventsOf({ events, steps, status: { best } }) {
   const spike = ({ step, time, loss, level }) => ({
-    event: "spike", step, time, reason: `the loss rose to ${lossText(loss)}, from about ${short(level)}`,
+    event: "spike",
+    step,
+    time,
+    reason: `the loss rose to ${lossText(loss)}, from about ${short(level)}`,
   });
-  const all = [...Object.values({ ...events, skipped: joinSkips(events.skipped ?? []) }).flat(), ...steps.spikes.map(spike)];
+  const all = [
+    ...Object.values({ ...events, skipped: joinSkips(events.skipped ?? []) }).flat(),
+    ...steps.spikes.map(spike),
+  ];
   if (best) {
     const time = events.checkpoint?.findLast((saved) => saved.step === best.step)?.time;
-    all.push({ event: "best", step: best.step, time, reason: `checkpoint-${best.step} has the lowest held-out loss, ${lossText(best.loss)}` });
+    all.push({
+      event: "best",
+      step: best.step,
+      time,
+      reason: `checkpoint-${best.step} has the lowest held-out loss, ${lossText(best.loss)}`,
+    });
   }
   const describe = (event) => {
     const [tone, label] = EVENTS.get(event.event) ?? ["neutral", event.event];
-    return { count: 1, ...event, tone, label, text: event.reason + (event.count > 1 ? `; and ${whole(event.count - 1)} more` : "") };
+    return {
+      count: 1,
+      ...event,
+      tone,
+      label,
+      text: event.reason + (event.count > 1 ? `; and ${whole(event.count - 1)} more` : ""),
+    };
   };
   return all.map(describe).sort((a, b) => (b.time ?? 0) - (a.time ?? 0));
 }
@@ -97,7 +113,9 @@ class EventList {
   // While somebody reads the list, it stands still, and a button counts what is new.
   show(events, hasSteps, isAskedFor) {
     const [troubles, checkpoints] = [byId("troubles").checked, byId("checkpoints").checked];
-    const wanted = events.filter((it) => (troubles ? isTrouble(it) : it.event !== "best" && (checkpoints || it.event !== "checkpoint")));
+    const wanted = events.filter((it) =>
+      troubles ? isTrouble(it) : it.event !== "best" && (checkpoints || it.event !== "checkpoint"),
+    );
     const isRead = this.#list.scrollTop > 0 || this.#list.matches(":hover, :focus-within");
     const waiting = isRead && !isAskedFor ? wanted.filter((it) => it.time > this.#shownUntil).length : 0;
     this.#newer.textContent = `Show ${whole(waiting)} new`;

@@ -20,7 +20,9 @@ function fill(parent, children) {
   });
   const kept = new Set(wanted);
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
-  wanted.forEach((child, index) => child === parent.children[index] || parent.insertBefore(child, parent.children[index] ?? null));
+  wanted.forEach(
+    (child, index) => child === parent.children[index] || parent.insertBefore(child, parent.children[index] ?? null),
+  );
 }
 
 function meter(tone, share) {
@@ -40,7 +42,8 @@ const whole = (number) => WHOLE.format(number);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 const joined = (...parts) => parts.filter((part) => part).join(" · ");
-const moment = (seconds, unit = "second") => (seconds != null && Math.abs(seconds) < 1e12 ? MOMENTS[unit].format(seconds * 1000) : "–");
+const moment = (seconds, unit = "second") =>
+  seconds != null && Math.abs(seconds) < 1e12 ? MOMENTS[unit].format(seconds * 1000) : "–";
 
 function short(number) {
   if (!Number.isFinite(number)) return "–";
@@ -50,11 +53,16 @@ function short(number) {
 }
 
 // With the digits of the progress line.
-const lossText = (loss) => (loss == null ? "not finite" : Math.abs(loss) >= 0.01 && Math.abs(loss) < 1000 ? loss.toFixed(4) : short(loss));
+const lossText = (loss) =>
+  loss == null ? "not finite" : Math.abs(loss) >= 0.01 && Math.abs(loss) < 1000 ? loss.toFixed(4) : short(loss);
 
 function flops(number) {
   if (!(number > 0 && number < Infinity)) return "–";
-  const [size, prefix] = [[1e15, "P"], [1e12, "T"], [1e9, "G"]].find(([size]) => number >= size) ?? [1e6, "M"];
+  const [size, prefix] = [
+    [1e15, "P"],
+    [1e12, "T"],
+    [1e9, "G"],
+  ].find(([size]) => number >= size) ?? [1e6, "M"];
   return `${Number((number / size).toPrecision(3))} ${prefix}`;
 }
 

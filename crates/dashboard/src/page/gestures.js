@@ -1,4 +1,3 @@
-
 // How a mouse, a finger and the keyboard read and zoom a chart. uPlot itself has the mouse's drag.
 
 const MOUSE_REACH = 10;
@@ -16,7 +15,10 @@ function listenToPointers(chart, board) {
   // The fingers that are down, each with the place on the axis that it holds.
   const fingers = new Map();
   const isFinger = (event) => event.pointerType === "touch";
-  const point = (event) => (isFinger(event) ? board.point(chart.pointNear(event, FINGER_REACH)) : board.hover(() => chart.pointNear(event, MOUSE_REACH)));
+  const point = (event) =>
+    isFinger(event)
+      ? board.point(chart.pointNear(event, FINGER_REACH))
+      : board.hover(() => chart.pointNear(event, MOUSE_REACH));
 
   function pinch() {
     const [one, other] = [...fingers.values()];
@@ -36,21 +38,28 @@ function listenToPointers(chart, board) {
     if (fingers.size === 2) pinch();
     else point(event);
   });
-  for (const end of ["pointerup", "pointercancel"]) element.addEventListener(end, (event) => fingers.delete(event.pointerId));
+  for (const end of ["pointerup", "pointercancel"])
+    element.addEventListener(end, (event) => fingers.delete(event.pointerId));
   // A finger covers what it points at, so its numbers stay.
   element.addEventListener("pointerleave", (event) => isFinger(event) || board.point(null));
-  element.addEventListener("dblclick", (event) => (board.isZoomed ? board.zoomTo(null) : board.zoomBy(1 / FANOUT, chart.xOf(event))));
-  element.addEventListener("wheel", (event) => {
-    const { deltaX, deltaY } = event;
-    const isSideways = event.shiftKey || Math.abs(deltaX) > Math.abs(deltaY);
-    const isMeant = event.ctrlKey || chart.name === "loss" || element.matches(":focus");
-    if (!isMeant || (!event.ctrlKey && event.timeStamp < pageScrolledAt + SCROLL_MILLISECONDS)) return;
-    // With nothing more to show, the wheel scrolls the page.
-    if (!board.isZoomed && (isSideways || deltaY > 0)) return;
-    event.preventDefault();
-    if (isSideways) board.panBy((deltaX || deltaY) / chart.area.clientWidth);
-    else board.zoomBy(2 ** (deltaY / WHEEL_PIXELS), chart.xOf(event));
-  }, { passive: false });
+  element.addEventListener("dblclick", (event) =>
+    board.isZoomed ? board.zoomTo(null) : board.zoomBy(1 / FANOUT, chart.xOf(event)),
+  );
+  element.addEventListener(
+    "wheel",
+    (event) => {
+      const { deltaX, deltaY } = event;
+      const isSideways = event.shiftKey || Math.abs(deltaX) > Math.abs(deltaY);
+      const isMeant = event.ctrlKey || chart.name === "loss" || element.matches(":focus");
+      if (!isMeant || (!event.ctrlKey && event.timeStamp < pageScrolledAt + SCROLL_MILLISECONDS)) return;
+      // With nothing more to show, the wheel scrolls the page.
+      if (!board.isZoomed && (isSideways || deltaY > 0)) return;
+      event.preventDefault();
+      if (isSideways) board.panBy((deltaX || deltaY) / chart.area.clientWidth);
+      else board.zoomBy(2 ** (deltaY / WHEEL_PIXELS), chart.xOf(event));
+    },
+    { passive: false },
+  );
 }
 
 function listenToKeys(chart, board) {

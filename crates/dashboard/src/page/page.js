@@ -1,4 +1,3 @@
-
 // Fills the page from its data, and keeps it up to date.
 
 let data = JSON.parse(byId("data").textContent);
@@ -7,7 +6,12 @@ let silence = null;
 const connection = new Connection();
 const board = new Board();
 const eventList = new EventList();
-const steps = data.runs.map((_, run) => new Steps((revision, level, index) => (isLive ? connection.tile(revision, level, index) : unpackTile(run, level, index))));
+const steps = data.runs.map(
+  (_, run) =>
+    new Steps((revision, level, index) =>
+      isLive ? connection.tile(revision, level, index) : unpackTile(run, level, index),
+    ),
+);
 
 const choice = (name) => document.querySelector(`input[name=${name}]:checked`)?.value;
 

@@ -1,4 +1,3 @@
-
 // A run's steps, in spans as fine as the range in view allows. A span has the `step`, `tokens` and
 // `seconds` that the job had reached at its end, and [mean, least, greatest] of each quantity.
 
@@ -102,7 +101,9 @@ class Steps {
       const [from, to] = indicesIn(spans, axis, range);
       if (level === 0 || (to - from) * FANOUT > TILE_SPANS) return spans.slice(from, to);
       const [first, last] = [from, to - 1].map((index) => Math.floor(((offset + index) * FANOUT) / TILE_SPANS));
-      const tiles = await Promise.all([...new Set([first, last])].map((index) => this.#tile(level - 1, index))).catch(() => null);
+      const tiles = await Promise.all([...new Set([first, last])].map((index) => this.#tile(level - 1, index))).catch(
+        () => null,
+      );
       if (!tiles?.every((tile) => tile.length > 0)) return spans.slice(from, to);
       [spans, offset] = [tiles.flat(), first * TILE_SPANS];
     }

@@ -1,8 +1,16 @@
-
 // The top of the page: the state, the figures, and where the time has gone.
 
 const ACTIVITIES = ["training", "evaluating", "saving", "recovering", "starting"];
-const STATE_TONES = { running: "active", evaluating: "active", saving: "active", finished: "good", waiting: "warning", stalled: "warning", recovering: "warning", failed: "failure" };
+const STATE_TONES = {
+  running: "active",
+  evaluating: "active",
+  saving: "active",
+  finished: "good",
+  waiting: "warning",
+  stalled: "warning",
+  recovering: "warning",
+  failed: "failure",
+};
 
 const isUnderWay = ({ state }) => ["starting", "running", "waiting"].includes(state);
 // A job of `coord run` has ranks and events, but no steps.
@@ -11,14 +19,20 @@ const hasSteps = ({ status }) => status.restarts == null;
 function stateOf(run) {
   const { state, activity, step } = run.status;
   const word = state === "running" && activity && activity !== "training" ? activity : state;
-  return { text: word === "stopped" && hasSteps(run) ? `stopped at step ${whole(step)}` : word, tone: STATE_TONES[word] ?? "neutral" };
+  return {
+    text: word === "stopped" && hasSteps(run) ? `stopped at step ${whole(step)}` : word,
+    tone: STATE_TONES[word] ?? "neutral",
+  };
 }
 
-const evaluationName = (curve) => ({ false: "held-out", true: "on training data" })[curve.has_training_data] ?? "in evaluation";
+const evaluationName = (curve) =>
+  ({ false: "held-out", true: "on training data" })[curve.has_training_data] ?? "in evaluation";
 
 // Of the curve that goes furthest, and among those the first, which is the job's own.
 function lastEvaluation({ evaluations }) {
-  const ends = evaluations.curves.filter((curve) => curve.source == null).map((curve) => [curve, ...curve.points.at(-1)]);
+  const ends = evaluations.curves
+    .filter((curve) => curve.source == null)
+    .map((curve) => [curve, ...curve.points.at(-1)]);
   const [curve, step, loss] = ends.sort((a, b) => b[1] - a[1])[0] ?? [];
   return curve && { name: evaluationName(curve), step, loss, digest: curve.data_digest };
 }
@@ -38,20 +52,50 @@ function showHeader({ time, runs }, run, silence) {
   fill(byId("state"), isComparison ? [] : [badge(state)]);
   byId("updated").textContent = `${isLive ? "Updated" : "Report of"} ${moment(time)}`;
   const notices = [
-    ["failure", silence && `${silence} The last answer came at ${moment(time)}, and all below is of that time. The coordinator may have died or hung, or your connection to it: “coord status” tells which.`],
+    [
+      "failure",
+      silence &&
+        `${silence} The last answer came at ${moment(time)}, and all below is of that time. The coordinator may have died or hung, or your connection to it: “coord status” tells which.`,
+    ],
     ["failure", error && `Failed: ${error}`],
     ["warning", !silence && waiting_for && `Waiting: ${waiting_for}`],
-    ["warning", !silence && activity === "stalled" && `Stalled: no step has ended since ${moment(stepped_at)}. A rank or a host may be hung.`],
-    ["neutral", state.text === "starting" && (ranks.length > 0 ? "The ranks are starting." : "The launch is preparing its data and its hosts. Making shards of a large corpus takes a while.")],
-    ["neutral", isLive && (silence || !isUnderWay(run.status)) && run.steps.top_level > 0 && "Without its coordinator, this page can zoom only as far as it has loaded. “coord report” has every step."],
+    [
+      "warning",
+      !silence &&
+        activity === "stalled" &&
+        `Stalled: no step has ended since ${moment(stepped_at)}. A rank or a host may be hung.`,
+    ],
+    [
+      "neutral",
+      state.text === "starting" &&
+        (ranks.length > 0
+          ? "The ranks are starting."
+          : "The launch is preparing its data and its hosts. Making shards of a large corpus takes a while."),
+    ],
+    [
+      "neutral",
+      isLive &&
+        (silence || !isUnderWay(run.status)) &&
+        run.steps.top_level > 0 &&
+        "Without its coordinator, this page can zoom only as far as it has loaded. “coord report” has every step.",
+    ],
     ...run.damage.map((damage) => ["warning", damage]),
   ];
   const prefix = isComparison ? `${run.name}: ` : "";
-  fill(byId("notices"), notices.filter(([, text]) => text).map(([tone, text]) => html("p", `notice ${tone}`, prefix + text)));
+  fill(
+    byId("notices"),
+    notices.filter(([, text]) => text).map(([tone, text]) => html("p", `notice ${tone}`, prefix + text)),
+  );
 }
 
 function tile(title, value, ...notes) {
-  return html("div", "card", html("p", "quiet", title), html("strong", "", value), ...notes.map((note) => note && html("div", "quiet", note)));
+  return html(
+    "div",
+    "card",
+    html("p", "quiet", title),
+    html("strong", "", value),
+    ...notes.map((note) => note && html("div", "quiet", note)),
+  );
 }
 
 const ofPeak = (share) => share > 0 && `${percent(share)} of peak`;
@@ -63,7 +107,11 @@ function presentTiles({ status }, now) {
     tile("Tokens a second", short(speed?.tokens_per_second), speed && `${duration(speed.step_seconds)} a step`),
     tile("Model FLOP/s", flops(speed?.model_flops_per_second), ofPeak(speed?.mfu)),
     tile("Time left", left == null ? "–" : roughly(left), left != null && `ends ${moment(now + left, "minute")}`),
-    tile("Last step", stepped_at == null ? "–" : `${roughly(now - stepped_at)} ago`, stepped_at != null && moment(stepped_at)),
+    tile(
+      "Last step",
+      stepped_at == null ? "–" : `${roughly(now - stepped_at)} ago`,
+      stepped_at != null && moment(stepped_at),
+    ),
   ];
 }
 
@@ -82,8 +130,17 @@ function trainingTiles(run, now) {
   const saved = events.checkpoint?.at(-1);
   const evaluation = lastEvaluation(run);
   return [
-    tile("Step", whole(status.step), status.last_step > 0 && `of ${whole(status.last_step)}`, status.last_step > 0 && meter("active", status.step / status.last_step)),
-    tile("Loss", steps.newest ? lossText(steps.newest.loss) : "–", evaluation && `${evaluation.name} ${lossText(evaluation.loss)} at step ${whole(evaluation.step)}`),
+    tile(
+      "Step",
+      whole(status.step),
+      status.last_step > 0 && `of ${whole(status.last_step)}`,
+      status.last_step > 0 && meter("active", status.step / status.last_step),
+    ),
+    tile(
+      "Loss",
+      steps.newest ? lossText(steps.newest.loss) : "–",
+      evaluation && `${evaluation.name} ${lossText(evaluation.loss)} at step ${whole(evaluation.step)}`,
+    ),
     ...(now == null ? wholeRunTiles(run) : presentTiles(run, now)),
     tile("Last checkpoint", saved ? whole(saved.step) : "none", saved && moment(saved.time)),
   ];
@@ -92,8 +149,13 @@ function trainingTiles(run, now) {
 function showTiles(run, events, now) {
   const { ranks, restarts } = run.status;
   const hosts = new Set(ranks.map((rank) => rank.host)).size;
-  const own = hasSteps(run) ? trainingTiles(run, now) : [tile("Restarts", whole(restarts ?? 0)), tile("Began", moment(run.whole_run.began_at))];
-  fill(byId("tiles"), [...own, tile("Ranks", whole(ranks.length), `${counted(hosts, "host")}, ${counted(countFailures(run, events), "failure")}`)]);
+  const own = hasSteps(run)
+    ? trainingTiles(run, now)
+    : [tile("Restarts", whole(restarts ?? 0)), tile("Began", moment(run.whole_run.began_at))];
+  fill(byId("tiles"), [
+    ...own,
+    tile("Ranks", whole(ranks.length), `${counted(hosts, "host")}, ${counted(countFailures(run, events), "failure")}`),
+  ]);
 }
 
 function showTimeSpent({ status: { time_spent: spent } }) {
@@ -106,7 +168,14 @@ function showTimeSpent({ status: { time_spent: spent } }) {
     return part;
   };
   const share = (activity) =>
-    html("span", activity, html("span", "swatch square"), `${activity} `, html("b", "", percent(spent[activity] / total)), html("span", "quiet", ` ${duration(spent[activity])}`));
+    html(
+      "span",
+      activity,
+      html("span", "swatch square"),
+      `${activity} `,
+      html("b", "", percent(spent[activity] / total)),
+      html("span", "quiet", ` ${duration(spent[activity])}`),
+    );
   fill(byId("time-bar"), ACTIVITIES.map(bar));
   fill(byId("time-shares"), ACTIVITIES.map(share));
 }
