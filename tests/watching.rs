@@ -107,7 +107,7 @@ fn a_coordinator_that_freezes_has_no_speed_and_its_death_is_recorded_by_coord_st
         stored["updated_at"] = (stored["updated_at"].as_f64().unwrap() - 60.0).into();
         sandbox.write("out/status.json", stored.to_string());
         let shown = sandbox.coord("status out").succeeds().stdout;
-        shown.contains("\nstalled, last step") && !shown.contains(" left")
+        shown.contains("old: the coordinator may be frozen") && !shown.contains(" left")
     });
     job.launch().signal(Signal::KILL);
     wait_until("its death", || sandbox.status("out")["state"] == "failed");

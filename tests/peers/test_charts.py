@@ -249,10 +249,10 @@ def test_a_phone_reads_pinches_and_cuts_nothing_off(browser, jobs, tmp_path):
 def test_a_long_job_zooms_to_single_steps_live_and_in_its_report(browser, endless_recipe, tmp_path):
     """A real job that waits is given 27,000 steps, which it would take minutes to train."""
     with LiveJob(tmp_path, endless_recipe) as job:
-        hosts = [job.add_host(), job.add_host()]
-        job.launch(min_ranks=2)
-        job.trains_on(2)
-        hosts[1].kill()
+        host = job.add_host()
+        job.launch()
+        job.trains_on(1)
+        host.kill()
         job.await_event("waiting")
         metrics = job.output_dir / "metrics.jsonl"
         append_steps(metrics, range(len(job.metrics()) + 1, 27_001), spike_at=16_390)

@@ -212,10 +212,20 @@ def test_the_time_left_counts_long_evaluations_and_is_the_same_everywhere(
 
         with visit(browser, job.page()) as page:
             job.wait_for("an evaluation to hold", is_held_in_an_evaluation)
+            # The time left stands still once the evaluation has lasted as long as the others.
+            estimates = {}
+
+            def stands_still():
+                status = job.status()
+                estimates[status["updated_at"]] = status["seconds_left"]
+                return list(estimates.values()).count(status["seconds_left"]) > 1
+
+            job.wait_for("the estimate to stand still", stands_still)
+            page.reload()
             expect(page.locator("#state")).to_have_text("evaluating")
             expect(tile(page, "Tokens a second").locator("strong")).to_have_text("–")
             expect(tile(page, "Last step").locator("strong")).to_have_text(
-                re.compile(r"[2-9] s ago")
+                re.compile(r"([2-9]|\d\d) s ago")
             )
             told, now = tile(page, "Time left").inner_text(), time.time()
             left = seconds_in(tile(page, "Time left").locator("strong").inner_text())

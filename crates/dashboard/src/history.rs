@@ -88,9 +88,10 @@ impl History {
         let is_live = status::has_coordinator(&self.folder);
         self.steps.catch_up()?;
         self.evaluations.catch_up()?;
-        let of_a_run = self.folder.join(RUN_EVENTS_FILE);
-        if status.last_step == 0 && self.events.path() != of_a_run && of_a_run.exists() {
-            self.events = LogReader::new(of_a_run);
+        let events =
+            self.folder.join(if status.restarts.is_some() { RUN_EVENTS_FILE } else { EVENTS_FILE });
+        if self.events.path() != events {
+            self.events = LogReader::new(events);
         }
         self.events.catch_up()?;
         let path = self.folder.canonicalize().unwrap_or_default();

@@ -48,7 +48,7 @@ fn default_path(jobs: &[PathBuf]) -> PathBuf {
 /// The jobs may be closed to other users, and a report tells of their files and hosts.
 fn write_as_private_as(jobs: &[PathBuf], path: &Path, page: &str) -> io::Result<()> {
     let statuses = Vec::from_iter(jobs.iter().map(|job| job.join(coord_folder::STATUS_FILE)));
-    privacy::inherit_from(&statuses, path);
+    privacy::inherit_from(&statuses, files::parent_of(path));
     let mut file = File::create(path)?;
     let earlier = file.metadata()?;
     if earlier.is_file() {

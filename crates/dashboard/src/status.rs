@@ -48,6 +48,12 @@ pub fn describe(status: &Status, now: f64) -> Result<String> {
 /// A line with the figures of the progress line.
 fn pace(status: &Status, now: f64) -> Option<String> {
     let activity = status.activity?;
+    if activity == Activity::Unknown {
+        let age = clock_time(now - status.updated_at?);
+        return Some(format!(
+            "this is {age} old: the coordinator may be frozen or its disk full, or this machine's clock is ahead\n"
+        ));
+    }
     let ago = status.stepped_at.map(|at| now - at).filter(|_| activity != Activity::Training);
     let speed = status.speed.filter(|_| activity == Activity::Training);
     let parts = [

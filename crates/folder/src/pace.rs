@@ -15,6 +15,8 @@ pub enum Activity {
     Recovering,
     /// A step has taken far longer than the ones before it.
     Stalled,
+    /// The status is out of date. Only its readers say this.
+    Unknown,
 }
 
 impl fmt::Display for Activity {
@@ -51,7 +53,7 @@ impl TimeSpent {
             Activity::Training => &mut self.training,
             Activity::Evaluating => &mut self.evaluating,
             Activity::Saving => &mut self.saving,
-            Activity::Recovering | Activity::Stalled => &mut self.recovering,
+            Activity::Recovering | Activity::Stalled | Activity::Unknown => &mut self.recovering,
         } += seconds;
     }
 

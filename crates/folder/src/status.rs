@@ -19,7 +19,7 @@ use crate::{
 
 /// Version 2 adds the state `waiting`.
 const FORMAT_VERSION: u32 = 2;
-const FROZEN_SECONDS: f64 = 15.0;
+const OUTDATED_SECONDS: f64 = 15.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -96,13 +96,14 @@ impl Status {
         self.state.is_under_way().then_some(event)
     }
 
-    /// A coordinator that is frozen cannot say so itself. One that exports a model is silent too.
-    fn unless_frozen(self) -> Self {
+    /// A coordinator that is frozen, or whose disk is full, cannot say so. While it exports a model
+    /// it is silent too, and rightly.
+    fn unless_outdated(self) -> Self {
         let is_old =
-            self.updated_at.is_some_and(|at| coord_telemetry::unix_time() > at + FROZEN_SECONDS);
+            self.updated_at.is_some_and(|at| coord_telemetry::unix_time() > at + OUTDATED_SECONDS);
         match self.activity {
             Some(Activity::Training | Activity::Evaluating) if is_old => {
-                Self { activity: Some(Activity::Stalled), speed: None, seconds_left: None, ..self }
+                Self { activity: Some(Activity::Unknown), speed: None, seconds_left: None, ..self }
             }
             _ => self,
         }
@@ -264,7 +265,7 @@ pub fn read(folder: &Path) -> Result<Status> {
         (Some(stored), Some(launch)) if stored.launch == launch => {
             let secret =
                 secret_address(folder, &launch).filter(|_| stored.status.state.is_under_way());
-            Status { page: secret.or(stored.status.page), ..stored.status }.unless_frozen()
+            Status { page: secret.or(stored.status.page), ..stored.status }.unless_outdated()
         }
         (stored, Some(_)) => {
             Status { step: stored.map_or(0, |stored| stored.status.step), ..Status::default() }

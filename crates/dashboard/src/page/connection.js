@@ -5,11 +5,13 @@ const WAIT_SECONDS = { shown: 1, hidden: 10 };
 // An answer that is this late is warned of, and after the second time it is given up.
 const LATE_SECONDS = 5;
 const PATIENCE_SECONDS = 120;
+const TILE_SECONDS = 15;
 const RETRY_MILLISECONDS = 2000;
 
 class Connection {
   // Whether the server is known to be the job's. Another user may take its port once it has gone.
   #isTrusted = true;
+  #isLate = false;
   #poll = new AbortController();
 
   async #ask(path, signal = new AbortController().signal) {
@@ -21,8 +23,8 @@ class Connection {
   }
 
   async tile(revision, level, index) {
-    if (!this.#isTrusted) throw new Error("there is no coordinator");
-    return this.#ask(`tiles/${revision}/${level}/${index}`);
+    if (!this.#isTrusted || this.#isLate) throw new Error("there is no coordinator");
+    return this.#ask(`tiles/${revision}/${level}/${index}`, AbortSignal.timeout(TILE_SECONDS * 1000));
   }
 
   // The page's path is its password, so the server must show that it knows it before it is sent.
@@ -47,8 +49,13 @@ class Connection {
       this.#poll = new AbortController();
       try {
         if (!this.#isTrusted) await this.#checkServer();
-        const warning = setTimeout(() => onSilence("The coordinator is late to answer."), (wait + LATE_SECONDS) * 1000);
+        const warn = () => {
+          this.#isLate = true;
+          onSilence("The coordinator is late to answer.");
+        };
+        const warning = setTimeout(warn, (wait + LATE_SECONDS) * 1000);
         const data = await this.#ask(`data.json?wait=${wait}`, this.#poll.signal).finally(() => clearTimeout(warning));
+        this.#isLate = false;
         onData(data);
         if (isUnderWay(data.runs[0].status)) continue;
         // In the server's last second, tiles may still be had.

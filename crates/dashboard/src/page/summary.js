@@ -8,6 +8,7 @@ const STATE_TONES = {
   finished: "good",
   waiting: "warning",
   stalled: "warning",
+  unknown: "warning",
   recovering: "warning",
   failed: "failure",
 };
@@ -78,6 +79,12 @@ function showHeader({ time, runs }, run, silence) {
         (silence || !isUnderWay(run.status)) &&
         run.steps.top_level > 0 &&
         "Without its coordinator, this page can zoom only as far as it has loaded. “coord report” has every step.",
+    ],
+    [
+      "warning",
+      !silence &&
+        activity === "unknown" &&
+        `The status has not been renewed since ${moment(run.status.updated_at)}. The job may well be training: see whether its disk is full.`,
     ],
     ...run.damage.map((damage) => ["warning", damage]),
   ];
