@@ -44,10 +44,10 @@ def range_in_view(page: Page) -> tuple[int, int]:
     return first, last
 
 
-def pixel_of(page: Page, step: float, chart: str = "loss") -> tuple[float, float]:
-    """Where a step is in the window, halfway up the chart."""
+def pixel_of(page: Page, step: float) -> tuple[float, float]:
+    """Where a step is in the window, halfway up the chart of the loss."""
     first, last = range_in_view(page)
-    area = page.locator(f"#{chart} .u-over")
+    area = page.locator("#loss .u-over")
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
     assert box is not None

@@ -25,6 +25,11 @@ def run(words: list[str]) -> str:
     return done.stdout
 
 
+def emulator_libraries() -> str:
+    """A folder for LD_LIBRARY_PATH with the stand-ins for CUDA 13, which are built if need be."""
+    return run(["sh", f"{ROOT}/tests/emulator/build", f"{ROOT}/target/tmp"]).strip() + "/cuda-13"
+
+
 def bert_vocabulary() -> Path:
     from huggingface_hub import hf_hub_download
 

@@ -174,7 +174,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
     for copies, source in [(1, "a backup"), (2, "the second copy")]:
         sharded = partial(ranks.killed_rank, jobs, zero_stage=3, state_copies=copies)
         session.check(f"a killed sharded rank gets its pieces from {source}", sharded)
-    session.check("the status has the card's sensors", partial(sensors.sensors, jobs))
+    session.check("the status has the card's sensors", partial(sensors.sensors, session))
     if not launch_flags:
         session.check("a batch that fills every card trains", partial(filling_batch, jobs))
         session.check("a decoder trains on a long record", partial(decoders.long_record, jobs))

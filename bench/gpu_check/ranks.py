@@ -55,9 +55,13 @@ def events_of(job: Path, kind: str) -> Metrics:
     return [it for it in json_lines((job / "events.jsonl").read_text()) if it["event"] == kind]
 
 
-def rank_pids(session: Session, job: Path) -> list[int]:
+def ranks_of(session: Session, job: Path) -> Metrics:
     status = json.loads(session.run(programs.command("coord", "status", job, "--json")))
-    return [rank["pid"] for rank in status["ranks"]]
+    return list(status["ranks"])
+
+
+def rank_pids(session: Session, job: Path) -> list[int]:
+    return [rank["pid"] for rank in ranks_of(session, job)]
 
 
 def killed_rank(jobs: Jobs, **sharding: object) -> str:

@@ -1,13 +1,10 @@
 """A job's status has its card's sensors, in the right units."""
 
-import json
 from typing import Any
 
-import programs
-
 from .processes import Failure
-from .ranks import ENDLESS
-from .session import metrics_of
+from .ranks import ENDLESS, ranks_of
+from .session import Session, metrics_of
 from .training import Jobs
 
 # Wide enough for any card, and too narrow for a value in another unit.
@@ -21,14 +18,12 @@ PLAUSIBLE = {
 }
 
 
-def sensors(jobs: Jobs) -> str:
-    session = jobs.session
+def sensors(session: Session) -> str:
     words = Jobs(session, []).recipe(device="cuda", precision="f32", ranks=1, **ENDLESS)
     with session.launch(words) as (launch, job):
 
         def readings() -> dict[str, Any]:
-            status = json.loads(session.run(programs.command("coord", "status", job, "--json")))
-            return dict(status["ranks"][0].get("gpu", {}))
+            return dict(ranks_of(session, job)[0].get("gpu", {}))
 
         launch.wait_until(lambda: metrics_of(job), "its first step")
         launch.wait_until(readings, "the sensors were read")

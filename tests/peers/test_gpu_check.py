@@ -44,8 +44,7 @@ def script(path, text):
 
 @pytest.fixture
 def environment(tmp_path):
-    build = ["sh", programs.ROOT / "tests/emulator/build", programs.ROOT / "target/tmp"]
-    libraries = subprocess.check_output(build, text=True).strip() + "/cuda-13"
+    libraries = programs.emulator_libraries()
     script(tmp_path / "compute-sanitizer", SANITIZER)
     return {name: value for name, value in os.environ.items() if "CUDA" not in name} | {
         "LD_LIBRARY_PATH": libraries,

@@ -351,8 +351,7 @@ def test_a_run_shows_its_failure_and_its_restart(browser, tmp_path):
 def test_a_straggler_shows_its_hot_gpu_on_the_page_and_in_both_exporters(
     browser, endless_recipe, tmp_path
 ):
-    build = ["sh", programs.ROOT / "tests/emulator/build", programs.ROOT / "target/tmp"]
-    libraries = subprocess.check_output(build, text=True).strip() + "/cuda-13"
+    libraries = programs.emulator_libraries()
     cool, hot = (f"GPU-0{card}c0ffee-0123-4567-89ab-cdef0123450{card}" for card in [1, 2])
     emulated = ["env", "-u", "CUDA_VISIBLE_DEVICES", f"LD_LIBRARY_PATH={libraries}"]
     emulated += [f"COORD_EMULATOR_GPUS={cool}:80,{hot}:80", f"COORD_EMULATOR_DIR={tmp_path}"]

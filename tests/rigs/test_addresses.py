@@ -134,8 +134,7 @@ def rank_variables(worker):
 
 
 def test_nccl_is_given_the_interface_that_works_unless_the_user_chose_one(job, site):
-    build = [programs.ROOT / "tests/emulator/build", programs.BIN_DIR.parent / "tmp"]
-    libraries = programs.run(["sh", *map(str, build)]).strip()
+    libraries = programs.emulator_libraries()
     # A compiler that lasts as long as its rank, so that the ranks stay and spend no time.
     (job.folder / "c++").write_text("#!/bin/sh\nwhile echo; do sleep 0.1; done\n")
     (job.folder / "c++").chmod(0o755)
@@ -144,7 +143,7 @@ def test_nccl_is_given_the_interface_that_works_unless_the_user_chose_one(job, s
     on_file = f"NCCL_CONF_FILE={job.folder}/nccl.conf"
     for card, own in enumerate([[], [on_file], [on_file, "NCCL_SOCKET_IFNAME=ib"]]):
         gpu = f"COORD_EMULATOR_GPUS=GPU-0{card}c0ffee-0123-4567-89ab-cdef01234500:80"
-        emulator = [f"LD_LIBRARY_PATH={libraries}/cuda-13", f"COORD_EMULATOR_DIR={job.folder}", gpu]
+        emulator = [f"LD_LIBRARY_PATH={libraries}", f"COORD_EMULATOR_DIR={job.folder}", gpu]
         site.add_host(variables=[*emulator, path, *own], cpu_slots=None)
     job.launch()
     chosen = []

@@ -110,7 +110,8 @@ pub struct Timekeeper {
     /// Whether a generation is under way, whose rank 0 says what it does.
     is_stepping: bool,
     step: u64,
-    steps_of_generation: u64,
+    /// In this generation.
+    has_stepped: bool,
     recent: Recent,
     /// `recent` is of other ranks or of a first step, and stands only until there is better.
     is_provisional: bool,
@@ -136,7 +137,7 @@ impl Timekeeper {
             since: 0.0,
             is_stepping: false,
             step: 0,
-            steps_of_generation: 0,
+            has_stepped: false,
             recent: Recent::default(),
             is_provisional: true,
             world_size: 0,
@@ -154,7 +155,7 @@ impl Timekeeper {
         self.switch(Activity::Training, now);
         self.is_stepping = true;
         self.step = step;
-        self.steps_of_generation = 0;
+        self.has_stepped = false;
         self.checkpoints.is_owed = false;
         self.evaluations.is_owed &= step == self.plan.last_step;
     }
@@ -242,8 +243,7 @@ impl Timekeeper {
         self.spent.training += training;
         self.spent.recovering += whole - training;
         let seconds = seconds + std::mem::take(&mut self.unscheduled_seconds);
-        let is_first = self.steps_of_generation == 0;
-        self.steps_of_generation += 1;
+        let is_first = !std::mem::replace(&mut self.has_stepped, true);
         self.is_provisional |=
             std::mem::replace(&mut self.world_size, metrics.world_size) != metrics.world_size;
         if self.is_provisional {
@@ -259,8 +259,7 @@ impl Timekeeper {
 
     /// How long the present step may take before it has stalled.
     fn patience(&self) -> f64 {
-        let margin =
-            if self.steps_of_generation == 0 { FIRST_STALL_SECONDS } else { STALL_SECONDS };
+        let margin = if self.has_stepped { STALL_SECONDS } else { FIRST_STALL_SECONDS };
         self.recent.step_seconds().map_or(f64::INFINITY, |usual| STALL_FACTOR * usual + margin)
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use coord_folder::status::{self, Status};
 use coord_folder::{EVALUATIONS_FILE, EVENTS_FILE, METRICS_FILE, RUN_EVENTS_FILE};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::evaluations::Evaluations;
 use crate::log_reader::LogReader;
@@ -19,8 +19,9 @@ pub struct View<'a> {
     pub name: String,
     pub status: Status,
     pub steps: &'a Steps,
-    /// All steps in one tile.
-    overview: Tile,
+    /// All steps in one tile, which is made only for a page.
+    #[serde(serialize_with = "overview_of")]
+    overview: &'a Steps,
     whole_run: WholeRun,
     pub evaluations: &'a Evaluations,
     pub events: &'a Timeline,
@@ -28,6 +29,10 @@ pub struct View<'a> {
     pub damage: Vec<String>,
     #[serde(skip)]
     metrics_file: &'a Path,
+}
+
+fn overview_of<S: Serializer>(steps: &Steps, to: S) -> Result<S::Ok, S::Error> {
+    steps.overview().serialize(to)
 }
 
 /// Over all launches, without the time between them, and without what a fork began with.
@@ -106,7 +111,7 @@ impl History {
             whole_run: self.whole_run(&status)?,
             status,
             steps,
-            overview: steps.overview(),
+            overview: steps,
             evaluations: &self.evaluations.summary,
             events: &self.events.summary,
             damage: damage.into_iter().flatten().collect(),
@@ -116,8 +121,8 @@ impl History {
 
     fn whole_run(&self, status: &Status) -> Result<WholeRun> {
         let (steps, events) = (&self.steps.summary, &self.events.summary);
-        let first_step = events.newest("forked").map_or(0, |fork| fork.step);
-        let (start, end) = (steps.totals_at(self.steps.path(), first_step)?, steps.totals());
+        let at_fork = events.newest("forked").map(|it| steps.totals_at(self.steps.path(), it.step));
+        let (start, end) = (at_fork.transpose()?.unwrap_or_default(), steps.totals());
         // Launches of earlier releases kept no account of their time, but their steps tell most of it.
         let seconds = end.microseconds.saturating_sub(start.microseconds) as f64 / 1e6;
         let stepped_at = status.stepped_at.or(steps.newest.map(|step| step.time));

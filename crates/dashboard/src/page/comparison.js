@@ -20,6 +20,7 @@ const RESULTS = [
 ];
 
 function showComparison({ runs, differences }) {
+  const digests = digestsOf(runs);
   const column = (run, index) => {
     const choice = Object.assign(html("input"), {
       type: "radio",
@@ -42,7 +43,7 @@ function showComparison({ runs, differences }) {
       ...RESULTS.map(([title, of]) =>
         row(
           title,
-          runs.map((run) => of(run, digestsOf(runs))),
+          runs.map((run) => of(run, digests)),
         ),
       ),
     ),

@@ -2,7 +2,7 @@
 // job ends. So the page hears of the end, also in a tab whose timers the browser has slowed.
 
 const WAIT_SECONDS = { shown: 1, hidden: 10 };
-// An answer that is this late is warned of, and after the second time it is given up.
+// An answer is warned of when it is this late, and given up when the patience has run out.
 const LATE_SECONDS = 5;
 const PATIENCE_SECONDS = 120;
 const TILE_SECONDS = 15;

@@ -4,7 +4,7 @@
 const HELD_OUT_HUE = 330;
 // A smoothed point is the mean of those within this share of the range on either side.
 const SMOOTHING = 0.015;
-// Among more, only the chosen job's evaluations are.
+// With more jobs, the evaluations of all but the chosen one are faint too.
 const MOST_JOBS_IN_FULL_COLOUR = 4;
 const TITLES = {
   loss: "Training loss",
@@ -20,6 +20,13 @@ function smoothed(points) {
     const around = points.slice(index - reach, index + reach + 1).filter((it) => it.y != null);
     return { ...point, y: point.y == null ? null : around.reduce((sum, it) => sum + it.y, 0) / around.length };
   });
+}
+
+function curveName(curve, followsJobsName) {
+  const kind = evaluationName(curve);
+  if (curve.source != null) return kind === "held-out" ? curve.source : `${curve.source}, ${kind}`;
+  if (followsJobsName) return kind;
+  return kind === "held-out" ? "Held-out loss" : `Loss ${kind}`;
 }
 
 // Each of `jobs` has a `run`, its `steps` and its `events`. Only the chosen job shows its extremes.
@@ -51,19 +58,10 @@ function curvesOf(chart, jobs, chosen, { axis, isSmooth }) {
   }
 
   function ofEvaluations({ run, steps }, index, curve) {
-    const kind = evaluationName(curve);
-    const name =
-      curve.source != null
-        ? `${curve.source}${kind === "held-out" ? "" : `, ${kind}`}`
-        : isComparison
-          ? kind
-          : kind === "held-out"
-            ? "Held-out loss"
-            : `Loss ${kind}`;
     const set = digests.indexOf(curve.data_digest);
     const source = sources.indexOf(curve.source);
     return {
-      label: `${isComparison ? `${run.name}: ` : ""}${name}${digests.length > 1 ? ` (data set ${set + 1})` : ""}`,
+      label: `${isComparison ? `${run.name}: ` : ""}${curveName(curve, isComparison)}${digests.length > 1 ? ` (data set ${set + 1})` : ""}`,
       hue: isComparison ? hueOf(index) : source < 0 ? HELD_OUT_HUE : hueOf(source + 1),
       dash: DASHES[(isComparison ? (source < 0 ? lapOf(index) : source) : set) % DASHES.length],
       isEvaluation: true,

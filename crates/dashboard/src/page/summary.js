@@ -158,7 +158,7 @@ function showTiles(run, events, now) {
   const hosts = new Set(ranks.map((rank) => rank.host)).size;
   const own = hasSteps(run)
     ? trainingTiles(run, now)
-    : [tile("Restarts", whole(restarts ?? 0)), tile("Began", moment(run.whole_run.began_at))];
+    : [tile("Restarts", whole(restarts)), tile("Began", moment(run.whole_run.began_at))];
   fill(byId("tiles"), [
     ...own,
     tile("Ranks", whole(ranks.length), `${counted(hosts, "host")}, ${counted(countFailures(run, events), "failure")}`),

@@ -1,4 +1,4 @@
-//! A job's steps at every scale, as the tiles of a map have a country. At level 0 a span is one step,
+//! A job's steps in tiles, at several levels of detail. At level 0 a span is one step,
 //! and at each level above, it is eight spans of the one below. Coarse spans are made from blocks in
 //! memory, and fine ones from the file.
 
