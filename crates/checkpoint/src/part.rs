@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::{Algorithms, PieceSet};
@@ -99,7 +100,12 @@ impl<V: Values> Part<'_, V> {
         };
         let text = serde_json::to_vec(&receipt)?;
         let path = dir.join(format!("{RECEIPT_PREFIX}{:08x}.json", crc32c::crc32c(&text)));
-        files::replace(&path, &text[..], durability).map(drop).with_context(|| cannot_write(&path))
+        // Two holders of the same pieces have the same receipt, and must not share its draft.
+        static DRAFTS: AtomicU64 = AtomicU64::new(0);
+        let writer = format!("{}-{}", std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed));
+        files::replace_through(&path.with_added_extension(writer), &path, &text[..], durability)
+            .map(drop)
+            .with_context(|| cannot_write(&path))
     }
 }
 

@@ -96,6 +96,17 @@ fn parts_that_are_written_at_once_make_the_bytes_of_a_whole_checkpoint() {
 }
 
 #[test]
+fn two_holders_of_the_same_pieces_may_write_them_at_once() {
+    let dir = tempdir().unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..300).for_each(|_| write_rows(dir.path(), 0..4, false, values)));
+        }
+    });
+    assert_completes_to_the_whole(dir.path());
+}
+
+#[test]
 fn rows_that_are_held_as_columns_are_written_as_rows() {
     let dir = tempdir().unwrap();
     write_rows(dir.path(), 0..2, true, values);
