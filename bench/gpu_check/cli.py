@@ -1,4 +1,4 @@
-"""Checks the CUDA backend on this machine's GPUs. It needs no Rust toolchain and no network.
+"""Checks the GPU backends on this machine. It needs no Rust toolchain and no network.
 
 It goes on past failures, prints a summary last, and exits 1 if anything failed. Its logs go into one
 archive. `pack` makes an archive of all that another machine needs to run it.
@@ -14,12 +14,12 @@ from pathlib import Path
 
 import programs
 
-from . import archives, correctness, goals, memory, paths, speed
+from . import archives, correctness, goals, memory, paths, speed, wgpu
 from .archives import PROGRAMS
 from .processes import Failure
 from .session import Session
 
-MODES = ["correctness", *goals.CASES, "memory", "paths", "pack"]
+MODES = ["correctness", *goals.CASES, "memory", "paths", "wgpu", "pack"]
 ENDING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 # With the time to end what is still running, that is under eight minutes.
 SECONDS = 460
@@ -63,7 +63,8 @@ def check(session: Session, launch_flags: list[str]) -> bool:
         if session.flags.mode == "correctness":
             correctness.run(session, launch_flags)
         else:
-            {"memory": memory.run, "paths": paths.run}.get(session.flags.mode, speed.run)(session)
+            others = {"memory": memory.run, "paths": paths.run, "wgpu": wgpu.run}
+            others.get(session.flags.mode, speed.run)(session)
     except KeyboardInterrupt:
         session.verdicts.append(("FAILED", "FAILED  the check was cut short"))
     finally:

@@ -78,7 +78,11 @@ def sanitized(session: Session, tool: str) -> None:
 
 def one_gpu(jobs: Jobs, precision: str) -> str:
     driver.require(precision)
-    words = jobs.recipe(device="cuda", ranks=1, precision=precision)
+    return same_as_cpu(jobs, precision)
+
+
+def same_as_cpu(jobs: Jobs, precision: str) -> str:
+    words = jobs.recipe(device=jobs.session.device, ranks=1, precision=precision)
     first, second = jobs.train(words), jobs.train(words)
     remark = jobs.agrees_with_cpu(first, precision)
     weights = "final/model.safetensors"
@@ -124,7 +128,7 @@ def large_job(jobs: Jobs, batch: int) -> list[str]:
 def at_full_size(jobs: Jobs) -> str:
     """cuBLASLt picks its kernels by shape, so small jobs do not vouch for large ones."""
     words = large_job(jobs, 4)
-    on_gpu = jobs.session.first_steps(3, [*words, "--device=cuda", "--ranks=1"])
+    on_gpu = jobs.session.first_steps(3, [*words, f"--device={jobs.session.device}", "--ranks=1"])
     return agree(on_gpu, jobs.session.first_steps(3, [*words, "--device=cpu"]), 2e-2)
 
 
@@ -162,13 +166,7 @@ def run(session: Session, launch_flags: list[str]) -> None:
         checks["a large model gives the CPU's losses"] = partial(at_full_size, jobs)
         checks["a large decoder gives the CPU's losses"] = partial(decoders.at_full_size, jobs)
 
-    with ThreadPoolExecutor(max(2, min(6, (os.cpu_count() or 1) // 2))) as pool:
-        try:
-            pool.submit(describe_machine, session)
-            list(pool.map(session.check, checks, checks.values()))
-        except KeyboardInterrupt:
-            session.end_all()
-            raise
+    session.check_together(checks, partial(describe_machine, session))
     # These need the card to themselves: one for the ranks' deadlines, and two for its memory.
     session.check("a killed rank rejoins the same run", partial(ranks.killed_rank, jobs))
     for copies, source in [(1, "a backup"), (2, "the second copy")]:

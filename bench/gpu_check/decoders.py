@@ -58,7 +58,7 @@ def job(jobs: Jobs, model: Decoder, length: int) -> list[str]:
 
 def at_full_size(jobs: Jobs) -> str:
     words = job(jobs, QWEN3, 1024)
-    on_gpu = jobs.session.first_steps(2, [*words, "--device=cuda", "--ranks=1"])
+    on_gpu = jobs.session.first_steps(2, [*words, f"--device={jobs.session.device}", "--ranks=1"])
     on_cpu = jobs.session.first_steps(2, [*words, "--device=cpu", "--ranks=1"])
     return f"{agree(on_gpu, on_cpu, 2e-2)}, {agree(on_gpu[:1], on_cpu[:1], 2e-2, 'grad_norm')}"
 

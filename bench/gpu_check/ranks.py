@@ -1,4 +1,4 @@
-"""Two NCCL ranks on one card. NCCL allows that between hosts, so each worker claims its own."""
+"""Two ranks on one card. NCCL allows that between hosts, so each worker claims its own."""
 
 import contextlib
 import json
@@ -30,21 +30,21 @@ def two_hosts(session: Session) -> Iterator[Path]:
         for name in ["first", "second"]:
             state = session.path("worker")
             worker = session.start(
-                programs.command("coord-worker", listen="127.0.0.1:0", state_dir=state),
+                programs.command("coord-worker", listen="127.0.0.1:0", state_dir=state, device=session.device),
                 CUDA_VISIBLE_DEVICES=first_card,
                 NCCL_HOSTID=name,
                 NCCL_SOCKET_IFNAME="lo",
                 NCCL_IB_DISABLE="1",
                 share=1,
             )
-            lines.append(f"127.0.0.1 port={port_of(workers.enter_context(worker))}\n")
+            lines.append(f"127.0.0.1 port={port_of(workers.enter_context(worker))} slots=1\n")
         hosts.write_text("".join(lines))
         yield hosts
 
 
 def two_ranks(jobs: Jobs, precision: str = "f32", **sharding: object) -> str:
     with two_hosts(jobs.session) as hosts:
-        flags = {"nodes": hosts, "device": "cuda", "precision": precision, "min_ranks": 2}
+        flags = {"nodes": hosts, "precision": precision, "min_ranks": 2}
         job = jobs.train(jobs.recipe(**flags, **sharding))
     if {step["world_size"] for step in metrics_of(job)} != {2}:
         raise Failure("not every step had two ranks")
@@ -66,7 +66,7 @@ def rank_pids(session: Session, job: Path) -> list[int]:
 
 def killed_rank(jobs: Jobs, **sharding: object) -> str:
     session, jobs = jobs.session, Jobs(jobs.session, [])
-    words = jobs.recipe(device="cuda", precision="f32", **ENDLESS)
+    words = jobs.recipe(device=session.device, precision="f32", **ENDLESS)
     with (
         two_hosts(session) as hosts,
         session.launch([*words, *options(nodes=hosts, **sharding)]) as (launch, job),

@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def metrics_of(job: Path) -> Metrics:
 class Session:
     def __init__(self, folder: Path, flags: argparse.Namespace) -> None:
         self.folder, self.flags = folder, flags
+        self.device = "wgpu" if flags.mode == "wgpu" else "cuda"
         self.started = time.monotonic()
         self.deadline: float = self.started + flags.seconds
         self.verdicts: list[tuple[str, str]] = []
@@ -94,9 +96,9 @@ class Session:
         words = [self.flags.python, "-m", "gpu_check.peer", task, *options(**flags)]
         return self.start(words, share)
 
-    def check(self, name: str, body: Callable[[], str | None]) -> None:
+    def check(self, name: str, body: Callable[[], str | None], is_needed: bool = False) -> None:
         """Runs `body`, which may return a remark, and keeps the verdict whatever happens."""
-        if not re.search(self.flags.only, name):
+        if not is_needed and not re.search(self.flags.only, name):
             return
         started = time.monotonic()
         self.say(f"running {name}")
@@ -113,6 +115,18 @@ class Session:
         self.verdicts.append((verdict, line))
         details = "".join(f"\n        {detail}" for detail in rest.splitlines())
         self.say(f"{line} [{time.monotonic() - started:.0f} s]{details}")
+
+    def check_together(
+        self, checks: dict[str, Callable[[], str | None]], *beside: Callable[[], None]
+    ) -> None:
+        with ThreadPoolExecutor(max(2, min(6, (os.cpu_count() or 1) // 2))) as pool:
+            try:
+                for work in beside:
+                    pool.submit(work)
+                list(pool.map(self.check, checks, checks.values()))
+            except KeyboardInterrupt:
+                self.end_all()
+                raise
 
     def table(self, title: str, rows: list[list[str]]) -> None:
         """Keeps a table, whose first row is its head, for the summary."""

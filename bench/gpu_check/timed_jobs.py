@@ -1,5 +1,6 @@
 """The jobs that are timed. They do the work that PyTorch's side does, and nothing more."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -80,10 +81,10 @@ class TimedJobs:
         )
         return [*own, *as_one_text, *RECIPE]
 
-    def time(self, case: Case, **variables: str) -> Timing:
+    def time(self, case: Case, changes: Sequence[str] = (), **variables: str) -> Timing:
         warm, timed = self.step_counts(case)
         count = warm + timed
-        with self.session.launch(self.words(case), **variables) as (process, job):
+        with self.session.launch([*self.words(case), *changes], **variables) as (process, job):
             process.wait_until(lambda: len(metrics_of(job)) >= count, f"step {count}")
         steps = metrics_of(job)[warm - 1 : count]
         if not all(step["loss"] and step["grad_norm"] for step in steps):

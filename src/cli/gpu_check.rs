@@ -14,7 +14,7 @@ pub struct CheckFlags {
     /// quick: as before step 1; full: also edge cases; production: also the shapes of real jobs
     #[arg(long, value_enum, default_value_t = Extent::Full)]
     depth: Extent,
-    /// cuda: each visible GPU; cpu: each instruction set of this machine's processor
+    /// cuda: each visible NVIDIA GPU; wgpu: each adapter; cpu: each instruction set of this machine's processor
     #[arg(long, value_enum, default_value_t = Device::Cuda)]
     device: Device,
 }
@@ -22,6 +22,7 @@ pub struct CheckFlags {
 #[derive(Clone, Copy, ValueEnum)]
 enum Device {
     Cuda,
+    Wgpu,
     Cpu,
 }
 
@@ -58,6 +59,7 @@ pub fn run(flags: &CheckFlags) -> Result<()> {
     };
     match flags.device {
         Device::Cuda => check.on_gpus(),
+        Device::Wgpu => check.on_adapters(),
         Device::Cpu => check.on_cpu(),
     }
 }

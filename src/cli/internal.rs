@@ -23,8 +23,8 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
             coord_rank::run(cache_bytes.to_str()?.parse().ok()?, registry)
         }
         (REAPER_SUBCOMMAND, []) => coord_os::runtime::block_on(coord_worker::reap()),
-        (PROBE_SUBCOMMAND, required @ ([] | [_])) => {
-            coord_worker::print_visible_gpus(!required.is_empty())
+        (PROBE_SUBCOMMAND, [offer]) => {
+            coord_worker::print_devices(offer.to_str()?, coord_rank::adapters)
         }
         (MONITOR_SUBCOMMAND, uuids) => coord_worker::print_gpu_stats(&Vec::from_iter(
             uuids.iter().filter_map(|it| it.to_str()),
@@ -33,7 +33,9 @@ pub fn run_if_asked(registry: &Registry) -> Option<Result<()>> {
             job_worker::serve(Path::new(state_dir), registry.names())
         }
         (man::SUBCOMMAND, [folder]) => man::write_pages(Path::new(folder)),
-        (gather::SUBCOMMAND, [question]) => gather::print_answer(question.to_str()?),
+        (gather::SUBCOMMAND, [question]) => {
+            gather::print_answer(question.to_str()?, coord_rank::adapters)
+        }
         (RING_SUBCOMMAND, []) => coord_rank::time_ring(),
         _ => return None,
     })

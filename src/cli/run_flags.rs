@@ -151,6 +151,10 @@ impl RunFlags {
                 LocalRankArgument::Dash => "local-rank",
             }),
         };
+        anyhow::ensure!(
+            self.device != Device::Wgpu,
+            "--device wgpu is for `coord launch`. Your program chooses its own library: give --device cpu"
+        );
         let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
         let (device, ranks_per_host, cpu_slots) = match self.nproc_per_node {
             None => (self.device.kind(), None, 1),

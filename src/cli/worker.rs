@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, value_parser};
+use coord_config::flags::Device;
 use coord_config::values::{MAX_PROCESSORS, http_address};
 use coord_job::{DEFAULT_PORT, OrRefuse};
 use coord_model::Registry;
@@ -27,6 +28,9 @@ pub(super) struct Cli {
     /// The folder that `coord keys` made, or its worker part [default: ~/.config/coord/keys]
     #[arg(long, value_name = "DIR")]
     keys: Option<PathBuf>,
+    /// What to offer. auto: NVIDIA's GPUs through CUDA, or else any others through wgpu
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    device: Device,
     /// Offer this many CPU ranks instead of GPUs
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS))]
     cpu_slots: Option<u32>,
@@ -54,19 +58,32 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
 pub fn run(registry: &Registry) -> Result<()> {
     let cli: Cli = flags::parse(std::env::args_os());
     output::write_in_background()?;
+    let offer = offer(&cli).or_refuse()?;
     let _metrics = cli.metrics_listen.map(coord_worker::serve_metrics).transpose().or_refuse()?;
     let settings = Settings {
         listen: cli.listen,
         keys: load_keys(&cli).or_refuse()?,
         state_dir: cli.state_dir,
         state_moves: None,
-        offer: cli.cpu_slots.map_or(Offer::Gpus, Offer::CpuSlots),
+        offer: offer,
         cache_bytes: u64::from(cli.cache_gib) << 30,
         keeps_cache: true,
         is_stream_only: cli.stream_only,
         tasks: registry.names(),
     };
     coord_worker::serve(settings, cli.health_listen, None)
+}
+
+fn offer(cli: &Cli) -> Result<Offer> {
+    Ok(match (cli.device, cli.cpu_slots) {
+        (Device::Auto, None) => Offer::Any { takes_adapters: true, cpu_slots: 0 },
+        (Device::Auto | Device::Cpu, slots) => Offer::CpuSlots(slots.unwrap_or(1)),
+        (Device::Cuda, None) => Offer::Cuda,
+        (Device::Wgpu, None) => Offer::Wgpu { software_slots: 1 },
+        (_, Some(_)) => {
+            bail!("--device asks for GPUs and --cpu_slots for processors. Give only one")
+        }
+    })
 }
 
 fn load_keys(cli: &Cli) -> Result<Keys> {

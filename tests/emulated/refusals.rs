@@ -26,7 +26,7 @@ impl Machine {
     }
 
     /// Makes the file useless. If it were absent, one that this machine has would be found.
-    fn with_broken(self, library: &str) -> Self {
+    pub fn with_broken(self, library: &str) -> Self {
         let folder = self.sandbox.path("libraries");
         fs::create_dir(&folder).unwrap();
         for entry in fs::read_dir(libraries(13)).unwrap().map(Result::unwrap) {
@@ -61,7 +61,6 @@ fn a_missing_library() {
         ("libcuda", ["libcuda.so.1", "install the driver"]),
         ("libnvrtc", ["cannot load NVRTC", "LD_LIBRARY_PATH"]),
         ("libcublasLt", ["cannot load cuBLASLt", "LD_LIBRARY_PATH"]),
-        ("libnccl", ["cannot load NCCL", "pip install nvidia-nccl"]),
     ] {
         Machine::with(&[(0, 80), (1, 80)]).with_broken(library).refuses("", &phrases);
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import programs
 import pytest
-from gpu_check import training
+from gpu_check import training, wgpu
 from gpu_check.processes import Failure
 
 CARD = "GPU-00c0ffee-0123-4567-89ab-cdef01234500"
@@ -113,6 +113,16 @@ def test_correctness_runs_every_check_and_goes_on_past_a_failure(gpu_check, tmp_
     assert any(name.endswith("/metrics.jsonl") for name in logs)
     assert not any("PRIVATE KEY" in text for text in logs.values())
     assert not list(tmp_path.glob("gpu-check-*"))
+
+
+def test_wgpu_is_checked_on_an_adapter_and_timed_beside_cuda(gpu_check):
+    summary = gpu_check("wgpu", programs.BIN_DIR, "--only=speed|agrees in f32")
+    assert names(summary, "ok") >= {"there is an adapter", "every operation agrees in f32"}
+    # A software adapter beside an emulated card may fall on either side of the goal.
+    assert re.search(r"0.5x the speed of CUDA in f32: [\d,]+ tokens a second against", summary)
+    assert wgpu.compared(50, 100).endswith("0.50x")
+    with pytest.raises(Failure, match=r"0\.49x"):
+        wgpu.compared(49, 100)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL], ids=lambda it: it.name)

@@ -5,30 +5,41 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use coord_job::Gpu;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use coord_job::{Adapter, BUILT_WITHOUT_WGPU, DeviceKind, Gpu, ListAdapters};
 use coord_os::process::own_program;
+use serde::{Deserialize, Serialize};
 
 use crate::PROBE_SUBCOMMAND;
 
 /// Eight cards without the persistence daemon take some seconds; a driver that takes this long is stuck.
 const PROBE_DEADLINE: Duration = Duration::from_secs(40);
+/// Turns off Mesa's layer that puts the desktop's GPU first. The probe and a rank must see one order,
+/// and the layer complains wherever there is no desktop.
+pub(crate) const FIXED_ADAPTER_ORDER: (&str, &str) = ("NODEVICE_SELECT", "1");
+const ADVICE: &str = "See whether nvidia-smi works, or vulkaninfo for another maker's GPU";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Offer {
-    Gpus,
-    /// For a job's own worker under `--device cuda`: a host without GPUs says why it has none.
-    RequiredGpus,
+    /// NVIDIA's GPUs, or else other makers' if it `takes_adapters`, or else these CPU slots.
+    Any {
+        takes_adapters: bool,
+        cpu_slots: u32,
+    },
+    /// Under this and the next, a host without GPUs says why it has none.
+    Cuda,
+    /// A software adapter is offered to so many ranks.
+    Wgpu {
+        software_slots: u32,
+    },
     CpuSlots(u32),
-    /// The GPUs, or these CPU slots on a host that has none.
-    GpusElseCpuSlots(u32),
 }
 
-/// All that a worker knows of NVIDIA's driver, which it never calls itself.
-#[derive(Clone, Default)]
+/// All that a worker knows of the GPUs' drivers, which it never calls itself.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Devices {
     pub gpus: Vec<Gpu>,
-    /// Those for a rank, or why there are none. A user's program brings its own.
+    /// NVIDIA's for a rank, or why there are none. A user's program brings its own.
     libraries: Option<Libraries>,
 }
 
@@ -40,61 +51,107 @@ impl Devices {
         let found = self.libraries.clone().context("this worker offers no GPU")?;
         Ok(found.map_err(|why| anyhow!(why))?.into_iter().map(PathBuf::from).collect())
     }
+
+    pub fn are_adapters(&self) -> bool {
+        self.gpus.iter().any(|gpu| gpu.device() == DeviceKind::Wgpu)
+    }
 }
 
 impl Offer {
     pub(crate) async fn devices(self) -> Result<Devices> {
         match self {
             Self::CpuSlots(_) => Ok(Devices::default()),
-            Self::Gpus | Self::GpusElseCpuSlots(_) => probe(&[], &[]).await,
-            Self::RequiredGpus => probe(&["required"], &[]).await,
+            _ => probe(self, &[]).await,
         }
     }
 
     pub(crate) fn cpu_slots(self, lacks_gpus: bool) -> u32 {
         match self {
             Self::CpuSlots(slots) => slots,
-            Self::GpusElseCpuSlots(slots) if lacks_gpus => slots,
+            Self::Any { cpu_slots, .. } if lacks_gpus => cpu_slots,
             _ => 0,
+        }
+    }
+
+    /// The adapters that it offers. `list` is called only if any could be.
+    pub(crate) fn adapters(
+        self,
+        lacks_cuda: bool,
+        list: impl FnOnce() -> Vec<Adapter>,
+    ) -> Vec<Gpu> {
+        // Whoever sets this has chosen the GPUs, and often means that there be none.
+        let is_open = lacks_cuda && std::env::var_os("CUDA_VISIBLE_DEVICES").is_none();
+        match self {
+            Self::Wgpu { software_slots } => Adapter::asked_for(&list(), software_slots),
+            Self::Any { takes_adapters: true, .. } if is_open => Adapter::taken_unasked(&list()),
+            _ => Vec::new(),
         }
     }
 }
 
 /// Asks in a child process, so that a stuck driver cannot hang the worker, and an idle worker holds
-/// neither NVIDIA's libraries nor a card.
-pub(crate) async fn probe(arguments: &[&str], variables: &[(&str, &str)]) -> Result<Devices> {
+/// neither a driver's libraries nor a card.
+pub(crate) async fn probe(offer: Offer, variables: &[(&str, &str)]) -> Result<Devices> {
     let mut program = own_program();
-    program.arg(PROBE_SUBCOMMAND).args(arguments).envs(variables.iter().copied());
+    program
+        .arg(PROBE_SUBCOMMAND)
+        .arg(serde_json::to_string(&offer)?)
+        .envs(variables.iter().copied());
+    program.envs([FIXED_ADAPTER_ORDER]);
     let probing = program.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROBE_DEADLINE, probing)
         .await
-        .map_err(|_| anyhow!("the NVIDIA driver did not answer within {PROBE_DEADLINE:?}. See whether nvidia-smi hangs too"))?
+        .map_err(|_| {
+            anyhow!("the GPUs' driver did not answer within {PROBE_DEADLINE:?}. {ADVICE}")
+        })?
         .context("cannot start a process to list the GPUs")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success() || complaint.trim().is_empty(), "{}", complaint.trim());
-    // NVIDIA's libraries may print lines of their own first.
+    // A driver may print lines of its own first.
     let answer = String::from_utf8_lossy(&output.stdout);
-    let (gpus, libraries) = serde_json::from_str(answer.lines().last().unwrap_or_default())
-        .map_err(|_| {
-            anyhow!("listing the GPUs ended with {}. See whether nvidia-smi works", output.status)
-        })?;
-    Ok(Devices { gpus, libraries })
+    serde_json::from_str(answer.lines().last().unwrap_or_default())
+        .map_err(|_| anyhow!("listing the GPUs ended with {}. {ADVICE}", output.status))
 }
 
 /// The child's side of the probe.
-pub fn print_visible_gpus(are_required: bool) -> Result<()> {
-    let gpus = coord_nvidia::visible_gpus()?;
-    ensure!(
-        !gpus.is_empty() || !are_required,
-        "--device cuda finds no GPU, because {}. To train on the processors, give --device cpu",
-        why_there_is_no_gpu()
-    );
-    let libraries = (!gpus.is_empty()).then(|| -> Libraries {
-        let files = coord_nvidia::rank_libraries().map_err(|error| format!("{error:#}"))?;
-        Ok(files.into_iter().map(OsString::from).collect())
-    });
-    println!("{}", serde_json::to_string(&(gpus, libraries))?);
+pub fn print_devices(offer: &str, list: ListAdapters) -> Result<()> {
+    let offer: Offer = serde_json::from_str(offer)?;
+    let mut devices = Devices::default();
+    if !matches!(offer, Offer::Wgpu { .. }) {
+        devices.gpus = coord_nvidia::visible_gpus()?;
+    }
+    if devices.gpus.is_empty() {
+        devices.gpus = offer.adapters(true, || list().unwrap_or_default());
+    } else {
+        let files = coord_nvidia::rank_libraries().map_err(|error| format!("{error:#}"));
+        devices.libraries =
+            Some(files.map(|files| files.into_iter().map(OsString::from).collect()));
+    }
+    let lack = match offer {
+        _ if !devices.gpus.is_empty() => None,
+        Offer::Cuda => Some(("cuda", why_there_is_no_gpu())),
+        Offer::Wgpu { .. } => Some(("wgpu", why_there_is_no_adapter(list()))),
+        _ => None,
+    };
+    if let Some((device, cause)) = lack {
+        bail!(
+            "--device {device} finds no GPU, because {cause}. To train on the processors, give --device cpu"
+        );
+    }
+    println!("{}", serde_json::to_string(&devices)?);
     Ok(())
+}
+
+fn why_there_is_no_adapter(all: Option<Vec<Adapter>>) -> String {
+    match all.as_deref() {
+        None => BUILT_WITHOUT_WGPU.into(),
+        Some([adapter @ Adapter { unusable: Some(cause), .. }, ..]) => {
+            format!("{adapter} cannot be used: {cause}")
+        }
+        Some(_) => "no driver for Vulkan, DirectX 12 or Metal shows one. Install the card's own \
+            driver; on Debian and Ubuntu that of AMD and Intel is mesa-vulkan-drivers"
+            .into(),
+    }
 }
 
 /// The cause, and its fix.

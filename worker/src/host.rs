@@ -59,8 +59,13 @@ impl Host {
         *self.devices.lock().unwrap() = devices;
     }
 
-    pub fn gpu_uuids(&self) -> Vec<String> {
-        self.devices.lock().unwrap().gpus.iter().map(|gpu| gpu.uuid.clone()).collect()
+    pub fn nvidia_uuids(&self) -> Vec<String> {
+        let gpus = &self.devices.lock().unwrap().gpus;
+        gpus.iter().filter(|gpu| gpu.wgpu.is_none()).map(|gpu| gpu.uuid.clone()).collect()
+    }
+
+    pub fn offers_adapters(&self) -> bool {
+        self.devices.lock().unwrap().are_adapters()
     }
 
     pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {

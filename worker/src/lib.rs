@@ -31,7 +31,7 @@ use coord_os::folder::OpenFolder;
 use coord_transport::Keys;
 
 pub use daemon::{DEFAULT_CACHE_GIB, LISTENING, serve};
-pub use devices::{Offer, print_visible_gpus};
+pub use devices::{Offer, print_devices};
 pub use doctor::RING_SUBCOMMAND;
 pub use gpu_monitor::print_gpu_stats;
 pub use metrics::serve_metrics;
@@ -40,7 +40,7 @@ pub use state::is_in_use;
 pub use uncollected::holds_uncollected;
 
 /// The hidden subcommands by which a worker runs its own executable: as a rank, and to call
-/// [`print_visible_gpus`].
+/// [`print_devices`].
 pub const RANK_SUBCOMMAND: &str = "__rank";
 pub const PROBE_SUBCOMMAND: &str = "__probe";
 /// And to call [`print_gpu_stats`].

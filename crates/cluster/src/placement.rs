@@ -26,7 +26,7 @@ impl Member {
     }
 
     pub fn device(&self) -> DeviceKind {
-        self.gpu().map_or(DeviceKind::Cpu, |_| DeviceKind::Cuda)
+        self.gpu().map_or(DeviceKind::Cpu, Gpu::device)
     }
 }
 
@@ -89,29 +89,36 @@ fn check_distinct(hosts: &[(&Host, &Inventory)]) -> Result<()> {
 }
 
 fn check_device_kinds(hosts: &[(&Host, &Inventory)], wanted: Option<DeviceKind>) -> Result<()> {
-    let with_gpus = hosts.iter().find(|(_, inventory)| !inventory.gpus.is_empty());
-    let with_cpus = hosts.iter().find(|(_, inventory)| inventory.cpu_slots > 0);
     if let Some((host, _)) = hosts.iter().find(|(_, inventory)| offered(inventory) == 0) {
         bail!(
-            "{host} offers no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES there, or to train on \
+            "{host} offers no GPU. Check `coord doctor` and CUDA_VISIBLE_DEVICES there, or to train on \
              its processors start coord-worker with --cpu_slots 1"
         );
     }
-    match (with_gpus, with_cpus, wanted) {
-        (Some((gpu_host, _)), Some((cpu_host, _)), _) => bail!(
-            "{gpu_host} offers GPUs and {cpu_host} offers CPU slots, which cannot share a job. \
-             List hosts of one kind"
-        ),
-        (Some((host, _)), _, Some(DeviceKind::Cpu)) => {
-            bail!("--device cpu, but {host} offers GPUs. Start its coord-worker with --cpu_slots N")
-        }
-        (_, Some((host, _)), Some(DeviceKind::Cuda)) => {
-            bail!(
-                "--device cuda, but {host} offers no GPU, only CPU slots. Use hosts with GPUs, or --device cpu"
-            )
-        }
-        _ => Ok(()),
+    let offer = |kind| match kind {
+        DeviceKind::Cpu => "CPU slots",
+        DeviceKind::Cuda => "GPUs for CUDA",
+        DeviceKind::Wgpu => "GPUs for wgpu",
+    };
+    let mut kinds = hosts.iter().map(|(host, inventory)| (host, inventory.device()));
+    let Some((host, kind)) = kinds.next() else { return Ok(()) };
+    if let Some((other, its_kind)) = kinds.find(|&(_, it)| it != kind) {
+        bail!(
+            "{host} offers {} and {other} offers {}, which cannot share a job. List hosts of one kind",
+            offer(kind),
+            offer(its_kind)
+        );
     }
+    let Some(wanted) = wanted.filter(|&it| it != kind) else { return Ok(()) };
+    let flag = if wanted == DeviceKind::Cpu {
+        "--cpu_slots N".into()
+    } else {
+        format!("--device {wanted}")
+    };
+    bail!(
+        "--device {wanted}, but {host} offers only {}. Start its coord-worker with {flag}, or give --device {kind}",
+        offer(kind)
+    )
 }
 
 fn offered(inventory: &Inventory) -> u32 {
@@ -174,6 +181,7 @@ mod tests {
             name: "card".into(),
             memory_bytes: 1,
             architecture: 80,
+            wgpu: None,
         };
         let inventory = Inventory {
             worker_id: name.into(),
@@ -240,7 +248,8 @@ mod tests {
             (vec![host("a", Devices::Listed(vec![2]), 2, 0)], None, "numbered 0 to 1"),
             (vec![host("a", Devices::All, 0, 0)], None, "a offers no GPU"),
             (vec![host("a", Devices::All, 0, 1)], Some(DeviceKind::Cuda), "only CPU slots"),
-            (vec![host("a", Devices::All, 1, 0)], Some(DeviceKind::Cpu), "a offers GPUs"),
+            (vec![host("a", Devices::All, 1, 0)], Some(DeviceKind::Cpu), "with --cpu_slots N"),
+            (vec![host("a", Devices::All, 1, 0)], Some(DeviceKind::Wgpu), "with --device wgpu"),
             (
                 vec![host("a", Devices::All, 1, 0), host("b", Devices::All, 0, 1)],
                 None,

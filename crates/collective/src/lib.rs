@@ -3,6 +3,7 @@
 mod abort;
 pub mod nccl;
 pub mod ring;
+mod staged;
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use coord_compute::Buffer;
 use coord_job::Precision;
 
 pub use abort::Abort;
+pub use staged::Staged;
 
 /// What the ranks do with a buffer, in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

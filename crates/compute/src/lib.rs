@@ -12,6 +12,7 @@ pub mod reference;
 
 use std::any::Any;
 use std::cell::Cell;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use coord_job::{Algorithms, Precision};
@@ -30,6 +31,14 @@ impl<'a> Checked<'a> {
     pub fn op(self) -> Op<'a> {
         self.0
     }
+}
+
+/// [`Backend::upload`] and [`Backend::download`], for a collective that holds no backend. They keep
+/// their place among the backend's own calls.
+pub trait Transfers: Send {
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
 }
 
 /// Declares `backend.linear(Linear { … })` and its like.
@@ -77,6 +86,11 @@ pub trait Backend: Any + Send {
         None
     }
 
+    /// The most elements that an operation takes in a matrix of activations.
+    fn largest_activation(&self) -> usize {
+        usize::MAX
+    }
+
     /// What [`Backend::reserve`] allocates for these limits.
     fn scratch_bytes(&self, limits: &Limits) -> u64;
 
@@ -115,6 +129,17 @@ pub trait Backend: Any + Send {
         Ok(self.allocate(words)?.cast(element).prefix(len))
     }
 
+    /// Likewise, for a buffer that may be larger than the device can have in one piece. Each of the
+    /// `matrices` lies within a piece, as the operands of products and of attention must.
+    fn allocate_matrices(
+        &mut self,
+        element: Element,
+        len: usize,
+        _matrices: &[Range<usize>],
+    ) -> Result<Buffer> {
+        self.allocate_as(element, len)
+    }
+
     /// Copies all the bytes of `to`, converting nothing. The caller may reuse `from` at once.
     fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
         check_copy(to, from.len())?;
@@ -125,6 +150,16 @@ pub trait Backend: Any + Send {
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         check_copy(from, to.len())?;
         to.copy_from_slice(bytemuck::cast_slice(&from.host_read::<u32>()?));
+        Ok(())
+    }
+
+    /// `None` if its buffers lie in host memory.
+    fn transfers(&self) -> Result<Option<Box<dyn Transfers>>> {
+        Ok(None)
+    }
+
+    /// Sets the device to work on the calls that it has been holding back, without waiting.
+    fn flush(&mut self) -> Result<()> {
         Ok(())
     }
 

@@ -3,27 +3,25 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use coord_compute::ops::Summary;
-use coord_compute::{Backend, Buffer, Checked, LayerShape, Limits, Storage};
+use coord_compute::{Backend, Buffer, Checked, LayerShape, Limits, Transfers};
 use coord_job::{Algorithms, Precision};
 use coord_nvidia::{
     Argument, Blas, Device, MOST_ARGUMENTS, Mailbox, Memory, Module, Product, Span, Staging, Stream,
 };
 
 use crate::cards::Card;
-use crate::gpu::{Gpu, Hardware, Queue, part_of};
+use crate::gpu::{Gpu, Hardware, Queue};
 use crate::launch::{self, Launch, flat};
 use crate::ops::{self, sum_of_squares};
 use crate::paths::{PLAIN_KERNELS_VARIABLE, Path, Paths};
 use crate::rounder::Rounder;
 use crate::scratch::{Scratch, Sizing, Words};
+use crate::storage::{DeviceStorage, locate};
 use crate::timer::Timer;
+use crate::transfers::StreamTransfers;
 use crate::{slow_layers, tuning};
-
-struct DeviceStorage(Memory);
-
-impl Storage for DeviceStorage {}
 
 pub struct CudaBackend {
     stream: Arc<Stream>,
@@ -135,13 +133,6 @@ impl CudaBackend {
         }
         self.timer.as_ref().map_or(Ok(()), |timer| timer.borrow_mut().report())
     }
-}
-
-/// Where `buffer` lies on `device`.
-pub fn locate(buffer: &Buffer, device: &Device) -> Result<Span> {
-    let (DeviceStorage(memory), range) = buffer.storage().context("the buffer is not on a GPU")?;
-    ensure!(memory.is_on(device), "the buffer is on another GPU");
-    part_of(memory.span(), buffer, range)
 }
 
 impl Queue for CudaBackend {
@@ -270,6 +261,10 @@ impl Backend for CudaBackend {
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         self.read(self.locate(from)?, to)
+    }
+
+    fn transfers(&self) -> Result<Option<Box<dyn Transfers>>> {
+        Ok(Some(Box::new(StreamTransfers::new(self.stream.clone())?)))
     }
 
     fn wait(&mut self) -> Result<()> {

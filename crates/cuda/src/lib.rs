@@ -14,19 +14,22 @@ mod roofline;
 mod rounder;
 mod scratch;
 mod slow_layers;
+mod storage;
 mod sums;
 mod timer;
+mod transfers;
 mod tuning;
 
 use coord_compute::Limits;
 use coord_job::Precision;
 
-pub use backend::{CudaBackend, locate};
+pub use backend::CudaBackend;
 pub use cards::Card;
 pub use ledger::Ledger;
 pub use paths::{PLAIN_KERNELS_VARIABLE, Paths, TRY_KERNELS_VARIABLE};
 pub use roofline::Entry;
 pub use rounder::Rounder;
+pub use storage::locate;
 pub use timer::KERNEL_TIMES_VARIABLE;
 
 /// What [`Backend::scratch_bytes`](coord_compute::Backend::scratch_bytes) would say on a card.

@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use coord_job::Gpu;
+use coord_job::{Adapter, Gpu};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
@@ -17,6 +17,8 @@ pub struct Facts {
     pub gpus: Vec<Card>,
     /// Those that ranks may use, in CUDA's order. `None` if that could not be found out.
     pub visible_gpus: Option<Vec<Gpu>>,
+    /// What wgpu finds, of any maker.
+    pub adapters: Vec<Adapter>,
     pub toolkits: Vec<Installed>,
     /// Where `/usr/local/cuda` points, if it is a link.
     pub cuda_link: Option<Link>,
@@ -185,6 +187,7 @@ pub enum Probe {
     Nvcc,
     Driver,
     Gpus,
+    Adapters,
     Libraries,
     Files,
 }

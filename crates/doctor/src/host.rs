@@ -1,5 +1,6 @@
 //! All that is known of one host.
 
+use coord_job::{Adapter, Gpu};
 use serde::Serialize;
 
 use crate::facts::Facts;
@@ -28,6 +29,22 @@ pub struct WorkerFacts {
     pub release: String,
     /// What it offers instead of GPUs.
     pub cpu_slots: u32,
+    /// The ids of those that it offers instead of NVIDIA's cards.
+    pub adapters: Vec<String>,
+}
+
+impl WorkerFacts {
+    pub fn is_for_cuda(&self) -> bool {
+        self.cpu_slots == 0 && self.adapters.is_empty()
+    }
+
+    /// Those that it offers, on a host with these `facts`.
+    pub fn gpus(&self, facts: &Facts) -> Vec<Gpu> {
+        let cards = facts.visible_gpus.iter().filter(|_| self.is_for_cuda()).flatten().cloned();
+        let named =
+            |id: &String| facts.adapters.iter().find(|it| it.id == *id).map(Adapter::as_gpu);
+        cards.chain(self.adapters.iter().filter_map(named)).collect()
+    }
 }
 
 impl HostReport {
@@ -35,7 +52,7 @@ impl HostReport {
         Self { host, ..Self::default() }
     }
 
-    pub fn offer(&mut self, release: String, cpu_slots: u32) {
-        self.worker = Some(WorkerFacts { release, cpu_slots });
+    pub fn offer(&mut self, release: String, cpu_slots: u32, adapters: Vec<String>) {
+        self.worker = Some(WorkerFacts { release, cpu_slots, adapters });
     }
 }

@@ -107,7 +107,7 @@ impl<'a> Host<'a> {
                     answer(text)?.split(' ').map(|it| it.parse::<u64>().unwrap() << 20).collect();
                 json!({"path": path, "free_bytes": sizes[0], "total_bytes": sizes[1]})
             }
-            _ => question.answer(&self.surroundings).unwrap(),
+            _ => question.answer(&self.surroundings, || None).unwrap(),
         })
     }
 }
@@ -141,7 +141,7 @@ async fn examine(root: &Path, sections: &Sections) -> Report {
             gather::facts(&Host::build(&root.join(&host.host), part), Path::new("/data")).await;
         // As they come from a worker.
         host.facts = serde_json::from_str(&serde_json::to_string(&facts).unwrap()).unwrap();
-        name.into_iter().for_each(|_| host.offer("0.1.0".into(), 0));
+        name.into_iter().for_each(|_| host.offer("0.1.0".into(), 0, vec![]));
         hosts.push(host);
     }
     Report::new(hosts, None, vec![])

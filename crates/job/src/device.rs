@@ -1,5 +1,6 @@
 //! The devices that ranks run on.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -9,16 +10,43 @@ use serde::{Deserialize, Serialize};
 pub enum DeviceKind {
     Cpu,
     Cuda,
+    Wgpu,
+}
+
+impl fmt::Display for DeviceKind {
+    /// As `--device` takes it.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Wgpu => "wgpu",
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// `GPU-…` or `MIG-…`, as CUDA_VISIBLE_DEVICES takes it.
+    /// `GPU-…` or `MIG-…`, as CUDA_VISIBLE_DEVICES takes it, or an adapter's id.
     pub uuid: String,
     pub name: String,
     pub memory_bytes: u64,
-    /// The compute capability: 80 for 8.0.
+    /// The compute capability: 80 for 8.0. An adapter has 0.
     pub architecture: u32,
+    /// `None` for a card that CUDA drives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wgpu: Option<WgpuTraits>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WgpuTraits {
+    pub has_f16: bool,
+    pub is_software: bool,
+}
+
+impl Gpu {
+    pub fn device(&self) -> DeviceKind {
+        if self.wgpu.is_some() { DeviceKind::Wgpu } else { DeviceKind::Cuda }
+    }
 }
 
 /// What a worker says of itself.
@@ -39,4 +67,11 @@ pub struct Inventory {
     /// The two ends of the coordinator's connection, as the worker sees them.
     pub worker_address: IpAddr,
     pub coordinator_address: IpAddr,
+}
+
+impl Inventory {
+    /// A worker offers one kind only.
+    pub fn device(&self) -> DeviceKind {
+        self.gpus.first().map_or(DeviceKind::Cpu, Gpu::device)
+    }
 }

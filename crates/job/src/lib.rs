@@ -1,5 +1,6 @@
 //! The typed job, its ids and its events. Nothing here does I/O.
 
+mod adapter;
 mod algorithms;
 mod clock;
 mod data;
@@ -21,12 +22,13 @@ mod supervision;
 mod tokens;
 mod wording;
 
+pub use adapter::{ADAPTERS_VARIABLE, Adapter, AdapterKind, BUILT_WITHOUT_WGPU, ListAdapters};
 pub use algorithms::{Algorithms, Choice};
 pub use clock::StallFreeClock;
 pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
 };
-pub use device::{DeviceKind, Gpu, Inventory};
+pub use device::{DeviceKind, Gpu, Inventory, WgpuTraits};
 pub use evaluation::{Coverage, EvalOrder, EvalPart, Evaluation, SOURCE_SEPARATOR};
 pub use events::{EventKind, JobEvent};
 pub use gpu_stats::GpuStats;

@@ -65,6 +65,9 @@ impl PrecisionRequest {
         device: DeviceKind,
         gpus: &[Gpu],
     ) -> Result<Precision> {
+        if device == DeviceKind::Wgpu {
+            return self.on_adapters(stored, gpus);
+        }
         let gpus = if device == DeviceKind::Cuda { gpus } else { &[] };
         let oldest = gpus.iter().min_by_key(|gpu| gpu.architecture);
         let best = oldest.map_or(Precision::F32, |gpu| Precision::best_for(gpu.architecture));
@@ -85,6 +88,28 @@ impl PrecisionRequest {
                 gpu.name,
                 gpu.architecture
             ),
+            _ => Ok(wanted),
+        }
+    }
+
+    /// WGSL has no `bf16`. Without tensor cores `fp16` saves memory rather than time, so it is not
+    /// taken unasked.
+    fn on_adapters(self, stored: Option<Precision>, gpus: &[Gpu]) -> Result<Precision> {
+        let lacks_f16 = gpus.iter().find(|gpu| !gpu.wgpu.is_some_and(|it| it.has_f16));
+        let (wanted, reason) = match (self, stored) {
+            (Self::Exactly(asked), _) => (asked, "--precision is"),
+            (Self::Sixteen, _) if lacks_f16.is_none() => return Ok(Precision::Fp16),
+            (Self::Sixteen, _) | (_, None) => return Ok(Precision::F32),
+            (_, Some(stored)) => (stored, "this job has so far trained in"),
+        };
+        match (wanted, lacks_f16) {
+            (Precision::Bf16, _) => refuse!(
+                "{reason} bf16, but wgpu computes in f32 or fp16 only. Give --precision f32, or \
+                 --device cpu"
+            ),
+            (Precision::Fp16, Some(gpu)) => {
+                refuse!("{reason} fp16, which {} does not have. Give --precision f32", gpu.name)
+            }
             _ => Ok(wanted),
         }
     }
@@ -122,6 +147,7 @@ mod tests {
             name: format!("card {architecture}"),
             memory_bytes: 0,
             architecture,
+            wgpu: None,
         };
         let device = if cards.is_empty() { DeviceKind::Cpu } else { DeviceKind::Cuda };
         request.resolve(stored, device, &cards.iter().map(gpu).collect::<Vec<_>>())
@@ -139,6 +165,29 @@ mod tests {
         assert_eq!(on(&[], Exactly(Bf16), None).unwrap(), Bf16);
         assert_eq!(on(&[], Auto, Some(Bf16)).unwrap(), Bf16);
         assert_eq!(on(&[90], Exactly(F32), Some(Bf16)).unwrap(), F32);
+    }
+
+    #[test]
+    fn adapters_compute_in_f32_unless_all_have_f16_and_it_is_asked_for() {
+        let on = |have_f16: &[bool], request: PrecisionRequest, stored| {
+            let gpu = |&has_f16| Gpu {
+                uuid: String::new(),
+                name: "card".into(),
+                memory_bytes: 0,
+                architecture: 0,
+                wgpu: Some(crate::WgpuTraits { has_f16, is_software: false }),
+            };
+            let gpus = Vec::from_iter(have_f16.iter().map(gpu));
+            request.resolve(stored, DeviceKind::Wgpu, &gpus).map_err(|error| error.to_string())
+        };
+        assert_eq!(on(&[true], Auto, None), Ok(F32));
+        assert_eq!(on(&[true], Auto, Some(Fp16)), Ok(Fp16));
+        assert_eq!(on(&[true], Sixteen, None), Ok(Fp16));
+        assert_eq!(on(&[true, false], Sixteen, None), Ok(F32));
+        assert!(
+            on(&[true, false], Exactly(Fp16), None).unwrap_err().contains("card does not have")
+        );
+        assert!(on(&[true], Auto, Some(Bf16)).unwrap_err().contains("so far trained in bf16"));
     }
 
     #[test]

@@ -65,6 +65,12 @@ impl Assembler {
             gpus: members.iter().filter_map(|member| member.gpu().cloned()).collect(),
             are_all_there: cluster.is_whole(),
         };
+        if let Some(gpu) = ranks.gpus.iter().find(|gpu| gpu.wgpu.is_some_and(|it| it.is_software)) {
+            tracing::warn!(
+                "wgpu finds no GPU and takes a software adapter, {}. --device cpu is much faster",
+                gpu.name
+            );
+        }
         let earlier = fork::earlier(&first.fork, folder)?;
         let stored = earlier.as_ref().map(|earlier| &earlier.settings);
         let settings = command.translate_for(model.summary()?, stored)?;

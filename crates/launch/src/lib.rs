@@ -32,7 +32,7 @@ use coord_config::{LaunchCommand, Notices, Part, Settings};
 use coord_coordinator::{Cluster, Launch};
 use coord_data::Corpus;
 use coord_folder::{Interruptions, JobFolder};
-use coord_job::OrRefuse;
+use coord_job::{DeviceKind, OrRefuse};
 use coord_model::{Catalogue, Registry};
 use coord_store::Url;
 
@@ -113,9 +113,16 @@ impl<'a> Request<'a> {
     async fn run(self, folder: &JobFolder, output: &mut Output) -> Result<()> {
         let mut interruptions = Interruptions::listen(folder)?;
         let placement = &self.settings.placement;
+        let earlier = earlier::Earlier::read(folder).or_refuse()?;
+        let stays_on_wgpu = placement.device.kind().is_none()
+            && earlier.as_ref().is_some_and(|it| it.settings.is_on_wgpu());
+        if stays_on_wgpu {
+            tracing::info!("this job has so far trained with --device wgpu, and goes on with it");
+        }
         let options = WorkerOptions {
             keys: &self.keys_folder,
-            device: placement.device.kind(),
+            device: if stays_on_wgpu { Some(DeviceKind::Wgpu) } else { placement.device.kind() },
+            takes_adapters: earlier.is_none(),
             local_ranks: placement.ranks,
             cpu_slots: placement.ranks.unwrap_or(1),
             folder: folder.location(),
@@ -163,14 +170,8 @@ impl<'a> Request<'a> {
         folder: &JobFolder,
         output: &mut Output,
     ) -> Result<(Launch, Cluster)> {
-        let lacks_nccl = cfg!(windows) && spec.hosts_file.is_none();
         let cluster =
             Outages::of(&self.settings).of_workers(Cluster::attach(spec, folder).await)?;
-        if lacks_nccl && cluster.members().iter().filter_map(|member| member.gpu()).count() > 1 {
-            coord_job::refuse!(
-                "a job on several GPUs needs NCCL, which Windows lacks. Give --ranks 1, or use WSL2"
-            );
-        }
         let (assembler, corpus) = self.assembler(&cluster, folder)?;
         let Assembled { launch, settings, listing, fork_from } =
             assembler.run(corpus, Assembler::assemble).await?;

@@ -29,6 +29,7 @@ impl Memory {
             Some(gpu) => RankMemory {
                 device: gpu.name.clone(),
                 usable_bytes: usable_on_card(gpu.memory_bytes),
+                // It stands for wgpu's too, which is of the same order. A rank plans with its own.
                 scratch_bytes: Some(coord_cuda::planned_scratch_bytes),
             },
             None => {

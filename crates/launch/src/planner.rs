@@ -114,11 +114,11 @@ impl Planner<'_> {
         }
         let data = &job.recipe.data;
         tracing::info!(
-            "{}{} {:.2}M parameters on {} records in {}, with {}, in {}",
+            "{}{} {:.2}M parameters on {} in {}, with {}, in {}",
             if settings.placement.dry_run { "it would be " } else { "" },
-            if job.train { "training" } else { "evaluating, without --do_train," },
+            if job.train { "training" } else { "only evaluating" },
             sizes.parameters as f64 / 1e6,
-            data.records(),
+            counted(data.records(), "record"),
             counted(data.shards.len(), "shard"),
             self.ranks,
             job.precision,

@@ -1,13 +1,15 @@
 //! The memory of a model's activations and their gradients. It is laid out while the model is
 //! built, and allocated once.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use coord_compute::{Backend, Buffer, Element};
 use coord_job::Precision;
 
 use crate::layout::ALIGNMENT;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Region {
     Activations,
     /// Activations that several recomputed stretches keep there in turn.
@@ -33,8 +35,9 @@ impl Matrix {
 }
 
 /// The elements in each region of an [`Arena`].
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct ArenaLayout {
+    matrices: Vec<Matrix>,
     activations: usize,
     shared: usize,
     words: usize,
@@ -43,22 +46,37 @@ pub struct ArenaLayout {
 }
 
 impl ArenaLayout {
-    pub fn bytes(self, precision: Precision) -> u64 {
+    pub fn bytes(&self, precision: Precision) -> u64 {
         ((self.activations + self.shared) * Element::from(precision).bytes()
             + self.words * size_of::<u32>()) as u64
     }
 
     /// Adds a matrix of activations or their gradients, in the compute type.
     pub(crate) fn matrix(&mut self, rows: usize, width: usize) -> Matrix {
-        match &mut self.shared_end {
-            Some(end) => append(Region::Shared, end, rows, width),
-            None => append(Region::Activations, &mut self.activations, rows, width),
-        }
+        self.append(self.shared_end.map_or(Region::Activations, |_| Region::Shared), rows, width)
     }
 
     /// Adds a matrix of `f32` statistics or `u32` indices.
     pub(crate) fn words(&mut self, rows: usize, width: usize) -> Matrix {
-        append(Region::Words, &mut self.words, rows, width)
+        self.append(Region::Words, rows, width)
+    }
+
+    fn append(&mut self, region: Region, rows: usize, width: usize) -> Matrix {
+        let end = match region {
+            Region::Activations => &mut self.activations,
+            Region::Shared => self.shared_end.get_or_insert(0),
+            Region::Words => &mut self.words,
+        };
+        let matrix = Matrix { region, offset: *end, rows, width };
+        *end += (rows * width).next_multiple_of(ALIGNMENT);
+        self.matrices.push(matrix);
+        matrix
+    }
+
+    /// Where the matrices of a region lie, if it begins at `start`.
+    fn ranges(&self, region: Region, start: usize) -> Vec<Range<usize>> {
+        let own = self.matrices.iter().filter(|it| it.region == region);
+        own.map(|it| start + it.offset..start + it.offset + it.rows * it.width).collect()
     }
 
     /// Until [`Self::end_sharing`], matrices reuse the memory of those of earlier such stretches.
@@ -71,12 +89,6 @@ impl ArenaLayout {
     }
 }
 
-fn append(region: Region, end: &mut usize, rows: usize, width: usize) -> Matrix {
-    let offset = *end;
-    *end += (rows * width).next_multiple_of(ALIGNMENT);
-    Matrix { region, offset, rows, width }
-}
-
 pub struct Arena {
     activations: Buffer,
     shared: Buffer,
@@ -84,13 +96,21 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn allocate(backend: &mut dyn Backend, layout: ArenaLayout) -> Result<Self> {
+    pub fn allocate(backend: &mut dyn Backend, layout: &ArenaLayout) -> Result<Self> {
         let end = layout.activations + layout.shared;
-        let both = backend.allocate_as(backend.compute_type(), end)?;
+        let matrices = [
+            layout.ranges(Region::Activations, 0),
+            layout.ranges(Region::Shared, layout.activations),
+        ];
+        let both = backend.allocate_matrices(backend.compute_type(), end, &matrices.concat())?;
         Ok(Self {
             activations: both.prefix(layout.activations),
             shared: both.slice(layout.activations..end),
-            words: backend.allocate(layout.words)?,
+            words: backend.allocate_matrices(
+                Element::Word,
+                layout.words,
+                &layout.ranges(Region::Words, 0),
+            )?,
         })
     }
 

@@ -80,7 +80,7 @@ impl Predictor {
         if let Some(name) = missing.iter().find(|name| !is_for_pairs(name)) {
             refuse!("its weights lack the tensor {name}, which predicting tokens needs");
         }
-        let arena = Arena::allocate(&mut *backend, network.arena)?;
+        let arena = Arena::allocate(&mut *backend, &network.arena)?;
         Ok(Self { backend, network, weights, arena, logits })
     }
 

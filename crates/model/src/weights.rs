@@ -61,12 +61,15 @@ pub struct Weights {
 impl Weights {
     /// All zero.
     pub fn allocate(backend: &mut dyn Backend, layout: &Arc<Layout>) -> Result<Self> {
-        let values = backend.allocate(layout.buffer_len())?;
+        let len = layout.buffer_len();
+        let mut whole: Vec<_> = layout.parameters().map(|it| layout.range(it)).collect();
+        let values = backend.allocate_matrices(Element::Word, len, &whole)?;
         let working = match backend.compute_type() {
             Element::Word => None,
-            narrow => Some(backend.allocate_as(narrow, values.len())?),
+            narrow => Some(backend.allocate_matrices(narrow, len, &whole)?),
         };
-        let sums = backend.allocate(layout.buffer_len() + TOTALS)?;
+        whole.push(len..len + TOTALS);
+        let sums = backend.allocate_matrices(Element::Word, len + TOTALS, &whole)?;
         Ok(Self { layout: layout.clone(), values, working, sums })
     }
 

@@ -157,7 +157,10 @@ pub(crate) fn describe(ordinal: usize) -> Result<(sys::CUdevice, Gpu)> {
         let dash = if [0, 4, 6, 8, 10].contains(&index) { "-" } else { "" };
         text += &format!("{dash}{byte:02x}");
     }
-    Ok((device, Gpu { uuid: text, name, memory_bytes: memory_bytes as u64, architecture }))
+    Ok((
+        device,
+        Gpu { uuid: text, name, memory_bytes: memory_bytes as u64, architecture, wgpu: None },
+    ))
 }
 
 pub(crate) fn attribute(device: sys::CUdevice, name: sys::CUdevice_attribute) -> Result<c_int> {

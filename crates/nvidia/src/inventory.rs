@@ -91,7 +91,7 @@ fn cards() -> Result<Vec<Card>, NvmlError> {
 
 fn describe(device: &Device<'_>, architecture: u32) -> Result<Gpu, NvmlError> {
     let memory_bytes = device.memory_info()?.total;
-    Ok(Gpu { uuid: device.uuid()?, name: device.name()?, memory_bytes, architecture })
+    Ok(Gpu { uuid: device.uuid()?, name: device.name()?, memory_bytes, architecture, wgpu: None })
 }
 
 fn slices(device: &Device<'_>, architecture: u32) -> Result<Option<Vec<Gpu>>, NvmlError> {

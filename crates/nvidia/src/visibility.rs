@@ -85,7 +85,13 @@ mod tests {
     use super::*;
 
     fn gpu(uuid: &str, name: &str) -> Gpu {
-        Gpu { uuid: uuid.into(), name: name.into(), memory_bytes: 1 << 30, architecture: 80 }
+        Gpu {
+            uuid: uuid.into(),
+            name: name.into(),
+            memory_bytes: 1 << 30,
+            architecture: 80,
+            wgpu: None,
+        }
     }
 
     fn cards(last_name: &str) -> Vec<Card> {

@@ -11,8 +11,10 @@ use coord_compute::conformance::{self, Depth, Oracle, Outcome, Progress, REFEREN
 use coord_cpu::{CpuBackend, InstructionSet};
 use coord_cuda::CudaBackend;
 use coord_job::Precision::{self, Bf16, F32, Fp16};
-use coord_job::{DeviceKind, Gpu, OrRefuse, PrecisionRequest, refuse};
+use coord_job::{Adapter, BUILT_WITHOUT_WGPU, DeviceKind, Gpu, OrRefuse, PrecisionRequest, refuse};
 use coord_telemetry::output::Stdout;
+
+use crate::wgpu;
 
 /// Set in the process that checks one GPU, to its UUID.
 const CHILD_VARIABLE: &str = "COORD_CHECKED_GPU";
@@ -68,10 +70,37 @@ impl DeviceCheck {
         writeln!(Stdout, "{}: {} (sm_{})", gpu.uuid, gpu.name, gpu.architecture)?;
         let mut outcomes = Vec::new();
         for precision in self.precisions(gpu)? {
-            let open = || CudaBackend::with_precision(0, precision);
+            let open = || Ok(Box::new(CudaBackend::with_precision(0, precision)?) as _);
             outcomes.extend(self.run_cases(&precision.to_string(), open));
         }
         summarise(&gpu.uuid, &outcomes)
+    }
+
+    /// Those that `--device wgpu` would train on.
+    pub fn on_adapters(&self) -> Result<()> {
+        let all = wgpu::adapters().context(BUILT_WITHOUT_WGPU).or_refuse()?;
+        let gpus = Adapter::asked_for(&all, 1);
+        if gpus.is_empty() {
+            refuse!("wgpu finds no adapter that it can use. `coord doctor` says more");
+        }
+        let mut outcomes = Vec::new();
+        for gpu in &gpus {
+            writeln!(Stdout, "{}: {}", gpu.uuid, gpu.name)?;
+            let resolve = |it: PrecisionRequest| {
+                it.resolve(None, DeviceKind::Wgpu, std::slice::from_ref(gpu))
+            };
+            let mut precisions = match self.precision {
+                Some(request) => vec![resolve(request)?],
+                None => vec![F32, resolve(PrecisionRequest::Sixteen)?],
+            };
+            precisions.dedup();
+            for precision in precisions {
+                outcomes.extend(
+                    self.run_cases(&precision.to_string(), || wgpu::open(&gpu.uuid, precision)),
+                );
+            }
+        }
+        summarise(&Vec::from_iter(gpus.iter().map(|gpu| &*gpu.uuid)).join(", "), &outcomes)
     }
 
     pub fn on_cpu(&self) -> Result<()> {
@@ -88,8 +117,9 @@ impl DeviceCheck {
         let mut outcomes = Vec::new();
         for set in InstructionSet::available() {
             for &precision in &precisions {
-                let open =
+                let cpu =
                     || CpuBackend::with_instruction_set(threads, set)?.in_precision(precision);
+                let open = || Ok(Box::new(cpu()?) as _);
                 outcomes.extend(self.run_cases(&format!("{set} {precision}"), open));
             }
         }
@@ -97,7 +127,11 @@ impl DeviceCheck {
     }
 
     /// Prints each case as it starts, so that the last line names one that hangs or crashes.
-    fn run_cases<B: Backend>(&self, label: &str, open: impl FnOnce() -> Result<B>) -> Vec<Outcome> {
+    fn run_cases(
+        &self,
+        label: &str,
+        open: impl FnOnce() -> Result<Box<dyn Backend>>,
+    ) -> Vec<Outcome> {
         // An output that fails is reported with the summary.
         let mut print = |progress: Progress<'_>| {
             let _ = match progress {
@@ -119,7 +153,7 @@ impl DeviceCheck {
         };
         let run = |&depth: &Depth| {
             let oracle = if depth == Depth::Production { CPU } else { REFERENCE };
-            conformance::run_against(oracle, &mut backend, depth, |_| true, &mut print)
+            conformance::run_against(oracle, &mut *backend, depth, |_| true, &mut print)
         };
         self.depths.iter().flat_map(run).collect()
     }

@@ -1,30 +1,37 @@
 //! Chooses the backend and the collective that go with a rank's device.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coord_collective::nccl::{self, Nccl};
 use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
-use coord_collective::{Abort, Collective, Solo};
+use coord_collective::{Abort, Collective, Solo, Staged};
 use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_cpu::CpuBackend;
 use coord_cuda::CudaBackend;
-use coord_job::{DeviceKind, Form, Precision, RankAssignment, RankSpec};
+use coord_job::{ADAPTERS_VARIABLE, DeviceKind, Form, Precision, RankAssignment, RankSpec, refuse};
+
+use crate::wgpu;
 
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
 /// dies is noticed by the coordinator long before this.
 const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
+const WITHOUT_NCCL: &str = "NCCL cannot be loaded, so the GPUs sum their gradients through host \
+    memory, which is slower. Run `pip install nvidia-nccl-cu12` (or -cu13 for CUDA 13), or add the \
+    folder of libnccl.so.2 to LD_LIBRARY_PATH";
+
 /// Opens the device, and checks every operation on it against the reference.
 pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
+    // A mistake in the setting is refused now, not whenever a ring first forms.
+    Sharing::from_environment()?;
     let (checked, backend): (_, Box<dyn Backend>) = match spec.device {
         DeviceKind::Cpu => {
-            // A mistake in the setting is refused now, not whenever a ring first forms.
-            Sharing::from_environment()?;
             let cpu = CpuBackend::new(spec.threads as usize)?;
             let mut cpu = cpu.in_precision(spec.job.precision)?;
             (conformance::check(&mut cpu, Depth::Quick), Box::new(cpu))
@@ -35,6 +42,13 @@ pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
             // The links that lead to NCCL lie in the worker's state folder, which may not stay.
             nccl::preload();
             (gpu.check(), Box::new(gpu))
+        }
+        DeviceKind::Wgpu => {
+            let ids = std::env::var(ADAPTERS_VARIABLE).unwrap_or_default();
+            let id =
+                ids.split(',').nth(spec.local_rank as usize).context("it was given no adapter")?;
+            let mut gpu = wgpu::open(id, spec.job.precision)?;
+            (conformance::check(&mut *gpu, Depth::Quick), gpu)
         }
     };
     checked.with_context(|| {
@@ -58,10 +72,28 @@ impl Rendezvous {
     pub fn open(spec: &RankSpec, assignment: RankAssignment) -> Result<Self> {
         Ok(match spec.device {
             _ if assignment.world_size == 1 => Self::Solo,
-            DeviceKind::Cpu => Self::Ring(RingListener::bind(spec.address)?),
-            DeviceKind::Cuda if assignment.rank == 0 => Self::Nccl(nccl::unique_id()?),
-            DeviceKind::Cuda => Self::Nccl(vec![]),
+            DeviceKind::Cuda if nccl::is_present() => {
+                Self::Nccl(if assignment.rank == 0 { nccl::unique_id()? } else { vec![] })
+            }
+            device => {
+                if device == DeviceKind::Cuda && assignment.rank == 0 && !cfg!(windows) {
+                    static WARNED: Once = Once::new();
+                    WARNED.call_once(|| tracing::warn!("{WITHOUT_NCCL}"));
+                }
+                Self::Ring(RingListener::bind(spec.address)?)
+            }
         })
+    }
+
+    /// Where hosts differ in this, some rank's next one does.
+    pub fn check_same_kind(&self, form: &Form) -> Result<()> {
+        if matches!(self, Self::Ring(_)) && address_in(&form.next_contact).is_none() {
+            refuse!(
+                "this host has no NCCL and another has, so their ranks cannot meet. Run `pip \
+                 install nvidia-nccl-cu12` (or -cu13 for CUDA 13) on every host that lacks it"
+            );
+        }
+        Ok(())
     }
 
     /// What the other ranks need in order to find this one.
@@ -91,7 +123,7 @@ impl Rendezvous {
                 let options = RingOptions {
                     rank,
                     world_size,
-                    next: str::from_utf8(&form.next_contact)?.parse()?,
+                    next: address_in(&form.next_contact).context("the next rank has no address")?,
                     secret: &form.secret,
                     // In time to name the neighbour before the coordinator sees a stall.
                     connect_deadline: spec.supervision.heartbeat_timeout * 3 / 4,
@@ -99,7 +131,11 @@ impl Rendezvous {
                     abort,
                     bytes_moved,
                 };
-                Box::new(Ring::connect(listener, &options)?)
+                let ring = Ring::connect(listener, &options)?;
+                match backend.transfers()? {
+                    Some(transfers) => Box::new(Staged::new(ring, transfers)),
+                    None => Box::new(ring),
+                }
             }
             Self::Nccl(_) => {
                 let backend = (backend as &dyn Any).downcast_ref().context("NCCL needs a GPU")?;
@@ -113,4 +149,8 @@ impl Rendezvous {
             }
         })
     }
+}
+
+fn address_in(contact: &[u8]) -> Option<SocketAddr> {
+    str::from_utf8(contact).ok()?.parse().ok()
 }

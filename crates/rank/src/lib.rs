@@ -14,6 +14,7 @@ mod reporter;
 mod ring_timing;
 mod saving;
 mod watched;
+mod wgpu;
 
 use anyhow::Result;
 use coord_job::{Refusal, Report};
@@ -23,6 +24,7 @@ pub use device_check::DeviceCheck;
 use link::Link;
 use rank::Rank;
 pub use ring_timing::time_ring;
+pub use wgpu::adapters;
 
 /// Trains as the worker on standard input directs, until that worker ends the process.
 /// `cache_bytes` is how much of the worker's cache the rank may fill ahead of need.

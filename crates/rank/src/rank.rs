@@ -222,6 +222,7 @@ impl Rank {
             self.trainer.forget();
         }
         let rendezvous = self.rendezvous.take().context("the rank was not prepared")?;
+        rendezvous.check_same_kind(form)?;
         let backend = self.trainer.backend();
         let moved = self.heartbeat.bytes_moved();
         let collective = {
@@ -308,7 +309,7 @@ impl Rank {
         let rate = metrics.model_flops.map(|flops| flops / began.elapsed().as_secs_f64());
         metrics.model_flops_per_second = rate;
         metrics.mfu = rate.zip(self.trainer.peak_flops()).map(|(rate, peak)| rate / peak);
-        let tells_of_network = self.is_first && self.spec.device == DeviceKind::Cuda;
+        let tells_of_network = self.is_first && self.spec.device != DeviceKind::Cpu;
         if let Some(share) = outcome.network_share.filter(|_| tells_of_network) {
             tracing::info!("{share}");
         }

@@ -67,6 +67,7 @@ fn run_in(options: RunOptions, output_dir: &Path) -> Result<()> {
         let options = WorkerOptions {
             keys: &keys,
             device: plan.options.device,
+            takes_adapters: false,
             local_ranks: None,
             cpu_slots: plan.options.cpu_slots,
             folder: folder.location(),

@@ -34,7 +34,7 @@ impl DryStep {
         let spec =
             OptimizerSpec { algorithm: workload.optimizer, ..OptimizerSpec::google(1e-4, 0) };
         Ok(Self {
-            arena: Arena::allocate(backend, network.arena)?,
+            arena: Arena::allocate(backend, &network.arena)?,
             weights: Weights::allocate(backend, layout)?,
             optimizer: Optimizer::allocate(backend, &spec, layout)?,
             network,

@@ -208,7 +208,12 @@ impl fmt::Display for Plan {
         if let Some(shortfall) = self.shortfall() {
             return writeln!(out, "{shortfall}.");
         }
-        writeln!(out, "{:<20}{} records on each GPU", "largest batch", self.max_batch_size)?;
+        writeln!(
+            out,
+            "{:<20}{} on each GPU",
+            "largest batch",
+            counted(self.max_batch_size, "record")
+        )?;
         if let Some(Accumulation { train_batch_size, micro_batch_size, accumulation_steps }) =
             self.accumulation
         {

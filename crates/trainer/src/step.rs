@@ -270,6 +270,8 @@ impl Joined<'_> {
             }
             reduction.start_the_rest()?;
         }
+        // The device works while the next batch is read.
+        backend.flush()?;
         self.charge(ALL_REDUCE_WAIT).map(|()| waited)
     }
 

@@ -73,7 +73,7 @@ impl Workspace {
             format!("{device} failed the check at this job's shapes, so nothing is trained on it")
         });
         checked.or_refuse()?;
-        Ok(Self { arena: Arena::allocate(backend, network.arena)?, network, capacity, algorithms })
+        Ok(Self { arena: Arena::allocate(backend, &network.arena)?, network, capacity, algorithms })
     }
 }
 
@@ -131,7 +131,7 @@ pub(crate) fn choose_capacity(
     const SHRINK: &str = "choose a smaller model, shorter records";
     let mut workload = Workload { share, ..workload(backend, assembly, job) };
     // Refuses a model that cannot recompute, if it is asked to.
-    workload.network(1)?;
+    let Limits { rows, width, .. } = workload.network(1)?.limits;
     let (usable_bytes, usual) = match backend.memory_bytes() {
         Some(bytes) => (usable_on_card(bytes), workload.ample_records()),
         None => {
@@ -145,7 +145,19 @@ pub(crate) fn choose_capacity(
     let device = backend.description();
     let records = records.max(1);
     let wanted = job.micro_batch.map_or(usual, |asked| asked as usize).min(records);
-    let fits = workload.most_records(&budget, wanted)?;
+    let bindable = backend.largest_activation() / (rows * width).max(1);
+    if bindable == 0 {
+        refuse!(
+            "the activations of one record are more than {device} can bind; {SHRINK} or another GPU"
+        );
+    }
+    let fits = workload.most_records(&budget, wanted.min(bindable))?;
+    if fits == bindable && fits < wanted && job.micro_batch.is_some() && share.is_none() {
+        refuse!(
+            "the activations of {wanted} records are more than {device} can bind; set \
+             --micro_batch_size to {fits}, or omit it"
+        );
+    }
     let (too_many, advice) = match fits {
         0 if workload.recomputes => (1, format!("{SHRINK} or more memory")),
         0 => (1, format!("{SHRINK}, more memory or --recompute_activations")),

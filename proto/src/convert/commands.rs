@@ -24,6 +24,7 @@ impl From<RankInput> for wire::ToRank {
                 job: serde_json::to_string(&spec.job).expect("a job's keys are strings"),
                 supervision: Some(spec.supervision.into()),
                 cuda: spec.device == DeviceKind::Cuda,
+                wgpu: spec.device == DeviceKind::Wgpu,
                 local_rank: spec.local_rank,
                 threads: spec.threads,
                 address: spec.address.to_string(),
@@ -78,7 +79,11 @@ impl TryFrom<wire::ToRank> for RankInput {
                 return Ok(Self::Spec(Box::new(RankSpec {
                     job: serde_json::from_str(&spec.job)?,
                     supervision: spec.supervision.context("no supervision is given")?.into(),
-                    device: if spec.cuda { DeviceKind::Cuda } else { DeviceKind::Cpu },
+                    device: match (spec.cuda, spec.wgpu) {
+                        (true, _) => DeviceKind::Cuda,
+                        (_, true) => DeviceKind::Wgpu,
+                        _ => DeviceKind::Cpu,
+                    },
                     local_rank: spec.local_rank,
                     threads: spec.threads,
                     address: spec.address.parse()?,

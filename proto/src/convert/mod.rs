@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use coord_job::{
     Activity, Gpu, GpuStats, Inventory, Origin, PieceSet, RankAssignment, RecordId, SaveReason,
-    StatePart, StateVersion, Supervision, Work,
+    StatePart, StateVersion, Supervision, WgpuTraits, Work,
 };
 
 use crate::wire;
@@ -55,11 +55,23 @@ same_variants!(Work: Training, Evaluating, Saving);
 same_fields!(RankAssignment: generation, rank, world_size);
 same_fields!(StateVersion: generation, step);
 same_fields!(RecordId: shard, record);
-same_fields!(Gpu: uuid, name, memory_bytes, architecture);
+same_fields!(WgpuTraits: has_f16, is_software);
 same_fields!(
     GpuStats: utilization, memory_used_bytes, memory_total_bytes, temperature_celsius, power_watts,
     power_limit_watts, clock_mhz, throttled_by
 );
+
+impl From<Gpu> for wire::Gpu {
+    fn from(Gpu { uuid, name, memory_bytes, architecture, wgpu }: Gpu) -> Self {
+        Self { uuid, name, memory_bytes, architecture, wgpu: wgpu.map(Into::into) }
+    }
+}
+
+impl From<wire::Gpu> for Gpu {
+    fn from(wire::Gpu { uuid, name, memory_bytes, architecture, wgpu }: wire::Gpu) -> Self {
+        Self { uuid, name, memory_bytes, architecture, wgpu: wgpu.map(Into::into) }
+    }
+}
 
 impl From<PieceSet> for wire::PieceSet {
     fn from(pieces: PieceSet) -> Self {

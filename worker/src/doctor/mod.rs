@@ -48,11 +48,14 @@ impl Doctor for DoctorService {
             false => gather::facts(&prober, &state).await,
         };
         facts.service = system_service();
+        let lacks_cuda = facts.visible_gpus == Some(vec![]);
+        let adapters = self.0.offer.adapters(lacks_cuda, || facts.adapters.clone());
         Ok(Response::new(ExamineReply {
             protocol: PROTOCOL_VERSION,
             release: env!("CARGO_PKG_VERSION").into(),
             worker_id: self.0.worker_id.clone(),
-            cpu_slots: self.0.offer.cpu_slots(facts.visible_gpus == Some(vec![])),
+            cpu_slots: self.0.offer.cpu_slots(lacks_cuda && adapters.is_empty()),
+            adapters: adapters.into_iter().map(|gpu| gpu.uuid).collect(),
             facts: serde_json::to_string(&facts).map_err(refusal)?,
         }))
     }
@@ -128,7 +131,7 @@ fn network(host: &Host, request: &Request<Empty>) -> tonic::Result<Network> {
         coordinator_address: ip(request.remote_addr())?,
         nccl_interfaces_on_file: None,
         nccl_family_on_file: None,
-        offers_gpus: !matches!(host.offer, Offer::CpuSlots(_)),
+        offers_gpus: !matches!(host.offer, Offer::CpuSlots(_) | Offer::Wgpu { .. }),
         nccl_interfaces: std::env::var(NCCL_INTERFACES).ok(),
     })
 }

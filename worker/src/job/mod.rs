@@ -247,7 +247,7 @@ impl Job {
         link.stage = Stage::InCommand;
         self.adoption = Some(adoption);
         self.orphaned_since = None;
-        let gpus = self.host.gpu_uuids();
+        let gpus = self.host.nvidia_uuids();
         self.gpu_monitor = (!gpus.is_empty()).then(|| GpuMonitor::start(gpus));
         for report in self.store.reports() {
             link.replies.send(0, Message::Report(report.clone()));

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use coord_job::{Command, StateVersion, draft_folder};
+use coord_job::{ADAPTERS_VARIABLE, Command, StateVersion, draft_folder};
 use coord_os::process::own_program;
 use coord_proto::wire::{self, ToRank};
 
 use crate::RANK_SUBCOMMAND;
+use crate::devices::FIXED_ADAPTER_ORDER;
 use crate::host::Host;
 use crate::nccl_settings::NcclSettings;
 use crate::process::{Event, Events, Process};
@@ -66,8 +67,10 @@ impl Ranks {
         host.check_gpus(&gpus)?;
         let mut command = own_program();
         command.arg(RANK_SUBCOMMAND).arg(cache_bytes.to_string());
-        command.env("CUDA_VISIBLE_DEVICES", gpus.join(","));
-        if !gpus.is_empty() {
+        let variable =
+            if host.offers_adapters() { ADAPTERS_VARIABLE } else { "CUDA_VISIBLE_DEVICES" };
+        command.env(variable, gpus.join(",")).envs([FIXED_ADAPTER_ORDER]);
+        if !gpus.is_empty() && !host.offers_adapters() {
             let nccl = NcclSettings::read(environment);
             command.envs(nccl.variables());
             command

@@ -30,5 +30,10 @@ pub async fn numbers_of(uuids: &[String]) -> Result<Vec<u32>> {
 
 async fn named_by(list: &str) -> Result<Vec<String>> {
     let variables = [("CUDA_VISIBLE_DEVICES", list), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")];
-    Ok(devices::probe(&[], &variables).await?.gpus.into_iter().map(|gpu| gpu.uuid).collect())
+    Ok(devices::probe(devices::Offer::Any { takes_adapters: false, cpu_slots: 0 }, &variables)
+        .await?
+        .gpus
+        .into_iter()
+        .map(|gpu| gpu.uuid)
+        .collect())
 }

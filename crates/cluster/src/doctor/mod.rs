@@ -63,6 +63,7 @@ async fn cluster(
     let options = WorkerOptions {
         keys: &keys,
         device: None,
+        takes_adapters: true,
         local_ranks: None,
         cpu_slots: 1,
         folder: job.location(),

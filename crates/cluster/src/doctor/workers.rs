@@ -159,7 +159,7 @@ impl Rounds<'_> {
         let examining = async {
             let client = peer.map_err(anyhow::Error::msg)?.client;
             let reply = self.in_time(host, peer::examine(client, patience, false)).await?;
-            report.offer(reply.release.clone(), reply.cpu_slots);
+            report.offer(reply.release.clone(), reply.cpu_slots, reply.adapters);
             check_protocol(reply.protocol, &reply.release)?;
             report.facts = Some(serde_json::from_str(&reply.facts)?);
             Ok(reply.worker_id)
@@ -185,8 +185,8 @@ impl Rounds<'_> {
 fn misplacement(hosts: &[Host], examined: &[Examined]) -> Option<Verdict> {
     let inventory = |(report, worker_id): &Examined| {
         let facts = report.facts.as_ref()?;
-        let cpu_slots = report.worker.as_ref()?.cpu_slots;
-        let gpus = facts.visible_gpus.clone().filter(|_| cpu_slots == 0).unwrap_or_default();
+        let worker = report.worker.as_ref()?;
+        let (cpu_slots, gpus) = (worker.cpu_slots, worker.gpus(facts));
         let anywhere = std::net::Ipv4Addr::UNSPECIFIED.into();
         // A host that offers nothing has a verdict of its own.
         (cpu_slots > 0 || !gpus.is_empty()).then(|| Inventory {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use coord_doctor::facts::Facts;
-use coord_job::Inventory;
+use coord_job::{DeviceKind, Inventory};
 use futures_util::future::join_all;
 
 use super::dial::Described;
@@ -95,11 +95,13 @@ impl Checks {
     }
 }
 
-/// A job that began on one machine may listen on loopback, and a CPU rank keeps its address.
+/// A job that began on one machine may listen on loopback, and a rank of the ring keeps its address.
 fn check_within_reach(peer: &Peer, inventory: &Inventory, held: &[Peer]) -> Result<()> {
     let is_hidden =
         |it: &&Peer| it.address().is_loopback() && it.network.stack != peer.network.stack;
-    if let Some(hidden) = held.iter().find(is_hidden).filter(|_| inventory.gpus.is_empty()) {
+    if let Some(hidden) =
+        held.iter().find(is_hidden).filter(|_| inventory.device() != DeviceKind::Cuda)
+    {
         bail!(
             "the ranks on {} listen on {}, which no other machine reaches. Stop the job and launch \
              it again with both hosts listed",
@@ -110,9 +112,9 @@ fn check_within_reach(peer: &Peer, inventory: &Inventory, held: &[Peer]) -> Resu
     Ok(())
 }
 
-/// Of a host with GPUs.
+/// Of a host with NVIDIA's GPUs.
 async fn quick_facts(Described { peer, inventory, .. }: &Described) -> Option<Facts> {
-    let client = peer.as_ref().filter(|_| !inventory.gpus.is_empty())?.client.clone();
+    let client = peer.as_ref().filter(|_| inventory.device() == DeviceKind::Cuda)?.client.clone();
     let reply = tokio::time::timeout(2 * PATIENCE, peer::examine(client, PATIENCE, true)).await;
     let mut facts: Facts = serde_json::from_str(&reply.ok()?.ok()?.facts).ok()?;
     facts.set_visible_gpus(inventory.gpus.clone());

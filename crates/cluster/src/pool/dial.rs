@@ -149,7 +149,9 @@ impl Dialer {
         let inventory: Inventory = description.try_into()?;
         let mut peer =
             in_time(async { Ok(Peer::locate(host, channel.clone()).await.ok()) }).await?;
-        peer.iter_mut().for_each(|peer| peer.network.offers_gpus = !inventory.gpus.is_empty());
+        peer.iter_mut().for_each(|peer| {
+            peer.network.offers_gpus = inventory.device() == coord_job::DeviceKind::Cuda
+        });
         Ok(Described { channel, inventory, peer })
     }
 

@@ -29,6 +29,7 @@ const PREDECESSOR_POLL: Duration = Duration::from_millis(50);
 pub(super) struct WorkerSpec {
     pub listen: SocketAddr,
     pub device: Option<DeviceKind>,
+    pub takes_adapters: bool,
     pub cpu_slots: u32,
     pub kind: Kind,
 }
@@ -48,7 +49,7 @@ pub(super) enum Kind {
 pub fn serve(state_dir: &Path, tasks: Vec<String>) -> Result<()> {
     let spec =
         std::io::stdin().lines().next().and_then(|line| serde_json::from_str(&line.ok()?).ok());
-    let WorkerSpec { listen, device, cpu_slots, kind } =
+    let WorkerSpec { listen, device, takes_adapters, cpu_slots, kind } =
         spec.context("only coord can start this")?;
     let (moves, state_moves) = std::sync::mpsc::channel();
     let mut launch = Launch::listen(matches!(kind, Kind::Remote { .. }), moves);
@@ -73,8 +74,9 @@ pub fn serve(state_dir: &Path, tasks: Vec<String>) -> Result<()> {
         keys,
         offer: match device {
             Some(DeviceKind::Cpu) => Offer::CpuSlots(cpu_slots),
-            Some(DeviceKind::Cuda) => Offer::RequiredGpus,
-            None => Offer::GpusElseCpuSlots(cpu_slots),
+            Some(DeviceKind::Cuda) => Offer::Cuda,
+            Some(DeviceKind::Wgpu) => Offer::Wgpu { software_slots: cpu_slots },
+            None => Offer::Any { takes_adapters, cpu_slots },
         },
         cache_bytes: u64::from(cache_gib) << 30,
         keeps_cache: false,

@@ -40,6 +40,8 @@ pub struct WorkerOptions<'a> {
     pub keys: &'a Path,
     /// `None` takes the GPUs if there are any.
     pub device: Option<DeviceKind>,
+    /// Whether those may be other makers' than NVIDIA's.
+    pub takes_adapters: bool,
     /// How many devices to take of the local worker. `None` takes all.
     pub local_ranks: Option<u32>,
     /// What a host without GPUs offers, unless its line has `slots=`.
@@ -220,6 +222,7 @@ impl WorkerOptions<'_> {
     }
 
     fn spec(&self, listen: std::net::SocketAddr, kind: Kind) -> WorkerSpec {
-        WorkerSpec { listen, device: self.device, cpu_slots: self.cpu_slots, kind }
+        let Self { device, takes_adapters, cpu_slots, .. } = *self;
+        WorkerSpec { listen, device, takes_adapters, cpu_slots, kind }
     }
 }

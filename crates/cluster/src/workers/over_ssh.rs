@@ -19,6 +19,7 @@ pub struct OverSsh {
     script: Script,
     keys: Keys,
     device: Option<DeviceKind>,
+    takes_adapters: bool,
     cpu_slots: u32,
 }
 
@@ -31,6 +32,7 @@ impl OverSsh {
             script: Script::new(include_str!("over_ssh.sh")).with("program", program),
             keys: Keys::load(options.keys, Role::Worker)?,
             device: options.device,
+            takes_adapters: options.takes_adapters,
             cpu_slots: options.cpu_slots,
         })
     }
@@ -39,6 +41,7 @@ impl OverSsh {
         let spec = WorkerSpec {
             listen: remote::listen_address(host).await.with_context(|| host.to_string())?,
             device: self.device,
+            takes_adapters: self.takes_adapters,
             cpu_slots: if let Devices::First(slots) = host.devices {
                 slots
             } else {

@@ -21,10 +21,10 @@ pub struct PlacementFlags {
     /// The folder that `coord keys` made [default: ~/.config/coord/keys]
     #[arg(long, value_name = "DIR")]
     pub keys: Option<PathBuf>,
-    /// auto takes the GPUs if there are any
+    /// auto takes the GPUs if there are any: NVIDIA's through cuda, and others through wgpu
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
-    /// auto is the best that every GPU has, and f32 on a CPU [default: auto]
+    /// auto is the best that every GPU has, and f32 on a CPU or through wgpu [default: auto]
     #[arg(long)]
     #[serde(skip)]
     pub(crate) precision: Option<Precision>,
@@ -66,6 +66,7 @@ pub enum Device {
     Auto,
     Cpu,
     Cuda,
+    Wgpu,
 }
 
 impl Device {
@@ -75,6 +76,7 @@ impl Device {
             Self::Auto => None,
             Self::Cpu => Some(DeviceKind::Cpu),
             Self::Cuda => Some(DeviceKind::Cuda),
+            Self::Wgpu => Some(DeviceKind::Wgpu),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use coord_job::{Algorithm, Fork, OptimizerSpec, Precision, Recipe, Schedule};
+use coord_job::{Algorithm, DeviceKind, Fork, OptimizerSpec, Precision, Recipe, Schedule};
 use serde::de::DeserializeOwned;
 use toml::Table;
 
@@ -65,6 +65,10 @@ impl Stored {
 
     pub(super) fn precision(&self) -> Option<Precision> {
         self.get("precision")
+    }
+
+    pub fn is_on_wgpu(&self) -> bool {
+        self.get("device") == Some(DeviceKind::Wgpu)
     }
 
     pub(super) fn export(&self) -> ExportFlags {

@@ -23,7 +23,7 @@ pub struct Ranks {
 
 impl fmt::Display for Ranks {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let noun = if self.device == DeviceKind::Cuda { "GPU" } else { "CPU rank" };
+        let noun = if self.device == DeviceKind::Cpu { "CPU rank" } else { "GPU" };
         formatter.write_str(&counted(self.count, noun))
     }
 }
@@ -38,6 +38,8 @@ pub struct Scale {
     pub eval_batch_size: u32,
     pub learning_rate: f64,
     pub precision: coord_job::Precision,
+    /// wgpu is stored in place of `auto`, which might not choose it again.
+    pub device: Option<DeviceKind>,
 }
 
 impl Settings {
@@ -100,7 +102,15 @@ impl Settings {
         }
         let precision = self.precision(ranks, notices)?;
         self.check_ranks(ranks, train_batch_size)?;
-        Ok(Scale { first_ranks, train_batch_size, eval_batch_size, learning_rate, precision })
+        let device = Some(ranks.device).filter(|&it| it == DeviceKind::Wgpu);
+        Ok(Scale {
+            first_ranks,
+            train_batch_size,
+            eval_batch_size,
+            learning_rate,
+            precision,
+            device,
+        })
     }
 
     fn first_ranks(&self, ranks: u32) -> u32 {

@@ -38,12 +38,14 @@ impl Settings {
             }
         }
         notices.info(line);
+        let has_skipped = job.recipe.fork.as_ref().is_some_and(|fork| fork.skipped.is_some());
+        let skipped = if has_skipped { ", with those skipped" } else { "" };
         for ((source, epochs), tokens) in
             sizes.sources.iter().zip(&epochs).zip(tokens_after(job.steps))
         {
             let Some(name) = &source.name else { continue };
             notices.info(format!(
-                "  {name}: {}% of each step, {} tokens in all: {} epochs of {} tokens",
+                "  {name}: {}% of each step, {} tokens in all{skipped}: {} epochs of {} tokens",
                 (1e6 * source.share).round() / 1e4,
                 rounded(tokens),
                 shown(*epochs),

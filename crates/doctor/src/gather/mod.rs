@@ -38,10 +38,19 @@ pub trait Prober {
 /// Everything. The free disk space is that under `folder`.
 pub async fn facts(prober: &impl Prober, folder: &Path) -> Facts {
     let host = Host { prober, failures: Mutex::default() };
-    let (mut facts, (library, mut libraries), visible_gpus, frameworks, disk, shared_memory) = tokio::join!(
+    let (
+        mut facts,
+        (library, mut libraries),
+        visible_gpus,
+        adapters,
+        frameworks,
+        disk,
+        shared_memory,
+    ) = tokio::join!(
         host.files_and_programs(),
         host.driver_and_libraries(true),
         host.find::<Vec<Gpu>>(Probe::Gpus, Question::VisibleGpus),
+        host.find(Probe::Adapters, Question::Adapters),
         host.find(Probe::Files, Question::Frameworks),
         host.find(Probe::Files, Question::Space(folder.into())),
         host.ask(Question::Space(SHARED_MEMORY.into())),
@@ -59,6 +68,7 @@ pub async fn facts(prober: &impl Prober, folder: &Path) -> Facts {
         facts.set_visible_gpus(gpus);
     }
     Facts {
+        adapters: adapters.unwrap_or_default(),
         libraries,
         frameworks: frameworks.unwrap_or_default(),
         disk,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use coord_job::ListAdapters;
 use coord_nvidia::survey::{self, Surroundings};
 use serde::{Deserialize, Serialize};
 use serde_json::to_string as json;
@@ -22,20 +23,22 @@ pub enum Question {
     /// Every card, whatever CUDA_VISIBLE_DEVICES says.
     Cards,
     VisibleGpus,
+    Adapters,
     /// Which files a rank gets under a driver for this major version of CUDA.
     Libraries(u32),
     Load(PathBuf),
 }
 
 /// The child's side of [`super::Processes`].
-pub fn print_answer(question: &str) -> Result<()> {
-    let answer = serde_json::from_str::<Question>(question)?.answer(&Surroundings::current());
+pub fn print_answer(question: &str, adapters: ListAdapters) -> Result<()> {
+    let answer =
+        serde_json::from_str::<Question>(question)?.answer(&Surroundings::current(), adapters);
     println!("\n{}", json(&answer.map_err(|error| Failure::new(format!("{error:#}"))))?);
     Ok(())
 }
 
 impl Question {
-    pub fn answer(&self, host: &Surroundings) -> Result<serde_json::Value> {
+    pub fn answer(&self, host: &Surroundings, adapters: ListAdapters) -> Result<serde_json::Value> {
         use serde_json::to_value;
         Ok(match self {
             Self::Files => to_value(files::read(host)),
@@ -45,6 +48,7 @@ impl Question {
             Self::Driver => to_value(driver()?),
             Self::Cards => to_value(survey::all_gpus()?),
             Self::VisibleGpus => to_value(coord_nvidia::visible_gpus()?),
+            Self::Adapters => to_value(adapters().unwrap_or_default()),
             Self::Libraries(cuda) => {
                 to_value(libraries(host, *cuda, survey::has_card_before_turing))
             }

@@ -1,5 +1,7 @@
 //! Whether there is a driver, and whether it works.
 
+use coord_job::Adapter;
+
 use super::Case;
 use crate::facts::{Facts, Failure, Probe};
 use crate::gather::WSL_FOLDER;
@@ -120,12 +122,20 @@ fn absence(case: &Case<'_>) -> Option<Verdict> {
             Verdict::new(Problem, "no_gpu", "there is no NVIDIA GPU, so the worker offers nothing")
                 .fix("To train on its processors, start coord-worker with --cpu_slots 1")
         }
+        (0, false) if takes_adapters(facts) => {
+            Verdict::new(Note, "no_gpu", "there is no NVIDIA GPU, so coord trains through wgpu")
+        }
         (0, false) => {
             let verdict =
                 Verdict::new(Note, "no_gpu", "there is no NVIDIA GPU, so coord trains on the CPU");
             if facts.system.is_wsl { case.with_driver_for(needed, verdict) } else { verdict }
         }
     })
+}
+
+fn takes_adapters(facts: &Facts) -> bool {
+    facts.system.cuda_visible_devices.is_none()
+        && !Adapter::taken_unasked(&facts.adapters).is_empty()
 }
 
 /// The message is that of a launch, and has its own fix.

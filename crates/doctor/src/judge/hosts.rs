@@ -26,8 +26,11 @@ const PROPERTIES: [Property; 4] = [
         level: Problem,
         check: "hosts_differ_in_nccl",
         name: "NCCL",
-        of: |facts| version(facts, |libraries| &libraries.nccl),
-        is_sound: |nccl| Version::parse(nccl).is_none_or(|it| RULES.nccl_hang(&it).is_none()),
+        of: |facts| match facts.libraries.as_ref()?.nccl {
+            Some(_) => version(facts, |libraries| &libraries.nccl),
+            None => (!facts.gpus.is_empty()).then(|| "none".into()),
+        },
+        is_sound: |nccl| Version::parse(nccl).is_some_and(|it| RULES.nccl_hang(&it).is_none()),
         consequence: "NCCL refuses to join different versions",
     },
     Property {
@@ -76,7 +79,7 @@ fn away(host: &HostReport) -> Option<Verdict> {
 
 fn difference(hosts: &[HostReport], kind: &Property) -> Option<Verdict> {
     let mut groups: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    for host in hosts.iter().filter(|it| it.worker.as_ref().is_some_and(|it| it.cpu_slots == 0)) {
+    for host in hosts.iter().filter(|it| it.worker.as_ref().is_some_and(|it| it.is_for_cuda())) {
         if let Some(value) = host.facts.as_ref().and_then(kind.of) {
             groups.entry(value).or_default().push(&host.host);
         }

@@ -33,7 +33,7 @@ fn unloadable(case: &Case<'_>, libraries: &Libraries) -> Vec<Verdict> {
     let each = [
         ("NVRTC", &libraries.nvrtc, Some(&packages.nvrtc), is_needed),
         ("cuBLASLt", &libraries.cublas, Some(&packages.blas), is_needed),
-        ("NCCL", &libraries.nccl, Some(&packages.nccl), is_needed && case.has_several_ranks()),
+        ("NCCL", &libraries.nccl, Some(&packages.nccl), false),
         ("cuDNN", &libraries.cudnn, None, false),
     ];
     let verdicts = each.into_iter().filter_map(|(name, library, package, is_needed)| {
@@ -96,26 +96,29 @@ fn compiler(case: &Case<'_>, libraries: &Libraries) -> Option<Verdict> {
 }
 
 fn unusable_nccl(case: &Case<'_>, nccl: Option<&Library>) -> Option<Verdict> {
+    const SLOWER: &str = "several GPUs sum their gradients through host memory, which is slower";
     if case.facts.system.is_windows() {
-        let message = "NCCL, which a job on several GPUs needs, does not exist for Windows";
-        let verdict = Verdict::new(Note, "nccl_missing", message);
-        return case.has_several_ranks().then(|| verdict.fix("Give --ranks 1, or use WSL2"));
+        let message = format!("NCCL does not exist for Windows, so {SLOWER}");
+        return case.has_several_ranks().then(|| Verdict::new(Note, "nccl_missing", message));
     }
     let oldest = &RULES.coord.oldest_nccl;
-    let (check, fault) = match nccl {
-        None => ("nccl_missing", "is missing".into()),
+    let unusable = |fault| format!("NCCL, which a job on several GPUs would use, {fault}");
+    let (level, check, message) = match nccl {
+        None => (Warning, "nccl_missing", format!("NCCL is missing, so {SLOWER}")),
         Some(Library { version: Some(version), .. }) if version < oldest => {
-            ("nccl_too_old", format!("is {version}, and older than {oldest}"))
+            (Problem, "nccl_too_old", unusable(format!("is {version}, and older than {oldest}")))
         }
         Some(library) => {
             let cuda = library.cuda?;
             let (_, reason) = case.misfit(&Version::of(&[cuda, u32::MAX]))?;
-            ("nccl_for_other_cuda", format!("is built for CUDA {cuda}, and {reason}"))
+            (
+                Problem,
+                "nccl_for_other_cuda",
+                unusable(format!("is built for CUDA {cuda}, and {reason}")),
+            )
         }
     };
-    let level = if case.has_several_ranks() { Problem } else { Note };
-    let verdict =
-        Verdict::new(level, check, format!("NCCL, which a job on several GPUs needs, {fault}"));
+    let verdict = Verdict::new(if case.has_several_ranks() { level } else { Note }, check, message);
     let package = &case.packages().1.nccl;
     let fix = format!(
         "Install it {WHERE}. If another is still chosen, put its folder first in LD_LIBRARY_PATH"

@@ -42,6 +42,7 @@ fn shared_memory(case: &Case<'_>) -> Option<Verdict> {
 fn unfinished(FailedProbe { probe, failure }: &FailedProbe) -> Option<Verdict> {
     let what = match probe {
         Probe::Nvcc => "running nvcc",
+        Probe::Adapters => "listing wgpu's adapters",
         Probe::Libraries => "checking the libraries",
         Probe::Files => "reading the file system",
         Probe::NvidiaSmi | Probe::Driver | Probe::Gpus => return None,

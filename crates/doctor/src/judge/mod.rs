@@ -57,8 +57,8 @@ pub(crate) fn all(hosts: &[HostReport]) -> Vec<Verdict> {
 
 fn one(host: &HostReport, has_peers: bool) -> Vec<Verdict> {
     let Some(facts) = &host.facts else { return vec![] };
-    let offers_cpus = host.worker.as_ref().map(|worker| worker.cpu_slots > 0);
-    let case = Case { facts, needs_gpus: offers_cpus == Some(false), has_peers };
+    let is_for_cuda = host.worker.as_ref().map(|worker| worker.is_for_cuda());
+    let case = Case { facts, needs_gpus: is_for_cuda == Some(true), has_peers };
     let checks = [
         driver::check,
         cards::check,
@@ -68,8 +68,11 @@ fn one(host: &HostReport, has_peers: bool) -> Vec<Verdict> {
         machine::check,
     ];
     let mut verdicts: Vec<_> = checks.iter().flat_map(|check| check(&case)).collect();
-    if offers_cpus == Some(true) {
-        // Nothing about GPUs can stop its ranks.
+    if host.worker.as_ref().is_some_and(|worker| !worker.adapters.is_empty()) {
+        verdicts.retain(|verdict| verdict.check != "no_gpu");
+    }
+    if is_for_cuda == Some(false) {
+        // Nothing about CUDA can stop its ranks.
         verdicts.iter_mut().for_each(|verdict| verdict.level = verdict.level.max(Level::Warning));
     }
     verdicts.into_iter().map(|verdict| verdict.on(&host.host)).collect()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coord_job::counted;
+use coord_job::{Adapter, AdapterKind, counted};
 
 use crate::Version;
 use crate::facts::{Card, Facts, Framework, FrameworkKind, Installed, Library, Probe, Space};
@@ -32,6 +32,10 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
             let slots = counted(worker.cpu_slots, "CPU slot");
             rows.add("worker", format!("{}, offers {slots}", worker.release));
         }
+        Some(worker) if !worker.adapters.is_empty() => {
+            let adapters = counted(worker.adapters.len(), "adapter");
+            rows.add("worker", format!("{}, offers {adapters}", worker.release));
+        }
         Some(worker) => rows.add("worker", format!("{}, offers its GPUs", worker.release)),
         None if host.error.is_some() => rows.add("worker", "no answer"),
         None => {}
@@ -40,6 +44,7 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
         // What was not looked at is not known to be absent.
         let none = |probe| if facts.failure(probe).is_some() { "unknown" } else { "none" };
         hardware(&mut rows, facts, none(Probe::Gpus));
+        rows.add_all("wgpu adapters", facts.adapters.iter().map(adapter), none(Probe::Adapters));
         toolkits(&mut rows, facts, none(Probe::Files));
         libraries(&mut rows, facts);
         for kind in [FrameworkKind::PyTorch, FrameworkKind::TensorFlow] {
@@ -98,6 +103,19 @@ fn card(card: &Card) -> String {
         card.used_bytes.map(|used| format!("{} used", size(used))),
         card.processes.as_ref().filter(|it| it.is_empty()).map(|_| "no process".into()),
         Some(card.uuid.clone()),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
+
+fn adapter(adapter: &Adapter) -> String {
+    let parts = [
+        Some(adapter.to_string()),
+        (adapter.kind == AdapterKind::Integrated).then(|| "integrated".into()),
+        Some(size(adapter.memory_bytes)),
+        adapter.has_f16.then(|| "f16".into()),
+        adapter.has_subgroups.then(|| "subgroups".into()),
+        Some(adapter.driver.clone()).filter(|it| !it.is_empty()),
+        adapter.unusable.as_ref().map(|cause| format!("not used: {cause}")),
     ];
     Vec::from_iter(parts.into_iter().flatten()).join(", ")
 }

@@ -103,7 +103,7 @@ impl Rig {
             model.push(slot, &example.encode(), &mut counts).unwrap();
         }
         Self {
-            arena: coord_model::Arena::allocate(backend, model.arena).unwrap(),
+            arena: coord_model::Arena::allocate(backend, &model.arena).unwrap(),
             task,
             weights,
             model,

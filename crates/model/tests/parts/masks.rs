@@ -62,7 +62,7 @@ fn masker(
     let table = weights.values().slice(task.layout.tensors()[0].range.clone());
     table.host_write::<f32>().unwrap().iter_mut().step_by(WORDS + 1).for_each(|one| *one = 1.0);
     let mut model = task.network(&features(42), 1, false).unwrap();
-    let arena = Arena::allocate(&mut backend, model.arena).unwrap();
+    let arena = Arena::allocate(&mut backend, &model.arena).unwrap();
     let ids: Vec<i64> = [0].into_iter().chain(5..45).chain(is_whole.then_some(2)).collect();
     let starts: Vec<i64> = ids.iter().map(|id| i64::from(id % 2 == 1 || *id < 5)).collect();
     let record = Builder::new().int64s("input_ids", &ids).int64s("word_starts", &starts).finish();

@@ -75,7 +75,7 @@ impl Rig {
         for (ids, slot) in texts.into_iter().zip(0..) {
             model.push(slot, &record(ids), &mut counts).unwrap();
         }
-        let arena = Arena::allocate(backend, model.arena).unwrap();
+        let arena = Arena::allocate(backend, &model.arena).unwrap();
         Self { task, weights, model, arena, counts }
     }
 

@@ -221,7 +221,7 @@ impl Collection<'_> {
         if let Some(path) = conflict.filter(|_| !self.has_met_conflicts) {
             self.has_met_conflicts = true;
             self.console.warn(format!(
-                "{path} differs among the hosts. {folder} has one of each such file, and {apart} the others"
+                "{path} differs among the hosts in its size or its time. {folder} has one of each such file, and {apart} the others"
             ));
         }
     }

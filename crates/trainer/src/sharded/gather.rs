@@ -38,8 +38,12 @@ impl Pools {
         rank: usize,
     ) -> Result<Self> {
         let [weights_len, grads_len] = plan.pool_lens();
-        let weights = backend.allocate_as(backend.compute_type(), weights_len)?;
-        let grads = backend.allocate(grads_len)?;
+        let places = |of: &[Residency]| Vec::from_iter(of.iter().map(|it| it.place.clone()));
+        let of_weights = plan.schedules.each_ref().map(|it| places(&it.weights)).concat();
+        let weights =
+            backend.allocate_matrices(backend.compute_type(), weights_len, &of_weights)?;
+        let of_grads = places(&plan.schedules[1].grads);
+        let grads = backend.allocate_matrices(Element::Word, grads_len, &of_grads)?;
         let held = ownership.held_by(rank);
         let len: usize = held.iter().map(|piece| plan.pieces[piece].piece.lens[0]).sum();
         let is_apart = plan.stage == ZeroStage::Full;

@@ -38,7 +38,7 @@ pub const UNUSED: &[Unused] = &[
     ),
     ignored(
         "best-checkpoint-metric= maximize-best-checkpoint-metric keep-best-checkpoints=",
-        "checkpoints are kept by age, not by score",
+        "--keep_best_checkpoint keeps the one with the lowest held-out loss",
     ),
     ignored("reset-meters", "no averages are carried between steps"),
     ignored("lr-shrink=", "it needs --force-anneal or another schedule"),
@@ -59,7 +59,10 @@ pub const UNUSED: &[Unused] = &[
         optimizer-overrides={}",
         "a job resumes whole from its own folder, and --finetune-from-model starts a new one from weights",
     ),
-    refused("momentum= adadelta-rho= adadelta-eps= anneal-eps", "the optimizers are Adam and LAMB"),
+    refused(
+        "momentum= adadelta-rho= adadelta-eps= anneal-eps",
+        "the optimizers are Adam, LAMB and Muon",
+    ),
     refused(
         "force-anneal= fa= warmup-init-lr= min-lr= max-lr= t-mult= lr-period-updates= decay-ratio=
         decay-steps= stair-decay lr-threshold= warmup-steps= hold-steps= init-lr-scale=
