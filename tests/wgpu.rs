@@ -42,7 +42,7 @@ fn llama_on_two_sharded_ranks_gives_the_cpus_run_and_resumes_on_its_kind_of_devi
     let launch = |flags: &str| {
         sandbox.coord(&format!(
             "launch --input_file sample.txt --vocab_file vocab.txt --arch llama_tiny --optimizer muon \
-             --model_changes {{\"intermediate_size\":64}} --max_seq_length 80 --train_batch_size 3 \
+             --model_changes {{\"hidden_size\":32,\"intermediate_size\":48}} --max_seq_length 80 --train_batch_size 3 \
              --learning_rate 3e-3 --lr_scheduler fixed --num_warmup_steps 0 --do_eval=false {flags}"
         ))
     };

@@ -30,7 +30,9 @@ def two_hosts(session: Session) -> Iterator[Path]:
         for name in ["first", "second"]:
             state = session.path("worker")
             worker = session.start(
-                programs.command("coord-worker", listen="127.0.0.1:0", state_dir=state, device=session.device),
+                programs.command(
+                    "coord-worker", listen="127.0.0.1:0", state_dir=state, device=session.device
+                ),
                 CUDA_VISIBLE_DEVICES=first_card,
                 NCCL_HOSTID=name,
                 NCCL_SOCKET_IFNAME="lo",

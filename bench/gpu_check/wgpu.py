@@ -29,7 +29,9 @@ class Machine:
         self.has_cuda = False
 
     def examine(self) -> str:
-        with self.session.start(programs.command("coord", "doctor", "--json", timeout=20)) as doctor:
+        with self.session.start(
+            programs.command("coord", "doctor", "--json", timeout=20)
+        ) as doctor:
             try:
                 doctor.finish()
             except Failure:

@@ -86,6 +86,9 @@ impl<'a> Host<'a> {
                 let (cuda, file) = answer(text)?.split_once(' ').unwrap();
                 json!({"cuda": cuda, "file": file})
             }
+            Question::Adapters => {
+                serde_json::from_str(body(self.sections, "wgpu").unwrap_or("[]")).unwrap()
+            }
             Question::Cards | Question::VisibleGpus => self.gpus()?.into(),
             Question::Libraries(cuda) => {
                 let is_old = |gpu: &Value| gpu["architecture"].as_u64() < Some(75);

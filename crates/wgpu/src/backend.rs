@@ -87,7 +87,7 @@ impl WgpuBackend {
         restrict(&mut wanted);
         let (device, queue) = pollster::block_on(adapter.request_device(&wanted))
             .with_context(|| format!("cannot open {}", facts.name))?;
-        let gpu = Gpu::new(device, queue, precision.into());
+        let gpu = Gpu::new(device, queue, facts.kind, precision.into());
         gpu.queue.check()?;
         let gpu = SharedGpu(Arc::new(Mutex::new(gpu)));
         Ok(Self { adapter: facts, precision, gpu, limits: None, checked_layers: Vec::new() })

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use coord_compute::{Buffer, Element};
+use coord_job::AdapterKind;
 use wgpu::{Device, Features};
 
 use crate::allocation;
@@ -40,7 +41,12 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn new(device: Device, queue: wgpu::Queue, compute_type: Element) -> Self {
+    pub fn new(
+        device: Device,
+        queue: wgpu::Queue,
+        kind: AdapterKind,
+        compute_type: Element,
+    ) -> Self {
         let queue = Queue::new(&device, queue);
         let bindings = Bindings::new(&device, queue.arguments());
         Self {
@@ -48,8 +54,12 @@ impl Gpu {
             queue,
             bindings,
             compute_type,
-            // Two for each compute unit of a large card.
-            fewest_large_tiles: 192,
+            // About two for each compute unit, which no API counts.
+            fewest_large_tiles: match kind {
+                AdapterKind::Discrete => 192,
+                AdapterKind::Integrated => 32,
+                AdapterKind::Software => 8,
+            },
             scratch: None,
             has_subgroups: device.features().contains(Features::SUBGROUP),
             most_groups_across: device.limits().max_compute_workgroups_per_dimension as usize,

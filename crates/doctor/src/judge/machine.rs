@@ -8,7 +8,8 @@ use crate::verdict::Verdict;
 use crate::wording::size;
 
 pub fn check(case: &Case<'_>) -> Vec<Verdict> {
-    let unfinished = case.facts.failed_probes.iter().filter_map(unfinished);
+    let matters = |it: &&FailedProbe| it.probe != Probe::Adapters || !case.has_gpus();
+    let unfinished = case.facts.failed_probes.iter().filter(matters).filter_map(unfinished);
     disk(case).into_iter().chain(shared_memory(case)).chain(unfinished).collect()
 }
 
