@@ -121,9 +121,7 @@ impl Held {
     /// Fails with `WouldBlock` if another worker has it.
     fn hold_lock(&mut self) -> io::Result<()> {
         let path = self.root.join(LOCK_FILE);
-        let identity = |file: io::Result<_>| files::identity(&path, &file.ok()?).ok();
-        let held = self.lock.as_ref().and_then(|lock| identity(lock.metadata()));
-        if held.is_some() && held == identity(path.metadata()) {
+        if self.lock.as_ref().is_some_and(|lock| files::leads_to(&path, lock).unwrap_or(false)) {
             return Ok(());
         }
         let lock = files::open_lock(&path)?;

@@ -83,8 +83,7 @@ impl<V: Values> Part<'_, V> {
         // Another rank may have made the folder anew, after it was removed during this write.
         for (file, path) in [first, second].iter().zip(&paths) {
             let is_same = || {
-                let identity = |metadata| files::identity(path, &metadata);
-                let is_same = identity(file.metadata()?)? == identity(path.metadata()?)?;
+                let is_same = files::leads_to(path, file)?;
                 is_same.then_some(()).ok_or(std::io::Error::from(std::io::ErrorKind::NotFound))
             };
             is_same().with_context(|| cannot_write(path))?;

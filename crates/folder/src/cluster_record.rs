@@ -181,7 +181,8 @@ impl JobFolder {
 
     /// Shows that the coordinator is still renewing leases.
     pub fn touch_cluster_record(&self) {
-        let _ = File::open(self.path().join(RECORD_FILE))
-            .and_then(|file| file.set_modified(SystemTime::now()));
+        // Windows sets no time through a handle that only reads.
+        let file = File::options().write(true).open(self.path().join(RECORD_FILE));
+        let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
     }
 }

@@ -118,8 +118,7 @@ impl Drop for JobFolder {
 
 /// Whether `path` is still the name of an open file.
 fn leads_to(path: &Path, file: &File) -> bool {
-    let identity = |file: std::io::Result<fs::Metadata>| files::identity(path, &file.ok()?).ok();
-    identity(path.metadata()).is_some_and(|found| Some(found) == identity(file.metadata()))
+    files::leads_to(path, file).unwrap_or(false)
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -40,6 +40,11 @@ pub fn replace_through(
     Ok(file)
 }
 
+/// Whether `path` is still the name of an open file.
+pub fn leads_to(path: &Path, file: &File) -> io::Result<bool> {
+    Ok(identity(path, &path.metadata()?)? == identity_of_open(file)?)
+}
+
 /// The folder that holds `path`, which is `.` for a bare name.
 pub fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -88,6 +93,18 @@ mod tests {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
             Err(io::Error::other("cut off"))
         }
+    }
+
+    #[test]
+    fn a_name_does_not_lead_to_the_file_that_had_it_before() {
+        let folder = tempfile::tempdir().unwrap();
+        let [name, moved] = ["name", "moved"].map(|it| folder.path().join(it));
+        let file = File::create(&name).unwrap();
+        assert!(leads_to(&name, &file).unwrap());
+        fs::rename(&name, &moved).unwrap();
+        assert!(leads_to(&name, &file).is_err());
+        fs::write(&name, "").unwrap();
+        assert!(!leads_to(&name, &file).unwrap() && leads_to(&moved, &file).unwrap());
     }
 
     #[test]

@@ -25,6 +25,11 @@ pub fn identity(_path: &Path, metadata: &Metadata) -> io::Result<(u64, u64)> {
     Ok((metadata.dev(), metadata.ino()))
 }
 
+/// The [`identity`] of an open file, whatever has its name by now.
+pub fn identity_of_open(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
 /// Times of which one changes whenever the file is written or replaced.
 pub fn change_times(file: &Metadata) -> [i64; 4] {
     [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]

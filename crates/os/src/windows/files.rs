@@ -59,6 +59,10 @@ pub fn truncate(file: &File, length: u64) -> io::Result<()> {
 pub fn identity(path: &Path, _metadata: &Metadata) -> io::Result<(u64, u64)> {
     let file =
         File::options().access_mode(0).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)?;
+    identity_of_open(&file)
+}
+
+pub fn identity_of_open(file: &File) -> io::Result<(u64, u64)> {
     let mut found = BY_HANDLE_FILE_INFORMATION::default();
     // SAFETY: the file is open, and the pointer is valid for the call.
     check(unsafe { GetFileInformationByHandle(file.as_raw_handle(), &mut found) })?;
