@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::Resettable;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Id};
+use coord_os::spelling::System;
 use toml::{Spanned, Value};
 
 use crate::flags::{Scheduler, SourceFlag, SourceOption};
@@ -46,13 +47,36 @@ pub struct Values(BTreeMap<Id, Vec<String>>);
 impl Values {
     /// Leaves out what the command line overrides. That is `given`, as parsed by `launch`.
     pub fn read(path: &Path, launch: &Command, given: &ArgMatches) -> Result<Self> {
-        Self::default().over(path, launch, given)
+        let (values, is_saved) = Self::default().over(path, launch, given)?;
+        if is_saved {
+            values.check_paths(path)?;
+        }
+        Ok(values)
+    }
+
+    /// A saved file's paths are absolute. Another system's would be taken for relative ones here,
+    /// and the job would begin again in a folder of that name.
+    fn check_paths(&self, file: &Path) -> Result<()> {
+        let foreign = |text: &str| System::of_absolute(text).filter(|&it| it != System::THIS);
+        let found = self.0.iter().filter_map(|(id, values)| {
+            // A source's name and weight come before its files.
+            let parts = if id == "source" { 3 } else { 1 };
+            let mut texts = values.iter().filter_map(|value| value.splitn(parts, ':').last());
+            texts.find_map(foreign).map(|system| (system, format!("--{id}")))
+        });
+        let (systems, flags): (Vec<_>, Vec<_>) = found.unzip();
+        let Some(system) = systems.first() else { return Ok(()) };
+        bail!(
+            "{0} was written on {system}, and has its paths. Launch with --config {0}, and give this machine's {1}",
+            file.display(),
+            flags.join(" and ")
+        )
     }
 
     /// These values, and beneath them what a fork takes from the settings of a job at `path`.
     pub fn inheriting(self, path: &Path, launch: &Command, given: &ArgMatches) -> Result<Self> {
         let own: HashSet<_> = self.0.keys().cloned().collect();
-        let mut all = self.over(path, launch, given)?;
+        let (mut all, _) = self.over(path, launch, given)?;
         // A job that had nothing to evaluate may be given something now.
         let is_left = |id: &Id, values: &[String]| {
             NOT_INHERITED.contains(&id.as_str()) || id == "do_eval" && values == ["false"]
@@ -72,14 +96,16 @@ impl Values {
         self
     }
 
-    fn over(mut self, path: &Path, launch: &Command, given: &ArgMatches) -> Result<Self> {
+    /// Also says whether a launch has saved the file.
+    fn over(mut self, path: &Path, launch: &Command, given: &ArgMatches) -> Result<(Self, bool)> {
         let text = small_file::read_text(path)?;
         let mut table: BTreeMap<Spanned<String>, Value> =
             toml::from_str(&text).with_context(|| format!("cannot read {}", path.display()))?;
         if let Some(version) = table.remove(VERSION_KEY) {
             check_version(path, &version)?;
         }
-        if table.remove(FIRST_RANKS_KEY).is_some() {
+        let is_saved = table.remove(FIRST_RANKS_KEY).is_some();
+        if is_saved {
             for key in ONCE_ZERO {
                 table.entry(Spanned::new(0..0, key.into())).or_insert(0.into());
             }
@@ -113,7 +139,7 @@ impl Values {
             add(key.get_ref(), value).with_context(|| format!("{}:{line}", path.display()))?;
         }
         self.0.extend(kept.into_iter().map(|(flag, values)| (flag.get_id().clone(), values)));
-        Ok(self)
+        Ok((self, is_saved))
     }
 
     /// `launch`, with these as its defaults.

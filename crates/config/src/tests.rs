@@ -115,3 +115,12 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn a_saved_path_of_another_system_must_be_given_again() {
+    let path = if cfg!(windows) { "/corpus" } else { r"C:\corpus" };
+    let saved = format!("first_ranks = 2\narch = 'bert_tiny'\ninput_file = ['{path}']");
+    let refusal = with_file(&saved, "").unwrap_err().to_string();
+    assert!(refusal.ends_with("give this machine's --input_file"), "{refusal}");
+    with_file(&saved, "--input_file corpus").unwrap();
+}

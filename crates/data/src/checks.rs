@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use coord_config::flags::RecordFlags;
 use coord_config::{Ranks, log_ignored};
 use coord_job::{TokenLayout, counted};
+use coord_os::spelling::System;
 use coord_records::Dataset;
 use coord_store::Url;
 
@@ -21,11 +22,11 @@ pub fn check_shard_count(shards: &[PathBuf], ranks: &Ranks, output_dir: &Path) -
         counted(shards.len(), "shard"),
         ranks.count
     );
-    let quoted = |path: &Path| Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
-    let files = shards.iter().map(|path| quoted(path)).collect::<Result<Vec<_>>>()?.join(" ");
+    let quoted = |path: &Path| System::THIS.quote(&path.to_string_lossy());
+    let files = shards.iter().map(|path| quoted(path)).collect::<Vec<_>>().join(" ");
     let mut target = output_dir.components().as_path().as_os_str().to_owned();
     target.push("-shards");
-    let target = quoted(Path::new(&target))?;
+    let target = quoted(Path::new(&target));
     bail!(
         "Input Files must be sharded: {} for {ranks}, and each needs at least one. Split them, then launch with --input_file {target}:\n  \
          shard-tool split {files} --shards {} --output_dir {target}",

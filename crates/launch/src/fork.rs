@@ -11,6 +11,7 @@ use coord_data::JobFiles;
 use coord_folder::checkpoints::{Checkpoints, step_of, steps_in};
 use coord_folder::{DifferentJob, ForkDraft, JobFolder, SETTINGS_FILE, recipe_in, tokens_up_to};
 use coord_job::{Fork, checkpoint_folder, first_few};
+use coord_os::spelling::System;
 use coord_store::Url;
 
 use crate::earlier::Earlier;
@@ -145,14 +146,14 @@ pub fn suggest(error: anyhow::Error, settings: &Settings, folder: &JobFolder) ->
         words.extend(["--config".into(), SETTINGS_FILE.into()]);
     }
     let job = match settings.output_dir.components().as_path() {
-        job if job.file_name().is_none() => job.canonicalize().unwrap_or(job.into()),
+        job if job.file_name().is_none() => coord_os::files::full_path(job).unwrap_or(job.into()),
         job => job.into(),
     };
     let names = (1..).map(|number| format!("{}-fork-{number}", job.display()));
     let free = names.into_iter().find(|name| !Path::new(name).exists()).unwrap_or_default();
     let checkpoint = job.join(checkpoint_folder(step.unwrap_or(newest))).display().to_string();
     words.extend(["--fork_from".into(), checkpoint, "--output_dir".into(), free]);
-    let command = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
+    let command = words.iter().map(|word| System::THIS.quote(word)).collect::<Vec<_>>().join(" ");
     anyhow!("{error:#}. To go on from its checkpoint with the new settings, fork it:\n  {command}")
 }
 

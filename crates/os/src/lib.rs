@@ -4,6 +4,7 @@
 pub mod files;
 pub mod memory;
 pub mod runtime;
+pub mod spelling;
 #[cfg_attr(unix, path = "unix/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;

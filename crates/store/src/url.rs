@@ -25,6 +25,8 @@ impl Url {
         let text = name.as_ref().to_string_lossy();
         let Some(rest) = text.strip_prefix(SCHEME) else {
             let scheme = text.split_once("://").map(|(scheme, _)| scheme);
+            // One letter is a drive.
+            let scheme = scheme.filter(|scheme| scheme.len() != 1);
             match scheme.filter(|scheme| scheme.chars().all(|it| it.is_ascii_alphanumeric())) {
                 Some(scheme) => bail!(
                     "{scheme}:// is not supported. Use a path, or s3:// with AWS_ENDPOINT_URL set to a server that speaks S3"
@@ -96,6 +98,7 @@ mod tests {
         assert_eq!(url("s3://b/job-2/x").below(&url("s3://b/job")), None);
         assert_eq!(url("s3://b/x").below(&url("s3://b")), Some("x"));
         assert_eq!(Url::parse("./a://b").unwrap(), None);
+        assert_eq!(Url::parse("C://jobs").unwrap(), None);
     }
 
     #[test]

@@ -183,6 +183,10 @@ fn wait_asked(response: &Response<Body>) -> Option<u64> {
 }
 
 fn authorities(named: &[PathBuf]) -> RootCerts {
+    // Windows keeps its authorities in no file.
+    if cfg!(windows) && named.is_empty() {
+        return RootCerts::PlatformVerifier;
+    }
     let system = SYSTEM_BUNDLES.map(PathBuf::from);
     let files = if named.is_empty() { &system[..] } else { named }.iter().flat_map(|path| {
         fs::read_dir(path).map_or(vec![path.clone()], |folder| {
