@@ -145,15 +145,17 @@ impl Location {
     /// Lets the next launch in, whoever still has a clone.
     pub(crate) fn release(&self, remove_if_empty: bool) {
         let mut claim = self.claim.lock().unwrap();
+        // Not every file system removes a folder while a file that was in it is open.
+        claim.public_lock = None;
         if let Some(path) = claim.find() {
             clear_leftovers(&path);
             if remove_if_empty && fs::read_dir(&path).is_ok_and(|entries| entries.count() == 1) {
                 let _ = fs::remove_file(path.join(LOCK_FILE));
+                claim.lock = None;
                 let _ = fs::remove_dir(&path);
             }
         }
         claim.lock = None;
-        claim.public_lock = None;
     }
 }
 
