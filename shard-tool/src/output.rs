@@ -103,7 +103,7 @@ impl NewFile {
             sync(self.path())?;
         }
         let partial = self.partial.into_temp_path();
-        partial.persist(&self.target).with_context(|| cannot_write(&self.target))
+        temporary::publish(partial, &self.target).with_context(|| cannot_write(&self.target))
     }
 }
 
@@ -209,11 +209,11 @@ impl NewFolder {
             earlier.iter().try_for_each(fs::remove_file)?;
             // The manifest sorts before the shards, so `verify` notices a move that was cut short.
             for file in entries(&self.partial)? {
-                fs::rename(&file, self.target.join(name_of(&file)))?;
+                files::rename(&file, self.target.join(name_of(&file)))?;
             }
         } else {
             files::reveal_folder(&self.partial);
-            fs::rename(&self.partial, &self.target)?;
+            files::rename(&self.partial, &self.target)?;
         }
         Ok(())
     }

@@ -76,7 +76,7 @@ class Job:
 
     def ends_saved(self):
         assert self.process.wait(DEADLINE_SECONDS) == 0, self.log.read_text()
-        assert self.events()[-1] == "stopped"
+        assert self.events()[-1] == "stopped" and not (self.path / ".coord-scratch").exists()
         assert (self.path / f"checkpoint-{self.last()['step']}").is_dir()
 
     def stop(self):
@@ -229,6 +229,34 @@ def test_a_running_job_keeps_its_record_fresh_and_restores_its_metrics(job):
     job.wait_for("the metrics to be restored", lambda: "folder_restored" in job.events())
     job.stop()
     job.assert_as_on_linux()
+
+
+def test_a_stop_waits_for_a_program_that_has_the_status_open(wine, job):
+    job.launch()
+    job.trains_on(1)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    holder = wine.start(
+        wine.compile("hold.c", job.folder / "hold.exe"), "status.json", cwd=job.path, **pipes
+    )
+    assert holder.stdout.readline()
+    wine.start("coord", "stop", job.path)
+
+    def is_waiting():
+        drafts = job.path.glob(".coord-scratch/*/status.json")
+        return any('"stopped"' in it.read_text() for it in drafts)
+
+    job.wait_for("the last status to be written", is_waiting)
+    holder.communicate()
+    job.ends_saved()
+    assert job.status()["state"] == "stopped"
+
+
+def test_a_refused_launch_leaves_no_folder(job):
+    assert (
+        "positions"
+        in job.run(*job.words, "--model_changes", '{"max_position_embeddings": 8}', status=2)[1]
+    )
+    assert not job.path.exists()
 
 
 def test_the_fork_that_a_refusal_suggests_runs_in_cmd(wine, job, tmp_path):

@@ -36,8 +36,12 @@ class Wine:
         (self.prefix / "dosdevices/d:").symlink_to(self.drive)
         shim = self.prefix / "drive_c/windows/system32/bcryptprimitives.dll"
         if not shim.exists():
-            source = Path(__file__).with_name("bcryptprimitives.c")
-            self.quietly("x86_64-w64-mingw32-gcc", "-shared", "-o", shim, source, "-ladvapi32")
+            self.compile("bcryptprimitives.c", shim, "-shared")
+
+    def compile(self, source, output, *flags):
+        source = Path(__file__).with_name(source)
+        self.quietly("x86_64-w64-mingw32-gcc", *flags, "-o", output, source)
+        return output
 
     def shut_down(self):
         """Ends this prefix's server, and with it every process of the prefix."""

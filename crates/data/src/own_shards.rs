@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, anyhow};
 use coord_config::flags::job_of;
 use coord_folder::{DifferentJob, JobFolder, Location};
-use coord_os::files::{cannot_write, entries, sync};
+use coord_os::files::{cannot_write, entries, rename, sync};
 use coord_shard_tool::megatron_index;
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
@@ -120,7 +120,7 @@ impl OwnShards {
             fs::write(draft.join(SOURCE_FILE), source.to_string())?;
             sync(&draft.join(SOURCE_FILE))?;
             let _ = fs::remove_dir_all(folder());
-            fs::rename(draft, folder())
+            rename(draft, folder())
                 .with_context(|| format!("cannot create {}", folder().display()))?;
         }
         shards_in(&folder())

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, ensure};
 use coord_checkpoint::{JobIdentity, NewerFormat};
 use coord_job::checkpoint_folder;
-use coord_os::files::{cannot_write, entries, sync};
+use coord_os::files::{cannot_write, entries, rename, sync};
 
 use crate::{JobFolder, Location, METRICS_FILE, SCRATCH_FOLDER};
 
@@ -129,9 +129,9 @@ impl Checkpoints {
             draft.sync()?;
             let path = self.path(step);
             if path.symlink_metadata().is_ok() {
-                fs::rename(&path, self.passed_over_path(step))?;
+                rename(&path, self.passed_over_path(step))?;
             }
-            fs::rename(draft.path(), &path)?;
+            rename(draft.path(), &path)?;
             sync(&self.folder.path())
         };
         publish().with_context(|| cannot_write(&self.path(step)))
@@ -140,7 +140,7 @@ impl Checkpoints {
     /// Moves the checkpoints after `step` out of the way.
     pub fn pass_over_after(&self, step: Option<u64>) -> Result<()> {
         for later in steps_in(&self.folder.path())?.into_iter().filter(|&it| Some(it) > step) {
-            fs::rename(self.path(later), self.passed_over_path(later))?;
+            rename(self.path(later), self.passed_over_path(later))?;
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! Begins a job's folder with another job's checkpoint and history, and leaves that job as it is.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coord_job::{EventKind, JobEvent, Recipe, checkpoint_folder};
-use coord_os::files::{parent_of, sync};
+use coord_os::files::{parent_of, rename, sync};
 use serde::Deserialize;
 
 use crate::checkpoints::{Checkpoints, Draft};
@@ -62,7 +62,7 @@ impl JobFolder {
         let step = recipe.first_step();
         self.write_job(checkpoints.identity(), recipe, first_weights)?;
         LOGS.iter()
-            .try_for_each(|name| fs::rename(self.scratch().join(name), self.path().join(name)))?;
+            .try_for_each(|name| rename(self.scratch().join(name), self.path().join(name)))?;
         checkpoints.adopt(&draft, step)?;
         let reason = format!("forked from {}", original.display());
         let mut events = JsonLog::open(self.location(), EVENTS_FILE)?;

@@ -7,6 +7,7 @@ use coord_checkpoint::{INDEX_FILE, JobIdentity, NewerFormat, WEIGHTS_FILE};
 use coord_folder::checkpoints::{Checkpoints, FINAL_FOLDER, foreign};
 use coord_folder::{JOB_FILE, JobFolder, recipe_in};
 use coord_job::checkpoint_folder;
+use coord_os::files::rename;
 use coord_store::Object;
 
 use crate::Place;
@@ -91,7 +92,7 @@ impl Place {
             let path = self.folder.join(name);
             self.bucket.download(object, &draft)?;
             fs::create_dir_all(path.parent().unwrap_or(&path))
-                .and_then(|()| fs::rename(&draft, &path))
+                .and_then(|()| rename(&draft, &path))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())

@@ -3,9 +3,15 @@
 use std::fs::{self, DirEntry, File};
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 pub use crate::system::files::*;
+
+/// How long a rename waits for other programs to close their files.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// For files that are written every so often, by a thread that has more to do.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(200);
+const RENAME_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Durability {
@@ -33,11 +39,33 @@ pub fn replace_through(
     if durability == Durability::Synced {
         file.sync_all()?;
     }
-    fs::rename(draft, target)?;
+    let patience = if durability == Durability::Synced { PATIENCE } else { BRIEF_PATIENCE };
+    retry(patience, may_be_in_use, || fs::rename(draft, target))?;
     if durability == Durability::Synced {
         sync(parent_of(target))?;
     }
     Ok(file)
+}
+
+/// Windows refuses to rename a folder in which a file is open, and mostly to replace an open file.
+/// Virus scanners and readers of a job's status open files for a moment, so this waits for them.
+pub fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
+    retry(PATIENCE, may_be_in_use, || fs::rename(&from, &to))
+}
+
+fn retry(
+    patience: Duration,
+    may_pass: impl Fn(&io::Error) -> bool,
+    mut attempt: impl FnMut() -> io::Result<()>,
+) -> io::Result<()> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if may_pass(&error) && started.elapsed() < patience => {}
+            outcome => return outcome,
+        }
+        std::thread::sleep(RENAME_POLL);
+    }
 }
 
 /// Whether `path` is still the name of an open file.
@@ -93,6 +121,17 @@ mod tests {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
             Err(io::Error::other("cut off"))
         }
+    }
+
+    #[test]
+    fn only_an_error_that_may_pass_is_tried_again_and_not_for_ever() {
+        let outcome = |patience, may_pass| {
+            let mut failures = 0..2;
+            let attempt = || failures.next().map_or(Ok(()), |_| Err(io::Error::other("in use")));
+            retry(patience, |_| may_pass, attempt)
+        };
+        assert!(outcome(Duration::MAX, true).is_ok());
+        assert!(outcome(Duration::MAX, false).is_err() && outcome(Duration::ZERO, true).is_err());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::Path;
 
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::{NamedTempFile, TempDir, TempPath};
 
 use crate::files;
 
@@ -51,6 +51,12 @@ pub fn draft_of(target: &Path) -> io::Result<NamedTempFile> {
     let draft = files::temporary(0o666).prefix(&prefix).tempfile_in(parent)?;
     let _ = files::try_lock(draft.as_file());
     Ok(draft)
+}
+
+/// Gives a whole draft its name, as [`files::rename`] does. One that fails is removed.
+pub fn publish(draft: TempPath, target: &Path) -> io::Result<()> {
+    let draft = draft.keep()?;
+    files::rename(&draft, target).inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
 fn remove_abandoned(parent: &Path, prefix: &str) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use coord_job::{Report, SaveReason, StatePart, draft_folder};
-use coord_os::files::cannot_write;
+use coord_os::files::{cannot_write, rename};
 use coord_proto::wire::FolderWanted;
 use coord_trainer::{NotFinite, Snapshot, Trainer};
 
@@ -81,7 +81,7 @@ fn write_whole(write: Write<'_>, parent: &Path, folder: &Path, sync: bool) -> Re
     let mut put_together = || {
         fs::create_dir(draft).with_context(|| cannot_write(folder))?;
         write(draft)?;
-        fs::rename(draft, folder).with_context(|| cannot_write(folder))
+        rename(draft, folder).with_context(|| cannot_write(folder))
     };
     if !folder.exists() {
         put_together().inspect_err(|_| _ = fs::remove_dir_all(draft))?;

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coord_os::files::{cannot_read, cannot_write, create_private};
+use coord_os::files::{cannot_read, cannot_write, create_private, rename};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -156,7 +156,7 @@ pub fn renew_keys(folder: &Path, days: u16) -> Result<PathBuf> {
     fs::create_dir(&previous).with_context(unwritable)?;
     for (from, to) in [(folder, &*previous), (draft.path(), folder)] {
         for name in ROLES.map(Role::name) {
-            fs::rename(from.join(name), to.join(name)).with_context(unwritable)?;
+            rename(from.join(name), to.join(name)).with_context(unwritable)?;
         }
     }
     Ok(previous)

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coord_checkpoint::{CONFIG_FILE, ExportFormat, GENERATION_FILE, is_of_weights};
 use coord_job::{Job, TOKENIZER_FILES};
-use coord_os::files::{cannot_read, cannot_write, exchange, sync};
+use coord_os::files::{cannot_read, cannot_write, exchange, rename, sync};
 
 pub use self::card::{CARD_FILE, Card, MAX_CARD_BYTES, Pipeline, is_our_card};
 use self::history::History;
@@ -117,10 +117,10 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
 /// In one step where the file system can. The earlier folder ends at `draft` or at `displaced`.
 fn replace_folder(draft: &Path, target: &Path, displaced: &Path) -> io::Result<()> {
     if target.symlink_metadata().is_err() {
-        return fs::rename(draft, target);
+        return rename(draft, target);
     }
     exchange(draft, target).or_else(|_| {
-        fs::rename(target, displaced)?;
-        fs::rename(draft, target).inspect_err(|_| drop(fs::rename(displaced, target)))
+        rename(target, displaced)?;
+        rename(draft, target).inspect_err(|_| drop(rename(displaced, target)))
     })
 }

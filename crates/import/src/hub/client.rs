@@ -225,7 +225,8 @@ impl Download {
         let hash: String = hasher.finish().as_ref().iter().map(|b| format!("{b:02x}")).collect();
         ensure!(self.sha256.is_none_or(|stated| stated == hash), "it does not match its SHA-256");
         draft.as_file().sync_all()?;
-        draft.persist(path)?;
+        let (_locked, draft) = draft.into_parts();
+        coord_os::temporary::publish(draft, path)?;
         Ok(())
     }
 }

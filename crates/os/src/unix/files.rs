@@ -82,6 +82,11 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(file, name)
 }
 
+/// Whether a rename may have failed only because another program has a file open.
+pub(crate) fn may_be_in_use(_error: &io::Error) -> bool {
+    false
+}
+
 /// Swaps two files or folders in one step. Not every file system can.
 pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
     use rustix::fs::{CWD, RenameFlags, renameat_with};

@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use windows_sys::Win32::Foundation::{
-    ERROR_LOCK_VIOLATION, ERROR_SHARING_VIOLATION, GENERIC_WRITE, INVALID_HANDLE_VALUE,
+    ERROR_ACCESS_DENIED, ERROR_LOCK_VIOLATION, ERROR_SHARING_VIOLATION, GENERIC_WRITE,
+    INVALID_HANDLE_VALUE,
 };
 use windows_sys::Win32::Storage::FileSystem::{
     BY_HANDLE_FILE_INFORMATION, FILE_FLAG_BACKUP_SEMANTICS, FILE_FLAG_DELETE_ON_CLOSE,
@@ -118,6 +119,10 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
         let draft = name.with_added_extension("draft");
         fs::copy(file, &draft).and_then(|_| fs::rename(&draft, name))
     })
+}
+
+pub(crate) fn may_be_in_use(error: &io::Error) -> bool {
+    is(error, ERROR_ACCESS_DENIED) || is(error, ERROR_SHARING_VIOLATION)
 }
 
 pub fn exchange(_first: &Path, _second: &Path) -> io::Result<()> {
