@@ -96,6 +96,8 @@ impl Store {
         let write = |folder: PathBuf| {
             files::replace(&folder.join(REPORTS_FILE), &bytes[..], Durability::Cached)
         };
+        // Windows does not replace an open file on every file system.
+        self.file = None;
         self.file = self.folder().ok().and_then(|folder| write(folder).ok());
     }
 
