@@ -187,6 +187,7 @@ fn mistakes_are_refused_and_change_nothing() {
         ("split google.tfrecord --shards 900 --output_dir new".into(), "too few for 900"),
         ("split text.txt google.tfrecord --shards 2 --output_dir new".into(), "one kind at a time"),
         ("verify missing".into(), "no file matches `missing`"),
+        ("verify s3://lab/shards".into(), "reads only local files"),
     ] {
         folder.expect(&line, 2, message);
         assert!(before == (folder.files("."), folder.files("old")), "{line}");

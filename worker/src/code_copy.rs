@@ -23,7 +23,7 @@ fn line(entry: &TreeEntry) -> String {
 }
 
 /// Notes that the coordinator has this file too, if it lies in the copy.
-#[cfg_attr(windows, allow(dead_code))]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub fn note_sent(job_folder: &Path, file: &Path) -> Result<()> {
     let Some(path) = file.strip_prefix(folder(job_folder)).ok().and_then(Path::to_str) else {
         return Ok(());

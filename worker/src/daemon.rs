@@ -127,7 +127,7 @@ async fn announce(address: SocketAddr, health_listen: Option<SocketAddr>) -> Res
 fn services(host: &Arc<Host>, calls: mpsc::Sender<Call>) -> Services {
     let worker = WorkerServer::new(WorkerService::new(host.clone(), calls.clone()));
     let services = Services::default().add(DoctorServer::new(DoctorService(host.clone())));
-    #[cfg(unix)]
+    #[cfg(target_os = "linux")]
     let services = services.add(crate::programs::server(host.clone()));
     let services = services.add(crate::transfers::server(host.clone(), calls));
     services.add(worker.max_decoding_message_size(MAX_MESSAGE_BYTES))

@@ -32,7 +32,7 @@ pub struct Attachment {
     secret: String,
     job: String,
     /// They go with the attachment, so that their disk can be unmounted.
-    #[cfg(unix)]
+    #[cfg(target_os = "linux")]
     pub program_folders: Option<Arc<crate::programs::ProgramFolders>>,
 }
 
@@ -85,7 +85,7 @@ impl Host {
         *self.attachment.lock().unwrap() = Some(Attachment {
             secret,
             job,
-            #[cfg(unix)]
+            #[cfg(target_os = "linux")]
             program_folders: None,
         });
     }

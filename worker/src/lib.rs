@@ -12,7 +12,7 @@ mod metrics;
 mod nccl_settings;
 pub mod orphans;
 mod process;
-#[cfg_attr(windows, path = "no_programs.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "no_programs.rs")]
 mod programs;
 mod replies;
 mod service;

@@ -1,4 +1,4 @@
-//! Takes the place of `programs` on Windows, where a worker does not serve `coord run`.
+//! Takes the place of `programs` outside Linux, where a worker does not serve `coord run`.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::host::Host;
 use crate::replies::Replies;
 use crate::store::Store;
 
-const REFUSAL: &str = "a worker on Windows cannot serve `coord run`. Start it under WSL2";
+const REFUSAL: &str =
+    "only a worker on Linux can serve `coord run`. On Windows, start it under WSL2";
 
 #[derive(Default)]
 pub struct Programs {}

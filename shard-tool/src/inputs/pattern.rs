@@ -57,6 +57,10 @@ impl Pattern {
         let mut matches = glob::glob_with(text, options)
             .with_context(|| format!("`{text}` is neither a file nor a valid pattern"))?
             .collect::<Result<Vec<_>, _>>()?;
+        ensure!(
+            !matches.is_empty() || !text.starts_with("s3://"),
+            "`{text}` is in a bucket, and this command reads only local files. Download it first"
+        );
         ensure!(!matches.is_empty(), "no file matches `{text}`; check the path");
         matches.sort();
         Ok(Self { text: text.into(), matches, is_word: false })

@@ -5,9 +5,13 @@ use std::path::PathBuf;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 
-/// Leads to the executable that is running, even after an upgrade has replaced its file.
+/// Leads to the executable that is running. On Linux it does so even after an upgrade has replaced
+/// its file.
 pub fn own_executable() -> PathBuf {
-    "/proc/self/exe".into()
+    match cfg!(target_os = "linux") {
+        true => "/proc/self/exe".into(),
+        false => std::env::current_exe().unwrap_or_default(),
+    }
 }
 
 /// Runs the executable that is running, since a worker and its ranks must be of one release. Its
