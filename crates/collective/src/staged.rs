@@ -80,6 +80,7 @@ impl Collective for Staged {
     /// Each part goes up while the next is still on its way.
     fn wait_for(&mut self, Mark(count): Mark) -> Result<Duration> {
         let started = Instant::now();
+        self.transfers.flush()?;
         while self.ended < count
             && let Some(Part { on_host, destination }) = self.under_way.pop_front()
         {

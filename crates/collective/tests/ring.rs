@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coord_collective::ring::{Ring, RingListener, RingOptions, Sharing};
-use coord_collective::{Abort, Collective, Exchange};
-use coord_compute::{Buffer, HostStorage};
+use coord_collective::{Abort, Collective, Exchange, Staged};
+use coord_compute::{Buffer, HostStorage, Transfers};
 use coord_job::Precision;
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -262,4 +262,58 @@ fn an_abort_ends_a_wait_for_a_neighbour_that_never_comes() {
         connecting.join().unwrap().unwrap_err()
     });
     assert!(format!("{error:#}").contains("aborted"), "{error:#}");
+}
+
+/// Stands for a GPU, with buffers in host memory.
+struct Copies;
+
+impl Transfers for Copies {
+    fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()> {
+        bytemuck::cast_slice_mut(&mut to.host_write::<u32>()?).copy_from_slice(from);
+        Ok(())
+    }
+
+    fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
+        to.copy_from_slice(bytemuck::cast_slice(&from.host_read::<u32>()?));
+        Ok(())
+    }
+}
+
+/// One buffer is larger than a part, and more are under way than the host may hold.
+#[test]
+fn staged_buffers_of_any_size_and_number_arrive() {
+    const SMALL: usize = 300;
+    const LEN: usize = 2_200_000;
+    let kinds = [
+        Exchange::AllReduce(Precision::F32),
+        Exchange::Broadcast { root: 1 },
+        Exchange::Reduce { wire: Precision::F32, root: 0 },
+    ];
+    on_ring(2, 0, |ring| {
+        let rank = ring.rank();
+        let mut staged = Staged::new(ring, Box::new(Copies));
+        let buffer = values_of(rank, LEN);
+        let expected = |index| match if index < SMALL { index % 3 } else { 0 } {
+            1 => value(1, index),
+            2 if rank == 1 => value(1, index),
+            _ => value(0, index) + value(1, index),
+        };
+        for index in 0..SMALL {
+            staged.start(kinds[index % 3], &buffer.slice(index..index + 1)).unwrap();
+        }
+        let mark = staged.mark().unwrap();
+        staged.start(kinds[0], &buffer.slice(SMALL..LEN)).unwrap();
+        staged.wait_for(mark).unwrap();
+        assert!(
+            buffer
+                .prefix(SMALL)
+                .host_read::<f32>()
+                .unwrap()
+                .iter()
+                .copied()
+                .eq((0..SMALL).map(expected))
+        );
+        staged.wait().unwrap();
+        assert!(buffer.host_read::<f32>().unwrap().iter().copied().eq((0..LEN).map(expected)));
+    });
 }

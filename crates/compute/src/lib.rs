@@ -33,12 +33,16 @@ impl<'a> Checked<'a> {
     }
 }
 
-/// [`Backend::upload`] and [`Backend::download`], for a collective that holds no backend. They keep
+/// The [`Backend`]'s methods of the same names, for a collective that holds no backend. They keep
 /// their place among the backend's own calls.
 pub trait Transfers: Send {
     fn upload(&mut self, from: &[u8], to: &Buffer) -> Result<()>;
 
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()>;
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Declares `backend.linear(Linear { … })` and its like.

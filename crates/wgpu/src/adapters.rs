@@ -25,8 +25,7 @@ pub(crate) fn find(id: &str) -> Result<(Adapter, wgpu::Adapter)> {
 fn listed() -> Vec<(Adapter, wgpu::Adapter)> {
     let settings = InstanceDescriptor::new_without_display_handle_from_env();
     let mut all = pollster::block_on(Instance::new(settings).enumerate_adapters(Backends::PRIMARY));
-    // Windows shows a card through both. Without DXC beside the program, DirectX has neither f16 nor
-    // subgroups.
+    // Windows shows a card through both, and Vulkan needs no compiler beside the program.
     let of_vulkan = all.iter().map(wgpu::Adapter::get_info);
     let of_vulkan: Vec<_> = of_vulkan.filter(|it| it.backend == wgpu::Backend::Vulkan).collect();
     all.retain(|adapter| {
@@ -67,10 +66,21 @@ fn describe(adapter: &wgpu::Adapter, index: usize) -> Adapter {
         _ => native::memory_bytes(adapter),
     };
     let limits = adapter.limits();
+    let has_subgroups = adapter.features().contains(Features::SUBGROUP);
+    let driver = match info.backend {
+        // It is a part of the system.
+        wgpu::Backend::Metal => sysinfo::System::long_os_version().unwrap_or_default(),
+        _ => format!("{} {}", info.driver, info.driver_info).trim().into(),
+    };
     let lacks = match memory_bytes {
         None => Some("its driver does not tell how much memory it has"),
         Some(_) if !least_limits().check_limits(&limits) => {
             Some("its limits are below those that the kernels need")
+        }
+        // Only that compiler gives subgroups. The old one allows no barrier in a loop whose length is
+        // read from a buffer, as attention's are.
+        Some(_) if info.backend == wgpu::Backend::Dx12 && !has_subgroups => {
+            Some("DirectX 12 needs Microsoft's dxcompiler.dll beside the program")
         }
         Some(_) => None,
     };
@@ -79,12 +89,12 @@ fn describe(adapter: &wgpu::Adapter, index: usize) -> Adapter {
         id: format!("wgpu-{index}-{:04x}-{:04x}", info.vendor, info.device),
         name: info.name,
         api: api.into(),
-        driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+        driver,
         kind,
         is_nvidia: info.vendor == NVIDIA,
         memory_bytes: memory_bytes.unwrap_or(0),
         has_f16: adapter.features().contains(Features::SHADER_F16),
-        has_subgroups: adapter.features().contains(Features::SUBGROUP),
+        has_subgroups,
         unusable: lacks.map(String::from),
     }
 }

@@ -46,6 +46,10 @@ impl Transfers for SharedGpu {
     fn download(&mut self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         transfers::download(&mut self.lock(), from, to)
     }
+
+    fn flush(&mut self) -> Result<()> {
+        self.lock().queue.submit()
+    }
 }
 
 impl WgpuBackend {
@@ -191,7 +195,7 @@ impl Backend for WgpuBackend {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.gpu().queue.submit()
+        self.gpu.flush()
     }
 
     fn execute(&mut self, op: Checked<'_>) -> Result<()> {

@@ -16,6 +16,9 @@ use crate::pipelines::Pipelines;
 use crate::queue::Queue;
 use crate::scratch::Scratch;
 
+/// About how many instructions an element of an update takes in `softfloat.wgsl`.
+const UPDATE_COST: u64 = 1024;
+
 /// The workgroups of a launch.
 #[derive(Clone, Copy)]
 pub struct Grid {
@@ -47,19 +50,21 @@ impl Gpu {
         kind: AdapterKind,
         compute_type: Element,
     ) -> Self {
-        let queue = Queue::new(&device, queue);
+        // No API tells a GPU's size. It wants about two tiles for each compute unit. A system resets one
+        // that stays busy with a batch for two seconds, and a slow one of its kind takes a quarter of that.
+        let (fewest_large_tiles, most_work) = match kind {
+            AdapterKind::Discrete => (192, 1 << 37),
+            AdapterKind::Integrated => (32, 1 << 34),
+            AdapterKind::Software => (8, 1 << 34),
+        };
+        let queue = Queue::new(&device, queue, most_work);
         let bindings = Bindings::new(&device, queue.arguments());
         Self {
             pipelines: Pipelines::new(&device, &bindings.layout),
             queue,
             bindings,
             compute_type,
-            // About two for each compute unit, which no API counts.
-            fewest_large_tiles: match kind {
-                AdapterKind::Discrete => 192,
-                AdapterKind::Integrated => 32,
-                AdapterKind::Software => 8,
-            },
+            fewest_large_tiles,
             scratch: None,
             has_subgroups: device.features().contains(Features::SUBGROUP),
             most_groups_across: device.limits().max_compute_workgroups_per_dimension as usize,
@@ -94,6 +99,12 @@ impl Gpu {
     /// With a thread for each of `len` items.
     pub fn launch_threads<C: Call>(&mut self, len: usize, call: C) -> Result<()> {
         self.launch_groups(len.div_ceil(C::KERNEL.threads), call)
+    }
+
+    /// Likewise for a part of an optimizer's update.
+    pub fn launch_update<C: Call>(&mut self, len: usize, call: C) -> Result<()> {
+        let groups = len.div_ceil(C::KERNEL.threads);
+        self.launch(Grid { groups, is_large: false, work: len as u64 * UPDATE_COST }, call)
     }
 
     pub fn launch_groups(&mut self, groups: usize, call: impl Call) -> Result<()> {
@@ -155,7 +166,9 @@ impl Gpu {
         let len = buffers.iter().flatten().next().map_or(0, |buffer| buffer.len());
         let mut start = 0;
         while start < len {
-            let mut room = len - start;
+            // Single elements may be those of an update.
+            let most = if unit == 1 { (self.queue.most_work / UPDATE_COST) as usize } else { len };
+            let mut room = most.min(len - start);
             for buffer in buffers.iter().flatten() {
                 room = room.min(self.bindings.room(&buffer.slice(start..len))? / unit * unit);
             }

@@ -152,7 +152,7 @@ mod tests {
     use naga::valid::{Capabilities, ValidationFlags, Validator};
 
     use super::ALL;
-    use crate::kernel::{Kernel, Variant};
+    use crate::kernel::Variant;
 
     /// Between them they have every constant both ways.
     fn variants() -> [Variant; 3] {
@@ -166,16 +166,15 @@ mod tests {
         )
     }
 
-    fn translate(kernel: &Kernel, variant: Variant) -> anyhow::Result<[String; 2]> {
-        let program = kernel.program(variant);
-        let module = naga::front::wgsl::parse_str(&program)
-            .map_err(|error| anyhow::anyhow!(error.emit_to_string(&program)))?;
+    fn translate(program: &str, variant: Variant) -> anyhow::Result<[String; 2]> {
+        let module = naga::front::wgsl::parse_str(program)
+            .map_err(|error| anyhow::anyhow!(error.emit_to_string(program)))?;
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::SUBGROUP, variant.has_subgroups);
         capabilities.set(Capabilities::SHADER_FLOAT16, variant.value_is_half);
         let info = Validator::new(ValidationFlags::all(), capabilities)
             .validate(&module)
-            .map_err(|error| anyhow::anyhow!(error.emit_to_string(&program)))?;
+            .map_err(|error| anyhow::anyhow!(error.emit_to_string(program)))?;
 
         let is_plain = !variant.has_subgroups && !variant.value_is_half;
         let shader_model = if is_plain { hlsl::ShaderModel::V5_1 } else { hlsl::ShaderModel::V6_2 };
@@ -193,16 +192,17 @@ mod tests {
 
     #[test]
     fn naga_translates_every_shader_to_hlsl_and_msl() {
+        let mut programs =
+            vec![("the tally", include_str!("shaders/tally.wgsl").into(), variants()[0])];
         for kernel in ALL {
-            for variant in variants() {
-                let [hlsl, msl] = translate(kernel, variant)
-                    .unwrap_or_else(|error| panic!("{} {variant:?}: {error}", kernel.name));
-                assert!(hlsl.contains(&format!("[numthreads({}, 1, 1)]", kernel.threads)));
-                assert!(msl.contains("kernel void"), "{}", kernel.name);
-            }
+            programs.extend(variants().map(|it| (kernel.name, kernel.program(it), it)));
         }
-        let programs: String =
-            ALL.iter().flat_map(|kernel| variants().map(|it| kernel.program(it))).collect();
+        for (name, program, variant) in &programs {
+            let [hlsl, msl] = translate(program, *variant)
+                .unwrap_or_else(|error| panic!("{name} {variant:?}: {error}"));
+            assert!(hlsl.contains("[numthreads(") && msl.contains("kernel void"), "{name}");
+        }
+        let programs: String = programs.into_iter().map(|(_, program, _)| program).collect();
         for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/shaders")).unwrap()
         {
             let path = file.unwrap().path();

@@ -15,6 +15,7 @@ mod product;
 mod queue;
 mod scratch;
 mod squares;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod transfers;

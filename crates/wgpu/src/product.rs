@@ -9,7 +9,6 @@ use coord_compute::{Buffer, Element};
 use crate::gpu::{Gpu, Grid};
 use crate::kernel::Call;
 use crate::kernels::{PortableProduct, TiledProduct};
-use crate::queue::MOST_WORK;
 
 /// As in `panels.wgsl`.
 pub const BLOCK: usize = 64;
@@ -135,7 +134,7 @@ impl Product {
         // Each half of the depth would round a 16-bit output.
         let last = if self.output.buffer.element() == Element::Word { DEPTH } else { COLUMNS };
         let longest = (ROWS..=last).max_by_key(|&side| self.sides()[side]);
-        Ok(longest.filter(|_| self.work() > MOST_WORK))
+        Ok(longest.filter(|_| self.work() > gpu.queue.most_work))
     }
 
     fn part(&self, [rows, columns, depth]: &[Range<usize>; 3]) -> Self {

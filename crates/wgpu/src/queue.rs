@@ -2,6 +2,7 @@
 //! they pass through is made once.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
@@ -11,6 +12,7 @@ use wgpu::{
 };
 
 use crate::allocation::Span;
+use crate::tally::Tally;
 
 const MOST_DISPATCHES: u64 = 256;
 /// From one dispatch's arguments to the next. No adapter asks for more.
@@ -19,11 +21,12 @@ const ARGUMENT_BYTES: u64 = MOST_DISPATCHES * ARGUMENT_PITCH;
 /// The host may be so many batches ahead of the adapter.
 const BATCHES_IN_FLIGHT: usize = 4;
 const STAGING_BYTES: u64 = 8 << 20;
-/// The multiply-adds of a batch, and so of a dispatch. A system resets a GPU that stays busy with
-/// one for two seconds, and this is a fifth of that on a slow one.
-pub const MOST_WORK: u64 = 1 << 36;
+/// In the readback buffer, the data follow the [`Tally`].
+const TALLY_BYTES: u64 = wgpu::MAP_ALIGNMENT;
 
 pub struct Queue {
+    /// The multiply-adds of a batch, and so of a dispatch.
+    pub most_work: u64,
     device: Device,
     queue: wgpu::Queue,
     /// The first error, after which the device is of no use.
@@ -34,6 +37,9 @@ pub struct Queue {
     readback: wgpu::Buffer,
     batch: Option<Batch>,
     submissions: usize,
+    tally: Tally,
+    /// What the tally must come to, once all that was submitted has run.
+    pub passes: u32,
 }
 
 struct Batch {
@@ -42,12 +48,22 @@ struct Batch {
     dispatches: u64,
     work: u64,
     staged_bytes: u64,
+    tally: Tally,
+    passes: u32,
 }
 
 impl Batch {
+    fn pass(&mut self) -> &mut ComputePass<'static> {
+        let begin = || self.encoder.begin_compute_pass(&Default::default()).forget_lifetime();
+        self.pass.get_or_insert_with(begin)
+    }
+
     /// Ends the pass, within which nothing can be copied.
     fn encoder(&mut self) -> &mut CommandEncoder {
-        self.pass = None;
+        if let Some(pass) = self.pass.take() {
+            self.tally.end(pass);
+            self.passes += 1;
+        }
         &mut self.encoder
     }
 }
@@ -70,7 +86,7 @@ fn lost(failure: &OnceLock<String>, error: impl Display) -> anyhow::Error {
 }
 
 impl Queue {
-    pub fn new(device: &Device, queue: wgpu::Queue) -> Self {
+    pub fn new(device: &Device, queue: wgpu::Queue, most_work: u64) -> Self {
         let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         device.on_uncaptured_error(Arc::new(move |error| {
@@ -84,7 +100,7 @@ impl Queue {
             let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
             device.create_buffer(&BufferDescriptor { label: None, size, usage, mapped_at_creation })
         };
-        let staging_bytes = STAGING_BYTES.min(device.limits().max_buffer_size);
+        let staging_bytes = STAGING_BYTES.min(device.limits().max_buffer_size / 2);
         let staging =
             |_| (buffer(staging_bytes, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC), None);
         Self {
@@ -93,9 +109,15 @@ impl Queue {
             failure,
             arguments: buffer(ARGUMENT_BYTES, BufferUsages::UNIFORM | BufferUsages::COPY_DST),
             staging: std::array::from_fn(staging),
-            readback: buffer(staging_bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
+            readback: buffer(
+                TALLY_BYTES + staging_bytes,
+                BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+            ),
             batch: None,
             submissions: 0,
+            tally: Tally::new(device),
+            passes: 0,
+            most_work,
         }
     }
 
@@ -119,7 +141,15 @@ impl Queue {
         let batch = self.batch.get_or_insert_with(|| {
             let mut encoder = self.device.create_command_encoder(&Default::default());
             encoder.copy_buffer_to_buffer(staging, 0, &self.arguments, 0, ARGUMENT_BYTES);
-            Batch { pass: None, encoder, dispatches: 0, work: 0, staged_bytes: ARGUMENT_BYTES }
+            Batch {
+                pass: None,
+                encoder,
+                dispatches: 0,
+                work: 0,
+                staged_bytes: ARGUMENT_BYTES,
+                tally: self.tally.clone(),
+                passes: 0,
+            }
         });
         Ok((batch, Staging { buffer: staging, failure: &self.failure }))
     }
@@ -131,15 +161,15 @@ impl Queue {
         [across, down]: [u32; 2],
         work: u64,
     ) -> Result<()> {
-        let is_full = |it: &Batch| it.dispatches == MOST_DISPATCHES || it.work + work > MOST_WORK;
+        let is_full =
+            |it: &Batch| it.dispatches == MOST_DISPATCHES || it.work + work > self.most_work;
         if self.batch.as_ref().is_some_and(is_full) {
             self.submit()?;
         }
         let (batch, staging) = self.open()?;
         let offset = batch.dispatches * ARGUMENT_PITCH;
         staging.write(offset, arguments)?;
-        let begin = || batch.encoder.begin_compute_pass(&Default::default()).forget_lifetime();
-        let pass = batch.pass.get_or_insert_with(begin);
+        let pass = batch.pass();
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, bindings, &[offset as u32]);
         pass.dispatch_workgroups(across, down, 1);
@@ -181,28 +211,40 @@ impl Queue {
 
     /// Waits for all earlier work, and hands the bytes to `receive` in order.
     pub fn read(&mut self, from: &Span<'_>, receive: &mut dyn FnMut(&[u8])) -> Result<()> {
-        let readback = self.readback.clone();
-        for start in from.bytes.clone().step_by(readback.size() as usize) {
-            let len = readback.size().min(from.bytes.end - start);
-            let encoder = self.open()?.0.encoder();
-            encoder.copy_buffer_to_buffer(&from.chunk.buffer, start, &readback, 0, len);
+        let (readback, count) = (self.readback.clone(), self.tally.count.clone());
+        let most = readback.size() - TALLY_BYTES;
+        for start in from.bytes.clone().step_by(most as usize) {
+            let len = most.min(from.bytes.end - start);
+            let (batch, _) = self.open()?;
+            // So the bytes of an earlier read never have this one's tally.
+            batch.pass();
+            let encoder = batch.encoder();
+            encoder.copy_buffer_to_buffer(&count, 0, &readback, 0, count.size());
+            encoder.copy_buffer_to_buffer(&from.chunk.buffer, start, &readback, TALLY_BYTES, len);
             self.submit()?;
             // If this fails, so does the view below.
-            readback.map_async(MapMode::Read, ..len, drop);
+            readback.map_async(MapMode::Read, ..TALLY_BYTES + len, drop);
             self.poll(None)?;
-            receive(&readback.get_mapped_range(..len).map_err(|error| lost(&self.failure, error))?);
+            let view = readback.get_mapped_range(..TALLY_BYTES + len);
+            let view = view.map_err(|error| lost(&self.failure, error))?;
+            if !view.starts_with(&self.passes.to_le_bytes()) {
+                return Err(lost(&self.failure, "it has left some of its work undone"));
+            }
+            receive(&view[TALLY_BYTES as usize..]);
+            drop(view);
             readback.unmap();
         }
         Ok(())
     }
 
     pub fn submit(&mut self) -> Result<()> {
-        if let Some(Batch { pass, encoder, .. }) = self.batch.take() {
-            drop(pass);
+        if let Some(mut batch) = self.batch.take() {
+            batch.encoder();
+            self.passes = self.passes.wrapping_add(batch.passes);
             self.check()?;
             let (staging, submission) = &mut self.staging[self.submissions % BATCHES_IN_FLIGHT];
             staging.unmap();
-            *submission = self.queue.submit([encoder.finish()]);
+            *submission = self.queue.submit([batch.encoder.finish()]);
             staging.map_async(MapMode::Write, .., drop);
             self.submissions += 1;
         }
@@ -216,8 +258,11 @@ impl Queue {
 
     /// Waits for a submission, or for all.
     fn poll(&self, submission_index: Option<SubmissionIndex>) -> Result<()> {
-        let polled = self.device.poll(PollType::Wait { submission_index, timeout: None });
+        let wait = PollType::Wait { submission_index, timeout: None };
+        // wgpu panics if the device is lost meanwhile, and unwinding would wait for it again.
+        let polled = catch_unwind(AssertUnwindSafe(|| self.device.poll(wait)));
         self.check()?;
+        let polled = polled.map_err(|_| lost(&self.failure, "waiting for it failed"))?;
         polled.map(drop).map_err(|error| lost(&self.failure, error))
     }
 

@@ -66,6 +66,17 @@ fn the_full_suite_passes_in_f32() {
     let wide = Heads::llama(2, 1, 200).normed().biased(8, 20).attend(&[70, 3], Data::Plain);
     agree(&mut backend, [wide, Classifier::new(2, 3, 70_000).classify(Data::Plain)]);
     conformance::check(&mut backend, Depth::Full).unwrap();
+
+    // Work that is cut for the watchdog.
+    backend.gpu().queue.most_work = 1 << 19;
+    let layer = Dense::new(90, 101, 300).activated(Activation::GeluErf).after(Activation::Silu);
+    let heads = Heads::llama(2, 1, 8).biased(8, 20).attend(&[140, 3], Data::Plain);
+    agree(
+        &mut backend,
+        [layer.forward(Data::Plain), layer.backward(Store::Overwrite, Data::Plain), heads],
+    );
+    backend.gpu().queue.most_work = 1 << 15;
+    conformance::check_some(&mut backend, |case| case.contains("_update")).unwrap();
 }
 
 /// With what the other suite does not take: no subgroups, large tiles, and a grid of many rows.
@@ -192,4 +203,14 @@ fn a_lost_device_is_an_error_from_then_on() {
     assert!(backend.sum_of_squares(&values).is_err());
     let error = backend.zero(&values).unwrap_err();
     assert!(error.to_string().starts_with("the GPU"), "{error}");
+}
+
+#[test]
+#[ignore = "it needs an adapter"]
+fn a_pass_that_never_ran_is_noticed_without_a_word_from_the_driver() {
+    let backend = &mut open(Precision::F32, |_| {});
+    let values = on_device(backend, &[3.0, 4.0]);
+    backend.gpu().queue.passes += 1;
+    let error = backend.sum_of_squares(&values).unwrap_err();
+    assert!(error.to_string().contains("work undone"), "{error}");
 }

@@ -39,7 +39,7 @@ pub fn find_direction(
             first_correction,
             second_correction,
         };
-        gpu.launch_threads(call.len, call)
+        gpu.launch_update(call.len, call)
     })
 }
 
@@ -59,6 +59,6 @@ pub fn descend(gpu: &mut Gpu, op: AdamUpdate<'_>, trust: Option<&Buffer>) -> Res
             step_size: Bits(1.0),
             weight_decay: Bits(0.0),
         };
-        gpu.launch_threads(call.len, call)
+        gpu.launch_update(call.len, call)
     })
 }

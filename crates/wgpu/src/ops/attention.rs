@@ -1,7 +1,9 @@
 //! Attention that never stores its scores. `attention_blocks.wgsl` says how the work is divided.
 
+use std::ops::Range;
+
 use coord_compute::Buffer;
-use coord_compute::ops::{Attention, AttentionBackward, QkNorm};
+use coord_compute::ops::{Attention, AttentionBackward, QkNorm, Sequences};
 
 use super::*;
 use crate::column_sums::{add_products, add_rows};
@@ -9,18 +11,14 @@ use crate::gpu::Grid;
 use crate::kernel::masks;
 use crate::kernels::{Attend, AttentionStatistics, KeyGrads, Prepare, QkNormBackward, QueryGrads};
 use crate::product::BLOCK;
-use crate::queue::MOST_WORK;
 use crate::scratch::take;
 use crate::transfers;
-
-/// The products of the kernel that has most.
-const PRODUCTS: usize = 4;
 
 /// The call of a tiled kernel, from the arguments that all three take and its own.
 macro_rules! tiled {
     ($call:ident, $op:expr, $($own:tt)*) => {{
         let op: Attention<'_> = $op;
-        let behind = reach(op);
+        let [behind, ahead] = reach(op);
         $call {
             qkv: op.qkv,
             bias_table: op.position_bias.map(|bias| bias.table),
@@ -30,7 +28,7 @@ macro_rules! tiled {
             key_value_heads: op.key_value_heads,
             head_size: op.head_size,
             behind,
-            ahead: if op.causal { 0 } else { behind },
+            ahead,
             bias_reach: op.position_bias.map_or(0, |bias| bias.buckets.len() / 2),
             scale: (op.head_size as f32).sqrt().recip(),
             masks: masks(op.dropout),
@@ -43,9 +41,9 @@ impl Run for Attention<'_> {
     fn run(self, gpu: &mut Gpu) -> Result<()> {
         prepare(gpu, self, self.qkv, self.qk_norm, 1.0)?;
         let (log_sum_exp, origins) = (self.log_sum_exp, self.dropout.map(|it| it.origins));
-        for tiles in &tiles_of_dispatches(self) {
+        for (tiles, grid) in &dispatches(gpu, self, Owner::Queries, 2) {
             let call = tiled!(Attend, self, tiles, log_sum_exp, origins, result: self.output);
-            gpu.launch(grid(self, tiles, self.heads), call)?;
+            gpu.launch(*grid, call)?;
         }
         Ok(())
     }
@@ -73,7 +71,7 @@ impl Run for AttentionBackward<'_> {
         gpu.launch_threads(rows * heads, call)?;
 
         let bias_len = position_bias_grad.map_or(0, Buffer::len);
-        for tiles in &tiles_of_dispatches(forward) {
+        for (tiles, grid) in &dispatches(gpu, forward, Owner::Queries, 3) {
             let of_tiles = &take(spare, tiles.len() / 3 * bias_len)?;
             let (bias_sums, bucket_count) =
                 (position_bias_grad.and(Some(of_tiles)), bias_len / heads);
@@ -87,10 +85,12 @@ impl Run for AttentionBackward<'_> {
                 bias_sums,
                 bucket_count
             );
-            gpu.launch(grid(forward, tiles, heads), call)?;
+            gpu.launch(*grid, call)?;
             add_rows(gpu, of_tiles, position_bias_grad)?;
+        }
+        for (tiles, grid) in &dispatches(gpu, forward, Owner::Keys, 4) {
             let call = tiled!(KeyGrads, forward, tiles, output_grad, statistics, result);
-            gpu.launch(grid(forward, tiles, forward.key_value_heads), call)?;
+            gpu.launch(*grid, call)?;
         }
 
         prepare(gpu, forward, result, None, -1.0)?;
@@ -101,33 +101,43 @@ impl Run for AttentionBackward<'_> {
     }
 }
 
-/// How far from a query its keys can be.
-fn reach(op: Attention<'_>) -> usize {
+/// How far before and after a query its keys can be.
+fn reach(op: Attention<'_>) -> [usize; 2] {
     let longest = op.sequences.lengths().max().unwrap_or(0);
-    op.window.map_or(longest, |window| longest.min(window - 1))
+    let behind = op.window.map_or(longest, |window| longest.min(window - 1));
+    [behind, if op.causal { 0 } else { behind }]
 }
 
-/// At most, in multiply-adds.
-fn work_of_tile(op: Attention<'_>) -> u64 {
-    let longest = op.sequences.lengths().max().unwrap_or(0);
-    let met = longest.min(2 * reach(op)) + BLOCK;
-    (PRODUCTS * BLOCK * met * op.heads * op.head_size.next_multiple_of(BLOCK)) as u64
+/// What the rows of a workgroup's own tile are.
+#[derive(Clone, Copy)]
+enum Owner {
+    Queries,
+    Keys,
 }
 
-fn tiles_of_dispatches(op: Attention<'_>) -> Vec<Buffer> {
-    let all = op.sequences.device_tiles;
-    let step = 3 * (MOST_WORK / work_of_tile(op)).max(1) as usize;
-    (0..all.len())
-        .step_by(step)
-        .map(|first| all.slice(first..all.len().min(first + step)))
-        .collect()
-}
-
-fn grid(op: Attention<'_>, tiles: &Buffer, heads: usize) -> Grid {
-    let is_large = op.head_size > BLOCK;
-    let parts = op.head_size.div_ceil(2 * BLOCK);
-    let count = tiles.len() / 3;
-    Grid { groups: count * heads * parts, is_large, work: count as u64 * work_of_tile(op) }
+/// Cuts the tiles into runs of as much work as a dispatch may have, for a kernel of so many `products`.
+fn dispatches(gpu: &Gpu, op: Attention<'_>, owner: Owner, products: usize) -> Vec<(Buffer, Grid)> {
+    let [behind, ahead] = reach(op);
+    let (heads, before, after) = match owner {
+        Owner::Queries => (op.heads, behind, ahead),
+        Owner::Keys => (op.key_value_heads, ahead, behind),
+    };
+    let groups = heads * op.head_size.div_ceil(2 * BLOCK);
+    let mut runs: Vec<(Range<usize>, u64)> = Vec::new();
+    for (index, tile) in Sequences::tiles(op.sequences.starts).enumerate() {
+        let [_, length, first] = tile.map(|it| it as usize);
+        let met = (length.min(first + BLOCK + after) - first.saturating_sub(before)).max(BLOCK);
+        let work = (products * BLOCK * met * op.heads * op.head_size.max(BLOCK)) as u64;
+        match runs.last_mut().filter(|(_, so_far)| so_far + work <= gpu.queue.most_work) {
+            Some((tiles, so_far)) => (tiles.end, *so_far) = (index + 1, *so_far + work),
+            None => runs.push((index..index + 1, work)),
+        }
+    }
+    let dispatch = |(tiles, work): (Range<usize>, u64)| {
+        let grid = Grid { groups: tiles.len() * groups, is_large: op.head_size > BLOCK, work };
+        (op.sequences.device_tiles.slice(3 * tiles.start..3 * tiles.end), grid)
+    };
+    runs.into_iter().map(dispatch).collect()
 }
 
 /// Normalises and rotates the queries and keys in `qkv`.

@@ -49,14 +49,14 @@ fn start(gpu: &mut Gpu, op: MuonUpdate<'_>, matrix: &MuonMatrix, x: &Buffer) -> 
     let [grad_scale, beta, rest] = [op.grad_scale, op.beta, 1.0 - op.beta].map(Bits);
     gpu.in_windows(&buffers.map(Some), 1, |gpu, window| {
         let ([grads, momentum], len) = (&buffers.map(|it| it.slice(window.clone())), window.len());
-        gpu.launch_threads(len, MuonDirection { grads, momentum, len, grad_scale, beta, rest })
+        gpu.launch_update(len, MuonDirection { grads, momentum, len, grad_scale, beta, rest })
     })?;
     let inverse_norm = &squares::norm_ratio(gpu, None, &matrix.grads)?;
     let buffers = [&matrix.grads, x];
     let largest_factor = Bits(SMALLEST_NORM.recip() as f32);
     gpu.in_windows(&buffers.map(Some), 1, |gpu, window| {
         let ([grads, output], len) = (&buffers.map(|it| it.slice(window.clone())), window.len());
-        gpu.launch_threads(len, MuonNormalise { grads, inverse_norm, output, len, largest_factor })
+        gpu.launch_update(len, MuonNormalise { grads, inverse_norm, output, len, largest_factor })
     })
 }
 
@@ -65,7 +65,7 @@ fn polynomial(gpu: &mut Gpu, gram: &Buffer, square: &Buffer, side: usize) -> Res
     gpu.in_windows(&[Some(gram), Some(square)], 1, |gpu, window| {
         let [gram, square] = &[gram, square].map(|it| it.slice(window.clone()));
         let (first, len) = (window.start, window.len());
-        gpu.launch_threads(len, MuonPolynomial { gram, square, len, first, side, a, b, c })
+        gpu.launch_update(len, MuonPolynomial { gram, square, len, first, side, a, b, c })
     })
 }
 
@@ -85,6 +85,6 @@ fn descend(gpu: &mut Gpu, op: MuonUpdate<'_>, matrix: &MuonMatrix, x: &Buffer) -
             step_size: Bits(op.step_size),
             weight_decay: Bits(op.weight_decay),
         };
-        gpu.launch_threads(call.len, call)
+        gpu.launch_update(call.len, call)
     })
 }
