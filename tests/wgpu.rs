@@ -31,6 +31,7 @@ fn bert_on_two_ranks_gives_the_cpus_run_though_one_is_killed() {
     let flags = format!("--output_dir cpu {} --num_train_steps {steps}", support::job::ENDLESS);
     sandbox.launch(&flags).succeeds();
     assert_same_run(&metrics[..steps], &sandbox.metrics("cpu"), 1e-4);
+    sandbox.launch(&format!("{flags} --nodes hosts.txt")).refused(&["To move it"]);
 }
 
 #[test]
@@ -62,10 +63,11 @@ fn llama_on_two_sharded_ranks_gives_the_cpus_run_and_resumes_on_its_kind_of_devi
 #[ignore = "it needs an adapter"]
 fn the_doctor_lists_adapters_and_software_is_taken_only_when_asked_for() {
     let sandbox = Sandbox::with_shards(2);
-    let report: Value = serde_json::from_str(&sandbox.coord("doctor --json").stdout).unwrap();
+    let report: Value =
+        serde_json::from_str(&sandbox.coord("doctor --json --timeout 60").stdout).unwrap();
     let adapters = report["hosts"][0]["adapters"].as_array().unwrap();
     let name = adapters[0]["name"].as_str().unwrap();
-    assert!(sandbox.coord("doctor").stdout.contains(name));
+    assert!(sandbox.coord("doctor --timeout 60").stdout.contains(name));
 
     let dry_run = format!("launch {SMALL_JOB} --output_dir job --num_train_steps 1 --dry_run");
     sandbox
@@ -95,6 +97,12 @@ fn what_wgpu_cannot_do_is_refused() {
         .coord(&format!("{launch} --nodes hosts.txt"))
         .refused(&["coord-worker with --device wgpu"]);
     let both = sandbox.worker_command("b", "--device wgpu --cpu_slots 1");
+    let mut without = sandbox.worker_command("c", "--device wgpu");
+    without.env("WGPU_BACKEND", "noop");
+    let without = support::Worker::start(without);
+    sandbox.write_hosts(&[&without]);
+    let report = sandbox.coord("doctor --nodes hosts.txt --timeout 60").exits(1, &[]).stdout;
+    assert!(report.contains("mesa-vulkan-drivers") && !report.contains("--cpu_slots"), "{report}");
     sandbox.spawn(both).wait().refused(&["Give only one"]);
     sandbox.coord("run --device wgpu -- true").refused(&["is for `coord launch`"]);
 }

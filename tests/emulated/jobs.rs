@@ -47,14 +47,14 @@ fn two_hosts_with_two_gpus_each_give_the_cpus_losses() {
 
 #[test]
 fn without_nccl_the_cards_meet_on_the_ring() {
-    let machine = Machine::with(&[(0, 80), (1, 80)]).with_broken("libnccl");
+    let machine = Machine::with(&[(0, 80), (1, 80)]).with_broken("libnccl").set("COORD_NCCL", 0);
     let Machine { sandbox, emulator, .. } = &machine;
     sandbox.launch("--output_dir cpu --num_train_steps 4").succeeds();
     for (job, flags, tolerance) in
         [("whole", "--precision f32", 1e-4), ("sharded", "--zero_stage 3 --state_copies 1", 3e-2)]
     {
         let line = format!("launch {SMALL_JOB} --output_dir {job} --num_train_steps 4 {flags}");
-        machine.coord(&line).exits(0, &["through host memory", "pip install nvidia-nccl"]);
+        machine.coord(&line).succeeds();
         assert_same_run(&sandbox.metrics(job), &sandbox.metrics("cpu"), tolerance);
     }
     let mut used = emulator.events("kernels ran on ");
@@ -64,12 +64,12 @@ fn without_nccl_the_cards_meet_on_the_ring() {
     let other = Emulator::new();
     let with_nccl = Worker::start(other.on_host(sandbox.worker_command("a", ""), &[(2, 80)]));
     let mut without = other.on_host(sandbox.worker_command("b", ""), &[(3, 80)]);
-    without.env("LD_LIBRARY_PATH", sandbox.path("libraries"));
+    without.env("COORD_NCCL", "0");
     let without = Worker::start(without);
     sandbox.write_hosts(&[&with_nccl, &without]);
     sandbox
         .launch("--output_dir mixed --nodes hosts.txt --num_train_steps 1")
-        .refused(&[&without.name(), "has no NCCL and another has"]);
+        .refused(&[&format!("uses NCCL and {} does not", without.name())]);
 }
 
 #[test]

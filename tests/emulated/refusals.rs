@@ -61,6 +61,7 @@ fn a_missing_library() {
         ("libcuda", ["libcuda.so.1", "install the driver"]),
         ("libnvrtc", ["cannot load NVRTC", "LD_LIBRARY_PATH"]),
         ("libcublasLt", ["cannot load cuBLASLt", "LD_LIBRARY_PATH"]),
+        ("libnccl", ["cannot load NCCL", "pip install nvidia-nccl"]),
     ] {
         Machine::with(&[(0, 80), (1, 80)]).with_broken(library).refuses("", &phrases);
     }

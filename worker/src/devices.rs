@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use coord_job::{Adapter, BUILT_WITHOUT_WGPU, DeviceKind, Gpu, ListAdapters};
+use coord_job::{Adapter, DeviceKind, Gpu, ListAdapters, NCCL_VARIABLE};
 use coord_os::process::own_program;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,12 @@ impl Devices {
     pub fn libraries(&self) -> Result<Vec<PathBuf>> {
         let found = self.libraries.clone().context("this worker offers no GPU")?;
         Ok(found.map_err(|why| anyhow!(why))?.into_iter().map(PathBuf::from).collect())
+    }
+
+    pub fn use_nccl(&self) -> bool {
+        let has_it =
+            self.libraries().is_ok_and(|all| all.iter().any(|it| it.ends_with(coord_nvidia::NCCL)));
+        has_it && std::env::var_os(NCCL_VARIABLE).is_none_or(|it| it != "0")
     }
 
     pub fn are_adapters(&self) -> bool {
@@ -130,7 +136,7 @@ pub fn print_devices(offer: &str, list: ListAdapters) -> Result<()> {
     let lack = match offer {
         _ if !devices.gpus.is_empty() => None,
         Offer::Cuda => Some(("cuda", why_there_is_no_gpu())),
-        Offer::Wgpu { .. } => Some(("wgpu", why_there_is_no_adapter(list()))),
+        Offer::Wgpu { .. } => Some(("wgpu", Adapter::why_none_is_usable(list().as_deref()))),
         _ => None,
     };
     if let Some((device, cause)) = lack {
@@ -140,18 +146,6 @@ pub fn print_devices(offer: &str, list: ListAdapters) -> Result<()> {
     }
     println!("{}", serde_json::to_string(&devices)?);
     Ok(())
-}
-
-fn why_there_is_no_adapter(all: Option<Vec<Adapter>>) -> String {
-    match all.as_deref() {
-        None => BUILT_WITHOUT_WGPU.into(),
-        Some([adapter @ Adapter { unusable: Some(cause), .. }, ..]) => {
-            format!("{adapter} cannot be used: {cause}")
-        }
-        Some(_) => "no driver for Vulkan, DirectX 12 or Metal shows one. Install the card's own \
-            driver; on Debian and Ubuntu that of AMD and Intel is mesa-vulkan-drivers"
-            .into(),
-    }
 }
 
 /// The cause, and its fix.

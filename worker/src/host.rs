@@ -64,8 +64,9 @@ impl Host {
         gpus.iter().filter(|gpu| gpu.wgpu.is_none()).map(|gpu| gpu.uuid.clone()).collect()
     }
 
-    pub fn offers_adapters(&self) -> bool {
-        self.devices.lock().unwrap().are_adapters()
+    /// As last described.
+    pub fn devices(&self) -> Devices {
+        self.devices.lock().unwrap().clone()
     }
 
     pub fn check_gpus(&self, uuids: &[String]) -> Result<()> {
@@ -74,11 +75,6 @@ impl Host {
             Some(foreign) => bail!("{foreign} is not among the GPUs that this worker offers"),
             None => Ok(()),
         }
-    }
-
-    /// NVIDIA's libraries, as they were found when the GPUs were last described.
-    pub fn gpu_libraries(&self) -> Result<Vec<PathBuf>> {
-        self.devices.lock().unwrap().libraries()
     }
 
     pub fn attach(&self, secret: String, job: String) {

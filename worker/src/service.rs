@@ -79,7 +79,7 @@ impl Worker for WorkerService {
     async fn describe(&self, request: Request<Empty>) -> tonic::Result<Response<Description>> {
         let host = &self.host;
         let devices = host.offer.devices().await.map_err(refusal)?;
-        let gpus = devices.gpus.clone();
+        let (gpus, uses_nccl) = (devices.gpus.clone(), devices.use_nccl());
         host.set_devices(devices);
         crate::metrics::note(|it| it.gpus.clone_from(&gpus));
         Ok(Response::new(Description {
@@ -90,6 +90,7 @@ impl Worker for WorkerService {
             processors: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
             cpu_slots: host.offer.cpu_slots(gpus.is_empty()),
             gpus: gpus.into_iter().map(Into::into).collect(),
+            uses_nccl,
             tasks: host.tasks.clone(),
             memory_bytes: coord_os::memory::limit().unwrap_or(0),
             worker_address: ip(request.local_addr())?.to_string(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
-use coord_job::{DeviceKind, Gpu, Inventory};
+use coord_job::{DeviceKind, Gpu, Inventory, NCCL_VARIABLE};
 
 use crate::hosts::{Devices, Host};
 
@@ -34,6 +34,10 @@ impl Member {
 pub struct ResourceRequest {
     /// `None` takes what the workers offer.
     pub device: Option<DeviceKind>,
+    /// For a job that has begun on another kind of device, and is not to move to wgpu unasked.
+    pub avoids_adapters: bool,
+    /// For `coord run`, whose programs take no adapter, and bring their own NCCL.
+    pub is_for_programs: bool,
     /// `None` shares a machine's processors among its ranks.
     pub threads: Option<u32>,
     /// `--nproc_per_node`. `None` takes all that the hosts file gives.
@@ -42,9 +46,23 @@ pub struct ResourceRequest {
     pub may_share_gpus: bool,
 }
 
+impl ResourceRequest {
+    /// For the hosts that join a job on this kind of device later.
+    pub fn once_on(self, kind: DeviceKind) -> Self {
+        match kind {
+            DeviceKind::Wgpu => Self { device: Some(kind), ..self },
+            _ => Self { avoids_adapters: true, ..self },
+        }
+    }
+}
+
 pub fn place(hosts: &[(&Host, &Inventory)], request: ResourceRequest) -> Result<Vec<Member>> {
     check_distinct(hosts)?;
+    check_adapters(hosts, request)?;
     check_device_kinds(hosts, request.device)?;
+    if !request.is_for_programs {
+        check_collectives(hosts)?;
+    }
     let chosen = hosts.iter().map(|(host, inventory)| choose(host, inventory, request));
     let chosen: Vec<_> = chosen.collect::<Result<_>>()?;
     let mut ranks_on_machine: HashMap<&str, u32> = HashMap::new();
@@ -86,6 +104,32 @@ fn check_distinct(hosts: &[(&Host, &Inventory)]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn check_adapters(hosts: &[(&Host, &Inventory)], request: ResourceRequest) -> Result<()> {
+    let Some((host, _)) = hosts.iter().find(|(_, it)| it.device() == DeviceKind::Wgpu) else {
+        return Ok(());
+    };
+    ensure!(
+        !request.is_for_programs,
+        "{host} offers GPUs for wgpu, which only `coord launch` trains on. Start its coord-worker with --cpu_slots N"
+    );
+    ensure!(
+        !request.avoids_adapters || request.device.is_some(),
+        "{host} offers GPUs for wgpu, and this job has trained on another kind of device. To move it, launch it with --device wgpu"
+    );
+    Ok(())
+}
+
+fn check_collectives(hosts: &[(&Host, &Inventory)]) -> Result<()> {
+    let one_that = |uses_nccl| hosts.iter().find(|(_, it)| it.uses_nccl == uses_nccl);
+    let Some(((with, _), (without, _))) = one_that(true).zip(one_that(false)) else {
+        return Ok(());
+    };
+    bail!(
+        "{with} uses NCCL and {without} does not, so their ranks cannot meet. Install it on every host, \
+         as `coord doctor` says, or start every coord-worker with {NCCL_VARIABLE}=0"
+    )
 }
 
 fn check_device_kinds(hosts: &[(&Host, &Inventory)], wanted: Option<DeviceKind>) -> Result<()> {
@@ -188,6 +232,7 @@ mod tests {
             machine: name.into(),
             processors: 8,
             gpus: (0..gpus).map(gpu).collect(),
+            uses_nccl: gpus > 0,
             cpu_slots,
             memory_bytes: None,
             tasks: vec![],
@@ -239,6 +284,27 @@ mod tests {
         let addresses: Vec<_> =
             placed(&hosts, None).unwrap().iter().map(|member| member.address).collect();
         assert_eq!(addresses, [near, far]);
+    }
+
+    #[test]
+    fn a_job_keeps_to_wgpu_or_away_from_it_and_to_one_collective() {
+        let [cpu, cuda, mut ring, mut wgpu] = [(0, 1), (1, 0), (1, 0), (1, 0)]
+            .map(|(gpus, slots)| host("a", Devices::All, gpus, slots));
+        (ring.1.uses_nccl, ring.1.worker_id) = (false, "b".into());
+        wgpu.1.gpus[0].wgpu = Some(coord_job::WgpuTraits { has_f16: true, is_software: false });
+        let outcome = |hosts: &[&(Host, Inventory)], request| {
+            let hosts: Vec<_> = hosts.iter().map(|(host, inventory)| (host, inventory)).collect();
+            place(&hosts, request)
+                .map_or_else(|error| error.to_string(), |it| it[0].device().to_string())
+        };
+        let any = ResourceRequest::default();
+        let for_programs = ResourceRequest { is_for_programs: true, ..any };
+        assert_eq!(outcome(&[&wgpu], any), "wgpu");
+        assert!(outcome(&[&wgpu], any.once_on(DeviceKind::Cpu)).contains("To move it"));
+        assert!(outcome(&[&cpu], any.once_on(DeviceKind::Wgpu)).contains("only CPU slots"));
+        assert!(outcome(&[&wgpu], for_programs).contains("only `coord launch`"));
+        assert!(outcome(&[&cuda, &ring], any).contains("cannot meet"));
+        assert_eq!(outcome(&[&cuda, &ring], for_programs), "cuda");
     }
 
     #[test]

@@ -29,13 +29,13 @@ pub struct WorkerFacts {
     pub release: String,
     /// What it offers instead of GPUs.
     pub cpu_slots: u32,
-    /// The ids of those that it offers instead of NVIDIA's cards.
-    pub adapters: Vec<String>,
+    /// The ids of those that it offers, if it is to offer any instead of NVIDIA's cards.
+    pub adapters: Option<Vec<String>>,
 }
 
 impl WorkerFacts {
     pub fn is_for_cuda(&self) -> bool {
-        self.cpu_slots == 0 && self.adapters.is_empty()
+        self.cpu_slots == 0 && self.adapters.is_none()
     }
 
     /// Those that it offers, on a host with these `facts`.
@@ -43,7 +43,7 @@ impl WorkerFacts {
         let cards = facts.visible_gpus.iter().filter(|_| self.is_for_cuda()).flatten().cloned();
         let named =
             |id: &String| facts.adapters.iter().find(|it| it.id == *id).map(Adapter::as_gpu);
-        cards.chain(self.adapters.iter().filter_map(named)).collect()
+        cards.chain(self.adapters.iter().flatten().filter_map(named)).collect()
     }
 }
 
@@ -52,7 +52,7 @@ impl HostReport {
         Self { host, ..Self::default() }
     }
 
-    pub fn offer(&mut self, release: String, cpu_slots: u32, adapters: Vec<String>) {
+    pub fn offer(&mut self, release: String, cpu_slots: u32, adapters: Option<Vec<String>>) {
         self.worker = Some(WorkerFacts { release, cpu_slots, adapters });
     }
 }

@@ -144,7 +144,7 @@ async fn examine(root: &Path, sections: &Sections) -> Report {
             gather::facts(&Host::build(&root.join(&host.host), part), Path::new("/data")).await;
         // As they come from a worker.
         host.facts = serde_json::from_str(&serde_json::to_string(&facts).unwrap()).unwrap();
-        name.into_iter().for_each(|_| host.offer("0.1.0".into(), 0, vec![]));
+        name.into_iter().for_each(|_| host.offer("0.1.0".into(), 0, None));
         hosts.push(host);
     }
     Report::new(hosts, None, vec![])

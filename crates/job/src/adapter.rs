@@ -67,6 +67,22 @@ impl Adapter {
         fastest(all.iter().filter(|it| !it.is_nvidia && it.kind != AdapterKind::Software))
     }
 
+    /// The cause and its fix. `all` is what a [`ListAdapters`] gives.
+    pub fn why_none_is_usable(all: Option<&[Self]>) -> String {
+        match all {
+            None => BUILT_WITHOUT_WGPU.into(),
+            Some([adapter @ Self { unusable: Some(cause), .. }, ..]) => {
+                format!("{adapter} cannot be used: {cause}")
+            }
+            Some(_) => {
+                "no driver for Vulkan, DirectX 12 or Metal shows one. Install the card's own \
+                driver. On Debian and Ubuntu that of AMD and Intel is mesa-vulkan-drivers, and its \
+                user must be in the group render"
+                    .into()
+            }
+        }
+    }
+
     pub fn as_gpu(&self) -> Gpu {
         let is_software = self.kind == AdapterKind::Software;
         Gpu {

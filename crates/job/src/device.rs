@@ -5,6 +5,9 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+/// If it is 0 for a worker or a rank, CUDA's ranks meet on the ring.
+pub const NCCL_VARIABLE: &str = "COORD_NCCL";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceKind {
@@ -60,6 +63,8 @@ pub struct Inventory {
     /// The host's, if its system tells.
     pub memory_bytes: Option<u64>,
     pub gpus: Vec<Gpu>,
+    /// Whether its ranks meet through NCCL, and not on the ring.
+    pub uses_nccl: bool,
     /// CPU ranks, offered instead of GPUs.
     pub cpu_slots: u32,
     /// The names in its task registry.

@@ -28,7 +28,7 @@ pub use clock::StallFreeClock;
 pub use data::{
     BLOCK_RECORDS, BlockId, DataSpec, FeatureKind, FeatureSummary, RecordId, ShardSummary,
 };
-pub use device::{DeviceKind, Gpu, Inventory, WgpuTraits};
+pub use device::{DeviceKind, Gpu, Inventory, NCCL_VARIABLE, WgpuTraits};
 pub use evaluation::{Coverage, EvalOrder, EvalPart, Evaluation, SOURCE_SEPARATOR};
 pub use events::{EventKind, JobEvent};
 pub use gpu_stats::GpuStats;

@@ -134,7 +134,8 @@ impl<'a> Request<'a> {
             }
             () = interruptions.stop() => return stop_early(folder),
         };
-        let spec = workers.cluster_spec(placement.threads);
+        let mut spec = workers.cluster_spec(placement.threads);
+        spec.request.avoids_adapters = earlier.is_some();
         workers.run_during(self.train(spec, folder, interruptions, output)).await
     }
 

@@ -24,7 +24,9 @@ pub use blas::{Blas, Epilogue, Matrix, Product};
 pub use device::Device;
 pub use flag::Flag;
 pub use inventory::visible_gpus;
-pub use libraries::{FIXED_VARIABLES, KERNEL_CACHE_VARIABLE, rank_environment, rank_libraries};
+pub use libraries::{
+    FIXED_VARIABLES, KERNEL_CACHE_VARIABLE, NCCL, rank_environment, rank_libraries,
+};
 pub use mailbox::Mailbox;
 pub use memory::{Memory, Span};
 pub use module::{Argument, Block, MOST_ARGUMENTS, Module};

@@ -14,7 +14,7 @@ use crate::{driver, inventory};
 /// Names the folder in which compiled kernels are kept.
 pub const KERNEL_CACHE_VARIABLE: &str = "COORD_KERNEL_CACHE";
 
-pub(crate) const NCCL: &str = "libnccl.so.2";
+pub const NCCL: &str = "libnccl.so.2";
 
 /// What a rank gets whatever it would inherit, and why.
 pub const FIXED_VARIABLES: [(&str, &str, &str); 3] = [

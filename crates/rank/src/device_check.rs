@@ -32,7 +32,9 @@ impl DeviceCheck {
     pub fn on_gpus(&self) -> Result<()> {
         let gpus = coord_nvidia::visible_gpus().or_refuse()?;
         let Some(first) = gpus.first() else {
-            refuse!("no GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
+            refuse!(
+                "no GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES. For another maker's, give --device wgpu"
+            );
         };
         if env::var_os(CHILD_VARIABLE).is_some() {
             return self.on_only_gpu(first);
@@ -81,7 +83,7 @@ impl DeviceCheck {
         let all = wgpu::adapters().context(BUILT_WITHOUT_WGPU).or_refuse()?;
         let gpus = Adapter::asked_for(&all, 1);
         if gpus.is_empty() {
-            refuse!("wgpu finds no adapter that it can use. `coord doctor` says more");
+            refuse!("wgpu finds no GPU, because {}", Adapter::why_none_is_usable(Some(&all)));
         }
         let mut outcomes = Vec::new();
         for gpu in &gpus {

@@ -1,9 +1,8 @@
 //! Chooses the backend and the collective that go with a rank's device.
 
 use std::any::Any;
-use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,17 +13,15 @@ use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_cpu::CpuBackend;
 use coord_cuda::CudaBackend;
-use coord_job::{ADAPTERS_VARIABLE, DeviceKind, Form, Precision, RankAssignment, RankSpec, refuse};
+use coord_job::{
+    ADAPTERS_VARIABLE, DeviceKind, Form, NCCL_VARIABLE, Precision, RankAssignment, RankSpec,
+};
 
 use crate::wgpu;
 
 /// Far above any step, or the wait for a large checkpoint on a slow link. A rank or host that
 /// dies is noticed by the coordinator long before this.
 const COLLECTIVE_DEADLINE: Duration = Duration::from_secs(30 * 60);
-
-const WITHOUT_NCCL: &str = "NCCL cannot be loaded, so the GPUs sum their gradients through host \
-    memory, which is slower. Run `pip install nvidia-nccl-cu12` (or -cu13 for CUDA 13), or add the \
-    folder of libnccl.so.2 to LD_LIBRARY_PATH";
 
 /// Opens the device, and checks every operation on it against the reference.
 pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
@@ -40,7 +37,9 @@ pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
             let ordinal = spec.local_rank as usize;
             let mut gpu = CudaBackend::with_precision(ordinal, spec.job.precision)?;
             // The links that lead to NCCL lie in the worker's state folder, which may not stay.
-            nccl::preload();
+            if uses_nccl() {
+                nccl::preload();
+            }
             (gpu.check(), Box::new(gpu))
         }
         DeviceKind::Wgpu => {
@@ -72,28 +71,11 @@ impl Rendezvous {
     pub fn open(spec: &RankSpec, assignment: RankAssignment) -> Result<Self> {
         Ok(match spec.device {
             _ if assignment.world_size == 1 => Self::Solo,
-            DeviceKind::Cuda if nccl::is_present() => {
+            DeviceKind::Cuda if uses_nccl() => {
                 Self::Nccl(if assignment.rank == 0 { nccl::unique_id()? } else { vec![] })
             }
-            device => {
-                if device == DeviceKind::Cuda && assignment.rank == 0 && !cfg!(windows) {
-                    static WARNED: Once = Once::new();
-                    WARNED.call_once(|| tracing::warn!("{WITHOUT_NCCL}"));
-                }
-                Self::Ring(RingListener::bind(spec.address)?)
-            }
+            _ => Self::Ring(RingListener::bind(spec.address)?),
         })
-    }
-
-    /// Where hosts differ in this, some rank's next one does.
-    pub fn check_same_kind(&self, form: &Form) -> Result<()> {
-        if matches!(self, Self::Ring(_)) && address_in(&form.next_contact).is_none() {
-            refuse!(
-                "this host has no NCCL and another has, so their ranks cannot meet. Run `pip \
-                 install nvidia-nccl-cu12` (or -cu13 for CUDA 13) on every host that lacks it"
-            );
-        }
-        Ok(())
     }
 
     /// What the other ranks need in order to find this one.
@@ -123,7 +105,7 @@ impl Rendezvous {
                 let options = RingOptions {
                     rank,
                     world_size,
-                    next: address_in(&form.next_contact).context("the next rank has no address")?,
+                    next: str::from_utf8(&form.next_contact)?.parse()?,
                     secret: &form.secret,
                     // In time to name the neighbour before the coordinator sees a stall.
                     connect_deadline: spec.supervision.heartbeat_timeout * 3 / 4,
@@ -151,6 +133,7 @@ impl Rendezvous {
     }
 }
 
-fn address_in(contact: &[u8]) -> Option<SocketAddr> {
-    str::from_utf8(contact).ok()?.parse().ok()
+/// As its worker has told the launch.
+fn uses_nccl() -> bool {
+    std::env::var_os(NCCL_VARIABLE).is_none_or(|it| it != "0")
 }

@@ -222,7 +222,6 @@ impl Rank {
             self.trainer.forget();
         }
         let rendezvous = self.rendezvous.take().context("the rank was not prepared")?;
-        rendezvous.check_same_kind(form)?;
         let backend = self.trainer.backend();
         let moved = self.heartbeat.bytes_moved();
         let collective = {

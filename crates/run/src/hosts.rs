@@ -76,13 +76,6 @@ pub async fn attach(spec: &ClusterSpec, plan: &Plan, job: String, folder: &Path)
     let nodes = nodes(&pool, plan)?;
     let ranks = nodes.iter().map(|node| node.ranks.len()).sum();
     let place = &nodes[0].place;
-    if place.device() == coord_job::DeviceKind::Wgpu {
-        coord_job::refuse!(
-            "{} offers GPUs for wgpu, which only `coord launch` trains on. Start its coord-worker \
-             with --cpu_slots N",
-            pool.hosts[place.host].host
-        );
-    }
     if plan.is_local && (1..ranks).contains(&place.visible_gpus.len()) {
         let gpus = counted(place.visible_gpus.len(), "GPU");
         tracing::warn!("{ranks} ranks share {gpus}, which NCCL does not allow");

@@ -77,6 +77,7 @@ fn run_in(options: RunOptions, output_dir: &Path) -> Result<()> {
             () = interruptions.stop() => return folder.note_early_stop().and(Err(stopped())),
         };
         let mut spec = workers.cluster_spec(None);
+        spec.request.is_for_programs = true;
         let running = async {
             hosts::choose(&mut spec, &mut plan).or_refuse()?;
             driver::run(&plan, &spec, &folder, interruptions).await

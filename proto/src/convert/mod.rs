@@ -114,6 +114,7 @@ impl TryFrom<wire::Description> for Inventory {
             processors: description.processors,
             memory_bytes: Some(description.memory_bytes).filter(|&bytes| bytes > 0),
             gpus: description.gpus.into_iter().map(Into::into).collect(),
+            uses_nccl: description.uses_nccl,
             cpu_slots: description.cpu_slots,
             tasks: description.tasks,
             worker_address: description.worker_address.parse()?,

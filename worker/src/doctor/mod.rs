@@ -55,6 +55,7 @@ impl Doctor for DoctorService {
             release: env!("CARGO_PKG_VERSION").into(),
             worker_id: self.0.worker_id.clone(),
             cpu_slots: self.0.offer.cpu_slots(lacks_cuda && adapters.is_empty()),
+            wgpu: matches!(self.0.offer, Offer::Wgpu { .. }) || !adapters.is_empty(),
             adapters: adapters.into_iter().map(|gpu| gpu.uuid).collect(),
             facts: serde_json::to_string(&facts).map_err(refusal)?,
         }))

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use coord_job::{ADAPTERS_VARIABLE, Command, StateVersion, draft_folder};
+use coord_job::{ADAPTERS_VARIABLE, Command, NCCL_VARIABLE, StateVersion, draft_folder};
 use coord_os::process::own_program;
 use coord_proto::wire::{self, ToRank};
 
@@ -65,16 +65,18 @@ impl Ranks {
         let wire::Start { slot, gpus, environment } = start;
         ensure!(!self.by_slot.contains_key(&slot), "slot {slot} has a process already");
         host.check_gpus(&gpus)?;
+        let devices = host.devices();
         let mut command = own_program();
         command.arg(RANK_SUBCOMMAND).arg(cache_bytes.to_string());
         let variable =
-            if host.offers_adapters() { ADAPTERS_VARIABLE } else { "CUDA_VISIBLE_DEVICES" };
+            if devices.are_adapters() { ADAPTERS_VARIABLE } else { "CUDA_VISIBLE_DEVICES" };
         command.env(variable, gpus.join(",")).envs([FIXED_ADAPTER_ORDER]);
-        if !gpus.is_empty() && !host.offers_adapters() {
+        if !gpus.is_empty() && !devices.are_adapters() {
+            command.env(NCCL_VARIABLE, if devices.use_nccl() { "1" } else { "0" });
             let nccl = NcclSettings::read(environment);
             command.envs(nccl.variables());
             command
-                .envs(coord_nvidia::rank_environment(&host.gpu_libraries()?, &host.state.root()?)?);
+                .envs(coord_nvidia::rank_environment(&devices.libraries()?, &host.state.root()?)?);
             for line in nccl.overridden() {
                 let _ = self.events.try_send((slot, Event::Output(line)));
             }

@@ -159,7 +159,11 @@ impl Rounds<'_> {
         let examining = async {
             let client = peer.map_err(anyhow::Error::msg)?.client;
             let reply = self.in_time(host, peer::examine(client, patience, false)).await?;
-            report.offer(reply.release.clone(), reply.cpu_slots, reply.adapters);
+            report.offer(
+                reply.release.clone(),
+                reply.cpu_slots,
+                reply.wgpu.then_some(reply.adapters),
+            );
             check_protocol(reply.protocol, &reply.release)?;
             report.facts = Some(serde_json::from_str(&reply.facts)?);
             Ok(reply.worker_id)
@@ -194,6 +198,8 @@ fn misplacement(hosts: &[Host], examined: &[Examined]) -> Option<Verdict> {
             machine: facts.system.machine.clone(),
             processors: 1,
             gpus,
+            // A missing NCCL has a verdict of its own.
+            uses_nccl: false,
             cpu_slots,
             memory_bytes: None,
             tasks: vec![],

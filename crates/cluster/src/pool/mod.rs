@@ -104,6 +104,7 @@ impl<State: Default> HostPool<State> {
         ensure!(failures.is_empty(), "{}", failures.join("\n"));
         pool.checks.run(described.iter_mut().map(|(index, it)| (*index, it)).collect()).await;
         let members = pool.place_on(described.iter().map(|(index, it)| (*index, &it.inventory)))?;
+        pool.request = members.first().map_or(pool.request, |it| pool.request.once_on(it.device()));
 
         let attach = async |(index, it)| pool.dialer.attach(index, &spec.hosts[index], it).await;
         let results = join_all(described.into_iter().map(attach)).await;

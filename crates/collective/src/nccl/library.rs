@@ -16,14 +16,14 @@ use cudarc::nccl::sys::{self, ncclResult_t};
 /// 2.19. Before it, only the thread that had made a call could abort it.
 const OLDEST_VERSION: i32 = 21900;
 
-/// NVIDIA makes none for Windows.
-pub fn is_present() -> bool {
-    // SAFETY: loading NVIDIA's library has no preconditions.
-    !cfg!(windows) && unsafe { sys::is_culib_present() }
-}
-
 fn load() -> Result<()> {
-    ensure!(is_present(), "cannot load NCCL");
+    // SAFETY: loading NVIDIA's library has no preconditions.
+    let present = unsafe { sys::is_culib_present() };
+    ensure!(
+        present,
+        "cannot load NCCL: run `pip install nvidia-nccl-cu12` (or -cu13 for CUDA 13), or add the \
+         folder of a sound libnccl.so.2 to LD_LIBRARY_PATH"
+    );
     let mut version = 0;
     // SAFETY: the pointer is valid for the call.
     unsafe { sys::ncclGetVersion(&mut version) };

@@ -18,7 +18,7 @@ use coord_nvidia::{Event, Span, Stream};
 use crate::{Abort, Collective, Exchange, Mark};
 use counters::{COUNTERS_AT_ONCE, Counters};
 use library::Operation;
-pub use library::{is_present, preload, unique_id};
+pub use library::{preload, unique_id};
 use session::Session;
 
 pub struct Nccl {

@@ -29,7 +29,7 @@ pub struct EvalFlags {
     /// auto takes this machine's GPUs if there are any
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
-    /// auto is the best that every GPU has, and f32 on a CPU
+    /// auto is the best that every GPU has, and f32 on a CPU or through wgpu
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     pub precision: Precision,
     #[command(flatten)]

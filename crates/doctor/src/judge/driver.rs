@@ -66,7 +66,7 @@ fn wsl_limits(case: &Case<'_>) -> Option<Verdict> {
         processes on a GPU may not be listed, and NCCL is known to fail between some GPUs";
     (case.facts.system.is_wsl && case.has_gpus()).then(|| {
         Verdict::new(Note, "wsl_limits", message)
-            .fix("Upgrade the driver only in Windows. If several GPUs fail, give --ranks 1")
+            .fix("Upgrade the driver only in Windows. If several GPUs fail, set COORD_NCCL=0")
     })
 }
 

@@ -26,11 +26,8 @@ const PROPERTIES: [Property; 4] = [
         level: Problem,
         check: "hosts_differ_in_nccl",
         name: "NCCL",
-        of: |facts| match facts.libraries.as_ref()?.nccl {
-            Some(_) => version(facts, |libraries| &libraries.nccl),
-            None => (!facts.gpus.is_empty()).then(|| "none".into()),
-        },
-        is_sound: |nccl| Version::parse(nccl).is_some_and(|it| RULES.nccl_hang(&it).is_none()),
+        of: |facts| version(facts, |libraries| &libraries.nccl),
+        is_sound: |nccl| Version::parse(nccl).is_none_or(|it| RULES.nccl_hang(&it).is_none()),
         consequence: "NCCL refuses to join different versions",
     },
     Property {

@@ -33,7 +33,7 @@ fn unloadable(case: &Case<'_>, libraries: &Libraries) -> Vec<Verdict> {
     let each = [
         ("NVRTC", &libraries.nvrtc, Some(&packages.nvrtc), is_needed),
         ("cuBLASLt", &libraries.cublas, Some(&packages.blas), is_needed),
-        ("NCCL", &libraries.nccl, Some(&packages.nccl), false),
+        ("NCCL", &libraries.nccl, Some(&packages.nccl), is_needed && case.has_several_ranks()),
         ("cuDNN", &libraries.cudnn, None, false),
     ];
     let verdicts = each.into_iter().filter_map(|(name, library, package, is_needed)| {

@@ -11,8 +11,10 @@ mod network;
 mod service;
 mod toolkits;
 
+use coord_job::Adapter;
+
 use crate::Version;
-use crate::facts::{Card, Facts};
+use crate::facts::{Card, Facts, Probe};
 use crate::host::HostReport;
 use crate::verdict::{Level, Verdict, merged};
 
@@ -68,12 +70,17 @@ fn one(host: &HostReport, has_peers: bool) -> Vec<Verdict> {
         machine::check,
     ];
     let mut verdicts: Vec<_> = checks.iter().flat_map(|check| check(&case)).collect();
-    if host.worker.as_ref().is_some_and(|worker| !worker.adapters.is_empty()) {
-        verdicts.retain(|verdict| verdict.check != "no_gpu");
-    }
     if is_for_cuda == Some(false) {
         // Nothing about CUDA can stop its ranks.
         verdicts.iter_mut().for_each(|verdict| verdict.level = verdict.level.max(Level::Warning));
+    }
+    if let Some(adapters) = host.worker.as_ref().and_then(|worker| worker.adapters.as_ref()) {
+        verdicts.retain(|verdict| verdict.check != "no_gpu");
+        if adapters.is_empty() && facts.failure(Probe::Adapters).is_none() {
+            let cause = Adapter::why_none_is_usable(Some(&facts.adapters));
+            let message = format!("the worker has no GPU to offer, because {cause}");
+            verdicts.push(Verdict::new(Level::Problem, "no_adapter", message));
+        }
     }
     verdicts.into_iter().map(|verdict| verdict.on(&host.host)).collect()
 }

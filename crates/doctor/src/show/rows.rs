@@ -6,7 +6,7 @@ use coord_job::{Adapter, AdapterKind, counted};
 
 use crate::Version;
 use crate::facts::{Card, Facts, Framework, FrameworkKind, Installed, Library, Probe, Space};
-use crate::host::HostReport;
+use crate::host::{HostReport, WorkerFacts};
 use crate::wording::{process_in_words, size, some_of};
 
 #[derive(Default)]
@@ -32,9 +32,8 @@ pub fn of(host: &HostReport) -> Vec<(String, String)> {
             let slots = counted(worker.cpu_slots, "CPU slot");
             rows.add("worker", format!("{}, offers {slots}", worker.release));
         }
-        Some(worker) if !worker.adapters.is_empty() => {
-            let adapters = counted(worker.adapters.len(), "adapter");
-            rows.add("worker", format!("{}, offers {adapters}", worker.release));
+        Some(WorkerFacts { release, adapters: Some(adapters), .. }) => {
+            rows.add("worker", format!("{release}, offers {}", counted(adapters.len(), "adapter")));
         }
         Some(worker) => rows.add("worker", format!("{}, offers its GPUs", worker.release)),
         None if host.error.is_some() => rows.add("worker", "no answer"),
@@ -76,7 +75,7 @@ fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
     };
     rows.add_all("driver", described, none);
     if facts.gpus.is_empty() {
-        rows.add("GPUs", none);
+        rows.add("NVIDIA's GPUs", none);
     }
     for (index, gpu) in facts.gpus.iter().enumerate() {
         rows.add(format!("GPU {index}"), card(gpu));
@@ -88,7 +87,7 @@ fn hardware(rows: &mut Rows, facts: &Facts, none: &str) {
         let places =
             visible.iter().filter_map(|gpu| facts.gpus.iter().position(|it| it.uuid == gpu.uuid));
         let places = Vec::from_iter(places.map(|index| format!("GPU {index}"))).join(", ");
-        format!(", so ranks get {}", if places.is_empty() { "no GPU" } else { &places })
+        format!(", so ranks get {}", if places.is_empty() { "no GPU of NVIDIA's" } else { &places })
     });
     let list = system.cuda_visible_devices.as_ref();
     let value = list.map_or(or_unread("not set").into(), |it| format!("{it:?}"));
