@@ -278,3 +278,8 @@ def test_sources_may_have_drive_letters(job, tmp_path):
     launch(job.run, "mixed", job.wine.path)
     launch(linux, "calm", str)
     assert_same_run(tmp_path / "mixed", tmp_path / "calm")
+
+
+def test_the_doctor_gets_an_answer_from_every_probe(wine):
+    (host,) = json.loads(wine.run("coord", "doctor", "--json", "--timeout=60")[0])["hosts"]
+    assert host["failed_probes"] == []

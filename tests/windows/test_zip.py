@@ -9,18 +9,8 @@ from wine import NAMES
 # Each is a part of Windows 10. So is any whose name begins with api-ms-win-.
 SYSTEM_LIBRARIES = {
     *["advapi32", "bcrypt", "bcryptprimitives", "combase", "crypt32", "iphlpapi", "kernel32"],
-    *[
-        "msvcrt",
-        "ntdll",
-        "oleaut32",
-        "pdh",
-        "powrprof",
-        "psapi",
-        "rpcrt4",
-        "shell32",
-        "userenv",
-        "ws2_32",
-    ],
+    *["msvcrt", "ntdll", "oleaut32", "pdh", "powrprof", "psapi", "rpcrt4", "setupapi", "shell32"],
+    *["user32", "userenv", "ws2_32"],
 }
 
 

@@ -17,7 +17,7 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(40);
 /// Turns off Mesa's layer that puts the desktop's GPU first. The probe and a rank must see one order,
 /// and the layer complains wherever there is no desktop.
 pub(crate) const FIXED_ADAPTER_ORDER: (&str, &str) = ("NODEVICE_SELECT", "1");
-const ADVICE: &str = "See whether nvidia-smi works, or vulkaninfo for another maker's GPU";
+const ADVICE: &str = "See whether nvidia-smi works, or vulkaninfo for another maker's GPU. To train on the processors, give --device cpu";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Offer {
@@ -104,7 +104,8 @@ pub(crate) async fn probe(offer: Offer, variables: &[(&str, &str)]) -> Result<De
         .arg(serde_json::to_string(&offer)?)
         .envs(variables.iter().copied());
     program.envs([FIXED_ADAPTER_ORDER]);
-    let probing = program.stdin(Stdio::null()).kill_on_drop(true).output();
+    program.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let probing = async { coord_os::probe::output_of(&mut program.spawn()?).await };
     let output = tokio::time::timeout(PROBE_DEADLINE, probing)
         .await
         .map_err(|_| {

@@ -154,13 +154,14 @@ fn check_device_kinds(hosts: &[(&Host, &Inventory)], wanted: Option<DeviceKind>)
         );
     }
     let Some(wanted) = wanted.filter(|&it| it != kind) else { return Ok(()) };
+    let lack = if kind == DeviceKind::Cpu { "no GPU, " } else { "" };
     let flag = if wanted == DeviceKind::Cpu {
         "--cpu_slots N".into()
     } else {
         format!("--device {wanted}")
     };
     bail!(
-        "--device {wanted}, but {host} offers only {}. Start its coord-worker with {flag}, or give --device {kind}",
+        "--device {wanted}, but {host} offers {lack}only {}. Start its coord-worker with {flag}, or give --device {kind}",
         offer(kind)
     )
 }

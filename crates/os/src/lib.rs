@@ -3,6 +3,7 @@
 
 pub mod files;
 pub mod memory;
+pub mod probe;
 pub mod runtime;
 pub mod spelling;
 #[cfg_attr(unix, path = "unix/mod.rs")]

@@ -1,11 +1,11 @@
 //! Probes as child processes, which are ended when their time is up.
 
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
+use coord_os::probe;
 use coord_os::process::{self, own_program, set_apart};
-use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
 
@@ -14,7 +14,6 @@ use crate::facts::Failure;
 
 /// The hidden subcommand by which a program runs itself to call [`super::print_answer`].
 pub const SUBCOMMAND: &str = "__doctor";
-const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Probes this machine.
 pub struct Processes {
@@ -32,16 +31,13 @@ impl Processes {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = set_apart(&mut command).spawn().map_err(Failure::new)?;
         let mut group = Group(process::Group::of(&child));
-        let running = async {
-            let texts = tokio::join!(text_of(child.stdout.take()), text_of(child.stderr.take()));
-            (texts, child.wait().await)
-        };
-        let Ok(((stdout, stderr), status)) = timeout_at(self.deadline, running).await else {
+        let Ok(output) = timeout_at(self.deadline, probe::output_of(&mut child)).await else {
             let message = format!("no answer within {:?}", self.patience);
             return Err(Failure { message, timed_out: true });
         };
         group.0 = None;
-        let status = status.map_err(Failure::new)?;
+        let Output { status, stdout, stderr } = output.map_err(Failure::new)?;
+        let [stdout, stderr] = [stdout, stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
         if status.success() {
             return Ok(stdout);
         }
@@ -75,12 +71,4 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.0.iter().for_each(process::Group::kill);
     }
-}
-
-async fn text_of(pipe: Option<impl AsyncRead + Unpin>) -> String {
-    let mut bytes = Vec::new();
-    if let Some(pipe) = pipe {
-        let _ = pipe.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await;
-    }
-    String::from_utf8_lossy(&bytes).into_owned()
 }

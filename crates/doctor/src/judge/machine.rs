@@ -51,6 +51,7 @@ fn unfinished(FailedProbe { probe, failure }: &FailedProbe) -> Option<Verdict> {
     let verdict =
         Verdict::new(Warning, "not_checked", format!("{what} failed: {}", failure.message));
     Some(match failure.timed_out {
+        true if *probe == Probe::Adapters => verdict.fix("Give it time with --timeout 30"),
         true => verdict.fix("Give a slow disk time with --timeout 30, or look for a dead mount"),
         false => verdict,
     })
