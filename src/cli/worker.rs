@@ -65,7 +65,7 @@ pub fn run(registry: &Registry) -> Result<()> {
         keys: load_keys(&cli).or_refuse()?,
         state_dir: cli.state_dir,
         state_moves: None,
-        offer: offer,
+        offer,
         cache_bytes: u64::from(cli.cache_gib) << 30,
         keeps_cache: true,
         is_stream_only: cli.stream_only,
