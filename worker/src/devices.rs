@@ -1,7 +1,7 @@
 //! What a worker offers.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -53,8 +53,12 @@ impl Devices {
     }
 
     pub fn use_nccl(&self) -> bool {
-        let has_it =
-            self.libraries().is_ok_and(|all| all.iter().any(|it| it.ends_with(coord_nvidia::NCCL)));
+        let has_it = match &self.libraries {
+            Some(Ok(files)) => files.iter().any(|it| Path::new(it).ends_with(coord_nvidia::NCCL)),
+            // Its ranks will be refused for the true cause.
+            Some(Err(_)) => !cfg!(windows),
+            None => false,
+        };
         has_it && std::env::var_os(NCCL_VARIABLE).is_none_or(|it| it != "0")
     }
 

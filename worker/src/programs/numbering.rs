@@ -30,10 +30,6 @@ pub async fn numbers_of(uuids: &[String]) -> Result<Vec<u32>> {
 
 async fn named_by(list: &str) -> Result<Vec<String>> {
     let variables = [("CUDA_VISIBLE_DEVICES", list), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")];
-    Ok(devices::probe(devices::Offer::Any { takes_adapters: false, cpu_slots: 0 }, &variables)
-        .await?
-        .gpus
-        .into_iter()
-        .map(|gpu| gpu.uuid)
-        .collect())
+    let only_cuda = devices::Offer::Any { takes_adapters: false, cpu_slots: 0 };
+    Ok(devices::probe(only_cuda, &variables).await?.gpus.into_iter().map(|gpu| gpu.uuid).collect())
 }
