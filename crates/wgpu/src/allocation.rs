@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn borders_lie_between_matrices_also_where_those_overlap() {
-        assert_eq!(cut(100, 100, &[0..100]).unwrap().len(), 1);
+        assert_eq!(cut(100, 100, &[0..40, 40..100]).unwrap().len(), 1);
         assert_eq!(cut(200, 100, &[0..40, 40..120, 128..200]).unwrap(), [0..40, 40..128, 128..200]);
         assert_eq!(cut(160, 100, &[64..96, 80..160, 0..60]).unwrap(), [0..64, 64..160]);
         let error = cut(200, 100, &[0..80, 60..160]).unwrap_err();
