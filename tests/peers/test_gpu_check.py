@@ -156,8 +156,10 @@ def test_a_check_that_is_cut_short_leaves_logs_that_name_the_hung_case(
 
 def test_one_command_packs_all_that_another_machine_needs(environment, tmp_path):
     command = [sys.executable, programs.ROOT / "bench/gpu-check", "pack", programs.BIN_DIR]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert (tmp_path / "gpu-check-pack.tar.gz").stat().st_size < 60e6
+    packed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    # The limit is for a release build, and the programs of `cargo test` are half as large again.
+    is_too_large = (tmp_path / "gpu-check-pack.tar.gz").stat().st_size >= 60e6
+    assert (packed.returncode, "pack a release build" in packed.stderr) == (is_too_large,) * 2
     subprocess.run(["tar", "xf", "gpu-check-pack.tar.gz"], cwd=tmp_path, check=True)
     command = [sys.executable, "bench/gpu-check", "target/release", "--small", "--seconds=3000"]
     subprocess.run([*command, "--only=f32 gives"], cwd=tmp_path, env=environment, check=True)
