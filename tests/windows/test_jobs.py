@@ -282,4 +282,5 @@ def test_sources_may_have_drive_letters(job, tmp_path):
 
 def test_the_doctor_gets_an_answer_from_every_probe(wine):
     (host,) = json.loads(wine.run("coord", "doctor", "--json", "--timeout=60")[0])["hosts"]
-    assert host["failed_probes"] == []
+    # There is no driver of NVIDIA's, and that probe says so.
+    assert [(it["probe"], it["timed_out"]) for it in host["failed_probes"]] == [("driver", False)]
