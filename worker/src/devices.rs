@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use coord_job::{Adapter, DeviceKind, Gpu, ListAdapters, NCCL_VARIABLE};
+use coord_job::{Adapter, DeviceKind, Gpu, ListAdapters};
 use coord_os::process::own_program;
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,7 @@ impl Devices {
             Some(Err(_)) => !cfg!(windows),
             None => false,
         };
-        has_it && std::env::var_os(NCCL_VARIABLE).is_none_or(|it| it != "0")
+        has_it && coord_nvidia::is_nccl_allowed()
     }
 
     pub fn are_adapters(&self) -> bool {

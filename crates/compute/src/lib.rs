@@ -214,7 +214,8 @@ pub trait Backend: Any + Send {
     }
 }
 
-fn check_copy(buffer: &Buffer, bytes: usize) -> Result<()> {
+/// For an upload or a download of so many `bytes`.
+pub fn check_copy(buffer: &Buffer, bytes: usize) -> Result<()> {
     ensure!(bytes == buffer.bytes(), "cannot copy {bytes} bytes as {} elements", buffer.len());
     Ok(())
 }

@@ -48,6 +48,11 @@ pub struct CpuBackend {
     scratch: Scratch,
 }
 
+/// What a GPU's layers are checked against. It takes few threads, since the ranks of a host all check
+/// at the same time.
+pub const ORACLE: coord_compute::conformance::Oracle =
+    || Ok(Box::new(CpuBackend::new(std::thread::available_parallelism()?.get().min(4))?));
+
 impl CpuBackend {
     /// Uses the fastest instruction set, or the one that `COORD_CPU_ISA` names. `threads` counts
     /// the caller's own.

@@ -1,21 +1,14 @@
 //! The checks before step 1, which turn off a fast path that disagrees with the reference.
 
-use std::thread::available_parallelism;
-
 use anyhow::{Context, Result};
 use coord_compute::LayerShape;
-use coord_compute::conformance::{self, Depth, Oracle, layers};
+use coord_compute::conformance::{self, Depth, layers};
 use coord_compute::ops::linear::Dense;
-use coord_cpu::CpuBackend;
+use coord_cpu::ORACLE;
 
 use crate::backend::CudaBackend;
 use crate::ops::classify;
 use crate::paths::{PLAIN_KERNELS_VARIABLE, Path, Paths};
-
-/// The threads of a check on the CPU. The ranks of a host all check at the same time.
-const MOST_THREADS: usize = 4;
-const CPU: Oracle =
-    || Ok(Box::new(CpuBackend::new(available_parallelism()?.get().min(MOST_THREADS))?));
 
 /// Whether the case of some name can take the path.
 fn is_taken_by(path: Path) -> fn(&str) -> bool {
@@ -84,7 +77,7 @@ impl CudaBackend {
             }
         }
         let limits = self.gpu().scratch()?.limits;
-        if let Err(error) = layers::check(CPU, self, &limits, layer) {
+        if let Err(error) = layers::check(ORACLE, self, &limits, layer) {
             let Some(path) = self.turn_off_the_path_that_fails(layer)? else { return Err(error) };
             warn_of(path, &error);
             self.checked_layers.clear();
@@ -98,7 +91,7 @@ impl CudaBackend {
         let all = self.paths();
         for path in all.iter().rev().filter(|&path| is_taken_by(path)(layers::operation(layer))) {
             self.set_paths(all.without(path));
-            if layers::check(CPU, self, &limits, layer).is_ok() {
+            if layers::check(ORACLE, self, &limits, layer).is_ok() {
                 return Ok(Some(path));
             }
         }

@@ -23,12 +23,21 @@ pub struct Earlier {
     pub has_evaluated: bool,
 }
 
+fn settings_in(folder: &Path, recipe: &Recipe) -> Result<Stored> {
+    Stored::read(&folder.join(SETTINGS_FILE), recipe, last_step_in(folder))
+}
+
 impl Earlier {
     /// `None` if no job has trained in the folder.
     pub fn read(folder: &JobFolder) -> Result<Option<Self>> {
         let Some(recipe) = folder.recipe()? else { return Ok(None) };
         let checkpoint = folder.location().newest_checkpoint()?;
         Self::in_folder(&folder.path(), recipe, checkpoint, &folder.scratch(), false).map(Some)
+    }
+
+    /// Its settings alone, with no look at its checkpoints or its input.
+    pub fn settings_of(folder: &JobFolder) -> Result<Option<Stored>> {
+        folder.recipe()?.map(|recipe| settings_in(&folder.path(), &recipe)).transpose()
     }
 
     pub fn in_folder(
@@ -39,8 +48,7 @@ impl Earlier {
         is_parent: bool,
     ) -> Result<Self> {
         let evaluations = folder.join(EVALUATIONS_FILE).metadata();
-        let mut settings =
-            Stored::read(&folder.join(SETTINGS_FILE), &recipe, last_step_in(folder))?;
+        let mut settings = settings_in(folder, &recipe)?;
         settings.is_parent = is_parent;
         Ok(Self {
             folder: folder.into(),

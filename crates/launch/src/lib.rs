@@ -113,9 +113,9 @@ impl<'a> Request<'a> {
     async fn run(self, folder: &JobFolder, output: &mut Output) -> Result<()> {
         let mut interruptions = Interruptions::listen(folder)?;
         let placement = &self.settings.placement;
-        let earlier = earlier::Earlier::read(folder).or_refuse()?;
-        let stays_on_wgpu = placement.device.kind().is_none()
-            && earlier.as_ref().is_some_and(|it| it.settings.is_on_wgpu());
+        let earlier = earlier::Earlier::settings_of(folder).or_refuse()?;
+        let stays_on_wgpu =
+            placement.device.kind().is_none() && earlier.as_ref().is_some_and(|it| it.is_on_wgpu());
         if stays_on_wgpu {
             tracing::info!("this job has so far trained with --device wgpu, and goes on with it");
         }

@@ -25,7 +25,7 @@ pub use device::Device;
 pub use flag::Flag;
 pub use inventory::visible_gpus;
 pub use libraries::{
-    FIXED_VARIABLES, KERNEL_CACHE_VARIABLE, NCCL, rank_environment, rank_libraries,
+    FIXED_VARIABLES, KERNEL_CACHE_VARIABLE, NCCL, is_nccl_allowed, rank_environment, rank_libraries,
 };
 pub use mailbox::Mailbox;
 pub use memory::{Memory, Span};

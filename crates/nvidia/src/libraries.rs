@@ -36,6 +36,11 @@ pub fn rank_libraries() -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// Whether this process's environment leaves NCCL on.
+pub fn is_nccl_allowed() -> bool {
+    env::var_os(coord_job::NCCL_VARIABLE).is_none_or(|it| it != "0")
+}
+
 /// The variables with which a process finds the `files` of [`rank_libraries`].
 pub fn rank_environment(files: &[PathBuf], state_dir: &Path) -> Result<Vec<(OsString, OsString)>> {
     let state_dir = std::path::absolute(state_dir)?;

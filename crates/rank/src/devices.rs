@@ -13,9 +13,8 @@ use coord_compute::Backend;
 use coord_compute::conformance::{self, Depth};
 use coord_cpu::CpuBackend;
 use coord_cuda::CudaBackend;
-use coord_job::{
-    ADAPTERS_VARIABLE, DeviceKind, Form, NCCL_VARIABLE, Precision, RankAssignment, RankSpec,
-};
+use coord_job::{ADAPTERS_VARIABLE, DeviceKind, Form, Precision, RankAssignment, RankSpec};
+use coord_nvidia::is_nccl_allowed;
 
 use crate::wgpu;
 
@@ -37,7 +36,7 @@ pub fn open_backend(spec: &RankSpec) -> Result<Box<dyn Backend>> {
             let ordinal = spec.local_rank as usize;
             let mut gpu = CudaBackend::with_precision(ordinal, spec.job.precision)?;
             // The links that lead to NCCL lie in the worker's state folder, which may not stay.
-            if uses_nccl() {
+            if is_nccl_allowed() {
                 nccl::preload();
             }
             (gpu.check(), Box::new(gpu))
@@ -71,7 +70,7 @@ impl Rendezvous {
     pub fn open(spec: &RankSpec, assignment: RankAssignment) -> Result<Self> {
         Ok(match spec.device {
             _ if assignment.world_size == 1 => Self::Solo,
-            DeviceKind::Cuda if uses_nccl() => {
+            DeviceKind::Cuda if is_nccl_allowed() => {
                 Self::Nccl(if assignment.rank == 0 { nccl::unique_id()? } else { vec![] })
             }
             _ => Self::Ring(RingListener::bind(spec.address)?),
@@ -131,9 +130,4 @@ impl Rendezvous {
             }
         })
     }
-}
-
-/// As its worker has told the launch.
-fn uses_nccl() -> bool {
-    std::env::var_os(NCCL_VARIABLE).is_none_or(|it| it != "0")
 }

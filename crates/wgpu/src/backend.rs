@@ -2,23 +2,19 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::available_parallelism;
 
 use anyhow::{Context, Result, ensure};
-use coord_compute::conformance::{Oracle, layers};
+use coord_compute::conformance::layers;
 use coord_compute::ops::Summary;
 use coord_compute::ops::linear::Dense;
 use coord_compute::{Backend, Buffer, Checked, Element, LayerShape, Limits, Transfers};
-use coord_cpu::CpuBackend;
+use coord_cpu::ORACLE;
 use coord_job::{Adapter, Precision};
 use wgpu::{DeviceDescriptor, Features, MemoryHints};
 
 use crate::gpu::Gpu;
 use crate::scratch::{self, Scratch};
 use crate::{adapters, ops, transfers};
-
-/// Few threads, since the ranks of a host all check at the same time.
-const CPU: Oracle = || Ok(Box::new(CpuBackend::new(available_parallelism()?.get().min(4))?));
 
 pub struct WgpuBackend {
     adapter: Adapter,
@@ -115,7 +111,7 @@ impl WgpuBackend {
             let shape = ops::classify::at_once(&self.gpu(), shape)?;
             self.check_layer(LayerShape::Linear(Dense::from(shape).unbiased()))?;
         }
-        layers::check(CPU, self, &limits, layer)?;
+        layers::check(ORACLE, self, &limits, layer)?;
         self.checked_layers.push(layer);
         Ok(())
     }

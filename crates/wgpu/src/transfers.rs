@@ -1,15 +1,15 @@
 //! Copies between the host and the adapter. wgpu moves whole words only, so an `f16` that shares its
 //! word with another buffer's is written by a kernel.
 
-use anyhow::{Result, ensure};
-use coord_compute::{Buffer, Element};
+use anyhow::Result;
+use coord_compute::{Buffer, Element, check_copy};
 
 use crate::allocation::{covering_words, spans};
 use crate::gpu::Gpu;
 use crate::kernels::HalfWord;
 
 pub fn upload(gpu: &mut Gpu, from: &[u8], to: &Buffer) -> Result<()> {
-    check_len(to, from.len())?;
+    check_copy(to, from.len())?;
     let (words, skipped) = write_halves(gpu, to, |at| [from[at], from[at + 1]])?;
     let mut rest = &from[skipped..];
     spans(&words)?.try_for_each(|span| {
@@ -25,7 +25,7 @@ pub fn zero(gpu: &mut Gpu, buffer: &Buffer) -> Result<()> {
 }
 
 pub fn download(gpu: &mut Gpu, from: &Buffer, mut to: &mut [u8]) -> Result<()> {
-    check_len(from, to.len())?;
+    check_copy(from, to.len())?;
     let (words, mut skipped) = covering_words(from)?;
     let mut receive = |bytes: &[u8]| {
         let bytes = &bytes[std::mem::take(&mut skipped)..];
@@ -62,9 +62,4 @@ fn write_halves(
         write(whole.end, 0, buffer.bytes() - 2)?;
     }
     Ok((words.slice(whole), skipped))
-}
-
-fn check_len(buffer: &Buffer, bytes: usize) -> Result<()> {
-    ensure!(bytes == buffer.bytes(), "cannot copy {bytes} bytes as {} elements", buffer.len());
-    Ok(())
 }
